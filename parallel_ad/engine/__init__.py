@@ -1,0 +1,1 @@
+"""The backward pass: walking the graph, adding up gradients, and committing them."""

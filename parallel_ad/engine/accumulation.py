@@ -1,0 +1,75 @@
+"""Adds up the gradients that one node receives. The caller supplies them in graph order."""
+
+import math
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.engine.rules import fitted
+from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.node import Node
+
+# Below this many elements, a new array is cheaper than keeping track of who owns one.
+_SMALL = 512
+# Deferred parts are folded into the sum once they keep this many elements alive, and also
+# several times the gradient's own size.
+_DEFERRED_LIMIT = 1 << 20
+
+
+class Sum:
+    """A running total that adds in place, but only into an array that it made itself."""
+
+    __slots__ = ("deferred", "dense", "held", "node", "owned")
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.dense: Value = None
+        self.owned = False
+        self.deferred: dict[type[Deferred], list[Deferred]] = {}
+        self.held = 0
+
+    def add(self, part: Value) -> None:
+        if type(part) is not np.ndarray and isinstance(part, Deferred):
+            self.deferred.setdefault(type(part), []).append(part)
+            self.held += part.size
+            if self.held > _DEFERRED_LIMIT and self.held > 4 * math.prod(self.node.shape):
+                self.total()
+        elif self.dense is None:
+            self.dense = part
+        elif self.owned and type(part) is np.ndarray:
+            self.dense += part
+        else:
+            self.dense = self.dense + part
+            self.owned = type(self.dense) is np.ndarray
+
+    def total(self) -> Value:
+        deferred, self.deferred, self.held = self.deferred, {}, 0
+        for kind, parts in deferred.items():
+            self.add(_evaluate(kind, parts, self.node))
+        return self.dense
+
+
+def _evaluate(kind: type[Deferred], parts: list[Deferred], node: Node) -> Value:
+    value = kind.total(parts, node)
+    return value if type(value) is dict else fitted(value, node, parts[0], 0)
+
+
+def accumulate(so_far: Value, part: Value, node: Node) -> Value:
+    """Most nodes get one or two small parts, so a Sum is made only when it is needed."""
+    if so_far is None:
+        return part
+    if type(so_far) is type(part) is np.ndarray and part.size <= _SMALL:
+        return so_far + part
+    if type(so_far) is not Sum:
+        first, so_far = so_far, Sum(node)
+        so_far.add(first)
+    so_far.add(part)
+    return so_far
+
+
+def total_of(so_far: Value, node: Node) -> Value:
+    if type(so_far) is Sum:
+        return so_far.total()
+    if isinstance(so_far, Deferred):
+        return _evaluate(type(so_far), [so_far], node)
+    return so_far

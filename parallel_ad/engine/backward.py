@@ -1,0 +1,132 @@
+"""One backward pass, from seeds to gradients, and the public `backward` that commits them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value, read_only
+from parallel_ad.engine.commit import commit
+from parallel_ad.engine.traversal import Traversal
+from parallel_ad.engine.visitor import ParallelVisitor, visit_serially
+from parallel_ad.errors import GraphError
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.operation import escaped_trace
+from parallel_ad.graph.tensor import Tensor, resolved
+from parallel_ad.kernels.memory import recycling
+from parallel_ad.threads import blas
+from parallel_ad.threads.pool import current_crew
+
+
+def seed_for(output: Value, grad: Any, caller: str) -> Value:
+    """Check a seed against its output, and give it the output's dtype. None means ones."""
+    if grad is None:
+        return np.ones(output.shape, output.dtype)
+    tracer = current_mode().tracer
+    if not isinstance(grad, Tensor):
+        grad = np.asarray(grad) if tracer is None else tracer.adopt(np.asarray(grad))
+    if grad.shape != output.shape:
+        raise ValueError(
+            f"{caller}: the seed gradient has shape {grad.shape}, but the output has shape "
+            f"{output.shape}."
+        )
+    if not np.can_cast(grad.dtype, output.dtype, "same_kind"):
+        raise TypeError(f"{caller}: a {grad.dtype} seed does not suit a {output.dtype} output.")
+    return grad if grad.dtype == output.dtype else grad.astype(output.dtype)
+
+
+def run_pass(
+    traversal: Traversal, seeds: Sequence[Value], retain: bool, differentiable: bool = False
+) -> dict[Node, Value]:
+    """The gradient at each end of the traversal that any gradient reached.
+
+    They are Tensors if the pass is `differentiable` or traced, and otherwise arrays of their own.
+    """
+    crew, traced = current_crew(), current_mode().tracer is not None
+
+    def visit() -> dict[Node, Value]:
+        # Rules are written as for reals, which is right for the conjugates of the gradients.
+        start = [_conjugate(_as_seed(seed, differentiable or traced)) for seed in seeds]
+        operations = traversal.claim(retain or differentiable)
+        if traversal.costly and crew.workers > 1 and not traced:
+            found = ParallelVisitor(traversal, operations).run(start)
+        else:
+            found = visit_serially(traversal, operations, start)
+        ends = [end for end in traversal.ends if found[end] is not None]
+        return dict(zip(ends, _unshared(_conjugate(found[end]) for end in ends), strict=True))
+
+    with changed_mode(recording=differentiable), recycling():
+        return crew.run(lambda: blas.single_threaded(visit) if traversal.costly else visit())
+
+
+def _as_seed(seed: Value, keep_tensor: bool) -> Value:
+    if isinstance(seed, Tensor):
+        return seed if keep_tensor else read_only(seed.data)
+    return read_only(seed)
+
+
+def _conjugate(value: Value) -> Value:
+    return np.conjugate(value) if value.dtype.kind == "c" else value
+
+
+def _unshared(gradients: Iterable[Value]) -> list[Value]:
+    """Copy what is a view, or was sent to two inputs, since users change gradients in place."""
+    results, seen = [], set()
+    for gradient in gradients:
+        if not isinstance(gradient, Tensor) and (
+            type(gradient) is not np.ndarray or gradient.base is not None or id(gradient) in seen
+        ):
+            gradient = np.array(gradient, order="C")
+        seen.add(id(gradient))
+        results.append(gradient)
+    return results
+
+
+@implements("backward")
+def backward(outputs: Any, grads: Any = None, retain_graph: bool = False) -> None:
+    """Add the gradients of several outputs to their Parameters' `.grad`, in one traversal.
+
+    `grads` has one seed for each output; None, for one or for all, means ones.
+    """
+    if isinstance(outputs, Tensor):
+        outputs, grads = [outputs], [grads]
+    outputs = list(outputs)
+    grads = [None] * len(outputs) if grads is None else list(grads)
+    if len(grads) != len(outputs):
+        raise ValueError(f"backward got {len(grads)} seed gradients for {len(outputs)} outputs.")
+    tracer = current_mode().tracer
+    roots = [_root(output, tracer is not None) for output in outputs]
+    seeds = [seed_for(y, grad, "backward") for y, grad in zip(outputs, grads, strict=True)]
+    traversal = Traversal(roots)
+    if any(end.level for end in traversal.ends) and current_mode().in_transform:
+        raise GraphError(
+            "backward() cannot run through the arguments of a function that is being "
+            "differentiated. Use pad.grad inside it, which nests."
+        )
+
+    def differentiate_and_commit() -> None:
+        found = run_pass(traversal, seeds, retain_graph)
+        # The other ends are arguments of transforms that have returned.
+        leaves = [end for end in found if isinstance(end, Leaf)]
+        gradients = [found[leaf] for leaf in leaves]
+        if tracer is None:
+            commit(leaves, gradients)
+        else:
+            tracer.backward(leaves, gradients)
+
+    current_crew().run(differentiate_and_commit)
+
+
+def _root(output: Any, traced: bool) -> Node:
+    if not isinstance(output, Tensor):
+        raise TypeError(f"backward needs Tensors, not {type(output).__name__}.")
+    if output._slot is not None and not traced:
+        raise escaped_trace()
+    if (node := resolved(output)._node) is None:
+        raise GraphError(
+            "backward was called on a Tensor with no graph: it depends on no Parameter and on "
+            "nothing with requires_grad, or it was computed under no_grad."
+        )
+    return node

@@ -1,0 +1,141 @@
+"""Calls one node's rule, and makes each entry fit its input: shape, dtype, broadcasts."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value, read_only
+from parallel_ad.errors import GraphError
+from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.mode import Mode, current_mode
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import Builtin, name_of
+from parallel_ad.graph.saved import fingerprint, reconnected
+from parallel_ad.graph.tensor import Tensor, wrap
+
+
+def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[Any]:
+    """What the rule returns for each input, with its functions not yet called."""
+    saved = operation._saved
+    for array, before in operation._fingerprints:
+        if fingerprint(array) != before:
+            raise GraphError(
+                f"An array of shape {array.shape} that {name_of(operation)} saved was overwritten "
+                "before backward. Pass a copy, or change it after backward."
+            )
+    if operation._outputs:
+        grad = _gradient_tuple(operation, grad)
+    if mode.recording and saved:
+        saved = reconnected(node, operation)
+    if not operation._builtin:
+        grad, saved = _for_user_rule(node, operation, grad, saved, mode)
+    if mode.watcher is None:
+        entries = operation.backward(grad, *saved)
+    else:
+        entries = mode.watcher.backward(operation, grad, partial(operation.backward, grad, *saved))
+    if type(entries) is tuple and len(entries) == len(node.edges):
+        return entries
+    return one_entry_each(entries, len(node.edges), operation)
+
+
+def one_entry_each(entries: Any, inputs: int, operation: Any) -> Sequence[Any]:
+    if not isinstance(entries, (tuple, list)):
+        entries = (entries,)
+    if len(entries) != inputs:
+        raise ValueError(
+            f"{name_of(operation)}.backward returned {len(entries)} gradients for {inputs} "
+            "inputs. Return one entry for each input, with None where there is no gradient."
+        )
+    return entries  # type: ignore[no-any-return]
+
+
+def gradient_of(entry: Any, edge: Node, operation: Any, position: int, mode: Mode) -> Value:
+    """Turn one entry into a part of the input's gradient, or None."""
+    if callable(entry):
+        entry = entry() if mode.watcher is None else mode.watcher.backward(operation, None, entry)
+    if type(entry) is np.ndarray:
+        if not operation._builtin:
+            entry = read_only(entry)  # It may be an array that the user keeps.
+        elif entry.shape == edge.shape and entry.dtype is edge.dtype:
+            return entry
+    elif entry is None or isinstance(entry, Deferred):
+        return entry
+    return fitted(entry, edge, operation, position)
+
+
+def fitted(grad: Value, edge: Node, operation: Any, position: int) -> Value:
+    if isinstance(grad, Tensor):
+        if grad._slot is None and not current_mode().recording:
+            grad = read_only(grad._data)
+    elif not isinstance(grad, np.ndarray):
+        grad = np.asarray(grad)
+    if grad.shape != edge.shape:
+        grad = _unbroadcast(grad, edge, operation, position)
+    if grad.dtype != edge.dtype:
+        if grad.dtype.kind not in "biufc":
+            raise TypeError(f"{name_of(operation)}.backward gave input {position} no array.")
+        if grad.dtype.kind == "c" and edge.dtype.kind != "c":
+            grad = grad.real
+        grad = grad.astype(edge.dtype)
+    return grad
+
+
+def _unbroadcast(grad: Value, edge: Node, operation: Any, position: int) -> Value:
+    extra = grad.ndim - len(edge.shape)
+    kept = grad.shape[extra:]
+    if extra < 0 or any(n not in (1, m) for n, m in zip(edge.shape, kept, strict=True)):
+        raise ValueError(
+            f"{name_of(operation)}.backward returned a gradient of shape {grad.shape} for input "
+            f"{position}, which has shape {edge.shape}."
+        )
+    stretched = [extra + axis for axis, n in enumerate(edge.shape) if n != kept[axis]]
+    grad = grad.sum(axis=(*range(extra), *stretched))
+    return grad.reshape(edge.shape) if stretched or not edge.shape else grad
+
+
+def _gradient_tuple(operation: Any, by_index: dict[int, Value]) -> tuple[Value, ...]:
+    def unused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | None:
+        return None if operation._builtin or dtype.kind not in "fc" else np.zeros(shape, dtype)
+
+    outputs = enumerate(operation._outputs)
+    return tuple(by_index[k] if k in by_index else unused(*output) for k, output in outputs)
+
+
+def _for_user_rule(
+    node: Node, operation: Any, grad: Value, saved: Sequence[Any], mode: Mode
+) -> tuple[Value, Sequence[Any]]:
+    def shared(value: Value) -> Value:
+        if value is None or isinstance(value, Tensor):
+            return value
+        return wrap(read_only(value), None) if mode.recording else read_only(value)
+
+    if mode.recording:
+        pairs = zip(saved, operation._origins, strict=True)
+        saved = [
+            value if k is not None else untraceable(value, node, operation) for value, k in pairs
+        ]
+    return tuple(map(shared, grad)) if operation._outputs else shared(grad), saved
+
+
+class _Untraceable(Builtin):
+    """Stands behind a saved array whose dependence on the inputs is unknown."""
+
+    def __init__(self, owner: str) -> None:
+        self.owner = owner
+
+    def backward(self, grad: Value) -> Value:
+        raise GraphError(
+            f"Cannot differentiate {self.owner} twice: it saved an array that is neither an input "
+            "nor an output. Save those, and compute the rest from them in `backward`."
+        )
+
+
+def untraceable(value: Any, node: Node, operation: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fc":
+        return value
+    behind = Node(
+        _Untraceable(name_of(operation)), node.edges, value.shape, value.dtype, node.level
+    )
+    return wrap(np.asarray(value), behind)

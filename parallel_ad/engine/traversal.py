@@ -1,0 +1,70 @@
+"""Finds the part of the graph that a pass will visit, and claims it."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from parallel_ad.errors import GraphFreedError
+from parallel_ad.graph.node import Node
+from parallel_ad.threads import scheduler, sync
+
+# Guards the freeing of nodes, so that of two passes over one graph, one gets all of it.
+_claim_lock = sync.make_lock()
+
+
+class Traversal:
+    """The nodes below `roots`, each with its dependency counter: how many children will report.
+
+    A transform gives its arguments as `targets`, where the walk stops, and their level as `floor`.
+    Nodes of a lower level cannot depend on the targets, and are left alone.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], targets: Collection[Node] = (), floor: int = 0
+    ) -> None:
+        self.roots = roots
+        self.children: dict[Node, int] = {}
+        self.inner: list[Node] = []
+        self.ends: list[Node] = []
+        #: Whether the roots also depend on something that this pass does not differentiate.
+        self.reaches_outside = False
+        self.costly = False
+        self._discover(set(targets), floor)
+
+    def _discover(self, targets: set[Node], floor: int) -> None:
+        children, inner, threshold = self.children, self.inner, scheduler.WORTH_A_THREAD_NS
+        pending: list[Sequence[Node | None]] = [self.roots]
+        while pending:
+            for node in pending.pop():
+                if node is None:
+                    continue
+                if node in children:
+                    children[node] += 1
+                elif node.level < floor:
+                    self.reaches_outside = True
+                elif node.edges and node not in targets:
+                    children[node] = 1
+                    inner.append(node)
+                    pending.append(node.edges)
+                    if node.cost >= threshold:
+                        self.costly = True
+                elif not floor or node in targets:
+                    children[node] = 1
+                    self.ends.append(node)
+                    if node.edges:
+                        self.reaches_outside = True
+
+    def claim(self, retain: bool) -> dict[Node, Any]:
+        """Take each node's operation for one pass; unless `retain`, out of the graph for good."""
+        with _claim_lock:
+            operations = {node: node.operation for node in self.inner}
+            for node in self.inner:
+                if node.operation is None:
+                    raise GraphFreedError(
+                        f"backward already ran through {node.kind.__name__} and freed what it "
+                        "saved.\nPass retain_graph=True to the first call to run it again."
+                    )
+            if not retain:
+                for node in self.inner:
+                    node.kind = type(node.operation)
+                    node.operation = None
+        return operations

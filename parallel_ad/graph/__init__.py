@@ -1,0 +1,1 @@
+"""Tensors, operations and the nodes that join them."""

@@ -1,0 +1,24 @@
+"""Gradients that are cheaper to add up together than one at a time."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.node import Node
+
+
+class Deferred:
+    """A rule's entry that describes a gradient, of exactly the input's shape, without making it."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many elements this keeps alive until it is added up."""
+
+    @classmethod
+    @abstractmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> Value:
+        """The sum of the parts, in order, as a new array or Tensor."""

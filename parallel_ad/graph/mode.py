@@ -1,0 +1,78 @@
+"""What the calling context wants of each operation: recording, tracing, watching, pinning."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ContextDecorator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from parallel_ad.arrays import Array, Value
+
+T = TypeVar("T")
+
+
+class Tracer(Protocol):
+    """What `jit` offers to the layers beneath it while it traces a function."""
+
+    def apply(self, operation: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
+        """Run and record one operation."""
+
+    def adopt(self, value: Value) -> Value:
+        """The traced stand-in for a Tensor or array from outside the function."""
+
+    def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
+        """Have every replay call `action` with the arrays of `values`, at this point."""
+
+    def read(self, source: Callable[[], Array], example: Array) -> Value:
+        """A traced value that every replay gets from `source`, in program order."""
+
+    def backward(self, leaves: Sequence[Any], gradients: Sequence[Value]) -> None:
+        """Have every replay pass these gradients on to the Tensors that the leaves stand for."""
+
+
+class Watcher(Protocol):
+    """Sees each piece of eager work, on the thread that does it."""
+
+    def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...
+
+    def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T: ...
+
+
+@dataclass(slots=True)
+class Mode:
+    """Never changed once it is current, so threads can share it."""
+
+    recording: bool = True
+    in_transform: bool = False
+    tracer: Tracer | None = None
+    watcher: Watcher | None = None
+    pinned: Mapping[int, Array] | None = None  # The data to use for a Parameter, by its id.
+    outer: "Mode | None" = None
+
+
+_mode = ContextVar("mode", default=Mode())  # noqa: B039
+current_mode = _mode.get
+
+
+class changed_mode(ContextDecorator):
+    """Change fields of the mode in a block. The state is in the context, so this can be shared."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        outer = _mode.get()
+        mode = Mode(
+            outer.recording, outer.in_transform, outer.tracer, outer.watcher, outer.pinned, outer
+        )
+        for field, value in self._changes.items():
+            setattr(mode, field, value)
+        _mode.set(mode)
+
+    def __exit__(self, *_: object) -> None:
+        _mode.set(_mode.get().outer or Mode())
+
+
+def no_grad() -> changed_mode:
+    """Record no graph, in a `with` block or a decorated function, on the calling thread only."""
+    return changed_mode(recording=False)

@@ -1,0 +1,63 @@
+"""The vertices of the graph. They point from results to inputs, and never back."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.threads import sync
+
+T = TypeVar("T")
+Hook = Callable[[Array], Array | None]
+
+
+class Node:
+    """Where the gradient of one value goes.
+
+    `edges` has one entry for each input of `operation`: its node, or None if it needs no gradient.
+    `level` is that of the newest transform whose argument the value depends on, and 0 for none.
+    A pass that frees the node sets `operation` to None, and leaves its class in `kind`.
+    """
+
+    __slots__ = ("cost", "dtype", "edges", "kind", "level", "operation", "shape")
+    kind: type
+
+    def __init__(
+        self,
+        operation: Any,
+        edges: Sequence["Node | None"],
+        shape: Shape,
+        dtype: DType,
+        level: int,
+        cost: float = 0.0,
+    ) -> None:
+        self.operation = operation
+        self.edges = edges
+        self.shape = shape
+        self.dtype = dtype
+        self.level = level
+        self.cost = cost
+
+
+_creation_order = itertools.count()
+
+
+class Leaf(Node):
+    """The node of a Tensor that the user made, which collects its `.grad`."""
+
+    __slots__ = ("grad", "hooks", "lock", "rank")
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        super().__init__(None, (), shape, dtype, level=0)
+        self.grad: Array | None = None
+        self.hooks: tuple[Hook, ...] = ()
+        # Guards `grad`, `hooks` and the replacement of the Tensor's data. Taken in order of
+        # `rank` across leaves, so two commits cannot deadlock.
+        self.lock = sync.make_lock()
+        self.rank = next(_creation_order)
+
+
+def with_leaves_locked(leaves: Sequence[Leaf], work: Callable[[], T]) -> T:
+    """Run `work`, which must not call user code, as one atomic act on these leaves."""
+    by_rank = {leaf.rank: leaf.lock for leaf in leaves}
+    return sync.holding([by_rank[rank] for rank in sorted(by_rank)], work)

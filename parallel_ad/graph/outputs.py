@@ -1,0 +1,47 @@
+"""An operation with several outputs is a hub node, with one small node for each output."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.node import Node
+
+
+class OutputGradient(Deferred):
+    __slots__ = ("grad", "index")
+
+    def __init__(self, index: int, grad: Value) -> None:
+        self.index, self.grad = index, grad
+
+    @property
+    def size(self) -> int:
+        return 0
+
+    @classmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> dict[int, Value]:
+        by_index: dict[int, Value] = {}
+        for part in parts:
+            earlier = by_index.get(part.index)
+            by_index[part.index] = part.grad if earlier is None else earlier + part.grad
+        return by_index
+
+
+class Output:
+    """Stands where an Operation would, in the node of one output."""
+
+    _builtin = True
+    _saved = _origins = _fingerprints = _outputs = ()
+    _origin_line = ""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def backward(self, grad: Value) -> OutputGradient:
+        return OutputGradient(self.index, grad)
+
+
+def output_node(hub: Node, index: int, data: Array) -> Node | None:
+    if data.dtype.kind not in "fc":
+        return None
+    return Node(Output(index), (hub,), data.shape, data.dtype, hub.level)

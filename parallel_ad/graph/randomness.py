@@ -1,0 +1,56 @@
+"""Random draws that can be repeated. A draw is a key, and its numbers depend on the key alone."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.operation import Builtin
+
+_generator = np.random.default_rng()
+# A key, a branch of it, the count of draws so far, and the trace that the stream was opened in.
+_stream: ContextVar[tuple[Value, int, Iterator[int], object] | None]
+_stream = ContextVar("random_stream", default=None)
+
+
+def seed(value: int | None) -> None:
+    """Restart the generator that dropout and the initialisers use when they are given none."""
+    _generator.bit_generator.state = np.random.default_rng(value).bit_generator.state
+
+
+def default_generator() -> np.random.Generator:
+    return _generator
+
+
+class DerivedKey(Builtin):
+    def __init__(self, path: tuple[int, int]) -> None:
+        self.path = path
+
+    def forward(self, key: Array) -> Array:
+        return np.random.SeedSequence(key, spawn_key=self.path).generate_state(4)
+
+
+def next_key(generator: np.random.Generator | None = None) -> Value:
+    """A fresh key: from the enclosing stream, or else from `generator` or the default one."""
+    tracer, stream = current_mode().tracer, _stream.get()
+    if stream is not None and stream[3] is tracer:
+        key, branch, draws, _ = stream
+        return DerivedKey.apply(key, path=(branch, next(draws)))
+    if tracer is not None:
+        return tracer.read(partial(next_key, generator), np.zeros(4, np.uint32))
+    return (generator or _generator).bit_generator.random_raw(2).view(np.uint32)
+
+
+@contextmanager
+def key_stream(key: Value, branch: int = 0) -> Iterator[None]:
+    """Derive the block's draws from `key` and `branch`, so no other thread can disturb them."""
+    token = _stream.set((key, branch, itertools.count(), current_mode().tracer))
+    try:
+        yield
+    finally:
+        _stream.reset(token)

@@ -1,0 +1,241 @@
+"""Tensor and Parameter: an array, and the node that its gradient goes to."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.errors import GraphError, TraceError
+from parallel_ad.graph.dispatch import IMPLEMENTATIONS
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Hook, Leaf, Node
+from parallel_ad.graph.numpy_methods import NumPyMethods
+
+
+class Tensor(NumPyMethods):
+    """An array whose NumPy calls are recorded, so that `backward` can differentiate them."""
+
+    # `_slot` is None, except while `jit` traces: then it stands for the value in the program.
+    __slots__ = ("__weakref__", "_data", "_node", "_slot")
+    _data: Array
+    _node: Node | None
+    _slot: Any
+
+    def __init__(self, data: Any, requires_grad: bool = False) -> None:
+        self._slot = None
+        if isinstance(data, Tensor) and data._slot is not None:
+            self._data, self._slot = data._data, data._slot
+        else:
+            self._data = _numeric(data, type(self).__name__, requires_grad)
+        self._node = Leaf(self.shape, self.dtype) if requires_grad else None
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self._data.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._data.ndim
+
+    @property
+    def size(self) -> int:
+        return self._data.size
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._node is not None
+
+    @property
+    def data(self) -> Array:
+        """The array itself, outside the graph. Assigning leaves graphs in flight as they were."""
+        return self._read("`.data`")
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        if self._slot is not None or current_mode().tracer is not None:
+            raise TraceError(
+                "jit cannot replay an assignment to `.data`. Update Parameters with an "
+                "optimizer's `step()`, or outside the compiled function."
+            )
+        leaf = self._node
+        array = _numeric(value, "Tensor.data", leaf is not None)
+        if leaf is None:
+            self._data = array
+        elif isinstance(leaf, Leaf):
+            with leaf.lock:
+                if (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
+                    leaf.shape, leaf.dtype, leaf.grad = array.shape, array.dtype, None
+                self._data = array
+        else:
+            raise GraphError("Cannot assign `.data` of an operation's result; `detach()` it first.")
+
+    @property
+    def grad(self) -> Array | None:
+        """The sum of the gradients of all passes since the last step, or None."""
+        if current_mode().tracer is not None:
+            raise TraceError(
+                "jit cannot read `.grad`, which changes from call to call. Use an optimizer's "
+                "`step()`, or get gradients as values from `pad.grad`."
+            )
+        if not isinstance(leaf := self._node, Leaf):
+            return None
+        with leaf.lock:
+            return leaf.grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if not isinstance(leaf := self._node, Leaf):
+            raise GraphError("Only a Parameter, or a Tensor made with requires_grad, has `.grad`.")
+        if (tracer := current_mode().tracer) is not None:
+            tracer.effect(partial(setattr, self, "grad"), [value])
+            return
+        if value is not None:
+            value = np.asarray(value).astype(leaf.dtype, casting="same_kind", copy=False)
+            if value.shape != leaf.shape:
+                raise ValueError(f"`.grad` must have shape {leaf.shape}, not {value.shape}.")
+        with leaf.lock:
+            leaf.grad = value
+
+    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
+        """Add this Tensor's gradient, seeded with `grad` or ones, to its Parameters' `.grad`."""
+        IMPLEMENTATIONS["backward"]([self], [grad], retain_graph)
+
+    def register_hook(self, hook: Hook) -> Callable[[], None]:
+        """Call `hook(gradient)` once a pass, and return a function that removes the hook.
+
+        It runs on the thread that called `backward`, before the pass commits and with no lock
+        held. An array that it returns replaces the gradient.
+        """
+        if not isinstance(leaf := self._node, Leaf):
+            raise GraphError(
+                "Hooks go on Parameters, and on Tensors made with requires_grad. To see the "
+                "gradient of an intermediate result, pass it through a pad.Operation."
+            )
+        registered = partial(hook)  # A new object, so that one function can be added twice.
+
+        def remove() -> None:
+            with leaf.lock:
+                leaf.hooks = tuple(other for other in leaf.hooks if other is not registered)
+
+        with leaf.lock:
+            leaf.hooks += (registered,)
+        return remove
+
+    def detach(self) -> "Tensor":
+        """The same values, with no graph."""
+        tensor = resolved(self)
+        return wrap(tensor._data, None, tensor._slot)
+
+    def item(self) -> Any:
+        return self._read("`.item()`").item()
+
+    def tolist(self) -> Any:
+        return self._read("`.tolist()`").tolist()
+
+    def _read(self, how: str) -> Array:
+        mode = current_mode()
+        if self._slot is not None or mode.tracer is not None:
+            raise TraceError(
+                f"{how} reads a value that jit is tracing, so later calls would replay a stale "
+                "one. Use np.where to choose, pass an int or bool argument to branch on, or "
+                "return the value and read it outside the compiled function."
+            )
+        return mode.pinned.get(id(self), self._data) if mode.pinned else self._data
+
+    def _convert(self, how: str) -> Array:
+        """Like `_read`, for conversions that other code may trigger without the user knowing."""
+        array, node = self._read(how), self._node
+        live = node is not None and (node.operation is not None or not node.edges)
+        if live and current_mode().recording:
+            raise TypeError(
+                f"{how} would drop this Tensor's graph. To keep it, use NumPy's functions on the "
+                "Tensor, `np.stack` or `pad.array` to join Tensors, and `np.zeros_like(tensor)` "
+                "to assign into. To leave the graph, use `.item()`, `.data` or `.detach()`."
+            )
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._convert("Conversion to an ndarray"), dtype=dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self._convert("float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._convert("complex()"))
+
+    def __int__(self) -> int:
+        return int(self._read("int()"))
+
+    def __index__(self) -> int:
+        return self._read("Using a Tensor as a Python index").__index__()
+
+    def __bool__(self) -> bool:
+        return bool(self._read("Branching on a Tensor"))
+
+    def __format__(self, specification: str) -> str:
+        return format(self._read("Formatting"), specification) if specification else repr(self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if self._slot is not None:
+            return f"{name}(traced by jit, shape={self.shape}, dtype={self.dtype})"
+        text = np.array2string(self._data, separator=", ", prefix=f"{name}(")
+        dtype = "" if self.dtype == np.float64 else f", dtype={self.dtype}"
+        flag = ", requires_grad=True" if self.requires_grad and name == "Tensor" else ""
+        return f"{name}({text}{dtype}{flag})"
+
+
+class Parameter(Tensor):
+    """A trainable Tensor with its own copy of `data`. Threads may share it."""
+
+    __slots__ = ()
+    _node: Leaf
+
+    def __init__(self, data: Any) -> None:
+        if current_mode().tracer is not None:
+            raise TraceError("Make Parameters outside the function that jit compiles.")
+        array = data.data if isinstance(data, Tensor) else data
+        super().__init__(np.array(array, order="C"), requires_grad=True)
+
+
+def _numeric(data: Any, owner: str, differentiable: bool) -> Array:
+    array = np.asarray(data)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{owner} needs numbers, not values of dtype {array.dtype}.")
+    if differentiable and array.dtype.kind not in "fc":
+        raise TypeError(
+            f"{owner} needs floating-point or complex values to have a gradient, not integer or "
+            f"boolean ones ({array.dtype}). Convert them with `.astype(float)`."
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def wrap(data: Array, node: Node | None, slot: Any = None) -> Tensor:
+    """Make a Tensor without the constructor's checks."""
+    tensor = object.__new__(Tensor)
+    tensor._data = data
+    tensor._node = node
+    tensor._slot = slot
+    return tensor
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """The Tensor that operations would use now: its traced stand-in, or its pinned data."""
+    mode = current_mode()
+    if mode.tracer is not None:
+        traced: Tensor = mode.tracer.adopt(tensor)
+        return traced
+    if mode.pinned and id(tensor) in mode.pinned:
+        return wrap(mode.pinned[id(tensor)], tensor._node)
+    return tensor
+
+
+def unwrap(value: Value) -> Value:
+    """A Tensor's array, even a traced one's example, or else the value itself."""
+    return value._data if isinstance(value, Tensor) else value

@@ -1,0 +1,66 @@
+"""Nested dicts, lists and tuples, taken apart into leaves and put together again."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+MAX_DEPTH = 100
+_CONTAINER_FREE = frozenset({np.ndarray, float, int})
+# None for a leaf, or (container type, dict keys or None, the children's structures).
+Structure = Hashable
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves, MAX_DEPTH)
+
+
+def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
+    if not isinstance(tree, (dict, list, tuple)):
+        leaves.append(tree)
+        return None
+    if not depth:
+        raise ValueError(f"Containers nest more than {MAX_DEPTH} deep, or contain themselves.")
+    keys, children = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
+    if _CONTAINER_FREE.issuperset(map(type, children)):
+        leaves += children
+        return type(tree), keys, (None,) * len(tree)
+    return type(tree), keys, tuple([_flatten(child, leaves, depth - 1) for child in children])
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _unflatten(structure, iter(leaves))
+
+
+def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [next(leaves) if child is None else _unflatten(child, leaves) for child in children]
+    if keys is not None:
+        mapping = kind()
+        mapping.update(zip(keys, items, strict=True))
+        return mapping
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
+
+
+def flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
+    """The parts of `tree` at the leaves of `structure`, matching dicts by key."""
+    if structure is None:
+        return [tree]
+    _, keys, children = structure
+    if keys is not None and isinstance(tree, dict) and tree.keys() == set(keys):
+        parts = [tree[key] for key in keys]
+    elif keys is None and isinstance(tree, list | tuple) and len(tree) == len(children):
+        parts = list(tree)
+    else:
+        expected = f"{len(children)} items" if keys is None else f"the keys {list(keys)}"
+        raise ValueError(f"{what} must have {expected}, like the value that it belongs to.")
+    pairs = zip(children, parts, strict=True)
+    return [leaf for child, part in pairs for leaf in flatten_like(child, part, what)]

@@ -1,0 +1,43 @@
+"""Joins a routine's NumPy definition to the C ufunc of the same name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.native import extension
+
+
+class Kernel:
+    """Runs in C on float32 and float64, and as the decorated function on anything else.
+
+    `signature` gives the core dimensions, as for a generalised ufunc. None means elementwise.
+    """
+
+    def __init__(self, definition: Callable[..., Any], signature: str | None) -> None:
+        self.definition = definition
+        self.signature = signature
+        self.__name__ = definition.__name__
+        self.ufunc: np.ufunc | None = getattr(extension, self.__name__, None)
+
+    def __call__(self, *arrays: Any, out: tuple[Array, ...] | None = None) -> Any:
+        if self.ufunc is not None and all(map(_suits_c, arrays)):
+            return self.ufunc(*arrays) if out is None else self.ufunc(*arrays, out=out)
+        result = self.definition(*arrays)
+        if out is None:
+            return result
+        for target, value in zip(out, result if len(out) > 1 else [result], strict=True):
+            target[...] = value
+        return out if len(out) > 1 else out[0]
+
+
+def _suits_c(value: Any) -> bool:
+    return type(value) is float or getattr(value, "dtype", _OTHER).char in "fd?i"
+
+
+_OTHER = np.dtype(object)
+
+
+def kernel(signature: str | None = None) -> Callable[[Callable[..., Any]], Kernel]:
+    return lambda definition: Kernel(definition, signature)

@@ -1,0 +1,47 @@
+"""LU factorisation and solving, through LAPACK. Pivots count from 0, as in SciPy."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.kernels.kernel import kernel
+from parallel_ad.native import extension
+from parallel_ad.threads import blas
+
+
+@functools.cache
+def load_lapack() -> None:
+    """SciPy takes long to import, so it waits until it is needed."""
+    from scipy.linalg import cython_lapack
+
+    if extension:
+        extension.use_lapack(cython_lapack.__pyx_capi__)
+    blas.cover_new_libraries()
+
+
+@kernel("(n,n)->(n,n),(n)")
+def lu_factor(a: Array) -> tuple[Array, Array]:
+    from scipy.linalg import get_lapack_funcs
+
+    getrf: Any = get_lapack_funcs("getrf", dtype=a.dtype)
+    factors, pivots = np.empty(a.shape, a.dtype), np.empty(a.shape[:-1], np.int32)
+    for index in np.ndindex(a.shape[:-2] if a.size else (0,)):
+        factors[index], pivots[index], _ = getrf(a[index])
+    return factors, pivots
+
+
+@kernel("(n,n),(n),(n,k),()->(n,k)")
+def lu_solve(factors: Array, pivots: Array, b: Array, transposed: Array) -> Array:
+    from scipy.linalg import get_lapack_funcs
+
+    getrs: Any = get_lapack_funcs("getrs", dtype=b.dtype)
+    batch = np.broadcast_shapes(factors.shape[:-2], pivots.shape[:-1], b.shape[:-2])
+    factors, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (factors, b))
+    pivots = np.broadcast_to(pivots, batch + pivots.shape[-1:])
+    x = np.empty(b.shape, b.dtype)
+    for index in np.ndindex(batch if x.size else (0,)):
+        # SciPy changes the pivots while it runs, with the GIL released.
+        x[index], _ = getrs(factors[index], pivots[index].copy(), b[index], int(transposed.any()))
+    return x

@@ -1,0 +1,61 @@
+"""Functions of neural networks that are composed from the operations."""
+
+import math
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.graph.randomness import next_key
+from parallel_ad.ops.activations import as_inexact
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.matmul import as_array, matmul
+from parallel_ad.ops.normalization import softmax
+
+
+def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = False) -> Value:
+    """`softmax(q @ k.T / sqrt(depth)) @ v` over the last two axes.
+
+    A boolean `mask` is True where a query may attend, and a floating-point one is added to the
+    scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    """
+    q, k, v = map(as_array, (q, k, v))
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(
+            f"attention: shapes {q.shape}, {k.shape} and {v.shape} do not match "
+            "(..., queries, depth), (..., keys, depth) and (..., keys, width)."
+        )
+    scores = matmul(q, k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)))
+    if mask is not None:
+        mask = as_array(mask)
+        if mask.dtype.kind == "b":
+            scores = np.where(mask, scores, -math.inf)
+        elif mask.dtype.kind == "f":
+            scores = scores + mask.astype(scores.dtype, copy=False)
+        else:
+            raise TypeError(f"attention: mask must be boolean or floating-point, not {mask.dtype}.")
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool), scores, -math.inf)
+    return matmul(softmax(scores), v)
+
+
+def dropout(
+    x: Value, p: float = 0.5, training: bool = True, rng: np.random.Generator | None = None
+) -> Value:
+    """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
+
+    The mask comes from `rng`, or from the generator that `pad.seed` restarts.
+    """
+    if not training:
+        return x
+    x = as_inexact(x)
+    real = np.finfo(x.dtype).dtype
+    scale = without_gradient(_dropout_scale, next_key(rng), p, shape=x.shape, dtype=real)
+    return chain(scale, x)
+
+
+def _dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType) -> Array:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, not {p}.")
+    kept = np.random.default_rng(key).random(shape, np.float32) >= np.float32(p)
+    return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)

@@ -1,0 +1,7 @@
+"""The built-in operations, one family a file. Importing a family registers its NumPy names."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,74 @@
+"""Base classes of elementwise operations, and the two products that their rules are made of."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels import elementwise as kernels
+
+
+class Elementwise(Builtin):
+    """`class Add(Elementwise, ufunc=np.add)` is the operation for that ufunc or Kernel.
+
+    `jit` calls the ufunc's own inner loop, so `forward` must give exactly what the ufunc gives.
+    """
+
+    ufunc: ClassVar[Callable[..., Any]]
+    cost = 0.3
+    _takes_scalars = True
+
+    def __init_subclass__(cls, ufunc: Callable[..., Any] | None = None) -> None:
+        if ufunc is not None:
+            cls.ufunc = ufunc
+            if isinstance(ufunc, np.ufunc):
+                implements(ufunc)(cls)
+
+    def forward(self, *inputs: Array) -> Any:
+        return self.ufunc(*inputs)
+
+
+class SavesInputs(Elementwise):
+    def forward(self, *inputs: Array) -> Any:
+        self.save(*inputs)
+        return self.ufunc(*inputs)
+
+
+class SavesOutput(Elementwise):
+    def forward(self, *inputs: Array) -> Any:
+        y = self.ufunc(*inputs)
+        self.save(y)
+        return y
+
+
+class Chain(SavesInputs, ufunc=kernels.chain):
+    def backward(self, grad: Value, factor: Value, slope: Value) -> Value:
+        # The derivative in `factor` is the slope even at zero, or second orders would break there.
+        return lambda: chain(grad, slope), lambda: chain(grad, factor)
+
+
+class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
+    def backward(self, grad: Value, factor: Value, divisor: Value) -> Value:
+        scaled = chain_divide(grad, divisor)
+        return scaled, lambda: -chain(chain_divide(factor, divisor), scaled)
+
+
+_chain = kernels.chain.ufunc or kernels.chain.definition
+
+
+def chain(grad: Value, slope: Value) -> Value:
+    """`grad * slope`, where a zero gradient wins, so that masked branches poison nothing."""
+    if isinstance(grad, Tensor) or isinstance(slope, Tensor):
+        return Chain.apply(grad, slope)
+    return _chain(grad, slope)
+
+
+def chain_divide(grad: Value, divisor: Value) -> Value:
+    """`grad / divisor`, where a zero gradient wins."""
+    if isinstance(grad, Tensor) or isinstance(divisor, Tensor):
+        return ChainDivide.apply(grad, divisor)
+    return kernels.chain_divide(grad, divisor)

@@ -1,0 +1,125 @@
+"""Indexing, and the scattering that is its gradient.
+
+An index is split into a *template* and its arrays. The arrays are inputs of the operation, so
+they are copied when saved and read at every call of a compiled function.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
+
+Template = tuple[Any, ...]
+#: Marks the place of an array in a template.
+ARRAY = "array"
+
+
+def split_index(index: Any) -> tuple[Template, list[Value]]:
+    template: list[Any] = []
+    arrays = []
+    for item in index if isinstance(index, tuple) else (index,):
+        if type(item) is int or item is None or item is Ellipsis:
+            template.append(item)
+        elif isinstance(item, slice):
+            bounds = item.start, item.stop, item.step
+            template.append(slice(*(n if n is None else operator.index(n) for n in bounds)))
+        elif isinstance(item, np.integer):
+            template.append(int(item))
+        else:
+            array = item if isinstance(item, Tensor | np.ndarray) else np.asarray(item)
+            template.append(ARRAY)
+            arrays.append(array.astype(np.intp) if array is not item and not array.size else array)
+    return tuple(template), arrays
+
+
+def join_index(template: Template, arrays: Iterator[Value]) -> tuple[Any, ...]:
+    return tuple(next(arrays) if item is ARRAY else item for item in template)
+
+
+class Index(Builtin):
+    def __init__(self, template: Template) -> None:
+        self.template = template
+
+    def forward(self, x: Array, *arrays: Array) -> Any:
+        if not arrays:
+            return x[self.template]
+        self.save(*arrays)
+        return x[join_index(self.template, iter(arrays))]
+
+    def backward(self, grad: Value, *arrays: Value) -> Value:
+        return Scattered(grad, self.template, arrays), *[None] * len(arrays)
+
+
+@implements("__getitem__")
+def getitem(x: Value, index: Any) -> Value:
+    if type(index) is int:
+        return Index.apply(x, template=(index,))
+    template, arrays = split_index(index)
+    return Index.apply(x, *arrays, template=template)
+
+
+class Scatter(Builtin):
+    """Zeros, plus each value at its index. The inputs are the values, then the index arrays."""
+
+    def __init__(self, templates: Sequence[Template], shape: Shape, dtype: DType) -> None:
+        self.templates, self.shape, self.dtype = templates, shape, dtype
+
+    def forward(self, *inputs: Array) -> Array:
+        values, arrays = inputs[: len(self.templates)], inputs[len(self.templates) :]
+        self.save(*arrays)
+        total, remaining = np.zeros(self.shape, self.dtype), iter(arrays)
+        for template, value in zip(self.templates, values, strict=True):
+            if ARRAY in template:
+                _add_at(total, join_index(template, remaining), value)
+            else:
+                total[template] += value
+        return total
+
+    def backward(self, grad: Value, *arrays: Value) -> Value:
+        remaining = iter(arrays)
+        picks = [partial(getitem, grad, join_index(t, remaining)) for t in self.templates]
+        return *picks, *[None] * len(arrays)
+
+
+def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
+    rows, *rest = index
+    if rest or rows.dtype.kind == "b" or total.ndim == 1 or not value.size:
+        np.add.at(total, index, value)
+        return
+    # An embedding lookup. `np.add.at` is ten times faster with one axis than with two.
+    width = math.prod(total.shape[1:])
+    positions = rows.astype(np.intp).reshape(-1, 1) * width + np.arange(width)
+    np.add.at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))
+
+
+class Scattered(Deferred):
+    """The gradient of one lookup. Many of them share one array of zeros."""
+
+    __slots__ = ("arrays", "grad", "template")
+
+    def __init__(self, grad: Value, template: Template, arrays: Sequence[Value]) -> None:
+        self.grad, self.template, self.arrays = grad, template, arrays
+
+    @property
+    def size(self) -> int:
+        return int(self.grad.size)
+
+    @classmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> Value:
+        return Scatter.apply(
+            *(part.grad for part in parts),
+            *(array for part in parts for array in part.arrays),
+            templates=[part.template for part in parts],
+            shape=node.shape,
+            dtype=node.dtype,
+        )

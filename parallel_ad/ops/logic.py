@@ -1,0 +1,75 @@
+"""Comparisons, `where`, and other functions whose results are not floating-point."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import unwrap
+from parallel_ad.kernels.elementwise import select
+from parallel_ad.ops.elementwise import Elementwise
+
+for _ufunc in (
+    *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+    *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert),
+    *(np.isnan, np.isinf, np.isfinite, np.signbit),
+):
+    type(_ufunc.__name__, (Elementwise,), {}, ufunc=_ufunc)
+
+
+@implements(np.where)
+class Where(Builtin):
+    _takes_scalars = True
+
+    def forward(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
+        self.save(condition)
+        dtype = np.result_type(chosen, otherwise)
+        if dtype.char in "fd" and np.result_type(condition) == np.bool:
+            return np.asarray(
+                select(condition, np.asarray(chosen, dtype), np.asarray(otherwise, dtype))
+            )
+        return np.where(condition, chosen, otherwise)
+
+    def backward(self, grad: Value, condition: Value) -> Value:
+        return (
+            None,
+            lambda: Where.apply(condition, grad, 0.0),
+            lambda: Where.apply(condition, 0.0, grad),
+        )
+
+
+class Constant(Builtin):
+    """Any function of arrays whose result has no gradient. `jit` calls it at every replay."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self.function, self.options = function, options
+        self._name = function.__name__
+
+    def forward(self, *arrays: Array) -> Any:
+        return self.function(*arrays, **self.options)
+
+
+def without_gradient(function: Callable[..., Any], *arrays: Value, **options: Any) -> Value:
+    """`function(*arrays, **options)`, outside the graph."""
+    detached = (x.detach() if hasattr(x, "detach") else x for x in arrays)
+    return Constant.apply(*detached, function=function, options=options)
+
+
+def _reduction_without_gradient(function: Callable[..., Any]) -> None:
+    @implements(function)
+    def reduce(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+        return without_gradient(function, x, axis=axis, keepdims=keepdims)
+
+
+def _of_shape_and_dtype(function: Callable[..., Any]) -> None:
+    implements(function)(lambda *args, **options: function(*map(unwrap, args), **options))
+
+
+for _reduction in (np.argmax, np.argmin, np.any, np.all):
+    _reduction_without_gradient(_reduction)
+for _query in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
+    _of_shape_and_dtype(_query)

@@ -1,0 +1,188 @@
+"""LU factorisation, and solving with it. The packed factors hold L and U, where P A = L U."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.kernels import lu as kernels
+from parallel_ad.ops.matmul import as_array, matmul
+from parallel_ad.threads import blas
+
+
+def _lower(x: Value) -> Value:
+    return np.where(np.tri(x.shape[-1], k=-1, dtype=bool), x, 0.0)
+
+
+def _upper(x: Value) -> Value:
+    return np.where(np.tri(x.shape[-1], k=-1, dtype=bool), 0.0, x)
+
+
+def _unit_lower(factors: Value) -> Value:
+    return _lower(factors) + np.eye(factors.shape[-1], dtype=factors.dtype)
+
+
+class Permute(Builtin):
+    """`P @ x`, or with `inverse`, `P.T @ x`, for the row swaps in `pivots`."""
+
+    def __init__(self, inverse: bool) -> None:
+        self.inverse = inverse
+
+    def forward(self, x: Array, pivots: Array) -> Array:
+        self.save(pivots)
+        order = np.empty(pivots.shape, np.intp)
+        for index in np.ndindex(pivots.shape[:-1]):
+            rows = list(range(pivots.shape[-1]))
+            for row, other in enumerate(pivots[index].tolist()):
+                rows[row], rows[other] = rows[other], rows[row]
+            order[index] = np.argsort(rows) if self.inverse else rows
+        return np.take_along_axis(x, np.broadcast_to(order, x.shape[:-1])[..., None], axis=-2)
+
+    def backward(self, grad: Value, pivots: Value) -> Value:
+        return Permute.apply(grad, pivots, inverse=not self.inverse), None
+
+
+class LuFactor(Builtin):
+    def forward(self, a: Array) -> tuple[Array, Array]:
+        kernels.load_lapack()
+        self.cost = a.shape[-1] * 0.3
+        # LAPACK works on columns, so this layout spares every solve a transposition.
+        out = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
+        factors, pivots = blas.single_threaded(partial(kernels.lu_factor, a, out=out))
+        if not np.diagonal(factors, axis1=-2, axis2=-1).all():
+            warnings.warn("lu_factor: the matrix is singular.", RuntimeWarning, stacklevel=5)
+        self.pivots = pivots.copy()
+        self.save(factors, pivots)
+        return factors, pivots
+
+    def backward(self, grads: tuple[Value, None], factors: Value, pivots: Value) -> Value:
+        grad, lower, upper = grads[0], _unit_lower(factors), _upper(factors)
+        middle = _lower(matmul(lower.mT, _lower(grad))) + _upper(matmul(_upper(grad), upper.mT))
+        # Each triangle, with no row swaps, is the packed form of itself.
+        no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
+        left = LuSolve.apply(lower, pivots, middle, transposed=True)
+        return LuSolve.apply(upper, no_swaps, left.mT, transposed=False).mT
+
+
+class LuSolve(Builtin):
+    """Solves `A x = b`, or `A.T x = b`, for matrices `b` of the factors' dtype.
+
+    With `for_matrix`, the first input holds the factors but stands at A's place in the graph.
+    """
+
+    def __init__(self, transposed: bool, for_matrix: bool = False) -> None:
+        self.transposed, self.for_matrix = transposed, for_matrix
+
+    def forward(self, factors: Array, pivots: Array, b: Array) -> Any:
+        kernels.load_lapack()
+        self.cost = factors.shape[-1] * 0.5
+        arguments = factors, checked_pivots(pivots), b, np.bool(self.transposed)
+        x = blas.single_threaded(partial(kernels.lu_solve, *arguments))
+        self.save(factors, pivots, x)
+        return x
+
+    def backward(self, grad: Value, factors: Value, pivots: Value, x: Value) -> Value:
+        in_b = LuSolve.apply(
+            factors, pivots, grad, transposed=not self.transposed, for_matrix=self.for_matrix
+        )
+        # The gradient in A is `-left @ right.T`.
+        left, right = (x, in_b) if self.transposed else (in_b, x)
+
+        def in_factors() -> Value:
+            if self.for_matrix:
+                return matmul(-left, right.mT)
+            swapped = Permute.apply(-left, pivots, inverse=False)
+            in_lower = matmul(swapped, matmul(_upper(factors), right).mT)
+            in_upper = matmul(matmul(_unit_lower(factors).mT, swapped), right.mT)
+            return _lower(in_lower) + _upper(in_upper)
+
+        return in_factors, None, in_b
+
+
+def checked_pivots(pivots: Array) -> Array:
+    size = pivots.shape[-1]
+    if pivots.size and not 0 <= pivots.min() <= pivots.max() < size:
+        raise ValueError(
+            f"lu_solve: pivots must be from 0 to {size - 1}, as lu_factor gives them, but range "
+            f"from {pivots.min()} to {pivots.max()}."
+        )
+    return pivots.astype(np.int32)
+
+
+def _lapack_dtype(*arrays: Value) -> np.dtype[Any]:
+    dtype = np.result_type(*(x.dtype if x.dtype.kind in "fc" else np.float64 for x in arrays), "f4")
+    if dtype.char not in "fdFD":
+        raise TypeError(f"LAPACK does not support {dtype}.")
+    return dtype
+
+
+def _check_square(a: Value, caller: str) -> None:
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"{caller} needs square matrices, not shape {a.shape}.")
+
+
+def lu_factor(
+    a: Value, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Value, Value]:
+    """Packed LU factors and pivots of square matrices, as SciPy's. The two flags are ignored."""
+    _check_square(a := as_array(a), "lu_factor")
+    factors, pivots = LuFactor.apply(a.astype(_lapack_dtype(a), copy=False))
+    return factors, pivots
+
+
+def lu_solve(
+    lu_and_piv: tuple[Value, Value],
+    b: Value,
+    trans: int = 0,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Value:
+    """Solve `A x = b`, `A.T x = b` or `A.conj().T x = b`, for `trans` 0, 1 or 2.
+
+    A one-dimensional `b` is a vector; otherwise its last two axes are matrices. Leading axes
+    broadcast. The two flags are ignored.
+    """
+    (factors, pivots), b = map(as_array, lu_and_piv), as_array(b)
+    _check_solvable(factors, pivots, b, trans)
+    if b.ndim == 1:
+        return lu_solve((factors, pivots), b[:, None], trans)[..., 0]
+    if trans == 2 and factors.dtype.kind == "c":
+        return np.conjugate(lu_solve((factors, pivots), np.conjugate(b), 1))
+    dtype, stand_in = _lapack_dtype(factors, b), _as_matrix(factors, pivots)
+    first = (factors if stand_in is None else stand_in).astype(dtype, copy=False)
+    b = b.astype(dtype, copy=False)
+    return LuSolve.apply(first, pivots, b, transposed=trans != 0, for_matrix=stand_in is not None)
+
+
+def _check_solvable(factors: Value, pivots: Value, b: Value, trans: int) -> None:
+    _check_square(factors, "lu_solve")
+    size = factors.shape[-1]
+    if trans not in (0, 1, 2):
+        raise ValueError(f"lu_solve: trans must be 0, 1 or 2, not {trans!r}.")
+    if pivots.size and pivots.dtype.kind not in "iu":
+        raise TypeError(f"lu_solve: pivots must be integers, not {pivots.dtype}.")
+    if pivots.shape[-1:] != (size,):
+        raise ValueError(f"lu_solve: pivots of shape {pivots.shape} do not fit {factors.shape}.")
+    if b.shape[-2:][:1] != (size,):
+        raise ValueError(f"lu_solve: b of shape {b.shape} does not fit factors of {factors.shape}.")
+
+
+def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
+    """If the pair comes straight from `lu_factor(a)`: the factors, with `a`'s node.
+
+    The gradient then goes to `a` directly, and skips the O(n³) rule of the factorisation.
+    """
+    if not isinstance(factors, Tensor) or factors._node is None or len(factors._node.edges) != 1:
+        return None
+    hub = factors._node.edges[0]
+    if hub is None or not isinstance(hub.operation, LuFactor):
+        return None
+    if factors._slot is not None:
+        same = getattr(pivots, "_slot", None) is hub.operation._saved[1]._slot
+    else:
+        same = np.array_equal(unwrap(pivots), hub.operation.pivots)
+    return wrap(factors._data, hub.edges[0], factors._slot) if same else None

@@ -1,0 +1,172 @@
+"""Matrix products in all their forms, and the fully connected layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD, product
+
+
+def as_array(value: Value) -> Value:
+    return value if isinstance(value, (Tensor, np.ndarray)) else np.asarray(value)
+
+
+def _times(a: Value, b: Value) -> Value:
+    """`a @ b` for rules, which tiles plain arrays too."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return MatMul.apply(a, b)
+    return product(a, b)
+
+
+def _rows(x: Value) -> Value:
+    """All the samples of a batch as the rows of one matrix."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class Factored(Deferred):
+    """The gradient `left.T @ right`. A shared weight's many thin products become a single one."""
+
+    __slots__ = ("left", "right")
+
+    def __init__(self, left: Value, right: Value) -> None:
+        self.left, self.right = left, right
+
+    @property
+    def size(self) -> int:
+        return int(self.left.size + self.right.size)
+
+    @classmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> Value:
+        if len(parts) == 1:
+            return _times(parts[0].left.T, parts[0].right)
+        left = np.concatenate([part.left for part in parts])
+        return _times(left.T, np.concatenate([part.right for part in parts]))
+
+
+def summed_outer(left: Value, right: Value) -> Value:
+    """`left.T @ right`, put off if the factors are much smaller than the product."""
+    if 2 * (left.size + right.size) <= left.shape[1] * right.shape[1]:
+        return Factored(left, right)
+    return _times(left.T, right)
+
+
+class MatMul(Builtin):
+    """For operands of two or more dimensions."""
+
+    def forward(self, a: Array, b: Array) -> Array:
+        self.save(a, b)
+        self.cost = a.shape[-1] * NS_PER_MULTIPLY_ADD * a.itemsize / 4
+        return product(a, b)
+
+    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+        def in_a() -> Value:
+            if a.ndim == 2:  # Shared by the batch, if there is one.
+                return summed_outer(_rows(grad.mT), _rows(b.mT))
+            return _times(grad, b.mT)
+
+        def in_b() -> Value:
+            if b.ndim == 2 == a.ndim and b.shape[1] == 1:
+                return _times(a.T, grad)
+            return summed_outer(_rows(a), _rows(grad)) if b.ndim == 2 else _times(a.mT, grad)
+
+        return in_a, in_b
+
+
+class MatVec(Builtin):
+    """A matrix times a vector: so common in loops that reshaping around MatMul would show."""
+
+    def forward(self, a: Array, v: Array) -> Array:
+        self.save(a, v)
+        self.cost = len(v) * 0.1
+        return product(a, v[:, None])[:, 0]
+
+    def backward(self, grad: Value, a: Value, v: Value) -> Value:
+        row = grad[None]
+        return lambda: summed_outer(row, v[None]), lambda: _times(row, a)[0]
+
+
+class Linear(Builtin):
+    """`x @ w + b` for a matrix `x` and a vector `b`."""
+
+    def forward(self, x: Array, w: Array, b: Array) -> Array:
+        self.save(x, w)
+        self.cost = len(w) * NS_PER_MULTIPLY_ADD * w.itemsize / 4
+        return product(x, w, b)
+
+    def backward(self, grad: Value, x: Value, w: Value) -> Value:
+        return lambda: _times(grad, w.T), lambda: summed_outer(x, grad), lambda: grad.sum(axis=0)
+
+
+def _check_inner(name: str, a: Shape, b: Shape) -> None:
+    if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
+        raise ValueError(
+            f"{name}: shape mismatch between {a} and {b}. The last axis of the first operand "
+            "must be as long as the rows of the second."
+        )
+
+
+@implements(np.matmul, np.linalg.matmul)
+def matmul(a: Value, b: Value, /) -> Value:
+    a, b = as_array(a), as_array(b)
+    left, right = a.shape, b.shape
+    _check_inner("matmul", left, right)
+    if len(left) == 2:
+        return (MatVec if len(right) == 1 else MatMul).apply(a, b)
+    if len(right) == 1:
+        return MatVec.apply(_rows(a), b).reshape(left[:-1])
+    if len(left) == 1 or len(right) == 2:
+        return MatMul.apply(_rows(a), b).reshape(*left[:-1], *right[:-2], right[-1])
+    if math.prod(right[:-2]) == 1 and len(right) <= len(left):
+        return matmul(a, b.reshape(right[-2:]))
+    if math.prod(left[:-2]) == 1 and len(left) <= len(right):
+        return matmul(a.reshape(left[-2:]), b)
+    return MatMul.apply(a, b)
+
+
+@implements(np.dot)
+def dot(a: Value, b: Value) -> Value:
+    if not np.ndim(a) or not np.ndim(b):
+        return a * b
+    a, b = as_array(a), as_array(b)
+    _check_inner("dot", a.shape, b.shape)
+    if b.ndim <= 2:
+        return matmul(a, b)
+    return matmul(a, _rows(b.mT).T).reshape(*a.shape[:-1], *b.shape[:-2], b.shape[-1])
+
+
+@implements(np.outer)
+def outer(a: Value, b: Value) -> Value:
+    return MatMul.apply(as_array(a).reshape(-1, 1), as_array(b).reshape(1, -1))
+
+
+def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
+    """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
+    x, w = as_array(x), as_array(w)
+    if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
+        raise ValueError(
+            f"linear: shape mismatch between x {x.shape} and w {w.shape}, which must be "
+            "(..., inputs) and (inputs, outputs)."
+        )
+    shape = (*x.shape[:-1], w.shape[1])
+    if isinstance(alpha, Tensor) or alpha != 1:
+        alpha = alpha if isinstance(alpha, Tensor) else np.asarray(alpha).item()
+        x, w = (x * alpha, w) if x.size < w.size else (x, w * alpha)
+    if b is not None and np.shape(b) == shape[-1:]:
+        y = Linear.apply(_rows(x), w, b)
+        return y if x.ndim == 2 else y.reshape(shape)
+    if b is not None and not _broadcasts(np.shape(b), shape):
+        raise ValueError(f"linear: a bias of shape {np.shape(b)} does not fit the result, {shape}.")
+    return matmul(x, w) if b is None else matmul(x, w) + b
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(n in (1, m) for n, m in pairs)

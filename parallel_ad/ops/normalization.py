@@ -1,0 +1,111 @@
+"""Softmax and layer normalisation. The operations work along the last axis."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels import rows
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.ops.activations import as_real
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.reductions import axes_of
+
+
+def _row_sum(x: Value) -> Value:
+    return x.sum(axis=-1, keepdims=True)
+
+
+def _row_mean(x: Value) -> Value:
+    return _row_sum(x) / max(x.shape[-1], 1)
+
+
+class RowWise(Builtin):
+    """`forward` is `kernel` on the inputs, and the result has the first input's shape."""
+
+    kernel: ClassVar[Kernel]
+    saves_output: ClassVar[bool] = False
+
+    def forward(self, *inputs: Array) -> Any:
+        y = self.kernel(*inputs)
+        self.save(*((y,) if self.saves_output else inputs))
+        return y
+
+
+class Softmax(RowWise):
+    kernel, saves_output = rows.softmax, True
+
+    def backward(self, grad: Value, y: Value) -> Value:
+        return SoftmaxGrad.apply(grad, y)
+
+
+class SoftmaxGrad(RowWise):
+    kernel = rows.softmax_grad
+
+    def backward(self, grad: Value, g: Value, y: Value) -> Value:
+        return (
+            lambda: SoftmaxGrad.apply(grad, y),
+            lambda: grad * (g - _row_sum(g * y)) - g * _row_sum(grad * y),
+        )
+
+
+class LogSoftmax(RowWise):
+    kernel, saves_output = rows.log_softmax, True
+
+    def backward(self, grad: Value, y: Value) -> Value:
+        return grad - chain(_row_sum(grad), np.exp(y))
+
+
+class Normalize(RowWise):
+    kernel = rows.normalize
+
+    def backward(self, grad: Value, x: Value, eps: Value) -> Value:
+        return NormalizeGrad.apply(grad, x, eps), None
+
+
+class NormalizeGrad(RowWise):
+    kernel = rows.normalize_grad
+
+    def backward(self, grad: Value, g: Value, x: Value, eps: Value) -> Value:
+        def in_x() -> Value:
+            y, centred = Normalize.apply(x, eps), x - _row_mean(x)
+            u, v = grad - _row_mean(grad), g - _row_mean(g)
+            u_along, v_along = _row_mean(u * y), _row_mean(v * y)
+            bend = y * (_row_mean(u * v) - 3 * u_along * v_along) + u * v_along + v * u_along
+            return -bend / (_row_mean(centred * centred) + eps)
+
+        return lambda: NormalizeGrad.apply(grad, x, eps), in_x, None
+
+
+def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: Any) -> Value:
+    if x.ndim and axis in (-1, x.ndim - 1):
+        return along_last(x)
+    axes = axes_of(x, axis if x.ndim else None)
+    order = [*(k for k in range(x.ndim) if k not in axes), *axes]
+    moved, kept = x.transpose(order), x.ndim - len(axes)
+    y = along_last(moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:])))
+    return y.reshape(moved.shape).transpose(sorted(range(x.ndim), key=order.__getitem__))
+
+
+def softmax(x: Value, axis: int | tuple[int, ...] | None = -1) -> Value:
+    """`exp(x)`, scaled to sum to 1 over `axis`. A slice that is all -inf gives zeros."""
+    return _over_axes(Softmax.apply, as_real(x, "softmax"), axis)
+
+
+def log_softmax(x: Value, axis: int | tuple[int, ...] | None = -1) -> Value:
+    """`log(softmax(x))`, without underflow."""
+    return _over_axes(LogSoftmax.apply, as_real(x, "log_softmax"), axis)
+
+
+def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 1e-5) -> Value:
+    """Give the last axis mean 0 and variance 1, then multiply by `weight` and add `bias`."""
+    x = as_real(x, "layer_norm")
+    if not x.ndim:
+        raise ValueError("layer_norm needs an array with at least one axis.")
+    y = Normalize.apply(x, eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps))
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias

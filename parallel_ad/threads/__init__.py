@@ -1,0 +1,1 @@
+"""Workers, permits, the task scheduler and the BLAS limit. Nothing here knows of arrays."""

@@ -1,0 +1,135 @@
+"""One recorded call of a function, which every transform is built on.
+
+Each transform gives its arguments nodes of a new, higher level. Its pass stops at those nodes and
+skips all that is older, so nested transforms never confuse their arguments.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.engine.backward import run_pass, seed_for
+from parallel_ad.engine.traversal import Traversal
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor, resolved, wrap
+from parallel_ad.kernels.memory import recycling
+
+_levels = itertools.count(1)
+
+
+class Argument(Builtin):
+    """Joins a transform's argument to the graph that it came from."""
+
+    def backward(self, grad: Value) -> Value:
+        return grad
+
+
+class Tape:
+    """Calls `function(*arguments)`, and pulls gradients back from its result to the arguments."""
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Any], caller: str, has_aux: bool
+    ) -> None:
+        self._caller = caller
+        self._level = next(_levels)
+        self._originals, self._argument_structure = trees.flatten(tuple(arguments))
+        self._inputs = [self._watch(leaf) for leaf in self._originals]
+        with changed_mode(recording=True, in_transform=True), recycling():
+            result = function(*trees.unflatten(self._argument_structure, self._inputs))
+            self._aux = None
+            if has_aux:
+                if not isinstance(result, tuple | list) or len(result) != 2:
+                    raise TypeError(f"{caller}: with has_aux the function must return a pair.")
+                result, self._aux = result
+            leaves, self.output_structure = trees.flatten(result)
+            self.outputs = [self._as_output(leaf) for leaf in leaves]
+        self._targets = [x._node for x in self._inputs if x is not None and x._node is not None]
+        self._traversal = self._traverse(self.outputs)
+        #: Whether an enclosing transform, or a later `backward`, may differentiate the results.
+        self.differentiable = current_mode().recording and self._traversal.reaches_outside
+
+    def _watch(self, leaf: Any) -> Tensor | None:
+        if leaf is None:
+            return None
+        tracer = current_mode().tracer
+        if not isinstance(leaf, Tensor):
+            array = np.asarray(leaf)
+            leaf = wrap(array, None) if tracer is None else tracer.adopt(array)
+        leaf = resolved(leaf)
+        if leaf.dtype.kind not in "fc":
+            raise TypeError(
+                f"{self._caller} differentiates floating-point or complex arguments, not "
+                f"{leaf.dtype}. Convert an integer with `float()` or `.astype(float)`, or leave "
+                "it out of `argnums`."
+            )
+        if leaf._node is None or not current_mode().recording:
+            return wrap(leaf._data, Node(None, (), leaf.shape, leaf.dtype, self._level), leaf._slot)
+        node = Node(Argument(), (leaf._node,), leaf.shape, leaf.dtype, self._level)
+        return wrap(leaf._data.view(), node, leaf._slot)
+
+    def _as_output(self, leaf: Any) -> Tensor:
+        if isinstance(leaf, Tensor):
+            return resolved(leaf)
+        if not isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+            raise TypeError(
+                f"{self._caller}: the function must return arrays, not {type(leaf).__name__}."
+            )
+        return resolved(wrap(np.asarray(leaf), None))
+
+    def _traverse(self, outputs: Sequence[Tensor]) -> Traversal:
+        roots = [output._node for output in outputs if output._node is not None]
+        return Traversal(roots, self._targets, self._level)
+
+    def value(self) -> Any:
+        leaves = (self._export(output, self.differentiable) for output in self.outputs)
+        return trees.unflatten(self.output_structure, leaves)
+
+    def aux(self) -> Any:
+        def export(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            leaf = resolved(leaf)
+            keep = current_mode().recording and self._traverse([leaf]).reaches_outside
+            self.differentiable |= keep  # Its graph must then outlive our pass.
+            return self._export(leaf, keep)
+
+        return trees.map_leaves(export, self._aux)
+
+    def _export(self, value: Value, keep_graph: bool, scalar: bool = True) -> Value:
+        if isinstance(value, Tensor):
+            if keep_graph:
+                return value
+            if value._slot is not None:
+                return value.detach()
+            value = value._data
+        if keep_graph:
+            return wrap(np.asarray(value), None)
+        return value[()] if scalar and not value.ndim else value
+
+    def pull_back(self, grads: Sequence[Any], retain: bool) -> tuple[Any, ...]:
+        """One gradient for each argument, given one seed (or None, for ones) for each output."""
+        seeds = [
+            seed_for(output, grad, self._caller)
+            for output, grad in zip(self.outputs, grads, strict=True)
+            if output._node is not None
+        ]
+        differentiable = current_mode().recording and (
+            self.differentiable or any(getattr(seed, "requires_grad", False) for seed in seeds)
+        )
+        found = run_pass(self._traversal, seeds, retain, differentiable)
+
+        def gradient(x: Tensor | None, original: Any) -> Value:
+            if x is None:
+                return None
+            grad = found[x._node] if x._node in found else np.zeros(x.shape, x.dtype)
+            return self._export(grad, differentiable, scalar=not isinstance(original, np.ndarray))
+
+        leaves = map(gradient, self._inputs, self._originals)
+        gradients: tuple[Any, ...] = trees.unflatten(self._argument_structure, leaves)
+        return gradients
