@@ -1,0 +1,153 @@
+"""Checks a function's gradients against finite differences."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import no_grad
+from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.transforms.reverse import vjp
+
+# Takes the floating-point arguments, and gives the floating-point results.
+FlatFunction = Callable[..., list[Value]]
+
+
+def check_grads(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    order: int = 2,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+) -> None:
+    """Raise AssertionError unless the derivatives of `f(*args)`, up to `order`, are right.
+
+    Arguments and results may be real or complex, and nested in dicts, lists and tuples. Each
+    floating-point argument is moved in a random direction, and the rest are held fixed. Results
+    that are not finite are left out. `f` must be repeatable, and smooth around `args`.
+
+    Gradients are taken in the arguments' own precision, and differences in double precision if
+    `f` keeps it. The tolerances default to what those precisions allow.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError("check_grads: args must be a tuple. For one argument, write `(x,)`.")
+    if order < 1:
+        raise ValueError(f"check_grads: order must be at least 1, not {order}.")
+    leaves, structure = trees.flatten(tuple(args))
+    varied = [k for k, leaf in enumerate(leaves) if _is_inexact(leaf)]
+    if not varied:
+        raise TypeError("check_grads needs an argument that is floating-point or complex.")
+
+    def flat(*values: Value) -> list[Value]:
+        replaced = dict(zip(varied, values, strict=True))
+        result = f(*trees.unflatten(structure, (replaced.get(k, x) for k, x in enumerate(leaves))))
+        if not (outputs := list(filter(_is_inexact, trees.flatten(result)[0]))):
+            raise TypeError("check_grads: the function returned no floating-point result.")
+        return outputs
+
+    paths = list(_paths(structure, "args"))
+    point = [np.array(unwrap(leaves[k])) for k in varied]
+    check = _Check(point, [paths[k] for k in varied], np.random.default_rng(seed), rtol, atol)
+    function: FlatFunction = flat
+    with no_grad():
+        for level in range(1, order + 1):
+            function = check.gradient_of(function, level)
+
+
+@dataclass
+class _Check:
+    point: list[Array]
+    names: list[str]
+    rng: np.random.Generator
+    rtol: float | None
+    atol: float | None
+    eps: float = 0.0  # Of the coarsest dtype seen so far, in a gradient
+    probe_eps: float = 0.0  # and in a result at the double-precision point.
+
+    def gradient_of(self, function: FlatFunction, level: int) -> FlatFunction:
+        """Check the gradient of a random weighting of the results, and return it as a function."""
+        outputs, pullback = vjp(function, *self.point)
+        weights = [np.where(np.isfinite(y), self.random_like(y), 0) for y in outputs]
+        gradients = pullback(weights)
+        wide = [x.astype(np.result_type(x, np.float64)) for x in self.point]
+        self.probe_eps = max(self.probe_eps, *map(_eps, function(*wide)))
+        self.eps = max(self.eps, self.probe_eps, *map(_eps, [*self.point, *outputs]))
+        for position, gradient in enumerate(gradients):
+            if mismatch := self.compare(function, wide, position, weights, gradient):
+                raise AssertionError(
+                    f"check_grads: the derivative of order {level} in {self.names[position]} is "
+                    f"wrong. {mismatch} If the rule is right, the function is random, or has a "
+                    "kink near these arguments."
+                )
+        return lambda *values: list(vjp(function, *values)[1](weights))
+
+    def compare(
+        self,
+        function: FlatFunction,
+        wide: list[Array],
+        position: int,
+        weights: list[Array],
+        gradient: Array,
+    ) -> str | None:
+        x = wide[position]
+        if not np.isfinite(gradient).all():
+            return f"The gradient is not finite: {gradient}."
+        sizes = np.abs(x[np.isfinite(x) & (x != 0)])
+        direction = self.random_like(x) * (np.median(sizes) if sizes.size else 1.0)
+        terms = (np.conjugate(gradient) * direction).real
+        claimed = terms.sum()
+        rtol = 8 * self.eps**0.45 if self.rtol is None else self.rtol
+        atol = self.eps**0.6 if self.atol is None else self.atol
+
+        def weighted_at(step: float) -> Array:
+            moved = np.asarray(x + step * direction)
+            outputs = function(*wide[:position], moved, *wide[position + 1 :])
+            parts = [
+                (np.conjugate(w) * np.where(w == 0, 0, unwrap(y))).real.ravel()
+                for w, y in zip(weights, outputs, strict=True)
+            ]
+            return np.concatenate(parts, dtype=np.float64)
+
+        # No one step suits every function: the smaller dodges curvature, the larger rounding.
+        estimates = []
+        factors = (1, 0.03, 100) if self.probe_eps < 1e-10 else (1, 0.2, 5)
+        for step in self.probe_eps ** (1 / 3) * np.array(factors):
+            above, below = weighted_at(step), weighted_at(-step)
+            estimates.append((above - below).sum() / (2 * step))
+            rounding = 2 * self.probe_eps * np.linalg.norm(above) / step
+            allowed = rtol * np.linalg.norm(terms) + atol + rounding
+            if np.isfinite(allowed) and abs(estimates[-1] - claimed) <= allowed:
+                return None
+        return (
+            f"Along a random direction, the gradient gives a slope of {claimed:.8g}, and finite "
+            f"differences give {estimates[0]:.8g}."
+        )
+
+    def random_like(self, value: Value) -> Array:
+        shape, dtype = np.shape(value), np.result_type(value)
+        # Away from zero, so that no element goes unchecked.
+        real, imag = self.rng.uniform(0.5, 1.5, (2, *shape)) * self.rng.choice([-1, 1], (2, *shape))
+        return np.asarray(real + 1j * imag if dtype.kind == "c" else real, dtype)
+
+
+def _is_inexact(leaf: Any) -> bool:
+    numeric = isinstance(leaf, Tensor | np.ndarray | np.generic | float | complex)
+    return numeric and np.result_type(unwrap(leaf)).kind in "fc"
+
+
+def _eps(value: Value) -> float:
+    return float(max(np.finfo(np.result_type(unwrap(value))).eps, np.finfo(np.float64).eps))
+
+
+def _paths(structure: Any, prefix: str) -> Iterator[str]:
+    if structure is None:
+        yield prefix
+        return
+    _, keys, children = structure
+    for key, child in zip(keys or range(len(children)), children, strict=True):
+        yield from _paths(child, f"{prefix}[{key!r}]")
