@@ -1,0 +1,228 @@
+"""The base class of layers and models."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import with_leaves_locked
+from parallel_ad.graph.tensor import Parameter
+from parallel_ad.graph.trees import MAX_DEPTH
+from parallel_ad.nn.state import (
+    Buffer,
+    State,
+    checked_state,
+    guards_of,
+    read_state,
+    refuse_under_jit,
+    swap_state,
+)
+from parallel_ad.threads import sync
+
+T = TypeVar("T")
+
+
+class Module:
+    """A model or a part of one: subclass it, set attributes in `__init__`, and write `forward`.
+
+    Its Parameters, Buffers and Modules are found among its attributes, and inside the lists,
+    tuples and dicts there.
+    """
+
+    forward: Callable[..., Any]
+    _training = True
+
+    def __call__(self, *args: Any, **options: Any) -> Value:
+        if not hasattr(self, "forward"):
+            raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.")
+        return self.forward(*args, **options)
+
+    @property
+    def training(self) -> bool:
+        """False after `eval()`. A compiled function that read this follows its changes."""
+        tracer: Any = current_mode().tracer
+        return self._training if tracer is None else bool(tracer.guard(lambda: self._training))
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        _set_training([self], mode)
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this Module and all within it in training mode, for every thread."""
+        _set_training(self.modules(), mode)
+        return self
+
+    def eval(self) -> Self:
+        """Turn dropout off, and have batch normalisation use its running statistics."""
+        return self.train(False)
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Each Parameter once, under its first dotted name, in the order of assignment."""
+        return self._distinct(Parameter)
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def named_buffers(self) -> list[tuple[str, Buffer]]:
+        return self._distinct(Buffer)
+
+    def buffers(self) -> list[Buffer]:
+        return [buffer for _, buffer in self.named_buffers()]
+
+    def named_modules(self) -> list[tuple[str, "Module"]]:
+        """This Module, named "", and each one within it."""
+        return [("", self), *self._distinct(Module)]
+
+    def modules(self) -> list["Module"]:
+        return [module for _, module in self.named_modules()]
+
+    def register_buffer(self, name: str, value: Value) -> None:
+        """PyTorch's spelling of `self.name = Buffer(value)`."""
+        setattr(self, name, None if value is None else Buffer(value))
+
+    def apply(self, function: Callable[["Module"], object]) -> Self:
+        """Call `function` on every Module within this one, and last on this one."""
+        for module in self._innermost_first({}).values():
+            function(module)
+        return self
+
+    def zero_grad(self) -> None:
+        """Discard the gradients, those that other threads have added too."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Convert the floating-point Parameters and Buffers in place, dropping any gradients."""
+        refuse_under_jit("astype")
+        if (dtype := np.dtype(dtype)).kind != "f":
+            raise TypeError(f"astype: a Module needs a floating-point dtype, not {dtype}.")
+        tensors = [t for t in self._named_state().values() if t.dtype.kind == "f"]
+        guards = guards_of(tensors)
+
+        def convert() -> None:
+            changes: list[tuple[object, str, object]] = []
+            for tensor, guard in zip(tensors, guards, strict=True):
+                converted = tensor._data.astype(dtype)
+                changes += (tensor, "_data", converted), (guard, "dtype", dtype)
+                changes.append((guard, "grad", None))
+            sync.assign_all(changes)
+
+        with_leaves_locked(guards, convert)
+        return self
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of all Parameters and Buffers at one instant, even while other threads train."""
+        refuse_under_jit("state_dict")
+        tensors = self._named_state()
+        arrays = read_state(list(tensors.values()))
+        return {name: array.copy() for name, array in zip(tensors, arrays, strict=True)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Copy in all the values at one instant, or raise ValueError and change nothing.
+
+        With `strict=False`, names that only one side has are skipped.
+        """
+        refuse_under_jit("load_state_dict")
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict needs a dict of arrays, not {type(state_dict).__name__}. "
+                "Get one from `model.state_dict()` or `pad.load(path)`."
+            )
+        swap_state(checked_state(self._named_state(), state_dict, strict))
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows: by default, the public attributes of plain types."""
+        settings = vars(self).items()
+        return ", ".join(f"{k}={v!r}" for k, v in settings if k[0] != "_" and _is_setting(v))
+
+    def __repr__(self) -> str:
+        return self._describe(())
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[tuple[State, Array]]]:
+        # Pickle and deepcopy reach the Tensors one by one, so a step could land between two.
+        tensors = list(self._named_state().values())
+        return dict(vars(self)), list(zip(tensors, read_state(tensors), strict=True))
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[tuple[State, Array]]]) -> None:
+        attributes, instant = state
+        vars(self).update(attributes)
+        swap_state([(tensor, np.array(array, order="C")) for tensor, array in instant])
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def _members(self) -> Iterable[tuple[Any, Any]]:
+        return list(vars(self).items())
+
+    def _named_state(self) -> dict[str, State]:
+        """The Tensors of `state_dict`. A tied one appears under each of its names."""
+        named: dict[str, State] = {}
+        for name, member in _walk(self, "", (id(self),), deep=True):
+            if isinstance(member, State) and named.setdefault(name, member) is not member:
+                raise ValueError(f"Two Tensors of this Module are named {name!r}; rename one.")
+        return named
+
+    def _distinct(self, kind: type[T]) -> list[tuple[str, T]]:
+        found: dict[int, tuple[str, T]] = {}
+        for name, member in _walk(self, "", (id(self),), deep=True):
+            if isinstance(member, kind):
+                found.setdefault(id(member), (name, member))
+        return list(found.values())
+
+    def _children(self, ancestors: tuple[int, ...]) -> list[tuple[str, "Module"]]:
+        members = _walk(self, "", ancestors, deep=False)
+        return [(name, member) for name, member in members if isinstance(member, Module)]
+
+    def _innermost_first(
+        self, found: dict[int, "Module"], ancestors: tuple[int, ...] = ()
+    ) -> dict[int, "Module"]:
+        ancestors = (*ancestors, id(self))
+        for _, child in self._children(ancestors):
+            child._innermost_first(found, ancestors)
+        found.setdefault(id(self), self)
+        return found
+
+    def _describe(self, ancestors: tuple[int, ...]) -> str:
+        ancestors, settings = (*ancestors, id(self)), self.extra_repr()
+        lines = [f"({name}): {m._describe(ancestors)}" for name, m in self._children(ancestors)]
+        if not lines:
+            return f"{type(self).__name__}({settings})"
+        body = textwrap.indent("\n".join([settings, *lines] if settings else lines), "  ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _walk(
+    holder: Any, prefix: str, ancestors: tuple[int, ...], deep: bool
+) -> Iterator[tuple[str, Module | State]]:
+    """What `holder` holds, by dotted name. A reference back to an ancestor is skipped."""
+    if len(ancestors) > MAX_DEPTH:
+        raise ValueError(f"Modules and their containers nest more than {MAX_DEPTH} deep.")
+    if isinstance(holder, Module):
+        members = holder._members()
+    else:
+        members = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+    for key, member in members:
+        if id(member) in ancestors:
+            continue
+        if isinstance(member, (Module, Parameter, Buffer)):
+            yield f"{prefix}{key}", member
+        if isinstance(member, (list, tuple, dict)) or (deep and isinstance(member, Module)):
+            yield from _walk(member, f"{prefix}{key}.", (*ancestors, id(member)), deep)
+
+
+def _set_training(modules: Iterable[Module], mode: bool) -> None:
+    refuse_under_jit("Switching between train() and eval()")
+    if not isinstance(mode, bool | np.bool):
+        raise TypeError(f"train: mode must be True or False, not {type(mode).__name__}.")
+    sync.assign_all((module, "_training", bool(mode)) for module in modules)
+
+
+def _is_setting(value: object) -> bool:
+    parts = value if isinstance(value, tuple) else (value,)
+    return all(isinstance(part, int | float | str) for part in parts)

@@ -1,0 +1,99 @@
+"""The Tensors that make up a model's state, read and replaced as one atomic act."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.threads import sync
+
+_NAMES_SHOWN = 8
+
+
+class Buffer(Tensor):
+    """State that a Module saves and loads but does not train, such as a running mean."""
+
+    __slots__ = ("_guard",)
+
+    def __init__(self, data: Any) -> None:
+        refuse_under_jit("Making a Buffer")
+        super().__init__(np.array(data.data if isinstance(data, Tensor) else data, order="C"))
+        # Outside the graph. It lends its lock, and a place in the order that locks are taken in.
+        self._guard = Leaf(self.shape, self.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer, (self._data,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Buffer":
+        return Buffer(self._data)
+
+
+State = Parameter | Buffer
+
+
+def refuse_under_jit(what: str) -> None:
+    if current_mode().tracer is not None:
+        raise TraceError(f"{what} cannot be replayed by jit. Do it outside the compiled function.")
+
+
+def guards_of(tensors: Iterable[State]) -> list[Leaf]:
+    """What to pass to `with_leaves_locked`, to hold these Tensors still."""
+    return [tensor._guard if isinstance(tensor, Buffer) else tensor._node for tensor in tensors]
+
+
+def read_state(tensors: Sequence[State]) -> list[Array]:
+    """The arrays of one instant, not copied."""
+    pinned = current_mode().pinned or {}
+    return with_leaves_locked(
+        guards_of(tensors), lambda: [pinned.get(id(tensor), tensor._data) for tensor in tensors]
+    )
+
+
+def swap_state(replacements: Sequence[tuple[State, Array]]) -> None:
+    """Give each Tensor its new array, which has the old one's shape and dtype."""
+    assignments = [(tensor, "_data", array) for tensor, array in replacements]
+    guards = guards_of(tensor for tensor, _ in replacements)
+    with_leaves_locked(guards, lambda: sync.assign_all(assignments))
+
+
+def checked_state(
+    tensors: Mapping[str, State], values: Mapping[str, Any], strict: bool = True
+) -> list[tuple[State, Array]]:
+    """Each Tensor with a private copy of its new value, or an error that lists what is wrong."""
+    problems = []
+    if strict and (missing := [name for name in tensors if name not in values]):
+        problems.append(f"missing {_some(missing)}")
+    if strict and (unexpected := [name for name in values if name not in tensors]):
+        problems.append(f"unexpected {_some(unexpected)}")
+    accepted: dict[int, tuple[str, Array]] = {}
+    for name, tensor in tensors.items():
+        if name not in values:
+            continue
+        value = values[name]
+        array = value.data if isinstance(value, Tensor) else np.asarray(value)
+        if array.shape != tensor.shape:
+            transposed = array.ndim == 2 and array.shape[::-1] == tensor.shape
+            hint = " (matrices are (inputs, outputs), PyTorch's transposed)" if transposed else ""
+            problems.append(f"{name!r} has shape {array.shape}, not {tensor.shape}{hint}")
+        elif not np.can_cast(array.dtype, tensor.dtype, "same_kind"):
+            problems.append(f"{name!r} has dtype {array.dtype}, not {tensor.dtype}")
+        else:
+            array = np.array(array, tensor.dtype, order="C")
+            first, tied = accepted.setdefault(id(tensor), (name, array))
+            if first != name and not np.array_equal(tied, array, equal_nan=True):
+                problems.append(f"{first!r} and {name!r} differ, but are one tied Tensor here")
+    if problems:
+        listed = _some(problems, "; ", quoted=False)
+        raise ValueError(f"The state does not fit this model, so nothing was loaded: {listed}.")
+    return [(tensors[name], array) for name, array in accepted.values()]
+
+
+def _some(items: Sequence[str], separator: str = ", ", quoted: bool = True) -> str:
+    shown = separator.join(map(repr if quoted else str, items[:_NAMES_SHOWN]))
+    hidden = len(items) - _NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
