@@ -1,0 +1,188 @@
+"""The update rules. Each writes into new arrays, and changes none that it reads."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.kernels.elementwise import adam
+from parallel_ad.optim.groups import Settings
+from parallel_ad.optim.optimizer import Optimizer
+
+
+def _add_scaled(base: Array, scale: float, term: Array, out: Array) -> Array:
+    """`base + scale * term`, with no temporary."""
+    np.multiply(term, scale, out)
+    out += base
+    return out
+
+
+class SGD(Optimizer):
+    """Gradient descent, with optional momentum."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        if nesterov and (dampening or not momentum):
+            raise ValueError("SGD: nesterov needs a momentum above 0 and no dampening.")
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+        )
+
+    def _buffers(self, settings: Settings) -> tuple[str, ...]:
+        return ("momentum_buffer",) if settings["momentum"] else ()
+
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        lr, momentum, decay = settings["lr"], settings["momentum"], settings["weight_decay"]
+        dampening, nesterov = settings["dampening"] if count > 1 else 0, settings["nesterov"]
+
+        def plain(grad: Array, weight: Array, new_weight: Array) -> None:
+            _add_scaled(weight, -lr, grad + decay * weight if decay else grad, new_weight)
+
+        def with_momentum(
+            grad: Array, weight: Array, velocity: Array, new_weight: Array, new_velocity: Array
+        ) -> None:
+            grad = grad + decay * weight if decay else grad
+            push = (1 - dampening) * grad if dampening else grad
+            direction = _add_scaled(push, momentum, velocity, new_velocity)
+            if nesterov:
+                direction = _add_scaled(grad, momentum, new_velocity, new_weight)
+            _add_scaled(weight, -lr, direction, new_weight)
+
+        return with_momentum if momentum else plain
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015). `weight_decay` is added to the gradient."""
+
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+        )
+
+    def _buffers(self, settings: Settings) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if settings["amsgrad"] else 2]
+
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        lr, (beta1, beta2), eps = settings["lr"], settings["betas"], settings["eps"]
+        decay = 0.0 if self._decoupled else settings["weight_decay"]
+        keep = 1 - lr * settings["weight_decay"] if self._decoupled else 1.0
+        step_size, root_scale = lr / (1 - beta1**count), 1 / math.sqrt(1 - beta2**count)
+        scalars = (1 - beta1, 1 - beta2, step_size, root_scale, eps, keep)
+
+        def plain(grad: Array, weight: Array, mean: Array, square: Array, *new: Array) -> None:
+            grad = grad + decay * weight if decay else grad
+            adam(weight, grad, mean, square, *scalars, out=new)
+
+        def amsgrad(
+            grad: Array, weight: Array, mean: Array, square: Array, peak: Array, *new: Array
+        ) -> None:
+            new_weight, new_mean, new_square, new_peak = new
+            plain(grad, weight, mean, square, new_weight, new_mean, new_square)
+            root = np.sqrt(np.maximum(peak, new_square, out=new_peak))
+            _add_scaled(keep * weight, -step_size, new_mean / (root * root_scale + eps), new_weight)
+
+        return amsgrad if settings["amsgrad"] else plain
+
+
+class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by a running root mean square, or if `centered` by its deviation."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            maximize=maximize,
+        )
+
+    def _buffers(self, settings: Settings) -> tuple[str, ...]:
+        mean = ("grad_avg",) if settings["centered"] else ()
+        return ("square_avg", *mean, *(("momentum_buffer",) if settings["momentum"] else ()))
+
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        lr, alpha, eps = settings["lr"], settings["alpha"], settings["eps"]
+        decay, momentum = settings["weight_decay"], settings["momentum"]
+        centered, kept = settings["centered"], len(self._buffers(settings))
+
+        def rule(grad: Array, weight: Array, *arrays: Array) -> None:
+            old, new_weight, new = arrays[:kept], arrays[kept], arrays[kept + 1 :]
+            grad = grad + decay * weight if decay else grad
+            square = _add_scaled((1 - alpha) * grad * grad, alpha, old[0], new[0])
+            if centered:
+                mean = _add_scaled(old[1], 1 - alpha, grad - old[1], new[1])
+                square = square - mean * mean
+            direction = grad / (np.sqrt(square) + eps)
+            if momentum:
+                direction = _add_scaled(direction, momentum, old[-1], new[-1])
+            _add_scaled(weight, -lr, direction, new_weight)
+
+        return rule

@@ -1,0 +1,126 @@
+"""Parameter groups: the Parameters that share settings, and what is remembered about each."""
+
+import math
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.tensor import Parameter, Tensor
+
+Settings: TypeAlias = Mapping[str, Any]
+Assignment: TypeAlias = tuple[object, str, object]
+
+# Each of these is a number from zero up to, and not including, its limit.
+_LIMITS = {
+    "alpha": math.nextafter(1.0, 2.0),
+    "dampening": math.inf,
+    "eps": math.inf,
+    "initial_lr": math.inf,
+    "lr": math.inf,
+    "momentum": math.inf,
+    "weight_decay": math.inf,
+}
+
+
+class Guard(Leaf):
+    """A lock with a place in the Parameters' lock order, so it can be taken along with theirs."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__((), np.dtype(object))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, ()
+
+
+class Slot:
+    """A Parameter and its history, which its lock guards and a step replaces whole."""
+
+    __slots__ = ("history", "parameter")
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter = parameter
+        # The count of steps taken, and the running arrays by name.
+        self.history: tuple[int, dict[str, Array]] = (0, {})
+
+
+class Group(MutableMapping[str, Any]):
+    """An entry of `param_groups`. Under `jit`, its numbers are read and written at every call."""
+
+    def __init__(self, parameters: Sequence[Parameter], settings: Settings, guard: Guard) -> None:
+        self._slots = tuple(map(Slot, parameters))
+        self._guard = guard
+        # Replaced under the guard and never changed, so a step can read it without a lock.
+        self._settings = checked(settings)
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "params":
+            return tuple(slot.parameter for slot in self._slots)
+        value = self._settings[key]
+        if (tracer := current_mode().tracer) is None:
+            return value
+        if key == "betas":
+            return tuple(tracer.read(lambda: np.array(self._settings[key]), np.array(value)))
+        if isinstance(value, float):
+            return tracer.read(lambda: np.array(self._settings[key]), np.array(value))
+        return value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "params":
+            raise TypeError("A group's Parameters are fixed; use add_param_group for more.")
+        if key == "betas" and isinstance(value, Sequence):
+            effect(lambda *betas: self._set(key, betas), *value)
+        elif isinstance(value, Tensor):
+            effect(lambda array: self._set(key, array.item()), value)
+        else:
+            effect(partial(self._set, key, value))
+
+    def _set(self, key: str, value: Any) -> None:
+        with self._guard.lock:
+            self._settings = checked({**self._settings, key: value})
+
+    def __delitem__(self, key: str) -> None:
+        raise TypeError(f"A group's settings can be changed but not removed, as {key!r} was.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("params", *self._settings))
+
+    def __len__(self) -> int:
+        return 1 + len(self._settings)
+
+    def __repr__(self) -> str:
+        return repr({"params": f"<{len(self._slots)} Parameters>", **self._settings})
+
+
+def checked(settings: Settings) -> dict[str, Any]:
+    """A copy whose numbers are in range and are Python floats, so that float32 stays float32."""
+    result = dict(settings)
+    for key in _LIMITS.keys() & result.keys():
+        result[key] = number(key, result[key], _LIMITS[key])
+    if "betas" in result:
+        if np.shape(betas := result["betas"]) != (2,):
+            raise ValueError(f"betas must be two numbers, not {betas!r}.")
+        result["betas"] = tuple(number("each of betas", beta, 1.0) for beta in betas)
+    return result
+
+
+def number(name: str, value: Any, limit: float = math.inf) -> float:
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be a real number, not {value!r}.")
+    if not 0 <= value < limit:
+        bound = "finite" if limit == math.inf else f"below {limit:g}"
+        raise ValueError(f"{name} must be at least 0 and {bound}, not {value}.")
+    return float(value)
+
+
+def refuse_tracing(what: str) -> None:
+    if current_mode().tracer is not None:
+        raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")

@@ -1,0 +1,265 @@
+"""What all optimizers share: groups, the atomic step, and state that can be saved."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value, read_only
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels.memory import recycling
+from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
+from parallel_ad.optim.groups import (
+    Assignment,
+    Group,
+    Guard,
+    Settings,
+    Slot,
+    checked,
+    number,
+    refuse_tracing,
+)
+from parallel_ad.optim.tiles import Update, run_updates
+from parallel_ad.threads import sync
+
+
+class Optimizer(ABC):
+    """The base of the library's optimizers. Any number of threads may share one.
+
+    `params` holds Parameters, or dicts with Parameters under "params" and settings of their own.
+    """
+
+    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+        self.defaults = checked(defaults)
+        #: The gradients' 2-norm before scaling, at the latest step that was given `clip_norm`.
+        self.grad_norm: float | None = None
+        # Guards the replacement of _groups, their settings, and the state of schedules.
+        self._guard = Guard()
+        self._groups: tuple[Group, ...] = ()
+        entries = _listed(params)
+        if not entries:
+            raise ValueError(
+                f"{type(self).__name__} got no Parameters. An iterator is empty after one use."
+            )
+        grouped = all(isinstance(entry, Mapping) for entry in entries)
+        for group in entries if grouped else [{"params": entries}]:
+            self.add_param_group(group)
+
+    @abstractmethod
+    def _buffers(self, settings: Settings) -> tuple[str, ...]:
+        """The names of the running arrays kept for each Parameter. They start as zeros."""
+
+    @abstractmethod
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        """Step number `count`, as `rule(grad, weight, *buffers, new_weight, *new_buffers)`."""
+
+    @property
+    def param_groups(self) -> tuple[Group, ...]:
+        """One mapping for each group. A setting assigned in it holds from the next step."""
+        return self._groups
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Optimize `param_group["params"]` too, with its other entries in place of the defaults."""
+        refuse_tracing("making an optimizer or adding a group to one")
+        settings = {**self.defaults, **param_group}
+        if "params" not in settings:
+            raise ValueError(f'A parameter group needs "params"; this has {list(param_group)}.')
+        parameters = _listed(settings.pop("params"))
+        for parameter in parameters:
+            if not (isinstance(parameter, Tensor) and isinstance(parameter._node, Leaf)):
+                raise TypeError(
+                    f"{type(self).__name__} updates Parameters, not this "
+                    f"{type(parameter).__name__}. Wrap the array in pad.Parameter, and compute "
+                    "the loss from that."
+                )
+        group = Group(parameters, settings, self._guard)
+        with self._guard.lock:
+            everything = [slot.parameter for slot in self._slots()] + parameters
+            if len(set(map(id, everything))) < len(everything):
+                raise ValueError("A Parameter is listed twice, so it would be updated twice.")
+            self._groups += (group,)
+
+    def step(self, *, clip_norm: Value = None, clip_value: Value = None) -> None:
+        """Take the gradients, clear them and update the weights, all in one atomic act.
+
+        Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
+        A Parameter without a gradient is left alone. If this raises, nothing has changed.
+        """
+        effect(self._step, clip_norm, clip_value)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""
+        effect(partial(self._zero_grad, set_to_none))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and running arrays of one instant, laid out as PyTorch's are."""
+        refuse_tracing("state_dict()")
+        return with_leaves_locked(self._locks(), self._state)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore all of what `state_dict` gave, or raise and restore nothing."""
+        refuse_tracing("load_state_dict()")
+        with_leaves_locked(self._locks(), partial(sync.assign_all, self._restoring(state_dict)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self._groups)})"
+
+    def _slots(self) -> list[Slot]:
+        return [slot for group in self._groups for slot in group._slots]
+
+    def _locks(self) -> list[Leaf]:
+        return [self._guard, *(slot.parameter._node for slot in self._slots())]
+
+    def _zero_grad(self, set_to_none: bool) -> None:
+        leaves = self._locks()
+
+        def clear() -> None:
+            sync.assign_all(
+                (leaf, "grad", None if set_to_none else np.zeros(leaf.shape, leaf.dtype))
+                for leaf in leaves
+                if leaf.grad is not None
+            )
+
+        with_leaves_locked(leaves, clear)
+
+    def _step(self, clip_norm: Any, clip_value: Any) -> None:
+        limits = _limit("clip_norm", clip_norm), _limit("clip_value", clip_value)
+        groups = self._groups  # Read before the locks are listed, so they cover all of these.
+        with recycling():
+            with_leaves_locked(
+                self._locks(), lambda: sync.assign_all(self._stepping(groups, *limits))
+            )
+
+    def _stepping(
+        self, groups: Iterable[Group], clip_norm: float | None, clip_value: float | None
+    ) -> list[Assignment]:
+        """Compute every new array, and return the swaps that make them current."""
+        due = [
+            (group._settings, slot, grad if clip_value is None else clip_values(grad, clip_value))
+            for group in groups
+            for slot in group._slots
+            if (grad := slot.parameter._node.grad) is not None
+        ]
+        swaps: list[Assignment] = []
+        scale = 1.0
+        if clip_norm is not None and due:
+            norm = total_norm([grad for *_, grad in due])
+            scale = scale_for(norm, clip_norm)
+            swaps.append((self, "grad_norm", norm))
+
+        updates: list[Update] = []
+        ruled_by, ruled_at = None, 0
+        for settings, slot, grad in due:
+            parameter, (count, buffers) = slot.parameter, slot.history
+            weight, count = parameter._data, count + 1
+            shape, dtype = weight.shape, weight.dtype
+            if settings is not ruled_by or count != ruled_at:  # Neighbours mostly share a rule.
+                ruled_by, ruled_at, names = settings, count, self._buffers(settings)
+                factor = -scale if settings["maximize"] else scale
+                rule = self._rule(settings, count)
+                rule = rule if factor == 1 else partial(_scaled, rule, factor)
+            new_weight, new_buffers = np.empty(shape, dtype), {}
+            arrays = [grad, weight]
+            for name in names:
+                old = buffers.get(name)
+                if old is None or old.shape != shape or old.dtype != dtype:
+                    old = _fitted(old, weight)
+                arrays.append(old)
+                new_buffers[name] = np.empty(shape, dtype)
+            arrays += (new_weight, *new_buffers.values())
+            if dtype.kind == "c":  # As in PyTorch, the two parts are two real weights.
+                arrays = [array.ravel().view(weight.real.dtype) for array in arrays]
+            updates.append((rule, arrays))
+            swaps += (
+                (parameter, "_data", new_weight),
+                (parameter._node, "grad", None),
+                (slot, "history", (count, new_buffers)),
+            )
+        run_updates(updates)
+        return swaps
+
+    def _state(self) -> dict[str, Any]:
+        """Needs `_locks`. Copies nothing, since no step writes to an array that it has stored."""
+        groups, start = [], 0
+        for group in self._groups:
+            end = start + len(group._slots)
+            groups.append({**group._settings, "params": list(range(start, end))})
+            start = end
+        state = {
+            index: {"step": count, **{name: read_only(array) for name, array in buffers.items()}}
+            for index, (count, buffers) in enumerate(slot.history for slot in self._slots())
+            if count
+        }
+        return {"state": state, "param_groups": groups}
+
+    def _restoring(self, state_dict: Mapping[str, Any]) -> list[Assignment]:
+        """Check a state against this optimizer, and return the swaps that restore it."""
+        if missing := {"state", "param_groups"} - state_dict.keys():
+            raise ValueError(f"This is no optimizer's state: it lacks {sorted(missing)}.")
+        saved_groups = state_dict["param_groups"]
+        found = [len(saved["params"]) for saved in saved_groups]
+        if found != (expected := [len(group._slots) for group in self._groups]):
+            raise ValueError(
+                f"The state has groups of {found} Parameters, but this optimizer has {expected}."
+            )
+        swaps: list[Assignment] = []
+        for group, saved in zip(self._groups, saved_groups, strict=True):
+            if missing := self.defaults.keys() - saved.keys():
+                raise ValueError(
+                    f"The state is not that of {type(self).__name__}: it lacks {sorted(missing)}."
+                )
+            settings = checked({key: saved[key] for key in saved if key != "params"})
+            swaps.append((group, "_settings", settings))
+            for slot, index in zip(group._slots, saved["params"], strict=True):
+                history = _history(state_dict["state"].get(index, {}), slot, index)
+                swaps.append((slot, "history", history))
+        return swaps
+
+
+def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dict[str, Array]]:
+    weight, buffers = slot.parameter._data, {}
+    for name in (name for name in saved if name != "step"):
+        array = np.asarray(saved[name])
+        if array.shape != weight.shape or not np.can_cast(array.dtype, weight.dtype, "same_kind"):
+            raise ValueError(
+                f"The state's {name} for Parameter {index} is {array.dtype} of shape "
+                f"{array.shape}, but that Parameter is {weight.dtype} of shape {weight.shape}."
+            )
+        buffers[name] = array.astype(weight.dtype, order="C")
+    # PyTorch's SGD keeps no count, and needs only to know that it has begun.
+    return int(number("step", saved.get("step", len(buffers)))), buffers
+
+
+def _fitted(buffer: Array | None, weight: Array) -> Array:
+    if buffer is None:
+        return np.zeros(weight.shape, weight.dtype)
+    if buffer.shape != weight.shape:
+        raise ValueError(
+            f"A Parameter changed shape from {buffer.shape} to {weight.shape} since the last "
+            "step. Make a new optimizer for it."
+        )
+    return buffer.astype(weight.dtype)
+
+
+def _scaled(rule: Callable[..., None], factor: float, grad: Array, *arrays: Array) -> None:
+    rule(grad * factor, *arrays)
+
+
+def _limit(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not (limit := float(value)) > 0:
+        raise ValueError(f"{name} must be above 0, or None for no clipping, not {value}.")
+    return limit
+
+
+def _listed(params: Any) -> list[Any]:
+    if isinstance(params, Tensor | np.ndarray):
+        return [params]
+    if isinstance(params, set | frozenset):
+        raise TypeError("Pass Parameters in a list: a set's order changes from run to run.")
+    return list(params.values() if isinstance(params, Mapping) else params)
