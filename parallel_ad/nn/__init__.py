@@ -19,9 +19,35 @@ from parallel_ad.nn.activations import (
     stretched_sigmoid,
 )
 from parallel_ad.nn.containers import ModuleList, Sequential
-from parallel_ad.nn.functional import attention, dropout
-from parallel_ad.nn.layers import Linear
+from parallel_ad.nn.convolution import Conv1d, Conv2d, conv1d, conv2d
+from parallel_ad.nn.functional import attention, dropout, embedding
+from parallel_ad.nn.layers import Dropout, Embedding, Flatten, Identity, Linear
+from parallel_ad.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    MSELoss,
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    mse_loss,
+)
 from parallel_ad.nn.module import Module
+from parallel_ad.nn.multihead import MultiheadAttention
+from parallel_ad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm, rms_norm
+from parallel_ad.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from parallel_ad.nn.recurrent import GRU, LSTM
 from parallel_ad.nn.state import Buffer
 from parallel_ad.ops.activations import leaky_relu, relu, sigmoid
 from parallel_ad.ops.matmul import linear
@@ -29,13 +55,36 @@ from parallel_ad.ops.normalization import layer_norm, log_softmax, softmax
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
     "Buffer",
+    "Conv1d",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "Identity",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSoftmax",
+    "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
     "Parameter",
+    "RMSNorm",
     "ReLU",
     "Sequential",
     "SiLU",
@@ -45,14 +94,26 @@ __all__ = [
     "Tanh",
     "amplified_sigmoid",
     "attention",
+    "avg_pool1d",
+    "avg_pool2d",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "cross_entropy",
     "dropout",
+    "embedding",
     "gelu",
     "init",
     "layer_norm",
     "leaky_relu",
     "linear",
     "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "mse_loss",
     "relu",
+    "rms_norm",
     "sigmoid",
     "silu",
     "softmax",

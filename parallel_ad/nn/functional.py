@@ -1,13 +1,17 @@
 """Functions of neural networks that are composed from the operations."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.randomness import next_key
+from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.indexing import ARRAY, Scattered
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import as_array, matmul
 from parallel_ad.ops.normalization import softmax
@@ -25,9 +29,13 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
             f"attention: shapes {q.shape}, {k.shape} and {v.shape} do not match "
             "(..., queries, depth), (..., keys, depth) and (..., keys, width)."
         )
-    scores = matmul(q, k.mT) * (1 / math.sqrt(max(q.shape[-1], 1)))
-    if mask is not None:
-        mask = as_array(mask)
+    return matmul(attention_weights(q, k, [] if mask is None else [mask], causal), v)
+
+
+def attention_weights(q: Value, k: Value, masks: Sequence[Value], causal: bool) -> Value:
+    scale, keys = 1 / math.sqrt(max(q.shape[-1], 1)), k.shape[-2]
+    scores = matmul(q * scale, k.mT) if q.shape[-1] < keys else matmul(q, k.mT) * scale
+    for mask in map(as_array, masks):
         if mask.dtype.kind == "b":
             scores = np.where(mask, scores, -math.inf)
         elif mask.dtype.kind == "f":
@@ -36,7 +44,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
             raise TypeError(f"attention: mask must be boolean or floating-point, not {mask.dtype}.")
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool), scores, -math.inf)
-    return matmul(softmax(scores), v)
+    return softmax(scores)
 
 
 def dropout(
@@ -59,3 +67,39 @@ def _dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType) -> Array:
         raise ValueError(f"dropout: p must be from 0 to 1, not {p}.")
     kept = np.random.default_rng(key).random(shape, np.float32) >= np.float32(p)
     return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)
+
+
+class Lookup(Builtin):
+    """`weight[indices]`, except that a negative index is an error and one row may be frozen."""
+
+    def __init__(self, frozen: int | None) -> None:
+        self.frozen = frozen
+
+    def forward(self, weight: Array, indices: Array) -> Array:
+        if (outside := (indices < 0) | (indices >= len(weight))).any():
+            raise IndexError(f"index {indices[outside][0]} is not from 0 to {len(weight) - 1}.")
+        self.save(indices)
+        return weight.take(indices, axis=0)
+
+    def backward(self, grad: Value, indices: Value) -> Value:
+        if self.frozen is not None:
+            grad = np.where((indices == self.frozen)[..., None], 0.0, grad)
+        return Scattered(grad, (ARRAY,), (indices,)), None
+
+
+def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
+    """The rows of `weight` that the integers of `input` name. `padding_idx` gets no gradient."""
+    indices, weight = as_array(input), as_array(weight)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"embedding: indices must be integers, not {indices.dtype}.")
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: weight must be a matrix, not of shape {weight.shape}.")
+    return Lookup.apply(weight, indices, frozen=padding_row(padding_idx, len(weight)))
+
+
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is None:
+        return None
+    if whole("embedding", "padding_idx", padding_idx, -rows) >= rows:
+        raise ValueError(f"embedding: padding_idx must be below {rows}, not {padding_idx}.")
+    return padding_idx % rows

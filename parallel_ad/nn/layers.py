@@ -1,14 +1,18 @@
-"""The fully connected layer."""
+"""The fully connected layer, embeddings, dropout, and two layers that only reshape."""
+
+import math
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Shape, Value
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn import init
+from parallel_ad.nn.functional import dropout, embedding, padding_row
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import whole
-from parallel_ad.ops.matmul import linear
+from parallel_ad.nn.settings import fraction, whole
+from parallel_ad.ops.matmul import as_array, linear
 
 
 def fresh_parameter(shape: Shape, fan: int, dtype: DTypeLike) -> Parameter:
@@ -36,3 +40,57 @@ class Linear(Module):
 
     def forward(self, x: Value) -> Value:
         return linear(x, self.weight, self.bias, self.alpha)
+
+
+class Embedding(Module):
+    """A table with one trainable row for each integer. Row `padding_idx` stays zero."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        self.num_embeddings = whole("Embedding", "num_embeddings", num_embeddings)
+        self.embedding_dim = whole("Embedding", "embedding_dim", embedding_dim)
+        self.padding_idx = padding_row(padding_idx, num_embeddings)
+        self.weight = init.normal_(Parameter(np.zeros((num_embeddings, embedding_dim), dtype)))
+        if padding_idx is not None:
+            self.weight.data[padding_idx] = 0
+
+    def forward(self, indices: Value) -> Value:
+        return embedding(indices, self.weight, self.padding_idx)
+
+
+class Dropout(Module):
+    """`dropout` in training mode, and nothing after `eval()`."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = fraction("Dropout", "p", p)
+
+    def forward(self, x: Value) -> Value:
+        return dropout(x, self.p, self.p > 0 and self.training)
+
+
+class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim`: by default, all but the batch."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Value) -> Value:
+        shape = (x := as_array(x)).shape
+        start = normalize_axis_index(self.start_dim, x.ndim, "Flatten")
+        stop = normalize_axis_index(self.end_dim, x.ndim, "Flatten") + 1
+        if start >= stop:
+            raise ValueError(f"Flatten: start_dim comes after end_dim for the shape {shape}.")
+        return x.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
+
+
+class Identity(Module):
+    """Returns its input: a placeholder for a layer that is left out."""
+
+    def forward(self, x: Value) -> Value:
+        return x

@@ -1,0 +1,248 @@
+"""Loss functions, and the same as layers. `reduction` is "mean", "sum" or "none"."""
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.nn.activations import log_one_plus_exp
+from parallel_ad.nn.module import Module
+from parallel_ad.nn.settings import fraction, one_of
+from parallel_ad.nn.state import Buffer
+from parallel_ad.ops.activations import as_real
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.matmul import _broadcasts, as_array
+from parallel_ad.ops.normalization import log_softmax
+
+_REDUCTIONS = ("mean", "sum", "none")
+# PyTorch's bounds, which keep a confident mistake's loss and gradient finite.
+_LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12
+
+
+def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
+    """`(input - target)**2`, for two arrays of one shape."""
+    x, target = _paired("mse_loss", input, target)
+    return _reduced("mse_loss", np.square(x - target), None, reduction)
+
+
+def cross_entropy(
+    input: Value,
+    target: Value,
+    weight: Value = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Value:
+    """The negative log-likelihood of logits (batch, classes, ...) or (classes,).
+
+    `target` holds integer labels of shape (batch, ...), or probabilities of the logits' shape.
+    `weight` has one factor for each class. If every label is ignored, the mean is 0.
+    """
+    name = "cross_entropy"
+    logits, target = as_real(input, name), as_array(target)
+    axis, labelled = int(logits.ndim > 1), target.dtype.kind in "iu"
+    label_shape = logits.shape[:axis] + logits.shape[axis + 1 :]
+    if not logits.ndim or target.shape != (label_shape if labelled else logits.shape):
+        raise ValueError(
+            f"{name}: logits of shape {logits.shape} need integer labels of shape {label_shape} "
+            f"or floating-point probabilities of their own shape, not {target.dtype} of shape "
+            f"{target.shape}. Classes are axis 1; for sequences, reshape to (-1, classes)."
+        )
+    classes = logits.shape[axis]
+    if weight is not None and np.shape(weight) != (classes,):
+        raise ValueError(f"{name}: weight must have shape ({classes},), not {np.shape(weight)}.")
+    one_of(name, "reduction", reduction, _REDUCTIONS)
+    log_p = log_softmax(_classes_last(logits))
+    if labelled:
+        settings = {"classes": classes, "ignored": ignore_index, "dtype": logits.dtype}
+        factors = without_gradient(
+            _label_factors, target, weight, label_smoothing, mean=reduction == "mean", **settings
+        )
+        return chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
+    if isinstance(label_smoothing, int | float):
+        fraction(name, "label_smoothing", label_smoothing)
+    wanted = (
+        _classes_last(_like(target, logits)) * (1 - label_smoothing) + label_smoothing / classes
+    )
+    wanted = wanted if weight is None else wanted * _like(weight, logits)
+    return _reduced(name, -chain(wanted, log_p).sum(axis=-1), None, reduction)
+
+
+def _classes_last(x: Value) -> Value:
+    return x if x.ndim < 3 else x.transpose(0, *range(2, x.ndim), 1)
+
+
+def _label_factors(
+    labels: Array,
+    weight: Array | None,
+    smoothing: Array,
+    mean: bool,
+    classes: int,
+    ignored: int,
+    dtype: DType,
+) -> Array:
+    """What each log-probability is multiplied by. Nothing else reads the labels."""
+    spread = fraction("cross_entropy", "label_smoothing", float(smoothing))
+    rows = np.flatnonzero(labels != ignored)
+    chosen = labels.reshape(-1)[rows]
+    if (outside := (chosen < 0) | (chosen >= classes)).any():
+        raise IndexError(
+            f"cross_entropy: label {chosen[outside][0]} is neither from 0 to {classes - 1} nor "
+            f"ignore_index ({ignored})."
+        )
+    costs = -np.ones(classes) if weight is None else -weight.astype(np.float64)
+    if mean and (total := -costs[chosen].sum()):
+        costs /= total
+    factors = np.zeros((labels.size, classes), dtype)
+    if spread:
+        factors[rows] = costs * (spread / classes)
+    factors[rows, chosen] += costs[chosen] * (1 - spread)
+    return factors.reshape(*labels.shape, classes)
+
+
+class LogLoss(Builtin):
+    cost = 3.0
+
+    def forward(self, p: Array, target: Array) -> Value:
+        if (outside := (p < 0) | (p > 1)).any():
+            raise ValueError(
+                f"binary_cross_entropy needs probabilities from 0 to 1, not {p[outside][0]}. "
+                "For logits, use binary_cross_entropy_with_logits."
+            )
+        self.save(p, target)
+        log_p, log_not_p = _bounded_logs(p)
+        return -(target * log_p + (1 - target) * log_not_p)
+
+    def backward(self, grad: Value, p: Value, target: Value) -> Value:
+        def in_target() -> Value:
+            log_p, log_not_p = _bounded_logs(p)
+            return chain(grad, log_not_p - log_p)
+
+        return lambda: chain(
+            grad, (p - target) / np.maximum(p * (1 - p), _LEAST_VARIANCE)
+        ), in_target
+
+
+def _bounded_logs(p: Value) -> tuple[Value, Value]:
+    never, always = p == 0, p == 1
+    log_p = np.where(never, _LEAST_LOG, np.log(np.where(never, 1.0, p)))
+    log_not_p = np.where(always, _LEAST_LOG, np.log1p(np.where(always, 0.0, -p)))
+    return np.maximum(log_p, _LEAST_LOG), log_not_p
+
+
+def binary_cross_entropy(
+    input: Value, target: Value, weight: Value = None, *, reduction: str = "mean"
+) -> Value:
+    """`-target * log(input) - (1 - target) * log(1 - input)`, with each log at least -100."""
+    name = "binary_cross_entropy"
+    return _reduced(name, LogLoss.apply(*_paired(name, input, target)), weight, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Value,
+    target: Value,
+    weight: Value = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Value = None,
+) -> Value:
+    """`binary_cross_entropy(sigmoid(input), target)`, exact for logits of any size."""
+    name = "binary_cross_entropy_with_logits"
+    x, target = _paired(name, input, target)
+    positive = target if pos_weight is None else target * _factor(name, pos_weight, x)
+    losses = chain(positive, log_one_plus_exp(-x)) + chain(1 - target, log_one_plus_exp(x))
+    return _reduced(name, losses, weight, reduction)
+
+
+def _like(value: Value, x: Value) -> Value:
+    """In `x`'s dtype, so that float64 or integer targets leave a float32 model float32."""
+    return as_real(value, "A loss").astype(x.dtype, copy=False)
+
+
+def _paired(owner: str, x: Value, target: Value) -> tuple[Value, Value]:
+    x = as_real(x, owner)
+    if (target := _like(target, x)).shape != x.shape:
+        raise ValueError(
+            f"{owner}: input {x.shape} and target {target.shape} must have the same shape, since "
+            "broadcasting would compare the wrong pairs. Reshape one of them."
+        )
+    return x, target
+
+
+def _factor(owner: str, weight: Value, x: Value) -> Value:
+    if not _broadcasts((weight := _like(weight, x)).shape, x.shape):
+        raise ValueError(f"{owner}: a weight of shape {weight.shape} does not fit {x.shape}.")
+    return weight
+
+
+def _reduced(owner: str, losses: Value, weight: Value, reduction: str) -> Value:
+    losses = losses if weight is None else losses * _factor(owner, weight, losses)
+    if one_of(owner, "reduction", reduction, _REDUCTIONS) == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+class _Loss(Module):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        self.reduction = one_of(type(self).__name__, "reduction", reduction, _REDUCTIONS)
+
+
+class _WeightedLoss(_Loss):
+    def __init__(self, weight: Value = None, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.weight = None if weight is None else Buffer(weight)
+
+
+class MSELoss(_Loss):
+    """`mse_loss` as a layer."""
+
+    def forward(self, input: Value, target: Value) -> Value:
+        return mse_loss(input, target, reduction=self.reduction)
+
+
+class CrossEntropyLoss(_WeightedLoss):
+    """`cross_entropy` as a layer."""
+
+    def __init__(
+        self,
+        weight: Value = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+
+    def forward(self, input: Value, target: Value) -> Value:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
+
+
+class BCELoss(_WeightedLoss):
+    """`binary_cross_entropy` as a layer."""
+
+    def forward(self, input: Value, target: Value) -> Value:
+        return binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
+
+
+class BCEWithLogitsLoss(_WeightedLoss):
+    """`binary_cross_entropy_with_logits` as a layer."""
+
+    def __init__(
+        self, weight: Value = None, *, reduction: str = "mean", pos_weight: Value = None
+    ) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.pos_weight = None if pos_weight is None else Buffer(pos_weight)
+
+    def forward(self, input: Value, target: Value) -> Value:
+        return binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )

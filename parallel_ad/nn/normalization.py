@@ -1,0 +1,190 @@
+"""Layer, RMS and batch normalisation."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import with_leaves_locked
+from parallel_ad.graph.tensor import Parameter
+from parallel_ad.nn.module import Module
+from parallel_ad.nn.settings import Sizes, fraction, whole
+from parallel_ad.nn.state import Buffer, guards_of, read_state
+from parallel_ad.ops.activations import as_real
+from parallel_ad.ops.normalization import layer_norm
+from parallel_ad.threads import sync
+
+
+def rms_norm(x: Value, weight: Value = None, eps: float | None = None) -> Value:
+    """Divide the last axis by its root mean square. `eps` defaults to the dtype's epsilon."""
+    if not (x := as_real(x, "rms_norm")).ndim:
+        raise ValueError("rms_norm needs an array with at least one axis.")
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    y = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)
+    return y if weight is None else y * weight
+
+
+class _TrailingNorm(Module):
+    """Normalises over the last axes, which have the shape `normalized_shape`."""
+
+    def __init__(self, shape: Sizes, affine: bool, dtype: DTypeLike) -> None:
+        sizes = shape if isinstance(shape, Sequence) else [shape]
+        name = type(self).__name__
+        self.normalized_shape: Shape = tuple(whole(name, "normalized_shape", n) for n in sizes)
+        self.weight = Parameter(np.ones(shape, dtype)) if affine else None
+
+    def forward(self, x: Value) -> Value:
+        name, trailing = type(self).__name__, self.normalized_shape
+        x = as_real(x, name)
+        if x.shape[-len(trailing) :] != trailing:
+            raise ValueError(
+                f"{name} needs an input whose shape ends in {trailing}, not {x.shape}."
+            )
+        if len(trailing) == 1:
+            return self._affine(self._normalized(x))
+        rows = x.reshape(*x.shape[: -len(trailing)], math.prod(trailing))
+        return self._affine(self._normalized(rows).reshape(x.shape))
+
+    def _normalized(self, rows: Value) -> Value:
+        raise NotImplementedError
+
+    def _affine(self, y: Value) -> Value:
+        return y if self.weight is None else y * self.weight
+
+
+class LayerNorm(_TrailingNorm):
+    """`layer_norm` over the last axes, with its own weight and bias."""
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, dtype)
+        self.eps = eps
+        shifted = elementwise_affine and bias
+        self.bias = Parameter(np.zeros(normalized_shape, dtype)) if shifted else None
+
+    def _normalized(self, rows: Value) -> Value:
+        return layer_norm(rows, eps=self.eps)
+
+    def _affine(self, y: Value) -> Value:
+        y = super()._affine(y)
+        return y if self.bias is None else y + self.bias
+
+
+class RMSNorm(_TrailingNorm):
+    """`rms_norm` over the last axes, with its own weight."""
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        super().__init__(normalized_shape, elementwise_affine, dtype)
+        self.eps = eps
+
+    def _normalized(self, rows: Value) -> Value:
+        return rms_norm(rows, eps=self.eps)
+
+
+class _BatchNorm(Module):
+    _layouts: ClassVar[dict[int, str]]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        name = type(self).__name__
+        self.num_features = whole(name, "num_features", num_features)
+        self.eps = eps
+        self.momentum = None if momentum is None else fraction(name, "momentum", momentum)
+        self.track_running_stats = track_running_stats
+        self.weight = Parameter(np.ones(num_features, dtype)) if affine else None
+        self.bias = Parameter(np.zeros(num_features, dtype)) if affine else None
+        if track_running_stats:
+            self.running_mean = Buffer(np.zeros(num_features, dtype))
+            self.running_var = Buffer(np.ones(num_features, dtype))
+            self.num_batches_tracked = Buffer(np.int64(0))
+
+    def forward(self, x: Value) -> Value:
+        name = type(self).__name__
+        x = as_real(x, name)
+        if x.ndim not in self._layouts or x.shape[1] != self.num_features:
+            layouts = " or ".join(self._layouts.values()).format(self.num_features)
+            raise ValueError(f"{name} needs an input of shape {layouts}, not {x.shape}.")
+        per_channel = (self.num_features, *[1] * (x.ndim - 2))
+        if self.track_running_stats and not self.training:
+            mean, variance = self._running_statistics()
+            centred = x - mean.reshape(per_channel)
+        else:
+            axes, count = (0, *range(2, x.ndim)), x.size // self.num_features
+            if count < 2:
+                raise ValueError(
+                    f"{name} needs more than one value for each channel to take a variance, not "
+                    f"the shape {x.shape}. Call `eval()` to predict on single samples."
+                )
+            mean = x.mean(axis=axes)
+            centred = x - mean.reshape(per_channel)
+            variance = np.square(centred).mean(axis=axes)
+            if self.track_running_stats:
+                effect(self._track, mean, variance * (count / (count - 1)))
+        scale = (1.0 if self.weight is None else self.weight) / np.sqrt(variance + self.eps)
+        y = centred * scale.reshape(per_channel)
+        return y if self.bias is None else y + self.bias.reshape(per_channel)
+
+    def _running_statistics(self) -> Value:
+        """The mean and variance of one instant, read under `jit` after any earlier update."""
+
+        def read() -> Array:
+            return np.stack(read_state([self.running_mean, self.running_var]))
+
+        tracer = current_mode().tracer
+        return read() if tracer is None else tracer.read(read, read())
+
+    def _track(self, mean: Array, variance: Array) -> None:
+        averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
+
+        def update() -> None:
+            seen = np.asarray(batches._data + 1)
+            rate = 1 / int(seen) if self.momentum is None else self.momentum
+            changes = [(batches, "_data", seen)]
+            for average, latest in zip(averages, (mean, variance), strict=True):
+                blended = (1 - rate) * average._data + rate * latest
+                changes.append((average, "_data", blended.astype(average.dtype, copy=False)))
+            sync.assign_all(changes)
+
+        with_leaves_locked(guards_of([*averages, batches]), update)
+
+
+class BatchNorm1d(_BatchNorm):
+    """Normalises each channel of (batch, channels) or (batch, channels, length).
+
+    Training uses the batch's statistics and updates the running ones, which `eval()` uses.
+    """
+
+    _layouts: ClassVar = {2: "(batch, {0})", 3: "(batch, {0}, length)"}
+
+
+class BatchNorm2d(_BatchNorm):
+    """`BatchNorm1d` for (batch, channels, height, width)."""
+
+    _layouts: ClassVar = {4: "(batch, {0}, height, width)"}
