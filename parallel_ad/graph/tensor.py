@@ -1,5 +1,6 @@
 """Tensor and Parameter: an array, and the node that its gradient goes to."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,14 +19,22 @@ class Tensor(NumPyMethods):
     """An array whose NumPy calls are recorded, so that `backward` can differentiate them."""
 
     # `_slot` is None, except while `jit` traces: then it stands for the value in the program.
-    __slots__ = ("__weakref__", "_data", "_node", "_slot")
+    # `_link` is unset, except in a view or a Tensor that refuses assignment (graph/views.py).
+    __slots__ = ("__weakref__", "_data", "_link", "_node", "_slot")
     _data: Array
+    _link: Any
     _node: Node | None
     _slot: Any
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
         self._slot = None
+        if not requires_grad and current_mode().tracer is not None:
+            if not isinstance(data, Tensor):
+                data = constant(_numeric(data, "Tensor", False))
+            data = resolved(data)
         if isinstance(data, Tensor) and data._slot is not None:
+            if data._node is not None and not requires_grad and current_mode().recording:
+                raise _drops_graph("Tensor(tensor)")
             self._data, self._slot = data._data, data._slot
         else:
             self._data = _numeric(data, type(self).__name__, requires_grad)
@@ -132,8 +141,8 @@ class Tensor(NumPyMethods):
         tensor = resolved(self)
         return wrap(tensor._data, None, tensor._slot)
 
-    def item(self) -> Any:
-        return self._read("`.item()`").item()
+    def item(self, *index: Any) -> Any:
+        return self._read("`.item()`").item(*index)
 
     def tolist(self) -> Any:
         return self._read("`.tolist()`").tolist()
@@ -153,11 +162,7 @@ class Tensor(NumPyMethods):
         array, node = self._read(how), self._node
         live = node is not None and (node.operation is not None or not node.edges)
         if live and current_mode().recording:
-            raise TypeError(
-                f"{how} would drop this Tensor's graph. To keep it, use NumPy's functions on the "
-                "Tensor, `np.stack` or `pad.array` to join Tensors, and `np.zeros_like(tensor)` "
-                "to assign into. To leave the graph, use `.item()`, `.data` or `.detach()`."
-            )
+            raise _drops_graph(how)
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -177,6 +182,29 @@ class Tensor(NumPyMethods):
 
     def __bool__(self) -> bool:
         return bool(self._read("Branching on a Tensor"))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._read("round()").item()) if ndigits is None else self.round(ndigits)
+
+    def __copy__(self) -> "Tensor":
+        """A leaf becomes a new leaf with its own `.grad`; a result stays in the graph."""
+        if not isinstance(self._node, Leaf):
+            return self.copy()  # type: ignore[no-any-return]
+        restore, arguments, state = self.__reduce__()
+        twin: Tensor = restore(*(x.copy() if type(x) is np.ndarray else x for x in arguments))
+        getattr(twin, "__dict__", {}).update(state or {})
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tensor":
+        twin = memo[id(self)] = self.__copy__()
+        if attributes := getattr(self, "__dict__", None):
+            twin.__dict__.update(copy.deepcopy(attributes, memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...], Any]:
+        leaf = isinstance(self._node, Leaf)
+        data = self._read("Pickling or copying") if leaf else self._convert("Pickling")
+        return _restore, (type(self), data, leaf, self.grad), getattr(self, "__dict__", None)
 
     def __format__(self, specification: str) -> str:
         return format(self._read("Formatting"), specification) if specification else repr(self)
@@ -204,6 +232,24 @@ class Parameter(Tensor):
         super().__init__(np.array(array, order="C"), requires_grad=True)
 
 
+def _restore(kind: type[Tensor], data: Array, leaf: bool, grad: Array | None) -> Tensor:
+    """Pickles name this function, so its name and arguments must stay as they are."""
+    tensor = object.__new__(kind)
+    Tensor.__init__(tensor, data, requires_grad=leaf)
+    if grad is not None:
+        tensor.grad = grad
+    return tensor
+
+
+def _drops_graph(how: str) -> TypeError:
+    return TypeError(
+        f"{how} would drop this Tensor's graph. To keep it, use NumPy's functions on the Tensor, "
+        "`np.stack` or `pad.array` to join Tensors, and `np.zeros_like(tensor)` or "
+        "`np.full_like(tensor, value)` for an array to assign into. To leave the graph, use "
+        "`.item()`, `.data` or `.detach()`."
+    )
+
+
 def _numeric(data: Any, owner: str, differentiable: bool) -> Array:
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
@@ -223,6 +269,20 @@ def wrap(data: Array, node: Node | None, slot: Any = None) -> Tensor:
     tensor._node = node
     tensor._slot = slot
     return tensor
+
+
+def alias(value: Value) -> Value:
+    """The same value in the same place of the graph, which no assignment to `value` changes."""
+    if not isinstance(value, Tensor):
+        return value
+    value = resolved(value)
+    return wrap(value._data, value._node, value._slot)
+
+
+def constant(array: Array) -> Tensor:
+    """A new Tensor with no graph, which is a value of the program if `jit` is tracing."""
+    tracer = current_mode().tracer
+    return wrap(array, None) if tracer is None else tracer.adopt(array).detach()
 
 
 def resolved(tensor: Tensor) -> Tensor:

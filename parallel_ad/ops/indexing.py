@@ -18,6 +18,8 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.views import ViewKind, as_view
+from parallel_ad.ops.logic import without_gradient
 
 Template = tuple[Any, ...]
 #: Marks the place of an array in a template.
@@ -63,9 +65,62 @@ class Index(Builtin):
 @implements("__getitem__")
 def getitem(x: Value, index: Any) -> Value:
     if type(index) is int:
-        return Index.apply(x, template=(index,))
-    template, arrays = split_index(index)
-    return Index.apply(x, *arrays, template=template)
+        template: Template = (index,)
+    else:
+        template, arrays = split_index(index)
+        if arrays:
+            return Index.apply(x, *arrays, template=template)
+    y = Index.apply(x, template=template)
+    # A single element is a scalar in NumPy, and no view.
+    if isinstance(x, Tensor) and (y._data.ndim or Ellipsis in template):
+        as_view(y, x, SLICED, template)
+    return y
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The index that applies `index` to one axis, which is not negative."""
+    return (*[slice(None)] * axis, index)
+
+
+class Assign(Builtin):
+    """A copy of `x` with `value` at an index. The inputs after those two are the index arrays."""
+
+    def __init__(self, template: Template) -> None:
+        self.template = template
+
+    def forward(self, x: Array, value: Array, *arrays: Array) -> Array:
+        self.save(*arrays)
+        self.value_ndim = value.ndim
+        y = x.copy("K")
+        y[join_index(self.template, iter(arrays))] = value
+        return y
+
+    def backward(self, grad: Value, *arrays: Value) -> Value:
+        def in_value() -> Value:
+            picked = Index.apply(grad, *arrays, template=self.template)
+            if any(array.dtype.kind != "b" for array in arrays):
+                last = without_gradient(_is_last, *arrays, shape=grad.shape, template=self.template)
+                picked = np.where(last, picked, np.zeros((), picked.dtype))
+            return picked[(None,) * (self.value_ndim - picked.ndim)]
+
+        zero = np.zeros((), grad.dtype)
+        in_x = partial(Assign.apply, grad, zero, *arrays, template=self.template)
+        return in_x, in_value, *[None] * len(arrays)
+
+
+def _is_last(*arrays: Array, shape: Shape, template: Template) -> Any:
+    """Which of the values assigned at an index stay, when it names a place more than once."""
+    index, places = join_index(template, iter(arrays)), np.empty(shape, np.intp)
+    picked = places[index]
+    numbers = np.arange(picked.size).reshape(picked.shape)
+    places[index] = numbers
+    return places[index] == numbers
+
+
+SLICED = ViewKind(
+    lambda base, template: Index.apply(base, template=template),
+    lambda base, template, new: Assign.apply(base, new, template=template),
+)
 
 
 class Scatter(Builtin):

@@ -1,21 +1,33 @@
 """Sums, means and extremes over any axes."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.shapes import spread_to
 
 
 def axes_of(x: Value, axis: Any) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(x.ndim))
+    if type(axis) is int:
+        return () if not x.ndim and axis in (0, -1) else (normalize_axis_index(axis, x.ndim),)
     return tuple(sorted(normalize_axis_tuple(axis, x.ndim)))
+
+
+def as_rows(x: Value, axes: tuple[int, ...]) -> Value:
+    """`x` with these axes merged into one, which comes last."""
+    kept = [k for k in range(x.ndim) if k not in axes]
+    length = math.prod(x.shape[k] for k in axes)
+    return x.transpose((*kept, *axes)).reshape((*(x.shape[k] for k in kept), length))
 
 
 class Reduction(Builtin):
@@ -63,23 +75,98 @@ class Min(Extreme):
     ufunc = np.minimum
 
 
+class NanExtreme(Extreme):
+    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+        chosen = x == self.with_axes(y)
+        ties = chosen.astype(grad.dtype).sum(self.axes, keepdims=True)
+        return np.where(chosen, self.with_axes(grad) / np.where(ties == 0, 1, ties), 0.0)
+
+
+class NanMax(NanExtreme):
+    ufunc = np.fmax
+
+
+class NanMin(NanExtreme):
+    ufunc = np.fmin
+
+
+def _converted(a: Value, dtype: Any) -> Value:
+    return a if dtype is None else a.astype(dtype, copy=False)
+
+
+def masked(a: Value, where: Value, fill: Value) -> Value:
+    """`a`, with `fill` in the places that a reduction is to leave out."""
+    if where is True:
+        return a
+    fill = fill if isinstance(fill, Tensor) else np.asarray(fill).astype(a.dtype)
+    return np.where(np.broadcast_to(where, a.shape), a, fill)
+
+
+def count_of(a: Value, axis: Any, keepdims: bool, where: Value) -> Value:
+    """How many elements a reduction takes in, in a dtype that does not widen `a`."""
+    axes = axes_of(a, axis)
+    if where is True:
+        return math.prod(a.shape[k] for k in axes)
+    count = np.broadcast_to(where, a.shape).sum(axes, keepdims=keepdims)
+    return count.astype(np.finfo(np.result_type(a.dtype, 1.0)).dtype)
+
+
 @implements(np.sum)
-def sum_(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    a = a if dtype is None else a.astype(dtype, copy=False)
-    return Sum.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
+def sum_(
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Value = None,
+    where: Value = True,
+) -> Value:
+    if dtype is None and initial is None and where is True:
+        return Sum.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
+    total = sum_(masked(_converted(a, dtype), where, 0), axis, keepdims=keepdims)
+    return _converted(total if initial is None else total + initial, dtype or total.dtype)
 
 
 @implements(np.mean)
-def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    count = math.prod(a.shape[k] for k in axes_of(a, axis))
-    return sum_(a, axis, dtype, keepdims=keepdims) / count
+def mean(
+    a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Value = True
+) -> Value:
+    if dtype is None and a.dtype.char == "e":  # The sum would overflow float16.
+        return mean(a, axis, np.float32, keepdims=keepdims, where=where).astype(a.dtype)
+    total = sum_(a, axis, dtype, keepdims=keepdims, where=where)
+    return _converted(total / count_of(a, axis, keepdims, where), dtype)
 
 
-@implements(np.max, np.amax)
-def max_(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return Max.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
+def _extreme(operation: type[Extreme], *functions: object) -> Callable[..., Value]:
+    @implements(*functions)
+    def extreme(
+        a: Value,
+        axis: Any = None,
+        *,
+        keepdims: bool = False,
+        initial: Value = None,
+        where: Value = True,
+    ) -> Value:
+        axes = axes_of(a, axis)
+        if initial is None:
+            if where is not True:
+                raise ValueError("max and min have no identity, so `where` needs `initial` too.")
+            return operation.apply(a, axes=axes, keepdims=keepdims)
+        initial = as_value(initial).astype(a.dtype)
+        rows = as_rows(masked(a, where, initial), axes)
+        rows = np.concatenate([rows, np.broadcast_to(initial, (*rows.shape[:-1], 1))], -1)
+        found = extreme(rows, -1)
+        return np.expand_dims(found, axes) if keepdims else found
+
+    return extreme
 
 
-@implements(np.min, np.amin)
-def min_(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return Min.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
+max_ = _extreme(Max, np.max, np.amax)
+min_ = _extreme(Min, np.min, np.amin)
+_extreme(NanMax, np.nanmax)
+_extreme(NanMin, np.nanmin)
+
+
+@implements(np.ptp)
+def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return max_(a, axis, keepdims=keepdims) - min_(a, axis, keepdims=keepdims)

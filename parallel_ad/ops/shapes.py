@@ -1,16 +1,18 @@
 """Operations that rearrange or convert an array without computing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.errors import TraceError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.views import ViewKind, as_view
 
 
 class Reshape(Builtin):
@@ -62,34 +64,95 @@ class Cast(Builtin):
         return grad
 
 
+class Copy(Builtin):
+    """A copy in C order. The layout decides whether a later reshape is a view."""
+
+    def forward(self, x: Array) -> Array:
+        return x.copy()
+
+    def backward(self, grad: Value) -> Value:
+        return grad
+
+
+_RESHAPED = ViewKind(
+    lambda base, shape: Reshape.apply(base, shape=shape),
+    lambda base, _, new: Reshape.apply(new, shape=base.shape),
+)
+_TRANSPOSED = ViewKind(
+    lambda base, axes: Transpose.apply(base, axes=axes),
+    lambda _, axes, new: Transpose.apply(new, axes=tuple(np.argsort(axes).tolist())),
+)
+_BROADCAST = ViewKind(lambda base, shape: BroadcastTo.apply(base, shape=shape), None)
+
+
+def _is_fortran(x: Value, order: str | None) -> bool:
+    if order not in ("C", "F", "A", "K", None):
+        raise ValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
+    flags = unwrap(x).flags
+    if order in ("A", "K") and x._slot is not None and x.ndim > 1:
+        raise TraceError(f"jit chooses its own memory layout; use order 'C' or 'F', not {order!r}.")
+    return order == "F" or (order == "A" and flags.f_contiguous and not flags.c_contiguous)
+
+
 @implements(np.reshape)
-def reshape(x: Value, /, shape: Any, order: str = "C") -> Value:
-    if order == "F":
-        return Reshape.apply(x.T, shape=tuple(np.atleast_1d(shape))[::-1]).T
+def reshape(
+    x: Value, /, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None
+) -> Value:
+    if shape is None:
+        shape = newshape
+    if copy:
+        return alias(reshape(x, shape, order))
     if order != "C":
-        raise ValueError(f"reshape: Tensors support the orders 'C' and 'F', not {order!r}.")
-    return Reshape.apply(x, shape=shape)
+        if _is_fortran(x, order):
+            return reshape(x.T, tuple(np.atleast_1d(shape).tolist())[::-1], copy=copy).T
+        if order == "K":  # The order of the elements in memory.
+            x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(x._data.strides[k])))
+    y = Reshape.apply(x, shape=shape)
+    if x._data.flags.c_contiguous or np.may_share_memory(x._data, y._data):
+        return as_view(y, x, _RESHAPED, y._data.shape)
+    if copy is False:
+        raise ValueError("reshape cannot avoid a copy of this Tensor, but copy is False.")
+    return y
 
 
 @implements(np.ravel)
 def ravel(a: Value, order: str = "C") -> Value:
-    return reshape(a, -1, order)
+    flat = reshape(a, -1, order)
+    return flat if flat._data.flags.c_contiguous else alias(flat)  # Then NumPy's is a copy.
 
 
 @implements(np.squeeze)
 def squeeze(a: Value, axis: Any = None) -> Value:
-    return Reshape.apply(a, shape=unwrap(a).squeeze(axis).shape)
+    return reshape(a, unwrap(a).squeeze(axis).shape)
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Value, axis: Any) -> Value:
-    return Reshape.apply(a, shape=np.expand_dims(unwrap(a), axis).shape)
+    return reshape(a, np.expand_dims(unwrap(a), axis).shape)
+
+
+def _at_least(function: Callable[..., Any]) -> None:
+    def one(x: Value) -> Value:
+        shaped = function(unwrap(x))
+        if not isinstance(x, Tensor):
+            return shaped
+        if not x.ndim:  # A scalar, which nothing is a view of.
+            return Reshape.apply(x, shape=shaped.shape)
+        return x if shaped.ndim == x.ndim else reshape(x, shaped.shape)
+
+    @implements(function)
+    def each(*arrays: Value) -> Value:
+        return one(arrays[0]) if len(arrays) == 1 else tuple(map(one, arrays))
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    _at_least(_function)
 
 
 @implements(np.transpose)
 def transpose(a: Value, axes: Sequence[int] | None = None) -> Value:
-    order = range(a.ndim - 1, -1, -1) if axes is None else normalize_axis_tuple(axes, a.ndim)
-    return Transpose.apply(a, axes=tuple(order))
+    order = tuple(range(a.ndim - 1, -1, -1) if axes is None else normalize_axis_tuple(axes, a.ndim))
+    return as_view(Transpose.apply(a, axes=order), a, _TRANSPOSED, order)
 
 
 @implements(np.swapaxes)
@@ -97,7 +160,7 @@ def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
     first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     axes = list(range(a.ndim))
     axes[first], axes[second] = second, first
-    return Transpose.apply(a, axes=tuple(axes))
+    return as_view(Transpose.apply(a, axes=tuple(axes)), a, _TRANSPOSED, tuple(axes))
 
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)
@@ -105,9 +168,31 @@ def matrix_transpose(x: Value, /) -> Value:
     return swapaxes(x, -1, -2)
 
 
+def _numbered_axes(ndim: int) -> Array:
+    """An empty array whose shape shows where a NumPy function moves each axis."""
+    return np.empty(range(ndim))
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    return transpose(a, np.moveaxis(_numbered_axes(a.ndim), source, destination).shape)
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Value, axis: int, start: int = 0) -> Value:
+    return transpose(a, np.rollaxis(_numbered_axes(a.ndim), axis, start).shape)
+
+
 @implements(np.broadcast_to)
-def broadcast_to(array: Value, shape: Any) -> Value:
-    return BroadcastTo.apply(array, shape=shape)
+def broadcast_to(array: Value, shape: Any, subok: bool = False) -> Value:
+    return as_view(BroadcastTo.apply(array, shape=shape), array, _BROADCAST, shape)
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Value, subok: bool = False) -> tuple[Value, ...]:
+    arrays = [x if isinstance(x, Tensor) else np.asarray(x) for x in args]
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    return tuple(x if x.shape == shape else np.broadcast_to(x, shape) for x in arrays)
 
 
 def spread_to(value: Value, shape: Shape) -> Value:
@@ -120,11 +205,17 @@ def spread_to(value: Value, shape: Shape) -> Value:
 
 
 @implements(np.astype)
-def astype(x: Value, dtype: Any, /, *, copy: bool = True) -> Value:
+def astype(x: Value, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Value:
     dtype = np.dtype(dtype)
+    if dtype.kind not in "biufc":
+        raise TypeError(f"A Tensor holds numbers, not {dtype}. Convert its `.data` instead.")
     return Cast.apply(x, dtype=dtype) if copy or dtype != x.dtype else x
 
 
 @implements(np.copy)
-def copy(a: Value, order: str = "K") -> Value:
+def copy(a: Value, order: str = "K", subok: bool = False) -> Value:
+    if order == "F":
+        return alias(copy(a.T, "C").T)
+    if order == "C" and not unwrap(a).flags.c_contiguous:
+        return Copy.apply(a)
     return Cast.apply(a, dtype=a.dtype)

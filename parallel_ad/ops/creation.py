@@ -1,0 +1,130 @@
+"""New Tensors: from nested lists, shaped like another Tensor, or spaced between two ends."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.tensor import Tensor, alias, constant, unwrap
+from parallel_ad.ops.joining import as_value
+
+
+def array(values: Any, dtype: Any = None) -> Tensor:
+    """`np.array` for nested lists that hold Tensors. The result is a new Tensor in their graph."""
+    value = as_value(values)
+    if not isinstance(value, Tensor):
+        return Tensor(np.array(value, dtype))
+    return value.astype(value.dtype if dtype is None else dtype)  # type: ignore[no-any-return]
+
+
+def _filled_like(function: Callable[..., Any], fill: Callable[..., Any]) -> None:
+    @implements(function)
+    def like(a: Value, *args: Any, **options: Any) -> Tensor:
+        return constant(fill(unwrap(a), *args, **options))
+
+
+_filled_like(np.zeros_like, np.zeros_like)
+_filled_like(np.ones_like, np.ones_like)
+_filled_like(np.empty_like, np.zeros_like)
+
+
+@implements(np.full_like)
+def full_like(a: Value, fill_value: Value, *args: Any, **options: Any) -> Value:
+    if not isinstance(fill_value := as_value(fill_value), Tensor):
+        return constant(np.full_like(unwrap(a), fill_value, *args, **options))
+    model = np.empty_like(unwrap(a), *args, **options)
+    return np.broadcast_to(fill_value.astype(model.dtype), model.shape).copy()
+
+
+def _made_like(function: Callable[..., Any]) -> None:
+    """`np.zeros(shape, like=tensor)` and its kin make a Tensor."""
+    implements(function)(lambda *args, **options: constant(function(*args, **options)))
+
+
+for _maker in (np.zeros, np.ones, np.empty, np.eye, np.identity, np.arange):
+    _made_like(_maker)
+implements(np.array, np.asarray)(array)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Value, dtype: Any = None, order: str = "C", **_: Any) -> Value:
+    """Reached through `like=tensor` only."""
+    return np.broadcast_to(as_value(array(fill_value, dtype)), shape).copy(order)  # type: ignore[call-overload]
+
+
+def _ends(start: Value, stop: Value) -> tuple[Value, ...]:
+    start, stop = (x if type(x) in (int, float, complex) else as_value(x) for x in (start, stop))
+    dtype = np.result_type(start, stop, 1.0)
+    return np.broadcast_arrays(*(as_value(x).astype(dtype) for x in (start, stop)))
+
+
+@implements(np.linspace)
+def linspace(
+    start: Value,
+    stop: Value,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Value:
+    start, stop = _ends(start, stop)
+    share = np.linspace(0, 1, num, endpoint).reshape(num, *[1] * start.ndim)
+    real = np.finfo(start.dtype).dtype
+    # Weighting both ends makes the first and the last sample exact.
+    samples = np.moveaxis((1 - share).astype(real) * start + share.astype(real) * stop, 0, axis)
+    if dtype is not None:
+        samples = (np.floor(samples) if np.dtype(dtype).kind in "iu" else samples).astype(dtype)
+    if not retstep:
+        return samples
+    intervals = operator.index(num) - bool(endpoint)
+    return samples, (stop - start) / intervals if intervals > 0 else np.nan
+
+
+@implements(np.logspace)
+def logspace(
+    start: Value,
+    stop: Value,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Value = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Value:
+    start, stop = _ends(start, stop)
+    start = np.broadcast_to(start, np.broadcast_shapes(start.shape, np.shape(base)))
+    samples = np.moveaxis(np.power(base, linspace(start, stop, num, endpoint)), 0, axis)
+    return samples if dtype is None else samples.astype(dtype)
+
+
+@implements(np.geomspace)
+def geomspace(
+    start: Value,
+    stop: Value,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Value:
+    start, stop = _ends(start, stop)
+    direction = start / abs(start)
+    logarithms = linspace(np.log(abs(start)), np.log(stop / direction), num, endpoint)
+    samples = np.moveaxis(direction * np.exp(logarithms), 0, axis)
+    return samples if dtype is None else samples.astype(dtype)
+
+
+@implements(np.meshgrid)
+def meshgrid(
+    *xi: Value, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Value, ...]:
+    vectors = [as_value(x) for x in xi]
+    models = np.meshgrid(*map(unwrap, vectors), copy=False, sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    grids = tuple(x.reshape(model.shape) for x, model in zip(vectors, models, strict=True))
+    if not sparse:
+        grids = np.broadcast_arrays(*grids)
+    return tuple(alias(grid.copy()) for grid in grids) if copy else grids

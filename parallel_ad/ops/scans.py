@@ -1,0 +1,149 @@
+"""Running sums, products and extremes, and `prod`. No rule divides, so zeros are no special case."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.reductions import as_rows, axes_of, masked
+from parallel_ad.ops.selection import flat_or_axis
+
+
+class Cumsum(Builtin):
+    cost = 2.0
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, x: Array) -> Array:
+        return np.cumsum(x, self.axis)
+
+    def backward(self, grad: Value) -> Value:
+        return np.flip(np.cumsum(np.flip(grad, self.axis), self.axis), self.axis)
+
+
+def _after_one(x: Value) -> Value:
+    """Each row moved one place on, with a one in front."""
+    return np.concatenate([np.ones((*x.shape[:-1], 1), x.dtype), x], -1)[..., :-1]
+
+
+def _carried_back(grad: Value, links: Value) -> Value:
+    """Solve `r[i] = grad[i] + links[i + 1] * r[i + 1]` along each row, in log n steps."""
+    links, step = links[..., 1:], 1
+    while step < grad.shape[-1]:
+        reached = grad[..., :-step] + chain(links, grad[..., step:])
+        grad = np.concatenate([reached, grad[..., -step:]], -1)
+        links, step = chain(links[..., :-step], links[..., step:]), 2 * step
+    return grad
+
+
+class Cumprod(Builtin):
+    """Along the last axis."""
+
+    cost = 10.0
+
+    def forward(self, x: Array) -> Array:
+        y = np.cumprod(x, -1)
+        self.save(x, y)
+        return y
+
+    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+        return chain(_carried_back(grad, x), _after_one(y))
+
+
+class Prod(Builtin):
+    """Along the last axis."""
+
+    def forward(self, x: Array) -> Any:
+        self.save(x)
+        self.cost = 6.0 * x.shape[-1]
+        return np.prod(x, -1)
+
+    def backward(self, grad: Value, x: Value) -> Value:
+        before = np.cumprod(_after_one(x), -1)
+        after = np.cumprod(_after_one(x[..., ::-1]), -1)[..., ::-1]
+        return chain(grad[..., None], before * after)
+
+
+@implements(np.prod)
+def prod(
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Value = None,
+    where: Value = True,
+) -> Value:
+    axes = axes_of(a, axis)
+    a = masked(a if dtype is None else a.astype(dtype), where, 1)
+    product = Prod.apply(as_rows(a, axes))
+    if initial is not None:
+        product = (product * initial).astype(product.dtype)
+    return np.expand_dims(product, axes) if keepdims else product
+
+
+@implements(np.cumsum)
+def cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    a, axis = flat_or_axis(a if dtype is None else a.astype(dtype), axis)
+    return Cumsum.apply(a, axis=axis)
+
+
+@implements(np.cumprod)
+def cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    a, axis = flat_or_axis(a if dtype is None else a.astype(dtype), axis)
+    return Cumprod.apply(a.swapaxes(axis, -1)).swapaxes(axis, -1)
+
+
+def _with_initial(name: str, scan: Callable[..., Value], identity: int) -> None:
+    def cumulative(
+        x: Value, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+    ) -> Value:
+        if axis is None and x.ndim > 1:
+            raise ValueError(f"{name} needs `axis` for more than one dimension.")
+        y = scan(x, axis, dtype)
+        return np.insert(y, 0, identity, axis) if include_initial else y
+
+    if hasattr(np, name):  # NumPy 2.1
+        implements(getattr(np, name))(cumulative)
+
+
+_with_initial("cumulative_sum", cumsum, 0)
+_with_initial("cumulative_prod", cumprod, 1)
+
+
+class RunningExtreme(Builtin):
+    """Along the last axis. Each output's gradient is shared by the ties up to that place."""
+
+    cost = 10.0
+
+    def __init__(self, ufunc: np.ufunc) -> None:
+        self.extreme = ufunc
+
+    def forward(self, x: Array) -> Array:
+        y = self.extreme.accumulate(x, -1)
+        self.save(x, y)
+        return y
+
+    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+        chosen, continues, ties = without_gradient(_records, x, y)
+        return np.where(chosen, _carried_back(grad / ties, continues), 0.0)
+
+
+def _records(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """Where `x` is the extreme so far, where that is unchanged, and how often it has occurred."""
+    chosen, previous = (x == y) | (x != x), np.roll(y, 1, -1)
+    continues = (y == previous) | (previous != previous)
+    continues[..., :1] = False
+    seen = np.cumsum(chosen, -1)
+    ties = seen - np.maximum.accumulate(np.where(continues, 0, seen - 1), -1)
+    return chosen, continues.astype(x.dtype), ties.astype(x.dtype)
+
+
+def running_extreme(ufunc: np.ufunc, a: Value, axis: int) -> Value:
+    return RunningExtreme.apply(a.swapaxes(axis, -1), ufunc=ufunc).swapaxes(axis, -1)

@@ -1,0 +1,212 @@
+"""Sorting and order statistics. Equal values share their gradient evenly, as in `max`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.errors import GraphError
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import unwrap
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.reductions import as_rows, axes_of
+from parallel_ad.ops.selection import flat_or_axis
+
+
+class Rearrange(Builtin):
+    """A function that reorders each row by its values."""
+
+    cost = 30.0
+
+    def __init__(self, function: Callable[[Array], Array]) -> None:
+        self.function = function
+
+    def forward(self, x: Array) -> Array:
+        y = self.function(x)
+        self.save(x, y)
+        return y
+
+    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+        return MatchByValue.apply(grad, y, x)
+
+
+class MatchByValue(Builtin):
+    """Moves each entry from its value's place in `source` to that value's place in `target`."""
+
+    cost = 30.0
+
+    def forward(self, entries: Array, source: Array, target: Array) -> Array:
+        self.save(source, target)
+        order = np.argsort(source, kind="stable")
+        values, ranked = (np.take_along_axis(x, order, -1) for x in (source, entries))
+        is_new = np.ones(values.shape, bool)
+        is_new[..., 1:] = values[..., 1:] != values[..., :-1]
+        if not is_new.all():
+            starts = np.flatnonzero(is_new)
+            ties = np.diff(starts, append=is_new.size)
+            shares = np.add.reduceat(ranked.ravel(), starts) / ties
+            ranked = np.repeat(shares, ties).reshape(ranked.shape)
+        moved = np.empty(target.shape, entries.dtype)
+        np.put_along_axis(moved, np.argsort(target, kind="stable"), ranked, -1)
+        return moved
+
+    def backward(self, grad: Value, source: Value, target: Value) -> Value:
+        return MatchByValue.apply(grad, target, source), None, None
+
+
+def _rearranged(a: Value, axis: int | None, function: Callable[[Array], Array]) -> Value:
+    a, axis = flat_or_axis(a, axis)
+    return Rearrange.apply(a.swapaxes(axis, -1), function=function).swapaxes(axis, -1)
+
+
+@implements(np.sort)
+def sort(a: Value, axis: int | None = -1, *args: Any, **options: Any) -> Value:
+    return _rearranged(a, axis, lambda rows: np.sort(rows, -1, *args, **options))
+
+
+@implements(np.partition)
+def partition(a: Value, kth: Any, axis: int | None = -1, *args: Any, **options: Any) -> Value:
+    kth = np.array(kth)
+    return _rearranged(a, axis, lambda rows: np.partition(rows, kth, -1, *args, **options))
+
+
+@implements(np.sort_complex)
+def sort_complex(a: Value) -> Value:
+    return sort(a).astype(np.sort_complex(np.zeros(1, a.dtype)).dtype, copy=False)
+
+
+@implements(np.unique)
+def unique(
+    ar: Value,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    **options: Any,
+) -> Value:
+    wanted = dict.fromkeys(("return_index", "return_inverse", "return_counts"), True)
+    _, *extras = without_gradient(np.unique, ar, axis=axis, **wanted, **options)
+    # Looking up in the sorted array shares each value's gradient among its occurrences.
+    values = np.take(ar, extras[0], axis)
+    if axis is None or ar.ndim == 1:
+        values = sort(ar, None)[np.cumsum(extras[2]) - extras[2]]
+    flags = return_index, return_inverse, return_counts
+    chosen = [extra for extra, flag in zip(extras, flags, strict=True) if flag]
+    return (values, *chosen) if chosen else values
+
+
+def _positions(
+    ordered: Array, q: Array, weights: Array | None = None, *, find: Any, method: str
+) -> tuple[Array, Array, Array, Array]:
+    """The places between which each quantile lies, the upper one's share, and the last place.
+
+    They come from NumPy's own quantile of the ranks, so every method is covered.
+    """
+    length, missing = ordered.shape[-1], np.isnan(ordered)
+    ranks = np.where(missing, np.nan, np.arange(length))
+    place = np.nan_to_num(find(ranks, q, -1, method=method, weights=weights), nan=length - 1)
+    lower = np.floor(place)
+    last = np.asarray((~missing).sum(-1) - 1)
+    return lower.astype(np.intp), np.ceil(place).astype(np.intp), place - lower, last
+
+
+def _quantile(
+    find: Any,
+    whole: int,
+    a: Value,
+    q: Value,
+    axis: Any = None,
+    *,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    weights: Value = None,
+) -> Value:
+    a = as_value(a)
+    dtype = find(np.zeros(1, a.dtype), unwrap(q), method=method).dtype
+    q, axes = as_value(q), axes_of(a, axis)
+    rows = as_rows(a, axes)
+    if not rows.shape[-1]:
+        raise ValueError("A median or quantile needs at least one element along the axis.")
+    ordered, extra = sort(rows), []
+    if weights is not None:
+        weights = as_rows(np.broadcast_to(aligned_weights(a, weights, axis), a.shape), axes)
+        extra = [np.take_along_axis(weights, np.argsort(rows), -1)]
+    lower, upper, share, last = without_gradient(
+        _positions, ordered, q, *extra, find=find, method=method
+    )
+
+    def at(place: Value) -> Value:
+        return ordered[(*np.indices(rows.shape[:-1], sparse=True), place)].astype(dtype, copy=False)
+
+    result = at(lower)
+    if dtype.kind == "f":
+        # With `chain`, a neighbour of share zero does not count even if it is infinite.
+        share = share.astype(dtype)
+        result = chain(1 - share, result) + chain(share, at(upper))
+    if getattr(q, "requires_grad", False) and method not in _STEPWISE:
+        slope = Displacement.apply(q, method=method).reshape(q.shape + (1,) * last.ndim)
+        left = np.maximum(np.minimum(lower, last - 1), 0)
+        rise = at(np.minimum(left + 1, np.maximum(last, 0))) - at(left)
+        result = result + chain((slope * last / whole).astype(dtype), rise)
+    return np.expand_dims(result, [q.ndim + k for k in axes]) if keepdims else result
+
+
+_STEPWISE = (
+    *("inverted_cdf", "averaged_inverted_cdf", "closest_observation"),
+    *("lower", "higher", "midpoint", "nearest"),
+)
+
+
+class Displacement(Builtin):
+    """Zero, with the slope one: how far a quantile's `q` has moved from where it is."""
+
+    def __init__(self, method: str) -> None:
+        self.method = method
+
+    def forward(self, q: Array) -> Array:
+        return np.zeros_like(q)
+
+    def backward(self, grad: Value) -> Value:
+        if self.method != "linear":
+            raise GraphError(
+                f"A quantile has no gradient in `q` with the method {self.method!r}. Use the "
+                "method 'linear', or pass `q.detach()`."
+            )
+        return grad
+
+
+def aligned_weights(a: Value, weights: Value, axis: Any) -> Value:
+    """Weights of `a`'s shape, or of its shape along `axis`, so that they broadcast against it."""
+    weights = as_value(weights)
+    if weights.shape == a.shape:
+        return weights
+    axes = () if axis is None else normalize_axis_tuple(axis, a.ndim)
+    if not axes or weights.shape != tuple(a.shape[k] for k in axes):
+        raise ValueError(
+            f"Weights of shape {weights.shape} fit neither the shape {a.shape} nor its axis {axis}."
+        )
+    shape = [n if k in axes else 1 for k, n in enumerate(a.shape)]
+    return weights.transpose(np.argsort(axes).tolist()).reshape(shape)
+
+
+def _median(
+    find: Any, a: Value, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False
+) -> Value:
+    if a.dtype.kind == "c":
+        raise TypeError("Complex numbers have no median; take it of `.real` and `.imag`.")
+    return _quantile(find, 1, a, 0.5, axis, keepdims=keepdims)
+
+
+for _find in (np.quantile, np.nanquantile):
+    implements(_find)(partial(_quantile, _find, 1))
+for _find in (np.percentile, np.nanpercentile):
+    implements(_find)(partial(_quantile, _find, 100))
+implements(np.median)(partial(_median, np.quantile))
+implements(np.nanmedian)(partial(_median, np.nanquantile))

@@ -1,0 +1,165 @@
+"""Variances, weighted averages and covariances, and the reductions that leave NaNs out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ops import reductions, scans
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.reductions import count_of, masked
+from parallel_ad.ops.sorting import aligned_weights
+
+
+def _centred(a: Value, mean_of: Callable[[Value], Value]) -> Value:
+    """The second pass removes the first mean's rounding, so equal values give exact zeros."""
+    shifted = a - mean_of(a.detach() if isinstance(a, Tensor) else a)
+    return shifted - mean_of(shifted)
+
+
+@implements(np.var)
+def var(
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Value = 0,
+    keepdims: bool = False,
+    where: Value = True,
+    mean: Value = None,
+    correction: Value = None,
+) -> Value:
+    if correction is not None:
+        if ddof != 0:
+            raise ValueError("Give either `ddof` or `correction`, not both.")
+        ddof = correction
+    a = as_value(a)
+    result_dtype = np.finfo(np.result_type(a.dtype if dtype is None else dtype, 1.0)).dtype
+    a = masked(a.astype(np.result_type(a.dtype, result_dtype, np.float32), copy=False), where, 0)
+    if mean is None:
+        deviation = _centred(a, lambda x: np.mean(x, axis, keepdims=True, where=where))
+    else:
+        deviation = a - mean
+    squares = deviation.real**2 + deviation.imag**2 if a.dtype.kind == "c" else deviation**2
+    total = np.sum(squares, axis, keepdims=keepdims, where=where)
+    freedom = count_of(a, axis, keepdims, where) - ddof
+    freedom = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
+    return (total / freedom).astype(result_dtype, copy=False)
+
+
+def _root(variance: Value) -> Value:
+    """The square root, with the slope 0 at 0."""
+    flat = variance == 0
+    return np.where(flat, 0.0, np.sqrt(np.where(flat, 1.0, variance)))
+
+
+@implements(np.std)
+def std(a: Value, *args: Any, **options: Any) -> Value:
+    return _root(var(a, *args, **options))
+
+
+@implements(np.average)
+def average(
+    a: Value,
+    axis: Any = None,
+    weights: Value = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Value:
+    a = as_value(a)
+    if weights is None:
+        mean = np.mean(a, axis, keepdims=keepdims)
+        total = np.asarray(count_of(a, axis, keepdims, True), mean.dtype)
+    else:
+        weights = aligned_weights(a, weights, axis)
+        weights = weights.astype(np.result_type(a.dtype, weights.dtype, 1.0), copy=False)
+        total = weights.sum(axis, keepdims=keepdims)
+        if not isinstance(total, Tensor) and not total.all():
+            raise ZeroDivisionError("average: the weights sum to zero.")
+        mean = (a * weights).sum(axis, keepdims=keepdims) / total
+    return (mean, np.broadcast_to(total, mean.shape).copy()) if returned else mean
+
+
+@implements(np.cov)
+def cov(
+    m: Value,
+    y: Value = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Value = None,
+    aweights: Value = None,
+    *,
+    dtype: Any = None,
+) -> Value:
+    parts = [as_value(x) for x in (m, y) if x is not None]
+    if any(part.ndim > 2 for part in parts):
+        raise ValueError("cov takes vectors or matrices.")
+    if not rowvar:
+        parts = [x if k and len(np.atleast_2d(x)) == 1 else x.T for k, x in enumerate(parts)]
+    x = np.vstack(parts)
+    x = x.astype(np.result_type(x.dtype, np.float64) if dtype is None else dtype, copy=False)
+    ddof = int(not bias) if ddof is None else ddof
+    weights: Value = None
+    for given in (fweights, aweights):
+        if given is not None:
+            given = as_value(given).astype(np.float64)
+            if given.shape != x.shape[1:] or (not isinstance(given, Tensor) and (given < 0).any()):
+                raise ValueError("cov needs one weight, not negative, for each observation.")
+            weights = given if weights is None else weights * given
+    deviation = _centred(x, lambda rows: average(rows, 1, weights, keepdims=True))
+    if weights is None:
+        weighted, freedom = deviation, max(x.shape[1] - ddof, 0)
+    else:
+        weighted, total = deviation * weights, weights.sum()
+        lost = ddof if aweights is None else ddof * (weights * aweights).sum() / total
+        freedom = np.maximum(total - lost, 0)
+    return (deviation @ weighted.T.conj() / freedom).squeeze()
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Value, y: Value = None, rowvar: bool = True, *, dtype: Any = None) -> Value:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = np.sqrt(np.diagonal(covariance).real)
+    correlation = covariance / spread[:, None] / spread
+    if correlation.dtype.kind == "c":
+        return correlation
+    # Rounding can carry a value past 1. That is no kink, so the gradient must still pass.
+    fixed = correlation.detach()
+    return correlation + (np.clip(fixed, -1, 1) - fixed)
+
+
+def _skipping_nans(function: object, reduce: Callable[..., Value]) -> None:
+    @implements(function)
+    def skipping(a: Value, *args: Any, where: Value = True, **options: Any) -> Value:
+        present = ~np.isnan(a)
+        return reduce(a, *args, where=present if where is True else present & where, **options)
+
+
+def _nan_var(a: Value, axis: Any = None, dtype: Any = None, **options: Any) -> Value:
+    variance = var(a, axis, dtype, **options)
+    count = count_of(a, axis, options.get("keepdims", False), options["where"])
+    return np.where(count > options.get("correction", options.get("ddof", 0)), variance, np.nan)
+
+
+_skipping_nans(np.nansum, reductions.sum_)
+_skipping_nans(np.nanprod, scans.prod)
+_skipping_nans(np.nanmean, reductions.mean)
+_skipping_nans(np.nanvar, _nan_var)
+_skipping_nans(np.nanstd, lambda *args, **options: _root(_nan_var(*args, **options)))
+
+
+@implements(np.nancumsum)
+def nancumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    return scans.cumsum(masked(a, ~np.isnan(a), 0), axis, dtype)
+
+
+@implements(np.nancumprod)
+def nancumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    return scans.cumprod(masked(a, ~np.isnan(a), 1), axis, dtype)
