@@ -1,15 +1,18 @@
 """What all optimizers share: groups, the atomic step, and state that can be saved."""
 
+import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.graph.effects import effect
 from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.randomness import default_generator
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
@@ -27,6 +30,19 @@ from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
 
 
+class Moment(NamedTuple):
+    """When a step was taken, by which thread, and where the default generator then stood."""
+
+    time: int
+    thread: int
+    random_state: Mapping[str, Any]
+
+
+def state_of(generator: np.random.Generator) -> Mapping[str, Any]:
+    with generator.bit_generator.lock:  # Another thread may be halfway through a draw.
+        return generator.bit_generator.state
+
+
 class Optimizer(ABC):
     """The base of the library's optimizers. Any number of threads may share one.
 
@@ -40,6 +56,7 @@ class Optimizer(ABC):
         # Guards the replacement of _groups, their settings, and the state of schedules.
         self._guard = Guard()
         self._groups: tuple[Group, ...] = ()
+        self._latest_step: Moment | None = None
         entries = _listed(params)
         if not entries:
             raise ValueError(
@@ -144,7 +161,8 @@ class Optimizer(ABC):
             for slot in group._slots
             if (grad := slot.parameter._node.grad) is not None
         ]
-        swaps: list[Assignment] = []
+        now = Moment(time.monotonic_ns(), threading.get_native_id(), state_of(default_generator()))
+        swaps: list[Assignment] = [(self, "_latest_step", now)]
         scale = 1.0
         if clip_norm is not None and due:
             norm = total_norm([grad for *_, grad in due])
@@ -206,7 +224,7 @@ class Optimizer(ABC):
             raise ValueError(
                 f"The state has groups of {found} Parameters, but this optimizer has {expected}."
             )
-        swaps: list[Assignment] = []
+        swaps: list[Assignment] = [(self, "_latest_step", None)]
         for group, saved in zip(self._groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(

@@ -1,0 +1,171 @@
+"""Named arrays in a safetensors file, which is replaced whole or not at all.
+
+The file's "parallel_ad" metadata is a JSON object: `format_version`, the `names` in their order,
+the `pairs` that hold complex128 as float64 with a last axis of 2, and perhaps a `checkpoint`.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from parallel_ad.arrays import Array
+from parallel_ad.graph import trees
+from parallel_ad.graph.effects import read_together
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.nn.state import refuse_under_jit
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 32 << 20  # Quoted once more, it must stay within safetensors' 100 MB.
+_KEY = "parallel_ad"
+_NUMPY_TYPES = {"BOOL", "F16", "F32", "F64", "C64"} | {
+    f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)
+}
+
+
+def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
+    """Write a dict of arrays, numbers or Tensors. A failure leaves the previous file whole."""
+    refuse_under_jit("save")
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"save takes a path and then a dict of arrays, not {type(arrays).__name__}. "
+            "For a model, pass `model.state_dict()`, or use save_checkpoint."
+        )
+    tensors = {name: value for name, value in arrays.items() if isinstance(value, Tensor)}
+    instant = dict(zip(tensors, read_together(list(tensors.values())), strict=True))
+    write(path, {**arrays, **instant})
+
+
+def load(path: PathLike) -> dict[str, Array]:
+    """Read the arrays of any safetensors file. Nothing in it is unpickled or run."""
+    return read(path)[0]
+
+
+def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
+    stored = {name: _storable(name, value) for name, value in arrays.items()}
+    pairs = [name for name, array in stored.items() if array.dtype == np.complex128]
+    stored |= {name: stored[name][..., np.newaxis].view(np.float64) for name in pairs}
+    header = {"format_version": FORMAT_VERSION, "names": list(stored), "pairs": pairs, **entries}
+    metadata = {_KEY: to_json(header)}
+
+    target = Path(path).resolve()  # So that a symbolic link stays one.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot save {path}: it is a folder or a device. Name a file.")
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
+        draft = Path(folder, "draft")
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode  # safetensors sets 0600.
+        try:
+            save_file(stored, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"Cannot save {path}, which is left as it was: {error}") from error
+        _flush(draft, os.O_RDWR)
+        draft.chmod(mode)
+        draft.replace(target)
+    if os.name == "posix":
+        _flush(target.parent, os.O_RDONLY)
+
+
+def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays, and the header that `write` gave them: empty if another program wrote them."""
+    with open(path, "rb") as start:  # Its errors say more than the library's.
+        magic = start.read(9)
+    try:
+        with safe_open(path, framework="np") as file:
+            header = _header(path, (file.metadata() or {}).get(_KEY))
+            names = file.keys()
+            for name in names:
+                if (dtype := file.get_slice(name).get_dtype()) not in _NUMPY_TYPES:
+                    raise ValueError(
+                        f"{path}: {name!r} is {dtype}, which NumPy lacks. Save it as float32."
+                    )
+            arrays = {name: file.get_tensor(name) for name in names}
+    except SafetensorError as error:
+        raise ValueError(f"{path} {_diagnosis(magic)} ({error}).") from error
+    for name in arrays.keys() & header.get("pairs", ()):
+        if arrays[name].dtype != np.float64 or arrays[name].shape[-1:] != (2,):
+            raise ValueError(f"{path} is damaged: {name!r} does not hold complex pairs.")
+        arrays[name] = arrays[name].view(np.complex128)[..., 0]
+    in_order = {name: arrays[name] for name in header.get("names", ()) if name in arrays}
+    return in_order | arrays, header
+
+
+def to_json(value: Any) -> str:
+    trees.flatten(value)  # Refuses nesting too deep to be read back.
+    text = json.dumps(value, default=_plain)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"The names and metadata take over {MAX_HEADER_BYTES >> 20} MiB. "
+            "Put large data in a file of its own, with pad.save."
+        )
+    return text
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | Tensor) and value.dtype.kind in "biufU":
+        return value.tolist()
+    raise TypeError(
+        "Metadata and settings are stored as JSON: numbers, strings, None, lists and dicts. "
+        f"Convert this {type(value).__name__} to one of those."
+    )
+
+
+def _storable(name: Any, value: Any) -> Array:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise TypeError(f'save: {name!r} is no name. Use any string but "__metadata__".')
+    if np.ma.is_masked(value):
+        raise TypeError(f"save would lose the mask of {name!r}; store the mask as an array too.")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc" or array.real.itemsize > 8:
+        raise TypeError(
+            f"save needs arrays of numbers of at most 64 bits, but {name!r} is "
+            f"{type(value).__name__} of dtype {array.dtype}. Give nested dicts dotted names, and "
+            "put text in save_checkpoint's metadata."
+        )
+    # safetensors copies the buffer as it lies, whatever the strides say.
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _header(path: PathLike, text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    try:
+        header: dict[str, Any] = json.loads(text)
+        newer = header["format_version"] > FORMAT_VERSION
+        if not newer and not all(type(name) is str for name in header["names"] + header["pairs"]):
+            raise TypeError("a name is not a string")
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: its header cannot be read ({error!r}).") from error
+    if newer:
+        raise ValueError(
+            f"{path} has format version {header['format_version']}, and this parallel_ad reads "
+            f"up to version {FORMAT_VERSION}. Upgrade parallel_ad."
+        )
+    return header
+
+
+def _diagnosis(magic: bytes) -> str:
+    if len(magic) < 9 or magic.endswith(b"{"):
+        return "is a truncated or damaged safetensors file"
+    return (
+        "is not a safetensors file. Pickles, torch.save's files and .npz files are not read: "
+        "open it with the program that wrote it, and pass its arrays to pad.save"
+    )
+
+
+def _flush(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,192 @@
+"""Everything that a training run carries from step to step, read or replaced at one instant."""
+
+import copy
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.graph import trees
+from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.randomness import default_generator
+from parallel_ad.nn.module import Module
+from parallel_ad.nn.state import State, checked_state, guards_of, refuse_under_jit
+from parallel_ad.optim.groups import Assignment
+from parallel_ad.optim.optimizer import Optimizer, state_of
+from parallel_ad.optim.schedule import Schedule
+from parallel_ad.threads import sync
+
+T = TypeVar("T")
+Model: TypeAlias = Module | Mapping[str, Any] | Sequence[Any]
+Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
+Schedules: TypeAlias = Schedule | Sequence[Schedule] | None
+Generators: TypeAlias = Mapping[str, np.random.Generator] | None
+
+
+class Run:
+    """Its state is arrays named "model.<name>" and "optimizer<k>.<name>.<buffer>", and a record."""
+
+    def __init__(
+        self, model: Model, optimizer: Optimizers, scheduler: Schedules, generators: Generators
+    ) -> None:
+        refuse_under_jit("Saving, loading or broadcasting a model")
+        self.tensors: dict[str, State] = {}
+        self._generators: dict[str, np.random.Generator] = {}
+        for name, part in _parts(model, "", trees.MAX_DEPTH):
+            if isinstance(part, np.random.Generator):
+                self._generators[f"model.{name}"] = part
+            elif self.tensors.setdefault(name, part) is not part:
+                raise ValueError(f"Two parts of the model are named {name!r}; rename one.")
+        if generators is not None and not (
+            isinstance(generators, Mapping)
+            and all(isinstance(g, np.random.Generator) for g in generators.values())
+        ):
+            raise TypeError('generators must be a dict like {"data": np.random.default_rng(0)}.')
+        self._generators |= {str(name): value for name, value in (generators or {}).items()}
+        self._optimizers: list[Optimizer] = _several("optimizer", optimizer, Optimizer)
+        self._schedules: list[Schedule] = _several("scheduler", scheduler, Schedule)
+        if any(schedule.optimizer not in self._optimizers for schedule in self._schedules):
+            raise ValueError("A scheduler's rates are kept in its optimizer; pass that too.")
+        self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+
+    def capture(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        """The arrays, not copied, and a record of the rest that suits JSON."""
+        return with_leaves_locked(self._locks(), self._state)
+
+    def restore(self, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+        """Check everything, and only then replace everything."""
+        pairs = checked_state(self.tensors, _under("model.", arrays))
+        swaps: list[Assignment] = [(tensor, "_data", array) for tensor, array in pairs]
+        for k, (optimizer, saved) in enumerate(_paired(self._optimizers, record, "optimizers")):
+            names = self._trained_by(optimizer)
+            if saved["parameters"] != names:
+                raise ValueError(
+                    "The saved optimizer trained other Parameters, or had them in another order: "
+                    f"{_first_difference(saved['parameters'], names)}."
+                )
+            state = {
+                index: {"step": entry["step"]}
+                | {key: arrays[f"optimizer{k}.{name}.{key}"] for key in entry["buffers"]}
+                for index, (name, entry) in enumerate(zip(names, saved["state"], strict=True))
+            }
+            swaps += optimizer._restoring({"state": state, "param_groups": saved["param_groups"]})
+        for schedule, saved in _paired(self._schedules, record, "schedulers"):
+            swaps += schedule._restoring(saved["state"])
+        swaps.append(_rewinding(default_generator(), record["default_generator"], "default"))
+        for name, generator in self._generators.items():
+            if name not in record["generators"]:
+                raise ValueError(
+                    f"No generator was saved as {name!r}, only {list(record['generators'])}."
+                )
+            swaps.append(_rewinding(generator, record["generators"][name], name))
+        with_leaves_locked(self._locks(), lambda: sync.assign_all(swaps))
+
+    def _locks(self) -> list[Leaf]:
+        locks = [lock for optimizer in self._optimizers for lock in optimizer._locks()]
+        return guards_of(self.tensors.values()) + locks
+
+    def _trained_by(self, optimizer: Optimizer) -> list[str]:
+        parameters = [slot.parameter for slot in optimizer._slots()]
+        if strays := [p.shape for p in parameters if id(p) not in self._names]:
+            raise ValueError(
+                f"The optimizer trains a Parameter of shape {strays[0]} that is not in the model. "
+                'Pass them all, as in {"net": model, "scale": scale}.'
+            )
+        return [self._names[id(parameter)] for parameter in parameters]
+
+    def _state(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        arrays = {f"model.{name}": tensor._data for name, tensor in self.tensors.items()}
+        optimizers = []
+        for k, optimizer in enumerate(self._optimizers):
+            names, state = self._trained_by(optimizer), []
+            for name, slot in zip(names, optimizer._slots(), strict=True):
+                count, buffers = slot.history
+                arrays |= {f"optimizer{k}.{name}.{key}": array for key, array in buffers.items()}
+                state.append({"step": count, "buffers": list(buffers)})
+            optimizers.append(
+                {
+                    "kind": type(optimizer).__name__,
+                    "parameters": names,
+                    "state": state,
+                    "param_groups": optimizer._state()["param_groups"],
+                }
+            )
+        return arrays, {
+            "optimizers": optimizers,
+            "schedulers": [
+                {"kind": type(schedule).__name__, "state": schedule.state_dict()}
+                for schedule in self._schedules
+            ],
+            "default_generator": self._default_random_state(),
+            "generators": {name: state_of(g) for name, g in self._generators.items()},
+        }
+
+    def _default_random_state(self) -> Mapping[str, Any]:
+        """A thread that is still training may have drawn for a step that these weights lack."""
+        steps = [step for optimizer in self._optimizers if (step := optimizer._latest_step)]
+        others = {thread.native_id for thread in threading.enumerate()}
+        others.discard(threading.get_native_id())
+        if steps and (latest := max(steps, key=lambda step: step.time)).thread in others:
+            return latest.random_state
+        return state_of(default_generator())
+
+
+def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """The Parameters and Buffers by dotted name, and the generators that Modules hold."""
+    if not depth:
+        raise ValueError(f"The model nests more than {trees.MAX_DEPTH} deep, or contains itself.")
+    if isinstance(model, Module):
+        yield from ((prefix + name, tensor) for name, tensor in model._named_state().items())
+        for path, module in model.named_modules():
+            for name, value in vars(module).items():
+                if isinstance(value, np.random.Generator):
+                    yield prefix + f"{path}.{name.lstrip('_')}".lstrip("."), value
+    elif isinstance(model, Mapping | list | tuple):
+        for key, part in model.items() if isinstance(model, Mapping) else enumerate(model):
+            if isinstance(part, State):
+                yield f"{prefix}{key}", part
+            else:
+                yield from _parts(part, f"{prefix}{key}.", depth - 1)
+    else:
+        raise TypeError(
+            "A model is a Module, or a dict or list of Parameters and Modules, but "
+            f"{repr(prefix[:-1]) if prefix else 'this'} is {type(model).__name__}. "
+            "For plain arrays, use pad.save and pad.load."
+        )
+
+
+def _several(name: str, given: Any, kind: type) -> list[Any]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise TypeError(f"{name} must be one from pad.optim, not {type(item).__name__}.")
+    return items
+
+
+def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+
+
+def _paired(ours: Sequence[T], record: Mapping[str, Any], key: str) -> list[tuple[T, Any]]:
+    """Each object with its saved state. Passing none asks for none to be restored."""
+    kinds, saved_kinds = [type(x).__name__ for x in ours], [x["kind"] for x in record[key]]
+    if ours and kinds != saved_kinds:
+        raise ValueError(f"The saved {key} are {saved_kinds}, but these are {kinds}.")
+    return list(zip(ours, record[key], strict=False))
+
+
+def _first_difference(saved: Sequence[str], ours: Sequence[str]) -> str:
+    for theirs, mine in zip(saved, ours, strict=False):
+        if theirs != mine:
+            return f"{theirs!r} where this one has {mine!r}"
+    return f"{len(saved)} of them where this one has {len(ours)}"
+
+
+def _rewinding(generator: np.random.Generator, state: Mapping[str, Any], name: str) -> Assignment:
+    try:
+        copy.deepcopy(generator.bit_generator).state = state  # A trial, so the swap cannot fail.
+    except ValueError as error:
+        raise ValueError(f"The generator {name!r} was saved as another kind: {error}.") from error
+    return generator.bit_generator, "state", state
