@@ -1,0 +1,9 @@
+"""Networks from the JSON architecture files of ParallelReverseAutoDiff (PRAD)."""
+
+from parallel_ad.architecture import operations, vector_operations  # noqa: F401  (they register)
+from parallel_ad.architecture.faults import ArchitectureError
+from parallel_ad.architecture.loading import Report, check, load
+from parallel_ad.architecture.network import Network
+from parallel_ad.architecture.registry import register
+
+__all__ = ["ArchitectureError", "Network", "Report", "check", "load", "register"]

@@ -1,0 +1,184 @@
+"""A loaded architecture: its weights, and the running of its plan on Tensors."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from parallel_ad import drawing
+from parallel_ad.architecture.diagram import diagram
+from parallel_ad.architecture.faults import ArchitectureError, Findings, suggestion
+from parallel_ad.architecture.operations import in_one_batch
+from parallel_ad.architecture.plan import Instruction, Plan, Read, Site, Tap
+from parallel_ad.architecture.registry import Settings
+from parallel_ad.architecture.template import Template
+from parallel_ad.architecture.unrolling import Unroller
+from parallel_ad.architecture.wiring import Constant, Wiring
+from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.nn import Module
+
+_PLANS_KEPT = 8
+
+
+class Network(Module):
+    """What `load` returns. Call it with its inputs by name, to get a Tensor for each result slot.
+
+    An input is (steps, rows, columns), or (rows, columns) if it is static. To run a batch, put
+    its axis before the rows; the results then have it there too.
+    """
+
+    def __init__(self, template: Template, wiring: Wiring, plan: Plan, max_operations: int) -> None:
+        self._template, self._wiring, self._max_operations = template, wiring, max_operations
+        self._inputs = wiring.inputs
+        self._first_plan = plan
+        self._plans: dict[int, Plan] = {}
+        self._weights = {name: Parameter(w.initial()) for name, w in wiring.weights.items()}
+        # Zeros that are added to a value, so that their `.grad` is its gradient. Never trained.
+        self._taps = {
+            slot: Tensor(np.zeros(shape), requires_grad=True)
+            for slot, shape in plan.gradients.items()
+            if not isinstance(shape, str)
+        }
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self._wiring.sizes)
+
+    def forward(self, /, **inputs: Value) -> dict[str, Tensor]:
+        dtype = next((weight.dtype for weight in self._weights.values()), np.dtype(float))
+        given, steps, batch = self._checked(inputs, dtype)
+        plan = self._plan(steps)
+        if batch and plan.has_batch:
+            raise self._error("the wiring has a batch axis already, so inputs cannot add one.")
+        values = self._run(plan, {**given, **self._weights}, dtype)
+        results = {}
+        for slot, filled in plan.results.items():
+            axes, shape = plan.result_shape(slot)
+            shape = batch + shape
+            parts = [values[number] for number in filled.values()]
+            joined = np.stack([x if x.shape == shape else np.broadcast_to(x, shape) for x in parts])
+            joined = joined if isinstance(joined, Tensor) else Tensor(joined)
+            results[slot] = joined if len(axes) == 1 else joined.reshape(axes + shape)
+        return results
+
+    def gradients(self) -> dict[str, Array]:
+        """Copies of the gradients so far, by `gradientResultTo` name. Zeros where none has come."""
+        found = {}
+        for slot, source in self._first_plan.gradients.items():
+            tensor = self._weights[source] if isinstance(source, str) else self._taps[slot]
+            grad = tensor.grad
+            found[slot] = np.zeros(tensor.shape, tensor.dtype) if grad is None else grad.copy()
+        return found
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for tap in self._taps.values():
+            tap.grad = None
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Graphviz source for one time step, also written to `path` as `pad.draw` does."""
+        return drawing.finish(diagram(self._template, self._wiring, self._first_plan), path)
+
+    def extra_repr(self) -> str:
+        return f"{self._template.name!r}, sizes={self.sizes}"
+
+    def _members(self) -> Iterable[tuple[Any, Any]]:
+        return self._weights.items()
+
+    def _error(self, cause: str) -> ArchitectureError:
+        return ArchitectureError(f"{self._template.name}: {cause}")
+
+    def _checked(
+        self, inputs: Mapping[str, Value], dtype: DType
+    ) -> tuple[dict[str, Value], int, Shape]:
+        """The inputs in the weights' dtype, the number of steps, and the batch axis if any."""
+        for name in inputs.keys() - self._inputs.keys():
+            raise self._error(f"unknown input {name!r}.{suggestion(name, self._inputs)}")
+        given, steps, batches = {}, {}, {}
+        if "steps" in self._wiring.sizes:
+            steps["the size `steps`"] = self._wiring.sizes["steps"]
+        for name, (shape, per_step) in (
+            (k, (x.shape, x.per_step)) for k, x in self._inputs.items()
+        ):
+            if (x := inputs.get(name)) is None:
+                raise self._error(f"the input {name!r} is missing.")
+            x = x if isinstance(x, Tensor) else np.asarray(x)
+            if x.dtype.kind not in "biuf":
+                raise TypeError(f"The input {name!r} needs real numbers, not {x.dtype}.")
+            extra = x.ndim - len(shape) - per_step
+            if extra not in (0, 1) or x.shape[-len(shape) :] != shape or not x.size:
+                first, last = "steps, " * per_step, ", ".join(map(str, shape))
+                raise self._error(
+                    f"the input {name!r} has shape {x.shape}, but must be ({first}{last}) or "
+                    f"({first}batch, {last})."
+                )
+            if per_step:
+                steps[repr(name)] = x.shape[0]
+            if extra:
+                batches[repr(name)] = x.shape[per_step]
+            given[name] = x if x.dtype == dtype else x.astype(dtype)
+        for what, lengths in ("number of steps", steps), ("batch length", batches):
+            if len(set(lengths.values())) > 1:
+                listed = ", ".join(f"{length} for {name}" for name, length in lengths.items())
+                raise self._error(f"the {what} differs: {listed}.")
+        return given, max(steps.values(), default=1), tuple(set(batches.values()))
+
+    def _plan(self, steps: int) -> Plan:
+        if (plan := self._plans.get(steps)) is None:
+            findings = Findings()
+            plan = Unroller(
+                self._template, self._wiring, steps, self._max_operations, findings
+            ).run()
+            findings.raise_faults()
+            # A new dict, since other threads may be reading the old one.
+            self._plans = dict([*self._plans.items(), (steps, plan)][-_PLANS_KEPT:])
+        return plan
+
+    def _run(self, plan: Plan, named: Mapping[str, Value], dtype: DType) -> list[Value]:
+        settings = replace(self._wiring.settings, training=self.training)
+        values: list[Value] = []
+        for instruction, finished in zip(plan.instructions, plan.releases, strict=True):
+            action, inputs = instruction.action, [values[k] for k in instruction.inputs]
+            if isinstance(action, Site):
+                value = self._apply(action, instruction, inputs, settings)
+            elif isinstance(action, Read):
+                value = named[action.name]
+                value = value[action.position] if action.position else value
+            elif isinstance(action, Constant):
+                value = action.value(dtype)
+            elif isinstance(action, Tap):
+                value = inputs[0]
+                if (tap := self._taps.get(action.slot)) is not None:
+                    value = value + tap[action.position].astype(dtype, copy=False)
+            else:
+                value = np.stack(in_one_batch(inputs), axis=-3)
+            values.append(value)
+            for number in finished:
+                values[number] = None
+        return values
+
+    def _apply(
+        self, site: Site, instruction: Instruction, inputs: list[Value], settings: Settings
+    ) -> Value:
+        kind, shape = site.entry.kind, instruction.shape
+        assert kind is not None and shape is not None
+        try:
+            value = kind(inputs, settings)
+        except ValueError as error:
+            raise self._error(f"{site}: {error}") from error
+        except Exception as error:
+            error.add_note(f"Raised by {self._template.name}: {site}.")
+            raise
+        if kind.since is None:
+            pairs = zip(inputs, kind.signature.ranks, strict=True)
+            expected = max(np.shape(x)[:-rank] for x, rank in pairs)
+            expected += shape[-len(kind.signature.output) :]
+            if np.shape(value) != expected:
+                raise self._error(
+                    f"{site}: {site.entry.type} gave shape {np.shape(value)}, but was registered "
+                    f"as {kind.signature.text}, which means {expected}."
+                )
+        return value

@@ -1,0 +1,115 @@
+"""The operation types that files may name: the built-in ones, and the user's."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from parallel_ad.architecture.faults import Fault, suggestion
+from parallel_ad.architecture.signatures import Signature
+from parallel_ad.arrays import Value
+
+F = TypeVar("F", bound=Callable[..., Any])
+FIRST_VERSION, LATER_VERSION = "1.0.8", "1.2.23"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What PRAD's host program sets, and what differs between its versions."""
+
+    version: str
+    epsilon: float
+    slope: float
+    dropout: float
+    training: bool = True
+
+
+@dataclass(frozen=True)
+class OperationType:
+    function: Callable[..., Value]
+    signature: Signature
+    #: The version of PRAD that brought it, or None for a user's.
+    since: str | None = None
+    takes_settings: bool = False
+    vectorized: bool = True
+    #: Whether it was named in its `Batch` form.
+    batch: bool = False
+
+    def __call__(self, inputs: Sequence[Value], settings: Settings) -> Value:
+        if self.takes_settings:
+            return self.function(*inputs, settings)
+        if self.vectorized:
+            return self.function(*inputs)
+        return for_each_item(self.function, inputs, self.signature.ranks)
+
+
+def for_each_item(
+    function: Callable[..., Value], inputs: Sequence[Value], ranks: Sequence[int]
+) -> Value:
+    """Apply `function` along the leading axis of the inputs that have one, sharing the others."""
+    pairs = [(x, np.ndim(x) > rank) for x, rank in zip(inputs, ranks, strict=True)]
+    if not (count := max(len(x) if batched else 0 for x, batched in pairs)):
+        return function(*inputs)
+    items = ([x[k] if batched else x for x, batched in pairs] for k in range(count))
+    return np.stack([function(*item) for item in items])
+
+
+TYPES: dict[str, OperationType] = {}
+
+
+def builtin(
+    name: str, shapes: str = "(m,n)->(m,n)", since: str = LATER_VERSION, settings: bool = False
+) -> Callable[[F], F]:
+    """The function works on the last axes, so that a batch passes through it."""
+
+    def add(function: F) -> F:
+        TYPES[f"{name}Operation"] = OperationType(function, Signature(shapes), since, settings)
+        return function
+
+    return add
+
+
+def register(
+    name: str, shapes: str = "(m,n)->(m,n)", *, vectorized: bool = False
+) -> Callable[[F], F]:
+    """Decorate a function of Tensors, or a `pad.Operation`, to make it the type `name`.
+
+    `shapes` gives the inputs and the result, as in "(m,k),(k,n)->(m,n)". The `Batch` form comes
+    with it: a call for each item, or a single one with a leading axis if `vectorized`.
+    """
+    if not isinstance(name, str):
+        raise TypeError('register needs a name first: @register("CubeOperation").')
+    name = name if name.endswith("Operation") else f"{name}Operation"
+    if (known := _lookup(name)) is not None and known.since:
+        raise ValueError(f"{name} is built in. Choose another name.")
+    signature = Signature(shapes)
+
+    def add(function: F) -> F:
+        TYPES[name] = OperationType(
+            getattr(function, "apply", function), signature, vectorized=vectorized
+        )
+        return function
+
+    return add
+
+
+def _lookup(name: str) -> OperationType | None:
+    if name in TYPES:
+        return TYPES[name]
+    plain = re.sub(r"^(NewGpu|Gpu|Cuda)(?=MatrixMultiplyO)", "", name.removeprefix("Batch"))
+    kind = TYPES.get(plain) or TYPES.get(plain.replace("ElementWise", "Elementwise"))
+    if kind is None:
+        return None
+    return replace(kind, since=kind.since and LATER_VERSION, batch=name.startswith("Batch"))
+
+
+def find(name: str, input_count: int) -> OperationType:
+    if (kind := _lookup(name)) is None:
+        prefix = "Batch" if name.startswith("Batch") else ""
+        known = (prefix + other for other in list(TYPES))
+        raise Fault(f"unknown operation type {name!r}.{suggestion(name, known)}")
+    if (expected := len(kind.signature.inputs)) != input_count:
+        raise Fault(f"{name} takes {expected} input{'s' * (expected > 1)}, not {input_count}.")
+    return kind

@@ -1,0 +1,171 @@
+"""Runs a template's loops without any numbers, to get a plan and every fault of name or shape."""
+
+import math
+from collections import Counter, defaultdict
+
+from parallel_ad.architecture.faults import ArchitectureError, Fault, Findings
+from parallel_ad.architecture.names import Names, UnknownName
+from parallel_ad.architecture.plan import Coordinates, Instruction, Plan, Read, Site, Tap
+from parallel_ad.architecture.signatures import describe
+from parallel_ad.architecture.template import Entry, Loop, Template
+from parallel_ad.architecture.wiring import Constant, Weight, Wiring
+from parallel_ad.arrays import Shape
+
+
+class Unroller:
+    """With blank wiring, unknown names are no faults, and gather in `required`."""
+
+    def __init__(
+        self, template: Template, wiring: Wiring, steps: int, limit: int, findings: Findings
+    ) -> None:
+        entries = template.entries.values()
+        count = steps * sum(math.prod(wiring.counts[loop] for loop in e.loops) for e in entries)
+        if count > limit:
+            raise ArchitectureError(
+                f"{template.name}: {steps:,} steps unroll to {count:,} operations, over the limit "
+                f"of {limit:,}. Use fewer steps or layers, or raise `max_operations`."
+            )
+        self.template, self.wiring, self.steps, self.findings = template, wiring, steps, findings
+        self.names = Names(template, wiring, steps, budget=limit - count)
+        self.plan = self.names.plan
+        self.required: dict[str, None] = {}
+        self._writers = self._slot_writers()
+
+    def run(self) -> Plan:
+        for step in range(self.steps):
+            self.names.slots.clear()
+            self._run(self.template.body, (step,))
+        if not self.findings.faults and self.wiring.name:
+            self._connect_gradient_slots()
+        return self.plan
+
+    def _slot_writers(self) -> dict[Entry, str]:
+        *_, last = entries = self.template.entries.values()
+        writers: dict[str, Entry] = {}
+        for entry in entries:
+            if entry.result_slot in writers:
+                self.findings.note(
+                    f"{self.template.name}: operation {entry.id!r} overwrites the result slot "
+                    f"{entry.result_slot!r}."
+                )
+            if entry.result_slot:
+                writers[entry.result_slot] = entry
+        return {entry: slot for slot, entry in writers.items()} or {last: last.id}
+
+    def _run(self, body: list[Entry | Loop], at: Coordinates) -> None:
+        for item in body:
+            if isinstance(item, Entry):
+                self._add(Site(item, at))
+            else:
+                for index in range(self.wiring.counts[item.name]):
+                    self._run(item.body, (*at, index))
+
+    def _add(self, site: Site) -> None:
+        entry, names = site.entry, self.names
+        inputs = tuple(self._input(site, name) for name in entry.inputs)
+        shape = self._shape(site, [self.plan.instructions[value] for value in inputs])
+        value = names.ran[entry.id, site.at] = names.emit(Instruction(site, inputs, shape))
+        if entry.result_slot:
+            names.slots[entry.result_slot] = value
+        if (slot := self._writers.get(entry)) is not None:
+            filled = self.plan.results.setdefault(slot, {})
+            filled[site.at] = value
+            first = self.plan.instructions[next(iter(filled.values()))].shape
+            if shape and first and shape != first:
+                self._fault(
+                    site,
+                    f"the slot {slot!r} cannot stack {describe(first)} and {describe(shape)}.",
+                    "slot",
+                )
+
+    def _input(self, site: Site, name: str) -> int:
+        if (site.entry, "input", name) not in self.findings.faults:
+            try:
+                return self.names.lookup(name, site)
+            except Fault as fault:
+                if isinstance(fault, UnknownName) and not self.wiring.name:
+                    self.required[name] = None
+                else:
+                    self._fault(site, str(fault), "input", name)
+        return self.names.emit(Instruction(None, (), None))
+
+    def _shape(self, site: Site, inputs: list[Instruction]) -> Shape | None:
+        shapes = [x.shape for x in inputs if x.shape is not None]
+        if (kind := site.entry.kind) is None or len(shapes) < len(inputs):
+            return None
+        constants = [
+            x.action.fill if isinstance(x.action, Constant) and not x.shape else None
+            for x in inputs
+        ]
+        try:
+            shape = kind.signature.result(shapes, constants, kind.batch)
+        except Fault as fault:
+            pairs = zip(site.entry.inputs, shapes, strict=True)
+            given = ", ".join(f"{name!r} is {describe(shape)}" for name, shape in pairs)
+            takes = f"{site.entry.type} is {kind.signature.text}"
+            self._fault(site, f"shape mismatch: {given}. {takes}, and {fault}.", "shape")
+            return None
+        self.plan.has_batch |= len(shape) > len(kind.signature.output)
+        return shape
+
+    def _fault(self, site: Site, cause: str, *key: str) -> None:
+        self.findings.fault(f"{self.template.name}: {site}: {cause}", (site.entry, *key))
+
+    def _connect_gradient_slots(self) -> None:
+        """A slot that gets all of one weight's gradient is that weight's `.grad`. Others tap."""
+        old = self.plan.instructions
+        uses: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        reads = Counter(self._weight(old[value]) for each in old for value in each.inputs)
+        for number, each in enumerate(old):
+            if isinstance(each.action, Site):
+                for k, slot in enumerate(each.action.entry.gradient_slots):
+                    if slot is not None:
+                        uses[slot].append((number, k))
+        taps: dict[int, dict[int, Tap]] = defaultdict(dict)
+        for slot, places in uses.items():
+            weight, *others = {self._weight(old[old[number].inputs[k]]) for number, k in places}
+            if weight is not None and not others and reads[weight] == len(places):
+                self.plan.gradients[slot] = weight
+            else:
+                self._tap(slot, places, taps)
+        if taps:
+            self._insert(taps)
+
+    def _weight(self, instruction: Instruction) -> str | None:
+        read = instruction.action
+        if isinstance(read, Read) and isinstance(self.wiring.names[read.name], Weight):
+            return read.name
+        return None
+
+    def _tap(
+        self, slot: str, places: list[tuple[int, int]], taps: dict[int, dict[int, Tap]]
+    ) -> None:
+        for number, k in places:
+            reader = self.plan.instructions[number]
+            source = self.plan.instructions[reader.inputs[k]]
+            assert isinstance(site := reader.action, Site)
+            if isinstance(read := source.action, Read) and self._weight(source):
+                position, copies = read.position, self.wiring.weights[read.name].copies
+            else:
+                position = site.at[1:]
+                copies = tuple(self.wiring.counts[loop] for loop in site.entry.loops)
+            if not source.shape:  # A scalar has no gradient, as in PRAD.
+                continue
+            shape = copies + source.shape
+            if (first := self.plan.gradients.setdefault(slot, shape)) != shape:
+                assert not isinstance(first, str)
+                sizes = f"{describe(first)} and {describe(shape)}"
+                self._fault(site, f"the slot {slot!r} cannot add up {sizes}.", "gradient", slot)
+            taps[number][k] = Tap(slot, position)
+
+    def _insert(self, taps: dict[int, dict[int, Tap]]) -> None:
+        old, self.plan.instructions = self.plan.instructions, []
+        moved: list[int] = []
+        for number, each in enumerate(old):
+            inputs = [moved[value] for value in each.inputs]
+            for k, tap in taps.get(number, {}).items():
+                shape = old[each.inputs[k]].shape
+                inputs[k] = self.names.emit(Instruction(tap, (inputs[k],), shape))
+            moved.append(self.names.emit(Instruction(each.action, tuple(inputs), each.shape)))
+        for filled in self.plan.results.values():
+            filled.update({at: moved[value] for at, value in filled.items()})

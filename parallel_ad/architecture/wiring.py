@@ -1,0 +1,250 @@
+"""What a wiring file states, with every size worked out."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from parallel_ad.architecture.documents import MAX_NESTING, Document, Json, conformed
+from parallel_ad.architecture.faults import Fault, Findings, suggestion
+from parallel_ad.architecture.registry import FIRST_VERSION, LATER_VERSION, Settings
+from parallel_ad.architecture.template import NESTED, STAGES, Template, bare
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.graph.randomness import default_generator
+
+MAX_SIZE = 2**31 - 1
+AXES = ("step", "layer", "nested")
+_WEIGHT_SECTIONS = ("weights", "layerWeights", "nestedWeights")
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: Shape
+    per_step: bool
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: Shape
+    #: The lengths of the layer and nested axes that it is stacked on.
+    copies: Shape
+    init: Json
+
+    def initial(self) -> Array:
+        shape, (rows, columns) = self.copies + self.shape, self.shape[-2:]
+        presets = {
+            "xavier": {"uniform": math.sqrt(6 / (rows + columns))},
+            "he": {"normal": math.sqrt(2 / columns)},
+            "zeros": {"constant": 0},
+            "ones": {"constant": 1},
+        }
+        [(kind, value)] = (presets[self.init] if isinstance(self.init, str) else self.init).items()
+        if kind == "uniform":
+            return default_generator().uniform(-value, value, shape)
+        if kind == "normal":
+            return default_generator().normal(0, value, shape)
+        return np.full(shape, float(value))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """`fill` is one number, a list of rows, or None for a column that counts from 0."""
+
+    shape: Shape
+    fill: Any
+
+    def value(self, dtype: DType) -> Array | float:
+        if self.fill is None:
+            return np.arange(self.shape[0], dtype=dtype).reshape(self.shape)
+        return np.full(self.shape, self.fill, dtype) if self.shape else float(self.fill)
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    #: One for each of AXES: a word such as "previous", an index, or None if it was left out.
+    indices: tuple[str | int | None, ...]
+    otherwise: "Source | None"
+
+
+@dataclass(frozen=True)
+class Stack:
+    items: tuple["Source", ...]
+
+
+Source: TypeAlias = str | Constant | Reference | Stack
+
+
+@dataclass
+class Wiring:
+    name: str
+    settings: Settings
+    sizes: dict[str, int] = field(default_factory=dict)
+    #: How often each loop runs.
+    counts: dict[str, int] = field(default_factory=dict)
+    names: dict[str, Input | Weight | Source] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return {name: x for name, x in self.names.items() if isinstance(x, Input)}
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        return {name: x for name, x in self.names.items() if isinstance(x, Weight)}
+
+
+def parts_of(source: Input | Weight | Source | None) -> Iterator[Input | Weight | Source]:
+    """The source, and all that are written inside it."""
+    if source is not None:
+        yield source
+    if isinstance(source, Reference):
+        yield from parts_of(source.otherwise)
+    elif isinstance(source, Stack):
+        for item in source.items:
+            yield from parts_of(item)
+
+
+def _settings(given: Json, template: Template) -> Settings:
+    # A file that names a later type can only have been run by a later PRAD.
+    later = any(e.kind and e.kind.since == LATER_VERSION for e in template.entries.values())
+    version = given.get("pradVersion", LATER_VERSION if later else FIRST_VERSION)
+    return Settings(
+        version,
+        epsilon=given.get("layerNormEpsilon", 1e-6 if version == FIRST_VERSION else 1e-9),
+        slope=given.get("leakySlope", 0.01),
+        dropout=given.get("dropoutRate", 0.01),
+    )
+
+
+def blank_wiring(template: Template) -> Wiring:
+    """Supplies no name, and runs each loop once."""
+    return Wiring("", _settings({}, template), counts=dict.fromkeys(template.loops, 1))
+
+
+def parse_wiring(
+    document: Document, sizes: Mapping[str, int], template: Template, findings: Findings
+) -> Wiring | None:
+    """None if it has faults."""
+    earlier = len(findings.faults)
+    content = conformed(document, "wiring", findings)
+    if len(findings.faults) == earlier:
+        wiring = _Parser(document.name, content, template, findings).parse(sizes)
+        if len(findings.faults) == earlier:
+            return wiring
+    return None
+
+
+class _Parser:
+    def __init__(self, name: str, content: Json, template: Template, findings: Findings) -> None:
+        self.content, self.template, self.findings = content, template, findings
+        self.formulas = dict(content.get("sizes", {}))
+        self.wiring = Wiring(name, _settings(content.get("settings", {}), template))
+
+    def parse(self, sizes: Mapping[str, int]) -> Wiring:
+        earlier = len(self.findings.faults)
+        for name, value in sizes.items():
+            self._attempt(f"size {name!r}", self._override, name, value)
+        for name in self.formulas:
+            self._attempt(f"sizes.{name}", self._size, name)
+        for name in self.template.loops:
+            self._attempt("sizes", self._count, name)
+        if len(self.findings.faults) == earlier:
+            for section in ("inputs", "staticInputs", *_WEIGHT_SECTIONS, "constants", "bindings"):
+                for name, form in self.content.get(section, {}).items():
+                    self._attempt(f"{section}.{name}", self._define, section, bare(name), form)
+        return self.wiring
+
+    def _attempt(self, place: str, work: Callable[..., object], *arguments: Json) -> None:
+        try:
+            work(*arguments)
+        except Fault as fault:
+            self.findings.fault(f"{self.wiring.name}: {place}: {fault}")
+
+    def _override(self, name: str, value: object) -> None:
+        known = [*self.formulas, *self.template.loops, "steps"]
+        if name not in known and not (name == "layers" and self.template.loops):
+            raise Fault(f"the wiring has no such size.{suggestion(name, known)}")
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+            raise Fault(f"expected a whole number from 1 up, not {value!r}.")
+        self.formulas[name] = int(value)
+
+    def _count(self, loop: str) -> None:
+        name = "layers" if loop in STAGES and loop not in self.formulas else loop
+        if name not in self.formulas:
+            raise Fault(f"add {name!r}, the number of times that {self.template.name} runs {loop}.")
+        self.wiring.counts[loop] = self.wiring.sizes.get(name, 1)
+
+    def _size(self, form: Json, depth: int = MAX_NESTING) -> int:
+        if not depth:
+            raise Fault(f"a size depends on itself, or on others over {MAX_NESTING} deep.")
+        if isinstance(form, str):
+            if form not in self.formulas:
+                raise Fault(f"unknown size {form!r}.{suggestion(form, self.formulas)}")
+            if form not in self.wiring.sizes:
+                self.wiring.sizes[form] = self._size(self.formulas[form], depth - 1)
+            return self.wiring.sizes[form]
+        if isinstance(form, dict):
+            [(kind, terms)] = form.items()
+            values = [self._size(term, depth - 1) for term in terms]
+            if kind != "quotient":
+                form = sum(values) if kind == "sum" else math.prod(values)
+            elif values[0] % values[1]:
+                raise Fault(f"{values[0]} is not a multiple of {values[1]}.")
+            else:
+                form = values[0] // values[1]
+        if form > MAX_SIZE:
+            raise Fault(f"a size is over the limit of {MAX_SIZE:,}.")
+        return int(form)
+
+    def _shape(self, form: Json) -> Shape:
+        return tuple(self._size(length) for length in form)
+
+    def _define(self, section: str, name: str, form: Json) -> None:
+        names = self.wiring.names
+        if name in names:
+            raise Fault(f"{name!r} is defined twice; keep one.")
+        if section in _WEIGHT_SECTIONS:
+            form = form if isinstance(form, dict) else {"shape": form}
+            copies = self._copies(name, _WEIGHT_SECTIONS.index(section))
+            names[name] = Weight(self._shape(form["shape"]), copies, form.get("init", "xavier"))
+        elif section in ("inputs", "staticInputs"):
+            names[name] = Input(self._shape(form), per_step=section == "inputs")
+        else:
+            names[name] = self._source(form)
+
+    def _copies(self, name: str, axes: int) -> Shape:
+        """A weight has a copy for each layer of the stage that reads it."""
+        counts = self.wiring.counts
+        if axes > bool(counts) + (NESTED in counts):
+            raise Fault(f"{self.template.name} has no such loop; list it under `weights`.")
+        stages = [stage for stage in STAGES if stage in counts]
+        entries = self.template.entries.values() if axes and len(stages) > 1 else ()
+        readers = [entry.loops[0] for entry in entries if entry.loops and name in entry.inputs]
+        layers = max((counts[stage] for stage in readers or stages), default=1)
+        return (layers, counts.get(NESTED, 1))[:axes]
+
+    def _source(self, form: Json) -> Source:
+        match form:
+            case str():
+                return bare(form)
+            case {"from": name}:
+                otherwise = self._source(form["otherwise"]) if "otherwise" in form else None
+                indices = (int(k) if isinstance(k, float) else k for k in map(form.get, AXES))
+                return Reference(bare(name), tuple(indices), otherwise)
+            case {"stack": items}:
+                return Stack(tuple(map(self._source, items)))
+            case {"zeros": shape} | {"ones": shape}:
+                return Constant(self._shape(shape), "ones" in form)
+            case {"values": rows}:
+                if len(set(map(len, rows))) > 1:
+                    raise Fault("the rows of `values` differ in length.")
+                return Constant((len(rows), len(rows[0])), rows)
+            case {"range": size}:
+                return Constant((self._size(size), 1), None)
+            case {"size": size}:
+                return Constant((), self._size(size))
+            case {"inverseSqrt": size}:
+                return Constant((), 1 / math.sqrt(self._size(size)))
+        return Constant((), form)
