@@ -33,7 +33,7 @@ class Kernel:
 
 
 def _suits_c(value: Any) -> bool:
-    return type(value) is float or getattr(value, "dtype", _OTHER).char in "fd?i"
+    return type(value) in (float, int) or getattr(value, "dtype", _OTHER).char in "fd?i"
 
 
 _OTHER = np.dtype(object)

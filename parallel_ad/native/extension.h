@@ -1,0 +1,51 @@
+/* What the C files share. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL parallel_ad_array_api
+#define PY_UFUNC_UNIQUE_SYMBOL parallel_ad_ufunc_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#define NO_IMPORT_UFUNC
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/ufuncobject.h>
+
+#include <fenv.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* Every kernel is the inner loop of a ufunc. */
+#define LOOP(name) void name(char **args, const npy_intp *sizes, const npy_intp *steps, void *data)
+
+/* One loop of a ufunc. `types` has a dtype character for each operand. Tables end with zeros. */
+typedef struct {
+    const char *name, *signature;
+    int inputs;
+    const char *types;
+    PyUFuncGenericFunction function;
+} Loop;
+
+extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[];
+
+/* Memory of the calling thread, aligned to a cache line and valid until the next request for the
+   same purpose. NULL if there is none to be had. */
+enum { FOR_KERNEL, FOR_TASK, PURPOSES };
+char *thread_memory(int purpose, size_t bytes);
+
+/* Sets MemoryError from a loop, which may not hold the GIL. */
+void report_no_memory(void);
+extern _Thread_local bool in_runner, ran_out_of_memory;
+
+int start_memory(PyObject *module);
+PyObject *set_allocator(PyObject *module, PyObject *handler);
+PyObject *use_lapack(PyObject *module, PyObject *capsules);
+extern PyTypeObject PlanType, TeamType;

@@ -1,0 +1,159 @@
+/* Per-thread scratch memory, and a NumPy allocator that keeps freed blocks for reuse. */
+#include "extension.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+enum { LINE = 64, SMALL = 2048, HUGE_PAGE = 2 << 20, CLASSES = 64 * 8 };
+static const size_t MAX_CACHED = (size_t)1 << 30, SLACK = 16 << 20;
+
+/* Stands just before the memory that is handed out. */
+typedef struct Block {
+    struct Block *next;
+    void *start;
+    size_t capacity, used;
+} Block;
+
+/* Guards the four variables below. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Block *cache[CLASSES];
+static size_t live, cached, peak;
+
+/* Eight classes for each doubling of size. */
+static int class_of(size_t bytes, size_t *capacity) {
+    int shift = 60 - __builtin_clzll(bytes - 1);
+    size_t units = ((bytes - 1) >> shift) + 1;
+    *capacity = units << shift;
+    return shift * 8 + (int)units - 9;
+}
+
+static Block *new_block(size_t capacity) {
+    size_t alignment = capacity >= HUGE_PAGE ? HUGE_PAGE : capacity > SMALL ? LINE : 16;
+    char *start = malloc(capacity + alignment + sizeof(Block));
+    if (!start) return NULL;
+    char *memory = (char *)(((uintptr_t)start + sizeof(Block) + alignment - 1) & -alignment);
+#ifdef MADV_HUGEPAGE
+    if (alignment == HUGE_PAGE) madvise(memory, capacity & -alignment, MADV_HUGEPAGE);
+#endif
+    Block *block = (Block *)memory - 1;
+    *block = (Block){.start = start, .capacity = capacity};
+    return block;
+}
+
+/* Sizes come and go, so the cache may not grow far past the most that was ever in use. */
+static void trim(void) {
+    for (int class = CLASSES - 1; class >= 0; class--)
+        while (cache[class] && live + cached > 2 * peak + SLACK) {
+            Block *block = cache[class];
+            cache[class] = block->next;
+            cached -= block->capacity;
+            free(block->start);
+        }
+}
+
+static void *allocate(void *context, size_t bytes) {
+    Block *block = NULL;
+    size_t capacity = bytes;
+    if (bytes > SIZE_MAX / 4) return NULL;
+    if (bytes > SMALL && bytes <= MAX_CACHED) {
+        int class = class_of(bytes, &capacity);
+        pthread_mutex_lock(&lock);
+        if ((live += capacity) > peak) peak = live;
+        if ((block = cache[class])) {
+            cache[class] = block->next;
+            cached -= capacity;
+        } else {
+            trim();
+            if (!(block = new_block(capacity))) live -= capacity;
+        }
+        pthread_mutex_unlock(&lock);
+    } else {
+        block = new_block(capacity);
+    }
+    if (!block) return NULL;
+    block->used = bytes;
+    return block + 1;
+}
+
+static void release(void *context, void *memory, size_t bytes) {
+    if (!memory) return;
+    Block *block = (Block *)memory - 1;
+    size_t capacity = block->capacity;
+    bool keep = false;
+    if (capacity > SMALL && capacity <= MAX_CACHED) {
+        int class = class_of(capacity, &capacity);
+        pthread_mutex_lock(&lock);
+        live -= capacity;
+        if ((keep = cached + capacity <= MAX_CACHED)) {
+            block->next = cache[class];
+            cache[class] = block;
+            cached += capacity;
+        }
+        pthread_mutex_unlock(&lock);
+    }
+    if (!keep) free(block->start);
+}
+
+static void *allocate_zeros(void *context, size_t count, size_t size) {
+    size_t bytes;
+    void *memory = __builtin_mul_overflow(count, size, &bytes) ? NULL : allocate(context, bytes);
+    return memory ? memset(memory, 0, bytes) : NULL;
+}
+
+static void *reallocate(void *context, void *old, size_t bytes) {
+    void *memory = allocate(context, bytes);
+    if (memory && old) {
+        memcpy(memory, old, MIN(bytes, ((Block *)old - 1)->used));
+        release(context, old, 0);
+    }
+    return memory;
+}
+
+static PyDataMem_Handler recycling = {
+    "parallel_ad", 1, {NULL, allocate, allocate_zeros, reallocate, release}};
+
+PyObject *set_allocator(PyObject *module, PyObject *handler) {
+    if (!PyCapsule_IsValid(handler, "mem_handler"))
+        return PyErr_Format(PyExc_TypeError, "not a NumPy allocator");
+    return PyDataMem_SetHandler(handler);
+}
+
+static pthread_key_t scratch_keys[PURPOSES];
+
+static void free_block(void *block) {
+    if (block) free(((Block *)block)->start);
+}
+
+char *thread_memory(int purpose, size_t bytes) {
+    Block *block = pthread_getspecific(scratch_keys[purpose]);
+    if (!block || block->capacity < bytes) {
+        free_block(block);
+        pthread_setspecific(scratch_keys[purpose], block = new_block(bytes + SMALL + 1));
+    }
+    return block ? (char *)(block + 1) : NULL;
+}
+
+_Thread_local bool in_runner, ran_out_of_memory;
+
+void report_no_memory(void) {
+    if (in_runner) {
+        ran_out_of_memory = true;
+        return;
+    }
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyErr_NoMemory();
+    PyGILState_Release(state);
+}
+
+static void lock_for_fork(void) { pthread_mutex_lock(&lock); }
+static void unlock_after_fork(void) { pthread_mutex_unlock(&lock); }
+
+int start_memory(PyObject *module) {
+    for (int purpose = 0; purpose < PURPOSES; purpose++)
+        if (pthread_key_create(&scratch_keys[purpose], free_block)) return PyErr_NoMemory(), -1;
+    pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork);
+    PyObject *capsule = PyCapsule_New(&recycling, "mem_handler", NULL);
+    int status = PyModule_AddObjectRef(module, "recycling_allocator", capsule);
+    Py_XDECREF(capsule);
+    return status;
+}

@@ -1,0 +1,86 @@
+/* The extension module: picks the kernels for this CPU and publishes them as ufuncs. */
+#define IMPORTS_NUMPY
+#include "extension.h"
+
+enum { MAX_UFUNCS = 32, MAX_LOOPS = 16, MAX_TYPES = 64 };
+
+/* NumPy keeps pointers into these for as long as the ufunc lives. */
+static struct {
+    const Loop *first;
+    int loops, operands;
+    PyUFuncGenericFunction functions[MAX_LOOPS];
+    void *data[MAX_LOOPS];
+    char types[MAX_TYPES];
+} ufuncs[MAX_UFUNCS];
+
+static char type_number(char letter) {
+    static const char letters[] = "?iqfdgFDG";
+    static const char numbers[] = {NPY_BOOL,       NPY_INT,    NPY_INT64,   NPY_FLOAT,      NPY_DOUBLE,
+                                   NPY_LONGDOUBLE, NPY_CFLOAT, NPY_CDOUBLE, NPY_CLONGDOUBLE};
+    return numbers[strchr(letters, letter) - letters];
+}
+
+static void collect(const Loop *loop) {
+    for (; loop->name; loop++) {
+        int u = 0;
+        while (ufuncs[u].first && strcmp(ufuncs[u].first->name, loop->name)) u++;
+        ufuncs[u].first = loop;
+        int operands = ufuncs[u].operands = (int)strlen(loop->types), index = ufuncs[u].loops++;
+        ufuncs[u].functions[index] = loop->function;
+        for (int k = 0; k < operands; k++)
+            ufuncs[u].types[index * operands + k] = type_number(loop->types[k]);
+    }
+}
+
+/* PARALLEL_AD_SIMD names the widest instruction set to use, so that the others can be tested. */
+static const char *collect_best(void) {
+#ifdef __x86_64__
+    const char *limit = getenv("PARALLEL_AD_SIMD");
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                !(limit && !strcmp(limit, "baseline"));
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                  __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                  !(limit && !strcmp(limit, "avx2"));
+    if (avx512) return collect(avx512_loops), "avx512";
+    if (avx2) return collect(avx2_loops), "avx2";
+#endif
+    return collect(baseline_loops), "baseline";
+}
+
+static int add_ufuncs(PyObject *module) {
+    memset(ufuncs, 0, sizeof ufuncs);
+    if (PyModule_AddStringConstant(module, "instruction_set", collect_best()) < 0) return -1;
+    collect(scalar_loops);
+    for (int u = 0; ufuncs[u].first; u++) {
+        const Loop *loop = ufuncs[u].first;
+        PyObject *ufunc = PyUFunc_FromFuncAndDataAndSignature(
+            ufuncs[u].functions, ufuncs[u].data, ufuncs[u].types, ufuncs[u].loops, loop->inputs,
+            ufuncs[u].operands - loop->inputs, PyUFunc_None, loop->name, NULL, 0, loop->signature);
+        int status = PyModule_AddObjectRef(module, loop->name, ufunc);
+        Py_XDECREF(ufunc);
+        if (status < 0) return -1;
+    }
+    return 0;
+}
+
+static PyMethodDef functions[] = {
+    {"set_allocator", set_allocator, METH_O, "Set NumPy's allocator, and return the last one."},
+    {"use_lapack", use_lapack, METH_O, "Take LAPACK from scipy.linalg.cython_lapack's capsules."},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_extension", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__extension(void) {
+    import_array();
+    import_umath();
+    PyObject *module = PyModule_Create(&definition);
+    if (!module) return NULL;
+#ifdef Py_GIL_DISABLED
+    PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    if (start_memory(module) < 0 || add_ufuncs(module) < 0 ||
+        PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &TeamType) < 0)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,222 @@
+/* c = a @ b + addend, for any strides.
+
+   A block of b is packed into panels that stay in the second-level cache. A patch of c, ROWS high
+   and a panel wide, is summed in registers, with a's elements broadcast from where they lie. */
+#if VECTOR_BYTES > 16
+
+#ifndef ROWS
+#define ROWS 6
+#define VECTORS (VECTOR_BYTES / 16)
+#define PANEL (VECTORS * LANES)
+#define DEPTH (VECTOR_BYTES == 64 ? 384 : 256)
+#define BLOCK_BYTES (VECTOR_BYTES == 64 ? 384 * 1024 : 192 * 1024)
+#define BAND (8 * ROWS)
+
+/* Steps are in bytes. An absent addend has no data. */
+typedef struct { char *data; npy_intp row, column; } Matrix;
+
+INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
+INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
+    return (Matrix){x.data ? x.data + i * x.row + j * x.column : NULL, x.row, x.column};
+}
+#endif
+
+INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp depth,
+                     const Matrix *a, const V *panel, const Matrix *addend, const Matrix *c) {
+    V sums[ROWS][VECTORS] = {0};
+    const char *column = a->data;
+    const npy_intp down = a->row, across = a->column;
+    for (npy_intp k = 0; k < depth; k++, column += across, panel += vectors) {
+#pragma GCC unroll 8
+        for (int i = 0; i < rows; i++) {
+            V element = F(splat)(*(const T *)(column + i * down));
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) sums[i][v] += element * panel[v];
+        }
+    }
+    const Matrix out = *c, in = *addend;
+    if (width == vectors * LANES && out.column == SIZE && (!in.data || in.column == SIZE)) {
+#pragma GCC unroll 8
+        for (int i = 0; i < rows; i++)
+#pragma GCC unroll 4
+            for (int v = 0; v < vectors; v++) {
+                V sum = sums[i][v];
+                if (in.data) sum += F(load)(in.data + i * in.row + v * sizeof(V), SIZE, LANES, 0);
+                F(store)(out.data + i * out.row + v * sizeof(V), SIZE, LANES, sum);
+            }
+        return;
+    }
+    V spilled[ROWS * VECTORS]; /* Indexing `sums` by a variable would keep it out of registers. */
+#pragma GCC unroll 8
+    for (int i = 0; i < rows; i++)
+#pragma GCC unroll 4
+        for (int v = 0; v < vectors; v++) spilled[i * vectors + v] = sums[i][v];
+#pragma GCC unroll 1
+    for (int at = 0; at < rows * vectors; at++) {
+        npy_intp i = at / vectors, j = at % vectors * LANES;
+        V sum = spilled[at];
+        if (in.data) sum += F(load)(from(in, i, j).data, in.column, width - j, 0);
+        F(store)(from(out, i, j).data, out.column, width - j, sum);
+    }
+}
+
+static __attribute__((noinline)) void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth,
+        const Matrix *a, const V *panel, const Matrix *addend, const Matrix *c) {
+#define PATCH(r, v) \
+    case r * 8 + v: if (v <= VECTORS) F(patch)(r, v, width, depth, a, panel, addend, c); break;
+#define PATCHES(r) PATCH(r, 1) PATCH(r, 2) PATCH(r, 3) PATCH(r, 4)
+    switch (rows * 8 + (width + LANES - 1) / LANES) {
+        PATCHES(1) PATCHES(2) PATCHES(3) PATCHES(4) PATCHES(5) PATCHES(6)
+    }
+}
+
+/* The lanes of one half of `a`, alternating with those of `b`. */
+INLINE V F(zip)(V a, V b, int half) {
+    MASK lanes = F(lane_numbers)(), picks = (lanes >> 1) + (BITS)(half * LANES / 2) + (lanes & 1) * (BITS)LANES;
+#ifdef __clang__
+    V result;
+    for (int lane = 0; lane < LANES; lane++) result[lane] = (lane & 1 ? b : a)[picks[lane] % LANES];
+    return result;
+#else
+    return __builtin_shuffle(a, b, picks);
+#endif
+}
+
+INLINE void F(transpose_square)(V *square) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        V zipped[LANES];
+#pragma GCC unroll 16
+        for (int k = 0; k < LANES; k++) zipped[k] = F(zip)(square[k / 2], square[k / 2 + LANES / 2], k & 1);
+#pragma GCC unroll 16
+        for (int k = 0; k < LANES; k++) square[k] = zipped[k];
+    }
+}
+
+/* Panel after panel, each row after row, padded with zeros to whole vectors. */
+static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
+    npy_intp done = 0, whole = width / PANEL * PANEL;
+    if (b.column == SIZE) {
+        for (npy_intp k = 0; k < depth; k++)
+            for (npy_intp j = 0; j < whole; j += PANEL)
+                memcpy(packed + j / LANES * depth + k * VECTORS, from(b, k, j).data, PANEL * SIZE);
+        done = whole;
+    }
+    for (npy_intp j = done; j < width; j += LANES) {
+        npy_intp start = j / PANEL * PANEL, vectors = MIN(VECTORS, (width - start + LANES - 1) / LANES);
+        V *strip = packed + start / LANES * depth + (j - start) / LANES;
+        npy_intp k = 0;
+        for (; b.row == SIZE && b.column != SIZE && k + LANES <= depth; k += LANES) {
+            V square[LANES];
+#pragma GCC unroll 16
+            for (int i = 0; i < LANES; i++)
+                square[i] = j + i < width ? F(load)(from(b, k, j + i).data, SIZE, LANES, 0) : (V){0};
+            F(transpose_square)(square);
+#pragma GCC unroll 16
+            for (int i = 0; i < LANES; i++) strip[(k + i) * vectors] = square[i];
+        }
+        for (; k < depth; k++) strip[k * vectors] = F(load)(from(b, k, j).data, b.column, width - j, 0);
+    }
+}
+
+/* A patch would touch a cache line of a transposed `a` for every k, all in a few cache sets. */
+static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band) {
+    for (npy_intp k = 0; k < depth; k++) {
+        const char *column = from(a, 0, k).data;
+        npy_intp i = 0;
+        for (; i + ROWS <= rows; i += ROWS) memcpy(band + i * depth + k * ROWS, column + i * SIZE, ROWS * SIZE);
+        for (npy_intp r = i; r < rows; r++) band[i * depth + k * ROWS + r - i] = ((const T *)column)[r];
+    }
+}
+
+static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+    const npy_intp slices = (k + DEPTH - 1) / DEPTH, slice = (k / slices + LANES) / LANES * LANES;
+    const npy_intp block = BLOCK_BYTES / (slice * SIZE * PANEL) * PANEL + PANEL;
+    const size_t packed_bytes = slice * (MIN(block, n) + LANES) * SIZE;
+    V *packed = (V *)thread_memory(FOR_KERNEL, packed_bytes + BAND * slice * SIZE);
+    if (!packed) return report_no_memory();
+    T *band = (T *)((char *)packed + packed_bytes);
+    const bool pack_a = a.row == SIZE && a.column > 1024 && n > PANEL;
+    for (npy_intp j0 = 0; j0 < n; j0 += block) {
+        const npy_intp width = MIN(block, n - j0);
+        for (npy_intp k0 = 0; k0 < k; k0 += slice) {
+            const npy_intp depth = MIN(slice, k - k0);
+            F(pack)(from(b, k0, j0), depth, width, packed);
+            for (npy_intp i = 0; i < m; i += ROWS) {
+                Matrix left = from(a, i, k0);
+                if (pack_a && i % BAND == 0) F(pack_band)(left, MIN(BAND, m - i), depth, band);
+                if (pack_a) left = (Matrix){(char *)(band + i % BAND * depth), SIZE, ROWS * SIZE};
+                for (npy_intp j = 0; j < width; j += PANEL) {
+                    Matrix out = from(c, i, j0 + j), in = k0 ? out : from(addend, i, j0 + j);
+                    F(any_patch)(MIN(ROWS, m - i), MIN(PANEL, width - j), depth, &left,
+                                 packed + j / LANES * depth, &in, &out);
+                }
+            }
+        }
+    }
+}
+
+/* A matrix with contiguous rows times a vector: several dot products at a time. */
+INLINE void F(dot_rows)(const int rows, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+    const char *x = b.data;
+    const npy_intp x_step = b.row;
+    V sums[4] = {0};
+    ALONG_ROW(V part = GET(x, 0); _Pragma("GCC unroll 4") for (int r = 0; r < rows; r++)
+                  sums[r] += part * F(load)(a.data + r * a.row + i * SIZE, SIZE, left, 0));
+#pragma GCC unroll 4
+    for (int r = 0; r < rows; r++)
+        *(T *)from(c, r, 0).data = F(total)(sums[r]) + (addend.data ? *(T *)from(addend, r, 0).data : 0);
+}
+
+/* Any other matrix times a vector: add several of its columns to the result at a time. */
+INLINE void F(add_columns)(const int columns, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+    char *y = c.data, *before = addend.data;
+    const npy_intp y_step = c.row, before_step = addend.row;
+    V weights[8];
+    for (int j = 0; j < columns; j++) weights[j] = F(splat)(*(T *)from(b, j, 0).data);
+    ALONG_ROW(V sum = {0}; _Pragma("GCC unroll 8") for (int j = 0; j < columns; j++)
+                  sum += weights[j] * F(load)(from(a, i, j).data, a.row, left, 0);
+              PUT(y, before ? sum + GET(before, 0) : sum));
+}
+
+static void F(times_vector)(npy_intp m, npy_intp k, Matrix a, Matrix b, Matrix addend, Matrix c) {
+    npy_intp at = 0;
+    if (a.column == SIZE && k > 1) {
+        for (; at + 4 <= m; at += 4) F(dot_rows)(4, k, from(a, at, 0), b, from(addend, at, 0), from(c, at, 0));
+        for (; at < m; at++) F(dot_rows)(1, k, from(a, at, 0), b, from(addend, at, 0), from(c, at, 0));
+        return;
+    }
+    for (; at + 8 <= k; at += 8) F(add_columns)(8, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
+    for (; at < k; at++) F(add_columns)(1, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
+}
+
+static void F(product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+    if (!m || !n) return;
+    if (!k) {
+        for (npy_intp i = 0; i < m; i++)
+            for (npy_intp j = 0; j < n; j++)
+                *(T *)from(c, i, j).data = addend.data ? *(T *)from(addend, i, j).data : 0;
+        return;
+    }
+    if (n == 1) return F(times_vector)(m, k, a, b, addend, c);
+    if (m == 1)
+        return F(times_vector)(n, k, transposed(b), transposed(a), transposed(addend), transposed(c));
+    if (c.row == SIZE && c.column != SIZE)
+        return F(blocked)(n, k, m, transposed(b), transposed(a), transposed(addend), transposed(c));
+    F(blocked)(m, k, n, a, b, addend, c);
+}
+
+#define OPERAND(k, first) (Matrix){args[k] + r * steps[k], steps[first + 2 * k], steps[first + 2 * k + 1]}
+
+static LOOP(F(matmul)) {
+    for (npy_intp r = 0; r < sizes[0]; r++)
+        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 3), OPERAND(1, 3), (Matrix){0}, OPERAND(2, 3));
+    F(forget_flags)();
+}
+
+static LOOP(F(matmul_add)) {
+    for (npy_intp r = 0; r < sizes[0]; r++)
+        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 4), OPERAND(1, 4), OPERAND(2, 4), OPERAND(3, 4));
+    F(forget_flags)();
+}
+#endif

@@ -1,0 +1,56 @@
+/* Instantiates the SIMD kernels for float and double, and lists them.
+   The templates see T (the element), V (a vector of them), and F(name), which adds a suffix. */
+
+#define V F(Vector)
+#define MASK F(Mask)
+#define SIZE ((npy_intp)sizeof(T))
+#define LANES (VECTOR_BYTES / SIZE)
+
+#define T float
+#define BITS int32_t
+#define F(name) name##_f
+#define INTRINSIC(name) name##_ps
+#include "simd_vector.h"
+#include "simd_elementwise.h"
+#include "simd_rows.h"
+#include "simd_matmul.h"
+#undef T
+#undef BITS
+#undef F
+#undef INTRINSIC
+
+#define T double
+#define BITS int64_t
+#define F(name) name##_d
+#define INTRINSIC(name) name##_pd
+#include "simd_vector.h"
+#include "simd_elementwise.h"
+#include "simd_rows.h"
+#include "simd_matmul.h"
+
+#define BOTH(name, signature, inputs, floats, doubles) \
+    {#name, signature, inputs, floats, name##_f}, {#name, signature, inputs, doubles, name##_d}
+
+const Loop TABLE[] = {
+    BOTH(chain, NULL, 2, "fff", "ddd"),
+    BOTH(chain_divide, NULL, 2, "fff", "ddd"),
+    BOTH(gate, NULL, 3, "ffff", "dddd"),
+    BOTH(select, NULL, 3, "?fff", "?ddd"),
+    BOTH(copy, NULL, 1, "ff", "dd"),
+    BOTH(sigmoid, NULL, 1, "ff", "dd"),
+    BOTH(normal_cdf, NULL, 1, "ff", "dd"),
+    BOTH(adam, NULL, 10, "fffffffffffff", "ddddddddddddd"),
+    BOTH(row_sum, "(n)->()", 1, "ff", "dd"),
+    BOTH(row_max, "(n)->()", 1, "ff", "dd"),
+    BOTH(row_min, "(n)->()", 1, "ff", "dd"),
+    BOTH(softmax, "(n)->(n)", 1, "ff", "dd"),
+    BOTH(log_softmax, "(n)->(n)", 1, "ff", "dd"),
+    BOTH(softmax_grad, "(n),(n)->(n)", 2, "fff", "ddd"),
+    BOTH(normalize, "(n),()->(n)", 2, "fff", "ddd"),
+    BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
+#if VECTOR_BYTES > 16
+    BOTH(matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
+    BOTH(matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
+#endif
+    {NULL},
+};

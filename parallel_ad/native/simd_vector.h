@@ -1,0 +1,115 @@
+/* Vectors of T. A short tail goes through the same arithmetic as a whole vector, so an element's
+   bits depend neither on its position nor on alignment. */
+
+typedef T V __attribute__((vector_size(VECTOR_BYTES)));
+typedef BITS MASK __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE V F(splat)(T x) { return x - (V){0}; }
+
+INLINE V F(choose)(MASK mask, V chosen, V otherwise) {
+#if VECTOR_BYTES == 64
+    return INTRINSIC(_mm512_mask_blend)(SIZE == 4 ? _mm512_movepi32_mask((__m512i)mask)
+                                                  : _mm512_movepi64_mask((__m512i)mask),
+                                        otherwise, chosen);
+#else
+    return (V)((mask & (MASK)chosen) | (~mask & (MASK)otherwise));
+#endif
+}
+
+INLINE MASK F(lane_numbers)(void) {
+    MASK numbers;
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+/* `count` elements, `step` bytes apart, and `fill` in the other lanes. */
+INLINE V F(load)(const char *from, npy_intp step, npy_intp count, T fill) {
+    V v = F(splat)(fill);
+    if (__builtin_expect(step == SIZE && count >= LANES, 1)) return memcpy(&v, from, sizeof v), v;
+#if VECTOR_BYTES == 64
+    if (step == SIZE) return INTRINSIC(_mm512_mask_loadu)(v, (1u << count) - 1, from);
+#elif VECTOR_BYTES == 32
+    MASK wanted = F(lane_numbers)() < (BITS)MIN(count, LANES);
+    if (step == SIZE)
+        return F(choose)(wanted, INTRINSIC(_mm256_maskload)((const T *)from, (__m256i)wanted), v);
+#endif
+    if (step == 0) {
+        V same = F(splat)(*(const T *)from);
+        return count >= LANES ? same : F(choose)(F(lane_numbers)() < (BITS)count, same, v);
+    }
+    T lanes[LANES];
+    for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = lane < count ? *(const T *)(from + lane * step) : fill;
+    return memcpy(&v, lanes, sizeof v), v;
+}
+
+INLINE void F(store)(char *to, npy_intp step, npy_intp count, V v) {
+    if (__builtin_expect(step == SIZE && count >= LANES, 1)) {
+        memcpy(to, &v, sizeof v);
+#if VECTOR_BYTES == 64
+    } else if (step == SIZE) {
+        INTRINSIC(_mm512_mask_storeu)(to, (1u << count) - 1, v);
+#endif
+    } else {
+        T lanes[LANES];
+        memcpy(lanes, &v, sizeof v);
+        for (int lane = 0; lane < MIN(count, LANES); lane++) *(T *)(to + lane * step) = lanes[lane];
+    }
+}
+
+INLINE V F(plus)(V a, V b) { return a + b; }
+INLINE V F(larger)(V a, V b) { return F(choose)((a > b) | (a != a), a, b); }
+INLINE V F(smaller)(V a, V b) { return F(choose)((a < b) | (a != a), a, b); }
+
+/* The lanes of `v`, each swapped with the one `distance` away. */
+INLINE V F(swapped)(V v, int distance) {
+#ifdef __clang__
+    V result;
+    for (int lane = 0; lane < LANES; lane++) result[lane] = v[lane ^ distance];
+    return result;
+#else
+    return __builtin_shuffle(v, F(lane_numbers)() ^ distance);
+#endif
+}
+
+INLINE T F(fold)(V v, V (*combine)(V, V)) {
+#pragma GCC unroll 4
+    for (int distance = LANES / 2; distance; distance /= 2) v = combine(v, F(swapped)(v, distance));
+    return v[0];
+}
+
+INLINE T F(total)(V v) { return F(fold)(v, F(plus)); }
+
+INLINE V F(root)(V v) {
+    for (int lane = 0; lane < LANES; lane++)
+        v[lane] = SIZE == 4 ? __builtin_sqrtf(v[lane]) : __builtin_sqrt(v[lane]);
+    return v;
+}
+
+/* exp(x) for x <= 0, as 2^n * exp(x - n ln 2). Results too small to be normal numbers are 0. */
+INLINE V F(exp_of_negative)(V x) {
+    static const double inverse_factorial[] = {
+        1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
+        1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+    const int degree = SIZE == 4 ? 7 : 13, mantissa = SIZE == 4 ? 23 : 52;
+    const T rounder = 1.5 * (1LL << mantissa) + (SIZE == 4 ? 127 : 1023);
+    const T ln2_high = SIZE == 4 ? 0.693359375 : 0.6931471803691238;
+    const T ln2_low = SIZE == 4 ? -2.1219444005469057e-4 : 1.9082149292705877e-10;
+    MASK vanishes = x < (T)(SIZE == 4 ? -87.3 : -708.3);
+    V biased = x * (T)1.4426950408889634 + rounder, n = biased - rounder;
+    V rest = x - n * ln2_high - n * ln2_low, series = F(splat)(inverse_factorial[degree]);
+#pragma GCC unroll 16
+    for (int k = degree - 1; k >= 0; k--) series = series * rest + (T)inverse_factorial[k];
+    V power = (V)(((MASK)biased & (SIZE == 4 ? 255 : 2047)) << mantissa);
+    return F(choose)(vanishes, (V){0}, series * power);
+}
+
+/* NumPy would warn of the flags that unused lanes and discarded branches raise. */
+INLINE void F(forget_flags)(void) {
+#ifdef __x86_64__
+    unsigned status = __builtin_ia32_stmxcsr();
+    if (status & 0x1d) __builtin_ia32_ldmxcsr(status & ~0x1du);
+#else
+    feclearexcept(FE_ALL_EXCEPT);
+#endif
+}

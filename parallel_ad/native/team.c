@@ -1,0 +1,276 @@
+/* Shares out the tasks of running plans among threads, with the GIL released.
+
+   A task is released when its dependency counter reaches zero. The thread that released it keeps
+   the most urgent one, whose inputs are in its cache. A caller works on its own job only. Helpers
+   work on any, and linger briefly after the last, since the next call usually follows at once. */
+#include "plan.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <time.h>
+
+enum { SPIN_NS = 400 * 1000, SIGNAL_CHECK_NS = 20 * 1000 * 1000, NONE = -1 };
+
+typedef struct Job {
+    struct Job *next;
+    const Plan *plan;
+    char **bases;
+    PyObject *callback, *error[3];
+    int64_t *times; /* If wanted, each task's start, end and thread. */
+    int *waiting, *ready; /* The dependency counters, and a heap of task numbers. */
+    int ready_count, running;
+    bool failed;
+} Job;
+
+typedef struct {
+    /* Guards `jobs`, all that changes in them, `helpers` and `dismissals`. Held for nanoseconds. */
+    atomic_bool locked;
+    Job *jobs;
+    int helpers;
+    unsigned dismissals;
+    bool spins;
+    char own_cache_line[64];
+    /* Changes whenever a waiting thread should look again. */
+    atomic_uint news;
+    atomic_int sleepers;
+    pthread_mutex_t sleep_lock;
+    pthread_cond_t wake;
+} Board;
+
+typedef struct {
+    PyObject_HEAD
+    Board board;
+} Team;
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+/* Yielding now and then lets an oversubscribed core run the thread that we are waiting for. */
+static void relax(unsigned turn) {
+    if (turn % 128 == 127) sched_yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+static void lock(Board *board) {
+    for (unsigned turn = 0; atomic_exchange_explicit(&board->locked, true, memory_order_acquire);)
+        while (atomic_load_explicit(&board->locked, memory_order_relaxed)) relax(turn++);
+}
+
+static void unlock(Board *board) { atomic_store_explicit(&board->locked, false, memory_order_release); }
+
+static void announce(Board *board) {
+    board->news++;
+    if (!board->sleepers) return;
+    pthread_mutex_lock(&board->sleep_lock);
+    pthread_cond_broadcast(&board->wake);
+    pthread_mutex_unlock(&board->sleep_lock);
+}
+
+static void spin_for_news(Board *board, unsigned seen) {
+    const int64_t deadline = now() + (board->spins ? SPIN_NS : 0);
+    for (unsigned turn = 0; board->news == seen && (turn % 16 || now() < deadline); turn++) relax(turn);
+}
+
+static void wait_for_news(Board *board, unsigned seen) {
+    spin_for_news(board, seen);
+    if (board->news != seen) return;
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    if ((until.tv_nsec += SIGNAL_CHECK_NS) >= 1000000000) until.tv_sec++, until.tv_nsec -= 1000000000;
+    pthread_mutex_lock(&board->sleep_lock);
+    board->sleepers++;
+    if (board->news == seen) pthread_cond_timedwait(&board->wake, &board->sleep_lock, &until);
+    board->sleepers--;
+    pthread_mutex_unlock(&board->sleep_lock);
+}
+
+static void push(Job *job, int task) {
+    int at = job->ready_count++;
+    for (; at && job->ready[(at - 1) / 2] > task; at = (at - 1) / 2) job->ready[at] = job->ready[(at - 1) / 2];
+    job->ready[at] = task;
+}
+
+static int claim(Job *job) {
+    if (job->failed || !job->ready_count) return NONE;
+    int task = job->ready[0], last = job->ready[--job->ready_count], at = 0;
+    for (int child; (child = 2 * at + 1) < job->ready_count; at = child) {
+        if (child + 1 < job->ready_count && job->ready[child + 1] < job->ready[child]) child++;
+        if (job->ready[child] > last) break;
+        job->ready[at] = job->ready[child];
+    }
+    job->ready[at] = last;
+    job->running++;
+    return task;
+}
+
+/* With the GIL: keeps the current exception for the caller, unless the job has one already. */
+static void fail(Board *board, Job *job) {
+    PyObject *error[3];
+    PyErr_Fetch(&error[0], &error[1], &error[2]);
+    lock(board);
+    bool first = !job->failed;
+    if (first) job->failed = true, memcpy(job->error, error, sizeof error);
+    unlock(board);
+    for (int k = 0; !first && k < 3; k++) Py_XDECREF(error[k]);
+}
+
+static void perform(Board *board, Job *job, int number, PyThreadState **thread) {
+    const Task *task = &job->plan->tasks[number];
+    if (job->times) job->times[3 * number] = now();
+    if (task->python_call >= 0 || !run_native_task(job->plan, task, job->bases)) {
+        PyEval_RestoreThread(*thread);
+        PyObject *result = task->python_call < 0
+                               ? PyErr_NoMemory()
+                               : PyObject_CallFunction(job->callback, "L", (long long)task->python_call);
+        if (result) Py_DECREF(result);
+        else fail(board, job);
+        *thread = PyEval_SaveThread();
+    }
+    if (job->times) job->times[3 * number + 1] = now(), job->times[3 * number + 2] = (int64_t)pthread_self();
+}
+
+/* Reports a task done, and claims the next of the same job unless we were dismissed since `term`.
+   After NONE, the job may be gone. */
+static int finish(Board *board, Job *job, int number, const unsigned *term) {
+    const Task *task = &job->plan->tasks[number];
+    int next = NONE;
+    lock(board);
+    const bool go_on = !job->failed && (!term || *term == board->dismissals);
+    const int was_ready = job->ready_count;
+    for (int64_t edge = task->successors_start; edge < task->successors_end; edge++) {
+        int successor = (int)job->plan->successors[edge];
+        if (--job->waiting[successor]) continue;
+        if (next == NONE && go_on) next = successor;
+        else push(job, successor);
+    }
+    if (next == NONE) job->running--, next = go_on ? claim(job) : NONE;
+    const bool news = job->ready_count > was_ready || !job->running;
+    unlock(board);
+    if (news) announce(board);
+    return next;
+}
+
+static void lead(Board *board, Job *job, bool signals, PyThreadState **thread) {
+    int64_t checked = signals ? now() : 0;
+    for (int task = NONE;;) {
+        if (task != NONE) {
+            perform(board, job, task, thread);
+            task = finish(board, job, task, NULL);
+        } else {
+            const unsigned seen = board->news;
+            lock(board);
+            const bool over = (task = claim(job)) == NONE && !job->running;
+            for (Job **link = &board->jobs; over && *link; link = &(*link)->next)
+                if (*link == job) {
+                    *link = job->next;
+                    break;
+                }
+            unlock(board);
+            if (over) return;
+            if (task == NONE) wait_for_news(board, seen);
+        }
+        if (signals && now() - checked > SIGNAL_CHECK_NS) {
+            PyEval_RestoreThread(*thread);
+            if (PyErr_CheckSignals() < 0) fail(board, job);
+            *thread = PyEval_SaveThread();
+            checked = now();
+        }
+    }
+}
+
+PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback, bool signals, int64_t *times) {
+    const int count = (int)plan->task_count;
+    int *counters = PyMem_RawMalloc((2 * (size_t)count + 1) * sizeof(int));
+    if (!counters) return PyErr_NoMemory();
+    Job job = {.plan = plan, .bases = bases, .callback = callback, .times = times,
+               .waiting = memcpy(counters, plan->predecessors, count * sizeof(int)), .ready = counters + count};
+    for (int task = 0; task < count; task++)
+        if (!job.waiting[task]) push(&job, task);
+    Board alone = {0}, *board = team == Py_None ? &alone : &((Team *)team)->board;
+
+    PyThreadState *thread = PyEval_SaveThread();
+    lock(board);
+    job.next = board->jobs, board->jobs = &job;
+    unlock(board);
+    announce(board);
+    lead(board, &job, signals, &thread);
+    PyEval_RestoreThread(thread);
+
+    PyMem_RawFree(counters);
+    if (!job.failed) Py_RETURN_NONE;
+    PyErr_Restore(job.error[0], job.error[1], job.error[2]);
+    return NULL;
+}
+
+static void help(Board *board, PyThreadState **thread) {
+    lock(board);
+    board->helpers++;
+    const unsigned term = board->dismissals;
+    for (bool lingered = false; term == board->dismissals; lock(board)) {
+        const unsigned seen = board->news;
+        Job *job = board->jobs;
+        int task = NONE;
+        while (job && (task = claim(job)) == NONE) job = job->next;
+        const bool any_job = board->jobs;
+        if (!any_job && lingered) break;
+        unlock(board);
+        if (!job) (any_job ? wait_for_news : spin_for_news)(board, seen);
+        for (; task != NONE; task = finish(board, job, task, &term)) perform(board, job, task, thread);
+        lingered = !any_job && board->news == seen;
+    }
+    board->helpers--;
+    unlock(board);
+}
+
+static PyObject *serve(Team *team, PyObject *unused) {
+    PyThreadState *thread = PyEval_SaveThread();
+    help(&team->board, &thread);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *dismiss(Team *team, PyObject *unused) {
+    lock(&team->board);
+    team->board.dismissals++;
+    unlock(&team->board);
+    announce(&team->board);
+    Py_RETURN_NONE;
+}
+
+static PyObject *helpers(Team *team, PyObject *unused) {
+    team->board.news++; /* Whoever asks is about to bring work, so lingering starts again. */
+    lock(&team->board);
+    int count = team->board.helpers;
+    unlock(&team->board);
+    return PyLong_FromLong(count);
+}
+
+static PyObject *new_team(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    int spins;
+    Team *team = PyArg_ParseTuple(arguments, "p", &spins) ? (Team *)type->tp_alloc(type, 0) : NULL;
+    if (team)
+        team->board = (Board){.spins = spins, .sleep_lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    return (PyObject *)team;
+}
+
+static PyMethodDef team_methods[] = {
+    {"serve", (PyCFunction)serve, METH_NOARGS, "Work on running plans until there are none."},
+    {"dismiss", (PyCFunction)dismiss, METH_NOARGS, "Make every `serve` return after its current task."},
+    {"helpers", (PyCFunction)helpers, METH_NOARGS, "How many threads are in `serve`."},
+    {NULL},
+};
+
+PyTypeObject TeamType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Team",
+    .tp_doc = "Team(spins): where the threads of one engine meet.",
+    .tp_basicsize = sizeof(Team),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = new_team,
+    .tp_methods = team_methods,
+};

@@ -1,0 +1,120 @@
+"""Each C kernel against its NumPy definition, on every layout and on each instruction set."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from parallel_ad.kernels import elementwise, lu, products, rows
+from parallel_ad.native import extension
+
+pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+def layouts(x):
+    wide = np.repeat(x, 2, axis=-1)
+    return [x, np.asfortranarray(x), wide[..., ::2], x[..., ::-1].copy()[..., ::-1]]
+
+
+def assert_agrees(kernel, *arrays):
+    with np.errstate(all="ignore"):
+        expected = kernel.definition(*arrays)
+    actual = kernel(*arrays)
+    for got, wanted in zip(
+        *((x if type(x) is tuple else [x]) for x in (actual, expected)), strict=True
+    ):
+        assert got.dtype == wanted.dtype
+        tolerance = 40 * np.finfo(got.dtype).eps if got.dtype.kind == "f" else 0
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale)
+
+
+@FLOATS
+@pytest.mark.parametrize("shape", [(0, 3), (3, 1), (2, 7), (5, 16), (3, 4, 37), (70, 1100)])
+def test_elementwise_and_row_kernels(dtype, shape):
+    rng = np.random.default_rng(0)
+    first, second = rng.standard_normal((2, *shape)).astype(dtype)
+    for x, y in itertools.product(layouts(first), [*layouts(second)[:2], second * 0 + 1]):
+        for kernel in (elementwise.sigmoid, elementwise.normal_cdf, rows.softmax, rows.log_softmax):
+            assert_agrees(kernel, x)
+        for kernel in (rows.row_sum, rows.row_max, rows.row_min):
+            assert_agrees(kernel, x)
+        for kernel in (elementwise.chain, elementwise.chain_divide, rows.softmax_grad):
+            assert_agrees(kernel, x, y)
+        assert_agrees(elementwise.gate, x, y, 0.25)
+        assert_agrees(elementwise.select, x > y, x, dtype(2))
+        assert_agrees(elementwise.adam, x, y, x, y * y, 0.1, 0.001, 0.01, 2.0, 1e-8, 0.99)
+        assert_agrees(rows.normalize, x, dtype(0.01))
+        assert_agrees(rows.normalize_grad, y, x, dtype(0.01))
+
+
+@FLOATS
+def test_special_values(dtype):
+    x = np.array([-np.inf, -1e30, -800, -80, -0.0, 0, 3, 800, np.inf, np.nan], dtype)
+    a, b = np.meshgrid(x, x)
+    with np.errstate(all="ignore"):
+        for kernel in (elementwise.sigmoid, elementwise.normal_cdf):
+            assert_agrees(kernel, x)
+        for kernel in (elementwise.chain, elementwise.chain_divide):
+            assert_agrees(kernel, a, b)
+        assert_agrees(elementwise.gate, a, b, 0.0)
+        for kernel in (rows.softmax, rows.row_max, rows.row_min):
+            assert_agrees(kernel, np.stack([a, b], axis=-1))
+
+
+@FLOATS
+def test_sigmoid_keeps_its_relative_accuracy_in_the_tail(dtype):
+    x = np.linspace(-80, 5, 5001).astype(dtype)
+    exact = 1 / (1 + np.exp(-x.astype(np.longdouble)))
+    np.testing.assert_allclose(elementwise.sigmoid(x), exact, rtol=3 * np.finfo(dtype).eps)
+
+
+def test_long_float32_sums_stay_accurate():
+    x = np.full(4_000_000, 0.1, np.float32)
+    np.testing.assert_allclose(rows.row_sum(x), 400_000, rtol=3e-6)
+    np.testing.assert_allclose(rows.row_sum(x.reshape(-1, 2).T), 200_000, rtol=1e-5)
+
+
+@FLOATS
+def test_products(dtype):
+    rng = np.random.default_rng(0)
+    shapes = [
+        *itertools.product([0, 1, 5, 19], repeat=3),
+        (13, 800, 70),
+        (301, 40, 531),
+        (1, 99, 300),
+    ]
+    for m, k, n in shapes:
+        a, b, c = (rng.standard_normal(s).astype(dtype) for s in [(m, k), (k, n), (m, n)])
+        for left, right in itertools.product(layouts(a)[:3], layouts(b)):
+            assert_agrees(products.matmul, left, right)
+        for out in layouts(np.zeros_like(c)):
+            products.matmul_add(a, b, c, out=(out,))
+            np.testing.assert_allclose(out, a @ b + c, atol=2000 * np.finfo(dtype).eps)
+
+
+@FLOATS
+def test_lu(dtype):
+    lu.load_lapack()
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2, 11, 11)).astype(dtype), rng.random((11, 3)).astype(dtype)
+    for matrices in layouts(a):
+        assert_agrees(lu.lu_factor, matrices)
+    factors, pivots = lu.lu_factor(a)
+    for given, transposed in itertools.product(layouts(factors), [np.True_, np.False_]):
+        assert_agrees(lu.lu_solve, given, pivots, b, transposed)
+    wild = np.array([-5, 2**31 - 1, *range(9)], np.int32)
+    assert lu.lu_solve(factors, wild, b, np.False_).shape == (2, 11, 3)
+
+
+@pytest.mark.skipif("PARALLEL_AD_SIMD" in os.environ, reason="this is the inner run")
+@pytest.mark.parametrize("instruction_set", ["avx2", "baseline"])
+def test_narrower_instruction_sets(instruction_set):
+    environment = {**os.environ, "PARALLEL_AD_SIMD": instruction_set}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
