@@ -13,7 +13,7 @@ from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, name_of
 from parallel_ad.graph.saved import fingerprint, reconnected
-from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.graph.tensor import Tensor, alias, wrap
 
 
 def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[Any]:
@@ -108,7 +108,7 @@ def _for_user_rule(
 ) -> tuple[Value, Sequence[Any]]:
     def shared(value: Value) -> Value:
         if value is None or isinstance(value, Tensor):
-            return value
+            return alias(value)
         return wrap(read_only(value), None) if mode.recording else read_only(value)
 
     if mode.recording:

@@ -25,6 +25,8 @@ def visit_serially(
     traversal: Traversal, operations: dict[Node, Any], seeds: Sequence[Value]
 ) -> dict[Node, Value]:
     mode = current_mode()
+    if mode.tracer is not None:  # Or the first rules would compute, and so freeze, whole arrays.
+        seeds = [mode.tracer.adopt(seed) for seed in seeds]
     waiting = dict(traversal.children)
     sums: dict[Node, Value] = {}
     gradients: dict[Node, Value] = {}

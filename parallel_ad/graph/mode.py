@@ -26,12 +26,18 @@ class Tracer(Protocol):
     def read(self, source: Callable[[], Array], example: Array) -> Value:
         """A traced value that every replay gets from `source`, in program order."""
 
+    def guard(self, read: Callable[[], T]) -> T:
+        """`read()`. A later call for which it gives another value is traced again."""
+
     def backward(self, leaves: Sequence[Any], gradients: Sequence[Value]) -> None:
         """Have every replay pass these gradients on to the Tensors that the leaves stand for."""
 
 
 class Watcher(Protocol):
-    """Sees each piece of eager work, on the thread that does it."""
+    """Sees each piece of eager work, on the thread that does it.
+
+    A compiled function runs eagerly, unless the watcher also has `replayed(tasks, timeline)`.
+    """
 
     def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...
 

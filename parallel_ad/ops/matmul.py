@@ -9,6 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
@@ -16,7 +17,11 @@ from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD, product
 
 
 def as_array(value: Value) -> Value:
-    return value if isinstance(value, (Tensor, np.ndarray)) else np.asarray(value)
+    """A Tensor or ndarray. Under `jit` always a Tensor, or NumPy calls on it would be frozen."""
+    if isinstance(value, Tensor):
+        return value
+    tracer = current_mode().tracer
+    return np.asarray(value) if tracer is None else tracer.adopt(np.asarray(value))
 
 
 def _times(a: Value, b: Value) -> Value:

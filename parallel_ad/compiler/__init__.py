@@ -1,0 +1,1 @@
+"""`jit`: trace a function into a flat program, optimise it, schedule it, and replay it."""

@@ -1,0 +1,146 @@
+"""Emits instructions. It drops repeated work, and chooses each result's memory layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.compiler.program import Instruction, Program, Routine, core_dimensions
+from parallel_ad.compiler.views import Buffer, View, fresh
+from parallel_ad.kernels import elementwise, products
+
+_CONSTANT_BYTES = 32
+# Rewriting a chain of producers is worth it only for arrays this large, and only this far back.
+_RELAYOUT_SIZE, _RELAYOUT_DEPTH = 256, 4
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.program: Program = []
+        self.constants = Buffer(0)
+        self.constants.external = True
+        #: Results of `lu_factor`, which need no check before a solve.
+        self.valid_pivots: set[View] = set()
+        self._constant_offsets: dict[bytes, int] = {}
+        self._scalars: dict[tuple[Any, ...], View] = {}
+        self._computed: dict[tuple[Any, ...], View] = {}
+        self._producers: dict[Buffer, Instruction] = {}
+
+    def cut(self) -> Program:
+        """Hand over the program so far. Nothing later is merged with it."""
+        program, self.program = self.program, []
+        self._computed, self._producers = {}, {}
+        return program
+
+    def scalar(self, value: Any, dtype: DType) -> View:
+        key = repr(value), dtype  # Unlike the value, its text tells -0.0 from 0.0.
+        if key not in self._scalars:
+            data = np.asarray(value).astype(dtype).tobytes().ljust(_CONSTANT_BYTES, b"\0")
+            offset = self._constant_offsets.setdefault(data, self.constants.nbytes)
+            self.constants.nbytes = len(self._constant_offsets) * _CONSTANT_BYTES
+            self._scalars[key] = View(self.constants, offset, (), (), dtype)
+        return self._scalars[key]
+
+    def constant_data(self) -> Array:
+        return np.frombuffer(b"".join(self._constant_offsets), np.uint8).copy()
+
+    def emit(self, routine: Routine, inputs: Sequence[View], *outputs: View) -> None:
+        self.program.append(Instruction(routine, tuple(inputs), outputs))
+
+    def compute(
+        self,
+        routine: Routine,
+        inputs: Sequence[View],
+        shape: Shape,
+        dtype: DType,
+        order: Sequence[int] | None = None,
+    ) -> View:
+        """One result of a pure routine, in a buffer of its own."""
+        key = routine, tuple(inputs), dtype, order and tuple(order)
+        if (out := self._computed.get(key)) is None:
+            out = self._computed[key] = fresh(shape, dtype, order)
+            self._producers[out.buffer] = instruction = Instruction(routine, key[1], (out,))
+            self.program.append(instruction)
+        return out
+
+    def elementwise(
+        self, routine: Routine, inputs: Sequence[View], shape: Shape, dtype: DType
+    ) -> View:
+        inputs = [view.broadcast(shape) for view in inputs]
+        return self.compute(routine, inputs, shape, dtype, _shared_order(inputs, shape))
+
+    def cast(self, view: View, dtype: DType) -> View:
+        if view.dtype == dtype:
+            return view
+        return self.elementwise(elementwise.copy, [view], view.shape, dtype)
+
+    def copy_into(self, target: View, source: View) -> None:
+        self.emit(elementwise.copy, [source.broadcast(target.shape)], target)
+
+    def matmul(self, a: View, b: View, shape: Shape, dtype: DType) -> View:
+        a, b = (self.cast(x, dtype).broadcast(shape[:-2] + x.shape[-2:]) for x in (a, b))
+        return self.compute(products.matmul, [a, b], shape, dtype)
+
+    def reshape(self, view: View, shape: Shape) -> View:
+        reshaped = view.reshaped(shape) or self.contiguous(view).reshaped(shape)
+        assert reshaped is not None
+        return reshaped
+
+    def contiguous(self, view: View) -> View:
+        if view.is_contiguous:
+            return view
+        return self.recomputed(view) or self.compute(
+            elementwise.copy, [view], view.shape, view.dtype
+        )
+
+    def recomputed(self, view: View, depth: int = _RELAYOUT_DEPTH) -> View | None:
+        """Have the producer of a transposed value write it in C order instead, if it can.
+
+        The first version is then usually dead, so the transposition costs nothing.
+        """
+        if view.is_contiguous:
+            return view
+        producer = self._producers.get(view.buffer)
+        if producer is None or not depth or view.size < _RELAYOUT_SIZE or not view.is_whole:
+            return None
+        if (axes := _transposition(producer.outputs[0], view)) is None:
+            return None
+        if not core_dimensions(producer.routine.signature):
+            inputs = [x.transposed(axes) for x in producer.inputs]
+            inputs = [self.recomputed(x, depth - 1) or x for x in inputs]
+            if _shared_order(inputs, view.shape) is None:
+                return self.compute(producer.routine, inputs, view.shape, view.dtype)
+        elif producer.routine is products.matmul and axes[-1] >= len(axes) - 2:
+            order = sorted(range(len(axes)), key=axes.__getitem__)
+            shape = producer.outputs[0].shape
+            if tuple(view.shape[k] for k in order) == shape:
+                out = self.compute(producer.routine, producer.inputs, shape, view.dtype, axes)
+                return out.transposed(axes)
+        return None
+
+
+def _shared_order(inputs: Sequence[View], shape: Shape) -> list[int] | None:
+    """The layout of the full-sized inputs, if that is not C order, so that loops run along memory."""
+    if len(shape) < 2 or len(long := [k for k, n in enumerate(shape) if n > 1]) < 2:
+        return None
+    order = None
+    for view in inputs:
+        if all(view.strides[axis] for axis in long):
+            if [axis for axis in view.order if axis in long] == long:
+                return None
+            order = order or view.order
+    return order
+
+
+def _transposition(original: View, view: View) -> list[int] | None:
+    """The axes with which `original.transposed(axes)` shows what `view` does."""
+    unused = list(range(len(original.shape)))
+    axes = []
+    for length, stride in zip(view.shape, view.strides, strict=True):
+        for axis in unused:
+            if original.shape[axis] == length and (length == 1 or original.strides[axis] == stride):
+                axes.append(axis)
+                unused.remove(axis)
+                break
+    return axes if not unused and len(axes) == len(view.shape) else None

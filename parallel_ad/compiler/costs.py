@@ -1,0 +1,33 @@
+"""Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
+
+from parallel_ad.compiler.program import Instruction, PythonCall
+from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
+
+_DISPATCH = 12.0
+_PER_BYTE = 0.012
+# For each byte of the largest operand, beyond the cost of moving it.
+_ARITHMETIC = {
+    **dict.fromkeys(("add", "subtract", "multiply", "negative", "square", "chain", "gate"), 0.0),
+    **dict.fromkeys(("copy", "select", "row_sum", "row_max", "row_min", "maximum"), 0.0),
+    **dict.fromkeys(("equal", "not_equal", "less", "greater", "bitwise_or", "positive"), 0.0),
+    **dict.fromkeys(
+        ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
+    ),
+    **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "normal_cdf", "sqrt"), 0.08),
+}
+_OTHER_ARITHMETIC = 0.15
+
+
+def cost_of(instruction: Instruction) -> float:
+    routine = instruction.routine
+    if isinstance(routine, PythonCall):
+        return routine.cost
+    name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
+    if name in ("matmul", "matmul_add"):
+        moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
+        arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
+        return 2 * _DISPATCH + max(arithmetic, 1.5 * moved * _PER_BYTE)
+    if name in ("lu_factor", "lu_solve"):
+        return 300 + out.nbytes * first.shape[-1] * (0.004 if name == "lu_factor" else 0.015)
+    per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)
+    return _DISPATCH + max(first.nbytes, out.nbytes) * per_byte

@@ -1,0 +1,122 @@
+"""Describes a scheduled program to the C runner, as native/plan.c reads it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import DType
+from parallel_ad.compiler.program import Instruction, PythonCall, Routine, core_dimensions
+from parallel_ad.compiler.schedule import Task
+from parallel_ad.compiler.views import Buffer, merged_axes
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.products import matmul
+from parallel_ad.native import extension
+from parallel_ad.threads import blas
+
+_BASE_BITS = 24
+_SHORT_LOOP = 8
+# Other integer loops may want to raise or warn, which takes Python.
+_SAFE_ON_INTEGERS = {
+    *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy", "lu_solve"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
+}
+
+
+@functools.cache
+def native_loop(routine: Routine, dtypes: tuple[DType, ...]) -> tuple[np.ufunc, int] | None:
+    """The ufunc and the index of its inner loop for these operands, if the runner can call one."""
+    ufunc: Any = routine.ufunc if isinstance(routine, Kernel) else routine
+    if routine is matmul and (ufunc is None or dtypes[0].kind == "c"):
+        ufunc = np.matmul
+    if not extension or not isinstance(ufunc, np.ufunc):
+        return None
+    if any(d.kind in "iu" for d in dtypes[: ufunc.nin]) and ufunc.__name__ not in _SAFE_ON_INTEGERS:
+        return None
+    # Only a Python call can limit a BLAS whose setting is per thread.
+    if calls_blas(ufunc) and _blas_is_per_thread():
+        return None
+    for index, types in enumerate(ufunc.types):
+        if tuple(map(np.dtype, types.replace("->", ""))) == dtypes:
+            return ufunc, index
+    return None
+
+
+def _blas_is_per_thread() -> bool:
+    return any(
+        library["internal_api"] == "mkl" or library.get("threading_layer") == "openmp"
+        for library in blas.describe()
+    )
+
+
+def calls_blas(ufunc: np.ufunc) -> bool:
+    return ufunc is np.matmul or ufunc.__name__ in ("lu_factor", "lu_solve")
+
+
+def loop_of(step: Instruction) -> tuple[np.ufunc, int] | None:
+    if isinstance(step.routine, PythonCall):
+        return None
+    return native_loop(step.routine, tuple([view.dtype for view in step.operands]))
+
+
+def _describe(step: Instruction, loop: int) -> list[int]:
+    count, operands = step.loop_axes, step.operands
+    cores = core_dimensions(step.routine.signature)
+    # Loop in the order of the largest operand's memory.
+    guide = max(reversed(operands), key=lambda view: view.extent[1] - view.extent[0])
+    guide = guide if cores else step.outputs[0]
+    order = [axis for axis in guide.order if axis < count]
+    axes = merged_axes(
+        tuple(guide.shape[axis] for axis in order),
+        [tuple(view.strides[axis] for axis in order) for view in operands],
+    ) or [(1, tuple(view.dtype.itemsize for view in operands))]
+    if not cores and axes[-1][0] < _SHORT_LOOP:
+        # A call of the inner loop costs more than striding through memory.
+        longest = max(range(len(axes)), key=lambda axis: (min(axes[axis][0], 16), axis))
+        axes.append(axes.pop(longest))
+    sizes = {
+        name: length
+        for names, view in zip(cores, operands, strict=False)
+        for name, length in zip(names, view.shape[count:], strict=True)
+    }
+    numbers = [loop, len(axes), *(length for length, _ in axes), *sizes.values()]
+    for position, view in enumerate(operands):
+        numbers += [*(steps[position] for _, steps in axes), *view.strides[count:]]
+    return numbers
+
+
+def encode(
+    tasks: Sequence[Task],
+    successors: Sequence[Sequence[int]],
+    place_of: Callable[[Buffer], tuple[int, int]],
+    base_bytes: Sequence[int],
+) -> Any:
+    ufuncs: list[np.ufunc] = []
+    forms: list[list[int]] = []
+    form_numbers: dict[tuple[Any, ...], int] = {}
+    code: list[int] = []
+    table: list[int] = []
+    edges: list[int] = []
+    for task in tasks:
+        start = len(code)
+        for step in () if task.in_python else task.instructions:
+            operands = step.operands
+            key = step.routine, *[view[2:] for view in operands]
+            if key not in form_numbers:
+                found = loop_of(step)
+                assert found is not None
+                form_numbers[key] = len(forms)
+                ufuncs.append(found[0])
+                forms.append(_describe(step, found[1]))
+            code.append(form_numbers[key])
+            for view in operands:
+                base, offset = place_of(view.buffer)
+                code.append(offset + view.offset << _BASE_BITS | base)
+        following = successors[task.number]
+        call = task.number if task.in_python else -1
+        table += start, len(code), len(edges), len(edges) + len(following), call
+        edges += following
+    arrays = (np.array(numbers, np.int64) for numbers in (code, table, edges, base_bytes))
+    return extension.Plan(tuple(ufuncs), tuple(forms), *arrays)

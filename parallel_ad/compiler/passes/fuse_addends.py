@@ -1,0 +1,55 @@
+"""Adds inside the matrix product, while the sums are still in registers.
+
+p = a @ b       =>    y = matmul_add(a, b, c)
+y = p + c
+
+Not when `c` is ready later than `a` and `b`: the product would wait instead of overlapping.
+"""
+
+from collections import Counter
+
+import numpy as np
+
+from parallel_ad.compiler.costs import cost_of
+from parallel_ad.compiler.program import Instruction, Program
+from parallel_ad.compiler.views import Buffer, View
+from parallel_ad.kernels.products import matmul, matmul_add
+
+_HARMLESS_WAIT_NS = 1000.0
+
+
+def fuse_addends(program: Program) -> Program:
+    readers = Counter([view.buffer for step in program for view in step.inputs])
+    products: dict[Buffer, Instruction] = {}
+    ready_at: dict[Buffer, float] = {}
+    fused: set[Instruction] = set()
+
+    def start_of(inputs: tuple[View, ...]) -> float:
+        return max([ready_at.get(view.buffer, 0.0) for view in inputs], default=0.0)
+
+    def fuse(add: Instruction) -> Instruction:
+        for term, other in (add.inputs[::-1], add.inputs):
+            if (product := products.get(term.buffer)) is None:
+                continue
+            wait = min(start_of((other,)) - start_of(product.inputs), cost_of(product))
+            shape = product.outputs[0].shape
+            addend, out = other.reshaped(shape), add.outputs[0].reshaped(shape)
+            same = term.size == product.outputs[0].size and term.is_whole
+            if same and addend and out and wait <= _HARMLESS_WAIT_NS:
+                if term.reshaped(shape) == product.outputs[0]:
+                    fused.add(product)
+                    return Instruction(matmul_add, (*product.inputs, addend), (out,))
+        return add
+
+    rewritten = []
+    for step in program:
+        result = step.outputs[0].buffer
+        if step.routine is matmul and readers[result] == 1 and not result.external:
+            products[result] = step
+        elif step.routine is np.add and step.inputs[0].buffer is not result:
+            step = fuse(step)
+        done = start_of(step.inputs) + cost_of(step)
+        for view in step.outputs:
+            ready_at[view.buffer] = max(done, ready_at.get(view.buffer, 0.0))
+        rewritten.append(step)
+    return [step for step in rewritten if step not in fused]
