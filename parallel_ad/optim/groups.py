@@ -124,3 +124,11 @@ def number(name: str, value: Any, limit: float = math.inf) -> float:
 def refuse_tracing(what: str) -> None:
     if current_mode().tracer is not None:
         raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")
+
+
+def listed(params: Any) -> list[Any]:
+    if isinstance(params, Tensor | np.ndarray):
+        return [params]
+    if isinstance(params, set | frozenset):
+        raise TypeError("Pass Parameters in a list: a set's order changes from run to run.")
+    return list(params.values() if isinstance(params, Mapping) else params)

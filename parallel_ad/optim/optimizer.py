@@ -23,6 +23,7 @@ from parallel_ad.optim.groups import (
     Settings,
     Slot,
     checked,
+    listed,
     number,
     refuse_tracing,
 )
@@ -57,7 +58,7 @@ class Optimizer(ABC):
         self._guard = Guard()
         self._groups: tuple[Group, ...] = ()
         self._latest_step: Moment | None = None
-        entries = _listed(params)
+        entries = listed(params)
         if not entries:
             raise ValueError(
                 f"{type(self).__name__} got no Parameters. An iterator is empty after one use."
@@ -85,7 +86,7 @@ class Optimizer(ABC):
         settings = {**self.defaults, **param_group}
         if "params" not in settings:
             raise ValueError(f'A parameter group needs "params"; this has {list(param_group)}.')
-        parameters = _listed(settings.pop("params"))
+        parameters = listed(settings.pop("params"))
         for parameter in parameters:
             if not (isinstance(parameter, Tensor) and isinstance(parameter._node, Leaf)):
                 raise TypeError(
@@ -273,11 +274,3 @@ def _limit(name: str, value: Any) -> float | None:
     if not (limit := float(value)) > 0:
         raise ValueError(f"{name} must be above 0, or None for no clipping, not {value}.")
     return limit
-
-
-def _listed(params: Any) -> list[Any]:
-    if isinstance(params, Tensor | np.ndarray):
-        return [params]
-    if isinstance(params, set | frozenset):
-        raise TypeError("Pass Parameters in a list: a set's order changes from run to run.")
-    return list(params.values() if isinstance(params, Mapping) else params)

@@ -1,0 +1,137 @@
+"""The calls that every rank must make, in the same order."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.distributed.buckets import Bucket, grouped, wire_dtype
+from parallel_ad.distributed.world import World, current_world
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.kernels.memory import recycling
+from parallel_ad.optim.groups import listed, number
+from parallel_ad.storage.files import to_json
+from parallel_ad.storage.run import Generators, Model, Optimizers, Run, Schedules
+from parallel_ad.threads import sync
+
+
+def barrier() -> None:
+    """Wait until every rank has come here."""
+    world = current_world()
+
+    def meet() -> None:
+        with world.meeting("barrier"):
+            pass
+
+    effect(meet)
+
+
+def broadcast(
+    model: Model,
+    optimizer: Optimizers = None,
+    scheduler: Schedules = None,
+    *,
+    generators: Generators = None,
+    metadata: Any = None,
+) -> Any:
+    """Give every rank what a checkpoint of rank 0 would hold, and return rank 0's metadata."""
+    world, run = current_world(), Run(model, optimizer, scheduler, generators)
+    arrays, text = {}, b""
+    if world.rank == 0:
+        arrays, record = run.capture()
+        layout = {name: (array.shape, array.dtype.str) for name, array in arrays.items()}
+        text = to_json([layout, record, metadata]).encode()
+    with world.meeting("broadcast", weight=len(text)) as lengths:
+        message = bytearray(text.ljust(int(lengths[0])))
+        world.broadcast([np.frombuffer(message, np.uint8)])
+        layout, record, metadata = json.loads(message)
+        if world.rank != 0:
+            arrays = {name: np.empty(shape, dtype) for name, (shape, dtype) in layout.items()}
+        world.broadcast([np.asarray(array, order="C") for array in arrays.values()])
+    if world.rank != 0:
+        try:
+            run.restore(arrays, record)
+        except ValueError as error:
+            raise ValueError(f"Rank {world.rank} differs from rank 0. {error}") from error
+    return metadata
+
+
+def average_gradients(parameters: Iterable[Tensor], weight: Value = 1.0) -> None:
+    """Replace each gradient by its mean over the ranks, this one counting `weight` times.
+
+    For a loss that is a mean, `weight` is the rank's number of samples, and may be 0. A missing
+    gradient counts as zeros, unless no rank has one.
+    """
+    leaves = []
+    for parameter in listed(parameters):
+        if not (isinstance(parameter, Tensor) and isinstance(parameter._node, Leaf)):
+            raise TypeError(f"average_gradients needs Parameters, not {type(parameter).__name__}.")
+        leaves.append(parameter._node)
+    if not leaves:
+        raise ValueError("average_gradients got no Parameters. An iterator is empty after one use.")
+    effect(partial(_average_gradients, current_world(), leaves), weight)
+
+
+def _average_gradients(world: World, leaves: Sequence[Leaf], weight: Any) -> None:
+    def exchange(share: float) -> None:
+        under_way = []
+        try:
+            for group in grouped(leaves):  # One bucket travels while the next is packed.
+                bucket = Bucket(group, share)
+                under_way.append((bucket, world.start_sum(bucket.message)))
+        finally:
+            for _, wait in under_way:
+                wait()
+        sync.assign_all(
+            (leaf, "grad", grad) for bucket, _ in under_way for leaf, grad in bucket.gradients()
+        )
+
+    layout = [(leaf.shape, leaf.dtype.char) for leaf in leaves]
+    with world.meeting("average_gradients", layout, number("weight", weight)) as weights:
+        if world.size > 1 and weights.any():
+            with recycling():
+                with_leaves_locked(leaves, partial(exchange, _share(world, weights)))
+    _require_any(weights)
+
+
+def mean(value: Value, weight: Value = 1.0) -> Value:
+    """The mean of a number or array over the ranks, this one counting `weight` times.
+
+    It is for reporting, and has no gradient.
+    """
+    world, latest = current_world(), SimpleNamespace()
+    value = value if isinstance(value, Tensor) else np.asarray(value)
+    if value.dtype.kind not in "biufc":
+        raise TypeError(f"mean needs numbers, not values of dtype {value.dtype}.")
+    dtype = value.dtype if value.dtype.kind in "fc" else np.dtype(float)
+
+    def exchange(array: Array, weight: Any) -> None:
+        total = np.zeros(np.shape(array), wire_dtype(dtype))
+        with world.meeting("mean", (total.shape, dtype.char), number("weight", weight)) as weights:
+            if weight:
+                np.multiply(array, _share(world, weights), out=total)
+            world.start_sum(total.reshape(-1))()
+        _require_any(weights)
+        latest.mean = total.astype(dtype)
+
+    effect(exchange, value, weight)
+    if (tracer := current_mode().tracer) is None:
+        return latest.mean[()]
+    return tracer.read(lambda: latest.mean, np.array(unwrap(value), dtype))
+
+
+def _share(world: World, weights: Array) -> float:
+    return float(weights[world.rank] / weights.sum())
+
+
+def _require_any(weights: Array) -> None:
+    """Raised after the meeting, by all ranks alike, so they stay in step."""
+    if not weights.any():
+        raise ValueError("Every rank gave a weight of 0, so there is nothing to average.")

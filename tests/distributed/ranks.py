@@ -1,0 +1,110 @@
+"""What the ranks of test_ranks.py run: `ranks.py scenario [argument]`."""
+
+import os
+import signal
+import sys
+import threading
+
+import numpy as np
+
+import parallel_ad as pad
+from parallel_ad import distributed
+from parallel_ad.distributed import buckets
+
+RANK, SIZE = distributed.rank(), distributed.size()
+
+
+def train(reduction, wrap, shards):
+    """Ranks start apart, and batches have from one row to more than the ranks can share evenly."""
+    rng = np.random.default_rng(RANK)
+    w, b, unused = (pad.Parameter(rng.standard_normal(shape)) for shape in [(3, 2), (), 4])
+    optimizer = pad.optim.SGD([w, b, unused], 0.01, momentum=0.9, weight_decay=0.1)
+
+    def loss(x, y, *, power):
+        return getattr(np, reduction)((np.tanh(x @ w + b) - y) ** power)
+
+    backward = distributed.data_parallel(loss, [w, b, unused], shards, reduction)
+
+    @wrap
+    def step(x, y):
+        first = backward(x, y, power=2)
+        second = backward(x, -y, power=4)
+        optimizer.step()
+        return first + second
+
+    data = np.random.default_rng(0)
+    losses = [step(data.random((rows, 3)), data.random((rows, 2))) for rows in (7, 2, 1, 7, 1)]
+    return {"w": w, "b": b, "unused": unused, "losses": np.array(losses)}
+
+
+def training(folder, mode):
+    pad.set_workers(2)
+    for reduction, shards in [("mean", 1), ("sum", 2)]:
+        results = train(reduction, pad.jit if mode == "jit" else lambda step: step, shards)
+        pad.save(f"{folder}/{reduction}-{RANK}-of-{SIZE}", results)
+
+
+def collectives(folder):
+    equal = np.testing.assert_array_equal
+    buckets.BUCKET_BYTES = 64
+    kinds = [((3, 5), "f4"), ((), "f8"), ((2,), "c16"), ((40,), "f4"), ((0,), "f4"), ((3,), "f2")]
+    weights = [pad.Parameter(np.zeros(shape, dtype)) for shape, dtype in kinds]
+    patterns = [np.arange(w.size, dtype=w.dtype).reshape(w.shape[::-1]).T for w in weights]
+    partial, unused = pad.Parameter(0.0), pad.Parameter(0.0)
+    for w, pattern in zip(weights, patterns, strict=True):
+        w.grad = pattern * [4, 8, np.nan][RANK]
+    partial.grad = 8.0 if RANK == 0 else None
+    distributed.average_gradients([*weights, partial, unused], weight=[1, 3, 0][RANK])
+    for w, pattern in zip(weights, patterns, strict=True):
+        equal(w.grad, np.asarray(pattern * 7), strict=True)
+    assert (partial.grad, unused.grad) == (2.0, None)
+
+    equal(distributed.mean([RANK, 1], weight=[1, 1, 2][RANK]), [1.25, 1])
+    with np.testing.assert_raises_regex(ValueError, "weight of 0"):
+        distributed.mean(1.0, weight=0)
+
+    pad.seed(RANK)
+    model, data = pad.nn.Linear(2, 3), np.random.default_rng(RANK)
+    model.register_buffer("seen", RANK)
+    optimizer = pad.optim.Adam(model.parameters(), lr=0.1 + RANK)
+    schedule = pad.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    if RANK == 0:
+        model(np.ones(2, np.float32)).sum().backward()
+        optimizer.step()
+        schedule.step()
+    run = {"optimizer": optimizer, "scheduler": schedule, "generators": {"data": data}}
+    assert distributed.broadcast(model, **run, metadata={"from": RANK}) == {"from": 0}
+    pad.save_checkpoint(f"{folder}/state-{RANK}", model, **run)
+
+    masks, w = [], pad.Parameter(np.ones(64))
+
+    def dropped(x):
+        masks.append(pad.nn.dropout(w * x[0], 0.5))
+        return masks[0].sum()
+
+    distributed.data_parallel(dropped, [w])(np.ones(SIZE))
+    pad.save(f"{folder}/own-{RANK}", {"mask": masks[0], "workers": pad.get_workers()})
+    distributed.barrier()
+
+
+def failure(how):
+    w = pad.Parameter(np.zeros(3 if RANK and how in ("shapes", "model") else 2))
+    if how == "model":
+        distributed.broadcast([w])
+    if RANK == 1:
+        if how == "exception":
+            raise KeyError("the cause")
+        if how == "thread":
+            threading.Thread(target=lambda: {}["the cause"]).start()
+            threading.Event().wait()
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if how in ("exit", "return"):
+            sys.exit(3 if how == "exit" else 0)
+        if how == "order":
+            distributed.barrier()
+    distributed.average_gradients([w])
+    print("went on")
+
+
+globals()[sys.argv[1]](*sys.argv[2:])
