@@ -43,7 +43,8 @@ def broadcast(
 ) -> Any:
     """Give every rank what a checkpoint of rank 0 would hold, and return rank 0's metadata."""
     world, run = current_world(), Run(model, optimizer, scheduler, generators)
-    arrays, text = {}, b""
+    arrays: dict[str, Array] = {}
+    text = b""
     if world.rank == 0:
         arrays, record = run.capture()
         layout = {name: (array.shape, array.dtype.str) for name, array in arrays.items()}

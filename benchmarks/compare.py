@@ -1,0 +1,236 @@
+"""Time loss-plus-gradient steps of parallel_ad beside its peers, on Linux.
+
+    pip install torch jax autograd
+    python benchmarks/compare.py --json comparison.json
+    python benchmarks/report.py comparison.json --plot comparison.png
+
+`name:N` runs a library on N cores, by CPU affinity and its own thread setting. The names are jit,
+eager, torch, torch-compile, jax and autograd. Each runs in a process of its own, and they take
+turns, so a noisy neighbour hits all alike. The exit status is 1 if a library fails, or if its
+gradients differ from the first one's.
+"""
+
+# NumPy is imported late: a BLAS counts the cores when it loads, which must follow the pinning.
+import argparse
+import json
+import multiprocessing
+import os
+import shlex
+import statistics
+import sys
+import time
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+TURN_SECONDS = 0.25
+SETTLE_SECONDS = 0.15  # Lets the last library's spinning threads go to sleep.
+PRODUCT_BOUND = ("towers", "mlp", "transformer")
+TENFOLD = {"ode": {"steps": 5000}, "lstm64": {"steps": 200}}
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def pin(cores):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
+def first_call(workload_name, library, sizes):
+    """The step, how long its first call took, and its gradients."""
+    name, cores = library.split(":")
+    pin(int(cores))
+    from libraries import LIBRARIES, WORKLOADS
+
+    step = LIBRARIES[name](WORKLOADS[workload_name](**sizes), int(cores))
+    start = time.perf_counter()
+    _, grads = step()
+    return step, time.perf_counter() - start, grads
+
+
+def serve(pipe, workload_name, library):
+    step, seconds, grads = first_call(workload_name, library, {})
+    import numpy as np
+
+    pipe.send((seconds, {key: np.array(np.asarray(grad)) for key, grad in grads.items()}))
+    while pipe.recv():
+        times, end = [], time.perf_counter() + TURN_SECONDS
+        while len(times) < 3 or time.perf_counter() < end:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+        pipe.send(statistics.median(times))
+    # Not getrusage, whose peak starts from that of the parent process.
+    pipe.send(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024)
+
+
+def agree(grads, reference):
+    import numpy as np
+
+    scale = max(np.abs(grad).max() for grad in reference.values())
+    return all(
+        grads[key].dtype == grad.dtype
+        and np.allclose(grads[key], grad, rtol=0, atol=scale * np.finfo(grad.dtype).eps ** 0.5 * 8)
+        for key, grad in reference.items()
+    )
+
+
+def measure(workload_name, libraries, turns, patience):
+    """A row for each library that works, and the reason for each that does not."""
+    pipes, rows, failures, reference = {}, {}, {}, None
+    for library in libraries:
+        pipe, child = SPAWN.Pipe()
+        process = SPAWN.Process(target=serve, args=(child, workload_name, library), daemon=True)
+        process.start()
+        child.close()
+        if not pipe.poll(patience):
+            process.kill()
+            failures[library] = f"no first call within {patience:g} s"
+            continue
+        try:
+            seconds, grads = pipe.recv()
+        except EOFError:
+            failures[library] = "raised an error"
+            continue
+        pipes[library], reference = pipe, reference or grads
+        rows[library] = {"first_call_s": seconds, "agrees": agree(grads, reference), "turns_s": []}
+    for _ in range(turns):
+        for library, pipe in pipes.items():
+            time.sleep(SETTLE_SECONDS)
+            pipe.send(True)
+            rows[library]["turns_s"].append(pipe.recv())
+    for library, pipe in pipes.items():
+        pipe.send(False)
+        rows[library]["peak_mib"] = pipe.recv()
+        rows[library]["step_s"] = statistics.median(rows[library]["turns_s"])
+    return rows, failures
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def first_call_seconds(workload_name, library, sizes):
+    return first_call(workload_name, library, sizes)[1]
+
+
+def peak_flops(cores):
+    """The best rate of a large float32 product, in NumPy's BLAS or PyTorch's."""
+    pin(cores)
+    import numpy as np
+    import torch
+
+    torch.set_num_threads(cores)
+    best = 0.0
+    for size in (1024, 2048):
+        a, b = np.random.default_rng(0).random((2, size, size), np.float32)
+        for library, convert in ((np, np.asarray), (torch, torch.from_numpy)):
+            time.sleep(SETTLE_SECONDS)
+            x, y, out = map(convert, (a, b, np.empty_like(a)))
+            product = partial(library.matmul, x, y, out=out)
+            best = max(best, 2 * size**3 / min(timeit.repeat(product, number=1, repeat=8)))
+    return best
+
+
+def product_flops(workload_name):
+    """The multiplications and additions in one step's matrix products, as PyTorch counts them."""
+    from libraries import LIBRARIES, WORKLOADS
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    step = LIBRARIES["torch"](WORKLOADS[workload_name](), 1)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        step()
+    return counter.get_total_flops()
+
+
+def parse_arguments():
+    from libraries import LIBRARIES, WORKLOADS
+
+    cores = len(os.sched_getaffinity(0))
+    counts = sorted({1, min(2, cores)}, reverse=True)
+    usual = [f"{name}:{n}" for name in LIBRARIES if name != "torch-compile" for n in counts]
+
+    def library(text):
+        name, _, count = text.partition(":")
+        if name not in LIBRARIES or not 1 <= int(count or cores) <= cores:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not name:N, with a name from {list(LIBRARIES)} and N up to {cores}"
+            )
+        return f"{name}:{int(count or cores)}"
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--libraries", nargs="+", type=library, default=usual)
+    parser.add_argument("--also", nargs="+", type=library, default=[], help="more libraries")
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--patience", type=float, default=300, help="seconds for a first call")
+    parser.add_argument("--json", type=Path, help="write all that report.py needs to this file")
+    arguments = parser.parse_args()
+    arguments.libraries = list(dict.fromkeys(arguments.libraries + arguments.also))
+    if arguments.turns < 1:
+        parser.error("--turns must be at least 1")
+    return arguments
+
+
+def background(libraries):
+    from parallel_ad.scaling.measure import machine
+
+    versions = {}
+    for package in ("torch", "jax", "autograd"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "format_version": 1,
+        "command": shlex.join(["python", "benchmarks/compare.py", *sys.argv[1:]]),
+        "machine": machine(),
+        "versions": versions,
+        "libraries": libraries,
+        **{key: {} for key in ("results", "failures", "tenfold", "flops", "peak_flops")},
+    }
+
+
+def add_context(report, name):
+    """What gives a workload's times their scale: its arithmetic, and its first call's growth."""
+    rows = report["results"][name]
+    if name in TENFOLD and (jit := next((x for x in rows if x.startswith("jit:")), None)):
+        seconds = in_new_process(first_call_seconds, name, jit, TENFOLD[name])
+        report["tenfold"][name] = seconds / rows[jit]["first_call_s"]
+    if name in PRODUCT_BOUND and "torch" in report["versions"]:
+        report["flops"][name] = in_new_process(product_flops, name)
+        # Measured beside each workload, since a shared machine's speed comes and goes.
+        for cores in {library.split(":")[1] for library in rows}:
+            rate = in_new_process(peak_flops, int(cores))
+            report["peak_flops"][cores] = max(rate, report["peak_flops"].get(cores, 0))
+
+
+def main():
+    arguments = parse_arguments()
+    report = background(arguments.libraries)
+    print(f"{'workload':12}{'library':16}{'step ms':>10}{'/ first':>9}{'1st call s':>12}{'MiB':>7}")
+    for name in arguments.workloads:
+        rows, failures = measure(name, arguments.libraries, arguments.turns, arguments.patience)
+        report["results"][name], report["failures"][name] = rows, failures
+        for library, row in rows.items():
+            ratio = row["step_s"] / next(iter(rows.values()))["step_s"]
+            print(
+                f"{name:12}{library:16}{row['step_s'] * 1e3:10.2f}{ratio:9.2f}"
+                f"{row['first_call_s']:12.2f}{row['peak_mib']:7.0f}"
+                + ("" if row["agrees"] else "  GRADIENTS DIFFER"),
+                flush=True,
+            )
+        for library, reason in failures.items():
+            print(f"{name:12}{library:16}  FAILED: {reason}", flush=True)
+        if arguments.json:  # After every workload, so that an interrupted run keeps its figures.
+            add_context(report, name)
+            arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+    rows = [row for rows in report["results"].values() for row in rows.values()]
+    return int(any(report["failures"].values()) or not all(row["agrees"] for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

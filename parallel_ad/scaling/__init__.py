@@ -1,0 +1,1 @@
+"""Measures how a step scales with threads, for `parallel-ad bench`."""
