@@ -127,8 +127,11 @@ def refuse_tracing(what: str) -> None:
 
 
 def listed(params: Any) -> list[Any]:
+    """One Parameter, an iterable of them or a dict of them, as a list."""
     if isinstance(params, Tensor | np.ndarray):
         return [params]
+    if hasattr(params, "parameters") or callable(params):
+        raise TypeError("Pass `model.parameters()`, not the model or its method.")
     if isinstance(params, set | frozenset):
         raise TypeError("Pass Parameters in a list: a set's order changes from run to run.")
     return list(params.values() if isinstance(params, Mapping) else params)

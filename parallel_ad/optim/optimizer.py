@@ -52,8 +52,7 @@ class Optimizer(ABC):
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         self.defaults = checked(defaults)
-        #: The gradients' 2-norm before scaling, at the latest step that was given `clip_norm`.
-        self.grad_norm: float | None = None
+        self._grad_norm: float | None = None
         # Guards the replacement of _groups, their settings, and the state of schedules.
         self._guard = Guard()
         self._groups: tuple[Group, ...] = ()
@@ -79,6 +78,12 @@ class Optimizer(ABC):
     def param_groups(self) -> tuple[Group, ...]:
         """One mapping for each group. A setting assigned in it holds from the next step."""
         return self._groups
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' 2-norm before scaling, at the latest step that was given `clip_norm`."""
+        refuse_tracing("reading grad_norm")
+        return self._grad_norm
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Optimize `param_group["params"]` too, with its other entries in place of the defaults."""
@@ -168,7 +173,7 @@ class Optimizer(ABC):
         if clip_norm is not None and due:
             norm = total_norm([grad for *_, grad in due])
             scale = scale_for(norm, clip_norm)
-            swaps.append((self, "grad_norm", norm))
+            swaps.append((self, "_grad_norm", norm))
 
         updates: list[Update] = []
         ruled_by, ruled_at = None, 0
