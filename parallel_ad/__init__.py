@@ -57,6 +57,7 @@ _FUNCTIONS = {
     "load": "storage",
     "load_checkpoint": "storage",
     "per_sample_grad": "transforms.per_sample",
+    "profile": "profiling.profile",
     "save": "storage",
     "save_checkpoint": "storage",
 }

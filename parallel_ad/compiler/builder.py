@@ -121,7 +121,7 @@ class Builder:
 
 
 def _shared_order(inputs: Sequence[View], shape: Shape) -> list[int] | None:
-    """The layout of the full-sized inputs, if that is not C order, so that loops run along memory."""
+    """The layout of the full-sized inputs, unless it is C order. Loops then run along memory."""
     if len(shape) < 2 or len(long := [k for k, n in enumerate(shape) if n > 1]) < 2:
         return None
     order = None

@@ -7,7 +7,7 @@ from parallel_ad.compiler.trace import Trace
 
 
 def list_trace(trace: Trace) -> str:
-    lines = []
+    lines: list[str] = []
     for segment in trace.segments:
         if segment.plan is not None:
             lines += _list_plan(segment.plan)

@@ -60,7 +60,7 @@ def _elementwise(builder: Builder, operation: Any, inputs: Sequence[Any], y: Arr
     ufunc = getattr(operation, "ufunc", None)
     dtypes: Sequence[DType] = [y.dtype] * len(inputs)
     if isinstance(ufunc, np.ufunc) and (ufunc.nin, ufunc.nout) == (len(inputs), 1):
-        kinds = tuple([x.dtype if isinstance(x, View) else type(x) for x in inputs])
+        kinds: Any = tuple([x.dtype if isinstance(x, View) else type(x) for x in inputs])
         dtypes = _loop_dtypes(ufunc, kinds)
         if int in kinds and dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:
             return None  # NumPy compares with a Python int that the dtype cannot hold.

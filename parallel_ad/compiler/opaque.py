@@ -15,7 +15,7 @@ from parallel_ad.engine.rules import fitted, one_entry_each, untraceable
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, Operation, name_of
-from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.transforms.reverse import vjp
 
 
@@ -63,14 +63,18 @@ class UserCall(Builtin):
 class ReplayedRule(Builtin):
     """Takes the place of a user's Operation in the graph that is being traced."""
 
-    def __init__(self, operation: Operation, node: Node, handle: Tensor) -> None:
+    def __init__(self, operation: Operation, node: Node, handle: Tensor, saved: list[Any]) -> None:
         self._name, self._handle = name_of(operation), handle
-        self._saved, self._origins = operation._saved, operation._origins
+        self._saved, self._origins = saved, operation._origins
+        self._saved_others = any(
+            isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
+            for value in saved
+        )
         self._outputs = operation._outputs
         self._node = Node(None, node.edges, node.shape, node.dtype, node.level)
         self._rule = _Rule(
             operation._outputs,
-            [edge and (edge.shape, edge.dtype) for edge in node.edges],
+            [(edge.shape, edge.dtype) if edge else None for edge in node.edges],
             [k for k, value in enumerate(self._saved) if isinstance(value, Tensor)],
         )
 
@@ -83,23 +87,15 @@ class ReplayedRule(Builtin):
             return [partial(call, entries, function=partial(self._rule.unboxed, k)) for k in inputs]
         # To be differentiated, each entry must be a function of all that the rule depends on.
         operands = [self._handle, *grads, *(saved[k] for k in self._rule.connected)]
-        for value in saved:
-            if (
-                isinstance(guard := untraceable(value, self._node, self), Tensor)
-                and guard is not value
-            ):
-                operands.append(
-                    wrap(np.zeros((), guard.dtype), guard._node and _scalar(guard._node))
-                )
+        if self._saved_others and (tracer := current_mode().tracer):
+            # An operand that raises the usual error if it is ever differentiated.
+            alarm = untraceable(np.float64(0), self._node, self)
+            operands.append(wrap(alarm._data, alarm._node, tracer.adopt(np.float64(0))._slot))
         return [partial(call, *operands, function=partial(self._rule.entry, k)) for k in inputs]
 
     def _zero_filled(self, grads: Sequence[Value]) -> list[Value]:
         pairs = zip(grads, self._outputs, strict=True)
         return [np.zeros(*output) if grad is None else grad for grad, output in pairs]
-
-
-def _scalar(node: Node) -> Node:
-    return Node(node.operation, node.edges, (), node.dtype, node.level)
 
 
 class _Rule:
@@ -133,12 +129,12 @@ class _Rule:
             return np.zeros(*layout)
         return fitted(entry, Node(None, (), *layout, level=0), operation, position)
 
-    def boxed_entries(self, handle: Array, *grads: Array) -> Array:
+    def boxed_entries(self, handle: Any, *grads: Array) -> Array:
         return boxed((handle[()], self._entries(handle[()], grads)))
 
-    def unboxed(self, position: int, entries: Array) -> Value:
+    def unboxed(self, position: int, entries: Any) -> Value:
         return self._gradient(position, *entries[()])
 
     def entry(self, position: int, handle: Value, *values: Value) -> Value:
-        operation = (handle._data if isinstance(handle, Tensor) else handle)[()]
+        operation = unwrap(handle)[()]
         return self._gradient(position, operation, self._entries(operation, values))

@@ -70,7 +70,7 @@ class Segment:
         else:
             timeline = np.zeros((len(self.plan.tasks), 3), np.int64)
             self.plan.run(values, crew, timeline)
-            replayed(self.plan.tasks, timeline)
+            replayed(self.plan.tasks, timeline, self.plan.schedule.parallel)
 
     def take_effect(self, values: Values, arguments: Sequence[Any]) -> None:
         if (effect := self.effect) is not None:

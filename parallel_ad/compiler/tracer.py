@@ -114,7 +114,7 @@ class Tracer:
     def export(self, value: Value) -> View:
         """The view of a buffer that will be a new array with this value, shared with nothing."""
         tensor = self.adopt(value)
-        view = tensor._slot
+        view: View = tensor._slot
         view = self.builder.recomputed(view) or view
         if view.buffer.external or not (view.is_contiguous and view.is_whole and view.size):
             view, source = fresh(view.shape, view.dtype), view
@@ -161,7 +161,7 @@ class Tracer:
         ]
         slots = [x._slot if isinstance(x, Tensor) else x for x in operands]
 
-        lowering = lowering_of(type(operation))
+        lowering = lowering_of(operation.__class__)
         views: Any = lowering and lowering(self.builder, operation, slots, outputs[0]._data)
         if views is None:
             views = self._call_python(operation, settings, slots, outputs, elapsed)
@@ -171,12 +171,14 @@ class Tracer:
         if stays_weak:
             self._weak.add(outputs[0]._slot.buffer)
         if node := next((y._node for y in outputs if y._node is not None), None):
-            _save_traced(operation, operands, outputs)
-            if not operation._builtin:
+            saved = _traced_saved(operation, operands, outputs)
+            if operation._builtin:
+                operation._saved, operation._fingerprints = saved, ()
+            else:
                 node = node.edges[0] if several and node.edges[0] else node
                 handle = wrap(boxed(operation), None, views[-1])
                 self._own.add(views[-1].buffer)
-                node.operation = ReplayedRule(operation, node, handle)
+                node.operation = ReplayedRule(operation, node, handle, saved)
         return tuple(outputs) if several else outputs[0]
 
     def _operand(self, value: Value, operation: Operation) -> Value:
@@ -264,15 +266,15 @@ def _forward(make: Callable[[], Operation], *inputs: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _save_traced(operation: Operation, operands: list[Value], outputs: list[Tensor]) -> None:
-    """Replace the saved inputs and outputs by their stand-ins, so that the rule is traced too."""
+def _traced_saved(operation: Operation, operands: list[Value], outputs: list[Tensor]) -> list[Any]:
+    """What was saved, with inputs and outputs as their stand-ins, so the rule is traced too."""
     saved = list(operation._saved)
     for position, origin in enumerate(operation._origins):
         if origin is not None:
             value = operands[origin] if origin >= 0 else outputs[~origin]
             if isinstance(value, Tensor):
                 saved[position] = wrap(value._data, None, value._slot)
-    operation._saved, operation._fingerprints = saved, ()
+    return saved
 
 
 def _deliver(*tensors_then_gradients: Any) -> None:

@@ -36,7 +36,7 @@ class Tracer(Protocol):
 class Watcher(Protocol):
     """Sees each piece of eager work, on the thread that does it.
 
-    A compiled function runs eagerly, unless the watcher also has `replayed(tasks, timeline)`.
+    A compiled function runs eagerly, unless the watcher also has a `replayed` method.
     """
 
     def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...

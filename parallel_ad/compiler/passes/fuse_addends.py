@@ -6,6 +6,7 @@ y = p + c
 Not when `c` is ready later than `a` and `b`: the product would wait instead of overlapping.
 """
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -33,12 +34,12 @@ def fuse_addends(program: Program) -> Program:
                 continue
             wait = min(start_of((other,)) - start_of(product.inputs), cost_of(product))
             shape = product.outputs[0].shape
+            if not 0 < term.size == math.prod(shape) or term.reshaped(shape) != product.outputs[0]:
+                continue
             addend, out = other.reshaped(shape), add.outputs[0].reshaped(shape)
-            same = term.size == product.outputs[0].size and term.is_whole
-            if same and addend and out and wait <= _HARMLESS_WAIT_NS:
-                if term.reshaped(shape) == product.outputs[0]:
-                    fused.add(product)
-                    return Instruction(matmul_add, (*product.inputs, addend), (out,))
+            if addend and out and wait <= _HARMLESS_WAIT_NS:
+                fused.add(product)
+                return Instruction(matmul_add, (*product.inputs, addend), (out,))
         return add
 
     rewritten = []

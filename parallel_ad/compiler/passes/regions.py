@@ -34,7 +34,7 @@ def separate_regions(program: Program) -> Program:
         Instruction(
             step.routine, tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs)), step.tile
         )
-        if any([view.buffer in regions for view in step.operands])
+        if any(view.buffer in regions for view in step.operands)
         else step
         for step in program
     ]

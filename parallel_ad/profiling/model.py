@@ -1,0 +1,96 @@
+"""Predicts the time on any number of workers, by simulating the work that one worker recorded.
+
+It knows dependencies, durations and the GIL. It does not know that cores share memory bandwidth
+and caches, so it errs on the hopeful side.
+"""
+
+import heapq
+from dataclasses import dataclass, field
+
+from parallel_ad.compiler.schedule import HANDOVER_NS
+from parallel_ad.profiling.recorder import Recording, Span
+from parallel_ad.threads.scheduler import WORTH_A_THREAD_NS
+
+
+@dataclass(eq=False)
+class _Piece:
+    duration: float
+    needs: list[int]
+    #: Only one such piece runs at a time: it is Python, or too small to hand to another thread.
+    serial: bool
+    #: What a worker pays for taking over a piece whose predecessor ran elsewhere.
+    handover: float = 0.0
+    followers: list[int] = field(default_factory=list)
+
+
+class Model:
+    def __init__(self, recording: Recording) -> None:
+        self._pieces: list[_Piece] = []
+        done: dict[Span, int] = {}
+        barrier = self._add(0, [], serial=True)
+        since: list[int] = []
+        clock, phase = recording.start, ""
+        for span in recording.spans:
+            gap, clock = max(span.start - clock, 0), max(span.end, clock)
+            kind = span.kind.removeprefix("python ")
+            # A backward pass or a replay overlaps within itself, but not with what comes after.
+            if kind != phase or kind == "forward" or (kind != "backward" and gap > 20_000):
+                barrier, since, gap = self._add(gap, [barrier, *since], serial=True), [], 0
+            needs = [barrier, *(done[other] for other in span.needs if other in done)]
+            if gap and kind == "backward":
+                needs = [self._add(gap, needs, serial=True)]
+            done[span], phase = self._add_span(span, needs), kind
+            since.append(done[span])
+        self._add(recording.end - clock, [barrier, *since], serial=True)
+
+        self._urgency = [piece.duration for piece in self._pieces]
+        for number in reversed(range(len(self._pieces))):
+            for needed in self._pieces[number].needs:
+                through = self._pieces[needed].duration + self._urgency[number]
+                self._urgency[needed] = max(self._urgency[needed], through)
+        self.work = sum(piece.duration for piece in self._pieces)
+        self.critical_path = self._urgency[0]
+        self.serial = sum(piece.duration for piece in self._pieces if piece.serial)
+
+    def _add(self, duration: float, needs: list[int], serial: bool, handover: float = 0) -> int:
+        self._pieces.append(_Piece(duration, list(set(needs)), serial, handover))
+        for needed in self._pieces[-1].needs:
+            self._pieces[needed].followers.append(len(self._pieces) - 1)
+        return len(self._pieces) - 1
+
+    def _add_span(self, span: Span, needs: list[int]) -> int:
+        own = span.duration - sum(tile.duration for tiles in span.tiles for tile in tiles)
+        if span.kind == "task":
+            return self._add(own, needs, serial=False, handover=HANDOVER_NS)
+        serial = span.kind == "forward" or (own < WORTH_A_THREAD_NS and span.kind != "tile")
+        last = self._add(max(own, 0), needs, serial, WORTH_A_THREAD_NS / 2)
+        for tiles in span.tiles:
+            last = self._add(0, [self._add_span(tile, [last]) for tile in tiles] or [last], False)
+        return last
+
+    def time_on(self, workers: int) -> float:
+        """List scheduling, the most urgent piece first."""
+        waiting = [len(piece.needs) for piece in self._pieces]
+        ready: dict[bool, list[tuple[float, int]]] = {True: [(0, 0)], False: []}
+        running: list[tuple[float, int]] = []
+        clock, serial_running = 0.0, False
+        while running or ready[True] or ready[False]:
+            kept = True  # The thread that has just finished goes on without a handover.
+            while len(running) < workers:
+                queues = [q for serial, q in ready.items() if q and not (serial and serial_running)]
+                if not queues:
+                    break
+                _, number = heapq.heappop(min(queues, key=lambda queue: queue[0]))
+                piece = self._pieces[number]
+                serial_running |= piece.serial
+                delay = 0 if kept or piece.serial else piece.handover
+                heapq.heappush(running, (clock + delay + piece.duration, number))
+                kept = False
+            clock, number = heapq.heappop(running)
+            serial_running &= not self._pieces[number].serial
+            for follower in self._pieces[number].followers:
+                waiting[follower] -= 1
+                if not waiting[follower]:
+                    entry = -self._urgency[follower], follower
+                    heapq.heappush(ready[self._pieces[follower].serial], entry)
+        return clock
