@@ -141,8 +141,7 @@ def plot(report, path):
         speed.bar(list(bars), list(bars.values()), width, label=TITLES[name])
     speed.axhline(1, color="black", linewidth=0.6)
     speed.set_xticks(range(len(results)), list(results))
-    speed.set(yscale="log", ylabel="speed over the fastest peer (higher is better)")
-    speed.yaxis.set_major_formatter("{x:g}")
+    speed.set(ylabel="speed over the fastest peer")
     figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
     gains = {name: ratio(rows.get("jit:1"), rows.get("jit:2")) for name, rows in results.items()}
     gains = {name: gain for name, gain in gains.items() if gain}

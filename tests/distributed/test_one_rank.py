@@ -29,6 +29,12 @@ def test_one_rank_is_plain_backward(reduction):
     assert "mpi4py.MPI" not in sys.modules
 
 
+@pytest.mark.parametrize("check", [False, True], ids=["jit", "checked"])
+def test_a_compiled_mean_is_of_this_call(check):
+    mean = pad.jit(lambda x, weight: distributed.mean(x * 2, weight) + 1, check=check)
+    assert [mean(np.array(x), x) for x in (1.0, 2.0, 3.0)] == [3, 5, 7]
+
+
 def test_bad_arguments():
     w = pad.Parameter(1.0)
     for call, error, message in [

@@ -68,6 +68,16 @@ def test_compiled_equals_eager_with_one_trace(case):
     assert traces == 1
 
 
+def test_a_checked_call_reads_the_rate_that_its_schedule_has_just_set():
+    case = {
+        "inside": lambda o, s, *_: (s.step(), halve(o), o.step()),
+        "schedule": lambda o: lr_scheduler.ExponentialLR(o, 0.9),
+    }
+    expected, _ = run(lambda step: step, **case)
+    found, _ = run(lambda step: pad.jit(step, check=True), **case)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
 @pytest.mark.parametrize(
     "action",
     [
