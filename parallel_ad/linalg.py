@@ -1,5 +1,6 @@
 """Differentiable forms of SciPy's linear algebra, which cannot dispatch on Tensors."""
 
 from parallel_ad.ops.lu import lu_factor, lu_solve
+from parallel_ad.ops.solving import cho_factor, cho_solve, expm, solve_triangular
 
-__all__ = ["lu_factor", "lu_solve"]
+__all__ = ["cho_factor", "cho_solve", "expm", "lu_factor", "lu_solve", "solve_triangular"]

@@ -1,4 +1,4 @@
-"""The arithmetic operators, and the parts of a complex number."""
+"""The arithmetic operators."""
 
 from typing import Any
 
@@ -7,7 +7,17 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
+from parallel_ad.ops.matmul import as_array
+
+
+class SavesBoth(Elementwise):
+    """The rule gets the inputs, then the output."""
+
+    def forward(self, *inputs: Array) -> Any:
+        y = self.ufunc(*inputs)
+        self.save(*inputs, y)
+        return y
 
 
 class Add(Elementwise, ufunc=np.add):
@@ -51,12 +61,7 @@ class Square(SavesInputs, ufunc=np.square):
         return chain(grad, 2 * x)
 
 
-class Power(Elementwise, ufunc=np.power):
-    def forward(self, *inputs: Array) -> Any:
-        y = np.power(*inputs)
-        self.save(*inputs, y)
-        return y
-
+class Power(SavesBoth, ufunc=np.power):
     def backward(self, grad: Value, x: Value, p: Value, y: Value) -> Value:
         def in_base() -> Value:
             if isinstance(p, int | float | complex):
@@ -64,11 +69,11 @@ class Power(Elementwise, ufunc=np.power):
             exponent = p.astype(y.dtype)
             # 0**0 is constant in the base, though 0**-1 is infinite.
             base = np.where((exponent == 0) & (x == 0), y, x)
-            return chain(grad, exponent * base ** (exponent - 1))
+            return chain(grad, chain(exponent, base ** (exponent - 1)))
 
         def in_exponent() -> Value:
-            # 0**p is constant for p > 0, though log(0) is infinite.
-            base = np.where(x == 0, np.ones((), y.dtype), x)
+            # 0**p and inf**-p are constant for p > 0, though the logarithm is infinite.
+            base = np.where((x == 0) | (y == 0), np.ones((), y.dtype), x)
             return chain(grad, chain(np.log(base), y))
 
         return in_base, in_exponent
@@ -81,43 +86,38 @@ def power(x: Value, p: Value) -> Value:
     return Power.apply(x, p)
 
 
-class Absolute(Elementwise, ufunc=np.absolute):
-    def forward(self, *inputs: Array) -> Any:
-        y = np.absolute(*inputs)
-        self.save(*inputs, y)
-        return y
-
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
-        if x.dtype.kind == "c":
-            return chain(grad, np.where(y == 0, 0, np.conjugate(x) / np.where(y == 0, 1, y)))
-        return chain(grad, np.sign(x))
+@implements(np.float_power)
+def float_power(x: Value, p: Value) -> Value:
+    x, p = as_array(x), as_array(p)
+    return Power.apply(x.astype(np.result_type(x.dtype, p.dtype, np.float64)), p)
 
 
-class Sign(Elementwise, ufunc=np.sign):
+class Reciprocal(SavesOutput, ufunc=np.reciprocal):
+    def backward(self, grad: Value, y: Value) -> Value:
+        return -chain(chain(grad, y), y)
+
+
+class CopySign(SavesBoth, ufunc=np.copysign):
+    def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
+        return lambda: chain(np.sign(x) * np.sign(y), grad), None
+
+
+class Ldexp(SavesInputs, ufunc=np.ldexp):
+    def backward(self, grad: Value, _: Value, exponent: Value) -> Value:
+        return np.ldexp(grad, exponent), None
+
+
+@implements(np.frexp)
+class Frexp(Builtin):
+    def forward(self, x: Array) -> tuple[Array, Array]:
+        mantissa, exponent = np.frexp(x)
+        self.save(exponent)
+        return mantissa, exponent
+
+    def backward(self, grads: tuple[Value, None], exponent: Value) -> Value:
+        return np.ldexp(grads[0], -exponent)
+
+
+class NextAfter(Elementwise, ufunc=np.nextafter):
     def backward(self, grad: Value) -> Value:
-        if grad.dtype.kind == "c":
-            raise TypeError("np.sign of complex Tensors has no gradient here; write z / abs(z).")
-        return None
-
-
-class Conjugate(Elementwise, ufunc=np.conjugate):
-    def backward(self, grad: Value) -> Value:
-        return np.conjugate(grad)
-
-
-@implements(np.real)
-class Real(Builtin):
-    def forward(self, x: Array) -> Array:
-        return x.real
-
-    def backward(self, grad: Value) -> Value:
-        return grad
-
-
-@implements(np.imag)
-class Imag(Builtin):
-    def forward(self, x: Array) -> Array:
-        return x.imag
-
-    def backward(self, grad: Value) -> Value:
-        return -1j * grad
+        return grad, None

@@ -1,9 +1,16 @@
 """Exponentials, logarithms and roots."""
 
+import math
+from typing import ClassVar
+
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.ops.activations import Sigmoid
+from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.elementwise import SavesInputs, SavesOutput, chain, chain_divide
+
+_LN2, _LN10 = math.log(2), math.log(10)
 
 
 class Exp(SavesOutput, ufunc=np.exp):
@@ -11,9 +18,50 @@ class Exp(SavesOutput, ufunc=np.exp):
         return chain(grad, y)
 
 
+class Exp2(SavesOutput, ufunc=np.exp2):
+    def backward(self, grad: Value, y: Value) -> Value:
+        return chain(grad, _LN2 * y)
+
+
+class Expm1(SavesInputs, ufunc=np.expm1):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain(grad, np.exp(x))  # Not y + 1, which rounds to 0 for very negative x.
+
+
 class Log(SavesInputs, ufunc=np.log):
     def backward(self, grad: Value, x: Value) -> Value:
         return chain_divide(grad, x)
+
+
+class Log2(SavesInputs, ufunc=np.log2):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain_divide(grad, _LN2 * x)
+
+
+class Log10(SavesInputs, ufunc=np.log10):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain_divide(grad / _LN10, x)
+
+
+class Log1p(SavesInputs, ufunc=np.log1p):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain_divide(grad, 1 + x)
+
+
+class LogAddExp(SavesBoth, ufunc=np.logaddexp):
+    log_of_base: ClassVar[float] = 1.0
+
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+        # Equal infinities have no difference. Two of +inf share the gradient; -inf gets none.
+        tied = np.isinf(y) & (a == b)
+        zero = np.zeros((), y.dtype)
+        lead = (np.where(tied, zero, a) - np.where(tied, zero, b)) * self.log_of_base
+        grad = np.where(y == -math.inf, 0.0, grad)
+        return lambda: chain(grad, Sigmoid.apply(lead)), lambda: chain(grad, Sigmoid.apply(-lead))
+
+
+class LogAddExp2(LogAddExp, ufunc=np.logaddexp2):
+    log_of_base = _LN2
 
 
 class Sqrt(SavesOutput, ufunc=np.sqrt):
@@ -21,6 +69,37 @@ class Sqrt(SavesOutput, ufunc=np.sqrt):
         return chain_divide(grad, 2 * y)
 
 
+class Cbrt(SavesOutput, ufunc=np.cbrt):
+    def backward(self, grad: Value, y: Value) -> Value:
+        return chain_divide(grad, 3 * y * y)
+
+
+class Sinh(SavesInputs, ufunc=np.sinh):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain(grad, np.cosh(x))
+
+
+class Cosh(SavesInputs, ufunc=np.cosh):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain(grad, np.sinh(x))
+
+
 class Tanh(SavesOutput, ufunc=np.tanh):
     def backward(self, grad: Value, y: Value) -> Value:
         return chain(grad, 1.0 - y * y)
+
+
+class ArcSinh(SavesInputs, ufunc=np.arcsinh):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain_divide(grad, np.sqrt(1 + x * x) if x.dtype.kind == "c" else np.hypot(x, 1.0))
+
+
+class ArcCosh(SavesInputs, ufunc=np.arccosh):
+    def backward(self, grad: Value, x: Value) -> Value:
+        # Two roots keep the branch right for complex x, and do not overflow.
+        return chain_divide(grad, np.sqrt(x - 1) * np.sqrt(x + 1))
+
+
+class ArcTanh(SavesInputs, ufunc=np.arctanh):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain_divide(grad, (1 - x) * (1 + x))

@@ -11,19 +11,12 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.kernels import lu as kernels
 from parallel_ad.ops.matmul import as_array, matmul
+from parallel_ad.ops.matrices import below_diagonal, check_square, lapack_dtype, square_matrices, upper
 from parallel_ad.threads import blas
 
 
-def _lower(x: Value) -> Value:
-    return np.where(np.tri(x.shape[-1], k=-1, dtype=bool), x, 0.0)
-
-
-def _upper(x: Value) -> Value:
-    return np.where(np.tri(x.shape[-1], k=-1, dtype=bool), 0.0, x)
-
-
 def _unit_lower(factors: Value) -> Value:
-    return _lower(factors) + np.eye(factors.shape[-1], dtype=factors.dtype)
+    return below_diagonal(factors) + np.eye(factors.shape[-1], dtype=factors.dtype)
 
 
 class Permute(Builtin):
@@ -53,19 +46,17 @@ class LuFactor(Builtin):
         # LAPACK works on columns, so this layout spares every solve a transposition.
         out = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
         factors, pivots = blas.single_threaded(partial(kernels.lu_factor, a, out=out))
-        if not np.diagonal(factors, axis1=-2, axis2=-1).all():
-            warnings.warn("lu_factor: the matrix is singular.", RuntimeWarning, stacklevel=5)
         self.pivots = pivots.copy()
         self.save(factors, pivots)
         return factors, pivots
 
     def backward(self, grads: tuple[Value, None], factors: Value, pivots: Value) -> Value:
-        grad, lower, upper = grads[0], _unit_lower(factors), _upper(factors)
-        middle = _lower(matmul(lower.mT, _lower(grad))) + _upper(matmul(_upper(grad), upper.mT))
+        grad, low, high = grads[0], _unit_lower(factors), upper(factors)
+        middle = below_diagonal(matmul(low.mT, below_diagonal(grad))) + upper(matmul(upper(grad), high.mT))
         # Each triangle, with no row swaps, is the packed form of itself.
         no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
-        left = LuSolve.apply(lower, pivots, middle, transposed=True)
-        return LuSolve.apply(upper, no_swaps, left.mT, transposed=False).mT
+        left = LuSolve.apply(low, pivots, middle, transposed=True)
+        return LuSolve.apply(high, no_swaps, left.mT, transposed=False).mT
 
 
 class LuSolve(Builtin):
@@ -96,11 +87,15 @@ class LuSolve(Builtin):
             if self.for_matrix:
                 return matmul(-left, right.mT)
             swapped = Permute.apply(-left, pivots, inverse=False)
-            in_lower = matmul(swapped, matmul(_upper(factors), right).mT)
+            in_lower = matmul(swapped, matmul(upper(factors), right).mT)
             in_upper = matmul(matmul(_unit_lower(factors).mT, swapped), right.mT)
-            return _lower(in_lower) + _upper(in_upper)
+            return below_diagonal(in_lower) + upper(in_upper)
 
         return in_factors, None, in_b
+
+
+def has_zero_on_diagonal(matrices: Array) -> bool:
+    return not np.diagonal(matrices, axis1=-2, axis2=-1).all()
 
 
 def checked_pivots(pivots: Array) -> Array:
@@ -113,24 +108,13 @@ def checked_pivots(pivots: Array) -> Array:
     return pivots.astype(np.int32)
 
 
-def _lapack_dtype(*arrays: Value) -> np.dtype[Any]:
-    dtype = np.result_type(*(x.dtype if x.dtype.kind in "fc" else np.float64 for x in arrays), "f4")
-    if dtype.char not in "fdFD":
-        raise TypeError(f"LAPACK does not support {dtype}.")
-    return dtype
-
-
-def _check_square(a: Value, caller: str) -> None:
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
-        raise ValueError(f"{caller} needs square matrices, not shape {a.shape}.")
-
-
 def lu_factor(
     a: Value, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Value, Value]:
     """Packed LU factors and pivots of square matrices, as SciPy's. The two flags are ignored."""
-    _check_square(a := as_array(a), "lu_factor")
-    factors, pivots = LuFactor.apply(a.astype(_lapack_dtype(a), copy=False))
+    factors, pivots = LuFactor.apply(square_matrices(a, "lu_factor"))
+    if has_zero_on_diagonal(unwrap(factors)):
+        warnings.warn("lu_factor: the matrix is singular.", RuntimeWarning, stacklevel=2)
     return factors, pivots
 
 
@@ -152,14 +136,14 @@ def lu_solve(
         return lu_solve((factors, pivots), b[:, None], trans)[..., 0]
     if trans == 2 and factors.dtype.kind == "c":
         return np.conjugate(lu_solve((factors, pivots), np.conjugate(b), 1))
-    dtype, stand_in = _lapack_dtype(factors, b), _as_matrix(factors, pivots)
+    dtype, stand_in = lapack_dtype(factors, b), as_matrix(factors, pivots)
     first = (factors if stand_in is None else stand_in).astype(dtype, copy=False)
     b = b.astype(dtype, copy=False)
     return LuSolve.apply(first, pivots, b, transposed=trans != 0, for_matrix=stand_in is not None)
 
 
 def _check_solvable(factors: Value, pivots: Value, b: Value, trans: int) -> None:
-    _check_square(factors, "lu_solve")
+    check_square(factors, "lu_solve")
     size = factors.shape[-1]
     if trans not in (0, 1, 2):
         raise ValueError(f"lu_solve: trans must be 0, 1 or 2, not {trans!r}.")
@@ -171,7 +155,7 @@ def _check_solvable(factors: Value, pivots: Value, b: Value, trans: int) -> None
         raise ValueError(f"lu_solve: b of shape {b.shape} does not fit factors of {factors.shape}.")
 
 
-def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
+def as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     """If the pair comes straight from `lu_factor(a)`: the factors, with `a`'s node.
 
     The gradient then goes to `a` directly, and skips the O(n³) rule of the factorisation.

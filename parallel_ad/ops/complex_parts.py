@@ -1,0 +1,72 @@
+"""Magnitudes, signs, and the parts of a complex number.
+
+These are not holomorphic. A rule must return the `r` with `Re(r * dx) == Re(grad * dy)`.
+"""
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
+from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.matrices import conj
+
+
+class Absolute(SavesInputs, ufunc=np.absolute):
+    def backward(self, grad: Value, x: Value) -> Value:
+        # Zero at the kink even for an infinite gradient, as in `sqrt(abs(x))`.
+        return chain(np.where(x == 0, 0.0, grad), conj(np.sign(x)))
+
+
+class Fabs(Absolute, ufunc=np.fabs):
+    pass
+
+
+class Sign(SavesBoth, ufunc=np.sign):
+    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+        if x.dtype.kind != "c":
+            return None
+        return chain_divide(1j * np.imag(chain(grad, y)), np.where(x == 0, 1, x))
+
+
+class Conjugate(Elementwise, ufunc=np.conjugate):
+    def backward(self, grad: Value) -> Value:
+        return np.conjugate(grad)
+
+
+@implements(np.real)
+def real(val: Value) -> Value:
+    return Real.apply(val) if val.dtype.kind == "c" else val
+
+
+class Real(Builtin):
+    def forward(self, x: Array) -> Array:
+        return x.real
+
+    def backward(self, grad: Value) -> Value:
+        return grad
+
+
+@implements(np.imag)
+class Imag(Builtin):
+    def forward(self, x: Array) -> Array:
+        return x.imag
+
+    def backward(self, grad: Value) -> Value:
+        return -1j * grad
+
+
+@implements(np.angle)
+def angle(z: Value, deg: bool = False) -> Value:
+    radians = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
+    return np.degrees(radians) if deg else radians
+
+
+@implements(np.real_if_close)
+def real_if_close(a: Value, tol: float = 100) -> Value:
+    def is_close(values: Array, tolerance: Array) -> bool:
+        return np.isrealobj(np.real_if_close(values, float(tolerance)))
+
+    return a.real if a.dtype.kind == "c" and without_gradient(is_close, a, tol) else a

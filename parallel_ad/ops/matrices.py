@@ -1,0 +1,81 @@
+"""Small helpers that the linear algebra shares. They work on stacks of matrices."""
+
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import DType, Value
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.matmul import as_array
+
+
+class MatrixOperation(Builtin):
+    """Calls LAPACK on its first input, and takes cubic time."""
+
+    _uses_blas = True
+    cost = 50.0
+
+
+def conj(x: Value) -> Value:
+    """The conjugate, which for real values costs nothing."""
+    return np.conjugate(x) if x is not None and x.dtype.kind == "c" else x
+
+
+def adjoint(x: Value) -> Value:
+    return conj(x).mT
+
+
+def identity_like(x: Value) -> Value:
+    return np.eye(x.shape[-1], dtype=x.dtype)
+
+
+def diagonal(x: Value) -> Value:
+    return np.diagonal(x, axis1=-2, axis2=-1)
+
+
+def on_diagonal(x: Value) -> Value:
+    """`x` with zeros off the diagonal. A row, `v[..., None, :]`, gives the diagonal matrix."""
+    return np.where(np.eye(x.shape[-1], dtype=bool), x, 0.0)
+
+
+def below_diagonal(x: Value) -> Value:
+    return np.where(np.tri(x.shape[-1], k=-1, dtype=bool), x, 0.0)
+
+
+def upper(x: Value) -> Value:
+    return np.where(np.tri(x.shape[-1], k=-1, dtype=bool), 0.0, x)
+
+
+def hermitian_from_lower(x: Value) -> Value:
+    """The matrix that LAPACK sees when it reads only the lower triangle."""
+    below = below_diagonal(x)
+    return below + adjoint(below) + on_diagonal(x.real)
+
+
+def folded_into_lower(grad: Value) -> Value:
+    """The gradient through `hermitian_from_lower`."""
+    return below_diagonal(grad + adjoint(grad)) + on_diagonal(grad.real)
+
+
+def lapack_dtype(*arrays: Value) -> DType:
+    kinds: Any = (x.dtype if x.dtype.kind in "fc" else np.float64 for x in arrays)
+    if (dtype := np.result_type(*kinds, np.float32)).char not in "fdFD":
+        raise TypeError(f"LAPACK does not support {dtype}.")
+    return dtype
+
+
+def check_square(a: Value, caller: str) -> None:
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise np.linalg.LinAlgError(f"{caller} needs square matrices, not shape {a.shape}.")
+
+
+def matrices(a: Value, caller: str) -> Value:
+    """`a`, in a dtype that LAPACK takes."""
+    if (a := as_array(a)).ndim < 2:
+        raise np.linalg.LinAlgError(f"{caller} needs at least two axes, not shape {a.shape}.")
+    return a.astype(lapack_dtype(a), copy=False)
+
+
+def square_matrices(a: Value, caller: str) -> Value:
+    check_square(a := as_array(a), caller)
+    return matrices(a, caller)

@@ -1,0 +1,160 @@
+"""Elementwise functions with kinks and steps: extremes, clipping, rounding and remainders."""
+
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
+from parallel_ad.ops.matmul import as_array
+
+
+class Choice(SavesBoth):
+    """The result is one of two inputs, which share the gradient evenly if they tie."""
+
+    def is_chosen(self, x: Value, y: Value) -> Value:
+        return x == y
+
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+        first, second = self.is_chosen(a, y), self.is_chosen(b, y)
+        share = np.where(first & second, grad * 0.5, grad)
+        return lambda: np.where(first, share, 0.0), lambda: np.where(second, share, 0.0)
+
+
+class FMax(Choice, ufunc=np.fmax):
+    pass
+
+
+class FMin(Choice, ufunc=np.fmin):
+    pass
+
+
+class Maximum(Choice, ufunc=np.maximum):
+    def is_chosen(self, x: Value, y: Value) -> Value:
+        return (x == y) | (x != x)
+
+
+class Minimum(Maximum, ufunc=np.minimum):
+    pass
+
+
+class ClipBelow(SavesBoth):
+    """Unlike `maximum`, gives the whole gradient to `x` at the bound."""
+
+    ufunc = np.maximum
+
+    def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
+        kept = (x == y) | (x != x)
+        return lambda: np.where(kept, grad, 0.0), lambda: np.where(kept, 0.0, grad)
+
+
+class ClipAbove(ClipBelow):
+    ufunc = np.minimum
+
+
+@implements(np.clip)
+def clip(
+    a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
+) -> Value:
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ValueError("clip: give each bound once, as a_min and a_max or as min and max.")
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if low is not None:
+        a = ClipBelow.apply(a, low)
+    return np.copy(a) if low is None is high else a if high is None else ClipAbove.apply(a, high)
+
+
+class CapAbove(Elementwise):
+    """Turns infinity into the largest number, and lets the gradient through as if it had not."""
+
+    ufunc = np.minimum
+
+    def backward(self, grad: Value) -> Value:
+        return grad, None
+
+
+class CapBelow(CapAbove):
+    ufunc = np.maximum
+
+
+def capped(x: Value) -> Value:
+    largest = np.finfo(x.dtype).max
+    return CapBelow.apply(CapAbove.apply(x, largest), -largest)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: Value, copy: bool = True, nan: Value = 0.0, posinf: Value = None, neginf: Value = None
+) -> Value:
+    if not copy:
+        raise TypeError("nan_to_num cannot change a Tensor in place. Write `x = nan_to_num(x)`.")
+    if x.dtype.kind == "c":
+        real, imag = (nan_to_num(part, True, nan, posinf, neginf) for part in (x.real, x.imag))
+        return real + 1j * imag
+    if x.dtype.kind != "f":
+        return x.copy()
+    largest = np.finfo(x.dtype).max
+    y = np.where(x == np.inf, largest if posinf is None else posinf, x)
+    y = np.where(x == -np.inf, -largest if neginf is None else neginf, y)
+    return np.where(np.isnan(x), nan, y).astype(x.dtype, copy=False)
+
+
+class Step(Elementwise):
+    """Constant between its jumps, so the gradient is zero."""
+
+    def backward(self, grad: Value) -> Value:
+        return (None,) * self.ufunc.nin  # type: ignore[attr-defined]
+
+
+for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.spacing):
+    type(_ufunc.__name__, (Step,), {}, ufunc=_ufunc)
+
+
+@implements(np.fix)
+def fix(x: Value) -> Value:
+    return np.trunc(x)
+
+
+class Round(Builtin):
+    def __init__(self, decimals: int) -> None:
+        self.decimals = decimals
+
+    def forward(self, x: Array) -> Any:
+        return np.round(x, self.decimals)
+
+    def backward(self, grad: Value) -> None:
+        return None
+
+
+@implements(np.round, np.around)
+def round_(a: Value, decimals: int = 0) -> Value:
+    return Round.apply(a, decimals=decimals)
+
+
+class Heaviside(SavesInputs, ufunc=np.heaviside):
+    def backward(self, grad: Value, x: Value, _: Value) -> Value:
+        return None, lambda: np.where(x == 0, grad, 0.0)
+
+
+class Remainder(SavesBoth, ufunc=np.remainder):
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+        # The quotient that the result really used: `a / b` may round across a whole number.
+        return grad, lambda: chain(grad, np.rint((y - a) / b))
+
+
+class FMod(Remainder, ufunc=np.fmod):
+    pass
+
+
+@implements(np.divmod)
+def divmod_(a: Value, b: Value) -> tuple[Value, Value]:
+    return np.floor_divide(a, b), np.remainder(a, b)
+
+
+@implements(np.modf)
+def modf(x: Value) -> tuple[Value, Value]:
+    x = as_array(x) * 1.0
+    return np.fmod(np.where(np.isinf(x), 0.0, x), 1.0), np.trunc(x)

@@ -1,0 +1,102 @@
+"""Convolution of sequences, and polynomials given by their coefficients, highest power first."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.matrices import conj
+
+
+class Convolve(Builtin):
+    """In mode "valid", `a` is the longer input."""
+
+    _uses_blas = True
+
+    def __init__(self, mode: Any) -> None:
+        self.mode = mode
+
+    def forward(self, a: Array, v: Array) -> Array:
+        self.save(a, v)
+        self.cost = 5 + 0.5 * min(len(a), len(v))
+        return np.convolve(a, v, self.mode)
+
+    def backward(self, grad: Value, a: Value, v: Value) -> Value:
+        if self.mode == "full":
+            return (
+                lambda: Convolve.apply(grad, v[::-1], mode="valid"),
+                lambda: Convolve.apply(grad, a[::-1], mode="valid"),
+            )
+        return (
+            lambda: Convolve.apply(grad, v[::-1], mode="full"),
+            lambda: Convolve.apply(a[::-1], grad, mode="valid"),
+        )
+
+
+def _sequence(x: Value, caller: str) -> Value:
+    if (x := as_array(x)).ndim > 1 or not x.size:
+        raise ValueError(f"{caller} needs vectors that are not empty, not shape {x.shape}.")
+    return x if x.ndim else x[None]
+
+
+def _convolved(a: Value, v: Value, mode: str, round_up: bool, caller: str) -> Value:
+    if mode not in ("full", "same", "valid"):
+        raise ValueError(f"{caller}: mode must be 'full', 'same' or 'valid', not {mode!r}.")
+    longer, shorter = (a, v) if len(a) >= len(v) else (v, a)
+    if mode != "same":
+        return Convolve.apply(longer, shorter, mode=mode)
+    start = (len(shorter) - 1 + round_up) // 2
+    return Convolve.apply(longer, shorter, mode="full")[start : start + len(longer)]
+
+
+@implements(np.convolve)
+def convolve(a: Value, v: Value, mode: str = "full") -> Value:
+    return _convolved(_sequence(a, "convolve"), _sequence(v, "convolve"), mode, False, "convolve")
+
+
+@implements(np.correlate)
+def correlate(a: Value, v: Value, mode: str = "valid") -> Value:
+    a, v = _sequence(a, "correlate"), _sequence(v, "correlate")
+    return _convolved(a, conj(v)[::-1], mode, len(a) < len(v), "correlate")
+
+
+@implements(np.polyval)
+def polyval(p: Value, x: Value) -> Value:
+    x = as_array(x)
+    y = np.zeros(x.shape, x.dtype)
+    for position, coefficient in enumerate(p):
+        y = (y * x if position else y) + as_array(coefficient)
+    return y
+
+
+@implements(np.polyadd)
+def polyadd(a1: Value, a2: Value) -> Value:
+    shorter, longer = sorted((_sequence(a, "polyadd") for a in (a1, a2)), key=len)
+    return longer + np.concatenate([np.zeros(len(longer) - len(shorter), shorter.dtype), shorter])
+
+
+@implements(np.polysub)
+def polysub(a1: Value, a2: Value) -> Value:
+    return polyadd(_sequence(a1, "polysub"), -_sequence(a2, "polysub"))
+
+
+@implements(np.polyder)
+def polyder(p: Value, m: int = 1) -> Value:
+    if m < 0:
+        raise ValueError(f"polyder: the order must not be negative, but is {m}.")
+    for _ in range(m):
+        p = p[:-1] * np.arange(len(p) - 1, 0, -1).astype(p.dtype)
+    return p
+
+
+@implements(np.vander)
+def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
+    if x.ndim != 1:
+        raise ValueError(f"vander needs a vector, not shape {x.shape}.")
+    powers = np.arange(len(x) if N is None else operator.index(N))
+    dtype = x.dtype if x.dtype.kind in "fc" else powers.dtype
+    return x[:, None] ** (powers if increasing else powers[::-1]).astype(dtype)

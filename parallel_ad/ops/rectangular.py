@@ -1,0 +1,196 @@
+"""The SVD and QR decompositions, and least squares.
+
+The rules conjugate their gradients on the way in and out, so that they read with adjoints.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.ops.bases import divided, leading_columns, over_gaps
+from parallel_ad.ops.logic import detached
+from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.matrices import (
+    MatrixOperation,
+    adjoint,
+    conj,
+    hermitian_from_lower,
+    lapack_dtype,
+    matrices,
+    square_matrices,
+)
+from parallel_ad.ops.solving import solve_triangular
+
+_PINV_CUTOFF = 1e-15
+
+
+class SVDResult(NamedTuple):
+    U: Value
+    S: Value
+    Vh: Value
+
+
+class QRResult(NamedTuple):
+    Q: Value
+    R: Value
+
+
+def _or_zeros(grad: Value, like: Value) -> Value:
+    return np.zeros(like.shape, like.dtype) if grad is None else conj(grad)
+
+
+class Svd(MatrixOperation):
+    def __init__(self, full: bool) -> None:
+        self.full = full
+
+    def forward(self, a: Array) -> tuple[Array, Array, Array]:
+        u, s, vh = np.linalg.svd(a, self.full)
+        self.save(u, s, vh)
+        return u, s, vh
+
+    def backward(self, grads: tuple[Value, Value, Value], u: Value, s: Value, vh: Value) -> Value:
+        (in_u, in_s, in_vh), count, row = grads, s.shape[-1], s[..., None, :]
+        u, in_u = leading_columns(u, conj(in_u), count)
+        v, in_v = leading_columns(adjoint(vh), None if in_vh is None else in_vh.mT, count)
+        left = 0.0 if in_s is None else u * in_s[..., None, :]
+        if in_u is None and in_v is None:
+            return conj(left @ adjoint(v))
+        in_u, in_v = _or_zeros(conj(in_u), u), _or_zeros(conj(in_v), v)
+        of_u, of_v = adjoint(u) @ in_u, adjoint(v) @ in_v
+        turn_u, turn_v = 0.5 * (of_u - adjoint(of_u)), 0.5 * (of_v - adjoint(of_v))
+        # Turning U and V together is singular where values repeat, and apart where two are zero.
+        couplings, sums = abs(detached(of_u)) + abs(detached(of_v)), row + row.mT
+        together = over_gaps(turn_u + turn_v, s, couplings, in_s is not None)
+        left = left + u @ (together + divided(turn_u - turn_v, sums, sums == 0))
+        if u.shape[-2] > count:
+            left = left + divided(in_u - u @ of_u, row, row == 0)
+        grad = left @ adjoint(v)
+        if v.shape[-2] > count:
+            grad = grad + u @ adjoint(divided(in_v - v @ of_v, row, row == 0))
+        return conj(grad)
+
+
+def _matrices(a: Value, hermitian: bool, caller: str) -> Value:
+    return hermitian_from_lower(square_matrices(a, caller)) if hermitian else matrices(a, caller)
+
+
+@implements(np.linalg.svd)
+def svd(
+    a: Value, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Value:
+    result = Svd.apply(_matrices(a, hermitian, "svd"), full=full_matrices and compute_uv)
+    return SVDResult(*result) if compute_uv else result[1]
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Value, /) -> Value:
+    return svd(x, compute_uv=False)
+
+
+class Qr(MatrixOperation):
+    def __init__(self, complete: bool) -> None:
+        self.complete = complete
+
+    def forward(self, a: Array) -> tuple[Array, Array]:
+        q, r = np.linalg.qr(a, "complete" if self.complete else "reduced")
+        self.save(q, r)
+        return q, r
+
+    def backward(self, grads: tuple[Value, Value], q: Value, r: Value) -> Value:
+        count = min(r.shape[-2:])
+        q, in_q = leading_columns(q, _or_zeros(grads[0], q), count)
+        r, in_r = r[..., :count, :], _or_zeros(grads[1], r)[..., :count, :]
+        # In a wide matrix, Q depends on the leading square alone, and the rest of R is Q^H A.
+        square, in_square, in_rest = r[..., :count], in_r[..., :count], in_r[..., count:]
+        if r.shape[-1] > count:
+            in_q = in_q + q @ (r[..., count:] @ adjoint(in_rest))
+        middle = hermitian_from_lower(square @ adjoint(in_square) - adjoint(in_q) @ q)
+        grad = adjoint(solve_triangular(square, adjoint(in_q + q @ middle)))
+        return conj(np.concatenate([grad, q @ in_rest], axis=-1))
+
+
+@implements(np.linalg.qr)
+def qr(a: Value, mode: str = "reduced") -> Value:
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"qr: Tensors support 'reduced', 'complete' and 'r', not {mode!r}.")
+    q, r = Qr.apply(matrices(a, "qr"), complete=mode == "complete")
+    return r if mode == "r" else QRResult(q, r)
+
+
+class Pinv(MatrixOperation):
+    """For matrices with no more columns than rows. The rule takes the rank to stay as it is."""
+
+    def forward(self, a: Array, cutoff: Array) -> Array:
+        p = np.linalg.pinv(a, cutoff)
+        self.save(a, p)
+        return p
+
+    def backward(self, grad: Value, a: Value, p: Value) -> Value:
+        grad, ph = conj(grad), adjoint(p)
+        # The brackets keep every product as small as the matrix itself.
+        off_range, off_rows = adjoint(grad) @ (p @ ph), ph @ (p @ adjoint(grad))
+        off_range, off_rows = off_range - a @ (p @ off_range), off_rows - off_rows @ (p @ a)
+        return conj(off_range + off_rows - ph @ (grad @ ph)), None
+
+
+def _pseudo_inverse(a: Value, cutoff: Value, truncates: bool) -> Value:
+    if a.shape[-2] < a.shape[-1]:
+        return _pseudo_inverse(a.mT, cutoff, truncates).mT
+    if truncates:
+        # The values that a caller's cutoff drops need not be negligible, so the dropping has a
+        # derivative of its own. As a projection, it is smooth where the values repeat.
+        u, s, _ = svd(a, full_matrices=False)
+        kept = np.where((s > as_array(cutoff)[..., None] * s[..., :1])[..., None, :], u, 0.0)
+        a = kept @ (adjoint(kept) @ a)
+    return Pinv.apply(a, detached(cutoff))
+
+
+def _rounding_level(a: Value) -> float:
+    return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+
+
+@implements(np.linalg.pinv)
+def pinv(a: Value, rcond: Value = None, hermitian: bool = False, *, rtol: Any = ...) -> Value:
+    a = _matrices(a, hermitian, "pinv")
+    if rcond is not None and rtol is not ...:
+        raise ValueError("pinv: give rcond or rtol, not both.")
+    cutoff = rcond if rtol is ... else rtol
+    if cutoff is None:
+        return _pseudo_inverse(a, _PINV_CUTOFF if rtol is ... else _rounding_level(a), False)
+    return _pseudo_inverse(a, cutoff, truncates=True)
+
+
+@implements(np.linalg.matrix_rank)
+def matrix_rank(A: Value, tol: Value = None, hermitian: bool = False, *, rtol: Value = None) -> Value:
+    if tol is not None and rtol is not None:
+        raise ValueError("matrix_rank: give tol or rtol, not both.")
+    if (A := detached(as_array(A))).ndim < 2:
+        return np.any(A != 0).astype(np.intp)
+    s = svdvals(A := _matrices(A, hermitian, "matrix_rank"))
+    if tol is not None:
+        return (s > as_array(tol)[..., None]).sum(axis=-1)
+    relative = _rounding_level(A) if rtol is None else as_array(rtol)[..., None]
+    return (s > relative * s[..., :1]).sum(axis=-1)
+
+
+@implements(np.linalg.lstsq)
+def lstsq(a: Value, b: Value, rcond: Value = None) -> tuple[Value, Value, Value, Value]:
+    a, b = as_array(a), as_array(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise np.linalg.LinAlgError(f"lstsq: shape mismatch between a {a.shape} and b {b.shape}.")
+    a = a.astype(lapack_dtype(a, b), copy=False)
+    cutoff = _rounding_level(a)
+    if rcond is not None:  # A negative one asks for the machine's precision.
+        cutoff = np.where(rcond < 0, np.finfo(a.dtype).eps, rcond)
+    x, s = _pseudo_inverse(a, cutoff, truncates=rcond is not None) @ b, svdvals(a)
+    rank = (s > cutoff * s[:1]).sum().astype(np.int32)
+    misfit = a @ x - b
+    residuals = (misfit * conj(misfit)).real.sum(axis=0).reshape(-1)
+    rows, columns = a.shape
+    if rows > columns and current_mode().tracer is not None:
+        # A compiled function cannot let the shape depend on the rank, as NumPy does.
+        return x, np.where(rank == columns, residuals, np.nan), rank, s
+    return x, residuals if rows > columns and rank == columns else residuals[:0], rank, s

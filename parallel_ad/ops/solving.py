@@ -1,0 +1,200 @@
+"""Linear systems, inverses, matrix powers and Cholesky factors."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.ops.logic import Checked, detached
+from parallel_ad.ops.lu import LuFactor, LuSolve, as_matrix, has_zero_on_diagonal
+from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.matrices import (
+    MatrixOperation,
+    adjoint,
+    below_diagonal,
+    check_square,
+    conj,
+    folded_into_lower,
+    identity_like,
+    lapack_dtype,
+    on_diagonal,
+    square_matrices,
+    upper,
+)
+from parallel_ad.threads import blas
+
+_TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
+
+
+def _refuse_singular(_: Array, factors: Array) -> None:
+    if has_zero_on_diagonal(factors):
+        raise np.linalg.LinAlgError("Singular matrix")
+
+
+def _system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
+    """Both sides in one dtype. A one-dimensional `b` becomes a column."""
+    a, b = as_array(a), as_array(b)
+    check_square(a, caller)
+    if b.shape[-2:][:1] != a.shape[-1:]:
+        raise ValueError(f"{caller}: shape mismatch between a {a.shape} and b {b.shape}.")
+    dtype = lapack_dtype(a, b)
+    return a.astype(dtype, copy=False), (b[:, None] if b.ndim == 1 else b).astype(dtype, copy=False)
+
+
+@implements(np.linalg.solve)
+def solve(a: Value, b: Value) -> Value:
+    """The backward pass reuses the factors, so it takes quadratic time."""
+    a, columns = _system(a, b, "solve")
+    factors, pivots = LuFactor.apply(a)
+    stand_in = as_matrix(factors, pivots)
+    pivots = Checked.apply(pivots, detached(factors), check=_refuse_singular, name="solve")
+    first = factors if stand_in is None else stand_in
+    x = LuSolve.apply(first, pivots, columns, transposed=False, for_matrix=stand_in is not None)
+    return x[..., 0] if np.ndim(b) == 1 else x
+
+
+def solve_triangular(
+    a: Value,
+    b: Value,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Value:
+    """Solve `a x = b`, reading one triangle of `a`, as SciPy's. The last two flags are ignored.
+
+    `trans` is 0 or "N", 1 or "T" for `a.T`, or 2 or "C" for `a.conj().T`. Leading axes broadcast.
+    """
+    if trans not in _TRANSPOSITIONS:
+        raise ValueError(f"solve_triangular: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}.")
+    a, columns = _system(a, b, "solve_triangular")
+    kind = _TRANSPOSITIONS[trans]
+    a = conj(a) if kind == 2 else a
+    triangle = upper(a.mT if lower else a)
+    if unit_diagonal:
+        triangle = np.where(identity_like(a) == 1, 1.0, triangle)
+    # An upper triangle, with no row swaps, is its own packed LU factorisation.
+    no_swaps = np.arange(a.shape[-1], dtype=np.int32)
+    no_swaps = Checked.apply(
+        no_swaps, detached(triangle), check=_refuse_singular, name="solve_triangular"
+    )
+    transposed = bool(lower) != (kind != 0)
+    x = LuSolve.apply(triangle, no_swaps, columns, transposed=transposed, for_matrix=True)
+    return x[..., 0] if np.ndim(b) == 1 else x
+
+
+class Inverse(MatrixOperation):
+    def forward(self, a: Array) -> Array:
+        y = np.linalg.inv(a)
+        self.save(y)
+        return y
+
+    def backward(self, grad: Value, y: Value) -> Value:
+        return -(y.mT @ grad @ y.mT)
+
+
+@implements(np.linalg.inv)
+def inv(a: Value) -> Value:
+    return Inverse.apply(square_matrices(a, "inv"))
+
+
+@implements(np.linalg.tensorinv)
+def tensorinv(a: Value, ind: int = 2) -> Value:
+    if ind < 1:
+        raise ValueError(f"tensorinv: ind must be positive, not {ind}.")
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    return inv(a.reshape(math.prod(rows), math.prod(columns))).reshape(columns + rows)
+
+
+@implements(np.linalg.tensorsolve)
+def tensorsolve(a: Value, b: Value, axes: Sequence[int] | None = None) -> Value:
+    a, b = as_array(a), as_array(b)
+    if axes is not None:
+        a = np.moveaxis(a, axes, range(-len(axes), 0))
+    rows, columns = a.shape[: b.ndim], a.shape[b.ndim :]
+    return solve(a.reshape(math.prod(rows), math.prod(columns)), b.reshape(-1)).reshape(columns)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Value, n: int) -> Value:
+    check_square(a, "matrix_power")
+    if (n := operator.index(n)) == 0:
+        return np.where(False, a, identity_like(a))
+    if n < 0:
+        a, n = inv(a), -n
+    result = a
+    for bit in f"{n:b}"[1:]:
+        result = result @ result @ a if bit == "1" else result @ result
+    return result
+
+
+class Cholesky(MatrixOperation):
+    def forward(self, a: Array) -> Array:
+        factor = np.linalg.cholesky(a)
+        self.save(factor)
+        return factor
+
+    def backward(self, grad: Value, factor: Value) -> Value:
+        inner = factor.mT @ grad
+        half = below_diagonal(inner) + 0.5 * on_diagonal(inner)
+        left = solve_triangular(factor, half, "T", lower=True)
+        return folded_into_lower(solve_triangular(factor, left.mT, "C", lower=True).mT)
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Value, /, *, upper: bool = False) -> Value:
+    a = square_matrices(a, "cholesky")
+    return Cholesky.apply(a.mT).mT if upper else Cholesky.apply(a)
+
+
+def cho_factor(
+    a: Value, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Value, bool]:
+    """`(factor, lower)` for `cho_solve`, from one triangle of `a`. The two flags are ignored."""
+    return cholesky(a, upper=not lower), lower
+
+
+def cho_solve(
+    c_and_lower: tuple[Value, bool], b: Value, overwrite_b: bool = False, check_finite: bool = True
+) -> Value:
+    """Solve `a x = b`, given `cho_factor(a)`. The two flags are ignored."""
+    factor, lower = c_and_lower
+    factor, columns = _system(factor, b, "cho_solve")
+    first, second = ("N", "C") if lower else ("C", "N")
+    x = solve_triangular(factor, solve_triangular(factor, columns, first, lower), second, lower)
+    return x[..., 0] if np.ndim(b) == 1 else x
+
+
+class Expm(MatrixOperation):
+    cost = 500.0
+
+    def forward(self, a: Array) -> Any:
+        from scipy import linalg
+
+        load_lapack()
+        self.save(a)
+        return blas.single_threaded(partial(linalg.expm, a)) if a.size else a.copy()
+
+    def backward(self, grad: Value, a: Value) -> Value:
+        if not a.size:
+            return grad
+        # The exponential of [[A, G], [0, A]] has the derivative along G in its corner. A large G
+        # would force needless squarings, which lose accuracy.
+        scale = abs(detached(grad)).max(axis=(-2, -1), keepdims=True)
+        scale = np.where(scale == 0, 1.0, scale)
+        top = np.concatenate([a.mT, grad / scale], axis=-1)
+        bottom = np.concatenate([np.zeros(a.shape, a.dtype), a.mT], axis=-1)
+        size = a.shape[-1]
+        return Expm.apply(np.concatenate([top, bottom], axis=-2))[..., :size, size:] * scale
+
+
+def expm(a: Value) -> Value:
+    """The exponential of square matrices."""
+    return Expm.apply(square_matrices(a, "expm"))

@@ -1,0 +1,190 @@
+"""SciPy's special ufuncs. They are registered on first use, since SciPy takes long to import."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import LATE_REGISTRATIONS, implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.elementwise import chain, chain_divide
+from parallel_ad.ops.piecewise import Step
+
+# The derivative in one input, from the inputs and the output. None if it has no closed form.
+Slope = Callable[..., Value] | None
+
+_ERF_SCALE = 2 / math.sqrt(math.pi)
+_ROOT_TAU = math.sqrt(math.tau)
+_ASYMPTOTIC_FROM = 20
+_MOST_SHIFTS = 10_000
+
+
+class Special(SavesBoth):
+    slopes: ClassVar[tuple[Slope, ...]]
+    cost = 30.0
+
+    def backward(self, grad: Value, *saved: Value) -> Value:
+        def entry(position: int) -> Value:
+            if (slope := self.slopes[position]) is None:
+                raise TypeError(
+                    f"scipy.special.{self.ufunc.__name__} has no derivative in argument "
+                    f"{position}. Pass a plain number or array there, or `.detach()` it."
+                )
+            return chain(grad, slope(*saved))
+
+        return tuple(partial(entry, position) for position in range(len(self.slopes)))
+
+
+class Polygamma(Builtin):
+    cost = 100.0
+
+    def forward(self, order: Array, x: Array) -> Any:
+        from scipy import special
+
+        self.save(order, x)
+        y = _complex_polygamma(order, x) if x.dtype.kind == "c" else special.polygamma(order, x)
+        return np.asarray(y, np.result_type(x, 1.0))
+
+    def backward(self, grad: Value, order: Value, x: Value) -> Value:
+        return None, chain(grad, Polygamma.apply(order + 1, x))
+
+
+def _complex_polygamma(order: Array, z: Array) -> Array:
+    """SciPy has only order 0. The rest are Hurwitz's zeta, summed by Euler and Maclaurin."""
+    from scipy import special
+
+    shifts = math.ceil(_ASYMPTOTIC_FROM - z.real.min(initial=0, where=np.isfinite(z)))
+    if shifts > _MOST_SHIFTS:
+        raise ValueError(f"complex arguments need a real part above {-_MOST_SHIFTS}.")
+    z, s = z.astype(np.complex128), np.maximum(order, 1) + 1.0
+    far = z + shifts
+    zeta = sum((z + k) ** -s for k in range(shifts)) + far**-s * (far / (s - 1) + 0.5)
+    for k, bernoulli in list(enumerate(special.bernoulli(16)))[2::2]:
+        zeta += bernoulli / math.factorial(k) * special.poch(s, k - 1) * far ** (1 - s - k)
+    return np.where(order == 0, special.psi(z), (-1) ** s * special.gamma(s) * zeta)
+
+
+def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
+    def gamma_density(a: Value, x: Value) -> Value:
+        return np.exp(sp.xlogy(a - 1, x) - x - sp.gammaln(a))
+
+    def beta_density(a: Value, b: Value, x: Value) -> Value:
+        return np.exp(sp.xlogy(a - 1, x) + sp.xlog1py(b - 1, -x) - sp.betaln(a, b))
+
+    def student_density(df: Value, t: Value, _: Value) -> Value:
+        return np.exp(-sp.xlog1py((df + 1) / 2, t * t / df) - sp.betaln(0.5, df / 2)) / df**0.5
+
+    def rgamma_slope(x: Value, y: Value) -> Value:
+        # On the left, reflect: at the poles of gamma, `y * psi(x)` is zero times infinity.
+        left = np.real(x) < 0.5
+        mirrored, turn = np.where(left, 1 - x, x), math.pi * x
+        psi, gamma = sp.psi(mirrored), sp.gamma(np.where(left, mirrored, 1))
+        return np.where(left, gamma * (np.cos(turn) - psi * np.sin(turn) / math.pi), -y * psi)
+
+    def bessel(f: Any, below: float, above: float) -> tuple[Slope, ...]:
+        return None, lambda v, x, _: below * f(v - 1, x) + above * f(v + 1, x)
+
+    return {
+        sp.erf: (lambda x, _: _ERF_SCALE * np.exp(-x * x),),
+        sp.erfc: (lambda x, _: -_ERF_SCALE * np.exp(-x * x),),
+        sp.erfi: (lambda x, _: _ERF_SCALE * np.exp(x * x),),
+        sp.erfcx: (lambda x, y: 2 * x * y - _ERF_SCALE,),
+        sp.erfinv: (lambda _, y: np.exp(y * y) / _ERF_SCALE,),
+        sp.erfcinv: (lambda _, y: -np.exp(y * y) / _ERF_SCALE,),
+        sp.dawsn: (lambda x, y: 1 - 2 * x * y,),
+        sp.wofz: (lambda x, y: 1j * _ERF_SCALE - 2 * x * y,),
+        sp.ndtr: (lambda x, _: np.exp(-0.5 * x * x) / _ROOT_TAU,),
+        sp.ndtri: (lambda _, y: np.exp(0.5 * y * y) * _ROOT_TAU,),
+        sp.log_ndtr: (lambda x, _: 2 / _ROOT_TAU / sp.erfcx(-math.sqrt(0.5) * x),),
+        sp.expit: (lambda x, y: y * sp.expit(-x),),
+        sp.log_expit: (lambda x, _: sp.expit(-x),),
+        sp.logit: (lambda x, _: chain_divide(1.0, x * (1 - x)),),
+        sp.gamma: (lambda x, y: y * sp.psi(x),),
+        sp.gammaln: (lambda x, _: sp.psi(x),),
+        sp.loggamma: (lambda x, _: sp.psi(x),),
+        sp.rgamma: (rgamma_slope,),
+        sp.psi: (lambda x, _: Polygamma.apply(1, x),),
+        sp.beta: (
+            lambda a, b, y: y * (sp.psi(a) - sp.psi(a + b)),
+            lambda a, b, y: y * (sp.psi(b) - sp.psi(a + b)),
+        ),
+        sp.betaln: (
+            lambda a, b, _: sp.psi(a) - sp.psi(a + b),
+            lambda a, b, _: sp.psi(b) - sp.psi(a + b),
+        ),
+        sp.gammainc: (None, lambda a, x, _: gamma_density(a, x)),
+        sp.gammaincc: (None, lambda a, x, _: -gamma_density(a, x)),
+        sp.betainc: (None, None, lambda a, b, x, _: beta_density(a, b, x)),
+        sp.betaincc: (None, None, lambda a, b, x, _: -beta_density(a, b, x)),
+        sp.chdtr: (None, lambda df, x, _: gamma_density(df / 2, x / 2) / 2),
+        sp.pdtr: (None, lambda k, mean, _: -gamma_density(k // 1 + 1, mean)),
+        sp.stdtr: (None, student_density),
+        sp.xlogy: (lambda _, b, __: np.log(b), lambda a, b, _: chain_divide(a, b)),
+        sp.xlog1py: (lambda _, b, __: np.log1p(b), lambda a, b, _: chain_divide(a, 1 + b)),
+        sp.entr: (lambda x, _: -1 - np.log(x),),
+        sp.rel_entr: (lambda p, q, _: np.log(p / q) + 1, lambda p, q, _: -chain_divide(p, q)),
+        sp.kl_div: (lambda p, q, _: np.log(p / q), lambda p, q, _: 1 - chain_divide(p, q)),
+        sp.huber: (
+            lambda delta, r, _: np.maximum(abs(r) - delta, 0.0),
+            lambda delta, r, _: np.clip(r, -delta, delta),
+        ),
+        sp.expm1: (lambda x, _: np.exp(x),),
+        sp.log1p: (lambda x, _: chain_divide(1.0, 1 + x),),
+        sp.exp10: (lambda _, y: math.log(10) * y,),
+        sp.expi: (lambda x, _: np.exp(x) / x,),
+        sp.exp1: (lambda x, _: -np.exp(-x) / x,),
+        sp.hyp1f1: (None, None, lambda a, b, x, _: a / b * sp.hyp1f1(a + 1, b + 1, x)),
+        sp.j0: (lambda x, _: -sp.j1(x),),
+        sp.j1: (lambda x, _: (sp.j0(x) - sp.jv(2.0, x)) / 2,),
+        sp.y0: (lambda x, _: -sp.y1(x),),
+        sp.y1: (lambda x, y: sp.y0(x) - y / x,),
+        sp.i0: (lambda x, _: sp.i1(x),),
+        sp.i1: (lambda x, _: (sp.i0(x) + sp.iv(2.0, x)) / 2,),
+        sp.i0e: (lambda x, y: sp.i1e(x) - np.sign(x) * y,),
+        sp.i1e: (lambda x, y: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * y,),
+        sp.k0: (lambda x, _: -sp.k1(x),),
+        sp.k1: (lambda x, y: -sp.k0(x) - y / x,),
+        sp.k0e: (lambda x, y: y - sp.k1e(x),),
+        sp.k1e: (lambda x, y: y - sp.k0e(x) - y / x,),
+        sp.jv: bessel(sp.jv, 0.5, -0.5),
+        sp.yv: bessel(sp.yv, 0.5, -0.5),
+        sp.yn: bessel(sp.yn, 0.5, -0.5),
+        sp.iv: bessel(sp.iv, 0.5, 0.5),
+        sp.kv: bessel(sp.kv, -0.5, -0.5),
+        sp.kve: (None, lambda v, x, y: y - (sp.kve(v - 1, x) + sp.kve(v + 1, x)) / 2),
+    }
+
+
+@functools.cache
+def registered_special() -> Any:
+    """`scipy.special`, once its ufuncs take Tensors."""
+    from scipy import special
+
+    for ufunc, slopes in _slopes(special).items():
+        type(ufunc.__name__, (Special,), {"slopes": slopes}, ufunc=ufunc)
+    type("gammasgn", (Step,), {}, ufunc=special.gammasgn)
+
+    class Ive(Special, ufunc=special.ive):
+        """`iv(v, x) * exp(-abs(x.real))`, whose scale is not holomorphic."""
+
+        slopes = (None, lambda v, x, _: (special.ive(v - 1, x) + special.ive(v + 1, x)) / 2)
+
+        def backward(self, grad: Value, *saved: Value) -> Value:
+            (in_order, unscaled), (_, x, y) = super().backward(grad, *saved), saved
+            return in_order, lambda: unscaled() - np.sign(np.real(x)) * np.real(chain(grad, y))
+
+    return special
+
+
+LATE_REGISTRATIONS.append(lambda: registered_special() if "scipy.special" in sys.modules else None)
+
+
+@implements(np.i0)
+def i0(x: Value) -> Value:
+    return registered_special().i0(x)

@@ -1,0 +1,136 @@
+"""Circular functions, angles and the sides of right triangles."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
+
+_SERIES_TERMS = 12
+
+
+class Sin(SavesInputs, ufunc=np.sin):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain(grad, np.cos(x))
+
+
+class Cos(SavesInputs, ufunc=np.cos):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain(grad, -np.sin(x))
+
+
+class Tan(SavesOutput, ufunc=np.tan):
+    def backward(self, grad: Value, y: Value) -> Value:
+        return chain(grad, 1 + y * y)
+
+
+class ArcSin(SavesInputs, ufunc=np.arcsin):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain_divide(grad, np.sqrt(1 - x) * np.sqrt(1 + x))
+
+
+class ArcCos(ArcSin, ufunc=np.arccos):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return -super().backward(grad, x)
+
+
+class ArcTan(SavesInputs, ufunc=np.arctan):
+    def backward(self, grad: Value, x: Value) -> Value:
+        if x.dtype.kind == "c":
+            return chain_divide(grad, 1 + x * x)
+        root = np.hypot(x, 1.0)  # 1 + x * x would overflow.
+        return chain_divide(chain_divide(grad, root), root)
+
+
+def _cosine(side: Value, hypotenuse: Value) -> Value:
+    """`side / hypotenuse`, which is 0 at the origin and takes its limit at infinity."""
+    regular = (hypotenuse != 0) & ~np.isinf(hypotenuse)
+    limit = np.where(np.isinf(side), np.sign(side), 0).astype(hypotenuse.dtype)
+    return np.where(regular, side / np.where(regular, hypotenuse, 1.0), limit)
+
+
+class Hypot(SavesBoth, ufunc=np.hypot):
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+        grad = np.where(y == 0, 0.0, grad)
+        return lambda: chain(grad, _cosine(a, y)), lambda: chain(grad, _cosine(b, y))
+
+
+class ArcTan2(SavesInputs, ufunc=np.arctan2):
+    def backward(self, grad: Value, rise: Value, run: Value) -> Value:
+        radius = np.hypot(rise, run)
+        scaled = chain_divide(grad, np.where(radius == 0, math.inf, radius))
+        return (
+            lambda: chain(scaled, _cosine(run, radius)),
+            lambda: -chain(scaled, _cosine(rise, radius)),
+        )
+
+
+class Radians(Elementwise, ufunc=np.radians):
+    def backward(self, grad: Value) -> Value:
+        return np.radians(grad)
+
+
+class Degrees(Elementwise, ufunc=np.degrees):
+    def backward(self, grad: Value) -> Value:
+        return np.degrees(grad)
+
+
+implements(np.deg2rad)(Radians)
+implements(np.rad2deg)(Degrees)
+
+
+@implements(np.sinc)
+class Sinc(Builtin):
+    """A derivative of `sinc`. Differentiating the quotient instead would cancel near 0."""
+
+    cost = 30.0
+
+    def __init__(self, order: int = 0) -> None:
+        self.order = order
+
+    def forward(self, x: Array) -> Any:
+        self.save(x)
+        if not self.order:
+            return np.sinc(x)
+        t = math.pi * x
+        small = np.abs(t) < 1
+        near, far = np.where(small, t, 0), np.where(small, 1, t)
+        powers = range(self.order % 2, 2 * _SERIES_TERMS, 2)
+        series = sum(
+            (-1) ** ((k + self.order) // 2) / math.factorial(k) / (k + self.order + 1) * near**k
+            for k in powers
+        )
+        # Leibniz's rule on `t * f(t) = sin(t)`.
+        sine, cosine = np.sin(far), np.cos(far)
+        value = sine / far
+        for n in range(1, self.order + 1):
+            value = ((sine, cosine, -sine, -cosine)[n % 4] - n * value) / far
+        return np.where(small, series, value) * math.pi**self.order
+
+    def backward(self, grad: Value, x: Value) -> Value:
+        return chain(grad, Sinc.apply(x, order=self.order + 1))
+
+
+class Unwrap(Builtin):
+    _takes_scalars = True
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def forward(self, p: Array, discont: Any, period: Any) -> Any:
+        y = np.unwrap(p, discont, self.axis, period=period)
+        self.save(p, period, y)
+        return y
+
+    def backward(self, grad: Value, p: Value, period: Value, y: Value) -> Value:
+        return grad, None, lambda: chain(grad, np.rint((y - p) / period))
+
+
+@implements(np.unwrap)
+def unwrap(p: Value, discont: Value = None, axis: int = -1, *, period: Value = math.tau) -> Value:
+    return Unwrap.apply(p, discont, period, axis=axis)
