@@ -11,8 +11,8 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.ops.activations import as_inexact, as_real
 from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import Checked, detached
-from parallel_ad.ops.matmul import as_array
 from parallel_ad.ops.piecewise import CapAbove, capped
 from parallel_ad.ops.reductions import axes_of
 from parallel_ad.ops.special_ufuncs import Polygamma, registered_special
@@ -33,7 +33,7 @@ def logsumexp(
     """
     a = as_inexact(a)
     if b is not None:
-        b = b if type(b) in (int, float) else as_array(b)
+        b = b if type(b) in (int, float) else as_value(b)
         a = np.broadcast_to(a, np.broadcast_shapes(a.shape, np.shape(b)))
     axes = axes_of(a, axis if a.ndim else None)
     heights = detached(a).real if b is None else np.where(b == 0, -math.inf, detached(a).real)
@@ -51,7 +51,7 @@ def logsumexp(
 
 def polygamma(n: Value, x: Value) -> Value:
     """The derivative of order `n` of the digamma function, differentiable in `x`."""
-    if (n := as_array(n)).dtype.kind not in "iu":
+    if (n := as_value(n)).dtype.kind not in "iu":
         raise TypeError(f"polygamma: the order must be an integer, not {n.dtype}.")
     return Polygamma.apply(n, as_inexact(x))
 

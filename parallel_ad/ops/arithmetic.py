@@ -8,7 +8,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
-from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.joining import as_value
 
 
 class SavesBoth(Elementwise):
@@ -88,7 +88,7 @@ def power(x: Value, p: Value) -> Value:
 
 @implements(np.float_power)
 def float_power(x: Value, p: Value) -> Value:
-    x, p = as_array(x), as_array(p)
+    x, p = as_value(x), as_value(p)
     return Power.apply(x.astype(np.result_type(x.dtype, p.dtype, np.float64)), p)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -24,7 +25,7 @@ class SlogdetResult(NamedTuple):
 
 
 def _as_matrices(scalars: Value) -> Value:
-    return scalars[..., None, None]
+    return as_value(scalars)[..., None, None]
 
 
 def _trace(x: Value) -> Value:

@@ -11,7 +11,8 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.ops.matmul import as_array, matmul
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import matmul
 
 Labels = list[Hashable]
 
@@ -39,7 +40,11 @@ def _reshaped(value: Value, shape: Sequence[int]) -> Value:
 
 @implements(np.einsum)
 def einsum(
-    *operands: Any, optimize: Any = False, dtype: Any = None, order: str = "K", casting: Any = "safe"
+    *operands: Any,
+    optimize: Any = False,
+    dtype: Any = None,
+    order: str = "K",
+    casting: Any = "safe",
 ) -> Value:
     """The order of the products is always chosen from the shapes, whatever `optimize` says."""
     values, subscripts, output = _parse(operands)
@@ -63,14 +68,14 @@ def _parse(operands: Sequence[Any]) -> tuple[list[Value], list[Labels], Labels |
         lists = [*operands[1::2], *operands[len(operands) // 2 * 2 :]]
         labels: list[Labels] = [[k if k is ... else operator.index(k) for k in x] for x in lists]
         output = labels.pop() if len(operands) % 2 else None
-        return list(map(as_array, operands[:-1:2])), labels, output
+        return list(map(as_value, operands[:-1:2])), labels, output
     inputs, arrow, result = operands[0].replace(" ", "").partition("->")
     labels = list(map(_letters, inputs.split(",")))
     if len(labels) != len(operands) - 1:
         raise ValueError(
             f"einsum: {operands[0]!r} names {len(labels)} operands, but got {len(operands) - 1}."
         )
-    return list(map(as_array, operands[1:])), labels, _letters(result) if arrow else None
+    return list(map(as_value, operands[1:])), labels, _letters(result) if arrow else None
 
 
 def _letters(text: str) -> Labels:

@@ -10,8 +10,15 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.kernels import lu as kernels
-from parallel_ad.ops.matmul import as_array, matmul
-from parallel_ad.ops.matrices import below_diagonal, check_square, lapack_dtype, square_matrices, upper
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.matrices import (
+    below_diagonal,
+    check_square,
+    lapack_dtype,
+    square_matrices,
+    upper,
+)
 from parallel_ad.threads import blas
 
 
@@ -52,7 +59,9 @@ class LuFactor(Builtin):
 
     def backward(self, grads: tuple[Value, None], factors: Value, pivots: Value) -> Value:
         grad, low, high = grads[0], _unit_lower(factors), upper(factors)
-        middle = below_diagonal(matmul(low.mT, below_diagonal(grad))) + upper(matmul(upper(grad), high.mT))
+        middle = below_diagonal(matmul(low.mT, below_diagonal(grad))) + upper(
+            matmul(upper(grad), high.mT)
+        )
         # Each triangle, with no row swaps, is the packed form of itself.
         no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
         left = LuSolve.apply(low, pivots, middle, transposed=True)
@@ -130,7 +139,7 @@ def lu_solve(
     A one-dimensional `b` is a vector; otherwise its last two axes are matrices. Leading axes
     broadcast. The two flags are ignored.
     """
-    (factors, pivots), b = map(as_array, lu_and_piv), as_array(b)
+    (factors, pivots), b = map(as_value, lu_and_piv), as_value(b)
     _check_solvable(factors, pivots, b, trans)
     if b.ndim == 1:
         return lu_solve((factors, pivots), b[:, None], trans)[..., 0]

@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_ad.arrays import DType, Value
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.joining import as_value
 
 
 class MatrixOperation(Builtin):
@@ -71,11 +71,11 @@ def check_square(a: Value, caller: str) -> None:
 
 def matrices(a: Value, caller: str) -> Value:
     """`a`, in a dtype that LAPACK takes."""
-    if (a := as_array(a)).ndim < 2:
+    if (a := as_value(a)).ndim < 2:
         raise np.linalg.LinAlgError(f"{caller} needs at least two axes, not shape {a.shape}.")
     return a.astype(lapack_dtype(a), copy=False)
 
 
 def square_matrices(a: Value, caller: str) -> Value:
-    check_square(a := as_array(a), caller)
+    check_square(a := as_value(a), caller)
     return matrices(a, caller)

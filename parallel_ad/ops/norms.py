@@ -103,4 +103,6 @@ def cond(x: Value, p: Any = None) -> Value:
         return np.where(bottom == 0, math.inf, top / np.where(bottom == 0, 1.0, bottom))
     singular = np.linalg.slogdet(detached(x)).sign == 0
     x = np.where(singular[..., None, None], np.eye(x.shape[-1], dtype=x.dtype), x)
-    return np.where(singular, math.inf, matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p))
+    return np.where(
+        singular, math.inf, matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
+    )

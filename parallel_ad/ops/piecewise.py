@@ -9,7 +9,7 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
-from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.joining import as_value
 
 
 class Choice(SavesBoth):
@@ -62,9 +62,10 @@ def clip(
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ValueError("clip: give each bound once, as a_min and a_max or as min and max.")
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    if low is not None:
-        a = ClipBelow.apply(a, low)
-    return np.copy(a) if low is None is high else a if high is None else ClipAbove.apply(a, high)
+    if low is None and high is None:
+        return np.copy(a)
+    a = as_value(a) if low is None else ClipBelow.apply(as_value(a), low)
+    return a if high is None else ClipAbove.apply(a, high)
 
 
 class CapAbove(Elementwise):
@@ -156,5 +157,5 @@ def divmod_(a: Value, b: Value) -> tuple[Value, Value]:
 
 @implements(np.modf)
 def modf(x: Value) -> tuple[Value, Value]:
-    x = as_array(x) * 1.0
+    x = as_value(x) * 1.0
     return np.fmod(np.where(np.isinf(x), 0.0, x), 1.0), np.trunc(x)

@@ -8,7 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import conj
 
 
@@ -38,7 +38,7 @@ class Convolve(Builtin):
 
 
 def _sequence(x: Value, caller: str) -> Value:
-    if (x := as_array(x)).ndim > 1 or not x.size:
+    if (x := as_value(x)).ndim > 1 or not x.size:
         raise ValueError(f"{caller} needs vectors that are not empty, not shape {x.shape}.")
     return x if x.ndim else x[None]
 
@@ -66,10 +66,10 @@ def correlate(a: Value, v: Value, mode: str = "valid") -> Value:
 
 @implements(np.polyval)
 def polyval(p: Value, x: Value) -> Value:
-    x = as_array(x)
+    x = as_value(x)
     y = np.zeros(x.shape, x.dtype)
     for position, coefficient in enumerate(p):
-        y = (y * x if position else y) + as_array(coefficient)
+        y = (y * x if position else y) + as_value(coefficient)
     return y
 
 

@@ -9,13 +9,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_ad.arrays import Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.ops.einsum import Labels, Term, contract
-from parallel_ad.ops.matmul import as_array, dot, matmul, outer
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import dot, matmul, outer
 from parallel_ad.ops.matrices import conj
 
 
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     left, right = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = normalize_axis_tuple(left, a.ndim), normalize_axis_tuple(right, b.ndim)
     if [a.shape[k] for k in left] != [b.shape[k] for k in right]:
@@ -31,18 +32,18 @@ def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
 
 @implements(np.inner)
 def inner(a: Value, b: Value, /) -> Value:
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
 
 
 @implements(np.vdot)
 def vdot(a: Value, b: Value, /) -> Value:
-    return dot(conj(as_array(a)).reshape(-1), as_array(b).reshape(-1))
+    return dot(conj(as_value(a)).reshape(-1), as_value(b).reshape(-1))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Value, b: Value, /, *, axis: int = -1, keepdims: bool = False) -> Value:
-    a, b = np.moveaxis(as_array(a), axis, -1), np.moveaxis(as_array(b), axis, -1)
+    a, b = np.moveaxis(as_value(a), axis, -1), np.moveaxis(as_value(b), axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: shape mismatch: lengths {a.shape[-1]} and {b.shape[-1]}.")
     total = (conj(a) * b).sum(axis=-1)
@@ -50,11 +51,11 @@ def vecdot(a: Value, b: Value, /, *, axis: int = -1, keepdims: bool = False) -> 
 
 
 def matvec(a: Value, v: Value, /) -> Value:
-    return matmul(a, as_array(v)[..., None])[..., 0]
+    return matmul(a, as_value(v)[..., None])[..., 0]
 
 
 def vecmat(v: Value, a: Value, /) -> Value:
-    return matmul(conj(as_array(v))[..., None, :], a)[..., 0, :]
+    return matmul(conj(as_value(v))[..., None, :], a)[..., 0, :]
 
 
 if hasattr(np, "matvec"):  # Since NumPy 2.2.
@@ -71,7 +72,7 @@ def vector_outer(a: Value, b: Value, /) -> Value:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Sequence[Value]) -> Value:
-    values = list(map(as_array, arrays))
+    values = list(map(as_value, arrays))
     if len(values) == 2:
         return dot(*values)
     count = len(values)
@@ -90,7 +91,7 @@ def multi_dot(arrays: Sequence[Value]) -> Value:
 
 @implements(np.kron)
 def kron(a: Value, b: Value) -> Value:
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     left, right = (1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape
     blocks = a.reshape([k for n in left for k in (n, 1)]) * b.reshape(
         [k for n in right for k in (1, n)]
@@ -104,7 +105,7 @@ def cross(
 ) -> Value:
     if axis is not None:
         axisa = axisb = axisc = axis
-    u, v = list(np.moveaxis(as_array(a), axisa, 0)), list(np.moveaxis(as_array(b), axisb, 0))
+    u, v = list(np.moveaxis(as_value(a), axisa, 0)), list(np.moveaxis(as_value(b), axisb, 0))
     if not {len(u), len(v)} <= {2, 3}:
         raise ValueError(f"cross needs vectors of length 2 or 3, not {len(u)} and {len(v)}.")
     last = u[0] * v[1] - u[1] * v[0]

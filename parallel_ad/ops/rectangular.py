@@ -11,8 +11,8 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.ops.bases import divided, leading_columns, over_gaps
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
-from parallel_ad.ops.matmul import as_array
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -143,7 +143,7 @@ def _pseudo_inverse(a: Value, cutoff: Value, truncates: bool) -> Value:
         # The values that a caller's cutoff drops need not be negligible, so the dropping has a
         # derivative of its own. As a projection, it is smooth where the values repeat.
         u, s, _ = svd(a, full_matrices=False)
-        kept = np.where((s > as_array(cutoff)[..., None] * s[..., :1])[..., None, :], u, 0.0)
+        kept = np.where((s > as_value(cutoff)[..., None] * s[..., :1])[..., None, :], u, 0.0)
         a = kept @ (adjoint(kept) @ a)
     return Pinv.apply(a, detached(cutoff))
 
@@ -164,21 +164,23 @@ def pinv(a: Value, rcond: Value = None, hermitian: bool = False, *, rtol: Any = 
 
 
 @implements(np.linalg.matrix_rank)
-def matrix_rank(A: Value, tol: Value = None, hermitian: bool = False, *, rtol: Value = None) -> Value:
+def matrix_rank(
+    A: Value, tol: Value = None, hermitian: bool = False, *, rtol: Value = None
+) -> Value:
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank: give tol or rtol, not both.")
-    if (A := detached(as_array(A))).ndim < 2:
+    if (A := detached(as_value(A))).ndim < 2:
         return np.any(A != 0).astype(np.intp)
     s = svdvals(A := _matrices(A, hermitian, "matrix_rank"))
     if tol is not None:
-        return (s > as_array(tol)[..., None]).sum(axis=-1)
-    relative = _rounding_level(A) if rtol is None else as_array(rtol)[..., None]
+        return (s > as_value(tol)[..., None]).sum(axis=-1)
+    relative = _rounding_level(A) if rtol is None else as_value(rtol)[..., None]
     return (s > relative * s[..., :1]).sum(axis=-1)
 
 
 @implements(np.linalg.lstsq)
 def lstsq(a: Value, b: Value, rcond: Value = None) -> tuple[Value, Value, Value, Value]:
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"lstsq: shape mismatch between a {a.shape} and b {b.shape}.")
     a = a.astype(lapack_dtype(a, b), copy=False)

@@ -11,12 +11,11 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import Checked, detached
 from parallel_ad.ops.lu import LuFactor, LuSolve, as_matrix, has_zero_on_diagonal
-from parallel_ad.ops.matmul import as_array
 from parallel_ad.ops.matrices import (
     MatrixOperation,
-    adjoint,
     below_diagonal,
     check_square,
     conj,
@@ -39,7 +38,7 @@ def _refuse_singular(_: Array, factors: Array) -> None:
 
 def _system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
     """Both sides in one dtype. A one-dimensional `b` becomes a column."""
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     check_square(a, caller)
     if b.shape[-2:][:1] != a.shape[-1:]:
         raise ValueError(f"{caller}: shape mismatch between a {a.shape} and b {b.shape}.")
@@ -73,7 +72,9 @@ def solve_triangular(
     `trans` is 0 or "N", 1 or "T" for `a.T`, or 2 or "C" for `a.conj().T`. Leading axes broadcast.
     """
     if trans not in _TRANSPOSITIONS:
-        raise ValueError(f"solve_triangular: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}.")
+        raise ValueError(
+            f"solve_triangular: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}."
+        )
     a, columns = _system(a, b, "solve_triangular")
     kind = _TRANSPOSITIONS[trans]
     a = conj(a) if kind == 2 else a
@@ -115,7 +116,7 @@ def tensorinv(a: Value, ind: int = 2) -> Value:
 
 @implements(np.linalg.tensorsolve)
 def tensorsolve(a: Value, b: Value, axes: Sequence[int] | None = None) -> Value:
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     if axes is not None:
         a = np.moveaxis(a, axes, range(-len(axes), 0))
     rows, columns = a.shape[: b.ndim], a.shape[b.ndim :]

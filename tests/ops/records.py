@@ -32,6 +32,9 @@ class Input:
     then: Callable | None = None
     stays_real: bool = False
 
+    def __repr__(self):
+        return f"<array of shape {self.shape}>"
+
     def draw(self, rng, dtype):
         if self.dtype is not None:
             return np.asarray(rng.integers(self.low, self.high, self.shape), self.dtype)

@@ -69,7 +69,9 @@ record(
     varied=SQUARES,
 )
 record(la.eigvalsh, call(SQUARE), call(STACK, UPLO="U"), complex=True)
-TURNING = real(3, 3, low=-0.5, high=0.5, then=lambda x: x + np.array([[0, -6, 0], [2, 0, 0], [0, 0, 3]]))
+TURNING = real(
+    3, 3, low=-0.5, high=0.5, then=lambda x: x + np.array([[0, -6, 0], [2, 0, 0], [0, 0, 3]])
+)
 # Adding 0j hides that NumPy narrows real results, and jit does not.
 record(
     la.eig,
@@ -199,7 +201,13 @@ record(
     reference=scipy.linalg.cho_solve,
     complex=True,
 )
-record(pad.linalg.expm, call(real(3, 3)), call(real(2, 2, 2)), reference=scipy.linalg.expm, complex=True)
+record(
+    pad.linalg.expm,
+    call(real(3, 3)),
+    call(real(2, 2, 2)),
+    reference=scipy.linalg.expm,
+    complex=True,
+)
 record(pad.linalg.lu_factor, call(shuffled(4, 4)), reference=scipy.linalg.lu_factor, complex=True)
 record(
     pad.linalg.lu_solve,

@@ -22,7 +22,7 @@ record(nn.sigmoid, call(real(2, 3)), reference=lambda x: 1 / (1 + np.exp(-x)), c
 record(nn.relu, call(real(2, 3)), call(real()), reference=lambda x: np.maximum(x, 0))
 record(
     nn.leaky_relu,
-    *(call(real(2, 3), slope) for slope in (0.01, -0.5, 2, real(3))),
+    *(call(real(2, 3), slope) for slope in (0.01, -0.5, 2, real())),
     reference=lambda x, slope: np.where(x > 0, x, slope * x),
 )
 for ours, theirs in ((nn.softmax, special.softmax), (nn.log_softmax, special.log_softmax)):

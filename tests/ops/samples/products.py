@@ -42,9 +42,7 @@ record(
     complex=True,
     keeps_dtype=False,
 )
-record(
-    np.outer, *pairs(((3,), (2,)), ((2, 2), ())), complex=True, aliases=[np.linalg.outer]
-)
+record(np.outer, *pairs(((3,), (2,)), ((2, 2), ())), complex=True, aliases=[np.linalg.outer])
 record(np.inner, *pairs(((2, 3), (4, 3)), ((3,), (3,)), ((), (2,))), complex=True)
 record(np.vdot, *pairs(((2, 3), (3, 2)), ((3,), (3,))), complex=True)
 record(
