@@ -18,7 +18,7 @@ def checked_replay(cached: Trace, eager: Trace, arguments: Sequence[Any]) -> Any
     compare what the two traces froze.
     """
     old, new = _leaving(cached), _leaving(eager)
-    reads = [view for segment in cached.segments for _, view in segment.reads]
+    reads = [view for _, view in cached.segments[0].reads]
     drawn = eager.drawn or []
     if (len(old), len(reads)) != (len(new), len(drawn)) or not all(map(_alike, old, new)):
         raise _stale("results or effects")

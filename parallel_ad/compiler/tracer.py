@@ -53,7 +53,7 @@ class Tracer:
         #: The buffers that leave as arrays of their own, and their examples if `draws`.
         self.exported: dict[Buffer, View] = {}
         self.examples: dict[Buffer, Array] = {}
-        #: With `draws`, what `read` got, so that a replay can be given the same.
+        #: With `draws`, what `read` got before any effect, so that a replay can be given the same.
         self.drawn: list[Array] | None = [] if draws else None
         self._arrays: dict[int, ClosedOver] = {}
         self._stand_ins: dict[int, Tensor] = {}
@@ -100,7 +100,7 @@ class Tracer:
         return wrap(value.astype(known.view.dtype, copy=False), None, known.view)
 
     def read(self, source: Callable[[], Array], example: Array) -> Tensor:
-        if self.drawn is not None:
+        if self.drawn is not None and len(self.segments) == 1:
             with changed_mode(tracer=None):
                 self.drawn.append(example := np.asarray(source()))
         value = self.input(np.asarray(example))
