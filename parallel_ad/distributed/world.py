@@ -78,7 +78,7 @@ class _MPIWorld(World):
             self._comm.Allgather(np.array(mine, float), roll)
             if (strays := np.flatnonzero((roll[:, :2] != mine[:2]).any(axis=1))).size:
                 theirs = _ACTIVITIES[int(roll[strays[0], 0])]
-                how = "with other shapes or dtypes" if theirs == activity else f"reached {theirs}"
+                how = "has other shapes or dtypes" if theirs == activity else f"reached {theirs}"
                 raise RuntimeError(
                     f"Rank {self.rank} reached {activity}, but rank {strays[0]} {how}. All ranks "
                     "must make the same calls in the same order, and take as many steps."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType
 from parallel_ad.kernels.elementwise import adam
 from parallel_ad.optim.groups import Settings
 from parallel_ad.optim.optimizer import Optimizer
@@ -103,10 +103,17 @@ class Adam(Optimizer):
         keep = 1 - lr * settings["weight_decay"] if self._decoupled else 1.0
         step_size, root_scale = lr / (1 - beta1**count), 1 / math.sqrt(1 - beta2**count)
         scalars = (1 - beta1, 1 - beta2, step_size, root_scale, eps, keep)
+        # Converting the scalars costs more than a small update, so it is done once a step.
+        typed: dict[DType, list[Array]] = {}
 
         def plain(grad: Array, weight: Array, mean: Array, square: Array, *new: Array) -> None:
             grad = grad + decay * weight if decay else grad
-            adam(weight, grad, mean, square, *scalars, out=new)
+            if adam.ufunc is None or (dtype := weight.dtype).char not in "fd":
+                adam(weight, grad, mean, square, *scalars, out=new)
+                return
+            if dtype not in typed:
+                typed[dtype] = [np.array(scalar, dtype) for scalar in scalars]
+            adam.ufunc(weight, grad, mean, square, *typed[dtype], *new)
 
         def amsgrad(
             grad: Array, weight: Array, mean: Array, square: Array, peak: Array, *new: Array
