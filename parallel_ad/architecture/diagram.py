@@ -37,7 +37,7 @@ class _Painter:
             for name in entry.inputs:
                 self.graph.edge(self.entries[name] if name in earlier else self._node(name), entry)
             earlier.add(entry.id)
-        for name, source in self.names.items():
+        for name, source in sorted(self.names.items()):
             for part in parts_of(source) if name in self.graph else ():
                 if isinstance(part, Reference):
                     indices = zip(AXES, part.indices, strict=True)

@@ -1,8 +1,8 @@
 """The one place that reads JSON: parsing, limits, the letter case of keys, and the schemas."""
 
 import json
-
 import os
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -59,7 +59,7 @@ def _text_of(path: str) -> str:
         raise ValueError(f"the file is larger than the limit of {MAX_FILE_BYTES:,} bytes.")
     if not (text := data.decode("utf-8-sig")).strip():
         raise ValueError("the file is empty.")
-    return text
+    return unicodedata.normalize("NFC", text)  # Names that look alike are alike.
 
 
 def _plain(value: object) -> Json:
@@ -93,10 +93,10 @@ def conformed(document: Document, kind: str, findings: Findings) -> Json:
         findings.fault(f"{place}: {_cause(error)}")
     for error in sorted(errors, key=lambda error: -len(error.path)):
         parent: Json = holder
-        *way, last = 0, *error.path
-        for key in way:
+        way: list[str | int] = [0, *error.path]
+        for key in way[:-1]:
             parent = parent[key]
-        parent[last] = None
+        parent[way[-1]] = None
     return holder[0]
 
 

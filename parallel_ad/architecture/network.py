@@ -35,7 +35,8 @@ class Network(Module):
         self._inputs = wiring.inputs
         self._first_plan = plan
         self._plans: dict[int, Plan] = {}
-        self._weights = {name: Parameter(w.initial()) for name, w in wiring.weights.items()}
+        # By name, so that the order of a file's keys does not change what a seed gives.
+        self._weights = {k: Parameter(w.initial()) for k, w in sorted(wiring.weights.items())}
         # Zeros that are added to a value, so that their `.grad` is its gradient. Never trained.
         self._taps = {
             slot: Tensor(np.zeros(shape), requires_grad=True)
@@ -59,7 +60,8 @@ class Network(Module):
             axes, shape = plan.result_shape(slot)
             shape = batch + shape
             parts = [values[number] for number in filled.values()]
-            joined = np.stack([x if x.shape == shape else np.broadcast_to(x, shape) for x in parts])
+            parts = [x if x.shape == shape else np.broadcast_to(x, shape) for x in parts]
+            joined: Value = np.stack(parts)
             joined = joined if isinstance(joined, Tensor) else Tensor(joined)
             results[slot] = joined if len(axes) == 1 else joined.reshape(axes + shape)
         return results
@@ -119,7 +121,8 @@ class Network(Module):
                 steps[repr(name)] = x.shape[0]
             if extra:
                 batches[repr(name)] = x.shape[per_step]
-            given[name] = x if x.dtype == dtype else x.astype(dtype)
+            # As a Tensor, even an array that a compiled function closes over is read at each call.
+            given[name] = (x if isinstance(x, Tensor) else Tensor(x)).astype(dtype, copy=False)
         for what, lengths in ("number of steps", steps), ("batch length", batches):
             if len(set(lengths.values())) > 1:
                 listed = ", ".join(f"{length} for {name}" for name, length in lengths.items())

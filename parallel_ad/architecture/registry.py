@@ -81,7 +81,7 @@ def register(
     """
     if not isinstance(name, str):
         raise TypeError('register needs a name first: @register("CubeOperation").')
-    name = name if name.endswith("Operation") else f"{name}Operation"
+    name = name if "Operation" in name else f"{name}Operation"
     if (known := _lookup(name)) is not None and known.since:
         raise ValueError(f"{name} is built in. Choose another name.")
     signature = Signature(shapes)

@@ -8,7 +8,7 @@ from parallel_ad.architecture.names import Names, UnknownName
 from parallel_ad.architecture.plan import Coordinates, Instruction, Plan, Read, Site, Tap
 from parallel_ad.architecture.signatures import describe
 from parallel_ad.architecture.template import Entry, Loop, Template
-from parallel_ad.architecture.wiring import Constant, Weight, Wiring
+from parallel_ad.architecture.wiring import MAX_SIZE, Constant, Weight, Wiring
 from parallel_ad.arrays import Shape
 
 
@@ -105,6 +105,10 @@ class Unroller:
             takes = f"{site.entry.type} is {kind.signature.text}"
             self._fault(site, f"shape mismatch: {given}. {takes}, and {fault}.", "shape")
             return None
+        if math.prod(shape) > MAX_SIZE:
+            cause = f"a result of {describe(shape)} is over the limit of {MAX_SIZE:,} numbers."
+            self._fault(site, cause, "shape")
+            return None
         self.plan.has_batch |= len(shape) > len(kind.signature.output)
         return shape
 
@@ -143,7 +147,8 @@ class Unroller:
         for number, k in places:
             reader = self.plan.instructions[number]
             source = self.plan.instructions[reader.inputs[k]]
-            assert isinstance(site := reader.action, Site)
+            site = reader.action
+            assert isinstance(site, Site)
             if isinstance(read := source.action, Read) and self._weight(source):
                 position, copies = read.position, self.wiring.weights[read.name].copies
             else:

@@ -37,7 +37,7 @@ def vectorize(magnitudes: Value, angles: Value) -> Value:
 
 
 def _first_alike(x: Array) -> Array:
-    """For each entry, the flat position of its matrix's first with the same value and neighbours."""
+    """Each entry's first match in its matrix, by value and neighbours, as a flat position."""
     edge = np.full((*x.shape[:-1], 1), math.inf)
     padded = np.concatenate([edge, x, edge], axis=-1)
     matrix = np.arange(x.size).reshape(x.shape) // math.prod(x.shape[-2:])

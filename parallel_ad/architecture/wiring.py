@@ -34,7 +34,7 @@ class Weight:
 
     def initial(self) -> Array:
         shape, (rows, columns) = self.copies + self.shape, self.shape[-2:]
-        presets = {
+        presets: dict[str, dict[str, float]] = {
             "xavier": {"uniform": math.sqrt(6 / (rows + columns))},
             "he": {"normal": math.sqrt(2 / columns)},
             "zeros": {"constant": 0},
