@@ -14,7 +14,8 @@ from parallel_ad.graph.dispatch import implementation_of, implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tensor import Tensor, alias
-from parallel_ad.graph.views import Link, links_to
+from parallel_ad.graph.views import Link, ViewKind, as_view, links_to
+from parallel_ad.ops.arithmetic import Imag, Real
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
@@ -130,9 +131,25 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
     return target
 
 
-def _is_view(tensor: Tensor) -> bool:
-    link = getattr(tensor, "_link", None)
-    return type(link) is Link and link.kind is SLICED
+def _is_view(scalar: Tensor) -> bool:
+    """As `x[0, ...]` is, which NumPy makes a 0-d array."""
+    link = getattr(scalar, "_link", None)
+    return type(link) is Link and link.base.ndim > 0
+
+
+_REAL = ViewKind(lambda z, _: Real.apply(z), lambda z, _, new: new + 1j * Imag.apply(z))
+_IMAG = ViewKind(lambda z, _: Imag.apply(z), lambda z, _, new: Real.apply(z) + 1j * new)
+_NO_IMAG = ViewKind(_IMAG.take, None)
+
+
+@implements(np.real)
+def real(val: Value) -> Value:
+    return as_view(Real.apply(val), val, _REAL) if val.dtype.kind == "c" else val
+
+
+@implements(np.imag)
+def imag(val: Value) -> Value:
+    return as_view(Imag.apply(val), val, _IMAG if val.dtype.kind == "c" else _NO_IMAG)
 
 
 @implements("out")

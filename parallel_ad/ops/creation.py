@@ -111,7 +111,7 @@ def geomspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Value:
-    start, stop = _ends(start, stop)
+    start, stop = (x.astype(np.result_type(x.dtype, np.float64)) for x in _ends(start, stop))
     direction = start / abs(start)
     logarithms = linspace(np.log(abs(start)), np.log(stop / direction), num, endpoint)
     samples = np.moveaxis(direction * np.exp(logarithms), 0, axis)

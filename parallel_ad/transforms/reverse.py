@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from parallel_ad.graph import trees
 from parallel_ad.transforms.tape import Tape
 
@@ -78,7 +80,9 @@ def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any,
         seeds = trees.flatten_like(tape.output_structure, cotangent, "vjp: the cotangent")
         return tape.pull_back(seeds, retain=True)
 
-    return tape.value(), pullback
+    # The graph may have saved these very arrays, and the caller is free to change what it gets.
+    value = trees.map_leaves(lambda y: y.copy() if type(y) is np.ndarray else y, tape.value())
+    return value, pullback
 
 
 def _check_real_scalar(tape: Tape) -> None:

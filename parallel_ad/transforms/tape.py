@@ -17,7 +17,7 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, resolved, wrap
+from parallel_ad.graph.tensor import Tensor, alias, resolved, wrap
 from parallel_ad.kernels.memory import recycling
 
 _levels = itertools.count(1)
@@ -41,7 +41,8 @@ class Tape:
         self._originals, self._argument_structure = trees.flatten(tuple(arguments))
         self._inputs = [self._watch(leaf) for leaf in self._originals]
         with changed_mode(recording=True, in_transform=True), recycling():
-            result = function(*trees.unflatten(self._argument_structure, self._inputs))
+            # Aliases, since the function may assign to its arguments.
+            result = function(*trees.unflatten(self._argument_structure, map(alias, self._inputs)))
             self._aux = None
             if has_aux:
                 if not isinstance(result, tuple | list) or len(result) != 2:
@@ -75,7 +76,7 @@ class Tape:
 
     def _as_output(self, leaf: Any) -> Tensor:
         if isinstance(leaf, Tensor):
-            return resolved(leaf)
+            return alias(leaf)  # type: ignore[no-any-return]
         if not isinstance(leaf, np.ndarray | np.generic | int | float | complex):
             raise TypeError(
                 f"{self._caller}: the function must return arrays, not {type(leaf).__name__}."
@@ -85,6 +86,11 @@ class Tape:
     def _traverse(self, outputs: Sequence[Tensor]) -> Traversal:
         roots = [output._node for output in outputs if output._node is not None]
         return Traversal(roots, self._targets, self._level)
+
+    @property
+    def cost(self) -> float:
+        """The estimated nanoseconds of one pass."""
+        return sum(node.cost for node in self._traversal.inner)
 
     def value(self) -> Any:
         leaves = (self._export(output, self.differentiable) for output in self.outputs)
@@ -104,7 +110,7 @@ class Tape:
     def _export(self, value: Value, keep_graph: bool, scalar: bool = True) -> Value:
         if isinstance(value, Tensor):
             if keep_graph:
-                return value
+                return alias(value)
             if value._slot is not None:
                 return value.detach()
             value = value._data
@@ -112,8 +118,8 @@ class Tape:
             return wrap(np.asarray(value), None)
         return value[()] if scalar and not value.ndim else value
 
-    def pull_back(self, grads: Sequence[Any], retain: bool) -> tuple[Any, ...]:
-        """One gradient for each argument, given one seed (or None, for ones) for each output."""
+    def gradients(self, grads: Sequence[Any], retain: bool) -> tuple[list[Value], bool]:
+        """Each leaf of the arguments' gradient or None, and whether those have a graph."""
         seeds = [
             seed_for(output, grad, self._caller)
             for output, grad in zip(self.outputs, grads, strict=True)
@@ -122,14 +128,19 @@ class Tape:
         differentiable = current_mode().recording and (
             self.differentiable or any(getattr(seed, "requires_grad", False) for seed in seeds)
         )
-        found = run_pass(self._traversal, seeds, retain, differentiable)
+        found: dict[Any, Value] = run_pass(self._traversal, seeds, retain, differentiable)
+        return [None if x is None else found.get(x._node) for x in self._inputs], differentiable
 
-        def gradient(x: Tensor | None, original: Any) -> Value:
+    def pull_back(self, grads: Sequence[Any], retain: bool) -> tuple[Any, ...]:
+        """One gradient for each argument, given one seed (or None, for ones) for each output."""
+        found, differentiable = self.gradients(grads, retain)
+
+        def gradient(x: Tensor | None, original: Any, grad: Value) -> Value:
             if x is None:
                 return None
-            grad = found[x._node] if x._node in found else np.zeros(x.shape, x.dtype)
+            grad = np.zeros(x.shape, x.dtype) if grad is None else grad
             return self._export(grad, differentiable, scalar=not isinstance(original, np.ndarray))
 
-        leaves = map(gradient, self._inputs, self._originals)
+        leaves = map(gradient, self._inputs, self._originals, found)
         gradients: tuple[Any, ...] = trees.unflatten(self._argument_structure, leaves)
         return gradients

@@ -14,7 +14,7 @@ from parallel_ad.testing.gradients import check_grads
 
 RECORDS = list(all_records().values())
 # Registry entries that are not functions of arrays.
-NOT_FUNCTIONS = {"backward"}
+NOT_FUNCTIONS = {"backward", "out", "in place", "ufunc"}
 
 
 def each(records):
