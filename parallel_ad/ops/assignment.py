@@ -15,7 +15,7 @@ from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tensor import Tensor, alias
 from parallel_ad.graph.views import Link, ViewKind, as_view, links_to
-from parallel_ad.ops.arithmetic import Imag, Real
+from parallel_ad.ops.complex_parts import Imag, Real
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
