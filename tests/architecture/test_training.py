@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
 
+pytest.importorskip("safetensors", reason="checkpoints need safetensors")
+
 SERIES = ("train", EXAMPLE, "series.csv", "--wiring", EXAMPLE_WIRING, "--size", "hidden=3")
 FORECAST = (*SERIES, "--target", "level", "--window", 2)
 
