@@ -38,7 +38,7 @@ def data_parallel(
 
     @functools.wraps(loss, updated=())
     def sharded(*batch: Any, **settings: Any) -> Value:
-        pieces = threaded._split(batch, world.size)
+        pieces = threaded.split_batch(batch, world.size)
         key = next_key()  # Drawn on idle ranks too, so that all generators stay alike.
         value: Value = np.zeros(())
         share = 0.0

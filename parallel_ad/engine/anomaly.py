@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,12 +12,12 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.errors import AnomalyError
 from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.mode import Watcher, changed_mode
 from parallel_ad.graph.operation import name_of
-from parallel_ad.graph.tensor import unwrap
+from parallel_ad.graph.tensor import Tensor, unwrap
 
 T = TypeVar("T")
-_LIBRARIES = tuple(f"{Path(file).parents[up]}/" for file, up in ((__file__, 1), (np.__file__, 0)))
+_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
 
 
 def _has_nan(value: Any) -> bool:
@@ -26,12 +27,16 @@ def _has_nan(value: Any) -> bool:
         fields: Sequence[str] = value.__slots__
         return any(_has_nan(getattr(value, field)) for field in fields)
     value = unwrap(value)
-    return isinstance(value, np.ndarray | np.generic | float) and bool(np.any(value != value))
+    return isinstance(value, np.ndarray | np.generic | float | complex) and bool(
+        np.any(value != value)
+    )
 
 
 def _users_line() -> str:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code is _NanWatcher.backward.__code__:  # One of our rules, perhaps on a helper.
+            return _origin(frame.f_locals["operation"])
         frame = frame.f_back
     if frame is None:
         return "an unknown line"
@@ -39,9 +44,16 @@ def _users_line() -> str:
     return f"{file}, line {line}\n    {linecache.getline(file, line).strip()}"
 
 
+def _origin(operation: Any) -> str:
+    return operation._origin_line or "a line that ran outside detect_anomaly"
+
+
 class _NanWatcher:
     def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T:
         operation._origin_line = _users_line()
+        operation._constant_inputs = {
+            k for k, x in enumerate(inputs) if not (isinstance(x, Tensor) and x.requires_grad)
+        }
         result = run()
         if _has_nan(result):
             verb = "was given" if _has_nan(inputs) else "made"
@@ -51,13 +63,31 @@ class _NanWatcher:
         return result
 
     def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T:
-        result = run()
-        if _has_nan(result):
-            line = operation._origin_line or "a line that ran outside detect_anomaly"
+        if _has_nan(grad):
             raise AnomalyError(
-                f"{name_of(operation)}.backward made a NaN. Its forward was called at {line}"
+                f"{name_of(operation)}.backward was given a NaN, from the seed or from a sum of "
+                f"infinite gradients. Its forward was called at {_origin(operation)}"
+            )
+        result = run()
+        entries = result if isinstance(result, tuple | list) else [result]
+        # `grad` is None for an entry that was put off, which runs only if it is needed.
+        unused = () if grad is None else getattr(operation, "_constant_inputs", ())
+        if any(_has_nan(entry) for k, entry in enumerate(entries) if k not in unused):
+            raise AnomalyError(
+                f"{name_of(operation)}.backward made a NaN. Its forward was called at "
+                f"{_origin(operation)}"
             )
         return result
+
+
+def check_totals(watcher: Watcher, gradients: Sequence[Value]) -> None:
+    """Infinities can cancel in the last sums of a pass, which no rule sees."""
+    if isinstance(watcher, _NanWatcher):
+        for gradient in filter(_has_nan, gradients):
+            raise AnomalyError(
+                f"Adding up a gradient of shape {gradient.shape} made a NaN, from infinite "
+                f"parts, in the pass started at {_users_line()}"
+            )
 
 
 def detect_anomaly() -> changed_mode:

@@ -1,11 +1,14 @@
 """One backward pass, from seeds to gradients, and the public `backward` that commits them."""
 
 from collections.abc import Iterable, Sequence
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Value, read_only
+from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.engine.visitor import ParallelVisitor, visit_serially
@@ -44,21 +47,33 @@ def run_pass(
 
     They are Tensors if the pass is `differentiable` or traced, and otherwise arrays of their own.
     """
-    crew, traced = current_crew(), current_mode().tracer is not None
+    crew, mode = current_crew(), current_mode()
+    traced = mode.tracer is not None
 
     def visit() -> dict[Node, Value]:
         # Rules are written as for reals, which is right for the conjugates of the gradients.
         start = [_conjugate(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = traversal.claim(retain or differentiable)
         if traversal.costly and crew.workers > 1 and not traced:
-            found = ParallelVisitor(traversal, operations).run(start)
+            walk = partial(ParallelVisitor(traversal, operations).run, start)
         else:
-            found = visit_serially(traversal, operations, start)
+            walk = partial(visit_serially, traversal, operations, start)
+        found = blas.single_threaded(walk) if traversal.costly or _use_blas(operations) else walk()
         ends = [end for end in traversal.ends if found[end] is not None]
+        if mode.watcher is not None:
+            check_totals(mode.watcher, [found[end] for end in ends])
         return dict(zip(ends, _unshared(_conjugate(found[end]) for end in ends), strict=True))
 
-    with changed_mode(recording=differentiable), recycling():
-        return crew.run(lambda: blas.single_threaded(visit) if traversal.costly else visit())
+    def run() -> dict[Node, Value]:
+        with changed_mode(recording=differentiable), recycling():
+            return crew.run(visit)
+
+    # In a copy, since Ctrl-C can skip an `__exit__` and would leave the caller under no_grad.
+    return copy_context().run(run)
+
+
+def _use_blas(operations: dict[Node, Any]) -> bool:
+    return any(getattr(kind, "_uses_blas", False) for kind in set(map(type, operations.values())))
 
 
 def _as_seed(seed: Value, keep_tensor: bool) -> Value:
@@ -90,43 +105,49 @@ def backward(outputs: Any, grads: Any = None, retain_graph: bool = False) -> Non
 
     `grads` has one seed for each output; None, for one or for all, means ones.
     """
-    if isinstance(outputs, Tensor):
+    if isinstance(outputs, (Tensor, np.ndarray)) or not hasattr(outputs, "__iter__"):
         outputs, grads = [outputs], [grads]
     outputs = list(outputs)
     grads = [None] * len(outputs) if grads is None else list(grads)
     if len(grads) != len(outputs):
         raise ValueError(f"backward got {len(grads)} seed gradients for {len(outputs)} outputs.")
-    tracer = current_mode().tracer
-    roots = [_root(output, tracer is not None) for output in outputs]
-    seeds = [seed_for(y, grad, "backward") for y, grad in zip(outputs, grads, strict=True)]
+    current_crew().run(lambda: deliver(leaf_gradients(outputs, grads, retain_graph, "backward")))
+
+
+def leaf_gradients(
+    outputs: Sequence[Any], grads: Sequence[Any], retain: bool, caller: str
+) -> dict[Leaf, Value]:
+    """What one pass would add to each `.grad`."""
+    mode = current_mode()
+    roots = [_root(output, mode.tracer is not None, caller) for output in outputs]
+    seeds = [seed_for(y, grad, caller) for y, grad in zip(outputs, grads, strict=True)]
     traversal = Traversal(roots)
-    if any(end.level for end in traversal.ends) and current_mode().in_transform:
+    if mode.in_transform and any(end.level for end in traversal.ends):
         raise GraphError(
-            "backward() cannot run through the arguments of a function that is being "
+            f"{caller}() cannot run through the arguments of a function that is being "
             "differentiated. Use pad.grad inside it, which nests."
         )
-
-    def differentiate_and_commit() -> None:
-        found = run_pass(traversal, seeds, retain_graph)
-        # The other ends are arguments of transforms that have returned.
-        leaves = [end for end in found if isinstance(end, Leaf)]
-        gradients = [found[leaf] for leaf in leaves]
-        if tracer is None:
-            commit(leaves, gradients)
-        else:
-            tracer.backward(leaves, gradients)
-
-    current_crew().run(differentiate_and_commit)
+    # The other ends are arguments of transforms that have returned.
+    found = run_pass(traversal, seeds, retain)
+    return {end: gradient for end, gradient in found.items() if isinstance(end, Leaf)}
 
 
-def _root(output: Any, traced: bool) -> Node:
+def deliver(gradients: dict[Leaf, Value]) -> None:
+    """Commit the gradients: now, or under `jit` at every replay."""
+    tracer = current_mode().tracer
+    (commit if tracer is None else tracer.backward)(list(gradients), list(gradients.values()))
+
+
+def _root(output: Any, traced: bool, caller: str) -> Node:
     if not isinstance(output, Tensor):
-        raise TypeError(f"backward needs Tensors, not {type(output).__name__}.")
+        raise TypeError(
+            f"{caller} needs a Tensor computed from a Parameter, not {type(output).__name__}."
+        )
     if output._slot is not None and not traced:
         raise escaped_trace()
     if (node := resolved(output)._node) is None:
         raise GraphError(
-            "backward was called on a Tensor with no graph: it depends on no Parameter and on "
-            "nothing with requires_grad, or it was computed under no_grad."
+            f"{caller} got a Tensor with no graph: it depends on no Parameter and on nothing "
+            "with requires_grad, or it was computed under no_grad."
         )
     return node

@@ -1,6 +1,7 @@
 """Adds a finished pass's gradients to its Parameters: to all of them, or to none."""
 
 from collections.abc import Sequence
+from contextvars import copy_context
 
 import numpy as np
 
@@ -13,16 +14,16 @@ from parallel_ad.threads import sync
 def commit(leaves: Sequence[Leaf], gradients: Sequence[Array]) -> None:
     """The leaves are distinct, and each gradient is an array that nothing else refers to."""
     gradients = [
-        _through_hooks(leaf, gradient) if leaf.hooks else gradient
+        copy_context().run(_through_hooks, leaf, gradient) if leaf.hooks else gradient
         for leaf, gradient in zip(leaves, gradients, strict=True)
     ]
 
     def add_and_swap() -> None:
         for leaf, gradient in zip(leaves, gradients, strict=True):
-            if gradient.shape != leaf.shape:
+            if gradient.shape != leaf.shape or gradient.dtype != leaf.dtype:
                 raise ValueError(
-                    f"A Parameter changed shape from {gradient.shape} to {leaf.shape} between "
-                    "forward and backward."
+                    f"A Parameter changed from {gradient.dtype} of shape {gradient.shape} to "
+                    f"{leaf.dtype} of shape {leaf.shape} during backward."
                 )
             if leaf.grad is not None:
                 # Into the pass's own array: a reader may hold the old one, and we may yet fail.
@@ -33,15 +34,17 @@ def commit(leaves: Sequence[Leaf], gradients: Sequence[Array]) -> None:
 
 
 def _through_hooks(leaf: Leaf, gradient: Array) -> Array:
+    dtype = gradient.dtype
     with no_grad():
         for hook in leaf.hooks:
-            replacement = hook(read_only(gradient))
-            if replacement is not None:
-                if np.shape(replacement) != gradient.shape:
-                    raise ValueError(
-                        f"A gradient hook returned shape {np.shape(replacement)} for a Parameter "
-                        f"of shape {gradient.shape}."
-                    )
-                gradient = np.asarray(replacement)
-    # A copy, since a hook may have kept what it saw or returned.
-    return gradient.astype(leaf.dtype, casting="same_kind")
+            if (returned := hook(read_only(gradient))) is None:
+                continue
+            new = np.asarray(returned)
+            if new.shape != gradient.shape or not np.can_cast(new.dtype, dtype, "same_kind"):
+                raise ValueError(
+                    f"A gradient hook returned {new.dtype} of shape {new.shape} for a Parameter "
+                    f"that is {dtype} of shape {gradient.shape}. Return an array like the "
+                    "gradient, or None to keep it."
+                )
+            gradient = new.astype(dtype, copy=False)
+    return gradient.copy()  # A hook may have kept what it saw or returned.

@@ -83,6 +83,7 @@ def _set_threads(library: Any, count: int) -> None:
 
 
 _limit = _Limit()
+sync.hold_across_fork(_limit.lock)  # threadpoolctl and OpenBLAS take locks of their own under it.
 sync.after_fork(_limit.forget_other_threads)
 
 

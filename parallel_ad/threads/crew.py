@@ -123,8 +123,9 @@ class Crew:
     def _give_up_permit(self) -> None:
         me = threading.get_ident()
         self._waiting.pop(me, None)
-        self._holders.discard(me)
-        self._releases += 1
+        if me in self._holders:  # Work that went without a permit must not hide a stall.
+            self._releases += 1
+            self._holders.remove(me)
         # Written so that running it again completes a hand-over that Ctrl-C cut short.
         for thread, mailbox in list(self._waiting.items()):
             if thread not in self._holders and len(self._holders) >= self.workers:
@@ -163,8 +164,12 @@ class Crew:
                 return
             self._holders.add(threading.get_ident())
         _thread.has_permit = True
-        while work := self._next_request():
-            work()
+        try:
+            while work := self._next_request():
+                work()
+        except BaseException:  # Such as a MemoryError outside any task.
+            self._release()
+            raise
 
     def _next_request(self) -> Work | None:
         with self._lock:

@@ -7,11 +7,13 @@ wake helpers. A thread that waits helps its own job and no other.
 
 import contextvars
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, TypeAlias, TypeVar
 
 from parallel_ad.threads import blas, sync
+from parallel_ad.threads.observing import spread_observer
 from parallel_ad.threads.pool import current_crew
 
 T = TypeVar("T")
@@ -35,7 +37,7 @@ class Job:
         self._context = contextvars.copy_context()
         self._context.run(_enclosing_job.set, self)
         self._caller_mailbox = sync.make_mailbox()
-        # Guards the four fields below.
+        # Guards the five fields below.
         self._lock = sync.make_lock()
         self._shared: list[Task] = []
         self._busy_helpers = 0
@@ -46,13 +48,12 @@ class Job:
     def run(self, tasks: Released) -> None:
         """Return once every task is done, or raise the first error once none is running."""
         lead = partial(self._context.copy().run, self._lead, tasks)
-        sync.with_cleanup(lead, self._stop)
-        error, self._error = self._error, None
-        if error is not None:
-            try:
-                raise error
-            finally:
-                del error  # The traceback holds this frame, which would make a cycle.
+        try:
+            sync.with_cleanup(lead, self._stop)
+            if self._error is not None:
+                raise self._error
+        finally:
+            self._error = None  # Its traceback holds this job, which would make a cycle.
 
     def share(self, tasks: Sequence[Task]) -> None:
         with self._lock:
@@ -104,7 +105,8 @@ class Job:
                 context.run(blas.single_threaded, partial(self._work, task))
             except BaseException as error:
                 with self._lock:
-                    self._error = self._error or error
+                    if self._error is None:
+                        self._error = error
                     self._stopped = True
             with self._lock:
                 self._busy_helpers -= 1
@@ -133,7 +135,7 @@ class _Batch(Generic[T]):
         # Guards the four fields below.
         self._lock = sync.make_lock()
         self._unclaimed = list(enumerate(calls))[::-1]
-        self._busy_helpers = 0
+        self._helpers: set[int] = set()
         self.results: dict[int, T] = {}
         self.errors: dict[int, BaseException] = {}
 
@@ -154,27 +156,27 @@ class _Batch(Generic[T]):
                     self.results[index] = result
 
     def help(self) -> Released:
+        # The caller of an enclosing job helps too, and Ctrl-C can reach that thread.
+        sync.with_cleanup(self._join, self._leave)
+        return ()
+
+    def _join(self) -> None:
         with self._lock:
             if not self._unclaimed:
-                return ()
-            self._busy_helpers += 1
+                return
+            self._helpers.add(threading.get_ident())
+        self._context.copy().run(blas.single_threaded, self.work)
 
-        def leave() -> None:
-            with self._lock:
-                self._busy_helpers -= len(inside)
-                inside.clear()
-                self._owner_mailbox.put(None)
-
-        # The caller of an enclosing job helps too, and Ctrl-C can reach that thread.
-        inside = [True]
-        sync.with_cleanup(partial(self._context.copy().run, blas.single_threaded, self.work), leave)
-        return ()
+    def _leave(self) -> None:
+        with self._lock:
+            self._helpers.discard(threading.get_ident())
+            self._owner_mailbox.put(None)
 
     def finish(self) -> None:
         while True:
             with self._lock:
                 self._unclaimed.clear()
-                if not self._busy_helpers:
+                if not self._helpers:
                     return
             self._owner_mailbox.get()
 
@@ -185,6 +187,8 @@ def spread(calls: Sequence[Callable[[], T]]) -> list[T]:
     Each runs in a copy of the caller's context, with BLAS at one thread. Never waits for a
     permit, so it is safe under a parameter's lock.
     """
+    if observer := spread_observer.get():
+        calls = observer(calls)
     crew, job, batch = current_crew(), _enclosing_job.get(), _Batch(calls)
     helpers = min(len(calls), crew.workers) - 1
 

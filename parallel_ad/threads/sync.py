@@ -96,6 +96,12 @@ def after_fork(reset: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
+def hold_across_fork(lock: Lock) -> None:
+    """Make a fork wait for `lock`, which guards another library's state that we cannot reset."""
+    with suppress(AttributeError):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+
+
 def _unlock_all() -> None:
     for lock in _locks:
         lock._at_fork_reinit()
