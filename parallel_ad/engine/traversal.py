@@ -57,8 +57,8 @@ class Traversal:
         """Take each node's operation for one pass; unless `retain`, out of the graph for good."""
         with _claim_lock:
             operations = {node: node.operation for node in self.inner}
-            for node in self.inner:
-                if node.operation is None:
+            for node, operation in operations.items():
+                if operation is None:
                     raise GraphFreedError(
                         f"backward already ran through {node.kind.__name__} and freed what it "
                         "saved.\nPass retain_graph=True to the first call to run it again."

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from parallel_ad.arrays import Value
 from parallel_ad.engine.accumulation import accumulate, total_of
@@ -40,22 +40,30 @@ def visit_serially(
     while ready:
         node = ready.pop()
         grad = sums.pop(node, None)
-        if type(grad) is not np.ndarray:
+        if type(grad) is not ndarray:
             grad = total_of(grad, node)
         operation = operations.pop(node, None)
         if operation is None:
             gradients[node] = grad
             continue
         entries = None if grad is None else entries_of(node, operation, grad, mode)
-        for position, edge in enumerate(node.edges):
+        position = -1
+        for edge in node.edges:
+            position += 1  # Cheaper than `enumerate`, in the hottest loop.
             if edge in waiting:
                 if entries is not None:
-                    part = gradient_of(entries[position], edge, operation, position, mode)
+                    part = entries[position]
+                    # Most often, a built-in rule passes its own gradient on, and that fits.
+                    if part is not grad or not (
+                        edge.shape == node.shape and edge.dtype is node.dtype
+                    ):
+                        part = gradient_of(part, edge, operation, position, mode)
                     if part is not None:
                         sums[edge] = accumulate(sums[edge], part, edge) if edge in sums else part
-                waiting[edge] = left = waiting[edge] - 1
-                if not left:
+                if waiting[edge] == 1:
                     ready.append(edge)
+                else:
+                    waiting[edge] -= 1
     return gradients
 
 

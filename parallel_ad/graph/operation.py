@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
@@ -19,6 +20,9 @@ from parallel_ad.threads import blas
 PYTHON_SCALARS = frozenset({bool, int, float, complex})
 # BLAS does not start threads for arrays this small, and limiting it costs more than the work.
 _TINY_FOR_BLAS = 1024
+_PLAIN = PYTHON_SCALARS | {ndarray}
+_FIRST_OUTPUT = (~0,)
+_new = object.__new__
 
 
 class Operation:
@@ -98,13 +102,13 @@ def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
     level, any_tensor = -1, False
     for value in inputs:
         node = None
-        if isinstance(value, Tensor):
+        if type(value) is Tensor or (type(value) not in _PLAIN and isinstance(value, Tensor)):
             if value._slot is not None and mode.tracer is None:
                 raise escaped_trace()
             any_tensor, node, value = True, value._node, value._data
             if node is not None and node.level > level:
                 level = node.level
-        elif type(value) is not np.ndarray:
+        elif type(value) is not ndarray:
             value = as_operand(value, operation)
         arrays.append(value)
         edges.append(node)
@@ -122,17 +126,25 @@ def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
         _explain(error, operation, arrays)
         raise
 
-    if isinstance(result, tuple):
+    if type(result) is not ndarray and isinstance(result, tuple):
         return _several_outputs(operation, arrays, edges, result, level, mode, any_tensor)
     if not any_tensor:
         return result
-    data = result if type(result) is np.ndarray else _as_output(result, operation)
+    data = result if type(result) is ndarray else _as_output(result, operation)
     if not recording or (dtype := data.dtype).kind not in "fc":
         return wrap(data, None)
-    if operation._saved:
-        keep_saved(operation, arrays, edges, (result,))
-    cost = math.inf if operation.cost is None else operation.cost * data.size
-    return wrap(data, Node(operation, edges, data.shape, dtype, level, cost))
+    if saved := operation._saved:
+        if saved[0] is result and len(saved) == 1:
+            operation._origins = _FIRST_OUTPUT
+        else:
+            keep_saved(operation, arrays, edges, (result,))
+    # Every operation comes through here, and calling the two constructors would add a fifth.
+    node, tensor, cost = _new(Node), _new(Tensor), operation.cost
+    node.operation, node.edges, node.level = operation, edges, level
+    node.shape, node.dtype = data.shape, dtype
+    node.cost = math.inf if cost is None else cost * data.size
+    tensor._data, tensor._node, tensor._slot = data, node, None
+    return tensor
 
 
 def _several_outputs(
@@ -167,7 +179,7 @@ def _distinct(arrays: list[Any]) -> list[Any]:
 
 
 def _as_output(result: Any, operation: Operation) -> Array:
-    if not isinstance(result, np.ndarray | np.generic | int | float | complex):
+    if not isinstance(result, (np.generic, ndarray, int, float, complex)):
         raise TypeError(
             f"{name_of(operation)}.forward must return an ndarray or a tuple of them, not "
             f"{type(result).__name__}. Pass Tensors and Parameters to `apply` as inputs."

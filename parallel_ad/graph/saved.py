@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.node import Node
@@ -29,12 +30,12 @@ def keep_saved(
 ) -> None:
     saved, origins = [], []
     for value in operation._saved:
-        origin = None
-        for position, candidate in enumerate(inputs):
+        origin, position = None, 0
+        for candidate in inputs:
             if value is candidate:
                 origin, edge = position, edges[position]
                 # Only the fresh result of another operation is out of the user's reach.
-                if type(value) is np.ndarray and (
+                if type(value) is ndarray and (
                     edge is None or not edge.edges or value.base is not None
                 ):
                     if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind in "biu":
@@ -42,6 +43,7 @@ def keep_saved(
                     else:
                         operation._fingerprints += ((value, fingerprint(value)),)
                 break
+            position += 1  # `enumerate` would cost more than this whole loop.
         else:
             for position, candidate in enumerate(outputs):
                 if value is candidate:

@@ -8,6 +8,9 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.native import extension
 
+_NUMBERS = frozenset({float, int})
+_IN_C = frozenset(map(np.dtype, "fd?i"))
+
 
 class Kernel:
     """Runs in C on float32 and float64, and as the decorated function on anything else.
@@ -22,21 +25,18 @@ class Kernel:
         self.ufunc: np.ufunc | None = getattr(extension, self.__name__, None)
 
     def __call__(self, *arrays: Any, out: tuple[Array, ...] | None = None) -> Any:
-        if self.ufunc is not None and all(map(_suits_c, arrays)):
-            return self.ufunc(*arrays) if out is None else self.ufunc(*arrays, out=out)
+        if self.ufunc is not None:
+            for array in arrays:
+                if type(array) not in _NUMBERS and getattr(array, "dtype", None) not in _IN_C:
+                    break
+            else:
+                return self.ufunc(*arrays) if out is None else self.ufunc(*arrays, out=out)
         result = self.definition(*arrays)
         if out is None:
             return result
         for target, value in zip(out, result if len(out) > 1 else [result], strict=True):
             target[...] = value
         return out if len(out) > 1 else out[0]
-
-
-def _suits_c(value: Any) -> bool:
-    return type(value) in (float, int) or getattr(value, "dtype", _OTHER).char in "fd?i"
-
-
-_OTHER = np.dtype(object)
 
 
 def kernel(signature: str | None = None) -> Callable[[Callable[..., Any]], Kernel]:

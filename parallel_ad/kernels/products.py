@@ -30,6 +30,10 @@ def matmul_add(a: Array, b: Array, addend: Array) -> Array:
     return np.asarray(matmul.definition(a, b) + addend)
 
 
+_matmul_in_c: Any = matmul.ufunc
+_IN_C = frozenset(map(np.dtype, "fd" if _matmul_in_c else ""))
+
+
 def even_slices(length: int, count: int, multiple: int = 1) -> list[slice]:
     """At most `count` slices that cover `length`, each but the last a multiple of `multiple`."""
     step = math.ceil(length / count / multiple) * multiple
@@ -38,7 +42,12 @@ def even_slices(length: int, count: int, multiple: int = 1) -> list[slice]:
 
 def product(a: Array, b: Array, bias: Array | None = None) -> Array:
     """`a @ b + bias` for arrays of two or more dimensions. `bias` broadcasts to the result."""
-    if a.dtype != b.dtype or (bias is not None and bias.dtype != a.dtype):
+    dtype = a.dtype
+    if bias is None and dtype is b.dtype and a.ndim == 2 == b.ndim:
+        depth, columns = b.shape
+        if depth == a.shape[1] and a.size * columns < _TILE_WORK and dtype in _IN_C:
+            return _matmul_in_c(a, b)  # type: ignore[no-any-return]
+    if dtype != b.dtype or (bias is not None and bias.dtype != a.dtype):
         dtype = np.result_type(a, b, *([] if bias is None else [bias]))
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
         bias = bias if bias is None else bias.astype(dtype, copy=False)
@@ -47,27 +56,30 @@ def product(a: Array, b: Array, bias: Array | None = None) -> Array:
             f"shape mismatch: the left operand has {a.shape[-1]} columns, but the right one has "
             f"{b.shape[-2]} rows."
         )
-    ufunc = matmul.ufunc if a.dtype.char in "fd" else None
-    if bias is None and a.ndim == b.ndim == 2:
-        if ufunc is not None and a.size * b.shape[1] < 2 * _TILE_WORK:
-            return ufunc(a, b)  # type: ignore[no-any-return]
-        if a.size <= _TINY >= b.size:
-            return np.dot(a, b)  # type: ignore[no-any-return]
+    if bias is None and a.ndim == b.ndim == 2 and a.size <= _TINY >= b.size:
+        return np.dot(a, b)  # type: ignore[no-any-return]
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
     out = np.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
-    addends = [] if bias is None else [np.broadcast_to(bias, out.shape)]
+    addends = [] if bias is None else [_broadcast(bias, out.shape)]
     tiles = _tiles(a, b, addends, out)
     if len(tiles) > 1:
         spread([partial(_multiply, *tile) for tile in tiles])
-    elif ufunc is None:
+    elif a.dtype not in _IN_C:
         blas.single_threaded(partial(_multiply, *tiles[0]))
     else:
         _multiply(*tiles[0])
     return out
 
 
+def _broadcast(bias: Array, shape: tuple[int, ...]) -> Array:
+    if bias.shape != shape[-1:] or not bias.size or not bias.flags.c_contiguous:
+        return np.broadcast_to(bias, shape)
+    # The same, at a tenth of the cost.
+    return np.ndarray(shape, bias.dtype, bias.data, 0, (0,) * (len(shape) - 1) + bias.strides)
+
+
 def _multiply(a: Array, b: Array, addends: list[Array], out: Array) -> None:
-    if matmul.ufunc is not None and out.dtype.char in "fd":
+    if out.dtype in _IN_C:
         (matmul_add if addends else matmul)(a, b, *addends, out=(out,))
         return
     (np.multiply if a.shape[-1] == 1 else np.matmul)(a, b, out=out)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import elementwise as kernels
 
 
@@ -34,7 +34,7 @@ class Elementwise(Builtin):
 
 class SavesInputs(Elementwise):
     def forward(self, *inputs: Array) -> Any:
-        self.save(*inputs)
+        self._saved = inputs
         return self.ufunc(*inputs)
 
 
@@ -57,18 +57,19 @@ class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
         return scaled, lambda: -chain(chain_divide(factor, divisor), scaled)
 
 
+_PLAIN = frozenset({ndarray, float, int})
 _chain = kernels.chain.ufunc or kernels.chain.definition
 
 
 def chain(grad: Value, slope: Value) -> Value:
     """`grad * slope`, where a zero gradient wins, so that masked branches poison nothing."""
-    if isinstance(grad, Tensor) or isinstance(slope, Tensor):
-        return Chain.apply(grad, slope)
-    return _chain(grad, slope)
+    if type(grad) is ndarray and type(slope) in _PLAIN:
+        return _chain(grad, slope)
+    return Chain.apply(grad, slope)
 
 
 def chain_divide(grad: Value, divisor: Value) -> Value:
     """`grad / divisor`, where a zero gradient wins."""
-    if isinstance(grad, Tensor) or isinstance(divisor, Tensor):
-        return ChainDivide.apply(grad, divisor)
-    return kernels.chain_divide(grad, divisor)
+    if type(grad) is ndarray and type(divisor) in _PLAIN:
+        return kernels.chain_divide(grad, divisor)
+    return ChainDivide.apply(grad, divisor)

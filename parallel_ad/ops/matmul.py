@@ -15,6 +15,8 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD, product
 
+_NS_PER_BYTE = NS_PER_MULTIPLY_ADD / 4
+
 
 def as_array(value: Value) -> Value:
     """A Tensor or ndarray. Under `jit` always a Tensor, or NumPy calls on it would be frozen."""
@@ -26,9 +28,7 @@ def as_array(value: Value) -> Value:
 
 def _times(a: Value, b: Value) -> Value:
     """`a @ b` for rules, which tiles plain arrays too."""
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return MatMul.apply(a, b)
-    return product(a, b)
+    return product(a, b) if type(a) is type(b) is np.ndarray else MatMul.apply(a, b)
 
 
 def _rows(x: Value) -> Value:
@@ -67,13 +67,15 @@ class MatMul(Builtin):
     """For operands of two or more dimensions."""
 
     def forward(self, a: Array, b: Array) -> Array:
-        self.save(a, b)
-        self.cost = a.shape[-1] * NS_PER_MULTIPLY_ADD * a.itemsize / 4
+        self._saved = a, b
+        self.cost = a.shape[-1] * a.itemsize * _NS_PER_BYTE
         return product(a, b)
 
     def backward(self, grad: Value, a: Value, b: Value) -> Value:
         def in_a() -> Value:
-            if a.ndim == 2:  # Shared by the batch, if there is one.
+            if grad.ndim == 2:
+                return summed_outer(grad.T, b.T)
+            if a.ndim == 2:  # Shared by the batch.
                 return summed_outer(_rows(grad.mT), _rows(b.mT))
             return _times(grad, b.mT)
 
@@ -103,7 +105,7 @@ class Linear(Builtin):
 
     def forward(self, x: Array, w: Array, b: Array) -> Array:
         self.save(x, w)
-        self.cost = len(w) * NS_PER_MULTIPLY_ADD * w.itemsize / 4
+        self.cost = len(w) * w.itemsize * _NS_PER_BYTE
         return product(x, w, b)
 
     def backward(self, grad: Value, x: Value, w: Value) -> Value:
@@ -120,7 +122,7 @@ def _check_inner(name: str, a: Shape, b: Shape) -> None:
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(a: Value, b: Value, /) -> Value:
-    a, b = as_array(a), as_array(b)
+    a, b = (a if type(a) is Tensor else as_array(a)), (b if type(b) is Tensor else as_array(b))
     left, right = a.shape, b.shape
     _check_inner("matmul", left, right)
     if len(left) == 2:

@@ -67,7 +67,9 @@ class _Cutter:
         return count if count and spans_all and view.shape[axis] % count == 0 else 0
 
     def _inherited(self, inputs: list[tuple[View, int]], nbytes: int) -> int:
-        counts = [self._blocks_along(view, axis) for view, axis in inputs]
+        counts = [
+            self._blocks_along(view, axis) for view, axis in inputs if 16 * view.nbytes >= nbytes
+        ]
         return min((n for n in counts if n and nbytes <= n * _LARGEST_TILE_BYTES), default=0)
 
     def _along(
