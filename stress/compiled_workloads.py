@@ -1,0 +1,77 @@
+"""What sanitize.py runs: compiled functions that many threads call and share out."""
+
+import contextlib
+import random
+from functools import partial
+
+import numpy as np
+
+import parallel_ad as pad
+from parallel_ad.native import extension
+from parallel_ad.testing import concurrently
+from parallel_ad.testing.cases import Case, check_bits
+from parallel_ad.testing.scenarios import SCENARIOS
+
+
+class Checked(pad.Operation):
+    """A call back into Python from the runner, which fails on request."""
+
+    def forward(self, x, fail):
+        if fail:
+            raise ArithmeticError
+        return x.copy()
+
+    def backward(self, grad):
+        return grad, None
+
+
+def towers(weights, x, fail):
+    def tower(w):
+        hidden = pad.nn.layer_norm(np.tanh(pad.nn.linear(x, w, w[0])))
+        return pad.nn.softmax(pad.nn.relu(hidden @ w.T)) * pad.nn.sigmoid(hidden)
+
+    first, *others = map(tower, weights)
+    return (sum(others, Checked.apply(first, fail)) ** 2).mean()
+
+
+def solve(weights, x, fail):
+    factors = [pad.linalg.lu_factor(w + 3 * np.eye(len(w), dtype=w.dtype)) for w in weights]
+    return Checked.apply(sum(pad.linalg.lu_solve(lu, x.T) for lu in factors), fail).max()
+
+
+def share_one_function(loss, rows, width, dtype):
+    numbers = np.random.default_rng(rows)
+    weights = list((numbers.standard_normal((4, width, width)) / width).astype(dtype))
+    x = numbers.standard_normal((rows, width)).astype(dtype)
+    gradient = pad.jit(pad.grad(loss))
+    with pad.Engine(1):
+        serial = gradient(weights, x, 0.0)
+
+    def call(repeats):
+        for _ in range(repeats):
+            check_bits(gradient(weights, x, 0.0), serial, loss.__name__)
+            with contextlib.suppress(ArithmeticError):
+                gradient(weights, x, 1.0)
+
+    for workers, callers in (2, 1), (4, 2), (3, 4):
+        with pad.Engine(workers):
+            concurrently(*[partial(call, 2)] * callers, timeout=600)
+
+
+def main():
+    assert extension, "The C extension did not load."
+    for loss in towers, solve:
+        # Odd sizes reach the ragged ends of the vector kernels.
+        for shape in (1, 1, np.float32), (7, 19, np.float64), (131, 101, np.float32):
+            print(loss.__name__, *shape[:2], flush=True)
+            share_one_function(loss, *shape)
+    for scenario in (scenario for scenario in SCENARIOS if scenario.compiled):
+        print(scenario.name, flush=True)
+        sizes = {"nodes": 10, "side": 97, "callers": 3, "repeats": 3}
+        case = Case(random.Random(0), whole=scenario.whole, compiled=True, **sizes)
+        with pad.Engine(4):
+            scenario.run(case)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Proof that the harness can fail: each safeguard is removed in turn, and the explorer notices."""
+
+import random
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+
+import pytest
+
+from parallel_ad.engine import commit
+from parallel_ad.engine.visitor import ParallelVisitor
+from parallel_ad.testing import ScheduleFailure, explore, replay
+from parallel_ad.testing.cases import Case
+from parallel_ad.testing.scenarios import nothing_lost, same_bits, whole_steps
+
+
+def without_parameter_lock(patch):
+    patch.setattr(commit, "with_leaves_locked", lambda leaves, work: work())
+
+
+def without_counter_lock(patch):
+    construct = ParallelVisitor.__init__
+
+    def unlocked(self, *arguments):
+        construct(self, *arguments)
+        self._lock = nullcontext()
+
+    patch.setattr(ParallelVisitor, "__init__", unlocked)
+
+
+def without_ordered_sum(patch):
+    report = ParallelVisitor._report
+
+    def in_order_of_arrival(self, inbox, turn, part):
+        with self._lock:
+            return report(self, inbox, inbox.added, part)
+
+    patch.setattr(ParallelVisitor, "_report", in_order_of_arrival)
+
+
+def without_atomic_commit(patch):
+    def one_by_one(leaves, gradients):
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            commit.commit([leaf], [gradient])
+
+    patch.setattr(import_module("parallel_ad.engine.backward"), "commit", one_by_one)
+
+
+@pytest.mark.parametrize(
+    ("mutate", "scenario", "callers", "nodes", "symptom"),
+    [
+        (without_parameter_lock, nothing_lost, 2, 1, "An update was lost"),
+        (without_counter_lock, same_bits, 1, 6, "KeyError|differs from the serial"),
+        (without_ordered_sum, same_bits, 1, 6, "differs from the serial"),
+        (without_atomic_commit, whole_steps, 2, 1, "Some weights have had an update"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_explorer_catches(mutate, scenario, callers, nodes, symptom):
+    sizes = {"nodes": nodes, "side": 3, "callers": callers, "repeats": 1}
+    case = Case(random.Random(0), whole=scenario is not same_bits, compiled=False, **sizes)
+    run = partial(scenario, case)
+    with pytest.MonkeyPatch.context() as patch:
+        mutate(patch)
+        with pytest.raises(ScheduleFailure, match=symptom) as caught:
+            explore(run, 20_000, depth=20, workers=3)
+        with pytest.raises(ScheduleFailure) as again:
+            replay(run, caught.value.seed)
+    assert str(again.value) == str(caught.value)
+    explore(run, 20, depth=20, workers=3)  # With the safeguard back, the scenario passes.
