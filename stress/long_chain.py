@@ -22,7 +22,9 @@ def chain(nodes):
     assert w.grad.item() == (-1) ** nodes
     assert sys.getallocatedblocks() - blocks < 1000 + nodes // 100
     seconds = time.process_time() - start
-    print(f"{nodes:,} nodes: {seconds:.2f} s of CPU, {seconds / nodes * 1e6:.1f} microseconds a node")
+    print(
+        f"{nodes:,} nodes: {seconds:.2f} s of CPU, {seconds / nodes * 1e6:.1f} microseconds a node"
+    )
 
 
 if __name__ == "__main__":

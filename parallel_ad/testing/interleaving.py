@@ -226,6 +226,7 @@ class Lock:
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         if (actor := current.actor) is None or not blocking:
             return bool(self._real.acquire(blocking, timeout))
+        actor.run.point(actor)  # One line may take several locks.
         while not self._real.acquire(False):
             actor.wait_for(self)
         return True
