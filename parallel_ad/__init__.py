@@ -1,9 +1,11 @@
 """Thread-parallel reverse-mode automatic differentiation for NumPy."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-from parallel_ad import linalg, nn
+from parallel_ad import linalg, nn, optim, special
+from parallel_ad.compiler.jit import jit
+from parallel_ad.drawing import draw
 from parallel_ad.engine.anomaly import detect_anomaly
 from parallel_ad.engine.backward import backward
 from parallel_ad.errors import AnomalyError, GraphError, GraphFreedError, TraceError
@@ -12,8 +14,16 @@ from parallel_ad.graph.mode import no_grad
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.randomness import seed
 from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.ops.creation import array
+from parallel_ad.profiling.profile import profile
+from parallel_ad.storage import load, load_checkpoint, save, save_checkpoint
 from parallel_ad.threads.blas import threaded_blas
 from parallel_ad.threads.pool import Engine, get_workers, set_workers
+from parallel_ad.transforms.checkpoint import checkpoint
+from parallel_ad.transforms.data_parallel import data_parallel
+from parallel_ad.transforms.forward import jvp
+from parallel_ad.transforms.jacobians import hessian, hvp, jacobian
+from parallel_ad.transforms.per_sample import per_sample_grad
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
 
 __version__ = "0.1.0"
@@ -27,45 +37,47 @@ __all__ = [
     "Parameter",
     "Tensor",
     "TraceError",
+    "architecture",
+    "array",
     "backward",
+    "checkpoint",
+    "data_parallel",
     "detect_anomaly",
+    "distributed",
+    "draw",
     "get_workers",
     "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jit",
+    "jvp",
     "linalg",
+    "load",
+    "load_checkpoint",
     "nn",
     "no_grad",
+    "optim",
+    "per_sample_grad",
+    "profile",
+    "save",
+    "save_checkpoint",
     "seed",
     "set_workers",
     "snapshot",
+    "special",
+    "testing",
     "threaded_blas",
     "value_and_grad",
     "vjp",
 ]
 
-# Imported on first use, so that `import parallel_ad` stays quick.
-_MODULES = ("architecture", "distributed", "optim", "special", "testing")
-_FUNCTIONS = {
-    "array": "ops.creation",
-    "checkpoint": "transforms.checkpoint",
-    "data_parallel": "transforms.data_parallel",
-    "draw": "drawing",
-    "hessian": "transforms.jacobians",
-    "hvp": "transforms.jacobians",
-    "jacobian": "transforms.jacobians",
-    "jit": "compiler.jit",
-    "jvp": "transforms.forward",
-    "load": "storage",
-    "load_checkpoint": "storage",
-    "per_sample_grad": "transforms.per_sample",
-    "profile": "profiling.profile",
-    "save": "storage",
-    "save_checkpoint": "storage",
-}
+if TYPE_CHECKING:
+    from parallel_ad import architecture, distributed, testing
+else:
 
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _FUNCTIONS:
-        return getattr(importlib.import_module(f"{__name__}.{_FUNCTIONS[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name):
+        # Most programs need none of these, and their imports are slow.
+        if name in ("architecture", "distributed", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,9 +1,12 @@
 """Runs the Python examples of each page, in order and in one namespace, in a scratch folder."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import parallel_ad as pad
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -25,3 +28,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([\w./-]+\.\w+)[#)]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
+    packages = [value for name in pad.__all__ if inspect.ismodule(value := getattr(pad, name))]
+    assert {name for package in (pad, *packages) for name in package.__all__} - listed == set()
