@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Shape, Value
+from parallel_ad.arrays import DType, Shape, Value
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS, call_function, implementation_of
 
 
@@ -49,6 +49,7 @@ def _sequence(arguments: tuple[Any, ...]) -> Any:
 class NumPyMethods:
     __slots__ = ()
     shape: Shape
+    dtype: DType
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__":
@@ -100,13 +101,12 @@ class NumPyMethods:
     swapaxes, squeeze, ravel = _method(np.swapaxes), _method(np.squeeze), _method(np.ravel)
     take, put, choose = _method(np.take), _method(np.put), _method(np.choose)
     repeat, diagonal = _method(np.repeat), _method(np.diagonal)
-    conj = conjugate = _unary(np.conjugate)
     real, imag = _part(np.real), _part(np.imag)
     T, mT = _part(np.transpose), _part(np.matrix_transpose)
 
     @property
     def itemsize(self) -> int:
-        return int(np.result_type(self).itemsize)
+        return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -135,10 +135,17 @@ class NumPyMethods:
     def astype(
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
     ) -> Value:
-        if casting != "unsafe" and not np.can_cast(own := np.result_type(self), dtype, casting):
-            raise TypeError(f"Cannot cast {own} to {np.dtype(dtype)} by the rule {casting!r}.")
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(
+                f"Cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}."
+            )
         converted = IMPLEMENTATIONS[np.astype](self, dtype, copy=copy)
         return converted if order in "KA" else converted.copy(order)
+
+    def conjugate(self) -> Value:
+        return IMPLEMENTATIONS[np.conjugate](self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
 
     def clip(self, min: Value = None, max: Value = None, out: Value = None) -> Value:
         return call_function(np.clip, (self, min, max), {"out": out})

@@ -45,7 +45,7 @@ class Tensor(NumPyMethods):
         return self._data.shape
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> DType:  # type: ignore[override]
         return self._data.dtype
 
     @property

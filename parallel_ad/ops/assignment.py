@@ -14,8 +14,7 @@ from parallel_ad.graph.dispatch import implementation_of, implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tensor import Tensor, alias
-from parallel_ad.graph.views import Link, ViewKind, as_view, links_to
-from parallel_ad.ops.complex_parts import Imag, Real
+from parallel_ad.graph.views import Link, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
@@ -39,7 +38,7 @@ def update(target: Tensor, change: Callable[[Value], Value]) -> None:
         new = put(values.pop(), argument, new)
 
     if isinstance(owner._node, Leaf):
-        owner.data = np.require(new._data, requirements="CW")
+        owner.data = np.require(new._data, requirements=["C", "W"])
     else:
         _become(owner, new)
     _refresh_views(owner)
@@ -99,7 +98,7 @@ def _as_assigned(value: Any, target: Tensor) -> Value:
 @implements("__setitem__")
 def setitem(target: Tensor, index: Any, value: Any) -> None:
     template, arrays = split_index(index)
-    link = getattr(value, "_link", None)
+    link: Any = getattr(value, "_link", None)
     is_own_view = type(link) is Link and link.base is target and link.kind is SLICED
     if is_own_view and link.argument == template and not isinstance(target._node, Leaf):
         return  # The end of `t[i] += v`, which has written through the view already.
@@ -135,21 +134,6 @@ def _is_view(scalar: Tensor) -> bool:
     """As `x[0, ...]` is, which NumPy makes a 0-d array."""
     link = getattr(scalar, "_link", None)
     return type(link) is Link and link.base.ndim > 0
-
-
-_REAL = ViewKind(lambda z, _: Real.apply(z), lambda z, _, new: new + 1j * Imag.apply(z))
-_IMAG = ViewKind(lambda z, _: Imag.apply(z), lambda z, _, new: Real.apply(z) + 1j * new)
-_NO_IMAG = ViewKind(_IMAG.take, None)
-
-
-@implements(np.real)
-def real(val: Value) -> Value:
-    return as_view(Real.apply(val), val, _REAL) if val.dtype.kind == "c" else val
-
-
-@implements(np.imag)
-def imag(val: Value) -> Value:
-    return as_view(Imag.apply(val), val, _IMAG if val.dtype.kind == "c" else _NO_IMAG)
 
 
 @implements("out")

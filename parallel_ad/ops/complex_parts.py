@@ -8,6 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
 from parallel_ad.ops.logic import without_gradient
@@ -36,11 +37,6 @@ class Conjugate(Elementwise, ufunc=np.conjugate):
         return np.conjugate(grad)
 
 
-@implements(np.real)
-def real(val: Value) -> Value:
-    return Real.apply(val) if val.dtype.kind == "c" else val
-
-
 class Real(Builtin):
     def forward(self, x: Array) -> Array:
         return x.real
@@ -49,13 +45,27 @@ class Real(Builtin):
         return grad
 
 
-@implements(np.imag)
 class Imag(Builtin):
     def forward(self, x: Array) -> Array:
         return x.imag
 
     def backward(self, grad: Value) -> Value:
         return -1j * grad
+
+
+_REAL = ViewKind(lambda z, _: Real.apply(z), lambda z, _, new: new + 1j * Imag.apply(z))
+_IMAG = ViewKind(lambda z, _: Imag.apply(z), lambda z, _, new: Real.apply(z) + 1j * new)
+_NO_IMAG = ViewKind(_IMAG.take, None)
+
+
+@implements(np.real)
+def real(val: Value) -> Value:
+    return as_view(Real.apply(val), val, _REAL) if val.dtype.kind == "c" else val
+
+
+@implements(np.imag)
+def imag(val: Value) -> Value:
+    return as_view(Imag.apply(val), val, _IMAG if val.dtype.kind == "c" else _NO_IMAG)
 
 
 @implements(np.angle)

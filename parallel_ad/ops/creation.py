@@ -50,14 +50,14 @@ implements(np.array, np.asarray)(array)
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Value, dtype: Any = None, order: str = "C", **_: Any) -> Value:
+def full(shape: Any, fill_value: Value, dtype: Any = None, order: Any = "C", **_: Any) -> Value:
     """Reached through `like=tensor` only."""
-    return np.broadcast_to(as_value(array(fill_value, dtype)), shape).copy(order)  # type: ignore[call-overload]
+    return np.broadcast_to(as_value(array(fill_value, dtype)), shape).copy(order)
 
 
 def _ends(start: Value, stop: Value) -> tuple[Value, ...]:
     start, stop = (x if type(x) in (int, float, complex) else as_value(x) for x in (start, stop))
-    dtype = np.result_type(start, stop, 1.0)
+    dtype = np.result_type(start * 1.0 + stop)  # Computed, as jit knows which are Python floats.
     return np.broadcast_arrays(*(as_value(x).astype(dtype) for x in (start, stop)))
 
 

@@ -15,15 +15,21 @@ import numpy as np
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, alias
 from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.ops.logic import without_gradient
 
 Template = tuple[Any, ...]
 #: Marks the place of an array in a template.
 ARRAY = "array"
+
+
+def _is_integer(item: Any) -> bool:
+    """Whether this is a Tensor where NumPy would have an integer scalar, as from `argmax`."""
+    return isinstance(item, Tensor) and not item.ndim and item.dtype.kind in "iu"
 
 
 def split_index(index: Any) -> tuple[Template, list[Value]]:
@@ -35,7 +41,7 @@ def split_index(index: Any) -> tuple[Template, list[Value]]:
         elif isinstance(item, slice):
             bounds = item.start, item.stop, item.step
             template.append(slice(*(n if n is None else operator.index(n) for n in bounds)))
-        elif isinstance(item, np.integer):
+        elif isinstance(item, np.integer) or (_is_integer(item) and current_mode().tracer is None):
             template.append(int(item))
         else:
             array = item if isinstance(item, Tensor | np.ndarray) else np.asarray(item)
@@ -69,7 +75,10 @@ def getitem(x: Value, index: Any) -> Value:
     else:
         template, arrays = split_index(index)
         if arrays:
-            return Index.apply(x, *arrays, template=template)
+            y = Index.apply(x, *arrays, template=template)
+            if all(map(_is_integer, arrays)) and y.ndim:
+                as_view(y, x, _SLICED_AT_TRACED, (template, [alias(k) for k in arrays]))
+            return y
     y = Index.apply(x, template=template)
     # A single element is a scalar in NumPy, and no view.
     if isinstance(x, Tensor) and (y._data.ndim or Ellipsis in template):
@@ -120,6 +129,10 @@ def _is_last(*arrays: Array, shape: Shape, template: Template) -> Any:
 SLICED = ViewKind(
     lambda base, template: Index.apply(base, template=template),
     lambda base, template, new: Assign.apply(base, new, template=template),
+)
+_SLICED_AT_TRACED = ViewKind(
+    lambda base, index: Index.apply(base, *index[1], template=index[0]),
+    lambda base, index, new: Assign.apply(base, new, *index[1], template=index[0]),
 )
 
 

@@ -1,4 +1,4 @@
-"""Running sums, products and extremes, and `prod`. No rule divides, so zeros are no special case."""
+"""Running sums, products and extremes, and `prod`. No rule divides by an input."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,11 +32,11 @@ def _after_one(x: Value) -> Value:
     return np.concatenate([np.ones((*x.shape[:-1], 1), x.dtype), x], -1)[..., :-1]
 
 
-def _carried_back(grad: Value, links: Value) -> Value:
+def _carried_back(grad: Value, links: Value, times: Callable[[Value, Value], Value]) -> Value:
     """Solve `r[i] = grad[i] + links[i + 1] * r[i + 1]` along each row, in log n steps."""
     links, step = links[..., 1:], 1
     while step < grad.shape[-1]:
-        reached = grad[..., :-step] + chain(links, grad[..., step:])
+        reached = grad[..., :-step] + times(grad[..., step:], links)
         grad = np.concatenate([reached, grad[..., -step:]], -1)
         links, step = chain(links[..., :-step], links[..., step:]), 2 * step
     return grad
@@ -53,7 +53,7 @@ class Cumprod(Builtin):
         return y
 
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
-        return chain(_carried_back(grad, x), _after_one(y))
+        return chain(_carried_back(grad, x, chain), _after_one(y))
 
 
 class Prod(Builtin):
@@ -132,7 +132,9 @@ class RunningExtreme(Builtin):
 
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
         chosen, continues, ties = without_gradient(_records, x, y)
-        return np.where(chosen, _carried_back(grad / ties, continues), 0.0)
+        # A new extreme cuts the chain, even for an infinite gradient.
+        carried = _carried_back(grad / ties, continues, lambda later, link: chain(link, later))
+        return np.where(chosen, carried, 0.0)
 
 
 def _records(x: Array, y: Array) -> tuple[Array, Array, Array]:

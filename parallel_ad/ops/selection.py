@@ -136,14 +136,18 @@ def diagflat(v: Value, k: int = 0) -> Value:
     return Scatter.apply(v.ravel(), templates=[place], shape=(n * n,), dtype=v.dtype).reshape(n, n)
 
 
+def _lower(m: Value, k: int) -> Value:
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
 @implements(np.tril)
 def tril(m: Value, k: int = 0) -> Value:
-    return np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros((), m.dtype))
+    return np.where(_lower(m, k), m, np.zeros((), m.dtype))
 
 
 @implements(np.triu)
 def triu(m: Value, k: int = 0) -> Value:
-    return np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)
+    return np.where(_lower(m, k - 1), np.zeros((), m.dtype), m)
 
 
 @implements(np.apply_along_axis)

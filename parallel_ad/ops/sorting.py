@@ -1,4 +1,4 @@
-"""Sorting and order statistics. Equal values share their gradient evenly, as in `max`."""
+"""Sorting and order statistics. Equal values share their gradient, as in `max`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import unwrap
+from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
@@ -129,11 +129,15 @@ def _quantile(
     weights: Value = None,
 ) -> Value:
     a = as_value(a)
-    dtype = find(np.zeros(1, a.dtype), unwrap(q), method=method).dtype
+    q = as_value(q) if isinstance(q, list | tuple) else q
+    # A float that jit traces is a Tensor, which must not widen float32 any more than a float does.
+    is_float = isinstance(q, Tensor) and not q.ndim and (q * np.float32(1)).dtype == np.float32
+    example = unwrap(q).item() if is_float else unwrap(q)
+    dtype = find(np.zeros(1, a.dtype), example, method=method).dtype
     q, axes = as_value(q), axes_of(a, axis)
     rows = as_rows(a, axes)
     if not rows.shape[-1]:
-        raise ValueError("A median or quantile needs at least one element along the axis.")
+        raise ValueError("A quantile needs at least one element along the axis.")
     ordered, extra = sort(rows), []
     if weights is not None:
         weights = as_rows(np.broadcast_to(aligned_weights(a, weights, axis), a.shape), axes)
@@ -201,6 +205,8 @@ def _median(
 ) -> Value:
     if a.dtype.kind == "c":
         raise TypeError("Complex numbers have no median; take it of `.real` and `.imag`.")
+    if not a.size:
+        return np.mean(a, axis, keepdims=keepdims)
     return _quantile(find, 1, a, 0.5, axis, keepdims=keepdims)
 
 

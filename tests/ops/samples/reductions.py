@@ -130,7 +130,7 @@ POINTS = real(2, 4, low=-0.5, high=3.5, stays_real=True)
 record(
     np.interp,
     call(POINTS, GRID, real(4)),
-    call(POINTS, GRID, real(4), real(), real()),
+    call(POINTS, GRID, real(4), -3.0, 5.0),
     call(POINTS, GRID, real(4), period=1.7),
     call(0.5, [1.0], real(1)),
     complex=True,

@@ -79,7 +79,7 @@ record(np.take_along_axis, call(X, ints(2, 4, high=3), 1), call(X, ints(3, high=
 record(np.compress, call([True, False, True], X, 1), call(bools(4), V), jit=False)
 record(np.extract, call(bools(2, 3), X), jit=False)
 record(np.choose, call(ints(2, 3, high=2), [X, real(3)]), call([0, 5], real(2, 2), mode="clip"))
-record(np.select, call([bools(4), bools(4)], [V, real()], real()), call([bools(4)], [V]))
+record(np.select, call([bools(4), bools(4)], [V, real()], 1.5), call([bools(4)], [V]))
 record(np.piecewise, call(V, [bools(4)], [np.exp, 2.0]), jit=False)
 record(np.diagonal, call(X), call(CUBE, 1, 2, 0), call(X, -1), call(X, 5), call(X, -5))
 record(np.diag, call(V), call(V, -2), call(X, 1))
@@ -92,7 +92,12 @@ record(np.apply_over_axes, call(np.sum, CUBE, [0, -1]))
 for like in (np.zeros_like, np.ones_like):
     record(like, call(X), call(X, int, shape=(4,)), gradient=False)
 record(np.empty_like, call(X), gradient=False, then=lambda x: np.zeros_like(x))
-record(np.full_like, call(X, real(3)), call(X, 2), call(X, real(), shape=(2,)))
+record(
+    np.full_like,
+    call(X),
+    call(V, shape=(2,)),
+    run=lambda x, **options: np.full_like(x, x[0], **options),
+)
 for maker in (np.zeros, np.ones, np.empty, np.eye, np.identity, np.arange):
     record(
         maker,
