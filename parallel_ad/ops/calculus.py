@@ -66,7 +66,7 @@ def _derivative(f: Value, spacing: Value, edge_order: int) -> Value:
         raise ValueError(f"gradient needs at least {edge_order + 1} elements along each axis.")
     if spacing.shape not in ((), (length,)):
         raise ValueError(f"gradient: coordinates must have shape ({length},), not {spacing.shape}.")
-    h = diff(spacing * 1.0) if spacing.ndim else np.broadcast_to(spacing, length - 1)
+    h = diff(spacing * 1.0) if spacing.ndim else spacing * np.ones(length - 1)
     slopes = diff(f) / h
     first, last, span = slopes[..., :1], slopes[..., -1:], h[:-1] + h[1:]
     if spacing.ndim:
