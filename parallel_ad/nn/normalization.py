@@ -18,6 +18,7 @@ from parallel_ad.nn.state import Buffer, guards_of, read_state
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.normalization import layer_norm
 from parallel_ad.threads import sync
+from parallel_ad.transforms.data_parallel import in_shard_order
 
 
 def rms_norm(x: Value, weight: Value = None, eps: float | None = None) -> Value:
@@ -162,17 +163,18 @@ class _BatchNorm(Module):
 
     def _track(self, mean: Array, variance: Array) -> None:
         averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
+        observed = mean.copy(), variance.copy()  # A replay may reuse their memory before `update`.
 
         def update() -> None:
             seen = np.asarray(batches._data + 1)
             rate = 1 / int(seen) if self.momentum is None else self.momentum
             changes = [(batches, "_data", seen)]
-            for average, latest in zip(averages, (mean, variance), strict=True):
+            for average, latest in zip(averages, observed, strict=True):
                 blended = (1 - rate) * average._data + rate * latest
                 changes.append((average, "_data", blended.astype(average.dtype, copy=False)))
             sync.assign_all(changes)
 
-        with_leaves_locked(guards_of([*averages, batches]), update)
+        in_shard_order(lambda: with_leaves_locked(guards_of([*averages, batches]), update))
 
 
 class BatchNorm1d(_BatchNorm):

@@ -152,7 +152,8 @@ def _pooled(
     x = padded(channels_last(x), windows, 1, fill)
     tiling = all(w.stride == w.size and w.dilation == 1 for w in windows)
     if not tiling or math.prod(window.size for window in windows) <= _FEW_TAPS:
-        return channels_first(reduce(np.stack(all_taps(x, windows, 1)), axis=0))
+        # The batch stays outermost, so that jit can carry a few samples through all the steps.
+        return channels_first(reduce(np.stack(all_taps(x, windows, 1), axis=1), axis=1))
     tiles = [(w.positions(x.shape[axis]), w.size) for axis, w in enumerate(windows, 1)]
     x = x[(ALL, *(slice(count * size) for count, size in tiles))]
     x = x.reshape(len(x), *(n for tile in tiles for n in tile), x.shape[-1])

@@ -154,3 +154,20 @@ def test_gradients_have_the_same_bits_for_any_workers(compiled):
             (pad.jit(step) if compiled else step)(x, labels)
         results.add(b"".join(p.grad.tobytes() for p in model.parameters()))
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])
+def test_shards_update_running_statistics_in_their_order(compiled, frequent_switches):
+    x = rng.normal(size=(64, 50))
+    sharded, serial = (nn.BatchNorm1d(50, dtype=np.float64) for _ in range(2))
+
+    def loss(x):
+        return sharded(x).mean()
+
+    step = pad.data_parallel(pad.jit(loss) if compiled else loss, sharded.parameters(), shards=8)
+    with pad.Engine(3):
+        for _ in range(3):
+            step(x)
+            for shard in np.split(x, 8):
+                serial(shard)
+    np.testing.assert_allclose(sharded.running_mean.data, serial.running_mean.data, rtol=1e-10)

@@ -7,7 +7,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.testing.gradients import check_grads
+from parallel_ad.testing import check_grads
 
 rng = np.random.default_rng(0)
 ones = np.ones
