@@ -1,6 +1,6 @@
 """Elementwise functions with kinks and steps: extremes, clipping, rounding and remainders."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Minimum(Maximum, ufunc=np.minimum):
 class ClipBelow(SavesBoth):
     """Unlike `maximum`, gives the whole gradient to `x` at the bound."""
 
-    ufunc = np.maximum
+    ufunc: ClassVar[Any] = np.maximum
 
     def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
         kept = (x == y) | (x != x)
@@ -71,7 +71,7 @@ def clip(
 class CapAbove(Elementwise):
     """Turns infinity into the largest number, and lets the gradient through as if it had not."""
 
-    ufunc = np.minimum
+    ufunc: ClassVar[Any] = np.minimum
 
     def backward(self, grad: Value) -> Value:
         return grad, None

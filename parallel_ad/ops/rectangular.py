@@ -149,7 +149,7 @@ def _pseudo_inverse(a: Value, cutoff: Value, truncates: bool) -> Value:
 
 
 def _rounding_level(a: Value) -> float:
-    return max(a.shape[-2:]) * float(np.finfo(a.dtype).eps)
+    return float(max(a.shape[-2:]) * np.finfo(a.dtype).eps)
 
 
 @implements(np.linalg.pinv)
