@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.testing.gradients import check_grads
+from parallel_ad.testing import check_grads
 
 X = np.array([0.3, -1.2, 0.8])
 

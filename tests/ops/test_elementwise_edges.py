@@ -11,7 +11,7 @@ from ops.records import all_records
 from scipy import special as sp
 
 import parallel_ad as pad
-from parallel_ad.testing.gradients import check_grads
+from parallel_ad.testing import check_grads
 
 inf, nan, f32 = math.inf, math.nan, np.float32
 logsumexp = pad.special.logsumexp
@@ -102,7 +102,9 @@ def test_hard_case(name, compiled):
 UFUNCS = [
     record
     for record in all_records().values()
-    if isinstance(record.key, np.ufunc) and record.gradient and record.key.signature is None
+    if isinstance(record.key, np.ufunc)
+    and record.gradient
+    and record.key.signature is None
     and record.key is not sp.hyp1f1  # SciPy never returns from an infinite argument.
 ]
 

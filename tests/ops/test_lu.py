@@ -8,7 +8,7 @@ from ops.edges import both_ways
 import parallel_ad as pad
 from parallel_ad.linalg import lu_factor, lu_solve
 from parallel_ad.ops.lu import LuFactor
-from parallel_ad.testing.gradients import check_grads
+from parallel_ad.testing import check_grads
 
 BATCHES = [((), ()), ((0,), (0,)), ((2,), (2,)), ((), (2,)), ((2,), ()), ((2, 1), (3,))]
 SIZES = [(n, columns) for n in (5, 3, 0) for columns in (0, 1, 6)]

@@ -8,7 +8,7 @@ from ops.edges import both_ways, check_gradient, curvature, evaluate
 
 import parallel_ad as pad
 from parallel_ad.linalg import lu_factor, lu_solve
-from parallel_ad.testing.gradients import check_grads
+from parallel_ad.testing import check_grads
 
 la, inf, f32 = np.linalg, math.inf, np.float32
 A, B = np.array([[1.0, 2], [3, 4]]), np.arange(12.0).reshape(2, 2, 3)

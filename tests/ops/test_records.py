@@ -10,7 +10,7 @@ from ops.records import all_records
 import parallel_ad as pad
 from parallel_ad.graph import trees
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
-from parallel_ad.testing.gradients import check_grads
+from parallel_ad.testing import check_grads
 
 RECORDS = list(all_records().values())
 # Registry entries that are not functions of arrays.
