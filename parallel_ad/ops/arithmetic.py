@@ -99,7 +99,7 @@ class Reciprocal(SavesOutput, ufunc=np.reciprocal):
 
 class CopySign(SavesBoth, ufunc=np.copysign):
     def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
-        return lambda: chain(np.sign(x) * np.sign(y), grad), None
+        return lambda: chain(grad, np.sign(x) * np.sign(y)), None
 
 
 class Ldexp(SavesInputs, ufunc=np.ldexp):

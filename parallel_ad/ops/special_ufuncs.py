@@ -177,7 +177,7 @@ def registered_special() -> Any:
 
         def backward(self, grad: Value, *saved: Value) -> Value:
             (in_order, unscaled), (_, x, y) = super().backward(grad, *saved), saved
-            return in_order, lambda: unscaled() - np.sign(np.real(x)) * np.real(chain(grad, y))
+            return in_order, lambda: unscaled() - chain(np.real(chain(grad, y)), np.sign(x.real))
 
     return special
 

@@ -67,6 +67,7 @@ CASES = {
     "curvature of sinc at zero": (curvature(np.sinc), 0.0, -(math.pi**2) / 3),
     "nan_to_num": (np.nan_to_num, [nan, inf, -inf, 1], [0, 0, 0, 1]),
     "remainder of a rounded quotient": (np.remainder, (1.0, 0.1), (1, -9)),
+    "period of unwrap": (lambda p, t: np.unwrap(p, period=t), ([0, 2.1], 1), (1, -2)),
     "steps": (lambda x: np.floor(x) + np.round(x) + np.sign(x) + x // 2, [0, 0.5, 2], 0),
     "large quotient": (np.divide, (f32(1e20), f32(1e20)), (1e-20, -1e-20)),
     "small quotient": (np.divide, (f32(1e-30), f32(1e-30)), (1e30, -1e30)),

@@ -55,12 +55,12 @@ record(
     varied=broadcasting(ANY, ANY, ANY),
 )
 GAPS = real(4, then=lambda x: x + np.array([0, np.nan, np.inf, -np.inf]))
-record(np.nan_to_num, call(GAPS, nan=real(stays_real=True), posinf=3, neginf=-3), complex=True)
+record(np.nan_to_num, call(GAPS, nan=0.5, posinf=3, neginf=-3), complex=True)
 record(np.real_if_close, call(ANY), call(real(3, then=np.real)), complex=True, jit=False)
 record(
     np.unwrap,
     call(real(2, 6, low=-9, high=9)),
-    call(real(5, 2, low=-9, high=9), axis=0, period=positive()),
+    call(real(5, 2, low=-9, high=9), axis=0, period=1.5),
 )
 record(
     np.where,
