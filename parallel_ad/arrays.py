@@ -16,3 +16,8 @@ def read_only(array: Array) -> Array:
     view = np.asarray(array).view()
     view.setflags(write=False)
     return view
+
+
+def conjugated(gradient: Value) -> Value:
+    """Rules are written as for reals, which is right for the conjugates of the gradients."""
+    return np.conjugate(gradient) if gradient.dtype.kind == "c" else gradient

@@ -13,7 +13,7 @@ _ARITHMETIC = {
     **dict.fromkeys(
         ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
     ),
-    **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "normal_cdf", "sqrt"), 0.08),
+    **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_slope", "sqrt"), 0.08),
 }
 _OTHER_ARITHMETIC = 0.15
 

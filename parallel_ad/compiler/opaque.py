@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape, Value, read_only
+from parallel_ad.arrays import Array, DType, Shape, Value, conjugated, read_only
 from parallel_ad.engine.rules import fitted, one_entry_each, untraceable
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
@@ -49,10 +49,7 @@ class UserCall(Builtin):
                 return self.function(*inputs[:position], x, *inputs[position + 1 :])
 
             _, pullback = vjp(of_one, inputs[position])
-            if grad.dtype.kind == "c":  # Rules work on conjugates, but `vjp` does not.
-                grad = np.conjugate(grad)
-            (result,) = pullback(grad)
-            return np.conjugate(result) if result.dtype.kind == "c" else result
+            return conjugated(*pullback(conjugated(grad)))
 
         return [
             partial(UserCall.apply, grad, *inputs, function=partial(pull_back, k), name=self._name)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, conjugated
 from parallel_ad.compiler.plan import Values
 from parallel_ad.compiler.segments import Segment, Source, resolve
 from parallel_ad.compiler.sources import packed
@@ -193,15 +193,10 @@ class _Pullback:
             raise GraphError(self._failure)
         values = {**objects, **dict(zip(kept, map(packed, saved), strict=True))}
         for view, grad in zip(self._seeds, grads, strict=True):
-            seed = np.zeros(view.shape, view.dtype) if grad is None else _conjugate(grad)
+            seed = np.zeros(view.shape, view.dtype) if grad is None else conjugated(grad)
             values[view.buffer] = packed(np.asarray(seed))
         self._segment.compute(values, current_crew())
-        return [view and _conjugate(values[view.buffer]) for view in self._gradients]
-
-
-def _conjugate(array: Array) -> Array:
-    """Rules work on the conjugates of gradients, but the traced pass takes and gives gradients."""
-    return np.conjugate(array) if array.dtype.kind == "c" else array
+        return [view and conjugated(values[view.buffer]) for view in self._gradients]
 
 
 class CompiledCall(Builtin):

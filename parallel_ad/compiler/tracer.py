@@ -59,7 +59,7 @@ class Tracer:
         self._stand_ins: dict[int, Tensor] = {}
         self._leaves: dict[int, Leaf] = {}
         self._own: set[Buffer] = {self.builder.constants}
-        self._weak: set[Buffer] = set()
+        self._weak: set[View] = set()  # What would be a Python float in eager mode.
 
     def input(self, example: Any, source: Source | None = None) -> Tensor:
         """A stand-in for an argument or Tensor, whose array each replay supplies."""
@@ -67,7 +67,7 @@ class Tracer:
         view = external(data.shape, data.dtype.newbyteorder("="))
         self._own.add(view.buffer)
         if type(example) in PYTHON_SCALARS:
-            self._weak.add(view.buffer)
+            self._weak.add(view)
         leaf = None
         if source is not None and isinstance(example, Tensor) and example._node is not None:
             leaf = Leaf(view.shape, view.dtype)
@@ -149,10 +149,10 @@ class Tracer:
         if weak and any(weak) and operation._takes_scalars:
             operands, stays_weak = self._settle_scalars(operation, operands, weak)
         start = time.perf_counter_ns()
-        if operation._builtin and not isinstance(operation, UserCall):
+        if lowering := lowering_of(operation.__class__):
             result = run(operation, operands, current_mode())
         else:
-            result = self._run_user_code(operation, operands)
+            result = self._run_untraced(operation, operands)
         elapsed = time.perf_counter_ns() - start
         several = isinstance(result, tuple)
         outputs = [
@@ -161,7 +161,6 @@ class Tracer:
         ]
         slots = [x._slot if isinstance(x, Tensor) else x for x in operands]
 
-        lowering = lowering_of(operation.__class__)
         views: Any = lowering and lowering(self.builder, operation, slots, outputs[0]._data)
         if views is None:
             views = self._call_python(operation, settings, slots, outputs, elapsed)
@@ -169,7 +168,7 @@ class Tracer:
             output._slot = view
             self._own.add(view.buffer)
         if stays_weak:
-            self._weak.add(outputs[0]._slot.buffer)
+            self._weak.add(outputs[0]._slot)
         if node := next((y._node for y in outputs if y._node is not None), None):
             saved = _traced_saved(operation, operands, outputs)
             if operation._builtin:
@@ -191,11 +190,7 @@ class Tracer:
         return self.adopt(value)
 
     def _is_weak(self, operand: Value) -> bool:
-        return (
-            isinstance(operand, Tensor)
-            and operand._node is None
-            and operand._slot.buffer in self._weak
-        )
+        return isinstance(operand, Tensor) and operand._node is None and operand._slot in self._weak
 
     def _settle_scalars(
         self, operation: Any, operands: list[Value], weak: list[bool]
@@ -214,11 +209,14 @@ class Tracer:
         dtype = np.result_type(*kinds)
         return [x.astype(dtype, copy=False) if is_weak else x for x, is_weak in pairs], False
 
-    def _run_user_code(self, operation: Operation, operands: list[Value]) -> Value:
+    def _run_untraced(self, operation: Operation, operands: list[Value]) -> Value:
+        """A Python call's `forward` may use the library itself, as it will at a replay."""
+
         def plain(x: Value) -> Value:
             if not isinstance(x, Tensor):
                 return x
-            return x._data.item() if self._is_weak(x) else wrap(x._data, x._node)
+            weak = not operation._builtin and self._is_weak(x)
+            return x._data.item() if weak else wrap(x._data, x._node)
 
         with changed_mode(tracer=None):
             return run(operation, [plain(x) for x in operands], current_mode())
@@ -238,7 +236,7 @@ class Tracer:
             views.append(fresh((), np.dtype(object)))
         # A traced Python float reaches a user's forward as a Python float.
         template = [
-            (_ITEM if users and x.buffer in self._weak else _ARRAY) if type(x) is View else x
+            (_ITEM if users and x in self._weak else _ARRAY) if type(x) is View else x
             for x in slots
         ]
         floor = _USER_CODE_NS if users or isinstance(operation, UserCall) else _PYTHON_CALL_NS

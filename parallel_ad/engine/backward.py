@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value, read_only
+from parallel_ad.arrays import Value, conjugated, read_only
 from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
 from parallel_ad.engine.traversal import Traversal
@@ -52,7 +52,7 @@ def run_pass(
 
     def visit() -> dict[Node, Value]:
         # Rules are written as for reals, which is right for the conjugates of the gradients.
-        start = [_conjugate(_as_seed(seed, differentiable or traced)) for seed in seeds]
+        start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = traversal.claim(retain or differentiable)
         if traversal.costly and crew.workers > 1 and not traced:
             walk = partial(ParallelVisitor(traversal, operations).run, start)
@@ -62,7 +62,7 @@ def run_pass(
         ends = [end for end in traversal.ends if found[end] is not None]
         if mode.watcher is not None:
             check_totals(mode.watcher, [found[end] for end in ends])
-        return dict(zip(ends, _unshared(_conjugate(found[end]) for end in ends), strict=True))
+        return dict(zip(ends, _unshared(conjugated(found[end]) for end in ends), strict=True))
 
     def run() -> dict[Node, Value]:
         with changed_mode(recording=differentiable), recycling():
@@ -80,10 +80,6 @@ def _as_seed(seed: Value, keep_tensor: bool) -> Value:
     if isinstance(seed, Tensor):
         return seed if keep_tensor else read_only(seed.data)
     return read_only(seed)
-
-
-def _conjugate(value: Value) -> Value:
-    return np.conjugate(value) if value.dtype.kind == "c" else value
 
 
 def _unshared(gradients: Iterable[Value]) -> list[Value]:

@@ -1,11 +1,12 @@
 """Elementwise routines."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.kernel import Kernel, kernel
 
 
 @kernel()
@@ -33,10 +34,14 @@ def select(condition: Array, chosen: Array, otherwise: Array) -> Array:
     return np.where(condition, chosen, otherwise)
 
 
-@kernel()
-def copy(x: Array) -> Array:
-    """Only for use with `out`, whose dtype it converts to."""
-    return x
+class _Copy(Kernel):
+    """Converts to the dtype of `out`. NumPy would choose a C loop by the input's dtype alone."""
+
+    def __call__(self, *arrays: Any, out: Any = None) -> None:
+        out[0][...] = arrays[0]
+
+
+copy = _Copy(np.copy, None)
 
 
 @kernel()
@@ -47,11 +52,21 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
 
 
-@kernel()
-def normal_cdf(x: Array) -> Array:
+def _normal_cdf(x: Array) -> Array:
     from scipy.special import erfc
 
     return np.asarray(0.5 * erfc(x * -math.sqrt(0.5)), np.result_type(x, 1.0))
+
+
+@kernel()
+def gelu(x: Array) -> Array:
+    return np.asarray(chain.definition(_normal_cdf(x), x))
+
+
+@kernel()
+def gelu_slope(x: Array) -> Array:
+    density = np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return np.asarray(_normal_cdf(x) + chain.definition(density, x))
 
 
 @kernel()

@@ -25,7 +25,7 @@ class Kernel:
         self.ufunc: np.ufunc | None = getattr(extension, self.__name__, None)
 
     def __call__(self, *arrays: Any, out: tuple[Array, ...] | None = None) -> Any:
-        if self.ufunc is not None:
+        if self.ufunc is not None and (out is None or out[0].dtype.char in "fd"):
             for array in arrays:
                 if type(array) not in _NUMBERS and getattr(array, "dtype", None) not in _IN_C:
                     break

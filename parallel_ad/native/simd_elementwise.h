@@ -12,8 +12,11 @@
 #define IN(k) F(load)(at[k] + i * step[k], step[k], left, 1)
 #define OUT(k, v) F(store)(at[k] + i * step[k], step[k], left, v)
 
+/* A zero weight wins over an infinite or NaN x. */
+INLINE V F(weighted)(V weight, V x) { return weight * F(choose)(weight == 0, (V){0}, x); }
+
 static LOOP(F(chain)) {
-    EACH_VECTOR(3, V grad = IN(0); OUT(2, grad * F(choose)(grad == 0, (V){0}, IN(1))))
+    EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), IN(1))))
 }
 
 static LOOP(F(chain_divide)) {
@@ -21,8 +24,7 @@ static LOOP(F(chain_divide)) {
 }
 
 static LOOP(F(gate)) {
-    EACH_VECTOR(4, V value = IN(0), slope = IN(2);
-                OUT(3, F(choose)(IN(1) <= 0, slope * F(choose)(slope == 0, (V){0}, value), value)))
+    EACH_VECTOR(4, V value = IN(0); OUT(3, F(choose)(IN(1) <= 0, F(weighted)(IN(2), value), value)))
     F(forget_flags)();
 }
 
@@ -61,7 +63,9 @@ static LOOP(F(sigmoid)) {
     F(forget_flags)();
 }
 
-INLINE V F(normal_cdf_of)(V x) {
+INLINE V F(bell)(V x) { return F(exp_of_negative)((T)-0.5 * x * x); }
+
+INLINE V F(normal_cdf)(V x, V bell) {
     if (SIZE == 8) {
         for (int lane = 0; lane < LANES; lane++) x[lane] = 0.5 * erfc(x[lane] * -0.7071067811865476);
         return x;
@@ -72,12 +76,18 @@ INLINE V F(normal_cdf_of)(V x) {
     V t = 1 / (1 + (T)0.28 * F(choose)(x > 0, x, -x)), series = F(splat)(fit[0]);
 #pragma GCC unroll 16
     for (size_t k = 1; k < sizeof fit / sizeof *fit; k++) series = series * t + fit[k];
-    V tail = series * t * F(exp_of_negative)((T)-0.5 * x * x);
+    V tail = series * t * bell;
     return F(choose)(x > 0, 1 - tail, tail);
 }
 
-static LOOP(F(normal_cdf)) {
-    EACH_VECTOR(2, OUT(1, F(normal_cdf_of)(IN(0))))
+static LOOP(F(gelu)) {
+    EACH_VECTOR(2, V x = IN(0); OUT(1, F(weighted)(F(normal_cdf)(x, F(bell)(x)), x)))
+    F(forget_flags)();
+}
+
+static LOOP(F(gelu_slope)) {
+    EACH_VECTOR(2, V x = IN(0), bell = F(bell)(x);
+                OUT(1, F(normal_cdf)(x, bell) + F(weighted)(bell * (T)0.3989422804014327, x)))
     F(forget_flags)();
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import one_of
-from parallel_ad.ops.activations import NormalCdf, as_real, leaky_relu, relu, sigmoid
+from parallel_ad.ops.activations import Gelu, as_real, leaky_relu, relu, sigmoid
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.normalization import log_softmax, softmax
 
@@ -19,7 +19,7 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     """`x` times the normal distribution function at `x`, or its "tanh" approximation."""
     x = as_real(x, "gelu")
     if one_of("gelu", "approximate", approximate, _GELU_FORMS) == "none":
-        return x * NormalCdf.apply(x)
+        return Gelu.apply(x)
     # (1 + tanh(u)) / 2 is sigmoid(2u), which takes fewer passes.
     scale = math.sqrt(8 / math.pi)
     return x * sigmoid(x * (scale + scale * 0.044715 * (x * x)))

@@ -21,7 +21,8 @@ from parallel_ad.nn.windows import (
     make_windows,
     padded,
 )
-from parallel_ad.ops.matmul import as_array, linear, matmul
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import linear, matmul
 
 # PyTorch's names for them, and NumPy's.
 _PADDING_MODES = {
@@ -70,7 +71,7 @@ def _convolve(
     padding_mode: str = "zeros",
 ) -> Value:
     name = f"conv{axes}d"
-    x, weight, groups = as_signal(name, x, axes), as_array(weight), whole(name, "groups", groups)
+    x, weight, groups = as_signal(name, x, axes), as_value(weight), whole(name, "groups", groups)
     channels, outputs = x.shape[-axes - 1], len(weight)
     if weight.ndim != axes + 2 or weight.shape[1] * groups != channels or outputs % groups:
         raise ValueError(

@@ -12,8 +12,9 @@ from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.indexing import ARRAY, Scattered
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
-from parallel_ad.ops.matmul import as_array, matmul
+from parallel_ad.ops.matmul import matmul
 from parallel_ad.ops.normalization import softmax
 
 
@@ -23,7 +24,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
     A boolean `mask` is True where a query may attend, and a floating-point one is added to the
     scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
     """
-    q, k, v = map(as_array, (q, k, v))
+    q, k, v = map(as_value, (q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(
             f"attention: shapes {q.shape}, {k.shape} and {v.shape} do not match "
@@ -35,7 +36,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
 def attention_weights(q: Value, k: Value, masks: Sequence[Value], causal: bool) -> Value:
     scale, keys = 1 / math.sqrt(max(q.shape[-1], 1)), k.shape[-2]
     scores = matmul(q * scale, k.mT) if q.shape[-1] < keys else matmul(q, k.mT) * scale
-    for mask in map(as_array, masks):
+    for mask in map(as_value, masks):
         if mask.dtype.kind == "b":
             scores = np.where(mask, scores, -math.inf)
         elif mask.dtype.kind == "f":
@@ -89,7 +90,7 @@ class Lookup(Builtin):
 
 def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
     """The rows of `weight` that the integers of `input` name. `padding_idx` gets no gradient."""
-    indices, weight = as_array(input), as_array(weight)
+    indices, weight = as_value(input), as_value(weight)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"embedding: indices must be integers, not {indices.dtype}.")
     if weight.ndim != 2:

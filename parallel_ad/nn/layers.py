@@ -12,7 +12,8 @@ from parallel_ad.nn import init
 from parallel_ad.nn.functional import dropout, embedding, padding_row
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
-from parallel_ad.ops.matmul import as_array, linear
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import linear
 
 
 def fresh_parameter(shape: Shape, fan: int, dtype: DTypeLike) -> Parameter:
@@ -81,7 +82,7 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, x: Value) -> Value:
-        shape = (x := as_array(x)).shape
+        shape = (x := as_value(x)).shape
         start = normalize_axis_index(self.start_dim, x.ndim, "Flatten")
         stop = normalize_axis_index(self.end_dim, x.ndim, "Flatten") + 1
         if start >= stop:

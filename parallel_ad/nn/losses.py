@@ -10,8 +10,9 @@ from parallel_ad.nn.settings import fraction, one_of
 from parallel_ad.nn.state import Buffer
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
-from parallel_ad.ops.matmul import _broadcasts, as_array
+from parallel_ad.ops.matmul import broadcasts
 from parallel_ad.ops.normalization import log_softmax
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -40,7 +41,7 @@ def cross_entropy(
     `weight` has one factor for each class. If every label is ignored, the mean is 0.
     """
     name = "cross_entropy"
-    logits, target = as_real(input, name), as_array(target)
+    logits, target = as_real(input, name), as_value(target)
     axis, labelled = int(logits.ndim > 1), target.dtype.kind in "iu"
     label_shape = logits.shape[:axis] + logits.shape[axis + 1 :]
     if not logits.ndim or target.shape != (label_shape if labelled else logits.shape):
@@ -171,7 +172,7 @@ def _paired(owner: str, x: Value, target: Value) -> tuple[Value, Value]:
 
 
 def _factor(owner: str, weight: Value, x: Value) -> Value:
-    if not _broadcasts((weight := _like(weight, x)).shape, x.shape):
+    if not broadcasts((weight := _like(weight, x)).shape, x.shape):
         raise ValueError(f"{owner}: a weight of shape {weight.shape} does not fit {x.shape}.")
     return weight
 

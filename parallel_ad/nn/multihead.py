@@ -10,7 +10,8 @@ from parallel_ad.nn.functional import attention_weights, dropout
 from parallel_ad.nn.layers import Linear
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
-from parallel_ad.ops.matmul import as_array, linear, matmul
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import linear, matmul
 
 _NAME = "MultiheadAttention"
 
@@ -70,7 +71,7 @@ class MultiheadAttention(Module):
         is_causal: bool = False,
     ) -> tuple[Value, Value]:
         """`is_causal` needs no `attn_mask`. A query that sees no key has zero weights."""
-        inputs = [as_array(x) for x in (query, key, value)]
+        inputs = [as_value(x) for x in (query, key, value)]
         swapped = inputs[0].ndim == 3 and not self.batch_first
         self._check_shapes([x.shape for x in inputs], batch_axis=int(swapped))
         projected = self._project(inputs, shared=query is key is value)
@@ -132,7 +133,7 @@ class MultiheadAttention(Module):
 
 def _allowing(name: str, mask: Value, *shapes: Shape) -> Value:
     """The mask in the sense of `attention`, where True allows."""
-    if (mask := as_array(mask)).shape not in shapes:
+    if (mask := as_value(mask)).shape not in shapes:
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"{_NAME}: {name} must have shape {expected}, not {mask.shape}.")
     return ~mask if mask.dtype.kind == "b" else mask

@@ -11,7 +11,8 @@ from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.activations import as_real, sigmoid
-from parallel_ad.ops.matmul import as_array, linear
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matmul import linear
 
 # What one step hands to the next: the hidden state, and for an LSTM the cell.
 Carry = tuple[Value, ...]
@@ -63,7 +64,7 @@ class _Recurrent(Module):
             )
         x = x.swapaxes(0, 1) if swapped else x
         shape = (self.num_layers * len(self._directions), *x.shape[1:-1], self.hidden_size)
-        states = [np.zeros(shape, x.dtype) if s is None else as_array(s) for s in initial]
+        states = [np.zeros(shape, x.dtype) if s is None else as_value(s) for s in initial]
         for state in states:
             if state.shape != shape:
                 raise ValueError(

@@ -9,11 +9,11 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain
-from parallel_ad.ops.matmul import as_array
+from parallel_ad.ops.joining import as_value
 
 
 def as_inexact(x: Value) -> Value:
-    x = as_array(x)
+    x = as_value(x)
     return x if x.dtype.kind in "fc" else x.astype(np.float64)
 
 
@@ -28,9 +28,15 @@ class Sigmoid(SavesOutput, ufunc=kernels.sigmoid):
         return chain(grad, y * (1.0 - y))
 
 
-class NormalCdf(SavesInputs, ufunc=kernels.normal_cdf):
+class Gelu(SavesInputs, ufunc=kernels.gelu):
     def backward(self, grad: Value, x: Value) -> Value:
-        return chain(grad, np.exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5)
+        return chain(grad, GeluSlope.apply(x))
+
+
+class GeluSlope(SavesInputs, ufunc=kernels.gelu_slope):
+    def backward(self, grad: Value, x: Value) -> Value:
+        density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
+        return chain(grad, chain(density, 2 - x * x))
 
 
 class Gate(Elementwise, ufunc=kernels.gate):

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.ops.indexing import along
@@ -50,9 +51,15 @@ class Stack(Builtin):
 
 
 def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
-    """`np.asarray`, except that Tensors stay Tensors, even inside lists."""
-    if isinstance(nested, Tensor | np.ndarray):
+    """`np.asarray`, except that Tensors stay Tensors, even inside lists.
+
+    Under `jit` an ndarray becomes a Tensor too, or NumPy calls on it would be frozen.
+    """
+    if isinstance(nested, Tensor):
         return nested
+    if isinstance(nested, np.ndarray):
+        tracer = current_mode().tracer
+        return nested if tracer is None else tracer.adopt(nested)
     if not isinstance(nested, list | tuple) or {float, int}.issuperset(map(type, nested)):
         return np.asarray(nested)
     if not depth:

@@ -9,21 +9,13 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD, product
+from parallel_ad.ops.joining import as_value
 
 _NS_PER_BYTE = NS_PER_MULTIPLY_ADD / 4
-
-
-def as_array(value: Value) -> Value:
-    """A Tensor or ndarray. Under `jit` always a Tensor, or NumPy calls on it would be frozen."""
-    if isinstance(value, Tensor):
-        return value
-    tracer = current_mode().tracer
-    return np.asarray(value) if tracer is None else tracer.adopt(np.asarray(value))
 
 
 def _times(a: Value, b: Value) -> Value:
@@ -122,7 +114,7 @@ def _check_inner(name: str, a: Shape, b: Shape) -> None:
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(a: Value, b: Value, /) -> Value:
-    a, b = (a if type(a) is Tensor else as_array(a)), (b if type(b) is Tensor else as_array(b))
+    a, b = (a if type(a) is Tensor else as_value(a)), (b if type(b) is Tensor else as_value(b))
     left, right = a.shape, b.shape
     _check_inner("matmul", left, right)
     if len(left) == 2:
@@ -142,7 +134,7 @@ def matmul(a: Value, b: Value, /) -> Value:
 def dot(a: Value, b: Value) -> Value:
     if not np.ndim(a) or not np.ndim(b):
         return a * b
-    a, b = as_array(a), as_array(b)
+    a, b = as_value(a), as_value(b)
     _check_inner("dot", a.shape, b.shape)
     if b.ndim <= 2:
         return matmul(a, b)
@@ -151,12 +143,12 @@ def dot(a: Value, b: Value) -> Value:
 
 @implements(np.outer)
 def outer(a: Value, b: Value) -> Value:
-    return MatMul.apply(as_array(a).reshape(-1, 1), as_array(b).reshape(1, -1))
+    return MatMul.apply(as_value(a).reshape(-1, 1), as_value(b).reshape(1, -1))
 
 
 def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
-    x, w = as_array(x), as_array(w)
+    x, w = as_value(x), as_value(w)
     if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
         raise ValueError(
             f"linear: shape mismatch between x {x.shape} and w {w.shape}, which must be "
@@ -169,11 +161,11 @@ def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     if b is not None and np.shape(b) == shape[-1:]:
         y = Linear.apply(_rows(x), w, b)
         return y if x.ndim == 2 else y.reshape(shape)
-    if b is not None and not _broadcasts(np.shape(b), shape):
+    if b is not None and not broadcasts(np.shape(b), shape):
         raise ValueError(f"linear: a bias of shape {np.shape(b)} does not fit the result, {shape}.")
     return matmul(x, w) if b is None else matmul(x, w) + b
 
 
-def _broadcasts(shape: Shape, to: Shape) -> bool:
+def broadcasts(shape: Shape, to: Shape) -> bool:
     pairs = zip(shape[::-1], to[::-1], strict=False)
     return len(shape) <= len(to) and all(n in (1, m) for n, m in pairs)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, conjugated
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import Watcher, changed_mode, current_mode
 from parallel_ad.graph.node import Node
@@ -167,9 +167,5 @@ class Recompute(Builtin):
 
         tape = Tape(recompute, inputs, "checkpoint", has_aux=False)
         # A rule works on conjugates, which a whole pass does not.
-        found, _ = tape.gradients([_conjugate(grads[position]) for position in used], retain=False)
-        return [None if grad is None else _conjugate(grad) for grad in found]
-
-
-def _conjugate(value: Value) -> Value:
-    return np.conjugate(value) if value.dtype.kind == "c" else value
+        found, _ = tape.gradients([conjugated(grads[position]) for position in used], retain=False)
+        return [None if grad is None else conjugated(grad) for grad in found]

@@ -71,6 +71,18 @@ def test_closed_over_arrays_are_read_at_every_call(view):
     assert_allclose(compiled(2.0), 2 * seen + pad.nn.sigmoid(seen))
 
 
+def test_closed_over_arrays_given_to_linalg_are_read_at_every_call():
+    a = np.eye(2)
+    compiled = pad.jit(lambda b: pad.linalg.solve_triangular(a, b) * np.broadcast_to(2.0, 3))
+    compiled(X)
+    a *= 2
+    assert_allclose(compiled(X), X)
+
+
+def test_a_view_of_a_float_is_an_array():
+    assert_allclose(pad.jit(lambda x, s: x * np.broadcast_to(s, 3))(X, 2.0), 2 * X)
+
+
 def test_an_array_that_the_function_refills():
     def function(x):
         picker, total = np.zeros(3), 0

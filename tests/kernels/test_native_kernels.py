@@ -39,7 +39,13 @@ def test_elementwise_and_row_kernels(dtype, shape):
     rng = np.random.default_rng(0)
     first, second = rng.standard_normal((2, *shape)).astype(dtype)
     for x, y in itertools.product(layouts(first), [*layouts(second)[:2], second * 0 + 1]):
-        for kernel in (elementwise.sigmoid, elementwise.normal_cdf, rows.softmax, rows.log_softmax):
+        for kernel in (
+            elementwise.sigmoid,
+            elementwise.gelu,
+            elementwise.gelu_slope,
+            rows.softmax,
+            rows.log_softmax,
+        ):
             assert_agrees(kernel, x)
         for kernel in (rows.row_sum, rows.row_max, rows.row_min):
             assert_agrees(kernel, x)
@@ -57,7 +63,7 @@ def test_special_values(dtype):
     x = np.array([-np.inf, -1e30, -800, -80, -0.0, 0, 3, 800, np.inf, np.nan], dtype)
     a, b = np.meshgrid(x, x)
     with np.errstate(all="ignore"):
-        for kernel in (elementwise.sigmoid, elementwise.normal_cdf):
+        for kernel in (elementwise.sigmoid, elementwise.gelu, elementwise.gelu_slope):
             assert_agrees(kernel, x)
         for kernel in (elementwise.chain, elementwise.chain_divide):
             assert_agrees(kernel, a, b)

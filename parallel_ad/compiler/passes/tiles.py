@@ -34,6 +34,10 @@ def _power_of_two(limit: float) -> int:
     return 1 << int(min(max(limit, 1), _MAX_TILES)).bit_length() - 1
 
 
+def _blocks_for(nbytes: int) -> int:
+    return _power_of_two(1.5 * nbytes / _TILE_BYTES)
+
+
 class _Cutter:
     def __init__(self) -> None:
         #: Into how many equal blocks, one after another in memory, a buffer was cut.
@@ -51,12 +55,12 @@ class _Cutter:
         if not axes:
             return self._cut_product(step) if product else [step]
         axis, cost = axes[0], cost_of(step)
-        if step.routine in _REDUCERS and step.inputs[0].order[0] != axis:
+        if step.routine in _REDUCERS and step.inputs[0].strides[axis] == out.dtype.itemsize:
             count = _power_of_two(min(cost / _TILE_NS, out.shape[axis] / 64))
         else:
             largest = max(view.nbytes for view in step.operands if view.strides[axis])
             count = self._inherited([(view, axis) for view in step.inputs], largest) or max(
-                _power_of_two(largest / _TILE_BYTES), _power_of_two(cost / _TILE_NS / 4)
+                _blocks_for(largest), _power_of_two(cost / _TILE_NS / 4)
             )
         return self._along(step, [axis] * len(step.operands), count, as_block=True)
 
@@ -70,7 +74,7 @@ class _Cutter:
         counts = [
             self._blocks_along(view, axis) for view, axis in inputs if 16 * view.nbytes >= nbytes
         ]
-        return min((n for n in counts if n and nbytes <= n * _LARGEST_TILE_BYTES), default=0)
+        return max((n for n in counts if n and nbytes <= n * _LARGEST_TILE_BYTES), default=0)
 
     def _along(
         self, step: Instruction, axes: list[int | None], count: int, as_block: bool
@@ -117,7 +121,7 @@ class _Cutter:
             if not count and width == 1:
                 count = _power_of_two(cost_of(step) / 4000)
                 return self._along(step, by_rows, count, as_block=False)
-            count = count or max(_power_of_two(largest / _TILE_BYTES), min(by_time, 2))
+            count = count or max(_blocks_for(largest), min(by_time, 2))
             if most > 1:
                 return self._along(step, by_rows, min(count, most), as_block=True)
         if height > 2 * width or width < 2 * _MIN_PRODUCT_COLUMNS:
