@@ -60,11 +60,14 @@ def test_explorer_catches(mutate, scenario, callers, nodes, symptom):
     sizes = {"nodes": nodes, "side": 3, "callers": callers, "repeats": 1}
     case = Case(random.Random(0), whole=scenario is not same_bits, compiled=False, **sizes)
     run = partial(scenario, case)
+    # Two callers race with each other, and one caller with its helpers.
+    search = {"depth": 4, "workers": 2} if callers == 2 else {"depth": 20, "workers": 3}
     with pytest.MonkeyPatch.context() as patch:
         mutate(patch)
         with pytest.raises(ScheduleFailure, match=symptom) as caught:
-            explore(run, 20_000, depth=20, workers=3)
+            explore(run, 20_000, **search)
         with pytest.raises(ScheduleFailure) as again:
             replay(run, caught.value.seed)
-    assert str(again.value) == str(caught.value)
-    explore(run, 20, depth=20, workers=3)  # With the safeguard back, the scenario passes.
+    # The same switches at the same lines. The error before them may show an object's address.
+    assert str(again.value).partition("Replay")[2] == str(caught.value).partition("Replay")[2]
+    explore(run, 20, **search)  # With the safeguard back, the scenario passes.

@@ -85,7 +85,7 @@ class Case:
         return self.parameters
 
     def as_mode(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return pad.jit(function) if self.compiled else function  # type: ignore[no-any-return]
+        return pad.jit(function) if self.compiled else function
 
     @cached_property
     def parameters(self) -> list[Parameter]:

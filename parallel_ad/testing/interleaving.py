@@ -120,11 +120,15 @@ class Run:
         """Run until every thread has ended. What went wrong, if anything, is then in `error`."""
         self.spawn(scenario, "scenario").resume()
         seen = -1
-        while not self._finished.wait(timeout):
-            if seen == self.step:
-                self._give_up_on_blocked_thread(timeout)
-                return
-            seen = self.step
+        try:
+            while not self._finished.wait(timeout):
+                if seen == self.step:
+                    self._give_up_on_blocked_thread(timeout)
+                    return
+                seen = self.step
+        except KeyboardInterrupt:
+            self._finished.wait(1)  # So that no thread outlives the explorer's replacements.
+            raise
 
     def spawn(self, work: Callable[[], object], name: str) -> Actor:
         self.actors.append(actor := Actor(self, work, name))

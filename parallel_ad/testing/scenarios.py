@@ -6,7 +6,7 @@ Each takes a Case, raises if a promise is broken, and returns how many passes it
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,12 +62,16 @@ def whole_steps(case: Case) -> int:
     """Every thread steps. A step sees whole passes, and a snapshot sees whole steps."""
     parameters, train = case.fresh_parameters(), case.train
 
-    def step(caller: int) -> None:
-        with pad.snapshot(parameters):
-            seen = train(case.batch(caller))
+    def check_in_step(seen: list[Any]) -> None:
         pairs = zip(seen, case.graph.weights, strict=True)
         first, *others = [np.asarray(now) - start for now, start in pairs]
         check_equal(others, [first] * len(others), "Some weights have had an update, others not")
+
+    def step(caller: int) -> None:
+        with pad.snapshot(parameters):
+            check_in_step(train(case.batch(caller)))
+        with pad.snapshot(parameters):
+            check_in_step([parameter.data for parameter in parameters])
 
     _each_caller(case, step)
     moved = 2 * case.repeats * sum(case.batch(caller) for caller in range(case.callers))
@@ -153,7 +157,7 @@ def closed_in_use(case: Case) -> int:
 def same_shards(case: Case) -> int:
     """A data-parallel step with dropout has the bits that it has on one worker."""
 
-    def step() -> list[Array]:
+    def step() -> list[Any]:
         parameters = case.fresh_parameters()
         with key_stream(np.arange(4, dtype=np.uint32)):
             loss = case.sharded(case.batch(0))
