@@ -1,6 +1,7 @@
 """Adds up the gradients that one node receives. The caller supplies them in graph order."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
@@ -25,12 +26,12 @@ class Sum:
         self.node = node
         self.dense: Value = None
         self.owned = False
-        self.deferred: dict[type[Deferred], list[Deferred]] = {}
+        self.deferred: dict[type[Deferred], list[Deferred]] = defaultdict(list)
         self.held = 0
 
     def add(self, part: Value) -> None:
         if type(part) is not np.ndarray and isinstance(part, Deferred):
-            self.deferred.setdefault(type(part), []).append(part)
+            self.deferred[type(part)].append(part)
             self.held += part.size
             if self.held > _DEFERRED_LIMIT and self.held > 4 * math.prod(self.node.shape):
                 self.total()
@@ -43,7 +44,7 @@ class Sum:
             self.owned = type(self.dense) is np.ndarray
 
     def total(self) -> Value:
-        deferred, self.deferred, self.held = self.deferred, {}, 0
+        deferred, self.deferred, self.held = self.deferred, defaultdict(list), 0
         for kind, parts in deferred.items():
             self.add(_evaluate(kind, parts, self.node))
         return self.dense

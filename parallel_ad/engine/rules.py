@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.errors import GraphError
@@ -36,10 +35,6 @@ def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[
         entries = operation.backward(grad, *saved)
     else:
         entries = mode.watcher.backward(operation, grad, partial(operation.backward, grad, *saved))
-    if type(entries) is ndarray:
-        entries = (entries,)
-    if type(entries) is tuple and len(entries) == len(node.edges):
-        return entries
     return one_entry_each(entries, len(node.edges), operation)
 
 
@@ -58,7 +53,7 @@ def gradient_of(entry: Any, edge: Node, operation: Any, position: int, mode: Mod
     """Turn one entry into a part of the input's gradient, or None."""
     if callable(entry):
         entry = entry() if mode.watcher is None else mode.watcher.backward(operation, None, entry)
-    if type(entry) is ndarray:
+    if type(entry) is np.ndarray:
         if not operation._builtin:
             entry = read_only(entry)  # It may be an array that the user keeps.
         elif entry.shape == edge.shape and entry.dtype is edge.dtype:

@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from numpy import ndarray
-
 from parallel_ad.arrays import Value
 from parallel_ad.engine.accumulation import accumulate, total_of
-from parallel_ad.engine.rules import entries_of, gradient_of
+from parallel_ad.engine.rules import entries_of, gradient_of, one_entry_each
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
+from parallel_ad.native import extension
 from parallel_ad.threads import scheduler, sync
 from parallel_ad.threads.scheduler import Released, Task
 
@@ -37,29 +36,23 @@ def visit_serially(
             waiting[root] -= 1
             if not waiting[root]:
                 ready.append(root)
+    if extension and not (mode.recording or mode.tracer or mode.watcher):
+        steps = total_of, entries_of, gradient_of, accumulate, one_entry_each
+        extension.visit(ready, waiting, sums, operations, gradients, mode, steps)  # The loop below.
     while ready:
         node = ready.pop()
-        grad = sums.pop(node, None)
-        if type(grad) is not ndarray:
-            grad = total_of(grad, node)
+        grad = total_of(sums.pop(node, None), node)
         operation = operations.pop(node, None)
         if operation is None:
             gradients[node] = grad
             continue
         entries = None if grad is None else entries_of(node, operation, grad, mode)
-        position = -1
-        for edge in node.edges:
-            position += 1  # Cheaper than `enumerate`, in the hottest loop.
+        for position, edge in enumerate(node.edges):
             if edge in waiting:
                 if entries is not None:
-                    part = entries[position]
-                    # Most often, a built-in rule passes its own gradient on, and that fits.
-                    if part is not grad or not (
-                        edge.shape == node.shape and edge.dtype is node.dtype
-                    ):
-                        part = gradient_of(part, edge, operation, position, mode)
+                    part = gradient_of(entries[position], edge, operation, position, mode)
                     if part is not None:
-                        sums[edge] = accumulate(sums[edge], part, edge) if edge in sums else part
+                        sums[edge] = accumulate(sums.get(edge), part, edge)
                 if waiting[edge] == 1:
                     ready.append(edge)
                 else:

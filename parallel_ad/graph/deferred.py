@@ -13,10 +13,8 @@ class Deferred:
 
     __slots__ = ()
 
-    @property
-    @abstractmethod
-    def size(self) -> int:
-        """How many elements this keeps alive until it is added up."""
+    #: How many elements this keeps alive until it is added up.
+    size: int
 
     @classmethod
     @abstractmethod

@@ -6,23 +6,20 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.outputs import output_node
-from parallel_ad.graph.saved import keep_saved
+from parallel_ad.graph.saved import COPY_LIMIT_BYTES, keep_saved
 from parallel_ad.graph.tensor import Tensor, resolved, wrap
+from parallel_ad.native import extension
 from parallel_ad.threads import blas
 
 PYTHON_SCALARS = frozenset({bool, int, float, complex})
 # BLAS does not start threads for arrays this small, and limiting it costs more than the work.
 _TINY_FOR_BLAS = 1024
-_PLAIN = PYTHON_SCALARS | {ndarray}
-_FIRST_OUTPUT = (~0,)
-_new = object.__new__
 
 
 class Operation:
@@ -61,7 +58,8 @@ class Operation:
             inputs = tuple(resolved(x) if isinstance(x, Tensor) else x for x in inputs)
         if mode.watcher is not None:
             return mode.watcher.forward(operation, inputs, partial(run, operation, inputs, mode))
-        return run(operation, inputs, mode)
+        result = _run_in_c(operation, inputs, mode.recording)
+        return run(operation, inputs, mode) if result is NotImplemented else result
 
 
 class Builtin(Operation):
@@ -96,19 +94,22 @@ def as_operand(value: Any, operation: Operation) -> Any:
 
 
 def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
-    """Call `forward`, and make a node for the result if any input needs a gradient."""
+    """Call `forward`, and make a node for the result if any input needs a gradient.
+
+    native/eager.c does the same, faster, in the common case.
+    """
     arrays: list[Any] = []
     edges: list[Node | None] = []
     level, any_tensor = -1, False
     for value in inputs:
         node = None
-        if type(value) is Tensor or (type(value) not in _PLAIN and isinstance(value, Tensor)):
+        if isinstance(value, Tensor):
             if value._slot is not None and mode.tracer is None:
                 raise escaped_trace()
             any_tensor, node, value = True, value._node, value._data
             if node is not None and node.level > level:
                 level = node.level
-        elif type(value) is not ndarray:
+        elif type(value) is not np.ndarray:
             value = as_operand(value, operation)
         arrays.append(value)
         edges.append(node)
@@ -126,45 +127,31 @@ def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
         _explain(error, operation, arrays)
         raise
 
-    if type(result) is not ndarray and isinstance(result, tuple):
-        return _several_outputs(operation, arrays, edges, result, level, mode, any_tensor)
-    if not any_tensor:
-        return result
-    data = result if type(result) is ndarray else _as_output(result, operation)
-    if not recording or (dtype := data.dtype).kind not in "fc":
-        return wrap(data, None)
-    if saved := operation._saved:
-        if saved[0] is result and len(saved) == 1:
-            operation._origins = _FIRST_OUTPUT
-        else:
-            keep_saved(operation, arrays, edges, (result,))
-    # Every operation comes through here, and calling the two constructors would add a fifth.
-    node, tensor, cost = _new(Node), _new(Tensor), operation.cost
-    node.operation, node.edges, node.level = operation, edges, level
-    node.shape, node.dtype = data.shape, dtype
-    node.cost = math.inf if cost is None else cost * data.size
-    tensor._data, tensor._node, tensor._slot = data, node, None
-    return tensor
+    return _finish(operation, arrays, edges, result, level if recording else -1, any_tensor)
 
 
-def _several_outputs(
+def _finish(
     operation: Operation,
-    arrays: list[Any],
-    edges: list[Node | None],
-    results: tuple[Any, ...],
+    arrays: Sequence[Any],
+    edges: Sequence[Node | None],
+    result: Any,
     level: int,
-    mode: Mode,
     any_tensor: bool,
-) -> tuple[Value, ...]:
+) -> Value:
+    """Wrap what `forward` returned. A negative `level` means that there is no node to make."""
+    several = isinstance(result, tuple)
     if not any_tensor:
-        return tuple(results)
-    outputs = [_as_output(result, operation) for result in results]
-    if level < 0 or not mode.recording:
-        return tuple(wrap(data, None) for data in outputs)
+        return tuple(result) if several else result
+    results = result if several else (result,)
+    outputs = [_as_output(value, operation) for value in results]
+    if level < 0 or not (several or outputs[0].dtype.kind in "fc"):
+        return tuple(wrap(data, None) for data in outputs) if several else wrap(outputs[0], None)
     keep_saved(operation, arrays, edges, results)
+    cost = math.inf if operation.cost is None else operation.cost * sum(x.size for x in outputs)
+    if not several:
+        (data,) = outputs
+        return wrap(data, Node(operation, edges, data.shape, data.dtype, level, cost))
     operation._outputs = [(data.shape, data.dtype) for data in outputs]
-    size = sum(data.size for data in outputs)
-    cost = math.inf if operation.cost is None else operation.cost * size
     hub = Node(operation, edges, (), np.dtype(object), level, cost)
     return tuple(wrap(data, output_node(hub, k, data)) for k, data in enumerate(outputs))
 
@@ -179,7 +166,7 @@ def _distinct(arrays: list[Any]) -> list[Any]:
 
 
 def _as_output(result: Any, operation: Operation) -> Array:
-    if not isinstance(result, (np.generic, ndarray, int, float, complex)):
+    if not isinstance(result, (np.generic, np.ndarray, int, float, complex)):
         raise TypeError(
             f"{name_of(operation)}.forward must return an ndarray or a tuple of them, not "
             f"{type(result).__name__}. Pass Tensors and Parameters to `apply` as inputs."
@@ -187,7 +174,9 @@ def _as_output(result: Any, operation: Operation) -> Array:
     return np.asarray(result)
 
 
-def _explain(error: Exception, operation: Operation, arrays: list[Any]) -> None:
+def _explain(error: BaseException, operation: Operation, arrays: Sequence[Any]) -> None:
+    if not isinstance(error, Exception):
+        return
     shapes = ", ".join(str(np.shape(array)) for array in arrays[:8] if array is not None)
     where = f"{name_of(operation)} on inputs of shape {shapes}"
     if operation._builtin and len(error.args) == 1 and isinstance(error.args[0], str):
@@ -201,3 +190,8 @@ def escaped_trace() -> TraceError:
         "This Tensor was made while jit traced a function, and is used outside that trace or on "
         "another thread. Return it from the function instead of storing it."
     )
+
+
+if extension:
+    extension.use_graph(Tensor, Node, _finish, _explain, COPY_LIMIT_BYTES)
+_run_in_c = extension.run if extension else lambda *_: NotImplemented

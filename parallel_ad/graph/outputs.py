@@ -10,13 +10,10 @@ from parallel_ad.graph.node import Node
 
 class OutputGradient(Deferred):
     __slots__ = ("grad", "index")
+    size = 0
 
     def __init__(self, index: int, grad: Value) -> None:
         self.index, self.grad = index, grad
-
-    @property
-    def size(self) -> int:
-        return 0
 
     @classmethod
     def total(cls, parts: Sequence[Self], node: Node) -> dict[int, Value]:

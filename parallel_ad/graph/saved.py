@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.node import Node
@@ -17,7 +16,7 @@ from parallel_ad.graph.tensor import Tensor, wrap
 # The user may refill an input before backward. Up to this size we keep a copy. A larger array
 # is only sampled, so that a change gives an error.
 COPY_LIMIT_BYTES = 16 * 1024
-_SAMPLES = 23
+_SAMPLES = 23  # As in native/eager.c.
 
 
 def fingerprint(array: Array) -> bytes:
@@ -30,12 +29,12 @@ def keep_saved(
 ) -> None:
     saved, origins = [], []
     for value in operation._saved:
-        origin, position = None, 0
-        for candidate in inputs:
+        origin = None
+        for position, candidate in enumerate(inputs):
             if value is candidate:
                 origin, edge = position, edges[position]
                 # Only the fresh result of another operation is out of the user's reach.
-                if type(value) is ndarray and (
+                if type(value) is np.ndarray and (
                     edge is None or not edge.edges or value.base is not None
                 ):
                     if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind in "biu":
@@ -43,7 +42,6 @@ def keep_saved(
                     else:
                         operation._fingerprints += ((value, fingerprint(value)),)
                 break
-            position += 1  # `enumerate` would cost more than this whole loop.
         else:
             for position, candidate in enumerate(outputs):
                 if value is candidate:
@@ -51,7 +49,7 @@ def keep_saved(
                     break
         saved.append(value)
         origins.append(origin)
-    operation._saved, operation._origins = saved, origins
+    operation._saved, operation._origins = tuple(saved), tuple(origins)
 
 
 def reconnected(node: Node, operation: Any) -> list[Value]:

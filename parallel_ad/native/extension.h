@@ -46,6 +46,7 @@ void report_no_memory(void);
 extern _Thread_local bool in_runner, ran_out_of_memory;
 
 int start_memory(PyObject *module);
+int start_eager(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
 PyObject *use_lapack(PyObject *module, PyObject *capsules);
 extern PyTypeObject PlanType, TeamType;

@@ -11,6 +11,9 @@
 #define DEPTH (VECTOR_BYTES == 64 ? 384 : 256)
 #define BLOCK_BYTES (VECTOR_BYTES == 64 ? 384 * 1024 : 192 * 1024)
 #define BAND (8 * ROWS)
+/* The hardware does not foresee reads that jump from page to page. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define AHEAD 8
 
 /* Steps are in bytes. An absent addend has no data. */
 typedef struct { char *data; npy_intp row, column; } Matrix;
@@ -26,6 +29,9 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
     V sums[ROWS][VECTORS] = {0};
     const char *column = a->data;
     const npy_intp down = a->row, across = a->column;
+    if (depth >= 32)
+        for (int i = 0; i < rows; i++)
+            for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) PREFETCH(c->data + i * c->row + line);
     for (npy_intp k = 0; k < depth; k++, column += across, panel += vectors) {
 #pragma GCC unroll 8
         for (int i = 0; i < rows; i++) {
@@ -98,8 +104,10 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
     npy_intp done = 0, whole = width / PANEL * PANEL;
     if (b.column == SIZE) {
         for (npy_intp k = 0; k < depth; k++)
-            for (npy_intp j = 0; j < whole; j += PANEL)
+            for (npy_intp j = 0; j < whole; j += PANEL) {
+                for (int line = 0; line < PANEL * SIZE; line += 64) PREFETCH(from(b, k + AHEAD, j).data + line);
                 memcpy(packed + j / LANES * depth + k * VECTORS, from(b, k, j).data, PANEL * SIZE);
+            }
         done = whole;
     }
     for (npy_intp j = done; j < width; j += LANES) {
@@ -111,6 +119,7 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++)
                 square[i] = j + i < width ? F(load)(from(b, k, j + i).data, SIZE, LANES, 0) : (V){0};
+            for (int i = 0; i < LANES; i++) PREFETCH(from(b, k, j + LANES + i).data);
             F(transpose_square)(square);
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++) strip[(k + i) * vectors] = square[i];
@@ -123,6 +132,7 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
 static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band) {
     for (npy_intp k = 0; k < depth; k++) {
         const char *column = from(a, 0, k).data;
+        for (int line = 0; line < BAND * SIZE + 63; line += 64) PREFETCH(column + 2 * AHEAD * a.column + line);
         npy_intp i = 0;
         for (; i + ROWS <= rows; i += ROWS) memcpy(band + i * depth + k * ROWS, column + i * SIZE, ROWS * SIZE);
         for (npy_intp r = i; r < rows; r++) band[i * depth + k * ROWS + r - i] = ((const T *)column)[r];

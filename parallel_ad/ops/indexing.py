@@ -173,14 +173,11 @@ def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
 class Scattered(Deferred):
     """The gradient of one lookup. Many of them share one array of zeros."""
 
-    __slots__ = ("arrays", "grad", "template")
+    __slots__ = ("arrays", "grad", "size", "template")
 
     def __init__(self, grad: Value, template: Template, arrays: Sequence[Value]) -> None:
         self.grad, self.template, self.arrays = grad, template, arrays
-
-    @property
-    def size(self) -> int:
-        return int(self.grad.size)
+        self.size = grad.size
 
     @classmethod
     def total(cls, parts: Sequence[Self], node: Node) -> Value:

@@ -31,14 +31,10 @@ def _rows(x: Value) -> Value:
 class Factored(Deferred):
     """The gradient `left.T @ right`. A shared weight's many thin products become a single one."""
 
-    __slots__ = ("left", "right")
+    __slots__ = ("left", "right", "size")
 
     def __init__(self, left: Value, right: Value) -> None:
-        self.left, self.right = left, right
-
-    @property
-    def size(self) -> int:
-        return int(self.left.size + self.right.size)
+        self.left, self.right, self.size = left, right, left.size + right.size
 
     @classmethod
     def total(cls, parts: Sequence[Self], node: Node) -> Value:
@@ -116,6 +112,8 @@ def _check_inner(name: str, a: Shape, b: Shape) -> None:
 def matmul(a: Value, b: Value, /) -> Value:
     a, b = (a if type(a) is Tensor else as_value(a)), (b if type(b) is Tensor else as_value(b))
     left, right = a.shape, b.shape
+    if len(left) == 2 == len(right) and left[1] == right[0]:
+        return MatMul.apply(a, b)
     _check_inner("matmul", left, right)
     if len(left) == 2:
         return (MatVec if len(right) == 1 else MatMul).apply(a, b)

@@ -50,7 +50,9 @@ def test_lu_solve(a_batch, b_batch, trans, dtype):
 
 
 @pytest.mark.parametrize("dtype", [float, complex, np.float32])
-@pytest.mark.parametrize(("batch", "n"), itertools.product([(), (0,), (2,)], [5, 3, 0]), ids=str)
+@pytest.mark.parametrize(
+    ("batch", "n"), list(itertools.product([(), (0,), (2,)], [5, 3, 0])), ids=str
+)
 def test_lu_factor(batch, n, dtype):
     a = needing_swaps(batch, n, dtype)
     factors, pivots = lu_factor(a)
