@@ -20,7 +20,7 @@ def chain(nodes):
     y.backward()
     del y
     assert w.grad.item() == (-1) ** nodes
-    assert sys.getallocatedblocks() - blocks < 1000 + nodes // 100
+    assert sys.getallocatedblocks() - blocks < 10_000  # First uses fill some caches.
     seconds = time.process_time() - start
     print(
         f"{nodes:,} nodes: {seconds:.2f} s of CPU, {seconds / nodes * 1e6:.1f} microseconds a node"

@@ -154,7 +154,7 @@ def _stage(scenario: Scenario, workers: int) -> Iterator[_Stage]:
         # Locks made earlier cannot be replaced, so a thread that holds one is not preempted.
         real_locks = set(sync._locks)
         for module, name, value in _replacements():
-            if type(old := getattr(module, name)) is _RealLock:
+            if isinstance(old := getattr(module, name), _RealLock):
                 real_locks.discard(old)
             stack.enter_context(patch.object(module, name, value))
         stack.enter_context(points.installed())
@@ -184,5 +184,5 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name, module in list(sys.modules.items()):
         if name.startswith("parallel_ad."):
             for attribute, value in list(vars(module).items()):
-                if type(value) is _RealLock:
+                if isinstance(value, _RealLock):
                     yield module, attribute, interleaving.Lock(value)

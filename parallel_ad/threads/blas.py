@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -72,6 +73,13 @@ def _is_per_thread(library: Any) -> bool:
 
 
 def _set_threads(library: Any, count: int) -> None:
+    if sync.WITH_CAN_LEAK_A_LOCK:  # threadpoolctl takes one.
+        sync.uninterrupted(partial(_set_and_disown, library, count))
+    else:
+        _set_and_disown(library, count)
+
+
+def _set_and_disown(library: Any, count: int) -> None:
     # Since threadpoolctl 3.8, the first thread to set a limit owns it and others are ignored.
     disown = getattr(library, "clear_controlling_thread", None)
     library.set_num_threads(count)

@@ -4,9 +4,11 @@ Ctrl-C can land between any two bytecodes. `threading.Condition` and `threading.
 Python code that it can leave locked, so everything is built on two primitives written in C.
 """
 
+import _thread
 import os
 import queue
 import signal
+import sys
 import threading
 import weakref
 from collections import deque
@@ -20,11 +22,29 @@ Lock: TypeAlias = threading.RLock
 Mailbox: TypeAlias = "queue.SimpleQueue[None]"
 
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+#: From Python 3.14, Ctrl-C can land after a C lock's `__enter__` and before the `with` block.
+WITH_CAN_LEAK_A_LOCK = sys.version_info >= (3, 14)
+
+
+def _enter_safely(lock: Any) -> bool:
+    # Python looks for no signal on the way back from a Python function.
+    try:
+        lock.acquire()
+    except BaseException:
+        if lock._is_owned():
+            lock.release()
+        raise
+    return True
+
+
+_new_lock: Callable[[], Lock] = threading.RLock
+if WITH_CAN_LEAK_A_LOCK:
+    _new_lock = type("RLock", (_thread.RLock,), {"__enter__": _enter_safely})
 
 
 def make_lock() -> Lock:
     """A lock that knows its owner, and that a forked child finds unlocked."""
-    lock = threading.RLock()
+    lock = _new_lock()
     _locks.add(lock)
     return lock
 

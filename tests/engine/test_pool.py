@@ -78,7 +78,8 @@ def test_no_more_threads_compute_than_there_are_workers():
 
         def count():
             inside.append(None)
-            peaks.append(len(inside))
+            for _ in range(50):  # Long enough to be preempted.
+                peaks.append(len(inside))
             inside.pop()
 
         def differentiate():
