@@ -118,4 +118,4 @@ class Case:
     def sharded(self) -> Callable[..., Any]:
         parameters, graph = self.parameters, self.graph
         loss = self.as_mode(lambda x: graph.loss(parameters, pad.nn.dropout(x, 0.25)))
-        return pad.data_parallel(loss, parameters, shards=3)  # type: ignore[no-any-return]
+        return pad.data_parallel(loss, parameters, shards=3)
