@@ -1,8 +1,9 @@
 """`jit` itself: which arguments are inputs, and which trace serves a call."""
 
 import functools
+import operator
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,14 @@ from parallel_ad.threads import sync
 from parallel_ad.threads.pool import current_crew
 
 MAX_TRACES = 64
+_ONLY_ARRAYS = {np.ndarray}
+_layout_of = operator.attrgetter("shape", "dtype")
 
 
 class _Call(NamedTuple):
     arguments: list[Any]
     structure: trees.Structure
-    traced: list[int]
+    traced: Sequence[int]
     key: Hashable
 
 
@@ -36,11 +39,14 @@ class _Cached(NamedTuple):
 def _analyse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     arguments, structure = trees.flatten((args, kwargs))
     key: list[Any] = [structure, current_mode().recording]
+    if set(map(type, arguments)) == _ONLY_ARRAYS:  # The loop below would show in a short step.
+        key += map(_layout_of, arguments)
+        return _Call(arguments, structure, range(len(arguments)), tuple(key))
     traced = []
     for position, value in enumerate(arguments):
         kind = type(value)
-        if kind is np.ndarray and value.dtype.kind in "biufc":
-            key += value.shape, value.dtype
+        if kind is np.ndarray:
+            key.append(_layout_of(value))
         elif isinstance(value, Parameter):
             key += Parameter, id(value)
             continue
@@ -49,11 +55,9 @@ def _analyse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
                 raise escaped_trace()
             key += Tensor, value.shape, value.dtype, value.requires_grad
         elif isinstance(value, np.ndarray | np.number | np.bool):
-            if value.dtype.kind not in "biufc" or hasattr(value, "mask"):
-                raise TypeError(
-                    f"jit takes plain arrays of numbers, not {kind.__name__} of {value.dtype}."
-                )
-            key += value.shape, value.dtype
+            if hasattr(value, "mask"):
+                raise TypeError("jit would ignore a masked array's mask; use np.where.")
+            key += kind, value.shape, value.dtype
         elif kind is float or kind is complex:
             key.append(kind)
         elif isinstance(value, Hashable):

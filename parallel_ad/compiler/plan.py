@@ -63,7 +63,7 @@ class Plan:
     def run(self, values: Values, crew: Crew, timeline: Array | None = None) -> None:
         """The calling thread holds a permit. `timeline` gets each task's start, end and thread."""
         arena = np.empty(self.memory.arena_bytes, np.uint8)
-        arrays = (arena, *[values[buffer] for buffer in self.externals])
+        arrays = (arena, *map(values.__getitem__, self.externals))
         perform = partial(self._perform, arrays, values)
         work = partial(
             self._run_natively if self._native else self._run_in_python,

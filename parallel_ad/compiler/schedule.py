@@ -57,7 +57,8 @@ def schedule(program: Program, in_python: list[bool]) -> Schedule:
     costs = [cost_of(step) for step in program]
     total = sum(costs)
     # Tiny instructions never repay a second thread, and grouping them would take long.
-    if total >= _MIN_PARALLEL_NS and max(costs) >= _GRAIN_NS / 8:
+    shareable = sum(cost for cost in costs if cost >= _GRAIN_NS / 16)
+    if total >= _MIN_PARALLEL_NS and 3 * shareable >= total:
         tasks = _by_urgency(_group(program, costs, in_python))
         if total >= _MIN_PARALLELISM * tasks[0].urgency:
             return Schedule(tasks, parallel=True)

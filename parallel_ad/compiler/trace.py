@@ -1,5 +1,6 @@
 """One traced call of a function: its segments, and how to replay them on new arguments."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, resolved
 from parallel_ad.threads.pool import current_crew
 
+_is_one_block = operator.attrgetter("flags.carray")
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type)
 
 
@@ -37,7 +39,9 @@ class Trace:
         tracer, stand_ins = Tracer(draws), list(arguments)
         for position in traced:
             stand_ins[position] = tracer.input(arguments[position], position)
-        self._inputs = [(position, stand_ins[position]._slot.buffer) for position in traced]
+        self._traced = traced
+        self._inputs = [stand_ins[position]._slot.buffer for position in traced]
+        self._plain = all(type(x) is np.ndarray and x.dtype.isnative for x in arguments)
         self._pullback: _Pullback | None = None
         with changed_mode(tracer=tracer, watcher=None):
             results, self._structure = trees.flatten(function(stand_ins))
@@ -48,7 +52,12 @@ class Trace:
             self._live = [k for k, result in enumerate(results) if _has_live_graph(result, tracer)]
             if self._live:
                 self._pullback = _Pullback(tracer, [results[k] for k in self._live])
-        self._is_scalar = [type(x) is View and not x.shape for x in self.results]
+        self._buffers = [x.buffer if type(x) is View else None for x in self.results]
+        self._scalars = [
+            k
+            for k, x in enumerate(self.results)
+            if type(x) is View and not x.shape and k not in self._live
+        ]
         self._guards, self.drawn, self.examples = tracer.guards, tracer.drawn, tracer.examples
         self._layouts = [
             (tensor, view.shape, view.dtype)
@@ -90,11 +99,9 @@ class Trace:
 
     def bind(self, arguments: Sequence[Any]) -> Values:
         values = dict(self._fixed)
-        for position, buffer in self._inputs:
-            value = arguments[position]
-            if type(value) is not np.ndarray:
-                value = resolved(value)._data if isinstance(value, Tensor) else np.asarray(value)
-            values[buffer] = packed(value)
+        if not (self._plain and all(map(_is_one_block, arguments))):
+            arguments = [_array_of(arguments[position]) for position in self._traced]
+        values.update(zip(self._inputs, arguments, strict=True))
         for buffer, array in self._scattered:
             values[buffer] = packed(array)
         return values
@@ -109,16 +116,18 @@ class Trace:
             if check is not None and segment is self.segments[0]:
                 check()
             segment.take_effect(values, arguments)
-        results = [values[x.buffer] if type(x) is View else x for x in self.results]
+        results = list(map(values.get, self._buffers, self.results))
         if self._pullback is not None:
             connected = self._pullback.connect([results[k] for k in self._live], values, arguments)
             for position, tensor in zip(self._live, connected, strict=True):
                 results[position] = tensor
-        leaves = [
-            x[()] if scalar and type(x) is np.ndarray else x
-            for x, scalar in zip(results, self._is_scalar, strict=True)
-        ]
-        return trees.unflatten(self._structure, leaves)
+        for position in self._scalars:
+            results[position] = results[position][()]
+        return trees.unflatten(self._structure, results)
+
+
+def _array_of(value: Any) -> Array:
+    return packed(resolved(value)._data if isinstance(value, Tensor) else np.asarray(value))
 
 
 def _as_result(tracer: Tracer, result: Any) -> Any:

@@ -64,6 +64,8 @@ class Tracer:
     def input(self, example: Any, source: Source | None = None) -> Tensor:
         """A stand-in for an argument or Tensor, whose array each replay supplies."""
         data = np.asarray(example._data if isinstance(example, Tensor) else example)
+        if data.dtype.kind not in "biufc":
+            raise TypeError(f"jit takes arrays of numbers, not of {data.dtype}.")
         view = external(data.shape, data.dtype.newbyteorder("="))
         self._own.add(view.buffer)
         if type(example) in PYTHON_SCALARS:

@@ -1,6 +1,7 @@
 """Nested dicts, lists and tuples, taken apart into leaves and put together again."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,10 @@ def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
-    items = [next(leaves) if child is None else _unflatten(child, leaves) for child in children]
+    if any(children):
+        items = [_unflatten(child, leaves) for child in children]
+    else:
+        items = list(islice(leaves, len(children)))
     if keys is not None:
         mapping = kind()
         mapping.update(zip(keys, items, strict=True))

@@ -13,7 +13,7 @@ from parallel_ad.threads.scheduler import spread
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
-_TILE_WORK = 12_000_000
+_TILE_WORK = 8_000_000
 _MIN_TILE_SIDE = 64
 _MAX_TILES = 64
 _TINY = 1024
@@ -31,6 +31,7 @@ def matmul_add(a: Array, b: Array, addend: Array) -> Array:
 
 
 _matmul_in_c: Any = matmul.ufunc
+_matmul_add_in_c: Any = matmul_add.ufunc
 _IN_C = frozenset(map(np.dtype, "fd" if _matmul_in_c else ""))
 
 
@@ -43,10 +44,13 @@ def even_slices(length: int, count: int, multiple: int = 1) -> list[slice]:
 def product(a: Array, b: Array, bias: Array | None = None) -> Array:
     """`a @ b + bias` for arrays of two or more dimensions. `bias` broadcasts to the result."""
     dtype = a.dtype
-    if bias is None and dtype is b.dtype and a.ndim == 2 == b.ndim:
-        depth, columns = b.shape
-        if depth == a.shape[1] and a.size * columns < _TILE_WORK and dtype in _IN_C:
-            return _matmul_in_c(a, b)  # type: ignore[no-any-return]
+    if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in _IN_C:
+        (rows, depth), (inner, columns) = a.shape, b.shape
+        if depth == inner and rows * depth * columns < _TILE_WORK:
+            if bias is None:
+                return _matmul_in_c(a, b)  # type: ignore[no-any-return]
+            if bias.dtype is dtype:
+                return _matmul_add_in_c(a, b, _broadcast(bias, (rows, columns)))  # type: ignore[no-any-return]
     if dtype != b.dtype or (bias is not None and bias.dtype != a.dtype):
         dtype = np.result_type(a, b, *([] if bias is None else [bias]))
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)

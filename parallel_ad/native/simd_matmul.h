@@ -33,6 +33,7 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
         for (int i = 0; i < rows; i++)
             for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) PREFETCH(c->data + i * c->row + line);
     for (npy_intp k = 0; k < depth; k++, column += across, panel += vectors) {
+        if (vectors > 1) PREFETCH(column + (ROWS + (k & 7)) * down); /* The next patch's rows. */
 #pragma GCC unroll 8
         for (int i = 0; i < rows; i++) {
             V element = F(splat)(*(const T *)(column + i * down));

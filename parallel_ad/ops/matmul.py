@@ -146,7 +146,7 @@ def outer(a: Value, b: Value) -> Value:
 
 def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
-    x, w = as_value(x), as_value(w)
+    x, w, b = as_value(x), as_value(w), b if b is None or type(b) in (int, float) else as_value(b)
     if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
         raise ValueError(
             f"linear: shape mismatch between x {x.shape} and w {w.shape}, which must be "
@@ -156,7 +156,7 @@ def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     if isinstance(alpha, Tensor) or alpha != 1:
         alpha = alpha if isinstance(alpha, Tensor) else np.asarray(alpha).item()
         x, w = (x * alpha, w) if x.size < w.size else (x, w * alpha)
-    if b is not None and np.shape(b) == shape[-1:]:
+    if getattr(b, "shape", None) == shape[-1:]:
         y = Linear.apply(_rows(x), w, b)
         return y if x.ndim == 2 else y.reshape(shape)
     if b is not None and not broadcasts(np.shape(b), shape):
