@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
-from parallel_ad.compiler.program import Instruction, Program, Routine, core_dimensions
+from parallel_ad.compiler.program import Instruction, Program, Routine
 from parallel_ad.compiler.views import Buffer, View, fresh
 from parallel_ad.kernels import elementwise, products
+from parallel_ad.kernels.kernel import core_dimensions
 
 _CONSTANT_BYTES = 32
 # Rewriting a chain of producers is worth it only for arrays this large, and only this far back.

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.compiler.program import Instruction, PythonCall, Routine, core_dimensions
+from parallel_ad.compiler.program import Instruction, PythonCall, Routine
 from parallel_ad.compiler.schedule import Task
 from parallel_ad.compiler.views import Buffer, merged_axes
-from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.products import matmul
-from parallel_ad.native import extension
+from parallel_ad.native import BASE_BITS, extension
 from parallel_ad.threads import blas
 
-_BASE_BITS = 24
 _SHORT_LOOP = 8
 # Other integer loops may want to raise or warn, which takes Python.
 _SAFE_ON_INTEGERS = {
@@ -113,7 +112,7 @@ def encode(
             code.append(form_numbers[key])
             for view in operands:
                 base, offset = place_of(view.buffer)
-                code.append(offset + view.offset << _BASE_BITS | base)
+                code.append(offset + view.offset << BASE_BITS | base)
         following = successors[task.number]
         call = task.number if task.in_python else -1
         table += start, len(code), len(edges), len(edges) + len(following), call

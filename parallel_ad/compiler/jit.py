@@ -12,7 +12,7 @@ from parallel_ad.compiler.checking import checked_replay
 from parallel_ad.compiler.listing import list_trace
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.graph import trees
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.mode import current_mode, restoring_mode
 from parallel_ad.graph.operation import escaped_trace
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.kernels.memory import recycling
@@ -113,7 +113,7 @@ class Compiled:
             args, kwargs = trees.unflatten(call.structure, arguments)
             return self._function(*args, **kwargs)
 
-        return Trace(flat_function, call.arguments, call.traced, draws)
+        return restoring_mode(lambda: Trace(flat_function, call.arguments, call.traced, draws))
 
     def _trace_for(self, call: _Call) -> Trace:
         for cached in self._cache.get(call.key, ()):

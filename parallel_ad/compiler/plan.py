@@ -15,6 +15,7 @@ from parallel_ad.compiler.memory import ARENA, plan_memory
 from parallel_ad.compiler.passes import PASSES
 from parallel_ad.compiler.program import Instruction, Program, PythonCall
 from parallel_ad.compiler.schedule import Task, schedule
+from parallel_ad.compiler.trial import Trial, is_fine_grained
 from parallel_ad.compiler.views import Buffer, View
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import no_grad
@@ -41,6 +42,7 @@ class Plan:
         ]
         self.schedule = schedule(program, in_python)
         self.tasks = self.schedule.tasks
+        self._trial = Trial() if self.schedule.parallel and is_fine_grained(self.tasks) else None
         self.memory = plan_memory(self.tasks, use_scratch=self._native)
         self._successors: list[list[int]] = [[] for _ in self.tasks]
         for task in self.tasks:
@@ -79,11 +81,14 @@ class Plan:
         def call_python(number: int) -> None:
             context.copy().run(blas.single_threaded, partial(perform, number))
 
-        team = crew.team if self.schedule.parallel and crew.workers > 1 else None
-        if team and (missing := min(crew.workers, len(self.tasks)) - 1 - team.helpers()) > 0:
-            crew.request(team.serve, missing)
+        trial = self._trial if crew.workers > 1 else None
+        helped = trial.wants_help() if trial else self.schedule.parallel
+        team = crew.muster(len(self.tasks)) if helped else None
         on_main_thread = threading.current_thread() is threading.main_thread()
+        start = time.perf_counter()
         self._runner.run(arrays, team, call_python, on_main_thread, timeline)
+        if trial:
+            trial.note(helped, time.perf_counter() - start)
 
     def _run_in_python(
         self, arrays: tuple[Array, ...], perform: Callable[[int], None], crew: Crew, timeline: Any

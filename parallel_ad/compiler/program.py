@@ -4,8 +4,6 @@ Most buffers have one writer. Some are written in pieces, and an instruction tha
 output adds to the piece that earlier ones wrote. All writers come before any other reader.
 """
 
-import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,7 +12,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.views import Buffer, View
-from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
 
 @dataclass(eq=False)
@@ -71,12 +69,6 @@ class Instruction:
 
 
 Program: TypeAlias = list[Instruction]
-
-
-@functools.cache
-def core_dimensions(signature: str | None) -> list[list[str]]:
-    """The names of each operand's core dimensions. Empty for an elementwise routine."""
-    return [re.findall(r"\w+", operand) for operand in re.findall(r"\((.*?)\)", signature or "")]
 
 
 def writers_of(program: Program) -> dict[Buffer, list[Instruction]]:

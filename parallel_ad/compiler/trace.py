@@ -116,7 +116,7 @@ class Trace:
             if check is not None and segment is self.segments[0]:
                 check()
             segment.take_effect(values, arguments)
-        results = list(map(values.get, self._buffers, self.results))
+        results: list[Any] = list(map(values.get, self._buffers, self.results))
         if self._pullback is not None:
             connected = self._pullback.connect([results[k] for k in self._live], values, arguments)
             for position, tensor in zip(self._live, connected, strict=True):

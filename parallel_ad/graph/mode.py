@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ContextDecorator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.threads.sync import with_cleanup
 
 T = TypeVar("T")
 
@@ -77,6 +79,11 @@ class changed_mode(ContextDecorator):
 
     def __exit__(self, *_: object) -> None:
         _mode.set(_mode.get().outer or Mode())
+
+
+def restoring_mode(work: Callable[[], T]) -> T:
+    """Run `work`, and put the mode back even if Ctrl-C makes a `with` block skip its exit."""
+    return with_cleanup(work, partial(_mode.set, _mode.get()))
 
 
 def no_grad() -> changed_mode:

@@ -1,5 +1,7 @@
 """Joins a routine's NumPy definition to the C ufunc of the same name."""
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,3 +43,9 @@ class Kernel:
 
 def kernel(signature: str | None = None) -> Callable[[Callable[..., Any]], Kernel]:
     return lambda definition: Kernel(definition, signature)
+
+
+@functools.cache
+def core_dimensions(signature: str | None) -> list[list[str]]:
+    """The names of each operand's core dimensions. Empty for an elementwise routine."""
+    return [re.findall(r"\w+", operand) for operand in re.findall(r"\((.*?)\)", signature or "")]

@@ -1,21 +1,21 @@
 """Matrix products, cut into tiles by shape alone, so every worker count gives the same bits."""
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.tiling import MAX_TILES, Axes, cut, even_slices, run_in_tiles
 from parallel_ad.threads import blas
-from parallel_ad.threads.scheduler import spread
+from parallel_ad.threads.scheduler import WORTH_A_THREAD_NS, in_parallel_pass, spread
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
-_TILE_WORK = 8_000_000
-_MIN_TILE_SIDE = 64
-_MAX_TILES = 64
+_TILE_WORK, _BLAS_TILE_WORK, _TASK_WORK = 1_500_000, 8_000_000, 32_000_000
+_WRITE_WORK = 8  # However thin a product is, each element of its result has to be written.
+_TILE_SIDE = 128
 _TINY = 1024
 
 
@@ -33,46 +33,54 @@ def matmul_add(a: Array, b: Array, addend: Array) -> Array:
 _matmul_in_c: Any = matmul.ufunc
 _matmul_add_in_c: Any = matmul_add.ufunc
 _IN_C = frozenset(map(np.dtype, "fd" if _matmul_in_c else ""))
+# A smaller product than _TASK_WORK does better to share its tiles in C, if it can.
+_TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if _IN_C else NS_PER_MULTIPLY_ADD) / 4
 
 
-def even_slices(length: int, count: int, multiple: int = 1) -> list[slice]:
-    """At most `count` slices that cover `length`, each but the last a multiple of `multiple`."""
-    step = math.ceil(length / count / multiple) * multiple
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
-
-
-def product(a: Array, b: Array, bias: Array | None = None) -> Array:
+def product(a: Array, b: Array, bias: Array | None = None) -> Any:
     """`a @ b + bias` for arrays of two or more dimensions. `bias` broadcasts to the result."""
     dtype = a.dtype
     if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in _IN_C:
         (rows, depth), (inner, columns) = a.shape, b.shape
-        if depth == inner and rows * depth * columns < _TILE_WORK:
+        if depth == inner and rows * columns * (depth + _WRITE_WORK) < _TILE_WORK:
             if bias is None:
-                return _matmul_in_c(a, b)  # type: ignore[no-any-return]
+                return _matmul_in_c(a, b)
             if bias.dtype is dtype:
-                return _matmul_add_in_c(a, b, _broadcast(bias, (rows, columns)))  # type: ignore[no-any-return]
-    if dtype != b.dtype or (bias is not None and bias.dtype != a.dtype):
-        dtype = np.result_type(a, b, *([] if bias is None else [bias]))
-        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-        bias = bias if bias is None else bias.astype(dtype, copy=False)
-    if a.shape[-1] != b.shape[-2]:
+                return _matmul_add_in_c(a, b, _broadcast(bias, (rows, columns)))
+    return _any_product(a, b, [] if bias is None else [bias])
+
+
+def _any_product(a: Array, b: Array, addends: list[Array]) -> Any:
+    if (depth := a.shape[-1]) != b.shape[-2]:
         raise ValueError(
-            f"shape mismatch: the left operand has {a.shape[-1]} columns, but the right one has "
+            f"shape mismatch: the left operand has {depth} columns, but the right one has "
             f"{b.shape[-2]} rows."
         )
-    if bias is None and a.ndim == b.ndim == 2 and a.size <= _TINY >= b.size:
-        return np.dot(a, b)  # type: ignore[no-any-return]
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
-    out = np.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
-    addends = [] if bias is None else [_broadcast(bias, out.shape)]
-    tiles = _tiles(a, b, addends, out)
-    if len(tiles) > 1:
-        spread([partial(_multiply, *tile) for tile in tiles])
-    elif a.dtype not in _IN_C:
-        blas.single_threaded(partial(_multiply, *tiles[0]))
+    dtype = np.result_type(a, b, *addends)
+    a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
+    if not addends and a.ndim == b.ndim == 2 and max(a.size, b.size) <= _TINY:
+        return np.dot(a, b)
+    if (batch := a.shape[:-2]) != b.shape[:-2]:
+        batch = np.broadcast_shapes(batch, b.shape[:-2])
+        a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    out = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
+    operands = [a, b, *(_broadcast(addend, out.shape) for addend in addends), out]
+
+    in_c, work = dtype in _IN_C, depth and out.nbytes // 4 * (depth + _WRITE_WORK)
+    axes, parts = _cuts(out.shape, len(addends), work // (_TILE_WORK if in_c else _BLAS_TILE_WORK))
+    if len(parts) < 2:
+        _multiply(*operands) if in_c else blas.single_threaded(partial(_multiply, *operands))
+    # The idle threads of a parallel pass take Python tasks only, which only large tiles repay.
+    elif in_c and (work < _TASK_WORK or not in_parallel_pass()):
+        run_in_tiles(matmul_add if addends else matmul, operands, axes, parts)
     else:
-        _multiply(*tiles[0])
+        spread([partial(_multiply, *tile) for tile in cut(operands, axes, parts)])
     return out
+
+
+def task_cost(depth: int, itemsize: int) -> float:
+    """For each element of a product, the nanoseconds that making it a task of its own may save."""
+    return depth * itemsize * _TASK_NS_PER_BYTE
 
 
 def _broadcast(bias: Array, shape: tuple[int, ...]) -> Array:
@@ -82,7 +90,8 @@ def _broadcast(bias: Array, shape: tuple[int, ...]) -> Array:
     return np.ndarray(shape, bias.dtype, bias.data, 0, (0,) * (len(shape) - 1) + bias.strides)
 
 
-def _multiply(a: Array, b: Array, addends: list[Array], out: Array) -> None:
+def _multiply(a: Array, b: Array, *rest: Array) -> None:
+    *addends, out = rest
     if out.dtype in _IN_C:
         (matmul_add if addends else matmul)(a, b, *addends, out=(out,))
         return
@@ -91,19 +100,17 @@ def _multiply(a: Array, b: Array, addends: list[Array], out: Array) -> None:
         out += addend
 
 
-def _tiles(a: Array, b: Array, addends: list[Array], out: Array) -> list[tuple[Any, ...]]:
-    work = out.size * a.shape[-1] * out.itemsize // 4
-    count = min(work // _TILE_WORK, _MAX_TILES)
+def _cuts(shape: Shape, addends: int, count: int) -> tuple[Axes, list[slice]]:
+    """Where to cut a product with a result of this shape, into at most `count` tiles."""
     if count < 2:
-        return [(a, b, addends, out)]
-    if out.ndim > 2 and len(out) > 1:
-        a, b = (np.broadcast_to(x, out.shape[:-2] + x.shape[-2:]) for x in (a, b))
-        parts = even_slices(len(out), count)
-        return [(a[s], b[s], [c[s] for c in addends], out[s]) for s in parts]
-    rows, columns = out.shape[-2:]
-    count = max(1, min(count, max(rows, columns) // _MIN_TILE_SIDE))
-    parts = even_slices(max(rows, columns), 1 << count.bit_length() - 1, _MIN_TILE_SIDE)
-    if rows > columns:
-        cuts = [(..., part, slice(None)) for part in parts]
-        return [(a[s], b, [c[s] for c in addends], out[s]) for s in cuts]
-    return [(a, b[..., s], [c[..., s] for c in addends], out[..., s]) for s in parts]
+        return (), []
+    count = 1 << min(count, MAX_TILES).bit_length() - 1
+    *batch, rows, columns = shape
+    if max(batch, default=1) > 1:
+        axis = batch.index(max(batch))
+        return (axis,) * (3 + addends), even_slices(batch[axis], count)
+    longer = max(rows, columns)
+    count = min(count, max(2, 1 << (longer // _TILE_SIDE).bit_length() >> 1))
+    axis = len(batch) + (rows <= columns)
+    operands = (None, axis) if rows <= columns else (axis, None)
+    return (*operands, *[axis] * (1 + addends)), even_slices(longer, count, 16)

@@ -5,6 +5,8 @@ import importlib.util
 import os
 from typing import Any
 
+#: In a plan, an operand is `offset << BASE_BITS | base`.
+BASE_BITS = 24
 _NAME = f"{__name__}._extension"
 _wanted = os.environ.get("PARALLEL_AD_NATIVE") != "0"
 

@@ -2,11 +2,15 @@
    and `visit_serially` in engine/visitor.py, and whatever is unusual goes back to that code. */
 #include "extension.h"
 
-#define NAMES(X) \
-    X(forward) X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin) X(_uses_blas) \
-    X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) X(dtype) X(level)
+#define NAMES(X)                                                                                  \
+    X(forward)                                                                                    \
+    X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin)            \
+        X(_uses_blas) X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) \
+            X(dtype) X(level)
 #define DECLARE(name) *name,
-static struct { PyObject NAMES(DECLARE) *end; } name;
+static struct {
+    PyObject NAMES(DECLARE) * end;
+} name;
 
 enum { MAX_INPUTS = 8, SAMPLES = 23, SMALL_SUM = 512 };
 static PyTypeObject *Tensor, *Node;
@@ -30,12 +34,14 @@ static int truth_of(PyObject *owner, PyObject *attribute) {
 }
 
 static PyObject *samples_of(PyArrayObject *array) {
-    const npy_intp size = PyArray_SIZE(array), step = size / SAMPLES | 1, width = PyArray_ITEMSIZE(array);
+    const npy_intp size = PyArray_SIZE(array), step = size / SAMPLES | 1,
+                   width = PyArray_ITEMSIZE(array);
     const bool contiguous = PyArray_IS_C_CONTIGUOUS(array);
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, (size + step - 1) / step * width);
     for (npy_intp at = 0, k = 0; bytes && at < size; at += step, k++) {
         npy_intp offset = contiguous ? at * width : 0, rest = at;
-        for (int axis = PyArray_NDIM(array); !contiguous && axis--; rest /= PyArray_DIM(array, axis))
+        for (int axis = PyArray_NDIM(array); !contiguous && axis--;
+             rest /= PyArray_DIM(array, axis))
             offset += rest % PyArray_DIM(array, axis) * PyArray_STRIDE(array, axis);
         memcpy(PyBytes_AS_STRING(bytes) + k * width, PyArray_BYTES(array) + offset, width);
     }
@@ -47,15 +53,19 @@ static PyObject *guarded(PyObject *operation, PyObject *value, PyObject *edge) {
     if (!PyArray_CheckExact(value)) return Py_NewRef(value);
     int computed = edge == Py_None || PyArray_BASE(ARRAY(value)) ? 0 : truth_of(edge, name.edges);
     if (computed) return computed < 0 ? NULL : Py_NewRef(value);
-    if (PyArray_NBYTES(ARRAY(value)) <= copy_limit || PyArray_ISINTEGER(ARRAY(value)) || PyArray_ISBOOL(ARRAY(value)))
+    if (PyArray_NBYTES(ARRAY(value)) <= copy_limit || PyArray_ISINTEGER(ARRAY(value)) ||
+        PyArray_ISBOOL(ARRAY(value)))
         return PyArray_NewCopy(ARRAY(value), NPY_KEEPORDER);
     OWNED *earlier = PyObject_GetAttr(operation, name._fingerprints);
     OWNED *added = earlier ? Py_BuildValue("((ON))", value, samples_of(ARRAY(value))) : NULL;
-    return added && give(operation, name._fingerprints, PySequence_Concat(earlier, added)) ? Py_NewRef(value) : NULL;
+    return added && give(operation, name._fingerprints, PySequence_Concat(earlier, added))
+               ? Py_NewRef(value)
+               : NULL;
 }
 
 static bool keep_saved(PyObject *operation, PyObject *arrays, PyObject *edges, PyObject *result) {
-    OWNED *given = PyObject_GetAttr(operation, name._saved), *values = given ? PySequence_Tuple(given) : NULL;
+    OWNED *given = PyObject_GetAttr(operation, name._saved),
+             *values = given ? PySequence_Tuple(given) : NULL;
     if (!values || !PyTuple_GET_SIZE(values)) return values;
     const Py_ssize_t count = PyTuple_GET_SIZE(values), inputs = PyTuple_GET_SIZE(edges);
     OWNED *saved = PyTuple_New(count), *origins = PyTuple_New(count);
@@ -63,35 +73,48 @@ static bool keep_saved(PyObject *operation, PyObject *arrays, PyObject *edges, P
         PyObject *value = PyTuple_GET_ITEM(values, k);
         Py_ssize_t at = 0;
         while (at < inputs && PyTuple_GET_ITEM(arrays, at + 1) != value) at++;
-        PyObject *kept = at < inputs ? guarded(operation, value, PyTuple_GET_ITEM(edges, at)) : Py_NewRef(value);
+        PyObject *kept =
+            at < inputs ? guarded(operation, value, PyTuple_GET_ITEM(edges, at)) : Py_NewRef(value);
         if (!kept) return false;
         PyTuple_SET_ITEM(saved, k, kept);
-        PyTuple_SET_ITEM(origins, k, at < inputs || value == result ? PyLong_FromLong(at < inputs ? at : ~0) : Py_NewRef(Py_None));
+        PyTuple_SET_ITEM(origins, k,
+                         at < inputs || value == result ? PyLong_FromLong(at < inputs ? at : ~0)
+                                                        : Py_NewRef(Py_None));
     }
     return saved && origins && !PyObject_SetAttr(operation, name._saved, saved) &&
            !PyObject_SetAttr(operation, name._origins, origins);
 }
 
-static PyObject *new_node(PyObject *operation, PyObject *edges, PyArrayObject *data, Py_ssize_t level) {
-    OWNED *cost = PyObject_GetAttr(operation, name.cost), *node = cost ? Node->tp_alloc(Node, 0) : NULL;
+static PyObject *new_node(PyObject *operation, PyObject *edges, PyArrayObject *data,
+                          Py_ssize_t level) {
+    OWNED *cost = PyObject_GetAttr(operation, name.cost),
+             *node = cost ? Node->tp_alloc(Node, 0) : NULL;
     if (!node) return NULL;
     const double each = cost == Py_None ? 0 : PyFloat_AsDouble(cost);
     if (each == -1 && PyErr_Occurred()) return NULL;
-    bool made = give(node, name.operation, Py_NewRef(operation)) && give(node, name.edges, Py_NewRef(edges)) &&
-                give(node, name.shape, PyArray_IntTupleFromIntp(PyArray_NDIM(data), PyArray_DIMS(data))) &&
-                give(node, name.dtype, Py_NewRef(PyArray_DESCR(data))) && give(node, name.level, PyLong_FromSsize_t(level)) &&
-                give(node, name.cost, PyFloat_FromDouble(cost == Py_None ? INFINITY : each * PyArray_SIZE(data)));
+    bool made =
+        give(node, name.operation, Py_NewRef(operation)) &&
+        give(node, name.edges, Py_NewRef(edges)) &&
+        give(node, name.shape, PyArray_IntTupleFromIntp(PyArray_NDIM(data), PyArray_DIMS(data))) &&
+        give(node, name.dtype, Py_NewRef(PyArray_DESCR(data))) &&
+        give(node, name.level, PyLong_FromSsize_t(level)) &&
+        give(node, name.cost,
+             PyFloat_FromDouble(cost == Py_None ? INFINITY : each * PyArray_SIZE(data)));
     return made ? Py_NewRef(node) : NULL;
 }
 
 /* run(operation, inputs, recording), or NotImplemented before it has done anything. */
 static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t argument_count) {
-    if (argument_count != 3 || !Tensor || !PyTuple_CheckExact(arguments[1])) Py_RETURN_NOTIMPLEMENTED;
+    if (argument_count != 3 || !Tensor || !PyTuple_CheckExact(arguments[1]))
+        Py_RETURN_NOTIMPLEMENTED;
     PyObject *operation = arguments[0], *inputs = arguments[1];
     const Py_ssize_t count = PyTuple_GET_SIZE(inputs);
-    if (count > MAX_INPUTS || truth_of(operation, name._uses_blas)) return PyErr_Clear(), Py_NewRef(Py_NotImplemented);
+    if (count > MAX_INPUTS || truth_of(operation, name._uses_blas))
+        return PyErr_Clear(), Py_NewRef(Py_NotImplemented);
     /* `arrays` begins with the operation, as the arguments of a method do. */
-    OWNED *arrays = PyTuple_New(count + 1), *edges = PyTuple_New(count);
+    OWNED
+        *arrays = PyTuple_New(count + 1),
+        *edges = PyTuple_New(count);
     if (!arrays || !edges) return NULL;
     PyTuple_SET_ITEM(arrays, 0, Py_NewRef(operation));
     Py_ssize_t level = -1;
@@ -102,11 +125,13 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
         OWNED *data = is_tensor ? PyObject_GetAttr(value, name._data) : Py_NewRef(value);
         OWNED *node = is_tensor ? PyObject_GetAttr(value, name._node) : Py_NewRef(Py_None);
         OWNED *slot = is_tensor ? PyObject_GetAttr(value, name._slot) : Py_NewRef(Py_None);
-        OWNED *its_level = node && node != Py_None ? PyObject_GetAttr(node, name.level) : PyLong_FromLong(-1);
+        OWNED *its_level =
+            node && node != Py_None ? PyObject_GetAttr(node, name.level) : PyLong_FromLong(-1);
         if (data && PyArray_IsScalar(data, Number)) Py_SETREF(data, PyArray_FromScalar(data, NULL));
-        bool usual = data && node && slot == Py_None && its_level && PyLong_CheckExact(its_level) &&
-                     (PyArray_CheckExact(data) || ((PyFloat_CheckExact(data) || PyLong_CheckExact(data)) &&
-                                                   truth_of(operation, name._takes_scalars) > 0));
+        bool usual =
+            data && node && slot == Py_None && its_level && PyLong_CheckExact(its_level) &&
+            (PyArray_CheckExact(data) || ((PyFloat_CheckExact(data) || PyLong_CheckExact(data)) &&
+                                          truth_of(operation, name._takes_scalars) > 0));
         if (!usual) return PyErr_Clear(), Py_NewRef(Py_NotImplemented);
         for (Py_ssize_t other = 1; other <= k; other++)
             if (data && PyTuple_GET_ITEM(arrays, other) == data && PyArray_CheckExact(data))
@@ -119,26 +144,34 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
     }
     if (arguments[2] != Py_True) level = -1;
 
-    OWNED *result = PyObject_VectorcallMethod(name.forward, &PyTuple_GET_ITEM(arrays, 0), count + 1, NULL);
+    OWNED *result =
+        PyObject_VectorcallMethod(name.forward, &PyTuple_GET_ITEM(arrays, 0), count + 1, NULL);
     if (!result) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
         PyErr_NormalizeException(&type, &error, &traceback);
-        Py_XDECREF(PyObject_CallFunction(explain, "OON", error, operation, PyTuple_GetSlice(arrays, 1, count + 1)));
+        Py_XDECREF(PyObject_CallFunction(explain, "OON", error, operation,
+                                         PyTuple_GetSlice(arrays, 1, count + 1)));
         PyErr_Restore(type, error, traceback);
         return NULL;
     }
     if (!PyArray_CheckExact(result) && !PyArray_IsScalar(result, Generic))
-        return PyObject_CallFunction(finish, "ONOOnO", operation, PyTuple_GetSlice(arrays, 1, count + 1), edges, result,
-                                     level, any_tensor ? Py_True : Py_False);
+        return PyObject_CallFunction(finish, "ONOOnO", operation,
+                                     PyTuple_GetSlice(arrays, 1, count + 1), edges, result, level,
+                                     any_tensor ? Py_True : Py_False);
     if (!any_tensor) return Py_NewRef(result);
-    OWNED *data = PyArray_CheckExact(result) ? Py_NewRef(result) : PyArray_FromScalar(result, NULL);
+    OWNED *data =
+        PyArray_CheckExact(result) ? Py_NewRef(result) : PyArray_FromScalar(result, NULL);
     if (!data) return NULL;
-    const bool recorded = level >= 0 && (PyArray_ISFLOAT(ARRAY(data)) || PyArray_ISCOMPLEX(ARRAY(data)));
+    const bool recorded =
+        level >= 0 && (PyArray_ISFLOAT(ARRAY(data)) || PyArray_ISCOMPLEX(ARRAY(data)));
     if (recorded && !keep_saved(operation, arrays, edges, result)) return NULL;
     OWNED *tensor = Tensor->tp_alloc(Tensor, 0);
-    bool made = tensor && give(tensor, name._data, Py_NewRef(data)) && give(tensor, name._slot, Py_NewRef(Py_None)) &&
-                give(tensor, name._node, recorded ? new_node(operation, edges, ARRAY(data), level) : Py_NewRef(Py_None));
+    bool made =
+        tensor && give(tensor, name._data, Py_NewRef(data)) &&
+        give(tensor, name._slot, Py_NewRef(Py_None)) &&
+        give(tensor, name._node,
+             recorded ? new_node(operation, edges, ARRAY(data), level) : Py_NewRef(Py_None));
     return made ? Py_NewRef(tensor) : NULL;
 }
 
@@ -161,44 +194,53 @@ static bool untouched(PyObject *operation) {
     bool same = pairs && PyTuple_CheckExact(pairs);
     for (Py_ssize_t k = 0; same && k < PyTuple_GET_SIZE(pairs); k++) {
         PyObject *pair = PyTuple_GET_ITEM(pairs, k);
-        same = PyTuple_CheckExact(pair) && PyTuple_GET_SIZE(pair) == 2 && PyArray_Check(PyTuple_GET_ITEM(pair, 0));
+        same = PyTuple_CheckExact(pair) && PyTuple_GET_SIZE(pair) == 2 &&
+               PyArray_Check(PyTuple_GET_ITEM(pair, 0));
         OWNED *now = same ? samples_of(ARRAY(PyTuple_GET_ITEM(pair, 0))) : NULL;
         same = now && PyObject_RichCompareBool(now, PyTuple_GET_ITEM(pair, 1), Py_EQ) > 0;
     }
     return same;
 }
 
-static PyObject *entries_of(Pass *pass, PyObject *node, PyObject *operation, PyObject *grad, bool builtin, Py_ssize_t inputs) {
+static PyObject *entries_of(Pass *pass, PyObject *node, PyObject *operation, PyObject *grad,
+                            bool builtin, Py_ssize_t inputs) {
     OWNED *saved = PyObject_GetAttr(operation, name._saved);
     if (!builtin || !saved || !PyTuple_CheckExact(saved) || PyTuple_GET_SIZE(saved) > MAX_INPUTS ||
         truth_of(operation, name._outputs) || !untouched(operation))
-        return PyErr_Clear(), PyObject_CallFunctionObjArgs(pass->entries_of, node, operation, grad, pass->mode, NULL);
+        return PyErr_Clear(), PyObject_CallFunctionObjArgs(pass->entries_of, node, operation, grad,
+                                                           pass->mode, NULL);
     PyObject *arguments[MAX_INPUTS + 2] = {operation, grad};
     memcpy(arguments + 2, &PyTuple_GET_ITEM(saved, 0), PyTuple_GET_SIZE(saved) * sizeof *arguments);
-    OWNED *entries = PyObject_VectorcallMethod(name.backward, arguments, PyTuple_GET_SIZE(saved) + 2, NULL);
-    if (!entries || (PyTuple_CheckExact(entries) && PyTuple_GET_SIZE(entries) == inputs)) return Py_XNewRef(entries);
+    OWNED *entries =
+        PyObject_VectorcallMethod(name.backward, arguments, PyTuple_GET_SIZE(saved) + 2, NULL);
+    if (!entries || (PyTuple_CheckExact(entries) && PyTuple_GET_SIZE(entries) == inputs))
+        return Py_XNewRef(entries);
     if (inputs == 1 && PyArray_CheckExact(entries)) return PyTuple_Pack(1, entries);
     return PyObject_CallFunction(pass->one_entry_each, "OnO", entries, inputs, operation);
 }
 
 static bool fits(PyObject *part, PyObject *edge) {
     if (!PyArray_CheckExact(part)) return false;
-    OWNED *dtype = PyObject_GetAttr(edge, name.dtype), *shape = PyObject_GetAttr(edge, name.shape);
-    bool same = dtype == (PyObject *)PyArray_DESCR(ARRAY(part)) && shape && PyTuple_CheckExact(shape) &&
-                PyTuple_GET_SIZE(shape) == PyArray_NDIM(ARRAY(part));
+    OWNED *dtype = PyObject_GetAttr(edge, name.dtype),
+             *shape = PyObject_GetAttr(edge, name.shape);
+    bool same = dtype == (PyObject *)PyArray_DESCR(ARRAY(part)) && shape &&
+                PyTuple_CheckExact(shape) && PyTuple_GET_SIZE(shape) == PyArray_NDIM(ARRAY(part));
     for (int axis = 0; same && axis < PyArray_NDIM(ARRAY(part)); axis++)
         same = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis)) == PyArray_DIM(ARRAY(part), axis);
     return PyErr_Clear(), same;
 }
 
-static bool pass_on(Pass *pass, PyObject *entries, Py_ssize_t position, PyObject *edge, PyObject *operation, bool builtin) {
+static bool pass_on(Pass *pass, PyObject *entries, Py_ssize_t position, PyObject *edge,
+                    PyObject *operation, bool builtin) {
     OWNED *part = PySequence_GetItem(entries, position);
     if (part && builtin && PyFunction_Check(part)) Py_SETREF(part, PyObject_CallNoArgs(part));
     if (part && !(builtin && fits(part, edge)))
-        Py_SETREF(part, PyObject_CallFunction(pass->gradient_of, "OOOnO", part, edge, operation, position, pass->mode));
+        Py_SETREF(part, PyObject_CallFunction(pass->gradient_of, "OOOnO", part, edge, operation,
+                                              position, pass->mode));
     if (!part || part == Py_None) return part;
     OWNED *so_far = Py_XNewRef(PyDict_GetItemWithError(pass->sums, edge));
-    if (so_far && PyArray_CheckExact(so_far) && PyArray_CheckExact(part) && PyArray_SIZE(ARRAY(part)) <= SMALL_SUM)
+    if (so_far && PyArray_CheckExact(so_far) && PyArray_CheckExact(part) &&
+        PyArray_SIZE(ARRAY(part)) <= SMALL_SUM)
         Py_SETREF(part, PyNumber_Add(so_far, part));
     else if (so_far)
         Py_SETREF(part, PyObject_CallFunctionObjArgs(pass->accumulate, so_far, part, edge, NULL));
@@ -207,39 +249,51 @@ static bool pass_on(Pass *pass, PyObject *entries, Py_ssize_t position, PyObject
 
 static bool visit_node(Pass *pass, PyObject *node) {
     OWNED *grad = pop(pass->sums, node), *operation = grad ? pop(pass->operations, node) : NULL;
-    if (operation && !PyArray_CheckExact(grad)) Py_SETREF(grad, PyObject_CallFunctionObjArgs(pass->total_of, grad, node, NULL));
+    if (operation && !PyArray_CheckExact(grad))
+        Py_SETREF(grad, PyObject_CallFunctionObjArgs(pass->total_of, grad, node, NULL));
     if (!grad || !operation) return false;
     if (operation == Py_None) return PyDict_SetItem(pass->gradients, node, grad) == 0;
-    OWNED *listed = PyObject_GetAttr(node, name.edges), *edges = listed ? PySequence_Tuple(listed) : NULL;
+    OWNED *listed = PyObject_GetAttr(node, name.edges),
+             *edges = listed ? PySequence_Tuple(listed) : NULL;
     const int builtin = edges ? truth_of(operation, name._builtin) : -1;
     if (builtin < 0) return false;
-    OWNED *entries = grad == Py_None ? Py_NewRef(grad) : entries_of(pass, node, operation, grad, builtin, PyTuple_GET_SIZE(edges));
+    OWNED *entries =
+        grad == Py_None ? Py_NewRef(grad)
+                        : entries_of(pass, node, operation, grad, builtin, PyTuple_GET_SIZE(edges));
     for (Py_ssize_t position = 0; entries && position < PyTuple_GET_SIZE(edges); position++) {
-        PyObject *edge = PyTuple_GET_ITEM(edges, position), *counter = PyDict_GetItemWithError(pass->waiting, edge);
+        PyObject *edge = PyTuple_GET_ITEM(edges, position),
+                 *counter = PyDict_GetItemWithError(pass->waiting, edge);
         if (!counter) continue;
         const Py_ssize_t left = PyLong_AsSsize_t(counter) - 1;
-        if (entries != Py_None && !pass_on(pass, entries, position, edge, operation, builtin)) return false;
+        if (entries != Py_None && !pass_on(pass, entries, position, edge, operation, builtin))
+            return false;
         OWNED *fewer = PyLong_FromSsize_t(left);
-        if (!fewer || (left ? PyDict_SetItem(pass->waiting, edge, fewer) : PyList_Append(pass->ready, edge)) < 0) return false;
+        if (!fewer || (left ? PyDict_SetItem(pass->waiting, edge, fewer)
+                            : PyList_Append(pass->ready, edge)) < 0)
+            return false;
     }
     return entries && !PyErr_Occurred();
 }
 
 static PyObject *visit(PyObject *module, PyObject *arguments) {
     Pass pass;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!O!O!O(OOOOO)", &PyList_Type, &pass.ready, &PyDict_Type, &pass.waiting, &PyDict_Type,
-                          &pass.sums, &PyDict_Type, &pass.operations, &PyDict_Type, &pass.gradients, &pass.mode, &pass.total_of,
-                          &pass.entries_of, &pass.gradient_of, &pass.accumulate, &pass.one_entry_each))
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O!O!O(OOOOO)", &PyList_Type, &pass.ready, &PyDict_Type,
+                          &pass.waiting, &PyDict_Type, &pass.sums, &PyDict_Type, &pass.operations,
+                          &PyDict_Type, &pass.gradients, &pass.mode, &pass.total_of,
+                          &pass.entries_of, &pass.gradient_of, &pass.accumulate,
+                          &pass.one_entry_each))
         return NULL;
     for (Py_ssize_t count; (count = PyList_GET_SIZE(pass.ready));) {
         OWNED *node = Py_NewRef(PyList_GET_ITEM(pass.ready, count - 1));
-        if (PyList_SetSlice(pass.ready, count - 1, count, NULL) < 0 || !visit_node(&pass, node)) return NULL;
+        if (PyList_SetSlice(pass.ready, count - 1, count, NULL) < 0 || !visit_node(&pass, node))
+            return NULL;
     }
     Py_RETURN_NONE;
 }
 
 static PyObject *use_graph(PyObject *module, PyObject *arguments) {
-    if (!PyArg_ParseTuple(arguments, "O!O!OOn", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish, &explain, &copy_limit))
+    if (!PyArg_ParseTuple(arguments, "O!O!OOn", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
+                          &explain, &copy_limit))
         return Tensor = NULL, NULL;
     Py_INCREF(arguments); /* Keeps them for good. */
     Py_RETURN_NONE;
@@ -248,12 +302,14 @@ static PyObject *use_graph(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"use_graph", use_graph, METH_VARARGS, "use_graph(Tensor, Node, finish, explain, copy_limit)"},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "run(operation, inputs, recording)"},
-    {"visit", visit, METH_VARARGS, "visit(ready, waiting, sums, operations, gradients, mode, steps)"},
+    {"visit", visit, METH_VARARGS,
+     "visit(ready, waiting, sums, operations, gradients, mode, steps)"},
     {NULL},
 };
 
 int start_eager(PyObject *module) {
-#define INTERN(text) if (!(name.text = PyUnicode_InternFromString(#text))) return -1;
+#define INTERN(text) \
+    if (!(name.text = PyUnicode_InternFromString(#text))) return -1;
     NAMES(INTERN)
     return PyModule_AddFunctions(module, functions);
 }

@@ -15,8 +15,9 @@ static struct {
 
 static char type_number(char letter) {
     static const char letters[] = "?iqfdgFDG";
-    static const char numbers[] = {NPY_BOOL,       NPY_INT,    NPY_INT64,   NPY_FLOAT,      NPY_DOUBLE,
-                                   NPY_LONGDOUBLE, NPY_CFLOAT, NPY_CDOUBLE, NPY_CLONGDOUBLE};
+    static const char numbers[] = {NPY_BOOL,   NPY_INT,     NPY_INT64,
+                                   NPY_FLOAT,  NPY_DOUBLE,  NPY_LONGDOUBLE,
+                                   NPY_CFLOAT, NPY_CDOUBLE, NPY_CLONGDOUBLE};
     return numbers[strchr(letters, letter) - letters];
 }
 

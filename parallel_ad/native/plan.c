@@ -1,4 +1,5 @@
-/* Builds a Plan, proving that no instruction can touch memory outside its arrays, and runs tasks. */
+/* Builds a Plan, proving that no instruction can touch memory outside its arrays, and runs tasks.
+ */
 #include "plan.h"
 
 #define BASE(operand) ((operand) & 0xffffff)
@@ -12,7 +13,8 @@ static int refuse(const char *what) {
 
 /* Copies a sequence of whole numbers to new memory. */
 static int64_t *integers(PyObject *sequence, Py_ssize_t *count) {
-    PyArrayObject *array = (PyArrayObject *)PyArray_FROMANY(sequence, NPY_INT64, 1, 1, NPY_ARRAY_IN_ARRAY);
+    PyArrayObject *array =
+        (PyArrayObject *)PyArray_FROMANY(sequence, NPY_INT64, 1, 1, NPY_ARRAY_IN_ARRAY);
     if (!array) return NULL;
     *count = PyArray_SIZE(array);
     int64_t *copy = PyMem_RawMalloc(*count * sizeof *copy + 1);
@@ -24,8 +26,8 @@ static int64_t *integers(PyObject *sequence, Py_ssize_t *count) {
 
 static bool extend(Form *form, int operand, int64_t length, int64_t step) {
     int64_t span;
-    if (length < 0 || step % form->alignment[operand] || __builtin_mul_overflow(length - 1, step, &span) ||
-        span > MAX_BYTES || span < -MAX_BYTES)
+    if (length < 0 || step % form->alignment[operand] ||
+        __builtin_mul_overflow(length - 1, step, &span) || span > MAX_BYTES || span < -MAX_BYTES)
         return false;
     if (!length) form->above[operand] = -MAX_BYTES * 128; /* It has no element to reach. */
     else if (span < 0) form->below[operand] += span;
@@ -36,20 +38,25 @@ static bool extend(Form *form, int operand, int64_t length, int64_t step) {
 /* `numbers` holds: the loop's index, the count of loop axes, their lengths, the core dimensions,
    and then each operand's strides, loop axes first. The last loop axis is the inner loop's. */
 static int read_form(Form *form, PyUFuncObject *ufunc, const int64_t *numbers, Py_ssize_t count) {
-    const int operands = ufunc->nargs, dimensions = ufunc->core_enabled ? ufunc->core_num_dim_ix : 0;
+    const int operands = ufunc->nargs,
+              dimensions = ufunc->core_enabled ? ufunc->core_num_dim_ix : 0;
     int core_axes = 0;
     for (int k = 0; ufunc->core_enabled && k < operands; k++) core_axes += ufunc->core_num_dims[k];
-    if (count < 2 || operands > MAX_OPERANDS || core_axes > MAX_CORE) return refuse("too many operands");
+    if (count < 2 || operands > MAX_OPERANDS || core_axes > MAX_CORE)
+        return refuse("too many operands");
     const int64_t loop = numbers[0], axes = numbers[1];
-    if (loop < 0 || loop >= ufunc->ntypes || !ufunc->functions[loop] || axes < 1 || axes > MAX_AXES ||
-        count != 2 + axes + dimensions + operands * axes + core_axes)
+    if (loop < 0 || loop >= ufunc->ntypes || !ufunc->functions[loop] || axes < 1 ||
+        axes > MAX_AXES || count != 2 + axes + dimensions + operands * axes + core_axes)
         return refuse("malformed form");
     const int64_t *lengths = numbers + 2, *core = lengths + axes, *strides = core + dimensions;
-    *form = (Form){ufunc->functions[loop], ufunc->data ? ufunc->data[loop] : NULL, operands, ufunc->nin, axes - 1};
-    if (!(form->outer = PyMem_RawMalloc(axes * (operands + 1) * sizeof(npy_intp)))) return PyErr_NoMemory(), -1;
+    *form = (Form){ufunc->functions[loop], ufunc->data ? ufunc->data[loop] : NULL, operands,
+                   ufunc->nin, axes - 1};
+    if (!(form->outer = PyMem_RawMalloc(axes * (operands + 1) * sizeof(npy_intp))))
+        return PyErr_NoMemory(), -1;
     form->sizes[0] = lengths[axes - 1];
     for (int d = 0; d < dimensions; d++) {
-        if (ufunc->core_dim_sizes[d] >= 0 && ufunc->core_dim_sizes[d] != core[d]) return refuse("fixed size");
+        if (ufunc->core_dim_sizes[d] >= 0 && ufunc->core_dim_sizes[d] != core[d])
+            return refuse("fixed size");
         form->sizes[1 + d] = core[d];
     }
     for (int k = 0, next_core = operands; k < operands; k++) {
@@ -65,8 +72,10 @@ static int read_form(Form *form, PyUFuncObject *ufunc, const int64_t *numbers, P
             form->outer[axis * (operands + 1)] = lengths[axis];
             form->outer[axis * (operands + 1) + 1 + k] = form->steps[k] = *strides;
         }
-        for (int axis = 0; ufunc->core_enabled && axis < ufunc->core_num_dims[k]; axis++, strides++) {
-            if (!extend(form, k, core[ufunc->core_dim_ixs[ufunc->core_offsets[k] + axis]], *strides))
+        for (int axis = 0; ufunc->core_enabled && axis < ufunc->core_num_dims[k];
+             axis++, strides++) {
+            if (!extend(form, k, core[ufunc->core_dim_ixs[ufunc->core_offsets[k] + axis]],
+                        *strides))
                 return refuse("bad stride");
             form->steps[next_core++] = *strides;
         }
@@ -83,7 +92,8 @@ static int read_forms(Plan *plan, PyObject *descriptions) {
         PyObject *ufunc = PyTuple_GET_ITEM(plan->ufuncs, f);
         if (!PyObject_TypeCheck(ufunc, &PyUFunc_Type)) return refuse("not a ufunc");
         int64_t *numbers = integers(PyTuple_GET_ITEM(descriptions, f), &length);
-        int status = numbers ? read_form(&plan->forms[f], (PyUFuncObject *)ufunc, numbers, length) : -1;
+        int status =
+            numbers ? read_form(&plan->forms[f], (PyUFuncObject *)ufunc, numbers, length) : -1;
         PyMem_RawFree(numbers);
         if (status < 0) return -1;
     }
@@ -97,7 +107,8 @@ static int check_code(Plan *plan, int64_t at, int64_t end) {
         if (at + form->operands > end) return refuse("missing operand");
         for (int k = 0; k < form->operands; k++, at++) {
             int64_t base = BASE(plan->code[at]), offset = OFFSET(plan->code[at]);
-            if (base >= plan->base_count || offset % form->alignment[k]) return refuse("bad address");
+            if (base >= plan->base_count || offset % form->alignment[k])
+                return refuse("bad address");
             if (form->above[k] > 0 &&
                 (offset + form->below[k] < 0 || offset + form->above[k] > plan->base_bytes[base]))
                 return refuse("an operand is out of bounds");
@@ -115,7 +126,8 @@ static int check_tasks(Plan *plan, Py_ssize_t code_length, Py_ssize_t edge_count
             return refuse("a task is out of bounds");
         for (int64_t edge = task->successors_start; edge < task->successors_end; edge++) {
             int64_t successor = plan->successors[edge];
-            if (successor <= t || successor >= plan->task_count) return refuse("tasks are out of order");
+            if (successor <= t || successor >= plan->task_count)
+                return refuse("tasks are out of order");
             plan->predecessors[successor]++;
         }
         if (check_code(plan, task->code_start, task->code_end) < 0) return -1;
@@ -126,8 +138,8 @@ static int check_tasks(Plan *plan, Py_ssize_t code_length, Py_ssize_t edge_count
 static int read_plan(Plan *plan, PyObject *arguments) {
     PyObject *ufuncs, *forms, *code, *tasks, *successors, *base_bytes;
     Py_ssize_t code_length, task_numbers, edge_count;
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOO", &PyTuple_Type, &ufuncs, &PyTuple_Type, &forms, &code, &tasks,
-                          &successors, &base_bytes))
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOO", &PyTuple_Type, &ufuncs, &PyTuple_Type, &forms,
+                          &code, &tasks, &successors, &base_bytes))
         return -1;
     plan->ufuncs = Py_NewRef(ufuncs);
     if (read_forms(plan, forms) < 0 || !(plan->code = integers(code, &code_length)) ||
@@ -136,9 +148,11 @@ static int read_plan(Plan *plan, PyObject *arguments) {
         !(plan->base_bytes = integers(base_bytes, &plan->base_count)))
         return -1;
     plan->task_count = task_numbers / (sizeof(Task) / sizeof(int64_t));
-    if (plan->base_count < 1 || plan->task_count > INT_MAX || edge_count > INT_MAX) return refuse("bad size");
+    if (plan->base_count < 1 || plan->task_count > INT_MAX || edge_count > INT_MAX)
+        return refuse("bad size");
     for (Py_ssize_t base = 0; base < plan->base_count; base++)
-        if (plan->base_bytes[base] < 0 || plan->base_bytes[base] > MAX_BYTES) return refuse("bad array size");
+        if (plan->base_bytes[base] < 0 || plan->base_bytes[base] > MAX_BYTES)
+            return refuse("bad array size");
     plan->predecessors = PyMem_RawCalloc(plan->task_count + 1, sizeof(int));
     plan->written = PyMem_RawCalloc(plan->base_count, sizeof(bool));
     if (!plan->predecessors || !plan->written) return PyErr_NoMemory(), -1;
@@ -164,7 +178,8 @@ static void run_outer_axes(const Form *form, int axis, char *const *start) {
     const npy_intp *outer = form->outer + axis * (form->operands + 1);
     char *pointers[MAX_OPERANDS];
     for (npy_intp i = 0; i < outer[0]; i++) {
-        /* Afresh each time, since some of NumPy's loops advance the pointers that they are given. */
+        /* Afresh each time, since some of NumPy's loops advance the pointers that they are given.
+         */
         for (int k = 0; k < form->operands; k++) pointers[k] = start[k] + i * outer[1 + k];
         if (axis + 1 < form->outer_axes) run_outer_axes(form, axis + 1, pointers);
         else form->function(pointers, form->sizes, form->steps, form->data);
@@ -175,7 +190,8 @@ bool run_native_task(const Plan *plan, const Task *task, char *const *bases) {
     char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]), *pointers[MAX_OPERANDS];
     if (!scratch) return false;
     in_runner = true, ran_out_of_memory = false;
-    for (const int64_t *code = plan->code + task->code_start, *end = plan->code + task->code_end; code < end;) {
+    for (const int64_t *code = plan->code + task->code_start, *end = plan->code + task->code_end;
+         code < end;) {
         const Form *form = &plan->forms[*code++];
         for (int k = 0; k < form->operands; k++, code++)
             pointers[k] = (BASE(*code) == SCRATCH ? scratch : bases[BASE(*code)]) + OFFSET(*code);
@@ -187,27 +203,38 @@ bool run_native_task(const Plan *plan, const Task *task, char *const *bases) {
     return !ran_out_of_memory;
 }
 
-/* The start of an array's memory, if it is one aligned block of exactly `bytes`. */
+/* The lowest address of an array, if it is aligned and its elements span exactly `bytes`. */
 static char *block_of(PyObject *object, int64_t bytes, bool written) {
     PyArrayObject *array = (PyArrayObject *)object;
-    if (!PyArray_Check(object) || !PyTypeNum_ISNUMBER(PyArray_TYPE(array)) || !PyArray_ISALIGNED(array) ||
-        !PyArray_IS_C_CONTIGUOUS(array) || PyArray_NBYTES(array) != bytes || (written && !PyArray_ISWRITEABLE(array)))
-        return refuse("an array is not what was planned for"), NULL;
-    return PyArray_BYTES(array);
+    if (PyArray_Check(object) && PyTypeNum_ISNUMBER(PyArray_TYPE(array)) &&
+        PyArray_ISALIGNED(array) && (!written || PyArray_ISWRITEABLE(array))) {
+        npy_intp below = 0, above = PyArray_ITEMSIZE(array);
+        for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+            npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+            *(reach < 0 ? &below : &above) += reach;
+        }
+        if (!PyArray_SIZE(array)) below = above = 0;
+        if (above - below == bytes) return PyArray_BYTES(array) + below;
+    }
+    return refuse("an array is not what was planned for"), NULL;
 }
 
 static PyObject *run(Plan *plan, PyObject *arguments) {
     PyObject *arrays, *team, *callback, *timeline, *result = NULL;
     int signals;
-    if (!PyArg_ParseTuple(arguments, "O!OOpO", &PyTuple_Type, &arrays, &team, &callback, &signals, &timeline))
+    if (!PyArg_ParseTuple(arguments, "O!OOpO", &PyTuple_Type, &arrays, &team, &callback, &signals,
+                          &timeline))
         return NULL;
-    if (PyTuple_GET_SIZE(arrays) != plan->base_count - 1) return refuse("wrong number of arrays"), NULL;
+    if (PyTuple_GET_SIZE(arrays) != plan->base_count - 1)
+        return refuse("wrong number of arrays"), NULL;
     if (team != Py_None && !PyObject_TypeCheck(team, &TeamType)) return refuse("not a Team"), NULL;
     char **bases = PyMem_RawMalloc(plan->base_count * sizeof *bases), *times = NULL;
     if (!bases) return PyErr_NoMemory();
-    bool bound = timeline == Py_None || (times = block_of(timeline, plan->task_count * 3 * sizeof(int64_t), true));
+    bool bound = timeline == Py_None ||
+                 (times = block_of(timeline, plan->task_count * 3 * sizeof(int64_t), true));
     for (Py_ssize_t k = 1; bound && k < plan->base_count; k++)
-        bound = (bases[k] = block_of(PyTuple_GET_ITEM(arrays, k - 1), plan->base_bytes[k], plan->written[k]));
+        bound = (bases[k] = block_of(PyTuple_GET_ITEM(arrays, k - 1), plan->base_bytes[k],
+                                     plan->written[k]));
     if (bound) result = run_plan(plan, bases, team, callback, signals, (int64_t *)times);
     PyMem_RawFree(bases);
     return result;

@@ -13,7 +13,8 @@ typedef struct {
     int operands, inputs, outer_axes;
     bool empty;
     npy_intp sizes[1 + MAX_CORE], steps[MAX_OPERANDS + MAX_CORE];
-    npy_intp *outer; /* For each axis around the inner loop: its length, then each operand's step. */
+    npy_intp
+        *outer; /* For each axis around the inner loop: its length, then each operand's step. */
     npy_intp below[MAX_OPERANDS], above[MAX_OPERANDS], alignment[MAX_OPERANDS];
 } Form;
 
@@ -36,4 +37,5 @@ typedef struct {
 
 /* Returns false if there was no memory for it. */
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases);
-PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback, bool signals, int64_t *times);
+PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback, bool signals,
+                   int64_t *times);

@@ -5,9 +5,9 @@
 
 #define AT(type, k) (*(type *)(args[k] + i * steps[k]))
 
-#define CHAIN(name, type)                                               \
-    static LOOP(name) {                                                 \
-        for (npy_intp i = 0; i < sizes[0]; i++)                         \
+#define CHAIN(name, type)                                                   \
+    static LOOP(name) {                                                     \
+        for (npy_intp i = 0; i < sizes[0]; i++)                             \
             AT(type, 2) = AT(type, 0) == 0 ? 0 : AT(type, 0) * AT(type, 1); \
     }
 CHAIN(chain_g, long double)
@@ -15,14 +15,14 @@ CHAIN(chain_F, float complex)
 CHAIN(chain_D, double complex)
 CHAIN(chain_G, long double complex)
 
-#define CONVERT(name, source, target)                                        \
-    static LOOP(name) {                                                      \
-        const npy_intp n = sizes[0];                                         \
-        if (steps[0] == sizeof(source) && steps[1] == sizeof(target)) {      \
-            const source *from = (const source *)args[0];                    \
-            target *to = (target *)args[1];                                  \
-            for (npy_intp i = 0; i < n; i++) to[i] = (target)from[i];        \
-        } else                                                               \
+#define CONVERT(name, source, target)                                               \
+    static LOOP(name) {                                                             \
+        const npy_intp n = sizes[0];                                                \
+        if (steps[0] == sizeof(source) && steps[1] == sizeof(target)) {             \
+            const source *from = (const source *)args[0];                           \
+            target *to = (target *)args[1];                                         \
+            for (npy_intp i = 0; i < n; i++) to[i] = (target)from[i];               \
+        } else                                                                      \
             for (npy_intp i = 0; i < n; i++) AT(target, 1) = (target)AT(source, 0); \
     }
 CONVERT(float_to_double, float, double)
@@ -38,7 +38,8 @@ CONVERT(copy_F, float complex, float complex)
 CONVERT(copy_D, double complex, double complex)
 
 typedef void Getrf(int *m, int *n, void *a, int *lda, int *pivots, int *info);
-typedef void Getrs(char *trans, int *n, int *columns, void *a, int *lda, int *pivots, void *b, int *ldb, int *info);
+typedef void Getrs(char *trans, int *n, int *columns, void *a, int *lda, int *pivots, void *b,
+                   int *ldb, int *info);
 static _Atomic(void *) lapack[4];
 
 PyObject *use_lapack(PyObject *module, PyObject *capsules) {
@@ -54,12 +55,14 @@ PyObject *use_lapack(PyObject *module, PyObject *capsules) {
 }
 
 /* In strips of 8 rows, so that a transposition uses whole cache lines on both sides. */
-INLINE void copy_matrix(npy_intp size, npy_intp rows, npy_intp columns, const char *from, npy_intp from_row,
-                        npy_intp from_column, char *to, npy_intp to_row, npy_intp to_column) {
+INLINE void copy_matrix(npy_intp size, npy_intp rows, npy_intp columns, const char *from,
+                        npy_intp from_row, npy_intp from_column, char *to, npy_intp to_row,
+                        npy_intp to_column) {
     for (npy_intp top = 0; top < rows; top += 8)
         for (npy_intp j = 0; j < columns; j++)
             for (npy_intp i = top; i < MIN(top + 8, rows); i++)
-                memcpy(to + i * to_row + j * to_column, from + i * from_row + j * from_column, size);
+                memcpy(to + i * to_row + j * to_column, from + i * from_row + j * from_column,
+                       size);
 }
 
 INLINE void factor(npy_intp size, char **args, const npy_intp *sizes, const npy_intp *steps) {
@@ -67,7 +70,8 @@ INLINE void factor(npy_intp size, char **args, const npy_intp *sizes, const npy_
     Getrf *getrf = (Getrf *)lapack[size == 8];
     const bool direct = steps[5] == size && steps[6] == column;
     if (!n || !sizes[0]) return;
-    char *memory = n > INT_MAX ? NULL : thread_memory(FOR_KERNEL, (direct ? 0 : n * column) + n * sizeof(int));
+    char *memory =
+        n > INT_MAX ? NULL : thread_memory(FOR_KERNEL, (direct ? 0 : n * column) + n * sizeof(int));
     if (!memory || !getrf) return report_no_memory();
     int *pivots = (int *)(memory + (direct ? 0 : n * column)), order = (int)n, info;
     for (npy_intp r = 0; r < sizes[0]; r++) {
@@ -75,7 +79,8 @@ INLINE void factor(npy_intp size, char **args, const npy_intp *sizes, const npy_
         copy_matrix(size, n, n, args[0] + r * steps[0], steps[3], steps[4], work, size, column);
         getrf(&order, &order, work, &order, pivots, &info);
         if (!direct) copy_matrix(size, n, n, work, size, column, out, steps[5], steps[6]);
-        for (npy_intp i = 0; i < n; i++) *(int *)(args[2] + r * steps[2] + i * steps[7]) = pivots[i] - 1;
+        for (npy_intp i = 0; i < n; i++)
+            *(int *)(args[2] + r * steps[2] + i * steps[7]) = pivots[i] - 1;
     }
     feclearexcept(FE_ALL_EXCEPT);
 }
@@ -86,7 +91,8 @@ INLINE void solve(npy_intp size, char **args, const npy_intp *sizes, const npy_i
     const bool direct = steps[5] == size && steps[6] == column;
     const npy_intp matrices = (k + (direct ? 0 : n)) * column;
     if (!n || !k || !sizes[0]) return;
-    char *x = n > INT_MAX || k > INT_MAX ? NULL : thread_memory(FOR_KERNEL, matrices + n * sizeof(int));
+    char *x =
+        n > INT_MAX || k > INT_MAX ? NULL : thread_memory(FOR_KERNEL, matrices + n * sizeof(int));
     if (!x || !getrs) return report_no_memory();
     int *pivots = (int *)(x + matrices), order = (int)n, columns = (int)k, info;
     for (npy_intp r = 0; r < sizes[0]; r++) {
@@ -94,9 +100,13 @@ INLINE void solve(npy_intp size, char **args, const npy_intp *sizes, const npy_i
         if (!direct) copy_matrix(size, n, n, given, steps[5], steps[6], factors, size, column);
         /* Python refuses bad pivots, but another thread could change them after it has looked. */
         for (npy_intp i = 0; i < n; i++)
-            pivots[i] = (int)MIN((npy_intp)*(volatile unsigned *)(args[1] + r * steps[1] + i * steps[7]), n - 1) + 1;
+            pivots[i] =
+                (int)MIN((npy_intp) * (volatile unsigned *)(args[1] + r * steps[1] + i * steps[7]),
+                         n - 1) +
+                1;
         copy_matrix(size, n, k, args[2] + r * steps[2], steps[8], steps[9], x, size, column);
-        getrs(args[3][r * steps[3]] ? "T" : "N", &order, &columns, factors, &order, pivots, x, &order, &info);
+        getrs(args[3][r * steps[3]] ? "T" : "N", &order, &columns, factors, &order, pivots, x,
+              &order, &info);
         copy_matrix(size, n, k, x, size, column, args[4] + r * steps[4], steps[10], steps[11]);
     }
     feclearexcept(FE_ALL_EXCEPT);

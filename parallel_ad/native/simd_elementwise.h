@@ -2,22 +2,27 @@
 
 /* Runs the statements for each vector, with IN(k) and OUT(k, v) for operand k. The pointers are
    copied so that the compiler knows that no store changes them. */
-#define EACH_VECTOR(operands, ...)                                        \
-    char *at[operands];                                                   \
-    npy_intp step[operands], count = sizes[0];                            \
+#define EACH_VECTOR(operands, ...)                                          \
+    char *at[operands];                                                     \
+    npy_intp step[operands], count = sizes[0];                              \
     for (int k = 0; k < operands; k++) at[k] = args[k], step[k] = steps[k]; \
-    npy_intp i = 0;                                                       \
-    for (const npy_intp left = LANES; i + LANES <= count; i += LANES) { __VA_ARGS__; } \
-    if (i < count) { const npy_intp left = count - i; __VA_ARGS__; }
+    npy_intp i = 0;                                                         \
+    for (const npy_intp left = LANES; i + LANES <= count; i += LANES) {     \
+        __VA_ARGS__;                                                        \
+    }                                                                       \
+    if (i < count) {                                                        \
+        const npy_intp left = count - i;                                    \
+        __VA_ARGS__;                                                        \
+    }
 #define IN(k) F(load)(at[k] + i * step[k], step[k], left, 1)
 #define OUT(k, v) F(store)(at[k] + i * step[k], step[k], left, v)
 
 /* A zero weight wins over an infinite or NaN x. */
-INLINE V F(weighted)(V weight, V x) { return weight * F(choose)(weight == 0, (V){0}, x); }
-
-static LOOP(F(chain)) {
-    EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), IN(1))))
+INLINE V F(weighted)(V weight, V x) {
+    return weight * F(choose)(weight == 0, (V){0}, x);
 }
+
+static LOOP(F(chain)) { EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), IN(1)))) }
 
 static LOOP(F(chain_divide)) {
     EACH_VECTOR(3, V grad = IN(0); OUT(2, grad / F(choose)(grad == 0, F(splat)(1), IN(1))))
@@ -33,7 +38,8 @@ INLINE MASK F(load_flags)(const char *from, npy_intp step, npy_intp count) {
     Flags flags = {0};
     if (step == 1 && count >= LANES) memcpy(&flags, from, LANES);
     else if (step == 0) flags += (signed char)*from;
-    else for (int lane = 0; lane < count; lane++) flags[lane] = from[lane * step];
+    else
+        for (int lane = 0; lane < count; lane++) flags[lane] = from[lane * step];
 #if VECTOR_BYTES == 64
     __m128i bytes = {0};
     memcpy(&bytes, &flags, LANES);
@@ -44,7 +50,8 @@ INLINE MASK F(load_flags)(const char *from, npy_intp step, npy_intp count) {
 }
 
 static LOOP(F(select)) {
-    EACH_VECTOR(4, OUT(3, F(choose)(F(load_flags)(at[0] + i * step[0], step[0], left), IN(1), IN(2))))
+    EACH_VECTOR(4, OUT(3,
+                       F(choose)(F(load_flags)(at[0] + i * step[0], step[0], left), IN(1), IN(2))))
 }
 
 static LOOP(F(copy)) {
@@ -53,7 +60,8 @@ static LOOP(F(copy)) {
         return;
     }
     char *from = args[0], *to = args[1];
-    for (npy_intp n = sizes[0], a = steps[0], b = steps[1]; n--; from += a, to += b) *(T *)to = *(T *)from;
+    for (npy_intp n = sizes[0], a = steps[0], b = steps[1]; n--; from += a, to += b)
+        *(T *)to = *(T *)from;
 }
 
 static LOOP(F(sigmoid)) {
@@ -67,12 +75,14 @@ INLINE V F(bell)(V x) { return F(exp_of_negative)((T)-0.5 * x * x); }
 
 INLINE V F(normal_cdf)(V x, V bell) {
     if (SIZE == 8) {
-        for (int lane = 0; lane < LANES; lane++) x[lane] = 0.5 * erfc(x[lane] * -0.7071067811865476);
+        for (int lane = 0; lane < LANES; lane++)
+            x[lane] = 0.5 * erfc(x[lane] * -0.7071067811865476);
         return x;
     }
     /* A least-squares fit of tail(x) * exp(x^2 / 2) / t, with t = 1 / (1 + 0.28 |x|). */
-    static const T fit[] = {0.0233482661, -0.0860348855, 0.0752066711, 0.0147489794, 0.0573815608,
-                            0.0903652038, 0.101356843, 0.111936829, 0.111690562};
+    static const T fit[] = {0.0233482661, -0.0860348855, 0.0752066711,
+                                 0.0147489794, 0.0573815608,  0.0903652038,
+                                 0.101356843,  0.111936829,   0.111690562};
     V t = 1 / (1 + (T)0.28 * F(choose)(x > 0, x, -x)), series = F(splat)(fit[0]);
 #pragma GCC unroll 16
     for (size_t k = 1; k < sizeof fit / sizeof *fit; k++) series = series * t + fit[k];
@@ -93,8 +103,7 @@ static LOOP(F(gelu_slope)) {
 
 static LOOP(F(adam)) {
     EACH_VECTOR(13, V weight = IN(0), grad = IN(1), mean = IN(2), square = IN(3);
-                mean += IN(4) * (grad - mean);
-                square += IN(5) * (grad * grad - square);
+                mean += IN(4) * (grad - mean); square += IN(5) * (grad * grad - square);
                 OUT(10, IN(9) * weight - IN(6) * (mean / (F(root)(square) * IN(7) + IN(8))));
                 OUT(11, mean); OUT(12, square))
 }

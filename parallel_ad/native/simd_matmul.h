@@ -16,7 +16,10 @@
 #define AHEAD 8
 
 /* Steps are in bytes. An absent addend has no data. */
-typedef struct { char *data; npy_intp row, column; } Matrix;
+typedef struct {
+    char *data;
+    npy_intp row, column;
+} Matrix;
 
 INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
 INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
@@ -25,13 +28,14 @@ INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
 #endif
 
 INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp depth,
-                     const Matrix *a, const V *panel, const Matrix *addend, const Matrix *c) {
+                  const Matrix *a, const V *panel, const Matrix *addend, const Matrix *c) {
     V sums[ROWS][VECTORS] = {0};
     const char *column = a->data;
     const npy_intp down = a->row, across = a->column;
     if (depth >= 32)
         for (int i = 0; i < rows; i++)
-            for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) PREFETCH(c->data + i * c->row + line);
+            for (int line = 0; line < vectors * VECTOR_BYTES; line += 64)
+                PREFETCH(c->data + i * c->row + line);
     for (npy_intp k = 0; k < depth; k++, column += across, panel += vectors) {
         if (vectors > 1) PREFETCH(column + (ROWS + (k & 7)) * down); /* The next patch's rows. */
 #pragma GCC unroll 8
@@ -53,7 +57,8 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
             }
         return;
     }
-    V spilled[ROWS * VECTORS]; /* Indexing `sums` by a variable would keep it out of registers. */
+    V
+        spilled[ROWS * VECTORS]; /* Indexing `sums` by a variable would keep it out of registers. */
 #pragma GCC unroll 8
     for (int i = 0; i < rows; i++)
 #pragma GCC unroll 4
@@ -68,18 +73,31 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
 }
 
 static __attribute__((noinline)) void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth,
-        const Matrix *a, const V *panel, const Matrix *addend, const Matrix *c) {
-#define PATCH(r, v) \
-    case r * 8 + v: if (v <= VECTORS) F(patch)(r, v, width, depth, a, panel, addend, c); break;
-#define PATCHES(r) PATCH(r, 1) PATCH(r, 2) PATCH(r, 3) PATCH(r, 4)
+                                                const Matrix *a, const V *panel,
+                                                const Matrix *addend, const Matrix *c) {
+#define PATCH(r, v)                                                          \
+    case r * 8 + v:                                                          \
+        if (v <= VECTORS) F(patch)(r, v, width, depth, a, panel, addend, c); \
+        break;
+#define PATCHES(r) \
+    PATCH(r, 1)    \
+    PATCH(r, 2)    \
+    PATCH(r, 3)    \
+    PATCH(r, 4)
     switch (rows * 8 + (width + LANES - 1) / LANES) {
-        PATCHES(1) PATCHES(2) PATCHES(3) PATCHES(4) PATCHES(5) PATCHES(6)
+        PATCHES(1)
+        PATCHES(2)
+        PATCHES(3)
+        PATCHES(4)
+        PATCHES(5)
+        PATCHES(6)
     }
 }
 
 /* The lanes of one half of `a`, alternating with those of `b`. */
 INLINE V F(zip)(V a, V b, int half) {
-    MASK lanes = F(lane_numbers)(), picks = (lanes >> 1) + (BITS)(half * LANES / 2) + (lanes & 1) * (BITS)LANES;
+    MASK lanes = F(lane_numbers)(),
+         picks = (lanes >> 1) + (BITS)(half * LANES / 2) + (lanes & 1) * (BITS)LANES;
 #ifdef __clang__
     V result;
     for (int lane = 0; lane < LANES; lane++) result[lane] = (lane & 1 ? b : a)[picks[lane] % LANES];
@@ -94,7 +112,8 @@ INLINE void F(transpose_square)(V *square) {
     for (int round = 1; round < LANES; round *= 2) {
         V zipped[LANES];
 #pragma GCC unroll 16
-        for (int k = 0; k < LANES; k++) zipped[k] = F(zip)(square[k / 2], square[k / 2 + LANES / 2], k & 1);
+        for (int k = 0; k < LANES; k++)
+            zipped[k] = F(zip)(square[k / 2], square[k / 2 + LANES / 2], k & 1);
 #pragma GCC unroll 16
         for (int k = 0; k < LANES; k++) square[k] = zipped[k];
     }
@@ -106,26 +125,30 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
     if (b.column == SIZE) {
         for (npy_intp k = 0; k < depth; k++)
             for (npy_intp j = 0; j < whole; j += PANEL) {
-                for (int line = 0; line < PANEL * SIZE; line += 64) PREFETCH(from(b, k + AHEAD, j).data + line);
+                for (int line = 0; line < PANEL * SIZE; line += 64)
+                    PREFETCH(from(b, k + AHEAD, j).data + line);
                 memcpy(packed + j / LANES * depth + k * VECTORS, from(b, k, j).data, PANEL * SIZE);
             }
         done = whole;
     }
     for (npy_intp j = done; j < width; j += LANES) {
-        npy_intp start = j / PANEL * PANEL, vectors = MIN(VECTORS, (width - start + LANES - 1) / LANES);
+        npy_intp start = j / PANEL * PANEL,
+                 vectors = MIN(VECTORS, (width - start + LANES - 1) / LANES);
         V *strip = packed + start / LANES * depth + (j - start) / LANES;
         npy_intp k = 0;
         for (; b.row == SIZE && b.column != SIZE && k + LANES <= depth; k += LANES) {
             V square[LANES];
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++)
-                square[i] = j + i < width ? F(load)(from(b, k, j + i).data, SIZE, LANES, 0) : (V){0};
+                square[i] =
+                    j + i < width ? F(load)(from(b, k, j + i).data, SIZE, LANES, 0) : (V){0};
             for (int i = 0; i < LANES; i++) PREFETCH(from(b, k, j + LANES + i).data);
             F(transpose_square)(square);
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++) strip[(k + i) * vectors] = square[i];
         }
-        for (; k < depth; k++) strip[k * vectors] = F(load)(from(b, k, j).data, b.column, width - j, 0);
+        for (; k < depth; k++)
+            strip[k * vectors] = F(load)(from(b, k, j).data, b.column, width - j, 0);
     }
 }
 
@@ -133,14 +156,18 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
 static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band) {
     for (npy_intp k = 0; k < depth; k++) {
         const char *column = from(a, 0, k).data;
-        for (int line = 0; line < BAND * SIZE + 63; line += 64) PREFETCH(column + 2 * AHEAD * a.column + line);
+        for (int line = 0; line < BAND * SIZE + 63; line += 64)
+            PREFETCH(column + 2 * AHEAD * a.column + line);
         npy_intp i = 0;
-        for (; i + ROWS <= rows; i += ROWS) memcpy(band + i * depth + k * ROWS, column + i * SIZE, ROWS * SIZE);
-        for (npy_intp r = i; r < rows; r++) band[i * depth + k * ROWS + r - i] = ((const T *)column)[r];
+        for (; i + ROWS <= rows; i += ROWS)
+            memcpy(band + i * depth + k * ROWS, column + i * SIZE, ROWS * SIZE);
+        for (npy_intp r = i; r < rows; r++)
+            band[i * depth + k * ROWS + r - i] = ((const T *)column)[r];
     }
 }
 
-static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
+                    Matrix c) {
     const npy_intp slices = (k + DEPTH - 1) / DEPTH, slice = (k / slices + LANES) / LANES * LANES;
     const npy_intp block = BLOCK_BYTES / (slice * SIZE * PANEL) * PANEL + PANEL;
     const size_t packed_bytes = slice * (MIN(block, n) + LANES) * SIZE;
@@ -160,7 +187,7 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
                 for (npy_intp j = 0; j < width; j += PANEL) {
                     Matrix out = from(c, i, j0 + j), in = k0 ? out : from(addend, i, j0 + j);
                     F(any_patch)(MIN(ROWS, m - i), MIN(PANEL, width - j), depth, &left,
-                                 packed + j / LANES * depth, &in, &out);
+                              packed + j / LANES * depth, &in, &out);
                 }
             }
         }
@@ -173,61 +200,73 @@ INLINE void F(dot_rows)(const int rows, npy_intp n, Matrix a, Matrix b, Matrix a
     const npy_intp x_step = b.row;
     V sums[4] = {0};
     ALONG_ROW(V part = GET(x, 0); _Pragma("GCC unroll 4") for (int r = 0; r < rows; r++)
-                  sums[r] += part * F(load)(a.data + r * a.row + i * SIZE, SIZE, left, 0));
+                                           sums[r] +=
+                                       part * F(load)(a.data + r * a.row + i * SIZE, SIZE, left, 0));
 #pragma GCC unroll 4
     for (int r = 0; r < rows; r++)
-        *(T *)from(c, r, 0).data = F(total)(sums[r]) + (addend.data ? *(T *)from(addend, r, 0).data : 0);
+        *(T *)from(c, r, 0).data =
+            F(total)(sums[r]) + (addend.data ? *(T *)from(addend, r, 0).data : 0);
 }
 
 /* Any other matrix times a vector: add several of its columns to the result at a time. */
-INLINE void F(add_columns)(const int columns, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+INLINE void F(add_columns)(const int columns, npy_intp n, Matrix a, Matrix b, Matrix addend,
+                        Matrix c) {
     char *y = c.data, *before = addend.data;
     const npy_intp y_step = c.row, before_step = addend.row;
     V weights[8];
     for (int j = 0; j < columns; j++) weights[j] = F(splat)(*(T *)from(b, j, 0).data);
-    ALONG_ROW(V sum = {0}; _Pragma("GCC unroll 8") for (int j = 0; j < columns; j++)
-                  sum += weights[j] * F(load)(from(a, i, j).data, a.row, left, 0);
+    ALONG_ROW(V sum = {0}; _Pragma("GCC unroll 8") for (int j = 0; j < columns; j++) sum +=
+                                weights[j] * F(load)(from(a, i, j).data, a.row, left, 0);
               PUT(y, before ? sum + GET(before, 0) : sum));
 }
 
 static void F(times_vector)(npy_intp m, npy_intp k, Matrix a, Matrix b, Matrix addend, Matrix c) {
     npy_intp at = 0;
     if (a.column == SIZE && k > 1) {
-        for (; at + 4 <= m; at += 4) F(dot_rows)(4, k, from(a, at, 0), b, from(addend, at, 0), from(c, at, 0));
-        for (; at < m; at++) F(dot_rows)(1, k, from(a, at, 0), b, from(addend, at, 0), from(c, at, 0));
+        for (; at + 4 <= m; at += 4)
+            F(dot_rows)(4, k, from(a, at, 0), b, from(addend, at, 0), from(c, at, 0));
+        for (; at < m; at++)
+            F(dot_rows)(1, k, from(a, at, 0), b, from(addend, at, 0), from(c, at, 0));
         return;
     }
-    for (; at + 8 <= k; at += 8) F(add_columns)(8, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
+    for (; at + 8 <= k; at += 8)
+        F(add_columns)(8, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
     for (; at < k; at++) F(add_columns)(1, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
 }
 
-static void F(product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c) {
+static void F(product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
+                    Matrix c) {
     if (!m || !n) return;
     if (!k) {
         for (npy_intp i = 0; i < m; i++)
             for (npy_intp j = 0; j < n; j++)
-                *(T *)from(c, i, j).data = addend.data ? *(T *)from(addend, i, j).data : 0;
+                *(T *)from(c, i, j).data =
+                    addend.data ? *(T *)from(addend, i, j).data : 0;
         return;
     }
     if (n == 1) return F(times_vector)(m, k, a, b, addend, c);
     if (m == 1)
-        return F(times_vector)(n, k, transposed(b), transposed(a), transposed(addend), transposed(c));
+        return F(
+            times_vector)(n, k, transposed(b), transposed(a), transposed(addend), transposed(c));
     if (c.row == SIZE && c.column != SIZE)
         return F(blocked)(n, k, m, transposed(b), transposed(a), transposed(addend), transposed(c));
     F(blocked)(m, k, n, a, b, addend, c);
 }
 
-#define OPERAND(k, first) (Matrix){args[k] + r * steps[k], steps[first + 2 * k], steps[first + 2 * k + 1]}
+#define OPERAND(k, first) \
+    (Matrix) { args[k] + r *steps[k], steps[first + 2 * k], steps[first + 2 * k + 1] }
 
 static LOOP(F(matmul)) {
     for (npy_intp r = 0; r < sizes[0]; r++)
-        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 3), OPERAND(1, 3), (Matrix){0}, OPERAND(2, 3));
+        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 3), OPERAND(1, 3), (Matrix){0},
+                OPERAND(2, 3));
     F(forget_flags)();
 }
 
 static LOOP(F(matmul_add)) {
     for (npy_intp r = 0; r < sizes[0]; r++)
-        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 4), OPERAND(1, 4), OPERAND(2, 4), OPERAND(3, 4));
+        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 4), OPERAND(1, 4), OPERAND(2, 4),
+                OPERAND(3, 4));
     F(forget_flags)();
 }
 #endif

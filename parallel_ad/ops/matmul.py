@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD, product
+from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.joining import as_value
-
-_NS_PER_BYTE = NS_PER_MULTIPLY_ADD / 4
 
 
 def _times(a: Value, b: Value) -> Value:
@@ -54,9 +52,9 @@ def summed_outer(left: Value, right: Value) -> Value:
 class MatMul(Builtin):
     """For operands of two or more dimensions."""
 
-    def forward(self, a: Array, b: Array) -> Array:
+    def forward(self, a: Array, b: Array) -> Any:
         self._saved = a, b
-        self.cost = a.shape[-1] * a.itemsize * _NS_PER_BYTE
+        self.cost = task_cost(a.shape[-1], a.itemsize)
         return product(a, b)
 
     def backward(self, grad: Value, a: Value, b: Value) -> Value:
@@ -78,7 +76,7 @@ class MatMul(Builtin):
 class MatVec(Builtin):
     """A matrix times a vector: so common in loops that reshaping around MatMul would show."""
 
-    def forward(self, a: Array, v: Array) -> Array:
+    def forward(self, a: Array, v: Array) -> Any:
         self.save(a, v)
         self.cost = len(v) * 0.1
         return product(a, v[:, None])[:, 0]
@@ -91,9 +89,9 @@ class MatVec(Builtin):
 class Linear(Builtin):
     """`x @ w + b` for a matrix `x` and a vector `b`."""
 
-    def forward(self, x: Array, w: Array, b: Array) -> Array:
+    def forward(self, x: Array, w: Array, b: Array) -> Any:
         self.save(x, w)
-        self.cost = len(w) * w.itemsize * _NS_PER_BYTE
+        self.cost = task_cost(len(w), w.itemsize)
         return product(x, w, b)
 
     def backward(self, grad: Value, x: Value, w: Value) -> Value:

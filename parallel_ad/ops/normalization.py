@@ -11,6 +11,7 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.tiling import by_rows
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.reductions import axes_of
@@ -28,10 +29,11 @@ class RowWise(Builtin):
     """`forward` is `kernel` on the inputs, and the result has the first input's shape."""
 
     kernel: ClassVar[Kernel]
+    cost = 0.2 if rows.softmax.ufunc else 2.0  # The C kernels share their rows out themselves.
     saves_output: ClassVar[bool] = False
 
     def forward(self, *inputs: Array) -> Any:
-        y = self.kernel(*inputs)
+        y = by_rows(self.kernel, *inputs)
         self.save(*((y,) if self.saves_output else inputs))
         return y
 

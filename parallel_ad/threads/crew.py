@@ -73,6 +73,14 @@ class Crew:
             self.team.dismiss()
         self._start_helpers()
 
+    def muster(self, tasks: int) -> Any:
+        """The team to run this many native tasks with, if any, once helpers have been asked for."""
+        if self.workers == 1 or not (team := self.team):
+            return None
+        if (missing := min(self.workers, tasks) - 1 - team.helpers()) > 0:
+            self.request(team.serve, missing)
+        return team
+
     def withdraw(self, work: Work) -> None:
         with self._lock:
             self._requests.pop(work, None)

@@ -31,6 +31,10 @@ WORTH_A_THREAD_NS = 150_000.0 if gil_enabled() else 40_000.0
 _enclosing_job: "contextvars.ContextVar[Job | None]" = contextvars.ContextVar("job", default=None)
 
 
+def in_parallel_pass() -> bool:
+    return _enclosing_job.get() is not None
+
+
 class Job:
     def __init__(self) -> None:
         self.crew = current_crew()

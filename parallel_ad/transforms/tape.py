@@ -14,7 +14,7 @@ from parallel_ad.arrays import Value
 from parallel_ad.engine.backward import run_pass, seed_for
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.graph import trees
-from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.mode import changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias, resolved, wrap
@@ -40,20 +40,25 @@ class Tape:
         self._level = next(_levels)
         self._originals, self._argument_structure = trees.flatten(tuple(arguments))
         self._inputs = [self._watch(leaf) for leaf in self._originals]
+        restoring_mode(lambda: self._record(function, has_aux))
+        self._targets = [x._node for x in self._inputs if x is not None and x._node is not None]
+        self._traversal = self._traverse(self.outputs)
+        #: Whether an enclosing transform, or a later `backward`, may differentiate the results.
+        self.differentiable = current_mode().recording and self._traversal.reaches_outside
+
+    def _record(self, function: Callable[..., Any], has_aux: bool) -> None:
         with changed_mode(recording=True, in_transform=True), recycling():
             # Aliases, since the function may assign to its arguments.
             result = function(*trees.unflatten(self._argument_structure, map(alias, self._inputs)))
             self._aux = None
             if has_aux:
                 if not isinstance(result, tuple | list) or len(result) != 2:
-                    raise TypeError(f"{caller}: with has_aux the function must return a pair.")
+                    raise TypeError(
+                        f"{self._caller}: with has_aux the function must return a pair."
+                    )
                 result, self._aux = result
             leaves, self.output_structure = trees.flatten(result)
             self.outputs = [self._as_output(leaf) for leaf in leaves]
-        self._targets = [x._node for x in self._inputs if x is not None and x._node is not None]
-        self._traversal = self._traverse(self.outputs)
-        #: Whether an enclosing transform, or a later `backward`, may differentiate the results.
-        self.differentiable = current_mode().recording and self._traversal.reaches_outside
 
     def _watch(self, leaf: Any) -> Tensor | None:
         if leaf is None:

@@ -8,7 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from parallel_ad.kernels import elementwise, lu, products, rows
+import parallel_ad as pad
+from parallel_ad.kernels import elementwise, lu, products, rows, tiling
 from parallel_ad.native import extension
 
 pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
@@ -104,6 +105,11 @@ def test_products(dtype):
 
 
 @FLOATS
+def test_a_large_product_over_an_empty_axis(dtype):
+    assert not products.product(np.ones((900, 0), dtype), np.ones((0, 900), dtype)).any()
+
+
+@FLOATS
 def test_lu(dtype):
     lu.load_lapack()
     rng = np.random.default_rng(0)
@@ -124,3 +130,30 @@ def test_narrower_instruction_sets(instruction_set):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@FLOATS
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((300, 90), (90, 170)),
+        ((33, 700), (700, 530)),
+        ((1, 5, 99, 64), (3, 1, 64, 80)),
+        ((900, 1), (1, 700)),
+    ],
+)
+def test_tiled_products_and_rows(dtype, shapes):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
+    bias = rng.standard_normal(b.shape[-1]).astype(dtype)
+    for left, right in zip(layouts(a), layouts(b)[::-1], strict=True):
+        results = []
+        for workers in (1, 3):
+            with pad.Engine(workers):
+                y = products.product(left, right, bias)
+                results.append(
+                    [y, tiling.by_rows(rows.normalize, y[..., ::-1], np.array(1, dtype))]
+                )
+        np.testing.assert_array_equal(*results)
+        np.testing.assert_allclose(y, a @ b + bias, atol=3000 * np.finfo(dtype).eps)
+        np.testing.assert_array_equal(results[0][1], rows.normalize(y[..., ::-1], dtype(1)))

@@ -12,15 +12,15 @@ from parallel_ad.compiler.costs import cost_of
 from parallel_ad.compiler.program import Instruction, Program, PythonCall
 from parallel_ad.compiler.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
-from parallel_ad.kernels.products import even_slices, matmul, matmul_add
+from parallel_ad.kernels.products import matmul, matmul_add
+from parallel_ad.kernels.tiling import MAX_TILES, even_slices
 
 _TILE_BYTES = 64 * 1024
 _LARGEST_TILE_BYTES = 512 * 1024
 _TILE_NS = 40_000.0
-_MAX_TILES = 64
 # Every block of rows packs all of a product's right operand again, so it needs enough rows to
 # repay that, and the operand has to stay in cache.
-_MIN_PRODUCT_ROWS, _MIN_PRODUCT_COLUMNS = 64, 128
+_MIN_PRODUCT_ROWS, _TILE_SIDE = 64, 128
 _CACHED_MATRIX_BYTES = 512 * 1024
 _REDUCERS = (rows.row_sum, rows.row_max, rows.row_min)
 
@@ -31,7 +31,7 @@ def cut_into_tiles(program: Program) -> Program:
 
 
 def _power_of_two(limit: float) -> int:
-    return 1 << int(min(max(limit, 1), _MAX_TILES)).bit_length() - 1
+    return 1 << int(min(max(limit, 1), MAX_TILES)).bit_length() - 1
 
 
 def _blocks_for(nbytes: int) -> int:
@@ -83,7 +83,7 @@ class _Cutter:
         out, out_axis = step.outputs[0], axes[len(step.inputs)]
         assert out_axis is not None
         length = out.shape[out_axis]
-        parts = even_slices(length, count, 1 if as_block else 64)
+        parts = even_slices(length, count, 1 if as_block else 16)
         if len(parts) < 2:
             return [step]
         if length % len(parts) == 0 and length * out.strides[out_axis] == out.buffer.nbytes:
@@ -124,10 +124,11 @@ class _Cutter:
             count = count or max(_blocks_for(largest), min(by_time, 2))
             if most > 1:
                 return self._along(step, by_rows, min(count, most), as_block=True)
-        if height > 2 * width or width < 2 * _MIN_PRODUCT_COLUMNS:
-            count = min(by_time, _power_of_two(height / (2 * _MIN_PRODUCT_ROWS)))
+        # Narrower tiles are a little slower, but better than too few to share.
+        length = height if (tall := height > 2 * width or width < _TILE_SIDE <= height) else width
+        count = min(by_time, _power_of_two(max(length / _TILE_SIDE, min(length / 48, 4))))
+        if tall:
             return self._along(step, by_rows, count, as_block=False)
-        count = min(by_time, _power_of_two(width / _MIN_PRODUCT_COLUMNS))
         return self._along(step, [None, 1, *[1] * len(addends), 1], count, as_block=False)
 
     def _partial_products(self, step: Instruction, count: int) -> Program:
