@@ -54,14 +54,17 @@ def test_memory_is_flat_over_ten_thousand_steps(mode, no_collector):
             step()
         objects = sys.getallocatedblocks() - before
         tracemalloc.start()  # It sees arrays' data and growing lists too, but is slow.
+        kept = []
         try:
-            for _ in range(500):
-                step()
-            kept, _ = tracemalloc.get_traced_memory()
+            for _ in range(6):
+                for _ in range(400):
+                    step()
+                kept.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
     assert objects < 2_000
-    assert kept < 64 * 500
+    # A leak shows in every stretch. Without the GIL, Python frees some blocks late, in batches.
+    assert np.median(np.diff(kept)) < 64 * 400
 
 
 @pytest.mark.parametrize("fails", [False, True])
