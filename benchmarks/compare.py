@@ -116,20 +116,30 @@ def first_call_seconds(workload_name, library, sizes):
     return first_call(workload_name, library, sizes)[1]
 
 
+def tenfold_growth(workload_name, library):
+    """How much longer the first call takes at ten times the size: the median of three pairs."""
+    seconds = partial(in_new_process, first_call_seconds, workload_name, library)
+    return statistics.median(seconds(TENFOLD[workload_name]) / seconds({}) for _ in range(3))
+
+
 def peak_flops(cores):
-    """The best rate of a large float32 product, in NumPy's BLAS or PyTorch's."""
+    """The best rate of a large float32 product, in NumPy's BLAS, PyTorch's or our own kernels."""
     pin(cores)
     import numpy as np
     import torch
 
+    import parallel_ad as pad
+
     torch.set_num_threads(cores)
     best = 0.0
-    for size in (1024, 2048):
-        a, b = np.random.default_rng(0).random((2, size, size), np.float32)
-        for library, convert in ((np, np.asarray), (torch, torch.from_numpy)):
+    for size in (512, 1024, 2048):
+        a, b, out = np.random.default_rng(0).random((3, size, size), np.float32)
+        for product in (
+            partial(np.matmul, a, b, out=out),
+            partial(torch.matmul, *map(torch.from_numpy, (a, b)), out=torch.from_numpy(out)),
+            partial(pad.jit(np.matmul), a, b),
+        ):
             time.sleep(SETTLE_SECONDS)
-            x, y, out = map(convert, (a, b, np.empty_like(a)))
-            product = partial(library.matmul, x, y, out=out)
             best = max(best, 2 * size**3 / min(timeit.repeat(product, number=1, repeat=8)))
     return best
 
@@ -198,8 +208,7 @@ def add_context(report, name):
     """What gives a workload's times their scale: its arithmetic, and its first call's growth."""
     rows = report["results"][name]
     if name in TENFOLD and (jit := next((x for x in rows if x.startswith("jit:")), None)):
-        seconds = in_new_process(first_call_seconds, name, jit, TENFOLD[name])
-        report["tenfold"][name] = seconds / rows[jit]["first_call_s"]
+        report["tenfold"][name] = tenfold_growth(name, jit)
     if name in PRODUCT_BOUND and "torch" in report["versions"]:
         report["flops"][name] = in_new_process(product_flops, name)
         # Measured beside each workload, since a shared machine's speed comes and goes.

@@ -119,7 +119,8 @@ def sections(report):
         cores, peak = max(report["peak_flops"].items(), key=lambda entry: entry[1])
         yield (
             f"Share of the peak rate, {peak / 1e9:.0f} GFLOP/s, measured on {cores} cores with "
-            "large float32 products. Only the arithmetic of matrix products is counted:"
+            "large float32 products in the fastest of NumPy, PyTorch and `jit`. Only the "
+            "arithmetic of matrix products is counted:"
         )
         yield by_library(report, lambda name, x: f"{flops[name] / x['step_s'] / peak:.0%}", flops)
     if failed := list(problems(report)):

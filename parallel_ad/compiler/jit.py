@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.compiler.checking import checked_replay
+from parallel_ad.compiler.collector import without_collector
 from parallel_ad.compiler.listing import list_trace
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.graph import trees
@@ -115,12 +116,16 @@ class Compiled:
 
         return restoring_mode(lambda: Trace(flat_function, call.arguments, call.traced, draws))
 
+    def _compile(self, call: _Call) -> Trace:
+        trace = self._trace(call)
+        trace.prepare()
+        return trace
+
     def _trace_for(self, call: _Call) -> Trace:
         for cached in self._cache.get(call.key, ()):
             if cached.trace.is_current():
                 return cached.trace
-        trace = self._trace(call)
-        trace.prepare()
+        trace = without_collector(lambda: self._compile(call))
         cached = _Cached(trace, [x for x in call.arguments if isinstance(x, Parameter)])
         with self._lock:
             self._cache[call.key] = (cached, *self._cache.pop(call.key, ()))[:MAX_TRACES]

@@ -20,6 +20,8 @@ _HARMLESS_WAIT_NS = 1000.0
 
 
 def fuse_addends(program: Program) -> Program:
+    if not any(step.routine is matmul for step in program):
+        return program
     readers = Counter([view.buffer for step in program for view in step.inputs])
     products: dict[Buffer, Instruction] = {}
     ready_at: dict[Buffer, float] = {}
