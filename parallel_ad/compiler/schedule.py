@@ -62,7 +62,8 @@ def schedule(program: Program, in_python: list[bool]) -> Schedule:
         tasks = _by_urgency(_group(program, costs, in_python))
         if total >= _MIN_PARALLELISM * tasks[0].urgency:
             return Schedule(tasks, parallel=True)
-        if any(step.tile for step in program):  # The tasks' order keeps blocks in cache.
+        # The tasks' order keeps blocks of rows in cache, but scatters a chain of small steps.
+        if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
             return Schedule(tasks, parallel=False)
     return Schedule(_one_chain(program, costs, in_python), parallel=False)
 
