@@ -39,6 +39,12 @@ def solve(weights, x, fail):
     return Checked.apply(sum(pad.linalg.lu_solve(lu, x.T) for lu in factors), fail).max()
 
 
+def look_up(weights, x, fail):
+    rows = np.arange(3 * len(x)) % len(weights[0]) - 1 + (fail * np.ones(1) * 1e9).astype(np.int64)
+    picked = sum(w[rows] * w[:, rows].T * w[rows, rows, None] for w in weights)
+    return ((picked[:, None, :3] - x[:, :3]) ** 2).mean()
+
+
 def share_one_function(loss, rows, width, dtype):
     numbers = np.random.default_rng(rows)
     weights = list((numbers.standard_normal((4, width, width)) / width).astype(dtype))
@@ -50,7 +56,7 @@ def share_one_function(loss, rows, width, dtype):
     def call(repeats):
         for _ in range(repeats):
             check_bits(gradient(weights, x, 0.0), serial, loss.__name__)
-            with contextlib.suppress(ArithmeticError):
+            with contextlib.suppress(ArithmeticError, IndexError):
                 gradient(weights, x, 1.0)
 
     for workers, callers in (2, 1), (4, 2), (3, 4):
@@ -60,7 +66,7 @@ def share_one_function(loss, rows, width, dtype):
 
 def main():
     assert extension, "The C extension did not load."
-    for loss in towers, solve:
+    for loss in towers, solve, look_up:
         # Odd sizes reach the ragged ends of the vector kernels.
         for shape in (1, 1, np.float32), (7, 19, np.float64), (131, 101, np.float32):
             print(loss.__name__, *shape[:2], flush=True)

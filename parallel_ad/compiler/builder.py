@@ -1,5 +1,6 @@
 """Emits instructions. It drops repeated work, and chooses each result's memory layout."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.compiler.program import Instruction, Program, Routine
-from parallel_ad.compiler.views import Buffer, View, fresh
+from parallel_ad.compiler.views import Buffer, View, fresh, merged_axes
 from parallel_ad.kernels import elementwise, products
 from parallel_ad.kernels.kernel import core_dimensions
 
 _CONSTANT_BYTES = 32
 # Rewriting a chain of producers is worth it only for arrays this large, and only this far back.
 _RELAYOUT_SIZE, _RELAYOUT_DEPTH = 256, 4
+_SHORT_RUN = 24
 
 
 class Builder:
@@ -68,8 +70,18 @@ class Builder:
     def elementwise(
         self, routine: Routine, inputs: Sequence[View], shape: Shape, dtype: DType
     ) -> View:
-        inputs = [view.broadcast(shape) for view in inputs]
-        return self.compute(routine, inputs, shape, dtype, _shared_order(inputs, shape))
+        spread = [view.broadcast(shape) for view in inputs]
+        if math.prod(shape) >= _RELAYOUT_SIZE and (once := _without_repeats(spread)):
+            return self.elementwise(routine, once, once[0].shape, dtype).broadcast(shape)
+        if len(shape) < 3 or (inner := _better_inner_axis(spread, shape)) is None:
+            return self.compute(routine, spread, shape, dtype, _shared_order(spread, shape))
+        order = [*(axis for axis in range(len(shape)) if axis != inner), inner]
+        for position, view in enumerate(inputs):
+            if spread[position].strides[inner] not in (0, view.dtype.itemsize):
+                view = view.indexed((None,) * (len(shape) - len(view.shape)))
+                view = self.compute(elementwise.copy, [view], view.shape, view.dtype, order)
+                spread[position] = view.broadcast(shape)
+        return self.compute(routine, spread, shape, dtype, order)
 
     def cast(self, view: View, dtype: DType) -> View:
         if view.dtype == dtype:
@@ -132,6 +144,28 @@ def _shared_order(inputs: Sequence[View], shape: Shape) -> list[int] | None:
                 return None
             order = order or view.order
     return order
+
+
+def _without_repeats(inputs: Sequence[View]) -> list[View] | None:
+    """The inputs, cut to length 1 along any axes on which all of them only repeat a value."""
+    moving = map(any, zip(*(view.strides for view in inputs), strict=True))
+    shape = tuple([n if moves else 1 for n, moves in zip(inputs[0].shape, moving, strict=True)])
+    return None if shape == inputs[0].shape else [x.with_layout(shape, x.strides) for x in inputs]
+
+
+def _better_inner_axis(inputs: Sequence[View], shape: Shape) -> int | None:
+    """For all pairs of short vectors, as in `x[:, None] - y`, a long axis to lay out innermost.
+
+    No input is full-sized, so the layout is free, and later instructions will follow it.
+    """
+    long = [axis for axis, length in enumerate(shape) if length > 1]
+    if len(long) < 3 or len(inputs) < 2 or 0 in shape:
+        return None
+    if any(all(view.strides[axis] for axis in long) for view in inputs):
+        return None
+    inner = max(long[::-1], key=shape.__getitem__)
+    run, _ = merged_axes(shape, [view.strides for view in inputs])[-1]
+    return inner if run < _SHORT_RUN and shape[inner] >= 4 * _SHORT_RUN else None
 
 
 def _transposition(original: View, view: View) -> list[int] | None:

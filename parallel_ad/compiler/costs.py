@@ -5,6 +5,7 @@ from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
 
 _DISPATCH = 12.0
 _PER_BYTE = 0.012
+_PER_ROW = 2.0
 # For each byte of the largest operand, beyond the cost of moving it.
 _ARITHMETIC = {
     **dict.fromkeys(("add", "subtract", "multiply", "negative", "square", "chain", "gate"), 0.0),
@@ -29,5 +30,8 @@ def cost_of(instruction: Instruction) -> float:
         return 2 * _DISPATCH + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name in ("lu_factor", "lu_solve"):
         return 300 + out.nbytes * first.shape[-1] * (0.004 if name == "lu_factor" else 0.015)
+    if name in ("take_row", "add_rows"):  # They touch only the rows that are named.
+        rows = out if name == "take_row" else first
+        return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
     per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)
     return _DISPATCH + max(first.nbytes, out.nbytes) * per_byte

@@ -18,7 +18,8 @@ from parallel_ad.threads import blas
 _SHORT_LOOP = 8
 # Other integer loops may want to raise or warn, which takes Python.
 _SAFE_ON_INTEGERS = {
-    *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy", "lu_solve"),
+    *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy"),
+    *("lu_solve", "place", "take_row", "add_rows"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
 }

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.compiler import lookups
 from parallel_ad.compiler.builder import Builder
 from parallel_ad.compiler.program import PythonCall
 from parallel_ad.compiler.views import View, fresh
@@ -104,7 +105,16 @@ def _broadcast(builder: Builder, operation: Any, inputs: Sequence[View], y: Arra
 
 @_lowers(indexing.Index)
 def _index(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View | None:
-    return inputs[0].indexed(operation.template) if len(inputs) == 1 else None
+    if len(inputs) == 1:
+        return inputs[0].indexed(operation.template)
+    found = lookups.find_rows(builder, inputs[0], operation.template, inputs[1:])
+    return found and lookups.take(builder, found)
+
+
+@_lowers(indexing.Lookup)
+def _lookup(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View | None:
+    found = lookups.find_rows(builder, inputs[0], (indexing.ARRAY,), inputs[1:], wraps=False)
+    return found and lookups.take(builder, found)
 
 
 @_lowers(indexing.Assign)
@@ -123,23 +133,37 @@ def _assign(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) 
 
 @_lowers(indexing.Scatter)
 def _scatter(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View | None:
-    if len(inputs) != len(operation.templates):
-        return None
-    out = fresh(y.shape, y.dtype)
-    covered, first_there = np.zeros(y.shape, bool), []
-    for template in operation.templates:
-        first_there.append(not covered[template].any())
-        covered[template] = True
-    if not (exact := all(first_there) and covered.all()):
-        builder.copy_into(out, builder.scalar(0, y.dtype))
-    for template, value in zip(operation.templates, inputs, strict=True):
-        piece = out.indexed(template)
-        value = builder.cast(value, y.dtype).broadcast(piece.shape)
-        if exact:
-            builder.copy_into(piece, value)
+    out, templates = fresh(y.shape, y.dtype), operation.templates
+    remaining = iter(inputs[len(templates) :])
+    pieces: list[View | lookups.Rows] = []
+    for template in templates:
+        if not (arrays := [next(remaining) for item in template if item is indexing.ARRAY]):
+            pieces.append(out.indexed(template))
+        elif found := lookups.find_rows(builder, out, template, arrays):
+            pieces.append(found)
         else:
-            builder.emit(np.add, [piece, value], piece)
+            return None
+    if not (exact := len(inputs) == len(templates) and _cover_once(templates, y.shape)):
+        builder.copy_into(out, builder.scalar(0, y.dtype))
+    for piece, value in zip(pieces, inputs, strict=False):
+        if isinstance(piece, lookups.Rows):
+            lookups.add_to(builder, piece, value)
+        elif exact:
+            builder.copy_into(piece, builder.cast(value, y.dtype))
+        else:
+            builder.emit(
+                np.add, [piece, builder.cast(value, y.dtype).broadcast(piece.shape)], piece
+            )
     return out
+
+
+def _cover_once(templates: Sequence[indexing.Template], shape: Shape) -> bool:
+    covered = np.zeros(shape, bool)
+    for template in templates:
+        if covered[template].any():
+            return False
+        covered[template] = True
+    return bool(covered.all())
 
 
 @_lowers(joining.Concatenate)

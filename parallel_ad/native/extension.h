@@ -34,16 +34,22 @@ typedef struct {
     PyUFuncGenericFunction function;
 } Loop;
 
-extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[];
+extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[];
 
 /* Memory of the calling thread, aligned to a cache line and valid until the next request for the
    same purpose. NULL if there is none to be had. */
 enum { FOR_KERNEL, FOR_TASK, PURPOSES };
 char *thread_memory(int purpose, size_t bytes);
 
-/* Sets MemoryError from a loop, which may not hold the GIL. */
+/* Raises from a loop, which may not hold the GIL. In the runner, that is left to the task's end. */
+void report(PyObject *type, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void report_no_memory(void);
-extern _Thread_local bool in_runner, ran_out_of_memory;
+typedef struct {
+    PyObject *type;
+    char message[128];
+} Failure;
+extern _Thread_local bool in_runner;
+extern _Thread_local Failure failure;
 
 int start_memory(PyObject *module);
 int start_eager(PyObject *module);

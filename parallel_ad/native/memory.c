@@ -133,18 +133,6 @@ char *thread_memory(int purpose, size_t bytes) {
     return block ? (char *)(block + 1) : NULL;
 }
 
-_Thread_local bool in_runner, ran_out_of_memory;
-
-void report_no_memory(void) {
-    if (in_runner) {
-        ran_out_of_memory = true;
-        return;
-    }
-    PyGILState_STATE state = PyGILState_Ensure();
-    PyErr_NoMemory();
-    PyGILState_Release(state);
-}
-
 static void lock_for_fork(void) { pthread_mutex_lock(&lock); }
 static void unlock_after_fork(void) { pthread_mutex_unlock(&lock); }
 

@@ -52,6 +52,7 @@ static int add_ufuncs(PyObject *module) {
     memset(ufuncs, 0, sizeof ufuncs);
     if (PyModule_AddStringConstant(module, "instruction_set", collect_best()) < 0) return -1;
     collect(scalar_loops);
+    collect(lookup_loops);
     for (int u = 0; ufuncs[u].first; u++) {
         const Loop *loop = ufuncs[u].first;
         PyObject *ufunc = PyUFunc_FromFuncAndDataAndSignature(

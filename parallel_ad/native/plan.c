@@ -1,5 +1,4 @@
-/* Builds a Plan, proving that no instruction can touch memory outside its arrays, and runs tasks.
- */
+/* Builds a Plan, proving that no instruction can reach outside its arrays, and runs its tasks. */
 #include "plan.h"
 
 #define BASE(operand) ((operand) & 0xffffff)
@@ -178,8 +177,7 @@ static void run_outer_axes(const Form *form, int axis, char *const *start) {
     const npy_intp *outer = form->outer + axis * (form->operands + 1);
     char *pointers[MAX_OPERANDS];
     for (npy_intp i = 0; i < outer[0]; i++) {
-        /* Afresh each time, since some of NumPy's loops advance the pointers that they are given.
-         */
+        /* Afresh each time, since some of NumPy's loops advance the pointers they are given. */
         for (int k = 0; k < form->operands; k++) pointers[k] = start[k] + i * outer[1 + k];
         if (axis + 1 < form->outer_axes) run_outer_axes(form, axis + 1, pointers);
         else form->function(pointers, form->sizes, form->steps, form->data);
@@ -188,10 +186,11 @@ static void run_outer_axes(const Form *form, int axis, char *const *start) {
 
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases) {
     char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]), *pointers[MAX_OPERANDS];
-    if (!scratch) return false;
-    in_runner = true, ran_out_of_memory = false;
+    Failure *const failed = &failure;
+    in_runner = true, failed->type = NULL;
+    if (!scratch) report_no_memory();
     for (const int64_t *code = plan->code + task->code_start, *end = plan->code + task->code_end;
-         code < end;) {
+         code < end && !failed->type;) {
         const Form *form = &plan->forms[*code++];
         for (int k = 0; k < form->operands; k++, code++)
             pointers[k] = (BASE(*code) == SCRATCH ? scratch : bases[BASE(*code)]) + OFFSET(*code);
@@ -200,7 +199,7 @@ bool run_native_task(const Plan *plan, const Task *task, char *const *bases) {
         else form->function(pointers, form->sizes, form->steps, form->data);
     }
     in_runner = false;
-    return !ran_out_of_memory;
+    return !failed->type;
 }
 
 /* The lowest address of an array, if it is aligned and its elements span exactly `bytes`. */

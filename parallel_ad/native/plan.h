@@ -13,8 +13,8 @@ typedef struct {
     int operands, inputs, outer_axes;
     bool empty;
     npy_intp sizes[1 + MAX_CORE], steps[MAX_OPERANDS + MAX_CORE];
-    npy_intp
-        *outer; /* For each axis around the inner loop: its length, then each operand's step. */
+    /* For each axis around the inner loop: its length, then each operand's step. */
+    npy_intp *outer;
     npy_intp below[MAX_OPERANDS], above[MAX_OPERANDS], alignment[MAX_OPERANDS];
 } Form;
 
@@ -35,7 +35,7 @@ typedef struct {
     bool *written;
 } Plan;
 
-/* Returns false if there was no memory for it. */
+/* Returns false if a kernel failed, and then `failure` says why. */
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases);
 PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback, bool signals,
                    int64_t *times);

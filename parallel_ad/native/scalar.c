@@ -31,6 +31,7 @@ CONVERT(bool_to_float, npy_bool, float)
 CONVERT(bool_to_double, npy_bool, double)
 CONVERT(long_to_float, int64_t, float)
 CONVERT(long_to_double, int64_t, double)
+CONVERT(int_to_long, int, int64_t)
 CONVERT(copy_bool, npy_bool, npy_bool)
 CONVERT(copy_int, int, int)
 CONVERT(copy_long, int64_t, int64_t)
@@ -128,6 +129,7 @@ const Loop scalar_loops[] = {
     {"copy", NULL, 1, "?d", bool_to_double},
     {"copy", NULL, 1, "qf", long_to_float},
     {"copy", NULL, 1, "qd", long_to_double},
+    {"copy", NULL, 1, "iq", int_to_long},
     {"copy", NULL, 1, "??", copy_bool},
     {"copy", NULL, 1, "ii", copy_int},
     {"copy", NULL, 1, "qq", copy_long},

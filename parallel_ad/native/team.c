@@ -126,7 +126,7 @@ static void perform(Board *board, Job *job, int number, PyThreadState **thread) 
     if (task->python_call >= 0 || !run_native_task(job->plan, task, job->bases)) {
         PyEval_RestoreThread(*thread);
         PyObject *result = task->python_call < 0
-                               ? PyErr_NoMemory()
+                               ? PyErr_Format(failure.type, "%s", failure.message)
                                : PyObject_CallFunction(job->callback, "L", (long long)task->python_call);
         if (result) Py_DECREF(result);
         else fail(board, job);

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.randomness import next_key
 from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.elementwise import chain
-from parallel_ad.ops.indexing import ARRAY, Scattered
+from parallel_ad.ops.indexing import Lookup
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import matmul
@@ -68,24 +67,6 @@ def _dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType) -> Array:
         raise ValueError(f"dropout: p must be from 0 to 1, not {p}.")
     kept = np.random.default_rng(key).random(shape, np.float32) >= np.float32(p)
     return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)
-
-
-class Lookup(Builtin):
-    """`weight[indices]`, except that a negative index is an error and one row may be frozen."""
-
-    def __init__(self, frozen: int | None) -> None:
-        self.frozen = frozen
-
-    def forward(self, weight: Array, indices: Array) -> Array:
-        if (outside := (indices < 0) | (indices >= len(weight))).any():
-            raise IndexError(f"index {indices[outside][0]} is not from 0 to {len(weight) - 1}.")
-        self.save(indices)
-        return weight.take(indices, axis=0)
-
-    def backward(self, grad: Value, indices: Value) -> Value:
-        if self.frozen is not None:
-            grad = np.where((indices == self.frozen)[..., None], 0.0, grad)
-        return Scattered(grad, (ARRAY,), (indices,)), None
 
 
 def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:

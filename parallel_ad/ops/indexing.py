@@ -4,7 +4,6 @@ An index is split into a *template* and its arrays. The arrays are inputs of the
 they are copied when saved and read at every call of a compiled function.
 """
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias
 from parallel_ad.graph.views import ViewKind, as_view
+from parallel_ad.kernels.lookup import add_rows, place
 from parallel_ad.ops.logic import without_gradient
 
 Template = tuple[Any, ...]
@@ -84,6 +84,24 @@ def getitem(x: Value, index: Any) -> Value:
     if isinstance(x, Tensor) and (y._data.ndim or Ellipsis in template):
         as_view(y, x, SLICED, template)
     return y
+
+
+class Lookup(Builtin):
+    """`weight[indices]`, except that a negative index is an error and one row may be frozen."""
+
+    def __init__(self, frozen: int | None) -> None:
+        self.frozen = frozen
+
+    def forward(self, weight: Array, indices: Array) -> Array:
+        if (outside := (indices < 0) | (indices >= len(weight))).any():
+            raise IndexError(f"index {indices[outside][0]} is not from 0 to {len(weight) - 1}.")
+        self.save(indices)
+        return weight.take(indices, axis=0)
+
+    def backward(self, grad: Value, indices: Value) -> Value:
+        if self.frozen is not None:
+            grad = np.where((indices == self.frozen)[..., None], 0.0, grad)
+        return Scattered(grad, (ARRAY,), (indices,)), None
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
@@ -164,10 +182,14 @@ def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
     if rest or rows.dtype.kind == "b" or total.ndim == 1 or not value.size:
         np.add.at(total, index, value)
         return
-    # An embedding lookup. `np.add.at` is ten times faster with one axis than with two.
-    width = math.prod(total.shape[1:])
-    positions = rows.astype(np.intp).reshape(-1, 1) * width + np.arange(width)
-    np.add.at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))
+    # An embedding lookup, for which `np.add.at` with two axes is slow.
+    table, rows = total.reshape(len(total), -1), rows.astype(np.int64, copy=False).reshape(-1)
+    if add_rows.ufunc and place.ufunc and total.dtype.char in "fd" and value.dtype == total.dtype:
+        rows = place.ufunc(rows, -len(table), len(table))
+        add_rows.ufunc(value.reshape(len(rows), -1), rows, table, out=table)
+    else:
+        positions = rows[:, None] * table.shape[1] + np.arange(table.shape[1])
+        np.add.at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))
 
 
 class Scattered(Deferred):

@@ -48,11 +48,15 @@ STEPS = [
     lambda x, y, w, b: x.T.reshape(x.shape) * 0.5,
     lambda x, y, w, b: x @ (x.T @ y) / x.size,
     lambda x, y, w, b: np.outer(x @ b, b) * 0.1,
+    lambda x, y, w, b: x[:, np.arange(len(b))[::-1] // 2] + y[np.arange(len(x)) // 3, -1, None],
+    lambda x, y, w, b: x * np.exp(-((x[:, None, :3] - y[:100, :3]) ** 2).sum(-1)).mean(1)[:, None],
+    lambda x, y, w, b: x + np.tanh(np.broadcast_to(b, x.shape)),
+    lambda x, y, w, b: np.linalg.solve(w + 4 * np.eye(len(w)), x.T).T,
     assigned,
     recurrence,
     heads,
 ]
-SHAPES = [(6, 4), (10, 26), (256, 64), (390, 50), (32, 272), (1024, 32)]
+SHAPES = [(6, 4), (10, 26), (256, 64), (390, 50), (32, 272), (1024, 32), (1998, 22)]
 
 
 def random_program(seed):
@@ -93,7 +97,7 @@ def assert_matches_eager(seed, worker_counts):
             np.testing.assert_array_equal(other, first)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(70))
 def test_all_passes(seed):
     assert_matches_eager(seed, [1, 2, 3, 8])
 

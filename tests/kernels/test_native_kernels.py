@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.kernels import elementwise, lu, products, rows, tiling
+from parallel_ad.kernels import elementwise, lookup, lu, products, rows, tiling
 from parallel_ad.native import extension
 
 pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
@@ -121,6 +121,28 @@ def test_lu(dtype):
         assert_agrees(lu.lu_solve, given, pivots, b, transposed)
     wild = np.array([-5, 2**31 - 1, *range(9)], np.int32)
     assert lu.lu_solve(factors, wild, b, np.False_).shape == (2, 11, 3)
+
+
+@FLOATS
+@pytest.mark.parametrize("width", [1, 3, 37])
+def test_lookups(dtype, width):
+    rng = np.random.default_rng(0)
+    tables, values = (rng.random((2, n, width)).astype(dtype) for n in (5, 9))
+    chosen = rng.integers(5, size=(2, 9))
+    for table, value in itertools.product(layouts(tables), layouts(values)):
+        for kernel, arrays in [
+            (lookup.take_row, (table, chosen[:, 0])),
+            (lookup.add_rows, (value, chosen, table)),
+        ]:
+            np.testing.assert_array_equal(kernel.ufunc(*arrays), kernel.definition(*arrays))
+    wild = np.array([-1, 5, 2**62, -(2**63), 5, 5, 5, 5, 5])
+    np.testing.assert_array_equal(lookup.add_rows.ufunc(values, wild, tables), tables)
+    untouched = np.zeros((9, width), dtype)
+    assert not lookup.take_row.ufunc(tables[0], wild, out=untouched).any()
+    for place in lookup.place.ufunc, lookup.place.definition:
+        assert place(np.array([-5, -1, 0, 4]), -5, 5).tolist() == [0, 4, 0, 4]
+        with pytest.raises(IndexError, match="index -6 is not from -5 to 4"):
+            place(np.array([0, -6]), -5, 5)
 
 
 @pytest.mark.skipif("PARALLEL_AD_SIMD" in os.environ, reason="this is the inner run")

@@ -12,6 +12,7 @@ from parallel_ad.compiler.costs import cost_of
 from parallel_ad.compiler.program import Instruction, Program, PythonCall
 from parallel_ad.compiler.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
+from parallel_ad.kernels.lu import lu_solve
 from parallel_ad.kernels.products import matmul, matmul_add
 from parallel_ad.kernels.tiling import MAX_TILES, even_slices
 
@@ -21,6 +22,7 @@ _TILE_NS = 40_000.0
 # Every block of rows packs all of a product's right operand again, so it needs enough rows to
 # repay that, and the operand has to stay in cache.
 _MIN_PRODUCT_ROWS, _TILE_SIDE = 64, 128
+_MIN_SOLVED_COLUMNS = 64
 _CACHED_MATRIX_BYTES = 512 * 1024
 _REDUCERS = (rows.row_sum, rows.row_max, rows.row_min)
 
@@ -40,7 +42,7 @@ def _blocks_for(nbytes: int) -> int:
 
 class _Cutter:
     def __init__(self) -> None:
-        #: Into how many equal blocks, one after another in memory, a buffer was cut.
+        #: The bytes in each block, but perhaps the last, of a buffer that was cut along memory.
         self._blocks: dict[Buffer, int] = {}
 
     def cut(self, step: Instruction) -> Program:
@@ -52,13 +54,21 @@ class _Cutter:
             return partial
         product, out = step.routine in (matmul, matmul_add), step.outputs[0]
         axes = [axis for axis in out.order if axis < step.loop_axes and out.shape[axis] > 1]
+        if not axes and step.routine is lu_solve:
+            count = _power_of_two(
+                min(cost_of(step) / _TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS)
+            )
+            last = len(out.shape) - 1
+            return self._along(step, [None, None, last, None, last], count, as_block=False)
         if not axes:
             return self._cut_product(step) if product else [step]
         axis, cost = axes[0], cost_of(step)
         if step.routine in _REDUCERS and step.inputs[0].strides[axis] == out.dtype.itemsize:
             count = _power_of_two(min(cost / _TILE_NS, out.shape[axis] / 64))
         else:
-            largest = max(view.nbytes for view in step.operands if view.strides[axis])
+            largest = max(
+                min(view.nbytes, view.buffer.nbytes) for view in step.operands if view.strides[axis]
+            )
             count = self._inherited([(view, axis) for view in step.inputs], largest) or max(
                 _blocks_for(largest), _power_of_two(cost / _TILE_NS / 4)
             )
@@ -66,9 +76,12 @@ class _Cutter:
 
     def _blocks_along(self, view: View, axis: int) -> int:
         """The count of blocks that `view`'s buffer has, if `axis` is what runs across them."""
-        count = self._blocks.get(view.buffer, 0)
-        spans_all = view.shape[axis] * view.strides[axis] == view.buffer.nbytes
-        return count if count and spans_all and view.shape[axis] % count == 0 else 0
+        length, stride = view.shape[axis], view.strides[axis]
+        block = self._blocks.get(view.buffer, 0)
+        if not block or length * stride != view.buffer.nbytes:
+            return 0
+        count = -(-view.buffer.nbytes // block)
+        return count if -(-length // count) * stride == block else 0
 
     def _inherited(self, inputs: list[tuple[View, int]], nbytes: int) -> int:
         counts = [
@@ -86,8 +99,8 @@ class _Cutter:
         parts = even_slices(length, count, 1 if as_block else 16)
         if len(parts) < 2:
             return [step]
-        if length % len(parts) == 0 and length * out.strides[out_axis] == out.buffer.nbytes:
-            self._blocks[out.buffer] = len(parts)
+        if length * out.strides[out_axis] == out.buffer.nbytes:
+            self._blocks[out.buffer] = parts[0].stop * out.strides[out_axis]
         tiles = []
         for number, part in enumerate(parts):
             views = [

@@ -1,0 +1,30 @@
+"""Routines that follow indices. Those that read or write rows take what `place` gives."""
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.kernels.kernel import kernel
+
+
+@kernel()
+def place(index: Array, lowest: Array, length: Array) -> Array:
+    """`index`, checked, and with a negative one counted from the end."""
+    index, lowest, length = np.broadcast_arrays(index, lowest, length)
+    if (bad := (index < lowest) | (index >= length)).any():
+        raise IndexError(
+            f"index {index[bad][0]} is not from {lowest[bad][0]} to {length[bad][0] - 1}."
+        )
+    return np.where(index < 0, index + length, index)
+
+
+@kernel("(m,n),()->(n)")
+def take_row(table: Array, row: Array) -> Array:
+    return np.asarray(table[(*np.indices(table.shape[:-2], sparse=True), row)])
+
+
+@kernel("(k,n),(k),(m,n)->(m,n)")
+def add_rows(values: Array, rows: Array, total: Array) -> Array:
+    """`total`, plus each of `values` at its row, in order."""
+    total = total.copy()
+    np.add.at(total, (*np.indices(rows.shape, sparse=True)[:-1], rows), values)
+    return total

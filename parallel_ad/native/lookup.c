@@ -1,0 +1,76 @@
+/* Kernels that follow indices. kernels/lookup.py says what each computes.
+
+   A plan's addresses are checked when it is built, but indices come with each call. So `place`
+   refuses bad ones, and the others also skip any that would lead outside the table. */
+#include "extension.h"
+
+/* Read once, since another thread could change an index after it has been checked. */
+INLINE int64_t index_at(const char *address) { return *(const volatile int64_t *)address; }
+
+static LOOP(place) {
+    for (npy_intp i = 0; i < sizes[0]; i++) {
+        const int64_t index = index_at(args[0] + i * steps[0]),
+                      lowest = index_at(args[1] + i * steps[1]),
+                      length = index_at(args[2] + i * steps[2]);
+        if (length < 0 || index < lowest || index >= length)
+            return report(PyExc_IndexError, "index %lld is not from %lld to %lld.",
+                          (long long)index, (long long)lowest, (long long)((uint64_t)length - 1));
+        *(int64_t *)(args[3] + i * steps[3]) = index < 0 ? index + length : index;
+    }
+}
+
+#define COPY_ROW(T, n, from, from_step, to, to_step)                      \
+    if (from_step == sizeof(T) && to_step == sizeof(T) && n >= 8)         \
+        memmove(to, from, n * sizeof(T));                                 \
+    else                                                                  \
+        for (npy_intp j = 0; j < n; j++)                                  \
+            *(T *)(to + j * to_step) = *(const T *)(from + j * from_step);
+
+#define TAKE_ROW(name, T)                                                   \
+    static LOOP(name) {                                                     \
+        const npy_intp n = sizes[2], from_step = steps[4], to_step = steps[5]; \
+        for (npy_intp i = 0; i < sizes[0]; i++) {                           \
+            const int64_t row = index_at(args[1] + i * steps[1]);           \
+            if (row < 0 || row >= sizes[1]) continue;                       \
+            const char *from = args[0] + i * steps[0] + row * steps[3];     \
+            char *to = args[2] + i * steps[2];                              \
+            COPY_ROW(T, n, from, from_step, to, to_step)                    \
+        }                                                                   \
+    }
+TAKE_ROW(take_row_f, float)
+TAKE_ROW(take_row_d, double)
+
+#define ADD_ROWS(name, T)                                                                  \
+    static LOOP(name) {                                                                    \
+        const npy_intp count = sizes[1], n = sizes[2], rows = sizes[3];                    \
+        const npy_intp value_step = steps[5], given_step = steps[8], to_step = steps[10];  \
+        for (npy_intp r = 0; r < sizes[0]; r++) {                                          \
+            char *given = args[2] + r * steps[2], *total = args[3] + r * steps[3];         \
+            for (npy_intp row = 0; given != total && row < rows; row++) {                  \
+                char *from = given + row * steps[7], *to = total + row * steps[9];         \
+                COPY_ROW(T, n, from, given_step, to, to_step)                              \
+            }                                                                              \
+            for (npy_intp k = 0; k < count; k++) {                                         \
+                const int64_t row = index_at(args[1] + r * steps[1] + k * steps[6]);       \
+                if (row < 0 || row >= rows) continue;                                      \
+                const char *value = args[0] + r * steps[0] + k * steps[4];                 \
+                char *to = total + row * steps[9];                                         \
+                if (value_step == sizeof(T) && to_step == sizeof(T))                       \
+                    for (npy_intp j = 0; j < n; j++) ((T *)to)[j] += ((const T *)value)[j]; \
+                else                                                                       \
+                    for (npy_intp j = 0; j < n; j++)                                       \
+                        *(T *)(to + j * to_step) += *(const T *)(value + j * value_step);  \
+            }                                                                              \
+        }                                                                                  \
+    }
+ADD_ROWS(add_rows_f, float)
+ADD_ROWS(add_rows_d, double)
+
+const Loop lookup_loops[] = {
+    {"place", NULL, 3, "qqqq", place},
+    {"take_row", "(m,n),()->(n)", 2, "fqf", take_row_f},
+    {"take_row", "(m,n),()->(n)", 2, "dqd", take_row_d},
+    {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, "fqff", add_rows_f},
+    {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, "dqdd", add_rows_d},
+    {NULL},
+};
