@@ -54,7 +54,7 @@ def _analyse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         elif isinstance(value, Tensor):
             if value._slot is not None:
                 raise escaped_trace()
-            key += Tensor, value.shape, value.dtype, value.requires_grad
+            key += Tensor, value.shape, value.dtype, value._node is None
         elif isinstance(value, np.ndarray | np.number | np.bool):
             if hasattr(value, "mask"):
                 raise TypeError("jit would ignore a masked array's mask; use np.where.")

@@ -13,6 +13,9 @@ from parallel_ad.threads import sync
 
 def commit(leaves: Sequence[Leaf], gradients: Sequence[Array]) -> None:
     """The leaves are distinct, and each gradient is an array that nothing else refers to."""
+    if any(frozen := [leaf.frozen for leaf in leaves]):  # A compiled pass computes theirs too.
+        kept = [position for position, skipped in enumerate(frozen) if not skipped]
+        leaves, gradients = [leaves[k] for k in kept], [gradients[k] for k in kept]
     gradients = [
         copy_context().run(_through_hooks, leaf, gradient) if leaf.hooks else gradient
         for leaf, gradient in zip(leaves, gradients, strict=True)

@@ -47,7 +47,7 @@ class Traversal:
                     pending.append(node.edges)
                     if node.cost >= threshold:
                         self.costly = True
-                elif not floor or node in targets:
+                elif node in targets or not (floor or getattr(node, "frozen", False)):
                     children[node] = 1
                     self.ends.append(node)
                     if node.edges:

@@ -45,11 +45,13 @@ _creation_order = itertools.count()
 class Leaf(Node):
     """The node of a Tensor that the user made, which collects its `.grad`."""
 
-    __slots__ = ("grad", "hooks", "lock", "rank")
+    __slots__ = ("frozen", "grad", "hooks", "lock", "rank")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         super().__init__(None, (), shape, dtype, level=0)
         self.grad: Array | None = None
+        #: A frozen leaf stays in graphs, so that traces of `jit` stay valid, but gets no gradient.
+        self.frozen = False
         self.hooks: tuple[Hook, ...] = ()
         # Guards `grad`, `hooks` and the replacement of the Tensor's data. Taken in order of
         # `rank` across leaves, so two commits cannot deadlock.

@@ -58,7 +58,21 @@ class Tensor(NumPyMethods):
 
     @property
     def requires_grad(self) -> bool:
-        return self._node is not None
+        """Set it to False to freeze a Parameter: passes that commit later leave `.grad` alone."""
+        return self._node is not None and not getattr(self._node, "frozen", False)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if not isinstance(leaf := self._node, Leaf):
+            if wanted != self.requires_grad:
+                raise GraphError(
+                    "Only a Parameter, or a Tensor made with requires_grad, can change it. Use "
+                    "`Tensor(data, requires_grad=True)` or `.detach()` to make another Tensor."
+                )
+        elif self._slot is not None or current_mode().tracer is not None:
+            raise TraceError("Set `requires_grad` outside the function that jit compiles.")
+        else:
+            leaf.frozen = not wanted
 
     @property
     def data(self) -> Array:
@@ -204,7 +218,8 @@ class Tensor(NumPyMethods):
     def __reduce__(self) -> tuple[Any, tuple[Any, ...], Any]:
         leaf = isinstance(self._node, Leaf)
         data = self._read("Pickling or copying") if leaf else self._convert("Pickling")
-        return _restore, (type(self), data, leaf, self.grad), getattr(self, "__dict__", None)
+        arguments = type(self), data, leaf, self.grad, leaf and not self.requires_grad
+        return _restore, arguments, getattr(self, "__dict__", None)
 
     def __format__(self, specification: str) -> str:
         return format(self._read("Formatting"), specification) if specification else repr(self)
@@ -232,12 +247,16 @@ class Parameter(Tensor):
         super().__init__(np.array(array, order="C"), requires_grad=True)
 
 
-def _restore(kind: type[Tensor], data: Array, leaf: bool, grad: Array | None) -> Tensor:
+def _restore(
+    kind: type[Tensor], data: Array, leaf: bool, grad: Array | None, frozen: bool = False
+) -> Tensor:
     """Pickles name this function, so its name and arguments must stay as they are."""
     tensor = object.__new__(kind)
     Tensor.__init__(tensor, data, requires_grad=leaf)
     if grad is not None:
         tensor.grad = grad
+    if frozen:
+        tensor.requires_grad = False
     return tensor
 
 

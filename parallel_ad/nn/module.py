@@ -95,6 +95,12 @@ class Module:
         for parameter in self.parameters():
             parameter.grad = None
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze all the Parameters, or unfreeze them."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
     def astype(self, dtype: DTypeLike) -> Self:
         """Convert the floating-point Parameters and Buffers in place, dropping any gradients."""
         refuse_under_jit("astype")

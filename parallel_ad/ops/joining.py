@@ -60,6 +60,11 @@ def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
     if isinstance(nested, np.ndarray):
         tracer = current_mode().tracer
         return nested if tracer is None else tracer.adopt(nested)
+    if hasattr(nested, "toarray"):
+        raise TypeError(
+            f"Sparse matrices such as {type(nested).__name__} are not supported. Use `.toarray()`, "
+            "or put the product in a pad.Operation."
+        )
     if not isinstance(nested, list | tuple) or {float, int}.issuperset(map(type, nested)):
         return np.asarray(nested)
     if not depth:

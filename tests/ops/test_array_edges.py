@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import parallel_ad as pad
 
@@ -132,6 +133,7 @@ def test_values_with_nans_match_numpy(function):
         (lambda x: np.quantile(x, x[0] / 2, method="hazen"), pad.GraphError, "linear"),
         (lambda x: np.add(x, 1, where=x > 0), TypeError, "np.where"),
         (lambda x: x[x], IndexError, "integer"),
+        (lambda x: x @ scipy.sparse.eye_array(3), TypeError, "Sparse.*toarray"),
     ],
 )
 def test_bad_arguments(function, error, message):
