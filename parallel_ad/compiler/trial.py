@@ -3,12 +3,17 @@
 The choice changes no bit of any result. Callers may race here, which at worst delays a decision.
 """
 
-from collections import deque
+import math
 
 from parallel_ad.compiler.schedule import Task
 
 _SHORT_TASK_NS = 5_000.0
-_PERIOD, _SAMPLES = 512, 4
+# Twice as many calls with help, which is slow to wake.
+_HELPED_CALLS, _TRIAL_CALLS = 8, 12
+# Going alone by mistake costs far more than needless help, so it takes a clear win, and is soon
+# tried again: the other cores may only have been busy for a moment.
+_CLEAR_WIN = 1.05
+_PERIOD_ALONE, _PERIOD_HELPED = 64, 512
 
 
 def is_fine_grained(tasks: list[Task]) -> bool:
@@ -19,13 +24,14 @@ def is_fine_grained(tasks: list[Task]) -> bool:
 class Trial:
     def __init__(self) -> None:
         self._calls = 0
-        self._seconds = {helped: deque([0.0], _SAMPLES) for helped in (True, False)}
+        self._best = {True: math.inf, False: math.inf}
 
     def wants_help(self) -> bool:
-        phase, self._calls = self._calls % _PERIOD, self._calls + 1
-        if phase < 3 * _SAMPLES:  # Twice as long with help, which is slow to wake.
-            return phase < 2 * _SAMPLES
-        return min(self._seconds[True].copy()) < min(self._seconds[False].copy())
+        helps = self._best[True] <= _CLEAR_WIN * self._best[False]
+        if self._calls >= (_PERIOD_HELPED if helps else _PERIOD_ALONE):
+            self._calls, self._best = 0, {True: math.inf, False: math.inf}
+        self._calls += 1
+        return self._calls <= _HELPED_CALLS if self._calls <= _TRIAL_CALLS else helps
 
     def note(self, helped: bool, seconds: float) -> None:
-        self._seconds[helped].append(seconds)
+        self._best[helped] = min(self._best[helped], seconds)
