@@ -23,14 +23,14 @@ PEERS = ("torch", "jax", "autograd")
 PARALLEL = ("lstm256", "towers", "mlp", "transformer", "lu")  # The others are chains of tiny steps.
 
 
-def fastest(rows, *names):
+def best(rows, *names, key="step_s"):
     """The best row of these libraries at any core count, with that count. A wrong one is out."""
     candidates = [
         {**row, "cores": library.split(":")[1]}
         for library, row in rows.items()
         if library.split(":")[0] in names and row["agrees"]
     ]
-    return min(candidates, key=lambda row: row["step_s"], default=None)
+    return min(candidates, key=lambda row: row[key], default=None)
 
 
 def ratio(top, bottom, key="step_s"):
@@ -39,15 +39,18 @@ def ratio(top, bottom, key="step_s"):
 
 def measures(rows):
     """One workload's ratios, each None where a library that it needs is missing."""
-    jit, torch = fastest(rows, "jit"), fastest(rows, "torch")
+
+    def cost(names, over, key="step_s"):
+        return ratio(best(rows, *names, key=key), best(rows, over, key=key), key)
+
     right = {library: row for library, row in rows.items() if row["agrees"]}
     return {
-        "jit: speed over the fastest peer": ratio(fastest(rows, *PEERS), jit),
-        "eager: speed over PyTorch": ratio(torch, fastest(rows, "eager")),
+        "jit: speed over the fastest peer": cost(PEERS, over="jit"),
+        "eager: speed over PyTorch": cost(["torch"], over="eager"),
         "jit: speed of 2 workers over 1": ratio(right.get("jit:1"), right.get("jit:2")),
-        "first call: time over JAX's": ratio(jit, fastest(rows, "jax"), "first_call_s"),
-        "peak memory over PyTorch's": ratio(jit, torch, "peak_mib"),
-        "jit: speed over torch.compile": ratio(fastest(rows, "torch-compile"), jit),
+        "first call: time over JAX's": cost(["jit"], over="jax", key="first_call_s"),
+        "peak memory over PyTorch's": cost(["jit"], over="torch", key="peak_mib"),
+        "jit: speed over torch.compile": cost(["torch-compile"], over="jit"),
     }
 
 
@@ -63,12 +66,12 @@ def libraries_in(report):
     return [name for name in TITLES if any(x.split(":")[0] == name for x in report["libraries"])]
 
 
-def by_library(report, cell, workloads=None):
-    """A table of `cell(workload, row)`, with each library at its better core count."""
+def by_library(report, cell, workloads=None, key="step_s"):
+    """A table of `cell(workload, row)`, with each library at its better core count by `key`."""
     names, lines = libraries_in(report), []
     for workload in workloads or report["results"]:
-        best = [fastest(report["results"][workload], name) for name in names]
-        lines.append([workload, *(cell(workload, row) if row else "-" for row in best)])
+        rows = [best(report["results"][workload], name, key=key) for name in names]
+        lines.append([workload, *(cell(workload, row) if row else "-" for row in rows)])
     return table(["Workload", *(TITLES[name] for name in names)], lines)
 
 
@@ -109,12 +112,12 @@ def sections(report):
     )
     yield summary(report)
     yield "Seconds for the first call, with any tracing and compiling:"
-    yield by_library(report, lambda _, row: f"{row['first_call_s']:.2f}")
+    yield by_library(report, lambda _, row: f"{row['first_call_s']:.2f}", key="first_call_s")
     if report["tenfold"]:
         growth = " and ".join(f"{x:.1f} times ({name})" for name, x in report["tenfold"].items())
         yield f"With a program ten times the size, jit's first call takes {growth} as long."
     yield "Peak memory of the process, in MiB:"
-    yield by_library(report, lambda _, row: f"{row['peak_mib']:.0f}")
+    yield by_library(report, lambda _, row: f"{row['peak_mib']:.0f}", key="peak_mib")
     if flops := report["flops"]:
         cores, peak = max(report["peak_flops"].items(), key=lambda entry: entry[1])
         yield (
@@ -137,7 +140,7 @@ def plot(report, path):
         bars = {
             place - 0.4 + (k + 0.5) * width: value
             for place, rows in enumerate(results.values())
-            if (value := ratio(fastest(rows, *PEERS), fastest(rows, name)))
+            if (value := ratio(best(rows, *PEERS), best(rows, name)))
         }
         speed.bar(list(bars), list(bars.values()), width, label=TITLES[name])
     speed.axhline(1, color="black", linewidth=0.6)
