@@ -1,8 +1,8 @@
 """Time whole training steps, optimizer included, beside PyTorch.
 
-The transformer is that of examples/char_transformer.py, and the convolutional network is the usual
-small one for 28 by 28 images. Each contender has its own process, and they take turns. All start
-from the same weights and see the same batches, and their losses must agree.
+The transformer is that of examples/char_transformer.py. Each contender has its own process, and
+they take turns. All start from the same weights and see the same batches, and their losses must
+agree.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import parallel_ad as pad
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import char_transformer as example
 
+OURS = ("jit", "eager")
 RATE, BATCHES = 1e-3, 5
 # Rounding grows from step to step, so only the first few losses can be compared this closely.
 LOSS_TOLERANCE = 1e-3
@@ -38,31 +39,58 @@ def convnet(nn):
     )
 
 
+def batchnorm(nn):
+    def block(inputs, outputs, stride):
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        return convolution, nn.BatchNorm2d(outputs), nn.ReLU()
+
+    return nn.Sequential(
+        *(*block(3, 32, 1), *block(32, 32, 1), *block(32, 64, 2), *block(64, 64, 1)),
+        *(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(64 * 4 * 4, 10)),
+    )
+
+
+def lstm(nn):
+    class LastOutput(nn.Module):
+        def forward(self, outputs_and_state):
+            return outputs_and_state[0][:, -1]
+
+    return nn.Sequential(nn.LSTM(64, 128, 2, batch_first=True), LastOutput(), nn.Linear(128, 10))
+
+
+# Each model, which has ten classes, and the shape of its batch.
+CLASSIFIERS = {
+    "convnet": (convnet, (64, 1, 28, 28)),
+    "batchnorm": (batchnorm, (32, 3, 32, 32)),
+    "lstm": (lstm, (32, 50, 64)),
+}
+
+
 def workload(name):
     """Our model, and its batches."""
     pad.seed(0)
     rng = np.random.default_rng(0)
-    if name == "convnet":
-        images = rng.standard_normal((BATCHES, 64, 1, 28, 28), np.float32)
-        labels = rng.integers(10, size=(BATCHES, 64))
-        return convnet(pad.nn), list(zip(images, labels, strict=True))
+    if name in CLASSIFIERS:
+        build, shape = CLASSIFIERS[name]
+        inputs = rng.standard_normal((BATCHES, *shape), np.float32)
+        labels = rng.integers(10, size=inputs.shape[:2])
+        return build(pad.nn), list(zip(inputs, labels, strict=True))
     alphabet, text, _ = example.load_text()
     batches = [example.draw_batch(text, rng) for _ in range(BATCHES)]
     return example.Transformer(len(alphabet)), batches
 
 
-def our_step(model, threads):
+def our_step(model, threads, compiled):
     pad.set_workers(threads)
     optimizer = pad.optim.AdamW(model.parameters(), lr=RATE)
 
-    @pad.jit
     def step(inputs, labels):
         loss = example.loss_of(model, inputs, labels)
         loss.backward()
         optimizer.step()
         return loss.detach()
 
-    return step
+    return pad.jit(step) if compiled else step
 
 
 def torch_transformer(alphabet_size):
@@ -104,19 +132,19 @@ def torch_transformer(alphabet_size):
     )
 
 
-def torch_step(ours, threads, channels_last):
+def torch_step(name, ours, threads, channels_last):
     import torch
 
     torch.set_num_threads(threads)
-    if isinstance(ours, example.Transformer):
-        model = torch_transformer(ours.characters.num_embeddings)
+    if name in CLASSIFIERS:
+        model = CLASSIFIERS[name][0](torch.nn)
     else:
-        model = convnet(torch.nn)
-    pairs = zip(model.named_parameters(), ours.state_dict().values(), strict=True)
-    with torch.no_grad():
-        for (name, parameter), array in pairs:
-            is_linear = array.ndim == 2 and name.endswith("weight")
-            parameter.copy_(torch.from_numpy(array.T if is_linear else array))
+        model = torch_transformer(ours.characters.num_embeddings)
+    for (key, tensor), array in zip(
+        model.state_dict().items(), ours.state_dict().values(), strict=True
+    ):
+        is_linear = array.ndim == 2 and "weight" in key
+        tensor.copy_(torch.from_numpy(array.T if is_linear else array))
     if channels_last:
         model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
@@ -138,10 +166,10 @@ contender = {}  # The step and batches of this process.
 def prepare(name, library, threads):
     """Returns the losses of the first steps, which also trace and warm up."""
     model, batches = workload(name)
-    if library == "parallel_ad":
-        step = our_step(model, threads)
+    if library in OURS:
+        step = our_step(model, threads, compiled=library == "jit")
     else:
-        step = torch_step(model, threads, channels_last=library != "PyTorch")
+        step = torch_step(name, model, threads, channels_last=library != "PyTorch")
     contender.update(step=step, batches=batches)
     return [float(step(*batch)) for batch in batches]
 
@@ -156,7 +184,7 @@ def time_steps(steps):
 
 
 def compare(name, options):
-    libraries = ["parallel_ad", "PyTorch"] + ["PyTorch channels-last"] * (name == "convnet")
+    libraries = [*OURS, "PyTorch"] + ["PyTorch channels-last"] * (name in ("convnet", "batchnorm"))
     times = {(library, threads): [] for library in libraries for threads in options.threads}
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
@@ -176,14 +204,15 @@ def compare(name, options):
     for (library, threads), rounds in times.items():
         figures = f"{medians[library, threads]:7.2f} ({min(rounds):.2f}-{max(rounds):.2f})"
         print(f"  {library:<22}{threads:>2} thread(s) {figures}")
-    ours = min(ms for (library, _), ms in medians.items() if library == "parallel_ad")
-    theirs = min(ms for (library, _), ms in medians.items() if library != "parallel_ad")
-    print(f"  Losses agree. PyTorch's best time is {theirs / ours:.2f} times our best.")
+    theirs = min(ms for (library, _), ms in medians.items() if library not in OURS)
+    for mode in OURS:
+        ours = min(medians[mode, threads] for threads in options.threads)
+        print(f"  Speed of {mode} over PyTorch, each at its best: {theirs / ours:.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["transformer", "convnet"]
+    names = ["transformer", *CLASSIFIERS]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, pad.get_workers()}))
     parser.add_argument("--rounds", type=int, default=7)
