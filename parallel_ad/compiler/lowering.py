@@ -23,6 +23,7 @@ from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.ops import activations, indexing, joining, logic, lu, matmul, reductions, shapes
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.normalization import RowWise
+from parallel_ad.ops.windows import Correlate, Patches
 
 Lowering = Callable[[Builder, Any, Sequence[Any], Array], View | tuple[View, ...] | None]
 L = TypeVar("L", bound=Lowering)
@@ -236,6 +237,18 @@ def _matvec(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) 
 def _linear(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View:
     x, w, b = (builder.cast(view, y.dtype) for view in inputs)
     return builder.compute(products.matmul_add, [x, w, b.broadcast(y.shape)], y.shape, y.dtype)
+
+
+@_lowers(Patches)
+def _patches(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View:
+    (x,) = inputs
+    overlapping = x.with_layout(*operation.layout(x.shape, x.strides))
+    return builder.compute(kernels.copy, [overlapping], y.shape, y.dtype)
+
+
+@_lowers(Correlate)
+def _correlate(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View:
+    return (_linear if operation.biases else _matmul)(builder, operation, inputs[1:], y)
 
 
 @_lowers(lu.LuFactor)

@@ -8,21 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Value
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, one_of, per_axis, whole
-from parallel_ad.nn.windows import (
-    Window,
-    all_taps,
-    as_signal,
-    channels_first,
-    channels_last,
-    check_fit,
-    make_windows,
-    padded,
-)
+from parallel_ad.nn.windows import as_signal, channels_first, channels_last, check_fit, make_windows
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import linear, matmul
+from parallel_ad.ops.windows import Correlate, Window, all_taps, grid_of, padded, patch_matrix
 
 # PyTorch's names for them, and NumPy's.
 _PADDING_MODES = {
@@ -90,12 +83,16 @@ def _convolve(
         mode: Any = _PADDING_MODES[padding_mode]
         batch = np.pad(batch, margins, mode)
         windows = [window._replace(before=0, after=0) for window in windows]
-    lengths = zip(batch.shape[2:], windows, strict=True)
-    grid = (len(batch), *(w.positions(w.before + n + w.after) for n, w in lengths))
+    grid = (len(batch), *grid_of(batch.shape[2:], windows))
     # Copying is quickest along the longest contiguous runs: rows of pixels, or a pixel's channels.
     few_channels = windows[-1].stride == 1 and channels * windows[-1].size < grid[-1]
-    patches = (_patches_by_rows if few_channels else _patches_by_channels)(batch, windows)
-    y = _filtered(patches, channels_last(weight), bias, groups)
+    filters = channels_last(weight)
+    if few_channels:
+        y = _filtered(_patches_by_rows(batch, windows), filters, bias, groups)
+    elif groups == 1 and _mirrors_well(batch, outputs, windows):
+        y = _correlated(channels_last(batch), filters, bias, windows)
+    else:
+        y = _filtered(patch_matrix(channels_last(batch), windows), filters, bias, groups)
     y = channels_first(y.reshape(*grid, outputs))
     return y if x.ndim == axes + 2 else y[0]
 
@@ -119,13 +116,21 @@ def _patches_by_rows(x: Value, windows: Sequence[Window]) -> Value:
     return taps.reshape(math.prod(taps.shape[:2]), math.prod(taps.shape[2:])).T
 
 
-def _patches_by_channels(x: Value, windows: Sequence[Window]) -> Value:
-    """The same matrix, an axis at a time: a 5 by 5 kernel takes 10 ever wider slices, not 25."""
-    x = padded(channels_last(x), windows, 1)
-    for axis in range(len(windows), 0, -1):
-        taps = all_taps(x, [windows[axis - 1]], axis)
-        x = np.concatenate(taps, axis=-1) if len(taps) > 1 else taps[0]
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def _mirrors_well(x: Value, outputs: int, windows: Sequence[Window]) -> bool:
+    """Whether `Correlate` applies, and its patches are cheaper than a gradient for those of `x`."""
+    return (
+        isinstance(x, Tensor)
+        and x.requires_grad
+        and outputs <= 2 * x.shape[1]
+        and any(w.size > 1 for w in windows)
+        and all(w.stride == 1 and max(w.before, w.after) < w.span for w in windows)
+    )
+
+
+def _correlated(x: Value, filters: Value, bias: Value, windows: Sequence[Window]) -> Value:
+    patches = patch_matrix(x.detach(), windows)
+    w = filters.reshape(len(filters), patches.shape[1]).T
+    return Correlate.apply(x, patches, w, *[bias] * (bias is not None), windows=windows)
 
 
 def _filtered(patches: Value, filters: Value, bias: Value, groups: int) -> Value:

@@ -10,18 +10,9 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, per_axis
-from parallel_ad.nn.windows import (
-    ALL,
-    Window,
-    all_taps,
-    as_signal,
-    channels_first,
-    channels_last,
-    check_fit,
-    make_windows,
-    padded,
-)
+from parallel_ad.nn.windows import as_signal, channels_first, channels_last, check_fit, make_windows
 from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.windows import ALL, Window, all_taps, padded
 
 # Up to this many taps, stacking them pays: the reduction and its gradient get long runs.
 _FEW_TAPS = 9

@@ -1,40 +1,11 @@
-"""The sliding windows of convolution and pooling, as a few strided slices."""
+"""The arguments that convolution and pooling share: their windows, and the signal's layout."""
 
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from parallel_ad.arrays import Shape, Value
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.ops.activations import as_inexact
-from parallel_ad.ops.indexing import Scatter
-
-ALL = slice(None)
-
-
-class Window(NamedTuple):
-    """How a window moves along one axis, and how much padding lies before and after the data."""
-
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def span(self) -> int:
-        return self.dilation * (self.size - 1) + 1
-
-    def positions(self, padded_length: int) -> int:
-        return (padded_length - self.span) // self.stride + 1
-
-    def taps(self, padded_length: int) -> list[slice]:
-        """For each element of the window, the slice that it visits."""
-        reach = (self.positions(padded_length) - 1) * self.stride + 1
-        starts = range(0, self.span, self.dilation)
-        return [slice(start, start + reach, self.stride) for start in starts]
+from parallel_ad.ops.windows import Window
 
 
 def make_windows(
@@ -74,24 +45,3 @@ def channels_last(x: Value) -> Value:
 
 def channels_first(x: Value) -> Value:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
-
-
-def padded(x: Value, windows: Sequence[Window], first_axis: int, fill: float = 0.0) -> Value:
-    if not any(window.before or window.after for window in windows):
-        return x
-    shape, interior = list(x.shape), [ALL] * x.ndim
-    for axis, window in enumerate(windows, first_axis):
-        interior[axis] = slice(window.before, window.before + shape[axis])
-        shape[axis] += window.before + window.after
-    y = Scatter.apply(x, templates=[tuple(interior)], shape=tuple(shape), dtype=x.dtype)
-    if not fill:
-        return y
-    border = np.full((1, *shape[1:]), fill, x.dtype)
-    border[tuple(interior)] = 0
-    return y + border
-
-
-def all_taps(x: Value, windows: Sequence[Window], first_axis: int) -> list[Value]:
-    """A view of the padded `x` for each element of the window, in row-major order."""
-    slices = [window.taps(x.shape[axis]) for axis, window in enumerate(windows, first_axis)]
-    return [x[(*[ALL] * first_axis, *tap)] for tap in itertools.product(*slices)]

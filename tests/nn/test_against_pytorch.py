@@ -165,6 +165,28 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-8, atol=1e-10, strict=True)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_convolutions_of_random_geometry(seed):
+    rng = np.random.default_rng(seed)
+    axes, large = 1 + seed % 2, seed % 10 == 1  # The large ones are cut into tiles.
+    size, dilation, padding, stride = (
+        tuple(rng.choice(choices, axes).tolist())
+        for choices in ([1, 2, 3, 4], [1, 1, 2], [0, 1, 1, 3], [1, 1, 1, 1, 2, 3])
+    )
+    channels, outputs = rng.integers(*((16, 24) if large else (1, 7)), size=2)
+    lengths = rng.integers(*((18, 24) if large else (7, 10)), size=axes)
+    shapes = [(5, channels, *lengths), (outputs, channels, *size), (outputs,)][: 2 + seed % 3]
+    arrays = [rng.normal(size=shape) for shape in shapes]
+    name, options = f"conv{axes}d", {"stride": stride, "padding": padding, "dilation": dilation}
+
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    getattr(torch.nn.functional, name)(*tensors, **options).sin().sum().backward()
+    gradient = pad.grad(lambda inputs: np.sin(getattr(pad.nn, name)(*inputs, **options)).sum())
+    for function in gradient, pad.jit(gradient):
+        for ours, tensor in zip(function(arrays), tensors, strict=True):
+            assert_close(ours, tensor.grad)
+
+
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])
 @pytest.mark.parametrize(("name", "settings", "options", "inputs", "call"), CASES)
 def test_layer_matches(name, settings, options, inputs, call, compiled):

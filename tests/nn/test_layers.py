@@ -26,6 +26,8 @@ def gradient(function, x):
         (nn.stretched_sigmoid, [(4,)]),
         (nn.rms_norm, [(2, 4), (4,)]),
         (lambda *a: nn.conv2d(*a, padding=1) ** 2, [(2, 2, 3, 4), (3, 2, 2, 2), (3,)]),
+        (lambda *a: nn.conv2d(*a, padding=(0, 1)) ** 2, [(2, 3, 3, 4), (2, 3, 2, 3), (2,)]),
+        (lambda *a: nn.conv2d(*a, stride=2, padding=1) ** 2, [(2, 3, 3, 4), (2, 3, 2, 3)]),
         (lambda x: nn.max_pool2d(x, 2, padding=1) ** 2, [(2, 4, 4)]),
         (lambda w: nn.embedding([1, 1, 2], w) ** 2, [(3, 2)]),
         (lambda x: nn.cross_entropy(x, [0, 2], label_smoothing=0.1), [(2, 3)]),
