@@ -54,7 +54,7 @@ def run_pass(
         # Rules are written as for reals, which is right for the conjugates of the gradients.
         start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = traversal.claim(retain or differentiable)
-        if traversal.costly and crew.workers > 1 and not traced:
+        if traversal.repays_threads and crew.workers > 1 and not traced:
             walk = partial(ParallelVisitor(traversal, operations).run, start)
         else:
             walk = partial(visit_serially, traversal, operations, start)

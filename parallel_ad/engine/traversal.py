@@ -9,6 +9,8 @@ from parallel_ad.threads import scheduler, sync
 
 # Guards the freeing of nodes, so that of two passes over one graph, one gets all of it.
 _claim_lock = sync.make_lock()
+# What it costs to visit one node as a task, with waits for the GIL, as a share of waking a helper.
+_COST_OF_A_TASK = 0.3
 
 
 class Traversal:
@@ -27,8 +29,14 @@ class Traversal:
         self.ends: list[Node] = []
         #: Whether the roots also depend on something that this pass does not differentiate.
         self.reaches_outside = False
-        self.costly = False
+        #: The nanoseconds of work in nodes that are worth a thread.
+        self.costly = 0.0
         self._discover(set(targets), floor)
+
+    @property
+    def repays_threads(self) -> bool:
+        """Whether the costly nodes make up for scheduling all the cheap ones as tasks too."""
+        return self.costly > len(self.inner) * scheduler.WORTH_A_THREAD_NS * _COST_OF_A_TASK
 
     def _discover(self, targets: set[Node], floor: int) -> None:
         children, inner, threshold = self.children, self.inner, scheduler.WORTH_A_THREAD_NS
@@ -46,7 +54,7 @@ class Traversal:
                     inner.append(node)
                     pending.append(node.edges)
                     if node.cost >= threshold:
-                        self.costly = True
+                        self.costly += node.cost
                 elif node in targets or not (floor or getattr(node, "frozen", False)):
                     children[node] = 1
                     self.ends.append(node)

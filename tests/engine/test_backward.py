@@ -52,6 +52,28 @@ def test_same_bits_on_both_sides_of_the_parallel_threshold(monkeypatch):
         check_bits(results[-1], results[0], f"Threshold {threshold}")
 
 
+@pytest.mark.parametrize(("cheap_steps", "in_parallel"), [(1, True), (500, False)])
+def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(cheap_steps, in_parallel):
+    seen = []
+
+    class Costly(pad.Operation):
+        cost = 2 * scheduler.WORTH_A_THREAD_NS
+
+        def forward(self, x):
+            return x.copy()
+
+        def backward(self, grad):
+            seen.append(scheduler.in_parallel_pass())
+            return grad
+
+    y = Costly.apply(pad.Parameter(1.0))
+    for _ in range(cheap_steps):
+        y = y + 1
+    with pad.Engine(2):
+        y.backward()
+    assert seen == [in_parallel]
+
+
 @modes
 def test_branches_overlap(wrap):
     a, b, meeting = pad.Parameter([1.0]), pad.Parameter([1.0]), [threading.Barrier(1)]
