@@ -89,9 +89,9 @@ def take(builder: Builder, found: Rows) -> View:
 
 
 def add_to(builder: Builder, found: Rows, value: View) -> None:
-    table, rows, shape, before = found
+    """`value` has the shape of `found`, and its table's dtype."""
+    table, rows, _, before = found
     outer, count = table.shape[:-2], rows.size
-    value = builder.cast(value, table.dtype).broadcast(shape)
     value = builder.reshape(value, (*outer[:before], count, *outer[before:], table.shape[-1]))
     last = len(outer) + 1
     value = value.transposed([*(axis for axis in range(last) if axis != before), before, last])

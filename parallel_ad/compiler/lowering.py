@@ -146,15 +146,14 @@ def _scatter(builder: Builder, operation: Any, inputs: Sequence[View], y: Array)
             return None
     if not (exact := len(inputs) == len(templates) and _cover_once(templates, y.shape)):
         builder.copy_into(out, builder.scalar(0, y.dtype))
-    for piece, value in zip(pieces, inputs, strict=False):
+    for piece, given in zip(pieces, inputs, strict=False):
+        value = builder.cast(given, y.dtype).broadcast(piece.shape)
         if isinstance(piece, lookups.Rows):
             lookups.add_to(builder, piece, value)
         elif exact:
-            builder.copy_into(piece, builder.cast(value, y.dtype))
+            builder.copy_into(piece, value)
         else:
-            builder.emit(
-                np.add, [piece, builder.cast(value, y.dtype).broadcast(piece.shape)], piece
-            )
+            builder.emit(np.add, [piece, value], piece)
     return out
 
 

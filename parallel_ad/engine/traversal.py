@@ -55,7 +55,7 @@ class Traversal:
                     pending.append(node.edges)
                     if node.cost >= threshold:
                         self.costly += node.cost
-                elif node in targets or not (floor or getattr(node, "frozen", False)):
+                elif node in targets or not (floor or node.frozen):
                     children[node] = 1
                     self.ends.append(node)
                     if node.edges:

@@ -20,6 +20,7 @@ class Node:
     """
 
     __slots__ = ("cost", "dtype", "edges", "kind", "level", "operation", "shape")
+    frozen: bool = False  # Only a Leaf can be.
     kind: type
 
     def __init__(

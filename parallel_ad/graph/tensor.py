@@ -59,7 +59,7 @@ class Tensor(NumPyMethods):
     @property
     def requires_grad(self) -> bool:
         """Set it to False to freeze a Parameter: passes that commit later leave `.grad` alone."""
-        return self._node is not None and not getattr(self._node, "frozen", False)
+        return self._node is not None and not self._node.frozen
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels.products import product, task_cost
-from parallel_ad.ops.indexing import Scatter
+from parallel_ad.ops.indexing import Scatter, along
 from parallel_ad.ops.matmul import matmul
 
 ALL = slice(None)
@@ -90,9 +90,9 @@ class Patches(Builtin):
         first_tap = len(self.windows) + 1
         for axis, window in enumerate(self.windows, 1):
             length = self.input_shape[axis]
-            parts = [grad[(*[ALL] * first_tap, tap)] for tap in range(window.size)]
+            parts = [grad[along(first_tap, tap)] for tap in range(window.size)]
             shape = (*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :])
-            templates = [(*[ALL] * axis, tap) for tap in window.taps(length)]
+            templates = [along(axis, tap) for tap in window.taps(length)]
             grad = Scatter.apply(*parts, templates=templates, shape=shape, dtype=grad.dtype)
         return grad
 
