@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from parallel_ad import linalg, nn, optim, special
-from parallel_ad.compiler.jit import jit
+from parallel_ad.compiler.cache.jit import jit
 from parallel_ad.drawing import draw
 from parallel_ad.engine.anomaly import detect_anomaly
 from parallel_ad.engine.backward import backward

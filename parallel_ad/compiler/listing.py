@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from parallel_ad.compiler.plan import Plan
+from parallel_ad.compiler.buffers.plan import Plan
 from parallel_ad.compiler.trace import Trace
 
 

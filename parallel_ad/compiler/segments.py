@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
-from parallel_ad.compiler.plan import Plan, Values
-from parallel_ad.compiler.program import Program
+from parallel_ad.compiler.buffers.plan import Plan, Values
+from parallel_ad.compiler.buffers.program import Program
+from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.compiler.sources import packed
-from parallel_ad.compiler.views import Buffer, View
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.effects import read_together
 from parallel_ad.graph.mode import current_mode

@@ -3,7 +3,7 @@
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.views import View, fresh
+from parallel_ad.compiler.buffers.views import View, fresh
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.saved import fingerprint
 

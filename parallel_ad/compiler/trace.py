@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, conjugated
-from parallel_ad.compiler.plan import Values
+from parallel_ad.compiler.buffers.plan import Values
+from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.compiler.segments import Segment, Source, resolve
 from parallel_ad.compiler.sources import packed
 from parallel_ad.compiler.tracer import Tracer
-from parallel_ad.compiler.views import Buffer, View
 from parallel_ad.engine.backward import run_pass
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.errors import GraphError, TraceError

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.builder import Builder
-from parallel_ad.compiler.lowering import lowering_of
+from parallel_ad.compiler.buffers.builder import Builder
+from parallel_ad.compiler.buffers.lowering import lowering_of
+from parallel_ad.compiler.buffers.program import PythonCall
+from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.compiler.opaque import ReplayedRule, UserCall, boxed, replay_forward
-from parallel_ad.compiler.program import PythonCall
 from parallel_ad.compiler.segments import Effect, Segment, Source
 from parallel_ad.compiler.sources import ClosedOver, external
-from parallel_ad.compiler.views import Buffer, View, fresh
 from parallel_ad.engine.backward import backward
 from parallel_ad.engine.commit import commit
 from parallel_ad.graph.mode import changed_mode, current_mode

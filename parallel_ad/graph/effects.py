@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Tensor
+
+T = TypeVar("T")
 
 
 def effect(action: Callable[..., object], *values: Value) -> None:
@@ -15,6 +21,24 @@ def effect(action: Callable[..., object], *values: Value) -> None:
         tracer.effect(action, values)
     else:
         action(*(value.data if isinstance(value, Tensor) else value for value in values))
+
+
+def read(source: Callable[[], Value]) -> Value:
+    """`source()`: now, or under `jit` at this point of every replay. It must change nothing."""
+    tracer = current_mode().tracer
+    return source() if tracer is None else tracer.read(source, np.asarray(source()))
+
+
+def guard(source: Callable[[], T]) -> T:
+    """`source()`. Under `jit`, a later call for which it gives another value is traced again."""
+    tracer = current_mode().tracer
+    return source() if tracer is None else tracer.guard(source)
+
+
+def refuse_replay(what: str) -> None:
+    """Raise under `jit`, for a use of outside state that cannot be an effect or a read."""
+    if current_mode().tracer is not None:
+        raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")
 
 
 def read_together(tensors: list[Tensor]) -> list[Array]:

@@ -1,4 +1,4 @@
-/* A checked plan, and one run of it. compiler/encoding.py makes what a Plan is built from. */
+/* A checked plan, and one run of it. compiler/buffers/encoding.py makes what a Plan is built from. */
 #pragma once
 #include "extension.h"
 

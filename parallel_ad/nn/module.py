@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import guard, refuse_replay
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.graph.trees import MAX_DEPTH
@@ -18,7 +18,6 @@ from parallel_ad.nn.state import (
     checked_state,
     guards_of,
     read_state,
-    refuse_under_jit,
     swap_state,
 )
 from parallel_ad.threads import sync
@@ -44,8 +43,7 @@ class Module:
     @property
     def training(self) -> bool:
         """False after `eval()`. A compiled function that read this follows its changes."""
-        tracer: Any = current_mode().tracer
-        return self._training if tracer is None else bool(tracer.guard(lambda: self._training))
+        return guard(lambda: self._training)
 
     @training.setter
     def training(self, mode: bool) -> None:
@@ -103,7 +101,7 @@ class Module:
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Convert the floating-point Parameters and Buffers in place, dropping any gradients."""
-        refuse_under_jit("astype")
+        refuse_replay("astype")
         if (dtype := np.dtype(dtype)).kind != "f":
             raise TypeError(f"astype: a Module needs a floating-point dtype, not {dtype}.")
         tensors = [t for t in self._named_state().values() if t.dtype.kind == "f"]
@@ -111,10 +109,10 @@ class Module:
 
         def convert() -> None:
             changes: list[tuple[object, str, object]] = []
-            for tensor, guard in zip(tensors, guards, strict=True):
+            for tensor, leaf in zip(tensors, guards, strict=True):
                 converted = tensor._data.astype(dtype)
-                changes += (tensor, "_data", converted), (guard, "dtype", dtype)
-                changes.append((guard, "grad", None))
+                changes += (tensor, "_data", converted), (leaf, "dtype", dtype)
+                changes.append((leaf, "grad", None))
             sync.assign_all(changes)
 
         with_leaves_locked(guards, convert)
@@ -122,7 +120,7 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of all Parameters and Buffers at one instant, even while other threads train."""
-        refuse_under_jit("state_dict")
+        refuse_replay("state_dict")
         tensors = self._named_state()
         arrays = read_state(list(tensors.values()))
         return {name: array.copy() for name, array in zip(tensors, arrays, strict=True)}
@@ -132,7 +130,7 @@ class Module:
 
         With `strict=False`, names that only one side has are skipped.
         """
-        refuse_under_jit("load_state_dict")
+        refuse_replay("load_state_dict")
         if not isinstance(state_dict, Mapping):
             raise TypeError(
                 f"load_state_dict needs a dict of arrays, not {type(state_dict).__name__}. "
@@ -223,7 +221,7 @@ def _walk(
 
 
 def _set_training(modules: Iterable[Module], mode: bool) -> None:
-    refuse_under_jit("Switching between train() and eval()")
+    refuse_replay("switching between train() and eval()")
     if not isinstance(mode, bool | np.bool):
         raise TypeError(f"train: mode must be True or False, not {type(mode).__name__}.")
     sync.assign_all((module, "_training", bool(mode)) for module in modules)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.effects import effect
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import effect, read
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn.module import Module
@@ -154,12 +153,7 @@ class _BatchNorm(Module):
 
     def _running_statistics(self) -> Value:
         """The mean and variance of one instant, read under `jit` after any earlier update."""
-
-        def read() -> Array:
-            return np.stack(read_state([self.running_mean, self.running_var]))
-
-        tracer = current_mode().tracer
-        return read() if tracer is None else tracer.read(read, read())
+        return read(lambda: np.stack(read_state([self.running_mean, self.running_var])))
 
     def _track(self, mean: Array, variance: Array) -> None:
         averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked

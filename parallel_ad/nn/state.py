@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.errors import TraceError
+from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Parameter, Tensor
@@ -21,7 +21,7 @@ class Buffer(Tensor):
     __slots__ = ("_guard",)
 
     def __init__(self, data: Any) -> None:
-        refuse_under_jit("Making a Buffer")
+        refuse_replay("making a Buffer")
         super().__init__(np.array(data.data if isinstance(data, Tensor) else data, order="C"))
         # Outside the graph. It lends its lock, and a place in the order that locks are taken in.
         self._guard = Leaf(self.shape, self.dtype)
@@ -34,11 +34,6 @@ class Buffer(Tensor):
 
 
 State = Parameter | Buffer
-
-
-def refuse_under_jit(what: str) -> None:
-    if current_mode().tracer is not None:
-        raise TraceError(f"{what} cannot be replayed by jit. Do it outside the compiled function.")
 
 
 def guards_of(tensors: Iterable[State]) -> list[Leaf]:

@@ -8,9 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.errors import TraceError
-from parallel_ad.graph.effects import effect
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import effect, read
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tensor import Parameter, Tensor
 
@@ -65,13 +63,9 @@ class Group(MutableMapping[str, Any]):
         if key == "params":
             return tuple(slot.parameter for slot in self._slots)
         value = self._settings[key]
-        if (tracer := current_mode().tracer) is None:
-            return value
         if key == "betas":
-            return tuple(tracer.read(lambda: np.array(self._settings[key]), np.array(value)))
-        if isinstance(value, float):
-            return tracer.read(lambda: np.array(self._settings[key]), np.array(value))
-        return value
+            return tuple(read(lambda: self._settings[key]))
+        return read(lambda: self._settings[key]) if isinstance(value, float) else value
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
@@ -119,11 +113,6 @@ def number(name: str, value: Any, limit: float = math.inf) -> float:
         bound = "finite" if limit == math.inf else f"below {limit:g}"
         raise ValueError(f"{name} must be at least 0 and {bound}, not {value}.")
     return float(value)
-
-
-def refuse_tracing(what: str) -> None:
-    if current_mode().tracer is not None:
-        raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")
 
 
 def listed(params: Any) -> list[Any]:

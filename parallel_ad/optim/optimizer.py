@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, read_only
-from parallel_ad.graph.effects import effect
+from parallel_ad.graph.effects import effect, refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator
 from parallel_ad.graph.tensor import Tensor
@@ -25,7 +25,6 @@ from parallel_ad.optim.groups import (
     checked,
     listed,
     number,
-    refuse_tracing,
 )
 from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
@@ -82,12 +81,12 @@ class Optimizer(ABC):
     @property
     def grad_norm(self) -> float | None:
         """The gradients' 2-norm before scaling, at the latest step that was given `clip_norm`."""
-        refuse_tracing("reading grad_norm")
+        refuse_replay("reading grad_norm")
         return self._grad_norm
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Optimize `param_group["params"]` too, with its other entries in place of the defaults."""
-        refuse_tracing("making an optimizer or adding a group to one")
+        refuse_replay("making an optimizer or adding a group to one")
         settings = {**self.defaults, **param_group}
         if "params" not in settings:
             raise ValueError(f'A parameter group needs "params"; this has {list(param_group)}.')
@@ -120,12 +119,12 @@ class Optimizer(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and running arrays of one instant, laid out as PyTorch's are."""
-        refuse_tracing("state_dict()")
+        refuse_replay("state_dict()")
         return with_leaves_locked(self._locks(), self._state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore all of what `state_dict` gave, or raise and restore nothing."""
-        refuse_tracing("load_state_dict()")
+        refuse_replay("load_state_dict()")
         with_leaves_locked(self._locks(), partial(sync.assign_all, self._restoring(state_dict)))
 
     def __repr__(self) -> str:

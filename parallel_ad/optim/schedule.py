@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from parallel_ad.graph.effects import effect
-from parallel_ad.optim.groups import Assignment, Settings, checked, refuse_tracing
+from parallel_ad.graph.effects import effect, refuse_replay
+from parallel_ad.optim.groups import Assignment, Settings, checked
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.threads import sync
 
@@ -15,7 +15,7 @@ class Schedule:
     """Changes an optimizer's settings, together with its own progress, under their one lock."""
 
     def __init__(self, optimizer: Optimizer, **progress: float) -> None:
-        refuse_tracing("making a schedule")
+        refuse_replay("making a schedule")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"{type(self).__name__} needs an optimizer first, not {type(optimizer).__name__}."
@@ -27,7 +27,7 @@ class Schedule:
     @property
     def last_epoch(self) -> int:
         """How many times `step` has been called."""
-        refuse_tracing("reading last_epoch")
+        refuse_replay("reading last_epoch")
         return int(self._progress["last_epoch"])
 
     def get_last_lr(self) -> list[float]:
@@ -36,11 +36,11 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """The schedule's progress. The rates themselves are in the optimizer's state."""
-        refuse_tracing("state_dict()")
+        refuse_replay("state_dict()")
         return dict(self._progress)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        refuse_tracing("load_state_dict()")
+        refuse_replay("load_state_dict()")
         with self.optimizer._guard.lock:
             sync.assign_all(self._restoring(state_dict))
 

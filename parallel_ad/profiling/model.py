@@ -7,7 +7,7 @@ and caches, so it errs on the hopeful side.
 import heapq
 from dataclasses import dataclass, field
 
-from parallel_ad.compiler.schedule import HANDOVER_NS
+from parallel_ad.compiler.buffers.schedule import HANDOVER_NS
 from parallel_ad.profiling.recorder import Recording, Span
 from parallel_ad.threads.scheduler import WORTH_A_THREAD_NS
 

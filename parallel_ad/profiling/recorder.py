@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.costs import cost_of
-from parallel_ad.compiler.schedule import Task
+from parallel_ad.compiler.buffers.costs import cost_of
+from parallel_ad.compiler.buffers.schedule import Task
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.operation import name_of
 from parallel_ad.graph.outputs import Output

@@ -17,9 +17,8 @@ from safetensors.numpy import save_file
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
-from parallel_ad.graph.effects import read_together
+from parallel_ad.graph.effects import read_together, refuse_replay
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.nn.state import refuse_under_jit
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -33,7 +32,7 @@ _NUMPY_TYPES = {"BOOL", "F16", "F32", "F64", "C64"} | {
 
 def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
     """Write a dict of arrays, numbers or Tensors. A failure leaves the previous file whole."""
-    refuse_under_jit("save")
+    refuse_replay("save")
     if not isinstance(arrays, Mapping):
         raise TypeError(
             f"save takes a path and then a dict of arrays, not {type(arrays).__name__}. "

@@ -9,10 +9,11 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
+from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.state import State, checked_state, guards_of, refuse_under_jit
+from parallel_ad.nn.state import State, checked_state, guards_of
 from parallel_ad.optim.groups import Assignment
 from parallel_ad.optim.optimizer import Optimizer, state_of
 from parallel_ad.optim.schedule import Schedule
@@ -31,7 +32,7 @@ class Run:
     def __init__(
         self, model: Model, optimizer: Optimizers, scheduler: Schedules, generators: Generators
     ) -> None:
-        refuse_under_jit("Saving, loading or broadcasting a model")
+        refuse_replay("saving, loading or broadcasting a model")
         self.tensors: dict[str, State] = {}
         self._generators: dict[str, np.random.Generator] = {}
         for name, part in _parts(model, "", trees.MAX_DEPTH):

@@ -35,7 +35,13 @@ _SHARING = tuple(
     for part in (
         *("threads/crew", "threads/pool", "threads/scheduler", "threads/sync"),
         *("engine/accumulation", "engine/commit", "engine/traversal", "engine/visitor"),
-        *("graph/effects", "graph/randomness", "compiler/jit", "compiler/plan", "compiler/sources"),
+        *(
+            "graph/effects",
+            "graph/randomness",
+            "compiler/cache/jit",
+            "compiler/buffers/plan",
+            "compiler/sources",
+        ),
         *("transforms/data_parallel", "nn/", "optim/", "testing/scenarios"),
     )
 )

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.compiler.jit import MAX_TRACES
+from parallel_ad.compiler.cache.jit import MAX_TRACES
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler import passes, plan
+from parallel_ad.compiler.buffers import passes, plan
 
 nn = pad.nn
 

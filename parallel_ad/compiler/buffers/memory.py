@@ -7,8 +7,8 @@ old one is sure to finish before any task that writes the new one starts.
 
 from dataclasses import dataclass, field
 
-from parallel_ad.compiler.schedule import Task
-from parallel_ad.compiler.views import Buffer
+from parallel_ad.compiler.buffers.schedule import Task
+from parallel_ad.compiler.buffers.views import Buffer
 
 SCRATCH, ARENA = 0, 1
 _ALIGNMENT = 64

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.compiler.program import Instruction, PythonCall, Routine
-from parallel_ad.compiler.schedule import Task
-from parallel_ad.compiler.views import Buffer, merged_axes
+from parallel_ad.compiler.buffers.program import Instruction, PythonCall, Routine
+from parallel_ad.compiler.buffers.schedule import Task
+from parallel_ad.compiler.buffers.views import Buffer, merged_axes
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.products import matmul
 from parallel_ad.native import BASE_BITS, extension

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
-from parallel_ad.compiler.program import Instruction, Program, Routine
-from parallel_ad.compiler.views import Buffer, View, fresh, merged_axes
+from parallel_ad.compiler.buffers.program import Instruction, Program, Routine
+from parallel_ad.compiler.buffers.views import Buffer, View, fresh, merged_axes
 from parallel_ad.kernels import elementwise, products
 from parallel_ad.kernels.kernel import core_dimensions
 

@@ -5,7 +5,7 @@ The choice changes no bit of any result. Callers may race here, which at worst d
 
 import math
 
-from parallel_ad.compiler.schedule import Task
+from parallel_ad.compiler.buffers.schedule import Task
 
 _SHORT_TASK_NS = 5_000.0
 # Twice as many calls with help, which is slow to wake.

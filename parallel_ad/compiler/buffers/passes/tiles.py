@@ -8,9 +8,9 @@ before it, so the scheduler can run a whole chain on it while it is in one core'
 blocks is made of one partial sum for each.
 """
 
-from parallel_ad.compiler.costs import cost_of
-from parallel_ad.compiler.program import Instruction, Program, PythonCall
-from parallel_ad.compiler.views import Buffer, View, fresh
+from parallel_ad.compiler.buffers.costs import cost_of
+from parallel_ad.compiler.buffers.program import Instruction, Program, PythonCall
+from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.lu import lu_solve
 from parallel_ad.kernels.products import matmul, matmul_add

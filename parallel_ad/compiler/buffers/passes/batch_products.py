@@ -11,8 +11,8 @@ import heapq
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from parallel_ad.compiler.program import Instruction, Program
-from parallel_ad.compiler.views import Buffer, View, fresh
+from parallel_ad.compiler.buffers.program import Instruction, Program
+from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.kernels.elementwise import copy
 from parallel_ad.kernels.products import matmul, matmul_add
 

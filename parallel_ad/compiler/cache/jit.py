@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.compiler.checking import checked_replay
-from parallel_ad.compiler.collector import without_collector
+from parallel_ad.compiler.cache.checking import checked_replay
+from parallel_ad.compiler.cache.collector import without_collector
 from parallel_ad.compiler.listing import list_trace
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.graph import trees

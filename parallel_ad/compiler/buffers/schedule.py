@@ -7,9 +7,9 @@ its data. But it must not hold up other work. None of this changes a bit of any 
 import heapq
 from dataclasses import dataclass, field
 
-from parallel_ad.compiler.costs import cost_of
-from parallel_ad.compiler.program import Instruction, Program
-from parallel_ad.compiler.views import Buffer
+from parallel_ad.compiler.buffers.costs import cost_of
+from parallel_ad.compiler.buffers.program import Instruction, Program
+from parallel_ad.compiler.buffers.views import Buffer
 
 _GRAIN_NS = 3_000.0
 #: About what it costs for a result to reach another core.

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.views import Buffer, View
+from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.encoding import calls_blas, encode, loop_of
-from parallel_ad.compiler.memory import ARENA, plan_memory
-from parallel_ad.compiler.passes import PASSES
-from parallel_ad.compiler.program import Instruction, Program, PythonCall
-from parallel_ad.compiler.schedule import Task, schedule
-from parallel_ad.compiler.trial import Trial, is_fine_grained
-from parallel_ad.compiler.views import Buffer, View
+from parallel_ad.compiler.buffers.encoding import calls_blas, encode, loop_of
+from parallel_ad.compiler.buffers.memory import ARENA, plan_memory
+from parallel_ad.compiler.buffers.passes import PASSES
+from parallel_ad.compiler.buffers.program import Instruction, Program, PythonCall
+from parallel_ad.compiler.buffers.schedule import Task, schedule
+from parallel_ad.compiler.buffers.trial import Trial, is_fine_grained
+from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.native import extension

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.compiler.plan import Values
+from parallel_ad.compiler.buffers.plan import Values
+from parallel_ad.compiler.buffers.views import View
 from parallel_ad.compiler.trace import Trace
-from parallel_ad.compiler.views import View
 from parallel_ad.errors import TraceError
 
 

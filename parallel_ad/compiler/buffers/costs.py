@@ -1,6 +1,6 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
-from parallel_ad.compiler.program import Instruction, PythonCall
+from parallel_ad.compiler.buffers.program import Instruction, PythonCall
 from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
 
 _DISPATCH = 12.0

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
-from parallel_ad.compiler import lookups
-from parallel_ad.compiler.builder import Builder
-from parallel_ad.compiler.program import PythonCall
-from parallel_ad.compiler.views import View, fresh
+from parallel_ad.compiler.buffers import lookups
+from parallel_ad.compiler.buffers.builder import Builder
+from parallel_ad.compiler.buffers.program import PythonCall
+from parallel_ad.compiler.buffers.views import View, fresh
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lu as lu_kernels
 from parallel_ad.kernels import products, rows

@@ -11,9 +11,9 @@ from collections import Counter
 
 import numpy as np
 
-from parallel_ad.compiler.costs import cost_of
-from parallel_ad.compiler.program import Instruction, Program
-from parallel_ad.compiler.views import Buffer, View
+from parallel_ad.compiler.buffers.costs import cost_of
+from parallel_ad.compiler.buffers.program import Instruction, Program
+from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.kernels.products import matmul, matmul_add
 
 _HARMLESS_WAIT_NS = 1000.0

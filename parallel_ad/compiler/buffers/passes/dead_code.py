@@ -5,8 +5,8 @@ b = log(x)      =>    return b
 return b
 """
 
-from parallel_ad.compiler.program import Program, PythonCall
-from parallel_ad.compiler.views import Buffer
+from parallel_ad.compiler.buffers.program import Program, PythonCall
+from parallel_ad.compiler.buffers.views import Buffer
 
 
 def drop_dead_code(program: Program) -> Program:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Shape
-from parallel_ad.compiler.builder import Builder
-from parallel_ad.compiler.views import View, merged_axes
+from parallel_ad.compiler.buffers.builder import Builder
+from parallel_ad.compiler.buffers.views import View, merged_axes
 from parallel_ad.kernels import lookup
 from parallel_ad.ops.indexing import ARRAY, Template
 

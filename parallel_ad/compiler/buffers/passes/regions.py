@@ -8,8 +8,8 @@ A part that only one task uses can then live in that thread's scratch memory.
 
 import bisect
 
-from parallel_ad.compiler.program import Instruction, Program, writers_of
-from parallel_ad.compiler.views import Buffer, View
+from parallel_ad.compiler.buffers.program import Instruction, Program, writers_of
+from parallel_ad.compiler.buffers.views import Buffer, View
 
 
 def separate_regions(program: Program) -> Program:

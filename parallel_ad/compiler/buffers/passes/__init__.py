@@ -1,0 +1,9 @@
+"""Rewrites of a program, each a function from program to program."""
+
+from parallel_ad.compiler.buffers.passes.batch_products import batch_products
+from parallel_ad.compiler.buffers.passes.dead_code import drop_dead_code
+from parallel_ad.compiler.buffers.passes.fuse_addends import fuse_addends
+from parallel_ad.compiler.buffers.passes.regions import separate_regions
+from parallel_ad.compiler.buffers.passes.tiles import cut_into_tiles
+
+PASSES = (drop_dead_code, batch_products, fuse_addends, cut_into_tiles, separate_regions)

@@ -1,0 +1,1 @@
+"""The entry point of `jit`: signatures, guards, and the traces that they choose between."""
