@@ -184,22 +184,36 @@ static void run_outer_axes(const Form *form, int axis, char *const *start) {
     }
 }
 
-bool run_native_task(const Plan *plan, const Task *task, char *const *bases) {
+/* Another library's loop raises by taking the GIL and setting the exception of the thread that
+   runs it. No other thread writes that field, so looking needs no GIL. */
+static bool has_exception(const PyThreadState *thread) {
+#if PY_VERSION_HEX >= 0x030C0000
+    return thread->current_exception;
+#else
+    return thread->curexc_type;
+#endif
+}
+
+bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
+                     const PyThreadState *thread) {
+    enum { FLAGS = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW };
     char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]), *pointers[MAX_OPERANDS];
     Failure *const failed = &failure;
     in_runner = true, failed->type = NULL;
     if (!scratch) report_no_memory();
     for (const int64_t *code = plan->code + task->code_start, *end = plan->code + task->code_end;
-         code < end && !failed->type;) {
+         code < end && !failed->type && !has_exception(thread);) {
         const Form *form = &plan->forms[*code++];
         for (int k = 0; k < form->operands; k++, code++)
             pointers[k] = (BASE(*code) == SCRATCH ? scratch : bases[BASE(*code)]) + OFFSET(*code);
         if (form->empty) continue;
+        /* SciPy's loops, which all take data, report whatever flags they find as their own. */
+        if (form->data && fetestexcept(FLAGS)) feclearexcept(FLAGS);
         if (form->outer_axes) run_outer_axes(form, 0, pointers);
         else form->function(pointers, form->sizes, form->steps, form->data);
     }
     in_runner = false;
-    return !failed->type;
+    return !failed->type && !has_exception(thread);
 }
 
 /* The lowest address of an array, if it is aligned and its elements span exactly `bytes`. */

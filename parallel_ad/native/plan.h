@@ -35,7 +35,8 @@ typedef struct {
     bool *written;
 } Plan;
 
-/* Returns false if a kernel failed, and then `failure` says why. */
-bool run_native_task(const Plan *plan, const Task *task, char *const *bases);
+/* Returns false if a loop failed. Then `thread` has an exception, or else `failure` says why. */
+bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
+                     const PyThreadState *thread);
 PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback, bool signals,
                    int64_t *times);

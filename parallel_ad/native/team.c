@@ -4,6 +4,7 @@
    the most urgent one, whose inputs are in its cache. A caller works on its own job only. Helpers
    work on any, and linger briefly after the last, since the next call usually follows at once. */
 #include "plan.h"
+#include "float_mode.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -17,6 +18,7 @@ typedef struct Job {
     const Plan *plan;
     char **bases;
     PyObject *callback, *error[3];
+    FloatMode float_mode; /* The caller's, which helpers compute under. */
     int64_t *times; /* If wanted, each task's start, end and thread. */
     int *waiting, *ready; /* The dependency counters, and a heap of task numbers. */
     int ready_count, running;
@@ -123,11 +125,12 @@ static void fail(Board *board, Job *job) {
 static void perform(Board *board, Job *job, int number, PyThreadState **thread) {
     const Task *task = &job->plan->tasks[number];
     if (job->times) job->times[3 * number] = now();
-    if (task->python_call >= 0 || !run_native_task(job->plan, task, job->bases)) {
+    if (task->python_call >= 0 || !run_native_task(job->plan, task, job->bases, *thread)) {
         PyEval_RestoreThread(*thread);
-        PyObject *result = task->python_call < 0
-                               ? PyErr_Format(failure.type, "%s", failure.message)
-                               : PyObject_CallFunction(job->callback, "L", (long long)task->python_call);
+        PyObject *result = NULL;
+        if (task->python_call >= 0)
+            result = PyObject_CallFunction(job->callback, "L", (long long)task->python_call);
+        else if (!PyErr_Occurred()) PyErr_SetString(failure.type, failure.message);
         if (result) Py_DECREF(result);
         else fail(board, job);
         *thread = PyEval_SaveThread();
@@ -188,7 +191,7 @@ PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback,
     const int count = (int)plan->task_count;
     int *counters = PyMem_RawMalloc((2 * (size_t)count + 1) * sizeof(int));
     if (!counters) return PyErr_NoMemory();
-    Job job = {.plan = plan, .bases = bases, .callback = callback, .times = times,
+    Job job = {.plan = plan, .bases = bases, .callback = callback, .times = times, .float_mode = float_mode(),
                .waiting = memcpy(counters, plan->predecessors, count * sizeof(int)), .ready = counters + count};
     for (int task = 0; task < count; task++)
         if (!job.waiting[task]) push(&job, task);
@@ -209,6 +212,7 @@ PyObject *run_plan(Plan *plan, char **bases, PyObject *team, PyObject *callback,
 }
 
 static void help(Board *board, PyThreadState **thread) {
+    const FloatMode own_mode = float_mode();
     lock(board);
     board->helpers++;
     const unsigned term = board->dismissals;
@@ -221,11 +225,13 @@ static void help(Board *board, PyThreadState **thread) {
         if (!any_job && lingered) break;
         unlock(board);
         if (!job) (any_job ? wait_for_news : spin_for_news)(board, seen);
+        else set_float_mode(job->float_mode);
         for (; task != NONE; task = finish(board, job, task, &term)) perform(board, job, task, thread);
         lingered = !any_job && board->news == seen;
     }
     board->helpers--;
     unlock(board);
+    set_float_mode(own_mode);
 }
 
 static PyObject *serve(Team *team, PyObject *unused) {

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from parallel_ad.native import extension
 from parallel_ad.threads import sync
 from parallel_ad.threads.cores import available_cores
+from parallel_ad.threads.settings import special_errors_are_reported
 
 T = TypeVar("T")
 Work = Callable[[], object]
@@ -75,7 +76,8 @@ class Crew:
 
     def muster(self, tasks: int) -> Any:
         """The team to run this many native tasks with, if any, once helpers have been asked for."""
-        if self.workers == 1 or not (team := self.team):
+        # Native helpers cannot adopt `scipy.special.errstate`, so under it the caller works alone.
+        if self.workers == 1 or not (team := self.team) or special_errors_are_reported():
             return None
         if (missing := min(self.workers, tasks) - 1 - team.helpers()) > 0:
             self.request(team.serve, missing)

@@ -15,6 +15,7 @@ from typing import Generic, TypeAlias, TypeVar
 from parallel_ad.threads import blas, sync
 from parallel_ad.threads.observing import spread_observer
 from parallel_ad.threads.pool import current_crew
+from parallel_ad.threads.settings import ThreadSettings
 
 T = TypeVar("T")
 Task: TypeAlias = Callable[[], "Released"]
@@ -40,6 +41,7 @@ class Job:
         self.crew = current_crew()
         self._context = contextvars.copy_context()
         self._context.run(_enclosing_job.set, self)
+        self._settings = ThreadSettings()
         self._caller_mailbox = sync.make_mailbox()
         # Guards the five fields below.
         self._lock = sync.make_lock()
@@ -106,7 +108,7 @@ class Job:
                 self._busy_helpers += 1
                 context = self._context.copy()
             try:
-                context.run(blas.single_threaded, partial(self._work, task))
+                context.run(self._settings.run, partial(self._work, task))
             except BaseException as error:
                 with self._lock:
                     if self._error is None:
@@ -135,6 +137,7 @@ class _Batch(Generic[T]):
 
     def __init__(self, calls: Sequence[Callable[[], T]]) -> None:
         self._context = contextvars.copy_context()
+        self._settings = ThreadSettings()
         self._owner_mailbox = sync.make_mailbox()
         # Guards the four fields below.
         self._lock = sync.make_lock()
@@ -169,7 +172,7 @@ class _Batch(Generic[T]):
             if not self._unclaimed:
                 return
             self._helpers.add(threading.get_ident())
-        self._context.copy().run(blas.single_threaded, self.work)
+        self._context.copy().run(self._settings.run, self.work)
 
     def _leave(self) -> None:
         with self._lock:
@@ -188,7 +191,7 @@ class _Batch(Generic[T]):
 def spread(calls: Sequence[Callable[[], T]]) -> list[T]:
     """Make independent calls over the pool, and return their results in order.
 
-    Each runs in a copy of the caller's context, with BLAS at one thread. Never waits for a
+    Each runs in a copy of the caller's context, under its `ThreadSettings`. Never waits for a
     permit, so it is safe under a parameter's lock.
     """
     if observer := spread_observer.get():
