@@ -75,7 +75,7 @@ def test_compiled_bits_follow_the_callers_mode(mode):
 
     x, compiled = np.full(400_000, 1e-38, np.float32), pad.jit(shrink)
     with pad.Engine(3) as engine, np.errstate(all="ignore"):
-        usual = probe()
+        usual = on_both_threads(spread, probe)[0]
         for _ in range(3):
             compiled(x)
         with float_mode(mode):
