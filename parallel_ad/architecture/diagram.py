@@ -64,7 +64,7 @@ class _Painter:
         if meaning is None and (entry := self.entries.get(name) or self.slots.get(name)):
             return entry
         if isinstance(meaning, Weight):
-            self.graph.node(name, [name, describe(meaning.copies + meaning.shape)], "weight")
+            self.graph.node(name, [name, ", ".join(map(describe, meaning.stored_shapes))], "weight")
         elif isinstance(meaning, Input | Constant):
             role = "input" if isinstance(meaning, Input) else "other"
             self.graph.node(name, [name, describe(meaning.shape)], role)

@@ -76,7 +76,7 @@ class Examination:
 
     def _unroll(self, template: Template, wiring: Wiring) -> None:
         parts = [part for source in wiring.names.values() for part in parts_of(source)]
-        shapes = [weight.copies + weight.shape for weight in wiring.weights.values()]
+        shapes = [shape for weight in wiring.weights.values() for shape in weight.stored_shapes]
         shapes += [part.shape for part in parts if isinstance(part, Constant)]
         self._check_memory(wiring, shapes)
         # The second step is the first that sees a previous one.

@@ -139,7 +139,8 @@ class Names:
         for position in itertools.product(*ranges):
             self._spend("all" in indices)
             if not isinstance(target, Entry):
-                values.append(self._once(Read(name, position), target.shape))
+                shape = target.shape if isinstance(target, Input) else target.shape_at(position)
+                values.append(self._once(Read(name, position), shape))
             elif (name, position) in self.ran:
                 values.append(self.ran[name, position])
             elif "all" not in indices:

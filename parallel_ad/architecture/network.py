@@ -15,12 +15,17 @@ from parallel_ad.architecture.plan import Instruction, Plan, Read, Site, Tap
 from parallel_ad.architecture.registry import Settings
 from parallel_ad.architecture.template import Template
 from parallel_ad.architecture.unrolling import Unroller
-from parallel_ad.architecture.wiring import Constant, Wiring
+from parallel_ad.architecture.wiring import Constant, Weight, Wiring
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.nn import Module
 
 _PLANS_KEPT = 8
+
+
+def _fresh(weight: Weight) -> Parameter | list[Parameter]:
+    layers = [Parameter(weight.initial(shape)) for shape in weight.stored_shapes]
+    return layers if len(layers) > 1 else layers[0]
 
 
 class Network(Module):
@@ -36,7 +41,7 @@ class Network(Module):
         self._first_plan = plan
         self._plans: dict[int, Plan] = {}
         # By name, so that the order of a file's keys does not change what a seed gives.
-        self._weights = {k: Parameter(w.initial()) for k, w in sorted(wiring.weights.items())}
+        self._weights = {name: _fresh(weight) for name, weight in sorted(wiring.weights.items())}
         # Zeros that are added to a value, so that their `.grad` is its gradient. Never trained.
         self._taps = {
             slot: Tensor(np.zeros(shape), requires_grad=True)
@@ -49,7 +54,7 @@ class Network(Module):
         return dict(self._wiring.sizes)
 
     def forward(self, /, **inputs: Value) -> dict[str, Tensor]:
-        dtype = next((weight.dtype for weight in self._weights.values()), np.dtype(float))
+        dtype = next((weight.dtype for weight in self.parameters()), np.dtype(float))
         given, steps, batch = self._checked(inputs, dtype)
         plan = self._plan(steps)
         if batch and plan.has_batch:
@@ -68,12 +73,17 @@ class Network(Module):
 
     def gradients(self) -> dict[str, Array]:
         """Copies of the gradients so far, by `gradientResultTo` name. Zeros where none has come."""
-        found = {}
+        tensors: dict[str, Tensor] = {}
         for slot, source in self._first_plan.gradients.items():
-            tensor = self._weights[source] if isinstance(source, str) else self._taps[slot]
-            grad = tensor.grad
-            found[slot] = np.zeros(tensor.shape, tensor.dtype) if grad is None else grad.copy()
-        return found
+            held = self._weights[source] if isinstance(source, str) else self._taps[slot]
+            if isinstance(held, list):
+                tensors |= {f"{slot}.{layer}": tensor for layer, tensor in enumerate(held)}
+            else:
+                tensors[slot] = held
+        return {
+            slot: np.zeros(tensor.shape, tensor.dtype) if (g := tensor.grad) is None else g.copy()
+            for slot, tensor in tensors.items()
+        }
 
     def zero_grad(self) -> None:
         super().zero_grad()
@@ -148,8 +158,10 @@ class Network(Module):
             if isinstance(action, Site):
                 value = self._apply(action, instruction, inputs, settings)
             elif isinstance(action, Read):
-                value = named[action.name]
-                value = value[action.position] if action.position else value
+                value, position = named[action.name], action.position
+                if isinstance(value, list):
+                    value, position = value[position[0]], position[1:]
+                value = value[position] if position else value
             elif isinstance(action, Constant):
                 value = action.value(dtype)
             elif isinstance(action, Tap):

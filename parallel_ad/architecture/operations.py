@@ -10,7 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallel_ad import nn
-from parallel_ad.architecture.registry import FIRST_VERSION, Settings, builtin, for_each_item
+from parallel_ad.architecture.registry import (
+    FIRST_VERSION,
+    Settings,
+    builtin,
+    for_each_item,
+    replaceable,
+)
+from parallel_ad.architecture.signatures import require_corner
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.randomness import next_key
 from parallel_ad.graph.tensor import Tensor
@@ -34,6 +41,11 @@ def in_one_batch(matrices: Sequence[Value]) -> list[Value]:
 def halves(x: Value) -> tuple[Value, Value]:
     middle = x.shape[-1] // 2
     return x[..., :middle], x[..., middle:]
+
+
+def corner(x: Value, like: Value) -> Value:
+    rows, columns = like.shape[-2:]
+    return x if x.shape[-2:] == (rows, columns) else x[..., :rows, :columns]
 
 
 def _row_sum(x: Value) -> Value:
@@ -67,6 +79,7 @@ def multiply(a: Value, b: Value) -> Value:
     return matmul(a, b)
 
 
+@replaceable("DeepLeakyReLU", "(c,m,n)->(c,m,n)", settings=True)
 @builtin("LeakyReLU", since=FIRST_VERSION, settings=True)
 def leaky_relu(x: Value, settings: Settings) -> Value:
     return nn.leaky_relu(x, settings.slope)
@@ -108,6 +121,16 @@ def square(x: Value) -> Value:
     return x * x
 
 
+@replaceable("SelectiveMemory", "(m,n),(p,q),(r,s)->(m,n)")
+def square_of_first(*inputs: Value) -> Value:
+    return square(in_one_batch(inputs)[0])
+
+
+@replaceable("ElementwiseInversion")
+def complement(x: Value) -> Value:
+    return 1 - x
+
+
 @builtin("ElementwiseSquareAndSum", "(1,n),(1,n)->(1,2)")
 def square_and_sum(u: Value, v: Value) -> Value:
     return side_by_side(_row_sum(u * u), _row_sum(v * v))
@@ -123,10 +146,40 @@ def add_stack(stack: Value) -> Value:
     return stack.sum(axis=-3)
 
 
-@builtin("HadamardScaledProduct", "(m,n),(m,n),()->(m,n)")
-def scaled_product(a: Value, b: Value, floor: Value) -> Value:
+@builtin("HadamardScaledProduct", "(m,n),(m,n),()->(m,n)", older=_PAIR)
+def scaled_product(a: Value, b: Value, floor: Value = -math.inf) -> Value:
     largest = np.maximum(*(x.max(axis=(-2, -1), keepdims=True) for x in (a, b)))
     return a * b / np.maximum(largest, floor)
+
+
+@replaceable("CosineScaling", _PAIR)
+def cosine_scaling(x: Value, directions: Value) -> Value:
+    products = x * directions, x * x, directions * directions
+    dot, xx, dd = (product.sum(axis=-2, keepdims=True) for product in products)
+    lengths = np.sqrt(xx) * np.sqrt(dd)
+    return x * (1 - dot / np.where(lengths == 0, 1, lengths))
+
+
+@replaceable("GraphAttention", "(m,n),(m,m),(1,2*n)->(m,m)")
+def graph_attention(features: Value, adjacency: Value, weights: Value) -> Value:
+    own, neighbour = (_row_sum(features * half) for half in halves(weights))
+    return (own + neighbour.mT) * adjacency
+
+
+def _a_distance_for_each(masses: Shape, distances: Shape, *_: Shape) -> None:
+    require_corner("distances", distances, masses)
+
+
+_GRAVITY = "(m,n),(p,q),(),()->(m,n)"
+
+
+@replaceable("GravitationalInfluenceOnWeights", _GRAVITY, condition=_a_distance_for_each)
+@replaceable("GravitationalInfluence", _GRAVITY, condition=_a_distance_for_each)
+def gravitation(masses: Value, distances: Value, power: Value, strength: Value) -> Value:
+    distances = corner(distances, masses)
+    apart = distances != 0
+    pulls = np.where(apart, masses / np.where(apart, distances, 1) ** power, 0)
+    return strength * masses * (pulls.sum((-2, -1), keepdims=True) - pulls)
 
 
 @builtin("RMSNorm", _PAIR)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,19 @@ from parallel_ad.arrays import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 FIRST_VERSION, LATER_VERSION = "1.0.8", "1.2.23"
+DEFAULT_PADDING = DEFAULT_POOL = 2
+# Types that only PRAD's Swin example has, with the number of inputs that it gives each.
+_SWIN_TYPES = {
+    "AdaptiveAveragePoolOperation": 2,
+    "ClassificationHeadOperation": 4,
+    "CyclicShiftOperation": 2,
+    "DropPathOperation": 3,
+    "MLPOperation": 6,
+    "PatchMergingOperation": 5,
+    "WindowAttentionOperation": 7,
+    "WindowPartitionOperation": 2,
+    "WindowReverseOperation": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,8 @@ class Settings:
     epsilon: float
     slope: float
     dropout: float
+    padding: int
+    pool: int
     training: bool = True
 
 
@@ -36,6 +52,17 @@ class OperationType:
     vectorized: bool = True
     #: Whether it was named in its `Batch` form.
     batch: bool = False
+    #: Whether `register` refuses its name.
+    reserved: bool = False
+    #: A form with fewer inputs, which an earlier PRAD had.
+    older: Signature | None = None
+    #: The signature's text with `{padding}` or `{pool}`, if those settings change the shapes.
+    adjustable: str | None = None
+
+    def signature_under(self, settings: Settings) -> Signature:
+        if self.adjustable is None:
+            return self.signature
+        return Signature(self.adjustable.format_map(vars(settings)))
 
     def __call__(self, inputs: Sequence[Value], settings: Settings) -> Value:
         if self.takes_settings:
@@ -60,15 +87,38 @@ TYPES: dict[str, OperationType] = {}
 
 
 def builtin(
-    name: str, shapes: str = "(m,n)->(m,n)", since: str = LATER_VERSION, settings: bool = False
+    name: str,
+    shapes: str = "(m,n)->(m,n)",
+    since: str = LATER_VERSION,
+    settings: bool = False,
+    *,
+    condition: Callable[..., None] | None = None,
+    older: str | None = None,
+    reserved: bool = True,
 ) -> Callable[[F], F]:
     """The function works on the last axes, so that a batch passes through it."""
 
     def add(function: F) -> F:
-        TYPES[f"{name}Operation"] = OperationType(function, Signature(shapes), since, settings)
+        TYPES[_full_name(name)] = OperationType(
+            function,
+            Signature(shapes.format(padding=DEFAULT_PADDING, pool=DEFAULT_POOL), condition),
+            since,
+            settings,
+            reserved=reserved,
+            older=Signature(older) if older else None,
+            adjustable=shapes if "{" in shapes else None,
+        )
         return function
 
     return add
+
+
+# Programs register types of their own under these names, and must go on getting them.
+replaceable = partial(builtin, reserved=False)
+
+
+def _full_name(name: str) -> str:
+    return name if "Operation" in name else f"{name}Operation"
 
 
 def register(
@@ -81,8 +131,8 @@ def register(
     """
     if not isinstance(name, str):
         raise TypeError('register needs a name first: @register("CubeOperation").')
-    name = name if "Operation" in name else f"{name}Operation"
-    if (known := _lookup(name)) is not None and known.since:
+    name = _full_name(name)
+    if (known := _lookup(name)) is not None and known.reserved:
         raise ValueError(f"{name} is built in. Choose another name.")
     signature = Signature(shapes)
 
@@ -107,9 +157,28 @@ def _lookup(name: str) -> OperationType | None:
 
 def find(name: str, input_count: int) -> OperationType:
     if (kind := _lookup(name)) is None:
-        prefix = "Batch" if name.startswith("Batch") else ""
-        known = (prefix + other for other in list(TYPES))
-        raise Fault(f"unknown operation type {name!r}.{suggestion(name, known)}")
+        raise Fault(f"unknown operation type {name!r}.{_about_unknown(name, input_count)}")
+    if kind.older and len(kind.older.inputs) == input_count:
+        return replace(kind, signature=kind.older)
     if (expected := len(kind.signature.inputs)) != input_count:
-        raise Fault(f"{name} takes {expected} input{'s' * (expected > 1)}, not {input_count}.")
+        joins = kind.signature.ranks == [3] and input_count > 1
+        raise Fault(
+            f"{name} takes {expected} input{'s' * (expected > 1)}, not {input_count}. "
+            f"Its shapes are {kind.signature.text}."
+            + " Join the matrices in a `stack` binding, and give its name."
+            * joins
+        )
     return kind
+
+
+def _about_unknown(name: str, input_count: int) -> str:
+    if name == "InternalOperation":
+        return " PRAD does not define it either. Write out the inner network's operations here."
+    if (expected := _SWIN_TYPES.get(name)) is not None:
+        clash = f", and there it takes {expected} inputs, not {input_count}"
+        return (
+            f" Only PRAD's Swin example has it{clash * (expected != input_count)}. "
+            "Register a type of your own under this name."
+        )
+    prefix = "Batch" if name.startswith("Batch") else ""
+    return suggestion(name, (prefix + other for other in list(TYPES)))

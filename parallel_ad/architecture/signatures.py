@@ -1,22 +1,23 @@
 """The shapes that an operation takes and gives, written like `(m,k),(k,n)->(m,n)`.
 
-An input is `(rows,columns)`, a stack `(count,rows,columns)`, a scalar `()`, or a bare name for a
-whole-number constant. Its lengths are names, numbers, or multiples such as `2*h`. The result's
-lengths may use `+`, `-` and `*`.
+An input is `(rows,columns)`, a stack `(count,rows,columns)`, a list of stacks with four lengths, a
+scalar `()`, or a bare name for a whole-number constant. Its lengths are names, numbers, or
+multiples such as `2*h`. The result's lengths may use `+`, `-` and `*`.
 """
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from parallel_ad.architecture.faults import Fault
 from parallel_ad.arrays import Shape
 
 _NAME = r"[A-Za-z]\w*"
 _LENGTH = rf"(?:[1-9]\d*|(?:[1-9]\d*\*)?{_NAME})"
-_INPUT = rf"(?:\(\)|\({_LENGTH}(?:,{_LENGTH}){{1,2}}\)|{_NAME})"
+_INPUT = rf"(?:\(\)|\({_LENGTH}(?:,{_LENGTH}){{1,3}}\)|{_NAME})"
 _FORMULA = rf"(?:\d+|{_NAME})(?:[-+*](?:\d+|{_NAME}))*"
 _SIGNATURE = re.compile(rf"({_INPUT}(?:,{_INPUT})*)->\(({_FORMULA}(?:,{_FORMULA}){{1,2}})\)")
+_KINDS = {2: "matrix", 3: "stack", 4: "list of stacks"}
 
 
 def describe(shape: Shape) -> str:
@@ -24,8 +25,10 @@ def describe(shape: Shape) -> str:
 
 
 class Signature:
-    def __init__(self, text: str) -> None:
-        self.text = "".join(text.split())
+    """`condition` raises a Fault for what the text cannot say. It gets one item's shapes."""
+
+    def __init__(self, text: str, condition: Callable[..., None] | None = None) -> None:
+        self.text, self.condition = "".join(text.split()), condition
         match = _SIGNATURE.fullmatch(self.text)
         if not match or {*re.findall(_NAME, match[2])} - {*re.findall(_NAME, match[1])}:
             raise ValueError(
@@ -55,16 +58,24 @@ class Signature:
                 lengths[part] = int(value)
             elif part or shape:
                 if not rank <= len(shape) <= rank + batch:
-                    raise Fault(f"{describe(shape)} is not a {'matrix' if rank == 2 else 'stack'}")
+                    raise Fault(f"{describe(shape)} is not a {_KINDS[rank]}")
                 leading.add(shape[:-rank])
                 for pattern, length in zip(part or "11", shape[-rank:], strict=True):
                     _bind(pattern, length, lengths)
         if len(leading - {()}) > 1:
             raise Fault("the batches differ in length")
+        if self.condition:
+            self.condition(*(shape[-rank:] for shape, rank in zip(shapes, self.ranks, strict=True)))
         result = tuple(_evaluate(formula, lengths) for formula in self.output)
         if min(result) < 1:
             raise Fault("the result would be empty")
         return (*max(leading, default=()), *result)
+
+
+def require_corner(name: str, shape: Shape, corner: Shape) -> None:
+    """PRAD reads just the top left corner of a matrix that is larger than it needs."""
+    if shape[0] < corner[0] or shape[1] < corner[1]:
+        raise Fault(f"the {name} must be at least {describe(corner)}")
 
 
 def _bind(pattern: str, length: int, lengths: dict[str, int]) -> None:

@@ -10,6 +10,7 @@ from parallel_ad.architecture.signatures import describe
 from parallel_ad.architecture.template import Entry, Loop, Template
 from parallel_ad.architecture.wiring import MAX_SIZE, Constant, Weight, Wiring
 from parallel_ad.arrays import Shape
+from parallel_ad.nn import softmax
 
 
 class Unroller:
@@ -97,19 +98,25 @@ class Unroller:
             x.action.fill if isinstance(x.action, Constant) and not x.shape else None
             for x in inputs
         ]
+        signature = kind.signature_under(self.wiring.settings)
         try:
-            shape = kind.signature.result(shapes, constants, kind.batch)
+            shape = signature.result(shapes, constants, kind.batch)
         except Fault as fault:
             pairs = zip(site.entry.inputs, shapes, strict=True)
             given = ", ".join(f"{name!r} is {describe(shape)}" for name, shape in pairs)
-            takes = f"{site.entry.type} is {kind.signature.text}"
+            takes = f"{site.entry.type} is {signature.text}"
             self._fault(site, f"shape mismatch: {given}. {takes}, and {fault}.", "shape")
             return None
         if math.prod(shape) > MAX_SIZE:
             cause = f"a result of {describe(shape)} is over the limit of {MAX_SIZE:,} numbers."
             self._fault(site, cause, "shape")
             return None
-        self.plan.has_batch |= len(shape) > len(kind.signature.output)
+        self.plan.has_batch |= len(shape) > len(signature.output)
+        if kind.function is softmax and shape[-1] == 1 < shape[-2]:
+            self.findings.note(
+                f"{self.template.name}: operation {site.entry.id!r}: Softmax works on each row, so "
+                "for a column it gives only ones, and no gradient. Transpose its input."
+            )
         return shape
 
     def _fault(self, site: Site, cause: str, *key: str) -> None:

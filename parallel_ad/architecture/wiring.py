@@ -9,7 +9,13 @@ import numpy as np
 
 from parallel_ad.architecture.documents import MAX_NESTING, Document, Json, conformed
 from parallel_ad.architecture.faults import Fault, Findings, suggestion
-from parallel_ad.architecture.registry import FIRST_VERSION, LATER_VERSION, Settings
+from parallel_ad.architecture.registry import (
+    DEFAULT_PADDING,
+    DEFAULT_POOL,
+    FIRST_VERSION,
+    LATER_VERSION,
+    Settings,
+)
 from parallel_ad.architecture.template import NESTED, STAGES, Template, bare
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.graph.randomness import default_generator
@@ -27,13 +33,25 @@ class Input:
 
 @dataclass(frozen=True)
 class Weight:
-    shape: Shape
+    #: One for all its copies, or one for each layer if they differ.
+    shapes: tuple[Shape, ...]
     #: The lengths of the layer and nested axes that it is stacked on.
     copies: Shape
     init: Json
 
-    def initial(self) -> Array:
-        shape, (rows, columns) = self.copies + self.shape, self.shape[-2:]
+    @property
+    def stored_shapes(self) -> list[Shape]:
+        """Layers that differ in shape cannot be stacked, so each is an array of its own."""
+        copies = self.copies[1:] if len(self.shapes) > 1 else self.copies
+        return [copies + shape for shape in self.shapes]
+
+    def shape_at(self, position: tuple[int, ...]) -> Shape:
+        return self.shapes[position[0] if len(self.shapes) > 1 else 0]
+
+    def initial(self, shape: Shape) -> Array:
+        rows, columns = shape[-2:]
+        if len(self.shapes[0]) == 4:  # Filters: what an input feeds, and what feeds an output.
+            rows, columns = (channels * rows * columns for channels in shape[-4:-2])
         presets: dict[str, dict[str, float]] = {
             "xavier": {"uniform": math.sqrt(6 / (rows + columns))},
             "he": {"normal": math.sqrt(2 / columns)},
@@ -75,6 +93,8 @@ class Stack:
 
 
 Source: TypeAlias = str | Constant | Reference | Stack
+#: A size: one number for all layers, or one for each.
+ByLayer: TypeAlias = tuple[int, ...]
 
 
 @dataclass
@@ -115,6 +135,8 @@ def _settings(given: Json, template: Template) -> Settings:
         epsilon=given.get("layerNormEpsilon", 1e-6 if version == FIRST_VERSION else 1e-9),
         slope=given.get("leakySlope", 0.01),
         dropout=given.get("dropoutRate", 0.01),
+        padding=int(given.get("convolutionPadding", DEFAULT_PADDING)),
+        pool=int(given.get("poolSize", DEFAULT_POOL)),
     )
 
 
@@ -136,10 +158,25 @@ def parse_wiring(
     return None
 
 
+def _aligned(sizes: list[ByLayer]) -> list[tuple[int, ...]]:
+    """The sizes' values for each layer that all of them reach."""
+    layers = min((len(size) for size in sizes if len(size) > 1), default=1)
+    return [tuple(size[k % len(size)] for size in sizes) for k in range(layers)]
+
+
+def _calculate(kind: str, values: tuple[int, ...]) -> int:
+    if kind != "quotient":
+        return sum(values) if kind == "sum" else math.prod(values)
+    if values[0] % values[1]:
+        raise Fault(f"{values[0]} is not a multiple of {values[1]}.")
+    return values[0] // values[1]
+
+
 class _Parser:
     def __init__(self, name: str, content: Json, template: Template, findings: Findings) -> None:
         self.content, self.template, self.findings = content, template, findings
         self.formulas = dict(content.get("sizes", {}))
+        self.worked_out: dict[str, ByLayer] = {}
         self.wiring = Wiring(name, _settings(content.get("settings", {}), template))
 
     def parse(self, sizes: Mapping[str, int]) -> Wiring:
@@ -147,9 +184,12 @@ class _Parser:
         for name, value in sizes.items():
             self._attempt(f"size {name!r}", self._override, name, value)
         for name in self.formulas:
-            self._attempt(f"sizes.{name}", self._size, name)
+            self._attempt(f"sizes.{name}", self._by_layer, name)
         for name in self.template.loops:
             self._attempt("sizes", self._count, name)
+        if "steps" in self.worked_out:
+            self._attempt("sizes.steps", self._size, "steps")
+        self.wiring.sizes = {k: size[0] for k, size in self.worked_out.items() if len(size) == 1}
         if len(self.findings.faults) == earlier:
             for section in ("inputs", "staticInputs", *_WEIGHT_SECTIONS, "constants", "bindings"):
                 for name, form in self.content.get(section, {}).items():
@@ -174,32 +214,48 @@ class _Parser:
         name = "layers" if loop in STAGES and loop not in self.formulas else loop
         if name not in self.formulas:
             raise Fault(f"add {name!r}, the number of times that {self.template.name} runs {loop}.")
-        self.wiring.counts[loop] = self.wiring.sizes.get(name, 1)
+        # A size that could not be worked out has had its fault.
+        self.wiring.counts[loop] = self._size(name) if name in self.worked_out else 1
 
     def _size(self, form: Json, depth: int = MAX_NESTING) -> int:
+        size, *others = self._by_layer(form, depth)
+        if others:
+            raise Fault("only shapes in layerWeights and nestedWeights may use a `byLayer` size.")
+        return size
+
+    def _by_layer(self, form: Json, depth: int = MAX_NESTING) -> ByLayer:
         if not depth:
             raise Fault(f"a size depends on itself, or on others over {MAX_NESTING} deep.")
-        if isinstance(form, str):
-            if form not in self.formulas:
-                raise Fault(f"unknown size {form!r}.{suggestion(form, self.formulas)}")
-            if form not in self.wiring.sizes:
-                self.wiring.sizes[form] = self._size(self.formulas[form], depth - 1)
-            return self.wiring.sizes[form]
-        if isinstance(form, dict):
-            [(kind, terms)] = form.items()
-            values = [self._size(term, depth - 1) for term in terms]
-            if kind != "quotient":
-                form = sum(values) if kind == "sum" else math.prod(values)
-            elif values[0] % values[1]:
-                raise Fault(f"{values[0]} is not a multiple of {values[1]}.")
-            else:
-                form = values[0] // values[1]
-        if form > MAX_SIZE:
+        match form:
+            case str():
+                if form not in self.formulas:
+                    raise Fault(f"unknown size {form!r}.{suggestion(form, self.formulas)}")
+                if form not in self.worked_out:
+                    self.worked_out[form] = self._by_layer(self.formulas[form], depth - 1)
+                return self.worked_out[form]
+            case {"byLayer": terms}:
+                return tuple(self._size(term, depth - 1) for term in terms)
+            case dict():
+                [(kind, terms)] = form.items()
+                layers = _aligned([self._by_layer(term, depth - 1) for term in terms])
+                size = tuple(_calculate(kind, values) for values in layers)
+            case _:
+                size = (int(form),)
+        if max(size) > MAX_SIZE:
             raise Fault(f"a size is over the limit of {MAX_SIZE:,}.")
-        return int(form)
+        return size
 
     def _shape(self, form: Json) -> Shape:
         return tuple(self._size(length) for length in form)
+
+    def _layer_shapes(self, form: Json, copies: Shape) -> tuple[Shape, ...]:
+        if not copies:
+            return (self._shape(form),)
+        shapes = _aligned([self._by_layer(length) for length in form])
+        if 1 < len(shapes) < copies[0]:
+            raise Fault(f"`byLayer` gives sizes for {len(shapes)} layers, but {copies[0]} run.")
+        shapes = shapes[: copies[0]]
+        return tuple(shapes if len(set(shapes)) > 1 else shapes[:1])
 
     def _define(self, section: str, name: str, form: Json) -> None:
         names = self.wiring.names
@@ -208,7 +264,8 @@ class _Parser:
         if section in _WEIGHT_SECTIONS:
             form = form if isinstance(form, dict) else {"shape": form}
             copies = self._copies(name, _WEIGHT_SECTIONS.index(section))
-            names[name] = Weight(self._shape(form["shape"]), copies, form.get("init", "xavier"))
+            shapes = self._layer_shapes(form["shape"], copies)
+            names[name] = Weight(shapes, copies, form.get("init", "xavier"))
         elif section in ("inputs", "staticInputs"):
             names[name] = Input(self._shape(form), per_step=section == "inputs")
         else:

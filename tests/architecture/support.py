@@ -15,7 +15,11 @@ needs_formats = pytest.mark.skipif(
 
 
 def reference(name):
-    return json.loads((FORMATS / name).read_text()) if FORMATS.is_dir() else {}
+    return json.loads((FORMATS / name).read_bytes()) if FORMATS.is_dir() else {}
+
+
+def full_name(kind):
+    return kind if "Operation" in kind else f"{kind}Operation"
 
 
 def operations(*lines):
@@ -27,7 +31,7 @@ def operations(*lines):
         written.append(
             {
                 "id": name,
-                "type": f"{kind}Operation",
+                "type": full_name(kind),
                 "inputs": [x.partition(":")[0] for x in inputs],
                 "gradientResultTo": [x.partition(":")[2] or None for x in inputs],
                 "setResultTo": slot or None,

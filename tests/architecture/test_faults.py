@@ -99,6 +99,10 @@ def test_a_fault_names_its_place_once(lines, wiring, message):
         ({"nestedWeights": {"Q": [1, 1]}}, {}, "has no such loop"),
         ({"sizes": {"n": 2}}, {}, "add 'layers'"),
         ({"sizes": {"n": {"sum": ["n", 1]}, "layers": 1}}, {}, "depends on itself"),
+        ({"weights": {"W": [{"byLayer": [1, 2]}, 1]}}, {}, "W: only shapes in layerWeights"),
+        ({"sizes": {"layers": {"byLayer": [1, 2]}}}, {}, "only shapes in layerWeights"),
+        ({"sizes": {"layers": 1, "steps": {"byLayer": [1, 2]}}}, {}, "steps: only shapes in"),
+        ({"layerWeights": {"U": [{"byLayer": [1, 2]}, 1]}}, {"layers": 3}, "2 layers, but 3 run"),
         ({}, {"layer": 1}, "no such size. The nearest is 'layers'"),
         ({}, {"n": 2.5}, "expected a whole number"),
         ({}, {"n": 10**9}, r"need 24,000,000,000 bytes, over the limit"),
@@ -177,6 +181,12 @@ def test_check_names_every_fault_and_notes_what_is_doubtful(command):
     text = command("check", write("net.json", file), status=1)
     for part in ("before it is", "NothingOp", "duplicate", "not 2", "4 faults", "[t-1]", "author"):
         assert part in text
+
+
+def test_check_notes_a_softmax_of_a_column():
+    [note] = check(architecture("y = Softmax x"), {"inputs": {"x": [3, 1]}}).notes
+    assert "'y': Softmax works on each row" in note
+    assert not check(architecture("y = Softmax x"), {"inputs": {"x": [1, 3]}}).notes
 
 
 def test_commands_import_the_users_types(command, monkeypatch):

@@ -2,7 +2,8 @@ import math
 
 import numpy as np
 import pytest
-from architecture.support import architecture, needs_formats, reference
+from architecture import by_element
+from architecture.support import architecture, full_name, needs_formats, reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
@@ -21,7 +22,7 @@ def single(kind, *values, **settings):
         "settings": settings,
     }
     inputs = " ".join(f"{name}:d{name}" for name in named)
-    network = load(architecture(f"y = {kind.removesuffix('Operation')} {inputs}"), wiring)
+    network = load(architecture(f"y = {kind} {inputs}"), wiring)
     network.load_state_dict(weights)
     return network
 
@@ -56,7 +57,8 @@ def test_matches_the_later_version(case):
 
 @needs_formats
 def test_every_type_has_a_reference_case():
-    assert set(registry.TYPES) - {case["type"] for case in CASES} == {"ApplyDropoutOperation"}
+    covered = {case["type"] for case in CASES} | {full_name(case[0]) for case in by_element.CASES}
+    assert set(registry.TYPES) - covered == {"ApplyDropoutOperation"}
 
 
 @needs_formats
@@ -72,6 +74,97 @@ def test_a_batch_is_its_items_whichever_input_has_it(case):
             batched = [*values[:k], np.stack([item[k] for item in items]), *values[k + 1 :]]
             together = single("Batch" + case["type"], *batched, **version)()["y"].data[0]
             assert_allclose(together, each, atol=1e-14)
+
+
+@pytest.fixture(params=by_element.CASES, ids=lambda case: case[0])
+def worked(request):
+    kind, function, inputs, *settings = request.param
+    rng = np.random.default_rng(0)
+    values = [rng.normal(size=x) if isinstance(x, tuple) else x for x in inputs]
+    return kind, function, values, dict(*settings)
+
+
+def test_values_and_gradients_match_those_worked_out_by_element(worked):
+    kind, function, values, settings = worked
+    network, rng = single(kind, *values, **settings), np.random.default_rng(1)
+    expected = np.array(function(*values, **settings))
+    upstream = rng.normal(size=expected.shape)
+    directions, slopes = {}, {}
+    for k, x in enumerate(values):
+        if np.ndim(x) and x is not by_element.LABELS:
+            directions[k] = rng.normal(size=x.shape)
+            moved = ([*values[:k], x + h * directions[k], *values[k + 1 :]] for h in (1e-6, -1e-6))
+            above, below = (np.array(function(*each, **settings)) for each in moved)
+            slopes[k] = (upstream * (above - below)).sum() / 2e-6
+
+    def run():
+        y = network()["y"][0]
+        y.backward(upstream)
+        return y.detach()
+
+    for call in (run, pad.jit(run)):
+        network.zero_grad()
+        assert_allclose(np.asarray(call()), expected, atol=1e-12, strict=True)
+        found = {k: (network.gradients()[f"dx{k}"] * d).sum() for k, d in directions.items()}
+        assert found == pytest.approx(slopes, rel=1e-6, abs=1e-7)
+    assert network.astype(np.float32)()["y"].dtype == np.float32
+
+
+def test_the_callers_batch_may_be_on_any_input(worked):
+    kind, _, values, settings = worked
+    arrays = {f"x{k}": x for k, x in enumerate(values) if np.ndim(x)}
+    wiring = {
+        "staticInputs": {name: x.shape for name, x in arrays.items()},
+        "constants": {f"x{k}": x for k, x in enumerate(values) if not np.ndim(x)},
+        "settings": settings,
+    }
+    names = " ".join(f"x{k}" for k in range(len(values)))
+    network = load(architecture(f"y = {kind} {names}"), wiring)
+    for batched in (*([name] for name in arrays), arrays):
+        items = [arrays | {name: c * arrays[name] for name in batched} for c in (1, 0.5)]
+        together = arrays | {name: np.stack([item[name] for item in items]) for name in batched}
+        each = [network(**item)["y"].data[0] for item in items]
+        assert_allclose(network(**together)["y"].data[0], each, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "message"),
+    [
+        ("DeepConvolution", [(2, 4, 4), (2, 3, 3), (1, 1)], "2x3x3 is not a list of stacks"),
+        ("DeepConvolution", [(2, 4, 4), (1, 3, 2, 2), (1, 1)], "`c` is both 2 and 3"),
+        ("DeepConvolution", [(1, 1, 1), (1, 1, 6, 6), (1, 1)], "would be empty"),
+        ("DeepMaxPool", [(1, 4, 5)], "5 is not a multiple of 2"),
+        ("DeepConcatenate", [(1, 2, 2)], "would be empty"),
+        ("ElementwiseVectorScaling", [(2, 6), (1, 3)], "weights must be at least 2x3"),
+        ("ElementwiseVectorConstituentMultiply", [(1, 6), (3, 4), (2, 2)], "at least 3x2"),
+        ("ElementwiseVectorConstituentMonoMultiply", [(1, 2), (4, 2), (2, 1)], "at least 1x4"),
+        ("ElementwiseVectorConstituentTiledMultiply", [(8, 32), (32, 16), (8, 8)], "tile the w"),
+        ("ElementwiseVectorCartesianRotationAndSum", [(64, 2), (15, 15)], "labels, not 225"),
+        ("VectorProjection", [(1, 2), (4, 4), (4, 2)], "at least 2x4"),
+        ("GravitationalInfluence", [(2, 2), (1, 2), (1, 1), (1, 1)], "distances must be at"),
+        ("MatrixVerticalConcatenate", [(1, 2), (1, 2)], "1 input, not 2.*`stack` binding"),
+        ("Internal", [(1, 1)], "PRAD does not define it either"),
+    ],
+)
+def test_inputs_that_do_not_fit_are_refused_on_loading(kind, shapes, message):
+    with pytest.raises(ArchitectureError, match=message):
+        single(kind, *map(np.ones, shapes))
+
+
+def test_zeros_give_finite_values_and_gradients():
+    for network, expected in [
+        (single("CosineScaling", [[0, 3], [0, 4]], [[1, 0], [1, 0]]), [[0, 3], [0, 4]]),
+        (single("GravitationalInfluence", [[2, 3]], [[0, 2]], [[2]], 1), [[1.5, 0]]),
+    ]:
+        y = network()["y"][0]
+        y.backward(np.ones(y.shape))
+        assert y.tolist() == expected
+        assert all(np.isfinite(gradient).all() for gradient in network.gradients().values())
+
+
+def test_a_program_keeps_its_own_type_under_a_replaceable_name():
+    register("DeepMaxPool")(lambda x: -x)
+    assert single("DeepMaxPool", [[3]])()["y"].item() == -3
 
 
 @pytest.mark.parametrize(
@@ -153,8 +246,7 @@ def test_a_registered_function_gets_a_batch_form():
         assert x.ndim == 2
         return x[:, ::2] + x[:, 1::2]
 
-    file = architecture("y = Tanh x")
-    file["timeSteps"][0]["startOperations"][0]["type"] = "BatchPairSumOperation2"
+    file = architecture("y = BatchPairSumOperation2 x")
     x = pad.Parameter(np.arange(8.0).reshape(2, 1, 4))
     y = load(file, {"staticInputs": {"x": [1, 4]}})(x=x)["y"]
     y.backward()

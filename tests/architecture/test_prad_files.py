@@ -15,15 +15,6 @@ from parallel_ad.architecture import load
 pytestmark = needs_formats
 WIRING = Path(__file__).parent / "wiring"
 LSTM = FORMATS / "lstm_attention.json", FORMATS / "lstm_attention.wiring.json"
-UNKNOWN_TYPES = {
-    "convolutional": "DeepConvolution DeepBatchNormalization DeepScaleAndShift DeepLeakyReLU "
-    "DeepMaxPool",
-    "swin": "CyclicShift WindowPartition WindowAttention WindowReverse DropPath MLP PatchMerging "
-    "AdaptiveAveragePool ClassificationHead",
-    "vector_gru": "ElementwiseVectorDecomposition ElementwiseVectorConstituentMultiply "
-    "ElementwiseVectorScaling ElementwiseInversion ElementwiseVectorAveraging "
-    "ElementwiseVectorCartesianSummation",
-}
 
 
 def differentiate(network, x, compiled, workers):
@@ -64,16 +55,14 @@ def test_lstm_has_the_same_bits_at_any_worker_count(compiled, shape):
 
 
 def test_every_public_file_is_covered():
-    covered = {path.stem for path in WIRING.iterdir()} | UNKNOWN_TYPES.keys()
+    covered = {path.stem for path in WIRING.iterdir()} | {"convolutional", "vector_gru", "swin"}
     assert {path.stem for path in (FORMATS / "public").iterdir()} == covered
 
 
-@pytest.mark.parametrize("name", UNKNOWN_TYPES)
-def test_unknown_types_are_named_and_are_the_only_faults(name, command):
-    text = command("check", FORMATS / "public" / f"{name}.json", status=1)
-    named = re.findall(r"unknown operation type '(\w+)Operation", text)
-    assert set(named) == set(UNKNOWN_TYPES[name].split())
-    assert len(named) == text.count("fault: ")
+def test_check_says_where_the_swin_file_disagrees_with_prad(command):
+    text = command("check", FORMATS / "public" / "swin.json", status=1)
+    assert re.search(r"'WindowAttentionOperation'.*takes 7 inputs, not 2", text)
+    assert len(re.findall(r"there it takes \d inputs, not \d", text)) == text.count("fault: ")
 
 
 @pytest.mark.parametrize("wiring", sorted(WIRING.iterdir()), ids=lambda path: path.stem)

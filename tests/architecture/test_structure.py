@@ -167,6 +167,48 @@ def test_jit_reads_a_closed_over_input_at_each_call():
     assert compiled() == 10
 
 
+def test_layers_may_differ_in_shape():
+    nested = {
+        "layers": block("head = MatrixMultiply below Q:dQ"),
+        "endOperations": operations("h = MatrixConcatenate heads", "g = MatrixAdd h b:db"),
+    }
+    wiring = {
+        "sizes": {"layers": 2, "nestedLayers": 2, "n": {"byLayer": [1, 2, 4]}},
+        "staticInputs": {"x": ONE},
+        "layerWeights": {"b": {"shape": [1, {"product": ["n", 2]}], "init": "ones"}},
+        "nestedWeights": {"Q": {"shape": ["n", "n"], "init": "ones"}},
+        "bindings": {
+            "below": {"from": "g", "layer": "previous", "otherwise": "x"},
+            "heads": {"from": "head", "nested": "all"},
+            "top": {"from": "g", "layer": "last"},
+        },
+    }
+    file = architecture(layers=[nested], endOperations=operations("y = ReLU top"))
+    network = load(file, wiring)
+    y = network(x=[[3]])["y"]
+    y.sum().backward()
+    assert flat(y) == [9] * 4
+    shapes = {name: w.shape for name, w in network.state_dict().items()}
+    assert shapes == {"Q.0": (2, 1, 1), "Q.1": (2, 2, 2), "b.0": (1, 2), "b.1": (1, 4)}
+    found = {slot: set(gradient.flat) for slot, gradient in network.gradients().items()}
+    assert found == {"dQ.0": {12}, "dQ.1": {4}, "db.0": {4}, "db.1": {1}}
+    assert "2x1x1, 2x2x2" in network.draw()
+
+    pad.save_checkpoint("weights.safetensors", network.astype(np.float32))
+    twin = load(file, wiring).astype(np.float32)
+    twin.load_state_dict({name: 0 * w for name, w in twin.state_dict().items()})
+    pad.load_checkpoint("weights.safetensors", twin)
+    assert_array_equal(twin(x=[[3]])["y"].data, y.data.astype(np.float32), strict=True)
+    assert list(load(file, wiring, {"layers": 1}).state_dict()) == ["Q", "b"]
+
+
+def test_filters_start_by_their_fans():
+    wiring = {"weights": {"F": [20, 10, 2, 5], "G": {"shape": [20, 10, 2, 5], "init": "he"}}}
+    wiring["staticInputs"] = {"x": ONE}
+    spreads = [w.std() for w in load(architecture("y = Tanh x"), wiring).state_dict().values()]
+    assert_allclose(spreads, [(2 / 300) ** 0.5, (2 / 100) ** 0.5], rtol=0.05)
+
+
 def test_initialisers_and_size_formulas():
     inits = ["xavier", "he", {"uniform": 3}, {"normal": 2}]
     wiring = {
