@@ -1,13 +1,16 @@
 """Named arrays in a safetensors file, which is replaced whole or not at all.
 
-The file's "parallel_ad" metadata is a JSON object: `format_version`, the `names` in their order,
-the `pairs` that hold complex128 as float64 with a last axis of 2, and perhaps a `checkpoint`.
+The file's "parallel_ad" metadata is a JSON object: a `checksum`, which older files lack, the
+`format_version`, the `names` in their order, the `pairs` that hold complex128 as float64 with a
+last axis of 2, and perhaps a `checkpoint`.
 """
 
 import json
 import os
+import re
 import tempfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,6 +28,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 32 << 20  # Quoted once more, it must stay within safetensors' 100 MB.
 _KEY = "parallel_ad"
+_FIELDS = {"checksum", "format_version", "names", "pairs", "checkpoint"}
+_BLANK = "--------"  # Stands where the checksum's eight digits will be.
+_SEALED = re.compile(r'\{"checksum": "[0-9a-f]{8}", "format_version"')
 _NUMPY_TYPES = {"BOOL", "F16", "F32", "F64", "C64"} | {
     f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)
 }
@@ -53,7 +59,7 @@ def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
     pairs = [name for name, array in stored.items() if array.dtype == np.complex128]
     stored |= {name: stored[name][..., np.newaxis].view(np.float64) for name in pairs}
     header = {"format_version": FORMAT_VERSION, "names": list(stored), "pairs": pairs, **entries}
-    metadata = {_KEY: to_json(header)}
+    text = to_json({"checksum": _BLANK, **header})
 
     target = Path(path).resolve()  # So that a symbolic link stays one.
     if not target.parent.is_dir():
@@ -65,9 +71,10 @@ def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode  # safetensors sets 0600.
         try:
-            save_file(stored, draft, metadata)
+            save_file(stored, draft, {_KEY: text})
         except SafetensorError as error:
             raise OSError(f"Cannot save {path}, which is left as it was: {error}") from error
+        _seal(draft, text)
         _flush(draft, os.O_RDWR)
         draft.chmod(mode)
         draft.replace(target)
@@ -81,7 +88,8 @@ def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
         magic = start.read(9)
     try:
         with safe_open(path, framework="np") as file:
-            header = _header(path, (file.metadata() or {}).get(_KEY))
+            metadata = file.metadata() or {}
+            header = _header(path, metadata)
             names = file.keys()
             for name in names:
                 if (dtype := file.get_slice(name).get_dtype()) not in _NUMPY_TYPES:
@@ -91,6 +99,12 @@ def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
             arrays = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} {_diagnosis(magic)} ({error}).") from error
+    if "checksum" in header and header["checksum"] != _checksum(
+        metadata[_KEY], arrays, arrays.__getitem__
+    ):
+        raise ValueError(
+            f"{path} is damaged: its contents no longer match their checksum. Use another copy."
+        )
     for name in arrays.keys() & header.get("pairs", ()):
         if arrays[name].dtype != np.float64 or arrays[name].shape[-1:] != (2,):
             raise ValueError(f"{path} is damaged: {name!r} does not hold complex pairs.")
@@ -135,14 +149,39 @@ def _storable(name: Any, value: Any) -> Array:
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
-def _header(path: PathLike, text: str | None) -> dict[str, Any]:
-    if text is None:
+def _checksum(text: str, names: Iterable[str], array_of: Callable[[str], Array]) -> str:
+    """The CRC-32 of the header after its first field, and of each array with its description."""
+    crc = zlib.crc32(text.partition(",")[2].encode())
+    for name in sorted(names):
+        array = array_of(name)
+        array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        crc = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"
+
+
+def _seal(draft: Path, text: str) -> None:
+    """Fill in the checksum of what was written: another thread may be changing the arrays."""
+    with safe_open(draft, framework="np") as file:
+        checksum = _checksum(text, file.keys(), file.get_tensor)
+    with draft.open("r+b") as raw:
+        start = raw.read(int.from_bytes(raw.read(8), "little"))
+        raw.seek(8 + start.index(_BLANK.encode(), start.index(b'"__metadata__":')))
+        raw.write(checksum.encode())
+
+
+def _header(path: PathLike, metadata: Mapping[str, str]) -> dict[str, Any]:
+    if (text := metadata.get(_KEY)) is None:
+        if any(map(_SEALED.match, metadata.values())):
+            raise ValueError(f"{path} is damaged: its header has lost the name {_KEY!r}.")
         return {}
     try:
         header: dict[str, Any] = json.loads(text)
         newer = header["format_version"] > FORMAT_VERSION
         if not newer and not all(type(name) is str for name in header["names"] + header["pairs"]):
             raise TypeError("a name is not a string")
+        if not newer and (unknown := header.keys() - _FIELDS):  # It may have been "checksum".
+            raise KeyError(min(unknown))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: its header cannot be read ({error!r}).") from error
     if newer:

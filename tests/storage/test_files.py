@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,3 +177,36 @@ def test_a_header_that_could_not_be_read_back_is_refused(path, monkeypatch):
     monkeypatch.setattr(files, "MAX_HEADER_BYTES", 1000)
     with pytest.raises(ValueError, match="metadata take over"):
         pad.save(path, {"a" * 1000: 1})
+
+
+def test_no_changed_byte_goes_unnoticed(path):
+    arrays = {"b": np.arange(3, dtype="i4"), "a": np.array([[1j]])}
+    files.write(path, arrays, checkpoint={"rate": 0.5})
+    whole, expected = path.read_bytes(), files.read(path)
+    for position, byte in enumerate(whole):
+        for other in {byte ^ 1, byte ^ 0x1C}:  # The second makes a uint32 of an int32.
+            path.write_bytes(whole[:position] + bytes([other]) + whole[position + 1 :])
+            with pytest.raises(ValueError, match=r"damaged|not a safetensors file|Upgrade"):
+                files.read(path)
+    path.write_bytes(whole)
+    np.testing.assert_equal(files.read(path), expected)
+
+
+def test_an_array_that_changes_during_the_save_does_not_spoil_the_checksum(path, monkeypatch):
+    array = np.zeros(3)
+
+    def save_amid_changes(*arguments):
+        array[0] += 1
+        safetensors.numpy.save_file(*arguments)
+        array[1] += 1
+
+    monkeypatch.setattr(files, "save_file", save_amid_changes)
+    pad.save(path, {"a": array})
+    assert pad.load(path)["a"].tolist() == [1, 0, 0]
+
+
+def test_a_stored_checksum_still_holds():
+    """The file is never to be written again: it stands for those on users' disks."""
+    arrays, header = files.read(Path(__file__).with_name("version1_checksum.safetensors"))
+    np.testing.assert_equal(arrays, {"é": [[0, 1, 2]], "a": 1 + 2j})
+    assert "checksum" in header
