@@ -3,13 +3,12 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.effects import effect
 from parallel_ad.optim.groups import Settings, number
 from parallel_ad.optim.optimizer import Optimizer
-from parallel_ad.optim.schedule import LRScheduler, Schedule, for_group, whole
+from parallel_ad.optim.schedule import LRScheduler, Scaling, Schedule, for_group, whole
 
 __all__ = [
     "ConstantLR",
@@ -50,15 +49,19 @@ class LambdaLR(LRScheduler):
         return initial * float(for_group(self._factors, group, "lr_lambda")(epoch))
 
 
-class StepLR(LRScheduler):
+class StepLR(Scaling):
     """Multiplies the rate by `gamma` after every `step_size` steps."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
         self._step_size, self._gamma = whole("step_size", step_size), number("gamma", gamma)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        return initial * self._gamma ** (epoch // self._step_size)
+    def _factor(self, epoch: int) -> float:
+        return self._gamma ** (epoch // self._step_size)
+
+    def _scaled(self, rate: float, initial: float, epoch: int) -> float:
+        # Not a ratio of factors, which underflow in a long run.
+        return rate * self._gamma if epoch and epoch % self._step_size == 0 else rate
 
 
 class ExponentialLR(StepLR):
@@ -68,7 +71,7 @@ class ExponentialLR(StepLR):
         super().__init__(optimizer, 1, gamma)
 
 
-class MultiStepLR(LRScheduler):
+class MultiStepLR(Scaling):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
     def __init__(self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1) -> None:
@@ -76,22 +79,22 @@ class MultiStepLR(LRScheduler):
         self._gamma = number("gamma", gamma)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        return initial * self._gamma ** bisect_right(self._milestones, epoch)
+    def _factor(self, epoch: int) -> float:
+        return self._gamma ** bisect_right(self._milestones, epoch)
 
 
-class ConstantLR(LRScheduler):
+class ConstantLR(Scaling):
     """The rate times `factor` for the first `total_iters` steps."""
 
     def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5) -> None:
-        self._factor, self._steps = number("factor", factor), whole("total_iters", total_iters, 0)
+        self._early, self._steps = number("factor", factor), whole("total_iters", total_iters, 0)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        return initial * self._factor if epoch < self._steps else initial
+    def _factor(self, epoch: int) -> float:
+        return self._early if epoch < self._steps else 1.0
 
 
-class LinearLR(LRScheduler):
+class LinearLR(Scaling):
     """The rate times a factor that goes from `start_factor` to `end_factor`, and then stays."""
 
     def __init__(
@@ -105,30 +108,30 @@ class LinearLR(LRScheduler):
         self._steps = whole("total_iters", total_iters)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        return initial * _linear(*self._factors, min(epoch / self._steps, 1.0))
+    def _factor(self, epoch: int) -> float:
+        return _linear(*self._factors, min(epoch / self._steps, 1.0))
 
 
-class PolynomialLR(LRScheduler):
+class PolynomialLR(Scaling):
     """Falls to zero in `total_iters` steps, as the share of them left raised to `power`."""
 
     def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0) -> None:
         self._steps, self._power = whole("total_iters", total_iters), number("power", power)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        return initial * math.pow(max(1 - epoch / self._steps, 0.0), self._power)
+    def _factor(self, epoch: int) -> float:
+        return math.pow(max(1 - epoch / self._steps, 0.0), self._power)
 
 
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(Scaling):
     """Half a cosine down to `eta_min` in `T_max` steps. Past that it rises again."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
         self._steps, self._floor = whole("T_max", T_max), number("eta_min", eta_min)
         super().__init__(optimizer)
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        return _cosine(initial, self._floor, epoch / self._steps)
+    def _factor(self, epoch: int) -> float:
+        return _cosine(1.0, 0.0, epoch / self._steps)
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
@@ -177,6 +180,8 @@ class OneCycleLR(LRScheduler):
         self._turn = number("pct_start", pct_start, 1.0) * total_steps - 1
         self._factors = 1 / div_factor, 1.0, 1 / div_factor / final_div_factor
         self._momenta = (max_momentum, base_momentum, max_momentum) if cycle_momentum else None
+        if cycle_momentum:
+            self._governed += ("momentum", "betas")
         super().__init__(optimizer)
 
     def _through(self, start: float, middle: float, end: float, epoch: int) -> float:
@@ -184,12 +189,18 @@ class OneCycleLR(LRScheduler):
             return self._curve(start, middle, epoch / self._turn)
         return self._curve(middle, end, min((epoch - self._turn) / (self._last - self._turn), 1.0))
 
-    def _rate(self, initial: float, epoch: int, group: int) -> float:
-        peak = number("max_lr", for_group(self._max_lr, group, "max_lr"))
-        return peak * self._through(*self._factors, epoch)
+    def _peak(self, group: int) -> float:
+        return number("max_lr", for_group(self._max_lr, group, "max_lr"))
 
-    def _change(self, settings: Settings, epoch: int, group: int) -> dict[str, Any]:
-        change = super()._change(settings, epoch, group)
+    def _rate(self, initial: float, epoch: int, group: int) -> float:
+        return self._peak(group) * self._through(*self._factors, epoch)
+
+    def _start(self, settings: Settings, epoch: int, group: int) -> Settings:
+        first = self._peak(group) * self._factors[0]
+        return {**self._alone(settings, epoch, group), "first_cycle_lr": first}
+
+    def _alone(self, settings: Settings, epoch: int, group: int) -> Settings:
+        change = dict(super()._alone(settings, epoch, group))
         if self._momenta is None:
             return change
         momentum = self._through(*self._momenta, epoch)
@@ -217,6 +228,7 @@ class SequentialLR(LRScheduler):
                     "SequentialLR joins schedules of its own optimizer that need no metric, "
                     f"which this {type(part).__name__} is not."
                 )
+        self._governed = tuple({key: None for part in self._parts for key in part._governed})
         super().__init__(optimizer)
 
     def _part_at(self, epoch: int) -> tuple[LRScheduler, int]:
@@ -227,9 +239,17 @@ class SequentialLR(LRScheduler):
         part, own_epoch = self._part_at(epoch)
         return part._rate(initial, own_epoch, group)
 
-    def _change(self, settings: Settings, epoch: int, group: int) -> dict[str, Any]:
+    def _alone(self, settings: Settings, epoch: int, group: int) -> Settings:
         part, own_epoch = self._part_at(epoch)
-        return part._change(settings, own_epoch, group)
+        return part._alone(settings, own_epoch, group)
+
+    def _start(self, settings: Settings, epoch: int, group: int) -> Settings:
+        part, _ = self._part_at(epoch)  # Making the parts has changed the rate, which is undone.
+        return part._next({**settings, "lr": self._initial(settings)}, 0, group)
+
+    def _next(self, settings: Settings, epoch: int, group: int) -> Settings:
+        part, own_epoch = self._part_at(epoch)
+        return (part._next if own_epoch else part._alone)(settings, own_epoch, group)
 
 
 class ReduceLROnPlateau(Schedule):
@@ -280,7 +300,7 @@ class ReduceLROnPlateau(Schedule):
             if progress["num_bad_epochs"] > self._patience:
                 progress.update(cooldown_counter=self._cooldown, num_bad_epochs=0)
                 changes = [self._reduced(*entry) for entry in enumerate(self.get_last_lr())]
-            self._swap(progress, changes)
+            self._swap(progress, changes, is_step=True)
 
     def _reduced(self, group: int, rate: float) -> Settings:
         lower = max(rate * self._factor, for_group(self._min_lr, group, "min_lr"))

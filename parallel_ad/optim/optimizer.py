@@ -1,18 +1,15 @@
 """What all optimizers share: groups, the atomic step, and state that can be saved."""
 
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.graph.effects import effect, refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.randomness import default_generator
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
@@ -26,21 +23,9 @@ from parallel_ad.optim.groups import (
     listed,
     number,
 )
+from parallel_ad.optim.iterations import Pace
 from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
-
-
-class Moment(NamedTuple):
-    """When a step was taken, by which thread, and where the default generator then stood."""
-
-    time: int
-    thread: int
-    random_state: Mapping[str, Any]
-
-
-def state_of(generator: np.random.Generator) -> Mapping[str, Any]:
-    with generator.bit_generator.lock:  # Another thread may be halfway through a draw.
-        return generator.bit_generator.state
 
 
 class Optimizer(ABC):
@@ -52,10 +37,10 @@ class Optimizer(ABC):
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         self.defaults = checked(defaults)
         self._grad_norm: float | None = None
-        # Guards the replacement of _groups, their settings, and the state of schedules.
+        # Guards the replacement of _groups, their settings, _pace, and the state of schedules.
         self._guard = Guard()
         self._groups: tuple[Group, ...] = ()
-        self._latest_step: Moment | None = None
+        self._pace = Pace()
         entries = listed(params)
         if not entries:
             raise ValueError(
@@ -166,8 +151,7 @@ class Optimizer(ABC):
             for slot in group._slots
             if (grad := slot.parameter._node.grad) is not None
         ]
-        now = Moment(time.monotonic_ns(), threading.get_native_id(), state_of(default_generator()))
-        swaps: list[Assignment] = [(self, "_latest_step", now)]
+        swaps: list[Assignment] = []
         scale = 1.0
         if clip_norm is not None and due:
             norm = total_norm([grad for *_, grad in due])
@@ -203,15 +187,20 @@ class Optimizer(ABC):
                 (slot, "history", (count, new_buffers)),
             )
         run_updates(updates)
-        return swaps
+        return [*swaps, (self, "_pace", self._pace.stepped(swaps))]
+
+    def _described(self, settings: Iterable[Settings]) -> list[dict[str, Any]]:
+        """The groups with these settings, and their Parameters as numbers."""
+        groups, start = [], 0
+        for group, own in zip(self._groups, settings, strict=True):
+            end = start + len(group._slots)
+            groups.append({**own, "params": list(range(start, end))})
+            start = end
+        return groups
 
     def _state(self) -> dict[str, Any]:
         """Needs `_locks`. Copies nothing, since no step writes to an array that it has stored."""
-        groups, start = [], 0
-        for group in self._groups:
-            end = start + len(group._slots)
-            groups.append({**group._settings, "params": list(range(start, end))})
-            start = end
+        groups = self._described(group._settings for group in self._groups)
         state = {
             index: {"step": count, **{name: read_only(array) for name, array in buffers.items()}}
             for index, (count, buffers) in enumerate(slot.history for slot in self._slots())
@@ -229,7 +218,7 @@ class Optimizer(ABC):
             raise ValueError(
                 f"The state has groups of {found} Parameters, but this optimizer has {expected}."
             )
-        swaps: list[Assignment] = [(self, "_latest_step", None)]
+        swaps: list[Assignment] = [(self, "_pace", self._pace.restarted())]
         for group, saved in zip(self._groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(

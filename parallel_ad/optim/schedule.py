@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from parallel_ad.graph.effects import effect, refuse_replay
@@ -14,6 +14,8 @@ from parallel_ad.threads import sync
 class Schedule:
     """Changes an optimizer's settings, together with its own progress, under their one lock."""
 
+    _governed: tuple[str, ...] = ("lr", "initial_lr", "first_cycle_lr")
+
     def __init__(self, optimizer: Optimizer, **progress: float) -> None:
         refuse_replay("making a schedule")
         if not isinstance(optimizer, Optimizer):
@@ -23,6 +25,10 @@ class Schedule:
         self.optimizer = optimizer
         # Replaced whole, under the optimizer's guard.
         self._progress: dict[str, Any] = {"last_epoch": 0, **progress}
+        self._written: Sequence[Settings] = ()
+        self._key = object()  # A reference from the optimizer to us would make a cycle.
+        with optimizer._guard.lock:
+            optimizer._pace = optimizer._pace.joined(self._key)
 
     @property
     def last_epoch(self) -> int:
@@ -35,66 +41,138 @@ class Schedule:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """The schedule's progress. The rates themselves are in the optimizer's state."""
+        """The schedule's progress, and for each setting that it governs a list over the groups."""
         refuse_replay("state_dict()")
-        return dict(self._progress)
+        with self.optimizer._guard.lock:
+            progress, groups = self._progress, self._settings()
+        shared = [key for key in self._governed if all(key in group for group in groups)]
+        return progress | {key: [group[key] for group in groups] for key in shared}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore the progress and the rates, before or after the optimizer's own state."""
         refuse_replay("load_state_dict()")
+        progress = self._progress_in(state_dict)
+        saved = {key: state_dict[key] for key in self._governed if key in state_dict}
+        count = len(self.optimizer.param_groups)
+        for key, values in saved.items():
+            if len(values) != count:
+                raise ValueError(
+                    f"The state has {key} for {len(values)} groups, but this optimizer has {count}."
+                )
+        changes: Sequence[Settings] = [{key: saved[key][k] for key in saved} for k in range(count)]
+        if not saved:
+            changes = self._inferred(progress["last_epoch"])
         with self.optimizer._guard.lock:
-            sync.assign_all(self._restoring(state_dict))
+            self._swap(progress, changes, is_step=False)
 
-    def _restoring(self, state_dict: Mapping[str, Any]) -> list[Assignment]:
+    def _progress_in(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         if missing := self._progress.keys() - state_dict.keys():
             raise ValueError(
                 f"The state is not that of {type(self).__name__}: it lacks {sorted(missing)}."
             )
-        progress = {key: type(value)(state_dict[key]) for key, value in self._progress.items()}
-        return [(self, "_progress", progress)]
+        return {key: type(value)(state_dict[key]) for key, value in self._progress.items()}
 
-    def _swap(self, progress: dict[str, Any], changes: list[Settings]) -> None:
-        """Needs the optimizer's guard. A group added since `changes` was made keeps its rate."""
-        swaps: list[Assignment] = [
-            (group, "_settings", checked({**group._settings, **change}))
-            for group, change in zip(self.optimizer.param_groups, changes, strict=False)
-        ]
-        sync.assign_all([*swaps, (self, "_progress", progress)])
+    def _inferred(self, epoch: int) -> Sequence[Settings]:
+        """The changes that go with a state that holds no rates."""
+        return []
+
+    def _settings(self) -> list[Settings]:
+        return [group._settings for group in self.optimizer.param_groups]
+
+    def _swap(self, progress: dict[str, Any], changes: Sequence[Settings], is_step: bool) -> None:
+        """Needs the optimizer's guard."""
+        pairs = list(zip(self.optimizer.param_groups, changes, strict=False))
+        written = [checked({**group._settings, **change}) for group, change in pairs]
+        swaps: list[Assignment] = [(self, "_progress", progress), (self, "_written", written)]
+        swaps += [(group, "_settings", new) for (group, _), new in zip(pairs, written, strict=True)]
+        if is_step:
+            swaps.append((self.optimizer, "_pace", self.optimizer._pace.followed(self._key, swaps)))
+        sync.assign_all(swaps)
 
 
 class LRScheduler(Schedule, ABC):
-    """A schedule whose rates follow from each group's first rate and the count of steps alone.
+    """A schedule that needs no metric. Each step sets the rate anew, from the group's first one.
 
     Subclasses set their attributes before they call this constructor, which applies step 0.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self._advance(0)
+        # As in PyTorch, the schedules made after a OneCycleLR take its first rate for the group's.
+        self._after_cycle = "first_cycle_lr" in optimizer.param_groups[0]._settings
+        self._move(0, self._start)
 
     @abstractmethod
     def _rate(self, initial: float, epoch: int, group: int) -> float:
-        """The rate of the group at that position, after `epoch` steps."""
+        """The rate of the group at that position after `epoch` steps, if nothing else sets it."""
 
-    def _change(self, settings: Settings, epoch: int, group: int) -> dict[str, Any]:
+    def _alone(self, settings: Settings, epoch: int, group: int) -> Settings:
+        """All that the schedule has set after `epoch` steps, if nothing else has set anything."""
+        rate = self._rate(self._initial(settings), epoch, group)
+        return {"initial_lr": settings.get("initial_lr", settings["lr"]), "lr": rate}
+
+    def _initial(self, settings: Settings) -> float:
         initial = settings.get("initial_lr", settings["lr"])
-        return {"initial_lr": initial, "lr": self._rate(initial, epoch, group)}
+        return float(settings.get("first_cycle_lr", initial) if self._after_cycle else initial)
+
+    def _next(self, settings: Settings, epoch: int, group: int) -> Settings:
+        """What step number `epoch` changes."""
+        return self._alone(settings, epoch, group)
+
+    def _start(self, settings: Settings, epoch: int, group: int) -> Settings:
+        """What making the schedule changes."""
+        return self._next(settings, epoch, group)
 
     def step(self) -> None:
         """Move on to the next rate. Every call counts once, from whichever thread."""
-        effect(self._advance)
+        effect(lambda: self._move(1, self._next))
 
-    def _advance(self, steps: int = 1) -> None:
+    def _move(self, steps: int, change: Callable[[Settings, int, int], Settings]) -> None:
         while True:  # A rate may come from the user's code, which must run with no lock held.
-            progress = self._progress
+            progress, settings = self._progress, self._settings()
             epoch = progress["last_epoch"] + steps
-            changes: list[Settings] = [
-                self._change(group._settings, epoch, index)
-                for index, group in enumerate(self.optimizer.param_groups)
-            ]
+            changes = [change(old, epoch, group) for group, old in enumerate(settings)]
             with self.optimizer._guard.lock:
-                if self._progress is progress:
-                    self._swap({"last_epoch": epoch}, changes)
+                if self._progress is progress and self._are_current(settings):
+                    self._swap({"last_epoch": epoch}, changes, is_step=steps > 0)
                     return
+
+    def _inferred(self, epoch: int) -> Sequence[Settings]:
+        # Rates set after this schedule's, as by loading the optimizer, are the ones meant.
+        written = self._written if self._are_current(self._written) else []
+        return [self._alone(old, epoch, group) for group, old in enumerate(written)]
+
+    def _are_current(self, settings: Sequence[Settings]) -> bool:
+        return all(map(operator.is_, self._settings(), settings))
+
+
+class Scaling(LRScheduler):
+    """Each step scales the rate that it finds, so other schedules and assigned rates compound."""
+
+    _floor = 0.0  # What is scaled is the rate's height above this.
+
+    @abstractmethod
+    def _factor(self, epoch: int) -> float:
+        """The product of the scalings up to step number `epoch`."""
+
+    def _rate(self, initial: float, epoch: int, group: int) -> float:
+        return self._floor + (initial - self._floor) * self._factor(epoch)
+
+    def _next(self, settings: Settings, epoch: int, group: int) -> Settings:
+        initial, rate = self._initial(settings), settings["lr"]
+        untouched = rate == (self._rate(initial, epoch - 1, group) if epoch else initial)
+        if untouched or "initial_lr" not in settings:  # A group that was added since catches up.
+            return self._alone(settings, epoch, group)  # No rounding piles up this way.
+        return {"lr": self._scaled(rate, initial, epoch)}
+
+    def _scaled(self, rate: float, initial: float, epoch: int) -> float:
+        before, after = self._factor(epoch - 1) if epoch else 1.0, self._factor(epoch)
+        if before == after:
+            return rate
+        if before == 0:  # No scaling gets away from zero.
+            return rate + (initial - self._floor) * after
+        # Below its floor, a rate falls as the factor rises. It must stop at zero.
+        return max(self._floor + (rate - self._floor) * (after / before), 0.0)
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:

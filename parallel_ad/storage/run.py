@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,7 +16,8 @@ from parallel_ad.graph.randomness import default_generator
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import State, checked_state, guards_of
 from parallel_ad.optim.groups import Assignment
-from parallel_ad.optim.optimizer import Optimizer, state_of
+from parallel_ad.optim.iterations import Moment, state_of
+from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.schedule import Schedule
 from parallel_ad.threads import sync
 
@@ -74,7 +76,7 @@ class Run:
             }
             swaps += optimizer._restoring({"state": state, "param_groups": saved["param_groups"]})
         for schedule, saved in _paired(self._schedules, record, "schedulers"):
-            swaps += schedule._restoring(saved["state"])
+            swaps.append((schedule, "_progress", schedule._progress_in(saved["state"])))
         swaps.append(_rewinding(default_generator(), record["default_generator"], "default"))
         for name, generator in self._generators.items():
             if name not in record["generators"]:
@@ -98,40 +100,53 @@ class Run:
         return [self._names[id(parameter)] for parameter in parameters]
 
     def _state(self) -> tuple[dict[str, Array], dict[str, Any]]:
-        arrays = {f"model.{name}": tensor._data for name, tensor in self.tensors.items()}
+        step, earlier = self._whole_iteration()
+
+        def value(owner: object, attribute: str) -> Any:
+            return earlier.get((id(owner), attribute), getattr(owner, attribute))
+
+        arrays = {f"model.{name}": value(tensor, "_data") for name, tensor in self.tensors.items()}
         optimizers = []
         for k, optimizer in enumerate(self._optimizers):
             names, state = self._trained_by(optimizer), []
             for name, slot in zip(names, optimizer._slots(), strict=True):
-                count, buffers = slot.history
+                count, buffers = value(slot, "history")
                 arrays |= {f"optimizer{k}.{name}.{key}": array for key, array in buffers.items()}
                 state.append({"step": count, "buffers": list(buffers)})
+            settings = [value(group, "_settings") for group in optimizer.param_groups]
             optimizers.append(
                 {
                     "kind": type(optimizer).__name__,
                     "parameters": names,
                     "state": state,
-                    "param_groups": optimizer._state()["param_groups"],
+                    "param_groups": optimizer._described(settings),
                 }
             )
         return arrays, {
             "optimizers": optimizers,
             "schedulers": [
-                {"kind": type(schedule).__name__, "state": schedule.state_dict()}
+                {"kind": type(schedule).__name__, "state": value(schedule, "_progress")}
                 for schedule in self._schedules
             ],
-            "default_generator": self._default_random_state(),
+            "default_generator": step.random_state if step else state_of(default_generator()),
             "generators": {name: state_of(g) for name, g in self._generators.items()},
         }
 
-    def _default_random_state(self) -> Mapping[str, Any]:
-        """A thread that is still training may have drawn for a step that these weights lack."""
-        steps = [step for optimizer in self._optimizers if (step := optimizer._latest_step)]
+    def _whole_iteration(self) -> tuple[Moment | None, dict[tuple[int, str], Any]]:
+        """Another thread may be partway through an iteration. This is the step of its last whole
+        one, and what has been replaced since, by owner's id and attribute."""
+        paces = [optimizer._pace for optimizer in self._optimizers]
+        step = max(
+            (pace.latest for pace in paces if pace.latest), key=attrgetter("time"), default=None
+        )
         others = {thread.native_id for thread in threading.enumerate()}
-        others.discard(threading.get_native_id())
-        if steps and (latest := max(steps, key=lambda step: step.time)).thread in others:
-            return latest.random_state
-        return state_of(default_generator())
+        if step is None or step.thread not in others - {threading.get_native_id()}:
+            return None, {}
+        pace, *more = paces  # Several optimizers do not show which steps make up one iteration.
+        due = not more and any(pace.is_due(schedule._key) for schedule in self._schedules)
+        if due and (earlier := pace.earlier_values()):
+            return pace.previous, earlier
+        return step, {}
 
 
 def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
