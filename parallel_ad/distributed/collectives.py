@@ -11,8 +11,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.distributed.buckets import Bucket, grouped, wire_dtype
 from parallel_ad.distributed.world import World, current_world
-from parallel_ad.graph.effects import effect
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import effect, read
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.kernels.memory import recycling
@@ -107,11 +106,12 @@ def mean(value: Value, weight: Value = 1.0) -> Value:
 
     It is for reporting, and has no gradient.
     """
-    world, latest = current_world(), SimpleNamespace()
+    world = current_world()
     value = value if isinstance(value, Tensor) else np.asarray(value)
     if value.dtype.kind not in "biufc":
         raise TypeError(f"mean needs numbers, not values of dtype {value.dtype}.")
     dtype = value.dtype if value.dtype.kind in "fc" else np.dtype(float)
+    latest = SimpleNamespace(mean=np.array(unwrap(value), dtype))  # What `jit` traces with.
 
     def exchange(array: Array, weight: Any) -> None:
         total = np.zeros(np.shape(array), wire_dtype(dtype))
@@ -123,9 +123,17 @@ def mean(value: Value, weight: Value = 1.0) -> Value:
         latest.mean = total.astype(dtype)
 
     effect(exchange, value, weight)
-    if (tracer := current_mode().tracer) is None:
-        return latest.mean[()]
-    return tracer.read(lambda: latest.mean, np.array(unwrap(value), dtype))
+    return read(lambda: latest.mean[()])
+
+
+def gather(world: World, activity: str, entry: Any) -> list[Any]:
+    """Every rank's `entry`, which is anything that JSON holds."""
+    text = to_json(entry).encode()
+    with world.meeting(activity, weight=len(text)) as lengths:
+        table = np.zeros((world.size, int(lengths.max())), np.uint8)
+        table[world.rank] = np.frombuffer(text.ljust(table.shape[1]), np.uint8)
+        world.start_sum(table.reshape(-1))()
+    return [json.loads(row.tobytes()) for row in table]
 
 
 def _share(world: World, weights: Array) -> float:

@@ -24,7 +24,7 @@ from parallel_ad.threads.pool import set_workers
 # What the launchers of MPICH, Intel MPI, Open MPI, Slurm and Cray put in a rank's environment.
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-_ACTIVITIES = ("exit", "barrier", "broadcast", "average_gradients", "mean")
+_ACTIVITIES = ("exit", "barrier", "broadcast", "average_gradients", "mean", "data_parallel")
 _MESSAGE_BYTES = 1 << 30  # Before MPI 4, a count must fit in 32 bits.
 _REPORT_SECONDS = 0.2  # mpiexec drops output that it has not yet forwarded when a job aborts.
 

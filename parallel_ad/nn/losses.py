@@ -1,5 +1,7 @@
 """Loss functions, and the same as layers. `reduction` is "mean", "sum" or "none"."""
 
+from functools import partial
+
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Value
@@ -14,6 +16,7 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import broadcasts
 from parallel_ad.ops.normalization import log_softmax
+from parallel_ad.transforms.shards import pooled
 
 _REDUCTIONS = ("mean", "sum", "none")
 # PyTorch's bounds, which keep a confident mistake's loss and gradient finite.
@@ -60,7 +63,11 @@ def cross_entropy(
         factors = without_gradient(
             _label_factors, target, weight, label_smoothing, mean=reduction == "mean", **settings
         )
-        return chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
+        loss = chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
+        if reduction != "mean":
+            return loss
+        divisor = partial(without_gradient, _total_weight, target, weight, ignored=ignore_index)
+        return pooled(loss, target.shape, divisor)
     if isinstance(label_smoothing, int | float):
         fraction(name, "label_smoothing", label_smoothing)
     wanted = (
@@ -83,7 +90,7 @@ def _label_factors(
     ignored: int,
     dtype: DType,
 ) -> Array:
-    """What each log-probability is multiplied by. Nothing else reads the labels."""
+    """What each log-probability is multiplied by."""
     spread = fraction("cross_entropy", "label_smoothing", float(smoothing))
     rows = np.flatnonzero(labels != ignored)
     chosen = labels.reshape(-1)[rows]
@@ -93,13 +100,21 @@ def _label_factors(
             f"ignore_index ({ignored})."
         )
     costs = -np.ones(classes) if weight is None else -weight.astype(np.float64)
-    if mean and (total := -costs[chosen].sum()):
+    if mean and (total := _total_weight(chosen, weight, ignored)):
         costs /= total
     factors = np.zeros((labels.size, classes), dtype)
     if spread:
         factors[rows] = costs * (spread / classes)
     factors[rows, chosen] += costs[chosen] * (1 - spread)
     return factors.reshape(*labels.shape, classes)
+
+
+def _total_weight(labels: Array, weight: Array | None, ignored: int) -> np.float64:
+    """What a mean over these labels divides by."""
+    counted = labels != ignored
+    if weight is None:
+        return np.float64(np.count_nonzero(counted))
+    return np.float64(weight[labels[counted]].sum(dtype=np.float64))
 
 
 class LogLoss(Builtin):
@@ -120,9 +135,14 @@ class LogLoss(Builtin):
             log_p, log_not_p = _bounded_logs(p)
             return chain(grad, log_not_p - log_p)
 
-        return lambda: chain(
-            grad, (p - target) / np.maximum(p * (1 - p), _LEAST_VARIANCE)
-        ), in_target
+        def in_p() -> Value:
+            variance = p * (1 - p)
+            # Only a mistake's slope needs the bound. That of a confident hit is near 1 or -1.
+            hit = (np.rint(p) == target) & (variance > 0)
+            divisor = np.where(hit, variance, np.maximum(variance, _LEAST_VARIANCE))
+            return chain(grad, (p - target) / divisor)
+
+        return in_p, in_target
 
 
 def _bounded_logs(p: Value) -> tuple[Value, Value]:
@@ -178,7 +198,7 @@ def _factor(owner: str, weight: Value, x: Value) -> Value:
 
 
 def _reduced(owner: str, losses: Value, weight: Value, reduction: str) -> Value:
-    losses = losses if weight is None else losses * _factor(owner, weight, losses)
+    losses = losses if weight is None else chain(_factor(owner, weight, losses), losses)
     if one_of(owner, "reduction", reduction, _REDUCTIONS) == "none":
         return losses
     return losses.mean() if reduction == "mean" else losses.sum()

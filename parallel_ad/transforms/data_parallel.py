@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -18,20 +18,23 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.randomness import key_stream, next_key
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ops.logic import without_gradient
 from parallel_ad.threads import sync
 from parallel_ad.threads.pool import current_crew
 from parallel_ad.threads.scheduler import spread
+from parallel_ad.transforms.batches import check_axes, split_batch
+from parallel_ad.transforms.shards import Shard, Tally, Update, current_shard, factors_for
 
-Update = Callable[[], object]
-_postponed: ContextVar[list[Update] | None] = ContextVar("postponed_updates", default=None)
+#: Gives the factors of the shards' means, from their tallies and divisors.
+Pool = Callable[[Sequence[Tally], Sequence[Value]], Value]
 
 
 def in_shard_order(update: Update) -> None:
     """Change shared state, such as running statistics: now, or once all the shards are done."""
-    if (postponed := _postponed.get()) is None:
+    if (shard := current_shard.get()) is None:
         update()
     else:
-        postponed.append(update)
+        shard.updates.append(update)
 
 
 def data_parallel(
@@ -39,53 +42,103 @@ def data_parallel(
     parameters: Iterable[Tensor],
     shards: int = 4,
     reduction: Literal["mean", "sum"] = "mean",
+    *,
+    in_axes: Any = 0,
 ) -> Callable[..., Any]:
     """Make a function that does `loss(*batch).backward()` in shards, and returns the loss.
 
-    Positional arguments are arrays, or containers of them, cut along their first axis. Keyword
-    arguments reach every shard whole. `reduction` says whether `loss` is a mean or a sum over its
-    samples. All shards see the values that `parameters` had at one instant, and their gradients
-    are added in shard order and committed as one pass.
+    Positional arguments are arrays, or containers of them. `in_axes` is the axis to cut them along,
+    or a tuple with one for each, where None leaves an argument whole. Keyword arguments reach every
+    shard whole. `reduction` says whether `loss` is a mean or a sum over its samples. All shards see
+    the values that `parameters` had at one instant, and their gradients are added in shard order
+    and committed as one pass.
     """
-    if not callable(loss):
-        raise TypeError(f"data_parallel: loss must be a function, not {type(loss).__name__}.")
-    if isinstance(shards, bool) or not hasattr(shards, "__index__") or shards < 1:
-        raise ValueError(f"data_parallel: shards must be a whole number from 1, not {shards!r}.")
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"data_parallel: reduction must be 'mean' or 'sum', not {reduction!r}.")
-    weights = _tensors_in(parameters)
+    sharding = Sharding(loss, parameters, shards, reduction, in_axes)
 
-    def run(batch: tuple[Any, ...], settings: dict[str, Any]) -> Value:
-        pieces = split_batch(batch, operator.index(shards))
+    @functools.wraps(loss, updated=())
+    def sharded(*batch: Any, **settings: Any) -> Any:
+        return sharding.run(batch, settings, _pool_here)
+
+    return sharded
+
+
+def _pool_here(tallies: Sequence[Tally], divisors: Sequence[Value]) -> Value:
+    return without_gradient(factors_for, *divisors, tallies=tallies) if divisors else None
+
+
+class Sharding:
+    def __init__(
+        self, loss: Callable[..., Any], parameters: Any, shards: int, reduction: str, in_axes: Any
+    ) -> None:
+        name = "data_parallel"
+        if not callable(loss):
+            raise TypeError(f"{name}: loss must be a function, not {type(loss).__name__}.")
+        if isinstance(shards, bool) or not hasattr(shards, "__index__") or shards < 1:
+            raise ValueError(f"{name}: shards must be a whole number from 1, not {shards!r}.")
+        if reduction not in ("mean", "sum"):
+            raise ValueError(f"{name}: reduction must be 'mean' or 'sum', not {reduction!r}.")
+        check_axes(in_axes)
+        self._loss, self._weights = loss, _tensors_in(parameters)
+        self._count, self._in_axes = operator.index(shards), in_axes
+        self._averaged = reduction == "mean"
+
+    def run(
+        self, batch: tuple[Any, ...], settings: dict[str, Any], pool: Pool, scale: float = 1.0
+    ) -> Value:
+        """Commit the gradient of the loss times `scale`, and return that product."""
+        work = partial(self._run, batch, settings, pool, scale)
+        return current_crew().run(partial(copy_context().run, work))
+
+    def _run(
+        self, batch: tuple[Any, ...], settings: dict[str, Any], pool: Pool, scale: float
+    ) -> Value:
+        pieces = split_batch(batch, self._in_axes, self._count)
+        shards = [Shard(piece, self._averaged) for piece in pieces]
         key, total = next_key(), _OrderedTotal()
+        waiting: dict[int, Tensor] = {}  # The losses whose means need the other shards' divisors.
 
-        def run_shard(index: int, piece: tuple[Any, ...], share: float) -> None:
-            updates: list[Update] = []
-            _postponed.set(updates)
+        def forward(index: int) -> Tensor:
             with key_stream(key, index):
-                value = loss(*piece, **settings)
-            seed = _seed(value, share if reduction == "mean" else 1.0)
+                return _checked(self._loss(*pieces[index].arguments, **settings))
+
+        def backward(index: int, value: Tensor) -> None:
+            weight = scale * (pieces[index].share if self._averaged else 1.0)
+            seed = np.full(value.shape, weight, value.dtype)
             # Retained, since shards may share a part of the graph that was made before the call.
             gradients = leaf_gradients([value], [seed], True, "data_parallel")
-            total.add(index, _Shard((value.detach() * seed).reshape(()), gradients, updates))
+            part = (value.detach() * seed).reshape(())
+            total.add(index, _Outcome(part, gradients, shards[index].updates))
 
-        calls = [partial(run_shard, index, *piece) for index, piece in enumerate(pieces)]
-        if traced := current_mode().tracer is not None:
-            for call in calls:  # The compiler finds that the shards are independent.
-                copy_context().run(call)
-        else:
-            with snapshot(weights):
-                spread(calls)
+        def begin(index: int) -> None:
+            current_shard.set(shards[index])
+            value = forward(index)
+            if shards[index].means:
+                waiting[index] = value
+            else:
+                backward(index, value)
+
+        def finish(index: int, factors: Value) -> None:
+            current_shard.set(shard := shards[index])
+            backward(index, shard.rescaled(waiting.pop(index), factors, partial(forward, index)))
+
+        traced = current_mode().tracer is not None
+        each = _in_turn if traced else spread
+        with snapshot([] if traced else self._weights):
+            each([partial(begin, index) for index in range(len(shards))])
+            divisors = [mean.divisor for shard in shards for mean in shard.means]
+            factors = pool([shard.tally() for shard in shards], divisors)
+            if waiting:
+                ends = [0, *itertools.accumulate(len(shard.means) for shard in shards)]
+                each([partial(finish, k, factors[ends[k] : ends[k + 1]]) for k in sorted(waiting)])
         deliver(total.gradients)
         for update in total.updates:
             in_shard_order(update)
         return total.loss if traced else total.loss.data[()]
 
-    @functools.wraps(loss, updated=())
-    def sharded(*batch: Any, **settings: Any) -> Any:
-        return current_crew().run(partial(copy_context().run, run, batch, settings))
 
-    return sharded
+def _in_turn(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:  # The compiler finds that the shards are independent.
+        copy_context().run(call)
 
 
 def _tensors_in(parameters: Any) -> list[Tensor]:
@@ -99,33 +152,7 @@ def _tensors_in(parameters: Any) -> list[Tensor]:
     return tensors
 
 
-def split_batch(batch: tuple[Any, ...], shards: int) -> list[tuple[tuple[Any, ...], float]]:
-    """Each shard's arguments and its share of the samples. No shard is empty."""
-    leaves, structure = trees.flatten(batch)
-    arrays = [leaf for leaf in leaves if leaf is not None]
-    for array in arrays:
-        if not isinstance(array, np.ndarray | Tensor) or not array.ndim:
-            raise TypeError(
-                "data_parallel cuts every positional argument along its first axis, which this "
-                f"{type(array).__name__} lacks. Pass samples as arrays, and the rest by keyword."
-            )
-    lengths = sorted({array.shape[0] for array in arrays})
-    if len(lengths) > 1:
-        raise ValueError(
-            f"data_parallel: the batch's arrays have different lengths, {lengths}. Pass by "
-            "keyword whatever is not one row for each sample."
-        )
-    if not lengths or not (samples := lengths[0]):
-        raise ValueError("data_parallel: the batch is empty. Pass its arrays by position.")
-    count = min(shards, samples)
-    pieces = []
-    for start, stop in itertools.pairwise(samples * k // count for k in range(count + 1)):
-        rows = (None if leaf is None else leaf[start:stop] for leaf in leaves)
-        pieces.append((trees.unflatten(structure, rows), (stop - start) / samples))
-    return pieces
-
-
-def _seed(value: Any, weight: float) -> Value:
+def _checked(value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.size != 1 or value.dtype.kind != "f":
         found = type(value).__name__
         if isinstance(value, Tensor):
@@ -134,10 +161,10 @@ def _seed(value: Any, weight: float) -> Value:
             "data_parallel needs a loss that returns one real number computed from Parameters, "
             f"but it returned {found}."
         )
-    return np.full(value.shape, weight, value.dtype)
+    return value
 
 
-class _Shard(NamedTuple):
+class _Outcome(NamedTuple):
     loss: Tensor
     gradients: dict[Leaf, Value]
     updates: Sequence[Update]
@@ -152,10 +179,10 @@ class _OrderedTotal:
         self.updates: list[Update] = []
         # Guards the two fields below. The totals belong to the thread that took shard `_next`.
         self._lock = sync.make_lock()
-        self._early: dict[int, _Shard] = {}
+        self._early: dict[int, _Outcome] = {}
         self._next = 0
 
-    def add(self, index: int, finished: _Shard) -> None:
+    def add(self, index: int, finished: _Outcome) -> None:
         with self._lock:
             self._early[index] = finished
             shard = self._early.pop(self._next, None)
@@ -165,7 +192,7 @@ class _OrderedTotal:
                 self._next += 1
                 shard = self._early.pop(self._next, None)
 
-    def _include(self, shard: _Shard) -> None:
+    def _include(self, shard: _Outcome) -> None:
         self.loss = shard.loss if self.loss is None else self.loss + shard.loss
         self.updates += shard.updates
         for leaf, gradient in shard.gradients.items():

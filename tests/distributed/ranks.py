@@ -37,10 +37,34 @@ def train(reduction, wrap, shards):
     return {"w": w, "b": b, "unused": unused, "losses": np.array(losses)}
 
 
+def classify(wrap):
+    """Steps come first, labels are ignored or weighted, and a rank may have none or no sample."""
+    data = np.random.default_rng(0)
+    w = pad.Parameter(data.standard_normal((3, 4)))
+
+    def loss(x, y, weight):
+        z = (x @ w).reshape(-1, 4)
+        terms = pad.nn.cross_entropy(z, y.ravel()), pad.nn.cross_entropy(-z, y.ravel(), weight)
+        return terms[0] + w[0, 0] * terms[1] + (w * w).sum()
+
+    backward = wrap(distributed.data_parallel(loss, [w], 2, in_axes=(1, 1, None)))
+    for samples in 7, 2, 7:
+        y = np.where(data.random((5, samples)) < 0.3, -100, data.integers(0, 4, (5, samples)))
+        y[:, : samples // 2] = -100
+        batch = data.random((5, samples, 3)), y, data.random(4)
+        (whole := loss(*batch)).backward()
+        expected, w.grad = w.grad, None
+        np.testing.assert_allclose(backward(*batch), whole.item(), rtol=1e-12)
+        np.testing.assert_allclose(w.grad, expected, atol=1e-13)
+        w.grad = None
+
+
 def training(folder, mode):
     pad.set_workers(2)
+    wrap = pad.jit if mode == "jit" else lambda step: step
+    classify(wrap)
     for reduction, shards in [("mean", 1), ("sum", 2)]:
-        results = train(reduction, pad.jit if mode == "jit" else lambda step: step, shards)
+        results = train(reduction, wrap, shards)
         pad.save(f"{folder}/{reduction}-{RANK}-of-{SIZE}", results)
 
 

@@ -1,0 +1,95 @@
+"""Cuts a call's arguments into shards, each along its own batch axis."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph import trees
+from parallel_ad.graph.tensor import Tensor
+
+
+class Piece(NamedTuple):
+    arguments: tuple[Any, ...]
+    samples: int
+    share: float  # Of the whole batch's samples.
+    #: The arrays among the arguments that were cut, each with its axis.
+    cuts: list[tuple[Value, int]]
+
+
+def check_axes(in_axes: Any) -> None:
+    for axis in trees.flatten(in_axes)[0]:
+        if axis is not None and (isinstance(axis, bool) or not hasattr(axis, "__index__")):
+            raise TypeError(
+                "data_parallel: in_axes must be a whole number or None, or a tuple with one for "
+                f"each positional argument, but it holds {axis!r}."
+            )
+
+
+def split_batch(batch: tuple[Any, ...], in_axes: Any, shards: int) -> list[Piece]:
+    """At most `shards` pieces, of which none is empty."""
+    leaves, structure = trees.flatten(batch)
+    axes = list(map(_axis_of, leaves, _for_each_leaf(in_axes, batch)))
+    lengths = sorted({x.shape[k] for x, k in zip(leaves, axes, strict=True) if k is not None})
+    if len(lengths) > 1:
+        raise ValueError(
+            f"data_parallel: the batch's arrays have different lengths, {lengths}. Give each one's "
+            "batch axis in in_axes, and None for whatever every shard needs whole."
+        )
+    if not lengths or not (samples := lengths[0]):
+        raise ValueError(
+            "data_parallel: the batch is empty. Pass its arrays by position, with an axis in "
+            "in_axes."
+        )
+    count = min(shards, samples)
+    pieces = []
+    for start, stop in itertools.pairwise(samples * k // count for k in range(count + 1)):
+        parts = [
+            leaf if axis is None else leaf[(*[slice(None)] * axis, slice(start, stop))]
+            for leaf, axis in zip(leaves, axes, strict=True)
+        ]
+        cuts = [(part, axis) for part, axis in zip(parts, axes, strict=True) if axis is not None]
+        size = stop - start
+        pieces.append(Piece(trees.unflatten(structure, parts), size, size / samples, cuts))
+    return pieces
+
+
+def _for_each_leaf(axes: Any, tree: Any) -> Iterator[Any]:
+    """An entry of `axes` that is no container holds for all that is in its place in `tree`."""
+    if not isinstance(axes, dict | list | tuple):
+        yield from [axes] * len(trees.flatten(tree)[0])
+    elif isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
+        for key, part in tree.items():
+            yield from _for_each_leaf(axes[key], part)
+    elif not isinstance(axes, dict) and isinstance(tree, list | tuple) and len(axes) == len(tree):
+        for axis, part in zip(axes, tree, strict=True):
+            yield from _for_each_leaf(axis, part)
+    else:
+        found = type(tree).__name__
+        if isinstance(tree, dict | list | tuple):
+            found += (
+                f" with the keys {list(tree)}" if isinstance(tree, dict) else f" of {len(tree)}"
+            )
+        raise ValueError(
+            f"data_parallel: in_axes has {axes!r} where the positional arguments have a {found}. "
+            "Give one axis for all that is in a container, or one for each of its items."
+        )
+
+
+def _axis_of(leaf: Any, axis: Any) -> int | None:
+    if leaf is None or axis is None:
+        return None
+    if not isinstance(leaf, np.ndarray | Tensor) or not leaf.ndim:
+        raise TypeError(
+            f"data_parallel cuts a positional argument along its axis {axis}, which this "
+            f"{type(leaf).__name__} lacks. Pass samples as arrays, and the rest by keyword or with "
+            "None in in_axes."
+        )
+    if not -leaf.ndim <= axis < leaf.ndim:
+        raise ValueError(
+            f"data_parallel: in_axes names axis {axis} of an array of shape {leaf.shape}."
+        )
+    return operator.index(axis) % leaf.ndim
