@@ -101,10 +101,13 @@ class Case:
         return self.as_mode(lambda x: graph.loss(parameters, x).backward())
 
     @cached_property
+    def optimizer(self) -> "pad.optim.SGD":
+        return pad.optim.SGD(self.parameters, lr=1.0)
+
+    @cached_property
     def train(self) -> Callable[..., Any]:
         """A step that subtracts `2 * x` from every weight, and returns the weights that it read."""
-        parameters = self.parameters
-        optimizer = pad.optim.SGD(parameters, lr=1.0)
+        parameters, optimizer = self.parameters, self.optimizer
 
         def step(x: Value) -> list[Value]:
             doubled = [Blend.apply(parameter, parameter) for parameter in parameters]

@@ -61,6 +61,8 @@ def nothing_lost(case: Case) -> int:
 def whole_steps(case: Case) -> int:
     """Every thread steps. A step sees whole passes, and a snapshot sees whole steps."""
     parameters, train = case.fresh_parameters(), case.train
+    # The counts that earlier runs left would steer the step, and a failure would not replay.
+    case.optimizer.load_state_dict({**case.optimizer.state_dict(), "state": {}})
 
     def check_in_step(seen: list[Any]) -> None:
         pairs = zip(seen, case.graph.weights, strict=True)
