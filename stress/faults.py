@@ -1,6 +1,9 @@
 """Faults that need a process of their own: `python stress/faults.py FAULT eager|compiled`."""
 
+import contextvars
 import faulthandler
+import gc
+import itertools
 import os
 import queue
 import random
@@ -15,7 +18,7 @@ import numpy as np
 import parallel_ad as pad
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.random_graphs import Blend
-from parallel_ad.threads import blas
+from parallel_ad.threads import blas, sync
 from parallel_ad.threads.pool import current_crew
 
 WORKERS = 3
@@ -78,6 +81,47 @@ def interrupt(compiled):
         assert threading.get_ident() not in current_crew()._holders
         assert (parameters[0] * 2).requires_grad
     check_usable(parameters, step)
+    assert blas.describe() == setting
+
+
+def timeout(compiled):
+    """A handler raises an ordinary exception, at any moment of a whole training step."""
+    parameters, backward = make_step(compiled, side=48)
+    optimizer, generator = pad.optim.SGD(parameters, lr=0.0), random.Random(0)
+    kinds, setting = itertools.cycle([TimeoutError, RuntimeError, SystemExit]), blas.describe()
+    raised = []
+
+    def expire(*_):
+        raised.append(next(kinds)())
+        raise raised[-1]
+
+    def step():
+        backward()
+        optimizer.step()
+        pad.grad(lambda x: pad.nn.dropout(x, 0.5).sum())(np.ones(3))
+        contextvars.copy_context().run(assign)
+
+    @pad.no_grad()
+    def assign():
+        parameters[0][[0]] *= 1
+
+    signal.signal(signal.SIGALRM, expire)
+    sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 1e-4)
+    for _ in range(int(os.environ.get("INTERRUPTS", 600))):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 2e-3))
+            for _ in range(10_000):
+                step()
+            raise AssertionError("The exception was swallowed.")
+        except (TimeoutError, RuntimeError, SystemExit) as error:
+            assert error is raised.pop()
+        assert not any(lock._is_owned() for lock in sync.live_locks() if hasattr(lock, "_is_owned"))
+        assert threading.get_ident() not in current_crew()._holders | blas._limit.threads
+        assert (parameters[0] * 2).requires_grad and gc.isenabled()
+        assert signal.getsignal(signal.SIGALRM) is expire
+    concurrently(step, step, timeout=60)
+    backward()
+    check_usable(parameters, backward)
     assert blas.describe() == setting
 
 

@@ -1,4 +1,4 @@
-"""Errors, Ctrl-C, fork and exit, at awkward moments. The last three get a process each."""
+"""Errors, signals, fork and exit, at awkward moments. The last three get a process each."""
 
 import os
 import random
@@ -85,6 +85,12 @@ def test_running_out_of_memory_in_the_middle_of_a_commit(mode, monkeypatch):
 @modes
 def test_ctrl_c_at_random_moments(mode):
     run_fault("interrupt", mode)
+
+
+@needs_posix
+@modes
+def test_timeouts_at_random_moments(mode):
+    run_fault("timeout", mode)
 
 
 @needs_posix

@@ -1,18 +1,22 @@
 """Random draws that can be repeated. A draw is a key, and its numbers depend on the key alone."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.threads import sync
 
+T = TypeVar("T")
 _generator = np.random.default_rng()
+sync.unlock_after_fork(_generator.bit_generator.lock)
 # A key, a branch of it, the count of draws so far, and the trace that the stream was opened in.
 _stream: ContextVar[tuple[Value, int, Iterator[int], object] | None]
 _stream = ContextVar("random_stream", default=None)
@@ -20,11 +24,24 @@ _stream = ContextVar("random_stream", default=None)
 
 def seed(value: int | None) -> None:
     """Restart the generator that dropout and the initialisers use when they are given none."""
-    _generator.bit_generator.state = np.random.default_rng(value).bit_generator.state
+    state = np.random.default_rng(value).bit_generator.state
+    _between_draws(_generator, partial(setattr, _generator.bit_generator, "state", state))
 
 
-def default_generator() -> np.random.Generator:
-    return _generator
+def default_generator(given: np.random.Generator | None = None) -> np.random.Generator:
+    """The generator to draw from: `given`, or else ours. A fork during a draw leaves it usable."""
+    if isinstance(given, np.random.Generator):
+        sync.unlock_after_fork(given.bit_generator.lock)
+    return given or _generator
+
+
+def state_of(generator: np.random.Generator) -> Mapping[str, Any]:
+    return _between_draws(generator, lambda: generator.bit_generator.state)
+
+
+def _between_draws(generator: np.random.Generator, work: Callable[[], T]) -> T:
+    lock: Any = default_generator(generator).bit_generator.lock
+    return sync.holding([lock], work)
 
 
 class DerivedKey(Builtin):
@@ -43,7 +60,7 @@ def next_key(generator: np.random.Generator | None = None) -> Value:
         return DerivedKey.apply(key, path=(branch, next(draws)))
     if tracer is not None:
         return tracer.read(partial(next_key, generator), np.zeros(4, np.uint32))
-    return (generator or _generator).bit_generator.random_raw(2).view(np.uint32)
+    return default_generator(generator).bit_generator.random_raw(2).view(np.uint32)
 
 
 @contextmanager

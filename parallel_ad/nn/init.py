@@ -53,13 +53,13 @@ def ones_(tensor: T) -> T:
 
 
 def uniform_(tensor: T, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> T:
-    return constant_(tensor, (generator or default_generator()).uniform(a, b, tensor.shape))
+    return constant_(tensor, default_generator(generator).uniform(a, b, tensor.shape))
 
 
 def normal_(
     tensor: T, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> T:
-    return constant_(tensor, (generator or default_generator()).normal(mean, std, tensor.shape))
+    return constant_(tensor, default_generator(generator).normal(mean, std, tensor.shape))
 
 
 def trunc_normal_(
@@ -76,7 +76,7 @@ def trunc_normal_(
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_ needs a < b and std > 0, not {a}, {b} and {std}.")
     distribution = truncnorm((a - mean) / std, (b - mean) / std, mean, std)
-    return constant_(tensor, distribution.rvs(tensor.shape, generator or default_generator()))
+    return constant_(tensor, distribution.rvs(tensor.shape, default_generator(generator)))
 
 
 def xavier_uniform_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:

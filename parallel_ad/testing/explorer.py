@@ -26,6 +26,7 @@ _SWITCHES_SHOWN = 20
 _RealLock: Any = type(threading.RLock())
 # The explorer replaces names in the library's modules, so explorations take turns.
 _one_at_a_time = threading.Lock()
+sync.unlock_after_fork(_one_at_a_time)
 
 
 class Exploration(NamedTuple):
@@ -152,7 +153,7 @@ def _stage(scenario: Scenario, workers: int) -> Iterator[_Stage]:
     points = SwitchPoints(_file_of(scenario))
     with _one_at_a_time, ExitStack() as stack:
         # Locks made earlier cannot be replaced, so a thread that holds one is not preempted.
-        real_locks = set(sync._locks)
+        real_locks = {lock for lock in sync.live_locks() if isinstance(lock, _RealLock)}
         for module, name, value in _replacements():
             if isinstance(old := getattr(module, name), _RealLock):
                 real_locks.discard(old)

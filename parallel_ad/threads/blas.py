@@ -37,9 +37,12 @@ class _Limit:
             "scipy.linalg.cython_lapack" in sys.modules,
         )
         if scipy_loaded != self.scipy_seen:
-            self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+            sync.uninterrupted(self._search)  # Its callbacks from C would drop an interrupt.
             self.scipy_seen = scipy_loaded
         return self.libraries
+
+    def _search(self) -> None:
+        self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
 
     def enter(self, restore_here: list[tuple[Any, int]]) -> None:
         with self.lock:

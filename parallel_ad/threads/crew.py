@@ -136,7 +136,7 @@ class Crew:
         if me in self._holders:  # Work that went without a permit must not hide a stall.
             self._releases += 1
             self._holders.remove(me)
-        # Written so that running it again completes a hand-over that Ctrl-C cut short.
+        # Written so that running it again completes a hand-over that an interrupt cut short.
         for thread, mailbox in list(self._waiting.items()):
             if thread not in self._holders and len(self._holders) >= self.workers:
                 break

@@ -163,7 +163,7 @@ class _Batch(Generic[T]):
                     self.results[index] = result
 
     def help(self) -> Released:
-        # The caller of an enclosing job helps too, and Ctrl-C can reach that thread.
+        # The caller of an enclosing job helps too, and an interrupt can reach that thread.
         sync.with_cleanup(self._join, self._leave)
         return ()
 

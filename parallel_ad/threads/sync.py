@@ -1,10 +1,12 @@
 """Every lock, mailbox and thread of the library is made here, so that tests can replace them.
 
-Ctrl-C can land between any two bytecodes. `threading.Condition` and `threading.Semaphore` are
-Python code that it can leave locked, so everything is built on two primitives written in C.
+An *interrupt* is an exception that a signal's handler raises, as for Ctrl-C or a timeout. It can
+be of any class, and land between any two bytecodes. `threading.Condition` and `threading.Semaphore`
+are Python code that it can leave locked, so everything is built on two primitives written in C.
 """
 
 import _thread
+import importlib
 import os
 import queue
 import signal
@@ -14,15 +16,23 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import compress
+from operator import methodcaller
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Lock: TypeAlias = threading.RLock
 Mailbox: TypeAlias = "queue.SimpleQueue[None]"
 
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
-#: From Python 3.14, Ctrl-C can land after a C lock's `__enter__` and before the `with` block.
+# No WeakSet: its callback is Python code, and Python drops an interrupt that lands in a callback.
+_locks: set[weakref.ref[Any]] = set()
+_acquire, _release = methodcaller("acquire"), methodcaller("release")
+# `signal` wraps these functions to return enums, which makes them ten times slower.
+_signal = importlib.import_module("_signal")
+_SIGNALS = tuple(map(int, signal.valid_signals()))
+#: From Python 3.14, an interrupt can land after a C lock's `__enter__` and before the `with` block.
 WITH_CAN_LEAK_A_LOCK = sys.version_info >= (3, 14)
 
 
@@ -45,8 +55,17 @@ if WITH_CAN_LEAK_A_LOCK:
 def make_lock() -> Lock:
     """A lock that knows its owner, and that a forked child finds unlocked."""
     lock = _new_lock()
-    _locks.add(lock)
+    unlock_after_fork(lock)
     return lock
+
+
+def unlock_after_fork(lock: Any) -> None:
+    """Have a forked child find `lock` free, since the thread that held it is not there."""
+    _locks.add(weakref.ref(lock, _locks.discard))
+
+
+def live_locks() -> list[Any]:
+    return [lock for reference in _locks.copy() if (lock := reference()) is not None]
 
 
 def make_mailbox() -> Mailbox:
@@ -59,56 +78,60 @@ def make_pool(threads: int) -> Executor:
 
 
 def with_cleanup(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
-    """`try`/`finally` that survives a Ctrl-C inside `cleanup`, which must be safe to repeat."""
+    """`try`/`finally` that survives an interrupt in `cleanup`, which must be safe to repeat."""
     try:
         try:
             return work()
         finally:
             cleanup()
-    except KeyboardInterrupt:
+    except BaseException:
         cleanup()
         raise
 
 
 def holding(locks: Sequence[Lock], work: Callable[[], T]) -> T:
-    """Run `work` with all the locks, taken in the order given. Not for locks already held."""
+    """Run `work` with all the locks, taken in the order given."""
+    held: list[Lock] = []
 
     def locked() -> T:
-        for lock in locks:
-            lock.acquire()
+        held.extend(filter(_acquire, locks))
         return work()
 
-    def release() -> None:
-        for lock in locks:
-            try:  # noqa: SIM105 (`suppress` costs five times the release)
-                lock.release()
-            except RuntimeError:
-                pass  # An interrupt came before this lock was taken.
-
-    return with_cleanup(locked, release)
+    # Both loops run in C, so no interrupt can part a lock from the record of whether we hold it.
+    return with_cleanup(locked, partial(any, map(_release, held)))
 
 
 def assign_all(assignments: Iterable[tuple[object, str, object]]) -> None:
-    """Set plain attributes in one C call, so that Ctrl-C finds all of them set or none."""
+    """Set plain attributes in one C call, so that an interrupt finds all set or none."""
     if columns := list(zip(*assignments, strict=True)):
         deque(map(setattr, *columns), maxlen=0)
 
 
 def uninterrupted(work: Callable[[], object]) -> None:
-    """Hold back Ctrl-C until `work` ends, for Python code that it would leave half done."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
+    """Hold back signals' handlers until `work` ends, for code that they would leave half done."""
+    if threading.current_thread() is not threading.main_thread():
         work()
         return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
+    handled = compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
+    handlers = {number: _signal.getsignal(number) for number in handled}
+    arrived: dict[int, object] = {}
+
+    def shielded() -> None:
+        for number in handlers:
+            _signal.signal(number, arrived.__setitem__)
         work()
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            _signal.signal(number, handler)
+
+    try:
+        with_cleanup(shielded, restore)
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        if arrived:
+            with ExitStack() as calls:  # It makes every call, even if one raises.
+                for number in reversed(arrived):
+                    calls.callback(handlers[number], number, arrived[number])
 
 
 def after_fork(reset: Callable[[], None]) -> None:
@@ -123,7 +146,7 @@ def hold_across_fork(lock: Lock) -> None:
 
 
 def _unlock_all() -> None:
-    for lock in _locks:
+    for lock in live_locks():
         lock._at_fork_reinit()
 
 
