@@ -1,27 +1,95 @@
 """`t[i] = v`, `t += v` and NumPy's other writes.
 
 A write gives the Tensor a new array and a new node, so whatever the graph saved stays as it was.
+On a Parameter or a Buffer, it reads the old value and stores the new one in one atomic act.
 """
 
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from typing import Any, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.errors import GraphError, TraceError
 from parallel_ad.graph.dispatch import implementation_of, implements
+from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.statements import Part, callers_part
 from parallel_ad.graph.tensor import Tensor, alias
 from parallel_ad.graph.views import Link, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
 
+T = TypeVar("T")
+Change = Callable[[Value], Value]
 
-def update(target: Tensor, change: Callable[[Value], Value]) -> None:
+
+class _Pending(threading.local):
+    #: Between the two halves of `t[indices] += v`: the changed copy, and what was done to it.
+    update: tuple[Tensor, Change] | None = None
+
+
+_pending = _Pending()
+
+
+def update(target: Tensor, change: Change) -> None:
     """Give `target` the value `change(old)`, and bring its base and all their views in line."""
+    owner, path = _owner_of(target)
+
+    def write() -> None:
+        values = [alias(owner)]
+        for take, _, argument in reversed(path):
+            values.append(take(values[-1], argument))
+        new = change(values.pop())
+        for _, put, argument in path:
+            new = put(values.pop(), argument, new)
+
+        if isinstance(owner._node, Leaf):
+            owner.data = np.require(new._data, requirements=["C", "W"])
+        else:
+            _become(owner, new)
+        _refresh_views(owner)
+
+    _exclusively([owner] if _guard_of(owner) else [], write)
+
+
+@implements("updating")
+def updating(targets: Sequence[Any], work: Callable[[], T]) -> T:
+    """Run `work`, which may read `targets` and then assigns to them, as one atomic act."""
+    owners = [_owner_of(target)[0] for target in targets if isinstance(target, Tensor)]
+    shared = [owner for owner in owners if _guard_of(owner)]
+
+    def on_current_values() -> T:
+        for owner in shared:
+            _refresh_views(owner)  # A step leaves them behind.
+        return work()
+
+    return _exclusively(shared, on_current_values)
+
+
+def _guard_of(owner: Tensor) -> Any:
+    """The Leaf whose lock guards a Parameter or a Buffer. Other Tensors have none."""
+    return owner._node if isinstance(owner._node, Leaf) else getattr(owner, "_guard", None)
+
+
+def _exclusively(shared: Sequence[Tensor], work: Callable[[], T]) -> T:
+    """Under the Tensors' locks, and on their live values: a snapshot's would undo later steps."""
+
+    def locked() -> T:
+        pinned, live = current_mode().pinned or {}, set(map(id, shared))
+        with changed_mode(pinned={key: pinned[key] for key in pinned.keys() - live}):
+            return with_leaves_locked([_guard_of(owner) for owner in shared], work)
+
+    # In a copy of the context, since an interrupt can skip an `__exit__`.
+    return copy_context().run(locked) if shared else work()
+
+
+def _owner_of(target: Tensor) -> tuple[Tensor, list[tuple[Any, Any, Any]]]:
+    """The Tensor that a write to `target` changes, if it may, and the views that lead there."""
     owner, path = target, []
     while type(link := getattr(owner, "_link", None)) is Link:
         if link.kind.put is None:
@@ -29,30 +97,15 @@ def update(target: Tensor, change: Callable[[Value], Value]) -> None:
         path.append((link.kind.take, link.kind.put, link.argument))
         owner = link.base
     _check_writable(owner, link)
-
-    values = [alias(owner)]
-    for take, _, argument in reversed(path):
-        values.append(take(values[-1], argument))
-    new = change(values.pop())
-    for _, put, argument in path:
-        new = put(values.pop(), argument, new)
-
-    if isinstance(owner._node, Leaf):
-        owner.data = np.require(new._data, requirements=["C", "W"])
-    else:
-        _become(owner, new)
-    _refresh_views(owner)
+    return owner, path
 
 
 def _check_writable(owner: Tensor, refusal: str | None) -> None:
     mode = current_mode()
     if refusal is not None:
         raise TraceError(refusal)
-    if mode.tracer is not None and (owner._slot is None or isinstance(owner._node, Leaf)):
-        raise TraceError(
-            "jit cannot replay an assignment to a Tensor from outside the function. Assign to a "
-            "`.copy()` and return it, or update Parameters with an optimizer's `step()`."
-        )
+    if owner._slot is None or isinstance(owner._node, Leaf):
+        refuse_replay("an assignment to a Tensor from outside the function, only to its `.copy()`")
     if isinstance(owner._node, Leaf):
         if mode.recording:
             raise GraphError(
@@ -76,9 +129,13 @@ def _refresh_views(owner: Tensor) -> None:
         link = pending.pop()
         # Another thread may be half way through making this link.
         if hasattr(link, "view") and (view := link.view()) is not None:
-            with changed_mode(recording=current_mode().recording or view._node is not None):
-                _become(view, link.kind.take(link.base, link.argument))
+            copy_context().run(_take_again, view, link)
             pending += links_to(view)
+
+
+def _take_again(view: Tensor, link: Link) -> None:
+    with changed_mode(recording=current_mode().recording or view._node is not None):
+        _become(view, link.kind.take(link.base, link.argument))
 
 
 def writable(name: str, target: Any) -> Tensor:
@@ -100,8 +157,13 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
     template, arrays = split_index(index)
     link: Any = getattr(value, "_link", None)
     is_own_view = type(link) is Link and link.base is target and link.kind is SLICED
-    if is_own_view and link.argument == template and not isinstance(target._node, Leaf):
+    if redo := _change_behind(value, target):
+        update(target, lambda x: Assign.apply(x, redo(x[index]), *arrays, template=template))
+        return
+    if is_own_view and link.argument == template and not _guard_of(target):
         return  # The end of `t[i] += v`, which has written through the view already.
+    if _guard_of(owner := _base_of(target)) and _base_of(value) is owner and callers_part():
+        return  # Likewise, and storing the view would undo a step that came in between.
     value = _as_assigned(value, target)
     if template == (ARRAY,) and not value.ndim and _is_mask(arrays[0], target):
         # No shape depends on the mask this way, so jit can replay it.
@@ -109,6 +171,25 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
         copyto(target, value, "unsafe", mask)
     else:
         update(target, lambda old: Assign.apply(old, value, *arrays, template=template))
+
+
+def _change_behind(value: Any, target: Tensor) -> Change | None:
+    """At the end of `shared[indices] += v`: the change, to make again under the lock.
+
+    It was made to a copy of the elements, which another thread may have changed since.
+    """
+    pending = _pending.update
+    if pending is None or pending[0] is not value:
+        return None
+    _pending.update = None
+    is_end = _guard_of(_base_of(target)) and callers_part() is Part.ITEM_UPDATE
+    return pending[1] if is_end else None
+
+
+def _base_of(value: Any) -> Any:
+    while type(link := getattr(value, "_link", None)) is Link:
+        value = link.base
+    return value
 
 
 def _is_mask(index: Value, target: Tensor) -> bool:
@@ -124,10 +205,20 @@ def _fitted(name: str, result: Value, target: Tensor, casting: Any = "same_kind"
 @implements("in place")
 def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
     compute = implementation_of(ufunc)
-    if not target.ndim and not isinstance(target._node, Leaf) and not _is_view(target):
-        return compute(target, other)  # Like NumPy's scalars, which never change.
-    update(target, lambda old: _fitted(ufunc.__name__, compute(old, other), target))
-    return target
+
+    def change(old: Value) -> Value:
+        return _fitted(ufunc.__name__, compute(old, other), target)
+
+    is_view = _is_view(target)
+    if target.ndim or is_view or isinstance(target._node, Leaf):
+        update(target, change)
+        result = target
+    else:
+        result = compute(target, other)  # Like NumPy's scalars, which never change.
+    is_plain_copy = not is_view and result._node is None and result._slot is None
+    if is_plain_copy and callers_part() is Part.ITEM_UPDATE:
+        _pending.update = result, change
+    return result
 
 
 def _is_view(scalar: Tensor) -> bool:
@@ -147,16 +238,24 @@ def store(name: str, out: Any, result: Value, casting: Any = "same_kind") -> Ten
 def copyto(dst: Value, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
     target = writable("np.copyto or np.full", dst)
     source = _as_assigned(src, target).astype(target.dtype, casting=casting, copy=False)
-    setitem(target, ..., source if where is True else np.where(where, source, target))
+
+    def assign() -> None:
+        setitem(target, ..., source if where is True else np.where(where, source, target))
+
+    updating([target], assign)
 
 
 def _put_flat(name: str, a: Value, positions: Value, values: Value) -> None:
     target = writable(name, a)
-    values = _as_assigned(values, target)
-    if values.size:
+    redo, values = _change_behind(values, target), _as_assigned(values, target)
+
+    def assign() -> None:
         flat = target.flatten()
-        flat[positions] = np.resize(values, positions.shape)
+        flat[positions] = redo(flat[positions]) if redo else np.resize(values, positions.shape)
         target[...] = flat.reshape(target.shape)
+
+    if values.size:
+        updating([target], assign)
 
 
 @implements(np.put)
