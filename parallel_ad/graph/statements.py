@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import islice
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
 
 
 class Part(Enum):
@@ -26,20 +25,26 @@ class Part(Enum):
 _ITEM_STORES = {"STORE_SUBSCR": 1, "STORE_SLICE": 2}
 _UPDATES = {"STORE_ATTR": Part.ATTRIBUTE_UPDATE, **dict.fromkeys(_ITEM_STORES, Part.ITEM_UPDATE)}
 _PLUMBING = ("parallel_ad.graph.", "parallel_ad.ops.")
-# By the id of a code object, which is slow to hash, for as long as it lives.
-_known: dict[int, tuple[dict[int, Part], object]] = {}
+# By the id of a code object, which is slow to hash, for as long as it lives. None for plumbing.
+_known: dict[int, tuple[dict[int, Part] | None, object]] = {}
 
 
 def callers_part() -> Part | None:
     """What the nearest code outside Tensors and operations is in the middle of."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PLUMBING):
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        parts, _ = _known.get(id(frame.f_code)) or _learn(frame)
+        if parts is not None:
+            return parts.get(frame.f_lasti)
         frame = frame.f_back
-    code = frame.f_code
-    if (known := _known.get(id(code))) is None:
-        forget = weakref.ref(code, partial(_known.pop, id(code)))
-        known = _known[id(code)] = dict(_parts_by_offset(code)), forget
-    return known[0].get(frame.f_lasti)
+    return None
+
+
+def _learn(frame: FrameType) -> tuple[dict[int, Part] | None, object]:
+    code, is_plumbing = frame.f_code, str(frame.f_globals.get("__name__")).startswith(_PLUMBING)
+    parts = None if is_plumbing else dict(_parts_by_offset(code))
+    known = _known[id(code)] = parts, weakref.ref(code, partial(_known.pop, id(code)))
+    return known
 
 
 def _parts_by_offset(code: CodeType) -> Iterator[tuple[int, Part]]:
