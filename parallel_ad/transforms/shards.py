@@ -89,7 +89,8 @@ current_shard: ContextVar[Shard | None] = ContextVar("shard", default=None)
 
 def pooled(mean: Value, labels: Shape, divisor: Callable[[], Value]) -> Value:
     """`mean`, which is a sum over labels of that shape divided by `divisor()`, or by 1 for 0."""
-    if not (isinstance(mean, Tensor) and mean._node is not None and guard(_in_averaged_shard)):
+    has_graph = isinstance(mean, Tensor) and mean._node is not None
+    if not (has_graph and _in_shard(lambda shard: shard.averaged)):
         return mean
     shard, mode = _shard(), current_mode()
     if mode.tracer is shard.mode.tracer and mode.watcher is shard.mode.watcher:
@@ -101,8 +102,15 @@ def pooled(mean: Value, labels: Shape, divisor: Callable[[], Value]) -> Value:
     return mean * read(lambda: dtype.type(_shard().latest_factor()))
 
 
-def _in_averaged_shard() -> bool:
-    return (shard := current_shard.get()) is not None and shard.averaged
+def _in_shard(test: Callable[[Shard], bool]) -> bool:
+    """Whether this runs in a shard that passes the test."""
+
+    def holds() -> bool:
+        return (shard := current_shard.get()) is not None and test(shard)
+
+    # A shard that was made in this trace is part of it, and is not there when guards are checked.
+    shard = current_shard.get()
+    return holds() if shard and shard.mode.tracer is current_mode().tracer else guard(holds)
 
 
 def _shard() -> Shard:

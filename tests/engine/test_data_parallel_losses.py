@@ -89,6 +89,23 @@ def test_losses_that_depend_on_the_labels(loss, shards):
     assert_like_unsharded(lambda x, y: loss(x @ w, y), sharded, [w], X, LABELS)
 
 
+@pytest.mark.parametrize(
+    ("inner", "outer", "calls"), [(plain, plain, 12), (pad.jit, plain, 1), (plain, pad.jit, 4)]
+)
+def test_the_loss_is_called_and_traced_no_more_than_it_must(inner, outer, calls):
+    gru, seen = nn.GRU(3, 4, dtype=float), []
+
+    def loss(x, y):
+        seen.append(None)
+        return tokens(gru(x.swapaxes(0, 1))[0], y.T)
+
+    sharded = outer(pad.data_parallel(inner(loss), gru.parameters()))
+    with pad.Engine(1):
+        for _ in range(3):
+            sharded(X, LABELS)
+    assert len(seen) == calls
+
+
 def test_a_sum_made_from_a_mean_is_left_alone():
     w = parameter()
 
