@@ -66,10 +66,13 @@ class Shard:
         if not isinstance(factors, Tensor) and (factors == 1).all():
             return loss
         values = [mean.value for mean in self.means if mean.value is not None]
-        if len(values) < len(self.means):  # They can be scaled only as they are computed.
+        nodes = {value._node for value in values if value._node is not None}
+        tail = _above(nodes, loss._node)
+        if self.mode.tracer is None and (len(values) < len(self.means) or any(map(_opaque, tail))):
+            # The means can then be scaled only as they are computed.
             self.updates, self.means, self._factors = [], [], factors.tolist()
             return forward()
-        slopes = _slopes(loss, {value._node for value in values if value._node is not None})
+        slopes = _slopes(loss, tail)
         for index, value in enumerate(values):
             if (slope := slopes.get(value._node)) is not None:
                 # The slope has a graph, since it may be learnt. An infinite loss stays as it is.
@@ -119,12 +122,10 @@ def _shard() -> Shard:
     return shard
 
 
-def _slopes(loss: Tensor, means: set[Node]) -> dict[Any, Value]:
-    """The derivative of the loss in each of the means, from a pass that goes no deeper."""
-    if loss._node is None:
-        return {}
+def _above(means: set[Node], loss: Node | None) -> set[Node]:
+    """The nodes that make the loss out of the means."""
     readers: dict[Node | None, list[Node]] = defaultdict(list)
-    for node in Traversal([loss._node], means).inner:
+    for node in Traversal([loss] if loss else [], means).inner:
         for edge in node.edges:
             readers[edge].append(node)
     above: set[Node] = set()
@@ -132,8 +133,20 @@ def _slopes(loss: Tensor, means: set[Node]) -> dict[Any, Value]:
     while pending:
         pending += (found := set(readers[pending.pop()]) - above)
         above |= found
-    ends = {edge for node in above for edge in node.edges if edge is not None} | {loss._node}
-    traversal = Traversal([loss._node], ends - above)
+    return above
+
+
+def _opaque(node: Node) -> bool:
+    """A user's operation, or a call with many results, may have no second derivative."""
+    return node.dtype.kind == "O" or not node.operation._builtin
+
+
+def _slopes(loss: Tensor, tail: set[Node]) -> dict[Any, Value]:
+    """The derivative of the loss in each input of the tail, from a pass that goes no deeper."""
+    if loss._node is None:
+        return {}
+    ends = {edge for node in tail for edge in node.edges if edge is not None} | {loss._node}
+    traversal = Traversal([loss._node], ends - tail)
     return run_pass(traversal, [np.ones(loss.shape, loss.dtype)], True, differentiable=True)
 
 

@@ -76,17 +76,17 @@ def test_the_loss_and_gradient_are_those_of_the_whole_batch(name, inner, outer):
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda z, y: nn.cross_entropy(z[y >= 0], y[y >= 0]),
-        lambda z, y: (z * z).mean() + (tokens(z, y) if (y >= 0).any() else 0),
-        lambda z, y: sum(COMPILED(z[:, k:], y[:, k:]) for k in (0, 0, 3)) + tokens(z, y, WEIGHT),
-        lambda z, y: pad.jit(lambda term, z: 2 * term + z.mean())(tokens(z, y), z),
+        lambda z, y, w: nn.cross_entropy(z[y >= 0], y[y >= 0]),
+        lambda z, y, w: (z * z).mean() + (tokens(z, y) if (y >= 0).any() else 0),
+        lambda z, y, w: sum(COMPILED(z[:, k:], y[:, k:]) for k in (0, 0, 3)) + tokens(z, y, WEIGHT),
+        lambda z, y, w: pad.jit(lambda term, w: term * w.sum())(tokens(z, y), w),
     ],
     ids=["selected", "skipped", "compiled terms", "compiled sum"],
 )
 def test_losses_that_depend_on_the_labels(loss, shards):
     w = parameter()
-    sharded = pad.data_parallel(lambda x, y: loss(x @ w, y), [w], shards)
-    assert_like_unsharded(lambda x, y: loss(x @ w, y), sharded, [w], X, LABELS)
+    sharded = pad.data_parallel(lambda x, y: loss(x @ w, y, w), [w], shards)
+    assert_like_unsharded(lambda x, y: loss(x @ w, y, w), sharded, [w], X, LABELS)
 
 
 @pytest.mark.parametrize(
