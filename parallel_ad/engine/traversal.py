@@ -64,15 +64,18 @@ class Traversal:
     def claim(self, retain: bool) -> dict[Node, Any]:
         """Take each node's operation for one pass; unless `retain`, out of the graph for good."""
         with _claim_lock:
-            operations = {node: node.operation for node in self.inner}
-            for node, operation in operations.items():
-                if operation is None:
-                    raise GraphFreedError(
-                        f"backward already ran through {node.kind.__name__} and freed what it "
-                        "saved.\nPass retain_graph=True to the first call to run it again."
-                    )
-            if not retain:
-                for node in self.inner:
-                    node.kind = type(node.operation)
-                    node.operation = None
+            return self._take_operations(retain)
+
+    def _take_operations(self, retain: bool) -> dict[Node, Any]:
+        operations = {node: node.operation for node in self.inner}
+        for node, operation in operations.items():
+            if operation is None:
+                raise GraphFreedError(
+                    f"backward already ran through {node.kind.__name__} and freed what it "
+                    "saved.\nPass retain_graph=True to the first call to run it again."
+                )
+        if not retain:
+            for node in self.inner:
+                node.kind = type(node.operation)
+                node.operation = None
         return operations

@@ -47,13 +47,16 @@ class _Limit:
     def enter(self, restore_here: list[tuple[Any, int]]) -> None:
         with self.lock:
             self.threads.add(threading.get_ident())
-            for library in self.find_libraries():
-                if (count := library.get_num_threads()) not in (1, None):
-                    if _is_per_thread(library):
-                        restore_here.append((library, count))
-                    else:
-                        self.user_settings[library.filepath] = library, count
-                    _set_threads(library, 1)
+            self._limit_libraries(restore_here)
+
+    def _limit_libraries(self, restore_here: list[tuple[Any, int]]) -> None:
+        for library in self.find_libraries():
+            if (count := library.get_num_threads()) not in (1, None):
+                if _is_per_thread(library):
+                    restore_here.append((library, count))
+                else:
+                    self.user_settings[library.filepath] = library, count
+                _set_threads(library, 1)
 
     def leave(self, restore_here: list[tuple[Any, int]]) -> None:
         with self.lock:

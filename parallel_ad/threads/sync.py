@@ -3,6 +3,8 @@
 An *interrupt* is an exception that a signal's handler raises, as for Ctrl-C or a timeout. It can
 be of any class, and land between any two bytecodes. `threading.Condition` and `threading.Semaphore`
 are Python code that it can leave locked, so everything is built on two primitives written in C.
+From Python 3.12, an interrupt at a conditional jump back to a loop's start can skip the exit of the
+`with` block around it. So such a loop goes in a function of its own, called from the block.
 """
 
 import _thread
