@@ -96,7 +96,8 @@ def pooled(mean: Value, labels: Shape, divisor: Callable[[], Value]) -> Value:
     if not (has_graph and _in_shard(lambda shard: shard.averaged)):
         return mean
     shard, mode = _shard(), current_mode()
-    if mode.tracer is shard.mode.tracer and mode.watcher is shard.mode.watcher:
+    maybe_checkpointed = mode.tracer is None and mode.watcher is not shard.mode.watcher
+    if mode.tracer is shard.mode.tracer and not maybe_checkpointed:
         shard.means.append(_Mean(labels, divisor(), alias(mean)))
         return mean if (factor := shard.latest_factor()) == 1 else mean * factor
     # The shard is looked up anew at each replay, since one trace serves them all.
