@@ -1,14 +1,21 @@
 """From a data file to a network's inputs and targets."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from parallel_ad.architecture.data_files import (
+    DataFile,
+    Options,
+    Reading,
+    numeric_array,
+    read_arrays,
+)
 from parallel_ad.architecture.faults import suggestion
 from parallel_ad.architecture.network import Network
-from parallel_ad.architecture.tables import DataFile, Table, numeric_array, read_arrays
 from parallel_ad.arrays import Array, Shape
 
 # The ranges of the operations that cannot reach a standardised target.
@@ -47,6 +54,8 @@ class Samples:
     inputs: dict[str, Array]
     #: (samples, 1 or steps, ...): for the last step, or for each.
     targets: Array | None = None
+    #: How the file was understood, if it is a table.
+    reading: Reading | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -79,21 +88,30 @@ def output_range(network: Network, task: Task) -> tuple[float, float] | None:
 
 
 def read_samples(
-    network: Network, task: Task, file: DataFile, holdout: float | None = None, seed: int = 0
+    network: Network,
+    task: Task,
+    file: DataFile,
+    tell: Callable[[str], None],
+    holdout: float | None = None,
+    seed: int = 0,
 ) -> tuple[Samples, Array, Array]:
     """The samples, and which of them are for training and held out.
 
     A first call fills in what `task` leaves open. Without `holdout`, no targets are read.
+    What was understood of a table goes to `tell`, line by line.
     """
     shape, arrays = choose_output(network, task), read_arrays(file) if file.has_arrays else None
+    if arrays is not None and file.options != Options(file.options.encoding, file.options.decimal):
+        raise file.error("its arrays are read as they are, so leave out the flags for tables.")
     if not task.features and arrays is not None and arrays.keys() & network._inputs.keys():
         samples = _from_arrays(network, task, file, arrays, None if holdout is None else shape)
         return samples, *_split(len(samples), holdout or 0, None if task.window else seed, file)
     if holdout is None and not task.features:
         raise file.error(f"the network needs a .npz file with {', '.join(network._inputs)}.")
-    if not task.targets:
-        raise file.error("name the columns to predict with --target.")
-    values = _columns(task, file, arrays, with_targets=holdout is not None)
+    if arrays is None:
+        values, reading = _table_columns(network, task, file, tell, holdout is not None)
+    else:
+        values, reading = _array_columns(task, file, arrays, holdout is not None), None
     _check_widths(network, task, math.prod(shape))
     width, window = len(task.features), task.window or 1
     lead = window - 1 + (task.horizon if task.window else 0)
@@ -110,7 +128,8 @@ def read_samples(
         values = (values - offsets) / divisors
     windows = sliding_window_view(values[:, :width], window, axis=0).mT[:count]
     targets = None if holdout is None else values[lead:, width:].reshape(count, 1, *shape)
-    return Samples(network, dict.fromkeys(network._inputs, windows), targets), fitted, held_out
+    inputs = dict.fromkeys(network._inputs, windows)
+    return Samples(network, inputs, targets, reading), fitted, held_out
 
 
 def _split(count: int, holdout: float, seed: int | None, file: DataFile) -> tuple[Array, Array]:
@@ -128,19 +147,37 @@ def _scaling(column: Array, bounds: tuple[float, float] | None) -> list[float]:
     return [float(column.min()) - bounds[0] * divisor, divisor]
 
 
-def _columns(
-    task: Task, file: DataFile, arrays: dict[str, Array] | None, with_targets: bool
-) -> Array:
+def _table_columns(
+    network: Network, task: Task, file: DataFile, tell: Callable[[str], None], with_targets: bool
+) -> tuple[Array, Reading]:
     """The features and then the targets, side by side."""
+    from parallel_ad.architecture.tables import Table  # pandas is slow to import.
+
+    targets = task.targets if with_targets else []
+    table = Table(file, task.features, targets, series=bool(task.window))
+    if not task.targets:
+        found = table.features(targets=[])
+        if len(found) != 1 or not task.window:
+            choices = ", ".join(map(repr, found[:20])) or "none"
+            raise file.error(f"name the columns to predict with --target. It has {choices}.")
+        task.targets = targets = found
+    if not task.features:
+        width = math.prod(next(iter(network._inputs.values())).shape)
+        task.features = list(targets) if task.window else table.features(targets, width)
+    values = table.numbers(task.features + targets)
+    for line in table.summary():
+        tell(line)
+    return values, table.reading
+
+
+def _array_columns(
+    task: Task, file: DataFile, arrays: dict[str, Array], with_targets: bool
+) -> Array:
+    if not task.targets:
+        raise file.error("name the columns to predict with --target.")
     targets = task.targets if with_targets else []
     if task.window and not task.features:
         task.features = list(targets)
-    if arrays is None:
-        table = Table(file, task.features + targets)
-        task.features = task.features or table.numeric_columns(besides=targets)
-        if task.window:
-            table.check_oldest_first()
-        return table.numbers(task.features + targets)
     others = [name for name, x in arrays.items() if name not in targets and x.dtype.kind in "biuf"]
     task.features = task.features or others
     columns = {name: numeric_array(file, arrays, name) for name in task.features + targets}

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from parallel_ad import optim
+from parallel_ad.architecture.data_files import Reading
 from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.loading import Examination
 from parallel_ad.architecture.samples import Samples, Task
@@ -50,6 +51,7 @@ class Run:
     recipe: Recipe
     #: For each finished epoch, the training loss and the held-out loss, if any is held out.
     history: list[list[float | None]] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
 
     def __post_init__(self) -> None:
         self.network = Examination(self.architecture, self.wiring, self.sizes).network()
@@ -77,6 +79,7 @@ class Run:
                 Task(**stored["task"]),
                 Recipe(**stored["recipe"]),
                 stored["history"],
+                Reading(**stored.get("reading", {})),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path}: its description of the run is damaged: {error}") from None

@@ -4,9 +4,10 @@ import argparse
 import importlib
 import os
 import sys
+from dataclasses import fields
 
+from parallel_ad.architecture.data_files import DataFile, Options, Reading
 from parallel_ad.architecture.loading import Examination
-from parallel_ad.architecture.tables import DataFile
 
 
 def add_architecture(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +31,43 @@ def add_types(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", help="a CSV or .npz file")
-    parser.add_argument("--encoding", default="utf-8", help="of the CSV file (default: utf-8)")
-    parser.add_argument(
-        "--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', where both would fit"
-    )
+    parser.add_argument("data", help="a CSV (also .gz, .bz2, .xz, .zip), .xlsx or .npz file")
+    add = parser.add_argument_group("reading a table", "Each overrides a guess.").add_argument
+    add("--encoding", help="of the CSV file (default: utf-8)")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
+    add("--separator", type=_separator, metavar="MARK", help="one character, 'tab' or 'space'")
+    add("--sheet", metavar="NAME", help="of the workbook")
+    add("--header-row", type=_line, metavar="LINE", help="the line of the names, or 0 for none")
+    add("--rows", type=_lines, metavar="FIRST:LAST", help="the lines of data, such as 5:120 or 2:")
+    add("--time", action="append", metavar="NAME", help="the column of dates; may be repeated")
+    add("--date-format", type=_date_format, metavar="FORMAT", help="such as %%d/%%m/%%Y")
+    add("--order", choices=["oldest-first", "newest-first"], help="of the rows, whatever the dates")
+
+
+def _separator(text: str) -> str:
+    mark = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(mark) != 1 or not mark.isascii() or mark in '"\r\n':
+        raise argparse.ArgumentTypeError(f"expected one character, 'tab' or 'space': {text!r}")
+    return mark
+
+
+def _line(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected the number of a line: {text!r}")
+    return int(text)
+
+
+def _lines(text: str) -> tuple[int, int]:
+    first, colon, last = text.partition(":")
+    if not colon:
+        raise argparse.ArgumentTypeError(f"expected two lines, as in 5:120 or 2: {text!r}")
+    return _line(first or "1"), _line(last) if last else sys.maxsize
+
+
+def _date_format(text: str) -> str:
+    if "%" not in text:
+        raise argparse.ArgumentTypeError(f"expected a format such as %d/%m/%Y: {text!r}")
+    return text
 
 
 def _size(text: str) -> tuple[str, int]:
@@ -55,8 +88,9 @@ def examine(arguments: argparse.Namespace) -> Examination:
     return Examination(arguments.architecture, arguments.wiring, dict(arguments.size))
 
 
-def data_file(arguments: argparse.Namespace) -> DataFile:
-    return DataFile(arguments.data, arguments.encoding, arguments.decimal)
+def data_file(arguments: argparse.Namespace, known: Reading) -> DataFile:
+    given = {field.name: getattr(arguments, field.name) for field in fields(Options)}
+    return DataFile(arguments.data, Options(**given), known)
 
 
 def refuse_to_replace(path: str | None, *sources: str | None) -> None:

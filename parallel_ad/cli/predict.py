@@ -4,6 +4,7 @@ import argparse
 import csv
 import sys
 import zipfile
+from functools import partial
 from typing import TextIO
 
 import numpy as np
@@ -31,7 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
     task, to_arrays = trained.task, bool(path) and path.lower().endswith(".npz")
     if arguments.all_steps and (task.features or not to_arrays):
         raise ValueError("--all-steps is for a network trained on arrays, with --out FILE.npz.")
-    samples, everything, _ = read_samples(trained.network, task, options.data_file(arguments))
+    file = options.data_file(arguments, trained.reading)
+    # Standard output may be the predictions.
+    samples, everything, _ = read_samples(
+        trained.network, task, file, partial(print, file=sys.stderr)
+    )
     # `[-0:]` is every step.
     predictions = trained.predict(
         samples, np.sort(everything), steps=0 if arguments.all_steps else 1
@@ -44,8 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
             arrays = {task.targets[0]: predictions if arguments.all_steps else predictions[:, 0]}
         _write_arrays(path, arrays)
     elif path:
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            _write_table(file, task, values)
+        with open(path, "w", encoding="utf-8", newline="") as out:
+            _write_table(out, task, values)
     else:
         _write_table(sys.stdout, task, values)
     return 0

@@ -40,10 +40,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the checkpoint")
     add("--epochs", type=count, default=20, help="in all, resumed ones included (default: 20)")
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
-    add("--target", dest="targets", **names, help="the columns, or the array, to predict")
     add(
-        "--features", **names, help="default: the other numeric columns; with --window, the targets"
+        "--target",
+        dest="targets",
+        **names,
+        help="the columns (by name or number), or the array, to predict",
     )
+    add("--features", **names, help="default: the other measurements; with --window, the targets")
     add("--window", type=count, help="forecast a series from this many rows at a time")
     add("--horizon", type=_within(int, 0), help="how many rows ahead to forecast (default: 1)")
     add("--output", metavar="SLOT", help="the result to train (default: the one written last)")
@@ -62,9 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
     options.refuse_to_replace(path, arguments.architecture, arguments.wiring, arguments.data)
     training = _resume(arguments) if arguments.resume else _start(arguments)
     task, recipe = training.task, training.recipe
+    file = options.data_file(arguments, training.reading)
     samples, fitted, held_out = read_samples(
-        training.network, task, options.data_file(arguments), recipe.holdout, recipe.seed
+        training.network, task, file, print, recipe.holdout, recipe.seed
     )
+    training.reading = samples.reading or training.reading
     if recipe.loss == "cross-entropy" and output_range(training.network, task) != (0, 1):
         raise ValueError(f"cross-entropy needs {task.output!r} to be a sigmoid or a softmax.")
     print(
@@ -102,6 +107,8 @@ def _start(arguments: argparse.Namespace) -> Run:
         raise ValueError(f"the folder of {path} does not exist.")
     if arguments.horizon is not None and arguments.window is None:
         raise ValueError("--horizon is for a series, so it needs --window.")
+    if arguments.order and arguments.window is None:
+        raise ValueError("--order is for a series, so it needs --window.")
     recipe = Recipe(**_given(arguments, Recipe))
     seed(recipe.seed)
     return Run(

@@ -1,16 +1,31 @@
+import bz2
+import gzip
+import lzma
+import zipfile
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
+import numpy as np
+import openpyxl
 import pytest
 
-from parallel_ad.architecture import tables
-from parallel_ad.architecture.tables import DataFile, Table
+from parallel_ad.architecture import grids
+from parallel_ad.architecture.data_files import DataFile, Options
+from parallel_ad.architecture.tables import Table
 
 
-def read(text, **options):
-    Path("data.csv").write_bytes(text.encode(options.get("encoding", "utf-8"), "surrogateescape"))
-    table = Table(DataFile("data.csv", **options), ["level"])
-    table.check_oldest_first()
-    return table.numbers(["level"]).ravel().tolist()
+def table(text, target="level", series=True, path="data.csv", **options):
+    if text is not None:
+        Path(path).write_bytes(text.encode(options.get("encoding", "utf-8"), "surrogateescape"))
+    return Table(DataFile(path, Options(**options)), [], [target], series)
+
+
+def read(text, target="level", **options):
+    return table(text, target, **options).numbers([target]).ravel().tolist()
+
+
+def lines(header, rows):
+    return "\n".join([header, *rows]) + "\n"
 
 
 @pytest.mark.parametrize(
@@ -24,9 +39,19 @@ def read(text, **options):
         "day\tlevel\na\t1234,5\nb\t-2",
         'day, Level \n"a,\nb", "1,234.5"\nb, -2e0',
         "level\n1234,5\n(2)",
+        "level\n1234.5\n-2\n\nSource: a gauge",
         "# level\n1234.5\n# a comment\n-2",
+        "# day level\n1 1234.5\n2   -2",
         "Level\n\n,day,level,\n,a,1234.5,\n,,,\n,day,level,\n,b,-2,\n\nSource: a gauge",
         "day,level\n#1,1234.5\n#2,-2",
+        'level\n"$1,234.50"\n($2.00)',
+        "day;level\na;1.234,50 €\nb;2,00- €",
+        "level\n\uff11234\uff0e5\n\uff0d2",
+        "level\n1234.5%\n-2%",
+        "level\n1.2345K\n-2",
+        "level\n1234.5 mm\n-2 mm",
+        "day,level\n,mm\na,1234.5\nb,-2\nSource: a gauge, a buoy, and others",
+        "Price,level\nTicker,ABC\nDate,\n2026-01-02,1234.5\n2026-01-05,-2",
     ],
 )
 def test_spellings_of_one_table(text):
@@ -39,17 +64,33 @@ def test_spellings_of_one_table(text):
         ("", "empty"),
         ("day,level\n", "no rows"),
         ("day,levle\n1,2", "no column 'level'. The nearest is 'levle'"),
-        ("level,level\n1,2", "2 columns are named"),
+        ("level,level\n1,2", "2 columns are named.*1 or 2"),
+        ("1.5,2\n3.5,4", "no row of names.*from 1 to 2"),
         ("day,level\na,1\nb,\nc,3", "line 3, column 'level': the value is missing"),
+        ('day,level\n"a\nb",1\nc,\nd,3', "line 4, column 'level': the value is missing"),
+        ("level\n1\n2\n\n3", "line 4, column 'level': the value is missing"),
+        ('level\n1\n""\n3\n4', "line 3, column 'level': the value is missing"),
         ("day,level\na,1\nb,NaN", "line 3, column 'level': 'NaN' is not a plain number"),
         ("level\n1\n#N/A\n2", "line 3.*not a plain number"),
+        ("level\n1\n2\nthree", "line 4.*not a plain number"),
+        ("level\n1\n2\x003", "line 3.*not a plain number"),
+        ("level\nabout 1\n2", "line 2.*not a plain number"),
+        ("level\n1\n1_000", "line 3.*not a plain number"),
         ("day,level\na,1e999", "too large"),
         ("day,level\na,1,5", "line 2 has 3 cells"),
+        ('day,level\na,"1\nb,2', "quote open"),
         ("day;level\na;1.5\nb;2,5", "line 3.*not a plain number"),
+        ("level\n12%\n13%\n0.14", "line 4.*not in the unit of '12%'"),
+        ("level\n$12\n$13\n€14", "line 4.*not in the unit"),
         ("day;level\na;1,234", "'1,234' is ambiguous. Give --decimal"),
         ("day;level\na;1.234", "ambiguous"),
-        ("day,level\na,1\nb,2\nTotal,3", "line 4 is a 'Total' row"),
-        ("day,level\n2020-01-02,1\n2020-01-01,2", "line 3.*oldest first"),
+        ("Tag\tlevel\n01.02.2026\t1.001\n02.02.2026\t1.002", "line 2.*'1.001' is ambiguous"),
+        ("level\n998\n1.001", "line 3.*ambiguous"),
+        ("day,level\n01/02/2026,1\n02/01/2026,2", "depends on how '01/02/2026'.*--date-format"),
+        ("day,level\n2026-01-01,1\nSubtotal,1\n2026-01-02,2", "line 3.*'Subtotal' is not a date"),
+        ("day,level\n2026-01-01,1\n2026-01-02,1\n2026-13-03,2", "line 4.*not a date"),
+        ("day,level\n" + "2026-01-01,1\n2026-01-02,2\n" * 2, "line 4.*comes twice.*oldest first"),
+        ("day,level\n" + "2026-01-02,1\n" * 3 + "2026-01-01,2\n" * 3, "line 3.*comes twice"),
         ("day,level\n\udce9,1", "--encoding"),
     ],
 )
@@ -58,13 +99,233 @@ def test_what_is_unclear_is_refused_with_its_place(text, message):
         read(text)
 
 
+def test_the_rest_of_the_file_settles_the_decimal_mark():
+    assert read("level\tPreis\n1.001\t2,5\n998\t3") == [1001, 998]
+    assert read("level\tprice\n1.001\t2.5\n998\t3") == [1.001, 998]
+    assert read("level\tUmsatz\n1.001\t1.234.567") == [1001]
+    assert read("day,level\na,1.001") == read("level\n1.001") == [1.001]
+    assert read('level\n"$1,001"') == [1001]
+
+
 def test_options_settle_it():
     assert read("day;level\na;1,234", decimal=",") == [1.234]
     assert read("day;level\na;1,234", decimal=".") == [1234]
     assert read("día\tlevel\né\t1", encoding="utf-16") == [1]
+    assert read("day:level\na:1", separator=":") == [1]
+    assert read("1,2,3\n4,5,6", "2", header_row=0) == [2, 5]
+    assert read("7,9\n4,5", "9", header_row=1) == [5]
+    assert read("day,level\na,1\nb,2\nTotal,3", rows=(3, 4)) == [2, 3]
+    both_ways = "day,level\n01/02/2026,1\n02/01/2026,2"
+    assert read(both_ways, date_format="%d/%m/%Y") == [2, 1]
+    assert read(both_ways, date_format="%m/%d/%Y") == [1, 2]
+    assert read(both_ways, order="newest-first") == [2, 1]
+    assert read("day,level\n2026-01-02,1\n2026-01-01,2", order="oldest-first") == [1, 2]
+    assert read("day,run,level\n2026-01-01,9,1\n2026-01-02,4,2", time=["run"]) == [2, 1]
+    with pytest.raises(ValueError, match="no dates that can be read"):
+        read(both_ways, date_format="%Y-%m-%d")
 
 
-def test_the_size_limit(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_CSV_BYTES", 5)
-    with pytest.raises(ValueError, match="over the limit"):
-        read("level\n1")
+GERMAN = ["Jan.", "Feb.", "März", "Apr.", "Mai", "Juni", "Juli", "Aug.", "Sept.", "Okt.", "Nov."]
+GERMAN += ["Dez."]
+FRENCH = ["janv.", "févr.", "mars", "avr.", "mai", "juin", "juil.", "août", "sept.", "oct.", "nov."]
+FRENCH += ["déc."]
+HOURS = [datetime(2025, 12, 31) + timedelta(hours=k) for k in range(40)]
+DAYS = [datetime(2025, 12, 10) + timedelta(k) for k in range(40)]
+MONTHS = [datetime(2023 + k // 12, k % 12 + 1, 1) for k in range(40)]
+YEARS = [datetime(1955 + k, 3, 20) for k in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("header", "moments", "spell"),
+    [
+        *(
+            ("when", DAYS, form)
+            for form in (
+                *("%Y-%m-%d", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d.%m.%y", "%b %d, %Y"),
+                *("%d-%b-%y", "%A, %B %d, %Y", "%Y%m%d", "%Y/%m/%d", "%Y年%m月%d日"),
+            )
+        ),
+        *(("when", MONTHS, form) for form in ("%Y-%m", "%b %Y", "%YM%m", "%m/%Y")),
+        ("Monat", MONTHS, "%m.%Y"),
+        ("when", YEARS, "%m/%d/%y"),
+        ("Jahr", YEARS, "%Y"),
+        ("", YEARS, "%Y"),
+        ("season", YEARS, lambda t: f"{t.year}/{(t.year + 1) % 100:02}"),
+        ("when", HOURS, "%Y-%m-%dT%H:%M:%S+01:00"),
+        ("when", HOURS, "%m/%d/%Y %I:%M %p"),
+        ("Datum;Uhrzeit", HOURS, "%d.%m.%Y;%H:%M"),
+        ("date;hour", HOURS, "%Y-%m-%d;%H"),
+        ("year;month;day", DAYS, "%Y;%m;%d"),
+        ("when", DAYS[::7], "%G-W%V"),
+        ("when", MONTHS[::3], lambda t: f"{t.year}Q{t.month // 3 + 1}"),
+        ("when", MONTHS[::3], lambda t: f"{t.month // 3 + 1}. Quartal {t.year}"),
+        ("when", MONTHS, lambda t: f"{t.day}. {GERMAN[t.month - 1]} {t.year}"),
+        ("when", MONTHS, lambda t: f"{FRENCH[t.month - 1]}-{t.year}"),
+        (";", MONTHS, lambda t: f"{t.year};{GERMAN[t.month - 1]}"),
+        ("when", DAYS, lambda t: (t - datetime(1899, 12, 30)).days),
+        ("when", HOURS, lambda t: (t - datetime(1970, 1, 1)) // timedelta(milliseconds=1)),
+    ],
+)
+def test_a_series_is_read_oldest_first(header, moments, spell):
+    written = [t.strftime(spell) if isinstance(spell, str) else spell(t) for t in moments]
+    rows = [f"{when};{k}.5" for k, when in enumerate(written)]
+    for order in (rows, rows[::-1], np.random.default_rng(0).permutation(rows)):
+        assert read(lines(f"{header};level", order)) == [k + 0.5 for k in range(len(rows))]
+
+
+def test_times_that_come_round_again_keep_their_order():
+    hours = [f"2026-10-25 {hour:02}:{minute}" for hour in (1, 2, 2, 3) for minute in ("00", "30")]
+    clocks = [f"{hour % 24}:00" for hour in range(20, 50)]
+    months = [f"{t.year if t.month == 1 else ''};{t:%B}" for t in MONTHS]
+    for header, times in (("when", hours), ("when", clocks), ("year;month", months)):
+        rows = [f"{when};{k}" for k, when in enumerate(times)]
+        assert read(lines(f"{header};level", rows)) == list(range(len(rows)))
+    newest_first = [f"{when};{k}" for k, when in enumerate(hours)][::-1]
+    assert read(lines("when;level", newest_first)) == list(range(8))
+
+
+def test_a_month_with_two_digits_is_read_the_way_that_is_in_order():
+    for moments, form in ((MONTHS, "%b-%y"), (DAYS[:20], "%b %d")):
+        rows = [f"{t.strftime(form)},{k}" for k, t in enumerate(moments)]
+        assert read(lines("when,level", rows[::-1])) == list(range(len(rows)))
+
+
+def test_a_measurement_does_not_order_the_rows():
+    assert read("sales per day,level\n45100,1\n31000,2\n52000,3") == [1, 2, 3]
+    assert read("level,lap\n1,1:23\n2,1:19\n3,1:21") == [1, 2, 3]
+    assert read("time,level\n61.2,1\n59.8,2\n60.3,3\n58.1,4\n66.0,5") == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("series", [True, False])
+@pytest.mark.parametrize(
+    ("label", "closing"),
+    [
+        ("2026-01-1{}", ["Gesamt,8123.5"]),
+        ("2026-01-1{}", ["Höchstwert,91.2", "Any label,3", "", "Stand: 24.12.2026"]),
+        ("1{}.01.2026", [",8123.5"]),
+        ("201{}", ["Veränderung in %,2.5"]),
+        ("{}", ["Anything,2.5"]),
+        ("town {}x", ["Moyenne,2.5", "Max,9"]),
+        ("town {}x", ["The whole country,31"]),
+    ],
+)
+def test_closing_rows_are_left_out_with_a_notice(label, closing, series):
+    levels = [3, 1, 4, 1, 5, 9, 2, 6]
+    rows = [f"{label.format(k)},{level}" for k, level in enumerate(levels)]
+    found = table(lines("what,level", rows + closing), series=series)
+    assert found.numbers(["level"]).ravel().tolist() == levels
+    assert "Left out line 10 " in "\n".join(found.summary())
+
+
+def test_rows_that_only_resemble_closing_rows_are_samples():
+    assert read("name,level\nAda,5\nBo,1\nMax,3", series=False) == [5, 1, 3]
+    assert read("kind,level\nmean,5\nother,1\nmean,3", series=False) == [5, 1, 3]
+    assert read("level\n1\n1\n2\n4\n8\n16\n32") == [1, 1, 2, 4, 8, 16, 32]
+    assert read("ended,level\n2026-01-01,1\n2026-01-02,2\n,3\n,4", series=False) == [1, 2, 3, 4]
+
+
+def test_columns_that_measure_nothing_are_no_features():
+    rows = [
+        f"{k},{k},{k * k},{46000 + k},{50000 + k**3},{k % 3}.5,n{k},,{k + 1},{k}.25"
+        for k in range(12)
+    ]
+    found = table(lines(",Unnamed: 0,customerId,posted,salary,index,name,note,pos,level", rows))
+    assert found.features(["level"]) == ["salary", "index"]
+    summary = "\n".join(found.summary())
+    for name in ("column 1", "Unnamed: 0", "customerId", "posted", "name", "note", "pos"):
+        assert f"{name!r}" in summary.partition("Left out")[2]
+    assert found.numbers(["customerId"])[3] == 9
+
+
+def test_the_width_of_the_network_settles_doubtful_columns():
+    rows = [f"{k},{1990 + k % 5},{k % 4}.5,${k % 3},{k}.25" for k in range(12)]
+    found = table(lines("x,year,size,fee,level", rows), series=False)
+    assert found.features(["level"]) == ["year", "size", "fee"]
+    assert found.features(["level"], 4) == ["x", "year", "size", "fee"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "7,1.5\n3,2.5",
+        "7;1,5\n3;2,5",
+        "7.0e0 1.5\n3.0e0 2.5",
+        "2026-01-02,2.5\n2026-01-01,1.5",
+        "A title\n\nred,1.5,2\nblue,2.5,2",
+        "a,b\n2,1.5\n3,2.5",
+    ],
+)
+def test_columns_have_numbers_with_or_without_a_header(text):
+    assert read(text, "2") == read(text, "column 2") == [1.5, 2.5]
+
+
+def test_numbers_may_be_names():
+    assert read("0,1,2\n7.5,1.5,3\n3.5,2.5,4", "1") == [1.5, 2.5]
+    assert read(",0\n0,1.5\n1,2.5", "0") == [1.5, 2.5]
+    assert read("land,2025,2026\na,1.5,3\nb,2.5,4", "2025") == [1.5, 2.5]
+
+
+def test_without_a_header_a_comma_may_be_decimal():
+    with pytest.raises(ValueError, match="one number or two"):
+        read("12,5\n13,75", "1")
+    assert read("12,5\n13,75", "1", decimal=",") == [12.5, 13.75]
+    assert read("12,5\n13,75", "1", separator=",") == [12, 13]
+
+
+def zipped(data):
+    with zipfile.ZipFile("packed", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("data.csv", data)
+    return Path("packed").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "pack"),
+    [
+        ("", bytes),
+        (".GZ", gzip.compress),
+        (".bz2", bz2.compress),
+        (".xz", lzma.compress),
+        (".zip", zipped),
+    ],
+)
+def test_compressed_files_and_their_limit(suffix, pack, monkeypatch):
+    path = Path(f"data.csv{suffix}")
+    path.write_bytes(pack(b"level\n" + b"1\n" * 500))
+    assert read(None, path=path.name) == [1] * 500
+    monkeypatch.setattr(grids, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="over the limit of 1,000 bytes"):
+        read(None, path=path.name)
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zip", ".xlsx", ".xls"])
+def test_a_file_that_is_not_what_its_name_says(suffix):
+    with pytest.raises(ValueError, match=rf"^data\{suffix}: .*\{suffix} file"):
+        read("level\n1", path=f"data{suffix}")
+
+
+def test_one_long_line_cannot_fill_the_memory():
+    with pytest.raises(ValueError, match=r"over the limit of .* cells"):
+        read("a,level\n" + "1,2\n" * 10_000 + "," * 10_000)
+
+
+def test_a_workbook(monkeypatch):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the level"])
+    for title, offset in (("North", 0), ("South", 1)):
+        sheet = book.create_sheet(title)
+        for row in (["A title"], [], [None, "day", "level", "share"]):
+            sheet.append(row)
+        sheet.append([None, date(2026, 1, 2), 1.002 + offset, 0.07, None, "a remark"])
+        sheet.append([None, date(2026, 1, 1), 1.001, 0.125])
+        sheet.append([None, "Summe", 2.003, 0.195])
+        sheet["D4"].number_format = sheet["D5"].number_format = "0.0%"
+    book.save("data.xlsx")
+    assert read(None, path="data.xlsx") == [1.001, 1.002]
+    assert read(None, path="data.xlsx", sheet="south") == [1.001, 2.002]
+    assert read(None, "share", path="data.xlsx") == [12.5, 7]
+    with pytest.raises(ValueError, match="nearest is 'South'"):
+        read(None, path="data.xlsx", sheet="Soth")
+    for limit in ("MAX_CELLS", "MAX_BYTES"):
+        monkeypatch.setattr(grids, limit, 10)
+        with pytest.raises(ValueError, match=r"^data\.xlsx: [^:]*over the limit of 10 "):
+            read(None, path="data.xlsx")

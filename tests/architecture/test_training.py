@@ -1,6 +1,8 @@
 import json
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +162,64 @@ def test_arrays_that_do_not_fit(command, arrays, message):
     write_linear()
     np.savez("data.npz", **arrays)
     assert message in command("train", "net.json", "data.npz", "--checkpoint", "model", status=1)
+
+
+def test_a_price_history_trains_the_same_newest_first(command):
+    rows = [f'12/{k + 1:02}/2026,"${49_500 + 7 * k * (k % 3):,}.25"' for k in range(24)]
+    results = []
+    for order in (rows, [*rows[::-1], "Maximum,49822.25"]):
+        Path("series.csv").write_text("\n".join(["Date,level", *order]))
+        text = command(*FORECAST, "--epochs", 1, "--checkpoint", "model", "--overwrite")
+        results.append(command("predict", "model", "series.csv"))
+    assert results[0] == results[1]
+    summary = text.partition("epoch 1/")[0]
+    assert "Read 24 rows from series.csv, from 2026-12-01 (12/01/2026) to 2026-12-24" in summary
+    assert "newest first" in summary
+    assert "Left out line 26 ('Maximum')" in summary
+
+
+def test_predict_reads_as_train_did(command):
+    def write(name, header, rows, encoding):
+        Path(name).write_text("\n".join([header, *rows]), encoding)
+
+    rows = [f"{k + 1:02}/01/2026\t{1.001 + k / 1000:.3f}\t{k},5" for k in range(20)]
+    write("series.csv", "Tag\tlevel\tGröße", rows, "cp1252")
+    command(*FORECAST, "--epochs", 1, "--checkpoint", "model", "--encoding", "cp1252")
+    assert len(predictions(command("predict", "model", "series.csv"))) == 19
+    # By itself, this file shows neither its decimal mark nor which day comes first.
+    write("short.csv", "Tag\tlevel", ["01/02/2026\t1.009", "02/01/2026\t1.001"], "utf-8")
+    write("plain.csv", "level,Größe", ["1001,1", "1009,1"], "utf-8")
+    assert command("predict", "model", "short.csv") == command("predict", "model", "plain.csv")
+    command(*FORECAST, "--epochs", 2, "--checkpoint", "model", "--resume")
+
+
+def test_an_order_that_was_given_holds_for_predict(command, series):
+    command(*FORECAST, "--epochs", 1, "--checkpoint", "model")
+    expected = command("predict", "model", "series.csv")
+    np.savetxt("series.csv", series[::-1], header="level", comments="")
+    command(*FORECAST, "--epochs", 1, "--checkpoint", "back", "--order", "newest-first")
+    assert command("predict", "back", "series.csv") == expected
+    assert command("predict", "back", "series.csv", "--order", "oldest-first") != expected
+
+
+def test_a_table_without_a_header(command):
+    write_linear()
+    table = np.random.default_rng(0).normal(size=(12, 3))
+    np.savetxt("all.csv", table, delimiter=",")
+    np.savetxt("features.csv", table[:, 1:], delimiter=",")
+    np.savetxt("other.csv", table[:, :1], delimiter=",")
+    options = "--checkpoint", "model", "--target", 1, "--epochs", 1
+    text = command("train", "net.json", "all.csv", *options)
+    assert "Read 12 rows" in text
+    assert "from column 2, column 3" in text
+    assert command("predict", "model", "all.csv") == command("predict", "model", "features.csv")
+    assert "no row of names" in command("predict", "model", "other.csv", status=1)
+
+
+def test_the_only_column_of_a_series_is_its_target(command):
+    assert "to level from" in command(*SERIES, "--window", 2, "--checkpoint", "m", "--epochs", 1)
+
+
+def test_pandas_is_imported_only_to_read_a_table():
+    code = "import sys, parallel_ad.cli.train; assert not {'pandas', 'openpyxl'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -1,0 +1,137 @@
+"""Which way time runs in a series, and putting its rows oldest first."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from parallel_ad.architecture import dates
+from parallel_ad.architecture.layouts import listed
+from parallel_ad.architecture.rows import Rows
+from parallel_ad.architecture.timelines import Timeline
+from parallel_ad.arrays import Array
+
+_DIRECTIONS = {
+    1: ", oldest first",
+    -1: "; the file has the newest first, so its order is reversed",
+    0: "; the file is out of order, so its rows are sorted oldest first",
+}
+
+
+def check_gaps(rows: Rows, empty_lines: Array) -> None:
+    """Where no dates show otherwise, an empty line may be a value that is missing."""
+    double_spaced = len(rows) > 2 and np.all(np.diff(rows.lines) == 2)
+    if rows.timeline or double_spaced or not len(empty_lines):
+        return
+    columns = np.flatnonzero((rows.cells != "").any(axis=0))
+    gaps = empty_lines[(empty_lines > rows.lines[0]) & (empty_lines < rows.lines[-1])]
+    if len(columns) == 1 and len(gaps):
+        raise rows.file.error(
+            f"line {gaps[0]}, column {rows.names[columns[0]]!r}: the value is missing, which "
+            "would shift the series. Fill it in, or delete the row."
+        )
+    rows.notices.append(f"Left out {len(empty_lines)} empty rows, from line {empty_lines[0]} on.")
+
+
+def put_oldest_first(rows: Rows, order: str | None) -> str:
+    """Gives the words for what was done."""
+    if order:
+        rows.keep(np.arange(len(rows))[:: -1 if order == "newest-first" else 1])
+        return f", taken as {order.replace('-', ' ')} by --order"
+    if not (timeline := rows.timeline):
+        rows.notices.append(
+            "No dates were found, so the rows are taken as oldest first. If they are not, give "
+            "--time or --order."
+        )
+        return ""
+
+    def refusal(row: int, cause: str) -> ValueError:
+        written = repr(_written(rows, timeline, row))
+        return rows.error(row, timeline.columns[0], cause.replace("{}", written))
+
+    for row in np.flatnonzero(~timeline.dated).tolist():
+        raise refusal(
+            row,
+            "{} is not a date like the others. Mend it, delete the row, or give --date-format "
+            "or --order.",
+        )
+    readings = _likeliest(timeline, rows.file.known.date_style)
+    best, *others = (_chronological(form, t, timeline.exact) for form, t in readings.items())
+    form, times = next(iter(readings.items()))
+    if any(not np.array_equal(np.asarray(best), np.asarray(other)) for other in others):
+        raise refusal(
+            0,
+            "the order of the rows depends on how {} is read. Give --date-format, such as "
+            "%d/%m/%Y or %m/%d/%Y.",
+        )
+    repeats = np.setdiff1d(np.arange(len(rows)), np.unique(times, return_index=True)[1])
+    if best is None:
+        fault = "comes twice" if len(repeats) else "has no year"
+        raise refusal(
+            repeats[0] if len(repeats) else 0,
+            f"{{}} {fault}, and the rows are not in order of time. Keep one series and sort it "
+            "oldest first, or give --time or --order.",
+        )
+    if len(repeats) and form not in dates.CYCLIC:
+        rows.notices.append(
+            f"{len(repeats)} rows repeat the time of another, from line {rows.lines[repeats[0]]} "
+            "on. All are taken as one series."
+        )
+    rows.timeline = replace(timeline, readings=readings)
+    rows.keep(best)
+    return _DIRECTIONS[_direction(form, times, timeline.exact)]
+
+
+def _likeliest(timeline: Timeline, trained: str | None) -> dict[str, Array]:
+    """Of day first and month first: those that put the rows in order, then as in training."""
+    readings = timeline.readings
+    readings = {f: t for f, t in readings.items() if _direction(f, t, timeline.exact)} or readings
+    return {trained: readings[trained]} if trained and trained in readings else readings
+
+
+def _direction(form: str, times: Array, exact: bool) -> int:
+    """1 if the times run forwards, -1 if backwards, and 0 if neither."""
+    for sign in (1, -1):
+        steps = sign * np.diff(times)
+        back = steps < 0
+        if form in dates.CYCLIC:  # They start again, after midnight or December.
+            excused = steps[back] < -np.ptp(times) / 2
+        elif exact and back.sum() <= 1 + len(times) // 8000:
+            # Once a year the clocks go back, and an hour comes twice.
+            twice = np.isin(times[1:][back], _repeated(times))
+            excused = twice & (steps[back] >= -3600)
+        else:
+            excused = ~back
+        if excused.all() and 3 * back.sum() <= np.sum(steps > 0):
+            return sign
+    return 0
+
+
+def _repeated(times: Array) -> Array:
+    distinct, counts = np.unique(times, return_counts=True)
+    return np.asarray(distinct[counts > 1])
+
+
+def _chronological(form: str, times: Array, exact: bool) -> Array | None:
+    """The rows from the oldest on, or None if the times leave that open."""
+    sign = _direction(form, times, exact)
+    # The newest day may come first, and yet its hours run forwards.
+    if sign == 1 or (sign == -1 and np.mean(np.diff(times) == 0) < 0.2):
+        return np.arange(len(times))[::sign]
+    return None if form in dates.CYCLIC or len(_repeated(times)) else np.argsort(times)
+
+
+def _written(rows: Rows, timeline: Timeline, row: int) -> str:
+    return " ".join(rows.cells[row, list(timeline.columns)]).strip()[:60]
+
+
+def span(rows: Rows, in_order: bool) -> str:
+    """The first and the last date. They are put as in ISO 8601 if they read only one way."""
+    if not (timeline := rows.timeline) or not timeline.dated.any():
+        return ""
+    times, ends = timeline.times, []
+    certain = timeline.exact and not timeline.is_cyclic and len(timeline.readings) == 1
+    for row in (0, -1) if in_order else (int(np.nanargmin(times)), int(np.nanargmax(times))):
+        text = _written(rows, timeline, row)
+        iso = dates.iso_text(times[row]) if certain and timeline.dated[row] else text
+        ends.append(text if text.startswith(iso[:10]) else f"{iso} ({text})")
+    return f", from {ends[0]} to {ends[1]} by {listed([rows.names[k] for k in timeline.columns])}"
