@@ -50,8 +50,8 @@ class Sketch:
         array = x.array.max(-1)
         return Value(self.builder.compute(row_max, [x.view], array.shape, FLOAT), array)
 
-    def in_python(self, x):
-        call = PythonCall(lambda x: (x,), "python", 1000)
+    def in_python(self, x, cost=1000):
+        call = PythonCall(lambda x: (x,), "python", cost)
         return Value(self.builder.compute(call, [x.view], x.view.shape, FLOAT), x.array)
 
     def contiguous(self, x):

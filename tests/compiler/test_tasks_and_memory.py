@@ -46,6 +46,29 @@ def test_one_long_chain_gets_no_helpers(s):
     assert not s.plan(chain(s, s.input(1024), CHAIN * 20)).schedule.parallel
 
 
+def test_a_long_chain_is_still_cut_so_that_signals_are_noticed(s):
+    assert len(s.plan(chain(s, s.input(2000), [np.sin] * 1000)).tasks) > 1
+
+
+def test_blocks_go_through_a_chain_one_at_a_time_on_one_thread_too(s):
+    plan = s.plan(s.in_python(chain(s, s.input(4096, 128), [np.negative, np.square]), cost=5e5))
+    assert not plan.schedule.parallel
+    assert names(steps(plan))[:4] == ["negative", "square"] * 2
+
+
+def test_tiny_steps_get_no_task_of_their_own(s):
+    scale = s.apply(np.sin, s.input(1))
+    aside = s.apply(np.cos, scale)
+    plan = s.plan(aside, *[chain(s, s.apply(np.multiply, s.input(1024), scale)) for _ in range(16)])
+    assert plan.schedule.parallel and names(plan.tasks[0].instructions)[:2] == ["sin", "cos"]
+
+
+def test_a_tiny_operand_is_computed_by_the_task_that_uses_it(s):
+    costly = [s.in_python(s.input(1024), cost=1e4) for _ in range(16)]
+    plan = s.plan(*[s.apply(np.add, x, s.apply(np.sin, s.input(1))) for x in costly])
+    assert [names(task.instructions) for task in plan.tasks[16:]] == [["sin", "add"]] * 16
+
+
 def test_the_longest_chain_starts_first(s):
     short = [chain(s, s.input(1024), [np.cos, np.cos]) for _ in range(30)]
     plan = s.plan(*short, chain(s, s.input(1024), [np.sin] * 12))
