@@ -19,6 +19,26 @@ def _add_scaled(base: Array, scale: float, term: Array, out: Array) -> Array:
     return out
 
 
+def _widening_halves(rule: Callable[..., None]) -> Callable[..., None]:
+    """Runs a rule on float16 in float32, since `eps` and the squares of gradients do not fit."""
+
+    def widened(*arrays: Array) -> None:
+        if arrays[1].itemsize > 2:
+            return rule(*arrays)
+        count = len(arrays) // 2 + 1
+        results = [np.empty(array.shape, np.float32) for array in arrays[count:]]
+        rule(*(array.astype(np.float32) for array in arrays[:count]), *results)
+        arrays[count][...] = results[0]
+        for buffer, value in zip(arrays[count + 1 :], results[1:], strict=True):
+            # A running square must not round to zero, which is divided by, nor to infinity.
+            limits = np.finfo(buffer.dtype)
+            buffer[...] = np.sign(value) * np.clip(
+                abs(value), limits.smallest_subnormal, limits.max
+            )
+
+    return widened
+
+
 class SGD(Optimizer):
     """Gradient descent, with optional momentum."""
 
@@ -65,7 +85,7 @@ class SGD(Optimizer):
                 direction = _add_scaled(grad, momentum, new_velocity, new_weight)
             _add_scaled(weight, -lr, direction, new_weight)
 
-        return with_momentum if momentum else plain
+        return _widening_halves(with_momentum if momentum else plain)
 
 
 class Adam(Optimizer):
@@ -123,7 +143,7 @@ class Adam(Optimizer):
             root = np.sqrt(np.maximum(peak, new_square, out=new_peak))
             _add_scaled(keep * weight, -step_size, new_mean / (root * root_scale + eps), new_weight)
 
-        return amsgrad if settings["amsgrad"] else plain
+        return _widening_halves(amsgrad if settings["amsgrad"] else plain)
 
 
 class AdamW(Adam):
@@ -186,10 +206,11 @@ class RMSprop(Optimizer):
             square = _add_scaled((1 - alpha) * grad * grad, alpha, old[0], new[0])
             if centered:
                 mean = _add_scaled(old[1], 1 - alpha, grad - old[1], new[1])
-                square = square - mean * mean
+                # A variance below the rounding of its terms is noise, and may even be negative.
+                square = np.maximum(square - mean * mean, np.finfo(square.dtype).eps * square)
             direction = grad / (np.sqrt(square) + eps)
             if momentum:
                 direction = _add_scaled(direction, momentum, old[-1], new[-1])
             _add_scaled(weight, -lr, direction, new_weight)
 
-        return rule
+        return _widening_halves(rule)
