@@ -15,11 +15,18 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.elementwise import chain, chain_divide
 from parallel_ad.ops.piecewise import Step
+from parallel_ad.ops.special_tails import (
+    ERF_SCALE,
+    betaln_slope,
+    dawsn_slope,
+    erfcx_slope,
+    scaled_bessel_slope,
+    wofz_slope,
+)
 
 # The derivative in one input, from the inputs and the output. None if it has no closed form.
 Slope = Callable[..., Value] | None
 
-_ERF_SCALE = 2 / math.sqrt(math.pi)
 _ROOT_TAU = math.sqrt(math.tau)
 _ASYMPTOTIC_FROM = 20
 _MOST_SHIFTS = 10_000
@@ -70,6 +77,11 @@ def _complex_polygamma(order: Array, z: Array) -> Array:
     return np.where(order == 0, special.psi(z), (-1) ** s * special.gamma(s) * zeta)
 
 
+def _around(bessel: Any, order: Value, x: Value) -> Value:
+    """The mean of the orders on either side."""
+    return (bessel(order - 1, x) + bessel(order + 1, x)) / 2
+
+
 def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
     def gamma_density(a: Value, x: Value) -> Value:
         return np.exp(sp.xlogy(a - 1, x) - x - sp.gammaln(a))
@@ -90,15 +102,21 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
     def bessel(f: Any, below: float, above: float) -> tuple[Slope, ...]:
         return None, lambda v, x, _: below * f(v - 1, x) + above * f(v + 1, x)
 
+    def scaled(order: int, sign: int, formula: Callable[[Value], Value]) -> tuple[Slope, ...]:
+        return (lambda x, y: scaled_bessel_slope(order, x, y, sign, formula),)
+
+    def kve_slope(v: Value, x: Value, y: Value) -> Value:
+        return scaled_bessel_slope(v, x, y, 1, lambda x: sp.kve(v, x) - _around(sp.kve, v, x))
+
     return {
-        sp.erf: (lambda x, _: _ERF_SCALE * np.exp(-x * x),),
-        sp.erfc: (lambda x, _: -_ERF_SCALE * np.exp(-x * x),),
-        sp.erfi: (lambda x, _: _ERF_SCALE * np.exp(x * x),),
-        sp.erfcx: (lambda x, y: 2 * x * y - _ERF_SCALE,),
-        sp.erfinv: (lambda _, y: np.exp(y * y) / _ERF_SCALE,),
-        sp.erfcinv: (lambda _, y: -np.exp(y * y) / _ERF_SCALE,),
-        sp.dawsn: (lambda x, y: 1 - 2 * x * y,),
-        sp.wofz: (lambda x, y: 1j * _ERF_SCALE - 2 * x * y,),
+        sp.erf: (lambda x, _: ERF_SCALE * np.exp(-x * x),),
+        sp.erfc: (lambda x, _: -ERF_SCALE * np.exp(-x * x),),
+        sp.erfi: (lambda x, _: ERF_SCALE * np.exp(x * x),),
+        sp.erfcx: (lambda x, _: erfcx_slope(sp, x),),
+        sp.erfinv: (lambda _, y: np.exp(y * y) / ERF_SCALE,),
+        sp.erfcinv: (lambda _, y: -np.exp(y * y) / ERF_SCALE,),
+        sp.dawsn: (lambda x, _: dawsn_slope(sp, x),),
+        sp.wofz: (lambda x, _: wofz_slope(sp, x),),
         sp.ndtr: (lambda x, _: np.exp(-0.5 * x * x) / _ROOT_TAU,),
         sp.ndtri: (lambda _, y: np.exp(0.5 * y * y) * _ROOT_TAU,),
         sp.log_ndtr: (lambda x, _: 2 / _ROOT_TAU / sp.erfcx(-math.sqrt(0.5) * x),),
@@ -111,12 +129,12 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
         sp.rgamma: (rgamma_slope,),
         sp.psi: (lambda x, _: Polygamma.apply(1, x),),
         sp.beta: (
-            lambda a, b, y: y * (sp.psi(a) - sp.psi(a + b)),
-            lambda a, b, y: y * (sp.psi(b) - sp.psi(a + b)),
+            lambda a, b, y: y * betaln_slope(sp, a, b),
+            lambda a, b, y: y * betaln_slope(sp, b, a),
         ),
         sp.betaln: (
-            lambda a, b, _: sp.psi(a) - sp.psi(a + b),
-            lambda a, b, _: sp.psi(b) - sp.psi(a + b),
+            lambda a, b, _: betaln_slope(sp, a, b),
+            lambda a, b, _: betaln_slope(sp, b, a),
         ),
         sp.gammainc: (None, lambda a, x, _: gamma_density(a, x)),
         sp.gammaincc: (None, lambda a, x, _: -gamma_density(a, x)),
@@ -146,18 +164,18 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
         sp.y1: (lambda x, y: sp.y0(x) - y / x,),
         sp.i0: (lambda x, _: sp.i1(x),),
         sp.i1: (lambda x, _: (sp.i0(x) + sp.iv(2.0, x)) / 2,),
-        sp.i0e: (lambda x, y: sp.i1e(x) - np.sign(x) * y,),
-        sp.i1e: (lambda x, y: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * y,),
+        sp.i0e: scaled(0, -1, lambda x: sp.i1e(x) - np.sign(x) * sp.i0e(x)),
+        sp.i1e: scaled(1, -1, lambda x: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * sp.i1e(x)),
         sp.k0: (lambda x, _: -sp.k1(x),),
         sp.k1: (lambda x, y: -sp.k0(x) - y / x,),
-        sp.k0e: (lambda x, y: y - sp.k1e(x),),
-        sp.k1e: (lambda x, y: y - sp.k0e(x) - y / x,),
+        sp.k0e: scaled(0, 1, lambda x: sp.k0e(x) - sp.k1e(x)),
+        sp.k1e: scaled(1, 1, lambda x: sp.k1e(x) * (1 - 1 / x) - sp.k0e(x)),
         sp.jv: bessel(sp.jv, 0.5, -0.5),
         sp.yv: bessel(sp.yv, 0.5, -0.5),
         sp.yn: bessel(sp.yn, 0.5, -0.5),
         sp.iv: bessel(sp.iv, 0.5, 0.5),
         sp.kv: bessel(sp.kv, -0.5, -0.5),
-        sp.kve: (None, lambda v, x, y: y - (sp.kve(v - 1, x) + sp.kve(v + 1, x)) / 2),
+        sp.kve: (None, kve_slope),
     }
 
 
@@ -173,11 +191,20 @@ def registered_special() -> Any:
     class Ive(Special, ufunc=special.ive):
         """`iv(v, x) * exp(-abs(x.real))`, whose scale is not holomorphic."""
 
-        slopes = (None, lambda v, x, _: (special.ive(v - 1, x) + special.ive(v + 1, x)) / 2)
+        slopes = (None, lambda v, x, _: _around(special.ive, v, x))
 
         def backward(self, grad: Value, *saved: Value) -> Value:
-            (in_order, unscaled), (_, x, y) = super().backward(grad, *saved), saved
-            return in_order, lambda: unscaled() - chain(np.real(chain(grad, y)), np.sign(x.real))
+            (in_order, unscaled), (v, x, y) = super().backward(grad, *saved), saved
+
+            def formula(x: Value) -> Value:
+                return _around(special.ive, v, x) - np.sign(x) * special.ive(v, x)
+
+            def in_x() -> Value:
+                if y.dtype.kind != "c":
+                    return chain(grad, scaled_bessel_slope(v, x, y, -1, formula))
+                return unscaled() - chain(np.real(chain(grad, y)), np.sign(x.real))
+
+            return in_order, in_x
 
     return special
 
