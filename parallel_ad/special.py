@@ -14,7 +14,7 @@ from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import Checked, detached
 from parallel_ad.ops.piecewise import CapAbove, capped
-from parallel_ad.ops.reductions import axes_of
+from parallel_ad.ops.reductions import axes_of, summed
 from parallel_ad.ops.special_ufuncs import Polygamma, registered_special
 
 __all__ = ["logsumexp", "multigammaln", "polygamma"]
@@ -40,7 +40,7 @@ def logsumexp(
     peak = heights.max(axes, keepdims=True) if a.size else heights.sum(axes, keepdims=True)
     finite = a if a.dtype.kind == "c" else CapAbove.apply(a, np.finfo(a.dtype).max)
     terms = np.exp(finite - capped(peak))
-    total = (terms if b is None else chain(b, terms)).sum(axes, keepdims=True)
+    total = summed(terms if b is None else chain(b, terms), axes, keepdims=True)
     vanishes = total == 0
     logarithm = np.log(np.where(vanishes, 1.0, abs(total) if return_sign else total))
     result = np.where(vanishes, -math.inf, logarithm + peak)

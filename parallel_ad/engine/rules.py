@@ -14,6 +14,7 @@ from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, name_of
 from parallel_ad.graph.saved import fingerprint, reconnected
 from parallel_ad.graph.tensor import Tensor, alias, wrap
+from parallel_ad.ops.reductions import summed
 
 
 def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[Any]:
@@ -89,7 +90,7 @@ def _unbroadcast(grad: Value, edge: Node, operation: Any, position: int) -> Valu
             f"{position}, which has shape {edge.shape}."
         )
     stretched = [extra + axis for axis, n in enumerate(edge.shape) if n != kept[axis]]
-    grad = grad.sum(axis=(*range(extra), *stretched))
+    grad = summed(grad, (*range(extra), *stretched))
     return grad.reshape(edge.shape) if stretched or not edge.shape else grad
 
 

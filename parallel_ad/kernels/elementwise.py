@@ -17,6 +17,13 @@ def chain(grad: Array, slope: Array) -> Array:
 
 
 @kernel()
+def mutual_chain(a: Array, b: Array) -> Array:
+    """`a * b`, where a zero on either side wins."""
+    product = np.zeros(np.broadcast(a, b).shape, np.result_type(a, b))
+    return np.multiply(a, b, out=product, where=(a != 0) & (b != 0))
+
+
+@kernel()
 def chain_divide(grad: Array, divisor: Array) -> Array:
     """`grad / divisor`, where a zero gradient wins over a zero or NaN divisor."""
     quotient = np.zeros(np.broadcast(grad, divisor).shape, np.result_type(grad, divisor, 1.0))
@@ -50,6 +57,22 @@ def sigmoid(x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
     small = np.exp(-np.abs(x))
     return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
+
+
+def _sigmoid_slope(x: Array, stretch: int) -> Array:
+    """From `x`, since far out `y * (1 - y)` has nothing left to go on."""
+    small = np.exp(np.where(x.real > 0, -x, x)) ** stretch
+    return np.asarray(stretch**2 * small / np.square(1 + small))
+
+
+@kernel()
+def sigmoid_grad(grad: Array, x: Array) -> Array:
+    return np.asarray(chain.definition(grad, _sigmoid_slope(x, 1)))
+
+
+@kernel()
+def tanh_grad(grad: Array, x: Array) -> Array:
+    return np.asarray(chain.definition(grad, _sigmoid_slope(x, 2)))
 
 
 def _normal_cdf(x: Array) -> Array:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape
-from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.kernel import Kernel, kernel
 from parallel_ad.kernels.tiling import MAX_TILES, Axes, cut, even_slices, run_in_tiles
+from parallel_ad.native import extension
 from parallel_ad.threads import blas
 from parallel_ad.threads.scheduler import WORTH_A_THREAD_NS, in_parallel_pass, spread
 
@@ -30,27 +31,71 @@ def matmul_add(a: Array, b: Array, addend: Array) -> Array:
     return np.asarray(matmul.definition(a, b) + addend)
 
 
-_matmul_in_c: Any = matmul.ufunc
+@kernel("(m,k),(k,n),(m,n)->(m,n)")
+def mend_product(a: Array, b: Array, product: Array) -> Array:
+    """`chain_matmul(a, b)`, given `a @ b`."""
+    # What is not finite spoils a whole row or column, and so shows in the first column or row.
+    if np.isfinite(product[..., :1, :]).all() and np.isfinite(product[..., :1]).all():
+        return product
+    finite_a, finite_b = np.isfinite(a), np.isfinite(b)
+    mended = matmul.definition(np.where(finite_a, a, 0), np.where(finite_b, b, 0))
+
+    def meet(left: Array, right: Array) -> Array:
+        return np.asarray(left.astype(np.float32) @ right.astype(np.float32) > 0)
+
+    spoilt = meet(~finite_a, b != 0) | meet(a != 0, ~finite_b)
+    if a.dtype.kind == "c" or not spoilt.any():
+        return np.where(spoilt, product, mended)
+
+    def reaches_infinity(x: Array) -> Array:
+        rising = meet(x == np.inf, b > 0) | meet(x > 0, b == np.inf)
+        return rising | meet(x == -np.inf, b < 0) | meet(x < 0, b == -np.inf)
+
+    up, down = reaches_infinity(a), reaches_infinity(-a)
+    undefined = up & down | meet(np.isnan(a), b != 0) | meet(a != 0, np.isnan(b))
+    return np.select([undefined, up, down], [np.nan, np.inf, -np.inf], mended).astype(a.dtype)
+
+
+@kernel("(m,k),(k,n)->(m,n)")
+def chain_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` without the terms that have a zero factor, even if the other is infinite or NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(mend_product(a, b, matmul.definition(a, b)))
+
+
+@kernel("(m,k),(k,n),(m,n)->(m,n)")
+def chain_matmul_add(a: Array, b: Array, addend: Array) -> Array:
+    return np.asarray(chain_matmul.definition(a, b) + addend)
+
+
+WITH_ADDEND: dict[object, Kernel] = {matmul: matmul_add, chain_matmul: chain_matmul_add}
+#: For every kind of product, the same without an addend.
+BARE: dict[object, Any] = {
+    form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
+}
 _matmul_add_in_c: Any = matmul_add.ufunc
-_IN_C = frozenset(map(np.dtype, "fd" if _matmul_in_c else ""))
+_IN_C = frozenset(map(np.dtype, "fd" if matmul.ufunc else ""))
 # A smaller product than _TASK_WORK does better to share its tiles in C, if it can.
 _TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if _IN_C else NS_PER_MULTIPLY_ADD) / 4
 
 
-def product(a: Array, b: Array, bias: Array | None = None) -> Any:
-    """`a @ b + bias` for arrays of two or more dimensions. `bias` broadcasts to the result."""
+def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -> Any:
+    """`a @ b + bias` for arrays of two or more dimensions. `bias` broadcasts to the result.
+
+    Without a bias, `kind` may be `chain_matmul`.
+    """
     dtype = a.dtype
     if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in _IN_C:
         (rows, depth), (inner, columns) = a.shape, b.shape
         if depth == inner and rows * columns * (depth + _WRITE_WORK) < _TILE_WORK:
             if bias is None:
-                return _matmul_in_c(a, b)
+                return kind.ufunc(a, b)
             if bias.dtype is dtype:
                 return _matmul_add_in_c(a, b, _broadcast(bias, (rows, columns)))
-    return _any_product(a, b, [] if bias is None else [bias])
+    return _any_product(kind, a, b, []) if bias is None else _any_product(matmul_add, a, b, [bias])
 
 
-def _any_product(a: Array, b: Array, addends: list[Array]) -> Any:
+def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
     if (depth := a.shape[-1]) != b.shape[-2]:
         raise ValueError(
             f"shape mismatch: the left operand has {depth} columns, but the right one has "
@@ -59,7 +104,7 @@ def _any_product(a: Array, b: Array, addends: list[Array]) -> Any:
     dtype = np.result_type(a, b, *addends)
     a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
     if not addends and a.ndim == b.ndim == 2 and max(a.size, b.size) <= _TINY:
-        return np.dot(a, b)
+        return kind.definition(a, b)
     if (batch := a.shape[:-2]) != b.shape[:-2]:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
@@ -68,13 +113,18 @@ def _any_product(a: Array, b: Array, addends: list[Array]) -> Any:
 
     in_c, work = dtype in _IN_C, depth and out.nbytes // 4 * (depth + _WRITE_WORK)
     axes, parts = _cuts(out.shape, len(addends), work // (_TILE_WORK if in_c else _BLAS_TILE_WORK))
+    multiply = partial(_multiply, kind)
     if len(parts) < 2:
-        _multiply(*operands) if in_c else blas.single_threaded(partial(_multiply, *operands))
+        multiply(*operands) if in_c else blas.single_threaded(partial(multiply, *operands))
+        return out
     # The idle threads of a parallel pass take Python tasks only, which only large tiles repay.
-    elif in_c and (work < _TASK_WORK or not in_parallel_pass()):
-        run_in_tiles(matmul_add if addends else matmul, operands, axes, parts)
-    else:
-        spread([partial(_multiply, *tile) for tile in cut(operands, axes, parts)])
+    if in_c and (work < _TASK_WORK or not in_parallel_pass()) and np.geterr()["under"] == "ignore":
+        before = extension.unreported_since(0)
+        run_in_tiles(kind, operands, axes, parts)
+        # After an overflow or a new NaN, the same tiles run again where `np.errstate` applies.
+        if not extension.unreported_since(before):
+            return out
+    spread([partial(multiply, *tile) for tile in cut(operands, axes, parts)])
     return out
 
 
@@ -90,12 +140,17 @@ def _broadcast(bias: Array, shape: tuple[int, ...]) -> Array:
     return np.ndarray(shape, bias.dtype, bias.data, 0, (0,) * (len(shape) - 1) + bias.strides)
 
 
-def _multiply(a: Array, b: Array, *rest: Array) -> None:
+def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:
     *addends, out = rest
     if out.dtype in _IN_C:
-        (matmul_add if addends else matmul)(a, b, *addends, out=(out,))
+        kind(a, b, *addends, out=(out,))
         return
-    (np.multiply if a.shape[-1] == 1 else np.matmul)(a, b, out=out)
+    multiply = np.multiply if a.shape[-1] == 1 else np.matmul
+    if kind is chain_matmul:
+        with np.errstate(invalid="ignore"):
+            out[...] = mend_product.definition(a, b, multiply(a, b, out=out))
+        return
+    multiply(a, b, out=out)
     for addend in addends:
         out += addend
 

@@ -3,12 +3,9 @@
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.kernels.elementwise import chain, mutual_chain
 from parallel_ad.kernels.kernel import kernel
-
-
-@kernel("(n)->()")
-def row_sum(x: Array) -> Array:
-    return np.asarray(x.sum(axis=-1))
+from parallel_ad.kernels.sums import row_sum
 
 
 @kernel("(n)->()")
@@ -26,31 +23,51 @@ def _shifted(x: Array) -> Array:
     return np.asarray(x - np.where(largest == -np.inf, 0, largest))
 
 
-def _nonzero_sum(x: Array) -> Array:
-    total = x.sum(axis=-1, keepdims=True)
-    return np.where(total == 0, 1, total)
+def _sum(x: Array) -> Array:
+    return np.asarray(row_sum.definition(x)[..., None])
 
 
 @kernel("(n)->(n)")
 def softmax(x: Array) -> Array:
     """A row that is all -inf, such as a fully masked one, gives zeros."""
     exponentials = np.exp(_shifted(x))
-    return np.asarray(exponentials / _nonzero_sum(exponentials))
+    total = _sum(exponentials)
+    return np.asarray(exponentials / np.where(total == 0, 1, total))
 
 
 @kernel("(n)->(n)")
 def log_softmax(x: Array) -> Array:
     shifted = _shifted(x)
-    return np.asarray(shifted - np.log(_nonzero_sum(np.exp(shifted))))
+    # The largest terms, which are 1, are counted apart, so as not to swallow the others.
+    largest = shifted == 0
+    ties = np.maximum(largest.sum(axis=-1, keepdims=True) - 1, 0).astype(x.dtype)
+    return np.asarray(shifted - np.log1p(_sum(np.where(largest, 0, np.exp(shifted))) + ties))
 
 
 @kernel("(n),(n)->(n)")
 def softmax_grad(grad: Array, y: Array) -> Array:
-    return np.asarray(y * (grad - (grad * y).sum(axis=-1, keepdims=True)))
+    """`y * (grad - sum(grad * y))`, where zeros win."""
+    times = mutual_chain.definition
+    with np.errstate(invalid="ignore"):
+        # A constant makes no difference, and this one leaves nothing to cancel where y is near 1.
+        grad = grad - _sum(np.where(y > 0.75, grad, 0))
+        return np.asarray(times(y, grad - _sum(times(grad, y))))
+
+
+@kernel("(n),(n)->(n)")
+def log_softmax_grad(grad: Array, y: Array) -> Array:
+    """`grad - sum(grad) * exp(y)`, in a form that does not cancel where exp(y) is near 1."""
+    confident, p = y > -0.25, np.exp(y)
+    own, others = _sum(np.where(confident, grad, 0)), _sum(np.where(confident, 0, grad))
+    lack = -np.expm1(_sum(np.where(confident, y, 0)))
+    at_peak = own * lack - others * (1 - lack)
+    return np.asarray(np.where(confident, at_peak, grad - chain.definition(own + others, p)))
 
 
 def _mean(x: Array) -> Array:
-    return np.asarray(x.sum(axis=-1, keepdims=True) / max(x.shape[-1], 1))
+    if x.dtype == np.float16:  # The sum would overflow.
+        return _mean(x.astype(np.float32)).astype(x.dtype)
+    return np.asarray(_sum(x) / max(x.shape[-1], 1))
 
 
 def _normalized(x: Array, eps: Array) -> tuple[Array, Array]:
@@ -66,5 +83,8 @@ def normalize(x: Array, eps: Array) -> Array:
 
 @kernel("(n),(n),()->(n)")
 def normalize_grad(grad: Array, x: Array, eps: Array) -> Array:
-    y, scale = _normalized(x, eps)
-    return np.asarray(scale * (grad - _mean(grad) - y * _mean(grad * y)))
+    """A row of `x` whose gradient is all zeros gets zeros, whatever it holds."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        y, scale = _normalized(x, eps)
+        slopes = scale * (grad - _mean(grad) - y * _mean(grad * y))
+    return np.where(grad.any(axis=-1, keepdims=True), slopes, 0)

@@ -15,20 +15,23 @@ CHAIN(chain_F, float complex)
 CHAIN(chain_D, double complex)
 CHAIN(chain_G, long double complex)
 
-#define CONVERT(name, source, target)                                               \
+/* `read` is applied to each element. */
+#define CONVERT_WITH(read, name, source, target)                                    \
     static LOOP(name) {                                                             \
         const npy_intp n = sizes[0];                                                \
         if (steps[0] == sizeof(source) && steps[1] == sizeof(target)) {             \
             const source *from = (const source *)args[0];                           \
             target *to = (target *)args[1];                                         \
-            for (npy_intp i = 0; i < n; i++) to[i] = (target)from[i];               \
+            for (npy_intp i = 0; i < n; i++) to[i] = (target)read from[i];          \
         } else                                                                      \
-            for (npy_intp i = 0; i < n; i++) AT(target, 1) = (target)AT(source, 0); \
+            for (npy_intp i = 0; i < n; i++) AT(target, 1) = (target)read AT(source, 0); \
     }
+#define CONVERT(name, source, target) CONVERT_WITH(, name, source, target)
 CONVERT(float_to_double, float, double)
 CONVERT(double_to_float, double, float)
-CONVERT(bool_to_float, npy_bool, float)
-CONVERT(bool_to_double, npy_bool, double)
+/* Any nonzero byte is true. */
+CONVERT_WITH(!!, bool_to_float, npy_bool, float)
+CONVERT_WITH(!!, bool_to_double, npy_bool, double)
 CONVERT(long_to_float, int64_t, float)
 CONVERT(long_to_double, int64_t, double)
 CONVERT(int_to_long, int, int64_t)
@@ -37,6 +40,13 @@ CONVERT(copy_int, int, int)
 CONVERT(copy_long, int64_t, int64_t)
 CONVERT(copy_F, float complex, float complex)
 CONVERT(copy_D, double complex, double complex)
+
+/* How many products have overflowed or made a NaN in the runner, where NumPy cannot see it. */
+_Atomic int64_t unreported_products;
+
+static LOOP(unreported_since) {
+    for (npy_intp i = 0; i < sizes[0]; i++) AT(int64_t, 1) = unreported_products - AT(int64_t, 0);
+}
 
 typedef void Getrf(int *m, int *n, void *a, int *lda, int *pivots, int *info);
 typedef void Getrs(char *trans, int *n, int *columns, void *a, int *lda, int *pivots, void *b,
@@ -135,6 +145,7 @@ const Loop scalar_loops[] = {
     {"copy", NULL, 1, "qq", copy_long},
     {"copy", NULL, 1, "FF", copy_F},
     {"copy", NULL, 1, "DD", copy_D},
+    {"unreported_since", NULL, 1, "qq", unreported_since},
     {"lu_factor", "(n,n)->(n,n),(n)", 1, "ffi", factor_f},
     {"lu_factor", "(n,n)->(n,n),(n)", 1, "ddi", factor_d},
     {"lu_solve", "(n,n),(n),(n,k),()->(n,k)", 4, "fif?f", solve_f},

@@ -22,7 +22,11 @@ INLINE V F(weighted)(V weight, V x) {
     return weight * F(choose)(weight == 0, (V){0}, x);
 }
 
+/* A zero on either side wins. */
+INLINE V F(mutual)(V a, V b) { return F(weighted)(F(choose)(b == 0, (V){0}, a), b); }
+
 static LOOP(F(chain)) { EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), IN(1)))) }
+static LOOP(F(mutual_chain)) { EACH_VECTOR(3, OUT(2, F(mutual)(IN(0), IN(1)))) }
 
 static LOOP(F(chain_divide)) {
     EACH_VECTOR(3, V grad = IN(0); OUT(2, grad / F(choose)(grad == 0, F(splat)(1), IN(1))))
@@ -68,6 +72,21 @@ static LOOP(F(sigmoid)) {
     EACH_VECTOR(2, V x = IN(0); MASK positive = x > 0;
                 V small = F(exp_of_negative)(F(choose)(positive, -x, x));
                 OUT(1, F(choose)(positive, F(splat)(1), small) / (1 + small)))
+    F(forget_flags)();
+}
+
+INLINE V F(sigmoid_slope)(V x) {
+    V small = F(exp_of_negative)((V)((MASK)x | (MASK)F(splat)(-0.0))), sum = 1 + small;
+    return small / (sum * sum);
+}
+
+static LOOP(F(sigmoid_grad)) {
+    EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), F(sigmoid_slope)(IN(1)))))
+    F(forget_flags)();
+}
+
+static LOOP(F(tanh_grad)) {
+    EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), 4 * F(sigmoid_slope)(2 * IN(1)))))
     F(forget_flags)();
 }
 

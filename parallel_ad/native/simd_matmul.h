@@ -2,7 +2,6 @@
 
    A block of b is packed into panels that stay in the second-level cache. A patch of c, ROWS high
    and a panel wide, is summed in registers, with a's elements broadcast from where they lie. */
-#if VECTOR_BYTES > 16
 
 #ifndef ROWS
 #define ROWS 6
@@ -252,21 +251,3 @@ static void F(product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
         return F(blocked)(n, k, m, transposed(b), transposed(a), transposed(addend), transposed(c));
     F(blocked)(m, k, n, a, b, addend, c);
 }
-
-#define OPERAND(k, first) \
-    (Matrix) { args[k] + r *steps[k], steps[first + 2 * k], steps[first + 2 * k + 1] }
-
-static LOOP(F(matmul)) {
-    for (npy_intp r = 0; r < sizes[0]; r++)
-        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 3), OPERAND(1, 3), (Matrix){0},
-                OPERAND(2, 3));
-    F(forget_flags)();
-}
-
-static LOOP(F(matmul_add)) {
-    for (npy_intp r = 0; r < sizes[0]; r++)
-        F(product)(sizes[1], sizes[2], sizes[3], OPERAND(0, 4), OPERAND(1, 4), OPERAND(2, 4),
-                OPERAND(3, 4));
-    F(forget_flags)();
-}
-#endif

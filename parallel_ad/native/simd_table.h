@@ -14,6 +14,7 @@
 #include "simd_elementwise.h"
 #include "simd_rows.h"
 #include "simd_matmul.h"
+#include "simd_products.h"
 #undef T
 #undef BITS
 #undef F
@@ -27,17 +28,21 @@
 #include "simd_elementwise.h"
 #include "simd_rows.h"
 #include "simd_matmul.h"
+#include "simd_products.h"
 
 #define BOTH(name, signature, inputs, floats, doubles) \
     {#name, signature, inputs, floats, name##_f}, {#name, signature, inputs, doubles, name##_d}
 
 const Loop TABLE[] = {
     BOTH(chain, NULL, 2, "fff", "ddd"),
+    BOTH(mutual_chain, NULL, 2, "fff", "ddd"),
     BOTH(chain_divide, NULL, 2, "fff", "ddd"),
     BOTH(gate, NULL, 3, "ffff", "dddd"),
     BOTH(select, NULL, 3, "?fff", "?ddd"),
     BOTH(copy, NULL, 1, "ff", "dd"),
     BOTH(sigmoid, NULL, 1, "ff", "dd"),
+    BOTH(sigmoid_grad, NULL, 2, "fff", "ddd"),
+    BOTH(tanh_grad, NULL, 2, "fff", "ddd"),
     BOTH(gelu, NULL, 1, "ff", "dd"),
     BOTH(gelu_slope, NULL, 1, "ff", "dd"),
     BOTH(adam, NULL, 10, "fffffffffffff", "ddddddddddddd"),
@@ -47,11 +52,15 @@ const Loop TABLE[] = {
     BOTH(softmax, "(n)->(n)", 1, "ff", "dd"),
     BOTH(log_softmax, "(n)->(n)", 1, "ff", "dd"),
     BOTH(softmax_grad, "(n),(n)->(n)", 2, "fff", "ddd"),
+    BOTH(log_softmax_grad, "(n),(n)->(n)", 2, "fff", "ddd"),
     BOTH(normalize, "(n),()->(n)", 2, "fff", "ddd"),
     BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
+    BOTH(mend_product, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
 #if VECTOR_BYTES > 16
     BOTH(matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
     BOTH(matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
+    BOTH(chain_matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
+    BOTH(chain_matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
 #endif
     {NULL},
 };

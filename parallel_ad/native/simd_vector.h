@@ -16,6 +16,18 @@ INLINE V F(choose)(MASK mask, V chosen, V otherwise) {
 #endif
 }
 
+INLINE bool F(any)(MASK mask) {
+#if VECTOR_BYTES == 64
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif VECTOR_BYTES == 32
+    return _mm256_movemask_epi8((__m256i)mask);
+#else
+    uint64_t halves[2];
+    memcpy(halves, &mask, sizeof mask);
+    return halves[0] | halves[1];
+#endif
+}
+
 INLINE MASK F(lane_numbers)(void) {
     MASK numbers;
     for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;

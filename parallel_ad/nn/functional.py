@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.indexing import Lookup
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
-from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.matmul import chain_matmul, matmul
 from parallel_ad.ops.normalization import softmax
 
 
@@ -22,6 +23,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
 
     A boolean `mask` is True where a query may attend, and a floating-point one is added to the
     scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    A key or value that a query may not see has no effect on it, even if it is NaN.
     """
     q, k, v = map(as_value, (q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
@@ -29,22 +31,28 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
             f"attention: shapes {q.shape}, {k.shape} and {v.shape} do not match "
             "(..., queries, depth), (..., keys, depth) and (..., keys, width)."
         )
-    return matmul(attention_weights(q, k, [] if mask is None else [mask], causal), v)
+    return chain_matmul(attention_weights(q, k, [] if mask is None else [mask], causal), v)
 
 
 def attention_weights(q: Value, k: Value, masks: Sequence[Value], causal: bool) -> Value:
     scale, keys = 1 / math.sqrt(max(q.shape[-1], 1)), k.shape[-2]
-    scores = matmul(q * scale, k.mT) if q.shape[-1] < keys else matmul(q, k.mT) * scale
-    for mask in map(as_value, masks):
-        if mask.dtype.kind == "b":
-            scores = np.where(mask, scores, -math.inf)
-        elif mask.dtype.kind == "f":
-            scores = scores + mask.astype(scores.dtype, copy=False)
-        else:
-            raise TypeError(f"attention: mask must be boolean or floating-point, not {mask.dtype}.")
+    # A masked key may be infinite, and what comes of that is thrown away.
+    with np.errstate(invalid="ignore") if masks or causal else nullcontext():
+        scores = matmul(q * scale, k.mT) if q.shape[-1] < keys else matmul(q, k.mT) * scale
+        for mask in masks:
+            scores = _masked(scores, as_value(mask))
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool), scores, -math.inf)
+        scores = _masked(scores, np.tri(*scores.shape[-2:], dtype=np.bool))
     return softmax(scores)
+
+
+def _masked(scores: Value, mask: Value) -> Value:
+    if mask.dtype.kind == "f":
+        mask = mask.astype(scores.dtype, copy=False)
+        scores, mask = scores + mask, mask != -math.inf
+    elif mask.dtype.kind != "b":
+        raise TypeError(f"attention: mask must be boolean or floating-point, not {mask.dtype}.")
+    return np.where(mask, scores, -math.inf)
 
 
 def dropout(

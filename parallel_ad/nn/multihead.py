@@ -11,7 +11,7 @@ from parallel_ad.nn.layers import Linear
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.matmul import linear, matmul
+from parallel_ad.ops.matmul import chain_matmul, linear
 
 _NAME = "MultiheadAttention"
 
@@ -90,7 +90,7 @@ class MultiheadAttention(Module):
         if self.dropout:
             weights = dropout(weights, self.dropout, self.training)
 
-        mixed = matmul(weights, v).swapaxes(-3, -2)
+        mixed = chain_matmul(weights, v).swapaxes(-3, -2)
         mixed = mixed.swapaxes(0, 1) if swapped else mixed
         output = self.out_proj(mixed.reshape(inputs[0].shape))
         if not need_weights:

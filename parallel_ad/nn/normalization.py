@@ -14,6 +14,7 @@ from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, fraction, whole
 from parallel_ad.nn.state import Buffer, guards_of, read_state
+from parallel_ad.ops import reductions
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.normalization import layer_norm
 from parallel_ad.threads import sync
@@ -25,7 +26,7 @@ def rms_norm(x: Value, weight: Value = None, eps: float | None = None) -> Value:
     if not (x := as_real(x, "rms_norm")).ndim:
         raise ValueError("rms_norm needs an array with at least one axis.")
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    y = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + eps)
+    y = x / np.sqrt(reductions.mean(np.square(x), -1, keepdims=True) + eps)
     return y if weight is None else y * weight
 
 
@@ -142,9 +143,9 @@ class _BatchNorm(Module):
                     f"{name} needs more than one value for each channel to take a variance, not "
                     f"the shape {x.shape}. Call `eval()` to predict on single samples."
                 )
-            mean = x.mean(axis=axes)
+            mean = reductions.mean(x, axes)
             centred = x - mean.reshape(per_channel)
-            variance = np.square(centred).mean(axis=axes)
+            variance = reductions.mean(np.square(centred), axes)
             if self.track_running_stats:
                 effect(self._track, mean, variance * (count / (count - 1)))
         scale = (1.0 if self.weight is None else self.weight) / np.sqrt(variance + self.eps)

@@ -1,14 +1,14 @@
 """Activation functions."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import elementwise as kernels
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, mutual_chain
 from parallel_ad.ops.joining import as_value
 
 
@@ -23,9 +23,36 @@ def as_real(x: Value, caller: str) -> Value:
     return x
 
 
-class Sigmoid(SavesOutput, ufunc=kernels.sigmoid):
-    def backward(self, grad: Value, y: Value) -> Value:
-        return chain(grad, y * (1.0 - y))
+class SigmoidGrad(SavesInputs, ufunc=kernels.sigmoid_grad):
+    """A gradient times the slope at `x`. Far out, the function's value no longer tells that."""
+
+    def bend(self, x: Value) -> Value:
+        """The second derivative over the first."""
+        return -np.tanh(0.5 * x)
+
+    def backward(self, grad: Value, factor: Value, x: Value) -> Value:
+        return (
+            lambda: self.apply(grad, x),
+            lambda: chain(self.apply(mutual_chain(grad, factor), x), self.bend(x)),
+        )
+
+
+class TanhGrad(SigmoidGrad, ufunc=kernels.tanh_grad):
+    def bend(self, x: Value) -> Value:
+        return -2 * np.tanh(x)
+
+
+class Sigmoid(SavesInputs, ufunc=kernels.sigmoid):
+    rule: ClassVar[type[SigmoidGrad]] = SigmoidGrad
+
+    def backward(self, grad: Value, x: Value) -> Value:
+        if type(grad) is type(x) is np.ndarray:
+            return self.rule.ufunc(grad, x)
+        return self.rule.apply(grad, x)
+
+
+class Tanh(Sigmoid, ufunc=np.tanh):
+    rule = TanhGrad
 
 
 class Gelu(SavesInputs, ufunc=kernels.gelu):

@@ -1,6 +1,5 @@
 """Einstein summation, as a chain of matrix products between pairs of operands."""
 
-import itertools
 import math
 import operator
 from collections import Counter
@@ -11,8 +10,10 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.ops.contraction_order import Order, cheapest_order
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.reductions import summed
 
 Labels = list[Hashable]
 
@@ -117,18 +118,19 @@ def contract(terms: Sequence[Term], output: Labels, caller: str) -> Value:
         others = (term.labels for k, term in enumerate(terms) if k not in positions)
         return set(output).union(*others)
 
-    def growth(pair: tuple[int, int]) -> tuple[bool, int]:
-        a, b = (terms[k] for k in pair)
-        kept = {*a.labels, *b.labels} & needed_beyond(*pair)
-        is_outer = set(a.labels).isdisjoint(b.labels)
-        return is_outer, math.prod(sizes[label] for label in kept) - a.value.size - b.value.size
-
     terms = [_summed(term, needed_beyond(k)) for k, term in enumerate(terms)]
-    while len(terms) > 1:
-        first, second = min(itertools.combinations(range(len(terms)), 2), key=growth)
+    for first, second in _order(terms, output, sizes):
         terms[first] = _product(terms[first], terms[second], needed_beyond(first, second))
-        del terms[second]
+        terms[second] = Term(None, [])
     return terms[0].arranged(*([label] for label in output))
+
+
+def _order(terms: Sequence[Term], output: Labels, sizes: dict[Hashable, int]) -> Order:
+    if len(terms) < 3:
+        return [(0, 1)] * (len(terms) - 1)
+    bits = {label: 1 << k for k, label in enumerate(sizes)}
+    masks = tuple(sum(bits[label] for label in term.labels) for term in terms)
+    return cheapest_order(masks, sum(bits[label] for label in output), tuple(sizes.values()))
 
 
 def _without_repeats(term: Term, caller: str) -> Term:
@@ -166,7 +168,7 @@ def _summed(term: Term, needed: Collection[Hashable]) -> Term:
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in needed)
     if not axes:
         return term
-    return Term(term.value.sum(axes), [label for label in term.labels if label in needed])
+    return Term(summed(term.value, axes), [label for label in term.labels if label in needed])
 
 
 def _product(a: Term, b: Term, needed: Collection[Hashable]) -> Term:
@@ -178,7 +180,7 @@ def _product(a: Term, b: Term, needed: Collection[Hashable]) -> Term:
     if not inner:
         value = a.arranged(*stack, rows, []) * b.arranged(*stack, [], columns)
     elif batch and not rows and not columns:  # Many dot products, too thin for BLAS.
-        value = (a.arranged(batch, inner) * b.arranged(batch, inner)).sum(axis=1)
+        value = summed(a.arranged(batch, inner) * b.arranged(batch, inner), (1,))
     else:
         value = matmul(a.arranged(*stack, rows, inner), b.arranged(*stack, inner, columns))
     labels, sizes = batch + rows + columns, a.sizes() | b.sizes()

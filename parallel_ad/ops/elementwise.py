@@ -1,4 +1,4 @@
-"""Base classes of elementwise operations, and the two products that their rules are made of."""
+"""Base classes of elementwise operations, and the products that their rules are made of."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -48,13 +48,18 @@ class SavesOutput(Elementwise):
 class Chain(SavesInputs, ufunc=kernels.chain):
     def backward(self, grad: Value, factor: Value, slope: Value) -> Value:
         # The derivative in `factor` is the slope even at zero, or second orders would break there.
-        return lambda: chain(grad, slope), lambda: chain(grad, factor)
+        return lambda: chain(grad, slope), lambda: mutual_chain(grad, factor)
+
+
+class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
+    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+        return lambda: mutual_chain(grad, b), lambda: mutual_chain(grad, a)
 
 
 class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
     def backward(self, grad: Value, factor: Value, divisor: Value) -> Value:
         scaled = chain_divide(grad, divisor)
-        return scaled, lambda: -chain(chain_divide(factor, divisor), scaled)
+        return scaled, lambda: -mutual_chain(chain_divide(factor, divisor), scaled)
 
 
 _PLAIN = frozenset({ndarray, float, int})
@@ -66,6 +71,11 @@ def chain(grad: Value, slope: Value) -> Value:
     if type(grad) is ndarray and type(slope) in _PLAIN:
         return _chain(grad, slope)
     return Chain.apply(grad, slope)
+
+
+def mutual_chain(a: Value, b: Value) -> Value:
+    """The product of two gradients, where a zero in either wins."""
+    return MutualChain.apply(a, b)
 
 
 def chain_divide(grad: Value, divisor: Value) -> Value:

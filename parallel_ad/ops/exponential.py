@@ -84,11 +84,6 @@ class Cosh(SavesInputs, ufunc=np.cosh):
         return chain(grad, np.sinh(x))
 
 
-class Tanh(SavesOutput, ufunc=np.tanh):
-    def backward(self, grad: Value, y: Value) -> Value:
-        return chain(grad, 1.0 - y * y)
-
-
 class ArcSinh(SavesInputs, ufunc=np.arcsinh):
     def backward(self, grad: Value, x: Value) -> Value:
         return chain_divide(grad, np.sqrt(1 + x * x) if x.dtype.kind == "c" else np.hypot(x, 1.0))

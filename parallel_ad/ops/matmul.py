@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -12,13 +12,18 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels import products
+from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.reductions import summed
 
 
-def _times(a: Value, b: Value) -> Value:
-    """`a @ b` for rules, which tiles plain arrays too."""
-    return product(a, b) if type(a) is type(b) is np.ndarray else MatMul.apply(a, b)
+def chain_matmul(a: Value, b: Value) -> Value:
+    """`a @ b`, where zeros win over infinity and NaN: for matrices what `chain` is for elements."""
+    if type(a) is type(b) is np.ndarray:
+        return product(a, b, None, products.chain_matmul)
+    return ChainMatMul.apply(a, b)
 
 
 def _rows(x: Value) -> Value:
@@ -37,25 +42,27 @@ class Factored(Deferred):
     @classmethod
     def total(cls, parts: Sequence[Self], node: Node) -> Value:
         if len(parts) == 1:
-            return _times(parts[0].left.T, parts[0].right)
+            return chain_matmul(parts[0].left.T, parts[0].right)
         left = np.concatenate([part.left for part in parts])
-        return _times(left.T, np.concatenate([part.right for part in parts]))
+        return chain_matmul(left.T, np.concatenate([part.right for part in parts]))
 
 
 def summed_outer(left: Value, right: Value) -> Value:
     """`left.T @ right`, put off if the factors are much smaller than the product."""
     if 2 * (left.size + right.size) <= left.shape[1] * right.shape[1]:
         return Factored(left, right)
-    return _times(left.T, right)
+    return chain_matmul(left.T, right)
 
 
 class MatMul(Builtin):
     """For operands of two or more dimensions."""
 
+    kernel: ClassVar[Kernel] = products.matmul
+
     def forward(self, a: Array, b: Array) -> Any:
         self._saved = a, b
         self.cost = task_cost(a.shape[-1], a.itemsize)
-        return product(a, b)
+        return product(a, b, None, self.kernel)
 
     def backward(self, grad: Value, a: Value, b: Value) -> Value:
         def in_a() -> Value:
@@ -63,14 +70,18 @@ class MatMul(Builtin):
                 return summed_outer(grad.T, b.T)
             if a.ndim == 2:  # Shared by the batch.
                 return summed_outer(_rows(grad.mT), _rows(b.mT))
-            return _times(grad, b.mT)
+            return chain_matmul(grad, b.mT)
 
         def in_b() -> Value:
             if b.ndim == 2 == a.ndim and b.shape[1] == 1:
-                return _times(a.T, grad)
-            return summed_outer(_rows(a), _rows(grad)) if b.ndim == 2 else _times(a.mT, grad)
+                return chain_matmul(a.T, grad)
+            return summed_outer(_rows(a), _rows(grad)) if b.ndim == 2 else chain_matmul(a.mT, grad)
 
         return in_a, in_b
+
+
+class ChainMatMul(MatMul):
+    kernel = products.chain_matmul
 
 
 class MatVec(Builtin):
@@ -83,7 +94,7 @@ class MatVec(Builtin):
 
     def backward(self, grad: Value, a: Value, v: Value) -> Value:
         row = grad[None]
-        return lambda: summed_outer(row, v[None]), lambda: _times(row, a)[0]
+        return lambda: summed_outer(row, v[None]), lambda: chain_matmul(row, a)[0]
 
 
 class Linear(Builtin):
@@ -95,7 +106,11 @@ class Linear(Builtin):
         return product(x, w, b)
 
     def backward(self, grad: Value, x: Value, w: Value) -> Value:
-        return lambda: _times(grad, w.T), lambda: summed_outer(x, grad), lambda: grad.sum(axis=0)
+        return (
+            lambda: chain_matmul(grad, w.T),
+            lambda: summed_outer(x, grad),
+            lambda: summed(grad, (0,)),
+        )
 
 
 def _check_inner(name: str, a: Shape, b: Shape) -> None:

@@ -13,12 +13,12 @@ from parallel_ad.kernels import rows
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.tiling import by_rows
 from parallel_ad.ops.activations import as_real
-from parallel_ad.ops.elementwise import chain
-from parallel_ad.ops.reductions import axes_of
+from parallel_ad.ops.elementwise import chain, mutual_chain
+from parallel_ad.ops.reductions import axes_of, summed
 
 
 def _row_sum(x: Value) -> Value:
-    return x.sum(axis=-1, keepdims=True)
+    return summed(x, (x.ndim - 1,), keepdims=True)
 
 
 def _row_mean(x: Value) -> Value:
@@ -49,17 +49,26 @@ class SoftmaxGrad(RowWise):
     kernel = rows.softmax_grad
 
     def backward(self, grad: Value, g: Value, y: Value) -> Value:
-        return (
-            lambda: SoftmaxGrad.apply(grad, y),
-            lambda: grad * (g - _row_sum(g * y)) - g * _row_sum(grad * y),
-        )
+        def in_y() -> Value:
+            along, across = _row_sum(mutual_chain(g, y)), _row_sum(mutual_chain(grad, y))
+            return mutual_chain(grad, g - along) - mutual_chain(g, across)
+
+        return lambda: SoftmaxGrad.apply(grad, y), in_y
 
 
 class LogSoftmax(RowWise):
     kernel, saves_output = rows.log_softmax, True
 
     def backward(self, grad: Value, y: Value) -> Value:
-        return grad - chain(_row_sum(grad), np.exp(y))
+        return LogSoftmaxGrad.apply(grad, y)
+
+
+class LogSoftmaxGrad(RowWise):
+    kernel = rows.log_softmax_grad
+
+    def backward(self, grad: Value, g: Value, y: Value) -> Value:
+        weighted = chain(grad, np.exp(y))
+        return lambda: grad - _row_sum(weighted), lambda: -mutual_chain(_row_sum(g), weighted)
 
 
 class Normalize(RowWise):
@@ -78,7 +87,9 @@ class NormalizeGrad(RowWise):
             u, v = grad - _row_mean(grad), g - _row_mean(g)
             u_along, v_along = _row_mean(u * y), _row_mean(v * y)
             bend = y * (_row_mean(u * v) - 3 * u_along * v_along) + u * v_along + v * u_along
-            return -bend / (_row_mean(centred * centred) + eps)
+            slopes = -bend / (_row_mean(centred * centred) + eps)
+            unused = (_row_sum(abs(grad)) == 0) | (_row_sum(abs(g)) == 0)
+            return np.where(unused & ~np.isfinite(slopes), 0.0, slopes)
 
         return lambda: NormalizeGrad.apply(grad, x, eps), in_x, None
 

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels import sums
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.shapes import spread_to
 
@@ -31,14 +32,10 @@ def as_rows(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 class Reduction(Builtin):
-    ufunc: ClassVar[np.ufunc]
+    input_shape: Shape
 
     def __init__(self, axes: tuple[int, ...], keepdims: bool) -> None:
         self.axes, self.keepdims = axes, keepdims
-
-    def forward(self, x: Array) -> Any:
-        self.input_shape = x.shape
-        return self.ufunc.reduce(x, self.axes, keepdims=self.keepdims)
 
     def with_axes(self, reduced: Value) -> Value:
         """Put the reduced axes back, so that the value broadcasts against the input."""
@@ -48,22 +45,34 @@ class Reduction(Builtin):
 
 
 class Sum(Reduction):
-    ufunc = np.add
+    def forward(self, x: Array) -> Any:
+        self.input_shape = x.shape
+        return sums.total(x, self.axes, self.keepdims)
 
     def backward(self, grad: Value) -> Value:
         return spread_to(self.with_axes(grad), self.input_shape)
 
 
+def summed(x: Value, axes: tuple[int, ...], keepdims: bool = False) -> Value:
+    """`x.sum(axes)` for rules, which keeps the sums of plain arrays accurate too."""
+    if type(x) is np.ndarray:
+        return sums.total(x, axes, keepdims)
+    return Sum.apply(x, axes=axes, keepdims=keepdims)
+
+
 class Extreme(Reduction):
+    ufunc: ClassVar[np.ufunc]
+
     def forward(self, x: Array) -> Any:
-        y = super().forward(x)
+        self.input_shape = x.shape
+        y = self.ufunc.reduce(x, self.axes, keepdims=self.keepdims)
         self.save(x, y)
         return y
 
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
         # Ties share the gradient evenly. A NaN is the extreme of any row that has one.
         chosen = (x == self.with_axes(y)) | (x != x)
-        ties = chosen.astype(grad.dtype).sum(self.axes, keepdims=True)
+        ties = summed(chosen.astype(grad.dtype), self.axes, keepdims=True)
         return np.where(chosen, self.with_axes(grad) / ties, 0.0)
 
 
@@ -78,7 +87,7 @@ class Min(Extreme):
 class NanExtreme(Extreme):
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
         chosen = x == self.with_axes(y)
-        ties = chosen.astype(grad.dtype).sum(self.axes, keepdims=True)
+        ties = summed(chosen.astype(grad.dtype), self.axes, keepdims=True)
         return np.where(chosen, self.with_axes(grad) / np.where(ties == 0, 1, ties), 0.0)
 
 

@@ -8,10 +8,13 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.kernels.sums import WIDER
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.reductions import as_rows, axes_of, masked
 from parallel_ad.ops.selection import flat_or_axis
+
+_SHORT_SCAN = 128  # Up to this length, rounding has little room to pile up.
 
 
 class Cumsum(Builtin):
@@ -21,10 +24,12 @@ class Cumsum(Builtin):
         self.axis = axis
 
     def forward(self, x: Array) -> Array:
+        if x.dtype.char in WIDER and x.shape[self.axis] > _SHORT_SCAN:
+            return np.cumsum(x, self.axis, WIDER[x.dtype.char]).astype(x.dtype)
         return np.cumsum(x, self.axis)
 
     def backward(self, grad: Value) -> Value:
-        return np.flip(np.cumsum(np.flip(grad, self.axis), self.axis), self.axis)
+        return np.flip(Cumsum.apply(np.flip(grad, self.axis), axis=self.axis), self.axis)
 
 
 def _after_one(x: Value) -> Value:

@@ -77,7 +77,7 @@ def average(
     else:
         weights = aligned_weights(a, weights, axis)
         weights = weights.astype(np.result_type(a.dtype, weights.dtype, 1.0), copy=False)
-        total = weights.sum(axis, keepdims=keepdims)
+        total = reductions.sum_(weights, axis, keepdims=keepdims)
         if not isinstance(total, Tensor) and not total.all():
             raise ZeroDivisionError("average: the weights sum to zero.")
         mean = (a * weights).sum(axis, keepdims=keepdims) / total

@@ -8,8 +8,9 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.activations import TanhGrad
 from parallel_ad.ops.arithmetic import SavesBoth
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
 
 _SERIES_TERMS = 12
 
@@ -24,9 +25,10 @@ class Cos(SavesInputs, ufunc=np.cos):
         return chain(grad, -np.sin(x))
 
 
-class Tan(SavesOutput, ufunc=np.tan):
-    def backward(self, grad: Value, y: Value) -> Value:
-        return chain(grad, 1 + y * y)
+class Tan(SavesBoth, ufunc=np.tan):
+    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+        # Far from the real axis, y * y is -1.
+        return TanhGrad.apply(grad, 1j * x) if x.dtype.kind == "c" else chain(grad, 1 + y * y)
 
 
 class ArcSin(SavesInputs, ufunc=np.arcsin):

@@ -12,7 +12,8 @@ from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.indexing import Scatter, along
-from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.matmul import chain_matmul
+from parallel_ad.ops.reductions import summed
 
 ALL = slice(None)
 
@@ -133,10 +134,10 @@ class Correlate(Builtin):
 
         def in_x() -> Value:
             flipped = w.reshape(taps, channels, outputs)[::-1].mT
-            return matmul(patches, flipped.reshape(taps * outputs, channels)).reshape(x.shape)
+            return chain_matmul(patches, flipped.reshape(taps * outputs, channels)).reshape(x.shape)
 
         def in_w() -> Value:
-            flipped = matmul(patches.T, x.reshape(len(patches), channels))
+            flipped = chain_matmul(patches.T, x.reshape(len(patches), channels))
             return flipped.reshape(taps, outputs, channels)[::-1].mT.reshape(w.shape)
 
-        return in_x, None, in_w, *[lambda: grad.sum(axis=0)] * self.biases
+        return in_x, None, in_w, *[lambda: summed(grad, (0,))] * self.biases

@@ -4,16 +4,24 @@ import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.kernels import elementwise, lookup, lu, products, rows, tiling
+from parallel_ad.kernels import elementwise, lookup, lu, products, rows, sums, tiling
 from parallel_ad.native import extension
 
 pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
 FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+CHAINS = [
+    elementwise.chain,
+    elementwise.mutual_chain,
+    elementwise.chain_divide,
+    elementwise.sigmoid_grad,
+    elementwise.tanh_grad,
+]
 
 
 def layouts(x):
@@ -48,10 +56,13 @@ def test_elementwise_and_row_kernels(dtype, shape):
             rows.log_softmax,
         ):
             assert_agrees(kernel, x)
-        for kernel in (rows.row_sum, rows.row_max, rows.row_min):
+        for kernel in (sums.row_sum, rows.row_max, rows.row_min):
             assert_agrees(kernel, x)
-        for kernel in (elementwise.chain, elementwise.chain_divide, rows.softmax_grad):
+        for kernel in CHAINS:
             assert_agrees(kernel, x, y)
+        for sharpness in 1, 30:
+            assert_agrees(rows.softmax_grad, x, rows.softmax(y * sharpness))
+            assert_agrees(rows.log_softmax_grad, x, rows.log_softmax(y * sharpness))
         assert_agrees(elementwise.gate, x, y, 0.25)
         assert_agrees(elementwise.select, x > y, x, dtype(2))
         assert_agrees(elementwise.adam, x, y, x, y * y, 0.1, 0.001, 0.01, 2.0, 1e-8, 0.99)
@@ -66,7 +77,7 @@ def test_special_values(dtype):
     with np.errstate(all="ignore"):
         for kernel in (elementwise.sigmoid, elementwise.gelu, elementwise.gelu_slope):
             assert_agrees(kernel, x)
-        for kernel in (elementwise.chain, elementwise.chain_divide):
+        for kernel in CHAINS:
             assert_agrees(kernel, a, b)
         assert_agrees(elementwise.gate, a, b, 0.0)
         for kernel in (rows.softmax, rows.row_max, rows.row_min):
@@ -82,8 +93,36 @@ def test_sigmoid_keeps_its_relative_accuracy_in_the_tail(dtype):
 
 def test_long_float32_sums_stay_accurate():
     x = np.full(4_000_000, 0.1, np.float32)
-    np.testing.assert_allclose(rows.row_sum(x), 400_000, rtol=3e-6)
-    np.testing.assert_allclose(rows.row_sum(x.reshape(-1, 2).T), 200_000, rtol=1e-5)
+    np.testing.assert_allclose(sums.row_sum(x), 400_000, rtol=3e-7)
+    np.testing.assert_allclose(sums.row_sum(x.reshape(-1, 2).T), 200_000, rtol=3e-7)
+
+
+@pytest.mark.skipif(not products.matmul.ufunc, reason="products are left to BLAS")
+@pytest.mark.parametrize("columns", [1, 2])
+def test_long_float32_products_stay_accurate(columns):
+    x, ones = np.full((1_000_003, 3), 0.1, np.float32), np.ones((1_000_003, columns), np.float32)
+    found = products.matmul_add(x.T, ones, np.full((3, columns), 1000, np.float32))
+    np.testing.assert_allclose(found, 101_000.3, rtol=5e-6)
+
+
+@FLOATS
+@pytest.mark.parametrize("m, k, n", [(1, 1, 1), (1, 5, 9), (9, 5, 1), (7, 1, 7), (19, 6, 70)])
+@pytest.mark.parametrize("share", [0, 0.01, 0.2])
+def test_products_in_which_zeros_win(dtype, m, k, n, share):
+    rng = np.random.default_rng(0)
+    values, odds = [np.nan, np.inf, -np.inf, 0, 2, -3], [share] * 3 + [1 / 3 - share] * 3
+    a, b = (rng.choice(values, (4, *shape), p=odds).astype(dtype) for shape in [(m, k), (k, n)])
+    with np.errstate(invalid="ignore"):
+        exact = elementwise.mutual_chain.definition(a[..., None], b[:, None]).sum(axis=2)
+        plain = a @ b
+    for left, right in itertools.product(layouts(a), layouts(b)):
+        for found in (
+            products.chain_matmul(left, right),
+            products.mend_product.definition(left, right, plain),
+            products.chain_matmul_add(left, right, np.ones_like(exact)) - 1,
+            products.mend_product(left, right, plain),
+        ):
+            np.testing.assert_array_equal(found, exact)
 
 
 @FLOATS
@@ -102,6 +141,13 @@ def test_products(dtype):
         for out in layouts(np.zeros_like(c)):
             products.matmul_add(a, b, c, out=(out,))
             np.testing.assert_allclose(out, a @ b + c, atol=2000 * np.finfo(dtype).eps)
+
+
+def test_gradient_products_stay_native_on_every_instruction_set():
+    compiled, x = pad.jit(pad.grad(lambda w, x: (x @ w)[0].sum())), np.array([[1, 2], [np.nan, 3]])
+    np.testing.assert_array_equal(compiled(np.eye(2), x), [[1, 1], [2, 2]])
+    expected = "chain_matmul" if products.matmul.ufunc else "mend_product"
+    assert expected in str(compiled.plan(np.eye(2), x))
 
 
 @FLOATS
@@ -150,6 +196,7 @@ def test_lookups(dtype, width):
 def test_narrower_instruction_sets(instruction_set):
     environment = {**os.environ, "PARALLEL_AD_SIMD": instruction_set}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command += [str(Path(__file__).parents[1] / "ops" / "test_masked_nans.py")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 

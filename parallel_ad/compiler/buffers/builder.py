@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.compiler.buffers.program import Instruction, Program, Routine
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh, merged_axes
 from parallel_ad.kernels import elementwise, products
-from parallel_ad.kernels.kernel import core_dimensions
+from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
 _CONSTANT_BYTES = 32
 # Rewriting a chain of producers is worth it only for arrays this large, and only this far back.
@@ -91,9 +91,11 @@ class Builder:
     def copy_into(self, target: View, source: View) -> None:
         self.emit(elementwise.copy, [source.broadcast(target.shape)], target)
 
-    def matmul(self, a: View, b: View, shape: Shape, dtype: DType) -> View:
+    def matmul(
+        self, a: View, b: View, shape: Shape, dtype: DType, kind: Kernel = products.matmul
+    ) -> View:
         a, b = (self.cast(x, dtype).broadcast(shape[:-2] + x.shape[-2:]) for x in (a, b))
-        return self.compute(products.matmul, [a, b], shape, dtype)
+        return self.compute(kind, [a, b], shape, dtype)
 
     def reshape(self, view: View, shape: Shape) -> View:
         reshaped = view.reshaped(shape) or self.contiguous(view).reshaped(shape)
@@ -124,7 +126,7 @@ class Builder:
             inputs = [self.recomputed(x, depth - 1) or x for x in inputs]
             if _shared_order(inputs, view.shape) is None:
                 return self.compute(producer.routine, inputs, view.shape, view.dtype)
-        elif producer.routine is products.matmul and axes[-1] >= len(axes) - 2:
+        elif producer.routine in products.WITH_ADDEND and axes[-1] >= len(axes) - 2:
             order = sorted(range(len(axes)), key=axes.__getitem__)
             shape = producer.outputs[0].shape
             if tuple(view.shape[k] for k in order) == shape:

@@ -1,7 +1,7 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
 from parallel_ad.compiler.buffers.program import Instruction, PythonCall
-from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
+from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
 
 _DISPATCH = 12.0
 _PER_BYTE = 0.012
@@ -15,6 +15,8 @@ _ARITHMETIC = {
         ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
     ),
     **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_slope", "sqrt"), 0.08),
+    **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad"), 0.08),
+    "mutual_chain": 0.0,
 }
 _OTHER_ARITHMETIC = 0.15
 
@@ -24,10 +26,12 @@ def cost_of(instruction: Instruction) -> float:
     if isinstance(routine, PythonCall):
         return routine.cost
     name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
-    if name in ("matmul", "matmul_add"):
+    if routine in BARE:
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
         return 2 * _DISPATCH + max(arithmetic, 1.5 * moved * _PER_BYTE)
+    if name == "mend_product":  # It looks at one row and one column.
+        return _DISPATCH + out.size / max(min(out.shape[-2:]), 1)
     if name in ("lu_factor", "lu_solve"):
         return 300 + out.nbytes * first.shape[-1] * (0.004 if name == "lu_factor" else 0.015)
     if name in ("take_row", "add_rows"):  # They touch only the rows that are named.

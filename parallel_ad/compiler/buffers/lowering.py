@@ -18,7 +18,7 @@ from parallel_ad.compiler.buffers.program import PythonCall
 from parallel_ad.compiler.buffers.views import View, fresh
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lu as lu_kernels
-from parallel_ad.kernels import products, rows
+from parallel_ad.kernels import products, rows, sums
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.ops import activations, indexing, joining, logic, lu, matmul, reductions, shapes
 from parallel_ad.ops.elementwise import Elementwise
@@ -183,7 +183,7 @@ def _stack(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -
 
 
 _REDUCERS = {
-    reductions.Sum: rows.row_sum,
+    reductions.Sum: sums.row_sum,
     reductions.Max: rows.row_max,
     reductions.Min: rows.row_min,
 }
@@ -192,7 +192,7 @@ _REDUCERS = {
 @_lowers(*_REDUCERS)
 def _reduce(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View | None:
     x = inputs[0]
-    if x.dtype != y.dtype:
+    if x.dtype != y.dtype or x.dtype == np.float16:  # Too narrow to hold partial sums.
         return None
     kept = [axis for axis in range(len(x.shape)) if axis not in operation.axes]
     x = x.transposed([*kept, *(axis for axis in x.order if axis in operation.axes)])
@@ -221,9 +221,9 @@ def _row_wise(builder: Builder, operation: Any, inputs: Sequence[View], y: Array
     return builder.compute(operation.kernel, [operand(x) for x in inputs], y.shape, y.dtype)
 
 
-@_lowers(matmul.MatMul)
+@_lowers(matmul.MatMul, matmul.ChainMatMul)
 def _matmul(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View:
-    return builder.matmul(inputs[0], inputs[1], y.shape, y.dtype)
+    return builder.matmul(inputs[0], inputs[1], y.shape, y.dtype, operation.kernel)
 
 
 @_lowers(matmul.MatVec)
@@ -247,7 +247,9 @@ def _patches(builder: Builder, operation: Any, inputs: Sequence[View], y: Array)
 
 @_lowers(Correlate)
 def _correlate(builder: Builder, operation: Any, inputs: Sequence[View], y: Array) -> View:
-    return (_linear if operation.biases else _matmul)(builder, operation, inputs[1:], y)
+    if operation.biases:
+        return _linear(builder, operation, inputs[1:], y)
+    return builder.matmul(inputs[1], inputs[2], y.shape, y.dtype)
 
 
 @_lowers(lu.LuFactor)

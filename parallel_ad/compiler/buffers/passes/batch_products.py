@@ -9,12 +9,12 @@ This lifts a recurrent layer's input products out of its loop over time.
 
 import heapq
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parallel_ad.compiler.buffers.program import Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.kernels.elementwise import copy
-from parallel_ad.kernels.products import matmul, matmul_add
+from parallel_ad.kernels.products import BARE, WITH_ADDEND
 
 _MAX_ROWS = 16
 _MIN_MATRIX_SIZE = 512
@@ -42,24 +42,24 @@ def batch_products(program: Program) -> Program:
 
 
 def _as_member(step: Instruction) -> _Member | None:
-    if step.routine not in (matmul, matmul_add) or len(step.outputs[0].shape) != 2:
+    if step.routine not in BARE or len(step.outputs[0].shape) != 2:
         return None
     (a, b, *_), (out,) = step.inputs, step.outputs
-    if b.shape[1] == 1 and a.size >= _MIN_MATRIX_SIZE and step.routine is matmul:
+    if b.shape[1] == 1 and a.size >= _MIN_MATRIX_SIZE and step.routine in WITH_ADDEND:
         return _Member(b.mT, a.mT, out.mT)
     return _Member(a, b, out) if a.shape[0] <= _MAX_ROWS and b.size >= _MIN_MATRIX_SIZE else None
 
 
-def _key(step: Instruction, member: _Member) -> tuple[View, ...]:
-    """Products batch if they share the matrix, and the bias if they have one."""
-    return member.matrix, *(addend.sliced(0, 0, 1) for addend in step.inputs[2:])
+def _key(step: Instruction, member: _Member) -> tuple[Any, ...]:
+    """Products batch if they are of one kind and share the matrix, and the bias if any."""
+    return step.routine, member.matrix, *(addend.sliced(0, 0, 1) for addend in step.inputs[2:])
 
 
 def _independent_groups(
     program: Program, members: dict[Instruction, _Member]
 ) -> list[list[Instruction]]:
     """For each matrix, the products that depend on no other product with it."""
-    candidates: dict[tuple[View, ...], list[Instruction]] = {}
+    candidates: dict[tuple[Any, ...], list[Instruction]] = {}
     for step, member in members.items():
         candidates.setdefault(_key(step, member), []).append(step)
     shared = [steps for steps in candidates.values() if len(steps) >= _MIN_MEMBERS][:_MAX_GROUPS]
@@ -91,7 +91,7 @@ def _independent_groups(
 def _batched(
     group: list[Instruction], members: dict[Instruction, _Member]
 ) -> Iterator[tuple[Instruction, list[Instruction]]]:
-    matrix, *biases = _key(group[0], members[group[0]])
+    routine, matrix, *biases = _key(group[0], members[group[0]])
     height = sum(members[step].rows.shape[0] for step in group)
     rows, out = (fresh((height, length), matrix.dtype) for length in matrix.shape)
     inputs = rows, matrix, *(bias.broadcast(out.shape) for bias in biases)
@@ -100,7 +100,7 @@ def _batched(
         stop = start + members[step].rows.shape[0]
         steps = [Instruction(copy, (members[step].rows,), (rows.sliced(0, start, stop),))]
         if stop == height and step is group[-1]:
-            steps.append(Instruction(step.routine, inputs, (out,)))
+            steps.append(Instruction(routine, inputs, (out,)))
         steps.append(Instruction(copy, (out.sliced(0, start, stop),), (members[step].out,)))
         yield step, steps
         start = stop

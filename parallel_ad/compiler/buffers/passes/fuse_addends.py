@@ -14,13 +14,13 @@ import numpy as np
 from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.program import Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer, View
-from parallel_ad.kernels.products import matmul, matmul_add
+from parallel_ad.kernels.products import WITH_ADDEND
 
 _HARMLESS_WAIT_NS = 1000.0
 
 
 def fuse_addends(program: Program) -> Program:
-    if not any(step.routine is matmul for step in program):
+    if not any(step.routine in WITH_ADDEND for step in program):
         return program
     readers = Counter([view.buffer for step in program for view in step.inputs])
     products: dict[Buffer, Instruction] = {}
@@ -41,13 +41,13 @@ def fuse_addends(program: Program) -> Program:
             addend, out = other.reshaped(shape), add.outputs[0].reshaped(shape)
             if addend and out and wait <= _HARMLESS_WAIT_NS:
                 fused.add(product)
-                return Instruction(matmul_add, (*product.inputs, addend), (out,))
+                return Instruction(WITH_ADDEND[product.routine], (*product.inputs, addend), (out,))
         return add
 
     rewritten = []
     for step in program:
         result = step.outputs[0].buffer
-        if step.routine is matmul and readers[result] == 1 and not result.external:
+        if step.routine in WITH_ADDEND and readers[result] == 1 and not result.external:
             products[result] = step
         elif step.routine is np.add and step.inputs[0].buffer is not result:
             step = fuse(step)

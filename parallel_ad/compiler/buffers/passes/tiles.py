@@ -13,7 +13,8 @@ from parallel_ad.compiler.buffers.program import Instruction, Program, PythonCal
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.lu import lu_solve
-from parallel_ad.kernels.products import matmul, matmul_add
+from parallel_ad.kernels.products import BARE
+from parallel_ad.kernels.sums import row_sum
 from parallel_ad.kernels.tiling import MAX_TILES, even_slices
 
 _TILE_BYTES = 64 * 1024
@@ -24,7 +25,7 @@ _TILE_NS = 40_000.0
 _MIN_PRODUCT_ROWS, _TILE_SIDE = 64, 128
 _MIN_SOLVED_COLUMNS = 64
 _CACHED_MATRIX_BYTES = 512 * 1024
-_REDUCERS = (rows.row_sum, rows.row_max, rows.row_min)
+_REDUCERS = (row_sum, rows.row_max, rows.row_min)
 
 
 def cut_into_tiles(program: Program) -> Program:
@@ -46,13 +47,15 @@ class _Cutter:
         self._blocks: dict[Buffer, int] = {}
 
     def cut(self, step: Instruction) -> Program:
-        if isinstance(step.routine, PythonCall) or (
-            max([view.buffer.nbytes for view in step.operands]) < _TILE_BYTES // 4
+        if (
+            isinstance(step.routine, PythonCall)
+            or not step.outputs[0].size  # An empty view may lie in a large buffer.
+            or max([view.buffer.nbytes for view in step.operands]) < _TILE_BYTES // 4
         ):
             return [step]
         if step.routine in _REDUCERS and (partial := self._partial_reductions(step)):
             return partial
-        product, out = step.routine in (matmul, matmul_add), step.outputs[0]
+        product, out = step.routine in BARE, step.outputs[0]
         axes = [axis for axis in out.order if axis < step.loop_axes and out.shape[axis] > 1]
         if not axes and step.routine is lu_solve:
             count = _power_of_two(
@@ -150,9 +153,12 @@ class _Cutter:
         for number, part in enumerate(even_slices(a.shape[1], count)):
             inputs = a.sliced(1, part.start, part.stop), b.sliced(0, part.start, part.stop)
             extra = addends if number == 0 else []
-            routine, target = matmul_add if extra else matmul, parts.indexed((number,))
+            routine, target = (
+                step.routine if extra else BARE[step.routine],
+                parts.indexed((number,)),
+            )
             tiles.append(Instruction(routine, (*inputs, *extra), (target,), (number, count)))
-        return [*tiles, Instruction(rows.row_sum, (parts.transposed((1, 2, 0)),), (out,))]
+        return [*tiles, Instruction(row_sum, (parts.transposed((1, 2, 0)),), (out,))]
 
     def _partial_reductions(self, step: Instruction) -> Program:
         (x,), (out,) = step.inputs, step.outputs

@@ -1,0 +1,61 @@
+"""Inputs that a compiled kernel or a pass could mistake."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import parallel_ad as pad
+from parallel_ad.compiler.buffers import passes, plan
+from parallel_ad.kernels import products
+from parallel_ad.ops.matmul import chain_matmul
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, mask: x * mask,
+        lambda x, mask: x[::2] + mask[::2],
+        lambda x, mask: x * ~mask + (mask & (x > 0)) + (mask ^ (x > 0)) + (mask == (x > 0)),
+        lambda x, mask: np.where(mask, x, -x),
+        lambda x, mask: x @ mask + mask.sum() + mask.max() + mask.astype(int),
+        lambda x, mask: np.concatenate([x, mask]),
+        lambda x, mask: pad.grad(lambda x: (x * mask).sum())(x),
+    ],
+)
+def test_any_nonzero_byte_is_true(function, dtype):
+    raw, x = np.tile(np.uint8([255, 0, 1, 2, 128]), 9), np.arange(45, dtype=dtype)
+    expected = function(x, raw != 0)
+    assert_array_equal(function(pad.Tensor(x), pad.Tensor(raw.view(bool))).data, expected)
+    assert_array_equal(pad.jit(function)(x, raw.view(bool)), expected)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: x[:, :0] * x[0, 0],
+        lambda x: x[:, :0].reshape(200, 0) * 2,
+        lambda x: x[:0] @ x,
+        lambda x: x[:, :0] @ x[:0],
+    ],
+)
+def test_an_empty_part_of_a_large_array(part):
+    function = pad.jit(pad.value_and_grad(lambda x: (part(x) ** 2).sum() + x.sum()))
+    value, gradient = function(np.ones((200, 200)))
+    assert value == 40_000 and (gradient == 1).all()
+
+
+def test_the_passes_treat_gradient_products_as_they_treat_others(monkeypatch):
+    def planned(multiply):
+        def function(x, rows, w):
+            return multiply(x, w) + x, [multiply(row[None], w) for row in rows]
+
+        steps = []
+        rewrites = [rewrite for rewrite in passes.PASSES if rewrite is not passes.mend_products]
+        monkeypatch.setattr(plan, "PASSES", [*rewrites, lambda x: steps.extend(x) or x])
+        pad.jit(function)(np.ones((1024, 64)), np.ones((5, 64)), np.ones((64, 64)))
+        return [str(step) for step in steps if step.routine in products.BARE]
+
+    plain = planned(np.matmul)
+    assert sum("matmul_add" in step for step in plain) > 1 and "[5, 64]" in plain[-1]
+    assert planned(chain_matmul) == [f"chain_{step}" for step in plain]
