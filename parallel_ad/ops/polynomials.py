@@ -1,6 +1,7 @@
 """Convolution of sequences, and polynomials given by their coefficients, highest power first."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,28 +14,29 @@ from parallel_ad.ops.matrices import conj
 
 
 class Convolve(Builtin):
-    """In mode "valid", `a` is the longer input."""
+    """In mode "valid", `a` is the longer input. In a gradient, zeros win over infinity and NaN."""
 
     _uses_blas = True
 
-    def __init__(self, mode: Any) -> None:
-        self.mode = mode
+    def __init__(self, mode: Any, zeros_win: bool = False) -> None:
+        self.mode, self.zeros_win = mode, zeros_win
 
     def forward(self, a: Array, v: Array) -> Array:
         self.save(a, v)
         self.cost = 5 + 0.5 * min(len(a), len(v))
-        return np.convolve(a, v, self.mode)
+        slide = partial(np.convolve, mode=self.mode)
+        y: Array = slide(a, v)
+        if not self.zeros_win or np.isfinite(y).all():
+            return y
+        finite_a, finite_v = np.isfinite(a), np.isfinite(v)
+        spoilt = slide(~finite_a, v != 0) | slide(a != 0, ~finite_v)
+        return np.where(spoilt, y, slide(np.where(finite_a, a, 0), np.where(finite_v, v, 0)))
 
     def backward(self, grad: Value, a: Value, v: Value) -> Value:
+        slide = partial(Convolve.apply, mode="valid", zeros_win=True)
         if self.mode == "full":
-            return (
-                lambda: Convolve.apply(grad, v[::-1], mode="valid"),
-                lambda: Convolve.apply(grad, a[::-1], mode="valid"),
-            )
-        return (
-            lambda: Convolve.apply(grad, v[::-1], mode="full"),
-            lambda: Convolve.apply(a[::-1], grad, mode="valid"),
-        )
+            return lambda: slide(grad, v[::-1]), lambda: slide(grad, a[::-1])
+        return lambda: slide(grad, v[::-1], mode="full"), lambda: slide(a[::-1], grad)
 
 
 def _sequence(x: Value, caller: str) -> Value:

@@ -126,6 +126,13 @@ def test_pixels_that_only_dropped_outputs_see(options, bad):
     assert_unaffected(pad.grad(loss, (0, 1)), [x, w], [spoilt(x, (..., -1), bad), w])
 
 
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_samples_that_only_dropped_outputs_see(mode):
+    gradients = with_second_order(lambda x, v: np.sin(np.convolve(x, v, mode)[:4]).sum(), 2)
+    x, v = draw(9, 3)
+    assert_unaffected(gradients, [x, v], [spoilt(x, -1, np.nan), v])
+
+
 def test_a_corner_reaches_only_the_kernel_elements_that_meet_it():
     x, w = spoilt(np.ones((1, 4, 5, 5)), (0, 0, 0, 0), np.inf), np.ones((4, 4, 3, 3))
     _, slopes = pad.grad(lambda x, w: nn.conv2d(x, w, padding=1).sum(), (0, 1))(x, w)
