@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from compiler.sketches import Sketch, names
+from compiler.sketches import Sketch, names, steps
 
 from parallel_ad.compiler.buffers.memory import ARENA, SCRATCH, plan_memory
 
