@@ -84,21 +84,26 @@ def _is_summary(cells: Array, end: int) -> bool:
     label = next(filter(None, row))
     if _SUMMARY.fullmatch(fold(label)):
         return not np.any(others[:, row.index(label)] == label)
-    if numerals.numeral(label) and all(row[: width(row)]) and width(row) > 1:
-        return False  # With neither a label nor a gap, it is a sample, however large.
     # Max and Min are also people's names.
     extreme = {"min": np.min, "max": np.max}.get(fold(label).rstrip(":."))
-    for k, cell in enumerate(row):
-        for mark in parts.marks if (parts := numerals.numeral(cell)) else "":
-            [value] = numerals.values([cell], mark)
-            few = np.nansum(numerals.values(others[:20, k].tolist(), mark))
-            if extreme or value * 1.01 >= few > 0:  # The first few rows settle most cases.
-                numbers = numerals.values(others[:, k].tolist(), mark)
-                if len(numbers := numbers[np.isfinite(numbers)]) and (
-                    value == extreme(numbers) if extreme else _adds_up(numbers, value)
-                ):
-                    return True
-    return False
+
+    def sums_up(cell: str, column: Array, mark: str) -> bool:
+        [value] = numerals.values([cell], mark)
+        few = np.nansum(numerals.values(column[:20].tolist(), mark))
+        if not (extreme or value * 1.01 >= few > 0):  # The first few rows settle most cases.
+            return False
+        numbers = numerals.values(column.tolist(), mark)
+        if not len(numbers := numbers[np.isfinite(numbers)]):
+            return False
+        return bool(value == extreme(numbers)) if extreme else _adds_up(numbers, value)
+
+    # One column among many may add up by chance.
+    votes = [
+        any(sums_up(cell, others[:, k], mark) for mark in parts.marks)
+        for k, cell in enumerate(row)
+        if (parts := numerals.numeral(cell))
+    ]
+    return 2 * sum(votes) >= len(votes) > 0
 
 
 def _adds_up(numbers: Array, total: float) -> bool:

@@ -7,14 +7,15 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from parallel_ad.architecture import numerals
-from parallel_ad.architecture.layouts import is_missing, listed
+from parallel_ad.architecture.data_files import Reading
+from parallel_ad.architecture.layouts import listed
 from parallel_ad.architecture.rows import Rows
 from parallel_ad.architecture.timelines import words
 from parallel_ad.arrays import Array
 
 _IDENTIFIER = re.compile(r"unnamed \d+( \d+)?|(.* )?(id|uuid)|id .*|rowid")
 # These may also name a quantity, so they count only if no value repeats.
-_ROW_NUMBER = re.compile(r"|index|idx|level 0|key|obs|rows?(names?)?|(.* )?(no|nr|nummer)")
+_ROW_NUMBER = re.compile(r"|index|idx|level 0|key|obs|rows?(names?)?|no|(.* )?(nr|nummer)")
 
 
 def choose_features(
@@ -24,21 +25,23 @@ def choose_features(
     others = [k for k in range(len(rows.names)) if k not in besides]
     reasons = {k: _why_no_feature(rows, k, ruled_out.get(k)) for k in others}
     usable = {k for k in others if not reasons[k]}
-    counters = {k for k in usable if _counts_rows(rows.column(k))}
+    counters = {k for k in usable if _counts_rows(rows.names[k], rows.column(k))}
     calendar = usable.intersection(rows.timeline.columns if rows.timeline else ())
     dressed = {k for k in usable if numerals.are_dressed(rows.column(k))}
     choices = [counters, counters | calendar, counters | dressed, set(), dressed]
     for k in next((drop for drop in choices if len(usable - drop) == count), counters):
-        reasons[k] = "more than the network takes" if k in dressed else "numbers or dates the rows"
+        reasons[k] = "more than the network takes" if k in dressed else "counts rows or time"
     for reason in dict.fromkeys(filter(None, reasons.values())):
         names = listed([rows.names[k] for k in others if reasons[k] == reason])
         rows.notices.append(f"Left out of the features: {names} ({reason}).")
     return [k for k in others if not reasons[k]]
 
 
-def _counts_rows(cells: list[str]) -> bool:
-    whole = len(cells) >= 10 and all(map(str.isdecimal, cells))
-    return whole and numerals.is_counter(numerals.values(cells))
+def _counts_rows(name: str, cells: list[str]) -> bool:
+    if len(cells) < 10 or not all(map(str.isdecimal, cells)):
+        return False
+    numbered = words(name).endswith((" no", " number")) and len(set(cells)) == len(cells)
+    return numbered or numerals.is_counter(numerals.values(cells))
 
 
 def _why_no_feature(rows: Rows, column: int, ruled_out: str | None) -> str | None:
@@ -46,7 +49,7 @@ def _why_no_feature(rows: Rows, column: int, ruled_out: str | None) -> str | Non
     some = numerals.sample(cells)
     if not some or ruled_out:
         return ruled_out if some else "empty"
-    if not numerals.are_numbers([cell for cell in some if not is_missing(cell)]):
+    if not numerals.are_numbers(some):
         return "text"
     if all(re.fullmatch(r"\d+(\.0)?", cell) for cell in some) and (
         _IDENTIFIER.fullmatch(name)
@@ -57,15 +60,17 @@ def _why_no_feature(rows: Rows, column: int, ruled_out: str | None) -> str | Non
 
 
 def decimal_mark(
-    rows: Rows, used: Sequence[int], dates: Collection[int], separator: str | None
+    rows: Rows, used: Sequence[int], dates: Collection[int], reading: Reading
 ) -> str | None:
-    """As the columns in use show it, or else the others, or else the file that was trained on."""
+    """As the columns in use show it. Failing that, the file trained on or the other columns."""
     if shown := numerals.marks_shown(map(rows.column, used)):
         return max(".,", key=shown.__getitem__)
+    known, single, separator = rows.file.known, len(rows.names) == 1, reading.separator
+    if known.decimal and known.opening == reading.opening:
+        return known.decimal
     others = (rows.column(k) for k in range(len(rows.names)) if k not in used and k not in dates)
     if len(shown := numerals.marks_shown(filter(numerals.are_numbers, others))) == 1:
         return next(iter(shown))
-    known, single = rows.file.known, len(rows.names) == 1
     if known.decimal and (single or known.separator == separator):
         return known.decimal
     for k in used:

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +24,7 @@ class Options:
     #: Counted from 1, or 0 if there is none.
     header_row: int | None = None
     #: The first and the last line of the data.
-    rows: tuple[int, int] | None = None
+    rows: Sequence[int] | None = None
     time: list[str] | None = None
     date_format: str | None = None
     order: str | None = None
@@ -49,6 +50,8 @@ class Reading:
     date_style: str | None = None
     order: str | None = None
     columns: list[str] = field(default_factory=list)
+    #: Only a resumed run keeps to these lines.
+    rows: Sequence[int] | None = None
     targets: list[str] = field(default_factory=list)
     units: dict[str, str] = field(default_factory=dict)
 

@@ -12,7 +12,7 @@ from parallel_ad.arrays import Array
 DAY = 86400
 _SECOND = np.timedelta64(1, "s")
 #: Dates that come round again, since they lack a year.
-CYCLIC = ("%b %d", "%d %b", "%b", "clock")
+CYCLIC = ("%b %d", "%d %b", "%m %d", "%d %m", "%b", "clock")
 _FORMATS = (
     *("%Y %m %d", "%m %d %Y", "%d %m %Y", "%m %d %y", "%d %m %y", "%y %m %d"),
     *("%b %d %Y", "%d %b %Y", "%Y %b %d", "%b %d %y", "%d %b %y"),

@@ -106,21 +106,23 @@ def split(file: DataFile, text: str, separator: str, rows: int | None = None) ->
     width = 1 + max(line.count(separator) for line in lines)
     _check_cells(file, len(lines), width)
     try:
-        grid = pd.read_csv(
-            io.StringIO(text),
-            sep=separator,
-            header=None,
-            names=range(width),
-            index_col=False,
-            nrows=rows,
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-        )
-    except pd.errors.ParserError as error:
-        raise file.error(f"{str(error).strip()}. Is a quote open?") from None
+        # pandas only warns where it would drop cells.
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            grid = pd.read_csv(
+                io.StringIO(text),
+                sep=separator,
+                header=None,
+                names=range(width),
+                index_col=False,
+                nrows=rows,
+                dtype=object,
+                na_filter=False,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                low_memory=False,
+            )
+    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+        raise file.error(f"{str(error).strip().rstrip('.')}. Is a quote open?") from None
     grid.index += 1
     if rows is not None or len(grid) <= text.count("\n"):
         breaks = pd.Series(["".join(row).count("\n") for row in grid.to_numpy()])

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 from parallel_ad.architecture import grids, numerals
 from parallel_ad.architecture.data_files import DataFile, Reading
 from parallel_ad.architecture.dates import looks_like_date
+from parallel_ad.architecture.rows import width
 
 _TOP_ROWS = 300
 _MISSING = re.compile(r"[-+]?(nan|inf\w*)|n/?a|null|none|#\w[\w/]*[!?]?|[-.?:x]|\.\.\.?", re.I)
@@ -60,13 +60,17 @@ def _in_workbook(file: DataFile, wanted: Sequence[str]) -> Layout:
     layouts = []
     for name, grid in grids.sheets(file):
         if grid.to_numpy().any():
-            reading = Reading(sheet=name, header_row=file.options.header_row)
+            line = file.options.header_row
+            if line is None and name == file.known.sheet:
+                line = file.known.header_row
+            reading = Reading(sheet=name, header_row=line)
             layouts.append(layout := _with_header(file, grid, reading, wanted))
             if wanted and layout.matches == len(set(map(key, wanted))):
                 break
     if not layouts:
         raise file.error("the file is empty.")
-    return max(layouts, key=lambda layout: (layout.matches, layout.grid.size))
+    sheet = file.known.sheet
+    return max(layouts, key=lambda one: (one.matches, one.reading.sheet == sheet, one.grid.size))
 
 
 def _in_text(file: DataFile, wanted: Sequence[str]) -> Layout:
@@ -85,16 +89,18 @@ def _in_text(file: DataFile, wanted: Sequence[str]) -> Layout:
     def tried(separators: str) -> Iterator[Layout]:
         for separator in separators:
             reading = Reading(opening, encoding, separator, header_row)
-            # With the wrong separator, a quote may seem to stay open.
-            with suppress(*[ValueError] * (separator != usual)):
+            try:
                 yield _with_header(file, grids.split(file, top, separator, rows), reading, wanted)
+            except ValueError:  # With the wrong separator, a quote may seem to stay open.
+                if separator == usual:
+                    raise
 
     # With one column they all fit, and a tab leaves decimal commas whole.
     layouts = list(tried(given or "\t,;|" + " " * (usual == " ")))
     best = max(layouts, key=lambda one: (one.matches, sum(map(bool, one.header))))
     if not best.matches:
         [best] = [layout for layout in layouts if layout.reading.separator == usual]
-        if best.line and not re.search(re.escape(usual), text.split("\n", best.line)[-2]):
+        if width(best.header) == 1:  # Then the commas below it are decimal.
             best = layouts[0]
     grid = grids.split(file, text, str(best.reading.separator))
     header = best.header + [""] * (grid.shape[1] - len(best.header))
@@ -122,7 +128,7 @@ def _refuse_split_decimals(file: DataFile, grid: pd.DataFrame) -> None:
     rows = [row for row in grid.head(_TOP_ROWS).to_numpy().tolist() if any(row)]
     joined = [",".join(row).rstrip(",") for row in rows]
     counted = len(rows) > 4 and numerals.is_counter(numerals.values([row[0] for row in rows]))
-    if all(map(numerals.numeral, joined)) and not counted:
+    if rows and all(map(numerals.numeral, joined)) and not counted:
         raise file.error(
             f"without a header, {joined[0]!r} may be one number or two. Give --separator , for "
             "two columns, or --separator tab for one."

@@ -121,7 +121,11 @@ def are_dressed(cells: Sequence[str]) -> bool:
 
 def is_counter(numbers: Array) -> bool:
     """Whether these are whole numbers without a gap or a repeat, in any order."""
-    return len(numbers) > 1 and numbers[0] % 1 == 0 and bool(np.all(np.diff(np.sort(numbers)) == 1))
+    return (
+        len(numbers) > 1
+        and float(numbers[0]).is_integer()
+        and bool(np.all(np.diff(np.sort(numbers)) == 1))
+    )
 
 
 def _punctuated(cells: Iterable[str]) -> Iterable[tuple[str, Numeral]]:

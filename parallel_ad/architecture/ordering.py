@@ -1,13 +1,15 @@
 """Which way time runs in a series, and putting its rows oldest first."""
 
+import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from parallel_ad.architecture import dates
+from parallel_ad.architecture import dates, numerals
 from parallel_ad.architecture.layouts import listed
 from parallel_ad.architecture.rows import Rows
-from parallel_ad.architecture.timelines import Timeline
+from parallel_ad.architecture.timelines import Timeline, is_time, words
 from parallel_ad.arrays import Array
 
 _DIRECTIONS = {
@@ -38,6 +40,7 @@ def put_oldest_first(rows: Rows, order: str | None) -> str:
         rows.keep(np.arange(len(rows))[:: -1 if order == "newest-first" else 1])
         return f", taken as {order.replace('-', ' ')} by --order"
     if not (timeline := rows.timeline):
+        _refuse_falling_labels(rows)
         rows.notices.append(
             "No dates were found, so the rows are taken as oldest first. If they are not, give "
             "--time or --order."
@@ -81,6 +84,22 @@ def put_oldest_first(rows: Rows, order: str | None) -> str:
     return _DIRECTIONS[_direction(form, times, timeline.exact)]
 
 
+def _refuse_falling_labels(rows: Rows) -> None:
+    """Dates in a spelling that we cannot read may still show that they count down."""
+    for k, name in enumerate(rows.names):
+        cells = rows.column(k)[:1000]
+        if (k == 0 or is_time(words(name))) and not numerals.are_numbers(cells):
+            parts = [[int(digits) for digits in re.findall(r"\d{1,9}", cell)] for cell in cells]
+            falls = sum(len(a) > 1 and b < a for a, b in pairwise(parts))
+            if falls > max(2, 0.75 * len(cells)):
+                raise rows.error(
+                    0,
+                    k,
+                    f"{cells[0][:60]!r} cannot be read as a date, but the newest row seems to be "
+                    "first. Give --order newest-first or oldest-first, or --date-format.",
+                )
+
+
 def _likeliest(timeline: Timeline, trained: str | None) -> dict[str, Array]:
     """Of day first and month first: those that put the rows in order, then as in training."""
     readings = timeline.readings
@@ -121,7 +140,8 @@ def _chronological(form: str, times: Array, exact: bool) -> Array | None:
 
 
 def _written(rows: Rows, timeline: Timeline, row: int) -> str:
-    return " ".join(rows.cells[row, list(timeline.columns)]).strip()[:60]
+    text = " ".join(rows.cells[row, list(timeline.columns)]).strip()[:60]
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def span(rows: Rows, in_order: bool) -> str:

@@ -23,8 +23,9 @@ class Table:
         self.file, wanted = file, [*features, *targets]
         layout = layouts.find_layout(file, wanted)
         self._header, self._header_line = layout.header, layout.line
-        self.reading = replace(layout.reading, order=file.options.order or file.known.order)
-        first, last = file.options.rows or (0, None)
+        order = file.options.order or file.known.order
+        self.reading = replace(layout.reading, order=order, rows=file.options.rows)
+        first, last = file.options.rows or (0, layout.grid.index[-1])
         body = layout.grid.loc[max(first, layout.line + 1) : last]
         self._rows = rows = Rows(file, body.to_numpy(), body.index.to_numpy())
         filled = (rows.cells != "").any(axis=1)
@@ -134,7 +135,7 @@ class Table:
         rows, positions = self._rows, [self._position(name) for name in names]
         used = list(dict.fromkeys(positions))
         mark = self.file.options.decimal
-        mark = mark or columns.decimal_mark(rows, used, self._dates, self.reading.separator)
+        mark = mark or columns.decimal_mark(rows, used, self._dates, self.reading)
         read = {k: columns.read_numbers(rows, k, mark or ".") for k in used}
         units = {rows.names[k]: unit for k, (_, unit) in read.items()}
         self.reading = replace(self.reading, decimal=mark, units=units)

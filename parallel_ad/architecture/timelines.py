@@ -13,7 +13,8 @@ from parallel_ad.arrays import Array
 
 # Only a whole name counts for the short words, since `sales per day` is no time.
 _TIME_NAME = re.compile(
-    r".*\b(dates?|datum|datetime|fecha|timestamp|zeitstempel|stichtag|unix)\b.*|"
+    r".*\b(dates?|\w*datum|datetime|fecha|timestamp|zeitstempel|unix)\b.*|"
+    r"(stich|buchungs|handels)tag|"
     r"(dt|ds|t|time|ts|epoch|zeit|zeitraum|uhrzeit|temps|day|tag|jour|week|woche|month|monat|mois|"
     r"quarter|quartal|periode?|(time )?step|(open|close|start|end) time)( (s|ms|utc|gmt))?"
 )
@@ -92,7 +93,7 @@ def candidates(
 def _ways_to_read(
     position: int, name: str, cells: list[str], date_format: str | None
 ) -> Iterator[tuple[dict[str, Array], bool]]:
-    some, named = numerals.sample(cells), _is_time(name)
+    some, named = numerals.sample(cells), is_time(name)
 
     def mostly(pattern: str) -> bool:
         return 2 * sum(bool(re.fullmatch(pattern, cell)) for cell in some) > len(some)
@@ -107,7 +108,7 @@ def _ways_to_read(
             years = [match[1] if (match := re.match(_WITH_YEAR, cell)) else "" for cell in cells]
             yield {YEARS_IN_TEXT: numerals.values(years)}, False
         return
-    if mostly(r"(1[89]|2[01])\d\d[01]\d([0-3]\d(\d{4}|\d{6})?)?"):
+    if mostly(r"(1[89]|2[01])\d\d[01]\d([0-3]\d(\d\d){0,3})?"):
         digits = len(some[len(some) // 2])
         times = dates.parse(cells, form := "%Y%m%d%H%M%S"[: digits - 2])
         if named or np.isfinite(times).sum() >= max(5, sum(map(str.isdigit, cells))):
@@ -124,6 +125,7 @@ def _counted_times(
     numbers: Array, named: bool, year_named: bool, first: bool
 ) -> Iterator[tuple[dict[str, Array], bool]]:
     """Numbers are times if their name and range say so, or their range and even steps."""
+    numbers = np.where(np.abs(numbers) < 1e19, numbers, np.nan)
     known = numbers[np.isfinite(numbers)]
     if not len(known):
         return
@@ -158,13 +160,13 @@ def combine(
     # One date on every row, such as that of the export, orders nothing.
     anchors = [t for t in anchors if t.distinct > 1 or t.dated.sum() == 1]
     # By itself, 1:23 may be a duration, and May a name.
-    clocks = [t for k, t in cyclic.items() if certain or not k or _is_time(words(names[k]))]
+    clocks = [t for k, t in cyclic.items() if certain or not k or is_time(words(names[k]))]
     return max(
         anchors or clocks, key=lambda t: ("steps" not in t.readings, t.distinct), default=None
     )
 
 
-def _is_time(name: str) -> bool:
+def is_time(name: str) -> bool:
     return bool(_TIME_NAME.fullmatch(name))
 
 

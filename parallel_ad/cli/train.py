@@ -65,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     options.refuse_to_replace(path, arguments.architecture, arguments.wiring, arguments.data)
     training = _resume(arguments) if arguments.resume else _start(arguments)
     task, recipe = training.task, training.recipe
+    arguments.rows = arguments.rows or training.reading.rows
     file = options.data_file(arguments, training.reading)
     samples, fitted, held_out = read_samples(
         training.network, task, file, print, recipe.holdout, recipe.seed

@@ -91,6 +91,8 @@ def test_spellings_of_one_table(text):
         ("day,level\n2026-01-01,1\n2026-01-02,1\n2026-13-03,2", "line 4.*not a date"),
         ("day,level\n" + "2026-01-01,1\n2026-01-02,2\n" * 2, "line 4.*comes twice.*oldest first"),
         ("day,level\n" + "2026-01-02,1\n" * 3 + "2026-01-01,2\n" * 3, "line 3.*comes twice"),
+        ("day,level\n" + "".join(f"{k} gru 2026,1\n" for k in range(9, 1, -1)), "newest row"),
+        (",", "no rows"),
         ("day,level\n\udce9,1", "--encoding"),
     ],
 )
@@ -184,8 +186,8 @@ def test_times_that_come_round_again_keep_their_order():
     assert read(lines("when;level", newest_first)) == list(range(8))
 
 
-def test_a_month_with_two_digits_is_read_the_way_that_is_in_order():
-    for moments, form in ((MONTHS, "%b-%y"), (DAYS[:20], "%b %d")):
+def test_a_date_of_two_parts_is_read_the_way_that_is_in_order():
+    for moments, form in ((MONTHS, "%b-%y"), (DAYS[:20], "%b %d"), (DAYS, "%d.%m.")):
         rows = [f"{t.strftime(form)},{k}" for k, t in enumerate(moments)]
         assert read(lines("when,level", rows[::-1])) == list(range(len(rows)))
 
@@ -220,6 +222,8 @@ def test_closing_rows_are_left_out_with_a_notice(label, closing, series):
 def test_rows_that_only_resemble_closing_rows_are_samples():
     assert read("name,level\nAda,5\nBo,1\nMax,3", series=False) == [5, 1, 3]
     assert read("kind,level\nmean,5\nother,1\nmean,3", series=False) == [5, 1, 3]
+    large = lines("name,a,b,level", ["x,7,3,1"] * 6 + ["y,8,2,6"])
+    assert read(large, series=False) == [1] * 6 + [6]
     assert read("level\n1\n1\n2\n4\n8\n16\n32") == [1, 1, 2, 4, 8, 16, 32]
     assert read("ended,level\n2026-01-01,1\n2026-01-02,2\n,3\n,4", series=False) == [1, 2, 3, 4]
 

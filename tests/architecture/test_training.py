@@ -223,3 +223,9 @@ def test_the_only_column_of_a_series_is_its_target(command):
 def test_pandas_is_imported_only_to_read_a_table():
     code = "import sys, parallel_ad.cli.train; assert not {'pandas', 'openpyxl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_a_resumed_run_keeps_to_its_rows(command):
+    command(*FORECAST, "--epochs", 1, "--checkpoint", "model", "--rows", "2:21")
+    assert "Read 20 rows" in command(*FORECAST, "--epochs", 2, "--checkpoint", "model", "--resume")
+    assert len(predictions(command("predict", "model", "series.csv"))) == 41
