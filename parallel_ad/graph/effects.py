@@ -13,6 +13,21 @@ from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Tensor
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class Stateful:
+    """The base of Module. `jit` replays what a function keeps on one, even counts and lists."""
+
+    def _keep(self, name: str, value: object) -> None:
+        """Store an attribute. A replay calls this, and no `__setattr__` of a subclass."""
+        raise NotImplementedError
+
+
+def walks_members(method: F) -> F:
+    """Tell `jit` that a method reads which Modules and Tensors are within this Module, no more."""
+    vars(method)["walks_members"] = True
+    return method
 
 
 def effect(action: Callable[..., object], *values: Value) -> None:

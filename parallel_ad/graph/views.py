@@ -1,15 +1,22 @@
 """Which Tensors are views of which, so that an assignment shows wherever it would in NumPy.
 
 No array is ever written to. An assignment makes a new value for the Tensor that owns the memory,
-and its live views are then taken again (ops/assignment.py).
+and its live views are then taken again (ops/assignment.py). A step or a load swaps a Parameter's
+array without that, so its views look for themselves.
 """
 
+import copy
+import pkgutil
+import sys
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any, NamedTuple
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import Tensor, alias
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
 
 
 class ViewKind(NamedTuple):
@@ -25,11 +32,96 @@ class Link(weakref.ref[Tensor]):
     So a base finds its live views, with no list of our own to make, lock or prune.
     """
 
-    __slots__ = ("argument", "base", "kind", "view")
+    __slots__ = ("argument", "base", "kind", "taken", "view")
     argument: Any
     base: Tensor
     kind: ViewKind
     view: weakref.ref[Tensor]
+    #: For a Follower: the base's array and node when it was last taken, and its own.
+    taken: tuple[Array, Node | None, Array, Node | None]
+
+
+class _Lasting(Node):
+    """A node that no pass frees. It only says where a view's elements lie, which stays true."""
+
+    __slots__ = ()
+    operation = property(vars(Node)["operation"].__get__, lambda *_: None)
+
+
+class Follower(Tensor):
+    """A view of a Parameter or a Buffer, such as a tied `w.T`, which shows its current array."""
+
+    __slots__ = ()
+
+    def _taken(self) -> tuple[Array, Node | None, Array, Node | None]:
+        link = self._link
+        base, pinned, (old_array, old_node, _, node) = (
+            link.base,
+            current_mode().pinned,
+            (taken := link.taken),
+        )
+        array = pinned.get(id(base), base._data) if pinned else base._data
+        if array is old_array and base._node is old_node:
+            return taken  # type: ignore[no-any-return]
+        # In an empty context, where nothing is traced, watched or pinned.
+        source = base._node
+        wanted = source if node is not None or old_node is None else None
+        view = Context().run(link.kind.take, wrap(array, wanted), link.argument)
+        if source is not old_node or (array.shape, array.dtype) != (
+            old_array.shape,
+            old_array.dtype,
+        ):
+            node = _made_lasting(view._node, source)
+        link.taken = taken = array, source, unwrap(view), node
+        return taken
+
+    # The base has the values, so the assignments that keep other views in line change nothing.
+    _data = property(lambda self: self._taken()[2], lambda *_: None)
+    _node = property(lambda self: self._taken()[3], lambda *_: None)
+
+    @Tensor.data.setter  # type: ignore[attr-defined, untyped-decorator]
+    def data(self, value: Any) -> None:
+        plain = wrap(self._data, self._node)
+        plain.data = value
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self._data = plain._data
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        link = self._link
+        return _view_of(
+            copy.deepcopy(link.base, memo), link.kind, link.argument, self._node is not None
+        )
+
+    def __reduce__(self) -> Any:
+        link = self._link
+        module = link.kind.take.__module__
+        for name, kind in vars(sys.modules[module]).items():
+            if kind is link.kind:
+                return _view_of, (
+                    link.base,
+                    f"{module}:{name}",
+                    link.argument,
+                    self._node is not None,
+                )
+        return wrap(self._data, self._node).__reduce__()
+
+    def __repr__(self) -> str:
+        return repr(wrap(self._data, self._node))
+
+
+def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool) -> Tensor:
+    """Pickles name this function, and their kinds of view."""
+    found: ViewKind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+    view = Context().run(found.take, wrap(base._data, base._node if has_graph else None), argument)
+    return Context().run(as_view, view, base, found, argument)  # type: ignore[no-any-return]
+
+
+def _made_lasting(node: Node | None, end: Node | None) -> Node | None:
+    if node is not None and node is not end and type(node) is Node:
+        node.__class__ = _Lasting
+        for edge in node.edges:
+            _made_lasting(edge, end)
+    return node
 
 
 def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) -> Value:
@@ -37,6 +129,12 @@ def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) ->
     if isinstance(base, Tensor):
         link = result._link = Link(base)
         link.base, link.kind, link.argument, link.view = base, kind, argument, weakref.ref(result)
+        if type(base) is not Tensor and type(result) is Tensor and current_mode().tracer is None:
+            source = base._node
+            # Inside a snapshot, the view is not of the array that the base has now.
+            array = (current_mode().pinned or {}).get(id(base), base._data)
+            link.taken = array, source, result._data, _made_lasting(result._node, source)
+            result.__class__ = Follower
     return result
 
 

@@ -55,4 +55,4 @@ int start_memory(PyObject *module);
 int start_eager(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
 PyObject *use_lapack(PyObject *module, PyObject *capsules);
-extern PyTypeObject PlanType, TeamType;
+extern PyTypeObject GuardsType, PlanType, TeamType;

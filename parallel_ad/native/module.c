@@ -82,6 +82,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
+        PyModule_AddType(module, &GuardsType) < 0 ||
         PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &TeamType) < 0)
         Py_CLEAR(module);
     return module;

@@ -2,22 +2,27 @@
 
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import repeat
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.effects import guard, refuse_replay
+from parallel_ad.graph.effects import Stateful, guard, refuse_replay, walks_members
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.graph.trees import MAX_DEPTH
 from parallel_ad.nn.state import (
     Buffer,
+    SkippedKeys,
     State,
+    as_buffer,
     checked_state,
     guards_of,
     read_state,
+    skipped_keys,
     swap_state,
 )
 from parallel_ad.threads import sync
@@ -25,7 +30,7 @@ from parallel_ad.threads import sync
 T = TypeVar("T")
 
 
-class Module:
+class Module(Stateful):
     """A model or a part of one: subclass it, set attributes in `__init__`, and write `forward`.
 
     Its Parameters, Buffers and Modules are found among its attributes, and inside the lists,
@@ -34,16 +39,21 @@ class Module:
 
     forward: Callable[..., Any]
     _training = True
+    _empty_buffers: frozenset[str] = frozenset()
 
     def __call__(self, *args: Any, **options: Any) -> Value:
         if not hasattr(self, "forward"):
             raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.")
         return self.forward(*args, **options)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._keep(name, value)
+
     @property
     def training(self) -> bool:
         """False after `eval()`. A compiled function that read this follows its changes."""
-        return guard(lambda: self._training)
+        # Through the attributes, so that a trace does not keep this Module alive.
+        return bool(guard(partial(vars(self).get, "_training", type(self)._training)))
 
     @training.setter
     def training(self, mode: bool) -> None:
@@ -79,7 +89,9 @@ class Module:
         return [module for _, module in self.named_modules()]
 
     def register_buffer(self, name: str, value: Value) -> None:
-        """PyTorch's spelling of `self.name = Buffer(value)`."""
+        """PyTorch's spelling of `self.name = Buffer(value)`. With None, an array may come later."""
+        if value is None:
+            self._empty_buffers |= {name}
         setattr(self, name, None if value is None else Buffer(value))
 
     def apply(self, function: Callable[["Module"], object]) -> Self:
@@ -125,10 +137,10 @@ class Module:
         arrays = read_state(list(tensors.values()))
         return {name: array.copy() for name, array in zip(tensors, arrays, strict=True)}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> SkippedKeys:
         """Copy in all the values at one instant, or raise ValueError and change nothing.
 
-        With `strict=False`, names that only one side has are skipped.
+        With `strict=False`, names that only one side has are skipped. The result lists them.
         """
         refuse_replay("load_state_dict")
         if not isinstance(state_dict, Mapping):
@@ -136,7 +148,9 @@ class Module:
                 f"load_state_dict needs a dict of arrays, not {type(state_dict).__name__}. "
                 "Get one from `model.state_dict()` or `pad.load(path)`."
             )
-        swap_state(checked_state(self._named_state(), state_dict, strict))
+        tensors = self._named_state()
+        swap_state(checked_state(tensors, state_dict, strict))
+        return skipped_keys(tensors, state_dict)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the public attributes of plain types."""
@@ -161,6 +175,14 @@ class Module:
         vars(twin).update(vars(self))
         return twin
 
+    def _keep(self, name: str, value: object) -> None:
+        """What is assigned in a Buffer's place is a Buffer too, and so stays in the state."""
+        if isinstance(vars(self).get(name), Buffer) or name in self._empty_buffers:
+            if value is None:
+                vars(self)["_empty_buffers"] = self._empty_buffers | {name}
+            value = as_buffer(value)
+        super(Stateful, self).__setattr__(name, value)
+
     def _members(self) -> Iterable[tuple[Any, Any]]:
         return list(vars(self).items())
 
@@ -172,6 +194,7 @@ class Module:
                 raise ValueError(f"Two Tensors of this Module are named {name!r}; rename one.")
         return named
 
+    @walks_members
     def _distinct(self, kind: type[T]) -> list[tuple[str, T]]:
         found: dict[int, tuple[str, T]] = {}
         for name, member in _walk(self, "", (id(self),), deep=True):
@@ -179,6 +202,7 @@ class Module:
                 found.setdefault(id(member), (name, member))
         return list(found.values())
 
+    @walks_members
     def _children(self, ancestors: tuple[int, ...]) -> list[tuple[str, "Module"]]:
         members = _walk(self, "", ancestors, deep=False)
         return [(name, member) for name, member in members if isinstance(member, Module)]
@@ -224,7 +248,8 @@ def _set_training(modules: Iterable[Module], mode: bool) -> None:
     refuse_replay("switching between train() and eval()")
     if not isinstance(mode, bool | np.bool):
         raise TypeError(f"train: mode must be True or False, not {type(mode).__name__}.")
-    sync.assign_all((module, "_training", bool(mode)) for module in modules)
+    # One C call, so that an interrupt finds all of them set or none.
+    list(map(object.__setattr__, modules, repeat("_training"), repeat(bool(mode))))
 
 
 def _is_setting(value: object) -> bool:

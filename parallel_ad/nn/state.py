@@ -1,7 +1,7 @@
 """The Tensors that make up a model's state, read and replaced as one atomic act."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.graph.tensor import Parameter, Tensor, wrap
 from parallel_ad.threads import sync
 
 _NAMES_SHOWN = 8
@@ -34,6 +34,35 @@ class Buffer(Tensor):
 
 
 State = Parameter | Buffer
+
+
+class SkippedKeys(NamedTuple):
+    """The names that only the model has, and those that only the loaded state has."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def as_buffer(value: Any) -> Any:
+    """Numbers as a new Buffer, with their memory and their graph. Anything else as it is."""
+    if isinstance(value, State) or not isinstance(
+        value, Tensor | np.ndarray | np.number | int | float
+    ):
+        return value
+    tensor = value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
+    if tensor._slot is not None or tensor.dtype.kind not in "biufc":
+        return value  # A traced value comes here again, as an array, at each replay.
+    buffer = object.__new__(Buffer)
+    buffer._data, buffer._node, buffer._slot = tensor._data, tensor._node, None
+    buffer._guard = Leaf(tensor.shape, tensor.dtype)
+    return buffer
+
+
+def skipped_keys(tensors: Mapping[str, State], values: Mapping[str, Any]) -> SkippedKeys:
+    return SkippedKeys(
+        [name for name in tensors if name not in values],
+        [name for name in values if name not in tensors],
+    )
 
 
 def guards_of(tensors: Iterable[State]) -> list[Leaf]:
@@ -61,9 +90,10 @@ def checked_state(
 ) -> list[tuple[State, Array]]:
     """Each Tensor with a private copy of its new value, or an error that lists what is wrong."""
     problems = []
-    if strict and (missing := [name for name in tensors if name not in values]):
+    missing, unexpected = skipped_keys(tensors, values)
+    if strict and missing:
         problems.append(f"missing {_some(missing)}")
-    if strict and (unexpected := [name for name in values if name not in tensors]):
+    if strict and unexpected:
         problems.append(f"unexpected {_some(unexpected)}")
     accepted: dict[int, tuple[str, Array]] = {}
     for name, tensor in tensors.items():

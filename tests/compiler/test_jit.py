@@ -1,8 +1,8 @@
 """What a compiled function reads at each call, what it freezes, and what it refuses."""
 
+import contextvars
 import functools
 import threading
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.compiler.cache.jit import MAX_TRACES
+from parallel_ad.compiler.cache.traces import MAX_TRACES
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 
@@ -37,6 +37,7 @@ def test_traces_again_only_for_a_new_signature():
     assert function.traces == 4
 
 
+@pytest.mark.filterwarnings("ignore:jit")
 def test_the_cache_is_bounded():
     function = counted(lambda x, n: x + n)
     compiled = pad.jit(function)
@@ -167,11 +168,6 @@ def test_bad_indices_and_pivots_are_refused_at_replay():
     assert_allclose(solve(np.array([0, 1])), X)
     with pytest.raises(ValueError, match="pivots"):
         solve(np.array([0, 10**6]))
-
-
-def test_unhashable_arguments_are_refused():
-    with pytest.raises(TypeError, match="SimpleNamespace"):
-        pad.jit(lambda config: config.x)(types.SimpleNamespace(x=X))
 
 
 def test_dropout_draws_what_eager_would():
@@ -310,17 +306,15 @@ def test_users_operations_overlap():
         assert_allclose(compiled(X), 3 * X + 2)
 
 
-def test_check_finds_what_was_frozen():
-    state = {"scale": 2.0, "offset": np.ones(3)}
-    for key in state:
-        compiled = pad.jit(
-            lambda x: pad.nn.dropout(x) * state["scale"] + state["offset"], check=True
-        )
+@pytest.mark.parametrize("value", [2.0, np.ones(3)])
+def test_check_finds_what_was_frozen(value):
+    hidden = contextvars.ContextVar("hidden", default=value)
+    compiled = pad.jit(lambda x: pad.nn.dropout(x) + hidden.get(), check=True)
+    compiled(X)
+    compiled(X + 1)
+    hidden.set(value * 3)
+    with pytest.raises(pad.TraceError, match="check=True"):
         compiled(X)
-        compiled(X + 1)
-        state[key] = state[key] * 3
-        with pytest.raises(pad.TraceError, match="check=True"):
-            compiled(X)
 
 
 def test_check_applies_effects_once():

@@ -90,7 +90,7 @@ def test_an_update_inside_a_snapshot_keeps_the_steps_since():
     assert state["p"].tolist() == [[90, 91], [-8, -7]]
 
 
-@pytest.mark.parametrize("index", [0, [0]])
+@pytest.mark.parametrize("index", [[0], [True, False]])
 def test_separate_statements_store_the_value_that_they_computed(index):
     p = pad.Parameter(START)
     with pad.no_grad():

@@ -153,3 +153,26 @@ def test_sequential_acts_like_a_list():
     model[-1] = nn.Identity()
     assert list(model.state_dict()) == ["first.weight", "first.bias"]
     assert list(nn.ModuleList([nn.ReLU(), last]).state_dict()) == ["1.weight", "1.bias"]
+
+
+def test_a_loose_load_says_what_it_skipped():
+    model = nn.Linear(3, 1)
+    report = model.load_state_dict({"bias": [2.0], "module.weight": [1.0]}, strict=False)
+    assert (report.missing_keys, report.unexpected_keys) == (["weight"], ["module.weight"])
+    assert model.bias.item() == 2
+    assert model.load_state_dict(model.state_dict()) == ([], [])
+
+
+@pytest.mark.parametrize("at_first", [None, np.ones(5)])
+def test_an_assigned_buffer_stays_in_the_state(at_first):
+    model = nn.Identity()
+    model.register_buffer("average", at_first)
+    model.average = np.zeros(2)
+    earlier = model.average
+    model.average = model.average + 1
+    model.average += 2
+    assert model.state_dict()["average"].tolist() == [3, 3] and earlier.tolist() == [0, 0]
+    model.average = None
+    assert not model.state_dict()
+    model.average = 4.0
+    assert model.state_dict() == {"average": 4}

@@ -1,0 +1,425 @@
+"""A compiled function follows the Python values that it reads, and no others."""
+
+import argparse
+import array
+import collections
+import copy
+import dataclasses
+import functools
+import gc
+import pickle
+import threading
+import types
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import parallel_ad as pad
+from parallel_ad import nn
+from parallel_ad.compiler.cache.traces import MAX_TRACES, PATIENCE
+
+pytestmark = pytest.mark.filterwarnings("error:jit")
+X = np.linspace(1, 2, 3)
+SCALE = 2
+
+
+def compiled_with_count(function):
+    runs = []
+
+    def counting(*args, **kwargs):
+        runs.append(1)
+        return function(*args, **kwargs)
+
+    return pad.jit(counting), runs
+
+
+def plain(value):
+    return value.data if isinstance(value, pad.Tensor) else value
+
+
+class Gain(nn.Module):
+    def __init__(self, gain=2):
+        self.gain, self.steps, self.history = gain, 0, []
+
+    def forward(self, x):
+        return x * self.gain
+
+
+@dataclasses.dataclass
+class Config:
+    scale: int = 2
+
+    @property
+    def doubled(self):
+        return 2 * self.scale
+
+    def apply(self, x):
+        return x * self.scale
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: int = 2
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+def scaled_by_global(x):
+    return x * SCALE
+
+
+def set_global(value):
+    globals()["SCALE"] = value
+
+
+def setter(owner, name="scale"):
+    return functools.partial(setattr, owner, name)
+
+
+def item_setter(container, key):
+    return functools.partial(container.__setitem__, key)
+
+
+def cases():
+    """Each is a function of X, and a way to change a number that it reads."""
+    yield "global", scaled_by_global, set_global
+    yield "helper's global", lambda x: scaled_by_global(x) + 1, set_global
+    yield "global in a comprehension", lambda x: sum(x * SCALE for _ in range(2)), set_global
+    yield "grad", pad.grad(lambda x: scaled_by_global(x).sum()), set_global
+    yield "checkpoint", pad.checkpoint(scaled_by_global), set_global
+    yield "nested jit", pad.jit(scaled_by_global), set_global
+    yield "no_grad", pad.no_grad()(scaled_by_global), set_global
+    yield "errstate", np.errstate(all="ignore")(scaled_by_global), set_global
+    yield "default", lambda x, f=scaled_by_global: f(x), set_global
+    yield "Sequential's function", nn.Sequential(nn.ReLU(), scaled_by_global), set_global
+
+    cell = 2
+
+    def set_cell(value):
+        nonlocal cell
+        cell = value
+
+    yield "cell", lambda x: x * cell, set_cell
+    yield "branch on a cell", lambda x: x if cell == 2 else x * cell, set_cell
+
+    module = types.ModuleType("settings")
+    module.scale = 2
+    namespaces = [types.SimpleNamespace(scale=2), argparse.Namespace(scale=2)]
+    for owner in [Config(), Slotted(), module, *namespaces, type("Class", (), {"scale": 2})]:
+        kind = type(owner).__name__
+        yield kind, (lambda o: lambda x: x * o.scale)(owner), setter(owner)
+        yield (
+            f"partial of {kind}",
+            functools.partial(lambda o, x: x * o.scale, owner),
+            setter(owner),
+        )
+
+    config = Config()
+    yield "method", config.apply, setter(config)
+    yield "property", lambda x: x * config.doubled, setter(config)
+    yield "getattr", lambda x: x * getattr(config, "extra", 7), setter(config, "extra")
+    yield "computed getattr", lambda x: x * getattr(config, "sca" + "LE".lower()), setter(config)
+    yield "asdict", lambda x: x * dataclasses.asdict(config)["scale"], setter(config)
+    yield "either of two", lambda x: x * (config if x.ndim else module).scale, setter(config)
+
+    settings, key = {"scale": 2, "inner": [{"scale": 2}]}, "scale"
+    yield "item", lambda x: x * settings["scale"], item_setter(settings, "scale")
+    yield "item by a name", lambda x: x * settings[key], item_setter(settings, "scale")
+    yield "get", lambda x: x * settings.get("extra", 7), item_setter(settings, "extra")
+    inner = settings["inner"][0]
+    yield "nested", lambda x: x * settings["inner"][-1]["scale"], item_setter(inner, "scale")
+    yield "keywords", lambda x: (lambda scale: x * scale)(**inner), item_setter(inner, "scale")
+    for mapping in [
+        Dotted(scale=2),
+        collections.UserDict(scale=2),
+        collections.OrderedDict(scale=2),
+    ]:
+        yield (
+            type(mapping).__name__,
+            (lambda m: lambda x: x * m["scale"])(mapping),
+            item_setter(mapping, "scale"),
+        )
+    dotted = Dotted(scale=2)
+    yield "dotted item", lambda x: x * dotted.scale, item_setter(dotted, "scale")
+    numbers, members, queue = [2], {2}, collections.deque([2], 2)
+    yield "growing list", lambda x: x * sum(numbers), numbers.append
+    yield "set", lambda x: x * sum(members), members.add
+    yield "deque", lambda x: x * queue[-1], queue.append
+
+    gain = Gain()
+    yield "Module", gain, setter(gain, "gain")
+    yield "Module in a container", nn.Sequential(nn.Identity(), gain), setter(gain, "gain")
+    yield (
+        "loop over modules()",
+        lambda x: x * sum(m.gain for m in gain.modules()),
+        setter(gain, "gain"),
+    )
+    stack = nn.Sequential(Gain())
+    yield "replaced child", stack, lambda value: stack.__setitem__(0, Gain(value))
+    yield "appended child", stack, lambda value: stack.append(Gain(value))
+    models = [Gain(), Gain()]
+    yield (
+        "list of Modules",
+        lambda x: [models[k](x) for k in (0, 1)][1],
+        lambda value: models.__setitem__(1, Gain(value)),
+    )
+    linear = nn.Linear(3, 3, dtype=float)
+    yield "library's attribute", linear, setter(linear, "alpha")
+    yield "replaced Parameter", linear, lambda v: setattr(linear, "bias", pad.Parameter(X * v))
+
+    def penalty(x):
+        return x * sum(p.sum() for p in linear.parameters())
+
+    yield "new Parameter", penalty, lambda v: setattr(linear, f"p{v}", pad.Parameter(X * v))
+
+    class Base(nn.Module):
+        factor = 2
+
+        def forward(self, x):
+            return x * self.factor
+
+    class Derived(Base):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    derived = Derived()
+    yield "class attribute", derived, setter(Base, "factor")
+    yield "shadowed class attribute", derived, setter(derived, "factor")
+    yield "patched method", derived, lambda v: setattr(Base, "forward", lambda _, x: x + v)
+
+
+@pytest.mark.parametrize("name", [name for name, *_ in cases()])
+def test_a_change_is_followed_and_an_equal_value_is_no_change(name):
+    function, change = next(case[1:] for case in cases() if case[0] == name)
+    compiled, runs = compiled_with_count(function)
+    for value in (2, 1000, 1001):
+        change(value)
+        assert_allclose(plain(compiled(X)), plain(function(X)))
+        traces = len(runs)
+        assert_allclose(plain(compiled(X + 1)), plain(function(X + 1)))
+        assert len(runs) == traces
+
+
+def test_fresh_but_equal_values_do_not_trace_again():
+    model = Gain()
+    compiled, runs = compiled_with_count(lambda x: model(x) * len(model.label) * model.pair[0])
+    for _ in range(3):
+        model.gain, model.label, model.pair = int("1000"), "ab".upper(), (float("1.5"), np.nan)
+        assert_allclose(compiled(X), X * 3000)
+    assert len(runs) == 1
+
+
+def test_objects_passed_as_arguments_are_guarded():
+    compiled, runs = compiled_with_count(lambda x, config, model: model(x) * config.scale)
+    for config in (Config(), types.SimpleNamespace(scale=2)):
+        model = Gain()
+        assert_allclose(compiled(X, config, model), X * 4)
+        config.scale, model.gain = 3, 5
+        assert_allclose([compiled(X, config, model), compiled(X, config, model)], [X * 15] * 2)
+    assert len(runs) == 4
+
+
+def test_what_is_never_read_causes_no_trace():
+    model, log = nn.Sequential(Gain(), nn.Linear(3, 1)), {"scale": 2, "step": 0}
+    optimizer, model.step = pad.optim.SGD(model.parameters(), lr=0.01), 0
+
+    def step(x):
+        (model(x).sum() * log["scale"] + sum((p * p).sum() for p in model.parameters())).backward()
+        optimizer.step()
+
+    compiled, runs = compiled_with_count(step)
+    for k in range(1, 5):
+        compiled(X)
+        model.step = model[0].steps = log["step"] = k
+        model[0].history.append(k)
+    assert len(runs) == 1
+
+
+def test_counting_calls_counts_traces():
+    calls, counts, n, state, notes = [], {"f": 0}, 0, Config(0), []
+
+    def note(log):
+        log.append(1)
+
+    @pad.jit
+    def function(x):
+        nonlocal n
+        n += 1
+        counts["f"] += 1
+        state.scale += 1
+        calls.append(1)
+        note(notes)
+        return x
+
+    for _ in range(3):
+        function(X)
+    assert (len(calls), counts["f"], n, state.scale, len(notes)) == (1, 1, 1, 1, 1)
+
+
+def test_floats_and_arrays_that_are_always_new_become_inputs():
+    model, batch = Gain(), X
+    compiled, runs = compiled_with_count(lambda x: model(x) + np.exp(batch))
+    for k in range(20):
+        model.gain, batch = k / 7, (X + k / 9).astype("f4")
+        result = compiled(X.astype("f4"))
+        assert_allclose(result, X * model.gain + np.exp(batch), rtol=1e-5)
+        assert result.dtype == np.float32
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("size", [3, 300_000])
+@pytest.mark.parametrize("pack", [lambda a: a, lambda a: a[::-1]])
+def test_numpy_calls_on_an_array_that_changes_in_place(size, pack):
+    tables = (pack(np.zeros(size)),)
+    compiled, runs = compiled_with_count(lambda x: x * np.exp(tables[0]).sum())
+    for k in range(12):
+        tables[0][1] = k
+        assert_allclose(compiled(X), X * np.exp(tables[0]).sum())
+    assert len(runs) <= 2
+
+
+def test_a_branch_on_an_array_that_changes_in_place():
+    flags = np.zeros(2)
+    compiled = pad.jit(lambda x: x * 2 if flags.tolist()[0] else x)
+    for flag in (0, 1, 0, 1):
+        flags[0] = flag
+        assert_allclose(compiled(X), X * (1 + flag))
+
+
+def test_another_thread_never_sees_a_stand_in():
+    model, seen = Gain(), []
+    with ThreadPoolExecutor(1) as other:
+
+        def function(x):
+            seen.append(other.submit(vars(model).get, "gain").result())
+            return model(x)
+
+        compiled = pad.jit(function)
+        for gain in (1.5, 2.5, 3.5):
+            model.gain = gain
+            assert_allclose(compiled(X), X * gain)
+    assert list(map(type, seen)) == [float] * 3
+
+
+def test_tracing_again_and_again_warns_once_and_then_runs_eagerly():
+    model = Gain()
+    compiled, runs = compiled_with_count(lambda x: model(x) * isinstance(x, pad.Tensor))
+    with pytest.warns(RuntimeWarning, match="`model.gain` keeps changing") as caught:
+        for model.gain in range(1, 30):
+            assert_allclose(compiled(X), X * model.gain * (model.gain <= PATIENCE))
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert_allclose([compiled(X), compiled(X)], [X * 29] * 2)
+    assert len(runs) == 30
+
+
+def test_the_warning_names_an_argument():
+    compiled = pad.jit(lambda x, power: x**power)
+    with pytest.warns(RuntimeWarning, match="argument `power`"):
+        for power in range(PATIENCE + 1):
+            compiled(X, power)
+
+
+def test_a_new_model_for_each_long_fold_gives_no_warning():
+    compiled = pad.jit(lambda x: model(x))
+    for fold in range(2 * PATIENCE):
+        model = Gain(fold)
+        assert_allclose([compiled(X) for _ in range(30)], [X * fold] * 30)
+
+
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_a_dead_models_trace_goes_with_it(as_argument):
+    compiled = pad.jit((lambda m: m(X)) if as_argument else lambda _: model(X))
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+    weight = weakref.ref(model[0].weight)
+    compiled(model if as_argument else None)
+    model = None
+    gc.collect()
+    assert weight() is None
+
+
+def test_stale_traces_are_bounded():
+    warnings.filterwarnings("ignore", "jit")
+    compiled, weights = pad.jit(lambda: (w * 2).sum().backward()), []
+    for _ in range(MAX_TRACES + 10):
+        w = pad.Parameter(X)
+        weights.append(weakref.ref(w))
+        compiled(), compiled()
+    gc.collect()
+    assert weights[0]() is None
+
+
+class Protocol:
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
+class Packed:
+    def __init__(self, values):
+        self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        Protocol,
+        Packed,
+        lambda x: array.array("d", x),
+        memoryview,
+        lambda x: pytest.importorskip("torch").from_numpy(x),
+        lambda x: pytest.importorskip("pandas").Series(x),
+    ],
+)
+def test_foreign_arrays_are_inputs(foreign):
+    compiled, runs = compiled_with_count(lambda batch: np.sin(batch["x"]))
+    for k in range(3):
+        assert_allclose(compiled({"x": foreign(X + k)}), np.sin(X + k))
+    assert len(runs) == 1
+
+
+def test_an_argument_that_cannot_be_watched_is_refused():
+    with pytest.raises(TypeError, match="type set"):
+        pad.jit(len)({1})
+
+
+@pad.jit
+def decorated(x):
+    return x + 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_module_that_holds_compiled_functions_can_be_copied(duplicate):
+    model = Gain()
+    model.fast, model.other = pad.jit(model.forward), decorated
+    model.fast(X)
+    twin = duplicate(model)
+    twin.gain = 5
+    assert_allclose([twin.fast(X), model.fast(X), copy.copy(model).fast(X)], [X * 5, X * 2, X * 2])
+    assert twin.other is decorated
+
+
+def test_guards_hold_while_other_threads_change_the_rest():
+    model, stop = Gain(), threading.Event()
+    compiled = pad.jit(model)
+
+    def churn():
+        while not stop.wait(0):
+            vars(model).update({f"extra{k}": k for k in range(20)})
+            for k in range(20):
+                delattr(model, f"extra{k}")
+
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(churn)
+        try:
+            results = list(pool.map(compiled, [X] * 50))
+        finally:
+            stop.set()
+    assert_allclose(results, [X * 2] * 50)
