@@ -16,7 +16,7 @@ from parallel_ad.graph.randomness import seed
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ops.creation import array
 from parallel_ad.profiling.profile import profile
-from parallel_ad.storage import load, load_checkpoint, save, save_checkpoint
+from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
 from parallel_ad.threads.blas import threaded_blas
 from parallel_ad.threads.pool import Engine, get_workers, set_workers
 from parallel_ad.transforms.checkpoint import checkpoint
@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AnomalyError",
+    "DataLoader",
     "Engine",
     "GraphError",
     "GraphFreedError",

@@ -46,13 +46,15 @@ _creation_order = itertools.count()
 class Leaf(Node):
     """The node of a Tensor that the user made, which collects its `.grad`."""
 
-    __slots__ = ("frozen", "grad", "hooks", "lock", "rank")
+    __slots__ = ("frozen", "grad", "hooks", "lock", "rank", "transposed_in_torch")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         super().__init__(None, (), shape, dtype, level=0)
         self.grad: Array | None = None
         #: A frozen leaf stays in graphs, so that traces of `jit` stay valid, but gets no gradient.
         self.frozen = False
+        #: Whether this is a matrix of a layer that PyTorch stores as (outputs, inputs).
+        self.transposed_in_torch = False
         self.hooks: tuple[Hook, ...] = ()
         # Guards `grad`, `hooks` and the replacement of the Tensor's data. Taken in order of
         # `rank` across leaves, so two commits cannot deadlock.

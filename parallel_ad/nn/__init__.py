@@ -48,7 +48,14 @@ from parallel_ad.nn.pooling import (
     max_pool2d,
 )
 from parallel_ad.nn.recurrent import GRU, LSTM
+from parallel_ad.nn.resampling import Upsample, interpolate
 from parallel_ad.nn.state import Buffer
+from parallel_ad.nn.transformer import (
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from parallel_ad.ops.activations import leaky_relu, relu, sigmoid
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.normalization import layer_norm, log_softmax, softmax
@@ -92,6 +99,11 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "Upsample",
     "amplified_sigmoid",
     "attention",
     "avg_pool1d",
@@ -105,6 +117,7 @@ __all__ = [
     "embedding",
     "gelu",
     "init",
+    "interpolate",
     "layer_norm",
     "leaky_relu",
     "linear",

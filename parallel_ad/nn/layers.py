@@ -24,6 +24,8 @@ def fresh_parameter(shape: Shape, fan: int, dtype: DTypeLike) -> Parameter:
 class Linear(Module):
     """`alpha * (x @ weight) + bias`. The weight is (in_features, out_features)."""
 
+    _matrices = ("weight",)
+
     def __init__(
         self,
         in_features: int,

@@ -4,16 +4,24 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.effects import Stateful, guard, refuse_replay, walks_members
+from parallel_ad.graph.layouts import (
+    TorchState,
+    is_torch_layout,
+    is_torch_tensor,
+    is_transposed_in_torch,
+    warn_of_squares,
+)
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.graph.trees import MAX_DEPTH
+from parallel_ad.nn.hooks import Hook, HookHandle, call_with_hooks
 from parallel_ad.nn.state import (
     Buffer,
     SkippedKeys,
@@ -39,11 +47,16 @@ class Module(Stateful):
 
     forward: Callable[..., Any]
     _training = True
+    _hooks: tuple[Hook, ...] = ()
     _empty_buffers: frozenset[str] = frozenset()
+    #: The attributes that PyTorch's layer stores transposed, by how their names begin.
+    _matrices: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, *args: Any, **options: Any) -> Value:
         if not hasattr(self, "forward"):
             raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.")
+        if hooks := self._hooks:
+            return call_with_hooks(self, hooks, args, options)
         return self.forward(*args, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -94,6 +107,18 @@ class Module(Stateful):
             self._empty_buffers |= {name}
         setattr(self, name, None if value is None else Buffer(value))
 
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args)` before `forward`. It may return new `args`."""
+        return HookHandle(self, Hook(hook, True, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return a new output."""
+        return HookHandle(self, Hook(hook, False, with_kwargs), prepend)
+
     def apply(self, function: Callable[["Module"], object]) -> Self:
         """Call `function` on every Module within this one, and last on this one."""
         for module in self._innermost_first({}).values():
@@ -130,17 +155,28 @@ class Module(Stateful):
         with_leaves_locked(guards, convert)
         return self
 
-    def state_dict(self) -> dict[str, Array]:
-        """Copies of all Parameters and Buffers at one instant, even while other threads train."""
+    def state_dict(self, *, layout: str = "native") -> dict[str, Array]:
+        """Copies of all Parameters and Buffers at one instant, even while other threads train.
+
+        With `layout="torch"`, the matrices of layers are transposed to suit PyTorch's.
+        """
         refuse_replay("state_dict")
         tensors = self._named_state()
         arrays = read_state(list(tensors.values()))
-        return {name: array.copy() for name, array in zip(tensors, arrays, strict=True)}
+        for_torch = is_torch_layout(layout)
+        state = {
+            name: (array.T if for_torch and is_transposed_in_torch(tensor) else array).copy()
+            for (name, tensor), array in zip(tensors.items(), arrays, strict=True)
+        }
+        return TorchState(state) if for_torch else state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> SkippedKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, *, layout: str | None = None
+    ) -> SkippedKeys:
         """Copy in all the values at one instant, or raise ValueError and change nothing.
 
         With `strict=False`, names that only one side has are skipped. The result lists them.
+        With `layout="torch"`, the matrices of layers are given as PyTorch stores them.
         """
         refuse_replay("load_state_dict")
         if not isinstance(state_dict, Mapping):
@@ -149,7 +185,12 @@ class Module(Stateful):
                 "Get one from `model.state_dict()` or `pad.load(path)`."
             )
         tensors = self._named_state()
-        swap_state(checked_state(tensors, state_dict, strict))
+        replacements = checked_state(tensors, state_dict, strict, is_torch_layout(layout))
+        if layout is None and (
+            isinstance(state_dict, TorchState) or any(map(is_torch_tensor, state_dict.values()))
+        ):
+            warn_of_squares(tensor for tensor, _ in replacements)
+        swap_state(replacements)
         return skipped_keys(tensors, state_dict)
 
     def extra_repr(self) -> str:
@@ -168,6 +209,8 @@ class Module(Stateful):
     def __setstate__(self, state: tuple[dict[str, Any], list[tuple[State, Array]]]) -> None:
         attributes, instant = state
         vars(self).update(attributes)
+        for name, value in attributes.items():
+            self._note_layout(name, value)
         swap_state([(tensor, np.array(array, order="C")) for tensor, array in instant])
 
     def __copy__(self) -> Self:
@@ -181,10 +224,16 @@ class Module(Stateful):
             if value is None:
                 vars(self)["_empty_buffers"] = self._empty_buffers | {name}
             value = as_buffer(value)
+        self._note_layout(name, value)
         super(Stateful, self).__setattr__(name, value)
 
+    def _note_layout(self, name: str, value: object) -> None:
+        """The Parameter carries this, since an optimizer knows nothing of its layer."""
+        if isinstance(value, Parameter) and value.ndim == 2 and name.startswith(self._matrices):
+            value._node.transposed_in_torch = True
+
     def _members(self) -> Iterable[tuple[Any, Any]]:
-        return list(vars(self).items())
+        return [member for member in list(vars(self).items()) if member[0] != "_hooks"]
 
     def _named_state(self) -> dict[str, State]:
         """The Tensors of `state_dict`. A tied one appears under each of its names."""

@@ -23,6 +23,8 @@ class MultiheadAttention(Module):
     `pad.nn.attention`. A floating-point mask is added to the scores.
     """
 
+    _matrices = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+
     def __init__(
         self,
         embed_dim: int,

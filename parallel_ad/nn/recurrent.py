@@ -20,6 +20,7 @@ Carry = tuple[Value, ...]
 
 class _Recurrent(Module):
     _gates: ClassVar[int]
+    _matrices = ("weight_ih", "weight_hh")
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph.effects import refuse_replay
+from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Parameter, Tensor, wrap
@@ -59,8 +60,10 @@ def as_buffer(value: Any) -> Any:
 
 
 def skipped_keys(tensors: Mapping[str, State], values: Mapping[str, Any]) -> SkippedKeys:
+    """A tied Tensor needs only one of its names, which is all that most files hold."""
+    given = {id(tensor) for name, tensor in tensors.items() if name in values}
     return SkippedKeys(
-        [name for name in tensors if name not in values],
+        [name for name, tensor in tensors.items() if id(tensor) not in given],
         [name for name in values if name not in tensors],
     )
 
@@ -86,7 +89,10 @@ def swap_state(replacements: Sequence[tuple[State, Array]]) -> None:
 
 
 def checked_state(
-    tensors: Mapping[str, State], values: Mapping[str, Any], strict: bool = True
+    tensors: Mapping[str, State],
+    values: Mapping[str, Any],
+    strict: bool = True,
+    from_torch: bool = False,
 ) -> list[tuple[State, Array]]:
     """Each Tensor with a private copy of its new value, or an error that lists what is wrong."""
     problems = []
@@ -99,16 +105,14 @@ def checked_state(
     for name, tensor in tensors.items():
         if name not in values:
             continue
-        value = values[name]
-        array = value.data if isinstance(value, Tensor) else np.asarray(value)
-        if array.shape != tensor.shape:
-            transposed = array.ndim == 2 and array.shape[::-1] == tensor.shape
-            hint = " (matrices are (inputs, outputs), PyTorch's transposed)" if transposed else ""
-            problems.append(f"{name!r} has shape {array.shape}, not {tensor.shape}{hint}")
+        array, turned = as_array(values[name]), from_torch and is_transposed_in_torch(tensor)
+        if array.shape != (shape := tensor.shape[::-1] if turned else tensor.shape):
+            hint = _layout_hint(tensor, from_torch) if array.shape[::-1] == shape else ""
+            problems.append(f"{name!r} has shape {array.shape}, not {shape}{hint}")
         elif not np.can_cast(array.dtype, tensor.dtype, "same_kind"):
             problems.append(f"{name!r} has dtype {array.dtype}, not {tensor.dtype}")
         else:
-            array = np.array(array, tensor.dtype, order="C")
+            array = np.array(array.T if turned else array, tensor.dtype, order="C")
             first, tied = accepted.setdefault(id(tensor), (name, array))
             if first != name and not np.array_equal(tied, array, equal_nan=True):
                 problems.append(f"{first!r} and {name!r} differ, but are one tied Tensor here")
@@ -116,6 +120,14 @@ def checked_state(
         listed = _some(problems, "; ", quoted=False)
         raise ValueError(f"The state does not fit this model, so nothing was loaded: {listed}.")
     return [(tensors[name], array) for name, array in accepted.values()]
+
+
+def _layout_hint(tensor: State, from_torch: bool) -> str:
+    if not is_transposed_in_torch(tensor):
+        return " (a layout transposes only the matrices of the library's layers)"
+    if from_torch:
+        return ' (it is (inputs, outputs) already: pass layout="native")'
+    return """ (matrices are (inputs, outputs), PyTorch's transposed: pass layout="torch")"""
 
 
 def _some(items: Sequence[str], separator: str = ", ", quoted: bool = True) -> str:

@@ -9,8 +9,10 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.graph.effects import effect, refuse_replay
+from parallel_ad.graph.layouts import as_array, is_torch_layout, is_torch_tensor, warn_of_squares
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.trees import flatten
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
 from parallel_ad.optim.groups import (
@@ -22,6 +24,7 @@ from parallel_ad.optim.groups import (
     checked,
     listed,
     number,
+    transposed_state,
 )
 from parallel_ad.optim.iterations import Pace
 from parallel_ad.optim.tiles import Update, run_updates
@@ -102,15 +105,24 @@ class Optimizer(ABC):
         """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""
         effect(partial(self._zero_grad, set_to_none))
 
-    def state_dict(self) -> dict[str, Any]:
-        """The settings and running arrays of one instant, laid out as PyTorch's are."""
-        refuse_replay("state_dict()")
-        return with_leaves_locked(self._locks(), self._state)
+    def state_dict(self, *, layout: str = "native") -> dict[str, Any]:
+        """The settings and running arrays of one instant, under PyTorch's keys.
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        With `layout="torch"`, the arrays that belong to the matrices of layers are transposed.
+        """
+        refuse_replay("state_dict()")
+        state = with_leaves_locked(self._locks(), self._state)
+        return transposed_state(state, self._groups) if is_torch_layout(layout) else state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, layout: str | None = None) -> None:
         """Restore all of what `state_dict` gave, or raise and restore nothing."""
         refuse_replay("load_state_dict()")
-        with_leaves_locked(self._locks(), partial(sync.assign_all, self._restoring(state_dict)))
+        if is_torch_layout(layout):
+            state_dict = transposed_state(state_dict, self._groups)
+        swaps = self._restoring(state_dict)
+        if layout is None and any(map(is_torch_tensor, flatten(state_dict["state"])[0])):
+            warn_of_squares(slot.parameter for slot in self._slots())
+        with_leaves_locked(self._locks(), partial(sync.assign_all, swaps))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self._groups)})"
@@ -235,7 +247,7 @@ class Optimizer(ABC):
 def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dict[str, Array]]:
     weight, buffers = slot.parameter._data, {}
     for name in (name for name in saved if name != "step"):
-        array = np.asarray(saved[name])
+        array = as_array(saved[name])
         if array.shape != weight.shape or not np.can_cast(array.dtype, weight.dtype, "same_kind"):
             raise ValueError(
                 f"The state's {name} for Parameter {index} is {array.dtype} of shape "

@@ -5,6 +5,7 @@ The file's "parallel_ad" metadata is a JSON object: a `checksum`, which older fi
 last axis of 2, and perhaps a `checkpoint`.
 """
 
+import importlib
 import json
 import os
 import re
@@ -21,7 +22,9 @@ from safetensors.numpy import save_file
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import read_together, refuse_replay
+from parallel_ad.graph.layouts import TorchState
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.storage import shards
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -31,7 +34,8 @@ _KEY = "parallel_ad"
 _FIELDS = {"checksum", "format_version", "names", "pairs", "checkpoint"}
 _BLANK = "--------"  # Stands where the checksum's eight digits will be.
 _SEALED = re.compile(r'\{"checksum": "[0-9a-f]{8}", "format_version"')
-_NUMPY_TYPES = {"BOOL", "F16", "F32", "F64", "C64"} | {
+_TORCH_MARK = {"format": "pt"}
+_READABLE = {"BOOL", "BF16", "F16", "F32", "F64", "C64"} | {
     f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)
 }
 
@@ -46,12 +50,25 @@ def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
         )
     tensors = {name: value for name, value in arrays.items() if isinstance(value, Tensor)}
     instant = dict(zip(tensors, read_together(list(tensors.values())), strict=True))
-    write(path, {**arrays, **instant})
+    write(path, (TorchState if isinstance(arrays, TorchState) else dict)({**arrays, **instant}))
 
 
 def load(path: PathLike) -> dict[str, Array]:
-    """Read the arrays of any safetensors file. Nothing in it is unpickled or run."""
-    return read(path)[0]
+    """Read a safetensors file, an index of such files, or a folder that holds one of the two.
+
+    Nothing is unpickled or run.
+    """
+    if Path(path).is_dir():
+        path = shards.entry_of(Path(path))
+    if not shards.is_index(Path(path)):
+        return read(path)[0]
+    places = shards.shards_of(Path(path))
+    parts = {file: read(file)[0] for file in dict.fromkeys(places.values())}
+    for name, file in places.items():
+        if name not in parts[file]:
+            raise ValueError(f"{path} puts {name!r} in {file.name}, which does not hold it.")
+    arrays = {name: parts[file][name] for name, file in places.items()}
+    return TorchState(arrays) if TorchState in map(type, parts.values()) else arrays
 
 
 def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
@@ -71,7 +88,11 @@ def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode  # safetensors sets 0600.
         try:
-            save_file(stored, draft, {_KEY: text})
+            save_file(
+                stored,
+                draft,
+                {_KEY: text} | (_TORCH_MARK if isinstance(arrays, TorchState) else {}),
+            )
         except SafetensorError as error:
             raise OSError(f"Cannot save {path}, which is left as it was: {error}") from error
         _seal(draft, text)
@@ -92,10 +113,12 @@ def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
             header = _header(path, metadata)
             names = file.keys()
             for name in names:
-                if (dtype := file.get_slice(name).get_dtype()) not in _NUMPY_TYPES:
+                if (dtype := file.get_slice(name).get_dtype()) not in _READABLE:
                     raise ValueError(
                         f"{path}: {name!r} is {dtype}, which NumPy lacks. Save it as float32."
                     )
+                if dtype == "BF16":
+                    importlib.import_module("ml_dtypes")  # It teaches NumPy the name bfloat16.
             arrays = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} {_diagnosis(magic)} ({error}).") from error
@@ -110,7 +133,14 @@ def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
             raise ValueError(f"{path} is damaged: {name!r} does not hold complex pairs.")
         arrays[name] = arrays[name].view(np.complex128)[..., 0]
     in_order = {name: arrays[name] for name in header.get("names", ()) if name in arrays}
-    return in_order | arrays, header
+    # `safetensors.torch.save_model` stores a tied array once, and its other names as metadata.
+    tied = {
+        name: arrays[kept]
+        for name, kept in metadata.items()
+        if kept in arrays and name not in (*arrays, *_TORCH_MARK)
+    }
+    arrays = in_order | arrays | tied
+    return TorchState(arrays) if tied or _TORCH_MARK.items() <= metadata.items() else arrays, header
 
 
 def to_json(value: Any) -> str:
@@ -139,6 +169,8 @@ def _storable(name: Any, value: Any) -> Array:
     if np.ma.is_masked(value):
         raise TypeError(f"save would lose the mask of {name!r}; store the mask as an array too.")
     array = np.asarray(value)
+    if array.dtype.name == "bfloat16":
+        return np.asarray(array, order="C")
     if array.dtype.kind not in "biufc" or array.real.itemsize > 8:
         raise TypeError(
             f"save needs arrays of numbers of at most 64 bits, but {name!r} is "

@@ -118,6 +118,22 @@ CASES = [
     ),
     case("MultiheadAttention", (6, 2), normal(4, 6), normal(3, 6), normal(3, 6), PADDING[0]),
     case("MultiheadAttention", (6, 1, 0.0, False), SEQUENCE, normal(3, 2, 6), normal(3, 2, 6)),
+    case("TransformerEncoderLayer", (6, 2, 5, 0.0), SEQUENCE, BLOCKED),
+    case(
+        "TransformerEncoderLayer",
+        (6, 3, 6, 0.0, "gelu", 0.1, True, True, False),
+        normal(2, 3, 6),
+        call={"src_key_padding_mask": PADDING},
+    ),
+    case(
+        "TransformerDecoderLayer",
+        (6, 2, 4, 0.0),
+        *(SEQUENCE, normal(3, 2, 6), BLOCKED),
+        call={"memory_key_padding_mask": PADDING, "tgt_is_causal": True},
+    ),
+    case("TransformerDecoderLayer", (6, 1, 4, 0.0), normal(2, 6), normal(4, 6), norm_first=True),
+    case("Upsample", (None, 2), normal(2, 3, 2, 3)),
+    case("Upsample", ((5, 2), None, "bilinear", True), normal(2, 3, 3, 4)),
 ]
 for how in ("mean", "sum", "none"):
     smoothed = {"weight": unit(4), "label_smoothing": 0.2, "reduction": how}
@@ -216,8 +232,8 @@ def test_layer_matches(name, settings, options, inputs, call, compiled):
         # New weights each time, so that a replay of stale ones cannot pass.
         for parameter in theirs.parameters():
             torch.nn.init.normal_(parameter, std=0.5)
-        weights = {key: in_our_layout(name, p) for key, p in theirs.named_parameters()}
-        ours.train(training).load_state_dict(weights, strict=False)
+        weights = dict(theirs.named_parameters())
+        ours.train(training).load_state_dict(weights, strict=False, layout="torch")
         loss, expected = weighted_sum(
             theirs.train(training)(*their_inputs, **to_torch(call)), torch.tensor
         )
@@ -261,6 +277,52 @@ def test_function_matches_on_plain_arrays(name, arguments):
     result = getattr(pad.nn, name)(*arguments)
     assert not isinstance(result, pad.Tensor)
     assert_close(result, getattr(torch.nn.functional, name)(*to_torch(arguments)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 1},
+        {"size": 7},
+        {"scale_factor": 1.1},
+        {"scale_factor": 0.6},
+        {"scale_factor": 2.25},
+        {"scale_factor": 2.3, "recompute_scale_factor": True},
+    ],
+    ids=str,
+)
+def test_interpolation_in_every_mode(options):
+    shapes = {
+        "linear": [(101,)],
+        "bilinear": [(5, 7)],
+        "bicubic": [(7, 11)],
+        "trilinear": [(2, 3, 4)],
+    }
+    for mode in "nearest", "nearest-exact", "area", *shapes:
+        for shape in shapes.get(mode, [(101,), (5, 7)]):
+            for corners in (True, False) if mode in shapes else (None,):
+                x, how = normal(2, 3, *shape), {"mode": mode, "align_corners": corners, **options}
+                y = torch.nn.functional.interpolate(t := torch.tensor(x, requires_grad=True), **how)
+                ours = pad.nn.interpolate(p := pad.Parameter(x), **how)
+                y.sin().sum().backward(), np.sin(ours).sum().backward()
+                assert_close(ours, y), assert_close(p.grad, t.grad)
+
+
+@pytest.mark.parametrize("kind", ["Encoder", "Decoder"])
+def test_stacks_of_transformer_layers(kind):
+    ours, theirs = (
+        getattr(nn, f"Transformer{kind}")(
+            getattr(nn, f"Transformer{kind}Layer")(6, 2, 6, 0.0, batch_first=True),
+            2,
+            nn.LayerNorm(6),
+        )
+        for nn in (pad.nn, torch.nn)
+    )
+    for parameter in theirs.double().parameters():
+        torch.nn.init.normal_(parameter)
+    ours.astype(np.float64).load_state_dict(theirs.state_dict(), layout="torch")
+    inputs = (normal(2, 5, 6), *[normal(2, 3, 6)] * (kind == "Decoder"), BLOCKED)
+    assert_close(ours(*inputs), theirs(*to_torch(inputs)))
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,8 @@ def test_pytorch_opens_our_files_and_we_open_its(path):
 
     save_file({"w": torch.arange(3)}, path)
     assert pad.load(path)["w"].tolist() == [0, 1, 2]
-    save_file({"w": torch.ones(3, dtype=torch.bfloat16)}, path)
-    with pytest.raises(ValueError, match=r"'w' is BF16.*float32"):
+    save_file({"w": torch.ones(3).to(torch.float8_e5m2)}, path)
+    with pytest.raises(ValueError, match=r"'w' is F8_E5M2.*float32"):
         pad.load(path)
 
 

@@ -1,0 +1,104 @@
+import threading
+
+import numpy as np
+import pytest
+
+import parallel_ad as pad
+
+X, Y = np.arange(20.0).reshape(10, 2), np.arange(10)
+
+
+class Samples:
+    def __init__(self, item, length=10):
+        self.item, self.length = item, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "first"),
+    [
+        (X, X[:4]),
+        ((X, Y.tolist()), (X[:4], Y[:4])),
+        ({"x": X, "y": Y}, {"x": X[:4], "y": Y[:4]}),
+        (list(zip(X, Y, strict=True)), (X[:4], Y[:4])),
+        (Samples(lambda k: {"x": X[k].tolist(), "t": str(k)}), {"x": X[:4], "t": list("0123")}),
+    ],
+)
+def test_batches_keep_the_form_of_the_data(dataset, first):
+    loader = pad.DataLoader(dataset, 4)
+    np.testing.assert_equal(next(iter(loader)), first)
+    assert len(loader) == len(list(loader)) == 3
+    assert len(list(pad.DataLoader(dataset, 4, drop_last=True))) == 2
+
+
+def test_epochs_differ_and_repeat_for_any_number_of_workers():
+    def run(workers):
+        pad.seed(3)
+        data = Samples(lambda k: (k, pad.nn.dropout(np.ones(16))))
+        noisy = lambda batch, rng: (*batch, rng.random())  # noqa: E731
+        loader = pad.DataLoader(data, 3, True, transform=noisy, num_workers=workers)
+        return list(loader), list(loader)
+
+    first, second = run(0)
+    orders = [np.concatenate([batch[0] for batch in epoch]).tolist() for epoch in (first, second)]
+    assert orders[0] != orders[1]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(10))
+    assert len({batch[2] for batch in first + second}) == 8
+    for workers in (1, 4):
+        np.testing.assert_equal(run(workers), (first, second))
+
+
+def test_a_generator_of_its_own_decides_the_order():
+    def order(seed):
+        return next(iter(pad.DataLoader(Y, 10, True, generator=np.random.default_rng(seed))))
+
+    assert order(0).tolist() == order(0).tolist() != order(1).tolist()
+
+
+def test_it_works_ahead_but_not_far_and_stops_when_left():
+    made, ahead = [], threading.Event()
+
+    def item(k):
+        made.append((k, threading.current_thread()))
+        if k == 2:
+            ahead.set()
+        return k
+
+    batches = iter(pad.DataLoader(Samples(item, 1000), prefetch_factor=2))
+    next(batches)
+    assert ahead.wait(30)
+    batches.close()
+    made[0][1].join(30)
+    assert not made[0][1].is_alive()
+    assert [k for k, _ in made] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_an_exception_reaches_the_caller_in_its_batchs_turn(workers):
+    batches = iter(pad.DataLoader(Samples(lambda k: 1 // (k - 5)), 2, num_workers=workers))
+    next(batches), next(batches)
+    with pytest.raises(ZeroDivisionError, match="sample 5"):
+        next(batches)
+
+
+def test_collate_fn_gets_the_samples():
+    assert list(pad.DataLoader((Y[:3], Y[:3]), 2, collate_fn=list)) == [[(0, 0), (1, 1)], [(2, 2)]]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        ((X, Y[:9]), r"shapes are \[\(10, 2\), \(9,\)\]"),
+        (iter(X), "a length and an item"),
+        ([[1], [1, 2]], "collate_fn that pads"),
+        ([{"a": 1}, {"a": 1, "b": 2}], "must have the keys"),
+    ],
+)
+def test_bad_data_is_named(dataset, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        list(pad.DataLoader(dataset, 2))
