@@ -91,9 +91,7 @@ def decode(file: DataFile, data: bytes, encoding: str) -> str:
             "--encoding, such as cp1252 or utf-16."
         ) from None
     # pandas would end a cell at a NUL, and so could cut a number short.
-    text = text.removeprefix("\ufeff").replace("\0", "\ufffd").rstrip()
-    _check_cells(file, text.count("\n") + 1, 1)
-    return text
+    return text.removeprefix("\ufeff").replace("\0", "\ufffd").rstrip()
 
 
 def unquoted_lines(text: str) -> list[str]:
@@ -102,6 +100,7 @@ def unquoted_lines(text: str) -> list[str]:
 
 def split(file: DataFile, text: str, separator: str, rows: int | None = None) -> pd.DataFrame:
     """Cells without their outer spaces, indexed by the line that the row starts on."""
+    _check_cells(file, text.count("\n") + 1, 1 + (separator in text))  # Before lines are made.
     lines = unquoted_lines(text)
     width = 1 + max(line.count(separator) for line in lines)
     _check_cells(file, len(lines), width)

@@ -75,6 +75,8 @@ def _in_workbook(file: DataFile, wanted: Sequence[str]) -> Layout:
 
 def _in_text(file: DataFile, wanted: Sequence[str]) -> Layout:
     data, options = grids.read_bytes(file), file.options
+    if options.sheet:
+        raise file.error("--sheet is for .xlsx files.")
     opening = grids.opening(data)
     known = file.known if file.known.opening == opening else Reading()
     encoding = options.encoding or known.encoding or "utf-8"

@@ -3,8 +3,10 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from dataclasses import fields
+from datetime import UTC, datetime
 
 from parallel_ad.architecture.data_files import DataFile, Options, Reading
 from parallel_ad.architecture.loading import Examination
@@ -65,8 +67,12 @@ def _lines(text: str) -> tuple[int, int]:
 
 
 def _date_format(text: str) -> str:
-    if "%" not in text:
-        raise argparse.ArgumentTypeError(f"expected a format such as %d/%m/%Y: {text!r}")
+    try:
+        if "%" not in text:
+            raise ValueError
+        datetime.strptime(datetime.now(UTC).strftime(text), text)
+    except (ValueError, re.error):
+        raise argparse.ArgumentTypeError(f"expected a format such as %d/%m/%Y: {text!r}") from None
     return text
 
 

@@ -229,3 +229,12 @@ def test_a_resumed_run_keeps_to_its_rows(command):
     command(*FORECAST, "--epochs", 1, "--checkpoint", "model", "--rows", "2:21")
     assert "Read 20 rows" in command(*FORECAST, "--epochs", 2, "--checkpoint", "model", "--resume")
     assert len(predictions(command("predict", "model", "series.csv"))) == 41
+
+
+@pytest.mark.parametrize(
+    "flag", ["--date-format=%d%d", "--date-format=dd.mm", "--rows=5", "--separator=ab"]
+)
+def test_a_flag_for_tables_is_checked(command, capsys, flag):
+    with pytest.raises(SystemExit):
+        command(*FORECAST, "--checkpoint", "model", flag)
+    assert f"{flag.partition('=')[0]}: expected" in capsys.readouterr().err
