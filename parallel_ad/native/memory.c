@@ -1,8 +1,6 @@
 /* Per-thread scratch memory, and a NumPy allocator that keeps freed blocks for reuse. */
 #include "extension.h"
-
-#include <pthread.h>
-#include <sys/mman.h>
+#include "platform.h"
 
 enum { LINE = 64, SMALL = 2048, HUGE_PAGE = 2 << 20, CLASSES = 64 * 8 };
 static const size_t MAX_CACHED = (size_t)1 << 30, SLACK = 16 << 20;
@@ -15,7 +13,7 @@ typedef struct Block {
 } Block;
 
 /* Guards the four variables below. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Mutex lock = UNLOCKED;
 static Block *cache[CLASSES];
 static size_t live, cached, peak;
 
@@ -32,9 +30,7 @@ static Block *new_block(size_t capacity) {
     char *start = malloc(capacity + alignment + sizeof(Block));
     if (!start) return NULL;
     char *memory = (char *)(((uintptr_t)start + sizeof(Block) + alignment - 1) & -alignment);
-#ifdef MADV_HUGEPAGE
-    if (alignment == HUGE_PAGE) madvise(memory, capacity & -alignment, MADV_HUGEPAGE);
-#endif
+    if (alignment == HUGE_PAGE) ask_for_huge_pages(memory, capacity & -alignment);
     Block *block = (Block *)memory - 1;
     *block = (Block){.start = start, .capacity = capacity};
     return block;
@@ -57,7 +53,7 @@ static void *allocate(void *context, size_t bytes) {
     if (bytes > SIZE_MAX / 4) return NULL;
     if (bytes > SMALL && bytes <= MAX_CACHED) {
         int class = class_of(bytes, &capacity);
-        pthread_mutex_lock(&lock);
+        lock_mutex(&lock);
         if ((live += capacity) > peak) peak = live;
         if ((block = cache[class])) {
             cache[class] = block->next;
@@ -66,7 +62,7 @@ static void *allocate(void *context, size_t bytes) {
             trim();
             if (!(block = new_block(capacity))) live -= capacity;
         }
-        pthread_mutex_unlock(&lock);
+        unlock_mutex(&lock);
     } else {
         block = new_block(capacity);
     }
@@ -82,14 +78,14 @@ static void release(void *context, void *memory, size_t bytes) {
     bool keep = false;
     if (capacity > SMALL && capacity <= MAX_CACHED) {
         int class = class_of(capacity, &capacity);
-        pthread_mutex_lock(&lock);
+        lock_mutex(&lock);
         live -= capacity;
         if ((keep = cached + capacity <= MAX_CACHED)) {
             block->next = cache[class];
             cache[class] = block;
             cached += capacity;
         }
-        pthread_mutex_unlock(&lock);
+        unlock_mutex(&lock);
     }
     if (!keep) free(block->start);
 }
@@ -118,28 +114,28 @@ PyObject *set_allocator(PyObject *module, PyObject *handler) {
     return PyDataMem_SetHandler(handler);
 }
 
-static pthread_key_t scratch_keys[PURPOSES];
+static ThreadKey scratch_keys[PURPOSES];
 
 static void free_block(void *block) {
     if (block) free(((Block *)block)->start);
 }
 
 char *thread_memory(int purpose, size_t bytes) {
-    Block *block = pthread_getspecific(scratch_keys[purpose]);
+    Block *block = thread_value(scratch_keys[purpose]);
     if (!block || block->capacity < bytes) {
         free_block(block);
-        pthread_setspecific(scratch_keys[purpose], block = new_block(bytes + SMALL + 1));
+        set_thread_value(scratch_keys[purpose], block = new_block(bytes + SMALL + 1));
     }
     return block ? (char *)(block + 1) : NULL;
 }
 
-static void lock_for_fork(void) { pthread_mutex_lock(&lock); }
-static void unlock_after_fork(void) { pthread_mutex_unlock(&lock); }
+static void lock_for_fork(void) { lock_mutex(&lock); }
+static void unlock_after_fork(void) { unlock_mutex(&lock); }
 
 int start_memory(PyObject *module) {
     for (int purpose = 0; purpose < PURPOSES; purpose++)
-        if (pthread_key_create(&scratch_keys[purpose], free_block)) return PyErr_NoMemory(), -1;
-    pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork);
+        if (!new_thread_key(&scratch_keys[purpose], free_block)) return PyErr_NoMemory(), -1;
+    around_fork(lock_for_fork, unlock_after_fork);
     PyObject *capsule = PyCapsule_New(&recycling, "mem_handler", NULL);
     int status = PyModule_AddObjectRef(module, "recycling_allocator", capsule);
     Py_XDECREF(capsule);
