@@ -19,6 +19,7 @@ _SUMMARY = re.compile(
 )
 _MOST_CLOSING_ROWS = 30
 _FEWEST_ADDENDS = 5
+_FEWEST_VALUES = 5
 
 
 def drop_text(rows: Rows, named: int) -> int:
@@ -45,10 +46,8 @@ def _is_text(row: Iterable[str]) -> bool:
 def drop_totals(rows: Rows, used: Collection[int], series: bool) -> None:
     if (timeline := rows.timeline) and (series or timeline.columns[0] not in used):
         _drop_unmarked(rows, timeline.dated, timeline.columns[0], series, "it has no date")
-    elif 0 not in used:
-        numbers = numerals.values(rows.column(0))
-        if len(counted := numbers[np.isfinite(numbers)]) > 2 and numerals.is_counter(counted):
-            _drop_unmarked(rows, np.isfinite(numbers), 0, False, "it has no row number")
+    if 0 not in used and not (timeline and 0 in timeline.columns):
+        _drop_labelled(rows)
     for end in (-1, 0):
         while len(rows) > 1 and not _has_date(rows, end) and _is_summary(rows.cells, end):
             rows.leave_out([end % len(rows)], "it sums up the others")
@@ -58,6 +57,23 @@ def drop_totals(rows: Rows, used: Collection[int], series: bool) -> None:
         rows.leave_out([k for k in undated if _SUMMARY.fullmatch(fold(labels[k]))], "a subtotal")
         if len(lines := rows.lines[~rows.timeline.dated]):
             rows.notices.append(f"Kept {len(lines)} rows with no date, from line {lines[0]} on.")
+
+
+def _drop_labelled(rows: Rows) -> None:
+    """Rows at either end with a label in a first column of numbers or dates."""
+    cells = rows.column(0)
+    numbers = numerals.values(cells)
+    if len(counted := numbers[np.isfinite(numbers)]) > 2 and numerals.is_counter(counted):
+        _drop_unmarked(rows, np.isfinite(numbers), 0, False, "it has no row number")
+    elif sum(map(is_value, some := numerals.sample(cells))) >= max(len(some) / 2, _FEWEST_VALUES):
+        marked = np.isfinite(numbers)
+        marked[~marked] = [not _is_label(cell) for cell in rows.cells[~marked, 0]]
+        _drop_unmarked(rows, marked, 0, False, "it has a label where the others have a value")
+
+
+def _is_label(cell: str) -> bool:
+    """A word, unlike a code such as `2A`."""
+    return bool(re.search(r"[^\W\d_]{3}", cell)) and _is_text([cell])
 
 
 def _has_date(rows: Rows, row: int) -> bool:

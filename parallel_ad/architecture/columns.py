@@ -8,14 +8,14 @@ import numpy as np
 
 from parallel_ad.architecture import numerals
 from parallel_ad.architecture.data_files import Reading
-from parallel_ad.architecture.layouts import listed
+from parallel_ad.architecture.layouts import is_missing, listed
 from parallel_ad.architecture.rows import Rows
-from parallel_ad.architecture.timelines import words
+from parallel_ad.architecture.timelines import is_time, words
 from parallel_ad.arrays import Array
 
 _IDENTIFIER = re.compile(r"unnamed \d+( \d+)?|(.* )?(id|uuid)|id .*|rowid")
 # These may also name a quantity, so they count only if no value repeats.
-_ROW_NUMBER = re.compile(r"|index|idx|level 0|key|obs|rows?(names?)?|no|(.* )?(nr|nummer)")
+_ROW_NUMBER = re.compile(r"|index|idx|level 0|key|obs|rows?(names?)?|no|(.* )?nr|.*nummer")
 
 
 def choose_features(
@@ -28,7 +28,8 @@ def choose_features(
     counters = {k for k in usable if _counts_rows(rows.names[k], rows.column(k))}
     calendar = usable.intersection(rows.timeline.columns if rows.timeline else ())
     dressed = {k for k in usable if numerals.are_dressed(rows.column(k))}
-    choices = [counters, counters | calendar, counters | dressed, set(), dressed]
+    calendar |= (serial := {k for k in usable if _may_be_serial_dates(rows.column(k))})
+    choices = [counters, counters | serial, counters | calendar, counters | dressed, set(), dressed]
     for k in next((drop for drop in choices if len(usable - drop) == count), counters):
         reasons[k] = "more than the network takes" if k in dressed else "counts rows or time"
     for reason in dict.fromkeys(filter(None, reasons.values())):
@@ -44,6 +45,12 @@ def _counts_rows(name: str, cells: list[str]) -> bool:
     return numbered or numerals.is_counter(numerals.values(cells))
 
 
+def _may_be_serial_dates(cells: list[str]) -> bool:
+    """Whole numbers that a spreadsheet would show as days from 1995 to 2036."""
+    some = [re.sub(r"[.,](?=\d{3}$)", "", cell) for cell in numerals.sample(cells)]
+    return all(re.fullmatch(r"(3[5-9]|4\d)\d{3}(\.0)?", cell) for cell in some)
+
+
 def _why_no_feature(rows: Rows, column: int, ruled_out: str | None) -> str | None:
     cells, name = rows.column(column), words(rows.names[column])
     some = numerals.sample(cells)
@@ -51,7 +58,7 @@ def _why_no_feature(rows: Rows, column: int, ruled_out: str | None) -> str | Non
         return ruled_out if some else "empty"
     if not numerals.are_numbers(some):
         return "text"
-    if all(re.fullmatch(r"\d+(\.0)?", cell) for cell in some) and (
+    if all(re.fullmatch(r"-?\d+(\.0)?", cell) for cell in some) and (
         _IDENTIFIER.fullmatch(name)
         or (_ROW_NUMBER.fullmatch(name) and len(set(cells)) == len(cells))
     ):
@@ -68,7 +75,9 @@ def decimal_mark(
     known, single, separator = rows.file.known, len(rows.names) == 1, reading.separator
     if known.decimal and known.opening == reading.opening:
         return known.decimal
-    others = (rows.column(k) for k in range(len(rows.names)) if k not in used and k not in dates)
+    # The points in 24.12 and 12.2026 are no decimal marks.
+    times = {*dates, *(k for k, name in enumerate(rows.names) if is_time(words(name)))}
+    others = (rows.column(k) for k in range(len(rows.names)) if k not in used and k not in times)
     if len(shown := numerals.marks_shown(filter(numerals.are_numbers, others))) == 1:
         return next(iter(shown))
     if known.decimal and (single or known.separator == separator):
@@ -88,8 +97,11 @@ def read_numbers(rows: Rows, column: int, mark: str) -> tuple[Array, str]:
     if faults := np.flatnonzero(~np.isfinite(values)).tolist():
         row = min(faults, key=rows.lines.__getitem__)
         cause = f"{cells[row][:40]!r} is not a plain number such as -12{mark}5."
-        if not cells[row]:
-            cause = "the value is missing. Fill it in, delete the row, or give --rows."
+        if is_missing(cells[row]) and "inf" not in cells[row].lower():
+            written = f" ({cells[row][:40]!r})" * bool(cells[row])
+            count = sum(map(is_missing, cells))
+            cause = f"the value is missing{written}" + f", one of {count}" * (count > 1)
+            cause += ". Fill it in, delete the row, or give --rows."
         elif np.isinf(values[row]):
             cause = f"{cells[row][:40]!r} is too large."
         raise rows.error(row, column, cause)

@@ -56,6 +56,7 @@ _QUARTER = re.compile(
     rf"|(?<!\d)([1-4])(?:\.|st|nd|rd|th|er|e|eme)? ?{_QUARTER_WORD}(?![a-z])"
 )
 _FOOTNOTE = re.compile(r"(\*+| \(?[pr]\)?| \(?\d\))$")
+_END_OF_SPAN = re.compile(r"(?<=\S{5}) (-|\u2013|to|bis) \S{5}.*")
 
 
 def fold(text: str) -> str:
@@ -107,6 +108,9 @@ def parse(cells: Sequence[str], form: str) -> Array:
 
 def readings(cells: Sequence[str]) -> dict[str, Array]:
     """By format, the ways to read the most cells: two for `01/02/2026`, none for other text."""
+    # A lone span of dates is rather the label of a total.
+    if 2 * sum(bool(_END_OF_SPAN.search(cell)) for cell in cells[:50]) > len(cells[:50]):
+        cells = [_END_OF_SPAN.sub("", cell) for cell in cells]
     iso = parse([cell if _ISO.match(cell) else "" for cell in cells], "ISO8601")
     found = {"ISO8601": iso}
     rest = np.flatnonzero(np.isnan(iso)).tolist()
@@ -123,6 +127,10 @@ def readings(cells: Sequence[str]) -> dict[str, Array]:
             if not (day_first and form[:2] in ("%m", "%y")) and _fits_any(some, form):
                 times = _parse_tidy(distinct.tolist(), form)[codes] + np.nan_to_num(clocks)
                 found[form] = np.where(np.isnan(iso), times, iso)
+                if form.startswith(("%d %m %", "%m %d %")) and np.isfinite(iso).any():
+                    # A spreadsheet makes dates of the cells that it can read its own way round.
+                    swapped = parse([cell[:10] for cell in cells], "%Y-%d-%m") + iso % DAY
+                    found[f"{form}, swapped"] = np.where(np.isnan(iso), times, swapped)
     counts = {form: np.isfinite(times).sum() for form, times in found.items()}
     most = max(1, *counts.values())
     best = {form: times for form, times in found.items() if counts[form] == most}

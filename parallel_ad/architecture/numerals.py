@@ -32,6 +32,8 @@ _NUMERAL = re.compile(
     rf"(?P<unit> *(?:[%‰]|°[CF]?|{_CURRENCY})| [^\W\d_]{{1,4}}(?:/[^\W\d_]{{1,3}})?)?"
 )
 _BRACKETS = re.compile(r"([^\d(]*)\(([^()]*\d[^()]*)\)(\D*)")
+# An accountant's zero.
+_NOTHING = re.compile(rf"({_CURRENCY}) *-|- *({_CURRENCY})")
 _POWERS = {"": 0, "k": 3, "K": 3, "M": 6, "B": 9}
 _LONGEST = 400
 
@@ -55,6 +57,8 @@ def numeral(cell: str) -> Numeral | None:
     text = cell if cell.isascii() else cell.translate(_TYPOGRAPHY)
     if "(" in text and (brackets := _BRACKETS.fullmatch(text)):  # An accountant's minus.
         text = "-" + "".join(brackets.groups())
+    if "-" in text and _NOTHING.fullmatch(text):
+        text = text.replace("-", "0")
     if not (match := _NUMERAL.fullmatch(text)):
         return None
     sign, digits = match["sign"] + match["inner"] + match["minus"], match["digits"]

@@ -1,12 +1,14 @@
 """Which way time runs in a series, and putting its rows oldest first."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from parallel_ad.architecture import dates, numerals
+from parallel_ad.architecture.data_files import Reading
 from parallel_ad.architecture.layouts import listed
 from parallel_ad.architecture.rows import Rows
 from parallel_ad.architecture.timelines import Timeline, is_time, words
@@ -31,16 +33,17 @@ def check_gaps(rows: Rows, empty_lines: Array) -> None:
             f"line {gaps[0]}, column {rows.names[columns[0]]!r}: the value is missing, which "
             "would shift the series. Fill it in, or delete the row."
         )
-    rows.notices.append(f"Left out {len(empty_lines)} empty rows, from line {empty_lines[0]} on.")
+    more = f" and {len(empty_lines) - 1} more" * (len(empty_lines) > 1)
+    rows.notices.append(f"Left out the empty line {empty_lines[0]}{more}.")
 
 
-def put_oldest_first(rows: Rows, order: str | None) -> str:
+def put_oldest_first(rows: Rows, reading: Reading) -> str:
     """Gives the words for what was done."""
-    if order:
+    if order := reading.order:
         rows.keep(np.arange(len(rows))[:: -1 if order == "newest-first" else 1])
         return f", taken as {order.replace('-', ' ')} by --order"
     if not (timeline := rows.timeline):
-        _refuse_falling_labels(rows)
+        _refuse_falling_labels(rows, reading.targets)
         rows.notices.append(
             "No dates were found, so the rows are taken as oldest first. If they are not, give "
             "--time or --order."
@@ -67,6 +70,12 @@ def put_oldest_first(rows: Rows, order: str | None) -> str:
             "%d/%m/%Y or %m/%d/%Y.",
         )
     repeats = np.setdiff1d(np.arange(len(rows)), np.unique(times, return_index=True)[1])
+    if best is None and _direction(form, times, timeline.exact):
+        raise refusal(
+            repeats[0],
+            "the file has the newest first, but {} comes twice, and rows that share a time may "
+            "run either way. Give --order newest-first if they do so too, or give --time.",
+        )
     if best is None:
         fault = "comes twice" if len(repeats) else "has no year"
         raise refusal(
@@ -84,20 +93,25 @@ def put_oldest_first(rows: Rows, order: str | None) -> str:
     return _DIRECTIONS[_direction(form, times, timeline.exact)]
 
 
-def _refuse_falling_labels(rows: Rows) -> None:
-    """Dates in a spelling that we cannot read may still show that they count down."""
+def _refuse_falling_labels(rows: Rows, learnt: Collection[str]) -> None:
+    """Dates in a spelling that we cannot read may still show that they do not count up."""
     for k, name in enumerate(rows.names):
-        cells = rows.column(k)[:1000]
-        if (k == 0 or is_time(words(name))) and not numerals.are_numbers(cells):
-            parts = [[int(digits) for digits in re.findall(r"\d{1,9}", cell)] for cell in cells]
-            falls = sum(len(a) > 1 and b < a for a, b in pairwise(parts))
-            if falls > max(2, 0.75 * len(cells)):
-                raise rows.error(
-                    0,
-                    k,
-                    f"{cells[0][:60]!r} cannot be read as a date, but the newest row seems to be "
-                    "first. Give --order newest-first or oldest-first, or --date-format.",
-                )
+        cells, named = rows.column(k)[:1000], is_time(words(name))
+        if (k and not named) or name in learnt:
+            continue
+        plain = numerals.are_numbers(cells)
+        parts = [[int(digits) for digits in re.findall(r"\d{1,9}", cell)] for cell in cells]
+        falls = sum((named or len(a) > 1) and b < a for a, b in pairwise(parts))
+        # A plain number may be a duration, and so go up and down.
+        share = 0.3 if named and not plain else 0.75
+        if (named or not plain) and falls > max(2, share * len(cells)):
+            raise rows.error(
+                0,
+                k,
+                f"{cells[0][:60]!r} cannot be read as a date, but the newest row seems to be "
+                "first, or the rows shuffled. Give --order newest-first or oldest-first, or "
+                "--date-format.",
+            )
 
 
 def _likeliest(timeline: Timeline, trained: str | None) -> dict[str, Array]:
@@ -112,7 +126,8 @@ def _direction(form: str, times: Array, exact: bool) -> int:
     for sign in (1, -1):
         steps = sign * np.diff(times)
         back = steps < 0
-        if form in dates.CYCLIC:  # They start again, after midnight or December.
+        if form in dates.CYCLIC or (form == "steps" and not len(_repeated(times))):
+            # They start again, after midnight, December or week 52.
             excused = steps[back] < -np.ptp(times) / 2
         elif exact and back.sum() <= 1 + len(times) // 8000:
             # Once a year the clocks go back, and an hour comes twice.

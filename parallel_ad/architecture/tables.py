@@ -44,7 +44,7 @@ class Table:
         self._order = ""
         if series:
             ordering.check_gaps(rows, empty_lines)
-            self._order = ordering.put_oldest_first(rows, self.reading.order)
+            self._order = ordering.put_oldest_first(rows, self.reading)
         if rows.timeline and len(rows.timeline.readings) == 1:
             self.reading = replace(self.reading, date_style=next(iter(rows.timeline.readings)))
 

@@ -15,8 +15,8 @@ from parallel_ad.arrays import Array
 _TIME_NAME = re.compile(
     r".*\b(dates?|\w*datum|datetime|fecha|timestamp|zeitstempel|unix)\b.*|"
     r"(stich|buchungs|handels)tag|"
-    r"(dt|ds|t|time|ts|epoch|zeit|zeitraum|uhrzeit|temps|day|tag|jour|week|woche|month|monat|mois|"
-    r"quarter|quartal|periode?|(time )?step|(open|close|start|end) time)( (s|ms|utc|gmt))?"
+    r"(dt|ds|t|time|ts|epoch|zeit|zeitraum|uhrzeit|temps|day|tag|jour|week|woche|kw|month|monat|"
+    r"mois|quarter|quartal|periode?|(time )?step|(open|close|start|end) time)( (s|ms|utc|gmt))?"
 )
 YEARS_IN_TEXT = "years in text"
 _YEAR_NAME = re.compile(r"(year|yr|jahr|berichtsjahr|annee|an|ano|anno|jaar)")
@@ -54,6 +54,11 @@ class Timeline:
     @property
     def distinct(self) -> int:
         return len(np.unique(self.times[self.dated]))
+
+    @property
+    def is_sorted(self) -> bool:
+        steps = (np.diff(times[np.isfinite(times)]) for times in self.readings.values())
+        return any(np.all(step >= 0) or np.all(step <= 0) for step in steps)
 
     @property
     def is_calendar(self) -> bool:
@@ -154,16 +159,22 @@ def _counted_times(
 def combine(
     names: Sequence[str], columns: dict[int, list[str]], found: Sequence[Timeline], certain: bool
 ) -> Timeline | None:
-    """The column that tells the most rows apart, with those that add a month, a day or a clock."""
+    """The column that tells the most rows apart, with those that add a month, a day or a clock.
+
+    One that does about as well and is in order comes first: a bank sorts by one of its two dates.
+    """
     cyclic = {t.columns[0]: t for t in found if t.is_cyclic}
     anchors = [_refined(names, columns, t, cyclic) for t in found if not t.is_cyclic]
     # One date on every row, such as that of the export, orders nothing.
     anchors = [t for t in anchors if t.distinct > 1 or t.dated.sum() == 1]
     # By itself, 1:23 may be a duration, and May a name.
     clocks = [t for k, t in cyclic.items() if certain or not k or is_time(words(names[k]))]
-    return max(
-        anchors or clocks, key=lambda t: ("steps" not in t.readings, t.distinct), default=None
-    )
+    most = max((t.distinct for t in anchors), default=0)
+
+    def merit(t: Timeline) -> tuple[bool, bool, int]:
+        return "steps" not in t.readings, 2 * t.distinct > most and t.is_sorted, t.distinct
+
+    return max(anchors or clocks, key=merit, default=None)
 
 
 def is_time(name: str) -> bool:

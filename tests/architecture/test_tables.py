@@ -70,8 +70,8 @@ def test_spellings_of_one_table(text):
         ('day,level\n"a\nb",1\nc,\nd,3', "line 4, column 'level': the value is missing"),
         ("level\n1\n2\n\n3", "line 4, column 'level': the value is missing"),
         ('level\n1\n""\n3\n4', "line 3, column 'level': the value is missing"),
-        ("day,level\na,1\nb,NaN", "line 3, column 'level': 'NaN' is not a plain number"),
-        ("level\n1\n#N/A\n2", "line 3.*not a plain number"),
+        ("day,level\na,1\nb,NaN", r"line 3, column 'level': the value is missing \('NaN'\)"),
+        ("level\n1\n#N/A\n2\n.", "line 3.*missing.*one of 2"),
         ("level\n1\n2\nthree", "line 4.*not a plain number"),
         ("level\n1\n2\x003", "line 3.*not a plain number"),
         ("level\nabout 1\n2", "line 2.*not a plain number"),
@@ -90,7 +90,10 @@ def test_spellings_of_one_table(text):
         ("day,level\n2026-01-01,1\nSubtotal,1\n2026-01-02,2", "line 3.*'Subtotal' is not a date"),
         ("day,level\n2026-01-01,1\n2026-01-02,1\n2026-13-03,2", "line 4.*not a date"),
         ("day,level\n" + "2026-01-01,1\n2026-01-02,2\n" * 2, "line 4.*comes twice.*oldest first"),
-        ("day,level\n" + "2026-01-02,1\n" * 3 + "2026-01-01,2\n" * 3, "line 3.*comes twice"),
+        ("day,level\n" + "2026-01-02,1\n" * 3 + "2026-01-01,2\n" * 3, "newest first.*twice"),
+        ("Tag,level\n" + "".join(f"{k}.12,1\n" for k in (24, 23, 20, 18, 9, 2)), "newest row"),
+        ("Datum,level\n" + "".join(f"{k * 14 % 31} gru 26,1\n" for k in range(31)), "shuffled"),
+        ("KW\tlevel\n1.2026\t998\n2.2026\t1.001", "line 3.*ambiguous"),
         ("day,level\n" + "".join(f"{k} gru 2026,1\n" for k in range(9, 1, -1)), "newest row"),
         (",", "no rows"),
         ("day,level\n\udce9,1", "--encoding"),
@@ -155,6 +158,7 @@ YEARS = [datetime(1955 + k, 3, 20) for k in range(60)]
         ("season", YEARS, lambda t: f"{t.year}/{(t.year + 1) % 100:02}"),
         ("when", HOURS, "%Y-%m-%dT%H:%M:%S+01:00"),
         ("when", HOURS, "%m/%d/%Y %I:%M %p"),
+        ("when", HOURS, lambda t: f"{t:%d.%m.%Y %H:%M} - {t + timedelta(hours=1):%d.%m.%Y %H:%M}"),
         ("Datum;Uhrzeit", HOURS, "%d.%m.%Y;%H:%M"),
         ("date;hour", HOURS, "%Y-%m-%d;%H"),
         ("year;month;day", DAYS, "%Y;%m;%d"),
@@ -186,10 +190,36 @@ def test_times_that_come_round_again_keep_their_order():
     assert read(lines("when;level", newest_first)) == list(range(8))
 
 
+@pytest.mark.parametrize(
+    ("header", "moments", "form"), [("week", DAYS[::7], "%V"), ("Tag", DAYS[10:32], "%d.%m")]
+)
+def test_numbers_that_start_again_at_new_year_are_not_sorted(header, moments, form):
+    rows = [f"{t.strftime(form)};{k}" for k, t in enumerate(moments)]
+    for order in (rows, rows[::-1]):
+        assert read(lines(f"{header};level", order)) == list(range(len(rows)))
+
+
 def test_a_date_of_two_parts_is_read_the_way_that_is_in_order():
     for moments, form in ((MONTHS, "%b-%y"), (DAYS[:20], "%b %d"), (DAYS, "%d.%m.")):
         rows = [f"{t.strftime(form)},{k}" for k, t in enumerate(moments)]
         assert read(lines("when,level", rows[::-1])) == list(range(len(rows)))
+
+
+def test_a_statement_goes_by_the_date_that_it_is_sorted_by():
+    booked, valued = (12, 13, 13, 14, 15, 16), (13, 12, 14, 15, 17, 16)
+    rows = [f"{booked[k]}.01.2026;{valued[k]}.01.2026;{k}" for k in range(6)]
+    assert read(lines("Buchung;Wert;level", rows)) == list(range(6))
+    rows = [f"{k + 12}.01.2026;{k + 12}.01.2026;{k}" for k in range(6)]
+    assert read(lines("Buchung;Wert;level", [*rows, "Saldo;18.01.2026;99"])) == list(range(6))
+
+
+def test_dates_that_a_spreadsheet_turned_round():
+    rows = [f"{t:%d/%m/%Y},{k}" if t.day > 12 else f"{t:%Y-%d-%m},{k}" for k, t in enumerate(DAYS)]
+    assert read(lines("when,level", rows)) == list(range(len(rows)))
+
+
+def test_a_dash_with_a_currency_is_zero():
+    assert read("level\n $1.50 \n $-   ") == read("level\n1,50 €\n-   €") == [1.5, 0]
 
 
 def test_a_measurement_does_not_order_the_rows():
@@ -205,6 +235,8 @@ def test_a_measurement_does_not_order_the_rows():
         ("2026-01-1{}", ["Gesamt,8123.5"]),
         ("2026-01-1{}", ["Höchstwert,91.2", "Any label,3", "", "Stand: 24.12.2026"]),
         ("1{}.01.2026", [",8123.5"]),
+        ("1{}.01.2026", ["Vom 10.01.2026 - 17.01.2026,8123.5"]),
+        ("{}.5", ["Höchstwert,2.5"]),
         ("201{}", ["Veränderung in %,2.5"]),
         ("{}", ["Anything,2.5"]),
         ("town {}x", ["Moyenne,2.5", "Max,9"]),
@@ -222,6 +254,7 @@ def test_closing_rows_are_left_out_with_a_notice(label, closing, series):
 def test_rows_that_only_resemble_closing_rows_are_samples():
     assert read("name,level\nAda,5\nBo,1\nMax,3", series=False) == [5, 1, 3]
     assert read("kind,level\nmean,5\nother,1\nmean,3", series=False) == [5, 1, 3]
+    assert len(read(lines("code,level", [f"{k}0,1" for k in range(9)] + ["2A,1"]))) == 10
     large = lines("name,a,b,level", ["x,7,3,1"] * 6 + ["y,8,2,6"])
     assert read(large, series=False) == [1] * 6 + [6]
     assert read("level\n1\n1\n2\n4\n8\n16\n32") == [1, 1, 2, 4, 8, 16, 32]
@@ -246,6 +279,10 @@ def test_the_width_of_the_network_settles_doubtful_columns():
     found = table(lines("x,year,size,fee,level", rows), series=False)
     assert found.features(["level"]) == ["year", "size", "fee"]
     assert found.features(["level"], 4) == ["x", "year", "size", "fee"]
+    rows = [f"{46000 + k**3 % 300},{k % 4}.5,{k}.25" for k in range(12)]
+    found = table(lines("shipped,size,level", rows), series=False)
+    assert found.features(["level"], 1) == ["size"]
+    assert found.features(["level"], 2) == ["shipped", "size"]
 
 
 @pytest.mark.parametrize(
