@@ -20,11 +20,15 @@ from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_ch
 from parallel_ad.threads.blas import threaded_blas
 from parallel_ad.threads.pool import Engine, get_workers, set_workers
 from parallel_ad.transforms.checkpoint import checkpoint
+from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.data_parallel import data_parallel
 from parallel_ad.transforms.forward import jvp
-from parallel_ad.transforms.jacobians import hessian, hvp, jacobian
+from parallel_ad.transforms.jacobians import hessian, hvp, jacfwd, jacobian, jacrev
 from parallel_ad.transforms.per_sample import per_sample_grad
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
+from parallel_ad.transforms.scan import scan
+from parallel_ad.transforms.vmap import vmap
+from parallel_ad.transforms.while_loop import fori_loop, while_loop
 
 __version__ = "0.1.0"
 
@@ -42,15 +46,19 @@ __all__ = [
     "array",
     "backward",
     "checkpoint",
+    "cond",
     "data_parallel",
     "detect_anomaly",
     "distributed",
     "draw",
+    "fori_loop",
     "get_workers",
     "grad",
     "hessian",
     "hvp",
+    "jacfwd",
     "jacobian",
+    "jacrev",
     "jit",
     "jvp",
     "linalg",
@@ -63,6 +71,7 @@ __all__ = [
     "profile",
     "save",
     "save_checkpoint",
+    "scan",
     "seed",
     "set_workers",
     "snapshot",
@@ -71,6 +80,8 @@ __all__ = [
     "threaded_blas",
     "value_and_grad",
     "vjp",
+    "vmap",
+    "while_loop",
 ]
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ LAYERS = [
     "graph",
     "ops",
     "engine",
+    "ir",
     "transforms",
     "compiler",
     "drawing linalg nn optim profiling special",

@@ -1,28 +1,44 @@
-"""A trace's plan, as text for people."""
+"""A trace's Graphs and plans, as text for people."""
 
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 
 from parallel_ad.compiler.buffers.plan import Plan
+from parallel_ad.compiler.graph_passes import optimized
 from parallel_ad.compiler.trace import Trace
+from parallel_ad.ir.graph import Graph
+from parallel_ad.ir.printing import show
+
+
+def list_graphs(trace: Trace) -> str:
+    def both(graph: Graph) -> list[str]:
+        return [show(graph, "recorded"), show(optimized(graph), "optimised")]
+
+    return _with_effects(trace, [both(x.graph) if x.graph.outputs else [] for x in trace.pieces])
 
 
 def list_trace(trace: Trace) -> str:
+    plans = [stage.plan for stage in trace.stages()]
+    return _with_effects(trace, [_list_plan(plan, "segment") if plan else [] for plan in plans])
+
+
+def _with_effects(trace: Trace, texts: list[Iterable[str]]) -> str:
     lines: list[str] = []
-    for segment in trace.segments:
-        if segment.plan is not None:
-            lines += _list_plan(segment.plan)
+    for segment, text in zip(trace.segments, texts, strict=True):
+        lines += text
         if segment.effect is not None:
             action = getattr(segment.effect.action, "func", segment.effect.action)
             lines.append(f"effect: {getattr(action, '__qualname__', type(action).__name__)}")
     return "\n".join(lines)
 
 
-def _list_plan(plan: Plan) -> Iterator[str]:
+def _list_plan(plan: Plan, title: str) -> Iterator[str]:
+    urgency = max([task.urgency for task in plan.tasks], default=0.0)
     yield (
-        f"segment: {sum(len(task.instructions) for task in plan.tasks)} instructions in "
+        f"{title}: {sum(len(task.instructions) for task in plan.tasks)} instructions in "
         f"{len(plan.tasks)} tasks, {'in parallel' if plan.schedule.parallel else 'on one thread'}; "
         f"estimated work {sum(task.cost for task in plan.tasks) / 1000:.0f} us, critical path "
-        f"{plan.tasks[0].urgency / 1000:.0f} us; arena {plan.memory.arena_bytes / 1024:.0f} KiB, "
+        f"{urgency / 1000:.0f} us; arena {plan.memory.arena_bytes / 1024:.0f} KiB, "
         f"scratch {plan.memory.scratch_bytes / 1024:.0f} KiB a thread"
     )
     for task in plan.tasks:
@@ -33,3 +49,7 @@ def _list_plan(plan: Plan) -> Iterator[str]:
             + (f", after {after}" if after else "")
         )
         yield from (f"    {step}" for step in task.instructions)
+        if (control := task.control) is not None:
+            titles = ("if true", "if false") if control.branches else ("body", "then in place")
+            for part, name in zip(control.parts, titles, strict=False):
+                yield textwrap.indent("\n".join(_list_plan(part, name)), "      ")

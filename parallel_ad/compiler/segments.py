@@ -6,79 +6,67 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape
-from parallel_ad.compiler.buffers.plan import Plan, Values
-from parallel_ad.compiler.buffers.program import Program
-from parallel_ad.compiler.buffers.views import Buffer, View
-from parallel_ad.compiler.sources import packed
+from parallel_ad.arrays import Array
+from parallel_ad.compiler.stages import Piece
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.effects import read_together
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.threads.crew import Crew
+from parallel_ad.ir.graph import Graph, Literal, Step, Var
+from parallel_ad.ir.simplify import drop_dead_work
 
 #: A closed-over Tensor, or the position of one among the call's arguments.
 Source = Tensor | int
 
 
 class Effect(NamedTuple):
-    """`action(*sources' Tensors, *operands)`, where a View among the operands means its array."""
+    """`action(*sources' Tensors, *operands)`, where `Var` stands for the next array that leaves."""
 
     action: Callable[..., object]
     operands: Sequence[Any]
     sources: Sequence[Source] = ()
 
+    def take(self, arrays: Sequence[Array], arguments: Sequence[Any]) -> None:
+        tensors = [arguments[x] if type(x) is int else x for x in self.sources]
+        if len(arrays) < len(self.operands):
+            remaining = iter(arrays)
+            arrays = [next(remaining) if x is Var else x for x in self.operands]
+        self.action(*tensors, *arrays)
+
 
 @dataclass(eq=False)
 class Segment:
-    #: The closed-over Tensors that it reads, and the view that each one's data must match.
-    tensors: list[Tensor] = field(default_factory=list)
-    tensor_views: list[View] = field(default_factory=list)
-    reads: list[tuple[Callable[[], Array], View]] = field(default_factory=list)
-    program: Program = field(default_factory=list)
+    steps: list[Step]
+    #: The closed-over Tensors that it reads, all at one instant, and what it reads after them.
+    tensors: dict[Var, Tensor] = field(default_factory=dict)
+    reads: list[tuple[Callable[[], Sequence[Array]], list[Var]]] = field(default_factory=list)
+    #: What its effect takes, or for the last segment, what the function returns.
+    leaving: list[Var] = field(default_factory=list)
     effect: Effect | None = None
-    #: The external buffers that it writes, as the arrays to make for them.
-    results: list[tuple[Buffer, Shape, DType]] = field(default_factory=list)
-    plan: Plan | None = None
 
-    def prepare(self, exported: dict[Buffer, View]) -> None:
-        written = {view.buffer: None for step in self.program for view in step.outputs}
-        for buffer in written:
-            if view := exported.get(buffer):
-                self.results.append((buffer, view.shape, view.dtype))
-            elif buffer.external and buffer.nbytes:
-                self.results.append((buffer, (buffer.nbytes,), np.dtype(np.uint8)))
-        plan = Plan(self.program) if self.program else None
-        self.plan, self.program = plan if plan and plan.tasks else None, []
+    def outside_vars(self) -> list[Var]:
+        return [*self.tensors, *(var for _, variables in self.reads for var in variables)]
 
-    def compute(self, values: Values, crew: Crew) -> None:
-        if self.tensors:
-            for view, array in zip(self.tensor_views, read_together(self.tensors), strict=True):
-                if array.shape != view.shape or array.dtype != view.dtype:
-                    raise TraceError("A Parameter changed shape or dtype during a call under jit.")
-                values[view.buffer] = packed(array)
-        for source, view in self.reads:
-            if view.buffer not in values:
-                values[view.buffer] = packed(np.asarray(source(), view.dtype).reshape(view.shape))
-        empty = np.empty
-        for buffer, shape, dtype in self.results:
-            values[buffer] = empty(shape, dtype)
-        if self.plan is None:
-            return
-        if (replayed := getattr(current_mode().watcher, "replayed", None)) is None:
-            self.plan.run(values, crew)
-        else:
-            timeline = np.zeros((len(self.plan.tasks), 3), np.int64)
-            self.plan.run(values, crew, timeline)
-            replayed(self.plan.tasks, timeline, self.plan.schedule.parallel)
-
-    def take_effect(self, values: Values, arguments: Sequence[Any]) -> None:
-        if (effect := self.effect) is not None:
-            effect.action(
-                *resolve(effect.sources, arguments),
-                *[values[x.buffer] if type(x) is View else x for x in effect.operands],
-            )
+    def read_outside(self) -> list[Array]:
+        """The arrays for `outside_vars`."""
+        arrays = read_together(list(self.tensors.values())) if self.tensors else []
+        for var, array in zip(self.tensors, arrays, strict=True):
+            if array.shape != var.shape or array.dtype != var.dtype:
+                raise TraceError("A Parameter changed shape or dtype during a call under jit.")
+        for source, variables in self.reads:
+            pairs = zip(source(), variables, strict=True)
+            arrays += [np.asarray(value, var.dtype).reshape(var.shape) for value, var in pairs]
+        return arrays
 
 
-def resolve(sources: Sequence[Source], arguments: Sequence[Any]) -> list[Tensor]:
-    return [arguments[source] if isinstance(source, int) else source for source in sources]
+def pieces_of(segments: Sequence[Segment]) -> list[Piece]:
+    """Each segment's Graph. Its inputs are whatever it reads that it does not make."""
+    pieces, read_later = [], set[Var]()
+    for segment in reversed(segments):
+        handed_on = [var for step in segment.steps for var in step.outputs if var in read_later]
+        graph = drop_dead_work(Graph((), segment.steps, [*segment.leaving, *handed_on]))
+        made = {var for step in graph.steps for var in step.outputs}
+        read = [*(var for step in graph.steps for var in step.inputs), *graph.outputs]
+        inputs = [x for x in dict.fromkeys(read) if x not in made and type(x) is not Literal]
+        read_later.update(inputs)
+        pieces.append(Piece(Graph(inputs, graph.steps, graph.outputs), handed_on))
+    return pieces[::-1]

@@ -2,224 +2,240 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value, conjugated
+from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.buffers.plan import Values
-from parallel_ad.compiler.buffers.views import Buffer, View
-from parallel_ad.compiler.segments import Segment, Source, resolve
-from parallel_ad.compiler.sources import packed
+from parallel_ad.compiler.buffers.sources import external, in_place, packed
+from parallel_ad.compiler.calls import call_compiled
+from parallel_ad.compiler.graph_passes import optimized
+from parallel_ad.compiler.segments import Segment, pieces_of
+from parallel_ad.compiler.stages import Piece, Stage, compile_stages
 from parallel_ad.compiler.tracer import Tracer
-from parallel_ad.engine.backward import run_pass
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.errors import GraphError, TraceError
+from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, resolved
+from parallel_ad.graph.tensor import Tensor, resolved, unwrap, wrap
+from parallel_ad.ir.graph import Graph, Var, split
 from parallel_ad.threads.pool import current_crew
 
 _is_one_block = operator.attrgetter("flags.carray")
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type)
+#: Sees a segment's number, what it read from outside, and what leaves it, before its effect.
+Observer = Callable[[int, Sequence[Value], Sequence[Value]], None]
 
 
 class Trace:
     """`function` takes the flat list of arguments. Those at the positions `traced` are inputs."""
 
     def __init__(
-        self,
-        function: Callable[[list[Any]], Any],
-        arguments: Sequence[Any],
-        traced: Sequence[int],
-        draws: bool = False,
+        self, function: Callable[[list[Any]], Any], arguments: Sequence[Any], traced: Sequence[int]
     ) -> None:
-        tracer, stand_ins = Tracer(draws), list(arguments)
+        tracer, stand_ins = Tracer(), list(arguments)
         for position in traced:
-            stand_ins[position] = tracer.input(arguments[position], position)
+            stand_ins[position] = tracer.argument(arguments[position], position)
         self._traced = traced
-        self._inputs = [stand_ins[position]._slot.buffer for position in traced]
+        self._arguments: list[Var] = [stand_ins[position]._slot for position in traced]
         self._plain = all(type(x) is np.ndarray and x.dtype.isnative for x in arguments)
-        self._pullback: _Pullback | None = None
-        with changed_mode(tracer=tracer, watcher=None):
-            results, self._structure = trees.flatten(function(stand_ins))
-            self.results = [_as_result(tracer, result) for result in results]
-            tracer.end_segment()
-            self.segments = tracer.segments[:-1]
-            results = [resolved(x) if isinstance(x, Tensor) else x for x in results]
-            self._live = [k for k, result in enumerate(results) if _has_live_graph(result, tracer)]
-            if self._live:
-                self._pullback = _Pullback(tracer, [results[k] for k in self._live])
-        self._buffers = [x.buffer if type(x) is View else None for x in self.results]
-        self._scalars = [
-            k
-            for k, x in enumerate(self.results)
-            if type(x) is View and not x.shape and k not in self._live
-        ]
-        self._guards, self.drawn, self.examples = tracer.guards, tracer.drawn, tracer.examples
+        with changed_mode(tracer=tracer, watcher=None, in_transform=False, stand_ins=None):
+            leaves, self._structure = trees.flatten(function(stand_ins))
+            results = {k: tracer.adopt(y) for k, y in enumerate(leaves) if _is_array(y)}
+            #: The results that are Tensors, since a gradient can still flow back from them.
+            self.live = {k for k, y in results.items() if _has_live_graph(y, tracer)}
+            tracer.segments[-1].leaving = [
+                y._slot if k in self.live else tracer.detached(y._slot) for k, y in results.items()
+            ]
+        #: What it returns, with None for each array, and the places of those.
+        self.constants = [None if k in results else y for k, y in enumerate(leaves)]
+        self._places = list(results)
+        self._scalars = [k for k, y in results.items() if not y.shape and k not in self.live]
+        self.segments = tracer.segments
+        self.pieces = pieces_of(self.segments)
+        for segment in self.segments:
+            segment.steps = []
+        for watched in tracer.closed_over.values():
+            watched.freeze_if_changed()
+        self._closed_over = {var: watched.array for var, watched in tracer.closed_over.items()}
+        self._guards, self._formulas = tracer.guards, tracer.formulas
         self._layouts = [
-            (tensor, view.shape, view.dtype)
+            (tensor, var.shape, var.dtype)
             for segment in self.segments
-            for tensor, view in zip(segment.tensors, segment.tensor_views, strict=True)
+            for var, tensor in segment.tensors.items()
         ]
-        self._constants = tracer.builder.constant_data()
-        self._fixed: Values = {tracer.builder.constants: self._constants}
-        self._scattered: list[tuple[Buffer, Array]] = []
-        for source in tracer.closed_over:
-            source.freeze_if_changed()
-            if packed(source.array) is source.array:
-                self._fixed[source.view.buffer] = source.array
-            else:
-                self._scattered.append((source.view.buffer, source.array))
-        self._unprepared = tracer.segments, tracer.exported
+        # Only a backward inside the function depends on which Parameters are frozen.
+        pulls_back = any(segment.effect and segment.effect.sources for segment in self.segments)
+        frozen = [(source, leaf.frozen) for leaf, source in tracer.sources.items()]
+        self._frozen = frozen if pulls_back or any(flag for _, flag in frozen) else []
+        self._compiled: _Stages | None = None
+
+    @property
+    def has_effects(self) -> bool:
+        return len(self.segments) > 1
 
     def prepare(self) -> None:
-        """Plan the segments. Apart from tracing, so that the example values can go first."""
-        segments, exported = self._unprepared
-        made_earlier: set[Buffer] = set()
-        for segment in segments:
-            for step in segment.program if made_earlier else ():
-                for view in step.inputs:
-                    view.buffer.external |= view.buffer in made_earlier
-            made_earlier.update(view.buffer for step in segment.program for view in step.outputs)
-        for segment in segments:
-            segment.prepare(exported)
+        """Compile. Apart from tracing, so that the example values can go first."""
+        if not self.live:
+            self.stages()
 
-    def frozen(self) -> bytes:
-        """The numbers that Python computed while tracing."""
-        return self._constants.tobytes()
+    def stages(self) -> list[Stage]:
+        if self._compiled is None:
+            with changed_mode(watcher=None):
+                self._compiled = _Stages(
+                    self.pieces, self.segments, self._arguments, self._closed_over
+                )
+        return self._compiled.stages
 
-    def is_current(self) -> bool:
+    def is_current(self, arguments: Sequence[Any]) -> bool:
         for tensor, shape, dtype in self._layouts:
             if tensor._data.shape != shape or tensor._data.dtype != dtype:
                 return False
-        return all(read() == value for read, value in self._guards)
+        for source, frozen in self._frozen:
+            parameter: Any = arguments[source] if type(source) is int else source
+            if parameter._node.frozen != frozen:
+                return False
+        return all(read() == value for read, value in self._guards) and self._formulas.hold_for(
+            arguments
+        )
 
-    def bind(self, arguments: Sequence[Any]) -> Values:
-        values = dict(self._fixed)
+    def replay(self, arguments: Sequence[Any], observer: Observer | None = None) -> Any:
+        """The calling thread holds a permit."""
+        if self.live or current_mode().tracer is not None:
+            outputs = self._replay_on_tensors(arguments, observer)
+        else:
+            outputs = self._replay_on_arrays(arguments, observer)
+        if len(outputs) < len(self.constants):
+            results = list(self.constants)
+            for position, output in zip(self._places, outputs, strict=True):
+                results[position] = output
+        else:
+            results = outputs
+        for position in self._scalars:
+            scalar: Any = results[position]
+            results[position] = scalar[()]
+        return trees.unflatten(self._structure, results)
+
+    def _replay_on_arrays(self, arguments: Sequence[Any], observer: Observer | None) -> list[Value]:
+        compiled, crew = self._compiled, current_crew()
+        assert compiled is not None
+        given = arguments
         if not (self._plain and all(map(_is_one_block, arguments))):
-            arguments = [_array_of(arguments[position]) for position in self._traced]
-        values.update(zip(self._inputs, arguments, strict=True))
+            given = [_array_of(arguments[position]) for position in self._traced]
+        values = compiled.bind(given)
+        for number, (segment, stage, keys) in enumerate(compiled.order):
+            outside = segment.read_outside() if keys else []
+            values.update(zip(keys, map(packed, outside), strict=True))
+            leaving = stage.run(values, crew)
+            if observer is not None:
+                observer(number, outside, leaving)
+            if segment.effect is not None:
+                segment.effect.take(leaving, arguments)
+        return leaving
+
+    def _replay_on_tensors(
+        self, arguments: Sequence[Any], observer: Observer | None
+    ) -> list[Value]:
+        """Each segment is one Operation, in the caller's graph or in what a transform records."""
+        values = self.start(arguments)
+        for number, segment in enumerate(self.segments):
+            outside = _outside_as_tensors(segment)
+            leaving = self.advance(number, values, outside, call_compiled)
+            if observer is not None:
+                observer(number, outside, leaving)
+            if segment.effect is not None:
+                segment.effect.take(list(map(unwrap, leaving)), arguments)
+        if current_mode().tracer is not None:
+            return leaving
+        return [
+            y if k in self.live else unwrap(y) for k, y in zip(self._places, leaving, strict=True)
+        ]
+
+    def start(self, arguments: Sequence[Any]) -> dict[Var, Value]:
+        given = (arguments[position] for position in self._traced)
+        given = (x if isinstance(x, Tensor) else np.asarray(x) for x in given)
+        return self._closed_over | dict(zip(self._arguments, given, strict=True))
+
+    def advance(
+        self,
+        number: int,
+        values: dict[Var, Value],
+        outside: Sequence[Value],
+        run: Callable[[Graph, list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """Have `run` do one segment's Graph, and return what leaves it."""
+        segment, (graph, handed_on) = self.segments[number], self.pieces[number]
+        values.update(zip(segment.outside_vars(), outside, strict=True))
+        outputs = run(graph, [values[var] for var in graph.inputs])
+        leaving, kept = split(outputs, len(segment.leaving))
+        values.update(zip(handed_on, kept, strict=True))
+        return leaving
+
+
+class _Stages:
+    """A trace compiled as a whole, so that values cross its effects in their own layouts."""
+
+    def __init__(
+        self,
+        pieces: Sequence[Piece],
+        segments: Sequence[Segment],
+        arguments: Sequence[Var],
+        closed_over: dict[Var, Array],
+    ) -> None:
+        outside = [segment.outside_vars() for segment in segments]
+        given = [*arguments, *(var for variables in outside for var in variables)]
+        views = {var: external(var.shape, var.dtype) for var in given}
+        cores = {}
+        for var, array in closed_over.items():
+            core, views[var] = in_place(array)
+            cores[views[var].buffer] = core
+        pieces = [piece._replace(graph=optimized(piece.graph)) for piece in pieces]
+        self.stages, self._fixed = compile_stages(pieces, views)
+        self._scattered = [(key, core) for key, core in cores.items() if packed(core) is not core]
+        self._fixed |= cores
+        self._arguments = [views[var].buffer for var in arguments]
+        keys = [[views[var].buffer for var in variables] for variables in outside]
+        self.order = list(zip(segments, self.stages, keys, strict=True))
+
+    def bind(self, arguments: Sequence[Array]) -> Values:
+        values = dict(self._fixed)
+        values.update(zip(self._arguments, arguments, strict=True))
         for buffer, array in self._scattered:
             values[buffer] = packed(array)
         return values
 
-    def replay(
-        self, arguments: Sequence[Any], values: Values, check: Callable[[], None] | None = None
-    ) -> Any:
-        """`check` is called after the first segment, before any effect."""
-        crew = current_crew()
-        for segment in self.segments:
-            segment.compute(values, crew)
-            if check is not None and segment is self.segments[0]:
-                check()
-            segment.take_effect(values, arguments)
-        results: list[Any] = list(map(values.get, self._buffers, self.results))
-        if self._pullback is not None:
-            connected = self._pullback.connect([results[k] for k in self._live], values, arguments)
-            for position, tensor in zip(self._live, connected, strict=True):
-                results[position] = tensor
-        for position in self._scalars:
-            results[position] = results[position][()]
-        return trees.unflatten(self._structure, results)
+
+def _outside_as_tensors(segment: Segment) -> list[Value]:
+    mode, tensors = current_mode(), list(segment.tensors.values())
+    if (tracer := mode.tracer) is not None:
+        examples = [[var.placeholder() for var in variables] for _, variables in segment.reads]
+        drawn = map(tracer.read_all, (source for source, _ in segment.reads), examples)
+        return [*tensors, *(value for values in drawn for value in values)]
+    arrays, stand_ins = segment.read_outside(), mode.stand_ins or {}
+    pairs = zip(tensors, arrays, strict=False)
+    return [
+        *(stand_ins.get(id(x), wrap(data, x._node)) for x, data in pairs),
+        *arrays[len(tensors) :],
+    ]
 
 
 def _array_of(value: Any) -> Array:
     return packed(resolved(value)._data if isinstance(value, Tensor) else np.asarray(value))
 
 
-def _as_result(tracer: Tracer, result: Any) -> Any:
+def _is_array(result: Any) -> bool:
     if isinstance(result, Tensor | np.ndarray):
-        return tracer.export(result)
+        return True
     if not isinstance(result, _IMMUTABLE):
         raise TraceError(
             f"jit cannot replay a result of type {type(result).__name__}. Return arrays and "
             "numbers, in dicts, lists or tuples."
         )
-    return result
+    return False
 
 
-def _has_live_graph(result: Any, tracer: Tracer) -> bool:
-    if not isinstance(result, Tensor) or result._node is None or not current_mode().recording:
+def _has_live_graph(result: Tensor, tracer: Tracer) -> bool:
+    if result._node is None or not current_mode().recording or not tracer.is_live(result._slot):
         return False
-    traversal = Traversal([result._node])
-    return any(end in tracer.sources for end in traversal.ends) and all(
-        node.operation is not None for node in traversal.inner
-    )
-
-
-class _Pullback:
-    """The compiled backward of results that still depend on Parameters when the call returns."""
-
-    def __init__(self, tracer: Tracer, outputs: Sequence[Tensor]) -> None:
-        self._segment: Segment = tracer.segments[-1]
-        seeds = [tracer.input(np.ones(y.shape, y.dtype)) for y in outputs]
-        self._seeds: list[View] = [seed._slot for seed in seeds]
-        traversal = Traversal([y._node for y in outputs if y._node is not None])
-        ends = [end for end in traversal.ends if end in tracer.sources]
-        self._sources: list[Source] = [tracer.sources[end] for end in ends]
-        self._gradients: list[View | None] = []
-        self._failure: str | None = None
-        try:
-            with np.errstate(all="ignore"):
-                found = run_pass(traversal, seeds, retain=False)
-        except (GraphError, NotImplementedError, AttributeError) as error:
-            self._failure = str(error)  # It matters only if backward is ever called.
-        else:
-            self._gradients = [tracer.export(found[end]) if end in found else None for end in ends]
-        tracer.end_segment()
-        if (
-            self._failure is not None
-            or len(tracer.segments) > tracer.segments.index(self._segment) + 2
-        ):
-            self._failure = self._failure or "jit cannot replay an effect in this backward."
-            self._segment.program = []
-
-    def connect(
-        self, results: list[Array], values: Values, arguments: Sequence[Any]
-    ) -> tuple[Tensor, ...]:
-        plan = self._segment.plan
-        kept = [buffer for buffer in (plan.externals if plan else ()) if buffer in values]
-        kept = [buffer for buffer in kept if isinstance(values[buffer], np.ndarray)]
-        objects = {key: value for key, value in values.items() if type(key) is View}
-        sources = resolve(self._sources, arguments)
-        run = partial(self._run, kept, objects)
-        outputs: tuple[Tensor, ...] = CompiledCall.apply(
-            *sources,
-            *(values[buffer] for buffer in kept),
-            results=results,
-            run=run,
-            sources=len(sources),
-        )
-        return outputs
-
-    def _run(
-        self, kept: list[Buffer], objects: Values, grads: Sequence[Value], saved: Sequence[Array]
-    ) -> list[Array | None]:
-        if self._failure is not None:
-            raise GraphError(self._failure)
-        values = {**objects, **dict(zip(kept, map(packed, saved), strict=True))}
-        for view, grad in zip(self._seeds, grads, strict=True):
-            seed = np.zeros(view.shape, view.dtype) if grad is None else conjugated(grad)
-            values[view.buffer] = packed(np.asarray(seed))
-        self._segment.compute(values, current_crew())
-        return [view and conjugated(values[view.buffer]) for view in self._gradients]
-
-
-class CompiledCall(Builtin):
-    """One node for a whole call. Its inputs: the source Tensors, then what backward will read."""
-
-    cost = 1000.0
-
-    def __init__(self, results: list[Array], run: Callable[..., Any], sources: int) -> None:
-        self._results, self._run, self._sources = results, run, sources
-
-    def forward(self, *inputs: Array) -> tuple[Array, ...]:
-        self.save(*inputs[self._sources :])
-        results, self._results = self._results, []
-        return tuple(results)
-
-    def backward(self, grads: Sequence[Value], *saved: Array) -> Value:
-        return *self._run(grads, saved), *[None] * len(saved)
+    return all(node.operation is not None for node in Traversal([result._node]).inner)

@@ -16,8 +16,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import escaped_trace
-from parallel_ad.graph.tensor import Tensor, resolved
+from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.threads import blas
 from parallel_ad.threads.pool import current_crew
@@ -54,6 +53,9 @@ def run_pass(
         # Rules are written as for reals, which is right for the conjugates of the gradients.
         start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = traversal.claim(retain or differentiable)
+        if mode.tracer is not None:
+            users = [node for node, operation in operations.items() if not operation._builtin]
+            operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
         if traversal.repays_threads and crew.workers > 1 and not traced:
             walk = partial(ParallelVisitor(traversal, operations).run, start)
         else:

@@ -31,14 +31,17 @@ class Traversal:
         self.reaches_outside = False
         #: The nanoseconds of work in nodes that are worth a thread.
         self.costly = 0.0
-        self._discover(set(targets), floor)
+        if self._discover(set(targets), floor):
+            self._skip_what_is_frozen()
 
     @property
     def repays_threads(self) -> bool:
         """Whether the costly nodes make up for scheduling all the cheap ones as tasks too."""
         return self.costly > len(self.inner) * scheduler.WORTH_A_THREAD_NS * _COST_OF_A_TASK
 
-    def _discover(self, targets: set[Node], floor: int) -> None:
+    def _discover(self, targets: set[Node], floor: int) -> bool:
+        """Returns whether it met a frozen leaf."""
+        met_frozen = False
         children, inner, threshold = self.children, self.inner, scheduler.WORTH_A_THREAD_NS
         pending: list[Sequence[Node | None]] = [self.roots]
         while pending:
@@ -60,6 +63,22 @@ class Traversal:
                     self.ends.append(node)
                     if node.edges:
                         self.reaches_outside = True
+                else:
+                    met_frozen |= node.frozen
+        return met_frozen
+
+    def _skip_what_is_frozen(self) -> None:
+        """Visit no node from which only frozen leaves can be reached. It is still claimed."""
+        readers: dict[Node | None, list[Node]] = {}
+        for node in self.inner:
+            for edge in node.edges:
+                readers.setdefault(edge, []).append(node)
+        useful, pending = set(), list(self.ends)
+        while pending:
+            if (node := pending.pop()) not in useful:
+                useful.add(node)
+                pending += readers.get(node, ())
+        self.children = {node: count for node, count in self.children.items() if node in useful}
 
     def claim(self, retain: bool) -> dict[Node, Any]:
         """Take each node's operation for one pass; unless `retain`, out of the graph for good."""

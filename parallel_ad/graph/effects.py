@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import numpy as np
-
 from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import changed_mode, current_mode
@@ -41,7 +39,7 @@ def effect(action: Callable[..., object], *values: Value) -> None:
 def read(source: Callable[[], Value]) -> Value:
     """`source()`: now, or under `jit` at this point of every replay. It must change nothing."""
     tracer = current_mode().tracer
-    return source() if tracer is None else tracer.read(source, np.asarray(source()))
+    return source() if tracer is None else tracer.read_once(source)
 
 
 def guard(source: Callable[[], T]) -> T:

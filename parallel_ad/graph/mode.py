@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Tracer(Protocol):
-    """What `jit` offers to the layers beneath it while it traces a function."""
+    """What a recorder of Graphs offers to the layers beneath it while a function runs."""
+
+    #: Whether the Graph will be compiled, or is part of one that will.
+    compiling: bool
 
     def apply(self, operation: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
         """Run and record one operation."""
@@ -22,11 +25,31 @@ class Tracer(Protocol):
     def adopt(self, value: Value) -> Value:
         """The traced stand-in for a Tensor or array from outside the function."""
 
+    def repeat(self, step: Any, operands: Sequence[Value]) -> Sequence[Value]:
+        """Record a Step that has no gradient again, without running it."""
+
+    def detached(self, slot: Any) -> Any:
+        """The slot of the same value, through which no gradient flows."""
+
+    def value_of(self, tensor: Any, how: str) -> Array:
+        """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
+
+    def rule_of(self, node: Any, operation: Any) -> Any:
+        """What to call for the rule of a user's Operation that ran before the recording."""
+
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
         """Have every replay call `action` with the arrays of `values`, at this point."""
 
-    def read(self, source: Callable[[], Array], example: Array) -> Value:
+    def read(self, source: Callable[[], Value], example: Value) -> Value:
         """A traced value that every replay gets from `source`, in program order."""
+
+    def read_all(
+        self, source: Callable[[], Sequence[Array]], examples: Sequence[Value]
+    ) -> list[Any]:
+        """`read`, for a source of several values."""
+
+    def read_once(self, source: Callable[[], Value]) -> Value:
+        """`read`, for a source that changes nothing, and so serves all the steps of a loop."""
 
     def guard(self, read: Callable[[], T]) -> T:
         """`read()`. A later call for which it gives another value is traced again."""
@@ -55,6 +78,8 @@ class Mode:
     tracer: Tracer | None = None
     watcher: Watcher | None = None
     pinned: Mapping[int, Array] | None = None  # The data to use for a Parameter, by its id.
+    #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
+    stand_ins: Mapping[int, Any] | None = None
     outer: "Mode | None" = None
 
 
@@ -71,7 +96,13 @@ class changed_mode(ContextDecorator):
     def __enter__(self) -> None:
         outer = _mode.get()
         mode = Mode(
-            outer.recording, outer.in_transform, outer.tracer, outer.watcher, outer.pinned, outer
+            outer.recording,
+            outer.in_transform,
+            outer.tracer,
+            outer.watcher,
+            outer.pinned,
+            outer.stand_ins,
+            outer,
         )
         for field, value in self._changes.items():
             setattr(mode, field, value)

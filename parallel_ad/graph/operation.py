@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES, keep_saved
-from parallel_ad.graph.tensor import Tensor, resolved, wrap
+from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved, wrap
 from parallel_ad.native import extension
 from parallel_ad.threads import blas
 
@@ -42,6 +41,8 @@ class Operation:
     _origins: Sequence[int | None] = ()
     _fingerprints: Sequence[tuple[Array, bytes]] = ()
     _outputs: Sequence[Any] = ()
+    _varied: tuple[bool, ...] = ()  # With several outputs: which inputs need a gradient.
+    _settings: dict[str, Any]  # What it was made with, for a Watcher or `again`.
     _origin_line = ""
 
     def save(self, *values: Any) -> None:
@@ -52,11 +53,12 @@ class Operation:
     def apply(cls, *inputs: Value, **settings: Any) -> Value:
         """Run a fresh node, made with `settings`. Plain arrays in give plain arrays out."""
         operation, mode = cls(**settings), current_mode()
+        if mode.pinned or mode.stand_ins:
+            inputs = tuple([resolved(x) if isinstance(x, Tensor) else x for x in inputs])
         if mode.tracer is not None:
             return mode.tracer.apply(operation, inputs, settings)
-        if mode.pinned:
-            inputs = tuple(resolved(x) if isinstance(x, Tensor) else x for x in inputs)
         if mode.watcher is not None:
+            operation._settings = settings
             return mode.watcher.forward(operation, inputs, partial(run, operation, inputs, mode))
         result = _run_in_c(operation, inputs, mode.recording)
         return run(operation, inputs, mode) if result is NotImplemented else result
@@ -74,6 +76,10 @@ class Builtin(Operation):
     _builtin = True
     _uses_blas = False
     _takes_scalars = False
+
+    def again(self, *inputs: Value, **changes: Any) -> Value:
+        """In a `batch` method (ops/batching.py): apply this operation, with some other settings."""
+        return self.apply(*inputs, **{**self._settings, **changes})
 
 
 def name_of(operation: Operation) -> str:
@@ -152,6 +158,7 @@ def _finish(
         (data,) = outputs
         return wrap(data, Node(operation, edges, data.shape, data.dtype, level, cost))
     operation._outputs = [(data.shape, data.dtype) for data in outputs]
+    operation._varied = tuple([edge is not None and not edge.frozen for edge in edges])
     hub = Node(operation, edges, (), np.dtype(object), level, cost)
     return tuple(wrap(data, output_node(hub, k, data)) for k, data in enumerate(outputs))
 
@@ -183,13 +190,6 @@ def _explain(error: BaseException, operation: Operation, arrays: Sequence[Any]) 
         error.args = (f"{where}: {error.args[0]}",)
     else:
         error.add_note(f"Raised by {where}.")
-
-
-def escaped_trace() -> TraceError:
-    return TraceError(
-        "This Tensor was made while jit traced a function, and is used outside that trace or on "
-        "another thread. Return it from the function instead of storing it."
-    )
 
 
 if extension:

@@ -35,7 +35,7 @@ class Tensor(NumPyMethods):
         if isinstance(data, Tensor) and data._slot is not None:
             if data._node is not None and not requires_grad and current_mode().recording:
                 raise _drops_graph("Tensor(tensor)")
-            self._data, self._slot = data._data, data._slot
+            self._data, self._slot = data._data, data.detach()._slot
         else:
             self._data = _numeric(data, type(self).__name__, requires_grad)
         self._node = Leaf(self.shape, self.dtype) if requires_grad else None
@@ -152,8 +152,8 @@ class Tensor(NumPyMethods):
 
     def detach(self) -> "Tensor":
         """The same values, with no graph."""
-        tensor = resolved(self)
-        return wrap(tensor._data, None, tensor._slot)
+        tensor, tracer = resolved(self), current_mode().tracer
+        return wrap(tensor._data, None, tracer.detached(tensor._slot) if tracer else tensor._slot)
 
     def item(self, *index: Any) -> Any:
         return self._read("`.item()`").item(*index)
@@ -163,13 +163,10 @@ class Tensor(NumPyMethods):
 
     def _read(self, how: str) -> Array:
         mode = current_mode()
-        if self._slot is not None or mode.tracer is not None:
-            raise TraceError(
-                f"{how} reads a value that jit is tracing, so later calls would replay a stale "
-                "one. Use np.where to choose, pass an int or bool argument to branch on, or "
-                "return the value and read it outside the compiled function."
-            )
-        return mode.pinned.get(id(self), self._data) if mode.pinned else self._data
+        if mode.tracer is None and self._slot is not None:
+            raise escaped_trace()
+        array = self._data if mode.tracer is None else mode.tracer.value_of(self, how)
+        return mode.pinned.get(id(self), array) if mode.pinned else array
 
     def _convert(self, how: str) -> Array:
         """Like `_read`, for conversions that other code may trigger without the user knowing."""
@@ -227,7 +224,7 @@ class Tensor(NumPyMethods):
     def __repr__(self) -> str:
         name = type(self).__name__
         if self._slot is not None:
-            return f"{name}(traced by jit, shape={self.shape}, dtype={self.dtype})"
+            return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
         text = np.array2string(self._data, separator=", ", prefix=f"{name}(")
         dtype = "" if self.dtype == np.float64 else f", dtype={self.dtype}"
         flag = ", requires_grad=True" if self.requires_grad and name == "Tensor" else ""
@@ -258,6 +255,13 @@ def _restore(
     if frozen:
         tensor.requires_grad = False
     return tensor
+
+
+def escaped_trace() -> TraceError:
+    return TraceError(
+        "This Tensor was made while jit, vmap or a loop traced a function, and is used outside "
+        "that trace or on another thread. Return it from the function instead of storing it."
+    )
 
 
 def _drops_graph(how: str) -> TypeError:
@@ -304,15 +308,26 @@ def constant(array: Array) -> Tensor:
     return wrap(array, None) if tracer is None else tracer.adopt(array).detach()
 
 
+def operand(array: Array) -> Value:
+    """An array to compute with. In a recording it is a Tensor, or NumPy calls would be frozen."""
+    tracer = current_mode().tracer
+    return array if tracer is None else tracer.adopt(array)
+
+
+def known(value: Value) -> Array | None:
+    """The values, if they are the only ones that this stands for, so that Python may use them."""
+    return None if getattr(value, "_slot", None) is not None else np.asarray(unwrap(value))
+
+
 def resolved(tensor: Tensor) -> Tensor:
     """The Tensor that operations would use now: its traced stand-in, or its pinned data."""
     mode = current_mode()
-    if mode.tracer is not None:
-        traced: Tensor = mode.tracer.adopt(tensor)
-        return traced
-    if mode.pinned and id(tensor) in mode.pinned:
-        return wrap(mode.pinned[id(tensor)], tensor._node)
-    return tensor
+    if mode.stand_ins and id(tensor) in mode.stand_ins:
+        tensor = mode.stand_ins[id(tensor)]
+    elif mode.pinned and id(tensor) in mode.pinned and not (mode.tracer and mode.tracer.compiling):
+        tensor = wrap(mode.pinned[id(tensor)], tensor._node)
+    traced: Tensor = tensor if mode.tracer is None else mode.tracer.adopt(tensor)
+    return traced
 
 
 def unwrap(value: Value) -> Value:

@@ -68,3 +68,22 @@ def flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
         raise ValueError(f"{what} must have {expected}, like the value that it belongs to.")
     pairs = zip(children, parts, strict=True)
     return [leaf for child, part in pairs for leaf in flatten_like(child, part, what)]
+
+
+def broadcast_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` that stands at or above its place."""
+    values, structure = flatten(prefix)
+    try:
+        parts = flatten_like(structure, tree, "the value")
+    except ValueError:
+        raise ValueError(f"{what} is {prefix!r}, which does not fit how the values nest.") from None
+    return [value for value, part in zip(values, parts, strict=True) for _ in flatten(part)[0]]
+
+
+def paths(structure: Any) -> list[str]:
+    """For each leaf, the indexing that reaches it, such as `[0]['w']`."""
+    if structure is None:
+        return [""]
+    _, keys, children = structure
+    pairs = zip(keys or range(len(children)), children, strict=True)
+    return [f"[{key!r}]{path}" for key, child in pairs for path in paths(child)]

@@ -28,3 +28,11 @@ def add_rows(values: Array, rows: Array, total: Array) -> Array:
     total = total.copy()
     np.add.at(total, (*np.indices(rows.shape, sparse=True)[:-1], rows), values)
     return total
+
+
+@kernel("(k,n),(k),(m,n)->(m,n)")
+def put_rows(values: Array, rows: Array, table: Array) -> Array:
+    """`table`, with each of `values` at its row. Of two for one row, the later stays."""
+    table = table.copy()
+    table[(*np.indices(rows.shape, sparse=True)[:-1], rows)] = values
+    return table

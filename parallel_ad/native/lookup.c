@@ -37,10 +37,8 @@ static LOOP(place) {
             COPY_ROW(T, n, from, from_step, to, to_step)                    \
         }                                                                   \
     }
-TAKE_ROW(take_row_f, float)
-TAKE_ROW(take_row_d, double)
 
-#define ADD_ROWS(name, T)                                                                  \
+#define STORE_ROWS(name, T, op)                                                            \
     static LOOP(name) {                                                                    \
         const npy_intp count = sizes[1], n = sizes[2], rows = sizes[3];                    \
         const npy_intp value_step = steps[5], given_step = steps[8], to_step = steps[10];  \
@@ -56,21 +54,34 @@ TAKE_ROW(take_row_d, double)
                 const char *value = args[0] + r * steps[0] + k * steps[4];                 \
                 char *to = total + row * steps[9];                                         \
                 if (value_step == sizeof(T) && to_step == sizeof(T))                       \
-                    for (npy_intp j = 0; j < n; j++) ((T *)to)[j] += ((const T *)value)[j]; \
+                    for (npy_intp j = 0; j < n; j++) ((T *)to)[j] op ((const T *)value)[j]; \
                 else                                                                       \
                     for (npy_intp j = 0; j < n; j++)                                       \
-                        *(T *)(to + j * to_step) += *(const T *)(value + j * value_step);  \
+                        *(T *)(to + j * to_step) op *(const T *)(value + j * value_step);  \
             }                                                                              \
         }                                                                                  \
     }
-ADD_ROWS(add_rows_f, float)
-ADD_ROWS(add_rows_d, double)
+
+#define ROW_KERNELS(letter, T)          \
+    TAKE_ROW(take_row_##letter, T)      \
+    STORE_ROWS(put_rows_##letter, T, =) \
+    STORE_ROWS(add_rows_##letter, T, +=)
+ROW_KERNELS(b, npy_bool)
+ROW_KERNELS(i, int)
+ROW_KERNELS(q, int64_t)
+ROW_KERNELS(f, float)
+ROW_KERNELS(d, double)
+ROW_KERNELS(F, float _Complex)
+ROW_KERNELS(D, double _Complex)
+
+#define ROW_LOOPS(letter, type)                                                     \
+    {"take_row", "(m,n),()->(n)", 2, type "q" type, take_row_##letter},             \
+    {"put_rows", "(k,n),(k),(m,n)->(m,n)", 3, type "q" type type, put_rows_##letter}, \
+    {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, type "q" type type, add_rows_##letter}
 
 const Loop lookup_loops[] = {
     {"place", NULL, 3, "qqqq", place},
-    {"take_row", "(m,n),()->(n)", 2, "fqf", take_row_f},
-    {"take_row", "(m,n),()->(n)", 2, "dqd", take_row_d},
-    {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, "fqff", add_rows_f},
-    {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, "dqdd", add_rows_d},
+    ROW_LOOPS(b, "?"), ROW_LOOPS(i, "i"), ROW_LOOPS(q, "q"), ROW_LOOPS(f, "f"),
+    ROW_LOOPS(d, "d"), ROW_LOOPS(F, "F"), ROW_LOOPS(D, "D"),
     {NULL},
 };

@@ -2,7 +2,7 @@
 #define IMPORTS_NUMPY
 #include "extension.h"
 
-enum { MAX_UFUNCS = 48, MAX_LOOPS = 16, MAX_TYPES = 64 };
+enum { MAX_UFUNCS = 96, MAX_LOOPS = 32, MAX_TYPES = 128 };
 
 /* NumPy keeps pointers into these for as long as the ufunc lives. */
 static struct {

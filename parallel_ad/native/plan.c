@@ -1,17 +1,12 @@
 /* Builds a Plan, proving that no instruction can reach outside its arrays, and runs its tasks. */
 #include "plan.h"
 
-#define BASE(operand) ((operand) & 0xffffff)
-#define OFFSET(operand) ((operand) >> 24)
-static const int64_t MAX_BYTES = (int64_t)1 << 38;
-
-static int refuse(const char *what) {
+int refuse(const char *what) {
     if (!PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "invalid plan: %s", what);
     return -1;
 }
 
-/* Copies a sequence of whole numbers to new memory. */
-static int64_t *integers(PyObject *sequence, Py_ssize_t *count) {
+int64_t *integers(PyObject *sequence, Py_ssize_t *count) {
     PyArrayObject *array =
         (PyArrayObject *)PyArray_FROMANY(sequence, NPY_INT64, 1, 1, NPY_ARRAY_IN_ARRAY);
     if (!array) return NULL;
@@ -112,6 +107,7 @@ static int check_code(Plan *plan, int64_t at, int64_t end) {
                 (offset + form->below[k] < 0 || offset + form->above[k] > plan->base_bytes[base]))
                 return refuse("an operand is out of bounds");
             plan->written[base] |= k >= form->inputs;
+            plan->alignment[base] = MAX(plan->alignment[base], form->alignment[k]);
         }
     }
     return 0;
@@ -134,11 +130,24 @@ static int check_tasks(Plan *plan, Py_ssize_t code_length, Py_ssize_t edge_count
     return 0;
 }
 
+static int read_controls(Plan *plan, PyObject *by_task) {
+    if (!by_task || !PyTuple_GET_SIZE(by_task)) return 0;
+    if (PyTuple_GET_SIZE(by_task) != plan->task_count) return refuse("one control for each task");
+    if (!(plan->controls = PyMem_RawCalloc(plan->task_count, sizeof(Control))))
+        return PyErr_NoMemory(), -1;
+    for (Py_ssize_t t = 0; t < plan->task_count; t++) {
+        PyObject *description = PyTuple_GET_ITEM(by_task, t);
+        if (description != Py_None && read_control(plan, &plan->controls[t], description) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 static int read_plan(Plan *plan, PyObject *arguments) {
-    PyObject *ufuncs, *forms, *code, *tasks, *successors, *base_bytes;
+    PyObject *ufuncs, *forms, *code, *tasks, *successors, *base_bytes, *controls = NULL;
     Py_ssize_t code_length, task_numbers, edge_count;
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOO", &PyTuple_Type, &ufuncs, &PyTuple_Type, &forms,
-                          &code, &tasks, &successors, &base_bytes))
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOO|O!", &PyTuple_Type, &ufuncs, &PyTuple_Type, &forms,
+                          &code, &tasks, &successors, &base_bytes, &PyTuple_Type, &controls))
         return -1;
     plan->ufuncs = Py_NewRef(ufuncs);
     if (read_forms(plan, forms) < 0 || !(plan->code = integers(code, &code_length)) ||
@@ -154,8 +163,9 @@ static int read_plan(Plan *plan, PyObject *arguments) {
             return refuse("bad array size");
     plan->predecessors = PyMem_RawCalloc(plan->task_count + 1, sizeof(int));
     plan->written = PyMem_RawCalloc(plan->base_count, sizeof(bool));
-    if (!plan->predecessors || !plan->written) return PyErr_NoMemory(), -1;
-    return check_tasks(plan, code_length, edge_count);
+    plan->alignment = PyMem_RawCalloc(plan->base_count, sizeof(int64_t));
+    if (!plan->predecessors || !plan->written || !plan->alignment) return PyErr_NoMemory(), -1;
+    return check_tasks(plan, code_length, edge_count) < 0 ? -1 : read_controls(plan, controls);
 }
 
 static PyObject *new_plan(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -166,8 +176,11 @@ static PyObject *new_plan(PyTypeObject *type, PyObject *arguments, PyObject *key
 
 static void free_plan(Plan *plan) {
     for (Py_ssize_t f = 0; f < plan->form_count; f++) PyMem_RawFree(plan->forms[f].outer);
-    void *parts[] = {plan->forms,      plan->code,         plan->tasks,  plan->successors,
-                     plan->base_bytes, plan->predecessors, plan->written};
+    for (Py_ssize_t t = 0; plan->controls && t < plan->task_count; t++)
+        free_control(&plan->controls[t]);
+    void *parts[] = {plan->forms,        plan->code,       plan->tasks,
+                     plan->successors,   plan->base_bytes, plan->controls,
+                     plan->predecessors, plan->written,    plan->alignment};
     for (size_t k = 0; k < sizeof parts / sizeof *parts; k++) PyMem_RawFree(parts[k]);
     Py_XDECREF(plan->ufuncs);
     Py_TYPE(plan)->tp_free(plan);
@@ -248,7 +261,7 @@ static PyObject *run(Plan *plan, PyObject *arguments) {
     for (Py_ssize_t k = 1; bound && k < plan->base_count; k++)
         bound = (bases[k] = block_of(PyTuple_GET_ITEM(arrays, k - 1), plan->base_bytes[k],
                                      plan->written[k]));
-    if (bound) result = run_plan(plan, bases, team, callback, signals, (int64_t *)times);
+    if (bound) result = run_plan(plan, arrays, bases, team, callback, signals, (int64_t *)times);
     PyMem_RawFree(bases);
     return result;
 }
@@ -260,7 +273,7 @@ static PyMethodDef plan_methods[] = {
 
 PyTypeObject PlanType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Plan",
-    .tp_doc = "Plan(ufuncs, forms, code, tasks, successors, base_bytes)",
+    .tp_doc = "Plan(ufuncs, forms, code, tasks, successors, base_bytes, controls=())",
     .tp_basicsize = sizeof(Plan),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = new_plan,

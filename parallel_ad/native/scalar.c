@@ -35,11 +35,28 @@ CONVERT_WITH(!!, bool_to_double, npy_bool, double)
 CONVERT(long_to_float, int64_t, float)
 CONVERT(long_to_double, int64_t, double)
 CONVERT(int_to_long, int, int64_t)
+CONVERT(long_to_int, int64_t, int)
+CONVERT(int_to_float, int, float)
+CONVERT(int_to_double, int, double)
+CONVERT(float_to_long, float, int64_t)
+CONVERT(double_to_long, double, int64_t)
+CONVERT_WITH(!!, bool_to_long, npy_bool, int64_t)
 CONVERT(copy_bool, npy_bool, npy_bool)
 CONVERT(copy_int, int, int)
 CONVERT(copy_long, int64_t, int64_t)
 CONVERT(copy_F, float complex, float complex)
 CONVERT(copy_D, double complex, double complex)
+
+#define SELECT(name, type)                                                                  \
+    static LOOP(name) {                                                                     \
+        for (npy_intp i = 0; i < sizes[0]; i++)                                             \
+            AT(type, 3) = AT(npy_bool, 0) ? AT(type, 1) : AT(type, 2);                      \
+    }
+SELECT(select_bool, npy_bool)
+SELECT(select_int, int)
+SELECT(select_long, int64_t)
+SELECT(select_F, float complex)
+SELECT(select_D, double complex)
 
 /* How many products have overflowed or made a NaN in the runner, where NumPy cannot see it. */
 _Atomic int64_t unreported_products;
@@ -140,11 +157,22 @@ const Loop scalar_loops[] = {
     {"copy", NULL, 1, "qf", long_to_float},
     {"copy", NULL, 1, "qd", long_to_double},
     {"copy", NULL, 1, "iq", int_to_long},
+    {"copy", NULL, 1, "qi", long_to_int},
+    {"copy", NULL, 1, "if", int_to_float},
+    {"copy", NULL, 1, "id", int_to_double},
+    {"copy", NULL, 1, "fq", float_to_long},
+    {"copy", NULL, 1, "dq", double_to_long},
+    {"copy", NULL, 1, "?q", bool_to_long},
     {"copy", NULL, 1, "??", copy_bool},
     {"copy", NULL, 1, "ii", copy_int},
     {"copy", NULL, 1, "qq", copy_long},
     {"copy", NULL, 1, "FF", copy_F},
     {"copy", NULL, 1, "DD", copy_D},
+    {"select", NULL, 3, "????", select_bool},
+    {"select", NULL, 3, "?iii", select_int},
+    {"select", NULL, 3, "?qqq", select_long},
+    {"select", NULL, 3, "?FFF", select_F},
+    {"select", NULL, 3, "?DDD", select_D},
     {"unreported_since", NULL, 1, "qq", unreported_since},
     {"lu_factor", "(n,n)->(n,n),(n)", 1, "ffi", factor_f},
     {"lu_factor", "(n,n)->(n,n),(n)", 1, "ddi", factor_d},

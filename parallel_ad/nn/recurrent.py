@@ -13,6 +13,7 @@ from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.activations import as_real, sigmoid
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import linear
+from parallel_ad.transforms.scan import scan
 
 # What one step hands to the next: the hidden state, and for an LSTM the cell.
 Carry = tuple[Value, ...]
@@ -92,11 +93,15 @@ class _Recurrent(Module):
         )
         bias_ih, bias_hh = self._biases(bias_ih, bias_hh)
         driven = linear(x, weight_ih, bias_ih)
-        order, hidden = -1 if reverse else 1, []
-        for step in range(len(x))[::order]:
-            carry = self._step(driven[step], linear(carry[0], weight_hh, bias_hh), carry)
-            hidden.append(carry[0])
-        return np.stack(hidden[::order]), carry
+
+        def step(carry: Carry, from_input: Value) -> tuple[Carry, Value]:
+            carry = self._step(from_input, linear(carry[0], weight_hh, bias_hh), carry)
+            return carry, carry[0]
+
+        dtype = np.result_type(*(each.dtype for each in (driven, weight_hh, *carry)))
+        carry = tuple(state.astype(dtype, copy=False) for state in carry)
+        carry, hidden = scan(step, carry, driven, reverse=reverse)
+        return hidden, carry
 
     def _biases(self, of_input: Value, of_hidden: Value) -> tuple[Value, Value]:
         return of_input, of_hidden

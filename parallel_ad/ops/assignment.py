@@ -18,7 +18,7 @@ from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.statements import Part, callers_part
-from parallel_ad.graph.tensor import Tensor, alias
+from parallel_ad.graph.tensor import Tensor, alias, resolved
 from parallel_ad.graph.views import Link, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
@@ -106,6 +106,11 @@ def _check_writable(owner: Tensor, refusal: str | None) -> None:
         raise TraceError(refusal)
     if owner._slot is None or isinstance(owner._node, Leaf):
         refuse_replay("an assignment to a Tensor from outside the function, only to its `.copy()`")
+    elif resolved(owner)._slot is not owner._slot:
+        raise TraceError(
+            "The body of a loop, a branch or vmap cannot assign to a Tensor from outside it. "
+            "Pass that in as a carry or an operand, or assign to its `.copy()`."
+        )
     if isinstance(owner._node, Leaf):
         if mode.recording:
             raise GraphError(

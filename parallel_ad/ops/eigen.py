@@ -9,8 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import unwrap
+from parallel_ad.graph.tensor import known
 from parallel_ad.ops.bases import divided, over_gaps
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import (
@@ -95,7 +94,7 @@ class Eig(MatrixOperation):
 def eig(a: Value) -> EigResult:
     w, v = Eig.apply(square_matrices(a, "eig"))
     # NumPy narrows real results. A compiled function cannot: its next call may have complex ones.
-    if a.dtype.kind != "c" and current_mode().tracer is None and not unwrap(w).imag.any():
+    if a.dtype.kind != "c" and (values := known(w)) is not None and not values.imag.any():
         return EigResult(w.real, v.real)
     return EigResult(w, v)
 

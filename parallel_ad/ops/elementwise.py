@@ -8,11 +8,11 @@ from numpy import ndarray
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels import elementwise as kernels
+from parallel_ad.ops.batching import Broadcasting
 
 
-class Elementwise(Builtin):
+class Elementwise(Broadcasting):
     """`class Add(Elementwise, ufunc=np.add)` is the operation for that ufunc or Kernel.
 
     `jit` calls the ufunc's own inner loop, so `forward` must give exactly what the ufunc gives.

@@ -14,17 +14,16 @@ import numpy as np
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias
+from parallel_ad.graph.tensor import Tensor, alias, known
 from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.kernels.lookup import add_rows, place
+from parallel_ad.ops.batched_indices import ARRAY as ARRAY
+from parallel_ad.ops.batched_indices import Template as Template
+from parallel_ad.ops.batched_indices import batched_index
+from parallel_ad.ops.batching import Batched, all_batched, batch_size
 from parallel_ad.ops.logic import without_gradient
-
-Template = tuple[Any, ...]
-#: Marks the place of an array in a template.
-ARRAY = "array"
 
 
 def _is_integer(item: Any) -> bool:
@@ -41,7 +40,7 @@ def split_index(index: Any) -> tuple[Template, list[Value]]:
         elif isinstance(item, slice):
             bounds = item.start, item.stop, item.step
             template.append(slice(*(n if n is None else operator.index(n) for n in bounds)))
-        elif isinstance(item, np.integer) or (_is_integer(item) and current_mode().tracer is None):
+        elif isinstance(item, np.integer) or (_is_integer(item) and known(item) is not None):
             template.append(int(item))
         else:
             array = item if isinstance(item, Tensor | np.ndarray) else np.asarray(item)
@@ -66,6 +65,13 @@ class Index(Builtin):
 
     def backward(self, grad: Value, *arrays: Value) -> Value:
         return Scattered(grad, self.template, arrays), *[None] * len(arrays)
+
+    def batch(self, batched: Batched, x: Value, *arrays: Value) -> Value:
+        size = len(x) if batched[0] else None
+        index = batched_index(self.template, arrays, batched[1:], x.ndim - batched[0], size)
+        if index is None:
+            return NotImplemented
+        return index.in_order(self.again(x, *index.arrays, template=index.template))
 
 
 @implements("__getitem__")
@@ -103,6 +109,16 @@ class Lookup(Builtin):
             grad = np.where((indices == self.frozen)[..., None], 0.0, grad)
         return Scattered(grad, (ARRAY,), (indices,)), None
 
+    def batch(self, batched: Batched, weight: Value, indices: Value) -> Value:
+        if not batched[0]:
+            return self.again(weight, indices)
+        # The tables go side by side, and each member then takes its own part of the rows.
+        rows = self.again(weight.swapaxes(0, 1).reshape(weight.shape[1], -1), indices)
+        rows = np.moveaxis(
+            rows.reshape(*indices.shape, len(weight), *weight.shape[2:]), indices.ndim, 0
+        )
+        return rows[(np.arange(len(weight)),) * 2] if batched[1] else rows
+
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
     """The index that applies `index` to one axis, which is not negative."""
@@ -133,6 +149,14 @@ class Assign(Builtin):
         zero = np.zeros((), grad.dtype)
         in_x = partial(Assign.apply, grad, zero, *arrays, template=self.template)
         return in_x, in_value, *[None] * len(arrays)
+
+    def batch(self, batched: Batched, x: Value, value: Value, *arrays: Value) -> Value:
+        x = all_batched(batched, (x, value, *arrays))[0]
+        if (index := batched_index(self.template, arrays, batched[2:], x.ndim - 1, len(x))) is None:
+            return NotImplemented
+        return self.again(
+            x, index.to_store(value, batched[1]), *index.arrays, template=index.template
+        )
 
 
 def _is_last(*arrays: Array, shape: Shape, template: Template) -> Any:
@@ -175,6 +199,19 @@ class Scatter(Builtin):
         remaining = iter(arrays)
         picks = [partial(getitem, grad, join_index(t, remaining)) for t in self.templates]
         return *picks, *[None] * len(arrays)
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        size, start = batch_size(batched, inputs), len(self.templates)
+        values, templates, arrays = [], [], list[Value]()
+        for template, value in zip(self.templates, all_batched(batched, inputs), strict=False):
+            own = slice(start, start := start + template.count(ARRAY))
+            index = batched_index(template, inputs[own], batched[own], len(self.shape), size)
+            if index is None:
+                return NotImplemented
+            values.append(index.to_store(value, batched=True))
+            templates.append(index.template)
+            arrays += index.arrays
+        return self.again(*values, *arrays, templates=templates, shape=(size, *self.shape))
 
 
 def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, operand, unwrap
+from parallel_ad.ops.batching import Batched, all_batched, shifted
 from parallel_ad.ops.indexing import along
 
 MAX_DIMENSIONS = 64  # As in NumPy.
@@ -36,6 +36,9 @@ class Concatenate(Builtin):
         ranges = itertools.pairwise(self.bounds)
         return [partial(_part, grad, self.axis, slice(*bounds)) for bounds in ranges]
 
+    def batch(self, batched: Batched, *arrays: Value) -> Value:
+        return self.again(*all_batched(batched, arrays), axis=shifted(self.axis))
+
 
 class Stack(Builtin):
     def __init__(self, axis: int) -> None:
@@ -49,17 +52,16 @@ class Stack(Builtin):
     def backward(self, grad: Value) -> Value:
         return [partial(_part, grad, self.axis, k) for k in range(grad.shape[self.axis])]
 
+    def batch(self, batched: Batched, *arrays: Value) -> Value:
+        return self.again(*all_batched(batched, arrays), axis=shifted(self.axis))
+
 
 def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
-    """`np.asarray`, except that Tensors stay Tensors, even inside lists.
-
-    Under `jit` an ndarray becomes a Tensor too, or NumPy calls on it would be frozen.
-    """
+    """`np.asarray`, except that Tensors stay Tensors, even inside lists."""
     if isinstance(nested, Tensor):
         return nested
     if isinstance(nested, np.ndarray):
-        tracer = current_mode().tracer
-        return nested if tracer is None else tracer.adopt(nested)
+        return operand(nested)
     if hasattr(nested, "toarray"):
         raise TypeError(
             f"Sparse matrices such as {type(nested).__name__} are not supported. Use `.toarray()`, "

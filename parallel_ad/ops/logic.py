@@ -11,6 +11,7 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.kernels.elementwise import select
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise
 
 for _ufunc in (
@@ -23,7 +24,7 @@ for _ufunc in (
     type(_ufunc.__name__, (Elementwise,), {}, ufunc=_ufunc)
 
 
-class Where(Builtin):
+class Where(Broadcasting):
     _takes_scalars = True
 
     def forward(self, condition: Array, chosen: Array, otherwise: Array) -> Array:

@@ -8,8 +8,10 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.graph.outputs import output_node
+from parallel_ad.graph.tensor import Tensor, known, wrap
 from parallel_ad.kernels import lu as kernels
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import matmul
 from parallel_ad.ops.matrices import (
@@ -46,33 +48,43 @@ class Permute(Builtin):
         return Permute.apply(grad, pivots, inverse=not self.inverse), None
 
 
-class LuFactor(Builtin):
-    def forward(self, a: Array) -> tuple[Array, Array]:
+class LuFactor(Broadcasting):
+    """Gives the factors, the pivots, and the factors again, with a gradient that is A's own."""
+
+    cores = (2,)
+
+    def forward(self, a: Array) -> tuple[Array, Array, Array]:
         kernels.load_lapack()
         self.cost = a.shape[-1] * 0.3
         # LAPACK works on columns, so this layout spares every solve a transposition.
         out = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
         factors, pivots = blas.single_threaded(partial(kernels.lu_factor, a, out=out))
         self.pivots = pivots.copy()
-        self.save(factors, pivots)
-        return factors, pivots
+        self.save(factors, pivots, again := factors.view())
+        return factors, pivots, again
 
-    def backward(self, grads: tuple[Value, None], factors: Value, pivots: Value) -> Value:
-        grad, low, high = grads[0], _unit_lower(factors), upper(factors)
+    def backward(self, grads: tuple[Value, ...], factors: Value, pivots: Value, _: Value) -> Value:
+        grad, _, direct = grads
+        if grad is None:
+            return direct
+        low, high = _unit_lower(factors), upper(factors)
         middle = below_diagonal(matmul(low.mT, below_diagonal(grad))) + upper(
             matmul(upper(grad), high.mT)
         )
         # Each triangle, with no row swaps, is the packed form of itself.
         no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
         left = LuSolve.apply(low, pivots, middle, transposed=True)
-        return LuSolve.apply(high, no_swaps, left.mT, transposed=False).mT
+        in_a = LuSolve.apply(high, no_swaps, left.mT, transposed=False).mT
+        return in_a if direct is None else in_a + direct
 
 
-class LuSolve(Builtin):
+class LuSolve(Broadcasting):
     """Solves `A x = b`, or `A.T x = b`, for matrices `b` of the factors' dtype.
 
     With `for_matrix`, the first input holds the factors but stands at A's place in the graph.
     """
+
+    cores = (2, 1, 2)
 
     def __init__(self, transposed: bool, for_matrix: bool = False) -> None:
         self.transposed, self.for_matrix = transposed, for_matrix
@@ -121,8 +133,8 @@ def lu_factor(
     a: Value, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Value, Value]:
     """Packed LU factors and pivots of square matrices, as SciPy's. The two flags are ignored."""
-    factors, pivots = LuFactor.apply(square_matrices(a, "lu_factor"))
-    if has_zero_on_diagonal(unwrap(factors)):
+    factors, pivots, _ = LuFactor.apply(square_matrices(a, "lu_factor"))
+    if (values := known(factors)) is not None and has_zero_on_diagonal(values):
         warnings.warn("lu_factor: the matrix is singular.", RuntimeWarning, stacklevel=2)
     return factors, pivots
 
@@ -174,8 +186,10 @@ def as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     hub = factors._node.edges[0]
     if hub is None or not isinstance(hub.operation, LuFactor):
         return None
-    if factors._slot is not None:
-        same = getattr(pivots, "_slot", None) is hub.operation._saved[1]._slot
+    _, own_pivots, again = hub.operation._saved
+    if (values := known(pivots)) is None:
+        same = pivots._slot is getattr(own_pivots, "_slot", None)
     else:
-        same = np.array_equal(unwrap(pivots), hub.operation.pivots)
-    return wrap(factors._data, hub.edges[0], factors._slot) if same else None
+        same = known(factors) is not None and np.array_equal(values, hub.operation.pivots)
+    node = output_node(hub, 2, factors._data)
+    return wrap(factors._data, node, getattr(again, "_slot", None)) if same else None

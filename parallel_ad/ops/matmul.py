@@ -15,8 +15,12 @@ from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import products
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import product, task_cost
+from parallel_ad.ops.batching import Batched, aligned
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.reductions import summed
+
+# With fewer columns than this, a batch of right operands is worth rearranging into one.
+_NARROW = 16
 
 
 def chain_matmul(a: Value, b: Value) -> Value:
@@ -79,6 +83,13 @@ class MatMul(Builtin):
 
         return in_a, in_b
 
+    def batch(self, batched: Batched, a: Value, b: Value) -> Value:
+        if not batched[1] and b.ndim == 2:
+            return self.apply(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
+        if not batched[0] and a.ndim == 2 and b.shape[-1] < _NARROW:
+            return self.batch((True, False), b.mT, a.T).mT
+        return self.apply(*aligned(batched, (a, b), (2, 2)))
+
 
 class ChainMatMul(MatMul):
     kernel = products.chain_matmul
@@ -96,6 +107,11 @@ class MatVec(Builtin):
         row = grad[None]
         return lambda: summed_outer(row, v[None]), lambda: chain_matmul(row, a)[0]
 
+    def batch(self, batched: Batched, a: Value, v: Value) -> Value:
+        if not batched[1]:
+            return self.apply(_rows(a), v).reshape(a.shape[:-1])
+        return MatMul.apply(a, v[..., None])[..., 0] if batched[0] else MatMul.apply(v, a.T)
+
 
 class Linear(Builtin):
     """`x @ w + b` for a matrix `x` and a vector `b`."""
@@ -111,6 +127,12 @@ class Linear(Builtin):
             lambda: summed_outer(x, grad),
             lambda: summed(grad, (0,)),
         )
+
+    def batch(self, batched: Batched, x: Value, w: Value, b: Value) -> Value:
+        if not any(batched[1:]):
+            return self.apply(_rows(x), w, b).reshape(*x.shape[:-1], w.shape[1])
+        y = MatMul().batch(batched[:2], x, w) if any(batched[:2]) else MatMul.apply(x, w)
+        return y + (b[:, None] if batched[2] else b)
 
 
 def _check_inner(name: str, a: Shape, b: Shape) -> None:

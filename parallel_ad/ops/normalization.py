@@ -13,6 +13,7 @@ from parallel_ad.kernels import rows
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.tiling import by_rows
 from parallel_ad.ops.activations import as_real
+from parallel_ad.ops.batching import Batched, all_batched
 from parallel_ad.ops.elementwise import chain, mutual_chain
 from parallel_ad.ops.reductions import axes_of, summed
 
@@ -36,6 +37,14 @@ class RowWise(Builtin):
         y = by_rows(self.kernel, *inputs)
         self.save(*((y,) if self.saves_output else inputs))
         return y
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        # A scalar, such as `eps`, serves all rows.
+        scalars = [np.ndim(x) == flag for x, flag in zip(inputs, batched, strict=True)]
+        if any(map(all, zip(scalars, batched, strict=True))):
+            return NotImplemented
+        each = zip(inputs, all_batched(batched, inputs), scalars, strict=True)
+        return self.again(*(x if scalar else rows for x, rows, scalar in each))
 
 
 class Softmax(RowWise):

@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.tensor import known
 from parallel_ad.ops.bases import divided, leading_columns, over_gaps
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
@@ -192,7 +192,7 @@ def lstsq(a: Value, b: Value, rcond: Value = None) -> tuple[Value, Value, Value,
     misfit = a @ x - b
     residuals = (misfit * conj(misfit)).real.sum(axis=0).reshape(-1)
     rows, columns = a.shape
-    if rows > columns and current_mode().tracer is not None:
+    if rows > columns and known(rank) is None:
         # A compiled function cannot let the shape depend on the rank, as NumPy does.
         return x, np.where(rank == columns, residuals, np.nan), rank, s
     return x, residuals if rows > columns and rank == columns else residuals[:0], rank, s

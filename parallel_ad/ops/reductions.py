@@ -12,6 +12,7 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import sums
+from parallel_ad.ops.batching import Batched, shifted
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.shapes import spread_to
 
@@ -42,6 +43,9 @@ class Reduction(Builtin):
         if self.keepdims or not reduced.ndim:
             return reduced
         return reduced.reshape([1 if k in self.axes else n for k, n in enumerate(self.input_shape)])
+
+    def batch(self, batched: Batched, x: Value) -> Value:
+        return self.again(x, axes=tuple(map(shifted, self.axes)))
 
 
 class Sum(Reduction):

@@ -13,6 +13,7 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.graph.views import ViewKind, as_view
+from parallel_ad.ops.batching import Batched, Broadcasting, shifted, with_rank
 
 
 class Reshape(Builtin):
@@ -28,6 +29,10 @@ class Reshape(Builtin):
     def backward(self, grad: Value) -> Value:
         return grad.reshape(self.input_shape)
 
+    def batch(self, batched: Batched, x: Value) -> Value:
+        member = np.broadcast_to(0, x.shape[1:]).reshape(self.shape)
+        return self.again(x, shape=(len(x), *member.shape))
+
 
 class Transpose(Builtin):
     cost = 0.0
@@ -41,6 +46,9 @@ class Transpose(Builtin):
     def backward(self, grad: Value) -> Value:
         return grad.transpose(sorted(range(len(self.axes)), key=self.axes.__getitem__))
 
+    def batch(self, batched: Batched, x: Value) -> Value:
+        return self.again(x, axes=(0, *map(shifted, self.axes)))
+
 
 class BroadcastTo(Builtin):
     def __init__(self, shape: Any) -> None:
@@ -52,8 +60,12 @@ class BroadcastTo(Builtin):
     def backward(self, grad: Value) -> Value:
         return grad
 
+    def batch(self, batched: Batched, x: Value) -> Value:
+        shape = np.broadcast_shapes(self.shape)
+        return self.again(with_rank(x, len(shape)), shape=(len(x), *shape))
 
-class Cast(Builtin):
+
+class Cast(Broadcasting):
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
 
@@ -64,7 +76,7 @@ class Cast(Builtin):
         return grad
 
 
-class Copy(Builtin):
+class Copy(Broadcasting):
     """A copy in C order. The layout decides whether a later reshape is a view."""
 
     def forward(self, x: Array) -> Array:

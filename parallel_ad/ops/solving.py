@@ -50,7 +50,7 @@ def _system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
 def solve(a: Value, b: Value) -> Value:
     """The backward pass reuses the factors, so it takes quadratic time."""
     a, columns = _system(a, b, "solve")
-    factors, pivots = LuFactor.apply(a)
+    factors, pivots, _ = LuFactor.apply(a)
     stand_in = as_matrix(factors, pivots)
     pivots = Checked.apply(pivots, detached(factors), check=_refuse_singular, name="solve")
     first = factors if stand_in is None else stand_in

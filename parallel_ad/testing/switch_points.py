@@ -40,7 +40,7 @@ _SHARING = tuple(
             "graph/randomness",
             "compiler/cache/jit",
             "compiler/buffers/plan",
-            "compiler/sources",
+            "compiler/buffers/sources",
         ),
         *("transforms/data_parallel", "nn/", "optim/", "testing/scenarios"),
     )

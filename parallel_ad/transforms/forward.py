@@ -3,16 +3,17 @@
 That takes two backward passes, and no second set of rules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.engine.tape import Tape
 from parallel_ad.graph import trees
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.transforms.reverse import Function
-from parallel_ad.transforms.tape import Tape
 
 
 def jvp(function: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -26,6 +27,13 @@ def jvp(function: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tup
     pairs = zip(leaves, trees.flatten_like(structure, tangents, "jvp: the tangents"), strict=True)
     directions = [_checked(tangent, x) for x, tangent in pairs if x is not None]
     tape = Tape(function, args, "jvp", has_aux=False)
+    pushed = zip(pushforward_of(tape)(directions), tape.outputs, strict=True)
+    results = (_like(y, tangent) for tangent, y in pushed)
+    return tape.value(), trees.unflatten(tape.output_structure, results)
+
+
+def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Sequence[Value]]:
+    """From a tangent for each array of the arguments, one for each output that can have one."""
 
     def pullback(*seeds: Value) -> list[Value]:
         gradients = trees.flatten(tape.pull_back(seeds, retain=True))[0]
@@ -35,9 +43,7 @@ def jvp(function: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tup
     transposed = Tape(pullback, seeds, "jvp", has_aux=False)
     # It reaches the first tape's arguments too, but nothing outside can differentiate those.
     transposed.differentiable = tape.differentiable
-    pushed = zip(transposed.pull_back(directions, retain=False), tape.outputs, strict=True)
-    results = (_like(y, tangent) for tangent, y in pushed)
-    return tape.value(), trees.unflatten(tape.output_structure, results)
+    return partial(transposed.pull_back, retain=True)
 
 
 def _checked(tangent: Value, x: Value) -> Value:

@@ -1,90 +1,158 @@
-"""jacobian, hessian and hvp."""
+"""jacobian, jacfwd, jacrev, hessian and hvp."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.engine.tape import Tape
 from parallel_ad.graph import trees
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor
-from parallel_ad.threads import scheduler
+from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.opaque import UserCall, UserForward
+from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.forward import pushforward_of
 from parallel_ad.transforms.reverse import Function, grad, select_arguments
-from parallel_ad.transforms.tape import Tape
+from parallel_ad.transforms.vmap import map_over
+from parallel_ad.transforms.while_loop import While
 
-T = TypeVar("T")
-
-
-def over_the_pool(calls: Sequence[Callable[[], T]], worthwhile: bool = True) -> list[T]:
-    """Make independent calls, in turn if `jit` is tracing, since a trace belongs to one thread."""
-    if worthwhile and current_mode().tracer is None:
-        return scheduler.spread(calls)
-    return [call() for call in calls]
+# Forward mode has a pass more to prepare, so it must be the cheaper by this factor.
+_FORWARD_HANDICAP = 2
 
 
 def jacobian(function: Function, argnums: int | Sequence[int] = 0) -> Function:
     """Make a function that returns the Jacobian, of shape `output.shape + argument.shape`.
 
     Containers give a container like the output, of containers like the argument. The function
-    runs once, and each output element costs one backward pass.
+    runs once, and then one batched pass of `jacfwd` or of `jacrev`, whichever is cheaper.
     """
+    return _jacobian(function, argnums, "jacobian", forward=None)
 
+
+def jacfwd(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """`jacobian` column by column, at a cost that follows the size of the arguments."""
+    return _jacobian(function, argnums, "jacfwd", forward=True)
+
+
+def jacrev(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """`jacobian` row by row, at a cost that follows the size of the result."""
+    return _jacobian(function, argnums, "jacrev", forward=False)
+
+
+def _jacobian(
+    function: Function, argnums: int | Sequence[int], caller: str, forward: bool | None
+) -> Function:
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, chosen = select_arguments(function, argnums, args, kwargs, "jacobian")
-        tape = Tape(of_chosen, chosen, "jacobian", has_aux=False)
-        inputs, structure = trees.flatten(tuple(chosen))
-        blocks = [
-            trees.unflatten(structure, _blocks(tape, position, inputs))
-            for position in range(len(tape.outputs))
-        ]
-        if not isinstance(argnums, Sequence):
-            blocks = [block[0] for block in blocks]
-        return trees.unflatten(tape.output_structure, blocks)
+        of_chosen, chosen = select_arguments(function, argnums, args, kwargs, caller)
+        tape = Tape(of_chosen, chosen, caller, has_aux=False)
+        leaves, structure = trees.flatten(tuple(chosen))
+        inputs = [np.asarray(unwrap(x)) for x in leaves if x is not None]
+        if any(map(np.iscomplexobj, inputs)) and any(map(np.iscomplexobj, tape.outputs)):
+            raise TypeError(
+                f"{caller}: a complex result of a complex argument has no single Jacobian unless "
+                "it is holomorphic. Take the real and imaginary parts of either, or use jvp or vjp."
+            )
+        by_columns = _forward_is_cheaper(tape, inputs) if forward is None else forward
+        results = []
+        for blocks in (_by_columns if by_columns else _by_rows)(tape, inputs, caller):
+            remaining = map(_finished, blocks)
+            nested = trees.unflatten(
+                structure, (x if x is None else next(remaining) for x in leaves)
+            )
+            results.append(nested if isinstance(argnums, Sequence) else nested[0])
+        return trees.unflatten(tape.output_structure, results)
 
     return differentiated
 
 
-def _blocks(tape: Tape, position: int, inputs: list[Value]) -> list[Value]:
-    """The Jacobians of one output in each input."""
-    output = tape.outputs[position]
-    is_complex = output.dtype.kind == "c"
-    if is_complex and any(map(np.iscomplexobj, inputs)):
-        raise TypeError(
-            "jacobian: a complex result of a complex argument has no single Jacobian unless it is "
-            "holomorphic. Take the real and imaginary parts of either, or use jvp or vjp."
-        )
+def _forward_is_cheaper(tape: Tape, inputs: Sequence[Value]) -> bool:
+    if _FORWARD_HANDICAP * sum(x.size for x in inputs) >= sum(y.size for y in tape.outputs):
+        return False
+    kinds = set()
+    for operation in tape.operations():
+        kinds.add(type(operation))
+        for graph in operation.graphs() if isinstance(operation, Nested) else ():
+            kinds.update(step.kind for step in graph.all_steps())
+    # Forward mode differentiates each rule, which a user's may not allow, and a While's makes dear.
+    return all(kind._builtin for kind in kinds) and kinds.isdisjoint({UserForward, UserCall, While})
 
-    def pulled(element: int, unit: complex) -> list[Value]:
-        seeds = [np.zeros(y.shape, y.dtype) for y in tape.outputs]
-        seeds[position].flat[element] = unit
-        return trees.flatten(tape.pull_back(seeds, retain=True))[0]
 
-    def row(element: int) -> list[Value]:
-        if not is_complex:
-            return pulled(element, 1)
-        parts = zip(pulled(element, 1), pulled(element, 1j), strict=True)
-        return [None if real is None else real + 1j * imag for real, imag in parts]
+def _by_rows(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[Value]]:
+    """For each output, its block for each input."""
 
-    # With the GIL, only the time inside NumPy overlaps, so a row must have enough of that.
-    worthwhile = tape.cost >= scheduler.WORTH_A_THREAD_NS or not scheduler.gil_enabled()
-    rows = over_the_pool([functools.partial(row, k) for k in range(output.size)], worthwhile)
+    def pull(seeds: Sequence[Value]) -> list[Value]:
+        return [x for x in trees.flatten(tape.pull_back(seeds, retain=True))[0] if x is not None]
 
-    def block(column: int, x: Value) -> Value:
-        shape = output.shape + np.shape(x)
-        if not rows:
-            return np.zeros(shape, np.result_type(x))
-        joined = np.stack([row[column] for row in rows]).reshape(shape)
-        return joined if shape or isinstance(joined, Tensor) else joined[()]
+    return _images_of_units(pull, tape.outputs, inputs, caller)
 
-    return [None if x is None else block(column, x) for column, x in enumerate(inputs)]
+
+def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[Value]]:
+    push = pushforward_of(tape)
+
+    def tangents(directions: Sequence[Value]) -> list[Value]:
+        pairs = zip(push(directions), tape.outputs, strict=True)
+        return [np.zeros(y.shape) if tangent is None else tangent for tangent, y in pairs]
+
+    def block(x: Value, y: Value, images: Value) -> Value:
+        dtype = np.result_type(x.dtype, np.complex64) if np.iscomplexobj(y) else x.dtype
+        moved = np.moveaxis(images, range(x.ndim), range(-x.ndim, 0))
+        return moved.astype(dtype, copy=False)
+
+    columns = _images_of_units(tangents, inputs, tape.outputs, caller)
+    return [
+        [block(x, y, column[k]) for x, column in zip(inputs, columns, strict=True)]
+        for k, y in enumerate(tape.outputs)
+    ]
+
+
+def _images_of_units(
+    linear: Callable[[Sequence[Value]], list[Value]],
+    sources: Sequence[Value],
+    targets: Sequence[Value],
+    caller: str,
+) -> list[list[Value]]:
+    """For each source and target, what `linear` makes of a 1 in each element of the source."""
+    starts = [0, *itertools.accumulate(x.size for x in sources)]
+
+    def image(index: Value) -> list[Value]:
+        units = [
+            (index == np.arange(start, start + x.size).reshape(x.shape)).astype(x.dtype)
+            for start, x in zip(starts, sources, strict=False)
+        ]
+        real = linear(units)
+        if not any(map(np.iscomplexobj, sources)):
+            return real
+        imaginary = linear([x * 1j if np.iscomplexobj(x) else x * False for x in units])
+        return [a + 1j * b for a, b in zip(real, imaginary, strict=True)]
+
+    stacks = map_over(image, [traced(np.arange(starts[-1]))], caller, in_chunks=True)
+
+    def block(start: int, x: Value, y: Value, stack: Value) -> Value:
+        part = stack[start : start + math.prod(x.shape)].reshape((*x.shape, *y.shape))
+        return part if np.iscomplexobj(x) or np.iscomplexobj(y) else part.real
+
+    return [
+        [block(start, x, y, stack) for y, stack in zip(targets, stacks, strict=True)]
+        for start, x in zip(starts, sources, strict=False)
+    ]
+
+
+def _finished(block: Value) -> Value:
+    if isinstance(block, Tensor):
+        if block._node is not None or block._slot is not None:
+            return block
+        block = block._data
+    return np.require(block, requirements="C") if block.ndim else block[()]
 
 
 def hessian(function: Function, argnums: int | Sequence[int] = 0) -> Function:
     """Make a function that returns the Hessian of a real scalar function of real arguments."""
-    return jacobian(grad(function, argnums), argnums)
+    return jacrev(grad(function, argnums), argnums)
 
 
 def hvp(function: Function) -> Function:

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.arrays import Value
+from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
-from parallel_ad.graph.randomness import key_stream, next_key
 from parallel_ad.graph.tensor import alias
-from parallel_ad.transforms.jacobians import over_the_pool
+from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.reverse import Function, grad
+from parallel_ad.transforms.vmap import map_over
 
 
 def per_sample_grad(
@@ -21,7 +23,8 @@ def per_sample_grad(
     """Make a function that returns each sample's gradient, stacked along a new first axis.
 
     `function` is the loss of one sample. The arguments at `batch_argnums`, by default all that are
-    not differentiated, hold the samples along their first axis. Samples run on the pool's threads.
+    not differentiated, hold the samples along their first axis. They take one batched pass, unless
+    the function looks at their values in Python.
     """
     gradient = grad(function, argnums)
 
@@ -32,17 +35,22 @@ def per_sample_grad(
         else:
             batched = sorted(_positions(batch_argnums, len(args)))
         arrays, structure = trees.flatten([args[position] for position in batched])
-        count, key = _sample_count(arrays), next_key()
+        count = _sample_count(arrays)
 
-        def of_sample(index: int) -> Any:
+        def of_sample(*sample: Value) -> Any:
             complete = list(args)
-            sample = trees.unflatten(structure, (alias(array[index]) for array in arrays))
-            for position, value in zip(batched, sample, strict=True):
+            for position, value in zip(batched, trees.unflatten(structure, sample), strict=True):
                 complete[position] = value
-            with key_stream(key, index):
-                return trees.flatten(gradient(*complete, **kwargs))
+            return gradient(*complete, **kwargs)
 
-        samples = over_the_pool([functools.partial(of_sample, index) for index in range(count)])
+        try:
+            return map_over(of_sample, list(map(traced, arrays)), "per_sample_grad", in_chunks=True)
+        except (TraceError, TypeError, AttributeError):
+            pass  # It needs real arrays. If the fault is another, the first sample raises it again.
+        samples = [
+            trees.flatten(of_sample(*(alias(array[index]) for array in arrays)))
+            for index in range(count)
+        ]
         columns = zip(*(leaves for leaves, _ in samples), strict=True)
         stacked = (None if column[0] is None else np.stack(column) for column in columns)
         return trees.unflatten(samples[0][1], stacked)

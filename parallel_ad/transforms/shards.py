@@ -21,6 +21,7 @@ from parallel_ad.graph.effects import effect, guard, read
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.tensor import Tensor, alias
+from parallel_ad.ir.transcript import Transcript
 from parallel_ad.transforms.batches import Piece
 
 Update = Callable[[], object]
@@ -98,6 +99,8 @@ def pooled(mean: Value, labels: Shape, divisor: Callable[[], Value]) -> Value:
     shard, mode = _shard(), current_mode()
     maybe_checkpointed = mode.tracer is None and mode.watcher is not shard.mode.watcher
     if mode.tracer is shard.mode.tracer and not maybe_checkpointed:
+        if isinstance(mode.watcher, Transcript) and mode.watcher is not shard.mode.watcher:
+            mode.watcher.note_seen_into()  # A trace cannot run the forward a second time.
         shard.means.append(_Mean(labels, divisor(), alias(mean)))
         return mean if (factor := shard.latest_factor()) == 1 else mean * factor
     # The shard is looked up anew at each replay, since one trace serves them all.

@@ -27,7 +27,7 @@ def test_work_is_not_shared_across_a_cut(s):
 def test_equal_constants_share_their_memory_and_zeros_keep_their_sign(s):
     one, again, zero, minus = (s.builder.scalar(x, FLOAT) for x in (1.0, 1, 0.0, -0.0))
     assert one == again and zero != minus
-    assert np.signbit(minus.of(s.builder.constant_data()))
+    assert np.signbit(minus.of(s.builder.constants.data()))
 
 
 def test_a_repeated_value_is_computed_before_it_is_broadcast(s):

@@ -7,7 +7,6 @@ from ops.edges import both_ways
 
 import parallel_ad as pad
 from parallel_ad.linalg import lu_factor, lu_solve
-from parallel_ad.ops.lu import LuFactor
 from parallel_ad.testing import check_grads
 
 BATCHES = [((), ()), ((0,), (0,)), ((2,), (2,)), ((), (2,)), ((2,), ()), ((2, 1), (3,))]
@@ -82,7 +81,7 @@ def test_solving_skips_the_rule_of_the_factorisation(monkeypatch, dtype, trans, 
         return np.sin(lu_solve((factors * 1 if detour else factors, pivots), b, trans)).real.sum()
 
     expected = pad.grad(loss)(a, True)
-    monkeypatch.setattr(LuFactor, "backward", lambda *_: pytest.fail("The cubic rule ran."))
+    monkeypatch.setattr("parallel_ad.ops.lu._unit_lower", lambda _: pytest.fail("It is cubic."))
     gradient = pad.jit(pad.grad(loss)) if compiled else pad.grad(loss)
     gradient(a[::-1, ::-1].copy(), False)
     np.testing.assert_allclose(gradient(a, False), expected, atol=1e-12)

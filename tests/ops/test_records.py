@@ -14,7 +14,7 @@ from parallel_ad.testing import check_grads
 
 RECORDS = list(all_records().values())
 # Registry entries that are not functions of arrays.
-NOT_FUNCTIONS = {"backward", "out", "in place", "ufunc"}
+NOT_FUNCTIONS = {"backward", "out", "in place", "ufunc", "updating"}
 
 
 def each(records):

@@ -4,29 +4,28 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import DType, Shape
+from parallel_ad.compiler.buffers.constants import Constants
 from parallel_ad.compiler.buffers.program import Instruction, Program, Routine
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh, merged_axes
 from parallel_ad.kernels import elementwise, products
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
-_CONSTANT_BYTES = 32
 # Rewriting a chain of producers is worth it only for arrays this large, and only this far back.
 _RELAYOUT_SIZE, _RELAYOUT_DEPTH = 256, 4
 _SHORT_RUN = 24
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, constants: Constants | None = None) -> None:
         self.program: Program = []
-        self.constants = Buffer(0)
-        self.constants.external = True
+        #: The plans within a loop or a branch share those of the plan around them.
+        self.constants = constants or Constants()
+        self.scalar = self.constants.scalar
+        #: What the programs that were cut off have written.
+        self.earlier: set[Buffer] = set()
         #: Results of `lu_factor`, which need no check before a solve.
         self.valid_pivots: set[View] = set()
-        self._constant_offsets: dict[bytes, int] = {}
-        self._scalars: dict[tuple[Any, ...], View] = {}
         self._computed: dict[tuple[Any, ...], View] = {}
         self._producers: dict[Buffer, Instruction] = {}
 
@@ -34,19 +33,8 @@ class Builder:
         """Hand over the program so far. Nothing later is merged with it."""
         program, self.program = self.program, []
         self._computed, self._producers = {}, {}
+        self.earlier.update([view.buffer for step in program for view in step.outputs])
         return program
-
-    def scalar(self, value: Any, dtype: DType) -> View:
-        key = repr(value), dtype  # Unlike the value, its text tells -0.0 from 0.0.
-        if key not in self._scalars:
-            data = np.asarray(value).astype(dtype).tobytes().ljust(_CONSTANT_BYTES, b"\0")
-            offset = self._constant_offsets.setdefault(data, self.constants.nbytes)
-            self.constants.nbytes = len(self._constant_offsets) * _CONSTANT_BYTES
-            self._scalars[key] = View(self.constants, offset, (), (), dtype)
-        return self._scalars[key]
-
-    def constant_data(self) -> Array:
-        return np.frombuffer(b"".join(self._constant_offsets), np.uint8).copy()
 
     def emit(self, routine: Routine, inputs: Sequence[View], *outputs: View) -> None:
         self.program.append(Instruction(routine, tuple(inputs), outputs))

@@ -1,6 +1,6 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
-from parallel_ad.compiler.buffers.program import Instruction, PythonCall
+from parallel_ad.compiler.buffers.program import Control, Instruction, PythonCall
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
 
 _DISPATCH = 12.0
@@ -23,7 +23,7 @@ _OTHER_ARITHMETIC = 0.15
 
 def cost_of(instruction: Instruction) -> float:
     routine = instruction.routine
-    if isinstance(routine, PythonCall):
+    if isinstance(routine, PythonCall | Control):
         return routine.cost
     name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
     if routine in BARE:
@@ -34,7 +34,7 @@ def cost_of(instruction: Instruction) -> float:
         return _DISPATCH + out.size / max(min(out.shape[-2:]), 1)
     if name in ("lu_factor", "lu_solve"):
         return 300 + out.nbytes * first.shape[-1] * (0.004 if name == "lu_factor" else 0.015)
-    if name in ("take_row", "add_rows"):  # They touch only the rows that are named.
+    if name in ("take_row", "add_rows", "put_rows"):  # They touch only the rows that are named.
         rows = out if name == "take_row" else first
         return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
     per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)

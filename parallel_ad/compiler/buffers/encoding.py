@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.compiler.buffers.program import Instruction, PythonCall, Routine
+from parallel_ad.compiler.buffers.program import Control, Instruction, Routine
 from parallel_ad.compiler.buffers.schedule import Task
 from parallel_ad.compiler.buffers.views import Buffer, merged_axes
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
@@ -19,7 +19,7 @@ _SHORT_LOOP = 8
 # Other integer loops may want to raise or warn, which takes Python.
 _SAFE_ON_INTEGERS = {
     *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy"),
-    *("lu_solve", "place", "take_row", "add_rows"),
+    *("lu_solve", "place", "take_row", "add_rows", "put_rows", "select"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
 }
@@ -56,7 +56,7 @@ def calls_blas(ufunc: np.ufunc) -> bool:
 
 
 def loop_of(step: Instruction) -> tuple[np.ufunc, int] | None:
-    if isinstance(step.routine, PythonCall):
+    if step.stands_alone:
         return None
     return native_loop(step.routine, tuple([view.dtype for view in step.operands]))
 
@@ -101,7 +101,7 @@ def encode(
     edges: list[int] = []
     for task in tasks:
         start = len(code)
-        for step in () if task.in_python else task.instructions:
+        for step in () if task.alone else task.instructions:
             operands = step.operands
             key = step.routine, *[view[2:] for view in operands]
             if key not in form_numbers:
@@ -119,4 +119,22 @@ def encode(
         table += start, len(code), len(edges), len(edges) + len(following), call
         edges += following
     arrays = (np.array(numbers, np.int64) for numbers in (code, table, edges, base_bytes))
-    return extension.Plan(tuple(ufuncs), tuple(forms), *arrays)
+    controls = [
+        task.control and _control(task.control, task.instructions[0], place_of) for task in tasks
+    ]
+    return extension.Plan(
+        tuple(ufuncs), tuple(forms), *arrays, tuple(controls if any(controls) else ())
+    )
+
+
+def _control(
+    control: Control, step: Instruction, place_of: Callable[[Buffer], tuple[int, int]]
+) -> tuple[Any, ...]:
+    slots: list[int] = []
+    for slot in control.slots:
+        view = step.operands[slot.operand]
+        base, offset = place_of(view.buffer)
+        address = offset + view.offset + slot.start << BASE_BITS | base
+        slots += address, slot.nbytes, slot.step, slot.partner
+    parts = tuple([(part.runner, part.schedule.parallel, part) for part in control.parts])
+    return control.branches, control.limit, control.flag, control.counter, parts, slots

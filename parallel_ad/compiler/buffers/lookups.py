@@ -10,6 +10,7 @@ from parallel_ad.arrays import Shape
 from parallel_ad.compiler.buffers.builder import Builder
 from parallel_ad.compiler.buffers.views import View, merged_axes
 from parallel_ad.kernels import lookup
+from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.ops.indexing import ARRAY, Template
 
 _INDEX = np.dtype(np.int64)
@@ -29,7 +30,7 @@ def find_rows(
     builder: Builder, x: View, template: Template, arrays: Sequence[View], wraps: bool = True
 ) -> Rows | None:
     """None if the index has no such form. Unless it `wraps`, a negative index is an error."""
-    if x.dtype.char not in "fd" or any(array.dtype.kind not in "iu" for array in arrays):
+    if any(array.dtype.kind not in "iu" for array in arrays):
         return None
     x, axes, before = _without_basic_items(x, template)
     others = [axis for axis in range(len(x.shape)) if axis not in axes]
@@ -88,12 +89,12 @@ def take(builder: Builder, found: Rows) -> View:
     return builder.reshape(taken, shape)
 
 
-def add_to(builder: Builder, found: Rows, value: View) -> None:
-    """`value` has the shape of `found`, and its table's dtype."""
+def store(builder: Builder, routine: Kernel, found: Rows, value: View) -> None:
+    """Put or add rows. `value` has the shape of `found`, and its table's dtype."""
     table, rows, _, before = found
     outer, count = table.shape[:-2], rows.size
     value = builder.reshape(value, (*outer[:before], count, *outer[before:], table.shape[-1]))
     last = len(outer) + 1
     value = value.transposed([*(axis for axis in range(last) if axis != before), before, last])
     rows = builder.reshape(rows, (count,)).broadcast((*outer, count))
-    builder.emit(lookup.add_rows, [value, rows, table], table)
+    builder.emit(routine, [value, rows, table], table)

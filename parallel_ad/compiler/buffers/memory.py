@@ -59,7 +59,7 @@ def plan_memory(tasks: list[Task], use_scratch: bool) -> MemoryPlan:
 
     for task in tasks:
         free_in_scratch: dict[int, list[int]] = {}
-        top, local = 0, use_scratch and not task.in_python
+        top, local = 0, use_scratch and not task.alone
         for step in task.instructions:
             buffers = dict.fromkeys([view.buffer for view in step.operands if view.buffer in users])
             for buffer in buffers:

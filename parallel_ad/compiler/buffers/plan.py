@@ -13,7 +13,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.compiler.buffers.encoding import calls_blas, encode, loop_of
 from parallel_ad.compiler.buffers.memory import ARENA, plan_memory
 from parallel_ad.compiler.buffers.passes import PASSES
-from parallel_ad.compiler.buffers.program import Instruction, Program, PythonCall
+from parallel_ad.compiler.buffers.program import Control, Instruction, Program, PythonCall
 from parallel_ad.compiler.buffers.schedule import Task, schedule
 from parallel_ad.compiler.buffers.trial import Trial, is_fine_grained
 from parallel_ad.compiler.buffers.views import Buffer, View
@@ -23,26 +23,39 @@ from parallel_ad.native import extension
 from parallel_ad.threads import blas, sync
 from parallel_ad.threads.crew import Crew
 from parallel_ad.threads.scheduler import Job, Released
+from parallel_ad.transforms.while_loop import too_many_steps
 
 #: The external buffers of one call. Python objects are kept by their view.
 Values = dict[Any, Any]
 
 
 class Plan:
-    def __init__(self, program: Program) -> None:
+    def __init__(
+        self, program: Program, externals: list[Buffer] | None = None, nested: bool = False
+    ) -> None:
         for rewrite in PASSES:
             program = rewrite(program)
         loops = [loop_of(step) for step in program]
         self._native = bool(extension)
-        self._uses_blas = any(loop is None or calls_blas(loop[0]) for loop in set(loops))
+        parts = [
+            part for x in program if isinstance(x.routine, Control) for part in x.routine.parts
+        ]
+        self._uses_blas: bool = any(part._uses_blas for part in parts) or any(
+            calls_blas(loop[0]) if loop else not isinstance(step.routine, Control)
+            for step, loop in zip(program, loops, strict=True)
+        )
         # Without the extension nothing is native, but tasks are grouped all the same.
-        in_python = [
-            loop is None if self._native else isinstance(step.routine, PythonCall)
+        alone = [
+            loop is None if self._native else step.stands_alone
             for step, loop in zip(program, loops, strict=True)
         ]
-        self.schedule = schedule(program, in_python)
+        self.schedule = schedule(program, alone, nested)
         self.tasks = self.schedule.tasks
-        self._trial = Trial() if self.schedule.parallel and is_fine_grained(self.tasks) else None
+        #: How many threads it can keep busy, or less.
+        self._width: int = max(
+            [len(self.tasks) if self.schedule.parallel else 1] + [p._width for p in parts]
+        )
+        self._trial = Trial() if self._width > 1 and is_fine_grained(self.tasks) else None
         self.memory = plan_memory(self.tasks, use_scratch=self._native)
         self._successors: list[list[int]] = [[] for _ in self.tasks]
         for task in self.tasks:
@@ -50,12 +63,14 @@ class Plan:
                 self._successors[needed.number].append(task.number)
         buffers = {view.buffer: None for step in program for view in step.operands}
         #: The external buffers that it reads or writes.
-        self.externals = list({b.parent or b: None for b in buffers if b.external and b.nbytes})
+        self.externals = externals or list(
+            {b.parent or b: None for b in buffers if b.external and b.nbytes}
+        )
         self._bases = {buffer: ARENA + 1 + k for k, buffer in enumerate(self.externals)}
         if self._native:
             sizes = [self.memory.scratch_bytes, self.memory.arena_bytes]
             sizes += [buffer.nbytes for buffer in self.externals]
-            self._runner = encode(self.tasks, self._successors, self._place_of, sizes)
+            self.runner = encode(self.tasks, self._successors, self._place_of, sizes)
 
     def _place_of(self, buffer: Buffer) -> tuple[int, int]:
         if buffer.external:
@@ -66,35 +81,35 @@ class Plan:
         """The calling thread holds a permit. `timeline` gets each task's start, end and thread."""
         arena = np.empty(self.memory.arena_bytes, np.uint8)
         arrays = (arena, *map(values.__getitem__, self.externals))
-        perform = partial(self._perform, arrays, values)
         work = partial(
             self._run_natively if self._native else self._run_in_python,
-            *(arrays, perform, crew, timeline),
+            *(arrays, values, crew, timeline),
         )
         blas.single_threaded(work) if self._uses_blas else work()
 
     def _run_natively(
-        self, arrays: tuple[Array, ...], perform: Callable[[int], None], crew: Crew, timeline: Any
+        self, arrays: tuple[Array, ...], values: Values, crew: Crew, timeline: Any
     ) -> None:
         context = contextvars.copy_context()
 
-        def call_python(number: int) -> None:
-            context.copy().run(blas.single_threaded, partial(perform, number))
+        def call_python(number: int, plan: Plan = self, own: tuple[Array, ...] = arrays) -> None:
+            context.copy().run(blas.single_threaded, partial(plan._perform, own, values, number))
 
         trial = self._trial if crew.workers > 1 else None
-        helped = trial.wants_help() if trial else self.schedule.parallel
-        team = crew.muster(len(self.tasks)) if helped else None
+        helped = trial.wants_help() if trial else self._width > 1
+        team = crew.muster(self._width) if helped else None
         on_main_thread = threading.current_thread() is threading.main_thread()
         start = time.perf_counter()
-        self._runner.run(arrays, team, call_python, on_main_thread, timeline)
+        self.runner.run(arrays, team, call_python, on_main_thread, timeline)
         if trial:
             trial.note(helped, time.perf_counter() - start)
 
     def _run_in_python(
-        self, arrays: tuple[Array, ...], perform: Callable[[int], None], crew: Crew, timeline: Any
+        self, arrays: tuple[Array, ...], values: Values, crew: Crew, timeline: Any
     ) -> None:
         waiting = [len(task.needs) for task in self.tasks]
         lock = sync.make_lock()  # Guards `waiting`.
+        perform = partial(self._perform, arrays, values)
         run = partial(self._run_task, perform, waiting, lock, timeline)
         Job().run([(partial(run, task), task.cost) for task in self.tasks if not task.needs])
 
@@ -129,9 +144,40 @@ class Plan:
             if isinstance(step.routine, PythonCall):
                 with no_grad():
                     _store(step, step.routine.function(*inputs), array_of, values)
+            elif isinstance(step.routine, Control):
+                _run_control(step.routine, list(map(array_of, step.operands)), values)
             else:
                 with np.errstate(all="ignore"):  # As in the C runner.
                     step.routine(*inputs, out=tuple(map(array_of, step.outputs)))
+
+
+def _run_control(control: Control, operands: list[Array], values: Values) -> None:
+    """The definition of what native/control.c does."""
+    slots = control.slots
+
+    def arrays_at(count: int) -> tuple[Array, ...]:
+        current = [slots[slot.partner] if count % 2 else slot for slot in slots]
+        return tuple(operands[x.operand][x.start + count * x.step :][: x.nbytes] for x in current)
+
+    def run(part: Plan, arrays: tuple[Array, ...]) -> None:
+        for task in part.tasks:
+            part._perform(arrays, values, task.number)
+
+    count, first = 0, arrays_at(0)
+    if control.branches:
+        return run(control.parts[not first[control.flag][0]], first)
+    arrays = first
+    while count < control.limit if control.flag < 0 else arrays[control.flag][0]:
+        if count == control.limit:
+            raise too_many_steps(count)
+        for part in control.parts:
+            run(part, arrays)
+        arrays = arrays_at(count := count + 1)
+    for position, slot in enumerate(slots):
+        if slot.partner > position:
+            first[position][:] = arrays[position]
+    if control.counter >= 0:
+        first[control.counter].view(np.int64)[0] = count
 
 
 def _store(

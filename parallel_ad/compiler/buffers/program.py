@@ -6,13 +6,18 @@ output adds to the piece that earlier ones wrote. All writers come before any ot
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
+
+if TYPE_CHECKING:
+    from parallel_ad.compiler.buffers.plan import Plan
+
+_STEP_NS, _GUESSED_STEPS = 20.0, 32
 
 
 @dataclass(eq=False)
@@ -31,7 +36,49 @@ class PythonCall:
         return self.name
 
 
-Routine: TypeAlias = np.ufunc | Kernel | PythonCall
+class Slot(NamedTuple):
+    """Where a nested plan's array lies: `start` bytes into an operand, `step` further each time.
+
+    A carry has two slots, which swap after each step. Any other slot is its own partner.
+    """
+
+    operand: int
+    start: int
+    nbytes: int
+    step: int
+    partner: int
+
+
+@dataclass(eq=False)
+class Control:
+    """Runs other plans. If it `branches`, the slot `flag` says whether the first or the second.
+
+    Or else all in turn: `limit` times, or while the flag is set and at most that often (-1: any).
+    """
+
+    name: str
+    parts: "list[Plan]"
+    slots: list[Slot]
+    limit: int
+    flag: int = -1
+    #: The slot that gets the number of steps.
+    counter: int = -1
+    branches: bool = False
+    signature = None
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    @property
+    def cost(self) -> float:
+        costs = [sum(task.cost for task in part.tasks) + _STEP_NS for part in self.parts]
+        if self.branches:
+            return max(costs)
+        return sum(costs) * (self.limit if self.flag < 0 else _GUESSED_STEPS)
+
+
+Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control
 
 
 class Instruction:
@@ -62,7 +109,14 @@ class Instruction:
         cores = core_dimensions(self.routine.signature)
         return len(self.outputs[0].shape) - (len(cores[len(self.inputs)]) if cores else 0)
 
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it is never cut into tiles, and makes a task of its own."""
+        return isinstance(self.routine, PythonCall | Control)
+
     def __str__(self) -> str:
+        if isinstance(control := self.routine, Control):
+            return f"scan of {control.limit} steps" if control.name == "scan" else control.name
         results = ", ".join(f"{view.dtype}{list(view.shape)}" for view in self.outputs)
         arguments = ", ".join(str(list(view.shape)) for view in self.inputs)
         return f"{self.routine.__name__}({arguments}) -> {results}"

@@ -8,13 +8,14 @@ import heapq
 from dataclasses import dataclass, field
 
 from parallel_ad.compiler.buffers.costs import cost_of
-from parallel_ad.compiler.buffers.program import Instruction, Program
+from parallel_ad.compiler.buffers.program import Control, Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer
 
 _GRAIN_NS = 3_000.0
 #: About what it costs for a result to reach another core.
 HANDOVER_NS = 1_500.0
 _MIN_PARALLEL_NS = 60_000.0
+_MIN_NESTED_NS = 20_000.0  # Within a loop, the helpers are awake already.
 _MIN_PARALLELISM = 1.5
 _LONGEST_TASK_NS = 2_000_000.0  # Ctrl-C is noticed between tasks.
 # Bounds that keep planning linear: how many tasks back we know ancestors, and how many writers
@@ -26,7 +27,8 @@ _MAX_WRITERS = 256
 @dataclass(eq=False)
 class Task:
     number: int
-    in_python: bool
+    #: Whether it is one instruction that takes no others: a Python call, or a control.
+    alone: bool
     instructions: list[Instruction] = field(default_factory=list)
     needs: set["Task"] = field(default_factory=set)
     cost: float = 0.0
@@ -34,6 +36,15 @@ class Task:
     urgency: float = 0.0
     #: Bit k is set if the task k places before this one is known to finish before it starts.
     ancestors: int = 0
+
+    @property
+    def control(self) -> Control | None:
+        routine = self.instructions[0].routine if self.instructions else None
+        return routine if isinstance(routine, Control) else None
+
+    @property
+    def in_python(self) -> bool:
+        return self.alone and self.control is None
 
     def follows(self, other: "Task") -> bool:
         distance = self.number - other.number
@@ -53,19 +64,19 @@ class Schedule:
     parallel: bool
 
 
-def schedule(program: Program, in_python: list[bool]) -> Schedule:
+def schedule(program: Program, alone: list[bool], nested: bool = False) -> Schedule:
     costs = [cost_of(step) for step in program]
     total = sum(costs)
     # Tiny instructions never repay a second thread, and grouping them would take long.
     shareable = sum(cost for cost in costs if cost >= _GRAIN_NS / 16)
-    if total >= _MIN_PARALLEL_NS and 3 * shareable >= total:
-        tasks = _by_urgency(_group(program, costs, in_python))
+    if total >= (_MIN_NESTED_NS if nested else _MIN_PARALLEL_NS) and 3 * shareable >= total:
+        tasks = _by_urgency(_group(program, costs, alone))
         if total >= _MIN_PARALLELISM * tasks[0].urgency:
             return Schedule(tasks, parallel=True)
         # The tasks' order keeps blocks of rows in cache, but scatters a chain of small steps.
         if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
             return Schedule(tasks, parallel=False)
-    return Schedule(_one_chain(program, costs, in_python), parallel=False)
+    return Schedule(_one_chain(program, costs, alone), parallel=False)
 
 
 def _dependencies(program: Program) -> list[set[int]]:
@@ -98,7 +109,7 @@ def _dependencies(program: Program) -> list[set[int]]:
     return dependencies
 
 
-def _group(program: Program, costs: list[float], in_python: list[bool]) -> list[Task]:
+def _group(program: Program, costs: list[float], alone: list[bool]) -> list[Task]:
     dependencies = _dependencies(program)
     readers: list[list[int]] = [[] for _ in program]
     urgency = list(costs)
@@ -115,7 +126,7 @@ def _group(program: Program, costs: list[float], in_python: list[bool]) -> list[
 
     def may_join(task: Task, number: int, needs: set[Task]) -> bool:
         cost, tile = costs[number], program[number].tile
-        if task.in_python or (task.cost + cost > longest and cost > _GRAIN_NS / 8):
+        if task.alone or (task.cost + cost > longest and cost > _GRAIN_NS / 8):
             return False
         later = [other for other in needs if other is not task and not task.follows(other)]
         if tile is not None and tile == tile_of[task]:
@@ -137,10 +148,10 @@ def _group(program: Program, costs: list[float], in_python: list[bool]) -> list[
         needs = {task_of[needed] for needed in dependencies[number]}
         # Joining the newest task that it needs can never make a cycle.
         task = max(needs, key=lambda needed: needed.number, default=None)
-        if task is None or in_python[number] or not may_join(task, number, needs):
+        if task is None or alone[number] or not may_join(task, number, needs):
             if task is not None:
                 heapq.heappush(waiting[task], (-urgency[number], number))
-            tasks.append(task := Task(len(tasks), in_python[number]))
+            tasks.append(task := Task(len(tasks), alone[number]))
             tile_of[task], waiting[task] = step.tile, []
         for other in needs - task.needs - {task}:
             task.wait_for(other)
@@ -167,11 +178,11 @@ def _by_urgency(tasks: list[Task]) -> list[Task]:
     return ordered
 
 
-def _one_chain(program: Program, costs: list[float], in_python: list[bool]) -> list[Task]:
+def _one_chain(program: Program, costs: list[float], alone: list[bool]) -> list[Task]:
     tasks: list[Task] = []
-    for step, cost, python in zip(program, costs, in_python, strict=True):
-        if python or not tasks or tasks[-1].in_python or tasks[-1].cost > _LONGEST_TASK_NS:
-            tasks.append(Task(len(tasks), python))
+    for step, cost, single in zip(program, costs, alone, strict=True):
+        if single or not tasks or tasks[-1].alone or tasks[-1].cost > _LONGEST_TASK_NS:
+            tasks.append(Task(len(tasks), single))
             if len(tasks) > 1:
                 tasks[-1].needs.add(tasks[-2])
         tasks[-1].instructions.append(step)

@@ -20,8 +20,8 @@ class Buffer:
 
     def __init__(self, nbytes: int, parent: "Buffer | None" = None, start: int = 0) -> None:
         self.nbytes = nbytes
-        self.parent = parent
-        self.start = start
+        self.parent: Buffer | None = parent and (parent.parent or parent)
+        self.start: int = start + (parent.start if parent else 0)
         self.external: bool = parent is not None and parent.external
 
 

@@ -5,51 +5,50 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.compiler.buffers.plan import Values
-from parallel_ad.compiler.buffers.views import View
+from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.errors import TraceError
+from parallel_ad.graph.mode import no_grad
+from parallel_ad.graph.tensor import resolved, unwrap
+from parallel_ad.ir.replay import replay
 
 
-def checked_replay(cached: Trace, eager: Trace, arguments: Sequence[Any]) -> Any:
-    """`eager` is a new trace of this call, whose example values are the eager results.
+def checked_replay(cached: Trace, fresh: Trace, arguments: Sequence[Any]) -> Any:
+    """`fresh` is a new trace of this call. Its segments run eagerly, beside the cached ones.
 
-    A trace performs no effects, so its values are true only up to the first. Beyond that, we
-    compare what the two traces froze.
+    Only the cached trace reads outside state and takes effects, so those happen once.
     """
-    old, new = _leaving(cached), _leaving(eager)
-    reads = [view for _, view in cached.segments[0].reads]
-    drawn = eager.drawn or []
-    if (len(old), len(reads)) != (len(new), len(drawn)) or not all(map(_alike, old, new)):
+    if _outline(cached) != _outline(fresh):
         raise _stale("results or effects")
-    values = cached.bind(arguments)
-    if cached.frozen() != eager.frozen():
-        raise _stale("constants")
-    values.update((view.buffer, value) for view, value in zip(reads, drawn, strict=True))
-    return cached.replay(arguments, values, lambda: _compare(old, new, values, eager))
+    values = fresh.start([resolved(x) if hasattr(x, "_slot") else x for x in arguments])
 
-
-def _leaving(trace: Trace) -> list[Any]:
-    effects = [segment.effect for segment in trace.segments if segment.effect]
-    return [*(x for effect in effects for x in effect.operands if type(x) is View), *trace.results]
-
-
-def _alike(old: Any, new: Any) -> bool:
-    if type(old) is View and type(new) is View:
-        return (old.shape, old.dtype) == (new.shape, new.dtype)
-    return repr(old) == repr(new)
-
-
-def _compare(old: list[Any], new: list[Any], values: Values, eager: Trace) -> None:
-    for replayed, traced in zip(old, new, strict=True):
-        if type(replayed) is not View or replayed.buffer not in values:
-            continue
-        expected = eager.examples[traced.buffer]
-        tolerance = np.finfo(expected.dtype).eps ** 0.5 if expected.dtype.kind in "fc" else 0
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) if tolerance else 0
-        actual = values[replayed.buffer]
-        if not np.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True):
+    def compare(number: int, outside: Sequence[Value], leaving: Sequence[Value]) -> None:
+        old, new = cached.segments[number].tensors.values(), fresh.segments[number].tensors.values()
+        seen = dict(zip(map(id, old), outside, strict=False))
+        given = [*(seen.get(id(tensor), tensor) for tensor in new), *outside[len(old) :]]
+        with no_grad(), np.errstate(all="ignore"):
+            expected = fresh.advance(number, values, given, replay)
+        if not all(map(_agree, map(unwrap, leaving), map(unwrap, expected))):
             raise _stale("values")
+
+    return cached.replay(arguments, compare)
+
+
+def _outline(trace: Trace) -> list[object]:
+    outline: list[object] = [repr(trace.constants)]
+    for segment in trace.segments:
+        variables = [*segment.leaving, *segment.outside_vars()[len(segment.tensors) :]]
+        outline.append([(var.shape, var.dtype) for var in variables])
+        operands = segment.effect.operands if segment.effect else ()
+        outline.append([repr(x) for x in operands if isinstance(x, int | float | str)])
+    return outline
+
+
+def _agree(actual: Array, expected: Array) -> bool:
+    expected = np.asarray(expected)
+    tolerance = np.finfo(expected.dtype).eps ** 0.5 if expected.dtype.kind in "fc" else 0
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) if tolerance else 0
+    return bool(np.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True))
 
 
 def _stale(what: str) -> TraceError:

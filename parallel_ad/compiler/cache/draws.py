@@ -18,7 +18,7 @@ import numpy as np
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, unwrap
 
 _GENERATORS = (np.random.Generator, np.random.RandomState)
 _DEFAULT_RNG, _SEED = np.random.default_rng, np.random.seed
@@ -122,9 +122,7 @@ class Draws:
         if id(generator) not in self._copies:
             self._copies[id(generator)] = copy.deepcopy(generator)
         kinds = [type(x) for x in settings]
-        examples = [
-            x._data if kind is Tensor else x for x, kind in zip(settings, kinds, strict=True)
-        ]
+        examples = list(map(unwrap, settings))
         example = _call(self._copies[id(generator)], method, structure, examples)
         if not any(issubclass(kind, Tensor) for kind in kinds):
             return tracer.read(partial(_draw, position, method, structure, *settings), example)

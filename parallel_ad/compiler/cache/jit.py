@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from parallel_ad.compiler.cache.checking import checked_replay
 from parallel_ad.compiler.cache.signatures import Call, analyse
-from parallel_ad.compiler.cache.traces import Traces
-from parallel_ad.compiler.listing import list_trace
+from parallel_ad.compiler.cache.traces import MAX_TRACES, Traces
+from parallel_ad.compiler.cache.variants import Program
+from parallel_ad.compiler.listing import list_graphs, list_trace
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, resolved
+from parallel_ad.ir.numbers import Number
 
 
 def _must_see_operations(watcher: object) -> bool:
@@ -27,6 +30,7 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._check, self._traces = function, check, Traces(function)
+        self._untraceable: deque[object] = deque(maxlen=MAX_TRACES)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -40,13 +44,34 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mode = current_mode()
-        if mode.tracer or mode.in_transform or _must_see_operations(mode.watcher):
+        if (mode.tracer and mode.tracer.compiling) or _must_see_operations(mode.watcher):
             return self._function(*args, **kwargs)
+        if mode.tracer or mode.in_transform:
+            return self._within_transform(args, kwargs)
         call = analyse(args, kwargs)
         program, arguments, confirm = self._traces.find(call)
         if program is None:
             return self._run_eagerly(call, confirm)
-        if self._check and program.is_reusable:
+        return self._run(program, call, arguments)
+
+    def _within_transform(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What cannot be compiled, such as a branch on a value, is left to the transform."""
+        key = program = None
+        try:
+            key = (call := analyse(args, kwargs)).key
+            if key not in self._untraceable and Number not in map(type, call.arguments):
+                program, arguments, _ = self._traces.find(call)
+                if program is not None and program.is_pure:
+                    return self._run(program, call, arguments)
+        except Exception:  # If the fault is the function's own, it is raised again below.
+            program = None
+            self._untraceable.append(key)
+        if program is None or current_mode().tracer is not None:
+            return self._function(*args, **kwargs)
+        return self._run(program, call, arguments)
+
+    def _run(self, program: Program, call: Call, arguments: list[Any]) -> Any:
+        if self._check and program.is_reusable and current_mode().tracer is None:
             eager = self._traces.trace_again(call, program)
             return program.around(
                 arguments, lambda: checked_replay(program.trace, eager, arguments)
@@ -57,6 +82,11 @@ class Compiled:
         """The tasks and instructions that a call with these arguments would run. Runs no effect."""
         program = self._traces.find(analyse(args, kwargs)).program
         return "no plan: this call runs eagerly" if program is None else list_trace(program.trace)
+
+    def graph(self, *args: Any, **kwargs: Any) -> str:
+        """The Operations that a call with these arguments would run, as recorded and optimised."""
+        program = self._traces.find(analyse(args, kwargs)).program
+        return "no graph: this call runs eagerly" if program is None else list_graphs(program.trace)
 
     def _run_eagerly(self, call: Call, confirm: Callable[[], None] | None) -> Any:
         args, kwargs = trees.unflatten(call.structure, call.arguments)

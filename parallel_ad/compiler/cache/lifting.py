@@ -68,11 +68,11 @@ class Lifted:
         self._assigned: set[Finding] = set()
         self._finished = False
 
-    def trace(self, function: Callable[..., Any], with_draws: bool = False) -> Trace:
+    def trace(self, function: Callable[..., Any]) -> Trace:
         def flat_function(stand_ins: list[Any]) -> Any:
             return sync.with_cleanup(partial(self._run, function, list(stand_ins)), self._restore)
 
-        traced = partial(Trace, flat_function, self.arguments, self._traced, with_draws)
+        traced = partial(Trace, flat_function, self.arguments, self._traced)
         if self.draws is None:
             return restoring_mode(traced)
         return sync.with_cleanup(

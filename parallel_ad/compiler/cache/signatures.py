@@ -15,8 +15,7 @@ from parallel_ad.compiler.cache.origins import is_users
 from parallel_ad.compiler.cache.places import PLAIN
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.operation import escaped_trace
-from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.graph.tensor import Parameter, Tensor, escaped_trace
 
 _ONLY_ARRAYS = {np.ndarray}
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__dlpack__")
@@ -64,7 +63,7 @@ def describe(value: Any) -> tuple[Hashable, bool]:
     if isinstance(value, Parameter):
         return Identical(id(value)), False
     if isinstance(value, Tensor):
-        if value._slot is not None:
+        if value._slot is not None and current_mode().tracer is None:
             raise escaped_trace()
         return (Tensor, value.shape, value.dtype, value._node is None), True
     if isinstance(value, np.ndarray | np.number | np.bool):

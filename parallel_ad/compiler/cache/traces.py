@@ -58,7 +58,7 @@ class Traces:
         """A new trace like the program's, whose example values are this call's."""
         with places_lock:
             lifted = Lifted(self._survey(call), program.choice, call)
-            return lifted.trace(self._function, with_draws=True)
+            return lifted.trace(self._function)
 
     def _cached(self, call: Call) -> Found | None:
         for variant in self._variants.get(call.key, ()):

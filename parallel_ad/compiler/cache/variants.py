@@ -29,9 +29,12 @@ class Program:
         self._draws, self._writes = lifted.draws, lifted.writes
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        trace = self.trace
         with recycling():
-            return self.around(arguments, lambda: trace.replay(arguments, trace.bind(arguments)))
+            return self.around(arguments, partial(self.trace.replay, arguments))
+
+    @property
+    def is_pure(self) -> bool:
+        return not (self._draws or self._writes or self.trace.has_effects)
 
     def around(self, arguments: Sequence[Any], replay: Callable[[], Any]) -> Any:
         """Call `replay`, which runs the trace in some way, and then make the function's writes."""
@@ -67,17 +70,14 @@ class Variant:
     def arguments_for(self, call: Call) -> list[Any] | None:
         """The program's arguments, or None if it would not give what the function gives."""
         guards, program = self._guards, self.program
-        if (
-            guards is None
-            or not guards.hold()
-            or not (program is None or program.trace.is_current())
-        ):
+        if guards is None or not guards.hold():
             return None
-        if not self._inputs:
-            return call.arguments
-        arguments = list(call.arguments)
-        with places_lock:
-            return arguments if gather(self._inputs, arguments)[1] == self._keys else None
+        arguments = call.arguments
+        if self._inputs:
+            with places_lock:
+                if gather(self._inputs, arguments := list(arguments))[1] != self._keys:
+                    return None
+        return arguments if program is None or program.trace.is_current(arguments) else None
 
     def changes(self) -> list[Change]:
         if (guards := self._guards) is None:

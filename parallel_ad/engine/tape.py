@@ -17,7 +17,7 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, resolved, wrap
+from parallel_ad.graph.tensor import Parameter, Tensor, alias, resolved, wrap
 from parallel_ad.kernels.memory import recycling
 
 _levels = itertools.count(1)
@@ -47,7 +47,8 @@ class Tape:
         self.differentiable = current_mode().recording and self._traversal.reaches_outside
 
     def _record(self, function: Callable[..., Any], has_aux: bool) -> None:
-        with changed_mode(recording=True, in_transform=True), recycling():
+        stand_ins = self._stand_ins()
+        with changed_mode(recording=True, in_transform=True, stand_ins=stand_ins), recycling():
             # Aliases, since the function may assign to its arguments.
             result = function(*trees.unflatten(self._argument_structure, map(alias, self._inputs)))
             self._aux = None
@@ -59,6 +60,20 @@ class Tape:
                 result, self._aux = result
             leaves, self.output_structure = trees.flatten(result)
             self.outputs = [self._as_output(leaf) for leaf in leaves]
+
+    def _stand_ins(self) -> dict[int, Tensor]:
+        """A Parameter among the arguments is that argument, however the function reaches it."""
+        outer = current_mode().stand_ins or {}
+        # An enclosing transform hands on aliases of its own stand-ins.
+        keys = {stand_in._node: key for key, stand_in in outer.items()}
+        found: dict[int, Tensor] = {}
+        for original, argument in zip(self._originals, self._inputs, strict=True):
+            if argument is not None and isinstance(original, Tensor):
+                if isinstance(original, Parameter):
+                    found.setdefault(id(original), argument)
+                elif original._node in keys:
+                    found.setdefault(keys[original._node], argument)
+        return {**outer, **found}
 
     def _watch(self, leaf: Any) -> Tensor | None:
         if leaf is None:
@@ -75,7 +90,8 @@ class Tape:
                 "it out of `argnums`."
             )
         if leaf._node is None or not current_mode().recording:
-            return wrap(leaf._data, Node(None, (), leaf.shape, leaf.dtype, self._level), leaf._slot)
+            node = Node(None, (), leaf.shape, leaf.dtype, self._level)
+            return wrap(leaf._data, node, leaf._slot and leaf.detach()._slot)
         node = Node(Argument(), (leaf._node,), leaf.shape, leaf.dtype, self._level)
         return wrap(leaf._data.view(), node, leaf._slot)
 
@@ -92,10 +108,8 @@ class Tape:
         roots = [output._node for output in outputs if output._node is not None]
         return Traversal(roots, self._targets, self._level)
 
-    @property
-    def cost(self) -> float:
-        """The estimated nanoseconds of one pass."""
-        return sum(node.cost for node in self._traversal.inner)
+    def operations(self) -> list[Any]:
+        return [node.operation for node in self._traversal.inner]
 
     def value(self) -> Any:
         leaves = (self._export(output, self.differentiable) for output in self.outputs)

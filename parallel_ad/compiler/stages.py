@@ -1,0 +1,103 @@
+"""Compiles Graphs that run one after another, each of which may read what earlier ones made."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.compiler.buffers import control  # noqa: F401 (It registers its lowerings.)
+from parallel_ad.compiler.buffers.builder import Builder
+from parallel_ad.compiler.buffers.passes.dead_code import drop_dead_code
+from parallel_ad.compiler.buffers.plan import Plan, Values
+from parallel_ad.compiler.buffers.program import Program
+from parallel_ad.compiler.buffers.translation import translate
+from parallel_ad.compiler.buffers.views import Buffer, View, fresh
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.ir.graph import Graph, Var
+from parallel_ad.threads.crew import Crew
+
+_ALIGNMENT = 64
+
+
+class Piece(NamedTuple):
+    """A Graph, and the names that later pieces know its last outputs by. The others leave."""
+
+    graph: Graph
+    handed_on: Sequence[Var] = ()
+
+
+class Stage(NamedTuple):
+    plan: Plan | None
+    #: The arrays to make for what it writes.
+    written: list[tuple[Buffer, Shape, DType]]
+    #: The keys among a call's values of the outputs that leave, as arrays that share no memory.
+    leaving: list[Any]
+
+    def run(self, values: Values, crew: Crew) -> list[Array]:
+        """The calling thread holds a permit."""
+        empty = np.empty
+        for buffer, shape, dtype in self.written:
+            values[buffer] = empty(shape, dtype)
+        if (plan := self.plan) is not None:
+            if (replayed := getattr(current_mode().watcher, "replayed", None)) is None:
+                plan.run(values, crew)
+            else:
+                timeline = np.zeros((len(plan.tasks), 3), np.int64)
+                plan.run(values, crew, timeline)
+                replayed(plan.tasks, timeline, plan.schedule.parallel)
+        return list(map(values.__getitem__, self.leaving))
+
+
+def key_of(view: View) -> Any:
+    """What a call's values know this external view's array by."""
+    return view if view.dtype.hasobject else view.buffer
+
+
+def compile_stages(pieces: Sequence[Piece], inputs: dict[Var, View]) -> tuple[list[Stage], Values]:
+    """Also returns the values that every call starts with."""
+    builder, views = Builder(), dict(inputs)
+    programs, exports = [], []
+    for graph, handed_on in pieces:
+        outputs = translate(builder, graph, [views[var] for var in graph.inputs])
+        count = len(outputs) - len(handed_on)
+        exports.append([_exported(builder, view) for view in outputs[:count]])
+        views.update(zip(handed_on, outputs[count:], strict=True))
+        programs.append(builder.cut())
+
+    stages, read_later = [], set[Buffer]()
+    for program, leaving in zip(programs[::-1], exports[::-1], strict=True):
+        written = [(x.buffer, x.shape, x.dtype) for x in leaving if not x.dtype.hasobject]
+        if (kept := _keep_together(program, read_later)).nbytes:
+            written.append((kept, (kept.nbytes,), np.dtype(np.uint8)))
+        program = drop_dead_code(program)
+        read_later.update(view.buffer for step in program for view in step.inputs)
+        stages.append((program, written, [key_of(view) for view in leaving]))
+    planned = [Stage(Plan(program) if program else None, *rest) for program, *rest in stages[::-1]]
+    return planned, {builder.constants: builder.constants.data()}
+
+
+def _exported(builder: Builder, view: View) -> View:
+    """The view of a buffer that will be a new array with this value."""
+    if view.dtype.hasobject:
+        view.buffer.external = True
+        return view
+    view = builder.recomputed(view) or view
+    whole = view.is_contiguous and view.is_whole and view.size
+    if view.buffer.external or not whole or view.buffer in builder.earlier:
+        view, source = fresh(view.shape, view.dtype), view
+        builder.copy_into(view, source)
+    view.buffer.external = True
+    return view
+
+
+def _keep_together(program: Program, read_later: set[Buffer]) -> Buffer:
+    """Make what later stages read the parts of one array, which costs a call one allocation."""
+    kept = Buffer(0)
+    kept.external = True
+    for step in program:
+        for view in step.outputs:
+            if (buffer := view.buffer) in read_later and not buffer.external:
+                buffer.external, buffer.parent, buffer.start = True, kept, kept.nbytes
+                kept.nbytes += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return kept

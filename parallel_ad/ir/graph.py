@@ -1,0 +1,173 @@
+"""A Graph is a pure function: a list of Steps, each of which applies one Operation to Vars."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.graph.operation import Operation
+
+T = TypeVar("T")
+#: One flag for each input, or for each output.
+Mask: TypeAlias = tuple[bool, ...]
+
+
+class Var:
+    """A value of a Graph, of which only the shape and dtype are known."""
+
+    __slots__ = ("dtype", "sample", "shape")
+
+    def __init__(self, shape: Shape, dtype: DType, sample: Array | None = None) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        #: For a boolean index, the value that it was recorded with, on which shapes depend.
+        self.sample = sample
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.dtype.kind in "fc"
+
+    def twin(self) -> "Var":
+        return Var(self.shape, self.dtype, self.sample)
+
+    def placeholder(self) -> Array:
+        """An array to record with, where the real value is not known."""
+        return np.zeros(self.shape, self.dtype) if self.sample is None else self.sample
+
+
+class Literal(Var):
+    """A scalar, an array that never changes, or any other object. No Step defines it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        known = isinstance(value, np.generic | np.ndarray | int | float | complex)
+        array = np.asarray(value if known else None)
+        super().__init__(array.shape, array.dtype)
+        self.value = value
+
+
+class Step(NamedTuple):
+    """`outputs = kind.apply(*inputs, **settings)`."""
+
+    kind: type[Operation]
+    settings: dict[str, Any]
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
+
+    def operation(self) -> Any:
+        """A fresh Operation, whose `forward` has not run."""
+        operation = self.kind(**self.settings)
+        operation._settings = self.settings
+        return operation
+
+    @property
+    def runs_unused(self) -> bool:
+        """A user's Operation may count or log its calls, so it runs even if nothing needs it."""
+        return getattr(self.kind, "runs_unused", False)
+
+    def graphs(self) -> list["Graph"]:
+        return [value for value in self.settings.values() if type(value) is Graph]
+
+    def with_graphs(self, rewrite: "Callable[[Graph], Graph]") -> "Step":
+        inner = {name: rewrite(x) for name, x in self.settings.items() if type(x) is Graph}
+        return self._replace(settings=self.settings | inner) if inner else self
+
+    def reading(self, replaced: Mapping[Var, Var]) -> "Step":
+        inputs = tuple([replaced.get(var, var) for var in self.inputs])
+        return Step(self.kind, self.settings, inputs, self.outputs)
+
+
+@dataclass(eq=False)
+class Graph:
+    """Never changed once it is made, so threads and other Graphs can share it and its parts."""
+
+    inputs: Sequence[Var]
+    steps: Sequence[Step]
+    outputs: Sequence[Var]
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, once for each key: this Graph's pullback, say. Threads may race to make it."""
+        if key not in self._derived:
+            self._derived.setdefault(key, make())
+        found: T = self._derived[key]
+        return found
+
+    def giving(self, outputs: Iterable[Var]) -> "Graph":
+        return Graph(self.inputs, self.steps, tuple(outputs))
+
+    def with_constants(self, values: Sequence[Array]) -> "Graph":
+        """The Graph whose first inputs always have these values."""
+        fixed: dict[Var, Var] = dict(zip(self.inputs, map(Literal, values), strict=False))
+        if not fixed:
+            return self
+        steps = [step.reading(fixed) for step in self.steps]
+        return Graph(self.inputs[len(fixed) :], steps, [fixed.get(y, y) for y in self.outputs])
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.steps)} steps>"
+
+    def read(self) -> set[Var]:
+        return {var for step in self.steps for var in step.inputs}.union(self.outputs)
+
+    def all_steps(self) -> Iterable[Step]:
+        """Its own Steps, and those of the Graphs within them."""
+        for step in self.steps:
+            yield step
+            for inner in step.graphs():
+                yield from inner.all_steps()
+
+    def depending_on(self, sources: Iterable[Var]) -> set[Var]:
+        reached = set(sources)
+        for step in self.steps:
+            if not reached.isdisjoint(step.inputs):
+                reached.update(step.outputs)
+        return reached
+
+    def inlined(self, inputs: Sequence[Var], into: list[Step]) -> list[Var]:
+        """Append a copy of the Steps that reads `inputs`, and return its outputs."""
+        renamed = dict(zip(self.inputs, inputs, strict=True))
+        for step in self.steps:
+            outputs = tuple([var.twin() for var in step.outputs])
+            into.append(step.reading(renamed)._replace(outputs=outputs))
+            renamed.update(zip(step.outputs, outputs, strict=True))
+        return [renamed.get(var, var) for var in self.outputs]
+
+
+def chosen(items: Iterable[T], mask: Iterable[object]) -> list[T]:
+    return [item for item, wanted in zip(items, mask, strict=True) if wanted]
+
+
+def spread(items: Iterable[T], mask: Iterable[object]) -> list[T | None]:
+    """The inverse of `chosen`, with None in the gaps."""
+    remaining = iter(items)
+    return [next(remaining) if present else None for present in mask]
+
+
+def split(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Runs of these lengths, and then the rest."""
+    parts, start = [], 0
+    for count in counts:
+        parts.append(list(items[start : start + count]))
+        start += count
+    return [*parts, list(items[start:])]

@@ -1,0 +1,46 @@
+"""The base of Operations that hold Graphs, such as loops and branches."""
+
+from collections.abc import Iterable, Sequence
+
+from parallel_ad.arrays import Array
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.ir.graph import Graph, Mask, Step, Var
+
+
+class Nested(Builtin):
+    """Its Graphs are among its settings. It always gives a tuple, and saves its inputs."""
+
+    cost = 1000.0
+
+    def graphs(self) -> list[Graph]:
+        return [value for value in vars(self).values() if type(value) is Graph]
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def results(self) -> Sequence[Var]:
+        """The shapes and dtypes of what `run` gives."""
+        raise NotImplementedError
+
+    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
+        """Pairs of lists that must agree in shapes and dtypes, for `verify`."""
+        raise NotImplementedError
+
+    def pruned(self, step: Step, used: Mask) -> Step:
+        """A Step that gives at least the `used` outputs, with less work if that is possible."""
+        return step
+
+    def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        self.save(*inputs)
+
+    def forward(self, *inputs: Array) -> tuple[Array, ...]:
+        # New objects, since what is saved is told apart by identity.
+        results = tuple([result[...] for result in self.run(*inputs)])
+        self.keep(inputs, results)
+        return results
+
+    def sketch(self, *inputs: Array) -> tuple[Array, ...]:
+        """Stands in for `forward` while recording, when a loop must not run."""
+        results = tuple([var.placeholder()[...] for var in self.results()])
+        self.keep(inputs, results)
+        return results

@@ -1,0 +1,144 @@
+"""Stand-ins for Python's numbers, which unlike arrays take on the dtype of what they meet."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.dispatch import IMPLEMENTATIONS
+from parallel_ad.graph.operation import PYTHON_SCALARS
+from parallel_ad.graph.tensor import Tensor
+
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+
+
+class Formulas:
+    """How each Number follows from a call's arguments, and which the function looked at.
+
+    A trace serves only the calls in which those come out the same.
+    """
+
+    def __init__(self) -> None:
+        # A function, and the places of its operands. With None for those, it takes the arguments.
+        self._program: list[tuple[Callable[..., Any], Sequence[int] | None]] = []
+        self._assumed: dict[int, str] = {}
+
+    def argument(self, position: int) -> int:
+        return self.add(operator.itemgetter(position), None)
+
+    def add(self, function: Callable[..., Any], operands: Sequence[int] | None) -> int:
+        self._program.append((function, operands))
+        return len(self._program) - 1
+
+    def assume(self, place: int, value: object) -> None:
+        self._assumed[place] = repr(value)
+
+    def hold_for(self, arguments: Sequence[Any]) -> bool:
+        values: list[Any] = []
+        for place, assumed in self._assumed.items():
+            for function, operands in self._program[len(values) : place + 1]:
+                given = [arguments] if operands is None else [values[k] for k in operands]
+                try:
+                    values.append(function(*given))
+                except (ArithmeticError, ValueError):
+                    return False
+            if repr(values[place]) != assumed:
+                return False
+        return True
+
+
+def is_number(value: Value) -> bool:
+    return type(value) in PYTHON_SCALARS or type(value) is Number
+
+
+def number(tensor: Tensor, formula: tuple[Formulas, int] | None = None) -> "Number":
+    made = object.__new__(Number)
+    made._data, made._node, made._slot, made.formula = tensor._data, None, tensor._slot, formula
+    return made
+
+
+def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
+    python = getattr(operator, name)
+    keeps_bools = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+
+    def method(*given: Value) -> Value:
+        operands = given[::-1] if reflected else given
+        if not all(map(is_number, operands)):
+            return IMPLEMENTATIONS[ufunc](*operands)
+        widened = operands if keeps_bools else map(_bool_as_int, operands)
+        if ufunc is np.power and type(operands[1]) is int and operands[1] < 0:
+            widened = (operands[0] * 1.0, operands[1])
+        return number(IMPLEMENTATIONS[ufunc](*widened), _formula(python, operands))
+
+    return method
+
+
+def _bool_as_int(x: Value) -> Value:
+    if type(x) is Number:
+        return number(x.astype(np.int64)) if x.dtype.kind == "b" else x
+    return int(x) if type(x) is bool else x
+
+
+def _formula(function: Callable[..., Any], operands: Sequence[Value]) -> Any:
+    found: list[Any] = [x.formula for x in operands if type(x) is Number]
+    if None in found:
+        return None
+    formulas = found[0][0]
+
+    def place(x: Value) -> Any:
+        return x.formula[1] if type(x) is Number else formulas.add(lambda: x, ())  # type: ignore[index]
+
+    return formulas, formulas.add(function, [place(x) for x in operands])
+
+
+def _looked_at(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "Number", *options: Any) -> Any:
+        if self.formula is None:
+            return function(super(Number, self)._read("Using a Python number").item(), *options)
+        formulas, place = self.formula
+        value = function(self._data.item(), *options)
+        formulas.assume(formulas.add(lambda x: function(x, *options), [place]), value)
+        return value
+
+    return method
+
+
+class Number(Tensor):
+    """A traced Python number. One with a `formula` can be branched on; a loop's counter cannot."""
+
+    __slots__ = ("formula",)
+    formula: tuple[Formulas, int] | None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(x, float)` and `np.isscalar(x)` hold."""
+        return _PYTHON_TYPES[self.dtype.kind]
+
+    def _read(self, how: str) -> Array:
+        return super()._read(how) if self.formula is None else np.asarray(self._value())
+
+    _value = _looked_at(lambda x: x)
+    __bool__, __int__, __hash__ = _looked_at(bool), _looked_at(int), _looked_at(hash)
+    __round__, __trunc__ = _looked_at(round), _looked_at(math.trunc)
+    __floor__, __ceil__ = _looked_at(math.floor), _looked_at(math.ceil)
+    is_integer = _looked_at(lambda x: x == int(x) if math.isfinite(x) else False)
+
+
+for _name, _ufunc in {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+}.items():
+    setattr(Number, f"__{_name}__", _operator(f"__{_name}__", _ufunc))
+    setattr(Number, f"__i{_name}__", _operator(f"__{_name}__", _ufunc))
+    setattr(Number, f"__r{_name}__", _operator(f"__{_name}__", _ufunc, reflected=True))
+for _name, _plain in {
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal},
+    **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
+}.items():
+    setattr(Number, f"__{_name}__", _operator(f"__{_name}__", _plain))

@@ -1,0 +1,219 @@
+"""A user's Operation in a Graph: both of its methods run on ndarrays, at every replay.
+
+Its forward gives one more result, a *handle* to the fresh node. Its rule becomes calls that take
+the handle, and so are ordered after the forward.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape, Value, conjugated, read_only
+from parallel_ad.engine.rules import fitted, one_entry_each
+from parallel_ad.engine.tape import Tape
+from parallel_ad.errors import GraphError
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import Builtin, Operation, name_of
+from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+
+Layout: TypeAlias = tuple[Shape, DType]
+_OBJECT: Layout = ((), np.dtype(object))
+
+
+def boxed(value: object) -> Array:
+    """Any object as an array, which can pass through a Graph."""
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+class UserForward(Builtin):
+    """The inputs at the positions `numbers` reach the user's `forward` as Python numbers."""
+
+    cost = None  # type: ignore[assignment]
+    _uses_blas = _takes_scalars = runs_unused = True
+
+    def __init__(
+        self, kind: type[Operation], settings: Mapping[str, Any], numbers: Sequence[int]
+    ) -> None:
+        self._user, self._numbers = kind(**settings), numbers
+        self._name = name_of(self._user)
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        # Copies, since it may save them, and a plan will reuse their memory.
+        given = [
+            x.item() if k in self._numbers else x.copy() if _is_numeric(x) else x
+            for k, x in enumerate(inputs)
+        ]
+        result = self._user.forward(*given)
+        several = isinstance(result, tuple)
+        results = result if several else (result,)
+        originals = dict(zip(map(id, [*results, *given]), [*results, *inputs], strict=True))
+        layouts = [(x.shape, x.dtype) if _is_numeric(x) else None for x in inputs]
+        outputs = [(np.shape(y), np.result_type(y)) for y in results if _is_result(y)]
+        saved = self._user._saved
+        self._rule = Rule(
+            self._user, layouts, outputs, several, [id(x) in originals for x in saved]
+        )
+        handle = boxed(self._user)
+        connected = [originals[id(saved[k])] for k in self._rule.connected]
+        self.save(handle, *connected, *(inputs if self._rule.saved_others else ()))
+        return *results, handle
+
+    def backward(self, grads: Sequence[Value], handle: Value, *saved: Value) -> Value:
+        return self._rule.apply(handle, grads[:-1], saved)
+
+
+def _is_numeric(x: object) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind in "biufc"
+
+
+def _is_result(y: object) -> bool:
+    return isinstance(y, np.ndarray | np.generic | int | float | complex)
+
+
+class RecordedRule(Builtin):
+    """Takes the place of a user's Operation that ran eagerly, while its backward is recorded."""
+
+    def __init__(self, node: Node, user: Operation) -> None:
+        self._name, self._handle, self._edges = name_of(user), boxed(user), node.edges
+        self._saved, self._origins = user._saved, user._origins
+        self._outputs, self._fingerprints = user._outputs, user._fingerprints
+        layouts = [None if edge is None else (edge.shape, edge.dtype) for edge in node.edges]
+        outputs = user._outputs or [(node.shape, node.dtype)]
+        known = [origin is not None for origin in user._origins]
+        self._rule = Rule(user, layouts, outputs, bool(user._outputs), known)
+
+    def backward(self, grad: Value, *saved: Value) -> Value:
+        operands = [saved[k] for k in self._rule.connected]
+        if self._rule.saved_others:
+            operands += [wrap(np.zeros(e.shape, e.dtype), e) for e in self._edges if e is not None]
+        return self._rule.apply(self._handle, grad if self._outputs else [grad], operands)
+
+
+class UserCall(Builtin):
+    """Calls `function` on arrays at every replay, and differentiates it the same way.
+
+    The inputs after the first `taken` are what it depends on in ways that are unknown.
+    """
+
+    cost = None  # type: ignore[assignment]
+    _uses_blas = True
+
+    def __init__(self, function: Callable[..., Any], name: str, gives: Layout, taken: int) -> None:
+        self.function, self._name, self.gives, self.taken = function, name, gives, taken
+
+    def forward(self, *arrays: Array) -> Any:
+        self.save(*arrays)
+        return self.function(*(array.copy() for array in arrays[: self.taken]))
+
+    def sketch(self, *arrays: Array) -> Array:
+        self.save(*arrays)
+        return np.zeros(*self.gives)
+
+    def backward(self, grad: Value, *inputs: Value) -> Value:
+        function = self.function
+
+        def pull_back(position: int, grad: Value, *inputs: Value) -> Value:
+            def of_one(x: Value) -> Value:
+                return function(*inputs[:position], x, *inputs[position + 1 :])
+
+            tape = Tape(of_one, [inputs[position]], "vjp", has_aux=False)
+            return conjugated(*tape.pull_back([conjugated(grad)], retain=False))
+
+        def entry(position: int) -> Value:
+            if position >= self.taken:
+                raise GraphError(
+                    f"Cannot differentiate {self._name.removesuffix('.backward')} twice: it saved "
+                    "an array that is neither an input nor an output. Save those, and compute "
+                    "the rest from them in `backward`."
+                )
+            gives = inputs[position].shape, inputs[position].dtype
+            return UserCall.apply(
+                grad,
+                *inputs,
+                function=partial(pull_back, position),
+                name=self._name,
+                gives=gives,
+                taken=self.taken + 1,
+            )
+
+        return [partial(entry, position) for position in range(len(inputs))]
+
+
+class Rule:
+    """How to call a user's rule, given a handle. It holds no array."""
+
+    def __init__(
+        self,
+        user: Operation,
+        inputs: Sequence[Layout | None],
+        outputs: Sequence[Layout],
+        several: bool,
+        known: Sequence[bool],
+    ) -> None:
+        self._name = f"{name_of(user)}.backward"
+        self._inputs, self._outputs, self._several = inputs, outputs, several
+        inexact = [
+            isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc" for x in user._saved
+        ]
+        #: The positions of the saved arrays that are inputs or outputs, and whether any is not.
+        self.connected = [k for k, is_known in enumerate(known) if is_known and inexact[k]]
+        self.saved_others = sum(inexact) > len(self.connected)
+
+    def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Any]:
+        """An entry for each input. `saved` is the connected values, then any that it may use."""
+        pairs = zip(grads, self._outputs, strict=True)
+        grads = [np.zeros(*output) if grad is None else grad for grad, output in pairs]
+        taken = 1 + len(grads)
+        function: Callable[..., Value]
+        if current_mode().recording:
+            # To be differentiated, each entry must be a function of all that the rule depends on.
+            operands, function = [handle, *grads, *filter(_is_array, saved)], self._entry
+            taken += len(self.connected)
+        else:
+            settings = {"function": self._boxed_entries, "gives": _OBJECT, "taken": taken}
+            operands = [UserCall.apply(handle, *grads, name=self._name, **settings)]
+            function, taken = self._unboxed, 1
+        call = partial(UserCall.apply, *operands, name=self._name, taken=taken)
+        return [
+            layout and partial(call, function=partial(function, position), gives=layout)
+            for position, layout in enumerate(self._inputs)
+        ]
+
+    def _entries(self, user: Operation, values: Sequence[Value]) -> Sequence[Any]:
+        count = len(self._outputs)
+        grads = [
+            None if g.dtype.kind not in "fc" else g if isinstance(g, Tensor) else read_only(g)
+            for g in values[:count]
+        ]
+        saved = list(user._saved)
+        for position, value in zip(self.connected, values[count:], strict=False):
+            saved[position] = value
+        entries = user.backward(tuple(grads) if self._several else grads[0], *saved)
+        return one_entry_each(entries, len(self._inputs), user)
+
+    def _gradient(self, position: int, user: Operation, entries: Sequence[Any]) -> Value:
+        layout, entry = self._inputs[position], entries[position]
+        assert layout is not None
+        entry = entry() if callable(entry) else entry
+        if entry is None:
+            return np.zeros(*layout)
+        return fitted(entry, Node(None, (), *layout, level=0), user, position)
+
+    def _boxed_entries(self, handle: Any, *grads: Array) -> Array:
+        return boxed((handle[()], self._entries(handle[()], grads)))
+
+    def _unboxed(self, position: int, entries: Any) -> Value:
+        return self._gradient(position, *entries[()])
+
+    def _entry(self, position: int, handle: Value, *values: Value) -> Value:
+        user = unwrap(handle)[()]
+        return self._gradient(position, user, self._entries(user, values))
+
+
+def _is_array(value: Value) -> bool:
+    return isinstance(value, Tensor | np.ndarray | np.generic) and value.dtype.kind in "biufc"

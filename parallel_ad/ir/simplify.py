@@ -1,0 +1,73 @@
+"""The two rewrites that every Graph gets, before it is transformed or compiled.
+
+a = exp(x); b = exp(x)          a = exp(x)
+c = log(x)               =>     return a + a
+return a + b
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.ir.graph import Graph, Literal, Step, Var
+from parallel_ad.ir.nested import Nested
+
+_PLAIN = frozenset({int, bool, str, type(None)})
+_COMPARED_SIZE = 256
+
+
+def simplified(graph: Graph) -> Graph:
+    return drop_dead_work(merge_common_work(graph))
+
+
+def drop_dead_work(graph: Graph) -> Graph:
+    needed = set(graph.outputs)
+    steps = []
+    for step in reversed(graph.steps):
+        if needed.isdisjoint(step.outputs) and not step.runs_unused:
+            continue
+        if issubclass(step.kind, Nested):
+            step = step.operation().pruned(step, tuple([y in needed for y in step.outputs]))
+        steps.append(step)
+        needed.update(step.inputs)
+    return Graph(graph.inputs, steps[::-1], graph.outputs)
+
+
+def merge_common_work(graph: Graph) -> Graph:
+    replaced: dict[Var, Var] = {}
+    places: dict[Hashable, int] = {}
+    steps: list[Step] = []
+    for step in graph.steps:
+        step = step.reading(replaced) if replaced else step
+        place = len(steps) if step.runs_unused else places.setdefault(_key(step), len(steps))
+        if place == len(steps):
+            steps.append(step)
+        else:
+            replaced.update(zip(step.outputs, steps[place].outputs, strict=True))
+    return Graph(graph.inputs, steps, [replaced.get(var, var) for var in graph.outputs])
+
+
+def _key(step: Step) -> tuple[object, ...]:
+    """Steps with equal keys do the same work."""
+    return step.kind, _frozen(step.settings) if step.settings else None, *map(identity, step.inputs)
+
+
+def identity(var: Var) -> Hashable:
+    """Equal for Vars that are sure to have the same value."""
+    return _frozen(var.value) if isinstance(var, Literal) else var
+
+
+def _frozen(value: Any) -> Hashable:
+    kind: Any = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if isinstance(value, tuple | list):
+        return tuple([_frozen(item) for item in value])
+    if isinstance(value, Mapping):
+        return tuple([(key, _frozen(item)) for key, item in value.items()])
+    if kind is np.ndarray and value.size <= _COMPARED_SIZE and not value.dtype.hasobject:
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, float | complex | np.generic | slice | np.dtype):
+        return kind, repr(value)  # Unlike the value, its text tells -0.0 from 0.0.
+    return id(value)

@@ -1,0 +1,32 @@
+"""Notices when a function that is being recorded refills an array that it has used."""
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.saved import fingerprint
+
+_SNAPSHOT_BYTES = 1 << 20
+
+
+class WatchedArray:
+    def __init__(self, array: Array) -> None:
+        #: What its uses saw: the array itself, unless the function has refilled it since.
+        self.array = array
+        self._original = array  # Keeps its id from being used again.
+        self._core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        self._seen = self._core.copy("K") if self._core.nbytes <= _SNAPSHOT_BYTES else None
+        self._samples = fingerprint(self._core) if self._seen is None else None
+
+    def freeze_if_changed(self) -> bool:
+        if self.array is not self._original:
+            return True
+        if self._seen is None:
+            if fingerprint(self._core) != self._samples:
+                raise TraceError(
+                    f"The function overwrote an array of shape {self.array.shape} after using it, "
+                    "which jit cannot replay. Use a new array for each value."
+                )
+        elif self._core.tobytes("A") != self._seen.tobytes("F" if self._core.flags.fnc else "C"):
+            self.array = np.broadcast_to(self._seen, self.array.shape)
+        return self.array is not self._original

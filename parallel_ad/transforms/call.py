@@ -1,0 +1,62 @@
+"""A Graph as one Operation."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.replay import replay
+from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ops.batching import batch_size
+from parallel_ad.transforms.batching import batched_graph
+from parallel_ad.transforms.pullbacks import present, pullback_of
+
+
+class Call(Nested):
+    """Compiled, it shares no work with the Steps around it, and frees its memory at its end."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def results(self) -> Sequence[Var]:
+        return self.graph.outputs
+
+    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
+        yield step.inputs, self.graph.inputs
+        yield step.outputs, self.graph.outputs
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        return list(map(np.asarray, replay(self.graph, inputs)))
+
+    def pruned(self, step: Step, used: Mask) -> Step:
+        def smaller() -> tuple[Graph, Mask]:
+            graph = drop_dead_work(self.graph.giving(chosen(self.graph.outputs, used)))
+            read = graph.read()
+            taken = tuple([var in read for var in graph.inputs])
+            return Graph(chosen(graph.inputs, taken), graph.steps, graph.outputs), taken
+
+        if all(used):
+            return step
+        graph, taken = self.graph.derived(("pruned", used), smaller)
+        inputs, outputs = chosen(step.inputs, taken), chosen(step.outputs, used)
+        return Step(step.kind, {"graph": graph}, tuple(inputs), tuple(outputs))
+
+    def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
+        return self.pull_back(self.graph, inputs, self._varied, grads)
+
+    @classmethod
+    def pull_back(
+        cls, graph: Graph, inputs: Sequence[Value], varied: Mask, grads: Sequence[Value]
+    ) -> list[Value]:
+        used = present(grads)
+        pullback = pullback_of(graph, varied, used)
+        found = cls.apply(*inputs, *chosen(grads, used), graph=pullback.graph)
+        return spread(found, pullback.reached)
+
+    def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
+        none = (False,) * len(self.graph.outputs)
+        graph, _ = batched_graph(self.graph, batched, batch_size(batched, inputs), none)
+        results: Sequence[Value] = self.apply(*inputs, graph=graph)
+        return results

@@ -1,0 +1,89 @@
+"""What a loop hands from each step to the next, which must keep its nesting, shapes and dtypes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
+from parallel_ad.ir.numbers import is_number
+from parallel_ad.ir.recorder import Recording, record
+from parallel_ad.transforms.containers import (
+    Nest,
+    as_given,
+    converted,
+    describe,
+    takes_dtype,
+    traced,
+)
+
+
+class Carry:
+    def __init__(self, init: Any, caller: str) -> None:
+        self._caller = caller
+        self.nest = Nest(init, f"{caller}: the carry")
+        self.values = [traced(x) for x in self.nest.arrays]
+
+    def own_copies(self) -> list[Value]:
+        """What an eager loop starts with. Its body may assign to them, as a traced one may."""
+        tensors = current_mode().in_transform or any(isinstance(x, Tensor) for x in self.values)
+
+        def own(x: Value) -> Value:
+            if isinstance(x, np.ndarray):
+                return wrap(x.copy("K"), None) if tensors and x.dtype.kind in "fc" else x.copy("K")
+            return alias(x)
+
+        return [own(x) for x in self.values]
+
+    def following(self, old: Sequence[Value], result: Any) -> list[Value]:
+        """The arrays of what the body returned, checked against those that it was given."""
+        new = self.nest.arrays_in(result, f"{self._caller}: the carry that the body returned")
+        for position, (before, after) in enumerate(zip(old, new, strict=True)):
+            if (is_number(after) and not is_number(before) and takes_dtype(after, before)) or (
+                is_number(after) and is_number(before) and not takes_dtype(before, after)
+            ):
+                new[position] = converted(after, before)
+            elif _layout(before) != _layout(after) and not takes_dtype(before, after):
+                change = "shape" if np.shape(before) != np.shape(after) else "dtype"
+                raise TypeError(
+                    f"{self._caller}: the carry{self.nest.path(position)} changes its {change}: "
+                    f"the body was given {describe(before)} and returned {describe(after)}. "
+                    f"Start it with the {change} that it will have, or convert what is returned."
+                )
+        return new
+
+    def record(self, body: Callable[..., tuple[Any, Any]], others: Sequence[Value]) -> Recording:
+        """Record `carry, more = body(carry, *others)`. The result is the new values and `more`.
+
+        A Python number takes on the dtype that the body gives it, and then the body runs again.
+        """
+        count = len(self.values)
+
+        def flat(*values: Value) -> tuple[list[Value], Any]:
+            given = [x if is_number(x) else alias(x) for x in values[:count]]
+            result, more = body(self.nest.of(given), *values[count:])
+            return self.following(values[:count], result), more
+
+        while True:
+            recording = record(flat, [*self.values, *others], self._caller)
+            settled = [
+                converted(old, new) if is_number(old) and _kind(old) != _kind(new) else old
+                for old, new in zip(self.values, recording.result[0], strict=True)
+            ]
+            if all(a is b for a, b in zip(settled, self.values, strict=True)):
+                return recording
+            self.values = settled
+
+    def final(self, values: Sequence[Value]) -> Any:
+        return self.nest.of(map(as_given, values, self.values))
+
+
+def _layout(value: Value) -> tuple[object, object]:
+    array = np.asarray(unwrap(value))
+    return array.shape, array.dtype
+
+
+def _kind(value: Value) -> tuple[object, bool]:
+    return _layout(value), is_number(value)

@@ -1,0 +1,181 @@
+"""cond: one of two branches, and the Operation that stands for it in a Graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.numbers import is_number
+from parallel_ad.ir.recorder import is_array, record
+from parallel_ad.ir.replay import replay
+from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ops.batching import batch_size
+from parallel_ad.ops.logic import Where
+from parallel_ad.ops.shapes import Cast
+from parallel_ad.transforms.batching import as_batch, batched_graph, widened
+from parallel_ad.transforms.containers import (
+    Nest,
+    as_given,
+    as_predicate,
+    describe,
+    or_zeros,
+    takes_dtype,
+    traced,
+)
+from parallel_ad.transforms.masking import any_of, can_fail, per_member, replay_masked
+from parallel_ad.transforms.pullbacks import derive, present, pullback_of
+
+
+def cond(
+    predicate: Value, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    """`if_true(*operands) if predicate else if_false(*operands)`, for a traced predicate too.
+
+    Both branches must return the same containers, shapes and dtypes. Only the chosen one runs.
+    """
+    predicate = as_predicate(predicate, "cond: the predicate")
+    if current_mode().tracer is None or not isinstance(predicate, Tensor):
+        return (if_true if predicate else if_false)(*trees.map_leaves(_own, operands))
+
+    def call(branch: Callable[..., Any]) -> Any:
+        return branch(*trees.map_leaves(_own, operands))
+
+    first = record(partial(call, if_true), [], "cond")
+    nest = Nest(first.result, "cond: the result")
+    what = "cond: the branches disagree. The result of if_false"
+    second = record(lambda: nest.arrays_in(call(if_false), what), [], "cond")
+    models = [
+        _agreed(nest, k, *pair)
+        for k, pair in enumerate(zip(nest.arrays, second.result, strict=True))
+    ]
+    values = [
+        [*branch.captured, *(x[0] for x in branch.draws.taken(1))] for branch in (first, second)
+    ]
+    # Both take all the inputs.
+    spare = [[var.twin() for var in branch.graph.inputs] for branch in (first, second)]
+    results = Cond.apply(
+        predicate,
+        *values[0],
+        *values[1],
+        if_true=_fitted(first.graph, [*first.graph.inputs, *spare[1]], models),
+        if_false=_fitted(second.graph, [*spare[0], *second.graph.inputs], models),
+    )
+    return nest.of(map(as_given, results, models))
+
+
+def _own(leaf: Any) -> Any:
+    """An operand that the branch may assign to, without a trace outside."""
+    if not is_array(leaf) or is_number(leaf):
+        return leaf
+    leaf = traced(leaf)
+    return leaf.copy("K") if isinstance(leaf, np.ndarray) else alias(leaf)
+
+
+def _agreed(nest: Nest, position: int, a: Value, b: Value) -> Value:
+    """The one of the two results that settles the dtype."""
+    if takes_dtype(a, b):
+        return b
+    if not takes_dtype(b, a) and describe(a) != describe(b):
+        raise TypeError(
+            f"cond: the branches disagree. The result{nest.path(position)} is {describe(a)} from "
+            f"if_true, but {describe(b)} from if_false."
+        )
+    return a
+
+
+def _fitted(graph: Graph, inputs: list[Var], models: list[Value]) -> Graph:
+    steps, outputs = list(graph.steps), list(graph.outputs)
+    for position, (var, model) in enumerate(zip(graph.outputs, models, strict=True)):
+        if var.dtype != (dtype := np.result_type(unwrap(model))):
+            outputs[position] = Var(var.shape, dtype)
+            steps.append(Step(Cast, {"dtype": dtype}, (var,), (outputs[position],)))
+    return Graph(inputs, steps, outputs)
+
+
+class Cond(Nested):
+    """Inputs: the predicate, then those of either branch."""
+
+    def __init__(self, if_true: Graph, if_false: Graph) -> None:
+        self.if_true, self.if_false = self.branches = if_true, if_false
+
+    def results(self) -> Sequence[Var]:
+        return self.branches[0].outputs
+
+    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
+        for branch in self.branches:
+            yield step.inputs, [Var((), np.dtype(bool)), *branch.inputs]
+            yield step.outputs, branch.outputs
+
+    def run(self, *inputs: Array) -> list[Array]:
+        return list(map(np.asarray, replay(self.branches[not inputs[0]], inputs[1:])))
+
+    def pruned(self, step: Step, used: Mask) -> Step:
+        branches = [drop_dead_work(g.giving(chosen(g.outputs, used))) for g in self.branches]
+        read = {var for graph in branches for var in graph.read()}
+        taken = [a in read or b in read for a, b in zip(*(g.inputs for g in branches), strict=True)]
+        if all(used) and all(taken):
+            return step
+        graphs = [Graph(chosen(g.inputs, taken), g.steps, g.outputs) for g in branches]
+        inputs = tuple(chosen(step.inputs, [True, *taken]))
+        return Step(Cond, _settings(graphs), inputs, tuple(chosen(step.outputs, used)))
+
+    def backward(self, grads: Sequence[Value], predicate: Value, *inputs: Value) -> list[Value]:
+        used = present(grads)
+        pullbacks = [pullback_of(branch, self._varied[1:], used) for branch in self.branches]
+        reached = [a or b for a, b in zip(*(p.reached for p in pullbacks), strict=True)]
+        targets = chosen(self.branches[0].inputs, reached)
+
+        def padded(graph: Graph, own: Mask) -> Graph:
+            def gradients(*values: Value) -> list[Value]:
+                found = chosen(spread(replay(graph, values), own), reached)
+                return list(map(or_zeros, found, targets))
+
+            return graph if list(own) == reached else derive(gradients, graph.inputs)[0]
+
+        settings = _settings([padded(p.graph, p.reached) for p in pullbacks])
+        found = Cond.apply(predicate, *inputs, *chosen(grads, used), **settings)
+        return [None, *spread(found, reached)]
+
+    def batch(self, batched: Mask, predicate: Value, *inputs: Value) -> Sequence[Value]:
+        size = batch_size(batched, [predicate, *inputs])
+        if batched[0]:
+            masks = predicate, ~predicate
+            results = map(partial(_for_members, inputs=inputs), self.branches, masks)
+            return [
+                Where.apply(per_member(predicate, a), a, b) for a, b in zip(*results, strict=True)
+            ]
+        none = (False,) * len(self.results())
+        found = [batched_graph(graph, batched[1:], size, none) for graph in self.branches]
+        if found[0][1] != found[1][1]:
+            either = tuple([a or b for a, b in zip(found[0][1], found[1][1], strict=True)])
+            found = [batched_graph(graph, batched[1:], size, either) for graph in self.branches]
+        outputs: Sequence[Value] = Cond.apply(
+            predicate, *inputs, **_settings([g for g, _ in found])
+        )
+        return outputs
+
+
+def _settings(branches: Sequence[Graph]) -> dict[str, Graph]:
+    return dict(zip(("if_true", "if_false"), branches, strict=True))
+
+
+def _for_members(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Value]:
+    """A branch's results for the whole batch, which are right for the members in `mask`."""
+
+    def taken() -> list[Value]:
+        results = zip(replay_masked(graph, mask, inputs), graph.outputs, strict=True)
+        return [as_batch(traced(y), var, len(mask)) for y, var in results]
+
+    def skipped() -> list[Value]:
+        results = widened(graph.outputs, [True] * len(graph.outputs), len(mask))
+        return [or_zeros(None, var) for var in results]
+
+    results: list[Value] = cond(any_of(mask), taken, skipped) if can_fail(graph) else taken()
+    return results

@@ -1,0 +1,122 @@
+"""Takes apart the containers that loops, branches and `vmap` are given, and checks what returns."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.operation import PYTHON_SCALARS
+from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.graph import Var
+from parallel_ad.ir.numbers import is_number, number
+from parallel_ad.ir.recorder import is_array
+
+
+class Nest:
+    """The arrays in a container, and how to put others in their places. None holds no array."""
+
+    def __init__(self, tree: Any, what: str) -> None:
+        leaves, self._structure = trees.flatten(tree)
+        self._present = [leaf is not None for leaf in leaves]
+        self._dense = all(self._present)
+        self.arrays = [_array(leaf, what) for leaf in leaves if leaf is not None]
+
+    def of(self, arrays: Iterable[Value]) -> Any:
+        if not self._dense:
+            remaining = iter(arrays)
+            arrays = [next(remaining) if present else None for present in self._present]
+        return trees.unflatten(self._structure, arrays)
+
+    def arrays_in(self, tree: Any, what: str) -> list[Value]:
+        """The arrays of a container that must be nested like this one."""
+        try:
+            leaves = self.parts_of(tree)
+        except ValueError as error:
+            raise TypeError(f"{what} is nested differently: {error}") from None
+        for leaf, present, place in zip(leaves, self._present, range(len(leaves)), strict=True):
+            if present != (leaf is not None) or isinstance(leaf, tuple | list | dict):
+                found, expected = type(leaf).__name__, "an array" if present else "None"
+                raise TypeError(f"{what}{self._paths()[place]} must be {expected}, not {found}.")
+        return [_array(leaf, what) for leaf in leaves if leaf is not None]
+
+    def parts_of(self, tree: Any) -> list[Any]:
+        return trees.flatten_like(self._structure, tree, "it")
+
+    def path(self, position: int) -> str:
+        """How to index the container for one of its arrays."""
+        pairs = zip(self._paths(), self._present, strict=True)
+        return [path for path, present in pairs if present][position]
+
+    def _paths(self) -> list[str]:
+        return trees.paths(self._structure)
+
+
+def _array(leaf: Any, what: str) -> Value:
+    if type(leaf) is np.ndarray or isinstance(leaf, Tensor) or type(leaf) in PYTHON_SCALARS:
+        return leaf
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(f"{what} holds a masked array, whose mask would be ignored; use np.where.")
+    if (array := np.asarray(leaf)).dtype.kind not in "biufc":
+        raise TypeError(
+            f"{what} must hold arrays and numbers, in dicts, lists or tuples, not "
+            f"{type(leaf).__name__}."
+        )
+    return leaf if is_array(leaf) else array
+
+
+def describe(value: Value) -> str:
+    return f"{np.result_type(unwrap(value))}{list(np.shape(value))}"
+
+
+def traced(value: Value) -> Value:
+    """While recording, any array as a Tensor, since NumPy calls on plain ones would be frozen."""
+    tracer = current_mode().tracer
+    if tracer is None or is_number(value):
+        return value
+    return alias(tracer.adopt(value))
+
+
+def or_zeros(grad: Value, var: Var) -> Value:
+    return np.broadcast_to(traced(var.dtype.type(0)), var.shape) if grad is None else grad
+
+
+def takes_dtype(value: Value, other: Value) -> bool:
+    """Whether `value` is a Python number that NumPy would give the dtype of `other`."""
+    if not is_number(value) or np.ndim(other):
+        return False
+    dtype = np.result_type(unwrap(other))
+    return bool(np.result_type(np.asarray(unwrap(value)).item(), dtype) == dtype)
+
+
+def converted(value: Value, like: Value) -> Value:
+    """A Python number in the dtype of `like`, and a Python number again only if that is one."""
+    dtype = np.result_type(unwrap(like))
+    if isinstance(value, Tensor):
+        value = value.astype(dtype)
+        return number(value) if is_number(like) else value
+    return dtype.type(value).item() if is_number(like) else dtype.type(value)
+
+
+def as_given(value: Value, like: Value) -> Value:
+    """A result of an Operation as the function gave it: a Python number if `like` is one."""
+    if isinstance(value, Tensor):
+        return number(value) if is_number(like) and value._slot is not None else value
+    return value.item() if is_number(like) else value[()] if not value.ndim else value
+
+
+def as_predicate(value: Value, what: str) -> Value:
+    if not is_array(value) or np.size(value) != 1:
+        found = f"shape {np.shape(value)}" if is_array(value) else type(value).__name__
+        raise TypeError(
+            f"{what} must be a single truth value, not {found}. Use `.any()` or `.all()`, or "
+            "np.where or pad.vmap to choose element by element."
+        )
+    if not isinstance(value, Tensor):
+        value = traced(value) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, Tensor):
+        return np.bool(np.asarray(value).item())
+    value = value.reshape(()) if value.ndim else value
+    return value if value.dtype.kind == "b" else value != 0

@@ -1,0 +1,95 @@
+"""What Scan and While share: a body whose first inputs are constants, and the next carries."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split
+from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.replay import Detach
+from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ops import indexing, joining, logic, shapes
+from parallel_ad.transforms.batching import batched_graph
+from parallel_ad.transforms.pullbacks import Pullback, pullback_of
+
+T = TypeVar("T")
+VIEWS = (Detach, shapes.Reshape, shapes.Transpose, shapes.BroadcastTo)
+_MOVES = (
+    *(*VIEWS, shapes.Cast, shapes.Copy, logic.Where, joining.Concatenate, joining.Stack),
+    *(indexing.Index, indexing.Lookup, indexing.Assign, indexing.Scatter),
+)
+_ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.square}
+_ARITHMETIC |= {np.maximum, np.minimum, np.absolute}
+
+
+def worth_saving(step: Step, var: Var) -> bool:
+    """Whether storing a result at every step costs less than computing it again."""
+    ufunc = getattr(step.kind, "ufunc", None)
+    cheap = step.kind in _MOVES or (ufunc in _ARITHMETIC and "axes" not in step.settings)
+    return not cheap and var.dtype.kind in "iufc"
+
+
+class Loop(Nested):
+    #: How many of the first carries the loop itself reads.
+    controlling = 0
+
+    def __init__(self, body: Graph, constants: int, carries: int) -> None:
+        self.body, self.constants, self.carries = body, constants, carries
+
+    def parts(self, inputs: Sequence[T]) -> list[list[T]]:
+        """The constants, the carries, and whatever follows."""
+        return split(inputs, self.constants, self.carries)
+
+    def pruned(self, step: Step, used: Mask) -> Step:
+        body, carried = self.body, self.parts(self.body.inputs)[1]
+        kept = [flag or k < self.controlling for k, flag in enumerate(used[: len(body.outputs)])]
+        while True:
+            smaller = drop_dead_work(body.giving(chosen(body.outputs, kept)))
+            read = smaller.read()
+            if all(kept[k] for k, var in enumerate(carried) if var in read):
+                break
+            kept[: self.carries] = [kept[k] or var in read for k, var in enumerate(carried)]
+        taken = [var in read for var in body.inputs]
+        taken[self.constants : self.constants + self.carries] = kept[: self.carries]
+        if all(kept) and all(taken) and list(map(id, smaller.steps)) == list(map(id, body.steps)):
+            return step
+        settings = {
+            **step.settings,
+            "body": Graph(chosen(body.inputs, taken), smaller.steps, smaller.outputs),
+            "constants": sum(taken[: self.constants]),
+            "carries": sum(kept[: self.carries]),
+        }
+        outputs = (*chosen(step.outputs[: len(kept)], kept), *step.outputs[len(kept) :])
+        return Step(step.kind, settings, tuple(chosen(step.inputs, taken)), outputs)
+
+    def batched_body(self, batched: Mask, size: int) -> tuple[Graph, Mask, Mask]:
+        """The body for a batch, and which of its carries and of its other outputs are batched."""
+        constants, carried, rest = (tuple(part) for part in self.parts(batched))
+        others = (False,) * (len(self.body.outputs) - self.carries)
+        while True:
+            body, found = batched_graph(
+                self.body, constants + carried + rest, size, carried + others
+            )
+            if found[: self.carries] == carried:
+                return body, carried, found[self.carries :]
+            carried = found[: self.carries]
+
+    def step_pullback(self, seeded: Mask, others: Mask) -> tuple[Pullback, Mask]:
+        """The pullback of one step, and the carries that a gradient flows through."""
+        body = self.body
+        constants, varied, rest = self.parts(self._varied)
+        pairs = list(zip(self.parts(body.inputs)[1], body.outputs, strict=False))
+        while True:  # A carry varies once a step has mixed anything that varies into it.
+            reached = body.depending_on(chosen(body.inputs, [*constants, *varied, *rest]))
+            grown = [x in reached or (y in reached and x.is_inexact) for x, y in pairs]
+            if grown == varied:
+                break
+            varied = grown
+        flowing = tuple([a and b for a, b in zip(seeded, varied, strict=True)])
+        while True:
+            pullback = pullback_of(body, (*constants, *varied, *rest), flowing + others)
+            reaches = zip(flowing, self.parts(pullback.reached)[1], strict=True)
+            if (more := tuple([a or b for a, b in reaches])) == flowing:
+                return pullback, flowing
+            flowing = more

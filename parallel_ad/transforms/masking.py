@@ -1,0 +1,50 @@
+"""Runs a Graph for some members of a batch, when each member has its own predicate."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.ir.graph import Graph
+from parallel_ad.ir.replay import Detach
+from parallel_ad.ops import indexing, joining, logic, matmul, normalization, reductions, shapes
+from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.transforms.batching import batched_among, replay_batched
+
+# These end and raise nothing, whatever their values. Indexing is among them without index arrays.
+_SAFE = (
+    *(Elementwise, Detach, logic.Where, reductions.Reduction, normalization.RowWise),
+    *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
+    *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
+)
+_INDEXING = (indexing.Index, indexing.Assign, indexing.Scatter)
+
+
+def can_fail(graph: Graph) -> bool:
+    """Whether it may raise, or never end, on values that were not meant for it."""
+    return not all(
+        issubclass(step.kind, _SAFE)
+        or (step.kind in _INDEXING and all(x.is_inexact for x in step.inputs))
+        for step in graph.steps
+    )
+
+
+def any_of(mask: Value) -> Value:
+    return mask.astype(np.float32).sum() > 0
+
+
+def per_member(mask: Value, like: Value) -> Value:
+    return mask.reshape(len(mask), *[1] * (np.ndim(like) - 1))
+
+
+def replay_masked(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Value]:
+    """`replay_batched`, of which only the members in `mask` count. There must be one."""
+    if can_fail(graph):
+        # The others take that one's inputs, and so do nothing that the function would not.
+        donor = (mask * np.arange(len(mask), dtype=float)).max().astype(np.int64)
+        inputs = [
+            np.where(per_member(mask, x), x, indexing.getitem(x, (donor[None],))) if batched else x
+            for x, batched in zip(inputs, batched_among(inputs, graph.inputs), strict=True)
+        ]
+    with np.errstate(all="ignore"):
+        return replay_batched(graph, inputs)

@@ -1,0 +1,229 @@
+"""scan: a loop of a known length, and the Operation that stands for it in a Graph."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value, read_only
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split, spread
+from parallel_ad.ir.replay import replay
+from parallel_ad.ops.batching import batch_size
+from parallel_ad.transforms.batching import as_batch, widened
+from parallel_ad.transforms.carries import Carry
+from parallel_ad.transforms.containers import Nest, describe, or_zeros, traced
+from parallel_ad.transforms.loops import Loop, worth_saving
+from parallel_ad.transforms.pullbacks import derive, present
+
+# Past this, a backward pass keeps only the carries, and computes the rest of each step again.
+_MOST_SAVED_BYTES = 1 << 29
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
+
+    Returns the last carry and the stacked `y`s. Each of the three may be a container of arrays.
+    With `xs=None` it takes `length` steps. With `reverse` it goes from the last `x` to the first,
+    and each `y` still stands at the place of its `x`.
+    """
+    carry, inputs = Carry(init, "scan"), Nest(xs, "scan: xs")
+    length = _length(inputs, length)
+
+    def pair(state: Any, x: Iterable[Value]) -> tuple[Any, Any]:
+        result = step(state, inputs.of(x))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError("scan: the step must return a pair, (carry, y). y may be None.")
+        return result[0], result[1]
+
+    if length and current_mode().tracer is None:
+        return _run_eagerly(pair, carry, inputs.arrays, range(length)[:: -1 if reverse else 1])
+    sequences = [traced(x) for x in inputs.arrays]
+    rows = [unwrap(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
+    graph, captured, draws, (_, y) = carry.record(lambda state, *x: pair(state, x), rows)
+    ys = Nest(y, "scan: y")
+    results = Scan.apply(
+        *captured,
+        *carry.values,
+        *sequences,
+        *(x[::-1] if reverse else x for x in draws.taken(length)),
+        body=graph,
+        constants=len(captured),
+        carries=len(carry.values),
+        length=length,
+        reverse=bool(reverse),
+    )
+    final, stacked = split(results, len(carry.values))
+    return carry.final(final), ys.of(stacked)
+
+
+def _length(inputs: Nest, length: int | None) -> int:
+    lengths = {} if length is None else {operator.index(length): "length"}
+    for position, x in enumerate(inputs.arrays):
+        if not np.ndim(x):
+            raise ValueError(f"scan: xs{inputs.path(position)} has no axis to scan along.")
+        if len(x) not in lengths:
+            lengths[len(x)] = f"xs{inputs.path(position)}"
+    if len(lengths) > 1:
+        found = ", ".join(f"{name} has {n}" for n, name in lengths.items())
+        raise ValueError(f"scan needs one number of steps, but {found}.")
+    if not lengths or min(lengths) < 0:
+        raise ValueError("scan needs `xs`, or else a `length` that is not negative.")
+    return min(lengths)
+
+
+def _run_eagerly(
+    step: Callable[[Any, Iterable[Value]], tuple[Any, Any]],
+    carry: Carry,
+    sequences: list[Value],
+    order: range,
+) -> tuple[Any, Any]:
+    # An assignment to a row must not reach the caller's sequence.
+    sequences = [x if isinstance(x, Tensor) else read_only(x) for x in sequences]
+    values, rows, ys = carry.own_copies(), [], None
+    for index in order:
+        result, y = step(carry.nest.of(values), [alias(x[index]) for x in sequences])
+        values = [alias(x) for x in carry.following(values, result)]
+        ys = ys or Nest(y, "scan: y")
+        # Copies, since the next step may assign to what this one returned.
+        row = ys.arrays_in(y, "scan: y")
+        rows.append([x.copy() if isinstance(x, np.ndarray) else alias(x) for x in row])
+    assert ys is not None
+    columns = list(zip(*rows[:: order.step], strict=True))
+    for position, column in enumerate(columns):
+        if other := [y for y in column if np.shape(y) != np.shape(column[0])]:
+            raise TypeError(
+                f"scan: y{ys.path(position)} changes its shape, from {describe(column[0])} to "
+                f"{describe(other[0])}."
+            )
+    return carry.nest.of(values), ys.of(map(np.stack, columns))
+
+
+class Scan(Loop):
+    """Inputs: constants, carries, sequences. Outputs: the last carries, then the stacked ys."""
+
+    def __init__(
+        self, body: Graph, constants: int, carries: int, length: int, reverse: bool
+    ) -> None:
+        super().__init__(body, constants, carries)
+        self.length, self.reverse = length, reverse
+
+    def _stacked(self, variables: Sequence[Var]) -> list[Var]:
+        return widened(variables, [True] * len(variables), self.length)
+
+    def results(self) -> list[Var]:
+        carries, ys = split(self.body.outputs, self.carries)
+        return [*carries, *self._stacked(ys)]
+
+    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
+        constants, carries, rows = self.parts(self.body.inputs)
+        yield step.inputs, [*constants, *carries, *self._stacked(rows)]
+        yield step.outputs, self.results()
+        yield self.body.outputs[: self.carries], carries
+
+    def run(self, *inputs: Array) -> list[Array]:
+        constants, carries, sequences = self.parts(inputs)
+        stacks = [np.empty(var.shape, var.dtype) for var in self.results()[self.carries :]]
+        for index in range(self.length)[:: -1 if self.reverse else 1]:
+            rows = [x[index, ...] for x in sequences]
+            carries, ys = split(replay(self.body, [*constants, *carries, *rows]), self.carries)
+            for stack, y in zip(stacks, ys, strict=True):
+                stack[index] = y
+        return [*map(np.asarray, carries), *stacks]
+
+    def rerun(self, inputs: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
+        names = "body", "constants", "carries", "length", "reverse"
+        settings = {name: getattr(self, name) for name in names} | changes
+        results: tuple[Value, ...] = Scan.apply(*inputs, **settings)
+        return results
+
+    def batch(self, batched: Mask, *inputs: Value) -> list[Value]:
+        size = batch_size(batched, inputs)
+        body, carried, stacked = self.batched_body(batched, size)
+        constants, carries, sequences = self.parts(inputs)
+        carries = [
+            as_batch(x, var, size) if flag else x
+            for x, var, flag in zip(carries, self.body.outputs, carried, strict=False)
+        ]
+        sequences = list(map(_swapped, sequences, self.parts(batched)[2]))
+        final, ys = split(self.rerun([*constants, *carries, *sequences], body=body), self.carries)
+        return [*final, *map(_swapped, ys, stacked)]
+
+    def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
+        """A second scan forward keeps what each step's pullback needs, and a third runs those.
+
+        The compiler makes one loop of the first two.
+        """
+        constants, _, sequences = self.parts(inputs)
+        in_carries, in_ys = split(grads, self.carries)
+        pullback, flowing = self.step_pullback(present(in_carries), present(in_ys))
+        graph, saved = self._with_saved_values(pullback.given)
+        fixed, carried, rows, seeds, y_seeds, kept = split(
+            graph.inputs,
+            *map(len, self.parts(inputs)),
+            sum(flowing),
+            sum(present(in_ys)),
+        )
+        read = graph.read()
+        history = dict(zip(carried, self.parts(self.body.inputs)[1], strict=True))
+        history = {k: v for k, v in history.items() if k in read} | dict(
+            zip(kept, saved, strict=True)
+        )
+        stacks: Sequence[Value] = ()
+        if history:
+            outputs = [*self.body.outputs[: self.carries], *history.values()]
+            stacks = self.rerun(inputs, body=self.body.giving(outputs))[self.carries :]
+
+        summed, _, per_row = (tuple(part) for part in self.parts(pullback.reached))
+        totals = chosen(fixed, summed)
+        taken = [*fixed, *seeds, *rows, *y_seeds, *history]
+        step = Graph(taken, graph.steps, graph.outputs)
+
+        def backward_step(*values: Value) -> list[Value]:
+            before, so_far, after = split(values, len(fixed), len(totals))
+            found = spread(replay(step, [*before, *after]), pullback.reached)
+            in_constants, in_carry, in_rows = self.parts(found)
+            return [
+                *map(operator.add, so_far, chosen(in_constants, summed)),
+                *map(or_zeros, chosen(in_carry, flowing), seeds),
+                *chosen(in_rows, per_row),
+            ]
+
+        body, _ = derive(backward_step, [*fixed, *totals, *taken[len(fixed) :]])
+        results = self.rerun(
+            [
+                *constants,
+                *(or_zeros(None, var) for var in totals),
+                *map(or_zeros, chosen(in_carries, flowing), seeds),
+                *sequences,
+                *chosen(in_ys, present(in_ys)),
+                *stacks,
+            ],
+            body=body,
+            carries=len(totals) + len(seeds),
+            reverse=not self.reverse,
+        )
+        in_constants, in_init, in_rows = split(results, len(totals), len(seeds))
+        return [*spread(in_constants, summed), *spread(in_init, flowing), *spread(in_rows, per_row)]
+
+    def _with_saved_values(
+        self, given: Callable[[Callable[[Step, Var], bool]], tuple[Graph, list[Var]]]
+    ) -> tuple[Graph, list[Var]]:
+        changing = self.body.depending_on(self.body.inputs[self.constants :])
+        graph, saved = given(lambda step, var: var in changing and worth_saving(step, var))
+        if self.length * sum(var.nbytes for var in saved) > _MOST_SAVED_BYTES:
+            return given(lambda step, var: False)
+        return graph, saved
+
+
+def _swapped(x: Value, batched: bool) -> Value:
+    """The axis of steps comes before the batch's inside a Scan, and after it outside."""
+    return x.swapaxes(0, 1) if batched else x

@@ -1,0 +1,160 @@
+"""vmap: records a function on one member of a batch, and replays its Graph on all of them."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.graph import Graph, Var, chosen
+from parallel_ad.ir.recorder import is_array, record
+from parallel_ad.kernels.memory import recycling
+from parallel_ad.transforms.batching import as_batch, is_batched, replay_batched
+from parallel_ad.transforms.containers import Nest, traced
+from parallel_ad.transforms.reverse import Function
+from parallel_ad.transforms.scan import scan
+
+# How much memory the intermediate results of a chunk may take, were all of them alive at once.
+_CHUNK_BYTES = 1 << 28
+
+
+def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+    """Make a function that does `function` for each member of a batch, in one pass over them all.
+
+    `in_axes` is the batch's axis in each positional argument, or None for one that all members
+    share: one value for all, or containers like the arguments', which may stop at any depth.
+    Keyword arguments are batched along axis 0. `out_axes` says likewise where the axis goes.
+    """
+    if not callable(function):
+        raise TypeError(f"vmap needs a function, not {type(function).__name__}.")
+    if isinstance(in_axes, dict):
+        raise TypeError(
+            "vmap: in_axes needs an entry for each argument. For one, write `({...},)`."
+        )
+
+    @functools.wraps(function, updated=())
+    def batched(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = trees.flatten((args, kwargs))
+        axes = trees.broadcast_prefix(in_axes, args, "vmap: in_axes")
+        axes += [0] * (len(leaves) - len(axes))
+        mapped = [axis is not None and x is not None for x, axis in zip(leaves, axes, strict=True)]
+        names = [
+            ("args" if path.startswith("[0]") else "kwargs") + path[3:]
+            for path in trees.paths(structure)
+        ]
+        inputs = list(map(_axis_first, *(chosen(items, mapped) for items in (leaves, axes, names))))
+        _check_sizes(inputs, chosen(names, mapped))
+
+        def of_member(*members: Value) -> Any:
+            remaining = iter(members)
+            given = [
+                next(remaining) if m else _shared(x) for x, m in zip(leaves, mapped, strict=True)
+            ]
+            positional, named = trees.unflatten(structure, given)
+            return function(*positional, **named)
+
+        return map_over(of_member, inputs, "vmap", out_axes)
+
+    return batched
+
+
+def _shared(leaf: Any) -> Any:
+    """An array becomes a Tensor, so that a batched index can select from it."""
+    return (
+        traced(leaf)
+        if isinstance(leaf, np.ndarray | Tensor) and leaf.dtype.kind in "biufc"
+        else leaf
+    )
+
+
+def _axis_first(leaf: Any, axis: Any, name: str) -> Value:
+    (x,) = Nest(leaf, f"vmap: {name}").arrays
+    if not hasattr(axis, "__index__"):
+        raise TypeError(f"vmap: an axis must be an integer or None, not {axis!r}.")
+    if not -np.ndim(x) <= (axis := operator.index(axis)) < np.ndim(x):
+        raise ValueError(
+            f"vmap: {name} has shape {np.shape(x)}, and so no axis {axis} to batch along. Give "
+            "None in in_axes for an argument that all members share."
+        )
+    return np.moveaxis(traced(x), axis, 0) if axis else traced(x)
+
+
+def _check_sizes(inputs: Sequence[Value], names: Sequence[str]) -> None:
+    sizes = {len(x): name for x, name in zip(inputs[::-1], names[::-1], strict=True)}
+    if not sizes:
+        raise ValueError("vmap needs at least one array whose entry in in_axes is not None.")
+    if len(sizes) > 1:
+        found = ", ".join(f"{name} has {size}" for size, name in reversed(sizes.items()))
+        raise ValueError(f"vmap needs one batch size, but {found}.")
+
+
+def map_over(
+    function: Callable[..., Any],
+    inputs: Sequence[Value],
+    caller: str,
+    out_axes: Any = 0,
+    in_chunks: bool = False,
+) -> Any:
+    """`function` for each member of the inputs, whose batch axes come first."""
+    size = len(inputs[0])
+    members = [unwrap(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
+    graph, shared, draws, result = record(function, members, caller)
+    inputs = [*inputs, *draws.taken(size)]
+    with recycling():
+        outputs = (_in_chunks if in_chunks else _at_once)(graph, shared, inputs)
+    leaves, structure = trees.flatten(result)
+    axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
+    remaining = zip(outputs, graph.outputs, strict=True)
+
+    def placed(leaf: Any, axis: int | None, path: str) -> Any:
+        if leaf is None or (axis is None and not is_array(leaf)):
+            return leaf
+        if not is_array(leaf):
+            raise TypeError(f"{caller}: the result{path} is no array but {type(leaf).__name__}.")
+        y, var = next(remaining)
+        if axis is None and is_batched(y, var):
+            raise ValueError(f"{caller}: out_axes is None for the result{path}, which is batched.")
+        return _finished(
+            y if axis is None else np.moveaxis(as_batch(traced(y), var, size), 0, axis)
+        )
+
+    return trees.unflatten(structure, map(placed, leaves, axes, trees.paths(structure)))
+
+
+def _finished(y: Value) -> Value:
+    if isinstance(y, Tensor):
+        if y._slot is not None or y._node is not None or current_mode().in_transform:
+            return alias(y)
+        y = y._data
+    return y.copy() if isinstance(y, np.ndarray) and not y.flags.writeable else y
+
+
+def _at_once(graph: Graph, shared: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+    return replay_batched(graph, [*shared, *inputs])
+
+
+def _in_chunks(graph: Graph, shared: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+    """The size of a chunk depends on shapes alone, as the bits of the results must."""
+    size = len(inputs[0])
+    varying = graph.depending_on(graph.inputs[len(shared) :]).difference(graph.outputs)
+    count = -(-size * sum(var.nbytes for var in varying) // _CHUNK_BYTES)
+    if count < 2:
+        return _at_once(graph, shared, inputs)
+    count = min(count, size)
+    chunk = -(-size // count)
+    # The last chunk is filled up with copies of the last member.
+    members = traced(np.minimum(np.arange(-(-size // chunk) * chunk), size - 1).reshape(-1, chunk))
+
+    def of_chunk(_: None, chosen_members: Value) -> tuple[None, list[Value]]:
+        outputs = _at_once(graph, shared, [x[chosen_members] for x in inputs])
+        return None, [
+            as_batch(traced(y), var, chunk) for y, var in zip(outputs, graph.outputs, strict=True)
+        ]
+
+    stacks = scan(of_chunk, None, members)[1]
+    return [y.reshape(members.size, *y.shape[2:])[:size] for y in stacks]

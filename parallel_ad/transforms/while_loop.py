@@ -1,0 +1,178 @@
+"""while_loop and fori_loop, and the Operation that stands for a loop of unknown length."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.tensor import Tensor, alias
+from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
+from parallel_ad.ir.numbers import number
+from parallel_ad.ir.replay import replay
+from parallel_ad.ops.batching import batch_size
+from parallel_ad.ops.logic import Where
+from parallel_ad.transforms.batching import as_batch, widened
+from parallel_ad.transforms.carries import Carry
+from parallel_ad.transforms.containers import as_predicate, traced
+from parallel_ad.transforms.loops import Loop
+from parallel_ad.transforms.masking import any_of, per_member, replay_masked
+from parallel_ad.transforms.pullbacks import derive, present
+from parallel_ad.transforms.reversal import pull_back_through
+from parallel_ad.transforms.scan import scan
+
+COUNT = Var((), np.dtype(np.int64))
+
+
+def while_loop(
+    keep_going: Callable[[Any], Value],
+    body: Callable[[Any], Any],
+    init: Any,
+    max_steps: int | None = None,
+) -> Any:
+    """Run `carry = body(carry)` while `keep_going(carry)`, and return the last carry.
+
+    It raises RuntimeError if it would need more than `max_steps` steps.
+    """
+    if max_steps is not None and (max_steps := operator.index(max_steps)) < 0:
+        raise ValueError(f"while_loop: max_steps must not be negative, as {max_steps} is.")
+    carry = Carry(init, "while_loop")
+
+    def going(values: Sequence[Value]) -> Value:
+        return as_predicate(keep_going(carry.nest.of(values)), "while_loop: keep_going's result")
+
+    if current_mode().tracer is None:
+        values, count = carry.own_copies(), 0
+        while going(values):
+            if count == max_steps:
+                raise too_many_steps(count)
+            result = body(carry.nest.of(values))
+            values, count = [alias(x) for x in carry.following(values, result)], count + 1
+        return carry.nest.of(values)
+
+    def step(state: Any) -> tuple[Any, Value]:
+        given = carry.nest.arrays_in(state, "the carry")
+        values = carry.following(given, body(state))
+        return carry.nest.of(values), going(values)
+
+    graph, captured, draws, _ = carry.record(step, [])
+    if draws.sources:
+        raise TraceError(
+            "while_loop cannot replay a random draw, since the number of steps is not known. "
+            "Draw the numbers beforehand and index them, or use scan."
+        )
+    constants, carries = split(graph.inputs, len(captured))
+    flag = graph.outputs[-1]
+    graph = Graph([*constants, flag.twin(), *carries], graph.steps, [flag, *graph.outputs[:-1]])
+    _, *final, _ = While.apply(
+        *captured,
+        going(carry.values),
+        *carry.values,
+        body=graph,
+        constants=len(captured),
+        carries=1 + len(carries),
+        max_steps=max_steps,
+    )
+    return carry.final(final)
+
+
+def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init: Any) -> Any:
+    """Run `carry = body(i, carry)` for `i` in `range(lower, upper)`, whose ends may be traced."""
+    for end in lower, upper:
+        if np.ndim(end) or np.result_type(end).kind not in "iu":
+            raise TypeError(f"fori_loop: lower and upper must be integers, not {end!r}.")
+
+    def step(state: tuple[Value, Any]) -> tuple[Value, Any]:
+        return state[0] + 1, body(*state)
+
+    ends = [traced(end) if isinstance(end, np.ndarray) else end for end in (lower, upper)]
+    if current_mode().tracer is None or not any(isinstance(end, Tensor) for end in ends):
+        start, stop = map(operator.index, ends)
+        if stop <= start:
+            return init
+        return scan(lambda state, _: (step(state), None), (start, init), length=stop - start)[0][1]
+    first, end = (number(x.astype(np.int64)) if isinstance(x, Tensor) else int(x) for x in ends)
+    return while_loop(lambda state: state[0] < end, step, (first, init))[1]
+
+
+def too_many_steps(limit: int) -> RuntimeError:
+    """native/control.c says the same."""
+    return RuntimeError(
+        f"while_loop would go on after max_steps={limit}. Raise that, or check keep_going."
+    )
+
+
+class While(Loop):
+    """Inputs: constants, then carries, of which the first says whether to take another step.
+
+    Outputs: the last carries, and a count that is no less than the number of steps taken.
+    """
+
+    controlling = 1
+
+    def __init__(self, body: Graph, constants: int, carries: int, max_steps: int | None) -> None:
+        super().__init__(body, constants, carries)
+        self.max_steps = max_steps
+
+    def results(self) -> list[Var]:
+        return [*self.body.outputs, COUNT]
+
+    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
+        yield step.inputs, self.body.inputs
+        yield step.outputs, self.results()
+        yield self.body.outputs, self.body.inputs[self.constants :]
+
+    def run(self, *inputs: Array) -> list[Array]:
+        (constants, carries, _), count = self.parts(inputs), 0
+        while carries[0]:
+            if count == self.max_steps:
+                raise too_many_steps(count)
+            carries, count = replay(self.body, [*constants, *carries]), count + 1
+        return [*map(np.asarray, carries), np.asarray(count, COUNT.dtype)]
+
+    def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        self.save(*inputs, results[-1])
+
+    def backward(self, grads: Sequence[Value], *saved: Value) -> list[Value]:
+        *inputs, count = saved
+        pullback, flowing = self.step_pullback(present(grads[:-1]), ())
+        return pull_back_through(self, pullback, flowing, inputs, count, grads[:-1], while_loop)
+
+    def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
+        size = batch_size(batched, inputs)
+        body, carried, _ = self.batched_body(batched, size)
+        constants, carries, _ = self.parts(inputs)
+        in_step = not carried[0]
+        carries = [
+            as_batch(traced(x), var, size) if flag or not in_step else x
+            for x, var, flag in zip(carries, self.body.outputs, carried, strict=True)
+        ]
+        if not in_step:
+            body = self._until_all_end(batched[: self.constants], size)
+            carries = [any_of(carries[0]), *carries]
+        results: Sequence[Value] = While.apply(
+            *constants,
+            *carries,
+            body=body,
+            constants=self.constants,
+            carries=len(carries),
+            max_steps=self.max_steps,
+        )
+        return results if in_step else results[1:]
+
+    def _until_all_end(self, constants: Mask, size: int) -> Graph:
+        """A body with one more carry in front. Members that have ended keep their values."""
+
+        def step(*inputs: Value) -> list[Value]:
+            fixed, _, old = split(inputs, self.constants, 1)
+            new = replay_masked(self.body, old[0], [*fixed, *old])
+            kept = [Where.apply(per_member(old[0], x), y, x) for x, y in zip(old, new, strict=True)]
+            return [any_of(kept[0]), *kept]
+
+        wide = widened(self.body.inputs, [*constants, *[True] * self.carries], size)
+        fixed, carries = split(wide, self.constants)
+        inputs = [*fixed, self.body.outputs[0], *carries]
+        return self.body.derived(("masked", constants, size), lambda: derive(step, inputs)[0])
