@@ -6,11 +6,7 @@
    on any, and linger briefly after the last, since the next call usually follows at once. */
 #include "plan.h"
 #include "float_mode.h"
-
-#include <pthread.h>
-#include <sched.h>
-#include <stdatomic.h>
-#include <time.h>
+#include "platform.h"
 
 enum { SPIN_NS = 400 * 1000, SIGNAL_CHECK_NS = 20 * 1000 * 1000, NONE = -1 };
 
@@ -43,8 +39,6 @@ typedef struct {
     /* Changes whenever a waiting thread should look again. */
     atomic_uint news;
     atomic_int sleepers;
-    pthread_mutex_t sleep_lock;
-    pthread_cond_t wake;
 } Board;
 
 typedef struct {
@@ -60,18 +54,10 @@ struct Worker {
     int64_t signals_checked;
 };
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
 /* Yielding now and then lets an oversubscribed core run the thread that we are waiting for. */
 static void relax(unsigned turn) {
-    if (turn % 128 == 127) sched_yield();
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
+    if (turn % 128 == 127) yield_core();
+    pause_core();
 }
 
 static void lock(Board *board) {
@@ -83,10 +69,7 @@ static void unlock(Board *board) { atomic_store_explicit(&board->locked, false, 
 
 static void announce(Board *board) {
     board->news++;
-    if (!board->sleepers) return;
-    pthread_mutex_lock(&board->sleep_lock);
-    pthread_cond_broadcast(&board->wake);
-    pthread_mutex_unlock(&board->sleep_lock);
+    if (board->sleepers) wake_sleepers(&board->news, true);
 }
 
 static void spin_for_news(Board *board, unsigned seen) {
@@ -97,14 +80,9 @@ static void spin_for_news(Board *board, unsigned seen) {
 static void wait_for_news(Board *board, unsigned seen) {
     spin_for_news(board, seen);
     if (board->news != seen) return;
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    if ((until.tv_nsec += SIGNAL_CHECK_NS) >= 1000000000) until.tv_sec++, until.tv_nsec -= 1000000000;
-    pthread_mutex_lock(&board->sleep_lock);
     board->sleepers++;
-    if (board->news == seen) pthread_cond_timedwait(&board->wake, &board->sleep_lock, &until);
+    sleep_while(&board->news, seen, SIGNAL_CHECK_NS);
     board->sleepers--;
-    pthread_mutex_unlock(&board->sleep_lock);
 }
 
 static void push(Job *job, int task) {
@@ -183,7 +161,9 @@ static void perform(Worker *worker, Job *job, int number) {
         run_control(worker, job, &plan->controls[number], job->bases);
     else if (task->python_call >= 0) call_python(worker, job, task->python_call);
     else if (!run_native_task(plan, task, job->bases, worker->thread)) fail_natively(worker, job);
-    if (job->times) job->times[3 * number + 1] = now(), job->times[3 * number + 2] = (int64_t)pthread_self();
+    if (!job->times) return;
+    job->times[3 * number + 1] = now();
+    job->times[3 * number + 2] = (int64_t)PyThread_get_thread_ident();
 }
 
 /* Reports a task done, and claims the next of the same job unless we were dismissed since `term`.
@@ -329,8 +309,7 @@ static PyObject *helpers(Team *team, PyObject *unused) {
 static PyObject *new_team(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     int spins;
     Team *team = PyArg_ParseTuple(arguments, "p", &spins) ? (Team *)type->tp_alloc(type, 0) : NULL;
-    if (team)
-        team->board = (Board){.spins = spins, .sleep_lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    if (team) team->board.spins = spins;
     return (PyObject *)team;
 }
 
