@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from parallel_ad import linalg, nn, optim, special
+from parallel_ad import linalg, nn, optim, sparse, special
 from parallel_ad.compiler.cache.jit import jit
 from parallel_ad.drawing import draw
 from parallel_ad.engine.anomaly import detect_anomaly
@@ -75,6 +75,7 @@ __all__ = [
     "seed",
     "set_workers",
     "snapshot",
+    "sparse",
     "special",
     "testing",
     "threaded_blas",

@@ -2,5 +2,17 @@
 
 from parallel_ad.ops.lu import lu_factor, lu_solve
 from parallel_ad.ops.solving import cho_factor, cho_solve, expm, solve_triangular
+from parallel_ad.ops.structured import block_diag, solve_banded, solve_sylvester, sqrtm
 
-__all__ = ["cho_factor", "cho_solve", "expm", "lu_factor", "lu_solve", "solve_triangular"]
+__all__ = [
+    "block_diag",
+    "cho_factor",
+    "cho_solve",
+    "expm",
+    "lu_factor",
+    "lu_solve",
+    "solve_banded",
+    "solve_sylvester",
+    "solve_triangular",
+    "sqrtm",
+]

@@ -16,7 +16,7 @@ LAYERS = [
     "ir",
     "transforms",
     "compiler",
-    "drawing linalg nn optim profiling special",
+    "drawing linalg nn optim profiling sparse special",
     "storage",
     "architecture distributed scaling testing",
     "cli",

@@ -11,7 +11,16 @@ from parallel_ad.graph.dispatch import IMPLEMENTATIONS, call_function, implement
 
 
 def _binary(ufunc: object) -> Callable[[Any, Value], Value]:
-    return lambda self, other: IMPLEMENTATIONS[ufunc](self, other)
+    def method(self: Any, other: Value) -> Value:
+        try:
+            return IMPLEMENTATIONS[ufunc](self, other)
+        except TypeError:
+            # NumPy's way for the right operand to claim an operator.
+            if getattr(other, "__array_ufunc__", ufunc) is None and ufunc != "__getitem__":
+                return NotImplemented
+            raise
+
+    return method
 
 
 def _reflected(ufunc: np.ufunc) -> Callable[[Any, Value], Value]:
@@ -50,6 +59,14 @@ class NumPyMethods:
     __slots__ = ()
     shape: Shape
     dtype: DType
+    device = "cpu"
+    # Above those of pandas' own classes, which then leave `series * tensor` to us.
+    __pandas_priority__, __array_priority__ = 5000, 2000
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Value:
+        if device != self.device:
+            raise ValueError(f"A Tensor's only device is 'cpu', not {device!r}.")
+        return self
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__":

@@ -95,7 +95,8 @@ def as_operand(value: Any, operation: Operation) -> Any:
         raise TypeError(f"{name_of(operation)} would ignore a masked array's mask; use np.where.")
     array = np.asarray(value)
     if array.dtype.kind not in "biufc" and operation._builtin:
-        raise TypeError(f"{name_of(operation)} needs numbers, not {type(value).__name__}.")
+        advice = " Use `pad.sparse.csr_array(matrix)`." * hasattr(value, "tocsr")
+        raise TypeError(f"{name_of(operation)} needs numbers, not {type(value).__name__}.{advice}")
     return array
 
 

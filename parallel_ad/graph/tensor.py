@@ -1,6 +1,7 @@
 """Tensor and Parameter: an array, and the node that its gradient goes to."""
 
 import copy
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.errors import GraphError, TraceError
+from parallel_ad.graph.conversions import counterpart, is_sparse_product
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Hook, Leaf, Node
@@ -170,14 +172,26 @@ class Tensor(NumPyMethods):
 
     def _convert(self, how: str) -> Array:
         """Like `_read`, for conversions that other code may trigger without the user knowing."""
-        array, node = self._read(how), self._node
-        live = node is not None and (node.operation is not None or not node.edges)
-        if live and current_mode().recording:
-            raise _drops_graph(how)
+        try:
+            array, node = self._read(how), self._node
+            live = node is not None and (node.operation is not None or not node.edges)
+            if live and current_mode().recording:
+                raise _drops_graph(how)
+        except (TypeError, TraceError) as error:
+            error.args = (counterpart() + error.args[0],)
+            raise
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if is_sparse_product(sys._getframe().f_back):
+            return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
         return np.array(self._convert("Conversion to an ndarray"), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        return self._convert("Export through DLPack").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()
 
     def __float__(self) -> float:
         return float(self._convert("float()"))

@@ -36,3 +36,18 @@ def put_rows(values: Array, rows: Array, table: Array) -> Array:
     table = table.copy()
     table[(*np.indices(rows.shape, sparse=True)[:-1], rows)] = values
     return table
+
+
+@kernel("(k,n),(k),(m,n)->(m,n)")
+def max_rows(values: Array, rows: Array, total: Array) -> Array:
+    """`total`, raised to each of `values` at its row."""
+    total = total.copy()
+    np.maximum.at(total, (*np.indices(rows.shape, sparse=True)[:-1], rows), values)
+    return total
+
+
+@kernel("(),(),(k)->()")
+def unless_failed(x: Array, failed: Array, letters: Array) -> Array:
+    if failed.any():
+        raise RuntimeError(letters[(0,) * (letters.ndim - 1)].tobytes().decode())
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, failed.shape)).copy()

@@ -17,7 +17,7 @@ def load_lapack() -> None:
     from scipy.linalg import cython_lapack
 
     if extension:
-        extension.use_lapack(cython_lapack.__pyx_capi__)
+        extension.use_lapack(cython_lapack.__pyx_capi__, np.linalg.LinAlgError)
     blas.cover_new_libraries()
 
 
@@ -45,3 +45,30 @@ def lu_solve(factors: Array, pivots: Array, b: Array, transposed: Array) -> Arra
         # SciPy changes the pivots while it runs, with the GIL released.
         x[index], _ = getrs(factors[index], pivots[index].copy(), b[index], int(transposed.any()))
     return x
+
+
+@kernel("(n)->(n)")
+def valid_pivots(pivots: Array) -> Array:
+    if (wrong := pivots[(pivots < 0) | (pivots >= pivots.shape[-1])]).size:
+        raise ValueError(
+            f"pivots must be from 0 to {pivots.shape[-1] - 1}, as lu_factor gives them, not "
+            f"{wrong[0]}."
+        )
+    return pivots.astype(np.int32)
+
+
+@kernel("(n),(n,n)->(n)")
+def regular_pivots(pivots: Array, factors: Array) -> Array:
+    if not np.diagonal(factors, axis1=-2, axis2=-1).all():
+        raise np.linalg.LinAlgError("Singular matrix")
+    return pivots.copy()
+
+
+@kernel("(n,n),(n)->(),()")
+def lu_slogdet(factors: Array, pivots: Array) -> tuple[Array, Array]:
+    entries = np.diagonal(factors, axis1=-2, axis2=-1)
+    entries = np.where(pivots == np.arange(pivots.shape[-1]), entries, -entries)
+    singular = ~entries.all(axis=-1)
+    with np.errstate(all="ignore"):
+        sign, logarithm = np.sign(entries).prod(axis=-1), np.log(abs(entries)).sum(axis=-1)
+    return np.where(singular, 0, sign), np.where(singular, -np.inf, logarithm)

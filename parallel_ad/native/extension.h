@@ -34,7 +34,11 @@ typedef struct {
     PyUFuncGenericFunction function;
 } Loop;
 
-extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[];
+#define BOTH(name, signature, inputs, floats, doubles) \
+    {#name, signature, inputs, floats, name##_f}, {#name, signature, inputs, doubles, name##_d}
+
+extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
+    lapack_loops[], decomposition_loops[];
 
 /* Memory of the calling thread, aligned to a cache line and valid until the next request for the
    same purpose. NULL if there is none to be had. */
@@ -46,7 +50,7 @@ void report(PyObject *type, const char *format, ...) __attribute__((format(print
 void report_no_memory(void);
 typedef struct {
     PyObject *type;
-    char message[128];
+    char message[256];
 } Failure;
 extern _Thread_local bool in_runner;
 extern _Thread_local Failure failure;
@@ -54,5 +58,5 @@ extern _Thread_local Failure failure;
 int start_memory(PyObject *module);
 int start_eager(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
-PyObject *use_lapack(PyObject *module, PyObject *capsules);
+PyObject *use_lapack(PyObject *module, PyObject *args);
 extern PyTypeObject GuardsType, PlanType, TeamType;

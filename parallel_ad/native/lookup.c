@@ -38,7 +38,7 @@ static LOOP(place) {
         }                                                                   \
     }
 
-#define STORE_ROWS(name, T, op)                                                            \
+#define FOLD_ROWS(name, T, fold)                                                           \
     static LOOP(name) {                                                                    \
         const npy_intp count = sizes[1], n = sizes[2], rows = sizes[3];                    \
         const npy_intp value_step = steps[5], given_step = steps[8], to_step = steps[10];  \
@@ -54,18 +54,22 @@ static LOOP(place) {
                 const char *value = args[0] + r * steps[0] + k * steps[4];                 \
                 char *to = total + row * steps[9];                                         \
                 if (value_step == sizeof(T) && to_step == sizeof(T))                       \
-                    for (npy_intp j = 0; j < n; j++) ((T *)to)[j] op ((const T *)value)[j]; \
+                    for (npy_intp j = 0; j < n; j++)                                       \
+                        fold(((T *)to)[j], ((const T *)value)[j]);                         \
                 else                                                                       \
                     for (npy_intp j = 0; j < n; j++)                                       \
-                        *(T *)(to + j * to_step) op *(const T *)(value + j * value_step);  \
+                        fold(*(T *)(to + j * to_step), *(const T *)(value + j * value_step)); \
             }                                                                              \
         }                                                                                  \
     }
+#define PUT(total, value) total = value
+#define ADD(total, value) total += value
+#define RAISE(total, value) total = isgreater(value, total) || isnan(value) ? value : total
 
-#define ROW_KERNELS(letter, T)          \
-    TAKE_ROW(take_row_##letter, T)      \
-    STORE_ROWS(put_rows_##letter, T, =) \
-    STORE_ROWS(add_rows_##letter, T, +=)
+#define ROW_KERNELS(letter, T)           \
+    TAKE_ROW(take_row_##letter, T)       \
+    FOLD_ROWS(put_rows_##letter, T, PUT) \
+    FOLD_ROWS(add_rows_##letter, T, ADD)
 ROW_KERNELS(b, npy_bool)
 ROW_KERNELS(i, int)
 ROW_KERNELS(q, int64_t)
@@ -73,15 +77,36 @@ ROW_KERNELS(f, float)
 ROW_KERNELS(d, double)
 ROW_KERNELS(F, float _Complex)
 ROW_KERNELS(D, double _Complex)
+FOLD_ROWS(max_rows_f, float, RAISE)
+FOLD_ROWS(max_rows_d, double, RAISE)
 
 #define ROW_LOOPS(letter, type)                                                     \
     {"take_row", "(m,n),()->(n)", 2, type "q" type, take_row_##letter},             \
     {"put_rows", "(k,n),(k),(m,n)->(m,n)", 3, type "q" type type, put_rows_##letter}, \
     {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, type "q" type type, add_rows_##letter}
 
+#define UNLESS_FAILED(name, T)                                                         \
+    static LOOP(name) {                                                                \
+        for (npy_intp i = 0; i < sizes[0]; i++) {                                      \
+            if (args[1][i * steps[1]])                                                 \
+                return report_text(args[2] + i * steps[2], sizes[1], steps[4]);        \
+            *(T *)(args[3] + i * steps[3]) = *(const T *)(args[0] + i * steps[0]);     \
+        }                                                                              \
+    }
+
+static void report_text(const char *letters, npy_intp count, npy_intp step) {
+    char text[sizeof failure.message] = {0};
+    for (npy_intp k = 0; k < MIN(count, (npy_intp)sizeof text - 1); k++) text[k] = letters[k * step];
+    report(PyExc_RuntimeError, "%s", text);
+}
+UNLESS_FAILED(unless_failed_f, float)
+UNLESS_FAILED(unless_failed_d, double)
+
 const Loop lookup_loops[] = {
+    BOTH(unless_failed, "(),(),(k)->()", 3, "f?Bf", "d?Bd"),
     {"place", NULL, 3, "qqqq", place},
     ROW_LOOPS(b, "?"), ROW_LOOPS(i, "i"), ROW_LOOPS(q, "q"), ROW_LOOPS(f, "f"),
     ROW_LOOPS(d, "d"), ROW_LOOPS(F, "F"), ROW_LOOPS(D, "D"),
+    BOTH(max_rows, "(k,n),(k),(m,n)->(m,n)", 3, "fqff", "dqdd"),
     {NULL},
 };

@@ -14,10 +14,10 @@ static struct {
 } ufuncs[MAX_UFUNCS];
 
 static char type_number(char letter) {
-    static const char letters[] = "?iqfdgFDG";
+    static const char letters[] = "?iqfdgFDGB";
     static const char numbers[] = {NPY_BOOL,   NPY_INT,     NPY_INT64,
                                    NPY_FLOAT,  NPY_DOUBLE,  NPY_LONGDOUBLE,
-                                   NPY_CFLOAT, NPY_CDOUBLE, NPY_CLONGDOUBLE};
+                                   NPY_CFLOAT, NPY_CDOUBLE, NPY_CLONGDOUBLE, NPY_UBYTE};
     return numbers[strchr(letters, letter) - letters];
 }
 
@@ -53,6 +53,8 @@ static int add_ufuncs(PyObject *module) {
     if (PyModule_AddStringConstant(module, "instruction_set", collect_best()) < 0) return -1;
     collect(scalar_loops);
     collect(lookup_loops);
+    collect(lapack_loops);
+    collect(decomposition_loops);
     for (int u = 0; ufuncs[u].first; u++) {
         const Loop *loop = ufuncs[u].first;
         PyObject *ufunc = PyUFunc_FromFuncAndDataAndSignature(
@@ -67,7 +69,7 @@ static int add_ufuncs(PyObject *module) {
 
 static PyMethodDef functions[] = {
     {"set_allocator", set_allocator, METH_O, "Set NumPy's allocator, and return the last one."},
-    {"use_lapack", use_lapack, METH_O, "Take LAPACK from scipy.linalg.cython_lapack's capsules."},
+    {"use_lapack", use_lapack, METH_VARARGS, "Take cython_lapack's capsules, and LinAlgError."},
     {NULL},
 };
 

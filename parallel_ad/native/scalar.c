@@ -1,4 +1,4 @@
-/* Kernels without SIMD: rarer dtypes, conversions, and LU through LAPACK. */
+/* Kernels without SIMD: rarer dtypes, and conversions. */
 #include "extension.h"
 
 #include <complex.h>
@@ -65,86 +65,6 @@ static LOOP(unreported_since) {
     for (npy_intp i = 0; i < sizes[0]; i++) AT(int64_t, 1) = unreported_products - AT(int64_t, 0);
 }
 
-typedef void Getrf(int *m, int *n, void *a, int *lda, int *pivots, int *info);
-typedef void Getrs(char *trans, int *n, int *columns, void *a, int *lda, int *pivots, void *b,
-                   int *ldb, int *info);
-static _Atomic(void *) lapack[4];
-
-PyObject *use_lapack(PyObject *module, PyObject *capsules) {
-    static const char *names[] = {"sgetrf", "dgetrf", "sgetrs", "dgetrs"};
-    for (int k = 0; k < 4; k++) {
-        PyObject *capsule = PyMapping_GetItemString(capsules, names[k]);
-        void *routine = capsule ? PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)) : NULL;
-        Py_XDECREF(capsule);
-        if (!routine) return NULL;
-        lapack[k] = routine;
-    }
-    Py_RETURN_NONE;
-}
-
-/* In strips of 8 rows, so that a transposition uses whole cache lines on both sides. */
-INLINE void copy_matrix(npy_intp size, npy_intp rows, npy_intp columns, const char *from,
-                        npy_intp from_row, npy_intp from_column, char *to, npy_intp to_row,
-                        npy_intp to_column) {
-    for (npy_intp top = 0; top < rows; top += 8)
-        for (npy_intp j = 0; j < columns; j++)
-            for (npy_intp i = top; i < MIN(top + 8, rows); i++)
-                memcpy(to + i * to_row + j * to_column, from + i * from_row + j * from_column,
-                       size);
-}
-
-INLINE void factor(npy_intp size, char **args, const npy_intp *sizes, const npy_intp *steps) {
-    const npy_intp n = sizes[1], column = n * size;
-    Getrf *getrf = (Getrf *)lapack[size == 8];
-    const bool direct = steps[5] == size && steps[6] == column;
-    if (!n || !sizes[0]) return;
-    char *memory =
-        n > INT_MAX ? NULL : thread_memory(FOR_KERNEL, (direct ? 0 : n * column) + n * sizeof(int));
-    if (!memory || !getrf) return report_no_memory();
-    int *pivots = (int *)(memory + (direct ? 0 : n * column)), order = (int)n, info;
-    for (npy_intp r = 0; r < sizes[0]; r++) {
-        char *out = args[1] + r * steps[1], *work = direct ? out : memory;
-        copy_matrix(size, n, n, args[0] + r * steps[0], steps[3], steps[4], work, size, column);
-        getrf(&order, &order, work, &order, pivots, &info);
-        if (!direct) copy_matrix(size, n, n, work, size, column, out, steps[5], steps[6]);
-        for (npy_intp i = 0; i < n; i++)
-            *(int *)(args[2] + r * steps[2] + i * steps[7]) = pivots[i] - 1;
-    }
-    feclearexcept(FE_ALL_EXCEPT);
-}
-
-INLINE void solve(npy_intp size, char **args, const npy_intp *sizes, const npy_intp *steps) {
-    const npy_intp n = sizes[1], k = sizes[2], column = n * size;
-    Getrs *getrs = (Getrs *)lapack[2 + (size == 8)];
-    const bool direct = steps[5] == size && steps[6] == column;
-    const npy_intp matrices = (k + (direct ? 0 : n)) * column;
-    if (!n || !k || !sizes[0]) return;
-    char *x =
-        n > INT_MAX || k > INT_MAX ? NULL : thread_memory(FOR_KERNEL, matrices + n * sizeof(int));
-    if (!x || !getrs) return report_no_memory();
-    int *pivots = (int *)(x + matrices), order = (int)n, columns = (int)k, info;
-    for (npy_intp r = 0; r < sizes[0]; r++) {
-        char *given = args[0] + r * steps[0], *factors = direct ? given : x + k * column;
-        if (!direct) copy_matrix(size, n, n, given, steps[5], steps[6], factors, size, column);
-        /* Python refuses bad pivots, but another thread could change them after it has looked. */
-        for (npy_intp i = 0; i < n; i++)
-            pivots[i] =
-                (int)MIN((npy_intp) * (volatile unsigned *)(args[1] + r * steps[1] + i * steps[7]),
-                         n - 1) +
-                1;
-        copy_matrix(size, n, k, args[2] + r * steps[2], steps[8], steps[9], x, size, column);
-        getrs(args[3][r * steps[3]] ? "T" : "N", &order, &columns, factors, &order, pivots, x,
-              &order, &info);
-        copy_matrix(size, n, k, x, size, column, args[4] + r * steps[4], steps[10], steps[11]);
-    }
-    feclearexcept(FE_ALL_EXCEPT);
-}
-
-static LOOP(factor_f) { factor(4, args, sizes, steps); }
-static LOOP(factor_d) { factor(8, args, sizes, steps); }
-static LOOP(solve_f) { solve(4, args, sizes, steps); }
-static LOOP(solve_d) { solve(8, args, sizes, steps); }
-
 const Loop scalar_loops[] = {
     {"chain", NULL, 2, "ggg", chain_g},
     {"chain", NULL, 2, "FFF", chain_F},
@@ -174,9 +94,5 @@ const Loop scalar_loops[] = {
     {"select", NULL, 3, "?FFF", select_F},
     {"select", NULL, 3, "?DDD", select_D},
     {"unreported_since", NULL, 1, "qq", unreported_since},
-    {"lu_factor", "(n,n)->(n,n),(n)", 1, "ffi", factor_f},
-    {"lu_factor", "(n,n)->(n,n),(n)", 1, "ddi", factor_d},
-    {"lu_solve", "(n,n),(n),(n,k),()->(n,k)", 4, "fif?f", solve_f},
-    {"lu_solve", "(n,n),(n),(n,k),()->(n,k)", 4, "did?d", solve_d},
     {NULL},
 };

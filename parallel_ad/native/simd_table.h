@@ -15,6 +15,7 @@
 #include "simd_rows.h"
 #include "simd_matmul.h"
 #include "simd_products.h"
+#include "simd_sparse.h"
 #undef T
 #undef BITS
 #undef F
@@ -29,9 +30,7 @@
 #include "simd_rows.h"
 #include "simd_matmul.h"
 #include "simd_products.h"
-
-#define BOTH(name, signature, inputs, floats, doubles) \
-    {#name, signature, inputs, floats, name##_f}, {#name, signature, inputs, doubles, name##_d}
+#include "simd_sparse.h"
 
 const Loop TABLE[] = {
     BOTH(chain, NULL, 2, "fff", "ddd"),
@@ -56,6 +55,8 @@ const Loop TABLE[] = {
     BOTH(normalize, "(n),()->(n)", 2, "fff", "ddd"),
     BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
     BOTH(mend_product, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
+    BOTH(sparse_row, "(v),(p),(k),(m,n),(),(),()->(n)", 7, "fiifii?f", "diidii?d"),
+    BOTH(row_dot, "(m,n),(p,n),(),()->()", 4, "ffiif", "ddiid"),
 #if VECTOR_BYTES > 16
     BOTH(matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
     BOTH(matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),

@@ -5,7 +5,7 @@ whose flag is set has the batch's axis first, and so must each result. It may re
 and then `vmap` loops over the members.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeAlias
 
 import numpy as np
@@ -39,6 +39,13 @@ def all_batched(batched: Batched, inputs: Sequence[Value]) -> list[Value]:
     size = batch_size(batched, inputs)
     pairs = zip(inputs, batched, strict=True)
     return [x if flag else np.broadcast_to(x, (size, *np.shape(x))) for x, flag in pairs]
+
+
+def as_more_columns(function: Callable[[Value], Value], matrices: Value) -> Value:
+    """For a function that treats each column of a matrix alone."""
+    size, rows, columns = matrices.shape
+    result = function(matrices.swapaxes(0, 1).reshape(rows, size * columns))
+    return result.reshape(len(result), size, columns).swapaxes(0, 1)
 
 
 def shifted(axis: int) -> int:

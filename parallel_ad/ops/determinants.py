@@ -4,10 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.kernels import factors as kernels
+from parallel_ad.kernels.lu import lu_slogdet
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.lu import LuFactor, LuSolve
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -32,44 +37,29 @@ def _trace(x: Value) -> Value:
     return _as_matrices(diagonal(x).sum(axis=-1))
 
 
-def _products_of_the_others(x: Array) -> Array:
-    before, after = np.ones_like(x), np.ones_like(x)
-    before[..., 1:] = np.cumprod(x[..., :-1], axis=-1)
-    after[..., :-1] = np.cumprod(x[..., :0:-1], axis=-1)[..., ::-1]
-    return np.asarray(before * after)
+class Det(LapackCall):
+    kernel = kernels.determinant
 
+    def core_shapes(self, rows: int, columns: int) -> list[Shape]:
+        return [()]
 
-def _diagonalised(a: Array) -> tuple[Array, Array, Array, Array]:
-    """The SVD in double precision, and the determinant of its unitary parts: NaN if `a` has any."""
-    finite = _as_matrices(np.isfinite(a).all(axis=(-2, -1)))
-    u, s, vh = np.linalg.svd(np.where(finite, a, 0).astype(np.result_type(a, np.float64)))
-    return u, s, vh, np.where(finite, _as_matrices(np.linalg.det(u @ vh)), np.nan)
-
-
-class Det(MatrixOperation):
     def forward(self, a: Array) -> Any:
         self.save(a)
         self.cost = 50.0 * a.shape[-1] ** 2
-        return np.linalg.det(a)
+        return self.call(a)
 
     def backward(self, grad: Value, a: Value) -> Value:
         return chain(_as_matrices(grad), Cofactors.apply(a))
 
 
-class Cofactors(MatrixOperation):
+class Cofactors(LapackCall):
     """The gradient of `det`."""
 
-    def forward(self, a: Array) -> Array:
+    kernel = kernels.cofactors
+
+    def forward(self, a: Array) -> Any:
         self.save(a)
-        with np.errstate(all="ignore"):
-            det = _as_matrices(np.linalg.det(a))
-            regular = np.abs(det) >= np.finfo(a.dtype).tiny
-            cofactors = det * np.linalg.inv(np.where(regular, a, identity_like(a))).mT
-        # The SVD is slower, but divides by nothing.
-        if (hard := ~(regular & np.isfinite(cofactors)).all(axis=(-2, -1))).any():
-            u, s, vh, turn = _diagonalised(a[hard])
-            cofactors[hard] = turn * conj(u * _products_of_the_others(s)[..., None, :] @ vh)
-        return np.asarray(cofactors)
+        return self.call(a)
 
     def backward(self, grad: Value, a: Value) -> Value:
         return CofactorSlope.apply(a, grad)
@@ -80,9 +70,11 @@ class CofactorSlope(MatrixOperation):
 
     def forward(self, a: Array, direction: Array) -> Array:
         self.save(a, direction)
-        u, s, vh, turn = _diagonalised(a)
+        u, s, vh, turn = kernels.diagonalised(a)
         same = identity_like(a) == 1
-        minors = np.where(same, 0, _products_of_the_others(np.where(same, 1, s[..., None, :])))
+        minors = np.where(
+            same, 0, kernels.products_of_the_others(np.where(same, 1, s[..., None, :]))
+        )
         step = adjoint(u) @ direction @ adjoint(vh)
         slope = on_diagonal(diagonal(step)[..., None, :] @ minors) - minors * step.mT
         return np.asarray(turn * (conj(u) @ slope @ conj(vh)), a.dtype)
@@ -103,26 +95,38 @@ def det(a: Value) -> Value:
     return Det.apply(square_matrices(a, "det"))
 
 
-class Slogdet(MatrixOperation):
-    def forward(self, a: Array) -> tuple[Array, Array]:
-        sign, logarithm = map(np.asarray, np.linalg.slogdet(a))
-        self.save(a, sign)
-        self.cost = 25.0 * a.shape[-1] ** 2
+class LuSlogdet(Broadcasting):
+    """From the pivots and the third result of `LuFactor`, so that a solve can share that work."""
+
+    cores = (2, 1)
+
+    def forward(self, factors: Array, pivots: Array) -> tuple[Array, Array]:
+        sign, logarithm = map(np.asarray, lu_slogdet(factors, pivots))
+        self.save(factors, pivots, sign)
+        self.cost = 25.0 * factors.shape[-1] ** 2
         return sign, logarithm
 
-    def backward(self, grads: tuple[Value, Value], a: Value, sign: Value) -> Value:
+    def backward(
+        self, grads: tuple[Value, Value], factors: Value, pivots: Value, sign: Value
+    ) -> Value:
         in_sign, weight = grads
-        if in_sign is not None and a.dtype.kind == "c":
+        if in_sign is not None and factors.dtype.kind == "c":
             turn = 1j * np.imag(in_sign * sign)
             weight = turn if weight is None else weight + turn
         if weight is None:
-            return None
+            return None, None
         # A singular matrix has no gradient, but must not stop the rest of its stack.
-        singular = _as_matrices(sign == 0)
-        inverse = np.linalg.inv(np.where(singular, identity_like(a), a))
-        return chain(_as_matrices(weight), np.where(singular, np.nan, inverse.mT))
+        singular, identity = _as_matrices(sign == 0), identity_like(factors)
+        regular = np.where(singular, identity, factors)
+        slope = LuSolve.apply(regular, pivots, identity, transposed=True, for_matrix=True)
+        return chain(_as_matrices(weight), np.where(singular, np.nan, slope)), None
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Value) -> SlogdetResult:
-    return SlogdetResult(*Slogdet.apply(square_matrices(a, "slogdet")))
+    a = square_matrices(a, "slogdet")
+    # In double precision, as NumPy's.
+    _, pivots, factors = LuFactor.apply(a.astype(np.result_type(a.dtype, float), copy=False))
+    sign, logarithm = LuSlogdet.apply(factors, pivots)
+    real = np.finfo(a.dtype).dtype
+    return SlogdetResult(sign.astype(a.dtype, copy=False), logarithm.astype(real, copy=False))

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import known
+from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import divided, over_gaps
+from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import (
     MatrixOperation,
@@ -29,12 +31,17 @@ class EigResult(NamedTuple):
     eigenvectors: Value
 
 
-class Eigh(MatrixOperation):
+class Eigh(LapackCall):
+    kernel = kernels.eigh
+
     def __init__(self, lower: bool) -> None:
-        self.lower = lower
+        self.lower, self.flags = lower, (np.bool(lower),)
+
+    def core_shapes(self, rows: int, columns: int) -> list[Shape]:
+        return [(rows,), (rows, rows)]
 
     def forward(self, a: Array) -> tuple[Array, Array]:
-        w, v = np.linalg.eigh(a, "L" if self.lower else "U")
+        w, v = self.call(a)
         self.save(w, v)
         return w, v
 

@@ -64,8 +64,8 @@ def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
         return operand(nested)
     if hasattr(nested, "toarray"):
         raise TypeError(
-            f"Sparse matrices such as {type(nested).__name__} are not supported. Use `.toarray()`, "
-            "or put the product in a pad.Operation."
+            f"A sparse matrix such as {type(nested).__name__} works only in `@` with a dense "
+            "operand, and in pad.sparse. Elsewhere use `.toarray()`."
         )
     if not isinstance(nested, list | tuple) or {float, int}.issuperset(map(type, nested)):
         return np.asarray(nested)

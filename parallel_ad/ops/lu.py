@@ -17,6 +17,7 @@ from parallel_ad.ops.matmul import matmul
 from parallel_ad.ops.matrices import (
     below_diagonal,
     check_square,
+    diagonal,
     lapack_dtype,
     square_matrices,
     upper,
@@ -92,7 +93,7 @@ class LuSolve(Broadcasting):
     def forward(self, factors: Array, pivots: Array, b: Array) -> Any:
         kernels.load_lapack()
         self.cost = factors.shape[-1] * 0.5
-        arguments = factors, checked_pivots(pivots), b, np.bool(self.transposed)
+        arguments = factors, pivots, b, np.bool(self.transposed)
         x = blas.single_threaded(partial(kernels.lu_solve, *arguments))
         self.save(factors, pivots, x)
         return x
@@ -115,18 +116,22 @@ class LuSolve(Broadcasting):
         return in_factors, None, in_b
 
 
-def has_zero_on_diagonal(matrices: Array) -> bool:
-    return not np.diagonal(matrices, axis1=-2, axis2=-1).all()
+class ValidPivots(Broadcasting):
+    """A caller's pivots as LAPACK takes them, unless one names no row."""
+
+    cores, kernel, _name = (1,), kernels.valid_pivots, "lu_solve"
+
+    def forward(self, pivots: Array) -> Any:
+        return (self.kernel.ufunc or self.kernel)(pivots)
 
 
-def checked_pivots(pivots: Array) -> Array:
-    size = pivots.shape[-1]
-    if pivots.size and not 0 <= pivots.min() <= pivots.max() < size:
-        raise ValueError(
-            f"lu_solve: pivots must be from 0 to {size - 1}, as lu_factor gives them, but range "
-            f"from {pivots.min()} to {pivots.max()}."
-        )
-    return pivots.astype(np.int32)
+class RegularPivots(Broadcasting):
+    """The pivots, unless the factors are those of a singular matrix."""
+
+    cores, kernel, _name = (1, 2), kernels.regular_pivots, "solve"
+
+    def forward(self, pivots: Array, factors: Array) -> Any:
+        return self.kernel(pivots, factors)
 
 
 def lu_factor(
@@ -134,7 +139,7 @@ def lu_factor(
 ) -> tuple[Value, Value]:
     """Packed LU factors and pivots of square matrices, as SciPy's. The two flags are ignored."""
     factors, pivots, _ = LuFactor.apply(square_matrices(a, "lu_factor"))
-    if (values := known(factors)) is not None and has_zero_on_diagonal(values):
+    if (values := known(factors)) is not None and not diagonal(values).all():
         warnings.warn("lu_factor: the matrix is singular.", RuntimeWarning, stacklevel=2)
     return factors, pivots
 
@@ -157,7 +162,8 @@ def lu_solve(
         return lu_solve((factors, pivots), b[:, None], trans)[..., 0]
     if trans == 2 and factors.dtype.kind == "c":
         return np.conjugate(lu_solve((factors, pivots), np.conjugate(b), 1))
-    dtype, stand_in = lapack_dtype(factors, b), as_matrix(factors, pivots)
+    dtype, stand_in = lapack_dtype(factors, b), _as_matrix(factors, pivots)
+    pivots = ValidPivots.apply(pivots.astype(np.int64))
     first = (factors if stand_in is None else stand_in).astype(dtype, copy=False)
     b = b.astype(dtype, copy=False)
     return LuSolve.apply(first, pivots, b, transposed=trans != 0, for_matrix=stand_in is not None)
@@ -176,7 +182,7 @@ def _check_solvable(factors: Value, pivots: Value, b: Value, trans: int) -> None
         raise ValueError(f"lu_solve: b of shape {b.shape} does not fit factors of {factors.shape}.")
 
 
-def as_matrix(factors: Value, pivots: Value) -> Tensor | None:
+def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     """If the pair comes straight from `lu_factor(a)`: the factors, with `a`'s node.
 
     The gradient then goes to `a` directly, and skips the O(n³) rule of the factorisation.

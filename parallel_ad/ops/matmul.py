@@ -18,6 +18,7 @@ from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.batching import Batched, aligned
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.reductions import summed
+from parallel_ad.ops.sparse_products import entries_of, is_scipy_sparse, sparse_matmul
 
 # With fewer columns than this, a batch of right operands is worth rearranging into one.
 _NARROW = 16
@@ -145,7 +146,14 @@ def _check_inner(name: str, a: Shape, b: Shape) -> None:
 
 @implements(np.matmul, np.linalg.matmul)
 def matmul(a: Value, b: Value, /) -> Value:
-    a, b = (a if type(a) is Tensor else as_value(a)), (b if type(b) is Tensor else as_value(b))
+    if type(a) is not Tensor:
+        if is_scipy_sparse(a):
+            return sparse_matmul(*entries_of(a), b, dense_first=False)
+        a = as_value(a)
+    if type(b) is not Tensor:
+        if is_scipy_sparse(b):
+            return sparse_matmul(*entries_of(b), a, dense_first=True)
+        b = as_value(b)
     left, right = a.shape, b.shape
     if len(left) == 2 == len(right) and left[1] == right[0]:
         return MatMul.apply(a, b)

@@ -5,15 +5,18 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import DType, Value
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.batching import Batched, Broadcasting, aligned
 from parallel_ad.ops.joining import as_value
 
 
-class MatrixOperation(Builtin):
-    """Calls LAPACK on its first input, and takes cubic time."""
+class MatrixOperation(Broadcasting):
+    """Calls LAPACK on stacks of matrices, and takes cubic time."""
 
     _uses_blas = True
     cost = 50.0
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        return self.again(*aligned(batched, inputs, self.cores or [2] * len(inputs)))
 
 
 def conj(x: Value) -> Value:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import known
+from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import divided, leading_columns, over_gaps
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import (
     MatrixOperation,
@@ -42,12 +44,19 @@ def _or_zeros(grad: Value, like: Value) -> Value:
     return np.zeros(like.shape, like.dtype) if grad is None else conj(grad)
 
 
-class Svd(MatrixOperation):
+class Svd(LapackCall):
+    kernel = kernels.svd
+
     def __init__(self, full: bool) -> None:
-        self.full = full
+        self.full, self.flags = full, (np.bool(full),)
+
+    def core_shapes(self, rows: int, columns: int) -> list[Shape]:
+        count = min(rows, columns)
+        left, right = (rows, columns) if self.full else (count, count)
+        return [(rows, left), (count,), (right, columns)]
 
     def forward(self, a: Array) -> tuple[Array, Array, Array]:
-        u, s, vh = np.linalg.svd(a, self.full)
+        u, s, vh = self.call(a)
         self.save(u, s, vh)
         return u, s, vh
 
@@ -90,12 +99,18 @@ def svdvals(x: Value, /) -> Value:
     return svd(x, compute_uv=False)
 
 
-class Qr(MatrixOperation):
+class Qr(LapackCall):
+    kernel = kernels.qr
+
     def __init__(self, complete: bool) -> None:
-        self.complete = complete
+        self.complete, self.flags = complete, (np.bool(complete),)
+
+    def core_shapes(self, rows: int, columns: int) -> list[Shape]:
+        count = rows if self.complete else min(rows, columns)
+        return [(rows, count), (count, columns)]
 
     def forward(self, a: Array) -> tuple[Array, Array]:
-        q, r = np.linalg.qr(a, "complete" if self.complete else "reduced")
+        q, r = self.call(a)
         self.save(q, r)
         return q, r
 
@@ -122,6 +137,8 @@ def qr(a: Value, mode: str = "reduced") -> Value:
 
 class Pinv(MatrixOperation):
     """For matrices with no more columns than rows. The rule takes the rank to stay as it is."""
+
+    cores = (2, 0)
 
     def forward(self, a: Array, cutoff: Array) -> Array:
         p = np.linalg.pinv(a, cutoff)

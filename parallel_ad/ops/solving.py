@@ -10,33 +10,29 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.logic import Checked, detached
-from parallel_ad.ops.lu import LuFactor, LuSolve, as_matrix, has_zero_on_diagonal
+from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.logic import detached
+from parallel_ad.ops.lu import LuFactor, LuSolve, RegularPivots
 from parallel_ad.ops.matrices import (
     MatrixOperation,
+    adjoint,
     below_diagonal,
     check_square,
-    conj,
     folded_into_lower,
     identity_like,
     lapack_dtype,
     on_diagonal,
     square_matrices,
-    upper,
 )
 from parallel_ad.threads import blas
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 
-def _refuse_singular(_: Array, factors: Array) -> None:
-    if has_zero_on_diagonal(factors):
-        raise np.linalg.LinAlgError("Singular matrix")
-
-
-def _system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
+def system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
     """Both sides in one dtype. A one-dimensional `b` becomes a column."""
     a, b = as_value(a), as_value(b)
     check_square(a, caller)
@@ -49,13 +45,29 @@ def _system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
 @implements(np.linalg.solve)
 def solve(a: Value, b: Value) -> Value:
     """The backward pass reuses the factors, so it takes quadratic time."""
-    a, columns = _system(a, b, "solve")
-    factors, pivots, _ = LuFactor.apply(a)
-    stand_in = as_matrix(factors, pivots)
-    pivots = Checked.apply(pivots, detached(factors), check=_refuse_singular, name="solve")
-    first = factors if stand_in is None else stand_in
-    x = LuSolve.apply(first, pivots, columns, transposed=False, for_matrix=stand_in is not None)
+    a, columns = system(a, b, "solve")
+    _, pivots, factors = LuFactor.apply(a)
+    pivots = RegularPivots.apply(pivots, detached(factors))
+    x = LuSolve.apply(factors, pivots, columns, transposed=False, for_matrix=True)
     return x[..., 0] if np.ndim(b) == 1 else x
+
+
+class TriangularSolve(LapackCall):
+    kernel, _name = kernels.triangular_solve, "solve_triangular"
+
+    def __init__(self, lower: bool) -> None:
+        self.lower, self.flags = lower, (np.bool(lower),)
+
+    def forward(self, a: Array, b: Array) -> Any:
+        x = self.call(a, b)
+        self.cost = a.shape[-1] * 0.3
+        self.save(a, x)
+        return x
+
+    def backward(self, grad: Value, a: Value, x: Value) -> Value:
+        in_b = TriangularSolve.apply(a.mT, grad, lower=not self.lower)
+        read = np.tri(a.shape[-1], dtype=bool)
+        return lambda: np.where(read if self.lower else read.T, -in_b @ x.mT, 0.0), in_b
 
 
 def solve_triangular(
@@ -75,25 +87,20 @@ def solve_triangular(
         raise ValueError(
             f"solve_triangular: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}."
         )
-    a, columns = _system(a, b, "solve_triangular")
+    a, columns = system(a, b, "solve_triangular")
     kind = _TRANSPOSITIONS[trans]
-    a = conj(a) if kind == 2 else a
-    triangle = upper(a.mT if lower else a)
+    a = adjoint(a) if kind == 2 else a.mT if kind else a
     if unit_diagonal:
-        triangle = np.where(identity_like(a) == 1, 1.0, triangle)
-    # An upper triangle, with no row swaps, is its own packed LU factorisation.
-    no_swaps = np.arange(a.shape[-1], dtype=np.int32)
-    no_swaps = Checked.apply(
-        no_swaps, detached(triangle), check=_refuse_singular, name="solve_triangular"
-    )
-    transposed = bool(lower) != (kind != 0)
-    x = LuSolve.apply(triangle, no_swaps, columns, transposed=transposed, for_matrix=True)
+        a = np.where(identity_like(a) == 1, 1.0, a)
+    x = TriangularSolve.apply(a, columns, lower=bool(lower) != (kind != 0))
     return x[..., 0] if np.ndim(b) == 1 else x
 
 
-class Inverse(MatrixOperation):
-    def forward(self, a: Array) -> Array:
-        y = np.linalg.inv(a)
+class Inverse(LapackCall):
+    kernel = kernels.inverse
+
+    def forward(self, a: Array) -> Any:
+        y = self.call(a)
         self.save(y)
         return y
 
@@ -136,9 +143,11 @@ def matrix_power(a: Value, n: int) -> Value:
     return result
 
 
-class Cholesky(MatrixOperation):
-    def forward(self, a: Array) -> Array:
-        factor = np.linalg.cholesky(a)
+class Cholesky(LapackCall):
+    kernel = kernels.cholesky
+
+    def forward(self, a: Array) -> Any:
+        factor = self.call(a)
         self.save(factor)
         return factor
 
@@ -167,7 +176,7 @@ def cho_solve(
 ) -> Value:
     """Solve `a x = b`, given `cho_factor(a)`. The two flags are ignored."""
     factor, lower = c_and_lower
-    factor, columns = _system(factor, b, "cho_solve")
+    factor, columns = system(factor, b, "cho_solve")
     first, second = ("N", "C") if lower else ("C", "N")
     x = solve_triangular(factor, solve_triangular(factor, columns, first, lower), second, lower)
     return x[..., 0] if np.ndim(b) == 1 else x

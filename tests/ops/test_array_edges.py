@@ -133,7 +133,7 @@ def test_values_with_nans_match_numpy(function):
         (lambda x: np.quantile(x, x[0] / 2, method="hazen"), pad.GraphError, "linear"),
         (lambda x: np.add(x, 1, where=x > 0), TypeError, "np.where"),
         (lambda x: x[x], IndexError, "integer"),
-        (lambda x: x @ scipy.sparse.eye_array(3), TypeError, "Sparse.*toarray"),
+        (lambda x: np.dot(x, scipy.sparse.eye_array(3)), TypeError, "sparse.*toarray"),
     ],
 )
 def test_bad_arguments(function, error, message):

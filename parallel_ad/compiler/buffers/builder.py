@@ -24,8 +24,6 @@ class Builder:
         self.scalar = self.constants.scalar
         #: What the programs that were cut off have written.
         self.earlier: set[Buffer] = set()
-        #: Results of `lu_factor`, which need no check before a solve.
-        self.valid_pivots: set[View] = set()
         self._computed: dict[tuple[Any, ...], View] = {}
         self._producers: dict[Buffer, Instruction] = {}
 

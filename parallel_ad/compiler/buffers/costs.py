@@ -1,7 +1,9 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
 from parallel_ad.compiler.buffers.program import Control, Instruction, PythonCall
+from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
+from parallel_ad.kernels.sparse_products import entry_cost
 
 _DISPATCH = 12.0
 _PER_BYTE = 0.012
@@ -32,9 +34,23 @@ def cost_of(instruction: Instruction) -> float:
         return 2 * _DISPATCH + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name == "mend_product":  # It looks at one row and one column.
         return _DISPATCH + out.size / max(min(out.shape[-2:]), 1)
-    if name in ("lu_factor", "lu_solve"):
-        return 300 + out.nbytes * first.shape[-1] * (0.004 if name == "lu_factor" else 0.015)
-    if name in ("take_row", "add_rows", "put_rows"):  # They touch only the rows that are named.
+    if name in CALLING_LAPACK:
+        matrices = out if name.endswith("solve") else first
+        return 300 + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
+    if name in ("regular_pivots", "lu_slogdet"):  # They read only a diagonal.
+        return _DISPATCH + 5 * min(view.size for view in instruction.inputs)
+    if name == "sparse_row":  # A tile does not know its own entries, so it counts the mean row's.
+        entries, dense = instruction.inputs[2].shape[-1], instruction.inputs[3]
+        per_row = _PER_ROW + entries / max(dense.shape[-2], 1) * entry_cost(dense)
+        return _DISPATCH + out.size / max(out.shape[-1], 1) * per_row
+    if name == "row_dot":
+        return _DISPATCH + 2 * out.size * entry_cost(first)
+    if name in (
+        "take_row",
+        "add_rows",
+        "put_rows",
+        "max_rows",
+    ):  # They touch only the rows that are named.
         rows = out if name == "take_row" else first
         return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
     per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)

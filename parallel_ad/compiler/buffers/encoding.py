@@ -10,6 +10,7 @@ from parallel_ad.arrays import DType
 from parallel_ad.compiler.buffers.program import Control, Instruction, Routine
 from parallel_ad.compiler.buffers.schedule import Task
 from parallel_ad.compiler.buffers.views import Buffer, merged_axes
+from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.products import matmul
 from parallel_ad.native import BASE_BITS, extension
@@ -20,6 +21,8 @@ _SHORT_LOOP = 8
 _SAFE_ON_INTEGERS = {
     *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy"),
     *("lu_solve", "place", "take_row", "add_rows", "put_rows", "select"),
+    *("max_rows", "banded_solve", "sparse_row", "row_dot", "unless_failed"),
+    *("valid_pivots", "regular_pivots", "lu_slogdet"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
 }
@@ -52,7 +55,7 @@ def _blas_is_per_thread() -> bool:
 
 
 def calls_blas(ufunc: np.ufunc) -> bool:
-    return ufunc is np.matmul or ufunc.__name__ in ("lu_factor", "lu_solve")
+    return ufunc is np.matmul or ufunc.__name__ in CALLING_LAPACK
 
 
 def loop_of(step: Instruction) -> tuple[np.ufunc, int] | None:

@@ -14,21 +14,20 @@ import numpy as np
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.compiler.buffers import lookups
 from parallel_ad.compiler.buffers.builder import Builder
-from parallel_ad.compiler.buffers.program import PythonCall
 from parallel_ad.compiler.buffers.views import View, fresh
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup, products, rows, sums
-from parallel_ad.kernels import lu as lu_kernels
 from parallel_ad.kernels.kernel import Kernel
-from parallel_ad.ops import activations, indexing, joining, logic, lu, matmul, reductions, shapes
+from parallel_ad.ops import activations, indexing, joining, logic, matmul, reductions, shapes
 from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.normalization import RowWise
 from parallel_ad.ops.windows import Correlate, Patches
 
 Lowering = Callable[[Builder, Any, Sequence[Any], Var], View | Sequence[View] | None]
 L = TypeVar("L", bound=Lowering)
-_BOOL, _PIVOT = np.dtype(bool), np.dtype(np.int32)
+_BOOL = np.dtype(bool)
 _LOWERINGS: dict[type, Lowering] = {}
 
 
@@ -42,8 +41,9 @@ def lowers(*operations: type) -> Callable[[L], L]:
 
 @functools.cache
 def lowering_of(operation: Any) -> Lowering | None:
-    # Only these two families promise that every subclass computes what its base says.
-    family = next((base for base in (Elementwise, RowWise) if issubclass(operation, base)), None)
+    # Only these families promise that every subclass computes what its base says.
+    families = Elementwise, RowWise, LapackCall
+    family = next((base for base in families if issubclass(operation, base)), None)
     return _LOWERINGS.get(operation) or (family and _LOWERINGS[family])
 
 
@@ -265,26 +265,3 @@ def _correlate(builder: Builder, operation: Any, inputs: Sequence[View], y: Var)
     if len(inputs) > 3:
         return _linear(builder, operation, inputs[1:], y)
     return builder.matmul(inputs[1], inputs[2], y.shape, y.dtype)
-
-
-@lowers(lu.LuFactor)
-def _lu_factor(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
-    factors, pivots = fresh(y.shape, y.dtype).mT, fresh(y.shape[:-1], _PIVOT)
-    builder.emit(lu_kernels.lu_factor, inputs, factors, pivots)
-    builder.valid_pivots.add(pivots)
-    return factors, pivots, factors
-
-
-@lowers(lu.LuSolve)
-def _lu_solve(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
-    (factors, pivots, b), batch = inputs, y.shape[:-2]
-    if pivots not in builder.valid_pivots:
-        check = PythonCall(lambda given: (lu.checked_pivots(given),), "checked_pivots", 20_000)
-        pivots = builder.compute(check, [pivots], pivots.shape, _PIVOT)
-    operands = [
-        factors.broadcast(batch + factors.shape[-2:]),
-        pivots.broadcast(batch + pivots.shape[-1:]),
-        b.broadcast(y.shape),
-        builder.scalar(operation.transposed, _BOOL).broadcast(batch),
-    ]
-    return builder.compute(lu_kernels.lu_solve, operands, y.shape, y.dtype)

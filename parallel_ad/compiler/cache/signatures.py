@@ -16,6 +16,7 @@ from parallel_ad.compiler.cache.places import PLAIN
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Parameter, Tensor, escaped_trace
+from parallel_ad.ops.sparse_products import is_scipy_sparse
 
 _ONLY_ARRAYS = {np.ndarray}
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__dlpack__")
@@ -76,7 +77,7 @@ def describe(value: Any) -> tuple[Hashable, bool]:
         return draws.signature_of(value), False
     if _is_foreign_array(value):
         return None, True
-    if kind.__hash__ is object.__hash__:
+    if kind.__hash__ is object.__hash__ or is_scipy_sparse(value):
         return Identical(id(value)), False
     with suppress(TypeError):
         hash(value)

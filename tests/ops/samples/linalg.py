@@ -215,3 +215,31 @@ record(
     reference=scipy.linalg.lu_solve,
     complex=True,
 )
+
+
+BANDS = real(4, 5, low=-1, high=1, then=lambda x: x + np.array([[0], [5], [0], [0]]))
+record(
+    pad.linalg.solve_banded,
+    call((2, 1), BANDS, real(5, 2)),
+    call((2, 1), BANDS, real(5)),
+    reference=scipy.linalg.solve_banded,
+    complex=True,
+)
+record(
+    pad.linalg.block_diag,
+    call(real(2, 3), real(2), real(1, 1)),
+    reference=scipy.linalg.block_diag,
+    complex=True,
+)
+record(
+    pad.linalg.solve_sylvester,
+    call(SQUARE, regular(2, 2), real(3, 2)),
+    reference=scipy.linalg.solve_sylvester,
+    complex=True,
+)
+record(
+    pad.linalg.sqrtm,
+    call(SQUARE),
+    reference=lambda a: np.real_if_close(scipy.linalg.sqrtm(a)).astype(a.dtype),
+    complex=True,
+)

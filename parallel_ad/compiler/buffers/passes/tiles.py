@@ -12,6 +12,7 @@ from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.program import Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
+from parallel_ad.kernels.factors import triangular_solve
 from parallel_ad.kernels.lu import lu_solve
 from parallel_ad.kernels.products import BARE
 from parallel_ad.kernels.sums import row_sum
@@ -57,12 +58,13 @@ class _Cutter:
             return partial
         product, out = step.routine in BARE, step.outputs[0]
         axes = [axis for axis in out.order if axis < step.loop_axes and out.shape[axis] > 1]
-        if not axes and step.routine is lu_solve:
+        if not axes and step.routine in (lu_solve, triangular_solve):
             count = _power_of_two(
                 min(cost_of(step) / _TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS)
             )
             last = len(out.shape) - 1
-            return self._along(step, [None, None, last, None, last], count, as_block=False)
+            shared = [None] * (len(step.inputs) - 2)
+            return self._along(step, [*shared, last, None, last], count, as_block=False)
         if not axes:
             return self._cut_product(step) if product else [step]
         axis, cost = axes[0], cost_of(step)

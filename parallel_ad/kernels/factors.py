@@ -1,0 +1,116 @@
+"""Decompositions, determinants, and triangular and banded systems, through LAPACK."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.kernels.kernel import kernel
+
+#: Nanoseconds for each row of the first operand, and each byte of it or, in a solve, of the result.
+CALLING_LAPACK = {
+    **{"lu_solve": 0.015, "triangular_solve": 0.008, "banded_solve": 1.0},
+    **{"lu_factor": 0.004, "determinant": 0.004, "inverse": 0.02, "cofactors": 0.02},
+    **{"cholesky": 0.002, "cholesky_inverse": 0.004, "qr": 0.03, "eigh": 0.1, "svd": 0.2},
+}
+#: LAPACK counts its workspace in 32 bits.
+MAX_ELEMENTS = 2**27
+
+
+def _for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
+    """`call(routine, *matrices)` ends with a result shaped like the last matrix, and a status."""
+    from scipy.linalg import get_lapack_funcs
+
+    routine = get_lapack_funcs(name, dtype=stacks[0].dtype)
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
+    stacks = tuple(np.broadcast_to(x, batch + x.shape[-2:]) for x in stacks)
+    result = np.empty(stacks[-1].shape, stacks[-1].dtype)
+    for index in np.ndindex(batch if result.size else (0,)):
+        *_, result[index], status = call(routine, *(x[index] for x in stacks))
+        if status:
+            raise np.linalg.LinAlgError("Singular matrix")
+    return result
+
+
+@kernel("(n,n),(n,k),()->(n,k)")
+def triangular_solve(a: Array, b: Array, lower: Array) -> Array:
+    """Reads only the lower triangle, or only the upper."""
+    return _for_each("trtrs", lambda trtrs, a, b: trtrs(a, b, bool(lower.any())), a, b)
+
+
+@kernel("(b,n),(n,k),()->(n,k)")
+def banded_solve(bands: Array, b: Array, below: Array) -> Array:
+    """The last `below` of the bands lie below the diagonal."""
+    count = int(below.max(initial=0))
+
+    def call(gbsv: Any, bands: Array, b: Array) -> Any:
+        return gbsv(count, len(bands) - 1 - count, np.pad(bands, ((count, 0), (0, 0))), b)
+
+    return _for_each("gbsv", call, bands, b)
+
+
+@kernel("(n,n)->(n,n)")
+def cholesky(a: Array) -> Array:
+    """The lower factor, from the lower triangle."""
+    return np.linalg.cholesky(a)
+
+
+@kernel("(n,n)->(n,n)")
+def cholesky_inverse(factor: Array) -> Array:
+    """The inverse of the real matrix that has this lower factor."""
+    lower = _for_each("potri", lambda potri, a: potri(a, lower=True), factor)
+    return np.tril(lower) + np.tril(lower, -1).mT
+
+
+@kernel("(n,n)->(n,n)")
+def inverse(a: Array) -> Array:
+    return np.linalg.inv(a)
+
+
+@kernel("(n,n)->()")
+def determinant(a: Array) -> Any:
+    return np.linalg.det(a)
+
+
+@kernel("(n,n)->(n,n)")
+def cofactors(a: Array) -> Array:
+    """The gradient of the determinant, at any rank."""
+    with np.errstate(all="ignore"):
+        det = np.asarray(np.linalg.det(a))[..., None, None]
+        regular = np.abs(det) >= np.finfo(a.dtype).tiny
+        found = det * np.linalg.inv(np.where(regular, a, np.eye(a.shape[-1], dtype=a.dtype))).mT
+    # The SVD is slower, but divides by nothing.
+    if (hard := ~(regular & np.isfinite(found)).all(axis=(-2, -1))).any():
+        u, s, vh, turn = diagonalised(a[hard])
+        found[hard] = turn * np.conj(u * products_of_the_others(s)[..., None, :] @ vh)
+    return np.asarray(found)
+
+
+def products_of_the_others(x: Array) -> Array:
+    before, after = np.ones_like(x), np.ones_like(x)
+    before[..., 1:] = np.cumprod(x[..., :-1], axis=-1)
+    after[..., :-1] = np.cumprod(x[..., :0:-1], axis=-1)[..., ::-1]
+    return np.asarray(before * after)
+
+
+def diagonalised(a: Array) -> tuple[Array, Array, Array, Array]:
+    """The SVD in double precision, and the determinant of its unitary parts: NaN if `a` has any."""
+    finite = np.isfinite(a).all(axis=(-2, -1), keepdims=True)
+    u, s, vh = np.linalg.svd(np.where(finite, a, 0).astype(np.result_type(a, np.float64)))
+    return u, s, vh, np.where(finite, np.asarray(np.linalg.det(u @ vh))[..., None, None], np.nan)
+
+
+@kernel("(n,n),()->(n),(n,n)")
+def eigh(a: Array, lower: Array) -> tuple[Array, ...]:
+    return tuple(np.linalg.eigh(a, "L" if lower.any() else "U"))
+
+
+@kernel("(m,n),()->(m,k),(k,n)")
+def qr(a: Array, complete: Array) -> tuple[Array, ...]:
+    return tuple(np.linalg.qr(a, "complete" if complete.any() else "reduced"))
+
+
+@kernel("(m,n),()->(m,p),(k),(q,n)")
+def svd(a: Array, full: Array) -> tuple[Array, ...]:
+    return tuple(np.linalg.svd(a, bool(full.any())))

@@ -1,0 +1,26 @@
+"""A check on values that also holds in compiled loops, where Python cannot look at them."""
+
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.kernels.lookup import unless_failed
+from parallel_ad.ops.batching import Broadcasting
+
+
+class UnlessFailed(Broadcasting):
+    """The first input, or a RuntimeError with `message` if the second is true anywhere."""
+
+    def __init__(self, message: str) -> None:
+        self.letters = np.frombuffer(message.encode(), np.uint8)
+
+    def forward(self, x: Array, failed: Array) -> Any:
+        return unless_failed.definition(x, failed, self.letters)
+
+    def sketch(self, x: Array, failed: Array) -> Any:
+        """While recording, the values may be placeholders."""
+        return unless_failed.definition(x, np.zeros_like(failed), self.letters)
+
+    def backward(self, grad: Value) -> Value:
+        return grad, None

@@ -1,0 +1,48 @@
+"""The base of operations that are one call of a kernel in kernels/factors.py."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.kernels.factors import MAX_ELEMENTS
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.ops.matrices import MatrixOperation
+from parallel_ad.threads import blas
+
+
+class LapackCall(MatrixOperation):
+    """The kernel takes the inputs from `first_read` on, all of one dtype, and then the flags."""
+
+    kernel: ClassVar[Kernel]
+    first_read: ClassVar[int] = 0
+    flags: tuple[np.generic, ...] = ()
+    _uses_blas = False  # It sets the limit itself, since some routines start threads at any size.
+
+    def core_shapes(self, rows: int, columns: int) -> Sequence[Shape]:
+        """The shapes of the results for one matrix of the last input."""
+        return [(rows, columns)]
+
+    def native_shapes(self, inputs: Sequence[Any]) -> list[Shape] | None:
+        """The shapes of the results, if the C kernel takes inputs of these shapes and dtypes."""
+        last = inputs[-1]
+        cores = self.core_shapes(*last.shape[-2:])
+        largest = max(map(math.prod, [*cores, inputs[0].shape[-2:]]))
+        if last.dtype.char not in "fd" or largest > MAX_ELEMENTS:
+            return None
+        batch = last.shape[:-2]
+        if inputs[0].shape[:-2] != batch:
+            batch = np.broadcast_shapes(inputs[0].shape[:-2], batch)
+        return None if 0 in (*batch, *last.shape) else [batch + core for core in cores]
+
+    def call(self, *inputs: Array) -> Any:
+        load_lapack()
+        routine: Any = self.kernel.definition
+        if self.kernel.ufunc is not None and (shapes := self.native_shapes(inputs)):
+            out = tuple([np.empty(shape, inputs[0].dtype) for shape in shapes])
+            routine = partial(self.kernel.ufunc, out=out)
+        return blas.single_threaded(partial(routine, *inputs, *self.flags))

@@ -1,0 +1,134 @@
+"""Sums and extremes of the rows that share an id, as in a graph network."""
+
+import math
+import operator
+from typing import ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.kernels import lookup
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.ops.activations import as_inexact, as_real
+from parallel_ad.ops.batching import Batched, all_batched, as_more_columns
+from parallel_ad.ops.indexing import Lookup
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.logic import detached
+
+
+class Segments(Builtin):
+    """Folds each row of a matrix into the row of the result that its id names."""
+
+    kernel: ClassVar[Kernel]
+    empty: ClassVar[float]
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def _fold(self, rows: Array, ids: Array) -> Array:
+        total = np.full((self.count, rows.shape[1]), self.empty, rows.dtype)
+        places = (lookup.place.ufunc or lookup.place)(ids, 0, self.count)
+        if self.kernel.ufunc is None or rows.dtype.char not in "fd":
+            return np.asarray(self.kernel.definition(rows, places, total))
+        return np.asarray(self.kernel.ufunc(rows, places, total, out=total))
+
+    def batch(self, batched: Batched, rows: Value, ids: Value) -> Value:
+        if not batched[1]:
+            return as_more_columns(lambda wide: self.again(wide, ids), rows)
+        rows, ids = all_batched(batched, [rows, ids])
+        size, length, width = rows.shape
+        # An id that is out of range must stay so, and not land among another member's.
+        starts = self.count * np.arange(size)[:, None]
+        ids = np.where((ids >= 0) & (ids < self.count), ids + starts, -1).reshape(size * length)
+        totals = self.again(rows.reshape(size * length, width), ids, count=size * self.count)
+        return totals.reshape(size, self.count, width)
+
+
+class SegmentSum(Segments):
+    kernel, empty = lookup.add_rows, 0
+
+    def forward(self, rows: Array, ids: Array) -> Array:
+        self.save(ids)
+        return self._fold(rows, ids)
+
+    def backward(self, grad: Value, ids: Value) -> Value:
+        return _at(grad, ids), None
+
+
+class SegmentMax(Segments):
+    kernel, empty = lookup.max_rows, -math.inf
+
+    def forward(self, rows: Array, ids: Array) -> Array:
+        y = self._fold(rows, ids)
+        self.save(rows, ids, y)
+        return y
+
+    def backward(self, grad: Value, rows: Value, ids: Value, y: Value) -> Value:
+        wins = (rows == _at(detached(y), ids)) | np.isnan(rows)
+        ties = SegmentSum.apply(wins.astype(y.dtype), ids, count=self.count)
+        return np.where(wins, _at(grad / np.maximum(ties, 1), ids), 0.0), None
+
+
+def _at(table: Value, ids: Value) -> Value:
+    return Lookup.apply(table, ids, frozen=None)
+
+
+def _as_rows(data: Value, ids: Value, count: int | None, caller: str) -> tuple[Value, Value, int]:
+    ids = as_value(ids)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{caller}: segment_ids must be integers, not {ids.dtype}.")
+    if ids.ndim != 1 or ids.shape != data.shape[:1]:
+        raise ValueError(
+            f"{caller} needs one id for each row of the data, but the shapes are {data.shape} "
+            f"and {ids.shape}."
+        )
+    if count is None:
+        count = int(ids.max()) + 1 if ids.size else 0
+    if (count := operator.index(count)) < 0:
+        raise ValueError(f"{caller}: num_segments must not be negative, as {count} is.")
+    rows = data.reshape(len(data), math.prod(data.shape[1:]))
+    return rows, ids.astype(np.int64, copy=False), count
+
+
+def segment_sum(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+    """Row `k` is the sum of the rows of `data` whose id is `k`, added in order.
+
+    The ids run from 0 to `num_segments - 1`, in any order. `jit` needs `num_segments`.
+    """
+    data = as_value(data)
+    rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_sum")
+    rows = rows.astype(np.int64) if rows.dtype.kind == "b" else rows
+    return SegmentSum.apply(rows, ids, count=count).reshape(count, *data.shape[1:])
+
+
+def segment_mean(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+    """Like `segment_sum`. An empty segment gives 0."""
+    data = as_inexact(data)
+    rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_mean")
+    sizes = SegmentSum.apply(np.ones((len(ids), 1)), ids, count=count)
+    means = SegmentSum.apply(rows, ids, count=count) / np.maximum(sizes, 1).astype(rows.dtype)
+    return means.reshape(count, *data.shape[1:])
+
+
+def segment_max(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+    """Like `segment_sum`. An empty segment gives -inf, and ties share the gradient."""
+    data = as_real(data, "segment_max")
+    rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_max")
+    return SegmentMax.apply(rows, ids, count=count).reshape(count, *data.shape[1:])
+
+
+def segment_min(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+    """Like `segment_sum`. An empty segment gives inf, and ties share the gradient."""
+    return -segment_max(-as_real(data, "segment_min"), segment_ids, num_segments)
+
+
+def segment_softmax(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+    """The softmax over the rows that share an id, shaped like `data`: attention over edges."""
+    data = as_real(data, "segment_softmax")
+    rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_softmax")
+    # A segment that is all -inf gets zeros.
+    peaks = np.maximum(SegmentMax.apply(detached(rows), ids, count=count), np.finfo(rows.dtype).min)
+    terms = np.exp(rows - _at(peaks, ids))
+    totals = SegmentSum.apply(terms, ids, count=count)
+    return (terms / _at(np.where(totals == 0, 1.0, totals), ids)).reshape(data.shape)

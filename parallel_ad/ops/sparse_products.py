@@ -1,0 +1,169 @@
+"""A sparse matrix times a dense one, and sparse systems. The stored values are an input."""
+
+import pickle
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.kernels import sparse_products as kernels
+from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.ops.batching import Batched, Broadcasting, as_more_columns
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.patterns import Pattern, pattern_of
+from parallel_ad.threads import blas
+
+
+class SparseProduct(Broadcasting):
+    """`A @ dense`, or `A.T @ dense`, for inputs of one dtype whose leading axes broadcast."""
+
+    cores = (1, 2)
+
+    def __init__(self, pattern: Pattern, transposed: bool, zero_wins: bool) -> None:
+        self.pattern, self.transposed, self.zero_wins = pattern, transposed, zero_wins
+        self.applied = pattern.transposed if transposed else pattern
+
+    def forward(self, values: Array, dense: Array) -> Array:
+        self.save(values, dense)
+        places, columns, bounds = self.applied.by_rows
+        batch = np.broadcast_shapes(values.shape[:-1], dense.shape[:-2])
+        out = np.empty((*batch, len(bounds) - 1, dense.shape[-1]), dense.dtype)
+        work = len(columns) * kernels.entry_cost(dense) * int(np.prod(batch))
+        self.cost = work / max(out.size, 1)
+        shared = values[..., None, :], places, columns, _by_rows(dense)[..., None, :, :]
+        inputs = [*shared, bounds[:-1], bounds[1:], np.array(self.zero_wins)]
+        return kernels.over_indices(kernels.sparse_row, inputs, out, work)
+
+    def backward(self, grad: Value, values: Value, dense: Value) -> Value:
+        left, right = (dense, grad) if self.transposed else (grad, dense)
+        return (
+            lambda: EntryDots.apply(left, right, pattern=self.pattern),
+            lambda: _chained(self.pattern, values, grad, not self.transposed),
+        )
+
+
+def _by_rows(dense: Array) -> Array:
+    """Each row is read many times, so it pays to have it in one piece."""
+    scattered = dense.shape[-1] > 1 and dense.strides[-1] != dense.itemsize
+    return np.ascontiguousarray(dense) if scattered else dense
+
+
+def _chained(pattern: Pattern, values: Value, dense: Value, transposed: bool) -> Value:
+    return SparseProduct.apply(
+        values, dense, pattern=pattern, transposed=transposed, zero_wins=True
+    )
+
+
+class EntryDots(Broadcasting):
+    """`a @ b.T` at the entries of a pattern, where a zero wins."""
+
+    cores = (2, 2)
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+
+    def forward(self, a: Array, b: Array) -> Array:
+        self.save(a, b)
+        rows, columns = self.pattern.rows, self.pattern.columns
+        out = np.empty((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), len(rows)), a.dtype)
+        self.cost = 2 * kernels.entry_cost(a)
+        inputs = [_by_rows(a)[..., None, :, :], _by_rows(b)[..., None, :, :], rows, columns]
+        return kernels.over_indices(kernels.row_dot, inputs, out, self.cost * out.size)
+
+    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+        return (
+            lambda: _chained(self.pattern, grad, b, transposed=False),
+            lambda: _chained(self.pattern, grad, a, transposed=True),
+        )
+
+
+class SparseSolve(Builtin):
+    """Solves `A x = b`, or `A.T x = b`, for a matrix `b` of the values' dtype."""
+
+    cost = 200.0
+
+    def __init__(self, pattern: Pattern, transposed: bool, ordering: str | None) -> None:
+        self.pattern, self.transposed, self.ordering = pattern, transposed, ordering
+
+    def forward(self, values: Array, b: Array) -> Array:
+        load_lapack()
+        x = blas.single_threaded(partial(self._solve, values, b)) if b.size else b.copy()
+        self.save(values, x)
+        return x
+
+    def _solve(self, values: Array, b: Array) -> Array:
+        """The pattern keeps the last factors, which backward and a run of time steps use again."""
+        from scipy.sparse import csc_array
+        from scipy.sparse.linalg import splu
+
+        pattern, last = self.pattern, self.pattern.factored
+        key = self.ordering, values.dtype, values.tobytes()
+        if last is None or last[0] != key:
+            matrix = csc_array((values, (pattern.rows, pattern.columns)), pattern.shape)
+            ordering: Any = self.ordering
+            try:
+                last = pattern.factored = key, splu(matrix, ordering)
+            except RuntimeError as error:
+                raise np.linalg.LinAlgError(f"Singular matrix ({error})") from None
+        factors: Any = last[1]
+        return np.asarray(factors.solve(b, "T" if self.transposed else "N"))
+
+    def backward(self, grad: Value, values: Value, x: Value) -> Value:
+        settings = {"pattern": self.pattern, "ordering": self.ordering}
+        in_b = SparseSolve.apply(values, grad, transposed=not self.transposed, **settings)
+        left, right = (x, in_b) if self.transposed else (in_b, x)
+        return lambda: EntryDots.apply(-left, right, pattern=self.pattern), in_b
+
+    def batch(self, batched: Batched, values: Value, b: Value) -> Value:
+        """Each matrix needs factors of its own, but one matrix solves all members at once."""
+        return NotImplemented if batched[0] else as_more_columns(partial(self.again, values), b)
+
+
+def is_scipy_sparse(value: object) -> bool:
+    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
+
+
+def entries_of(matrix: Any) -> tuple[Array, Pattern]:
+    """The stored values and the pattern of a SciPy matrix. A compiled function follows both."""
+    if matrix.ndim != 2:
+        raise ValueError(f"A sparse operand must have two axes, not shape {matrix.shape}.")
+    if (tracer := current_mode().tracer) is not None:
+        tracer.guard(partial(_identity_of, matrix))
+    return _entries(matrix if matrix.format in _READ_IN_PLACE else matrix.tocsr())
+
+
+_READ_IN_PLACE = ("csr", "csc", "coo")
+
+
+def _entries(matrix: Any) -> tuple[Array, Pattern]:
+    form = matrix.format
+    indices = (matrix.row, matrix.col) if form == "coo" else (matrix.indices, matrix.indptr)
+    return matrix.data, pattern_of(form, *indices, matrix.shape)
+
+
+def _identity_of(matrix: Any) -> object:
+    if matrix.format not in _READ_IN_PLACE:
+        return pickle.dumps(matrix)
+    values, pattern = _entries(matrix)
+    return id(values), pattern
+
+
+def sparse_matmul(values: Value, pattern: Pattern, dense: Value, dense_first: bool) -> Value:
+    """`A @ dense`, or `dense @ A`, with the meaning that `@` has for dense operands."""
+    values, dense = as_value(values), as_value(dense)
+    inner = dense.shape[-1:] if dense_first else dense.shape[-2:][:1]
+    if inner != (pattern.shape[not dense_first],):
+        shapes = (pattern.shape, dense.shape)[:: -1 if dense_first else 1]
+        raise ValueError(
+            f"matmul: shape mismatch between {shapes[0]} and {shapes[1]}. The last axis of the "
+            "first operand must be as long as the rows of the second."
+        )
+    dtype, is_vector = np.result_type(values.dtype, dense.dtype), dense.ndim == 1
+    dense = dense[:, None] if is_vector else dense.mT if dense_first else dense
+    inputs = values.astype(dtype, copy=False), dense.astype(dtype, copy=False)
+    y = SparseProduct.apply(*inputs, pattern=pattern, transposed=dense_first, zero_wins=False)
+    return y[:, 0] if is_vector else y.mT if dense_first else y

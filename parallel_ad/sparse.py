@@ -1,0 +1,224 @@
+"""Sparse matrices whose stored values have gradients, sparse systems, and sums over segments.
+
+A SciPy matrix needs none of this to multiply a Tensor: write `matrix @ tensor`.
+"""
+
+import operator
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matrices import check_square, lapack_dtype
+from parallel_ad.ops.patterns import Pattern, pattern_of
+from parallel_ad.ops.segments import (
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_softmax,
+    segment_sum,
+)
+from parallel_ad.ops.sparse_products import SparseSolve, entries_of, is_scipy_sparse, sparse_matmul
+
+__all__ = [
+    "SparseArray",
+    "coo_array",
+    "csc_array",
+    "csr_array",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_softmax",
+    "segment_sum",
+    "spsolve",
+]
+
+
+class _Entries(NamedTuple):
+    data: Value
+    pattern: Pattern
+
+
+class SparseArray(_Entries):
+    """What `csr_array`, `csc_array` and `coo_array` make. `data` keeps the order it was given in.
+
+    As a tuple, it passes through `jit` and sits in a Module like any container of arrays.
+    """
+
+    __slots__ = ()
+    # So that NumPy and Tensors leave `dense @ sparse` to us.
+    __array_ufunc__ = None
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("A SparseArray works with `@`, or with NumPy after `.toarray()`.")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.data.dtype
+        return dtype
+
+    @property
+    def nnz(self) -> int:
+        return len(self.pattern.rows)
+
+    @property
+    def T(self) -> "SparseArray":
+        return SparseArray(self.data, self.pattern.transposed)
+
+    def with_data(self, data: Value) -> "SparseArray":
+        """The same entries with other values."""
+        return _filled(data, self.pattern, None)
+
+    def __matmul__(self, dense: Value) -> Value:
+        return sparse_matmul(self.data, self.pattern, dense, dense_first=False)
+
+    def __rmatmul__(self, dense: Value) -> Value:
+        return sparse_matmul(self.data, self.pattern, dense, dense_first=True)
+
+    def __mul__(self, factor: Value) -> "SparseArray":
+        return SparseArray(as_value(self.data) * self._at_entries(factor), self.pattern)
+
+    def __rmul__(self, factor: Value) -> "SparseArray":
+        return self.__mul__(factor)
+
+    def __truediv__(self, divisor: Value) -> "SparseArray":
+        return SparseArray(as_value(self.data) / self._at_entries(divisor), self.pattern)
+
+    def __neg__(self) -> "SparseArray":
+        return self * -1
+
+    def __add__(self, other: Any) -> "SparseArray":
+        other = _as_sparse(other, "A SparseArray is added to")
+        if other.shape != self.shape:
+            raise ValueError(f"Cannot add sparse matrices of shapes {self.shape}, {other.shape}.")
+        ours, theirs = as_value(self.data), as_value(other.data)
+        if other.pattern is self.pattern:
+            return SparseArray(ours + theirs, self.pattern)
+        return SparseArray(np.concatenate([ours, theirs]), self.pattern.followed_by(other.pattern))
+
+    def __sub__(self, other: Any) -> "SparseArray":
+        return self + -_as_sparse(other, "A SparseArray is added to")
+
+    def _at_entries(self, dense: Value) -> Value:
+        if type(dense) in (int, float, complex) or not (dense := as_value(dense)).ndim:
+            return dense
+        if dense.ndim > 2 or np.broadcast_shapes(dense.shape, self.shape) != self.shape:
+            raise ValueError(f"Shape {dense.shape} does not broadcast to {self.shape}.")
+        dense = np.atleast_2d(dense)
+        indices = zip((self.pattern.rows, self.pattern.columns), dense.shape, strict=True)
+        return dense[tuple(0 if length == 1 else index for index, length in indices)]
+
+    def sum(self, axis: int | None = None) -> Value:
+        if axis is None:
+            return as_value(self.data).sum()
+        matrix = self if np.lib.array_utils.normalize_axis_index(axis, 2) else self.T
+        return segment_sum(self.data, matrix.pattern.rows, matrix.shape[0])
+
+    def diagonal(self) -> Value:
+        (places,) = np.nonzero(self.pattern.rows == self.pattern.columns)
+        return segment_sum(as_value(self.data)[places], self.pattern.rows[places], min(self.shape))
+
+    def toarray(self) -> Value:
+        rows, columns = self.shape
+        places = self.pattern.rows.astype(np.int64) * columns + self.pattern.columns
+        return segment_sum(self.data, places, rows * columns).reshape(self.shape)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.csr_array` of the same values, outside the graph."""
+        from scipy import sparse
+
+        values = self.data.data if isinstance(self.data, Tensor) else self.data
+        return sparse.csr_array((values, (self.pattern.rows, self.pattern.columns)), self.shape)
+
+
+def coo_array(arg1: Any, shape: tuple[int, int] | None = None, dtype: Any = None) -> SparseArray:
+    """From `(data, (rows, columns))`, or from a sparse matrix. Repeated entries add up."""
+    return _made("coo", arg1, shape, dtype)
+
+
+def csr_array(arg1: Any, shape: tuple[int, int] | None = None, dtype: Any = None) -> SparseArray:
+    """From `(data, indices, indptr)` row by row, or from whatever `coo_array` takes."""
+    return _made("csr", arg1, shape, dtype)
+
+
+def csc_array(arg1: Any, shape: tuple[int, int] | None = None, dtype: Any = None) -> SparseArray:
+    """From `(data, indices, indptr)` column by column, or from whatever `coo_array` takes."""
+    return _made("csc", arg1, shape, dtype)
+
+
+def _made(form: str, given: Any, shape: Any, dtype: Any) -> SparseArray:
+    if isinstance(given, SparseArray) or is_scipy_sparse(given):
+        matrix = _as_sparse(given, form)
+        if shape is not None and tuple(shape) != matrix.shape:
+            raise ValueError(f"{form}_array: the matrix has shape {matrix.shape}, not {shape}.")
+        return _filled(matrix.data, matrix.pattern, dtype)
+    match given:
+        case tuple((data, (_, _) | np.ndarray(shape=(2, _)) | Tensor(shape=(2, _)))):
+            form, (first, second) = "coo", given[1]
+        case tuple((data, first, second)) if form != "coo":
+            pass
+        case _:
+            compressed = "" if form == "coo" else "`(data, indices, indptr)`, "
+            raise TypeError(
+                f"{form}_array takes `(data, (rows, columns))`, {compressed}or a sparse matrix."
+            )
+    first, second = _known(first), _known(second)
+    if shape is None:
+        across = int(first.max(initial=-1)) + 1
+        along = int(second.max(initial=-1)) + 1 if form == "coo" else len(second) - 1
+        shape = (along, across) if form == "csr" else (across, along)
+    shape = tuple(map(operator.index, shape))
+    return _filled(data, pattern_of(form, first, second, shape), dtype)
+
+
+def _known(indices: Value) -> Array:
+    try:
+        return np.asarray(indices)
+    except TraceError:
+        raise TraceError(
+            "The indices of a sparse matrix cannot be traced. Make the matrix outside, and call "
+            "its `with_data`. For edges that change from call to call, use `segment_sum`."
+        ) from None
+
+
+def _filled(data: Value, pattern: Pattern, dtype: Any) -> SparseArray:
+    if (data := as_value(data)).shape != pattern.rows.shape:
+        raise ValueError(
+            f"A sparse matrix with {len(pattern.rows)} entries needs as many values, not shape "
+            f"{data.shape}."
+        )
+    return SparseArray(data if dtype is None else data.astype(dtype, copy=False), pattern)
+
+
+def _as_sparse(matrix: Any, subject: str) -> SparseArray:
+    if isinstance(matrix, SparseArray):
+        return matrix
+    if not is_scipy_sparse(matrix):
+        raise TypeError(f"{subject} a sparse matrix, not {type(matrix).__name__}.")
+    return SparseArray(*entries_of(matrix))
+
+
+def spsolve(A: Any, b: Value, permc_spec: str | None = None, use_umfpack: bool = True) -> Value:
+    """Solve `A x = b` for a dense vector or matrix `b`, through SuperLU. The flag is ignored.
+
+    The factors are used again, by backward too, for as long as the values stay the same.
+    """
+    matrix, b = _as_sparse(A, "spsolve needs"), as_value(b)
+    check_square(matrix, "spsolve")
+    if b.ndim > 2 or b.shape[:1] != matrix.shape[:1]:
+        raise ValueError(f"spsolve: shape mismatch between A {matrix.shape} and b {b.shape}.")
+    dtype, columns = lapack_dtype(matrix, b), b[:, None] if b.ndim == 1 else b
+    inputs = (as_value(x).astype(dtype, copy=False) for x in (matrix.data, columns))
+    x = SparseSolve.apply(*inputs, pattern=matrix.pattern, transposed=False, ordering=permc_spec)
+    return x[:, 0] if b.ndim == 1 else x

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import scipy.linalg
+from scientific.checks import assert_batches, assert_close, assert_compiles_natively, both_ways
+
+import parallel_ad as pad
+
+la = np.linalg
+RNG = np.random.default_rng(0)
+ROOTS = RNG.normal(size=(3, 11, 11))
+STACK, B = ROOTS @ ROOTS.mT + np.eye(11), RNG.normal(size=(11, 2))
+CALLS = {
+    "cholesky": la.cholesky,
+    "cho_solve": lambda a: pad.linalg.cho_solve(pad.linalg.cho_factor(a), B),
+    "solve_triangular": lambda a: pad.linalg.solve_triangular(a, B, "T", unit_diagonal=False),
+    "solve_banded": lambda a: pad.linalg.solve_banded(
+        (1, 1), a[..., :3, :] + 30 * np.eye(3)[:, 1:2], B
+    ),
+    "solve": lambda a: la.solve(a, B),
+    "lu_solve": lambda a: pad.linalg.lu_solve(pad.linalg.lu_factor(a), B),
+    "det": lambda a: la.det(a / 8),
+    "slogdet": lambda a: la.slogdet(a).logabsdet,
+    "inv": la.inv,
+    "eigvalsh": la.eigvalsh,
+    "qr": lambda a: la.qr(a[..., :4]).Q,
+    "svdvals": lambda a: la.svdvals(a[..., :4]),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_values_and_gradients_run_without_python_and_batch(name):
+    both = pad.value_and_grad(lambda a: np.sin(CALLS[name](a)).sum())
+    assert_compiles_natively(both, STACK)
+    assert_batches(both, STACK)
+
+
+@pytest.mark.parametrize("function", [la.eigh, la.svd, lambda a: la.qr(a[..., :3], "complete")])
+def test_whole_decompositions_run_without_python(function):
+    assert_compiles_natively(function, STACK)
+
+
+def test_a_solve_and_a_log_determinant_share_their_factors():
+    step = pad.jit(pad.grad(lambda a: la.solve(a, B).sum() + la.slogdet(a).logabsdet))
+    assert str(step.plan(STACK[0])).count("lu_factor") == 1
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "function", [la.cholesky, la.inv, la.det, la.slogdet, la.eigvalsh, la.svdvals]
+)
+def test_any_layout_and_single_precision_give_what_numpy_gives(function, run):
+    for a in STACK.mT, STACK[::-1, ::-2, ::-2], STACK.astype(np.float32):
+        assert_close(run(function)(pad.Tensor(a)), function(a), rtol=1e3 * np.finfo(a.dtype).eps)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("function", "bad", "message"),
+    [
+        (la.cholesky, -1.0, "not positive definite"),
+        (la.inv, 0.0, "Singular"),
+        (lambda a: la.solve(a, B), 0.0, "Singular"),
+        (lambda a: pad.linalg.solve_triangular(a, B), 0.0, "Singular"),
+        (lambda a: pad.linalg.solve_banded((0, 1), a[..., :2, :], B), 0.0, "Singular"),
+        (la.svdvals, np.nan, "did not converge"),
+    ],
+)
+def test_one_bad_matrix_in_a_later_call_raises(function, bad, message, run):
+    function = run(function)
+    function(pad.Tensor(STACK))
+    with pytest.raises(la.LinAlgError, match=message):
+        function(pad.Tensor(STACK * np.array([1, bad, 1])[:, None, None]))
+
+
+def test_a_determinant_survives_a_partial_product_that_overflows():
+    assert_close(la.det(pad.Tensor(np.diag([1e200, 1e200, -1e-200, 1e-200]))), -1.0)
+
+
+def test_an_infinity_gives_singular_values_of_nan():
+    assert np.isnan(la.svdvals(pad.Tensor([[np.inf, 1], [2, 3]])).data).all()
+
+
+@pytest.mark.parametrize("function", [pad.linalg.sqrtm, pad.linalg.expm, pad.linalg.block_diag])
+def test_matrix_functions_batch(function):
+    assert_batches(pad.grad(lambda a: np.sin(function(a)).sum()), STACK[:, :3, :3] / 9)
+
+
+def test_a_root_has_a_gradient_where_eigenvalues_repeat():
+    gradient = pad.grad(lambda a: (pad.linalg.sqrtm(a) * ROOTS[0]).sum())(4 * np.eye(11))
+    assert_close(gradient, ROOTS[0] / 4)
+
+
+def test_a_real_matrix_with_a_complex_root_is_refused():
+    with pytest.raises(la.LinAlgError, match="astype"):
+        pad.linalg.sqrtm(np.diag([1.0, -1.0]))
+    assert_close(pad.linalg.sqrtm(np.diag([1, -1 + 0j])), scipy.linalg.sqrtm(np.diag([1.0, -1.0])))
