@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from parallel_ad.architecture.documents import MAX_NESTING
 from parallel_ad.architecture.faults import ArchitectureError, Fault, suggestion
-from parallel_ad.architecture.plan import Coordinates, Instruction, Plan, Read, Site
+from parallel_ad.architecture.plan import Coordinates, Earlier, Instruction, Plan, Read, Site
 from parallel_ad.architecture.signatures import describe
 from parallel_ad.architecture.template import NESTED, Entry, Template
 from parallel_ad.architecture.wiring import (
@@ -30,13 +30,20 @@ class Names:
 
     def __init__(self, template: Template, wiring: Wiring, steps: int, budget: int) -> None:
         self.template, self.wiring, self.steps = template, wiring, steps
-        self.plan = Plan()
+        self.plan = Plan(steps)
         self.ran: dict[tuple[str, Coordinates], int] = {}
         #: What each result slot holds, as far as this step has come.
         self.slots: dict[str, int] = {}
         self.used: set[str] = set()
+        #: Whether a binding gathers all steps so far, which makes each step unlike the last.
+        self.gathers_steps = False
         self._shared: dict[Hashable, int] = {}
+        self._shared_in_step: dict[Hashable, int] = {}
         self._budget = budget
+
+    def begin_step(self) -> None:
+        self.slots.clear()
+        self._shared_in_step.clear()
 
     def emit(self, instruction: Instruction) -> int:
         self.plan.instructions.append(instruction)
@@ -135,22 +142,33 @@ class Names:
                 ranges.append(_positions(name, axis, index, here, axes[axis]))
             elif index is not None:
                 raise Fault(f"{name!r} has no {axis} index; leave `{axis}` out of its binding.")
+        self.gathers_steps |= indices[0] == "all"
+        moving = "step" in axes and indices[0] in (None, "current", "previous")
         values = []
         for position in itertools.product(*ranges):
             self._spend("all" in indices)
             if not isinstance(target, Entry):
                 shape = target.shape if isinstance(target, Input) else target.shape_at(position)
-                values.append(self._once(Read(name, position), shape))
+                values.append(self._once(Read(name, position, moving), shape))
             elif (name, position) in self.ran:
-                values.append(self.ran[name, position])
+                value = self.ran[name, position]
+                if indices[0] == "previous":
+                    ran = self.plan.instructions[value]
+                    value = self._once(Earlier(name, position), ran.shape, (value,))
+                values.append(value)
             elif "all" not in indices:
                 raise Fault(f"{Site(target, position)} is used before it is defined.")
         return values
 
-    def _once(self, action: Read | Constant, shape: Shape) -> int:
-        if action not in self._shared:
-            self._shared[action] = self.emit(Instruction(action, (), shape))
-        return self._shared[action]
+    def _once(
+        self, action: Read | Earlier | Constant, shape: Shape | None, inputs: tuple[int, ...] = ()
+    ) -> int:
+        # A step that is repeated needs instructions of its own for all that changes.
+        changes = isinstance(action, Earlier) or (isinstance(action, Read) and action.moving)
+        shared = self._shared_in_step if changes else self._shared
+        if action not in shared:
+            shared[action] = self.emit(Instruction(action, inputs, shape))
+        return shared[action]
 
     def _stack(self, values: list[int]) -> int:
         self._spend(len(values))

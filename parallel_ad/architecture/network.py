@@ -1,4 +1,4 @@
-"""A loaded architecture: its weights, and the running of its plan on Tensors."""
+"""A loaded architecture: its weights, and the checking of its inputs."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -9,13 +9,12 @@ import numpy as np
 
 from parallel_ad import drawing
 from parallel_ad.architecture.diagram import diagram
+from parallel_ad.architecture.execution import Execution
 from parallel_ad.architecture.faults import ArchitectureError, Findings, suggestion
-from parallel_ad.architecture.operations import in_one_batch
-from parallel_ad.architecture.plan import Instruction, Plan, Read, Site, Tap
-from parallel_ad.architecture.registry import Settings
+from parallel_ad.architecture.plan import Plan
 from parallel_ad.architecture.template import Template
 from parallel_ad.architecture.unrolling import Unroller
-from parallel_ad.architecture.wiring import Constant, Weight, Wiring
+from parallel_ad.architecture.wiring import Weight, Wiring
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.nn import Module
@@ -59,17 +58,11 @@ class Network(Module):
         plan = self._plan(steps)
         if batch and plan.has_batch:
             raise self._error("the wiring has a batch axis already, so inputs cannot add one.")
-        values = self._run(plan, {**given, **self._weights}, dtype)
-        results = {}
-        for slot, filled in plan.results.items():
-            axes, shape = plan.result_shape(slot)
-            shape = batch + shape
-            parts = [values[number] for number in filled.values()]
-            parts = [x if x.shape == shape else np.broadcast_to(x, shape) for x in parts]
-            joined: Value = np.stack(parts)
-            joined = joined if isinstance(joined, Tensor) else Tensor(joined)
-            results[slot] = joined if len(axes) == 1 else joined.reshape(axes + shape)
-        return results
+        settings = replace(self._wiring.settings, training=self.training)
+        named = {**given, **self._weights}
+        return Execution(
+            self._template.name, plan, named, self._taps, settings, dtype, batch
+        ).results()
 
     def gradients(self) -> dict[str, Array]:
         """Copies of the gradients so far, by `gradientResultTo` name. Zeros where none has come."""
@@ -149,51 +142,3 @@ class Network(Module):
             # A new dict, since other threads may be reading the old one.
             self._plans = dict([*self._plans.items(), (steps, plan)][-_PLANS_KEPT:])
         return plan
-
-    def _run(self, plan: Plan, named: Mapping[str, Value], dtype: DType) -> list[Value]:
-        settings = replace(self._wiring.settings, training=self.training)
-        values: list[Value] = []
-        for instruction, finished in zip(plan.instructions, plan.releases, strict=True):
-            action, inputs = instruction.action, [values[k] for k in instruction.inputs]
-            if isinstance(action, Site):
-                value = self._apply(action, instruction, inputs, settings)
-            elif isinstance(action, Read):
-                value, position = named[action.name], action.position
-                if isinstance(value, list):
-                    value, position = value[position[0]], position[1:]
-                value = value[position] if position else value
-            elif isinstance(action, Constant):
-                value = action.value(dtype)
-            elif isinstance(action, Tap):
-                value = inputs[0]
-                if (tap := self._taps.get(action.slot)) is not None:
-                    value = value + tap[action.position].astype(dtype, copy=False)
-            else:
-                value = np.stack(in_one_batch(inputs), axis=-3)
-            values.append(value)
-            for number in finished:
-                values[number] = None
-        return values
-
-    def _apply(
-        self, site: Site, instruction: Instruction, inputs: list[Value], settings: Settings
-    ) -> Value:
-        kind, shape = site.entry.kind, instruction.shape
-        assert kind is not None and shape is not None
-        try:
-            value = kind(inputs, settings)
-        except ValueError as error:
-            raise self._error(f"{site}: {error}") from error
-        except Exception as error:
-            error.add_note(f"Raised by {self._template.name}: {site}.")
-            raise
-        if kind.since is None:
-            pairs = zip(inputs, kind.signature.ranks, strict=True)
-            expected = max(np.shape(x)[:-rank] for x, rank in pairs)
-            expected += shape[-len(kind.signature.output) :]
-            if np.shape(value) != expected:
-                raise self._error(
-                    f"{site}: {site.entry.type} gave shape {np.shape(value)}, but was registered "
-                    f"as {kind.signature.text}, which means {expected}."
-                )
-        return value

@@ -1,4 +1,7 @@
-"""A network unrolled into a straight list of instructions, each with a known shape."""
+"""A network unrolled into a list of instructions, each with a known shape.
+
+Once all further time steps would be alike, the list ends, and its last step stands for them.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,6 +31,15 @@ class Read(NamedTuple):
 
     name: str
     position: Coordinates
+    #: Whether the position's step advances with the reader's.
+    moving: bool = False
+
+
+class Earlier(NamedTuple):
+    """Passes on what an operation gave in the step before."""
+
+    id: str
+    position: Coordinates
 
 
 class Tap(NamedTuple):
@@ -41,14 +53,24 @@ class Tap(NamedTuple):
 class Instruction:
     """`action` is None for stacking. An input is the number of the instruction that gives it."""
 
-    action: Site | Read | Tap | Constant | None
+    action: Site | Read | Earlier | Tap | Constant | None
     inputs: tuple[int, ...]
     #: None if a fault kept it from being known.
     shape: Shape | None
 
 
+class Repeat(NamedTuple):
+    """The instructions from `start` to the end run for `step`, and for each step after it."""
+
+    step: int
+    start: int
+    #: For each Earlier among them, the instruction that gives its value for the next step.
+    carried: dict[int, int]
+
+
 @dataclass
 class Plan:
+    steps: int
     instructions: list[Instruction] = field(default_factory=list)
     #: For each result slot, the instructions that fill it.
     results: dict[str, dict[Coordinates, int]] = field(default_factory=dict)
@@ -56,17 +78,19 @@ class Plan:
     gradients: dict[str, str | Shape] = field(default_factory=dict)
     #: Whether the wiring has a batch axis of its own, which leaves no room for the caller's.
     has_batch: bool = False
+    repeat: Repeat | None = None
 
     def result_shape(self, slot: str) -> tuple[Shape, Shape]:
         """The axes that the slot is stacked on, and the shape of one result."""
         last, number = next(reversed(self.results[slot].items()))
-        return tuple(k + 1 for k in last), self.instructions[number].shape or ()
+        return (self.steps, *(k + 1 for k in last[1:])), self.instructions[number].shape or ()
 
     @cached_property
     def releases(self) -> list[list[int]]:
         """For each instruction, the values that nothing needs after it."""
         last_reader = {x: k for k, each in enumerate(self.instructions) for x in each.inputs}
         kept = {x for filled in self.results.values() for x in filled.values()}
+        kept.update(self.repeat.carried.values() if self.repeat else ())
         releases: list[list[int]] = [[] for _ in self.instructions]
         for value, reader in last_reader.items():
             if value not in kept:

@@ -5,7 +5,16 @@ from collections import Counter, defaultdict
 
 from parallel_ad.architecture.faults import ArchitectureError, Fault, Findings
 from parallel_ad.architecture.names import Names, UnknownName
-from parallel_ad.architecture.plan import Coordinates, Instruction, Plan, Read, Site, Tap
+from parallel_ad.architecture.plan import (
+    Coordinates,
+    Earlier,
+    Instruction,
+    Plan,
+    Read,
+    Repeat,
+    Site,
+    Tap,
+)
 from parallel_ad.architecture.signatures import describe
 from parallel_ad.architecture.template import Entry, Loop, Template
 from parallel_ad.architecture.wiring import MAX_SIZE, Constant, Weight, Wiring
@@ -34,11 +43,27 @@ class Unroller:
 
     def run(self) -> Plan:
         for step in range(self.steps):
-            self.names.slots.clear()
+            start = len(self.plan.instructions)
+            self.names.begin_step()
             self._run(self.template.body, (step,))
+            # The first step is unlike the others, since it has none before it.
+            if 0 < step < self.steps - 1 and not self.names.gathers_steps:
+                self.plan.repeat = self._repeat(step, start)
+            if self.plan.repeat:
+                break
         if not self.findings.faults and self.wiring.name:
             self._connect_gradient_slots()
         return self.plan
+
+    def _repeat(self, step: int, start: int) -> Repeat | None:
+        """None if this step hands the next one other shapes than it got."""
+        instructions, carried = self.plan.instructions, {}
+        for number, each in enumerate(instructions[start:], start):
+            if isinstance(earlier := each.action, Earlier):
+                carried[number] = self.names.ran[earlier.id, (step, *earlier.position[1:])]
+                if instructions[carried[number]].shape != each.shape:
+                    return None
+        return Repeat(step, start, carried)
 
     def _slot_writers(self) -> dict[Entry, str]:
         *_, last = entries = self.template.entries.values()
@@ -181,3 +206,7 @@ class Unroller:
             moved.append(self.names.emit(Instruction(each.action, tuple(inputs), each.shape)))
         for filled in self.plan.results.values():
             filled.update({at: moved[value] for at, value in filled.items()})
+        if self.plan.repeat:
+            step, start, carried = self.plan.repeat
+            carried = {moved[earlier]: moved[value] for earlier, value in carried.items()}
+            self.plan.repeat = Repeat(step, moved[start - 1] + 1, carried)
