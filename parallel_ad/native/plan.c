@@ -29,6 +29,34 @@ static bool extend(Form *form, int operand, int64_t length, int64_t step) {
     return true;
 }
 
+static int make_room_for_bounds(Form *form) {
+    if (!(form->below = PyMem_RawCalloc(3 * form->operands + 1, sizeof(npy_intp))))
+        return PyErr_NoMemory(), -1;
+    form->above = form->below + form->operands, form->alignment = form->above + form->operands;
+    return 0;
+}
+
+/* `numbers` holds: the count of inputs, the two sizes that the code takes, and for each operand
+   the least and the greatest distance from its address. The generator works those out from the
+   very addresses that it emits, and it assumes no alignment. */
+static int read_generated(Form *form, PyObject *address, const int64_t *numbers, Py_ssize_t count) {
+    const Py_ssize_t operands = (count - 3) / 2;
+    if (count < 3 || count % 2 == 0 || operands > MAX_GENERATED_OPERANDS || numbers[0] < 0)
+        return refuse("malformed form");
+    *form = (Form){.function = (PyUFuncGenericFunction)PyLong_AsVoidPtr(address),
+                   .operands = operands, .inputs = MIN(numbers[0], operands), .generated = true,
+                   .sizes = {numbers[1], numbers[2]}};
+    if (!form->function) return refuse("no code");
+    if (make_room_for_bounds(form) < 0) return -1;
+    for (int k = 0; k < operands; k++) {
+        const int64_t below = numbers[3 + 2 * k], above = numbers[4 + 2 * k];
+        if (below < -MAX_BYTES || below > 0 || above < 1 || above > MAX_BYTES)
+            return refuse("bad reach");
+        form->below[k] = below, form->above[k] = above, form->alignment[k] = 1;
+    }
+    return 0;
+}
+
 /* `numbers` holds: the loop's index, the count of loop axes, their lengths, the core dimensions,
    and then each operand's strides, loop axes first. The last loop axis is the inner loop's. */
 static int read_form(Form *form, PyUFuncObject *ufunc, const int64_t *numbers, Py_ssize_t count) {
@@ -47,6 +75,7 @@ static int read_form(Form *form, PyUFuncObject *ufunc, const int64_t *numbers, P
                    ufunc->nin, axes - 1};
     if (!(form->outer = PyMem_RawMalloc(axes * (operands + 1) * sizeof(npy_intp))))
         return PyErr_NoMemory(), -1;
+    if (make_room_for_bounds(form) < 0) return -1;
     form->sizes[0] = lengths[axes - 1];
     for (int d = 0; d < dimensions; d++) {
         if (ufunc->core_dim_sizes[d] >= 0 && ufunc->core_dim_sizes[d] != core[d])
@@ -84,10 +113,12 @@ static int read_forms(Plan *plan, PyObject *descriptions) {
     plan->form_count = count;
     for (Py_ssize_t f = 0, length; f < count; f++) {
         PyObject *ufunc = PyTuple_GET_ITEM(plan->ufuncs, f);
-        if (!PyObject_TypeCheck(ufunc, &PyUFunc_Type)) return refuse("not a ufunc");
+        const bool generated = PyLong_CheckExact(ufunc);
+        if (!generated && !PyObject_TypeCheck(ufunc, &PyUFunc_Type)) return refuse("not a ufunc");
         int64_t *numbers = integers(PyTuple_GET_ITEM(descriptions, f), &length);
-        int status =
-            numbers ? read_form(&plan->forms[f], (PyUFuncObject *)ufunc, numbers, length) : -1;
+        int status = !numbers    ? -1
+                     : generated ? read_generated(&plan->forms[f], ufunc, numbers, length)
+                                 : read_form(&plan->forms[f], (PyUFuncObject *)ufunc, numbers, length);
         PyMem_RawFree(numbers);
         if (status < 0) return -1;
     }
@@ -175,7 +206,8 @@ static PyObject *new_plan(PyTypeObject *type, PyObject *arguments, PyObject *key
 }
 
 static void free_plan(Plan *plan) {
-    for (Py_ssize_t f = 0; f < plan->form_count; f++) PyMem_RawFree(plan->forms[f].outer);
+    for (Py_ssize_t f = 0; f < plan->form_count; f++)
+        PyMem_RawFree(plan->forms[f].outer), PyMem_RawFree(plan->forms[f].below);
     for (Py_ssize_t t = 0; plan->controls && t < plan->task_count; t++)
         free_control(&plan->controls[t]);
     void *parts[] = {plan->forms,        plan->code,       plan->tasks,
@@ -207,10 +239,32 @@ static bool has_exception(const PyThreadState *thread) {
 #endif
 }
 
+/* What generated code can call, through its last argument. compiler/codegen/code.py has the order. */
+typedef struct Host {
+    bool (*must_stop)(struct Host *host);
+    void (*complain)(PyObject *type, const char *format, long long a, long long b, long long c);
+    Worker *worker;
+    Job *job;
+} Host;
+
+static bool must_stop(Host *host) {
+    in_runner = false; /* A signal's handler may run kernels, or another plan. */
+    const bool stop = !may_go_on(host->worker, host->job);
+    in_runner = true, failure.type = NULL;
+    if (stop) report(PyExc_RuntimeError, "The call has failed already.");
+    return stop;
+}
+
+static void complain(PyObject *type, const char *format, long long a, long long b, long long c) {
+    report(type, format, a, b, c);
+}
+
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
-                     const PyThreadState *thread) {
+                     const PyThreadState *thread, Worker *worker, Job *job) {
     enum { FLAGS = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW };
-    char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]), *pointers[MAX_OPERANDS];
+    char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]);
+    char *pointers[MAX_GENERATED_OPERANDS];
+    Host host = {must_stop, complain, worker, job};
     Failure *const failed = &failure;
     in_runner = true, failed->type = NULL;
     if (!scratch) report_no_memory();
@@ -223,7 +277,7 @@ bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
         /* SciPy's loops, which all take data, report whatever flags they find as their own. */
         if (form->data && fetestexcept(FLAGS)) feclearexcept(FLAGS);
         if (form->outer_axes) run_outer_axes(form, 0, pointers);
-        else form->function(pointers, form->sizes, form->steps, form->data);
+        else form->function(pointers, form->sizes, form->steps, form->generated ? &host : form->data);
     }
     in_runner = false;
     return !failed->type && !has_exception(thread);

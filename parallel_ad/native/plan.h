@@ -2,7 +2,7 @@
 #pragma once
 #include "extension.h"
 
-enum { MAX_OPERANDS = 16, MAX_AXES = 64, MAX_CORE = 16 };
+enum { MAX_OPERANDS = 16, MAX_GENERATED_OPERANDS = 512, MAX_AXES = 64, MAX_CORE = 16 };
 /* Base 0 is the running thread's scratch memory. The others are the arrays of a call. */
 enum { SCRATCH };
 #define BASE(operand) ((operand) & 0xffffff)
@@ -15,11 +15,11 @@ typedef struct {
     PyUFuncGenericFunction function;
     void *data;
     int operands, inputs, outer_axes;
-    bool empty;
+    bool empty, generated;
     npy_intp sizes[1 + MAX_CORE], steps[MAX_OPERANDS + MAX_CORE];
     /* For each axis around the inner loop: its length, then each operand's step. */
     npy_intp *outer;
-    npy_intp below[MAX_OPERANDS], above[MAX_OPERANDS], alignment[MAX_OPERANDS];
+    npy_intp *below, *above, *alignment; /* For each operand. */
 } Form;
 
 typedef struct {
@@ -81,6 +81,6 @@ void fail_natively(Worker *worker, Job *job);
 
 /* Returns false if a loop failed. Then `thread` has an exception, or else `failure` says why. */
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
-                     const PyThreadState *thread);
+                     const PyThreadState *thread, Worker *worker, Job *job);
 PyObject *run_plan(Plan *plan, PyObject *arrays, char **bases, PyObject *team, PyObject *callback,
                    bool signals, int64_t *times);

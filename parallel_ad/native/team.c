@@ -160,7 +160,8 @@ static void perform(Worker *worker, Job *job, int number) {
     if (plan->controls && plan->controls[number].owner)
         run_control(worker, job, &plan->controls[number], job->bases);
     else if (task->python_call >= 0) call_python(worker, job, task->python_call);
-    else if (!run_native_task(plan, task, job->bases, worker->thread)) fail_natively(worker, job);
+    else if (!run_native_task(plan, task, job->bases, worker->thread, worker, job))
+        fail_natively(worker, job);
     if (!job->times) return;
     job->times[3 * number + 1] = now();
     job->times[3 * number + 2] = (int64_t)PyThread_get_thread_ident();

@@ -102,8 +102,11 @@ def test_all_passes(seed):
     assert_matches_eager(seed, [1, 2, 3, 8])
 
 
-@pytest.mark.parametrize("only", [(), *((rewrite,) for rewrite in passes.PASSES)])
+@pytest.mark.parametrize(
+    "only", [(), *((rewrite,) for rewrite in passes.EARLY_PASSES + passes.PASSES)]
+)
 def test_each_pass_alone(only, monkeypatch):
+    monkeypatch.setattr(plan, "EARLY_PASSES", ())
     monkeypatch.setattr(plan, "PASSES", only)
     for seed in range(100, 112):
         assert_matches_eager(seed, [1, 3])

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.arrays import DType
 from parallel_ad.compiler.buffers.builder import Builder
+from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.lowering import assign_into, lowers, scatter_into
-from parallel_ad.compiler.buffers.plan import Plan
-from parallel_ad.compiler.buffers.program import Control, Slot
+from parallel_ad.compiler.buffers.passes.dead_code import drop_dead_code
+from parallel_ad.compiler.buffers.program import Body, Control, Slot
 from parallel_ad.compiler.buffers.translation import translate
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.ir.graph import Graph, Step, Var, split
@@ -36,7 +38,7 @@ class _Frame:
         self._reads: list[View] = []
         self._writes: list[View] = []
         # Whether it is written, its place in the list for that, and the rest of a Slot.
-        self._slots: list[tuple[bool, int, int, int, int]] = []
+        self._slots: list[tuple[bool, int, int, int, int, DType]] = []
         self._partners: dict[int, int] = {}
 
     def share(
@@ -48,7 +50,8 @@ class _Frame:
         self._reads += [whole] * reads
         self._writes += [whole] * writes
         place = len(self._writes if writes else self._reads) - 1
-        self._slots.append((writes, place, -min(reach, 0), high - low, step if reach else 0))
+        start, step = -min(reach, 0), step if reach else 0
+        self._slots.append((writes, place, start, high - low, step, view.dtype))
         inner = Buffer(high - low)
         inner.external = True
         for externals in self._externals:
@@ -71,22 +74,22 @@ class _Frame:
     def emit(self, name: str, **control: Any) -> None:
         constants = self._outer.constants
         self.share(View(constants, 0, (constants.nbytes,), (1,), _BYTE))
-        plans = [
-            Plan(builder.cut(), [*externals[:-1], constants], nested=True)
-            for builder, externals in zip(self.builders, self._externals, strict=True)
+        programs = [drop_dead_code(builder.cut()) for builder in self.builders]
+        bodies = [
+            Body(program, [*externals[:-1], constants], sum(map(cost_of, program)))
+            for program, externals in zip(programs, self._externals, strict=True)
         ]
-        arena = fresh((max(plan.memory.arena_bytes for plan in plans),), _BYTE)
-        self.share(arena, reads=False, writes=True)
+        self.share(fresh((0,), _BYTE), reads=False, writes=True)
         # A plan's arena is the first of its arrays.
         order = [len(self._slots) - 1, *range(len(self._slots) - 1)]
         slots = [
-            Slot(place + writes * len(self._reads), start, nbytes, step, order.index(partner))
+            Slot(place + writes * len(self._reads), start, nbytes, step, partner, dtype)
             for k in order
-            for writes, place, start, nbytes, step in [self._slots[k]]
-            for partner in [self._partners.get(k, k)]
+            for writes, place, start, nbytes, step, dtype in [self._slots[k]]
+            for partner in [order.index(self._partners.get(k, k))]
         ]
         control |= {key: control[key] + 1 for key in ("flag", "counter") if key in control}
-        self._outer.emit(Control(name, plans, slots, **control), self._reads, *self._writes)
+        self._outer.emit(Control(name, bodies, slots, **control), self._reads, *self._writes)
 
 
 @lowers(Call)

@@ -1,6 +1,6 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
-from parallel_ad.compiler.buffers.program import Control, Instruction, PythonCall
+from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, PythonCall
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
 from parallel_ad.kernels.sparse_products import entry_cost
@@ -25,7 +25,7 @@ _OTHER_ARITHMETIC = 0.15
 
 def cost_of(instruction: Instruction) -> float:
     routine = instruction.routine
-    if isinstance(routine, PythonCall | Control):
+    if isinstance(routine, PythonCall | Control | Generated):
         return routine.cost
     name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
     if routine in BARE:

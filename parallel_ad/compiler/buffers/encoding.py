@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.compiler.buffers.program import Control, Instruction, Routine
+from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, Routine
 from parallel_ad.compiler.buffers.schedule import Task
 from parallel_ad.compiler.buffers.views import Buffer, merged_axes
 from parallel_ad.kernels.factors import CALLING_LAPACK
@@ -59,7 +59,7 @@ def calls_blas(ufunc: np.ufunc) -> bool:
 
 
 def loop_of(step: Instruction) -> tuple[np.ufunc, int] | None:
-    if step.stands_alone:
+    if step.stands_alone or type(step.routine) is Generated:
         return None
     return native_loop(step.routine, tuple([view.dtype for view in step.operands]))
 
@@ -90,13 +90,23 @@ def _describe(step: Instruction, loop: int) -> list[int]:
     return numbers
 
 
+def _form(step: Instruction) -> tuple[np.ufunc | int, list[int]]:
+    """A ufunc or the address of generated code, and the numbers that go with it."""
+    if isinstance(code := step.routine, Generated):
+        reaches = [end - view.offset for view in step.operands for end in view.extent]
+        return code.address, [len(step.inputs), code.count, code.start, *reaches]
+    found = loop_of(step)
+    assert found is not None
+    return found[0], _describe(step, found[1])
+
+
 def encode(
     tasks: Sequence[Task],
     successors: Sequence[Sequence[int]],
     place_of: Callable[[Buffer], tuple[int, int]],
     base_bytes: Sequence[int],
 ) -> Any:
-    ufuncs: list[np.ufunc] = []
+    ufuncs: list[np.ufunc | int] = []
     forms: list[list[int]] = []
     form_numbers: dict[tuple[Any, ...], int] = {}
     code: list[int] = []
@@ -108,11 +118,10 @@ def encode(
             operands = step.operands
             key = step.routine, *[view[2:] for view in operands]
             if key not in form_numbers:
-                found = loop_of(step)
-                assert found is not None
                 form_numbers[key] = len(forms)
-                ufuncs.append(found[0])
-                forms.append(_describe(step, found[1]))
+                ufunc, numbers = _form(step)
+                ufuncs.append(ufunc)
+                forms.append(numbers)
             code.append(form_numbers[key])
             for view in operands:
                 base, offset = place_of(view.buffer)

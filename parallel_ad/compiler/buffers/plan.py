@@ -1,6 +1,7 @@
 """A pure program made ready to run, and the two ways to run it: in C, or else in Python."""
 
 import contextvars
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
@@ -12,11 +13,17 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.buffers.encoding import calls_blas, encode, loop_of
 from parallel_ad.compiler.buffers.memory import ARENA, plan_memory
-from parallel_ad.compiler.buffers.passes import PASSES
-from parallel_ad.compiler.buffers.program import Control, Instruction, Program, PythonCall
+from parallel_ad.compiler.buffers.passes import EARLY_PASSES, PASSES
+from parallel_ad.compiler.buffers.program import (
+    Control,
+    Generated,
+    Instruction,
+    Program,
+    PythonCall,
+)
 from parallel_ad.compiler.buffers.schedule import Task, schedule
 from parallel_ad.compiler.buffers.trial import Trial, is_fine_grained
-from parallel_ad.compiler.buffers.views import Buffer, View
+from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.native import extension
@@ -30,9 +37,14 @@ Values = dict[Any, Any]
 
 
 class Plan:
+    """One within a loop or a branch is given its `externals`, and runs `repeats` times a call."""
+
     def __init__(
-        self, program: Program, externals: list[Buffer] | None = None, nested: bool = False
+        self, program: Program, externals: list[Buffer] | None = None, repeats: int = 1
     ) -> None:
+        for rewrite in EARLY_PASSES:
+            program = rewrite(program)
+        program = [_with_plans(step, repeats) for step in program]
         for rewrite in PASSES:
             program = rewrite(program)
         loops = [loop_of(step) for step in program]
@@ -41,15 +53,15 @@ class Plan:
             part for x in program if isinstance(x.routine, Control) for part in x.routine.parts
         ]
         self._uses_blas: bool = any(part._uses_blas for part in parts) or any(
-            calls_blas(loop[0]) if loop else not isinstance(step.routine, Control)
+            calls_blas(loop[0]) if loop else not isinstance(step.routine, Control | Generated)
             for step, loop in zip(program, loops, strict=True)
         )
         # Without the extension nothing is native, but tasks are grouped all the same.
         alone = [
-            loop is None if self._native else step.stands_alone
+            step.stands_alone or (self._native and not (loop or type(step.routine) is Generated))
             for step, loop in zip(program, loops, strict=True)
         ]
-        self.schedule = schedule(program, alone, nested)
+        self.schedule = schedule(program, alone, nested=externals is not None)
         self.tasks = self.schedule.tasks
         #: How many threads it can keep busy, or less.
         self._width: int = max(
@@ -147,8 +159,23 @@ class Plan:
             elif isinstance(step.routine, Control):
                 _run_control(step.routine, list(map(array_of, step.operands)), values)
             else:
+                assert not isinstance(step.routine, Generated)
                 with np.errstate(all="ignore"):  # As in the C runner.
                     step.routine(*inputs, out=tuple(map(array_of, step.outputs)))
+
+
+def _with_plans(step: Instruction, repeats: int) -> Instruction:
+    if not isinstance(control := step.routine, Control):
+        return step
+    repeats *= control.expected_steps
+    plans = [Plan(body.program, body.externals, repeats) for body in control.bodies]
+    arena = fresh((max(plan.memory.arena_bytes for plan in plans),), np.dtype(np.uint8))
+    # The constants may have grown since the loop was lowered.
+    constants = step.inputs[-1]._replace(shape=(step.inputs[-1].buffer.nbytes,))
+    first, *others, last = control.slots
+    slots = [first._replace(nbytes=arena.nbytes), *others, last._replace(nbytes=constants.nbytes)]
+    planned = dataclasses.replace(control, bodies=[], slots=slots, parts=plans)
+    return Instruction(planned, (*step.inputs[:-1], constants), (*step.outputs[:-1], arena))
 
 
 def _run_control(control: Control, operands: list[Array], values: Values) -> None:

@@ -5,12 +5,12 @@ output adds to the piece that earlier ones wrote. All writers come before any ot
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType
 from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
@@ -47,6 +47,15 @@ class Slot(NamedTuple):
     nbytes: int
     step: int
     partner: int
+    dtype: DType
+
+
+class Body(NamedTuple):
+    """What a nested plan is made from. `externals` has the buffer of each slot but the first."""
+
+    program: "Program"
+    externals: list[Buffer]
+    cost: float
 
 
 @dataclass(eq=False)
@@ -57,13 +66,16 @@ class Control:
     """
 
     name: str
-    parts: "list[Plan]"
+    bodies: list[Body]
+    #: The first is the plans' arena, the last output. The last is the constants, the last input.
     slots: list[Slot]
     limit: int
     flag: int = -1
     #: The slot that gets the number of steps.
     counter: int = -1
     branches: bool = False
+    #: The bodies' plans. They are made last, since generated code may take their place.
+    parts: "list[Plan]" = field(default_factory=list)
     signature = None
 
     @property
@@ -71,14 +83,36 @@ class Control:
         return self.name
 
     @property
+    def expected_steps(self) -> int:
+        return self.limit if self.flag < 0 or self.branches else _GUESSED_STEPS
+
+    @property
     def cost(self) -> float:
-        costs = [sum(task.cost for task in part.tasks) + _STEP_NS for part in self.parts]
-        if self.branches:
-            return max(costs)
-        return sum(costs) * (self.limit if self.flag < 0 else _GUESSED_STEPS)
+        planned = [sum(task.cost for task in part.tasks) for part in self.parts]
+        costs = [cost + _STEP_NS for cost in planned or [body.cost for body in self.bodies]]
+        return max(costs) if self.branches else sum(costs) * self.expected_steps
 
 
-Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control
+@dataclass(eq=False)
+class Generated:
+    """Machine code that does the work of several instructions, or of one tile of them.
+
+    It takes `count` turns of its outermost loop, from `start`, and stays within its operands.
+    """
+
+    name: str
+    address: int
+    count: int
+    start: int
+    cost: float
+    signature = None
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+
+Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control | Generated
 
 
 class Instruction:
@@ -117,6 +151,8 @@ class Instruction:
     def __str__(self) -> str:
         if isinstance(control := self.routine, Control):
             return f"scan of {control.limit} steps" if control.name == "scan" else control.name
+        if isinstance(self.routine, Generated):
+            return self.routine.name
         results = ", ".join(f"{view.dtype}{list(view.shape)}" for view in self.outputs)
         arguments = ", ".join(str(list(view.shape)) for view in self.inputs)
         return f"{self.routine.__name__}({arguments}) -> {results}"

@@ -7,11 +7,6 @@ from parallel_ad.compiler.buffers.passes.mend_products import mend_products
 from parallel_ad.compiler.buffers.passes.regions import separate_regions
 from parallel_ad.compiler.buffers.passes.tiles import cut_into_tiles
 
-PASSES = (
-    drop_dead_code,
-    batch_products,
-    fuse_addends,
-    cut_into_tiles,
-    mend_products,
-    separate_regions,
-)
+#: Before code is generated, and after.
+EARLY_PASSES = (drop_dead_code, batch_products)
+PASSES = (fuse_addends, cut_into_tiles, mend_products, separate_regions)

@@ -9,7 +9,7 @@ blocks is made of one partial sum for each.
 """
 
 from parallel_ad.compiler.buffers.costs import cost_of
-from parallel_ad.compiler.buffers.program import Instruction, Program
+from parallel_ad.compiler.buffers.program import Generated, Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.factors import triangular_solve
@@ -50,6 +50,7 @@ class _Cutter:
     def cut(self, step: Instruction) -> Program:
         if (
             step.stands_alone
+            or type(step.routine) is Generated  # It comes in tiles.
             or not step.outputs[0].size  # An empty view may lie in a large buffer.
             or max([view.buffer.nbytes for view in step.operands]) < _TILE_BYTES // 4
         ):
