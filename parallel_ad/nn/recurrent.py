@@ -14,6 +14,7 @@ from parallel_ad.ops.activations import as_real, sigmoid
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import linear
 from parallel_ad.transforms.scan import scan
+from parallel_ad.transforms.shards import check_steps_are_whole
 
 # What one step hands to the next: the hidden state, and for an LSTM the cell.
 Carry = tuple[Value, ...]
@@ -64,6 +65,8 @@ class _Recurrent(Module):
                 f"{name} needs an input of shape ({layout}, {self.input_size}) or "
                 f"(steps, {self.input_size}), with at least one step, not {x.shape}."
             )
+        if batched and not self.batch_first:
+            check_steps_are_whole(name, x)
         x = x.swapaxes(0, 1) if swapped else x
         shape = (self.num_layers * len(self._directions), *x.shape[1:-1], self.hidden_size)
         states = [np.zeros(shape, x.dtype) if s is None else as_value(s) for s in initial]

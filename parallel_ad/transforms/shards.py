@@ -120,6 +120,24 @@ def _in_shard(test: Callable[[Shard], bool]) -> bool:
     return holds() if shard and shard.mode.tracer is current_mode().tracer else guard(holds)
 
 
+def check_steps_are_whole(layer: str, x: Value) -> None:
+    """For a layer whose input is (steps, batch, features): raise if a shard has cut the steps."""
+    if not _in_shard(lambda shard: shard.piece.share < 1):
+        return
+    cuts = _shard().piece.cuts
+    if any(axis == 1 for _, axis in cuts):
+        return
+    # Where both axes are equally long, an array of the same shape may have been transposed.
+    lopsided = x.shape[0] != x.shape[1]
+    for array, axis in cuts:
+        if axis == 0 and (array is x or (lopsided and array.shape[:2] == x.shape[:2])):
+            raise ValueError(
+                f"{layer} takes (steps, batch, features), but data_parallel has cut its input "
+                "along the steps. Give data_parallel each argument's batch axis, as in "
+                "in_axes=(1, 0), or give the layer batch_first=True if the batch comes first."
+            )
+
+
 def _shard() -> Shard:
     shard = current_shard.get()
     assert shard is not None

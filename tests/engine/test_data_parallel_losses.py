@@ -170,3 +170,25 @@ def test_each_argument_is_cut_along_its_own_axis(outer):
 def test_axes_that_do_not_fit(in_axes, error, message):
     with pytest.raises(error, match=message):
         pad.data_parallel(tokens, [], in_axes=in_axes)(X, LABELS)
+
+
+@pytest.mark.parametrize("inner", [plain, pad.jit])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.MultiheadAttention])
+def test_steps_that_were_cut_are_refused(kind, inner):
+    layer = kind(3, 3, dtype=float)
+
+    def loss(x):
+        return (layer(*[np.tanh(x)] * (3 if kind is nn.MultiheadAttention else 1))[0] ** 2).mean()
+
+    weights = layer.parameters()
+    with pytest.raises(ValueError, match=rf"{kind.__name__} takes \(steps.*in_axes"):
+        pad.data_parallel(inner(loss), weights)(X)
+    assert_like_unsharded(loss, pad.data_parallel(inner(loss), weights, 1), weights, X)
+
+    def transposing(x):
+        return loss(x.swapaxes(0, 1))
+
+    for x in X, X[:, :2]:
+        assert_like_unsharded(
+            transposing, pad.data_parallel(inner(transposing), weights), weights, x
+        )
