@@ -163,10 +163,10 @@ class _BatchNorm(Module):
         def update() -> None:
             seen = np.asarray(batches._data + 1)
             rate = 1 / int(seen) if self.momentum is None else self.momentum
-            changes = [(batches, "_data", seen)]
+            changes = batches._updating(seen)
             for average, latest in zip(averages, observed, strict=True):
                 blended = (1 - rate) * average._data + rate * latest
-                changes.append((average, "_data", blended.astype(average.dtype, copy=False)))
+                changes += average._updating(blended.astype(average.dtype, copy=False))
             sync.assign_all(changes)
 
         in_shard_order(lambda: with_leaves_locked(guards_of([*averages, batches]), update))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.graph import trails
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
 from parallel_ad.graph.mode import current_mode
@@ -19,13 +20,19 @@ _NAMES_SHOWN = 8
 class Buffer(Tensor):
     """State that a Module saves and loads but does not train, such as a running mean."""
 
-    __slots__ = ("_guard",)
+    __slots__ = ("_guard", "_trail")
 
     def __init__(self, data: Any) -> None:
         refuse_replay("making a Buffer")
         super().__init__(np.array(data.data if isinstance(data, Tensor) else data, order="C"))
         # Outside the graph. It lends its lock, and a place in the order that locks are taken in.
         self._guard = Leaf(self.shape, self.dtype)
+        self._trail: trails.Trail | None = None
+
+    def _updating(self, array: Array) -> list[tuple[object, str, object]]:
+        """The swaps by which a forward replaces the data. They need the guard."""
+        trail = trails.extended(self._trail, self._data, array)
+        return [(self, "_data", array), (self, "_trail", trail)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer, (self._data,)

@@ -5,12 +5,12 @@ So a step that a schedule is expected to follow keeps what it replaced, until th
 """
 
 import threading
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from parallel_ad.graph import trails
 from parallel_ad.graph.randomness import default_generator
 from parallel_ad.optim.groups import Assignment
 
@@ -51,7 +51,7 @@ class Pace(NamedTuple):
         return interval == self.steps - since
 
     def stepped(self, swaps: Iterable[Assignment]) -> "Pace":
-        now = Moment(time.monotonic_ns(), threading.get_native_id(), state_of(default_generator()))
+        now = Moment(trails.mark_step(), threading.get_native_id(), state_of(default_generator()))
         pace = Pace(self.steps + 1, now, self.latest, self.habits)
         if not any(map(pace.is_due, self.habits)):
             return pace

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.graph import trees
+from parallel_ad.graph import trails, trees
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.state import State, checked_state, guards_of
+from parallel_ad.nn.state import Buffer, State, checked_state, guards_of
 from parallel_ad.optim.groups import Assignment
 from parallel_ad.optim.iterations import Moment, state_of
 from parallel_ad.optim.optimizer import Optimizer
@@ -139,14 +139,22 @@ class Run:
         step = max(
             (pace.latest for pace in paces if pace.latest), key=attrgetter("time"), default=None
         )
-        others = {thread.native_id for thread in threading.enumerate()}
-        if step is None or step.thread not in others - {threading.get_native_id()}:
+        own = threading.get_native_id()
+        trainers = {thread.native_id for thread in threading.enumerate()} - {own}
+        if step is not None:  # Before the first, any other thread may be on its way to it.
+            trainers &= {step.thread}
+        if not (paces and trainers):
             return None, {}
         pace, *more = paces  # Several optimizers do not show which steps make up one iteration.
         due = not more and any(pace.is_due(schedule._key) for schedule in self._schedules)
-        if due and (earlier := pace.earlier_values()):
-            return pace.previous, earlier
-        return step, {}
+        earlier = pace.earlier_values() if due else {}
+        whole = pace.previous if earlier else step
+        for tensor in self.tensors.values():
+            if isinstance(tensor, Buffer):
+                earlier[id(tensor), "_data"] = trails.as_of(
+                    tensor._trail, tensor._data, trainers, whole.time if whole else 0
+                )
+        return whole, earlier
 
 
 def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -16,9 +16,11 @@ X = np.random.default_rng(0).random((8, 3), np.float32)
 
 
 class Training:
-    def __init__(self, *layers, wrap=lambda step: step):
+    def __init__(self, wrap=lambda step: step):
         pad.seed(0)
-        self.model = pad.nn.Sequential(pad.nn.Linear(3, 4), *layers, pad.nn.Dropout(0.3))
+        self.model = pad.nn.Sequential(
+            pad.nn.Linear(3, 4), pad.nn.BatchNorm1d(4), pad.nn.Dropout(0.3)
+        )
         self.optimizer = pad.optim.Adam(self.model.parameters(), lr=0.1)
         self.decay = schedules.ExponentialLR(self.optimizer, 0.9)
         self.plateau = schedules.ReduceLROnPlateau(self.optimizer, factor=0.5, patience=0)
@@ -106,3 +108,26 @@ def test_the_trainer_saves_the_present_and_so_does_one_who_changes_it(path):
     with paused_after(lambda: run.act(6)):
         run.model[0].bias.data = np.full(4, 7, np.float32)
         assert_equal(run.saved(path)[0]["model.0.bias"], 7)
+
+
+def test_the_statistics_of_all_shards_of_an_unfinished_iteration_are_left_out(path):
+    run = Training()
+    sharded = pad.data_parallel(lambda x: run.model(x).mean(), run.model.parameters())
+    run.acts[0] = lambda: sharded(X)
+    with paused_after(lambda: run.act(9)):
+        assert run.saved(path)[0]["model.1.num_batches_tracked"] == 8
+
+
+def test_so_are_those_of_the_very_first_forward(path):
+    run = Training()
+    with paused_after(lambda: run.act(1)):
+        assert run.saved(path)[0]["model.1.num_batches_tracked"] == 0
+
+
+def test_statistics_that_belong_to_no_iteration_are_kept(path):
+    run = Training()
+    with paused_after(lambda: [run.act(8), run.model(X), run.model(X)]):
+        assert run.saved(path)[0]["model.1.num_batches_tracked"] == 4
+    with paused_after(lambda: run.act(5)):
+        run.model(X)
+        assert run.saved(path)[0]["model.1.num_batches_tracked"] == 7
