@@ -26,15 +26,10 @@ def _widening_halves(rule: Callable[..., None]) -> Callable[..., None]:
         if arrays[1].itemsize > 2:
             return rule(*arrays)
         count = len(arrays) // 2 + 1
-        results = [np.empty(array.shape, np.float32) for array in arrays[count:]]
-        rule(*(array.astype(np.float32) for array in arrays[:count]), *results)
-        arrays[count][...] = results[0]
-        for buffer, value in zip(arrays[count + 1 :], results[1:], strict=True):
-            # A running square must not round to zero, which is divided by, nor to infinity.
-            limits = np.finfo(buffer.dtype)
-            buffer[...] = np.sign(value) * np.clip(
-                abs(value), limits.smallest_subnormal, limits.max
-            )
+        grad, weight = (array.astype(np.float32) for array in arrays[:2])
+        new_weight = np.empty(weight.shape, np.float32)
+        rule(grad, weight, *arrays[2:count], new_weight, *arrays[count + 1 :])
+        arrays[count][...] = new_weight
 
     return widened
 

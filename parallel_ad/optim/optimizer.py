@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value, read_only
+from parallel_ad.arrays import Array, DType, Value, read_only
 from parallel_ad.graph.effects import effect, refuse_replay
 from parallel_ad.graph.layouts import as_array, is_torch_layout, is_torch_tensor, warn_of_squares
 from parallel_ad.graph.node import Leaf, with_leaves_locked
@@ -182,13 +182,13 @@ class Optimizer(ABC):
                 rule = self._rule(settings, count)
                 rule = rule if factor == 1 else partial(_scaled, rule, factor)
             new_weight, new_buffers = np.empty(shape, dtype), {}
-            arrays = [grad, weight]
+            arrays, kept = [grad, weight], _buffer_dtype(weight)
             for name in names:
                 old = buffers.get(name)
-                if old is None or old.shape != shape or old.dtype != dtype:
+                if old is None or old.shape != shape or old.dtype != kept:
                     old = _fitted(old, weight)
                 arrays.append(old)
-                new_buffers[name] = np.empty(shape, dtype)
+                new_buffers[name] = np.empty(shape, kept)
             arrays += (new_weight, *new_buffers.values())
             if dtype.kind == "c":  # As in PyTorch, the two parts are two real weights.
                 arrays = [array.ravel().view(weight.real.dtype) for array in arrays]
@@ -253,20 +253,25 @@ def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dic
                 f"The state's {name} for Parameter {index} is {array.dtype} of shape "
                 f"{array.shape}, but that Parameter is {weight.dtype} of shape {weight.shape}."
             )
-        buffers[name] = array.astype(weight.dtype, order="C")
+        buffers[name] = array.astype(_buffer_dtype(weight), order="C")
     # PyTorch's SGD keeps no count, and needs only to know that it has begun.
     return int(number("step", saved.get("step", len(buffers)))), buffers
 
 
+def _buffer_dtype(weight: Array) -> DType:
+    """float16 cannot hold the squares of ordinary gradients."""
+    return weight.dtype if weight.itemsize > 2 else np.dtype(np.float32)
+
+
 def _fitted(buffer: Array | None, weight: Array) -> Array:
     if buffer is None:
-        return np.zeros(weight.shape, weight.dtype)
+        return np.zeros(weight.shape, _buffer_dtype(weight))
     if buffer.shape != weight.shape:
         raise ValueError(
             f"A Parameter changed shape from {buffer.shape} to {weight.shape} since the last "
             "step. Make a new optimizer for it."
         )
-    return buffer.astype(weight.dtype)
+    return buffer.astype(_buffer_dtype(weight))
 
 
 def _scaled(rule: Callable[..., None], factor: float, grad: Array, *arrays: Array) -> None:

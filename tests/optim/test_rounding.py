@@ -32,9 +32,9 @@ def test_centred_rmsprop_on_a_steady_gradient(dtype):
     [Adam, AdamW, partial(Adam, amsgrad=True), partial(RMSprop, momentum=0.5), SGD],
 )
 def test_float16_follows_float32(make):
-    gradient = [0, 0.25, -3, 400]
+    gradient = [0, 1e-3, 0.25, -3, 6e4]
     half, single = (trained(make, dtype, [gradient] * 5) for dtype in (np.float16, np.float32))
-    np.testing.assert_allclose(half, single, rtol=0.01, equal_nan=False)
+    np.testing.assert_allclose(half, single, rtol=0.01, atol=3e-7, equal_nan=False)
 
 
 @pytest.mark.parametrize("make", [Adam, partial(RMSprop, lr=1e-4)])
