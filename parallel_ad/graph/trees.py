@@ -72,12 +72,21 @@ def flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
 
 def broadcast_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
     """For each leaf of `tree`, the leaf of `prefix` that stands at or above its place."""
-    values, structure = flatten(prefix)
-    try:
-        parts = flatten_like(structure, tree, "the value")
-    except ValueError:
-        raise ValueError(f"{what} is {prefix!r}, which does not fit how the values nest.") from None
-    return [value for value, part in zip(values, parts, strict=True) for _ in flatten(part)[0]]
+    if not isinstance(prefix, dict | list | tuple):
+        return [prefix] * len(flatten(tree)[0])
+    if isinstance(prefix, dict) and isinstance(tree, dict) and prefix.keys() == tree.keys():
+        prefix, tree = [prefix[key] for key in tree], list(tree.values())
+    if isinstance(prefix, dict) or not isinstance(tree, list | tuple) or len(prefix) != len(tree):
+        found = type(tree).__name__
+        if isinstance(tree, dict):
+            found += f" with the keys {list(tree)}"
+        elif isinstance(tree, list | tuple):
+            found += f" of {len(tree)}"
+        raise ValueError(
+            f"{what} does not fit how the values nest: it has {prefix!r} where they have a {found}."
+        )
+    pairs = zip(prefix, tree, strict=True)
+    return [leaf for entry, part in pairs for leaf in broadcast_prefix(entry, part, what)]
 
 
 def paths(structure: Any) -> list[str]:

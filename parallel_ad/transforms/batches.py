@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +31,8 @@ def check_axes(in_axes: Any) -> None:
 def split_batch(batch: tuple[Any, ...], in_axes: Any, shards: int) -> list[Piece]:
     """At most `shards` pieces, of which none is empty."""
     leaves, structure = trees.flatten(batch)
-    axes = list(map(_axis_of, leaves, _for_each_leaf(in_axes, batch)))
+    wanted = trees.broadcast_prefix(in_axes, batch, "data_parallel: in_axes")
+    axes = list(map(_axis_of, leaves, wanted))
     lengths = sorted({x.shape[k] for x, k in zip(leaves, axes, strict=True) if k is not None})
     if len(lengths) > 1:
         raise ValueError(
@@ -55,28 +55,6 @@ def split_batch(batch: tuple[Any, ...], in_axes: Any, shards: int) -> list[Piece
         size = stop - start
         pieces.append(Piece(trees.unflatten(structure, parts), size, size / samples, cuts))
     return pieces
-
-
-def _for_each_leaf(axes: Any, tree: Any) -> Iterator[Any]:
-    """An entry of `axes` that is no container holds for all that is in its place in `tree`."""
-    if not isinstance(axes, dict | list | tuple):
-        yield from [axes] * len(trees.flatten(tree)[0])
-    elif isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
-        for key, part in tree.items():
-            yield from _for_each_leaf(axes[key], part)
-    elif not isinstance(axes, dict) and isinstance(tree, list | tuple) and len(axes) == len(tree):
-        for axis, part in zip(axes, tree, strict=True):
-            yield from _for_each_leaf(axis, part)
-    else:
-        found = type(tree).__name__
-        if isinstance(tree, dict | list | tuple):
-            found += (
-                f" with the keys {list(tree)}" if isinstance(tree, dict) else f" of {len(tree)}"
-            )
-        raise ValueError(
-            f"data_parallel: in_axes has {axes!r} where the positional arguments have a {found}. "
-            "Give one axis for all that is in a container, or one for each of its items."
-        )
 
 
 def _axis_of(leaf: Any, axis: Any) -> int | None:
