@@ -1,7 +1,7 @@
-"""Builds the C extension with a sanitizer, and runs compiled workloads on it.
+"""Builds the C extension with a sanitizer, and runs compiled workloads on it. Any report fails.
 
     python stress/sanitize.py thread     # ThreadSanitizer: the runner's synchronisation
-    python stress/sanitize.py address    # AddressSanitizer and UBSan: its memory
+    python stress/sanitize.py address    # AddressSanitizer and UBSan: its memory, native tests too
 
 Needs Linux and GCC with its sanitizer libraries. The build goes to a scratch folder.
 """
@@ -24,13 +24,25 @@ SANITIZERS = {"thread": ("thread", "libtsan.so"), "address": ("address,undefined
 OPTIONS = {
     # Python and NumPy are not instrumented, so what they do inside libc says nothing of races.
     "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
-    "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit.
-    "UBSAN_OPTIONS": "halt_on_error=1 print_stacktrace=1",
+    "ASAN_OPTIONS": "detect_leaks=0 malloc_context_size=2",  # Python frees little at exit.
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+    "PYTHONMALLOC": "malloc",  # Python's own allocator would hide the use of a freed object.
 }
+NATIVE_TESTS = [
+    "kernels",
+    "compiler/test_lookups.py",
+    "compiler/test_passes.py",
+    "compiler/test_random_programs.py",
+    "compiler/test_runner.py",
+    "engine/test_backward.py",
+    "engine/test_thread_settings.py",
+    "ops/test_lu.py",
+]
 
 
 def build(native: Path, sanitizer: str) -> None:
-    gcc = ["gcc", f"-fsanitize={sanitizer}", "-O1", "-g", "-fPIC", "-std=gnu11", "-Wno-psabi"]
+    gcc = ["gcc", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-fPIC", "-std=gnu11"]
+    gcc += ["-Og", "-g1", "-Wno-psabi"]  # Any more takes three times as long to compile.
     gcc += [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
 
     def compile_one(source: Path) -> Path:
@@ -58,12 +70,18 @@ def main() -> int:
         settings = {"LD_PRELOAD": located, "PYTHONPATH": scratch, "PARALLEL_AD_NATIVE": "1"}
         settings |= {**OPTIONS, "OPENBLAS_NUM_THREADS": "1"}
         command = ["env", *(f"{name}={value}" for name, value in settings.items())]
-        command += [sys.executable, HERE / "compiled_workloads.py"]
         if sanitizer == "thread":  # It needs addresses that newer kernels hand out at random.
             command = ["setarch", platform.machine(), "-R", *command]
-        status = subprocess.run(command, cwd=scratch).returncode
+        runs: list[list[str | Path]] = [[HERE / "compiled_workloads.py"]]
+        if sanitizer != "thread":
+            # A report ends the process, and would be lost if pytest had captured its descriptor.
+            pytest = ["-m", "pytest", "-q", "--capture=sys", "-k", "not python_replay"]
+            runs.append([*pytest, *(HERE.parent / "tests" / name for name in NATIVE_TESTS)])
+        status = any(
+            subprocess.run([*command, sys.executable, *run], cwd=scratch).returncode for run in runs
+        )
     print("FAILED" if status else "The sanitizer found nothing.")
-    return int(status != 0)
+    return int(status)
 
 
 if __name__ == "__main__":

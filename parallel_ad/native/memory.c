@@ -2,6 +2,14 @@
 #include "extension.h"
 #include "platform.h"
 
+/* A block outlives its array and is larger, which would hide a stray access from the sanitizer. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 enum { LINE = 64, SMALL = 2048, HUGE_PAGE = 2 << 20, CLASSES = 64 * 8 };
 static const size_t MAX_CACHED = (size_t)1 << 30, SLACK = 16 << 20;
 
@@ -36,6 +44,14 @@ static Block *new_block(size_t capacity) {
     return block;
 }
 
+static void *hand_out(Block *block, size_t bytes) {
+    if (!block) return NULL;
+    ASAN_POISON_MEMORY_REGION(block + 1, block->capacity);
+    ASAN_UNPOISON_MEMORY_REGION(block + 1, bytes);
+    block->used = bytes;
+    return block + 1;
+}
+
 /* Sizes come and go, so the cache may not grow far past the most that was ever in use. */
 static void trim(void) {
     for (int class = CLASSES - 1; class >= 0; class--)
@@ -66,9 +82,7 @@ static void *allocate(void *context, size_t bytes) {
     } else {
         block = new_block(capacity);
     }
-    if (!block) return NULL;
-    block->used = bytes;
-    return block + 1;
+    return hand_out(block, bytes);
 }
 
 static void release(void *context, void *memory, size_t bytes) {
@@ -76,6 +90,7 @@ static void release(void *context, void *memory, size_t bytes) {
     Block *block = (Block *)memory - 1;
     size_t capacity = block->capacity;
     bool keep = false;
+    ASAN_POISON_MEMORY_REGION(memory, capacity);
     if (capacity > SMALL && capacity <= MAX_CACHED) {
         int class = class_of(capacity, &capacity);
         lock_mutex(&lock);
@@ -126,7 +141,7 @@ char *thread_memory(int purpose, size_t bytes) {
         free_block(block);
         set_thread_value(scratch_keys[purpose], block = new_block(bytes + SMALL + 1));
     }
-    return block ? (char *)(block + 1) : NULL;
+    return hand_out(block, bytes);
 }
 
 static void lock_for_fork(void) { lock_mutex(&lock); }
