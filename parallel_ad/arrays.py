@@ -21,3 +21,15 @@ def read_only(array: Array) -> Array:
 def conjugated(gradient: Value) -> Value:
     """Rules are written as for reals, which is right for the conjugates of the gradients."""
     return np.conjugate(gradient) if gradient.dtype.kind == "c" else gradient
+
+
+def unmasked(value: Any, user: str) -> Any:
+    """The value, unless converting it would bring back elements that a mask hides."""
+    if not (hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)):
+        return value
+    if np.ma.is_masked(value):
+        raise TypeError(
+            f"{user} would ignore a masked array's mask. Pass `array.filled(0)`, and leave those "
+            "elements out of the result with `np.where(array.mask, 0, result)`."
+        )
+    return value.data

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value, conjugated, read_only
+from parallel_ad.arrays import Value, conjugated, read_only, unmasked
 from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
+from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.engine.visitor import ParallelVisitor, visit_serially
 from parallel_ad.errors import GraphError
@@ -28,7 +29,8 @@ def seed_for(output: Value, grad: Any, caller: str) -> Value:
         return np.ones(output.shape, output.dtype)
     tracer = current_mode().tracer
     if not isinstance(grad, Tensor):
-        grad = np.asarray(grad) if tracer is None else tracer.adopt(np.asarray(grad))
+        grad = np.asarray(unmasked(grad, caller))
+        grad = grad if tracer is None else tracer.adopt(grad)
     if grad.shape != output.shape:
         raise ValueError(
             f"{caller}: the seed gradient has shape {grad.shape}, but the output has shape "
@@ -53,6 +55,7 @@ def run_pass(
         # Rules are written as for reals, which is right for the conjugates of the gradients.
         start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = traversal.claim(retain or differentiable)
+        check_saved(operations.values())
         if mode.tracer is not None:
             users = [node for node, operation in operations.items() if not operation._builtin]
             operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
@@ -80,7 +83,7 @@ def _use_blas(operations: dict[Node, Any]) -> bool:
 
 def _as_seed(seed: Value, keep_tensor: bool) -> Value:
     if isinstance(seed, Tensor):
-        return seed if keep_tensor else read_only(seed.data)
+        return seed if keep_tensor else read_only(seed._read("A seed"))
     return read_only(seed)
 
 

@@ -1,6 +1,6 @@
 """Calls one node's rule, and makes each entry fit its input: shape, dtype, broadcasts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,20 +12,23 @@ from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, name_of
-from parallel_ad.graph.saved import fingerprint, reconnected
+from parallel_ad.graph.saved import first_overwritten, reconnected
 from parallel_ad.graph.tensor import Tensor, alias, wrap
 from parallel_ad.ops.reductions import summed
+
+
+def check_saved(operations: Collection[Any]) -> None:
+    if found := first_overwritten(operations):
+        operation, array = found
+        raise GraphError(
+            f"An array of shape {array.shape} that {name_of(operation)} saved was overwritten "
+            "before backward. Pass a copy, or change it after backward."
+        )
 
 
 def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[Any]:
     """What the rule returns for each input, with its functions not yet called."""
     saved = operation._saved
-    for array, before in operation._fingerprints:
-        if fingerprint(array) != before:
-            raise GraphError(
-                f"An array of shape {array.shape} that {name_of(operation)} saved was overwritten "
-                "before backward. Pass a copy, or change it after backward."
-            )
     if operation._outputs:
         grad = _gradient_tuple(operation, grad)
     if mode.recording and saved:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.arrays import Value, unmasked
 from parallel_ad.engine.backward import run_pass, seed_for
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.graph import trees
@@ -80,7 +80,7 @@ class Tape:
             return None
         tracer = current_mode().tracer
         if not isinstance(leaf, Tensor):
-            array = np.asarray(leaf)
+            array = np.asarray(unmasked(leaf, self._caller))
             leaf = wrap(array, None) if tracer is None else tracer.adopt(array)
         leaf = resolved(leaf)
         if leaf.dtype.kind not in "fc":

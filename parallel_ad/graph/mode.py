@@ -1,13 +1,13 @@
 """What the calling context wants of each operation: recording, tracing, watching, pinning."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ContextDecorator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, overload
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.decorating import F, decorated
 from parallel_ad.threads.sync import with_cleanup
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Watcher(Protocol):
 
 @dataclass(slots=True)
 class Mode:
-    """Never changed once it is current, so threads can share it."""
+    """Never changed while its block is open, so threads can share it."""
 
     recording: bool = True
     in_transform: bool = False
@@ -81,17 +81,21 @@ class Mode:
     #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
     stand_ins: Mapping[int, Any] | None = None
     outer: "Mode | None" = None
+    block: "changed_mode | None" = None  # What made it from `outer`.
 
 
 _mode = ContextVar("mode", default=Mode())  # noqa: B039
 current_mode = _mode.get
 
 
-class changed_mode(ContextDecorator):
+class changed_mode:
     """Change fields of the mode in a block. The state is in the context, so this can be shared."""
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
+
+    def __call__(self, function: F) -> F:
+        return decorated(function, self)
 
     def __enter__(self) -> None:
         outer = _mode.get()
@@ -106,10 +110,17 @@ class changed_mode(ContextDecorator):
         )
         for field, value in self._changes.items():
             setattr(mode, field, value)
+        mode.block = self
         _mode.set(mode)
 
     def __exit__(self, *_: object) -> None:
-        _mode.set(_mode.get().outer or Mode())
+        # A suspended generator may have left a block open inside this one, or in another context.
+        mode = _mode.get()
+        while mode.outer is not None:
+            if mode.block is self:
+                _mode.set(mode.outer)
+                return
+            mode = mode.outer
 
 
 def restoring_mode(work: Callable[[], T]) -> T:
@@ -117,6 +128,29 @@ def restoring_mode(work: Callable[[], T]) -> T:
     return with_cleanup(work, partial(_mode.set, _mode.get()))
 
 
-def no_grad() -> changed_mode:
+class _NoGrad(changed_mode):
+    def __exit__(self, *_: object) -> None:
+        modes = [_mode.get()]
+        while modes[-1].block is not self and modes[-1].outer is not None:
+            modes.append(modes[-1].outer)
+        if len(modes) == 1:
+            super().__exit__()
+            return
+        # A generator's block has ended inside later ones, which stay open without its change.
+        for mode in reversed(modes):
+            if (block := mode.block) is self:
+                mode.block = block = None
+            if mode.outer and not (block and "recording" in block._changes):
+                mode.recording = mode.outer.recording
+
+
+@overload
+def no_grad() -> changed_mode: ...
+@overload
+def no_grad(function: F, /) -> F: ...
+def no_grad(function: Any = None, /) -> Any:
     """Record no graph, in a `with` block or a decorated function, on the calling thread only."""
-    return changed_mode(recording=False)
+    if function is not None and not callable(function):
+        raise TypeError(f"no_grad decorates a function, not {type(function).__name__}.")
+    block = _NoGrad(recording=False)
+    return block if function is None else block(function)

@@ -9,6 +9,9 @@ from parallel_ad.threads import sync
 
 T = TypeVar("T")
 Hook = Callable[[Array], Array | None]
+#: Whether a value lies in memory that the user supplied. For the argument of a transform, and its
+#: views, it is the checksums taken so far: a loop may save one matrix at every step.
+Borrowed = bool | dict[object, bytes]
 
 
 class Node:
@@ -19,7 +22,7 @@ class Node:
     A pass that frees the node sets `operation` to None, and leaves its class in `kind`.
     """
 
-    __slots__ = ("cost", "dtype", "edges", "kind", "level", "operation", "shape")
+    __slots__ = ("borrowed", "cost", "dtype", "edges", "kind", "level", "operation", "shape")
     frozen: bool = False  # Only a Leaf can be.
     kind: type
 
@@ -31,6 +34,7 @@ class Node:
         dtype: DType,
         level: int,
         cost: float = 0.0,
+        borrowed: Borrowed | None = None,
     ) -> None:
         self.operation = operation
         self.edges = edges
@@ -38,6 +42,7 @@ class Node:
         self.dtype = dtype
         self.level = level
         self.cost = cost
+        self.borrowed: Borrowed = ({} if level else True) if borrowed is None else borrowed
 
 
 _creation_order = itertools.count()
@@ -49,7 +54,7 @@ class Leaf(Node):
     __slots__ = ("frozen", "grad", "hooks", "lock", "rank", "transposed_in_torch")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
-        super().__init__(None, (), shape, dtype, level=0)
+        super().__init__(None, (), shape, dtype, level=0, borrowed=False)
         self.grad: Array | None = None
         #: A frozen leaf stays in graphs, so that traces of `jit` stay valid, but gets no gradient.
         self.frozen = False

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, unmasked
 from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.outputs import output_node
-from parallel_ad.graph.saved import COPY_LIMIT_BYTES, keep_saved
+from parallel_ad.graph.saved import COPY_LIMIT_BYTES, borrowed_from, guarded, keep_saved
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved, wrap
 from parallel_ad.native import extension
 from parallel_ad.threads import blas
@@ -39,6 +39,7 @@ class Operation:
     _takes_scalars: ClassVar[bool] = True
     _saved: Sequence[Any] = ()
     _origins: Sequence[int | None] = ()
+    #: Saved arrays that the user could overwrite, each with its checksum.
     _fingerprints: Sequence[tuple[Array, bytes]] = ()
     _outputs: Sequence[Any] = ()
     _varied: tuple[bool, ...] = ()  # With several outputs: which inputs need a gradient.
@@ -91,9 +92,7 @@ def as_operand(value: Any, operation: Operation) -> Any:
     # Python scalars stay as they are where they can, so that float32 stays float32.
     if value is None or (type(value) in PYTHON_SCALARS and operation._takes_scalars):
         return value
-    if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name_of(operation)} would ignore a masked array's mask; use np.where.")
-    array = np.asarray(value)
+    array = np.asarray(unmasked(value, name_of(operation)) if hasattr(value, "mask") else value)
     if array.dtype.kind not in "biufc" and operation._builtin:
         advice = " Use `pad.sparse.csr_array(matrix)`." * hasattr(value, "tocsr")
         raise TypeError(f"{name_of(operation)} needs numbers, not {type(value).__name__}.{advice}")
@@ -155,12 +154,15 @@ def _finish(
         return tuple(wrap(data, None) for data in outputs) if several else wrap(outputs[0], None)
     keep_saved(operation, arrays, edges, results)
     cost = math.inf if operation.cost is None else operation.cost * sum(x.size for x in outputs)
+    # A user's Operation may return a buffer that it keeps.
+    lent = (borrowed_from(data, arrays, edges) if operation._builtin else True for data in outputs)
+    borrowed = any(each is not False for each in lent) if several else next(lent)
     if not several:
         (data,) = outputs
-        return wrap(data, Node(operation, edges, data.shape, data.dtype, level, cost))
+        return wrap(data, Node(operation, edges, data.shape, data.dtype, level, cost, borrowed))
     operation._outputs = [(data.shape, data.dtype) for data in outputs]
     operation._varied = tuple([edge is not None and not edge.frozen for edge in edges])
-    hub = Node(operation, edges, (), np.dtype(object), level, cost)
+    hub = Node(operation, edges, (), np.dtype(object), level, cost, borrowed)
     return tuple(wrap(data, output_node(hub, k, data)) for k, data in enumerate(outputs))
 
 
@@ -194,5 +196,5 @@ def _explain(error: BaseException, operation: Operation, arrays: Sequence[Any]) 
 
 
 if extension:
-    extension.use_graph(Tensor, Node, _finish, _explain, COPY_LIMIT_BYTES)
+    extension.use_graph(Tensor, Node, _finish, _explain, guarded, COPY_LIMIT_BYTES)
 _run_in_c = extension.run if extension else lambda *_: NotImplemented

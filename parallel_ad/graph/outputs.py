@@ -41,4 +41,4 @@ class Output:
 def output_node(hub: Node, index: int, data: Array) -> Node | None:
     if data.dtype.kind not in "fc":
         return None
-    return Node(Output(index), (hub,), data.shape, data.dtype, hub.level)
+    return Node(Output(index), (hub,), data.shape, data.dtype, hub.level, 0.0, hub.borrowed)

@@ -3,25 +3,50 @@
 An origin is an input's position, `~position` for an output, or None for anything else.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.node import Node
+from parallel_ad.graph.exposure import EXPOSED, Checksums, checksum, owner_of
+from parallel_ad.graph.node import Borrowed, Node
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.native import extension
 
-# The user may refill an input before backward. Up to this size we keep a copy. A larger array
-# is only sampled, so that a change gives an error.
+# The user may refill an input before backward. Up to this size we keep a copy. Of a larger array
+# we keep a checksum, so that a change gives an error.
 COPY_LIMIT_BYTES = 16 * 1024
-_SAMPLES = 23  # As in native/eager.c.
+_SAMPLES = 23
 
 
 def fingerprint(array: Array) -> bytes:
+    """A few of the elements, for checks that must take the same time at any size."""
     # An odd step, so that the samples do not all fall in one column.
     return array.flat[:: array.size // _SAMPLES | 1].tobytes()
+
+
+def borrowed_from(array: Array, inputs: Sequence[Any], edges: Sequence[Node | None]) -> Borrowed:
+    """What `Node.borrowed` says of an array that may be one of the inputs, or a view of one."""
+    owner = owner_of(array)
+    for candidate, edge in zip(inputs, edges, strict=True):
+        if type(candidate) is np.ndarray and owner_of(candidate) is owner:
+            return True if edge is None else edge.borrowed
+    return False
+
+
+def guarded(operation: Any, value: Array, borrowed: Borrowed) -> Array:
+    """What to keep of a saved array: itself, with a checksum if need be, or a copy."""
+    if borrowed is False and id(owner_of(value)) not in EXPOSED:
+        return value
+    if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind not in "fc":
+        return value.copy("K")
+    if not owner_of(value).flags.writeable:
+        return value
+    known = None if isinstance(borrowed, bool) else borrowed
+    operation._fingerprints += ((value, checksum(value, known)),)
+    return value
 
 
 def keep_saved(
@@ -29,27 +54,48 @@ def keep_saved(
 ) -> None:
     saved, origins = [], []
     for value in operation._saved:
-        origin = None
+        origin, is_array = None, type(value) is np.ndarray
         for position, candidate in enumerate(inputs):
             if value is candidate:
                 origin, edge = position, edges[position]
-                # Only the fresh result of another operation is out of the user's reach.
-                if type(value) is np.ndarray and (
-                    edge is None or not edge.edges or value.base is not None
-                ):
-                    if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind in "biu":
-                        value = value.copy("K")
-                    else:
-                        operation._fingerprints += ((value, fingerprint(value)),)
+                # A Parameter or a view is copied if that is cheap, so that it may be changed.
+                if is_array and value.nbytes <= COPY_LIMIT_BYTES and not _is_fresh(value, edge):
+                    value = value.copy("K")
+                elif is_array:
+                    value = guarded(operation, value, True if edge is None else edge.borrowed)
                 break
         else:
             for position, candidate in enumerate(outputs):
                 if value is candidate:
                     origin = ~position
                     break
+            if is_array:
+                # A user's Operation may save a workspace that its next call fills again.
+                borrowed = borrowed_from(value, inputs, edges) if operation._builtin else True
+                value = guarded(operation, value, borrowed)
         saved.append(value)
         origins.append(origin)
     operation._saved, operation._origins = tuple(saved), tuple(origins)
+
+
+def _is_fresh(value: Array, edge: Node | None) -> bool:
+    return edge is not None and bool(edge.edges) and value.base is None
+
+
+def first_overwritten(operations: Collection[Any]) -> tuple[Any, Array] | None:
+    """An operation whose saved array has changed since, with that array. Each is read once."""
+    now: Checksums = {}
+    for operation in extension.at_risk(operations) if extension else operations:
+        for array, before in operation._fingerprints:
+            if checksum(array, now) != before:
+                return operation, array
+        for array in operation._saved if EXPOSED else ():
+            if type(array) is np.ndarray and id(owner := owner_of(array)) in EXPOSED:
+                before, _ = EXPOSED[id(owner)]
+                checked = any(array is other for other, _ in operation._fingerprints)
+                if before is not None and not checked and checksum(owner, now) != before:
+                    return operation, array
+    return None
 
 
 def reconnected(node: Node, operation: Any) -> list[Value]:

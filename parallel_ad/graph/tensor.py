@@ -4,17 +4,20 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.arrays import Array, DType, Shape, Value, unmasked
 from parallel_ad.errors import GraphError, TraceError
 from parallel_ad.graph.conversions import counterpart, is_sparse_product
+from parallel_ad.graph.data_writes import DataWriter
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
+from parallel_ad.graph.exposure import expose
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Hook, Leaf, Node
 from parallel_ad.graph.numpy_methods import NumPyMethods
+from parallel_ad.graph.statements import Part, callers_part
 
 
 class Tensor(NumPyMethods):
@@ -40,6 +43,8 @@ class Tensor(NumPyMethods):
             self._data, self._slot = data._data, data.detach()._slot
         else:
             self._data = _numeric(data, type(self).__name__, requires_grad)
+            if requires_grad and not isinstance(self, Parameter):
+                expose(self._data, may_be_saved=False)
         self._node = Leaf(self.shape, self.dtype) if requires_grad else None
 
     @property
@@ -79,10 +84,17 @@ class Tensor(NumPyMethods):
     @property
     def data(self) -> Array:
         """The array itself, outside the graph. Assigning leaves graphs in flight as they were."""
-        return self._read("`.data`")
+        array, guard = self._read("`.data`"), guard_of(self)
+        if guard is not None and callers_part() is Part.WRITTEN_DATA:
+            return cast(Array, DataWriter(self, guard))
+        return expose(array)
 
     @data.setter
     def data(self, value: Any) -> None:
+        if type(value) is not DataWriter:  # Else this is the end of `p.data -= v`, which is done.
+            self._replace_data(value, is_users=True)
+
+    def _replace_data(self, value: Any, is_users: bool = False) -> None:
         if self._slot is not None or current_mode().tracer is not None:
             raise TraceError(
                 "jit cannot replay an assignment to `.data`. Update Parameters with an "
@@ -90,6 +102,8 @@ class Tensor(NumPyMethods):
             )
         leaf = self._node
         array = _numeric(value, "Tensor.data", leaf is not None)
+        if is_users:
+            expose(array, may_be_saved=False)
         if leaf is None:
             self._data = array
         elif isinstance(leaf, Leaf):
@@ -121,7 +135,8 @@ class Tensor(NumPyMethods):
             tracer.effect(partial(setattr, self, "grad"), [value])
             return
         if value is not None:
-            value = np.asarray(value).astype(leaf.dtype, casting="same_kind", copy=False)
+            value = np.asarray(unmasked(value, "`.grad`"))
+            value = value.astype(leaf.dtype, casting="same_kind", copy=False)
             if value.shape != leaf.shape:
                 raise ValueError(f"`.grad` must have shape {leaf.shape}, not {value.shape}.")
         with leaf.lock:
@@ -182,13 +197,21 @@ class Tensor(NumPyMethods):
             raise
         return array
 
+    @property
+    def _mask(self) -> Any:
+        """`np.ma` takes any operand's `_data` for its values, and then asks for this."""
+        self._convert("Computing with a masked array")
+        return np.ma.nomask
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if is_sparse_product(sys._getframe().f_back):
             return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
-        return np.array(self._convert("Conversion to an ndarray"), dtype=dtype, copy=copy)
+        array = self._convert("Conversion to an ndarray")
+        converted = np.array(array, dtype=dtype, copy=copy)
+        return expose(array) if converted is array else converted
 
     def __dlpack__(self, /, **options: Any) -> Any:
-        return self._convert("Export through DLPack").__dlpack__(**options)
+        return expose(self._convert("Export through DLPack")).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._data.__dlpack_device__()
@@ -254,7 +277,7 @@ class Parameter(Tensor):
     def __init__(self, data: Any) -> None:
         if current_mode().tracer is not None:
             raise TraceError("Make Parameters outside the function that jit compiles.")
-        array = data.data if isinstance(data, Tensor) else data
+        array = data._read("Parameter") if isinstance(data, Tensor) else unmasked(data, "Parameter")
         super().__init__(np.array(array, order="C"), requires_grad=True)
 
 
@@ -288,7 +311,7 @@ def _drops_graph(how: str) -> TypeError:
 
 
 def _numeric(data: Any, owner: str, differentiable: bool) -> Array:
-    array = np.asarray(data)
+    array = np.asarray(unmasked(data, owner))
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{owner} needs numbers, not values of dtype {array.dtype}.")
     if differentiable and array.dtype.kind not in "fc":
@@ -306,6 +329,11 @@ def wrap(data: Array, node: Node | None, slot: Any = None) -> Tensor:
     tensor._node = node
     tensor._slot = slot
     return tensor
+
+
+def guard_of(tensor: Tensor) -> Leaf | None:
+    """The Leaf whose lock guards a Parameter or a Buffer. Other Tensors have none."""
+    return tensor._node if isinstance(tensor._node, Leaf) else getattr(tensor, "_guard", None)
 
 
 def alias(value: Value) -> Value:

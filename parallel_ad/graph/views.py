@@ -79,10 +79,9 @@ class Follower(Tensor):
     _data = property(lambda self: self._taken()[2], lambda *_: None)
     _node = property(lambda self: self._taken()[3], lambda *_: None)
 
-    @Tensor.data.setter  # type: ignore[attr-defined, untyped-decorator]
-    def data(self, value: Any) -> None:
+    def _replace_data(self, value: Any, is_users: bool = False) -> None:
         plain = wrap(self._data, self._node)
-        plain.data = value
+        plain._replace_data(value, is_users)
         self.__class__ = Tensor  # type: ignore[assignment]
         self._data = plain._data
 

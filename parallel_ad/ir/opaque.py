@@ -81,7 +81,7 @@ class RecordedRule(Builtin):
     def __init__(self, node: Node, user: Operation) -> None:
         self._name, self._handle, self._edges = name_of(user), boxed(user), node.edges
         self._saved, self._origins = user._saved, user._origins
-        self._outputs, self._fingerprints = user._outputs, user._fingerprints
+        self._outputs = user._outputs
         layouts = [None if edge is None else (edge.shape, edge.dtype) for edge in node.edges]
         outputs = user._outputs or [(node.shape, node.dtype)]
         known = [origin is not None for origin in user._origins]

@@ -4,7 +4,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.saved import fingerprint
+from parallel_ad.graph.exposure import checksum
 
 _SNAPSHOT_BYTES = 1 << 20
 
@@ -16,13 +16,13 @@ class WatchedArray:
         self._original = array  # Keeps its id from being used again.
         self._core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
         self._seen = self._core.copy("K") if self._core.nbytes <= _SNAPSHOT_BYTES else None
-        self._samples = fingerprint(self._core) if self._seen is None else None
+        self._checksum = checksum(self._core) if self._seen is None else None
 
     def freeze_if_changed(self) -> bool:
         if self.array is not self._original:
             return True
         if self._seen is None:
-            if fingerprint(self._core) != self._samples:
+            if checksum(self._core) != self._checksum:
                 raise TraceError(
                     f"The function overwrote an array of shape {self.array.shape} after using it, "
                     "which jit cannot replay. Use a new array for each value."

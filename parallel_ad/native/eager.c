@@ -6,15 +6,15 @@
     X(forward)                                                                                    \
     X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin)            \
         X(_uses_blas) X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) \
-            X(dtype) X(level)
+            X(dtype) X(level) X(borrowed)
 #define DECLARE(name) *name,
 static struct {
     PyObject NAMES(DECLARE) * end;
 } name;
 
-enum { MAX_INPUTS = 8, SAMPLES = 23, SMALL_SUM = 512 };
+enum { MAX_INPUTS = 8, SMALL_SUM = 512 };
 static PyTypeObject *Tensor, *Node;
-static PyObject *finish, *explain;
+static PyObject *finish, *explain, *guarded;
 static Py_ssize_t copy_limit;
 
 /* Holds a reference until the end of the block. */
@@ -33,34 +33,45 @@ static int truth_of(PyObject *owner, PyObject *attribute) {
     return value ? PyObject_IsTrue(value) : -1;
 }
 
-static PyObject *samples_of(PyArrayObject *array) {
-    const npy_intp size = PyArray_SIZE(array), step = size / SAMPLES | 1,
-                   width = PyArray_ITEMSIZE(array);
-    const bool contiguous = PyArray_IS_C_CONTIGUOUS(array);
-    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (size + step - 1) / step * width);
-    for (npy_intp at = 0, k = 0; bytes && at < size; at += step, k++) {
-        npy_intp offset = contiguous ? at * width : 0, rest = at;
-        for (int axis = PyArray_NDIM(array); !contiguous && axis--;
-             rest /= PyArray_DIM(array, axis))
-            offset += rest % PyArray_DIM(array, axis) * PyArray_STRIDE(array, axis);
-        memcpy(PyBytes_AS_STRING(bytes) + k * width, PyArray_BYTES(array) + offset, width);
-    }
-    return bytes;
+/* `owner_of` in graph/exposure.py, or NULL if the way there leads through another kind of object. */
+static PyObject *owner_of(PyObject *array) {
+    while (array && PyArray_BASE(ARRAY(array)))
+        array = PyArray_Check(PyArray_BASE(ARRAY(array))) ? PyArray_BASE(ARRAY(array)) : NULL;
+    return array;
 }
 
-/* What to keep of a saved input: itself, or a copy if the user could overwrite it. */
-static PyObject *guarded(PyObject *operation, PyObject *value, PyObject *edge) {
+/* An exposed array has a weak reference, and few others do. */
+static bool may_be_exposed(PyObject *array) {
+    PyArrayObject_fields *owner = (PyArrayObject_fields *)owner_of(array);
+    return !owner || __atomic_load_n(&owner->weakreflist, __ATOMIC_RELAXED);
+}
+
+static PyObject *borrowed_at(PyObject *edge) {
+    return edge == Py_None ? Py_NewRef(Py_True) : PyObject_GetAttr(edge, name.borrowed);
+}
+
+static PyObject *borrowed_from(PyObject *array, PyObject *arrays, PyObject *edges) {
+    PyObject *owner = owner_of(array);
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(edges); k++) {
+        PyObject *input = PyTuple_GET_ITEM(arrays, k + 1);
+        if (PyArray_CheckExact(input) && owner_of(input) == owner)
+            return borrowed_at(PyTuple_GET_ITEM(edges, k));
+    }
+    return Py_NewRef(owner ? Py_False : Py_True);
+}
+
+/* What to keep of a saved value, which is the input `at`, or else none of them. */
+static PyObject *kept_of(PyObject *operation, PyObject *value, PyObject *arrays, PyObject *edges,
+                         Py_ssize_t at) {
     if (!PyArray_CheckExact(value)) return Py_NewRef(value);
-    int computed = edge == Py_None || PyArray_BASE(ARRAY(value)) ? 0 : truth_of(edge, name.edges);
-    if (computed) return computed < 0 ? NULL : Py_NewRef(value);
-    if (PyArray_NBYTES(ARRAY(value)) <= copy_limit || PyArray_ISINTEGER(ARRAY(value)) ||
-        PyArray_ISBOOL(ARRAY(value)))
-        return PyArray_NewCopy(ARRAY(value), NPY_KEEPORDER);
-    OWNED *earlier = PyObject_GetAttr(operation, name._fingerprints);
-    OWNED *added = earlier ? Py_BuildValue("((ON))", value, samples_of(ARRAY(value))) : NULL;
-    return added && give(operation, name._fingerprints, PySequence_Concat(earlier, added))
-               ? Py_NewRef(value)
-               : NULL;
+    PyObject *edge = at < PyTuple_GET_SIZE(edges) ? PyTuple_GET_ITEM(edges, at) : NULL;
+    if (edge && PyArray_NBYTES(ARRAY(value)) <= copy_limit) {
+        int fresh = edge == Py_None || PyArray_BASE(ARRAY(value)) ? 0 : truth_of(edge, name.edges);
+        if (fresh <= 0) return fresh ? NULL : PyArray_NewCopy(ARRAY(value), NPY_KEEPORDER);
+    }
+    OWNED *borrowed = edge ? borrowed_at(edge) : borrowed_from(value, arrays, edges);
+    if (borrowed == Py_False && !may_be_exposed(value)) return Py_NewRef(value);
+    return borrowed ? PyObject_CallFunctionObjArgs(guarded, operation, value, borrowed, NULL) : NULL;
 }
 
 static bool keep_saved(PyObject *operation, PyObject *arrays, PyObject *edges, PyObject *result) {
@@ -73,8 +84,7 @@ static bool keep_saved(PyObject *operation, PyObject *arrays, PyObject *edges, P
         PyObject *value = PyTuple_GET_ITEM(values, k);
         Py_ssize_t at = 0;
         while (at < inputs && PyTuple_GET_ITEM(arrays, at + 1) != value) at++;
-        PyObject *kept =
-            at < inputs ? guarded(operation, value, PyTuple_GET_ITEM(edges, at)) : Py_NewRef(value);
+        PyObject *kept = kept_of(operation, value, arrays, edges, at);
         if (!kept) return false;
         PyTuple_SET_ITEM(saved, k, kept);
         PyTuple_SET_ITEM(origins, k,
@@ -85,8 +95,8 @@ static bool keep_saved(PyObject *operation, PyObject *arrays, PyObject *edges, P
            !PyObject_SetAttr(operation, name._origins, origins);
 }
 
-static PyObject *new_node(PyObject *operation, PyObject *edges, PyArrayObject *data,
-                          Py_ssize_t level) {
+static PyObject *new_node(PyObject *operation, PyObject *arrays, PyObject *edges,
+                          PyArrayObject *data, Py_ssize_t level) {
     OWNED *cost = PyObject_GetAttr(operation, name.cost),
              *node = cost ? Node->tp_alloc(Node, 0) : NULL;
     if (!node) return NULL;
@@ -98,6 +108,7 @@ static PyObject *new_node(PyObject *operation, PyObject *edges, PyArrayObject *d
         give(node, name.shape, PyArray_IntTupleFromIntp(PyArray_NDIM(data), PyArray_DIMS(data))) &&
         give(node, name.dtype, Py_NewRef(PyArray_DESCR(data))) &&
         give(node, name.level, PyLong_FromSsize_t(level)) &&
+        give(node, name.borrowed, borrowed_from((PyObject *)data, arrays, edges)) &&
         give(node, name.cost,
              PyFloat_FromDouble(cost == Py_None ? INFINITY : each * PyArray_SIZE(data)));
     return made ? Py_NewRef(node) : NULL;
@@ -171,8 +182,25 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
         tensor && give(tensor, name._data, Py_NewRef(data)) &&
         give(tensor, name._slot, Py_NewRef(Py_None)) &&
         give(tensor, name._node,
-             recorded ? new_node(operation, edges, ARRAY(data), level) : Py_NewRef(Py_None));
+             recorded ? new_node(operation, arrays, edges, ARRAY(data), level)
+                      : Py_NewRef(Py_None));
     return made ? Py_NewRef(tensor) : NULL;
+}
+
+/* at_risk(operations): a list that has all those which saved an array that the user can reach. */
+static PyObject *at_risk(PyObject *module, PyObject *operations) {
+    OWNED *all = PySequence_Tuple(operations), *found = all ? PyList_New(0) : NULL;
+    for (Py_ssize_t k = 0; found && k < PyTuple_GET_SIZE(all); k++) {
+        PyObject *operation = PyTuple_GET_ITEM(all, k);
+        OWNED *given = PyObject_GetAttr(operation, name._saved),
+                 *saved = given ? PySequence_Tuple(given) : NULL;
+        int risky = saved ? truth_of(operation, name._fingerprints) : -1;
+        for (Py_ssize_t at = 0; !risky && at < PyTuple_GET_SIZE(saved); at++)
+            risky = PyArray_CheckExact(PyTuple_GET_ITEM(saved, at)) &&
+                    may_be_exposed(PyTuple_GET_ITEM(saved, at));
+        if (risky < 0 || (risky && PyList_Append(found, operation) < 0)) return NULL;
+    }
+    return Py_XNewRef(found);
 }
 
 /* The state of one serial pass, and the Python functions that define its steps. */
@@ -189,24 +217,11 @@ static PyObject *pop(PyObject *dict, PyObject *key) {
     return value;
 }
 
-static bool untouched(PyObject *operation) {
-    OWNED *pairs = PyObject_GetAttr(operation, name._fingerprints);
-    bool same = pairs && PyTuple_CheckExact(pairs);
-    for (Py_ssize_t k = 0; same && k < PyTuple_GET_SIZE(pairs); k++) {
-        PyObject *pair = PyTuple_GET_ITEM(pairs, k);
-        same = PyTuple_CheckExact(pair) && PyTuple_GET_SIZE(pair) == 2 &&
-               PyArray_Check(PyTuple_GET_ITEM(pair, 0));
-        OWNED *now = same ? samples_of(ARRAY(PyTuple_GET_ITEM(pair, 0))) : NULL;
-        same = now && PyObject_RichCompareBool(now, PyTuple_GET_ITEM(pair, 1), Py_EQ) > 0;
-    }
-    return same;
-}
-
 static PyObject *entries_of(Pass *pass, PyObject *node, PyObject *operation, PyObject *grad,
                             bool builtin, Py_ssize_t inputs) {
     OWNED *saved = PyObject_GetAttr(operation, name._saved);
     if (!builtin || !saved || !PyTuple_CheckExact(saved) || PyTuple_GET_SIZE(saved) > MAX_INPUTS ||
-        truth_of(operation, name._outputs) || !untouched(operation))
+        truth_of(operation, name._outputs))
         return PyErr_Clear(), PyObject_CallFunctionObjArgs(pass->entries_of, node, operation, grad,
                                                            pass->mode, NULL);
     PyObject *arguments[MAX_INPUTS + 2] = {operation, grad};
@@ -292,15 +307,17 @@ static PyObject *visit(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *use_graph(PyObject *module, PyObject *arguments) {
-    if (!PyArg_ParseTuple(arguments, "O!O!OOn", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
-                          &explain, &copy_limit))
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOn", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
+                          &explain, &guarded, &copy_limit))
         return Tensor = NULL, NULL;
     Py_INCREF(arguments); /* Keeps them for good. */
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
-    {"use_graph", use_graph, METH_VARARGS, "use_graph(Tensor, Node, finish, explain, copy_limit)"},
+    {"use_graph", use_graph, METH_VARARGS,
+     "use_graph(Tensor, Node, finish, explain, guarded, copy_limit)"},
+    {"at_risk", at_risk, METH_O, "at_risk(operations)"},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "run(operation, inputs, recording)"},
     {"visit", visit, METH_VARARGS,
      "visit(ready, waiting, sums, operations, gradients, mode, steps)"},

@@ -58,5 +58,6 @@ extern _Thread_local Failure failure;
 int start_memory(PyObject *module);
 int start_eager(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
+PyObject *checksum(PyObject *module, PyObject *arguments);
 PyObject *use_lapack(PyObject *module, PyObject *args);
 extern PyTypeObject GuardsType, PlanType, TeamType;

@@ -69,6 +69,7 @@ static int add_ufuncs(PyObject *module) {
 
 static PyMethodDef functions[] = {
     {"set_allocator", set_allocator, METH_O, "Set NumPy's allocator, and return the last one."},
+    {"checksum", checksum, METH_VARARGS, "checksum(array, known=None)"},
     {"use_lapack", use_lapack, METH_VARARGS, "Take cython_lapack's capsules, and LinAlgError."},
     {NULL},
 };

@@ -38,7 +38,7 @@ T = TypeVar("T", bound=Tensor | Array)
 def constant_(tensor: T, val: ArrayLike) -> T:
     """Fill with `val`, which may be any array that broadcasts."""
     if isinstance(tensor, Tensor):
-        tensor.data = np.full(tensor.shape, val, tensor.dtype)
+        tensor._replace_data(np.full(tensor.shape, val, tensor.dtype))
     else:
         np.copyto(tensor, val)
     return tensor

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, unmasked
 from parallel_ad.graph import trails
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
@@ -24,7 +24,8 @@ class Buffer(Tensor):
 
     def __init__(self, data: Any) -> None:
         refuse_replay("making a Buffer")
-        super().__init__(np.array(data.data if isinstance(data, Tensor) else data, order="C"))
+        array = data._read("Buffer") if isinstance(data, Tensor) else unmasked(data, "Buffer")
+        super().__init__(np.array(array, order="C"))
         # Outside the graph. It lends its lock, and a place in the order that locks are taken in.
         self._guard = Leaf(self.shape, self.dtype)
         self._trail: trails.Trail | None = None

@@ -18,7 +18,7 @@ from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.statements import Part, callers_part
-from parallel_ad.graph.tensor import Tensor, alias, resolved
+from parallel_ad.graph.tensor import Tensor, alias, guard_of, resolved
 from parallel_ad.graph.views import Link, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
@@ -49,19 +49,19 @@ def update(target: Tensor, change: Change) -> None:
             new = put(values.pop(), argument, new)
 
         if isinstance(owner._node, Leaf):
-            owner.data = np.require(new._data, requirements=["C", "W"])
+            owner._replace_data(np.require(new._data, requirements=["C", "W"]))
         else:
             _become(owner, new)
         _refresh_views(owner)
 
-    _exclusively([owner] if _guard_of(owner) else [], write)
+    _exclusively([owner] if guard_of(owner) else [], write)
 
 
 @implements("updating")
 def updating(targets: Sequence[Any], work: Callable[[], T]) -> T:
     """Run `work`, which may read `targets` and then assigns to them, as one atomic act."""
     owners = [_owner_of(target)[0] for target in targets if isinstance(target, Tensor)]
-    shared = [owner for owner in owners if _guard_of(owner)]
+    shared = [owner for owner in owners if guard_of(owner)]
 
     def on_current_values() -> T:
         for owner in shared:
@@ -71,18 +71,13 @@ def updating(targets: Sequence[Any], work: Callable[[], T]) -> T:
     return _exclusively(shared, on_current_values)
 
 
-def _guard_of(owner: Tensor) -> Any:
-    """The Leaf whose lock guards a Parameter or a Buffer. Other Tensors have none."""
-    return owner._node if isinstance(owner._node, Leaf) else getattr(owner, "_guard", None)
-
-
 def _exclusively(shared: Sequence[Tensor], work: Callable[[], T]) -> T:
     """Under the Tensors' locks, and on their live values: a snapshot's would undo later steps."""
 
     def locked() -> T:
         pinned, live = current_mode().pinned or {}, set(map(id, shared))
         with changed_mode(pinned={key: pinned[key] for key in pinned.keys() - live}):
-            return with_leaves_locked([_guard_of(owner) for owner in shared], work)
+            return with_leaves_locked([*filter(None, map(guard_of, shared))], work)
 
     # In a copy of the context, since an interrupt can skip an `__exit__`.
     return copy_context().run(locked) if shared else work()
@@ -165,9 +160,9 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
     if redo := _change_behind(value, target):
         update(target, lambda x: Assign.apply(x, redo(x[index]), *arrays, template=template))
         return
-    if is_own_view and link.argument == template and not _guard_of(target):
+    if is_own_view and link.argument == template and not guard_of(target):
         return  # The end of `t[i] += v`, which has written through the view already.
-    if _guard_of(owner := _base_of(target)) and _base_of(value) is owner and callers_part():
+    if guard_of(owner := _base_of(target)) and _base_of(value) is owner and callers_part():
         return  # Likewise, and storing the view would undo a step that came in between.
     value = _as_assigned(value, target)
     if template == (ARRAY,) and not value.ndim and _is_mask(arrays[0], target):
@@ -187,7 +182,7 @@ def _change_behind(value: Any, target: Tensor) -> Change | None:
     if pending is None or pending[0] is not value:
         return None
     _pending.update = None
-    is_end = _guard_of(_base_of(target)) and callers_part() is Part.ITEM_UPDATE
+    is_end = guard_of(_base_of(target)) and callers_part() is Part.ITEM_UPDATE
     return pending[1] if is_end else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import Tensor, alias, constant, unwrap
 from parallel_ad.ops.joining import as_value
@@ -16,7 +16,7 @@ def array(values: Any, dtype: Any = None) -> Tensor:
     """`np.array` for nested lists that hold Tensors. The result is a new Tensor in their graph."""
     value = as_value(values)
     if not isinstance(value, Tensor):
-        return Tensor(np.array(value, dtype))
+        return Tensor(np.array(unmasked(value, "pad.array"), dtype))
     return value.astype(value.dtype if dtype is None else dtype)  # type: ignore[no-any-return]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, unmasked
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias, operand, unwrap
@@ -74,7 +74,7 @@ def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
     items = [as_value(item, depth - 1) for item in nested]
     if any(isinstance(item, Tensor) for item in items):
         return Stack.apply(*items, axis=0)
-    return np.asarray(items)
+    return np.asarray([unmasked(item, "A list of arrays") for item in items])
 
 
 def _converted(arrays: Sequence[Value], dtype: Any, casting: str) -> Sequence[Value]:

@@ -45,7 +45,7 @@ _SHARING = tuple(
         *("transforms/data_parallel", "nn/", "optim/", "testing/scenarios"),
     )
 )
-_ACCESSORS = ("Tensor.data", "Tensor.grad", "Tensor.register_hook")
+_ACCESSORS = ("Tensor.data", "Tensor._replace_data", "Tensor.grad", "Tensor.register_hook")
 
 
 def _point() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import PYTHON_SCALARS
@@ -57,8 +57,7 @@ class Nest:
 def _array(leaf: Any, what: str) -> Value:
     if type(leaf) is np.ndarray or isinstance(leaf, Tensor) or type(leaf) in PYTHON_SCALARS:
         return leaf
-    if isinstance(leaf, np.ma.MaskedArray):
-        raise TypeError(f"{what} holds a masked array, whose mask would be ignored; use np.where.")
+    leaf = unmasked(leaf, f"Taking apart {what}")
     if (array := np.asarray(leaf)).dtype.kind not in "biufc":
         raise TypeError(
             f"{what} must hold arrays and numbers, in dicts, lists or tuples, not "

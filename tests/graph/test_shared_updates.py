@@ -25,6 +25,10 @@ UPDATES = [
     "p[0][np.array([True, False])] = 7",
     "np.copyto(p, 7.0, where=np.eye(2, dtype=bool))",
     "np.fill_diagonal(p, 7)",
+    "p.data -= 3",
+    "p.data[:, 1:] += 3",
+    "p.data[[0, 0], 1 if p.ndim else 0] += 3",
+    "p.data[0] = 7",
 ]
 RIVALS = ["p[...] *= 2", "optimizer.step()", "model.load_state_dict({'p': np.full((2, 2), 9.0)})"]
 
@@ -51,7 +55,7 @@ def after(*statements):
 @pytest.mark.parametrize("source", UPDATES)
 def test_an_update_alone_does_what_numpy_does(source):
     expected = np.array(START)
-    statement(source.replace(".T +=", ".T[...] +="))({"np": np, "p": expected})
+    statement(source.replace(".T +=", ".T[...] +=").replace(".data", ""))({"np": np, "p": expected})
     assert after(statement(source)) == expected.tolist()
 
 
@@ -99,3 +103,15 @@ def test_separate_statements_store_the_value_that_they_computed(index):
         p.data = np.zeros((2, 2))
         p[index] = kept[0]
     assert p.tolist() == [[11, 12], [0, 0]]
+
+
+def test_a_write_through_data_shows_in_the_array_and_other_uses_get_the_array():
+    p, seen = pad.Parameter(START), {}
+    seen[0] = array = p.data
+    p.data *= 2
+    p.data[0][1] = 0
+    p.data.T[0] += 1
+    seen[1], seen[2] = p.data, (p or None).data if p.size == 1 else p.data
+    seen[type(p.data)] = p.data
+    assert all(each is array for each in seen.values()) and np.ndarray in seen
+    assert array.tolist() == [[3, 0], [7, 8]]

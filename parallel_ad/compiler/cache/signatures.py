@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parallel_ad.arrays import unmasked
 from parallel_ad.compiler.cache import draws
 from parallel_ad.compiler.cache.origins import is_users
 from parallel_ad.compiler.cache.places import PLAIN
@@ -69,7 +70,7 @@ def describe(value: Any) -> tuple[Hashable, bool]:
         return (Tensor, value.shape, value.dtype, value._node is None), True
     if isinstance(value, np.ndarray | np.number | np.bool):
         if hasattr(value, "mask"):
-            raise TypeError("jit would ignore a masked array's mask; use np.where.")
+            return None, True
         return (kind, value.shape, value.dtype), True
     if isinstance(value, PLAIN):
         return (kind, value), False
@@ -103,7 +104,7 @@ def _is_foreign_array(value: Any) -> bool:
 
 def _foreign_array(value: Any) -> Any:
     has_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-    return np.from_dlpack(value) if has_only_dlpack else np.asarray(value)
+    return np.from_dlpack(value) if has_only_dlpack else np.asarray(unmasked(value, "jit"))
 
 
 def names_of(function: Callable[..., Any], call: Call) -> list[str]:
