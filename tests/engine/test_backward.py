@@ -3,6 +3,7 @@
 import math
 import random
 import threading
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -76,15 +77,17 @@ def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(cheap_steps, 
 
 @modes
 def test_branches_overlap(wrap):
-    a, b, meeting = pad.Parameter([1.0]), pad.Parameter([1.0]), [threading.Barrier(1)]
+    a, b = pad.Parameter([1.0]), pad.Parameter([1.0])
+    meeting = ContextVar("meeting")  # A change to it does not make jit trace again.
+    meeting.set(threading.Barrier(1))
 
     @wrap
     def step():
-        sum(Tap.apply(w, action=lambda: meeting[0].wait(60)) for w in (a, b)).backward()
+        sum(Tap.apply(w, action=lambda: meeting.get().wait(60)) for w in (a, b)).backward()
 
     with pad.Engine(2):
         step()  # Tracing runs the rules on one thread.
-        meeting[0] = threading.Barrier(2)
+        meeting.set(threading.Barrier(2))
         step()
     assert a.grad == b.grad == 2
 
