@@ -71,3 +71,8 @@ def key_stream(key: Value, branch: int = 0) -> Iterator[None]:
         yield
     finally:
         _stream.reset(token)
+
+
+def in_key_stream() -> bool:
+    """Whether this work is meant to give the same bits whatever other threads do."""
+    return _stream.get() is not None

@@ -37,10 +37,9 @@ def test_traces_again_only_for_a_new_signature():
     assert function.traces == 4
 
 
-@pytest.mark.filterwarnings("ignore:jit")
 def test_the_cache_is_bounded():
     function = counted(lambda x, n: x + n)
-    compiled = pad.jit(function)
+    compiled = pad.jit(function, always=True)
     for n in [*range(MAX_TRACES + 1), MAX_TRACES, 0]:
         assert compiled(1.0, n) == n + 1
     assert function.traces == MAX_TRACES + 2

@@ -27,9 +27,10 @@ def _must_see_operations(watcher: object) -> bool:
 class Compiled:
     """What `jit` returns. Any number of threads may call it."""
 
-    def __init__(self, function: Callable[..., Any], check: bool) -> None:
+    def __init__(self, function: Callable[..., Any], check: bool, always: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._check, self._traces = function, check, Traces(function)
+        self._always = always
         self._untraceable: deque[object] = deque(maxlen=MAX_TRACES)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -40,7 +41,7 @@ class Compiled:
         found: object = sys.modules.get(self.__module__)
         for part in (name := getattr(self, "__qualname__", "")).split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Compiled, (self._function, self._check))
+        return name if found is self else (Compiled, (self._function, self._check, self._always))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mode = current_mode()
@@ -49,7 +50,7 @@ class Compiled:
         if mode.tracer or mode.in_transform:
             return self._within_transform(args, kwargs)
         call = analyse(args, kwargs)
-        program, arguments, confirm = self._traces.find(call)
+        program, arguments, confirm = self._traces.find(call, self._always)
         if program is None:
             return self._run_eagerly(call, confirm)
         return self._run(program, call, arguments)
@@ -60,7 +61,7 @@ class Compiled:
         try:
             key = (call := analyse(args, kwargs)).key
             if key not in self._untraceable and Number not in map(type, call.arguments):
-                program, arguments, _ = self._traces.find(call)
+                program, arguments, _ = self._traces.find(call, self._always)
                 if program is not None and program.is_pure:
                     return self._run(program, call, arguments)
         except Exception:  # If the fault is the function's own, it is raised again below.
@@ -80,12 +81,12 @@ class Compiled:
 
     def plan(self, *args: Any, **kwargs: Any) -> str:
         """The tasks and instructions that a call with these arguments would run. Runs no effect."""
-        program = self._traces.find(analyse(args, kwargs)).program
+        program = self._traces.find(analyse(args, kwargs), always=True).program
         return "no plan: this call runs eagerly" if program is None else list_trace(program.trace)
 
     def graph(self, *args: Any, **kwargs: Any) -> str:
         """The Operations that a call with these arguments would run, as recorded and optimised."""
-        program = self._traces.find(analyse(args, kwargs)).program
+        program = self._traces.find(analyse(args, kwargs), always=True).program
         return "no graph: this call runs eagerly" if program is None else list_graphs(program.trace)
 
     def _run_eagerly(self, call: Call, confirm: Callable[[], None] | None) -> Any:
@@ -106,16 +107,19 @@ def _as_replayed(result: Any) -> Any:
     return result.copy()[()] if isinstance(result, np.ndarray) else result
 
 
-def jit(function: Callable[..., Any] | None = None, *, check: bool = False) -> Any:
+def jit(
+    function: Callable[..., Any] | None = None, *, check: bool = False, always: bool = False
+) -> Any:
     """Trace `function` once for each signature, and replay it natively on all workers.
 
     Arrays, floats, Parameters and generators are read at every call. Other arguments, shapes and
     dtypes make up the signature. When an attribute, global or closed-over value that the function
     reads has changed, it is traced again. `check=True` also runs the function eagerly at every
-    call, and raises if the two differ.
+    call, and raises if the two differ. When signatures keep changing, the rare ones run eagerly,
+    unless `always=True`.
     """
     if function is None:
-        return functools.partial(jit, check=check)
+        return functools.partial(jit, check=check, always=always)
     if not callable(function):
         raise TypeError(f"jit needs a function, not {type(function).__name__}.")
-    return Compiled(function, check)
+    return Compiled(function, check, always)

@@ -10,20 +10,24 @@ from typing import Any, NamedTuple
 from parallel_ad.compiler.cache import draws
 from parallel_ad.compiler.cache.choices import Ambition, Choice, choose, is_only_thread
 from parallel_ad.compiler.cache.collector import without_collector
+from parallel_ad.compiler.cache.guards import Change
 from parallel_ad.compiler.cache.lifting import Lifted
 from parallel_ad.compiler.cache.places import Identity
+from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS, Recurrence
 from parallel_ad.compiler.cache.signatures import Call, names_of
 from parallel_ad.compiler.cache.survey import Survey
 from parallel_ad.compiler.cache.variants import Program, Variant, places_lock
 from parallel_ad.compiler.cache.writes import Unreplayable
 from parallel_ad.compiler.trace import Trace
+from parallel_ad.graph.randomness import in_key_stream
 from parallel_ad.threads import sync
 
 MAX_TRACES = 64
 #: This many misses in quick succession are "again and again".
 PATIENCE = 8
-#: A trace that serves this many calls was worth making.
-_WORTHWHILE_CALLS = 20
+#: For new signatures, this many are enough once their traces hold `_COSTLY_STEPS` Operations.
+LEAST_PATIENCE = 3
+_COSTLY_STEPS = 400
 _REMEMBERED = 1024
 #: The holder of `places_lock` may be a traced function that waits for this very thread.
 _LONGEST_WAIT_SECONDS = 30.0
@@ -48,11 +52,13 @@ class Traces:
         self._changed: set[Identity] = set()
         self._failed: set[Choice] = set()
         self._states_missed: set[Hashable] = set()
-        self._hits = self._misses = 0
+        self._recurrence = Recurrence()
+        self._hits = self._misses = self._steps_traced = 0
         self._warned = False
 
-    def find(self, call: Call) -> Found:
-        return self._cached(call) or self._missed(call)
+    def find(self, call: Call, always: bool) -> Found:
+        """With `always`, a new signature is traced however many have come before it."""
+        return self._cached(call) or self._missed(call, always)
 
     def trace_again(self, call: Call, program: Program) -> Trace:
         """A new trace like the program's, whose example values are this call's."""
@@ -68,7 +74,7 @@ class Traces:
                 return Found(program, arguments)
         return None
 
-    def _missed(self, call: Call) -> Found:
+    def _missed(self, call: Call, always: bool) -> Found:
         def release() -> None:
             if not nested and places_lock._is_owned():  # type: ignore[attr-defined]
                 places_lock.release()
@@ -78,7 +84,7 @@ class Traces:
                 return Found(None, call.arguments)
             if found := self._cached(call):  # Another thread's stand-ins may have caused the miss.
                 return found
-            if not self._is_worth_tracing(call):
+            if not self._is_worth_tracing(call, always):
                 return Found(None, call.arguments)
             return without_collector(partial(self._compile, call, release))
 
@@ -108,6 +114,7 @@ class Traces:
             variant.spend(changes)
             program.is_reusable = False
         release_places()
+        self._steps_traced += sum(len(piece.graph.steps) for piece in trace.pieces)
         trace.prepare()
         self._keep(call, variant)
         return Found(program, lifted.arguments)
@@ -156,10 +163,34 @@ class Traces:
             while sum(map(len, self._variants.values())) > MAX_TRACES:
                 del self._variants[next(iter(self._variants))]
 
-    def _is_worth_tracing(self, call: Call) -> bool:
-        """Learn from a miss. State that is new at every call is better served by eager mode."""
-        variants = self._variants.get(call.key)
-        changes, misfits = (variants[0].changes(), variants[0].misfits()) if variants else ([], {})
+    def _is_worth_tracing(self, call: Call, always: bool) -> bool:
+        """Learn from a miss. What is new at every call is better served by eager mode."""
+        if variants := self._variants.get(call.key):
+            changes, misfits = variants[0].changes(), variants[0].misfits()
+            if changes or misfits:
+                return self._is_state_worth_tracing(call, changes, misfits)
+            if self._count_miss() > PATIENCE:  # One of the trace's own guards has failed.
+                self._warn(
+                    "traces again and again, because a Parameter's shape or a Module's mode keeps "
+                    "changing."
+                )
+            return True
+        # Shards race, and their bits must not depend on which comes first.
+        if always or in_key_stream():
+            return True
+        misses = self._count_miss()
+        if misses > PATIENCE and not self._warned:
+            self._warn(
+                f"runs eagerly with arguments that it seldom meets, because {self._novelty(call)} "
+                "keeps changing. Each shape, dtype, int, string and object needs its own trace. "
+                "Pad arrays to a few shapes, and pass numbers as floats or arrays."
+            )
+        patience = PATIENCE if self._steps_traced < _COSTLY_STEPS else LEAST_PATIENCE
+        return misses <= patience or self._recurrence.is_frequent(call.key)
+
+    def _is_state_worth_tracing(
+        self, call: Call, changes: list[Change], misfits: dict[str, Hashable]
+    ) -> bool:
         places = [change.place.identity for change in changes]
         may_be_lifted = not self._changed.issuperset(places)
         _remember(self._changed, places)
@@ -167,32 +198,30 @@ class Traces:
         if state in self._states_missed:
             return True
         _remember(self._states_missed, [state])
-        self._misses = 0 if self._hits >= _WORTHWHILE_CALLS else self._misses + 1
-        self._hits = 0
-        if self._misses <= PATIENCE:
+        if (misses := self._count_miss()) <= PATIENCE:
             return True
-        names = [*(change.name for change in changes), *misfits]
-        if not self._warned:
-            self._warn(f"traces again and again, because {self._cause(call, names)}")
-        return not names or (may_be_lifted and self._misses <= 2 * PATIENCE)
+        name = changes[0].name if changes else next(iter(misfits))
+        self._warn(
+            f"traces again and again, because `{name}` keeps changing. It runs eagerly whenever it "
+            "meets a new value. Pass what changes as an array or float argument."
+        )
+        return may_be_lifted and misses <= 2 * PATIENCE
 
-    def _cause(self, call: Call, changed: list[str]) -> str:
-        if changed:
-            return (
-                f"`{changed[0]}` keeps changing. It runs eagerly whenever it meets a new "
-                "value. Pass what changes as an array or float argument."
-            )
+    def _count_miss(self) -> int:
+        """How many have now come in quick succession."""
+        if self._hits >= WORTHWHILE_CALLS:
+            self._misses = self._steps_traced = 0
+        self._hits = 0
+        self._misses += 1
+        return self._misses
+
+    def _novelty(self, call: Call) -> str:
         with self._lock:
             latest = next(reversed(self._variants), call.key)
-        what = "the nesting of its arguments"
-        if latest[0] == call.key[0]:
-            names = zip(names_of(self._function, call), latest[2:], call.key[2:], strict=True)
-            differing = (f"the argument `{name}`" for name, old, new in names if old != new)
-            what = next(differing, "a Parameter's shape or a Module's mode")
-        return (
-            f"{what} keeps changing. Each shape, dtype, int, string and object has its own trace. "
-            "Pad arrays to a few shapes, and pass numbers as floats or arrays."
-        )
+        if latest[0] != call.key[0]:
+            return "the nesting of its arguments"
+        names = zip(names_of(self._function, call), latest[2:], call.key[2:], strict=True)
+        return next((f"the argument `{x}`" for x, old, new in names if old != new), "an argument")
 
     def _warn(self, text: str) -> None:
         with self._lock:

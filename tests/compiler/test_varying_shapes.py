@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+import parallel_ad as pad
+from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS
+from parallel_ad.compiler.cache.traces import LEAST_PATIENCE, PATIENCE
+
+pytestmark = pytest.mark.filterwarnings("ignore:jit")
+
+
+def summing(depth=1, **options):
+    """A compiled function, and the lengths that it has been traced for."""
+    traced = []
+
+    def function(x):
+        if isinstance(x, pad.Tensor):
+            traced.append(len(x))
+        for _ in range(depth):
+            x = x + 1
+        return x.sum()
+
+    return pad.jit(function, **options), traced
+
+
+@pytest.mark.parametrize(("depth", "traces"), [(1, PATIENCE), (150, LEAST_PATIENCE)])
+def test_lengths_that_pass_by_run_eagerly(depth, traces):
+    compiled, traced = summing(depth)
+    for n in [*range(1, 30)] * 2:
+        assert compiled(np.zeros(n)) == n * depth
+    assert traced == list(range(1, traces + 1))
+
+
+def test_a_length_that_stays_is_traced_and_then_a_last_short_batch_at_once():
+    compiled, traced = summing()
+    for n in [*range(1, 30), *[50] * (2 * WORTHWHILE_CALLS), 40]:
+        compiled(np.zeros(n))
+    assert traced[PATIENCE:] == [50, 40]
+
+
+def test_more_lengths_than_the_cache_holds_are_never_traced_in_turn():
+    compiled, traced = summing()
+    for n in [*range(1, 100)] * (WORTHWHILE_CALLS + 2):
+        compiled(np.zeros(n))
+    assert len(traced) == PATIENCE
+
+
+def test_always_and_plan_and_shards_trace_every_length():
+    always, for_always = summing(always=True)
+    planned, for_plan = summing()
+    loss, for_shards = summing()
+    w = pad.Parameter(1.0)
+    sharded = pad.data_parallel(lambda x: w * loss(x), [w], shards=1)
+    for n in (lengths := list(range(1, PATIENCE + 3))):
+        always(np.zeros(n)), planned.plan(np.zeros(n)), sharded(np.zeros(n))
+    assert for_always == for_plan == for_shards == lengths
+
+
+def test_training_on_many_lengths_matches_eager_mode():
+    def trained(wrap):
+        pad.seed(0)
+        model = pad.nn.Sequential(pad.nn.Linear(2, 3), pad.nn.Dropout(), pad.nn.BatchNorm1d(3))
+        optimizer = pad.optim.SGD(model.parameters(), lr=0.1)
+
+        @wrap
+        def step(x):
+            (loss := np.sin(model(x)).mean()).backward()
+            optimizer.step()
+            return loss
+
+        rng = np.random.default_rng(0)
+        return [step(rng.random((n, 2), "f")) for n in range(4, 8 + PATIENCE)]
+
+    losses = trained(pad.jit)
+    assert set(map(type, losses)) == {np.float32}
+    np.testing.assert_allclose(losses, [x.item() for x in trained(lambda f: f)], atol=1e-5)
