@@ -16,9 +16,9 @@ from parallel_ad.graph.randomness import seed
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ops.creation import array
 from parallel_ad.profiling.profile import profile
+from parallel_ad.runtime.pool import Engine, get_workers, set_workers
 from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
 from parallel_ad.threads.blas import threaded_blas
-from parallel_ad.threads.pool import Engine, get_workers, set_workers
 from parallel_ad.transforms.checkpoint import checkpoint
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.data_parallel import data_parallel

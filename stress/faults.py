@@ -16,10 +16,11 @@ import warnings
 import numpy as np
 
 import parallel_ad as pad
+from parallel_ad.native import extension
+from parallel_ad.runtime.pool import current_crew
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.random_graphs import Blend
 from parallel_ad.threads import blas, sync
-from parallel_ad.threads.pool import current_crew
 
 WORKERS = 3
 
@@ -47,6 +48,13 @@ def check_usable(parameters, step):
     concurrently(step, step, timeout=60)
     assert passes_in(parameters) == before + 3
     assert (parameters[0] * 2).requires_grad
+
+
+def assert_permits_come_back():
+    deadline = time.monotonic() + 20  # A helper gives its own back a moment after its last task.
+    while extension and current_crew().team.counts()["permits"]:
+        assert time.monotonic() < deadline
+        time.sleep(0)
 
 
 def interrupter():
@@ -78,7 +86,7 @@ def interrupt(compiled):
                 done += 1
         except KeyboardInterrupt:
             assert passes_in(parameters) - before in (done, done + 1)
-        assert threading.get_ident() not in current_crew()._holders
+        assert_permits_come_back()
         assert (parameters[0] * 2).requires_grad
     check_usable(parameters, step)
     assert blas.describe() == setting
@@ -116,7 +124,8 @@ def timeout(compiled):
         except (TimeoutError, RuntimeError, SystemExit) as error:
             assert error is raised.pop()
         assert not any(lock._is_owned() for lock in sync.live_locks() if hasattr(lock, "_is_owned"))
-        assert threading.get_ident() not in current_crew()._holders | blas._limit.threads
+        assert_permits_come_back()
+        assert threading.get_ident() not in blas._limit.threads
         assert (parameters[0] * 2).requires_grad and gc.isenabled()
         assert signal.getsignal(signal.SIGALRM) is expire
     concurrently(step, step, timeout=60)

@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "parallel_ad"
 LAYERS = [
     "arrays errors native",
     "threads",
+    "runtime",
     "kernels",
     "graph",
     "ops",

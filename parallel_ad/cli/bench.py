@@ -11,11 +11,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from parallel_ad.runtime.pool import MAX_WORKERS
 from parallel_ad.scaling import display, steps
 from parallel_ad.scaling.measure import Curve, machine, measure
 from parallel_ad.scaling.workloads import WORKLOADS
 from parallel_ad.threads.cores import available_cores
-from parallel_ad.threads.pool import MAX_WORKERS
 
 FORMAT_VERSION = 1
 

@@ -8,9 +8,9 @@ import numpy as np
 from parallel_ad import __version__, get_workers
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.native import extension
+from parallel_ad.runtime.scheduler import gil_enabled
 from parallel_ad.threads import blas
 from parallel_ad.threads.cores import available_cores
-from parallel_ad.threads.scheduler import gil_enabled
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from collections import Counter
 from tqdm import tqdm
 
 from parallel_ad.native import extension
+from parallel_ad.runtime.scheduler import gil_enabled
 from parallel_ad.testing.rounds import Round
 from parallel_ad.testing.scenarios import SCENARIOS
-from parallel_ad.threads.scheduler import gil_enabled
 
 _DEFAULT_SECONDS = 10.0
 

@@ -15,7 +15,7 @@ from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, Var, chosen, split, spread
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.threads.pool import current_crew
+from parallel_ad.runtime.pool import current_crew
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.pullbacks import derive, pull_back
 
@@ -86,9 +86,8 @@ class _Compiled:
         self, stage: int, values: Values, keys: Sequence[Any], arrays: Sequence[Array]
     ) -> list[Array]:
         values.update(zip(keys, map(packed, arrays), strict=True))
-        crew = current_crew()
         with recycling():
-            return crew.run(lambda: self._stages[stage].run(values, crew))
+            return current_crew().run(lambda: self._stages[stage].run(values))
 
 
 def _compiled(graph: Graph, varied: Mask | None) -> _Compiled:

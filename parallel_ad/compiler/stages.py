@@ -15,7 +15,6 @@ from parallel_ad.compiler.buffers.translation import translate
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.ir.graph import Graph, Var
-from parallel_ad.threads.crew import Crew
 
 _ALIGNMENT = 64
 
@@ -34,17 +33,17 @@ class Stage(NamedTuple):
     #: The keys among a call's values of the outputs that leave, as arrays that share no memory.
     leaving: list[Any]
 
-    def run(self, values: Values, crew: Crew) -> list[Array]:
+    def run(self, values: Values) -> list[Array]:
         """The calling thread holds a permit."""
         empty = np.empty
         for buffer, shape, dtype in self.written:
             values[buffer] = empty(shape, dtype)
         if (plan := self.plan) is not None:
             if (replayed := getattr(current_mode().watcher, "replayed", None)) is None:
-                plan.run(values, crew)
+                plan.run(values)
             else:
                 timeline = np.zeros((len(plan.tasks), 3), np.int64)
-                plan.run(values, crew, timeline)
+                plan.run(values, timeline)
                 replayed(plan.tasks, timeline, plan.schedule.parallel)
         return list(map(values.__getitem__, self.leaving))
 

@@ -20,7 +20,6 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.tensor import Tensor, resolved, unwrap, wrap
 from parallel_ad.ir.graph import Graph, Var, split
-from parallel_ad.threads.pool import current_crew
 
 _is_one_block = operator.attrgetter("flags.carray")
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type)
@@ -118,7 +117,7 @@ class Trace:
         return trees.unflatten(self._structure, results)
 
     def _replay_on_arrays(self, arguments: Sequence[Any], observer: Observer | None) -> list[Value]:
-        compiled, crew = self._compiled, current_crew()
+        compiled = self._compiled
         assert compiled is not None
         given = arguments
         if not (self._plain and all(map(_is_one_block, arguments))):
@@ -127,7 +126,7 @@ class Trace:
         for number, (segment, stage, keys) in enumerate(compiled.order):
             outside = segment.read_outside() if keys else []
             values.update(zip(keys, map(packed, outside), strict=True))
-            leaving = stage.run(values, crew)
+            leaving = stage.run(values)
             if observer is not None:
                 observer(number, outside, leaving)
             if segment.effect is not None:

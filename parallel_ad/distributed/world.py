@@ -18,8 +18,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.distributed.cores import allowance, deal
+from parallel_ad.runtime.pool import set_workers
 from parallel_ad.threads import sync
-from parallel_ad.threads.pool import set_workers
 
 # What the launchers of MPICH, Intel MPI, Open MPI, Slurm and Cray put in a rank's environment.
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")

@@ -19,8 +19,8 @@ from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.runtime.pool import current_crew
 from parallel_ad.threads import blas
-from parallel_ad.threads.pool import current_crew
 
 
 def seed_for(output: Value, grad: Any, caller: str) -> Value:

@@ -15,6 +15,7 @@ from parallel_ad.graph.operation import Builtin, name_of
 from parallel_ad.graph.saved import first_overwritten, reconnected
 from parallel_ad.graph.tensor import Tensor, alias, wrap
 from parallel_ad.ops.reductions import summed
+from parallel_ad.runtime.crew import reclaim_permit
 
 
 def check_saved(operations: Collection[Any]) -> None:
@@ -39,6 +40,8 @@ def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[
         entries = operation.backward(grad, *saved)
     else:
         entries = mode.watcher.backward(operation, grad, partial(operation.backward, grad, *saved))
+    if not operation._builtin:
+        reclaim_permit()
     return one_entry_each(entries, len(node.edges), operation)
 
 

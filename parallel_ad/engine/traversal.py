@@ -5,7 +5,8 @@ from typing import Any
 
 from parallel_ad.errors import GraphFreedError
 from parallel_ad.graph.node import Node
-from parallel_ad.threads import scheduler, sync
+from parallel_ad.runtime import scheduler
+from parallel_ad.threads import sync
 
 # Guards the freeing of nodes, so that of two passes over one graph, one gets all of it.
 _claim_lock = sync.make_lock()

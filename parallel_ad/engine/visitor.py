@@ -16,8 +16,9 @@ from parallel_ad.engine.traversal import Traversal
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.native import extension
-from parallel_ad.threads import scheduler, sync
-from parallel_ad.threads.scheduler import Released, Task
+from parallel_ad.runtime import scheduler
+from parallel_ad.runtime.scheduler import Released, Task
+from parallel_ad.threads import sync
 
 
 def visit_serially(
@@ -90,7 +91,7 @@ class ParallelVisitor:
         released: list[tuple[Task, float]] = []
         for position, inbox, turn in self._plan_turns():
             released += self._report(inbox, turn, seeds[position])
-        scheduler.Job().run(released)
+        scheduler.run_tasks(released)
         return self._gradients
 
     def _plan_turns(self) -> list[tuple[int, _Inbox, int]]:

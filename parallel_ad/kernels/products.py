@@ -9,8 +9,8 @@ from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels.kernel import Kernel, kernel
 from parallel_ad.kernels.tiling import MAX_TILES, Axes, cut, even_slices, run_in_tiles
 from parallel_ad.native import extension
+from parallel_ad.runtime.scheduler import WORTH_A_THREAD_NS, spread
 from parallel_ad.threads import blas
-from parallel_ad.threads.scheduler import WORTH_A_THREAD_NS, in_parallel_pass, spread
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
@@ -117,8 +117,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
     if len(parts) < 2:
         multiply(*operands) if in_c else blas.single_threaded(partial(multiply, *operands))
         return out
-    # The idle threads of a parallel pass take Python tasks only, which only large tiles repay.
-    if in_c and (work < _TASK_WORK or not in_parallel_pass()) and np.geterr()["under"] == "ignore":
+    if in_c and np.geterr()["under"] == "ignore":
         before = extension.unreported_since(0)
         run_in_tiles(kind, operands, axes, parts)
         # After an overflow or a new NaN, the same tiles run again where `np.errstate` applies.

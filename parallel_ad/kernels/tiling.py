@@ -10,13 +10,14 @@ import numpy as np
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.native import BASE_BITS, extension
-from parallel_ad.threads.observing import spread_observer
-from parallel_ad.threads.pool import current_crew
-from parallel_ad.threads.scheduler import spread
+from parallel_ad.runtime.observing import spread_observer
+from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.scheduler import spread
 
 #: For each operand, the axis that is cut, or None if every tile gets all of it.
 Axes = tuple[int | None, ...]
 _ROW_TILE_BYTES = 128 * 1024
+_TILE_NS = 30_000.0
 MAX_TILES = 64
 
 
@@ -45,7 +46,7 @@ def run_in_tiles(
     layouts = tuple([(x.shape, x.strides) for x in operands])
     bounds = tuple([(part.start, part.stop) for part in parts])
     plan = _plan(kernel, operands[0].dtype, layouts, axes, bounds)
-    plan.run(tuple(operands), current_crew().muster(len(parts)), None, False, None)
+    plan.run(tuple(operands), current_crew().team, len(parts), len(parts) * _TILE_NS)
 
 
 @functools.lru_cache(maxsize=512)

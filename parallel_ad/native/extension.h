@@ -55,6 +55,7 @@ typedef struct {
 extern _Thread_local bool in_runner;
 extern _Thread_local Failure failure;
 
+extern PyMethodDef explorer_functions[], runtime_functions[];
 int start_memory(PyObject *module);
 int start_eager(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);

@@ -84,6 +84,9 @@ PyMODINIT_FUNC PyInit__extension(void) {
 #ifdef Py_GIL_DISABLED
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
+    if (PyModule_AddFunctions(module, explorer_functions) < 0 ||
+        PyModule_AddFunctions(module, runtime_functions) < 0)
+        return Py_DECREF(module), NULL;
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
         PyModule_AddType(module, &GuardsType) < 0 ||
         PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &TeamType) < 0)

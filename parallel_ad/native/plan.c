@@ -299,29 +299,34 @@ static char *block_of(PyObject *object, int64_t bytes, bool written) {
     return refuse("an array is not what was planned for"), NULL;
 }
 
+bool run_on_arrays(Plan *plan, PyObject *const *arrays, const Request *request) {
+    char *few[64], **bases = plan->base_count <= 64 ? few : malloc(plan->base_count * sizeof *bases);
+    bool done = bases || PyErr_NoMemory();
+    for (Py_ssize_t k = 1; done && k < plan->base_count; k++)
+        done = (bases[k] = block_of(arrays[k - 1], plan->base_bytes[k], plan->written[k]));
+    done = done && run_plan(plan, bases, request);
+    if (bases != few) free(bases);
+    return done;
+}
+
 static PyObject *run(Plan *plan, PyObject *arguments) {
-    PyObject *arrays, *team, *callback, *timeline, *result = NULL;
-    int signals;
-    if (!PyArg_ParseTuple(arguments, "O!OOpO", &PyTuple_Type, &arrays, &team, &callback, &signals,
-                          &timeline))
+    Request request = {.width = 1, .cost = INFINITY};
+    PyObject *timeline = Py_None;
+    if (!PyArg_ParseTuple(arguments, "O!|O!idOO", &PyTuple_Type, &request.arrays, &TeamType,
+                          &request.team, &request.width, &request.cost, &request.callback, &timeline))
         return NULL;
-    if (PyTuple_GET_SIZE(arrays) != plan->base_count - 1)
+    if (PyTuple_GET_SIZE(request.arrays) != plan->base_count - 1)
         return refuse("wrong number of arrays"), NULL;
-    if (team != Py_None && !PyObject_TypeCheck(team, &TeamType)) return refuse("not a Team"), NULL;
-    char **bases = PyMem_RawMalloc(plan->base_count * sizeof *bases), *times = NULL;
-    if (!bases) return PyErr_NoMemory();
-    bool bound = timeline == Py_None ||
-                 (times = block_of(timeline, plan->task_count * 3 * sizeof(int64_t), true));
-    for (Py_ssize_t k = 1; bound && k < plan->base_count; k++)
-        bound = (bases[k] = block_of(PyTuple_GET_ITEM(arrays, k - 1), plan->base_bytes[k],
-                                     plan->written[k]));
-    if (bound) result = run_plan(plan, arrays, bases, team, callback, signals, (int64_t *)times);
-    PyMem_RawFree(bases);
-    return result;
+    if (request.callback == Py_None) request.callback = NULL;
+    if (timeline != Py_None &&
+        !(request.times = (int64_t *)block_of(timeline, plan->task_count * 3 * sizeof(int64_t), true)))
+        return NULL;
+    if (!run_on_arrays(plan, &PyTuple_GET_ITEM(request.arrays, 0), &request)) return NULL;
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef plan_methods[] = {
-    {"run", (PyCFunction)run, METH_VARARGS, "run(arrays, team, callback, check_signals, timeline)"},
+    {"run", (PyCFunction)run, METH_VARARGS, "run(arrays, team, width, cost, callback, timeline)"},
     {NULL},
 };
 

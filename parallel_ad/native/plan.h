@@ -82,5 +82,14 @@ void fail_natively(Worker *worker, Job *job);
 /* Returns false if a loop failed. Then `thread` has an exception, or else `failure` says why. */
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
                      const PyThreadState *thread, Worker *worker, Job *job);
-PyObject *run_plan(Plan *plan, PyObject *arrays, char **bases, PyObject *team, PyObject *callback,
-                   bool signals, int64_t *times);
+
+typedef struct {
+    PyObject *team;              /* NULL to work alone. */
+    PyObject *callback, *arrays; /* For Python tasks, or NULL if there are none. */
+    int width;                   /* How many threads it can keep busy. */
+    double cost;                 /* Roughly, in nanoseconds. */
+    int64_t *times;
+} Request;
+/* These two return false on an exception. There is an array for each base but the first. */
+bool run_plan(Plan *plan, char **bases, const Request *request);
+bool run_on_arrays(Plan *plan, PyObject *const *arrays, const Request *request);

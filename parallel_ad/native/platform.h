@@ -136,6 +136,48 @@ static inline void wake_sleepers(atomic_uint *word, bool all) {
 #error "The extension is written for Linux, macOS and Windows."
 #endif
 
+/* thread_clock()    Stands for the calling thread while it lives, and is never 0.
+   time_used(clock)  The nanoseconds of CPU time that that thread has had, or 0 if it is gone. */
+typedef intptr_t ThreadClock;
+#if defined(__linux__)
+
+static inline ThreadClock thread_clock(void) {
+    clockid_t clock;
+    pthread_getcpuclockid(pthread_self(), &clock);
+    return clock;
+}
+static inline int64_t time_used(ThreadClock clock) {
+    struct timespec time = {0};
+    clock_gettime((clockid_t)clock, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+#elif defined(__APPLE__)
+
+#include <mach/mach.h>
+
+static inline ThreadClock thread_clock(void) { return pthread_mach_thread_np(pthread_self()); }
+static inline int64_t time_used(ThreadClock clock) {
+    thread_basic_info_data_t info = {0};
+    mach_msg_type_number_t count = THREAD_BASIC_INFO_COUNT;
+    thread_info((thread_act_t)clock, THREAD_BASIC_INFO, (thread_info_t)&info, &count);
+    return (info.user_time.seconds + info.system_time.seconds) * 1000000000LL +
+           (info.user_time.microseconds + info.system_time.microseconds) * 1000LL;
+}
+
+#else
+
+static inline ThreadClock thread_clock(void) { return GetCurrentThreadId(); }
+static inline int64_t time_used(ThreadClock clock) {
+    const HANDLE thread = OpenThread(THREAD_QUERY_LIMITED_INFORMATION, FALSE, (DWORD)clock);
+    FILETIME start, end, kernel = {0}, user = {0};
+    if (thread) GetThreadTimes(thread, &start, &end, &kernel, &user), CloseHandle(thread);
+    return 100 * ((((int64_t)kernel.dwHighDateTime + user.dwHighDateTime) << 32) +
+                  kernel.dwLowDateTime + user.dwLowDateTime);
+}
+
+#endif
+
 static inline void ask_for_huge_pages(void *memory, size_t bytes) {
 #ifdef MADV_HUGEPAGE
     madvise(memory, bytes, MADV_HUGEPAGE);

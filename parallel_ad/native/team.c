@@ -1,111 +1,22 @@
-/* Shares out the tasks of running plans among threads, with the GIL released.
+/* Shares out the tasks of running jobs.
 
    A task is released when its dependency counter reaches zero. The thread that released it keeps
-   the most urgent one, whose inputs are in its cache. Each run of a loop's body that is worth
-   sharing is a job within a job. A caller works on its own job and those within it. Helpers work
-   on any, and linger briefly after the last, since the next call usually follows at once. */
-#include "plan.h"
-#include "float_mode.h"
-#include "platform.h"
+   the most urgent one, whose inputs are in its cache, and queues the others at its own seat. A
+   thread with nothing left steals half of another's queue. A job's leader, the thread that began
+   it, works on that job and those within it, and can finish it alone. Helpers work on any. */
+#include "queue.h"
 
-enum { SPIN_NS = 400 * 1000, SIGNAL_CHECK_NS = 20 * 1000 * 1000, NONE = -1 };
-
-/* What all the jobs of one call share. */
-typedef struct {
-    PyObject *arrays, *callback, *error[3];
-    FloatMode float_mode; /* The caller's, which helpers compute under. */
-    atomic_bool failed;
-} Call;
-
-struct Job {
-    Job *next, *outer;
-    Call *call;
-    const Plan *plan;
-    char **bases;
-    PyObject *tag;  /* NULL for the outermost. */
-    int64_t *times; /* If wanted, each task's start, end and thread. */
-    int *waiting, *ready; /* The dependency counters, and a heap of task numbers. */
-    int ready_count, running;
+enum {
+    SPIN_NS = 400 * 1000, /* The next task, or the next call, usually follows at once. */
+    LINGER_NS = 50 * 1000 * 1000, /* Then a sleeping helper goes back to the pool. */
+    WAKE_AT_ONCE = 2,             /* Each who is woken wakes more, so no one makes 63 system calls. */
+    WORTH_A_LOOK_NS = 1000, /* For shorter tasks, comparing urgencies costs more than it gains. */
 };
 
-typedef struct {
-    /* Guards `jobs`, all that changes in them, `helpers` and `dismissals`. Held for nanoseconds. */
-    atomic_bool locked;
-    Job *jobs;
-    int helpers;
-    unsigned dismissals;
-    bool spins;
-    char own_cache_line[64];
-    /* Changes whenever a waiting thread should look again. */
-    atomic_uint news;
-    atomic_int sleepers;
-} Board;
+unsigned long main_thread;
+static _Thread_local Worker *current;
 
-typedef struct {
-    PyObject_HEAD
-    Board board;
-} Team;
-
-/* A thread, while it works without the GIL. */
-struct Worker {
-    Board *board;
-    PyThreadState *thread;
-    bool alone, takes_signals;
-    int64_t signals_checked;
-};
-
-/* Yielding now and then lets an oversubscribed core run the thread that we are waiting for. */
-static void relax(unsigned turn) {
-    if (turn % 128 == 127) yield_core();
-    pause_core();
-}
-
-static void lock(Board *board) {
-    for (unsigned turn = 0; atomic_exchange_explicit(&board->locked, true, memory_order_acquire);)
-        while (atomic_load_explicit(&board->locked, memory_order_relaxed)) relax(turn++);
-}
-
-static void unlock(Board *board) { atomic_store_explicit(&board->locked, false, memory_order_release); }
-
-static void announce(Board *board) {
-    board->news++;
-    if (board->sleepers) wake_sleepers(&board->news, true);
-}
-
-static void spin_for_news(Board *board, unsigned seen) {
-    const int64_t deadline = now() + (board->spins ? SPIN_NS : 0);
-    for (unsigned turn = 0; board->news == seen && (turn % 16 || now() < deadline); turn++) relax(turn);
-}
-
-static void wait_for_news(Board *board, unsigned seen) {
-    spin_for_news(board, seen);
-    if (board->news != seen) return;
-    board->sleepers++;
-    sleep_while(&board->news, seen, SIGNAL_CHECK_NS);
-    board->sleepers--;
-}
-
-static void push(Job *job, int task) {
-    int at = job->ready_count++;
-    for (; at && job->ready[(at - 1) / 2] > task; at = (at - 1) / 2) job->ready[at] = job->ready[(at - 1) / 2];
-    job->ready[at] = task;
-}
-
-static int claim(Job *job) {
-    if (job->call->failed || !job->ready_count) return NONE;
-    int task = job->ready[0], last = job->ready[--job->ready_count], at = 0;
-    for (int child; (child = 2 * at + 1) < job->ready_count; at = child) {
-        if (child + 1 < job->ready_count && job->ready[child + 1] < job->ready[child]) child++;
-        if (job->ready[child] > last) break;
-        job->ready[at] = job->ready[child];
-    }
-    job->ready[at] = last;
-    job->running++;
-    return task;
-}
-
-/* With the GIL: keeps the current exception for the caller, unless the call has one already. */
-static void fail(Call *call) {
+void fail(Call *call) {
     PyObject *error[3];
     PyErr_Fetch(&error[0], &error[1], &error[2]);
     const bool first = !atomic_exchange(&call->failed, true);
@@ -113,219 +24,404 @@ static void fail(Call *call) {
     for (int k = 0; !first && k < 3; k++) Py_XDECREF(error[k]);
 }
 
-void fail_natively(Worker *worker, Job *job) {
-    PyEval_RestoreThread(worker->thread);
-    if (!PyErr_Occurred()) PyErr_SetString(failure.type, failure.message);
-    fail(job->call);
-    worker->thread = PyEval_SaveThread();
-}
-
 bool may_go_on(Worker *worker, Job *job) {
     if (worker->takes_signals && now() - worker->signals_checked > SIGNAL_CHECK_NS) {
-        PyEval_RestoreThread(worker->thread);
+        const bool had_gil = worker->has_gil;
+        take_gil(worker);
+        current = NULL; /* What a handler computes is part of no job. */
         if (PyErr_CheckSignals() < 0) fail(job->call);
-        worker->thread = PyEval_SaveThread();
-        worker->signals_checked = now();
+        current = worker, worker->signals_checked = now();
+        if (!had_gil) drop_gil(worker);
     }
-    return !job->call->failed;
+    return !PEEK(job->call->failed);
 }
 
-/* The memory of a nested job as arrays of bytes, each of which keeps the call's own arrays alive. */
-static PyObject *arrays_of(const Job *job) {
-    PyObject *arrays = PyTuple_New(job->plan->base_count - 1);
-    for (Py_ssize_t k = 1; arrays && k < job->plan->base_count; k++) {
-        npy_intp bytes = job->plan->base_bytes[k];
-        PyObject *array = PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, job->bases[k]);
-        PyTuple_SET_ITEM(arrays, k - 1, array);
-        if (!array || PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(job->call->arrays)) < 0)
-            Py_CLEAR(arrays);
-    }
-    return arrays;
+/* Waking */
+
+/* How many more threads could be of use. */
+static int room(const Team *team, bool may_block) {
+    const int free = team->shared->waiting ? 0 : team->shared->free;
+    return may_block ? free : free - MAX(team->workers - team->cores, 0);
 }
 
-static void call_python(Worker *worker, Job *job, long long number) {
-    PyEval_RestoreThread(worker->thread);
-    PyObject *callback = job->call->callback,
-             *result = job->tag ? PyObject_CallFunction(callback, "LON", number, job->tag, arrays_of(job))
-                                : PyObject_CallFunction(callback, "L", number);
-    if (result) Py_DECREF(result);
-    else fail(job->call);
-    worker->thread = PyEval_SaveThread();
-}
-
-static void perform(Worker *worker, Job *job, int number) {
-    const Plan *plan = job->plan;
-    const Task *task = &plan->tasks[number];
-    if (job->times) job->times[3 * number] = now();
-    if (plan->controls && plan->controls[number].owner)
-        run_control(worker, job, &plan->controls[number], job->bases);
-    else if (task->python_call >= 0) call_python(worker, job, task->python_call);
-    else if (!run_native_task(plan, task, job->bases, worker->thread, worker, job))
-        fail_natively(worker, job);
-    if (!job->times) return;
-    job->times[3 * number + 1] = now();
-    job->times[3 * number + 2] = (int64_t)PyThread_get_thread_ident();
-}
-
-/* Reports a task done, and claims the next of the same job unless we were dismissed since `term`.
-   After NONE, the job may be gone. */
-static int finish(Board *board, Job *job, int number, const unsigned *term) {
-    const Task *task = &job->plan->tasks[number];
-    int next = NONE;
-    lock(board);
-    const bool go_on = !job->call->failed && (!term || *term == board->dismissals);
-    const int was_ready = job->ready_count;
-    for (int64_t edge = task->successors_start; edge < task->successors_end; edge++) {
-        int successor = (int)job->plan->successors[edge];
-        if (--job->waiting[successor]) continue;
-        if (next == NONE && go_on) next = successor;
-        else push(job, successor);
-    }
-    if (next == NONE) job->running--, next = go_on ? claim(job) : NONE;
-    const bool news = job->ready_count > was_ready || !job->running;
-    unlock(board);
-    if (news) announce(board);
-    return next;
-}
-
-static bool is_within(const Job *job, const Job *outer) {
-    while (job && job != outer) job = job->outer;
-    return job;
-}
-
-/* Shares out a job's tasks, and returns when none of them runs any more. */
-static void lead(Worker *worker, Job *job) {
-    Board *board = worker->board;
-    const int count = (int)job->plan->task_count;
-    int *counters = malloc((2 * (size_t)count + 1) * sizeof(int));
-    if (!counters) {
-        in_runner = true, report_no_memory(), in_runner = false;
-        return fail_natively(worker, job);
-    }
-    job->waiting = memcpy(counters, job->plan->predecessors, count * sizeof(int));
-    job->ready = counters + count;
-    for (int task = 0; task < count; task++)
-        if (!job->waiting[task]) push(job, task);
-    lock(board);
-    job->next = board->jobs, board->jobs = job;
-    int task = claim(job);
-    unlock(board);
-    announce(board);
-    for (Job *current = job;; may_go_on(worker, job)) {
-        if (task != NONE) {
-            perform(worker, current, task);
-            task = finish(board, current, task, NULL);
-            continue;
+static bool wake_helper(Team *team) {
+    struct Shared *shared = team->shared;
+    for (int word = 0; word * 64 < shared->seats_used; word++)
+        for (uint64_t bits; (bits = shared->sleeping[word]);) {
+            const uint64_t lowest = bits & -bits;
+            if (!(atomic_fetch_and(&shared->sleeping[word], ~lowest) & lowest)) continue;
+            shared->searching++;
+            shared->wake_ups++;
+            switch_point("chose a helper to wake");
+            ring(&team->seats[word * 64 + __builtin_ctzll(lowest)].bell);
+            return true;
         }
-        const unsigned seen = board->news;
-        lock(board);
-        const bool over = (task = claim(current = job)) == NONE && !job->running;
-        for (Job **link = &board->jobs; task == NONE && *link; link = &(*link)->next) {
-            if (over && *link == job) {
-                *link = job->next;
-                break;
-            }
-            if (!over && is_within(current = *link, job)) task = claim(current);
-        }
-        unlock(board);
-        if (over) break;
-        if (task == NONE) wait_for_news(board, seen);
+    return false;
+}
+
+void wake_all_helpers(Team *team) {
+    while (wake_helper(team)) {}
+}
+
+static void wake_helpers(Team *team, int tasks, bool may_block) {
+    const int wanted = MIN(tasks, room(team, may_block)) - team->shared->searching;
+    for (int woken = 0; woken < MIN(wanted, WAKE_AT_ONCE) && wake_helper(team);) woken++;
+}
+
+/* Only compares `job`, which may have ended. */
+static bool wake_leader(Seat *seat, Job *job) {
+    if (seat->awaited != job || !atomic_compare_exchange_strong(&seat->awaited, &job, NULL))
+        return false;
+    return ring(&seat->bell), true;
+}
+
+/* Queues tasks, and wakes who may take them: first the leaders, who have permits already. */
+static void share(Worker *worker, Job *job, Entry *heap, int tasks) {
+    switch_point("is about to queue tasks");
+    push(worker->seat, heap);
+    if (!worker->team) return;
+    switch_point("has queued tasks");
+    for (Job *around = job; around && tasks; around = around->outer)
+        tasks -= wake_leader(around->leader, around);
+    if (tasks) wake_helpers(worker->team, tasks, job->may_block);
+}
+
+static bool has_tasks(Team *team) {
+    for (int k = 0, used = team->shared->seats_used; k < used; k++)
+        if (may_hold(&team->seats[k], NULL)) return true;
+    return false;
+}
+
+void offer_permit(Team *team) {
+    if (team->shared->demand && has_tasks(team))
+        wake_helpers(team, team->workers, team->shared->blocking_jobs);
+}
+
+/* Working */
+
+static Seat *next_victim(Worker *worker, int used) {
+    if (++worker->victim >= (unsigned)used) worker->victim = 0;
+    return &worker->team->seats[worker->victim];
+}
+
+static Entry *steal(Worker *worker, const Job *within) {
+    const int used = worker->team ? worker->team->shared->seats_used : 0;
+    for (int k = 0; k < used; k++) {
+        Seat *victim = next_victim(worker, used);
+        if (victim == worker->seat || !may_hold(victim, within)) continue;
+        switch_point("is about to steal");
+        Entry *half, *entry = pop(victim, within, &half);
+        if (!entry) continue;
+        /* For a moment nobody could see these, so they are announced again. */
+        if (half) share(worker, entry->job, half, MAX_WORKERS);
+        return entry;
     }
-    free(counters);
-}
-
-bool run_part(Worker *worker, Job *outer, const Part *part, char **bases) {
-    Job job = {.outer = outer, .call = outer->call, .plan = part->plan, .bases = bases, .tag = part->tag};
-    if (part->parallel && !worker->alone) lead(worker, &job);
-    else
-        for (int task = 0; task < part->plan->task_count; task++) {
-            if (task && !(task % 8 ? !job.call->failed : may_go_on(worker, &job))) break;
-            perform(worker, &job, task);
-        }
-    return !job.call->failed;
-}
-
-PyObject *run_plan(Plan *plan, PyObject *arrays, char **bases, PyObject *team, PyObject *callback,
-                   bool signals, int64_t *times) {
-    Call call = {.arrays = arrays, .callback = callback, .float_mode = float_mode()};
-    Job job = {.call = &call, .plan = plan, .bases = bases, .times = times};
-    Board own = {0};
-    Worker worker = {.board = team == Py_None ? &own : &((Team *)team)->board, .alone = team == Py_None,
-                     .takes_signals = signals, .signals_checked = signals ? now() : 0};
-    worker.thread = PyEval_SaveThread();
-    lead(&worker, &job);
-    PyEval_RestoreThread(worker.thread);
-    if (!call.failed) Py_RETURN_NONE;
-    PyErr_Restore(call.error[0], call.error[1], call.error[2]);
     return NULL;
 }
 
-static void help(Worker *worker) {
-    Board *board = worker->board;
-    const FloatMode own_mode = float_mode();
-    lock(board);
-    board->helpers++;
-    const unsigned term = board->dismissals;
-    for (bool lingered = false; term == board->dismissals; lock(board)) {
-        const unsigned seen = board->news;
-        Job *job = board->jobs;
-        int task = NONE;
-        while (job && (task = claim(job)) == NONE) job = job->next;
-        const bool any_job = board->jobs;
-        if (!any_job && lingered) break;
-        unlock(board);
-        if (!job) (any_job ? wait_for_news : spin_for_news)(board, seen);
-        else set_float_mode(job->call->float_mode);
-        for (; task != NONE; task = finish(board, job, task, &term)) perform(worker, job, task);
-        lingered = !any_job && board->news == seen;
+/* Our most urgent task, or that of one other seat if it is more so. With two workers that is the
+   order of a single queue, and with many it stays near it. */
+static Entry *next_task(Worker *worker, const Job *within, const Job *latest) {
+    Seat *own = worker->seat;
+    if (!may_hold(own, within)) return NULL;
+    switch_point("is about to take its next task");
+    if (worker->team && latest && latest->edges && PEEK(own->job) == latest &&
+        latest->cost > (double)WORTH_A_LOOK_NS * latest->count) {
+        const int used = worker->team->shared->seats_used;
+        Seat *other = next_victim(worker, used);
+        if (other == own) other = next_victim(worker, used);
+        if (PEEK(other->job) == latest && PEEK(other->rank) < PEEK(own->rank)) {
+            Entry *entry = pop(other, latest, NULL);
+            if (entry) return entry;
+        }
     }
-    board->helpers--;
-    unlock(board);
+    return pop(own, within, NULL);
+}
+
+/* Counts a task off its successors. Returns the first that is ready, if we `go_on`. */
+static Entry *release_successors(Worker *worker, Job *job, int number, bool go_on) {
+    if (!job->edges) return NULL;
+    const Task *task = &job->edges->tasks[number];
+    Entry *kept = NULL, *others = NULL;
+    int count = 0;
+    for (int64_t edge = task->successors_start; edge < task->successors_end; edge++) {
+        Entry *successor = &job->entries[job->edges->successors[edge]];
+        switch_point("is about to count down");
+        /* Whoever reads 1 is the last, and need not write. */
+        if (successor->waiting != 1 && --successor->waiting) continue;
+        if (go_on && !kept) kept = successor;
+        else others = merged(others, successor), count++;
+    }
+    if (others) share(worker, job, others, count);
+    return kept;
+}
+
+static bool must_stop(const Worker *worker) {
+    if (!worker->is_helper) return false;
+    struct Shared *shared = worker->team->shared;
+    return PEEK(shared->waiting) || PEEK(shared->closed) || permit_was_lent();
+}
+
+/* After a failure, the tasks that remain are only counted off. */
+static void perform(Worker *worker, Job *job, int number) {
+    if (!worker->is_helper && !job->call->shielded && permit_was_lent()) {
+        take_gil(worker);
+        if (!reclaim_permit()) fail(job->call);
+    }
+    switch_point("is about to run a task");
+    if (may_go_on(worker, job)) job->perform(worker, job, number);
+    switch_point("has run a task");
+}
+
+/* Runs this task, and then whatever our own queue holds within that job. */
+static void work(Worker *worker, Entry *entry, const Job *within) {
+    Job *const around = worker->job;
+    while (entry) {
+        /* The job cannot end, and so stays in memory, until we have reported these. */
+        Job *job = worker->job = entry->job;
+        int done = 0;
+        set_float_mode(job->call->float_mode);
+        for (; entry && entry->job == job; done++) {
+            const int number = number_of(entry);
+            if (number >= job->count) free(entry);
+            perform(worker, job, number);
+            const bool go_on = !must_stop(worker);
+            entry = release_successors(worker, job, number, go_on);
+            if (!entry && go_on) entry = next_task(worker, within, job);
+        }
+        Seat *leader = job->leader;
+        if (atomic_fetch_sub(&job->unfinished, done) != done) continue;
+        switch_point("has finished a job");
+        wake_leader(leader, job);
+    }
+    worker->job = around;
+}
+
+static bool keeps_spinning(const Team *team, int64_t since, unsigned turn) {
+    if (exploring()) return false;
+    if (turn % 16) return true;
+    const int awake = team->workers - PEEK(team->shared->free) + PEEK(team->shared->searching);
+    return now() - since < SPIN_NS && (awake <= team->cores || team->workers <= team->cores);
+}
+
+/* Leading */
+
+/* A task within the job, or NULL once the job has ended. */
+static Entry *await_task(Worker *worker, Job *job) {
+    Seat *seat = worker->seat;
+    Entry *entry = NULL;
+    int64_t since = 0;
+    for (unsigned turn = 0; job->unfinished && !(entry = steal(worker, job));) {
+        drop_gil(worker);
+        if (!since) since = now();
+        if (keeps_spinning(worker->team, since, turn)) {
+            relax(turn++);
+            continue;
+        }
+        const unsigned seen = seat->bell;
+        switch_point("found no task of its job");
+        seat->awaited = job;
+        if (job->unfinished && !(entry = steal(worker, job)))
+            doze(&seat->bell, seen, SIGNAL_CHECK_NS, false, "waits for its job");
+        seat->awaited = NULL;
+        if (entry) break;
+        may_go_on(worker, job);
+    }
+    return entry;
+}
+
+/* Makes the entries. Returns the first that is ready, and the others as a heap. */
+static Entry *first_tasks(Job *job, Entry **others, int *count) {
+    Entry *first = NULL, *parent = NULL;
+    *others = NULL, *count = 0;
+    for (int number = 0; number < job->count; number++) {
+        Entry *entry = &job->entries[number];
+        const int waiting = job->edges ? job->edges->predecessors[number] : 0;
+        entry->job = job, entry->rank = rank_of(job, number), entry->left = entry->right = NULL;
+        POKE(entry->waiting, waiting);
+        if (waiting) continue;
+        if (!first) first = entry;
+        else if (++*count == 1) *others = parent = entry;
+        else if (!parent->left) parent->left = entry;
+        else { /* The tree fills level by level, so each child holds about half. */
+            parent->right = entry;
+            while (PEEK((++parent)->waiting)) {}
+        }
+    }
+    return first;
+}
+
+void run_in_order(Worker *worker, Job *job) {
+    for (int number = 0; number < job->count; number++) {
+        if (number && !may_go_on(worker, job)) return;
+        job->perform(worker, job, number);
+    }
+}
+
+void lead(Worker *worker, Job *job) {
+    Entry few[32], *others;
+    job->entries = job->count <= 32 ? few : malloc(job->count * sizeof(Entry));
+    if (!job->entries) return take_gil(worker), PyErr_NoMemory(), fail(job->call);
+    Job *outer = job->outer = worker->job;
+    job->family = outer ? outer->family : job, job->depth = outer ? outer->depth + 1 : 0;
+    job->leader = worker->seat;
+    POKE(job->unfinished, job->count);
+    int count;
+    Entry *entry = first_tasks(job, &others, &count);
+    if (others) share(worker, job, others, count);
+    /* A helper that leads must see its job through, even if it is wanted elsewhere. */
+    const bool is_helper = worker->is_helper;
+    worker->is_helper = false;
+    for (; entry; entry = await_task(worker, job)) work(worker, entry, job);
+    worker->is_helper = is_helper;
+    set_float_mode(job->call->float_mode);
+    if (job->entries != few) free(job->entries);
+}
+
+static Seat *take_seat(Team *team) {
+    struct Shared *shared = team->shared;
+    for (int k = 0; k < SEATS_PER_WORKER * team->workers; k++) {
+        if (PEEK(team->seats[k].taken) || atomic_exchange(&team->seats[k].taken, true)) continue;
+        for (int used = shared->seats_used; used <= k;)
+            if (atomic_compare_exchange_weak(&shared->seats_used, &used, k + 1)) break;
+        return &team->seats[k];
+    }
+    return NULL;
+}
+
+static bool ask_for_help(Team *team, Job *job, int helpers) {
+    job->demand += helpers;
+    team->shared->demand += helpers;
+    switch_point("has asked for help");
+    return summon_helpers(team);
+}
+
+static void lead_team(Worker *worker, Job *job, int width) {
+    Team *team = worker->team;
+    if (job->may_block) team->shared->blocking_jobs++;
+    if (ask_for_help(team, job, width - 1)) lead(worker, job);
+    else fail(job->call);
+    team->shared->demand -= job->demand;
+    if (job->may_block) team->shared->blocking_jobs--;
+}
+
+bool run_job(Team *team, Job *job, int width) {
+    Call *call = job->call;
+    Worker *const outer = current;
+    const bool brief = !job->may_block && job->cost < BRIEF_NS && width <= 1;
+    Worker worker = {.thread = PyThreadState_Get(), .has_gil = true, .keeps_gil = brief};
+    worker.takes_signals = !brief && !call->shielded && PyThread_get_thread_ident() == main_thread;
+    if (worker.takes_signals) worker.signals_checked = now();
+    call->float_mode = float_mode();
+
+    const bool admits = team && !brief && !is_admitted();
+    if (admits) admit(team, IF_FREE);
+    if (team && !job->may_block) width = MIN(width, exploring() ? team->workers : team->cores);
+    const bool wants_help = team && !brief && team->workers > 1 && (width > 1 || job->may_block);
+    const bool nested = outer && outer->team == team && outer->job;
+    if (wants_help && has_permit() && !team->shared->closed &&
+        !(job->cost < CROWDED_JOB_NS && is_crowded(team)))
+        worker.seat = nested ? outer->seat : take_seat(team);
+
+    current = &worker;
+    if (worker.seat) {
+        worker.team = team, worker.job = nested ? outer->job : NULL;
+        lead_team(&worker, job, width);
+        if (!nested) atomic_store_explicit(&worker.seat->taken, false, memory_order_release);
+    } else if (job->may_block && !job->edges) { /* Its tasks may add more. */
+        Seat unseen = {.rank = EMPTY};
+        worker.seat = &unseen;
+        lead(&worker, job);
+    } else
+        run_in_order(&worker, job);
+    current = outer;
+    if (admits) dismiss();
+    take_gil(&worker);
+    if (call->failed) PyErr_Restore(call->error[0], call->error[1], call->error[2]);
+    return !call->failed;
+}
+
+bool add_task(int number) {
+    Worker *worker = current;
+    Job *job = worker ? worker->job : NULL;
+    if (!job || job->edges || number < job->count)
+        return PyErr_SetString(PyExc_ValueError, "Only a task can add to its job."), false;
+    Team *team = worker->team;
+    if (team && job->demand < MIN(job->unfinished, team->workers) && !ask_for_help(team, job, 1))
+        return false;
+    Entry *entry = calloc(1, sizeof *entry);
+    if (!entry) return PyErr_NoMemory(), false;
+    entry->job = job, entry->rank = rank_of(job, number);
+    job->unfinished++;
+    share(worker, job, entry, 1);
+    return true;
+}
+
+bool current_job_has_failed(void) {
+    return current && current->job && PEEK(current->job->call->failed);
+}
+
+/* Helping */
+
+/* Holds a permit only while it has a task, so an idle helper keeps no caller waiting. */
+static bool help_once(Worker *worker) {
+    Team *team = worker->team;
+    if (!has_tasks(team) || !admit(team, AS_HELPER)) return false;
+    Entry *entry = next_task(worker, NULL, NULL);
+    const bool found = entry || (entry = steal(worker, NULL));
+    if (found) {
+        /* Others may have woken nobody, trusting that we were still searching. */
+        team->shared->searching--;
+        switch_point("has stopped searching");
+        offer_permit(team);
+        for (; entry; entry = must_stop(worker) ? NULL : steal(worker, NULL)) work(worker, entry, NULL);
+        drop_gil(worker);
+        team->shared->searching++;
+    }
+    dismiss();
+    return found;
+}
+
+/* Returns whether anything happened. */
+static bool sleep_until_needed(Worker *worker) {
+    Team *team = worker->team;
+    struct Shared *shared = team->shared;
+    const ptrdiff_t index = worker->seat - team->seats;
+    const uint64_t bit = (uint64_t)1 << index % 64;
+    const unsigned seen = worker->seat->bell;
+    switch_point("found nothing to help with");
+    shared->sleeping[index / 64] |= bit;
+    shared->searching--;
+    switch_point("has said that it sleeps");
+    const bool needed = shared->closed || (room(team, true) > 0 && has_tasks(team)) ||
+                        doze(&worker->seat->bell, seen, LINGER_NS, true, "has no task");
+    /* Whoever clears the bit counts us as searching. */
+    if (!(atomic_fetch_and(&shared->sleeping[index / 64], ~bit) & bit)) return true;
+    shared->searching++;
+    return needed;
+}
+
+void help(Team *team) {
+    struct Shared *shared = team->shared;
+    Worker worker = {team, take_seat(team), .thread = PyThreadState_Get(), .has_gil = true, .is_helper = true};
+    if (!worker.seat) return (void)may_leave(team, true);
+    const FloatMode own_mode = float_mode();
+    worker.victim = (unsigned)(worker.seat - team->seats), current = &worker;
+    drop_gil(&worker);
+    shared->searching++;
+    int64_t since = now();
+    for (unsigned turn = 0; !shared->closed;) {
+        if (help_once(&worker)) since = now(), turn = 0;
+        else if (keeps_spinning(team, since, turn) && (turn % 16 || !is_crowded(team))) relax(turn++);
+        else if (sleep_until_needed(&worker)) since = now(), turn = 0;
+        else if (may_leave(team, false)) break;
+    }
+    shared->searching--;
+    switch_point("has left");
+    /* Once closed, the seat may still hold tasks, which their leader will steal. */
+    if (!shared->closed) worker.seat->taken = false;
+    offer_permit(team);
     set_float_mode(own_mode);
+    current = NULL;
+    take_gil(&worker);
 }
-
-static PyObject *serve(Team *team, PyObject *unused) {
-    Worker worker = {.board = &team->board, .thread = PyEval_SaveThread()};
-    help(&worker);
-    PyEval_RestoreThread(worker.thread);
-    Py_RETURN_NONE;
-}
-
-static PyObject *dismiss(Team *team, PyObject *unused) {
-    lock(&team->board);
-    team->board.dismissals++;
-    unlock(&team->board);
-    announce(&team->board);
-    Py_RETURN_NONE;
-}
-
-static PyObject *helpers(Team *team, PyObject *unused) {
-    team->board.news++; /* Whoever asks is about to bring work, so lingering starts again. */
-    lock(&team->board);
-    int count = team->board.helpers;
-    unlock(&team->board);
-    return PyLong_FromLong(count);
-}
-
-static PyObject *new_team(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    int spins;
-    Team *team = PyArg_ParseTuple(arguments, "p", &spins) ? (Team *)type->tp_alloc(type, 0) : NULL;
-    if (team) team->board.spins = spins;
-    return (PyObject *)team;
-}
-
-static PyMethodDef team_methods[] = {
-    {"serve", (PyCFunction)serve, METH_NOARGS, "Work on running plans until there are none."},
-    {"dismiss", (PyCFunction)dismiss, METH_NOARGS, "Make every `serve` return after its current task."},
-    {"helpers", (PyCFunction)helpers, METH_NOARGS, "How many threads are in `serve`."},
-    {NULL},
-};
-
-PyTypeObject TeamType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Team",
-    .tp_doc = "Team(spins): where the threads of one engine meet.",
-    .tp_basicsize = sizeof(Team),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = new_team,
-    .tp_methods = team_methods,
-};

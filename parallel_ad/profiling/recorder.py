@@ -15,7 +15,7 @@ from parallel_ad.compiler.buffers.schedule import Task
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.operation import name_of
 from parallel_ad.graph.outputs import Output
-from parallel_ad.threads.observing import Calls, spread_observer
+from parallel_ad.runtime.observing import Calls, spread_observer
 
 T = TypeVar("T")
 Kind = Literal["forward", "backward", "tile", "task", "python task"]

@@ -13,9 +13,9 @@ import numpy as np
 
 from parallel_ad import Engine, __version__
 from parallel_ad.native import extension
+from parallel_ad.runtime.scheduler import gil_enabled
 from parallel_ad.scaling.steps import Step
 from parallel_ad.threads.cores import available_cores
-from parallel_ad.threads.scheduler import gil_enabled
 
 MIN_CALLS = 3
 SETTLE_SECONDS = 0.02  # Lets the last engine's spinning helpers go to sleep.

@@ -12,12 +12,13 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from parallel_ad.runtime import scheduler
+from parallel_ad.runtime.pool import Engine
 from parallel_ad.testing import interleaving
 from parallel_ad.testing.interleaving import Run, Strategy, current
 from parallel_ad.testing.strategies import Branching, Choices, Priorities, Scripted
 from parallel_ad.testing.switch_points import SwitchPoints
-from parallel_ad.threads import crew, scheduler, sync
-from parallel_ad.threads.pool import Engine
+from parallel_ad.threads import sync
 
 Scenario = Callable[[], object]
 # How long a thread may go without reaching a switch point before it is taken to be blocked.
@@ -178,8 +179,6 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield in_scenario("make_lock", lambda _: interleaving.Lock(threading.RLock()))
     yield in_scenario("make_mailbox", interleaving.Mailbox)
     yield in_scenario("make_pool", interleaving.Pool)
-    # With no native team, compiled functions share out their tasks through the Python scheduler.
-    yield crew, "extension", None
     # Tiny arrays then take the parallel paths, unless an operation declares a cost of zero.
     yield scheduler, "WORTH_A_THREAD_NS", sys.float_info.min
     for name, module in list(sys.modules.items()):

@@ -10,8 +10,11 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from contextvars import Context
 from typing import Any, Protocol
+
+from parallel_ad.native import extension
 
 # A thread that passes this many switch points in a row may be polling, and must let others run.
 LONGEST_TURN = 10_000
@@ -62,6 +65,8 @@ class Actor:
         self.done = False
         self.waits_for: object = None
         self.waits_at = ""
+        #: What it is doing in native code, and whether it sleeps there for want of work.
+        self.doing, self.is_idle = "", False
         self._baton: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._live, name=self.name, daemon=True)
 
@@ -77,10 +82,41 @@ class Actor:
     def wait_for(self, resource: object) -> None:
         """Let others run until one calls `wake(resource)`."""
         if not self.run.stuck:
-            self.waits_for, self.waits_at = resource, _position()
+            self.waits_for, self.waits_at = resource, self.position()
             self.run.switch(self, "waits")
         if self.run.stuck:
             raise _Unwind
+
+    # native/explorer.c calls these three. They cannot raise, so when the run is stuck they act as
+    # if a sleep had timed out, and the native code goes on to its end.
+
+    def reach(self, doing: str) -> None:
+        self.doing = doing
+        with suppress(_Unwind):
+            self.run.point(self)
+        self.doing = ""
+
+    def doze(self, doing: str, bell: int, is_idle: bool) -> None:
+        self.doing, self.is_idle = doing, is_idle
+        if not self.run.stuck:
+            self.waits_for, self.waits_at = (
+                self.run.bells.setdefault(bell, object()),
+                self.position(),
+            )
+        self.run.switch(self, "waits", yields=True)
+        self.doing, self.is_idle = "", False
+
+    def ring(self, bell: int) -> None:
+        if bell in self.run.bells:
+            self.run.wake(self.run.bells[bell])
+
+    def position(self) -> str:
+        """Of the calling thread, which is this one."""
+        frame: Any = sys._getframe(1)
+        while frame.f_globals.get("__name__") in _MACHINERY and frame.f_back:
+            frame = frame.f_back
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+        return f"the native point where it {self.doing}" if self.doing else line
 
     def join(self, others: Sequence["Actor"]) -> None:
         for other in others:
@@ -89,10 +125,14 @@ class Actor:
 
     def _live(self) -> None:
         current.actor = self
+        if extension:
+            extension.report_to(self)
         try:
             Context().run(self.run.traced, self._work)
         except BaseException as error:
             self.run.error = self.run.error or error
+        if extension:
+            extension.report_to(None)
         current.actor, self.done = None, True
         del self._work
         self.run.wake(self)
@@ -108,6 +148,8 @@ class Run:
     ) -> None:
         self.actors: list[Actor] = []
         self.switches: list[Switch] = []
+        #: What a native sleeper waits for, by the address of its bell.
+        self.bells: dict[int, object] = {}
         self.step = 0
         self.stuck = False
         self.error: BaseException | None = None
@@ -151,7 +193,7 @@ class Run:
         if not self.stuck:
             self.switch(actor, "is preempted")
 
-    def switch(self, actor: Actor, verb: str) -> None:
+    def switch(self, actor: Actor, verb: str, yields: bool = False) -> None:
         """Pass the baton if the strategy says so, and return when `actor` has it again."""
         can_go_on = not actor.done and actor.waits_for is None
         self.step += not can_go_on
@@ -159,7 +201,8 @@ class Run:
         if not ready:
             self._finished.set()
             return
-        if can_go_on and (len(ready) == 1 or self.step - self._turn_began < LONGEST_TURN):
+        keeps_turn = not yields and self.step - self._turn_began < LONGEST_TURN
+        if can_go_on and (len(ready) == 1 or keeps_turn):
             running = actor.number
         else:
             running, ready = None, ready[can_go_on:]
@@ -173,7 +216,7 @@ class Run:
             self._next_stop = 0  # Another thread could block on it, out of our sight.
             return
         if not self.stuck:
-            place = "" if actor.done else f" at {_position() if can_go_on else actor.waits_at}"
+            place = "" if actor.done else f" at {actor.position() if can_go_on else actor.waits_at}"
             story = f"{actor.name} {verb}{place}"
             self.switches.append(Switch(self.step, number, number != ready[0], story))
         self._turn_began = self.step
@@ -190,7 +233,10 @@ class Run:
         """The threads that can run, in a circle that starts at `actor`."""
         circle = self.actors[actor.number :] + self.actors[: actor.number]
         alive = [other for other in circle if not other.done]
-        if all(other.waits_for is not None for other in alive) and alive:
+        if all(other.is_idle for other in alive):
+            for other in alive:
+                other.waits_for = None
+        elif all(other.waits_for is not None for other in alive):
             waits = "".join(f"\n  {other.name} waits at {other.waits_at}" for other in alive)
             self._declare_stuck(f"Deadlock:{waits}")
         return [other.number for other in alive if other.waits_for is None]
@@ -212,13 +258,6 @@ class Run:
             "something that the explorer cannot see. Make Parameters inside the scenario, locks "
             f"with testing.make_lock, and threads with testing.concurrently.\n{stack}"
         )
-
-
-def _position() -> str:
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__") in _MACHINERY and frame.f_back:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
 
 
 class Lock:

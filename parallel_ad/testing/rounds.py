@@ -4,11 +4,11 @@ import random
 import sys
 from functools import partial
 
+from parallel_ad.runtime.pool import Engine
 from parallel_ad.testing.cases import Case
 from parallel_ad.testing.explorer import explore
 from parallel_ad.testing.scenarios import SCENARIOS, Scenario
 from parallel_ad.testing.threads import concurrently
-from parallel_ad.threads.pool import Engine
 
 SCHEDULES_PER_ROUND = 100
 # NumPy releases the GIL from 500 elements, and the engine tiles a product from a side of 230.

@@ -33,7 +33,7 @@ _INSTALLED = (
 _SHARING = tuple(
     _PACKAGE + part.replace("/", os.sep)
     for part in (
-        *("threads/crew", "threads/pool", "threads/scheduler", "threads/sync"),
+        *("runtime/crew", "runtime/plain", "runtime/pool", "runtime/scheduler", "threads/sync"),
         *("engine/accumulation", "engine/commit", "engine/traversal", "engine/visitor"),
         *(
             "graph/effects",

@@ -1,1 +1,1 @@
-"""Workers, permits, the task scheduler and the BLAS limit. Nothing here knows of arrays."""
+"""Locks, the BLAS limit, and other things that belong to threads. Nothing here knows of arrays."""

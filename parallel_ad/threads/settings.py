@@ -5,6 +5,7 @@ takes them from its caller, or a result would depend on the thread that happened
 """
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,16 @@ def _special_actions() -> dict[str, str]:
     geterr: Any = getattr(sys.modules.get("scipy.special"), "geterr", dict)
     actions: dict[str, str] = geterr()
     return actions
+
+
+def is_special(ufunc: Any) -> bool:
+    """Whether `scipy.special.errstate` may apply to it."""
+    return ufunc in _special_ufuncs(sys.modules.get("scipy.special._ufuncs"))
+
+
+@functools.cache
+def _special_ufuncs(module: object) -> set[object]:
+    return set(filter(callable, getattr(module, "__dict__", {}).values()))
 
 
 def special_errors_are_reported() -> bool:

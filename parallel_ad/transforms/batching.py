@@ -18,7 +18,7 @@ from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.ops.batching import batch_size
-from parallel_ad.threads import scheduler
+from parallel_ad.runtime import scheduler
 from parallel_ad.transforms.pullbacks import derive, present, pullback_of
 
 

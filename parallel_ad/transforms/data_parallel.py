@@ -19,9 +19,9 @@ from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.randomness import key_stream, next_key
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops.logic import without_gradient
+from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.scheduler import spread
 from parallel_ad.threads import sync
-from parallel_ad.threads.pool import current_crew
-from parallel_ad.threads.scheduler import spread
 from parallel_ad.transforms.batches import check_axes, split_batch
 from parallel_ad.transforms.shards import Shard, Tally, Update, current_shard, factors_for
 

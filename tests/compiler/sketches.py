@@ -10,7 +10,6 @@ from parallel_ad.compiler.buffers.plan import Plan
 from parallel_ad.compiler.buffers.program import PythonCall
 from parallel_ad.compiler.buffers.views import View, fresh
 from parallel_ad.kernels.rows import row_max
-from parallel_ad.threads.pool import current_crew
 
 FLOAT = np.dtype(float)
 
@@ -65,7 +64,7 @@ class Sketch:
         for workers in 1, 3:
             memory = {x.view.buffer: np.full(x.view.buffer.nbytes // 8, np.nan) for x in results}
             with pad.Engine(workers):
-                plan.run(self._inputs | memory, current_crew())
+                plan.run(self._inputs | memory)
             found = [x.view.of(memory[x.view.buffer]) for x in results]
             for ours, result in zip(found, results, strict=True):
                 assert np.allclose(ours, result.array, rtol=1e-10, atol=1e-10)

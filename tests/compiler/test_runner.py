@@ -24,7 +24,7 @@ def negation(
 
 def test_a_valid_plan_runs():
     out = np.zeros(4)
-    negation(stride=-8, offset=24).run((np.arange(4.0), out), None, None, False, None)
+    negation(stride=-8, offset=24).run((np.arange(4.0), out))
     assert out.tolist() == [-3, -2, -1, 0]
 
 
@@ -59,7 +59,7 @@ def test_an_invalid_plan_is_refused(fault):
 )
 def test_a_wrong_array_is_refused(out):
     with pytest.raises(ValueError, match="invalid plan"):
-        negation().run((np.zeros(4), out), None, None, False, None)
+        negation().run((np.zeros(4), out))
 
 
 def test_the_python_replay_passes_the_same_tests():

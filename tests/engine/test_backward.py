@@ -11,10 +11,10 @@ import pytest
 import parallel_ad as pad
 from parallel_ad.engine import accumulation
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES
+from parallel_ad.runtime import scheduler
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import check_bits
 from parallel_ad.testing.random_graphs import RandomGraph, Tap
-from parallel_ad.threads import scheduler
 
 modes = pytest.mark.parametrize("wrap", [lambda f: f, pad.jit], ids=["eager", "compiled"])
 
@@ -54,8 +54,11 @@ def test_same_bits_on_both_sides_of_the_parallel_threshold(monkeypatch):
 
 
 @pytest.mark.parametrize(("cheap_steps", "in_parallel"), [(1, True), (500, False)])
-def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(cheap_steps, in_parallel):
-    seen = []
+def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(
+    cheap_steps, in_parallel, monkeypatch
+):
+    seen, run_tasks = [], scheduler.run_tasks
+    monkeypatch.setattr(scheduler, "run_tasks", lambda tasks: seen.append(run_tasks(tasks)))
 
     class Costly(pad.Operation):
         cost = 2 * scheduler.WORTH_A_THREAD_NS
@@ -64,7 +67,6 @@ def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(cheap_steps, 
             return x.copy()
 
         def backward(self, grad):
-            seen.append(scheduler.in_parallel_pass())
             return grad
 
     y = Costly.apply(pad.Parameter(1.0))
@@ -72,7 +74,7 @@ def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(cheap_steps, 
         y = y + 1
     with pad.Engine(2):
         y.backward()
-    assert seen == [in_parallel]
+    assert len(seen) == in_parallel
 
 
 @modes

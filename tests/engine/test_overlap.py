@@ -10,8 +10,8 @@ import pytest
 import parallel_ad as pad
 from parallel_ad.kernels import lu, products
 from parallel_ad.native import extension
+from parallel_ad.runtime.scheduler import gil_enabled
 from parallel_ad.threads import blas
-from parallel_ad.threads.scheduler import gil_enabled
 
 
 def releases_the_gil(call):

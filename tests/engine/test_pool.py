@@ -12,11 +12,10 @@ import pytest
 from threadpoolctl import ThreadpoolController
 
 import parallel_ad as pad
-from parallel_ad.testing import concurrently, explore
-from parallel_ad.testing.random_graphs import Tap
-from parallel_ad.threads import blas, cores, crew
-from parallel_ad.threads.pool import current_crew
-from parallel_ad.threads.scheduler import spread
+from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.scheduler import spread
+from parallel_ad.testing import concurrently
+from parallel_ad.threads import blas, cores
 
 
 def run_python(code, **settings):
@@ -70,48 +69,10 @@ def test_activation_nests_and_a_closed_engine_says_so():
         pass
 
 
-def test_no_more_threads_compute_than_there_are_workers():
-    peaks = []
-
-    def scenario():
-        w, inside = pad.Parameter([1.0]), []
-
-        def count():
-            inside.append(None)
-            for _ in range(50):  # Long enough to be preempted.
-                peaks.append(len(inside))
-            inside.pop()
-
-        def differentiate():
-            (Tap.apply(w, action=count) + Tap.apply(w, action=count)).backward()
-
-        concurrently(*[differentiate] * 4)
-
-    explore(scenario, 15, depth=300, workers=2)
-    assert max(peaks) == 2
-
-
-def test_a_rule_that_waits_for_another_threads_pass_does_not_hang(monkeypatch):
-    monkeypatch.setattr(crew, "STALL_SECONDS", 0.05)
-    w, done = pad.Parameter([1.0]), threading.Event()
-
-    def wait_for_another_thread():
-        concurrently(w.backward, timeout=60)
-        done.set()
-
-    def work_without_a_permit():
-        while not done.wait(0.001):
-            spread([int])
-
-    with pad.Engine(1):
-        concurrently(Tap.apply(w, action=wait_for_another_thread).backward, work_without_a_permit)
-    assert w.grad == 2
-
-
 def test_the_caller_finishes_alone_when_the_pool_refuses():
     with pad.Engine(4):
         spread([int] * 4)
-        current_crew()._pool.shutdown()
+        current_crew()._pool._executor.shutdown()
         assert spread([partial(int, k) for k in range(9)]) == list(range(9))
 
 

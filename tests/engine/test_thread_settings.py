@@ -12,7 +12,7 @@ import scipy.special
 from numpy.testing import assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.threads.scheduler import Job, spread
+from parallel_ad.runtime.scheduler import run_tasks, spread
 
 # Where glibc's fenv_t keeps the control register, in words, and the bits of two modes in it.
 CONTROL = {
@@ -49,7 +49,7 @@ def probe():
 
 def as_a_job(calls):
     results = []
-    Job().run([(lambda call=call: results.append(call()) or (), 1e9) for call in calls])
+    run_tasks([(lambda call=call: results.append(call()) or (), 1e9) for call in calls])
     return results
 
 
@@ -65,7 +65,7 @@ def test_a_helper_takes_the_mode_and_gets_its_own_back(mode, share):
         usual = on_both_threads(share, probe)[0]  # A thread starts in the mode of its maker.
         with float_mode(mode):
             assert on_both_threads(share, probe) == [probe()] * 2 != [usual] * 2
-        assert {engine._crew._pool.submit(probe).result() for _ in range(4)} == {usual}
+        assert {engine._crew._pool._executor.submit(probe).result() for _ in range(4)} == {usual}
 
 
 @modes
@@ -81,7 +81,7 @@ def test_compiled_bits_follow_the_callers_mode(mode):
         with float_mode(mode):
             expected = np.stack(shrink(x)).tobytes()
             assert all(np.stack(compiled(x)).tobytes() == expected for _ in range(8))
-        assert engine._crew._pool.submit(probe).result() == usual
+        assert engine._crew._pool._executor.submit(probe).result() == usual
         assert np.stack(compiled(x)).tobytes() == np.stack(shrink(x)).tobytes() != expected
 
 

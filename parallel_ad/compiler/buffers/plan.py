@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -27,9 +28,10 @@ from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.native import extension
+from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.scheduler import Released, run_tasks
 from parallel_ad.threads import blas, sync
-from parallel_ad.threads.crew import Crew
-from parallel_ad.threads.scheduler import Job, Released
+from parallel_ad.threads.settings import is_special, special_errors_are_reported
 from parallel_ad.transforms.while_loop import too_many_steps
 
 #: The external buffers of one call. Python objects are kept by their view.
@@ -64,10 +66,18 @@ class Plan:
         self.schedule = schedule(program, alone, nested=externals is not None)
         self.tasks = self.schedule.tasks
         #: How many threads it can keep busy, or less.
-        self._width: int = max(
-            [len(self.tasks) if self.schedule.parallel else 1] + [p._width for p in parts]
+        self.width: int = max(
+            [len(self.tasks) if self.schedule.parallel else 1] + [p.width for p in parts]
         )
-        self._trial = Trial() if self._width > 1 and is_fine_grained(self.tasks) else None
+        #: In nanoseconds, roughly. It is infinite if a loop's length depends on values.
+        self.cost: float = math.inf if _is_unbounded(program) else sum(x.cost for x in self.tasks)
+        self._calls_python: bool = any(task.in_python for task in self.tasks) or any(
+            part._calls_python for part in parts
+        )
+        self._uses_special: bool = any(part._uses_special for part in parts) or any(
+            self._calls_python or (loop and is_special(loop[0])) for loop in loops
+        )
+        self._trial = Trial() if self.width > 1 and is_fine_grained(self.tasks) else None
         self.memory = plan_memory(self.tasks, use_scratch=self._native)
         self._successors: list[list[int]] = [[] for _ in self.tasks]
         for task in self.tasks:
@@ -89,41 +99,45 @@ class Plan:
             return self._bases.get(buffer.parent or buffer, ARENA), buffer.start
         return self.memory.places[buffer]
 
-    def run(self, values: Values, crew: Crew, timeline: Array | None = None) -> None:
-        """The calling thread holds a permit. `timeline` gets each task's start, end and thread."""
+    def run(self, values: Values, timeline: Array | None = None) -> None:
+        """`timeline` gets each task's start, end and thread."""
         arena = np.empty(self.memory.arena_bytes, np.uint8)
-        arrays = (arena, *map(values.__getitem__, self.externals))
-        work = partial(
-            self._run_natively if self._native else self._run_in_python,
-            *(arrays, values, crew, timeline),
-        )
+        self.run_on((arena, *map(values.__getitem__, self.externals)), values, timeline)
+
+    def run_on(self, arrays: tuple[Array, ...], values: Values, timeline: Any = None) -> None:
+        """On the arena and the externals. `values` is only for Python objects."""
+        run = self._run_natively if self._native else self._run_in_python
+        work = partial(run, arrays, values, timeline)
         blas.single_threaded(work) if self._uses_blas else work()
 
-    def _run_natively(
-        self, arrays: tuple[Array, ...], values: Values, crew: Crew, timeline: Any
-    ) -> None:
-        context = contextvars.copy_context()
+    @property
+    def needs_no_python(self) -> bool:
+        """Whether all that `run_on` does is call the runner."""
+        return self._native and not (self._uses_blas or self._uses_special or self._trial)
+
+    def _run_natively(self, arrays: tuple[Array, ...], values: Values, timeline: Any) -> None:
+        context, crew = contextvars.copy_context(), current_crew()
 
         def call_python(number: int, plan: Plan = self, own: tuple[Array, ...] = arrays) -> None:
             context.copy().run(blas.single_threaded, partial(plan._perform, own, values, number))
 
         trial = self._trial if crew.workers > 1 else None
-        helped = trial.wants_help() if trial else self._width > 1
-        team = crew.muster(self._width) if helped else None
-        on_main_thread = threading.current_thread() is threading.main_thread()
+        # Helpers cannot adopt `scipy.special.errstate` here, so under it the caller works alone.
+        helped = (not trial or trial.wants_help()) and not (
+            self._uses_special and special_errors_are_reported()
+        )
         start = time.perf_counter()
-        self.runner.run(arrays, team, call_python, on_main_thread, timeline)
+        width, callback = self.width if helped else 1, call_python if self._calls_python else None
+        self.runner.run(arrays, crew.team, width, self.cost, callback, timeline)
         if trial:
             trial.note(helped, time.perf_counter() - start)
 
-    def _run_in_python(
-        self, arrays: tuple[Array, ...], values: Values, crew: Crew, timeline: Any
-    ) -> None:
+    def _run_in_python(self, arrays: tuple[Array, ...], values: Values, timeline: Any) -> None:
         waiting = [len(task.needs) for task in self.tasks]
         lock = sync.make_lock()  # Guards `waiting`.
         perform = partial(self._perform, arrays, values)
         run = partial(self._run_task, perform, waiting, lock, timeline)
-        Job().run([(partial(run, task), task.cost) for task in self.tasks if not task.needs])
+        run_tasks([(partial(run, task), task.cost) for task in self.tasks if not task.needs])
 
     def _run_task(
         self,
@@ -176,6 +190,15 @@ def _with_plans(step: Instruction, repeats: int) -> Instruction:
     slots = [first._replace(nbytes=arena.nbytes), *others, last._replace(nbytes=constants.nbytes)]
     planned = dataclasses.replace(control, bodies=[], slots=slots, parts=plans)
     return Instruction(planned, (*step.inputs[:-1], constants), (*step.outputs[:-1], arena))
+
+
+def _is_unbounded(program: Program) -> bool:
+    return any(
+        (control.flag >= 0 and not control.branches)
+        or any(part.cost == math.inf for part in control.parts)
+        for step in program
+        if isinstance(control := step.routine, Control)
+    )
 
 
 def _run_control(control: Control, operands: list[Array], values: Values) -> None:

@@ -12,8 +12,8 @@ from parallel_ad.compiler.cache.places import Place
 from parallel_ad.compiler.cache.signatures import Call, Identical
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.runtime.pool import current_crew
 from parallel_ad.threads import sync
-from parallel_ad.threads.pool import current_crew
 
 #: Held while stand-ins lie in places, and to read or write lifted places, so that no call meets
 #: another thread's stand-ins.

@@ -1,13 +1,15 @@
 """The public Engine, and which one a thread is using."""
 
 import operator
+import threading
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
+from parallel_ad.native import extension
+from parallel_ad.runtime.crew import Crew
 from parallel_ad.threads import sync
 from parallel_ad.threads.cores import default_workers
-from parallel_ad.threads.crew import Crew
 
 MAX_WORKERS = 1024
 
@@ -108,3 +110,12 @@ def current_crew() -> Crew:
         with _default_lock:
             engine = _default = _default or Engine()
     return engine._crew
+
+
+def _introduce() -> None:
+    extension.use_runtime(lambda: current_crew().team, threading.main_thread().ident)
+
+
+if extension:
+    _introduce()
+    sync.after_fork(_introduce)  # The thread that forked is the child's main one.
