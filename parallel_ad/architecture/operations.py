@@ -280,7 +280,7 @@ def tile(x: Value, rows: float, columns: float) -> Value:
 def embedding(indices: Value, table: Value) -> Value:
     if table.ndim > 2:
         return for_each_item(embedding, (indices, table), (2, 2))
-    rows = without_gradient(_row_numbers, indices, count=len(table))
+    rows = without_gradient(_row_numbers, indices, cores=(1,), count=len(table))
     return (table if isinstance(table, Tensor) else Tensor(table))[rows]
 
 

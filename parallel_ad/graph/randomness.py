@@ -49,7 +49,12 @@ class DerivedKey(Builtin):
         self.path = path
 
     def forward(self, key: Array) -> Array:
-        return np.random.SeedSequence(key, spawn_key=self.path).generate_state(4)
+        keys = key.reshape(-1, key.shape[-1])
+        derived = [np.random.SeedSequence(x, spawn_key=self.path).generate_state(4) for x in keys]
+        return np.array(derived, np.uint32).reshape(*key.shape[:-1], 4)
+
+    def batch(self, batched: object, key: Value) -> Value:
+        return self.again(key)
 
 
 def next_key(generator: np.random.Generator | None = None) -> Value:

@@ -50,7 +50,8 @@ def merge_common_work(graph: Graph) -> Graph:
 
 def _key(step: Step) -> tuple[object, ...]:
     """Steps with equal keys do the same work."""
-    return step.kind, _frozen(step.settings) if step.settings else None, *map(identity, step.inputs)
+    settings = _frozen(step.settings) if step.settings else None
+    return id(step.kind), settings, *map(identity, step.inputs)
 
 
 def identity(var: Var) -> Hashable:

@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Value
-from parallel_ad.graph.operation import Builtin
 from parallel_ad.nn.activations import log_one_plus_exp
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, one_of
 from parallel_ad.nn.state import Buffer
 from parallel_ad.ops.activations import as_real
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
@@ -60,9 +60,9 @@ def cross_entropy(
     log_p = log_softmax(_classes_last(logits))
     if labelled:
         settings = {"classes": classes, "ignored": ignore_index, "dtype": logits.dtype}
-        factors = without_gradient(
-            _label_factors, target, weight, label_smoothing, mean=reduction == "mean", **settings
-        )
+        mean = tuple(range(-target.ndim, 0)) if reduction == "mean" else None
+        operands, cores = (target, weight, label_smoothing), (target.ndim, None, None)
+        factors = without_gradient(_label_factors, *operands, cores=cores, mean=mean, **settings)
         loss = chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
         if reduction != "mean":
             return loss
@@ -85,12 +85,12 @@ def _label_factors(
     labels: Array,
     weight: Array | None,
     smoothing: Array,
-    mean: bool,
+    mean: tuple[int, ...] | None,
     classes: int,
     ignored: int,
     dtype: DType,
 ) -> Array:
-    """What each log-probability is multiplied by."""
+    """What each log-probability is multiplied by, for a `mean` over these axes or for none."""
     spread = fraction("cross_entropy", "label_smoothing", float(smoothing))
     rows = np.flatnonzero(labels != ignored)
     chosen = labels.reshape(-1)[rows]
@@ -100,24 +100,26 @@ def _label_factors(
             f"ignore_index ({ignored})."
         )
     costs = -np.ones(classes) if weight is None else -weight.astype(np.float64)
-    if mean and (total := _total_weight(chosen, weight, ignored)):
-        costs /= total
+    totals = np.ones(1) if mean is None else _total_weight(labels, weight, ignored, mean).ravel()
+    totals[totals == 0] = 1
+    totals = totals[rows * len(totals) // max(labels.size, 1)]
     factors = np.zeros((labels.size, classes), dtype)
     if spread:
-        factors[rows] = costs * (spread / classes)
-    factors[rows, chosen] += costs[chosen] * (1 - spread)
+        factors[rows] = costs / totals[:, None] * (spread / classes)
+    factors[rows, chosen] += costs[chosen] / totals * (1 - spread)
     return factors.reshape(*labels.shape, classes)
 
 
-def _total_weight(labels: Array, weight: Array | None, ignored: int) -> np.float64:
+def _total_weight(
+    labels: Array, weight: Array | None, ignored: int, axes: tuple[int, ...] | None = None
+) -> Array:
     """What a mean over these labels divides by."""
     counted = labels != ignored
-    if weight is None:
-        return np.float64(np.count_nonzero(counted))
-    return np.float64(weight[labels[counted]].sum(dtype=np.float64))
+    shares = counted if weight is None else np.where(counted, weight[labels * counted], 0)
+    return np.asarray(shares.sum(axes, np.float64))
 
 
-class LogLoss(Builtin):
+class LogLoss(Broadcasting):
     cost = 3.0
 
     def forward(self, p: Array, target: Array) -> Value:

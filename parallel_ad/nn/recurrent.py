@@ -101,7 +101,7 @@ class _Recurrent(Module):
             carry = self._step(from_input, linear(carry[0], weight_hh, bias_hh), carry)
             return carry, carry[0]
 
-        dtype = np.result_type(*(each.dtype for each in (driven, weight_hh, *carry)))
+        dtype = np.result_type(driven, weight_hh, *carry)
         carry = tuple(state.astype(dtype, copy=False) for state in carry)
         carry, hidden = scan(step, carry, driven, reverse=reverse)
         return hidden, carry

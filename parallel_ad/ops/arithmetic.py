@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
 from parallel_ad.ops.joining import as_value
 
@@ -108,7 +108,7 @@ class Ldexp(SavesInputs, ufunc=np.ldexp):
 
 
 @implements(np.frexp)
-class Frexp(Builtin):
+class Frexp(Broadcasting):
     def forward(self, x: Array) -> tuple[Array, Array]:
         mantissa, exponent = np.frexp(x)
         self.save(exponent)

@@ -29,7 +29,9 @@ def over_gaps(turns: Value, values: Value, couplings: Value, values_used: bool) 
     `turns` says how the loss changes as one vector turns towards another. It is a difference of
     terms of the size of `couplings`, which tells it from rounding error.
     """
-    dropped = without_gradient(_repeats, turns, values, couplings, values_used=values_used)
+    dropped = without_gradient(
+        _repeats, turns, values, couplings, cores=(2, 1, 2), values_used=values_used
+    )
     return divided(turns, gaps_between(values), dropped)
 
 

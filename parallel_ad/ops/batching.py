@@ -1,8 +1,8 @@
 """What the operations' `batch` methods are made of.
 
 `batch(self, batched, *inputs)` does the operation for every member of a batch at once. An input
-whose flag is set has the batch's axis first, and so must each result. It may return NotImplemented,
-and then `vmap` loops over the members.
+whose flag is set has the batch's axis first, and so has each result that differs between members.
+It may return NotImplemented, and then `vmap` loops over the members.
 """
 
 from collections.abc import Callable, Sequence

@@ -104,7 +104,7 @@ def interp(
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = np.concatenate([fp[-1:], fp, fp[:1]])
     # At a knot the slope is that of the segment to its right, and at the last, to its left.
-    lower = without_gradient(np.searchsorted, xp[1:-1], x, side="right")
+    lower = without_gradient(np.searchsorted, xp[1:-1], x, cores=(None, 0), side="right")
     upper = np.minimum(lower + 1, len(xp) - 1)
     start, stop = getitem(xp, lower), getitem(xp, upper)
     below, above, jump = x < xp[0], x > xp[-1], start == stop

@@ -7,9 +7,9 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matrices import conj
@@ -37,7 +37,7 @@ class Conjugate(Elementwise, ufunc=np.conjugate):
         return np.conjugate(grad)
 
 
-class Real(Builtin):
+class Real(Broadcasting):
     def forward(self, x: Array) -> Array:
         return x.real
 
@@ -45,7 +45,7 @@ class Real(Builtin):
         return grad
 
 
-class Imag(Builtin):
+class Imag(Broadcasting):
     def forward(self, x: Array) -> Array:
         return x.imag
 

@@ -90,7 +90,8 @@ class Eig(MatrixOperation):
         if in_v is not None:
             # Each vector keeps its length, and the phase of its largest entry.
             along = diagonal(adjoint(v) @ in_v)[..., None, :]
-            phase = divided(1j * along.imag, conj(v), ~without_gradient(_real_entries, v))
+            real = without_gradient(_real_entries, v, cores=(2,))
+            phase = divided(1j * along.imag, conj(v), ~real)
             coupling = adjoint(v) @ (in_v - v * along.real - phase)
             turns = coupling - on_diagonal(coupling)
             core = core + over_gaps(turns, conj(w), abs(detached(turns)), in_w is not None)

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.batching import Batched, shifted
 from parallel_ad.ops.matrices import conj
 
 Norm = Any  # None, "backward", "ortho" or "forward".
@@ -44,6 +45,9 @@ class Fourier(Builtin):
         else:  # The matrix of the full transform is symmetric.
             grad = self.function(grad, None, axis, self.norm)
         return self._at_input_length(grad)
+
+    def batch(self, batched: Batched, x: Value) -> Value:
+        return self.again(x, axis=shifted(self.axis))
 
     def _copies(self, n: int, like: Value) -> Array:
         """How often each term of half a spectrum occurs in the whole."""

@@ -23,7 +23,6 @@ from parallel_ad.ops.batched_indices import ARRAY as ARRAY
 from parallel_ad.ops.batched_indices import Template as Template
 from parallel_ad.ops.batched_indices import batched_index
 from parallel_ad.ops.batching import Batched, all_batched, batch_size
-from parallel_ad.ops.logic import without_gradient
 
 
 def _is_integer(item: Any) -> bool:
@@ -141,8 +140,8 @@ class Assign(Builtin):
     def backward(self, grad: Value, *arrays: Value) -> Value:
         def in_value() -> Value:
             picked = Index.apply(grad, *arrays, template=self.template)
-            if any(array.dtype.kind != "b" for array in arrays):
-                last = without_gradient(_is_last, *arrays, shape=grad.shape, template=self.template)
+            if any(array.dtype.kind != "b" and array.size > 1 for array in arrays):
+                last = IsLast.apply(*arrays, shape=grad.shape, template=self.template)
                 picked = np.where(last, picked, np.zeros((), picked.dtype))
             return picked[(None,) * (self.value_ndim - picked.ndim)]
 
@@ -159,13 +158,25 @@ class Assign(Builtin):
         )
 
 
-def _is_last(*arrays: Array, shape: Shape, template: Template) -> Any:
+class IsLast(Builtin):
     """Which of the values assigned at an index stay, when it names a place more than once."""
-    index, places = join_index(template, iter(arrays)), np.empty(shape, np.intp)
-    picked = places[index]
-    numbers = np.arange(picked.size).reshape(picked.shape)
-    places[index] = numbers
-    return places[index] == numbers
+
+    def __init__(self, shape: Shape, template: Template) -> None:
+        self.shape, self.template = shape, template
+
+    def forward(self, *arrays: Array) -> Any:
+        index, places = join_index(self.template, iter(arrays)), np.empty(self.shape, np.intp)
+        picked = places[index]
+        numbers = np.arange(picked.size).reshape(picked.shape)
+        places[index] = numbers
+        return places[index] == numbers
+
+    def batch(self, batched: Batched, *arrays: Value) -> Value:
+        size = batch_size(batched, arrays)
+        if (index := batched_index(self.template, arrays, batched, len(self.shape), size)) is None:
+            return NotImplemented
+        shape = (size, *self.shape)
+        return index.in_order(self.again(*index.arrays, shape=shape, template=index.template))
 
 
 SLICED = ViewKind(

@@ -1,6 +1,6 @@
 """Comparisons, `where`, and other functions whose results are not floating-point."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor, constant, unwrap
 from parallel_ad.kernels.elementwise import select
-from parallel_ad.ops.batching import Broadcasting
+from parallel_ad.ops.batching import Batched, Broadcasting, aligned
 from parallel_ad.ops.elementwise import Elementwise
+
+Cores = Sequence[int | None]
 
 for _ufunc in (
     *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
@@ -54,19 +56,34 @@ def where(condition: Value, /, *choices: Value) -> Value:
 
 
 class Constant(Builtin):
-    """Any function of arrays whose result has no gradient. `jit` calls it at every replay."""
+    """Any function of arrays whose result has no gradient. `jit` calls it at every replay.
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.function, self.options = function, options
+    With `cores`, it broadcasts over all but that many last axes of each array, and so takes a
+    whole batch. None stands for an array that it can only take one of.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], options: dict[str, Any], cores: Cores = ()
+    ) -> None:
+        self.function, self.options, self.cores = function, options, cores
         self._name = function.__name__
 
     def forward(self, *arrays: Array) -> Any:
         return self.function(*arrays, **self.options)
 
+    def batch(self, batched: Batched, *arrays: Value) -> Value:
+        cores = self.cores or [None] * len(arrays)
+        if any(flag and core is None for flag, core in zip(batched, cores, strict=True)):
+            return NotImplemented
+        kept = [np.ndim(x) if core is None else core for x, core in zip(arrays, cores, strict=True)]
+        return self.again(*aligned(batched, arrays, kept))
 
-def without_gradient(function: Callable[..., Any], *arrays: Value, **options: Any) -> Value:
+
+def without_gradient(
+    function: Callable[..., Any], *arrays: Value, cores: Cores = (), **options: Any
+) -> Value:
     """`function(*arrays, **options)`, outside the graph."""
-    return Constant.apply(*map(detached, arrays), function=function, options=options)
+    return Constant.apply(*map(detached, arrays), function=function, options=options, cores=cores)
 
 
 def detached(x: Value) -> Value:
@@ -76,7 +93,8 @@ def detached(x: Value) -> Value:
 class Checked(Builtin):
     """The first input, once `check` has seen all the inputs and had its chance to raise or warn.
 
-    Being on the way to a result, the check also runs in every replay of `jit`.
+    Being on the way to a result, the check also runs in every replay of `jit`. It must
+    take any leading axes.
     """
 
     def __init__(self, check: Callable[..., None], name: str) -> None:
@@ -90,30 +108,44 @@ class Checked(Builtin):
     def backward(self, grad: Value) -> Value:
         return grad, *[None] * self.others
 
-
-def _closeness(function: Callable[..., Any]) -> None:
-    @implements(function)
-    def compare(
-        a: Value, b: Value, rtol: Value = 1e-5, atol: Value = 1e-8, equal_nan: bool = False
-    ) -> Value:
-        return without_gradient(function, a, b, rtol, atol, equal_nan=equal_nan)
+    def batch(self, batched: Batched, *arrays: Value) -> Value:
+        return self.again(*arrays)
 
 
-def _reduction_without_gradient(function: Callable[..., Any]) -> None:
-    @implements(function)
-    def reduce(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-        return without_gradient(function, x, axis=axis, keepdims=keepdims)
+@implements(np.isclose)
+def isclose(
+    a: Value, b: Value, rtol: Value = 1e-5, atol: Value = 1e-8, equal_nan: bool = False
+) -> Value:
+    return without_gradient(np.isclose, a, b, rtol, atol, cores=(0,) * 4, equal_nan=equal_nan)
+
+
+@implements(np.allclose)
+def allclose(*args: Value, **options: Value) -> Value:
+    return np.all(isclose(*args, **options))
+
+
+@implements(np.array_equal)
+def array_equal(a1: Value, a2: Value, equal_nan: bool = False) -> Value:
+    if np.shape(a1) != np.shape(a2):
+        return constant(np.array(False))
+    same = np.equal(a1, a2)
+    return np.all(same | (np.isnan(a1) & np.isnan(a2)) if equal_nan else same)
+
+
+@implements(np.array_equiv)
+def array_equiv(a1: Value, a2: Value) -> Value:
+    try:
+        np.broadcast_shapes(np.shape(a1), np.shape(a2))
+    except ValueError:
+        return constant(np.array(False))
+    return np.all(np.equal(a1, a2))
 
 
 def _of_shape_and_dtype(function: Callable[..., Any]) -> None:
     implements(function)(lambda *args, **options: function(*map(unwrap, args), **options))
 
 
-for _reduction in (np.argmax, np.argmin, np.any, np.all):
-    _reduction_without_gradient(_reduction)
-for _comparison in (np.isclose, np.allclose):
-    _closeness(_comparison)
-for _test in (np.array_equal, np.array_equiv, np.isposinf, np.isneginf, np.isreal, np.iscomplex):
-    implements(_test)(partial(without_gradient, _test))
+for _test in (np.isposinf, np.isneginf, np.isreal, np.iscomplex):
+    implements(_test)(partial(without_gradient, _test, cores=(0,)))
 for _query in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
     _of_shape_and_dtype(_query)

@@ -11,7 +11,7 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.tensor import Tensor, known, wrap
 from parallel_ad.kernels import lu as kernels
-from parallel_ad.ops.batching import Broadcasting
+from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import matmul
 from parallel_ad.ops.matrices import (
@@ -47,6 +47,10 @@ class Permute(Builtin):
 
     def backward(self, grad: Value, pivots: Value) -> Value:
         return Permute.apply(grad, pivots, inverse=not self.inverse), None
+
+    def batch(self, batched: Batched, x: Value, pivots: Value) -> Value:
+        x = all_batched(batched, (x, pivots))[0]
+        return self.again(*aligned((True, batched[1]), (x, pivots), (2, 1)))
 
 
 class LuFactor(Broadcasting):

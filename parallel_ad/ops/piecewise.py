@@ -6,8 +6,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
 from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
 from parallel_ad.ops.joining import as_value
 
@@ -119,7 +119,7 @@ def fix(x: Value) -> Value:
     return np.trunc(x)
 
 
-class Round(Builtin):
+class Round(Broadcasting):
     def __init__(self, decimals: int) -> None:
         self.decimals = decimals
 

@@ -8,23 +8,24 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import conj
 
 
-class Convolve(Builtin):
+class Convolve(Broadcasting):
     """In mode "valid", `a` is the longer input. In a gradient, zeros win over infinity and NaN."""
 
     _uses_blas = True
+    cores = (1, 1)
 
     def __init__(self, mode: Any, zeros_win: bool = False) -> None:
         self.mode, self.zeros_win = mode, zeros_win
 
     def forward(self, a: Array, v: Array) -> Array:
         self.save(a, v)
-        self.cost = 5 + 0.5 * min(len(a), len(v))
-        slide = partial(np.convolve, mode=self.mode)
+        self.cost = 5 + 0.5 * min(a.shape[-1], v.shape[-1])
+        slide = partial(_slide, mode=self.mode)
         y: Array = slide(a, v)
         if not self.zeros_win or np.isfinite(y).all():
             return y
@@ -34,9 +35,23 @@ class Convolve(Builtin):
 
     def backward(self, grad: Value, a: Value, v: Value) -> Value:
         slide = partial(Convolve.apply, mode="valid", zeros_win=True)
+        a, v = a[..., ::-1], v[..., ::-1]
         if self.mode == "full":
-            return lambda: slide(grad, v[::-1]), lambda: slide(grad, a[::-1])
-        return lambda: slide(grad, v[::-1], mode="full"), lambda: slide(a[::-1], grad)
+            return lambda: slide(grad, v), lambda: slide(grad, a)
+        return lambda: slide(grad, v, mode="full"), lambda: slide(a, grad)
+
+
+def _slide(a: Array, v: Array, mode: Any) -> Array:
+    """`np.convolve` along the last axis. The others broadcast."""
+    if a.ndim == v.ndim == 1:
+        return np.convolve(a, v, mode)
+    a, v = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
+    batch, length, taps = np.broadcast_shapes(a.shape[:-1], v.shape[:-1]), a.shape[-1], v.shape[-1]
+    y = np.zeros((*batch, length + taps - 1), np.result_type(a, v))
+    with np.errstate(all="ignore"):  # As in NumPy's.
+        for tap in range(taps):
+            y[..., tap : tap + length] += a * v[..., tap, None]
+    return y if mode == "full" else y[..., taps - 1 : length]
 
 
 def _sequence(x: Value, caller: str) -> Value:

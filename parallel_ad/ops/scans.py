@@ -9,6 +9,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels.sums import WIDER
+from parallel_ad.ops.batching import Batched, Broadcasting, shifted
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.reductions import as_rows, axes_of, masked
@@ -31,6 +32,9 @@ class Cumsum(Builtin):
     def backward(self, grad: Value) -> Value:
         return np.flip(Cumsum.apply(np.flip(grad, self.axis), axis=self.axis), self.axis)
 
+    def batch(self, batched: Batched, x: Value) -> Value:
+        return self.again(x, axis=shifted(self.axis))
+
 
 def _after_one(x: Value) -> Value:
     """Each row moved one place on, with a one in front."""
@@ -47,7 +51,7 @@ def _carried_back(grad: Value, links: Value, times: Callable[[Value, Value], Val
     return grad
 
 
-class Cumprod(Builtin):
+class Cumprod(Broadcasting):
     """Along the last axis."""
 
     cost = 10.0
@@ -61,7 +65,7 @@ class Cumprod(Builtin):
         return chain(_carried_back(grad, x, chain), _after_one(y))
 
 
-class Prod(Builtin):
+class Prod(Broadcasting):
     """Along the last axis."""
 
     def forward(self, x: Array) -> Any:
@@ -122,7 +126,7 @@ _with_initial("cumulative_sum", cumsum, 0)
 _with_initial("cumulative_prod", cumprod, 1)
 
 
-class RunningExtreme(Builtin):
+class RunningExtreme(Broadcasting):
     """Along the last axis. Each output's gradient is shared by the ties up to that place."""
 
     cost = 10.0
@@ -136,7 +140,7 @@ class RunningExtreme(Builtin):
         return y
 
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
-        chosen, continues, ties = without_gradient(_records, x, y)
+        chosen, continues, ties = without_gradient(_records, x, y, cores=(1, 1))
         # A new extreme cuts the chain, even for an infinite gradient.
         carried = _carried_back(grad / ties, continues, lambda later, link: chain(link, later))
         return np.where(chosen, carried, 0.0)

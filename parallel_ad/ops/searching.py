@@ -1,7 +1,8 @@
 """Functions that find positions or count. Their results are Tensors with no gradient."""
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,10 +11,95 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.ops.indexing import ARRAY, Scatter
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.logic import detached, without_gradient
+from parallel_ad.ops.reductions import Reduction, as_rows, axes_of
+from parallel_ad.ops.selection import flat_or_axis
 
 
-def _search(function: Callable[..., Any]) -> None:
+class Truth(Reduction):
+    ufunc: ClassVar[np.ufunc]
+
+    def forward(self, x: Array) -> Any:
+        return self.ufunc.reduce(x, self.axes, bool, keepdims=self.keepdims)
+
+
+class AnyTrue(Truth):
+    ufunc = np.logical_or
+
+
+class AllTrue(Truth):
+    ufunc = np.logical_and
+
+
+class Position(Reduction):
+    """Where the first extreme is, counting through the axes in C order."""
+
+    find: ClassVar[Callable[..., Any]]
+
+    def forward(self, x: Array) -> Any:
+        found = type(self).find(as_rows(x, self.axes), -1)
+        return np.expand_dims(found, self.axes) if self.keepdims else found
+
+
+class ArgMax(Position):
+    find = np.argmax
+
+
+class ArgMin(Position):
+    find = np.argmin
+
+
+class NanArgMax(Position):
+    find = np.nanargmax
+
+
+class NanArgMin(Position):
+    find = np.nanargmin
+
+
+def _reduction(operation: type[Reduction], function: Callable[..., Any]) -> None:
+    @implements(function)
+    def reduce(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+        if axis is not None and issubclass(operation, Position):
+            axis = operator.index(axis)
+        return operation.apply(detached(a), axes=axes_of(a, axis), keepdims=keepdims)
+
+
+_reduction(AnyTrue, np.any)
+_reduction(AllTrue, np.all)
+for _position in ArgMax, ArgMin, NanArgMax, NanArgMin:
+    _reduction(_position, _position.find)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return np.sum(a != 0, axis, keepdims=keepdims)
+
+
+def _order(function: Callable[..., Any], a: Value, axis: int | None, **options: Any) -> Value:
+    a, axis = flat_or_axis(a, axis)
+    return without_gradient(function, a.swapaxes(axis, -1), cores=(1,), **options).swapaxes(
+        axis, -1
+    )
+
+
+@implements(np.argsort)
+def argsort(
+    a: Value, axis: int | None = -1, kind: Any = None, order: Any = None, **options: Any
+) -> Value:
+    return _order(np.argsort, a, axis, kind=kind, order=order, **options)
+
+
+@implements(np.argpartition)
+def argpartition(
+    a: Value, kth: Any, axis: int | None = -1, kind: Any = "introselect", order: Any = None
+) -> Value:
+    return _order(np.argpartition, a, axis, kth=np.array(kth), kind=kind, order=order)
+
+
+def _search(function: Callable[..., Any], *pointwise: int | str) -> None:
+    """It takes each element of one argument on its own, whose position and name are given."""
+
     @implements(function)
     def search(*args: Any, **options: Any) -> Value:
         given: dict[Any, Any] = {**dict(enumerate(args)), **options}
@@ -26,13 +112,15 @@ def _search(function: Callable[..., Any]) -> None:
             return function(*[named.pop(position) for position in range(count)], **named)
 
         call.__name__ = function.__name__
-        return without_gradient(call, *arrays.values())
+        cores = [0 if key in pointwise else None for key in keys]
+        return without_gradient(call, *arrays.values(), cores=cores)
 
 
-for _function in (
-    *(np.argsort, np.argpartition, np.nanargmax, np.nanargmin, np.searchsorted, np.digitize),
-    *(np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero, np.isin, np.unravel_index),
-):
+_search(np.searchsorted, 1, "v")
+_search(np.digitize, 0, "x")
+_search(np.isin, 0, "element")
+_search(np.unravel_index, 0, "indices")
+for _function in np.nonzero, np.flatnonzero, np.argwhere:
     _search(_function)
 
 

@@ -28,9 +28,9 @@ def within_bounds(indices: Value, length: int, mode: str) -> Value:
     if indices.dtype.kind == "b" or not indices.size:
         indices = indices.astype(np.intp)
     if mode == "wrap":
-        return without_gradient(np.mod, indices, length)
+        return without_gradient(np.mod, indices, length, cores=(0, 0))
     if mode == "clip":
-        return without_gradient(np.clip, indices, 0, length - 1)
+        return without_gradient(np.clip, indices, 0, length - 1, cores=(0, 0, 0))
     if mode != "raise":
         raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
     return indices
@@ -73,7 +73,7 @@ def extract(condition: Value, arr: Value) -> Value:
 @implements(np.choose)
 def choose(a: Value, choices: Sequence[Value], *, mode: str = "raise") -> Value:
     a, *options = np.broadcast_arrays(as_value(a), *map(as_value, choices))
-    chosen = without_gradient(np.choose, a, np.arange(len(options)), mode=mode)
+    chosen = without_gradient(np.choose, a, np.arange(len(options)), cores=(0, None), mode=mode)
     return take_along_axis(np.stack(options), chosen[None], 0)[0]
 
 

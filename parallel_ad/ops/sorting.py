@@ -12,6 +12,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.ops.batching import Batched, Broadcasting, all_batched
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
@@ -19,7 +20,7 @@ from parallel_ad.ops.reductions import as_rows, axes_of
 from parallel_ad.ops.selection import flat_or_axis
 
 
-class Rearrange(Builtin):
+class Rearrange(Broadcasting):
     """A function that reorders each row by its values."""
 
     cost = 30.0
@@ -59,6 +60,9 @@ class MatchByValue(Builtin):
     def backward(self, grad: Value, source: Value, target: Value) -> Value:
         return MatchByValue.apply(grad, target, source), None, None
 
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        return self.again(*all_batched(batched, inputs))
+
 
 def _rearranged(a: Value, axis: int | None, function: Callable[[Array], Array]) -> Value:
     a, axis = flat_or_axis(a, axis)
@@ -90,8 +94,8 @@ def unique(
     axis: int | None = None,
     **options: Any,
 ) -> Value:
-    wanted = dict.fromkeys(("return_index", "return_inverse", "return_counts"), True)
-    _, *extras = without_gradient(np.unique, ar, axis=axis, **wanted, **options)
+    options |= dict.fromkeys(("return_index", "return_inverse", "return_counts"), True)
+    _, *extras = without_gradient(np.unique, ar, axis=axis, **options)
     # Looking up in the sorted array shares each value's gradient among its occurrences.
     values = np.take(ar, extras[0], axis)
     if axis is None or ar.ndim == 1:
@@ -106,11 +110,15 @@ def _positions(
 ) -> tuple[Array, Array, Array, Array]:
     """The places between which each quantile lies, the upper one's share, and the last place.
 
-    They come from NumPy's own quantile of the ranks, so every method is covered.
+    They come from NumPy's own quantile of the ranks, so every method is covered. The axes of `q`
+    come last.
     """
+    if weights is not None:
+        ordered, weights = np.broadcast_arrays(ordered, weights)
     length, missing = ordered.shape[-1], np.isnan(ordered)
     ranks = np.where(missing, np.nan, np.arange(length))
     place = np.nan_to_num(find(ranks, q, -1, method=method, weights=weights), nan=length - 1)
+    place = np.moveaxis(place, range(q.ndim), range(-q.ndim, 0))
     lower = np.floor(place)
     last = np.asarray((~missing).sum(-1) - 1)
     return lower.astype(np.intp), np.ceil(place).astype(np.intp), place - lower, last
@@ -142,9 +150,11 @@ def _quantile(
     if weights is not None:
         weights = as_rows(np.broadcast_to(aligned_weights(a, weights, axis), a.shape), axes)
         extra = [np.take_along_axis(weights, np.argsort(rows), -1)]
-    lower, upper, share, last = without_gradient(
-        _positions, ordered, q, *extra, find=find, method=method
+    cores = (1, None, *[1] * len(extra))
+    *found, last = without_gradient(
+        _positions, ordered, q, *extra, cores=cores, find=find, method=method
     )
+    lower, upper, share = (np.moveaxis(x, range(-q.ndim, 0), range(q.ndim)) for x in found)
 
     def at(place: Value) -> Value:
         return ordered[(*np.indices(rows.shape[:-1], sparse=True), place)].astype(dtype, copy=False)
@@ -168,7 +178,7 @@ _STEPWISE = (
 )
 
 
-class Displacement(Builtin):
+class Displacement(Broadcasting):
     """Zero, with the slope one: how far a quantile's `q` has moved from where it is."""
 
     def __init__(self, method: str) -> None:

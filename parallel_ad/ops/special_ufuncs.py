@@ -11,8 +11,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import LATE_REGISTRATIONS, implements
-from parallel_ad.graph.operation import Builtin
 from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import chain, chain_divide
 from parallel_ad.ops.piecewise import Step
 from parallel_ad.ops.special_tails import (
@@ -48,7 +48,7 @@ class Special(SavesBoth):
         return tuple(partial(entry, position) for position in range(len(self.slopes)))
 
 
-class Polygamma(Builtin):
+class Polygamma(Broadcasting):
     cost = 100.0
 
     def forward(self, order: Array, x: Array) -> Any:

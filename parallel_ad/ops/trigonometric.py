@@ -10,6 +10,7 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.ops.activations import TanhGrad
 from parallel_ad.ops.arithmetic import SavesBoth
+from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched, shifted
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
 
 _SERIES_TERMS = 12
@@ -87,7 +88,7 @@ implements(np.rad2deg)(Degrees)
 
 
 @implements(np.sinc)
-class Sinc(Builtin):
+class Sinc(Broadcasting):
     """A derivative of `sinc`. Differentiating the quotient instead would cancel near 0."""
 
     cost = 30.0
@@ -131,6 +132,10 @@ class Unwrap(Builtin):
 
     def backward(self, grad: Value, p: Value, period: Value, y: Value) -> Value:
         return grad, None, lambda: chain(grad, np.rint((y - p) / period))
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        p = all_batched(batched, inputs)[0]
+        return self.again(*aligned((True, *batched[1:]), (p, *inputs[1:])), axis=shifted(self.axis))
 
 
 @implements(np.unwrap)

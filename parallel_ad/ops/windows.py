@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels.products import product, task_cost
+from parallel_ad.ops.batching import Batched, all_batched
 from parallel_ad.ops.indexing import Scatter, along
 from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.reductions import summed
@@ -97,6 +98,14 @@ class Patches(Builtin):
             grad = Scatter.apply(*parts, templates=templates, shape=shape, dtype=grad.dtype)
         return grad
 
+    def batch(self, batched: Batched, x: Value) -> Value:
+        y = self.again(_merged(x))
+        return y.reshape(*x.shape[:2], *y.shape[1:])
+
+
+def _merged(x: Value) -> Value:
+    return x.reshape(len(x) * x.shape[1], *x.shape[2:])
+
 
 def patch_matrix(x: Value, windows: Sequence[Window]) -> Value:
     """From (batch, *lengths, channels), the matrix (batch * positions, taps * channels)."""
@@ -141,3 +150,10 @@ class Correlate(Builtin):
             return flipped.reshape(taps, outputs, channels)[::-1].mT.reshape(w.shape)
 
         return in_x, None, in_w, *[lambda: summed(grad, (0,))] * self.biases
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        if any(batched[2:]):
+            return NotImplemented
+        x, patches = all_batched(batched, inputs)[:2]
+        y = self.again(_merged(x), _merged(patches), *inputs[2:])
+        return y.reshape(*patches.shape[:2], y.shape[1])

@@ -29,7 +29,7 @@ from parallel_ad.transforms.containers import (
     takes_dtype,
     traced,
 )
-from parallel_ad.transforms.masking import any_of, can_fail, per_member, replay_masked
+from parallel_ad.transforms.masking import can_fail, per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present, pullback_of
 
 
@@ -177,5 +177,5 @@ def _for_members(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Val
         results = widened(graph.outputs, [True] * len(graph.outputs), len(mask))
         return [or_zeros(None, var) for var in results]
 
-    results: list[Value] = cond(any_of(mask), taken, skipped) if can_fail(graph) else taken()
+    results: list[Value] = cond(np.any(mask), taken, skipped) if can_fail(graph) else taken()
     return results

@@ -7,13 +7,23 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.replay import Detach
-from parallel_ad.ops import indexing, joining, logic, matmul, normalization, reductions, shapes
+from parallel_ad.ops import (
+    indexing,
+    joining,
+    logic,
+    matmul,
+    normalization,
+    reductions,
+    searching,
+    shapes,
+)
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.transforms.batching import batched_among, replay_batched
 
 # These end and raise nothing, whatever their values. Indexing is among them without index arrays.
 _SAFE = (
-    *(Elementwise, Detach, logic.Where, reductions.Reduction, normalization.RowWise),
+    *(Elementwise, Detach, logic.Where, normalization.RowWise),
+    *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
     *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
     *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
 )
@@ -27,10 +37,6 @@ def can_fail(graph: Graph) -> bool:
         or (step.kind in _INDEXING and all(x.is_inexact for x in step.inputs))
         for step in graph.steps
     )
-
-
-def any_of(mask: Value) -> Value:
-    return mask.astype(np.float32).sum() > 0
 
 
 def per_member(mask: Value, like: Value) -> Value:

@@ -19,7 +19,7 @@ from parallel_ad.transforms.batching import as_batch, widened
 from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import as_predicate, traced
 from parallel_ad.transforms.loops import Loop
-from parallel_ad.transforms.masking import any_of, per_member, replay_masked
+from parallel_ad.transforms.masking import per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present
 from parallel_ad.transforms.reversal import pull_back_through
 from parallel_ad.transforms.scan import scan
@@ -152,7 +152,7 @@ class While(Loop):
         ]
         if not in_step:
             body = self._until_all_end(batched[: self.constants], size)
-            carries = [any_of(carries[0]), *carries]
+            carries = [np.any(carries[0]), *carries]
         results: Sequence[Value] = While.apply(
             *constants,
             *carries,
@@ -170,7 +170,7 @@ class While(Loop):
             fixed, _, old = split(inputs, self.constants, 1)
             new = replay_masked(self.body, old[0], [*fixed, *old])
             kept = [Where.apply(per_member(old[0], x), y, x) for x, y in zip(old, new, strict=True)]
-            return [any_of(kept[0]), *kept]
+            return [np.any(kept[0]), *kept]
 
         wide = widened(self.body.inputs, [*constants, *[True] * self.carries], size)
         fixed, carries = split(wide, self.constants)

@@ -19,7 +19,16 @@ from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup, products, rows, sums
 from parallel_ad.kernels.kernel import Kernel
-from parallel_ad.ops import activations, indexing, joining, logic, matmul, reductions, shapes
+from parallel_ad.ops import (
+    activations,
+    indexing,
+    joining,
+    logic,
+    matmul,
+    reductions,
+    searching,
+    shapes,
+)
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.normalization import RowWise
@@ -27,7 +36,7 @@ from parallel_ad.ops.windows import Correlate, Patches
 
 Lowering = Callable[[Builder, Any, Sequence[Any], Var], View | Sequence[View] | None]
 L = TypeVar("L", bound=Lowering)
-_BOOL = np.dtype(bool)
+_BOOL, _SINGLE = np.dtype(bool), np.dtype(np.float32)
 _LOWERINGS: dict[type, Lowering] = {}
 
 
@@ -223,6 +232,16 @@ def _reduce(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) ->
         along_last = merged.transposed([*others, len(kept)])
         x = builder.compute(_REDUCERS[type(operation)], [along_last], head + tail, y.dtype, order)
     return builder.reshape(x, y.shape)
+
+
+@lowers(searching.AnyTrue, searching.AllTrue)
+def _truth(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+    if not inputs[0].size:
+        return None
+    ones = builder.cast(builder.cast(inputs[0], _BOOL), _SINGLE)
+    extreme = reductions.Max if type(operation) is searching.AnyTrue else reductions.Min
+    found = _reduce(builder, extreme(operation.axes, False), [ones], Var(y.shape, _SINGLE))
+    return found and builder.cast(found, _BOOL)
 
 
 @lowers(RowWise)
