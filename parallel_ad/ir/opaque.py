@@ -6,7 +6,7 @@ the handle, and so are ordered after the forward.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,17 +30,35 @@ def boxed(value: object) -> Array:
     return box
 
 
+class Seen(NamedTuple):
+    """What one run of a user's `forward` showed, and is taken to hold for every other."""
+
+    rule: "Rule"
+    #: For each saved array that the rule depends on: an input's position, or `~` an output's.
+    origins: Sequence[int]
+
+
 class UserForward(Builtin):
-    """The inputs at the positions `numbers` reach the user's `forward` as Python numbers."""
+    """The inputs at the positions `numbers` reach the user's `forward` as Python numbers.
+
+    Once it has been `seen`, transforms record it again without running it on made-up values.
+    """
 
     cost = None  # type: ignore[assignment]
     _uses_blas = _takes_scalars = runs_unused = True
+    seen: Seen
 
     def __init__(
-        self, kind: type[Operation], settings: Mapping[str, Any], numbers: Sequence[int]
+        self,
+        kind: type[Operation],
+        settings: Mapping[str, Any],
+        numbers: Sequence[int],
+        seen: Seen | None = None,
     ) -> None:
         self._user, self._numbers = kind(**settings), numbers
         self._name = name_of(self._user)
+        if seen is not None:
+            self.seen, self.sketch = seen, self._placeholders
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         # Copies, since it may save them, and a plan will reuse their memory.
@@ -51,20 +69,26 @@ class UserForward(Builtin):
         result = self._user.forward(*given)
         several = isinstance(result, tuple)
         results = result if several else (result,)
-        originals = dict(zip(map(id, [*results, *given]), [*results, *inputs], strict=True))
+        origins = {id(y): ~k for k, y in enumerate(results)}
+        origins |= {id(x): k for k, x in enumerate(given)}
         layouts = [(x.shape, x.dtype) if _is_numeric(x) else None for x in inputs]
         outputs = [(np.shape(y), np.result_type(y)) for y in results if _is_result(y)]
         saved = self._user._saved
-        self._rule = Rule(
-            self._user, layouts, outputs, several, [id(x) in originals for x in saved]
-        )
+        rule = Rule(self._user, layouts, outputs, several, [id(x) in origins for x in saved])
+        self.seen = Seen(rule, [origins[id(saved[k])] for k in rule.connected])
+        return self._with_handle(inputs, results)
+
+    def _placeholders(self, *inputs: Any) -> tuple[Any, ...]:
+        return self._with_handle(inputs, [np.zeros(*layout) for layout in self.seen.rule.outputs])
+
+    def _with_handle(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         handle = boxed(self._user)
-        connected = [originals[id(saved[k])] for k in self._rule.connected]
-        self.save(handle, *connected, *(inputs if self._rule.saved_others else ()))
+        connected = [inputs[k] if k >= 0 else results[~k] for k in self.seen.origins]
+        self.save(handle, *connected, *(inputs if self.seen.rule.saved_others else ()))
         return *results, handle
 
     def backward(self, grads: Sequence[Value], handle: Value, *saved: Value) -> Value:
-        return self._rule.apply(handle, grads[:-1], saved)
+        return self.seen.rule.apply(handle, grads[:-1], saved)
 
 
 def _is_numeric(x: object) -> bool:
@@ -156,7 +180,7 @@ class Rule:
         known: Sequence[bool],
     ) -> None:
         self._name = f"{name_of(user)}.backward"
-        self._inputs, self._outputs, self._several = inputs, outputs, several
+        self._inputs, self.outputs, self.several = inputs, outputs, several
         inexact = [
             isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc" for x in user._saved
         ]
@@ -166,7 +190,7 @@ class Rule:
 
     def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Any]:
         """An entry for each input. `saved` is the connected values, then any that it may use."""
-        pairs = zip(grads, self._outputs, strict=True)
+        pairs = zip(grads, self.outputs, strict=True)
         grads = [np.zeros(*output) if grad is None else grad for grad, output in pairs]
         taken = 1 + len(grads)
         function: Callable[..., Value]
@@ -185,7 +209,7 @@ class Rule:
         ]
 
     def _entries(self, user: Operation, values: Sequence[Value]) -> Sequence[Any]:
-        count = len(self._outputs)
+        count = len(self.outputs)
         grads = [
             None if g.dtype.kind not in "fc" else g if isinstance(g, Tensor) else read_only(g)
             for g in values[:count]
@@ -193,7 +217,7 @@ class Rule:
         saved = list(user._saved)
         for position, value in zip(self.connected, values[count:], strict=False):
             saved[position] = value
-        entries = user.backward(tuple(grads) if self._several else grads[0], *saved)
+        entries = user.backward(tuple(grads) if self.several else grads[0], *saved)
         return one_entry_each(entries, len(self._inputs), user)
 
     def _gradient(self, position: int, user: Operation, entries: Sequence[Any]) -> Value:

@@ -112,7 +112,8 @@ class Recorder:
             }
             forward = UserForward(**wrapped)
             *results, _ = self._watched(forward, operands, wrapped)
-            return tuple(results) if forward._rule._several else results[0]
+            wrapped["seen"] = forward.seen
+            return tuple(results) if forward.seen.rule.several else results[0]
         if operation._takes_scalars and Number in map(type, operands):
             operands = _settled(operands, operation)
         return self._watched(operation, operands, settings)
@@ -136,7 +137,7 @@ class Recorder:
 
     def _record(self, operation: Any, operands: list[Value], settings: dict[str, Any]) -> Value:
         kind = type(operation)
-        if hasattr(kind, "sketch"):
+        if getattr(operation, "sketch", None):
             operation.forward, self.exact = operation.sketch, False
         result = self._example(operation, operands)
         vars(operation).pop("forward", None)
@@ -188,6 +189,8 @@ def _harmless(x: Value) -> Value:
     data = np.full(x.shape, 0.5 if x.dtype.kind in "fc" else 0, x.dtype)
     if x.dtype.kind in "fc" and x.ndim > 1:
         data += 0.25 * np.eye(x.shape[-2], x.shape[-1])
+    elif x.dtype.kind in "fc" and x.ndim:
+        data += 0.25 * np.sin(np.arange(x.size) ** 2)  # They may be the entries of a matrix.
     return wrap(data, x._node)
 
 

@@ -284,7 +284,7 @@ bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
 }
 
 /* The lowest address of an array, if it is aligned and its elements span exactly `bytes`. */
-static char *block_of(PyObject *object, int64_t bytes, bool written) {
+static char *block_of(PyObject *object, int64_t bytes, int64_t alignment, bool written) {
     PyArrayObject *array = (PyArrayObject *)object;
     if (PyArray_Check(object) && PyTypeNum_ISNUMBER(PyArray_TYPE(array)) &&
         PyArray_ISALIGNED(array) && (!written || PyArray_ISWRITEABLE(array))) {
@@ -294,7 +294,9 @@ static char *block_of(PyObject *object, int64_t bytes, bool written) {
             *(reach < 0 ? &below : &above) += reach;
         }
         if (!PyArray_SIZE(array)) below = above = 0;
-        if (above - below == bytes) return PyArray_BYTES(array) + below;
+        char *lowest = PyArray_BYTES(array) + below;
+        if (above - below == bytes && (!bytes || (uintptr_t)lowest % MAX(alignment, 1) == 0))
+            return lowest;
     }
     return refuse("an array is not what was planned for"), NULL;
 }
@@ -303,7 +305,8 @@ bool run_on_arrays(Plan *plan, PyObject *const *arrays, const Request *request) 
     char *few[64], **bases = plan->base_count <= 64 ? few : malloc(plan->base_count * sizeof *bases);
     bool done = bases || PyErr_NoMemory();
     for (Py_ssize_t k = 1; done && k < plan->base_count; k++)
-        done = (bases[k] = block_of(arrays[k - 1], plan->base_bytes[k], plan->written[k]));
+        done = (bases[k] = block_of(arrays[k - 1], plan->base_bytes[k], plan->alignment[k],
+                                    plan->written[k]));
     done = done && run_plan(plan, bases, request);
     if (bases != few) free(bases);
     return done;
@@ -318,8 +321,9 @@ static PyObject *run(Plan *plan, PyObject *arguments) {
     if (PyTuple_GET_SIZE(request.arrays) != plan->base_count - 1)
         return refuse("wrong number of arrays"), NULL;
     if (request.callback == Py_None) request.callback = NULL;
+    const int64_t time_bytes = plan->task_count * 3 * sizeof(int64_t);
     if (timeline != Py_None &&
-        !(request.times = (int64_t *)block_of(timeline, plan->task_count * 3 * sizeof(int64_t), true)))
+        !(request.times = (int64_t *)block_of(timeline, time_bytes, sizeof(int64_t), true)))
         return NULL;
     if (!run_on_arrays(plan, &PyTuple_GET_ITEM(request.arrays, 0), &request)) return NULL;
     Py_RETURN_NONE;

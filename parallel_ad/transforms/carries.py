@@ -22,7 +22,7 @@ from parallel_ad.transforms.containers import (
 
 class Carry:
     def __init__(self, init: Any, caller: str) -> None:
-        self._caller = caller
+        self.caller = caller
         self.nest = Nest(init, f"{caller}: the carry")
         self.values = [traced(x) for x in self.nest.arrays]
 
@@ -39,7 +39,7 @@ class Carry:
 
     def following(self, old: Sequence[Value], result: Any) -> list[Value]:
         """The arrays of what the body returned, checked against those that it was given."""
-        new = self.nest.arrays_in(result, f"{self._caller}: the carry that the body returned")
+        new = self.nest.arrays_in(result, f"{self.caller}: the carry that the body returned")
         for position, (before, after) in enumerate(zip(old, new, strict=True)):
             if (is_number(after) and not is_number(before) and takes_dtype(after, before)) or (
                 is_number(after) and is_number(before) and not takes_dtype(before, after)
@@ -48,11 +48,15 @@ class Carry:
             elif _layout(before) != _layout(after) and not takes_dtype(before, after):
                 change = "shape" if np.shape(before) != np.shape(after) else "dtype"
                 raise TypeError(
-                    f"{self._caller}: the carry{self.nest.path(position)} changes its {change}: "
+                    f"{self.caller}: the carry{self.nest.path(position)} changes its {change}: "
                     f"the body was given {describe(before)} and returned {describe(after)}. "
                     f"Start it with the {change} that it will have, or convert what is returned."
                 )
         return new
+
+    def after(self, old: Sequence[Value], result: Any) -> list[Value]:
+        """`following`, for an eager loop: no later assignment to the result changes these."""
+        return [alias(x) for x in self.following(old, result)]
 
     def record(self, body: Callable[..., tuple[Any, Any]], others: Sequence[Value]) -> Recording:
         """Record `carry, more = body(carry, *others)`. The result is the new values and `more`.
@@ -67,7 +71,7 @@ class Carry:
             return self.following(values[:count], result), more
 
         while True:
-            recording = record(flat, [*self.values, *others], self._caller)
+            recording = record(flat, [*self.values, *others], self.caller)
             settled = [
                 converted(old, new) if is_number(old) and _kind(old) != _kind(new) else old
                 for old, new in zip(self.values, recording.result[0], strict=True)

@@ -58,15 +58,19 @@ def cond(
     values = [
         [*branch.captured, *(x[0] for x in branch.draws.taken(1))] for branch in (first, second)
     ]
-    # Both take all the inputs.
-    spare = [[var.twin() for var in branch.graph.inputs] for branch in (first, second)]
-    results = Cond.apply(
-        predicate,
-        *values[0],
-        *values[1],
-        if_true=_fitted(first.graph, [*first.graph.inputs, *spare[1]], models),
-        if_false=_fitted(second.graph, [*spare[0], *second.graph.inputs], models),
-    )
+    # Both take all the inputs, and each of those once.
+    keys = [[(x._slot, x._node, type(x)) for x in xs] for xs in values]
+    inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
+    own = [
+        dict(zip(named, branch.graph.inputs, strict=True))
+        for named, branch in zip(keys, (first, second), strict=True)
+    ]
+    either = own[0] | own[1]
+    graphs = [
+        _fitted(branch.graph, [mine.get(key) or either[key].twin() for key in inputs], models)
+        for mine, branch in zip(own, (first, second), strict=True)
+    ]
+    results = Cond.apply(predicate, *inputs.values(), **_settings(graphs))
     return nest.of(map(as_given, results, models))
 
 

@@ -45,11 +45,13 @@ def per_member(mask: Value, like: Value) -> Value:
 
 def replay_masked(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Value]:
     """`replay_batched`, of which only the members in `mask` count. There must be one."""
-    if can_fail(graph):
+    if len(mask) and can_fail(graph):
         # The others take that one's inputs, and so do nothing that the function would not.
-        donor = (mask * np.arange(len(mask), dtype=float)).max().astype(np.int64)
+        donor: Value = np.argmax(mask)
         inputs = [
-            np.where(per_member(mask, x), x, indexing.getitem(x, (donor[None],))) if batched else x
+            np.where(per_member(mask, x), x, indexing.getitem(x, (donor[None],)))
+            if batched and not x.dtype.hasobject
+            else x
             for x, batched in zip(inputs, batched_among(inputs, graph.inputs), strict=True)
         ]
     with np.errstate(all="ignore"):

@@ -46,9 +46,19 @@ def scan(
 
     if length and current_mode().tracer is None:
         return _run_eagerly(pair, carry, inputs.arrays, range(length)[:: -1 if reverse else 1])
-    sequences = [traced(x) for x in inputs.arrays]
+    return record_scan(pair, carry, inputs.arrays, length, bool(reverse))
+
+
+def record_scan(
+    step: Callable[[Any, Iterable[Value]], tuple[Any, Any]],
+    carry: Carry,
+    sequences: Sequence[Value],
+    length: int,
+    reverse: bool,
+) -> tuple[Any, Any]:
+    sequences = [traced(x) for x in sequences]
     rows = [unwrap(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
-    graph, captured, draws, (_, y) = carry.record(lambda state, *x: pair(state, x), rows)
+    graph, captured, draws, (_, y) = carry.record(lambda state, *x: step(state, x), rows)
     ys = Nest(y, "scan: y")
     results = Scan.apply(
         *captured,
@@ -59,7 +69,7 @@ def scan(
         constants=len(captured),
         carries=len(carry.values),
         length=length,
-        reverse=bool(reverse),
+        reverse=reverse,
     )
     final, stacked = split(results, len(carry.values))
     return carry.final(final), ys.of(stacked)
@@ -91,7 +101,7 @@ def _run_eagerly(
     values, rows, ys = carry.own_copies(), [], None
     for index in order:
         result, y = step(carry.nest.of(values), [alias(x[index]) for x in sequences])
-        values = [alias(x) for x in carry.following(values, result)]
+        values = carry.after(values, result)
         ys = ys or Nest(y, "scan: y")
         # Copies, since the next step may assign to what this one returned.
         row = ys.arrays_in(y, "scan: y")

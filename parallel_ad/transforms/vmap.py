@@ -72,11 +72,15 @@ def _shared(leaf: Any) -> Any:
     )
 
 
+def _as_axis(axis: Any) -> int:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"vmap: an axis must be an integer or None, not {axis!r}.")
+    return operator.index(axis)
+
+
 def _axis_first(leaf: Any, axis: Any, name: str) -> Value:
     (x,) = Nest(leaf, f"vmap: {name}").arrays
-    if not hasattr(axis, "__index__"):
-        raise TypeError(f"vmap: an axis must be an integer or None, not {axis!r}.")
-    if not -np.ndim(x) <= (axis := operator.index(axis)) < np.ndim(x):
+    if not -np.ndim(x) <= (axis := _as_axis(axis)) < np.ndim(x):
         raise ValueError(
             f"vmap: {name} has shape {np.shape(x)}, and so no axis {axis} to batch along. Give "
             "None in in_axes for an argument that all members share."
@@ -110,6 +114,7 @@ def map_over(
     leaves, structure = trees.flatten(result)
     axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
     remaining = zip(outputs, graph.outputs, strict=True)
+    in_use = {_memory_of(unwrap(x)) for x in (*shared, *inputs)}
 
     def placed(leaf: Any, axis: int | None, path: str) -> Any:
         if leaf is None or (axis is None and not is_array(leaf)):
@@ -119,19 +124,33 @@ def map_over(
         y, var = next(remaining)
         if axis is None and is_batched(y, var):
             raise ValueError(f"{caller}: out_axes is None for the result{path}, which is batched.")
-        return _finished(
-            y if axis is None else np.moveaxis(as_batch(traced(y), var, size), 0, axis)
-        )
+        if axis is not None:
+            if not -var.ndim - 1 <= (axis := _as_axis(axis)) <= var.ndim:
+                raise ValueError(
+                    f"{caller}: out_axes is {axis} for the result{path}, which has shape "
+                    f"{var.shape} for each member."
+                )
+            y = as_batch(traced(y), var, size)
+            y = np.moveaxis(y, 0, axis) if axis else y
+        return _finished(y, in_use)
 
     return trees.unflatten(structure, map(placed, leaves, axes, trees.paths(structure)))
 
 
-def _finished(y: Value) -> Value:
+def _memory_of(x: Value) -> int:
+    return id(x if getattr(x, "base", None) is None else x.base)
+
+
+def _finished(y: Value, in_use: set[int]) -> Value:
+    """An array shares no memory with the arguments or the other results, as after a loop."""
     if isinstance(y, Tensor):
         if y._slot is not None or y._node is not None or current_mode().in_transform:
             return alias(y)
         y = y._data
-    return y.copy() if isinstance(y, np.ndarray) and not y.flags.writeable else y
+    if isinstance(y, np.ndarray) and (_memory_of(y) in in_use or not y.flags.writeable):
+        return y.copy()
+    in_use.add(_memory_of(y))
+    return y
 
 
 def _at_once(graph: Graph, shared: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:

@@ -9,7 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
 from parallel_ad.ir.numbers import number
 from parallel_ad.ir.replay import replay
@@ -22,7 +22,7 @@ from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.masking import per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present
 from parallel_ad.transforms.reversal import pull_back_through
-from parallel_ad.transforms.scan import scan
+from parallel_ad.transforms.scan import record_scan
 
 COUNT = Var((), np.dtype(np.int64))
 
@@ -44,15 +44,22 @@ def while_loop(
     def going(values: Sequence[Value]) -> Value:
         return as_predicate(keep_going(carry.nest.of(values)), "while_loop: keep_going's result")
 
-    if current_mode().tracer is None:
-        values, count = carry.own_copies(), 0
-        while going(values):
-            if count == max_steps:
-                raise too_many_steps(count)
-            result = body(carry.nest.of(values))
-            values, count = [alias(x) for x in carry.following(values, result)], count + 1
-        return carry.nest.of(values)
+    if current_mode().tracer is not None:
+        return _record_while(going, body, carry, max_steps)
+    values, count = carry.own_copies(), 0
+    while going(values):
+        if count == max_steps:
+            raise too_many_steps(count)
+        values, count = carry.after(values, body(carry.nest.of(values))), count + 1
+    return carry.nest.of(values)
 
+
+def _record_while(
+    going: Callable[[Sequence[Value]], Value],
+    body: Callable[[Any], Any],
+    carry: Carry,
+    max_steps: int | None,
+) -> Any:
     def step(state: Any) -> tuple[Any, Value]:
         given = carry.nest.arrays_in(state, "the carry")
         values = carry.following(given, body(state))
@@ -61,7 +68,7 @@ def while_loop(
     graph, captured, draws, _ = carry.record(step, [])
     if draws.sources:
         raise TraceError(
-            "while_loop cannot replay a random draw, since the number of steps is not known. "
+            f"{carry.caller} cannot replay a random draw, since the number of steps is not known. "
             "Draw the numbers beforehand and index them, or use scan."
         )
     constants, carries = split(graph.inputs, len(captured))
@@ -85,17 +92,27 @@ def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init:
         if np.ndim(end) or np.result_type(end).kind not in "iu":
             raise TypeError(f"fori_loop: lower and upper must be integers, not {end!r}.")
 
-    def step(state: tuple[Value, Any]) -> tuple[Value, Any]:
-        return state[0] + 1, body(*state)
+    carry = Carry(init, "fori_loop")
+    if current_mode().tracer is None:
+        values = carry.own_copies()
+        for index in range(lower, upper):
+            values = carry.after(values, body(index, carry.nest.of(values)))
+        return carry.nest.of(values)
+
+    def step(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
+        index, values = state
+        return index + 1, carry.following(values, body(index, carry.nest.of(values)))
 
     ends = [traced(end) if isinstance(end, np.ndarray) else end for end in (lower, upper)]
-    if current_mode().tracer is None or not any(isinstance(end, Tensor) for end in ends):
-        start, stop = map(operator.index, ends)
-        if stop <= start:
-            return init
-        return scan(lambda state, _: (step(state), None), (start, init), length=stop - start)[0][1]
     first, end = (number(x.astype(np.int64)) if isinstance(x, Tensor) else int(x) for x in ends)
-    return while_loop(lambda state: state[0] < end, step, (first, init))[1]
+    counted = Carry((first, carry.values), "fori_loop")
+    if isinstance(first, Tensor) or isinstance(end, Tensor):
+        _, values = _record_while(lambda x: np.less(traced(x[0]), end), step, counted, None)
+    elif first < end:
+        (_, values), _ = record_scan(lambda x, _: (step(x), None), counted, [], end - first, False)
+    else:
+        values = carry.own_copies()
+    return carry.nest.of(values)
 
 
 def too_many_steps(limit: int) -> RuntimeError:

@@ -62,6 +62,65 @@ def test_a_wrong_array_is_refused(out):
         negation().run((np.zeros(4), out))
 
 
+def repetition(limit=3, flag=-1, counter=-1, branches=False, parts=1, bytes=(96, 96), **first):
+    """A plan that negates each of three rows of four doubles."""
+    slot = {"offset": 0, "base": 1, "size": 32, "step": 32, "partner": 0} | first
+    slots = [slot["offset"] << 24 | slot["base"], slot["size"], slot["step"], slot["partner"]]
+    parts = ((negation(), False, None),) * parts if type(parts) is int else parts
+    control = branches, limit, flag, counter, parts, [*slots, 2, 32, 32, 1]
+    return extension.Plan((), (), [], (0, 0, 0, 0, -1), [], [0, *bytes], (control,))
+
+
+def test_a_valid_loop_runs():
+    rows, out = np.arange(12.0).reshape(3, 4), np.zeros((3, 4))
+    repetition(offset=64, step=-32).run((rows, out))
+    assert (out == -rows[::-1]).all()
+    unaligned, frozen = np.zeros(97, np.uint8)[1:], np.frombuffer(bytes(96))
+    for arrays in (rows[:2], out), (unaligned, out), (rows, frozen):
+        with pytest.raises(ValueError, match="invalid plan"):
+            repetition().run(arrays)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"limit": 4}, "out of bounds"),
+        ({"offset": 8}, "out of bounds"),
+        ({"offset": -8}, "out of bounds"),
+        ({"step": -32}, "out of bounds"),
+        ({"size": 40}, "out of bounds"),
+        ({"bytes": (96, 95)}, "out of bounds"),
+        ({"limit": 2**62}, "bad step"),
+        ({"step": 2**62}, "bad step"),
+        ({"step": -(2**63), "limit": 2}, "bad step"),
+        ({"limit": 0}, "bad step"),
+        ({"limit": -1, "flag": 0, "step": 0}, "bad step"),
+        ({"flag": 0}, "bad step"),
+        ({"counter": 0}, "bad step"),
+        ({"size": 24}, "too small"),
+        ({"size": -1}, "bad slot"),
+        ({"base": 0}, "bad slot"),
+        ({"base": 3}, "bad slot"),
+        ({"partner": 2}, "bad slot"),
+        ({"partner": -1}, "bad slot"),
+        ({"partner": 1, "step": 0}, "must match"),
+        ({"step": 4}, "not aligned"),
+        ({"offset": 4, "step": 0}, "not aligned"),
+        ({"limit": -1}, "bad flag"),
+        ({"flag": 2}, "bad flag"),
+        ({"counter": 2}, "bad flag"),
+        ({"branches": True, "parts": 2}, "bad flag"),
+        ({"branches": True, "flag": 0}, "number of parts"),
+        ({"parts": 3}, "number of parts"),
+        ({"parts": (None,)}, "not a part"),
+    ],
+    ids=str,
+)
+def test_an_invalid_loop_is_refused(fault, reason):
+    with pytest.raises(ValueError, match=f"invalid plan.*{reason}"):
+        repetition(**fault)
+
+
 def test_the_python_replay_passes_the_same_tests():
     command = [
         sys.executable,

@@ -59,3 +59,16 @@ def test_the_passes_treat_gradient_products_as_they_treat_others(monkeypatch):
     plain = planned(np.matmul)
     assert sum("matmul_add" in step for step in plain) > 1 and "[5, 64]" in plain[-1]
     assert planned(chain_matmul) == [f"chain_{step}" for step in plain]
+
+
+@pytest.mark.parametrize("function", [np.argmax, np.argmin, np.any, np.all])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bool])
+def test_positions_and_truths_with_ties_and_nans(function, dtype):
+    values = [0, 0, 1, 1, -2, 1e-30, np.inf, -np.inf, np.nan]
+    x = np.random.default_rng(0).choice(values, (4, 9, 3)).astype(dtype).transpose(2, 0, 1)
+
+    def along_each_axis(x):
+        return [function(x, axis, keepdims=axis == 1) for axis in (None, 0, 1, 2)]
+
+    for found, expected in zip(pad.jit(along_each_axis)(x), along_each_axis(x), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)

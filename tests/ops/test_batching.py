@@ -27,6 +27,8 @@ MAY_LOOP = {
     *("nonzero", "flatnonzero", "argwhere"),
     # NumPy takes one table, or one list of quantiles, at a time.
     *("searchsorted", "interp", "quantile", "percentile", "nanquantile"),
+    # Each matrix needs factors of its own.
+    "parallel_ad.sparse.spsolve",
 }
 # These run users' code or stand in a backward pass only, and `vmap` itself sees to a Detach.
 WITHOUT_RULES = {"UserForward", "UserCall", "Looped", "Detach"}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.compiler.buffers.constants import Constants
 from parallel_ad.compiler.buffers.program import Instruction, Program, Routine
@@ -72,6 +74,9 @@ class Builder:
     def cast(self, view: View, dtype: DType) -> View:
         if view.dtype == dtype:
             return view
+        if dtype.kind == "b":
+            zero = self.scalar(0, view.dtype)
+            return self.elementwise(np.not_equal, [view, zero], view.shape, dtype)
         return self.elementwise(elementwise.copy, [view], view.shape, dtype)
 
     def copy_into(self, target: View, source: View) -> None:

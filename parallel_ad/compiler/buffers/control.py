@@ -58,6 +58,9 @@ class _Frame:
             externals.append(inner)
         return len(self._slots) - 1, view._replace(buffer=inner, offset=view.offset - low)
 
+    def wait_for(self, view: View) -> None:
+        self._reads.append(view)
+
     def swap(self, first: int, second: int) -> None:
         self._partners |= {first: second, second: first}
 
@@ -123,9 +126,11 @@ def _one_of(
 
 def _given(frame: _Frame, builder: Builder, view: View) -> View:
     # Every plan has the constants, and objects are not kept in memory.
-    return (
-        view if view.buffer is builder.constants or view.dtype.hasobject else frame.share(view)[1]
-    )
+    if view.dtype.hasobject:
+        frame.wait_for(view)
+    elif view.buffer is not builder.constants:
+        view = frame.share(view)[1]
+    return view
 
 
 @lowers(Scan)

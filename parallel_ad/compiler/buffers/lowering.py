@@ -36,7 +36,7 @@ from parallel_ad.ops.windows import Correlate, Patches
 
 Lowering = Callable[[Builder, Any, Sequence[Any], Var], View | Sequence[View] | None]
 L = TypeVar("L", bound=Lowering)
-_BOOL, _SINGLE = np.dtype(bool), np.dtype(np.float32)
+_BOOL, _SINGLE, _DOUBLE = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
 _LOWERINGS: dict[type, Lowering] = {}
 
 
@@ -242,6 +242,27 @@ def _truth(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> 
     extreme = reductions.Max if type(operation) is searching.AnyTrue else reductions.Min
     found = _reduce(builder, extreme(operation.axes, False), [ones], Var(y.shape, _SINGLE))
     return found and builder.cast(found, _BOOL)
+
+
+@lowers(searching.ArgMax, searching.ArgMin)
+def _position(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+    """The least position at which there is the extreme, or a NaN."""
+    x, axes = inputs[0], operation.axes
+    if not x.size or x.dtype.char not in "?fd" or not axes:
+        return None
+    x = builder.cast(x, _SINGLE) if x.dtype == _BOOL else x
+    lengths = tuple([n if k in axes else 1 for k, n in enumerate(x.shape)])
+    others = tuple([1 if k in axes else n for k, n in enumerate(x.shape)])
+    kind = reductions.Max if type(operation) is searching.ArgMax else reductions.Min
+    extreme = _reduce(builder, kind(axes, True), [x], Var(others, x.dtype))
+    assert extreme is not None
+    test = functools.partial(builder.elementwise, shape=x.shape, dtype=_BOOL)
+    found = test(np.bitwise_or, [test(np.equal, [x, extreme]), test(np.not_equal, [x, x])])
+    places = builder.constants.array(np.arange(math.prod(lengths), dtype=_DOUBLE).reshape(lengths))
+    operands = [found, places, builder.scalar(np.inf, _DOUBLE)]
+    places = builder.elementwise(kernels.select, operands, x.shape, _DOUBLE)
+    first = _reduce(builder, reductions.Min(axes, False), [places], Var(y.shape, _DOUBLE))
+    return first and builder.cast(first, y.dtype)
 
 
 @lowers(RowWise)
