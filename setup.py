@@ -1,5 +1,6 @@
 """Builds the C extension. It is optional: without a compiler, plans replay in Python."""
 
+import sys
 from glob import glob
 
 import numpy as np
@@ -13,6 +14,7 @@ setup(
             depends=sorted(glob("parallel_ad/native/*.h")),
             include_dirs=[np.get_include()],
             extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fno-math-errno", "-Wno-psabi"],
+            libraries=["synchronization"] if sys.platform == "win32" else [],
             optional=True,
         )
     ]

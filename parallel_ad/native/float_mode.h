@@ -1,6 +1,7 @@
 /* A thread's rounding direction, and whether it flushes denormal inputs and results to zero. */
 #pragma once
 #include <fenv.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef uint64_t FloatMode;
@@ -32,6 +33,19 @@ static inline void write_float_mode(FloatMode mode) {
 static inline FloatMode float_mode(void) { return (FloatMode)fegetround(); }
 static inline void write_float_mode(FloatMode mode) { fesetround((int)mode); }
 #endif
+
+/* After every product, so without a call to the C library. */
+static inline bool invalid_or_overflowed(void) {
+#if defined(__x86_64__)
+    return __builtin_ia32_stmxcsr() & 0x9;
+#elif defined(__aarch64__)
+    uint64_t status;
+    __asm__ volatile("mrs %0, fpsr" : "=r"(status) : : "memory");
+    return status & 0x5;
+#else
+    return fetestexcept(FE_INVALID | FE_OVERFLOW);
+#endif
+}
 
 /* Writing stalls the pipeline, and the mode is nearly always right already. */
 static inline void set_float_mode(FloatMode mode) {

@@ -45,7 +45,11 @@ static const char *collect_best(void) {
     if (avx512) return collect(avx512_loops), "avx512";
     if (avx2) return collect(avx2_loops), "avx2";
 #endif
+#ifdef __aarch64__
+    return collect(baseline_loops), "neon";
+#else
     return collect(baseline_loops), "baseline";
+#endif
 }
 
 static int add_ufuncs(PyObject *module) {

@@ -10,10 +10,14 @@
         for (npy_intp i = 0; i < sizes[0]; i++)                             \
             AT(type, 2) = AT(type, 0) == 0 ? 0 : AT(type, 0) * AT(type, 1); \
     }
-CHAIN(chain_g, long double)
+CHAIN(chain_g, npy_longdouble)
 CHAIN(chain_F, float complex)
 CHAIN(chain_D, double complex)
+#if NPY_SIZEOF_LONGDOUBLE == NPY_SIZEOF_DOUBLE /* As on Windows, whatever this compiler's is. */
+CHAIN(chain_G, double complex)
+#else
 CHAIN(chain_G, long double complex)
+#endif
 
 /* `read` is applied to each element. */
 #define CONVERT_WITH(read, name, source, target)                                    \

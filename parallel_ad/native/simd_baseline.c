@@ -1,4 +1,4 @@
-/* The SIMD kernels for any CPU. Matrix products are left to BLAS. */
+/* The SIMD kernels for any CPU: NEON on ARM, and SSE2 on x86-64. */
 #include "extension.h"
 
 #define VECTOR_BYTES 16

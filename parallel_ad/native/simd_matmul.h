@@ -5,7 +5,11 @@
 
 #ifndef ROWS
 #define ROWS 6
-#define VECTORS (VECTOR_BYTES / 16)
+#if VECTOR_BYTES == 64 || defined(__aarch64__) /* These have 32 vector registers. */
+#define VECTORS 4
+#else
+#define VECTORS 2
+#endif
 #define PANEL (VECTORS * LANES)
 #define DEPTH (VECTOR_BYTES == 64 ? 384 : 256)
 #define BLOCK_BYTES (VECTOR_BYTES == 64 ? 384 * 1024 : 192 * 1024)

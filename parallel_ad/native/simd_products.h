@@ -1,5 +1,7 @@
 /* The kernels made of simd_matmul.h's product. kernels/products.py says what each computes. */
 
+#include "float_mode.h"
+
 #ifndef OPERAND
 #define OPERAND(k, first) \
     (Matrix) { args[k] + r *steps[k], steps[first + 2 * k], steps[first + 2 * k + 1] }
@@ -56,7 +58,7 @@ INLINE bool F(is_spoilt)(npy_intp m, npy_intp n, Matrix c) {
 /* Copies `x` with zeros for what is not finite, and notes what each row and column holds. */
 static Matrix F(finite_part)(npy_intp height, npy_intp width, Matrix x, T *copy, char *rows,
                              char *columns) {
-    if (labs(x.row) < labs(x.column) && height > 1 && x.row)
+    if (llabs(x.row) < llabs(x.column) && height > 1 && x.row)
         return transposed(F(finite_part)(width, height, transposed(x), copy, columns, rows));
     for (npy_intp i = 0; i < height; i++) {
         char row = 0;
@@ -96,19 +98,6 @@ static __attribute__((noinline)) void F(mend)(npy_intp m, npy_intp k, npy_intp n
     feclearexcept(FE_INVALID);
 }
 
-static LOOP(F(mend_product)) {
-    const npy_intp m = sizes[1], k = sizes[2], n = sizes[3];
-    for (npy_intp r = 0; r < sizes[0]; r++) {
-        const Matrix given = OPERAND(2, 4), c = OPERAND(3, 4);
-        if (F(is_spoilt)(m, n, given))
-            F(mend)(m, k, n, OPERAND(0, 4), OPERAND(1, 4), (Matrix){0}, c);
-        else
-            for (npy_intp i = 0; given.data != c.data && i < m; i++)
-                for (npy_intp j = 0; j < n; j++) ELEMENT(c, i, j) = ELEMENT(given, i, j);
-    }
-}
-
-#if VECTOR_BYTES > 16
 /* Leaves NumPy the flags that the results bear out: an infinity times the zeros of unused lanes is
    no fault of the product. The runner reports no flags, so there such products are counted. */
 static __attribute__((noinline)) void F(review_flags)(char **args, const npy_intp *sizes,
@@ -138,12 +127,10 @@ INLINE void F(products)(char **args, const npy_intp *sizes, const npy_intp *step
         F(pairwise_product)(m, k, n, a, b, addend, c);
         if (zeros_win && F(is_spoilt)(m, n, c)) F(mend)(m, k, n, a, b, addend, c);
     }
-    if (_mm_getcsr() & (_MM_EXCEPT_INVALID | _MM_EXCEPT_OVERFLOW))
-        F(review_flags)(args, sizes, steps, operands);
+    if (invalid_or_overflowed()) F(review_flags)(args, sizes, steps, operands);
 }
 
 static LOOP(F(matmul)) { F(products)(args, sizes, steps, 3, false); }
 static LOOP(F(matmul_add)) { F(products)(args, sizes, steps, 4, false); }
 static LOOP(F(chain_matmul)) { F(products)(args, sizes, steps, 3, true); }
 static LOOP(F(chain_matmul_add)) { F(products)(args, sizes, steps, 4, true); }
-#endif

@@ -54,14 +54,11 @@ const Loop TABLE[] = {
     BOTH(log_softmax_grad, "(n),(n)->(n)", 2, "fff", "ddd"),
     BOTH(normalize, "(n),()->(n)", 2, "fff", "ddd"),
     BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
-    BOTH(mend_product, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
     BOTH(sparse_row, "(v),(p),(k),(m,n),(),(),()->(n)", 7, "fiifii?f", "diidii?d"),
     BOTH(row_dot, "(m,n),(p,n),(),()->()", 4, "ffiif", "ddiid"),
-#if VECTOR_BYTES > 16
     BOTH(matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
     BOTH(matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
     BOTH(chain_matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
     BOTH(chain_matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
-#endif
     {NULL},
 };

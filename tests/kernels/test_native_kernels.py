@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import parallel_ad as pad
 from parallel_ad.kernels import elementwise, lookup, lu, products, rows, sums, tiling
 from parallel_ad.native import extension
+from parallel_ad.scaling import steps, workloads
 
 pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
 FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -97,7 +99,6 @@ def test_long_float32_sums_stay_accurate():
     np.testing.assert_allclose(sums.row_sum(x.reshape(-1, 2).T), 200_000, rtol=3e-7)
 
 
-@pytest.mark.skipif(not products.matmul.ufunc, reason="products are left to BLAS")
 @pytest.mark.parametrize("columns", [1, 2])
 def test_long_float32_products_stay_accurate(columns):
     x, ones = np.full((1_000_003, 3), 0.1, np.float32), np.ones((1_000_003, columns), np.float32)
@@ -114,13 +115,11 @@ def test_products_in_which_zeros_win(dtype, m, k, n, share):
     a, b = (rng.choice(values, (4, *shape), p=odds).astype(dtype) for shape in [(m, k), (k, n)])
     with np.errstate(invalid="ignore"):
         exact = elementwise.mutual_chain.definition(a[..., None], b[:, None]).sum(axis=2)
-        plain = a @ b
     for left, right in itertools.product(layouts(a), layouts(b)):
         for found in (
             products.chain_matmul(left, right),
-            products.mend_product.definition(left, right, plain),
+            products.chain_matmul.definition(left, right),
             products.chain_matmul_add(left, right, np.ones_like(exact)) - 1,
-            products.mend_product(left, right, plain),
         ):
             np.testing.assert_array_equal(found, exact)
 
@@ -146,8 +145,13 @@ def test_products(dtype):
 def test_gradient_products_stay_native_on_every_instruction_set():
     compiled, x = pad.jit(pad.grad(lambda w, x: (x @ w)[0].sum())), np.array([[1, 2], [np.nan, 3]])
     np.testing.assert_array_equal(compiled(np.eye(2), x), [[1, 1], [2, 2]])
-    expected = "chain_matmul" if products.matmul.ufunc else "mend_product"
-    assert expected in str(compiled.plan(np.eye(2), x))
+    assert "chain_matmul" in str(compiled.plan(np.eye(2), x))
+
+
+def test_a_recurrent_network_needs_no_python_on_any_instruction_set():
+    step = steps.built_in_step(workloads.WORKLOADS["lstm64"](hidden=8, steps=3), compiled=True)
+    plan = step.func.plan(*step.args)
+    assert "matmul_add" in plan and "in Python" not in plan
 
 
 @FLOATS
@@ -192,6 +196,7 @@ def test_lookups(dtype, width):
 
 
 @pytest.mark.skipif("PARALLEL_AD_SIMD" in os.environ, reason="this is the inner run")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="there is only one")
 @pytest.mark.parametrize("instruction_set", ["avx2", "baseline"])
 def test_narrower_instruction_sets(instruction_set):
     environment = {**os.environ, "PARALLEL_AD_SIMD": instruction_set}

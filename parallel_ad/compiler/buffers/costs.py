@@ -32,8 +32,6 @@ def cost_of(instruction: Instruction) -> float:
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
         return 2 * _DISPATCH + max(arithmetic, 1.5 * moved * _PER_BYTE)
-    if name == "mend_product":  # It looks at one row and one column.
-        return _DISPATCH + out.size / max(min(out.shape[-2:]), 1)
     if name in CALLING_LAPACK:
         matrices = out if name.endswith("solve") else first
         return 300 + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]

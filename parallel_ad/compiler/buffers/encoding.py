@@ -33,7 +33,7 @@ _SAFE_ON_INTEGERS = {
 def native_loop(routine: Routine, dtypes: tuple[DType, ...]) -> tuple[np.ufunc, int] | None:
     """The ufunc and the index of its inner loop for these operands, if the runner can call one."""
     ufunc: Any = routine.ufunc if isinstance(routine, Kernel) else routine
-    if routine is matmul and (ufunc is None or dtypes[0].kind == "c"):
+    if routine is matmul and dtypes[0].kind == "c":
         ufunc = np.matmul
     if not extension or not isinstance(ufunc, np.ufunc):
         return None
