@@ -13,6 +13,7 @@ from parallel_ad.graph.effects import snapshot
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.randomness import seed
+from parallel_ad.graph.sparse_gradient import SparseGradient
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ops.creation import array
 from parallel_ad.profiling.profile import profile
@@ -40,6 +41,7 @@ __all__ = [
     "GraphFreedError",
     "Operation",
     "Parameter",
+    "SparseGradient",
     "Tensor",
     "TraceError",
     "architecture",

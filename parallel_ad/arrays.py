@@ -20,7 +20,7 @@ def read_only(array: Array) -> Array:
 
 def conjugated(gradient: Value) -> Value:
     """Rules are written as for reals, which is right for the conjugates of the gradients."""
-    return np.conjugate(gradient) if gradient.dtype.kind == "c" else gradient
+    return gradient.conjugate() if gradient.dtype.kind == "c" else gradient
 
 
 def unmasked(value: Any, user: str) -> Any:

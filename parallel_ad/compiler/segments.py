@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.stages import Piece
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.effects import read_together
+from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ops.sparse_lookup import as_rows
 
 #: A closed-over Tensor, or the position of one among the call's arguments.
 Source = Tensor | int
@@ -33,23 +35,43 @@ class Effect(NamedTuple):
         self.action(*tensors, *arrays)
 
 
+class TableRead(NamedTuple):
+    """A sparse lookup. It comes before its segment's plan, which so never holds the table."""
+
+    table: Table
+    padding: int | None
+    #: Where its indices are: among the call's arguments, or else among what left the last segment.
+    is_argument: bool
+    position: int
+
+
 @dataclass(eq=False)
 class Segment:
     steps: list[Step]
-    #: The closed-over Tensors that it reads, all at one instant, and what it reads after them.
+    #: The closed-over Tensors and the rows that it reads, all at one instant, and later reads.
     tensors: dict[Var, Tensor] = field(default_factory=dict)
+    lookups: dict[Var, TableRead] = field(default_factory=dict)
     reads: list[tuple[Callable[[], Sequence[Array]], list[Var]]] = field(default_factory=list)
-    #: What its effect takes, or for the last segment, what the function returns.
+    #: What its effect takes. With none: the next segment's indices, or what the function returns.
     leaving: list[Var] = field(default_factory=list)
     effect: Effect | None = None
 
     def outside_vars(self) -> list[Var]:
-        return [*self.tensors, *(var for _, variables in self.reads for var in variables)]
+        read = (var for _, variables in self.reads for var in variables)
+        return [*self.tensors, *self.lookups, *read]
 
-    def read_outside(self) -> list[Array]:
+    def indices(self, arguments: Sequence[Any], left: Sequence[Value]) -> list[Array]:
+        """For each lookup, given what left the segment before this one."""
+        return [
+            as_rows((arguments if lookup.is_argument else left)[lookup.position])
+            for lookup in self.lookups.values()
+        ]
+
+    def read_outside(self, indices: Sequence[Array]) -> list[Array]:
         """The arrays for `outside_vars`."""
-        arrays = read_together(list(self.tensors.values())) if self.tensors else []
-        for var, array in zip(self.tensors, arrays, strict=True):
+        tensors, tables = list(self.tensors.values()), [x.table for x in self.lookups.values()]
+        arrays = read_together(tensors, tables, indices) if tensors or tables else []
+        for var, array in zip((*self.tensors, *self.lookups), arrays, strict=True):
             if array.shape != var.shape or array.dtype != var.dtype:
                 raise TraceError("A Parameter changed shape or dtype during a call under jit.")
         for source, variables in self.reads:

@@ -20,6 +20,7 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.tensor import Tensor, resolved, unwrap, wrap
 from parallel_ad.ir.graph import Graph, Var, split
+from parallel_ad.ops.sparse_lookup import joined_to, sparse_lookup
 
 _is_one_block = operator.attrgetter("flags.carray")
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type)
@@ -63,7 +64,7 @@ class Trace:
             (tensor, var.shape, var.dtype)
             for segment in self.segments
             for var, tensor in segment.tensors.items()
-        ]
+        ] + tracer.tables
         # Only a backward inside the function depends on which Parameters are frozen.
         pulls_back = any(segment.effect and segment.effect.sources for segment in self.segments)
         frozen = [(source, leaf.frozen) for leaf, source in tracer.sources.items()]
@@ -72,7 +73,7 @@ class Trace:
 
     @property
     def has_effects(self) -> bool:
-        return len(self.segments) > 1
+        return len(self.segments) > 1 or bool(self.segments[0].lookups)
 
     def prepare(self) -> None:
         """Compile. Apart from tracing, so that the example values can go first."""
@@ -89,7 +90,7 @@ class Trace:
 
     def is_current(self, arguments: Sequence[Any]) -> bool:
         for tensor, shape, dtype in self._layouts:
-            if tensor._data.shape != shape or tensor._data.dtype != dtype:
+            if tensor.shape != shape or tensor.dtype != dtype:
                 return False
         for source, frozen in self._frozen:
             parameter: Any = arguments[source] if type(source) is int else source
@@ -123,8 +124,10 @@ class Trace:
         if not (self._plain and all(map(_is_one_block, arguments))):
             given = [_array_of(arguments[position]) for position in self._traced]
         values = compiled.bind(given)
+        leaving: list[Array] = []
         for number, (segment, stage, keys) in enumerate(compiled.order):
-            outside = segment.read_outside() if keys else []
+            indices = segment.indices(arguments, leaving) if segment.lookups else ()
+            outside = segment.read_outside(indices) if keys else []
             values.update(zip(keys, map(packed, outside), strict=True))
             leaving = stage.run(values)
             if observer is not None:
@@ -138,8 +141,9 @@ class Trace:
     ) -> list[Value]:
         """Each segment is one Operation, in the caller's graph or in what a transform records."""
         values = self.start(arguments)
+        leaving: list[Value] = []
         for number, segment in enumerate(self.segments):
-            outside = _outside_as_tensors(segment)
+            outside = _outside_as_tensors(segment, segment.indices(arguments, leaving))
             leaving = self.advance(number, values, outside, call_compiled)
             if observer is not None:
                 observer(number, outside, leaving)
@@ -205,18 +209,25 @@ class _Stages:
         return values
 
 
-def _outside_as_tensors(segment: Segment) -> list[Value]:
+def _outside_as_tensors(segment: Segment, indices: Sequence[Array]) -> list[Value]:
     mode, tensors = current_mode(), list(segment.tensors.values())
     if (tracer := mode.tracer) is not None:
         examples = [[var.placeholder() for var in variables] for _, variables in segment.reads]
         drawn = map(tracer.read_all, (source for source, _ in segment.reads), examples)
         return [*tensors, *(value for values in drawn for value in values)]
-    arrays, stand_ins = segment.read_outside(), mode.stand_ins or {}
-    pairs = zip(tensors, arrays, strict=False)
-    return [
-        *(stand_ins.get(id(x), wrap(data, x._node)) for x, data in pairs),
-        *arrays[len(tensors) :],
+    whole, taken, rest = split(segment.read_outside(indices), len(tensors), len(indices))
+    stand_ins = mode.stand_ins or {}
+    outside = [
+        stand_ins.get(id(x), wrap(data, x._node)) for x, data in zip(tensors, whole, strict=True)
     ]
+    for (table, padding, *_), rows, values in zip(
+        segment.lookups.values(), indices, taken, strict=True
+    ):
+        if id(table) in stand_ins:
+            outside.append(sparse_lookup(table, rows, padding))
+        else:
+            outside.append(joined_to(table, rows, values, padding))
+    return outside + rest
 
 
 def _array_of(value: Any) -> Array:

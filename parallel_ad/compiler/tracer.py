@@ -3,24 +3,28 @@
 Effects are recorded but not performed: the first call replays its plan like any other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.segments import Effect, Segment, Source
-from parallel_ad.engine.backward import backward
-from parallel_ad.engine.commit import commit
+from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.compiler.delivery import deliver_replayed
+from parallel_ad.compiler.segments import Effect, Segment, Source, TableRead
+from parallel_ad.engine.backward import Receiver
+from parallel_ad.engine.tape import Argument
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.tensor import Tensor, escaped_trace, unwrap, wrap
+from parallel_ad.graph.tables import Table
+from parallel_ad.graph.tensor import Tensor, alias, escaped_trace, unwrap, wrap
 from parallel_ad.graph.views import forbid_writes
-from parallel_ad.ir.graph import Var
+from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ir.numbers import Formulas, Number
 from parallel_ad.ir.recorder import Recorder
 from parallel_ad.ir.watching import WatchedArray
+from parallel_ad.ops.sparse_lookup import as_rows
 
 T = TypeVar("T")
 _NO_WRITES = "jit cannot replay an assignment to an argument. Assign to a .copy() and return it."
@@ -40,9 +44,15 @@ class Tracer(Recorder):
         self._arrays: dict[int, Var] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._leaves: dict[int, Leaf] = {}
+        #: The tables of its sparse lookups, with their shapes and dtypes.
+        self.tables: list[tuple[Tensor, Shape, DType]] = []
+        # For the leaf of each lookup: its indices, and its table's shape and padding row.
+        self._taken: dict[Leaf, tuple[Tensor, tuple[Shape, int | None]]] = {}
+        self._positions: dict[Var, int] = {}
 
     def argument(self, example: Any, position: int) -> Tensor:
         stand_in = self._stand_in(example, position)
+        self._positions[stand_in._slot] = position
         if type(stand_in) is Number:  # `x += 1` changes nothing that the caller can see.
             stand_in.formula = self.formulas, self.formulas.argument(position)
             return stand_in
@@ -104,21 +114,75 @@ class Tracer(Recorder):
         operands = [Var if isinstance(x, Tensor) else x for x in values]
         self.segments[-1].leaving = leaving
         self.segments[-1].effect = Effect(action, operands, sources)
-        self.steps = []
-        self.segments.append(Segment(self.steps))
+        self._begin_segment()
         self._stand_ins = {}  # The effect may have changed any Tensor's data.
 
-    def backward(self, leaves: Sequence[Any], gradients: Sequence[Value]) -> None:
-        pairs = [(x, grad) for x, grad in zip(leaves, gradients, strict=True) if x in self.sources]
-        sources = [self.sources[leaf] for leaf, _ in pairs]
-        self.effect(_deliver, [self.adopt(grad) for _, grad in pairs], sources)
+    def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor:
+        indices = self.adopt(indices)
+        rows = as_rows(indices._data if self.exact else np.zeros(indices.shape))
+        values = table._begin_read(rows).result()
+        leaf = Leaf(values.shape, values.dtype)
+        leaf.frozen, self.sources[leaf] = table._node.frozen, table
+        self._taken[leaf] = alias(indices), (table.shape, padding)
+        self.tables.append((table, table.shape, table.dtype))
+        if (position := self._positions.get(indices._slot)) is not None:
+            lookup = TableRead(table, padding, True, position)
+        else:
+            lookup = TableRead(table, padding, False, self._made_beforehand(indices._slot))
+        stand_in = self.input(values, leaf)
+        self.segments[-1].lookups[stand_in._slot] = lookup
+        # As an Operation's result, which unlike a leaf may be assigned to.
+        return wrap(values, Node(Argument(), (leaf,), leaf.shape, leaf.dtype, 0), stand_in._slot)
+
+    def _made_beforehand(self, var: Var) -> int:
+        """Have a value leave the segment before the current one, and return its place there."""
+        current = self.segments[-1]
+        needed, others, read = _needed_for([var], current.steps)
+        if not read.isdisjoint((*current.tensors, *current.lookups)):
+            self._begin_segment()
+        else:  # Then the segment still reads all its Tensors and rows at one instant.
+            if len(self.segments) == 1 or self.segments[-2].effect is not None:
+                self.segments.insert(-1, Segment([]))
+            self.segments[-2].steps += needed
+            self.segments[-2].reads += current.reads
+            current.steps[:], current.reads = others, []
+        self.segments[-2].leaving.append(var)
+        return len(self.segments[-2].leaving) - 1
+
+    def _begin_segment(self) -> None:
+        self.steps = []
+        self.segments.append(Segment(self.steps))
+
+    def backward(
+        self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
+    ) -> None:
+        left = {leaf: grad for leaf, grad in gradients.items() if leaf in self.sources}
+        for group in map(set, groups):
+            if own := [x for x in left if getattr(self.sources[x], "_node", None) in group]:
+                self._deliver({leaf: left.pop(leaf) for leaf in own}, receive)
+                # What this group does not need can wait until it is on its way.
+                before = self.segments[-2]
+                before.steps, self.steps[:], _ = _needed_for(before.leaving, before.steps)
+        self._deliver(left, receive)
+
+    def _deliver(self, gradients: Mapping[Leaf, Value], receive: Receiver) -> None:
+        leaves = sorted(gradients, key=self._taken.__contains__)
+        taken = [self._taken[leaf] for leaf in leaves if leaf in self._taken]
+        values = [*(self.adopt(gradients[leaf]) for leaf in leaves), *(x for x, _ in taken)]
+        action = partial(deliver_replayed, receive, [layout for _, layout in taken])
+        self.effect(action, values, [self.sources[leaf] for leaf in leaves])
 
 
-def _deliver(*tensors_then_gradients: Any) -> None:
-    count = len(tensors_then_gradients) // 2
-    tensors, gradients = tensors_then_gradients[:count], tensors_then_gradients[count:]
-    leaves = [tensor._node for tensor in tensors]
-    if all(type(leaf) is Leaf for leaf in leaves) and len(set(leaves)) == count:
-        commit(leaves, gradients)
-    else:
-        backward(tensors, gradients)
+def _needed_for(
+    results: Sequence[Var], steps: list[Step]
+) -> tuple[list[Step], list[Step], set[Var]]:
+    """The Steps that the results depend on, the other Steps, and all that the first ones read."""
+    read = set(results)
+    needed, others = [], []
+    for step in reversed(steps):
+        if read.isdisjoint(step.outputs):
+            others.append(step)
+        else:
+            needed.append(step)
+            read.update(step.inputs)
+    return needed[::-1], others[::-1], read

@@ -9,6 +9,7 @@ from parallel_ad.arrays import Value
 from parallel_ad.engine.rules import fitted
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.node import Node
+from parallel_ad.graph.sparse_gradient import SparseGradient
 
 # Below this many elements, a new array is cheaper than keeping track of who owns one.
 _SMALL = 512
@@ -52,7 +53,7 @@ class Sum:
 
 def _evaluate(kind: type[Deferred], parts: list[Deferred], node: Node) -> Value:
     value = kind.total(parts, node)
-    return value if type(value) is dict else fitted(value, node, parts[0], 0)
+    return value if type(value) in (dict, SparseGradient) else fitted(value, node, parts[0], 0)
 
 
 def accumulate(so_far: Value, part: Value, node: Node) -> Value:

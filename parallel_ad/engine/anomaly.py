@@ -14,6 +14,7 @@ from parallel_ad.errors import AnomalyError
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.mode import Watcher, changed_mode
 from parallel_ad.graph.operation import name_of
+from parallel_ad.graph.sparse_gradient import stored_values
 from parallel_ad.graph.tensor import Tensor, unwrap
 
 T = TypeVar("T")
@@ -83,7 +84,7 @@ class _NanWatcher:
 def check_totals(watcher: Watcher, gradients: Sequence[Value]) -> None:
     """Infinities can cancel in the last sums of a pass, which no rule sees."""
     if isinstance(watcher, _NanWatcher):
-        for gradient in filter(_has_nan, gradients):
+        for gradient in (x for x in gradients if _has_nan(stored_values(x))):
             raise AnomalyError(
                 f"Adding up a gradient of shape {gradient.shape} made a NaN, from infinite "
                 f"parts, in the pass started at {_users_line()}"

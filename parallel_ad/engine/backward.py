@@ -1,6 +1,6 @@
 """One backward pass, from seeds to gradients, and the public `backward` that commits them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -17,10 +17,13 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, of_parts
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.threads import blas
+
+Receiver = Callable[[dict[Leaf, Gradient]], object]
 
 
 def seed_for(output: Value, grad: Any, caller: str) -> Value:
@@ -89,15 +92,19 @@ def _as_seed(seed: Value, keep_tensor: bool) -> Value:
 
 def _unshared(gradients: Iterable[Value]) -> list[Value]:
     """Copy what is a view, or was sent to two inputs, since users change gradients in place."""
-    results, seen = [], set()
-    for gradient in gradients:
-        if not isinstance(gradient, Tensor) and (
-            type(gradient) is not np.ndarray or gradient.base is not None or id(gradient) in seen
-        ):
-            gradient = np.array(gradient, order="C")
-        seen.add(id(gradient))
-        results.append(gradient)
-    return results
+    seen: set[int] = set()
+    return [_own(gradient, seen) for gradient in gradients]
+
+
+def _own(gradient: Value, seen: set[int]) -> Value:
+    if type(gradient) is SparseGradient:
+        return of_parts([(rows, _own(x, seen)) for rows, x in gradient._parts], gradient.shape)
+    if not isinstance(gradient, Tensor) and (
+        type(gradient) is not np.ndarray or gradient.base is not None or id(gradient) in seen
+    ):
+        gradient = np.array(gradient, order="C")
+    seen.add(id(gradient))
+    return gradient
 
 
 @implements("backward")
@@ -135,8 +142,14 @@ def leaf_gradients(
 
 def deliver(gradients: dict[Leaf, Value]) -> None:
     """Commit the gradients: now, or under `jit` at every replay."""
-    tracer = current_mode().tracer
-    (commit if tracer is None else tracer.backward)(list(gradients), list(gradients.values()))
+    if (tracer := current_mode().tracer) is None:
+        _commit(gradients)
+    else:
+        tracer.backward(gradients, _commit, ())
+
+
+def _commit(gradients: dict[Leaf, Gradient]) -> None:
+    commit(list(gradients), list(gradients.values()))
 
 
 def _root(output: Any, traced: bool, caller: str) -> Node:

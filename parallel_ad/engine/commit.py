@@ -5,14 +5,15 @@ from contextvars import copy_context
 
 import numpy as np
 
-from parallel_ad.arrays import Array, read_only
+from parallel_ad.arrays import read_only
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, added, converted
 from parallel_ad.threads import sync
 
 
-def commit(leaves: Sequence[Leaf], gradients: Sequence[Array]) -> None:
-    """The leaves are distinct, and each gradient is an array that nothing else refers to."""
+def commit(leaves: Sequence[Leaf], gradients: Sequence[Gradient]) -> None:
+    """The leaves are distinct, and nothing else refers to the gradients' arrays."""
     if any(frozen := [leaf.frozen for leaf in leaves]):  # A compiled pass computes theirs too.
         kept = [position for position, skipped in enumerate(frozen) if not skipped]
         leaves, gradients = [leaves[k] for k in kept], [gradients[k] for k in kept]
@@ -28,26 +29,29 @@ def commit(leaves: Sequence[Leaf], gradients: Sequence[Array]) -> None:
                     f"A Parameter changed from {gradient.dtype} of shape {gradient.shape} to "
                     f"{leaf.dtype} of shape {leaf.shape} during backward."
                 )
-            if leaf.grad is not None:
-                # Into the pass's own array: a reader may hold the old one, and we may yet fail.
-                np.add(leaf.grad, gradient, out=gradient)
-        sync.assign_all((leaf, "grad", new) for leaf, new in zip(leaves, gradients, strict=True))
+        # Into the pass's own arrays: a reader may hold the old ones, and we may yet fail.
+        sync.assign_all(
+            (leaf, "grad", gradient if leaf.grad is None else added(leaf.grad, gradient))
+            for leaf, gradient in zip(leaves, gradients, strict=True)
+        )
 
     with_leaves_locked(leaves, add_and_swap)
 
 
-def _through_hooks(leaf: Leaf, gradient: Array) -> Array:
+def _through_hooks(leaf: Leaf, gradient: Gradient) -> Gradient:
     dtype = gradient.dtype
     with no_grad():
         for hook in leaf.hooks:
-            if (returned := hook(read_only(gradient))) is None:
+            shown = gradient if isinstance(gradient, SparseGradient) else read_only(gradient)
+            if (returned := hook(shown)) is None:
                 continue
-            new = np.asarray(returned)
+            new = returned if isinstance(returned, SparseGradient) else np.asarray(returned)
             if new.shape != gradient.shape or not np.can_cast(new.dtype, dtype, "same_kind"):
                 raise ValueError(
                     f"A gradient hook returned {new.dtype} of shape {new.shape} for a Parameter "
                     f"that is {dtype} of shape {gradient.shape}. Return an array like the "
                     "gradient, or None to keep it."
                 )
-            gradient = new.astype(dtype, copy=False)
-    return gradient.copy()  # A hook may have kept what it saw or returned.
+            gradient = converted(new, dtype)
+    # A hook may have kept what it saw or returned.
+    return gradient if isinstance(gradient, SparseGradient) else gradient.copy()

@@ -1,6 +1,6 @@
 """Reads and writes of state outside the graph, which `jit` must repeat at every call."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -8,7 +8,8 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tables import Table, results_of
+from parallel_ad.graph.tensor import Tensor, visible_data
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
@@ -54,20 +55,33 @@ def refuse_replay(what: str) -> None:
         raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")
 
 
-def read_together(tensors: list[Tensor]) -> list[Array]:
-    """The Tensors' arrays, with no optimizer step between the first and the last."""
-    leaves = [tensor._node for tensor in tensors if isinstance(tensor._node, Leaf)]
-    pinned = current_mode().pinned or {}
-    return with_leaves_locked(leaves, lambda: [pinned.get(id(t), t._data) for t in tensors])
+def at_one_instant(tensors: Iterable[Tensor], work: Callable[[], T]) -> T:
+    """Run `work`, which reads these Tensors, with no optimizer step between its reads."""
+    return with_leaves_locked([x._node for x in tensors if isinstance(x._node, Leaf)], work)
+
+
+def read_together(
+    tensors: Sequence[Tensor], tables: Sequence[Table] = (), rows: Sequence[Array] = ()
+) -> list[Array]:
+    """The Tensors' arrays, and then those rows of each table, all of one instant."""
+    arrays, readings = at_one_instant(
+        (*tensors, *tables),
+        lambda: (list(map(visible_data, tensors)), list(map(Table._begin_read, tables, rows))),
+    )
+    return arrays + results_of(readings) if readings else arrays
 
 
 @contextmanager
 def snapshot(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Compute with the weights of one instant, while other threads go on stepping.
 
-    Gradients still reach the Parameters. Nothing is copied, since a step swaps in new arrays.
+    Gradients still reach the Parameters. Nothing is copied, since a step swaps in new arrays, or
+    saves the rows that it overwrites.
     """
-    tensors = list(parameters)
-    pinned = dict(zip(map(id, tensors), read_together(tensors), strict=True))
-    with changed_mode(pinned={**(current_mode().pinned or {}), **pinned}):
+    outer = current_mode().pinned or {}
+    tensors = [tensor for tensor in parameters if id(tensor) not in outer]
+    pinned = at_one_instant(
+        tensors, lambda: {id(x): x._pin() if isinstance(x, Table) else x._data for x in tensors}
+    )
+    with changed_mode(pinned={**outer, **pinned}):
         yield

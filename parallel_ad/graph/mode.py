@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.decorating import F, decorated
+from parallel_ad.graph.row_store import Pin
 from parallel_ad.threads.sync import with_cleanup
 
 T = TypeVar("T")
@@ -51,11 +52,22 @@ class Tracer(Protocol):
     def read_once(self, source: Callable[[], Value]) -> Value:
         """`read`, for a source that changes nothing, and so serves all the steps of a loop."""
 
+    def take_rows(self, table: Any, indices: Value, padding: int | None) -> Value:
+        """A sparse lookup that every replay makes, or None if it can only be a dense one."""
+
     def guard(self, read: Callable[[], T]) -> T:
         """`read()`. A later call for which it gives another value is traced again."""
 
-    def backward(self, leaves: Sequence[Any], gradients: Sequence[Value]) -> None:
-        """Have every replay pass these gradients on to the Tensors that the leaves stand for."""
+    def backward(
+        self,
+        gradients: Mapping[Any, Value],
+        receive: Callable[[dict[Any, Any]], object],
+        groups: Sequence[Sequence[Any]],
+    ) -> None:
+        """Have every replay give `receive` these gradients, by the leaves that theirs stand for.
+
+        Those of each group of leaves go in a call of their own, before the rest is computed.
+        """
 
 
 class Watcher(Protocol):
@@ -77,7 +89,7 @@ class Mode:
     in_transform: bool = False
     tracer: Tracer | None = None
     watcher: Watcher | None = None
-    pinned: Mapping[int, Array] | None = None  # The data to use for a Parameter, by its id.
+    pinned: Mapping[int, Array | Pin] | None = None  # The data to use for a Parameter, by its id.
     #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
     stand_ins: Mapping[int, Any] | None = None
     outer: "Mode | None" = None

@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import DType, Shape
+from parallel_ad.graph.row_store import RowStore
+from parallel_ad.graph.sparse_gradient import Gradient
 from parallel_ad.threads import sync
 
 T = TypeVar("T")
-Hook = Callable[[Array], Array | None]
+Hook = Callable[[Any], Gradient | None]
 #: Whether a value lies in memory that the user supplied. For the argument of a transform, and its
 #: views, it is the checksums taken so far: a loop may save one matrix at every step.
 Borrowed = bool | dict[object, bytes]
@@ -51,11 +53,13 @@ _creation_order = itertools.count()
 class Leaf(Node):
     """The node of a Tensor that the user made, which collects its `.grad`."""
 
-    __slots__ = ("frozen", "grad", "hooks", "lock", "rank", "transposed_in_torch")
+    __slots__ = ("frozen", "grad", "hooks", "lock", "rank", "store", "transposed_in_torch")
+    #: Only the leaf of a Table has one.
+    store: RowStore
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         super().__init__(None, (), shape, dtype, level=0, borrowed=False)
-        self.grad: Array | None = None
+        self.grad: Gradient | None = None
         #: A frozen leaf stays in graphs, so that traces of `jit` stay valid, but gets no gradient.
         self.frozen = False
         #: Whether this is a matrix of a layer that PyTorch stores as (outputs, inputs).

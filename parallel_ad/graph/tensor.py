@@ -17,6 +17,7 @@ from parallel_ad.graph.exposure import expose
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Hook, Leaf, Node
 from parallel_ad.graph.numpy_methods import NumPyMethods
+from parallel_ad.graph.sparse_gradient import Gradient, converted
 from parallel_ad.graph.statements import Part, callers_part
 
 
@@ -115,8 +116,11 @@ class Tensor(NumPyMethods):
             raise GraphError("Cannot assign `.data` of an operation's result; `detach()` it first.")
 
     @property
-    def grad(self) -> Array | None:
-        """The sum of the gradients of all passes since the last step, or None."""
+    def grad(self) -> Any:
+        """The sum of the gradients of all passes since the last step, or None.
+
+        It is an ndarray, or a `SparseGradient` if only sparse lookups have added to it.
+        """
         if current_mode().tracer is not None:
             raise TraceError(
                 "jit cannot read `.grad`, which changes from call to call. Use an optimizer's "
@@ -135,8 +139,7 @@ class Tensor(NumPyMethods):
             tracer.effect(partial(setattr, self, "grad"), [value])
             return
         if value is not None:
-            value = np.asarray(unmasked(value, "`.grad`"))
-            value = value.astype(leaf.dtype, casting="same_kind", copy=False)
+            value = converted(unmasked(value, "`.grad`"), leaf.dtype)
             if value.shape != leaf.shape:
                 raise ValueError(f"`.grad` must have shape {leaf.shape}, not {value.shape}.")
         with leaf.lock:
@@ -183,7 +186,7 @@ class Tensor(NumPyMethods):
         if mode.tracer is None and self._slot is not None:
             raise escaped_trace()
         array = self._data if mode.tracer is None else mode.tracer.value_of(self, how)
-        return mode.pinned.get(id(self), array) if mode.pinned else array
+        return visible_data(self) if mode.pinned and id(self) in mode.pinned else array
 
     def _convert(self, how: str) -> Array:
         """Like `_read`, for conversions that other code may trigger without the user knowing."""
@@ -282,7 +285,7 @@ class Parameter(Tensor):
 
 
 def _restore(
-    kind: type[Tensor], data: Array, leaf: bool, grad: Array | None, frozen: bool = False
+    kind: type[Tensor], data: Array, leaf: bool, grad: Gradient | None, frozen: bool = False
 ) -> Tensor:
     """Pickles name this function, so its name and arguments must stay as they are."""
     tensor = object.__new__(kind)
@@ -361,13 +364,19 @@ def known(value: Value) -> Array | None:
     return None if getattr(value, "_slot", None) is not None else np.asarray(unwrap(value))
 
 
+def visible_data(tensor: Tensor) -> Array:
+    """The Tensor's array, or the one that it has in the calling thread's snapshot."""
+    pinned = current_mode().pinned
+    return np.asarray(pinned[id(tensor)]) if pinned and id(tensor) in pinned else tensor._data
+
+
 def resolved(tensor: Tensor) -> Tensor:
     """The Tensor that operations would use now: its traced stand-in, or its pinned data."""
     mode = current_mode()
     if mode.stand_ins and id(tensor) in mode.stand_ins:
         tensor = mode.stand_ins[id(tensor)]
     elif mode.pinned and id(tensor) in mode.pinned and not (mode.tracer and mode.tracer.compiling):
-        tensor = wrap(mode.pinned[id(tensor)], tensor._node)
+        tensor = wrap(visible_data(tensor), tensor._node)
     traced: Tensor = tensor if mode.tracer is None else mode.tracer.adopt(tensor)
     return traced
 

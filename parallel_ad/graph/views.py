@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
-from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, alias, unwrap, visible_data, wrap
 
 
 class ViewKind(NamedTuple):
@@ -55,12 +55,8 @@ class Follower(Tensor):
 
     def _taken(self) -> tuple[Array, Node | None, Array, Node | None]:
         link = self._link
-        base, pinned, (old_array, old_node, _, node) = (
-            link.base,
-            current_mode().pinned,
-            (taken := link.taken),
-        )
-        array = pinned.get(id(base), base._data) if pinned else base._data
+        base, (old_array, old_node, _, node) = link.base, (taken := link.taken)
+        array = visible_data(base)
         if array is old_array and base._node is old_node:
             return taken  # type: ignore[no-any-return]
         # In an empty context, where nothing is traced, watched or pinned.
@@ -131,7 +127,7 @@ def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) ->
         if type(base) is not Tensor and type(result) is Tensor and current_mode().tracer is None:
             source = base._node
             # Inside a snapshot, the view is not of the array that the base has now.
-            array = (current_mode().pinned or {}).get(id(base), base._data)
+            array = visible_data(base)
             link.taken = array, source, result._data, _made_lasting(result._node, source)
             result.__class__ = Follower
     return result

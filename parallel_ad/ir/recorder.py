@@ -90,6 +90,9 @@ class Recorder:
     def read_all(self, source: Source, examples: Sequence[Value]) -> list[Tensor]:
         raise NotImplementedError
 
+    def take_rows(self, table: Any, indices: Value, padding: int | None) -> Tensor | None:
+        return None
+
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)
 
@@ -330,7 +333,7 @@ class _Body(Recorder):
             "the model in eval() mode."
         )
 
-    def backward(self, leaves: Sequence[Any], gradients: Sequence[Value]) -> None:
+    def backward(self, gradients: object, receive: object, groups: object) -> None:
         self.effect(print, ())
 
 

@@ -58,6 +58,7 @@ extern _Thread_local Failure failure;
 extern PyMethodDef explorer_functions[], runtime_functions[];
 int start_memory(PyObject *module);
 int start_eager(PyObject *module);
+int start_access(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
 PyObject *checksum(PyObject *module, PyObject *arguments);
 PyObject *use_lapack(PyObject *module, PyObject *args);

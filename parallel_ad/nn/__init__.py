@@ -20,8 +20,9 @@ from parallel_ad.nn.activations import (
 )
 from parallel_ad.nn.containers import ModuleList, Sequential
 from parallel_ad.nn.convolution import Conv1d, Conv2d, conv1d, conv2d
-from parallel_ad.nn.functional import attention, dropout, embedding
-from parallel_ad.nn.layers import Dropout, Embedding, Flatten, Identity, Linear
+from parallel_ad.nn.embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
+from parallel_ad.nn.functional import attention, dropout
+from parallel_ad.nn.layers import Dropout, Flatten, Identity, Linear
 from parallel_ad.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -78,6 +79,7 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "Identity",
     "LayerNorm",
@@ -115,6 +117,7 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "embedding",
+    "embedding_bag",
     "gelu",
     "init",
     "interpolate",

@@ -8,10 +8,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.randomness import next_key
-from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.elementwise import chain
-from parallel_ad.ops.indexing import Lookup
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import chain_matmul, matmul
@@ -75,21 +73,3 @@ def _dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType) -> Array:
         raise ValueError(f"dropout: p must be from 0 to 1, not {p}.")
     kept = np.random.default_rng(key).random(shape, np.float32) >= np.float32(p)
     return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)
-
-
-def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
-    """The rows of `weight` that the integers of `input` name. `padding_idx` gets no gradient."""
-    indices, weight = as_value(input), as_value(weight)
-    if indices.dtype.kind not in "iu":
-        raise TypeError(f"embedding: indices must be integers, not {indices.dtype}.")
-    if weight.ndim != 2:
-        raise ValueError(f"embedding: weight must be a matrix, not of shape {weight.shape}.")
-    return Lookup.apply(weight, indices, frozen=padding_row(padding_idx, len(weight)))
-
-
-def padding_row(padding_idx: int | None, rows: int) -> int | None:
-    if padding_idx is None:
-        return None
-    if whole("embedding", "padding_idx", padding_idx, -rows) >= rows:
-        raise ValueError(f"embedding: padding_idx must be below {rows}, not {padding_idx}.")
-    return padding_idx % rows

@@ -1,4 +1,4 @@
-"""The fully connected layer, embeddings, dropout, and two layers that only reshape."""
+"""The fully connected layer, dropout, and two layers that only reshape."""
 
 import math
 
@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Shape, Value
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn import init
-from parallel_ad.nn.functional import dropout, embedding, padding_row
+from parallel_ad.nn.embeddings import Embedding as Embedding  # Pickles may name it here.
+from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.joining import as_value
@@ -43,28 +44,6 @@ class Linear(Module):
 
     def forward(self, x: Value) -> Value:
         return linear(x, self.weight, self.bias, self.alpha)
-
-
-class Embedding(Module):
-    """A table with one trainable row for each integer. Row `padding_idx` stays zero."""
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        dtype: DTypeLike = np.float32,
-    ) -> None:
-        self.num_embeddings = whole("Embedding", "num_embeddings", num_embeddings)
-        self.embedding_dim = whole("Embedding", "embedding_dim", embedding_dim)
-        self.padding_idx = padding_row(padding_idx, num_embeddings)
-        self.weight = init.normal_(Parameter(np.zeros((num_embeddings, embedding_dim), dtype)))
-        if padding_idx is not None:
-            self.weight.data[padding_idx] = 0
-
-    def forward(self, indices: Value) -> Value:
-        return embedding(indices, self.weight, self.padding_idx)
 
 
 class Dropout(Module):

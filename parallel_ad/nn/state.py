@@ -9,9 +9,8 @@ from parallel_ad.arrays import Array, unmasked
 from parallel_ad.graph import trails
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Parameter, Tensor, wrap
+from parallel_ad.graph.tensor import Parameter, Tensor, visible_data, wrap
 from parallel_ad.threads import sync
 
 _NAMES_SHOWN = 8
@@ -83,10 +82,7 @@ def guards_of(tensors: Iterable[State]) -> list[Leaf]:
 
 def read_state(tensors: Sequence[State]) -> list[Array]:
     """The arrays of one instant, not copied."""
-    pinned = current_mode().pinned or {}
-    return with_leaves_locked(
-        guards_of(tensors), lambda: [pinned.get(id(tensor), tensor._data) for tensor in tensors]
-    )
+    return with_leaves_locked(guards_of(tensors), lambda: list(map(visible_data, tensors)))
 
 
 def swap_state(replacements: Sequence[tuple[State, Array]]) -> None:

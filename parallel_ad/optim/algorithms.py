@@ -10,6 +10,7 @@ from parallel_ad.arrays import Array, DType
 from parallel_ad.kernels.elementwise import adam
 from parallel_ad.optim.groups import Settings
 from parallel_ad.optim.optimizer import Optimizer
+from parallel_ad.optim.rows import Kind, RowRule
 
 
 def _add_scaled(base: Array, scale: float, term: Array, out: Array) -> Array:
@@ -32,6 +33,14 @@ def _widening_halves(rule: Callable[..., None]) -> Callable[..., None]:
         arrays[count][...] = new_weight
 
     return widened
+
+
+def _refuse_decay(owner: str, settings: Settings) -> None:
+    if settings["weight_decay"]:
+        raise ValueError(
+            f"{owner} cannot take a sparse gradient with weight_decay, which moves every row. Put "
+            "the table in a group with weight_decay=0, or make it with sparse=False."
+        )
 
 
 class SGD(Optimizer):
@@ -81,6 +90,61 @@ class SGD(Optimizer):
             _add_scaled(weight, -lr, direction, new_weight)
 
         return _widening_halves(with_momentum if momentum else plain)
+
+    def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
+        _refuse_decay("SGD", settings)
+        return None if settings["momentum"] else RowRule(Kind.SGD, settings["lr"])
+
+
+class Adagrad(Optimizer):
+    """Divides each gradient by the root of the sum of its squares so far (Duchi et al., 2011)."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+        )
+
+    def _buffers(self, settings: Settings) -> tuple[str, ...]:
+        return ("sum",)
+
+    def _start(self, settings: Settings) -> float:
+        return float(settings["initial_accumulator_value"])
+
+    def _step_size(self, settings: Settings, count: int) -> float:
+        return float(settings["lr"] / (1 + (count - 1) * settings["lr_decay"]))
+
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        step_size = self._step_size(settings, count)
+        decay, eps = settings["weight_decay"], settings["eps"]
+
+        def rule(
+            grad: Array, weight: Array, squares: Array, new_weight: Array, new_squares: Array
+        ) -> None:
+            grad = grad + decay * weight if decay else grad
+            root = np.sqrt(np.add(squares, grad * grad, out=new_squares))
+            _add_scaled(weight, -step_size, grad / (root + eps), new_weight)
+
+        return _widening_halves(rule)
+
+    def _row_rule(self, settings: Settings, count: int) -> RowRule:
+        _refuse_decay("Adagrad", settings)
+        return RowRule(Kind.ADAGRAD, self._step_size(settings, count), settings["eps"])
 
 
 class Adam(Optimizer):
@@ -158,6 +222,38 @@ class AdamW(Adam):
         maximize: bool = False,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+
+class SparseAdam(Optimizer):
+    """Adam for sparse gradients. Rows that a step does not touch keep their running averages."""
+
+    _takes_dense = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, maximize=maximize)
+
+    def _buffers(self, settings: Settings) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        _, step_size, eps, *rates = self._row_rule(settings, count)
+
+        def rule(grad: Array, weight: Array, mean: Array, square: Array, *new: Array) -> None:
+            adam(weight, grad, mean, square, *rates, step_size, 1.0, eps, 1.0, out=new)
+
+        return _widening_halves(rule)
+
+    def _row_rule(self, settings: Settings, count: int) -> RowRule:
+        beta1, beta2 = settings["betas"]
+        step_size = settings["lr"] * math.sqrt(1 - beta2**count) / (1 - beta1**count)
+        return RowRule(Kind.ADAM, step_size, settings["eps"], 1 - beta1, 1 - beta2)
 
 
 class RMSprop(Optimizer):

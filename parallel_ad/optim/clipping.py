@@ -6,20 +6,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, stored_values
 from parallel_ad.threads import blas
 
 
-def clip_values(grad: Array, limit: float) -> Array:
+def clip_values(grad: Gradient, limit: float) -> Gradient:
+    if isinstance(grad, SparseGradient):
+        return grad._mapped(lambda values: _clipped(values, limit))
+    return _clipped(grad, limit)
+
+
+def _clipped(grad: Array, limit: float) -> Array:
     """A complex gradient has its two parts clipped apart."""
     if grad.dtype.kind == "c":
-        return np.asarray(clip_values(grad.real, limit) + 1j * clip_values(grad.imag, limit))
+        return np.asarray(_clipped(grad.real, limit) + 1j * _clipped(grad.imag, limit))
     return np.asarray(grad.clip(-limit, limit))
 
 
-def total_norm(grads: Sequence[Array]) -> float:
+def total_norm(grads: Sequence[Gradient]) -> float:
     """The 2-norm of all the gradients as one vector."""
     # A threaded dot product's rounding would follow its thread count.
-    return blas.single_threaded(lambda: math.hypot(*map(_norm, grads)))
+    return blas.single_threaded(lambda: math.hypot(*map(_norm, map(stored_values, grads))))
 
 
 def _norm(grad: Array) -> float:

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, read_only
 from parallel_ad.graph.effects import effect, read
 from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
 from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Parameter, Tensor
 
 Settings: TypeAlias = Mapping[str, Any]
@@ -21,8 +22,10 @@ _LIMITS = {
     "alpha": math.nextafter(1.0, 2.0),
     "dampening": math.inf,
     "eps": math.inf,
+    "initial_accumulator_value": math.inf,
     "initial_lr": math.inf,
     "lr": math.inf,
+    "lr_decay": math.inf,
     "momentum": math.inf,
     "weight_decay": math.inf,
 }
@@ -49,6 +52,17 @@ class Slot:
         self.parameter = parameter
         # The count of steps taken, and the running arrays by name.
         self.history: tuple[int, dict[str, Array]] = (0, {})
+
+    def lent(self) -> tuple[int, dict[str, Array]]:
+        """Needs the Parameter's lock. The history, in views that no later step writes through."""
+        count, buffers = self.history
+        if isinstance(self.parameter, Table):
+            self.parameter._lend()  # Updates under way must end first.
+        return count, {name: read_only(array) for name, array in buffers.items()}
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        with self.parameter._node.lock:
+            return None, {"history": self.lent(), "parameter": self.parameter}
 
 
 class Group(MutableMapping[str, Any]):

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value, read_only
+from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.effects import effect, refuse_replay
 from parallel_ad.graph.layouts import as_array, is_torch_layout, is_torch_tensor, warn_of_squares
 from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.row_store import finish
+from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
+from parallel_ad.graph.tables import as_table
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.trees import flatten
 from parallel_ad.kernels.memory import recycling
@@ -27,6 +30,7 @@ from parallel_ad.optim.groups import (
     transposed_state,
 )
 from parallel_ad.optim.iterations import Pace
+from parallel_ad.optim.rows import RowRule, RowUpdate, swap_and_queue
 from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
 
@@ -36,6 +40,8 @@ class Optimizer(ABC):
 
     `params` holds Parameters, or dicts with Parameters under "params" and settings of their own.
     """
+
+    _takes_dense = True
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         self.defaults = checked(defaults)
@@ -55,11 +61,22 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _buffers(self, settings: Settings) -> tuple[str, ...]:
-        """The names of the running arrays kept for each Parameter. They start as zeros."""
+        """The names of the running arrays kept for each Parameter."""
+
+    def _start(self, settings: Settings) -> float:
+        """What the running arrays hold before the first step."""
+        return 0.0
 
     @abstractmethod
     def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
         """Step number `count`, as `rule(grad, weight, *buffers, new_weight, *new_buffers)`."""
+
+    def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
+        """`_rule` for only the rows of a sparse gradient, or None if the step moves others too."""
+        raise TypeError(
+            f"{type(self).__name__} cannot take a sparse gradient. Give the table to SparseAdam, "
+            "Adagrad or SGD, or make it with sparse=False."
+        )
 
     @property
     def param_groups(self) -> tuple[Group, ...]:
@@ -138,7 +155,7 @@ class Optimizer(ABC):
 
         def clear() -> None:
             sync.assign_all(
-                (leaf, "grad", None if set_to_none else np.zeros(leaf.shape, leaf.dtype))
+                (leaf, "grad", None if set_to_none else _zeros_like(leaf.grad))
                 for leaf in leaves
                 if leaf.grad is not None
             )
@@ -149,14 +166,15 @@ class Optimizer(ABC):
         limits = _limit("clip_norm", clip_norm), _limit("clip_value", clip_value)
         groups = self._groups  # Read before the locks are listed, so they cover all of these.
         with recycling():
-            with_leaves_locked(
-                self._locks(), lambda: sync.assign_all(self._stepping(groups, *limits))
+            accesses = with_leaves_locked(
+                self._locks(), lambda: swap_and_queue(*self._stepping(groups, *limits))
             )
+        finish(accesses)
 
     def _stepping(
         self, groups: Iterable[Group], clip_norm: float | None, clip_value: float | None
-    ) -> list[Assignment]:
-        """Compute every new array, and return the swaps that make them current."""
+    ) -> tuple[list[Assignment], list[RowUpdate]]:
+        """Compute every new array. Returns the swaps that install them, and rows to update."""
         due = [
             (group._settings, slot, grad if clip_value is None else clip_values(grad, clip_value))
             for group in groups
@@ -171,22 +189,33 @@ class Optimizer(ABC):
             swaps.append((self, "_grad_norm", norm))
 
         updates: list[Update] = []
+        row_updates: list[RowUpdate] = []
         ruled_by, ruled_at = None, 0
         for settings, slot, grad in due:
+            if isinstance(grad, SparseGradient):
+                if (row_update := self._row_update(settings, slot, grad, scale)) is not None:
+                    row_updates.append(row_update)
+                    continue
+                grad = grad.to_dense()
+            elif not self._takes_dense:
+                raise TypeError(
+                    f"{type(self).__name__} takes only sparse gradients, but one of shape "
+                    f"{grad.shape} is dense. Give that Parameter to Adam, or use it only in "
+                    "lookups with sparse=True, outside scan, vmap and the like."
+                )
             parameter, (count, buffers) = slot.parameter, slot.history
             weight, count = parameter._data, count + 1
             shape, dtype = weight.shape, weight.dtype
             if settings is not ruled_by or count != ruled_at:  # Neighbours mostly share a rule.
                 ruled_by, ruled_at, names = settings, count, self._buffers(settings)
                 factor = -scale if settings["maximize"] else scale
-                rule = self._rule(settings, count)
-                rule = rule if factor == 1 else partial(_scaled, rule, factor)
+                rule = self._scaled_rule(settings, count, factor)
             new_weight, new_buffers = np.empty(shape, dtype), {}
             arrays, kept = [grad, weight], _buffer_dtype(weight)
             for name in names:
                 old = buffers.get(name)
                 if old is None or old.shape != shape or old.dtype != kept:
-                    old = _fitted(old, weight)
+                    old = _fitted(old, parameter, self._start(settings))
                 arrays.append(old)
                 new_buffers[name] = np.empty(shape, kept)
             arrays += (new_weight, *new_buffers.values())
@@ -199,7 +228,31 @@ class Optimizer(ABC):
                 (slot, "history", (count, new_buffers)),
             )
         run_updates(updates)
-        return [*swaps, (self, "_pace", self._pace.stepped(swaps))]
+        # Rows that are updated in place leave nothing to go back to.
+        return [
+            *swaps,
+            (self, "_pace", self._pace.stepped(() if row_updates else swaps)),
+        ], row_updates
+
+    def _scaled_rule(self, settings: Settings, count: int, factor: float) -> Callable[..., None]:
+        rule = self._rule(settings, count)
+        return rule if factor == 1 else partial(_scaled, rule, factor)
+
+    def _row_update(
+        self, settings: Settings, slot: Slot, grad: SparseGradient, scale: float
+    ) -> RowUpdate | None:
+        count, old = slot.history
+        if (native := self._row_rule(settings, count := count + 1)) is None:
+            return None
+        table, buffers = as_table(slot.parameter), {}
+        for name in self._buffers(settings):
+            buffer = old.get(name)
+            if buffer is None or buffer.shape != grad.shape or buffer.dtype != _buffer_dtype(table):
+                buffer = _fitted(slot.lent()[1].get(name), table, self._start(settings)).view()
+            buffers[name] = buffer
+        factor = -scale if settings["maximize"] else scale
+        definition = partial(self._scaled_rule, settings, count, factor)
+        return RowUpdate(table, slot, grad, (count, buffers), factor, native, definition)
 
     def _described(self, settings: Iterable[Settings]) -> list[dict[str, Any]]:
         """The groups with these settings, and their Parameters as numbers."""
@@ -211,11 +264,11 @@ class Optimizer(ABC):
         return groups
 
     def _state(self) -> dict[str, Any]:
-        """Needs `_locks`. Copies nothing, since no step writes to an array that it has stored."""
+        """Needs `_locks`. Copies nothing, since no step writes to an array that has been lent."""
         groups = self._described(group._settings for group in self._groups)
         state = {
-            index: {"step": count, **{name: read_only(array) for name, array in buffers.items()}}
-            for index, (count, buffers) in enumerate(slot.history for slot in self._slots())
+            index: {"step": count, **buffers}
+            for index, (count, buffers) in enumerate(slot.lent() for slot in self._slots())
             if count
         }
         return {"state": state, "param_groups": groups}
@@ -258,14 +311,20 @@ def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dic
     return int(number("step", saved.get("step", len(buffers)))), buffers
 
 
-def _buffer_dtype(weight: Array) -> DType:
+def _buffer_dtype(weight: Array | Tensor) -> DType:
     """float16 cannot hold the squares of ordinary gradients."""
-    return weight.dtype if weight.itemsize > 2 else np.dtype(np.float32)
+    return weight.dtype if weight.dtype.itemsize > 2 else np.dtype(np.float32)
 
 
-def _fitted(buffer: Array | None, weight: Array) -> Array:
+def _zeros_like(grad: Gradient) -> Gradient:
+    make = no_rows if isinstance(grad, SparseGradient) else np.zeros
+    return make(grad.shape, grad.dtype)
+
+
+def _fitted(buffer: Array | None, weight: Tensor, start: float) -> Array:
     if buffer is None:
-        return np.zeros(weight.shape, _buffer_dtype(weight))
+        both_parts = 1 + 1j if weight.dtype.kind == "c" else 1
+        return np.full(weight.shape, start * both_parts, _buffer_dtype(weight))
     if buffer.shape != weight.shape:
         raise ValueError(
             f"A Parameter changed shape from {buffer.shape} to {weight.shape} since the last "

@@ -110,7 +110,7 @@ class Run:
         for k, optimizer in enumerate(self._optimizers):
             names, state = self._trained_by(optimizer), []
             for name, slot in zip(names, optimizer._slots(), strict=True):
-                count, buffers = value(slot, "history")
+                count, buffers = earlier.get((id(slot), "history")) or slot.lent()
                 arrays |= {f"optimizer{k}.{name}.{key}": array for key, array in buffers.items()}
                 state.append({"step": count, "buffers": list(buffers)})
             settings = [value(group, "_settings") for group in optimizer.param_groups]

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import compress
-from operator import methodcaller
+from itertools import chain, compress
+from operator import call, methodcaller
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -103,10 +103,15 @@ def holding(locks: Sequence[Lock], work: Callable[[], T]) -> T:
     return with_cleanup(locked, partial(any, map(_release, held)))
 
 
-def assign_all(assignments: Iterable[tuple[object, str, object]]) -> None:
-    """Set plain attributes in one C call, so that an interrupt finds all set or none."""
+def assign_all(
+    assignments: Iterable[tuple[object, str, object]], stores: Sequence[Callable[[], None]] = ()
+) -> None:
+    """Set plain attributes in one C call, so that an interrupt finds all set or none.
+
+    `stores`, which are written in C and cannot fail, are called as part of it.
+    """
     if columns := list(zip(*assignments, strict=True)):
-        deque(map(setattr, *columns), maxlen=0)
+        deque(chain(map(call, stores), map(setattr, *columns)), maxlen=0)
 
 
 def uninterrupted(work: Callable[[], object]) -> None:

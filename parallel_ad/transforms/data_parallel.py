@@ -17,6 +17,7 @@ from parallel_ad.graph.effects import snapshot
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.randomness import key_stream, next_key
+from parallel_ad.graph.sparse_gradient import added
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.runtime.pool import current_crew
@@ -201,4 +202,4 @@ class _OrderedTotal:
             elif isinstance(so_far, Tensor) or isinstance(gradient, Tensor):
                 self.gradients[leaf] = so_far + gradient
             else:
-                so_far += gradient
+                self.gradients[leaf] = added(so_far, gradient)

@@ -18,6 +18,8 @@ OPTIMIZERS = [
     ("Adam", {"lr": 0.1, "betas": (0.9, 0.5), "amsgrad": True, "maximize": True}),
     ("AdamW", {}),
     ("AdamW", {"lr": 0.1, "betas": (0.9, 0.5), "weight_decay": 0.3, "amsgrad": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "weight_decay": 0.1}),
     ("RMSprop", {"centered": True}),

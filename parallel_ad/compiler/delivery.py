@@ -1,0 +1,30 @@
+"""Takes the gradients of a traced pass, at each replay, to the Tensors that they belong to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from parallel_ad.arrays import Shape
+from parallel_ad.engine.backward import Receiver, leaf_gradients
+from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.sparse_gradient import added, of_lookup, of_parts
+
+
+def deliver_replayed(
+    receive: Receiver, lookups: Sequence[tuple[Shape, int | None]], *operands: Any
+) -> None:
+    """The operands are Tensors, then the gradient of each, then the indices of each lookup.
+
+    The last Tensors are the tables of `lookups`, which holds each one's shape and padding row.
+    """
+    count = (len(operands) - len(lookups)) // 2
+    dense = count - len(lookups)
+    tensors, gradients = operands[:dense], operands[count : count + dense]
+    found = dict(zip([tensor._node for tensor in tensors], gradients, strict=True))
+    if len(found) < dense or not all(type(leaf) is Leaf for leaf in found):
+        found = leaf_gradients(tensors, gradients, False, "backward")
+    for k, (shape, padding) in enumerate(lookups, dense):
+        rows = operands[2 * count + k - dense]
+        leaf = operands[k]._node
+        gradient = of_parts([of_lookup(rows, operands[count + k], padding)], shape)
+        found[leaf] = added(found[leaf], gradient) if leaf in found else gradient
+    receive(found)

@@ -1,0 +1,99 @@
+"""The part of a step that updates rows of tables in place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType
+from parallel_ad.graph.row_store import Queue, finish, is_private_view
+from parallel_ad.graph.sparse_gradient import SparseGradient
+from parallel_ad.graph.tables import Table
+from parallel_ad.native import extension
+from parallel_ad.optim.groups import Assignment, Slot
+from parallel_ad.threads import sync
+
+_NATIVE_DTYPES = "fd" if extension else ""
+
+
+class Kind(IntEnum):
+    """As in native/access.c."""
+
+    SGD = 1
+    ADAGRAD = 2
+    ADAM = 3
+
+
+class RowRule(NamedTuple):
+    """An optimizer's rule for one step, in the terms of native/access.c."""
+
+    kind: Kind
+    step_size: float
+    eps: float = 0.0
+    mean_rate: float = 0.0
+    square_rate: float = 0.0
+
+
+class RowUpdate(NamedTuple):
+    table: Table
+    slot: Slot
+    gradient: SparseGradient
+    #: The slot's next count of steps, and its running arrays, which fit the table.
+    history: tuple[int, Mapping[str, Array]]
+    #: Multiplies the gradient.
+    factor: float
+    native: RowRule
+    #: Gives the optimizer's dense rule, with the factor in it.
+    definition: Callable[[], Callable[..., None]]
+
+
+def swap_and_queue(swaps: list[Assignment], updates: Sequence[RowUpdate]) -> Queue:
+    """Under the leaves' locks. Makes the swaps and queues the updates, all of them or none.
+
+    They then count as made, and the accesses returned can be finished with no lock held.
+    """
+
+    def locked() -> Queue:
+        accesses: Queue = ()
+        stores: list[Callable[[], None]] = []
+        for update in updates:
+            accesses += _prepare(update, swaps, stores)
+        sync.assign_all(swaps, stores)
+        return accesses
+
+    if not updates:
+        return locked()
+    return sync.holding([update.table._node.store.lock for update in updates], locked)
+
+
+def _prepare(update: RowUpdate, swaps: list[Assignment], stores: list[Callable[[], None]]) -> Queue:
+    table, slot, gradient, (count, buffers), factor, native, definition = update
+    leaf, block = table._node, table._writable()
+    store = leaf.store
+    if not all(map(is_private_view, buffers.values())):
+        finish(store.queue)
+        buffers = {name: array.copy().view() for name, array in buffers.items()}
+    swaps += (leaf, "grad", None), (slot, "history", (count, buffers))
+    arrays, parts = (block.view, *buffers.values()), gradient._parts
+    saving = store.keep_for_pins(block, parts) if store.pins else ()
+    if leaf.dtype.char in _NATIVE_DTYPES:
+        queue = extension.queue_access(store.queue, arrays, parts, native.kind, native[1:], factor)
+        swaps.append((store, "queue", queue))
+        return (*saving, queue[-1])
+    finish(store.queue)
+    rows, values = gradient._merge()
+    old = [array[rows] for array in arrays]
+    new = [np.empty_like(array) for array in old]
+    definition()(*(array.view(_real(array.dtype)) for array in (values, *old, *new)))
+    stores += (
+        partial(array.__setitem__, rows, own) for array, own in zip(arrays, new, strict=True)
+    )
+    return ()
+
+
+def _real(dtype: DType) -> DType:
+    """As in PyTorch, the two parts of a complex weight are two real ones."""
+    real: DType = np.finfo(dtype).dtype
+    return real
