@@ -1,9 +1,15 @@
 """Routines that follow indices. Those that read or write rows take what `place` gives."""
 
+from typing import Any
+
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.sums import WIDER
+
+# Fewer values round little. A table this many times larger than they are is too dear to go over.
+_MANY_VALUES, _SPARSEST = 1024, 16
 
 
 @kernel()
@@ -24,10 +30,20 @@ def take_row(table: Array, row: Array) -> Array:
 
 @kernel("(k,n),(k),(m,n)->(m,n)")
 def add_rows(values: Array, rows: Array, total: Array) -> Array:
-    """`total`, plus each of `values` at its row, in order."""
+    """`total`, plus each of `values` at its row."""
     total = total.copy()
-    np.add.at(total, (*np.indices(rows.shape, sparse=True)[:-1], rows), values)
+    add_at(total, (*np.indices(rows.shape, sparse=True)[:-1], rows), values)
     return total
+
+
+def add_at(total: Array, index: Any, values: Array) -> None:
+    """`np.add.at`, without the rounding that builds up where many narrow values meet."""
+    wider = WIDER.get(total.dtype.char)
+    if wider is None or values.size < _MANY_VALUES or total.size > _SPARSEST * values.size:
+        np.add.at(total, index, values)
+    else:
+        np.add.at(wide := total.astype(wider), index, values.astype(wider))
+        total[...] = wide
 
 
 @kernel("(k,n),(k),(m,n)->(m,n)")

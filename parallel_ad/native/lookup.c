@@ -73,12 +73,64 @@ static LOOP(place) {
 ROW_KERNELS(b, npy_bool)
 ROW_KERNELS(i, int)
 ROW_KERNELS(q, int64_t)
-ROW_KERNELS(f, float)
+TAKE_ROW(take_row_f, float)
+FOLD_ROWS(put_rows_f, float, PUT)
+FOLD_ROWS(add_rows_in_order, float, ADD)
 ROW_KERNELS(d, double)
 ROW_KERNELS(F, float _Complex)
 ROW_KERNELS(D, double _Complex)
 FOLD_ROWS(max_rows_f, float, RAISE)
 FOLD_ROWS(max_rows_d, double, RAISE)
+
+/* The first two are as in kernels/lookup.py. */
+enum { MANY_VALUES = 1024, SPARSEST = 16, CROWDED = 64 };
+
+/* Adds all the values, in double precision for the rows that get many of them.
+   Returns false, having done nothing, if there is no such row or no memory. */
+static bool add_crowded_rows(const char *values, const char *indices, char *total,
+                             const npy_intp *sizes, const npy_intp *steps) {
+    const npy_intp count = sizes[1], n = sizes[2], rows = sizes[3];
+    npy_intp *slots = calloc(rows, sizeof *slots), crowded = 0;
+    if (!slots) return false;
+    for (npy_intp k = 0; k < count; k++) {
+        const int64_t row = index_at(indices + k * steps[6]);
+        if (row >= 0 && row < rows) slots[row]++;
+    }
+    for (npy_intp row = 0; row < rows; row++) slots[row] = slots[row] > CROWDED ? crowded++ : -1;
+    double *sums = crowded ? calloc(crowded * n, sizeof *sums) : NULL;
+    for (npy_intp k = 0; sums && k < count; k++) {
+        const int64_t row = index_at(indices + k * steps[6]);
+        if (row < 0 || row >= rows) continue;
+        const char *value = values + k * steps[4];
+        char *to = total + row * steps[9];
+        if (slots[row] >= 0)
+            for (npy_intp j = 0; j < n; j++)
+                sums[slots[row] * n + j] += *(const float *)(value + j * steps[5]);
+        else
+            for (npy_intp j = 0; j < n; j++)
+                *(float *)(to + j * steps[10]) += *(const float *)(value + j * steps[5]);
+    }
+    for (npy_intp row = 0; sums && row < rows; row++)
+        for (npy_intp j = 0; slots[row] >= 0 && j < n; j++)
+            *(float *)(total + row * steps[9] + j * steps[10]) += sums[slots[row] * n + j];
+    const bool done = sums;
+    free(sums), free(slots);
+    return done;
+}
+
+static LOOP(add_rows_f) {
+    if (sizes[1] < MANY_VALUES || sizes[3] > SPARSEST * sizes[1])
+        return add_rows_in_order(args, sizes, steps, data);
+    const npy_intp whole[] = {1, sizes[1], sizes[2], sizes[3]}, copy[] = {1, 0, sizes[2], sizes[3]};
+    for (npy_intp r = 0; r < sizes[0]; r++) {
+        char *at[4];
+        for (int k = 0; k < 4; k++) at[k] = args[k] + r * steps[k];
+        add_rows_in_order(at, copy, steps, data);
+        at[2] = at[3];
+        if (!add_crowded_rows(at[0], at[1], at[3], sizes, steps))
+            add_rows_in_order(at, whole, steps, data);
+    }
+}
 
 #define ROW_LOOPS(letter, type)                                                     \
     {"take_row", "(m,n),()->(n)", 2, type "q" type, take_row_##letter},             \

@@ -18,7 +18,7 @@ from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias, known
 from parallel_ad.graph.views import ViewKind, as_view
-from parallel_ad.kernels.lookup import add_rows, place
+from parallel_ad.kernels.lookup import add_at, add_rows, place
 from parallel_ad.ops.batched_indices import ARRAY as ARRAY
 from parallel_ad.ops.batched_indices import Template as Template
 from parallel_ad.ops.batched_indices import batched_index
@@ -228,7 +228,7 @@ class Scatter(Builtin):
 def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
     rows, *rest = index
     if rest or rows.dtype.kind == "b" or total.ndim == 1 or not value.size:
-        np.add.at(total, index, value)
+        add_at(total, index, value)
         return
     # An embedding lookup, for which `np.add.at` with two axes is slow.
     table, rows = total.reshape(len(total), -1), rows.astype(np.int64, copy=False).reshape(-1)
@@ -237,7 +237,7 @@ def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
         add_rows.ufunc(value.reshape(len(rows), -1), rows, table, out=table)
     else:
         positions = rows[:, None] * table.shape[1] + np.arange(table.shape[1])
-        np.add.at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))
+        add_at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))
 
 
 class Scattered(Deferred):

@@ -41,6 +41,18 @@ def test_sums_over_any_axis(dtype, shape, arrange, axes):
 
 
 @pytest.mark.parametrize(
+    "look_up",
+    [lambda w, at: w[at], lambda w, at: w[:, at].T, lambda w, at: w[at, at, None]],
+    ids=["rows", "columns", "elements"],
+)
+def test_the_gradient_of_an_index_that_repeats(look_up):
+    at = np.r_[np.zeros(ROWS, int), 2, 2, np.full(100, -1)]
+    gradient = pad.grad(lambda w, at: (look_up(w, at) * w.dtype.type(0.1)).sum())
+    for run in gradient, pad.jit(gradient):
+        assert_allclose(run(np.ones((4, 4), np.float32), at), gradient(np.ones((4, 4)), at), 1e-6)
+
+
+@pytest.mark.parametrize(
     "function",
     [
         lambda x: x.var(0),
