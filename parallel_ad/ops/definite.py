@@ -12,6 +12,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached
+from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import MatrixOperation, diagonal
 from parallel_ad.ops.solving import Cholesky, TriangularSolve
 
@@ -32,7 +33,7 @@ class DefiniteSolve(MatrixOperation):
 
     def backward(self, grad: Value, a: Value, factor: Value, x: Value) -> Value:
         in_b = _solve(a, factor, grad)
-        return lambda: -in_b @ x.mT, None, in_b, None
+        return lambda: chain_matmul(-in_b, x.mT), None, in_b, None
 
 
 class DefiniteInverse(LapackCall):

@@ -13,13 +13,14 @@ from parallel_ad.graph.tensor import Tensor, known, wrap
 from parallel_ad.kernels import lu as kernels
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import (
     below_diagonal,
     check_square,
     diagonal,
     lapack_dtype,
     square_matrices,
+    unless_dropped,
     upper,
 )
 from parallel_ad.threads import blas
@@ -73,8 +74,8 @@ class LuFactor(Broadcasting):
         if grad is None:
             return direct
         low, high = _unit_lower(factors), upper(factors)
-        middle = below_diagonal(matmul(low.mT, below_diagonal(grad))) + upper(
-            matmul(upper(grad), high.mT)
+        middle = below_diagonal(chain_matmul(low.mT, below_diagonal(grad))) + upper(
+            chain_matmul(upper(grad), high.mT)
         )
         # Each triangle, with no row swaps, is the packed form of itself.
         no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
@@ -106,15 +107,16 @@ class LuSolve(Broadcasting):
         in_b = LuSolve.apply(
             factors, pivots, grad, transposed=not self.transposed, for_matrix=self.for_matrix
         )
+        in_b = unless_dropped(in_b, grad)
         # The gradient in A is `-left @ right.T`.
         left, right = (x, in_b) if self.transposed else (in_b, x)
 
         def in_factors() -> Value:
             if self.for_matrix:
-                return matmul(-left, right.mT)
+                return chain_matmul(-left, right.mT)
             swapped = Permute.apply(-left, pivots, inverse=False)
-            in_lower = matmul(swapped, matmul(upper(factors), right).mT)
-            in_upper = matmul(matmul(_unit_lower(factors).mT, swapped), right.mT)
+            in_lower = chain_matmul(swapped, chain_matmul(upper(factors), right).mT)
+            in_upper = chain_matmul(chain_matmul(_unit_lower(factors).mT, swapped), right.mT)
             return below_diagonal(in_lower) + upper(in_upper)
 
         return in_factors, None, in_b

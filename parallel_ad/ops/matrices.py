@@ -1,5 +1,7 @@
 """Small helpers that the linear algebra shares. They work on stacks of matrices."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -82,3 +84,11 @@ def matrices(a: Value, caller: str) -> Value:
 def square_matrices(a: Value, caller: str) -> Value:
     check_square(a := as_value(a), caller)
     return matrices(a, caller)
+
+
+def unless_dropped(result: Value, *grads: Value) -> Value:
+    """A rule's result, without the NaNs of those matrices of a stack that get no gradient."""
+    if result.ndim == 2:
+        return result
+    counted = [(grad != 0).any(axis=(-2, -1), keepdims=True) for grad in grads if grad is not None]
+    return np.where(functools.reduce(operator.or_, counted) | (result == result), result, 0.0)

@@ -23,6 +23,7 @@ from parallel_ad.ops.matrices import (
     lapack_dtype,
     matrices,
     square_matrices,
+    unless_dropped,
 )
 from parallel_ad.ops.solving import solve_triangular
 
@@ -124,7 +125,7 @@ class Qr(LapackCall):
             in_q = in_q + q @ (r[..., count:] @ adjoint(in_rest))
         middle = hermitian_from_lower(square @ adjoint(in_square) - adjoint(in_q) @ q)
         grad = adjoint(solve_triangular(square, adjoint(in_q + q @ middle)))
-        return conj(np.concatenate([grad, q @ in_rest], axis=-1))
+        return unless_dropped(conj(np.concatenate([grad, q @ in_rest], axis=-1)), *grads)
 
 
 @implements(np.linalg.qr)

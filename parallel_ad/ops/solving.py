@@ -16,6 +16,7 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve, RegularPivots
+from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -26,6 +27,7 @@ from parallel_ad.ops.matrices import (
     lapack_dtype,
     on_diagonal,
     square_matrices,
+    unless_dropped,
 )
 from parallel_ad.threads import blas
 
@@ -65,9 +67,11 @@ class TriangularSolve(LapackCall):
         return x
 
     def backward(self, grad: Value, a: Value, x: Value) -> Value:
-        in_b = TriangularSolve.apply(a.mT, grad, lower=not self.lower)
+        in_b = unless_dropped(TriangularSolve.apply(a.mT, grad, lower=not self.lower), grad)
         read = np.tri(a.shape[-1], dtype=bool)
-        return lambda: np.where(read if self.lower else read.T, -in_b @ x.mT, 0.0), in_b
+        return lambda: np.where(
+            read if self.lower else read.T, chain_matmul(-in_b, x.mT), 0.0
+        ), in_b
 
 
 def solve_triangular(
@@ -105,7 +109,7 @@ class Inverse(LapackCall):
         return y
 
     def backward(self, grad: Value, y: Value) -> Value:
-        return -(y.mT @ grad @ y.mT)
+        return -chain_matmul(chain_matmul(y.mT, grad), y.mT)
 
 
 @implements(np.linalg.inv)
@@ -155,7 +159,8 @@ class Cholesky(LapackCall):
         inner = factor.mT @ grad
         half = below_diagonal(inner) + 0.5 * on_diagonal(inner)
         left = solve_triangular(factor, half, "T", lower=True)
-        return folded_into_lower(solve_triangular(factor, left.mT, "C", lower=True).mT)
+        whole = solve_triangular(factor, left.mT, "C", lower=True).mT
+        return unless_dropped(folded_into_lower(whole), grad)
 
 
 @implements(np.linalg.cholesky)
@@ -202,7 +207,8 @@ class Expm(MatrixOperation):
         top = np.concatenate([a.mT, grad / scale], axis=-1)
         bottom = np.concatenate([np.zeros(a.shape, a.dtype), a.mT], axis=-1)
         size = a.shape[-1]
-        return Expm.apply(np.concatenate([top, bottom], axis=-2))[..., :size, size:] * scale
+        corner = Expm.apply(np.concatenate([top, bottom], axis=-2))[..., :size, size:]
+        return unless_dropped(corner * scale, grad)
 
 
 def expm(a: Value) -> Value:

@@ -137,3 +137,34 @@ def test_a_corner_reaches_only_the_kernel_elements_that_meet_it():
     x, w = spoilt(np.ones((1, 4, 5, 5)), (0, 0, 0, 0), np.inf), np.ones((4, 4, 3, 3))
     _, slopes = pad.grad(lambda x, w: nn.conv2d(x, w, padding=1).sum(), (0, 1))(x, w)
     assert_array_equal(slopes[0, 0], [[np.inf, np.inf, 16], [np.inf, np.inf, 20], [16, 20, 16]])
+
+
+SOLVERS = {
+    "solve": lambda a, b: np.linalg.solve(a, b),
+    "triangular": lambda a, b: pad.linalg.solve_triangular(a, b),
+    "lu": lambda a, b: pad.linalg.lu_solve(pad.linalg.lu_factor(a), b, trans=1),
+    "cholesky": lambda a, b: pad.linalg.cho_solve(pad.linalg.cho_factor(a), b),
+}
+OF_STACKS = {
+    "solve": lambda a: np.linalg.solve(a, np.eye(3)),
+    "triangular": lambda a: pad.linalg.solve_triangular(a, np.eye(3)),
+    "inv": np.linalg.inv,
+    "qr": lambda a: np.linalg.qr(a)[1],
+    "expm": lambda a: pad.linalg.expm(a / 9),
+}
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_right_hand_side_that_the_loss_drops(name):
+    gradients = pad.grad(lambda a, b: np.sin(SOLVERS[name](a, b)[:, :-1]).sum(), (0, 1))
+    a, b = draw((3, 3), (3, 4))
+    a += 6 * np.eye(3)
+    assert_unaffected(gradients, [a, b], [a, spoilt(b, (1, -1), np.nan)])
+
+
+@pytest.mark.parametrize("name", OF_STACKS)
+def test_a_matrix_of_a_stack_that_the_loss_drops(name):
+    gradients = pad.grad(lambda stack, a: np.sin(OF_STACKS[name](stack + a)[:-1]).sum(), (0, 1))
+    stack, a = draw((3, 3, 3), (3, 3))
+    a += 6 * np.eye(3)
+    assert_unaffected(gradients, [stack, a], [spoilt(stack, -1, np.nan), a])
