@@ -18,13 +18,6 @@ from parallel_ad.native import extension
 # The user may refill an input before backward. Up to this size we keep a copy. Of a larger array
 # we keep a checksum, so that a change gives an error.
 COPY_LIMIT_BYTES = 16 * 1024
-_SAMPLES = 23
-
-
-def fingerprint(array: Array) -> bytes:
-    """A few of the elements, for checks that must take the same time at any size."""
-    # An odd step, so that the samples do not all fall in one column.
-    return array.flat[:: array.size // _SAMPLES | 1].tobytes()
 
 
 def borrowed_from(array: Array, inputs: Sequence[Any], edges: Sequence[Node | None]) -> Borrowed:

@@ -120,6 +120,14 @@ class Number(Tensor):
     def _read(self, how: str) -> Array:
         return super()._read(how) if self.formula is None else np.asarray(self._value())
 
+    def __format__(self, specification: str) -> str:
+        if self.formula is None:
+            return super().__format__(specification)
+        return format(self._value(), specification)
+
+    def __str__(self) -> str:
+        return format(self)
+
     _value = _looked_at(lambda x: x)
     __bool__, __int__, __hash__ = _looked_at(bool), _looked_at(int), _looked_at(hash)
     __round__, __trunc__ = _looked_at(round), _looked_at(math.trunc)

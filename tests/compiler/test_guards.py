@@ -423,3 +423,16 @@ def test_guards_hold_while_other_threads_change_the_rest():
         finally:
             stop.set()
     assert_allclose(results, [X * 2] * 50)
+
+
+def test_a_thread_local_value_makes_it_run_eagerly():
+    local = threading.local()
+    scaled = pad.jit(lambda x: x * local.scale)
+    with pytest.warns(RuntimeWarning, match="each thread has its own `local.scale`"):
+        for local.scale in 2, 3:
+            assert_allclose(scaled(X), X * local.scale)
+
+
+def test_a_float_argument_has_a_floats_text():
+    scaled = pad.jit(lambda x, rate: x * {"0.5": 2, "0.25": 3}[f"{rate}"] * len(str(rate)))
+    assert [scaled(1.0, rate) for rate in (0.5, 0.25)] == [6, 12]

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.cache.places import MISSING, PLAIN, Place, held, same
-from parallel_ad.graph.saved import fingerprint
 from parallel_ad.native import extension
 
 #: A larger array is only sampled.
 COMPARED_BYTES = 1 << 20
+_SAMPLES = 23
 
 
 class Change(NamedTuple):
@@ -59,13 +60,18 @@ class _Group:
 def contents_of(container: Any) -> bytes | int | tuple[Any, ...]:
     """What its places do not tell: an array's bytes, a list's length, or else the keys."""
     if isinstance(container, np.ndarray):
-        return container.tobytes() if container.nbytes <= COMPARED_BYTES else fingerprint(container)
+        return container.tobytes() if container.nbytes <= COMPARED_BYTES else _samples(container)
     return len(container) if isinstance(container, list) else tuple(container)
+
+
+def _samples(large: Array) -> bytes:
+    # An odd step, so that the samples do not all fall in one column.
+    return large.flat[:: large.size // _SAMPLES | 1].tobytes()
 
 
 def _token(value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
-        return hash(fingerprint(value))
+        return hash(_samples(value))
     if isinstance(value, tuple):
         return hash(tuple(map(_token, value)))
     return hash(value) if isinstance(value, PLAIN) else id(value)

@@ -7,6 +7,7 @@ loose object is tried with each access whose root is unknown, such as `layer.gai
 
 import operator
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -285,6 +286,8 @@ class Survey:
     def _attribute(self, owner: Any, name: str, rest: Steps, use: Use, route: _Route) -> None:
         kind = _class_of(owner)
         self.has_loggers |= issubclass(kind, Operation)
+        if isinstance(owner, threading.local):
+            self.obstacle = f"each thread has its own `{route.name}.{name}`"
         definition = self._members_of(kind).get(name, MISSING)
         named = _Route(f"{route.name}.{name}", None, route.owned or issubclass(kind, Stateful))
         if isinstance(owner, _CONTAINERS) and hasattr(definition, "__objclass__"):
