@@ -4,7 +4,7 @@ from parallel_ad.native import extension
 
 
 class recycling:
-    """In this block, NumPy takes memory from the extension's cache, aligned for SIMD."""
+    """In this block, NumPy takes memory from the extension's pool, aligned for SIMD."""
 
     __slots__ = ("_previous",)
 

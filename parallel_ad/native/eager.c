@@ -12,7 +12,7 @@ static struct {
     PyObject NAMES(DECLARE) * end;
 } name;
 
-enum { MAX_INPUTS = 8, SMALL_SUM = 512 };
+enum { MAX_INPUTS = 8, SMALL_SUM = 512, WORTH_RECYCLING = 16384 };
 static PyTypeObject *Tensor, *Node;
 static PyObject *finish, *explain, *guarded;
 static Py_ssize_t copy_limit;
@@ -114,6 +114,26 @@ static PyObject *new_node(PyObject *operation, PyObject *arrays, PyObject *edges
     return made ? Py_NewRef(node) : NULL;
 }
 
+/* Calls `forward`. Changing the allocator takes as long as a small operation does. */
+static PyObject *forward(PyObject *arrays) {
+    const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
+    bool large = false;
+    for (Py_ssize_t k = 1; k < count; k++) {
+        PyObject *value = PyTuple_GET_ITEM(arrays, k);
+        large |= PyArray_CheckExact(value) && PyArray_NBYTES(ARRAY(value)) >= WORTH_RECYCLING;
+    }
+    OWNED *previous = large ? PyDataMem_SetHandler(recycling_allocator) : NULL;
+    if (large && !previous) return NULL;
+    PyObject *type, *error, *traceback;
+    PyObject *result = PyObject_VectorcallMethod(name.forward, &PyTuple_GET_ITEM(arrays, 0), count, NULL);
+    if (previous) {
+        PyErr_Fetch(&type, &error, &traceback);
+        Py_XDECREF(PyDataMem_SetHandler(previous));
+        PyErr_Restore(type, error, traceback);
+    }
+    return result;
+}
+
 /* run(operation, inputs, recording), or NotImplemented before it has done anything. */
 static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t argument_count) {
     if (argument_count != 3 || !Tensor || !PyTuple_CheckExact(arguments[1]))
@@ -155,8 +175,7 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
     }
     if (arguments[2] != Py_True) level = -1;
 
-    OWNED *result =
-        PyObject_VectorcallMethod(name.forward, &PyTuple_GET_ITEM(arrays, 0), count + 1, NULL);
+    OWNED *result = forward(arrays);
     if (!result) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);

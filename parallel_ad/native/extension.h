@@ -56,6 +56,7 @@ extern _Thread_local bool in_runner;
 extern _Thread_local Failure failure;
 
 extern PyMethodDef explorer_functions[], runtime_functions[];
+extern PyObject *recycling_allocator;
 int start_memory(PyObject *module);
 int start_eager(PyObject *module);
 int start_access(PyObject *module);

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from compiler.sketches import Sketch, names, steps
 
+from parallel_ad.compiler.buffers.arena import Arena
 from parallel_ad.compiler.buffers.memory import ARENA, SCRATCH, plan_memory
+from parallel_ad.compiler.buffers.schedule import Task
 
 CHAIN = [np.sin, np.tanh, np.cos, np.exp, np.arctan, np.negative]
 KIB = 1024
@@ -126,3 +128,31 @@ def test_tasks_that_may_overlap_share_no_memory_in_the_arena(s):
 
     for earlier, later in itertools.combinations(plan.tasks, 2):
         assert earlier in before[later] or not in_arena(earlier) & in_arena(later)
+
+
+@pytest.mark.parametrize("rows", [[512, 256, 128, 64], [64, 128, 256, 512]])
+def test_large_buffers_of_different_sizes_take_turns_in_the_arena(rows):
+    task, arena = Task(0, alone=False), Arena()
+    for size in (count * KIB for count in rows):
+        arena.release(arena.place(size, [task]), size, [task])
+    assert arena.nbytes == 512 * KIB
+
+
+def test_buffers_overlap_in_the_arena_only_if_all_their_tasks_are_in_order():
+    rng, tasks, arena, placed = np.random.default_rng(0), [], Arena(), []
+    for number in range(120):
+        tasks.append(task := Task(number, alone=False))
+        for back in rng.integers(1, 5, 2):
+            if back <= number:
+                task.wait_for(tasks[number - back])
+    for task in tasks[:-8]:
+        users = [tasks[task.number + k] for k in sorted({0, *rng.integers(8, size=2).tolist()})]
+        size = int(rng.integers(1, 9)) * 16 * KIB
+        placed.append((arena.place(size, users), size, users))
+        for buffer in placed:
+            if buffer[2][-1] is task:
+                arena.release(*buffer)
+    assert arena.nbytes < sum(size for _, size, _ in placed) / 2
+    for (a, a_size, earlier), (b, b_size, later) in itertools.combinations(placed, 2):
+        if a < b + b_size and b < a + a_size:
+            assert all(x is y or x.follows(y) for x in later for y in earlier)
