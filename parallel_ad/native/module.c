@@ -71,7 +71,18 @@ static int add_ufuncs(PyObject *module) {
     return 0;
 }
 
+static PyObject *inner_loop(PyObject *module, PyObject *arguments) {
+    PyUFuncObject *ufunc;
+    int loop;
+    if (!PyArg_ParseTuple(arguments, "O!i", &PyUFunc_Type, &ufunc, &loop)) return NULL;
+    if (loop < 0 || loop >= ufunc->ntypes || !ufunc->functions[loop])
+        return PyErr_Format(PyExc_ValueError, "%s has no loop %d.", ufunc->name, loop);
+    return Py_BuildValue("NN", PyLong_FromVoidPtr((void *)ufunc->functions[loop]),
+                         PyLong_FromVoidPtr(ufunc->data ? ufunc->data[loop] : NULL));
+}
+
 static PyMethodDef functions[] = {
+    {"inner_loop", inner_loop, METH_VARARGS, "The addresses of a ufunc's loop and of its data."},
     {"set_allocator", set_allocator, METH_O, "Set NumPy's allocator, and return the last one."},
     {"checksum", checksum, METH_VARARGS, "checksum(array, known=None)"},
     {"use_lapack", use_lapack, METH_VARARGS, "Take cython_lapack's capsules, and LinAlgError."},

@@ -8,6 +8,8 @@ import parallel_ad as pad
 from parallel_ad.compiler.buffers.program import PythonCall
 from parallel_ad.compiler.buffers.views import fresh
 
+pytestmark = pytest.mark.usefixtures("no_generated_code")
+
 
 @pytest.fixture
 def s():

@@ -98,14 +98,16 @@ def assert_matches_eager(seed, worker_counts):
 
 
 @pytest.mark.parametrize("seed", range(70))
-def test_all_passes(seed):
+def test_all_passes(seed, request):
+    if seed % 4:
+        request.getfixturevalue("no_generated_code")
     assert_matches_eager(seed, [1, 2, 3, 8])
 
 
 @pytest.mark.parametrize(
     "only", [(), *((rewrite,) for rewrite in passes.EARLY_PASSES + passes.PASSES)]
 )
-def test_each_pass_alone(only, monkeypatch):
+def test_each_pass_alone(only, monkeypatch, no_generated_code):
     monkeypatch.setattr(plan, "EARLY_PASSES", ())
     monkeypatch.setattr(plan, "PASSES", only)
     for seed in range(100, 112):

@@ -10,6 +10,8 @@ from parallel_ad.compiler.buffers.arena import Arena
 from parallel_ad.compiler.buffers.memory import ARENA, SCRATCH, plan_memory
 from parallel_ad.compiler.buffers.schedule import Task
 
+pytestmark = pytest.mark.usefixtures("no_generated_code")
+
 CHAIN = [np.sin, np.tanh, np.cos, np.exp, np.arctan, np.negative]
 KIB = 1024
 

@@ -291,7 +291,9 @@ def test_a_counter_indexes_a_closed_over_array(way):
     assert function(1.0) == 111
 
 
-def test_a_compiled_loop_has_no_python_and_does_not_grow_with_its_length():
+def test_a_compiled_loop_has_no_python_and_does_not_grow_with_its_length(
+    no_generated_code,
+):
     def plan(length):
         def loss(x):
             y, _ = pad.scan(lambda y, _: (np.sin(y * x), None), x, length=length)

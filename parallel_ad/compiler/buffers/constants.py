@@ -35,6 +35,9 @@ class Constants(Buffer):
             data, view = first, view._replace(strides=(0,) * array.ndim)
         return view._replace(buffer=self, offset=self._offset_of(data))
 
+    def read(self, offset: int, dtype: DType) -> bytes:
+        return bytes(self._data[offset : offset + dtype.itemsize])
+
     def data(self) -> Array:
         return np.frombuffer(self._data, np.uint8).copy()
 

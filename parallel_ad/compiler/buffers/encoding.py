@@ -9,7 +9,7 @@ import numpy as np
 from parallel_ad.arrays import DType
 from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, Routine
 from parallel_ad.compiler.buffers.schedule import Task
-from parallel_ad.compiler.buffers.views import Buffer, merged_axes
+from parallel_ad.compiler.buffers.views import Buffer, View, merged_axes
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.products import matmul
@@ -91,11 +91,17 @@ def _describe(step: Instruction, loop: int) -> list[int]:
     return numbers
 
 
+def _passed(step: Instruction) -> tuple[View, ...]:
+    return (
+        step.operands[step.routine.awaited :] if type(step.routine) is Generated else step.operands
+    )
+
+
 def _form(step: Instruction) -> tuple[np.ufunc | int, list[int]]:
     """A ufunc or the address of generated code, and the numbers that go with it."""
     if isinstance(code := step.routine, Generated):
-        reaches = [end - view.offset for view in step.operands for end in view.extent]
-        return code.address, [len(step.inputs), code.count, code.start, *reaches]
+        reaches = [end - view.offset for view in _passed(step) for end in view.extent]
+        return code.address, [len(step.inputs) - code.awaited, code.count, code.start, *reaches]
     found = loop_of(step)
     assert found is not None
     return found[0], _describe(step, found[1])
@@ -116,7 +122,7 @@ def encode(
     for task in tasks:
         start = len(code)
         for step in () if task.alone else task.instructions:
-            operands = step.operands
+            operands = _passed(step)
             key = step.routine, *[view[2:] for view in operands]
             if key not in form_numbers:
                 form_numbers[key] = len(forms)

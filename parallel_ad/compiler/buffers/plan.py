@@ -21,10 +21,12 @@ from parallel_ad.compiler.buffers.program import (
     Instruction,
     Program,
     PythonCall,
+    Window,
 )
 from parallel_ad.compiler.buffers.schedule import Task, schedule
 from parallel_ad.compiler.buffers.trial import Trial, is_fine_grained
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
+from parallel_ad.compiler.codegen.fusion import generate_kernels
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.native import extension
@@ -46,7 +48,7 @@ class Plan:
     ) -> None:
         for rewrite in EARLY_PASSES:
             program = rewrite(program)
-        program = [_with_plans(step, repeats) for step in program]
+        program = [_with_plans(step, repeats) for step in generate_kernels(program, repeats)]
         for rewrite in PASSES:
             program = rewrite(program)
         loops = [loop_of(step) for step in program]
@@ -173,7 +175,7 @@ class Plan:
             elif isinstance(step.routine, Control):
                 _run_control(step.routine, list(map(array_of, step.operands)), values)
             else:
-                assert not isinstance(step.routine, Generated)
+                assert not isinstance(step.routine, Generated | Window)
                 with np.errstate(all="ignore"):  # As in the C runner.
                     step.routine(*inputs, out=tuple(map(array_of, step.outputs)))
 
@@ -194,10 +196,7 @@ def _with_plans(step: Instruction, repeats: int) -> Instruction:
 
 def _is_unbounded(program: Program) -> bool:
     return any(
-        (control.flag >= 0 and not control.branches)
-        or any(part.cost == math.inf for part in control.parts)
-        for step in program
-        if isinstance(control := step.routine, Control)
+        x.routine.is_unbounded for x in program if isinstance(x.routine, Control | Generated)
     )
 
 

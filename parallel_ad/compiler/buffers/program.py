@@ -4,13 +4,14 @@ Most buffers have one writer. Some are written in pieces, and an instruction tha
 output adds to the piece that earlier ones wrote. All writers come before any other reader.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType
+from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
@@ -83,6 +84,16 @@ class Control:
         return self.name
 
     @property
+    def is_unbounded(self) -> bool:
+        """Whether its time depends on values, and so has no limit that shapes could tell."""
+        within = [x.routine for body in self.bodies for x in body.program]
+        return (
+            (self.flag >= 0 and not self.branches)
+            or any(part.cost == math.inf for part in self.parts)
+            or any(isinstance(routine, Control) and routine.is_unbounded for routine in within)
+        )
+
+    @property
     def expected_steps(self) -> int:
         return self.limit if self.flag < 0 or self.branches else _GUESSED_STEPS
 
@@ -105,6 +116,9 @@ class Generated:
     count: int
     start: int
     cost: float
+    #: How many of the first inputs it does not get. They repeat outputs that others wrote before.
+    awaited: int
+    is_unbounded: bool
     signature = None
 
     @property
@@ -112,7 +126,22 @@ class Generated:
         return self.name
 
 
-Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control | Generated
+@dataclass(frozen=True)
+class Window:
+    """`window(source, otherwise)`: `source` in the box from `corner` on, else `otherwise`.
+
+    It exists only on the way to generated code.
+    """
+
+    corner: Shape
+    signature = None
+
+    @property
+    def __name__(self) -> str:
+        return "window"
+
+
+Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control | Generated | Window
 
 
 class Instruction:

@@ -1,0 +1,1 @@
+"""Turns groups of instructions into machine code. `fusion.py` is the way in."""

@@ -1,0 +1,192 @@
+"""Finds Statements that can share a loop, so that what one writes is still at hand for the next.
+
+Two can share an axis if, in all memory that one writes and the other touches, each turn of the loop
+has a slice to itself, and the same slice for both. A group keeps every axis that is still possible.
+"""
+
+import heapq
+import math
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from parallel_ad.arrays import Shape
+from parallel_ad.compiler.codegen.statements import Access, Statement
+
+# LLVM's time grows faster than the size of a loop's body.
+_MOST_MEMBERS = 400
+_WORTH_SHARING = 8
+_LARGEST_ACCUMULATOR = 1024
+# Reading a large array in more places than this at a time, and in shorter runs, is slow.
+_MOST_STREAMS, _LONG_RUN_BYTES, _CACHED_BYTES = 32, 1024, 1 << 18
+
+
+class Unit(NamedTuple):
+    """Anything in a program. Only a `statement` can join a group."""
+
+    reads: Collection[Hashable]
+    writes: Collection[Hashable]
+    statement: Statement | None
+
+
+class Slice(NamedTuple):
+    """Each turn of a loop has the `stride` bytes after those of the turn before, in every row."""
+
+    stride: int
+    terms: tuple[tuple[Hashable, int], ...]
+
+
+@dataclass(eq=False)
+class Axis:
+    length: int
+    #: For each member, which of its axes this is.
+    of: dict[int, int]
+    #: For each memory, what a turn touches: a Slice, or else something that only its like equals.
+    slices: dict[Hashable, object]
+
+
+@dataclass(eq=False)
+class Group:
+    members: list[int]
+    axes: list[Axis]
+    writes: set[Hashable]
+    needs: set["Group"] = field(default_factory=set)
+    users: set["Group"] = field(default_factory=set)
+    #: As bits: its members, and the members of all groups that must come before it.
+    own: int = 0
+    before: int = 0
+
+
+def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Group]:
+    """In an order that they can run in. `temporaries` may never have to be stored."""
+    written = {memory for unit in units for memory in unit.writes}
+    writers: dict[Hashable, list[int]] = {}
+    group_of: list[Group] = []
+    for number, (reads, writes, statement) in enumerate(units):
+        axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
+        group_of.append(group := Group([number], axes, set(writes), own=1 << number))
+        sources = sorted({k for memory in (*reads, *writes) for k in writers.get(memory, ())})
+        for source in {group_of[k] for k in sources}:
+            group.needs.add(source)
+            source.users.add(group)
+            group.before |= source.own | source.before
+        for memory in writes:
+            writers[memory] = [number]  # It has just been made to wait for the earlier ones.
+        tried = set()
+        for source_number in reversed(sources) if axes else ():
+            if (source := group_of[source_number]) is not group and source not in tried:
+                tried.add(source)
+                if joined := _joined(source, group):
+                    for member in (source if joined is group else group).members:
+                        group_of[member] = joined
+                    group = joined
+    return _in_order(list(dict.fromkeys(group_of)))
+
+
+def _joined(source: Group, user: Group) -> Group | None:
+    """One of the two, grown to hold both."""
+    if (
+        not source.axes
+        or len(source.members) + len(user.members) > _MOST_MEMBERS
+        or any(other.before & source.own for other in user.needs)
+    ):
+        return None
+    small, large = sorted((source, user), key=lambda group: len(group.members))
+    pairs = [(a, b) for a in large.axes for b in small.axes if _agree(a, large, b, small)]
+    least = min(_WORTH_SHARING, _turns(small.axes), _turns(large.axes))
+    if not pairs or _turns([a for a, _ in pairs]) < least:
+        return None
+    for a, b in pairs:
+        a.of |= b.of
+        for memory, touched in b.slices.items():
+            if a.slices.setdefault(memory, touched) != touched:
+                a.slices[memory] = object()
+    large.axes = [a for a, _ in pairs]
+    large.members += small.members
+    large.writes |= small.writes
+    large.own |= small.own
+    large.before = (large.before | small.before) & ~large.own
+    for other in small.needs:
+        other.users = other.users - {small} | {large}
+    for other in small.users:
+        other.needs = other.needs - {small} | {large}
+    large.needs = (large.needs | small.needs) - {small, large}
+    large.users = (large.users | small.users) - {small, large}
+    pending, bits = list(large.users), large.own | large.before
+    while pending:
+        if (later := pending.pop()).before & bits != bits:
+            later.before |= bits
+            pending += later.users
+    return large
+
+
+def _turns(axes: Sequence[Axis]) -> int:
+    return math.prod([axis.length for axis in axes])
+
+
+def _agree(a: Axis, first: Group, b: Axis, second: Group) -> bool:
+    return a.length == b.length and all(
+        a.slices.get(memory, touched) == touched
+        for memory, touched in b.slices.items()
+        if memory in first.writes or memory in second.writes
+    )
+
+
+def _axes_of(
+    number: int, statement: Statement, written: set[Hashable], temporaries: Collection[Hashable]
+) -> list[Axis]:
+    shape, operands = statement.shape, statement.operands
+    usable = [axis for axis, length in enumerate(shape) if length > 1]
+    if math.prod(statement.kept_shape) > _LARGEST_ACCUMULATOR:
+        usable = [axis for axis in usable if not statement.reduces(axis)]
+    stored = [x for x in operands if x.is_stored and x.memory not in temporaries]
+    usable = [k for k in usable if not any(_scatters(x, shape, k) for x in stored)] or usable
+    axes = []
+    for axis in usable:
+        slices: dict[Hashable, object] = {}
+        for operand in operands:
+            if operand.memory in written:
+                touched = _touched(operand, shape, axis)
+                if slices.setdefault(operand.memory, touched) != touched:
+                    slices[operand.memory] = object()
+        axes.append(Axis(shape[axis], {number: axis}, slices))
+    return axes
+
+
+def _scatters(operand: Access, shape: Shape, axis: int) -> bool:
+    stride = abs(operand.strides[axis])
+    if not 0 < stride < _LONG_RUN_BYTES:
+        return False
+    streams = math.prod([n for n, s in zip(shape, operand.strides, strict=True) if abs(s) > stride])
+    return streams > _MOST_STREAMS and streams * stride * shape[axis] > _CACHED_BYTES
+
+
+def _touched(operand: Access, shape: Shape, axis: int) -> object:
+    stride = operand.strides[axis]
+    if not stride or operand.window:
+        return object()
+    row, within = stride * shape[axis], operand.offset % abs(stride)
+    others = [pair for k, pair in enumerate(zip(shape, operand.strides, strict=True)) if k != axis]
+    for length, step in (*others, *operand.core):
+        if length > 1 and (step < 0 or step % row):
+            within += (length - 1) * step if step > 0 else abs(stride)
+    if 0 <= within < stride and operand.offset % row < stride:
+        return Slice(stride, operand.terms)
+    return operand, shape, axis
+
+
+def _in_order(groups: list[Group]) -> list[Group]:
+    """As near to the order of their last members as their needs allow."""
+    waiting = {group: len(group.needs) for group in groups}
+    by_last = {max(group.members): group for group in groups}
+    ready = sorted(last for last, group in by_last.items() if not group.needs)
+    ordered = []
+    while ready:
+        ordered.append(group := by_last[heapq.heappop(ready)])
+        group.members.sort()
+        for user in group.users:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, max(user.members))
+    assert len(ordered) == len(groups)
+    return ordered
