@@ -9,9 +9,14 @@ import pytest
 
 from parallel_ad.engine import commit
 from parallel_ad.engine.visitor import ParallelVisitor
+from parallel_ad.graph.row_store import Block, RowStore
+from parallel_ad.native import extension
+from parallel_ad.optim import optimizer
 from parallel_ad.testing import ScheduleFailure, explore, replay
 from parallel_ad.testing.cases import Case
 from parallel_ad.testing.scenarios import nothing_lost, same_bits, whole_steps
+from parallel_ad.testing.table_scenarios import held_rows, whole_rows
+from parallel_ad.threads import sync
 
 
 def without_parameter_lock(patch):
@@ -46,6 +51,30 @@ def without_atomic_commit(patch):
     patch.setattr(import_module("parallel_ad.engine.backward"), "commit", one_by_one)
 
 
+def with_torn_rows(patch):
+    def in_halves(swaps, updates):
+        sync.assign_all([*swaps, *((x.table._node, "grad", None) for x in updates)])
+        for update in updates:
+            table, gradient = update.table._data, update.gradient
+            table[gradient.rows, :1] += gradient.values[:, :1]
+            table[gradient.rows, 1:] += gradient.values[:, 1:]
+        return ()
+
+    patch.setattr(optimizer, "swap_and_queue", in_halves)
+
+
+def without_waiting_lookups(patch):
+    patch.setattr(RowStore, "queue_read", lambda store, block, rows: (block.view[rows], ()))
+
+
+def without_copy_when_held(patch):
+    patch.setattr(Block, "is_private", lambda block: True)
+
+
+def without_saved_rows(patch):
+    patch.setattr(RowStore, "keep_for_pins", lambda *_: ())
+
+
 @pytest.mark.parametrize(
     ("mutate", "scenario", "callers", "nodes", "symptom"),
     [
@@ -53,6 +82,10 @@ def without_atomic_commit(patch):
         (without_counter_lock, same_bits, 1, 6, "KeyError|differs from the serial"),
         (without_ordered_sum, same_bits, 1, 6, "differs from the serial"),
         (without_atomic_commit, whole_steps, 2, 1, "Some weights have had an update"),
+        (with_torn_rows, whole_rows, 2, 1, "A row is torn"),
+        *[(without_waiting_lookups, whole_rows, 2, 1, "missed a step")] * bool(extension),
+        (without_copy_when_held, held_rows, 2, 1, "array that was held|saw a later step"),
+        (without_saved_rows, held_rows, 2, 1, "saw a later step"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -25,7 +25,7 @@ def test_on_real_threads(scenario):
     assert rounds.run_on_threads(scenario, random.Random(1), callers=2) > 0
 
 
-@pytest.mark.parametrize("scenario", [SCENARIOS[1], SCENARIOS[-5]], ids=["eager", "compiled"])
+@pytest.mark.parametrize("scenario", [SCENARIOS[1], SCENARIOS[10]], ids=["eager", "compiled"])
 def test_sixty_four_callers(scenario):
     assert rounds.run_on_threads(scenario, random.Random(2), callers=64) >= 128
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ import parallel_ad as pad
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.testing.random_graphs import Blend, RandomGraph
+from parallel_ad.testing.table_cases import Tables
+from parallel_ad.testing.threads import concurrently
 
 _DISTINCT_BATCHES = 3
 
@@ -57,6 +59,7 @@ class Case:
                 self._serial = [gradient(self.graph.weights, x) for x in self._batches]
             if np.max(np.abs(self._serial)) * self.passes < 2**50:  # Totals are then exact.
                 break
+        self._side, self._seed = side, generator.getrandbits(32)
         if compiled:
             self._use_compiled_answers()
 
@@ -67,6 +70,13 @@ class Case:
             self._serial = [self.gradient(self.graph.weights, x) for x in self._batches]
         if not np.allclose(self._serial, eager, rtol=0, atol=1e-9 * np.max(np.abs(eager)) + 1e-12):
             raise Mismatch("The compiled gradient is not the eager one.")
+
+    def each_caller(self, work: Callable[[int], object]) -> None:
+        def repeat(caller: int) -> None:
+            for _ in range(self.repeats):
+                work(caller)
+
+        concurrently(*(partial(repeat, caller) for caller in range(self.callers)))
 
     def batch(self, caller: int) -> Array:
         return self._batches[caller % _DISTINCT_BATCHES]
@@ -90,6 +100,10 @@ class Case:
     @cached_property
     def parameters(self) -> list[Parameter]:
         return [Parameter(weight) for weight in self.graph.weights]
+
+    @cached_property
+    def tables(self) -> Tables:
+        return Tables(self._side, self._seed, self.as_mode)
 
     @cached_property
     def gradient(self) -> Callable[..., Any]:

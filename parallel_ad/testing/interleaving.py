@@ -284,6 +284,9 @@ class Lock:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    def _is_owned(self) -> bool:
+        return bool(self._real._is_owned())
+
 
 class Mailbox:
     """Never times out, so a lost wake-up shows as a deadlock."""

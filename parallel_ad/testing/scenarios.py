@@ -14,17 +14,10 @@ import parallel_ad as pad
 from parallel_ad.arrays import Array
 from parallel_ad.graph.randomness import key_stream
 from parallel_ad.testing.cases import Case, Mismatch, check_bits, check_equal
+from parallel_ad.testing.table_scenarios import held_rows, rows_add_up, whole_rows
 from parallel_ad.testing.threads import concurrently
 
 _expected: ContextVar[list[Array]] = ContextVar("expected_gradients")
-
-
-def _each_caller(case: Case, work: Callable[[int], object]) -> None:
-    def repeat(caller: int) -> None:
-        for _ in range(case.repeats):
-            work(caller)
-
-    concurrently(*(partial(repeat, caller) for caller in range(case.callers)))
 
 
 def same_bits(case: Case) -> int:
@@ -35,7 +28,7 @@ def same_bits(case: Case) -> int:
         found = gradient(case.graph.weights, case.batch(caller))
         check_bits(found, case.serial(caller), "A pass differs from the serial one")
 
-    _each_caller(case, differentiate)
+    case.each_caller(differentiate)
     return case.passes
 
 
@@ -51,7 +44,7 @@ def nothing_lost(case: Case) -> int:
         accumulate(case.batch(caller))
 
     removers = [p.register_hook(partial(check, index)) for index, p in enumerate(parameters)]
-    _each_caller(case, differentiate)
+    case.each_caller(differentiate)
     for remove in removers:
         remove()
     check_equal([p.grad for p in parameters], case.total(range(case.callers)), "An update was lost")
@@ -75,7 +68,7 @@ def whole_steps(case: Case) -> int:
         with pad.snapshot(parameters):
             check_in_step([parameter.data for parameter in parameters])
 
-    _each_caller(case, step)
+    case.each_caller(step)
     moved = 2 * case.repeats * sum(case.batch(caller) for caller in range(case.callers))
     expected = [weight - moved for weight in case.graph.weights]
     check_equal([p.data for p in parameters], expected, "A gradient was lost or applied twice")
@@ -103,7 +96,7 @@ def all_or_nothing(case: Case) -> int:
         if caller % 2:
             raise Mismatch("An error in a rule did not reach the caller.")
 
-    _each_caller(case, differentiate)
+    case.each_caller(differentiate)
     expected = case.total(range(0, case.callers, 2))
     check_equal([p.grad for p in parameters], expected, "A failed pass left a trace")
     return case.passes
@@ -131,7 +124,7 @@ def retained_graph(case: Case) -> int:
     """A retained graph serves many passes at once."""
     parameters = case.fresh_parameters()
     loss = case.graph.loss(parameters, case.batch(0))
-    _each_caller(case, lambda _: loss.backward(retain_graph=True))
+    case.each_caller(lambda _: loss.backward(retain_graph=True))
     check_equal([p.grad for p in parameters], case.total([0] * case.callers), "An update was lost")
     return case.passes
 
@@ -143,7 +136,7 @@ def nested_passes(case: Case) -> int:
     def inner() -> None:
         check_equal(case.gradient(case.graph.weights, case.batch(0)), case.serial(0), "Inner pass")
 
-    _each_caller(case, lambda k: case.graph.loss(parameters, case.batch(k), inner).backward())
+    case.each_caller(lambda k: case.graph.loss(parameters, case.batch(k), inner).backward())
     check_equal([p.grad for p in parameters], case.total(range(case.callers)), "Outer passes")
     return 2 * case.passes
 
@@ -196,4 +189,9 @@ SCENARIOS = [
     *_EAGER_AND_COMPILED,
     *(Scenario(run, whole=True) for run in (all_or_nothing, one_claim, retained_graph)),
     *(scenario._replace(compiled=True) for scenario in _EAGER_AND_COMPILED),
+    *(
+        Scenario(run, whole=True, compiled=compiled)
+        for run in (whole_rows, held_rows, rows_add_up)
+        for compiled in (False, True)
+    ),
 ]

@@ -42,7 +42,17 @@ _SHARING = tuple(
             "compiler/buffers/plan",
             "compiler/buffers/sources",
         ),
-        *("transforms/data_parallel", "nn/", "optim/", "testing/scenarios"),
+        *(
+            "transforms/data_parallel",
+            "transforms/totals",
+            "graph/tables",
+            "graph/row_store",
+            "graph/undo",
+            "nn/",
+            "optim/",
+            "testing/scenarios",
+            "testing/table_scenarios",
+        ),
     )
 )
 _ACCESSORS = ("Tensor.data", "Tensor._replace_data", "Tensor.grad", "Tensor.register_hook")
