@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, DType, Shape, read_only
-from parallel_ad.kernels.lookup import add_rows
+from parallel_ad.kernels.lookup import add_at, add_rows
 
 #: Row numbers of any shape, as int64, and a row of values for each. Both are blocks in C order.
 Part = tuple[Array, Array]
@@ -77,7 +77,6 @@ class SparseGradient:
         return self._mapped(np.conjugate)
 
     def _merge(self) -> Part:
-        """Each row's values are added in the order they came, as native/access.c adds them."""
         if (merged := self._merged) is None:
             given = np.concatenate([rows.reshape(-1) for rows, _ in self._parts])
             distinct, places = np.unique(given, return_inverse=True)
@@ -88,7 +87,7 @@ class SparseGradient:
                 if add_rows.ufunc and self.dtype.char in "fd":
                     add_rows.ufunc(values, own, total, out=total)
                 else:
-                    np.add.at(total, own, values)
+                    add_at(total, own, values)
             merged = self._merged = distinct, total
         return merged
 

@@ -31,7 +31,9 @@ typedef struct {
     /* An open hash table of the first entry with each row, or -1. */
     npy_intp *buckets;
     int bucket_bits;
-    char *sum, *overlaps;
+    double *sum;
+    /* For each earlier access, whether it shares a row with this one. */
+    char *overlaps;
     /* What keeps the memory alive, and the queue that this joined. Dropped once it is done. */
     _Atomic(PyObject *) operands, earlier;
 } Access;
@@ -78,8 +80,15 @@ INLINE void prefetch(const Access *a, npy_intp k) {
         const T step = a->scalars[0], eps = a->scalars[1], mean_rate = a->scalars[2], \
                 square_rate = a->scalars[3], factor = a->scalars[4];                  \
         const T *grad = (const T *)a->values[k];                                      \
-        for (T *sum = (T *)a->sum; (k = a->next[k]) >= 0; grad = sum)                 \
-            for (npy_intp j = 0; j < n; j++) sum[j] = grad[j] + ((T *)a->values[k])[j]; \
+        if (a->next[k] >= 0) {                                                        \
+            double *restrict sum = a->sum; /* A common row may have thousands. */     \
+            T *restrict rounded = (T *)(a->sum + n);                                  \
+            for (npy_intp j = 0; j < n; j++) sum[j] = grad[j];                        \
+            while ((k = a->next[k]) >= 0)                                             \
+                for (npy_intp j = 0; j < n; j++) sum[j] += ((T *)a->values[k])[j];    \
+            for (npy_intp j = 0; j < n; j++) rounded[j] = sum[j];                     \
+            grad = rounded;                                                           \
+        }                                                                             \
         T *restrict weight = (T *)a->arrays[0] + at;                                  \
         if (a->kind == SGD) {                                                         \
             for (npy_intp j = 0; j < n; j++) weight[j] -= step * (grad[j] * factor);  \
@@ -216,14 +225,15 @@ static PyObject *unfinished(PyObject *queue) {
 static bool allocate_entries(Access *a, Py_ssize_t earlier) {
     for (a->bucket_bits = 4; (npy_intp)1 << a->bucket_bits < 4 * a->count;) a->bucket_bits++;
     const size_t words = 2 * a->count + ((size_t)1 << a->bucket_bits);
-    a->rows = PyMem_RawMalloc(a->count * sizeof(int64_t) + words * sizeof(npy_intp) + a->row_bytes +
+    const size_t sum_bytes = a->kind == READ ? 0 : 3 * a->row_bytes;
+    a->rows = PyMem_RawMalloc(a->count * sizeof(int64_t) + words * sizeof(npy_intp) + sum_bytes +
                               a->count + earlier);
     if (!a->rows) return PyErr_NoMemory(), false;
     a->values = (char **)(a->rows + a->count);
     a->next = (npy_intp *)(a->values + a->count);
     a->buckets = a->next + a->count;
-    a->sum = (char *)(a->buckets + ((size_t)1 << a->bucket_bits));
-    a->turns = a->sum + a->row_bytes;
+    a->sum = (double *)(a->buckets + ((size_t)1 << a->bucket_bits));
+    a->turns = (char *)a->sum + sum_bytes;
     a->overlaps = a->turns + a->count;
     return true;
 }

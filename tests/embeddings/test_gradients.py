@@ -184,6 +184,15 @@ def test_a_clipped_step_is_the_dense_one(name, dtype, mode):
     close(*results, atol=20 * max(np.finfo(dtype).eps, 1e-15))
 
 
+def test_a_row_that_is_named_very_often_keeps_its_digits():
+    table = twins("f")[0]
+    pad.nn.init.zeros_(table.weight)
+    (table(np.ones(200_000, int)) * np.float32(0.1)).sum().backward()
+    close(table.weight.grad.values, 20_000, rtol=1e-6)
+    pad.optim.SGD(table.parameters(), lr=1.0).step()
+    close(table.weight.data[1], -20_000, rtol=1e-6)
+
+
 def test_sparse_adam_follows_one_rule_in_every_dtype():
     def trained(dtype):
         pad.seed(0)
