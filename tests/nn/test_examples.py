@@ -47,3 +47,11 @@ def test_the_transformer_learns_and_resumes_with_the_same_bits(run, tmp_path):
     assert len(losses) == 8
     assert losses[-1] < losses[0] - 0.2
     assert (tmp_path / "whole" / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_word_vectors_learn_from_two_threads(run):
+    pytest.importorskip("pythonbible")
+    output = run("word_vectors.py", "--epochs", 1, "--threads", 2)
+    assert float(re.search(r"held-out text: ([\d.]+)%", output)[1]) > 27  # Chance is 16.7.
+    numbers = {"two", "four", "five", "six", "seven", "eight", "ten", "twenty", "thirty", "forty"}
+    assert numbers.intersection(re.search(r"three: (.*)", output)[1].split())
