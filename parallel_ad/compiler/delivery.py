@@ -10,11 +10,15 @@ from parallel_ad.graph.sparse_gradient import added, of_lookup, of_parts
 
 
 def deliver_replayed(
-    receive: Receiver, lookups: Sequence[tuple[Shape, int | None]], *operands: Any
+    receive: Receiver,
+    absent: dict[Leaf, None],
+    lookups: Sequence[tuple[Shape, int | None]],
+    *operands: Any,
 ) -> None:
     """The operands are Tensors, then the gradient of each, then the indices of each lookup.
 
     The last Tensors are the tables of `lookups`, which holds each one's shape and padding row.
+    The leaves in `absent` are passed on too, if they have no gradient.
     """
     count = (len(operands) - len(lookups)) // 2
     dense = count - len(lookups)
@@ -27,4 +31,4 @@ def deliver_replayed(
         leaf = operands[k]._node
         gradient = of_parts([of_lookup(rows, operands[count + k], padding)], shape)
         found[leaf] = added(found[leaf], gradient) if leaf in found else gradient
-    receive(found)
+    receive(absent | found if absent else found)

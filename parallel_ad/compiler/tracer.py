@@ -157,19 +157,21 @@ class Tracer(Recorder):
         self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
     ) -> None:
         left = {leaf: grad for leaf, grad in gradients.items() if leaf in self.sources}
-        for group in map(set, groups):
-            if own := [x for x in left if getattr(self.sources[x], "_node", None) in group]:
-                self._deliver({leaf: left.pop(leaf) for leaf in own}, receive)
-                # What this group does not need can wait until it is on its way.
-                before = self.segments[-2]
-                before.steps, self.steps[:], _ = _needed_for(before.leaving, before.steps)
-        self._deliver(left, receive)
+        for group in map(dict.fromkeys, groups):
+            own = [x for x in left if getattr(self.sources[x], "_node", None) in group]
+            self._deliver({leaf: left.pop(leaf) for leaf in own}, receive, group)
+            # What this group does not need can wait until it is on its way.
+            before = self.segments[-2]
+            before.steps, self.steps[:], _ = _needed_for(before.leaving, before.steps)
+        self._deliver(left, receive, {})
 
-    def _deliver(self, gradients: Mapping[Leaf, Value], receive: Receiver) -> None:
+    def _deliver(
+        self, gradients: Mapping[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]
+    ) -> None:
         leaves = sorted(gradients, key=self._taken.__contains__)
         taken = [self._taken[leaf] for leaf in leaves if leaf in self._taken]
         values = [*(self.adopt(gradients[leaf]) for leaf in leaves), *(x for x, _ in taken)]
-        action = partial(deliver_replayed, receive, [layout for _, layout in taken])
+        action = partial(deliver_replayed, receive, absent, [layout for _, layout in taken])
         self.effect(action, values, [self.sources[leaf] for leaf in leaves])
 
 

@@ -1,7 +1,7 @@
 """Packs many gradients into few messages."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -17,37 +17,30 @@ def wire_dtype(dtype: DType) -> DType:
 
 
 class Bucket:
-    """Gradients of one dtype times a rank's share, then for each a 1 if this rank has it."""
+    """One message, with a place for the gradient of each of some leaves of one dtype."""
 
-    def __init__(self, leaves: Sequence[Leaf], share: float) -> None:
-        self._leaves = leaves
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
         ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
-        self.message = np.empty(ends[-1] + len(leaves), wire_dtype(leaves[0].dtype))
-        *self._parts, self._present = np.split(self.message, ends)
-        for index, (leaf, part) in enumerate(zip(leaves, self._parts, strict=True)):
-            # A rank without samples may hold NaNs, the mean of nothing, and 0 * NaN is not 0.
-            grad = leaf.grad if share else None
-            self._present[index] = grad is not None
-            if grad is None:
-                part.fill(0)
-            else:
-                np.multiply(grad, share, out=part.reshape(leaf.shape), dtype=part.dtype)
+        self.message = np.empty(ends[-1], wire_dtype(leaves[0].dtype))
+        pieces = zip(leaves, np.split(self.message, ends[:-1]), strict=True)
+        self.places = {leaf: piece.reshape(leaf.shape) for leaf, piece in pieces}
 
-    def gradients(self) -> Iterator[tuple[Leaf, Array | None]]:
-        """Once `message` holds the sum over ranks. What no rank had stays None."""
-        for leaf, part, present in zip(self._leaves, self._parts, self._present, strict=True):
-            yield leaf, part.reshape(leaf.shape).astype(leaf.dtype, copy=False) if present else None
+    def pack(self, leaf: Leaf, gradient: Array | None, share: float) -> None:
+        if gradient is None:
+            self.places[leaf].fill(0)
+        else:
+            np.multiply(gradient, share, out=self.places[leaf], dtype=self.message.dtype)
 
 
-def grouped(leaves: Sequence[Leaf]) -> Iterator[list[Leaf]]:
-    """Runs of one dtype, each closed by the leaf that takes it to `BUCKET_BYTES`."""
-    for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
-        group, held = [], 0
-        for leaf in (leaf for leaf in leaves if leaf.dtype == dtype):
-            group.append(leaf)
-            held += math.prod(leaf.shape) * dtype.itemsize
-            if held >= BUCKET_BYTES:
-                yield group
-                group, held = [], 0
-        if group:
-            yield group
+def grouped(leaves: Iterable[Leaf]) -> list[list[Leaf]]:
+    """Runs of one dtype, in the order of their last leaves. One closes at `BUCKET_BYTES`."""
+    groups: list[list[Leaf]] = []
+    filling: dict[DType, tuple[list[Leaf], int]] = {}
+    for leaf in leaves:
+        group, held = filling.pop(leaf.dtype, ([], 0))
+        group.append(leaf)
+        if (held := held + math.prod(leaf.shape) * leaf.dtype.itemsize) < BUCKET_BYTES:
+            filling[leaf.dtype] = group, held
+        else:
+            groups.append(group)
+    return groups + [group for group, _ in filling.values()]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.distributed.buckets import Bucket, grouped, wire_dtype
+from parallel_ad.distributed.buckets import wire_dtype
+from parallel_ad.distributed.exchange import Exchange
 from parallel_ad.distributed.world import World, current_world
 from parallel_ad.graph.effects import effect, read
 from parallel_ad.graph.node import Leaf, with_leaves_locked
@@ -69,36 +70,43 @@ def average_gradients(parameters: Iterable[Tensor], weight: Value = 1.0) -> None
     For a loss that is a mean, `weight` is the rank's number of samples, and may be 0. A missing
     gradient counts as zeros, unless no rank has one.
     """
-    leaves = []
-    for parameter in listed(parameters):
-        if not (isinstance(parameter, Tensor) and isinstance(parameter._node, Leaf)):
-            raise TypeError(f"average_gradients needs Parameters, not {type(parameter).__name__}.")
-        leaves.append(parameter._node)
-    if not leaves:
-        raise ValueError("average_gradients got no Parameters. An iterator is empty after one use.")
+    leaves = leaves_of(parameters, "average_gradients")
     effect(partial(_average_gradients, current_world(), leaves), weight)
 
 
-def _average_gradients(world: World, leaves: Sequence[Leaf], weight: Any) -> None:
-    def exchange(share: float) -> None:
-        under_way = []
-        try:
-            for group in grouped(leaves):  # One bucket travels while the next is packed.
-                bucket = Bucket(group, share)
-                under_way.append((bucket, world.start_sum(bucket.message)))
-        finally:
-            for _, wait in under_way:
-                wait()
-        sync.assign_all(
-            (leaf, "grad", grad) for bucket, _ in under_way for leaf, grad in bucket.gradients()
-        )
+def leaves_of(parameters: Iterable[Tensor], caller: str) -> list[Leaf]:
+    leaves = []
+    for parameter in listed(parameters):
+        if not (isinstance(parameter, Tensor) and isinstance(parameter._node, Leaf)):
+            raise TypeError(f"{caller} needs Parameters, not {type(parameter).__name__}.")
+        leaves.append(parameter._node)
+    if not leaves:
+        raise ValueError(f"{caller} got no Parameters. An iterator is empty after one use.")
+    return list(dict.fromkeys(leaves))
 
-    layout = [(leaf.shape, leaf.dtype.char) for leaf in leaves]
-    with world.meeting("average_gradients", layout, number("weight", weight)) as weights:
+
+def layout_of(leaves: Sequence[Leaf]) -> object:
+    return [(leaf.shape, leaf.dtype.char) for leaf in leaves]
+
+
+def _average_gradients(world: World, leaves: Sequence[Leaf], weight: Any) -> None:
+    with world.meeting("average_gradients", layout_of(leaves), number("weight", weight)) as weights:
         if world.size > 1 and weights.any():
-            with recycling():
-                with_leaves_locked(leaves, partial(exchange, _share(world, weights)))
+            replace_by_sums(world, leaves, _share(world, weights))
     _require_any(weights)
+
+
+def replace_by_sums(world: World, leaves: Sequence[Leaf], share: float) -> None:
+    """In a meeting. Each `.grad` becomes the sum over the ranks of it times the rank's share."""
+
+    def locked() -> None:
+        exchange = Exchange(world, leaves, share)
+        exchange.offer({leaf: leaf.grad for leaf in reversed(leaves)})
+        sums = exchange.finish()
+        sync.assign_all((leaf, "grad", sums.get(leaf)) for leaf in leaves)
+
+    with recycling():
+        with_leaves_locked(leaves, locked)
 
 
 def mean(value: Value, weight: Value = 1.0) -> Value:
@@ -118,7 +126,7 @@ def mean(value: Value, weight: Value = 1.0) -> Value:
         with world.meeting("mean", (total.shape, dtype.char), number("weight", weight)) as weights:
             if weight:
                 np.multiply(array, _share(world, weights), out=total)
-            world.start_sum(total.reshape(-1))()
+            world.total(total)
         _require_any(weights)
         latest.mean = total.astype(dtype)
 
@@ -132,7 +140,7 @@ def gather(world: World, activity: str, entry: Any) -> list[Any]:
     with world.meeting(activity, weight=len(text)) as lengths:
         table = np.zeros((world.size, int(lengths.max())), np.uint8)
         table[world.rank] = np.frombuffer(text.ljust(table.shape[1]), np.uint8)
-        world.start_sum(table.reshape(-1))()
+        world.total(table)
     return [json.loads(row.tobytes()) for row in table]
 
 

@@ -1,10 +1,12 @@
 """Joins the MPI job, keeps its ranks in step, and ends it when one of them fails.
 
 Every exchange starts with a roll call of fixed size, in which each rank says what it is about to
-do. So does exiting. Ranks that have gone different ways then get an error instead of a hang.
+do. So does exiting. Ranks that have gone different ways then get an error instead of a hang, and
+no call waits for longer than the timeout.
 """
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -12,36 +14,64 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.distributed.cores import allowance, deal
+from parallel_ad.distributed.requests import Requests
 from parallel_ad.runtime.pool import set_workers
 from parallel_ad.threads import sync
 
 # What the launchers of MPICH, Intel MPI, Open MPI, Slurm and Cray put in a rank's environment.
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
-_ACTIVITIES = ("exit", "barrier", "broadcast", "average_gradients", "mean", "data_parallel")
+_ACTIVITIES = (
+    "exit",
+    "barrier",
+    "broadcast",
+    "average_gradients",
+    "mean",
+    "data_parallel",
+    "backward",
+    "the end of backward",
+)
 _MESSAGE_BYTES = 1 << 30  # Before MPI 4, a count must fit in 32 bits.
 _REPORT_SECONDS = 0.2  # mpiexec drops output that it has not yet forwarded when a job aborts.
+_DEFAULT_TIMEOUT_SECONDS = 1800.0
+# A roll call may wait long for a busy rank, but a transfer goes only as fast as it is polled.
+_ROLL_CALL_SPIN_SECONDS, _TRANSFER_SPIN_SECONDS = 1e-3, 1.0
 
 
 class World:
     """A job of one rank, in which every exchange is already complete."""
 
     rank, size = 0, 1
+    timeout = _DEFAULT_TIMEOUT_SECONDS
 
     @contextmanager
     def meeting(self, activity: str, layout: object = None, weight: float = 1) -> Iterator[Array]:
         """An exchange that all ranks enter with the same `layout`. Gives every rank's weight."""
         yield np.array([weight], float)
 
-    def start_sum(self, values: Array) -> Callable[[], object]:
-        """Replace `values` by the sum over ranks. The function returned waits for that."""
+    def total(self, values: Array) -> Array:
+        """Replace a C-contiguous array by its sum over the ranks, and return it."""
+        return values
+
+    def start_sum(self, values: Array, attended: bool) -> Callable[[], None]:
+        """`total`, which goes on beside any meetings. The function returned waits for it.
+
+        Unless it is `attended`, which is to say waited for soon, a thread keeps it moving.
+        """
         return lambda: None
+
+    def require_no_sums(self) -> None:
+        """Raise if a sum was started and never waited for."""
+
+    def share_runs(self, array: Array, counts: Sequence[int]) -> None:
+        """Each rank has filled its own run of the array's rows. Fill in the other ranks'."""
 
     def broadcast(self, arrays: Sequence[Array]) -> None:
         """Overwrite these C-contiguous arrays with rank 0's."""
@@ -51,6 +81,8 @@ class _MPIWorld(World):
     def __init__(self, mpi: Any) -> None:
         self._mpi, self._process = mpi, os.getpid()
         self._comm = mpi.COMM_WORLD.Dup()  # The program's own messages cannot mix with ours.
+        self._sums_comm = mpi.COMM_WORLD.Dup()  # Nor can sums, whose timing differs by rank.
+        self._requests, self._sums_open = Requests(), 0
         self.rank, self.size = self._comm.rank, self._comm.size
         # Guards the communicator and _in_step.
         self._lock = sync.make_lock()
@@ -69,13 +101,10 @@ class _MPIWorld(World):
     def meeting(self, activity: str, layout: object = None, weight: float = 1) -> Iterator[Array]:
         with self._lock:
             if not self._in_step:
-                raise RuntimeError(
-                    f"Rank {self.rank} fell out of step with the others in an earlier call."
-                )
+                raise self._out_of_step()
             self._in_step = False
             mine = [_ACTIVITIES.index(activity), zlib.crc32(repr(layout).encode()), weight]
-            roll = np.empty((self.size, 3))
-            self._comm.Allgather(np.array(mine, float), roll)
+            roll = self._roll_call(np.array(mine, float), activity)
             if (strays := np.flatnonzero((roll[:, :2] != mine[:2]).any(axis=1))).size:
                 theirs = _ACTIVITIES[int(roll[strays[0], 0])]
                 how = "has other shapes or dtypes" if theirs == activity else f"reached {theirs}"
@@ -86,14 +115,64 @@ class _MPIWorld(World):
             yield roll[:, 2]
             self._in_step = True
 
-    def start_sum(self, values: Array) -> Callable[[], object]:
-        wait: Callable[[], object] = self._comm.Iallreduce(self._mpi.IN_PLACE, values).Wait
+    def _out_of_step(self) -> RuntimeError:
+        return RuntimeError(
+            f"Rank {self.rank} fell out of step with the others in an earlier call."
+        )
+
+    def _roll_call(self, mine: Array, activity: str) -> Array:
+        """Each rank tells each other one, so that those who are missing can be named."""
+        roll, start = np.tile(mine, (self.size, 1)), self._requests.start
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        heard = {rank: start(self._comm.Irecv, roll[rank], rank) for rank in others}
+        told = [start(self._comm.Isend, mine, rank) for rank in others]
+        if self._requests.unfinished([*heard.values()], self.timeout, _ROLL_CALL_SPIN_SECONDS):
+            missing = ", ".join(f"rank {rank}" for rank, request in heard.items() if request)
+            raise self._timed_out(f"at {activity} for {missing}")
+        self._wait(*told)
+        return roll
+
+    def _wait(self, *requests: Any) -> None:
+        if self._requests.unfinished(requests, self.timeout, _TRANSFER_SPIN_SECONDS):
+            raise self._timed_out("in the middle of an exchange for another rank")
+
+    def _timed_out(self, where: str) -> TimeoutError:
+        return TimeoutError(
+            f"Rank {self.rank} waited {self.timeout:g} s {where}, which has died or hangs. If it "
+            "is only slow, allow more with distributed.init(timeout=seconds)."
+        )
+
+    def total(self, values: Array) -> Array:
+        flat = values.reshape(-1)
+        self._wait(self._requests.start(self._comm.Iallreduce, self._mpi.IN_PLACE, flat))
+        return values
+
+    def start_sum(self, values: Array, attended: bool) -> Callable[[], None]:
+        self._sums_open += 1
+        request = self._requests.start(self._sums_comm.Iallreduce, self._mpi.IN_PLACE, values)
+        if not attended:
+            self._requests.move_in_background()
+
+        def wait() -> None:
+            self._wait(request)
+            self._sums_open -= 1
+
         return wait
+
+    def require_no_sums(self) -> None:
+        if self._sums_open:
+            raise self._out_of_step()
+
+    def share_runs(self, array: Array, counts: Sequence[int]) -> None:
+        sizes = [count * math.prod(array.shape[1:]) * array.itemsize for count in counts]
+        raw = [array.reshape(-1).view(np.uint8), sizes]
+        self._wait(self._requests.start(self._comm.Iallgatherv, self._mpi.IN_PLACE, raw))
 
     def broadcast(self, arrays: Sequence[Array]) -> None:
         for raw in (array.reshape(-1).view(np.uint8) for array in arrays):
             for start in range(0, raw.size, _MESSAGE_BYTES):
-                self._comm.Bcast(raw[start : start + _MESSAGE_BYTES])
+                piece = raw[start : start + _MESSAGE_BYTES]
+                self._wait(self._requests.start(self._comm.Ibcast, piece))
 
     def _then_abort(self, report: Callable[..., object]) -> Callable[..., None]:
         def hook(*details: Any) -> None:
@@ -107,10 +186,12 @@ class _MPIWorld(World):
 
     def _leave(self) -> None:
         if self._connected():
+            self._requests.stop_helping()
             try:
+                self.require_no_sums()
                 with self.meeting("exit"):
                     pass
-            except RuntimeError as error:
+            except (RuntimeError, TimeoutError) as error:
                 self._abort(str(error))
 
     def _abort(self, reason: str) -> None:
@@ -163,13 +244,21 @@ def _join() -> World:
     return world
 
 
-def init() -> None:
+def init(timeout: float | None = None) -> None:
     """Join the job, and size the default engine to this rank's share of its host's cores.
 
     From here on, an uncaught exception on any rank ends them all. The other functions call this,
-    but call it first thing, so that it covers the whole program.
+    but call it first thing, so that it covers the whole program. A rank that waits `timeout`
+    seconds for another, at first 1,800, raises TimeoutError.
     """
-    current_world()
+    if timeout is not None:
+        if isinstance(timeout, bool) or not isinstance(timeout, Real):
+            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+        if not float(timeout) > 0:
+            raise ValueError(f"timeout must be above 0 seconds, or math.inf, not {timeout}.")
+    world = current_world()
+    if timeout is not None:
+        world.timeout = float(timeout)
 
 
 def rank() -> int:

@@ -12,7 +12,7 @@ from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.engine.visitor import ParallelVisitor, visit_serially
+from parallel_ad.engine.visitor import ParallelVisitor, Tap, visit_serially
 from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import changed_mode, current_mode
@@ -23,7 +23,8 @@ from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.threads import blas
 
-Receiver = Callable[[dict[Leaf, Gradient]], object]
+#: Takes the gradients of a pass, by leaf. None says that a leaf has none.
+Receiver = Callable[[dict[Leaf, Any]], object]
 
 
 def seed_for(output: Value, grad: Any, caller: str) -> Value:
@@ -45,7 +46,11 @@ def seed_for(output: Value, grad: Any, caller: str) -> Value:
 
 
 def run_pass(
-    traversal: Traversal, seeds: Sequence[Value], retain: bool, differentiable: bool = False
+    traversal: Traversal,
+    seeds: Sequence[Value],
+    retain: bool,
+    differentiable: bool = False,
+    tap: Tap | None = None,
 ) -> dict[Node, Value]:
     """The gradient at each end of the traversal that any gradient reached.
 
@@ -63,9 +68,9 @@ def run_pass(
             users = [node for node, operation in operations.items() if not operation._builtin]
             operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
         if traversal.repays_threads and crew.workers > 1 and not traced:
-            walk = partial(ParallelVisitor(traversal, operations).run, start)
+            walk = partial(ParallelVisitor(traversal, operations, tap).run, start)
         else:
-            walk = partial(visit_serially, traversal, operations, start)
+            walk = partial(visit_serially, traversal, operations, start, tap)
         found = blas.single_threaded(walk) if traversal.costly or _use_blas(operations) else walk()
         ends = [end for end in traversal.ends if found[end] is not None]
         if mode.watcher is not None:
@@ -123,7 +128,7 @@ def backward(outputs: Any, grads: Any = None, retain_graph: bool = False) -> Non
 
 
 def leaf_gradients(
-    outputs: Sequence[Any], grads: Sequence[Any], retain: bool, caller: str
+    outputs: Sequence[Any], grads: Sequence[Any], retain: bool, caller: str, tap: Tap | None = None
 ) -> dict[Leaf, Value]:
     """What one pass would add to each `.grad`."""
     mode = current_mode()
@@ -136,7 +141,7 @@ def leaf_gradients(
             "differentiated. Use pad.grad inside it, which nests."
         )
     # The other ends are arguments of transforms that have returned.
-    found = run_pass(traversal, seeds, retain)
+    found = run_pass(traversal, seeds, retain, tap=tap)
     return {end: gradient for end, gradient in found.items() if isinstance(end, Leaf)}
 
 

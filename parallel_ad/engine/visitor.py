@@ -5,7 +5,7 @@ structure alone, and every sum follows it. So `ParallelVisitor`, which visits in
 the same bits as `visit_serially`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,9 +20,15 @@ from parallel_ad.runtime import scheduler
 from parallel_ad.runtime.scheduler import Released, Task
 from parallel_ad.threads import sync
 
+#: Is given each end's gradient as soon as that is whole, and returns what the pass should keep.
+Tap = Callable[[Node, Value], Value]
+
 
 def visit_serially(
-    traversal: Traversal, operations: dict[Node, Any], seeds: Sequence[Value]
+    traversal: Traversal,
+    operations: dict[Node, Any],
+    seeds: Sequence[Value],
+    tap: Tap | None = None,
 ) -> dict[Node, Value]:
     mode = current_mode()
     if mode.tracer is not None:  # Or the first rules would compute, and so freeze, whole arrays.
@@ -37,7 +43,7 @@ def visit_serially(
             waiting[root] -= 1
             if not waiting[root]:
                 ready.append(root)
-    if extension and not (mode.recording or mode.tracer or mode.watcher):
+    if extension and not (mode.recording or mode.tracer or mode.watcher or tap):
         steps = total_of, entries_of, gradient_of, accumulate, one_entry_each
         extension.visit(ready, waiting, sums, operations, gradients, mode, steps)  # The loop below.
     while ready:
@@ -45,7 +51,7 @@ def visit_serially(
         grad = total_of(sums.pop(node, None), node)
         operation = operations.pop(node, None)
         if operation is None:
-            gradients[node] = grad
+            gradients[node] = grad if tap is None or grad is None else tap(node, grad)
             continue
         entries = None if grad is None else entries_of(node, operation, grad, mode)
         for position, edge in enumerate(node.edges):
@@ -58,6 +64,9 @@ def visit_serially(
                     ready.append(edge)
                 else:
                     waiting[edge] -= 1
+        if tap is not None:  # Ends go first. They pass nothing on, so no sum's order changes.
+            recent = slice(-len(node.edges), None)
+            ready[recent] = sorted(ready[recent], key=lambda node: node not in operations)
     return gradients
 
 
@@ -79,8 +88,10 @@ class _Inbox:
 
 
 class ParallelVisitor:
-    def __init__(self, traversal: Traversal, operations: dict[Node, Any]) -> None:
-        self._traversal = traversal
+    def __init__(
+        self, traversal: Traversal, operations: dict[Node, Any], tap: Tap | None = None
+    ) -> None:
+        self._traversal, self._tap = traversal, tap
         self._operations = operations
         self._mode = current_mode()
         self._gradients: dict[Node, Value] = {}
@@ -118,9 +129,12 @@ class ParallelVisitor:
         inbox.so_far, inbox.routes = None, []
         with self._lock:
             operation = self._operations.pop(node, None)
-            if operation is None:
+        if operation is None:
+            if self._tap is not None and grad is not None:
+                grad = self._tap(node, grad)
+            with self._lock:
                 self._gradients[node] = grad
-                return ()
+            return ()
         entries = None if grad is None else entries_of(node, operation, grad, self._mode)
         released: list[tuple[Task, float]] = []
         for position, parent, turn in routes:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,16 +15,14 @@ from parallel_ad.engine.backward import deliver, leaf_gradients
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import snapshot
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.randomness import key_stream, next_key
-from parallel_ad.graph.sparse_gradient import added
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.runtime.scheduler import spread
-from parallel_ad.threads import sync
 from parallel_ad.transforms.batches import check_axes, split_batch
 from parallel_ad.transforms.shards import Shard, Tally, Update, current_shard, factors_for
+from parallel_ad.transforms.totals import Outcome, Outlet, Total
 
 #: Gives the factors of the shards' means, from their tallies and divisors.
 Pool = Callable[[Sequence[Tally], Sequence[Value]], Value]
@@ -84,18 +82,29 @@ class Sharding:
         self._averaged = reduction == "mean"
 
     def run(
-        self, batch: tuple[Any, ...], settings: dict[str, Any], pool: Pool, scale: float = 1.0
+        self,
+        batch: tuple[Any, ...],
+        settings: dict[str, Any],
+        pool: Pool,
+        scale: float = 1.0,
+        outlet: Outlet | None = None,
     ) -> Value:
-        """Commit the gradient of the loss times `scale`, and return that product."""
-        work = partial(self._run, batch, settings, pool, scale)
+        """Return the loss times `scale`. Its gradient is committed, or else goes to `outlet`."""
+        work = partial(self._run, batch, settings, pool, scale, outlet)
         return current_crew().run(partial(copy_context().run, work))
 
     def _run(
-        self, batch: tuple[Any, ...], settings: dict[str, Any], pool: Pool, scale: float
+        self,
+        batch: tuple[Any, ...],
+        settings: dict[str, Any],
+        pool: Pool,
+        scale: float,
+        outlet: Outlet | None,
     ) -> Value:
         pieces = split_batch(batch, self._in_axes, self._count)
         shards = [Shard(piece, self._averaged) for piece in pieces]
-        key, total = next_key(), _OrderedTotal()
+        tracer = current_mode().tracer
+        key, total = next_key(), Total(len(shards), None if tracer else outlet)
         waiting: dict[int, Tensor] = {}  # The losses whose means need the other shards' divisors.
 
         def forward(index: int) -> Tensor:
@@ -106,23 +115,27 @@ class Sharding:
             weight = scale * (pieces[index].share if self._averaged else 1.0)
             seed = np.full(value.shape, weight, value.dtype)
             # Retained, since shards may share a part of the graph that was made before the call.
-            gradients = leaf_gradients([value], [seed], True, "data_parallel")
+            gradients = leaf_gradients([value], [seed], True, "data_parallel", total.tap(index))
             part = (value.detach() * seed).reshape(())
-            total.add(index, _Outcome(part, gradients, shards[index].updates))
+            total.add(index, Outcome(part, gradients, shards[index].updates))
 
         def begin(index: int) -> None:
             current_shard.set(shards[index])
             value = forward(index)
-            if shards[index].means:
+            # In a trace, the effects of `pool` would otherwise come between a pass and its outlet.
+            if shards[index].means or (traced and outlet):
                 waiting[index] = value
             else:
                 backward(index, value)
 
-        def finish(index: int, factors: Value) -> None:
+        def finish(index: int, factors: Value, own: slice) -> None:
             current_shard.set(shard := shards[index])
-            backward(index, shard.rescaled(waiting.pop(index), factors, partial(forward, index)))
+            value = waiting.pop(index)
+            if shard.means:
+                value = shard.rescaled(value, factors[own], partial(forward, index))
+            backward(index, value)
 
-        traced = current_mode().tracer is not None
+        traced = tracer is not None
         each = _in_turn if traced else spread
         with snapshot([] if traced else self._weights):
             each([partial(begin, index) for index in range(len(shards))])
@@ -130,8 +143,15 @@ class Sharding:
             factors = pool([shard.tally() for shard in shards], divisors)
             if waiting:
                 ends = [0, *itertools.accumulate(len(shard.means) for shard in shards)]
-                each([partial(finish, k, factors[ends[k] : ends[k + 1]]) for k in sorted(waiting)])
-        deliver(total.gradients)
+                each(
+                    [partial(finish, k, factors, slice(*ends[k : k + 2])) for k in sorted(waiting)]
+                )
+        if outlet is None:
+            deliver(total.gradients)
+        elif tracer is None:
+            outlet.receive(total.gradients)
+        else:
+            tracer.backward(total.gradients, outlet.receive, outlet.groups)
         for update in total.updates:
             in_shard_order(update)
         return total.loss if traced else total.loss.data[()]
@@ -163,43 +183,3 @@ def _checked(value: Any) -> Tensor:
             f"but it returned {found}."
         )
     return value
-
-
-class _Outcome(NamedTuple):
-    loss: Tensor
-    gradients: dict[Leaf, Value]
-    updates: Sequence[Update]
-
-
-class _OrderedTotal:
-    """Adds each shard as soon as those before it are in, so that few are held at once."""
-
-    def __init__(self) -> None:
-        self.loss: Value = None
-        self.gradients: dict[Leaf, Value] = {}
-        self.updates: list[Update] = []
-        # Guards the two fields below. The totals belong to the thread that took shard `_next`.
-        self._lock = sync.make_lock()
-        self._early: dict[int, _Outcome] = {}
-        self._next = 0
-
-    def add(self, index: int, finished: _Outcome) -> None:
-        with self._lock:
-            self._early[index] = finished
-            shard = self._early.pop(self._next, None)
-        while shard is not None:
-            self._include(shard)
-            with self._lock:
-                self._next += 1
-                shard = self._early.pop(self._next, None)
-
-    def _include(self, shard: _Outcome) -> None:
-        self.loss = shard.loss if self.loss is None else self.loss + shard.loss
-        self.updates += shard.updates
-        for leaf, gradient in shard.gradients.items():
-            if (so_far := self.gradients.get(leaf)) is None:
-                self.gradients[leaf] = gradient
-            elif isinstance(so_far, Tensor) or isinstance(gradient, Tensor):
-                self.gradients[leaf] = so_far + gradient
-            else:
-                self.gradients[leaf] = added(so_far, gradient)

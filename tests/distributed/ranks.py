@@ -4,12 +4,13 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 
 import parallel_ad as pad
 from parallel_ad import distributed
-from parallel_ad.distributed import buckets
+from parallel_ad.distributed import buckets, world
 
 RANK, SIZE = distributed.rank(), distributed.size()
 
@@ -59,10 +60,73 @@ def classify(wrap):
         w.grad = None
 
 
+def embed(wrap):
+    """One table has only rows, one is also used whole, and one becomes a table at its first use."""
+    data = np.random.default_rng(0)
+    table, tied = (pad.nn.Embedding(50, 3, sparse=True, dtype=float) for _ in "ab")
+    weights = [table.weight, tied.weight, pad.Parameter(data.random((50, 3)))]
+
+    def loss(rows):
+        found = table(rows) * tied(rows) * pad.nn.embedding(rows, weights[2], sparse=True)
+        return np.tanh(found @ tied.weight.T).mean()
+
+    backward = wrap(distributed.data_parallel(loss, weights, 2))
+    for samples in 5, 1:
+        rows = data.integers(50, size=(samples, 2))
+        backward(rows)
+        found = [weight.grad for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        loss(rows).backward()
+        for weight, gradient in zip(weights, found, strict=True):
+            assert type(gradient) is type(weight.grad)
+            np.testing.assert_allclose(gradient, weight.grad, atol=1e-15)
+            weight.grad = None
+        np.testing.assert_array_equal(found[0].rows, np.unique(rows))
+
+
+def overlap(wrap):
+    """Each rank stops in mid-pass until the sum of its last layer's gradient has come back."""
+    layers, sent = [pad.Parameter(np.eye(3)) for _ in range(3)], []
+    job = world.current_world()
+    start_sum = job.start_sum
+
+    class Midway(pad.Operation):
+        def forward(self, x):
+            return x.copy()
+
+        def backward(self, grad):
+            deadline = time.monotonic() + 20
+            while not (sent and np.allclose(sent[0], SIZE / 2 + 0.5)):
+                assert time.monotonic() < deadline, "No sum arrived during the pass."
+                time.sleep(0.001)
+            return grad
+
+    def loss(x):
+        return (layers[2] @ (layers[1] @ Midway.apply(layers[0] @ x.T))).sum() / len(x)
+
+    backward = wrap(distributed.data_parallel(loss, layers))
+    hooked = []
+    layers[2].register_hook(hooked.append)
+    job.start_sum = lambda values, attended: sent.append(values) or start_sum(values, attended)
+    backward(np.arange(1.0, SIZE + 1)[:, np.newaxis] * np.ones(3))
+    del job.start_sum
+    np.testing.assert_allclose([*(w.grad for w in layers), *hooked], SIZE / 2 + 0.5)
+    assert (len(sent), len(hooked)) == (3, 1)
+
+    layers[0].grad = np.full((3, 3), float(RANK))
+    backward(np.zeros((SIZE, 3)))
+    np.testing.assert_allclose(layers[0].grad, (SIZE - 1) / 2)
+
+
 def training(folder, mode):
     pad.set_workers(2)
     wrap = pad.jit if mode == "jit" else lambda step: step
+    buckets.BUCKET_BYTES = 40
     classify(wrap)
+    embed(wrap)
+    if SIZE > 1:
+        overlap(wrap)
     for reduction, shards in [("mean", 1), ("sum", 2)]:
         results = train(reduction, wrap, shards)
         pad.save(f"{folder}/{reduction}-{RANK}-of-{SIZE}", results)
@@ -82,6 +146,13 @@ def collectives(folder):
     for w, pattern in zip(weights, patterns, strict=True):
         equal(w.grad, np.asarray(pattern * 7), strict=True)
     assert (partial.grad, unused.grad) == (2.0, None)
+
+    rows, mixed = (pad.Parameter(np.zeros((size, 1), "f2")) for size in (10**7, 3))
+    rows.grad = pad.SparseGradient([5, 9 + RANK], [[4.0], [8.0]], rows.shape) if RANK else None
+    mixed.grad = pad.SparseGradient([1], [[4.0]], (3, 1)) if RANK else np.full((3, 1), 4)
+    distributed.average_gradients([rows, mixed], weight=[2, 1, 1][RANK])
+    equal([rows.grad.rows, rows.grad.values[:, 0]], [[5, 10, 11], [2, 2, 2]])
+    equal(mixed.grad, np.array([[2], [4], [2]], "f2"), strict=True)
 
     equal(distributed.mean([RANK, 1], weight=[1, 1, 2][RANK]), [1.25, 1])
     with np.testing.assert_raises_regex(ValueError, "weight of 0"):
@@ -115,7 +186,14 @@ def failure(how):
     w = pad.Parameter(np.zeros(3 if RANK and how in ("shapes", "model") else 2))
     if how == "model":
         distributed.broadcast([w])
+    if how in ("hang", "stall"):
+        distributed.barrier()
+        distributed.init(timeout=0.5)
     if RANK == 1:
+        if how == "hang":
+            threading.Event().wait()
+        if how == "stall":
+            world.current_world().total = lambda _: threading.Event().wait()
         if how == "exception":
             raise KeyError("the cause")
         if how == "thread":

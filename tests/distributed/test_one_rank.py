@@ -43,6 +43,8 @@ def test_bad_arguments():
         (lambda: distributed.average_gradients([w.data]), TypeError, "needs Parameters"),
         (lambda: distributed.average_gradients(iter([])), ValueError, "no Parameters"),
         (lambda: distributed.mean("text"), TypeError, "needs numbers"),
+        (lambda: distributed.init(timeout="1"), TypeError, "number of seconds"),
+        (lambda: distributed.init(timeout=float("nan")), ValueError, "above 0 seconds"),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -76,6 +76,8 @@ def test_collectives(tmp_path):
         ("exception", "KeyError: 'the cause'"),
         ("thread", "KeyError: 'the cause'"),
         ("kill", ""),
+        ("hang", "TimeoutError: Rank 0 waited 0.5 s at average_gradients for rank 1"),
+        ("stall", "TimeoutError: Rank 0 waited 0.5 s in the middle of an exchange"),
         ("exit", "reached exit"),
         ("return", "reached exit"),
         ("order", "reached barrier"),

@@ -1,0 +1,112 @@
+"""Adds up one set of gradients over the ranks, sending each bucket as soon as it is full."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.distributed.buckets import Bucket, grouped
+from parallel_ad.distributed.world import World
+from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, added, of_parts
+from parallel_ad.threads import sync
+
+
+def planned_groups(leaves: Sequence[Leaf]) -> list[list[Leaf]]:
+    """The buckets, as far as one rank can tell. A backward pass tends to go from last to first."""
+    return grouped(leaf for leaf in reversed(leaves) if not _travels_apart(leaf))
+
+
+def _travels_apart(leaf: Leaf) -> bool:
+    """Whether it is likely to have rows or nothing to send, and so gets no place in a bucket."""
+    return leaf.frozen or hasattr(leaf, "store") or isinstance(leaf.grad, SparseGradient)
+
+
+class Exchange:
+    """All ranks make one in a meeting, offer what they have from any threads, and finish it.
+
+    Buckets leave in one order on every rank, whatever order they fill in. What has no place in
+    them is sent at the end.
+    """
+
+    def __init__(self, world: World, leaves: Sequence[Leaf], share: float) -> None:
+        self._world, self._leaves, self._share = world, leaves, share
+        world.require_no_sums()
+        apart = world.total(np.array([_travels_apart(leaf) for leaf in leaves], np.int64))
+        together = [leaf for leaf, count in zip(leaves, apart, strict=True) if not count]
+        self._buckets = [Bucket(group) for group in grouped(reversed(together))]
+        # Guards the fields below.
+        self._lock = sync.make_lock()
+        self._unclaimed = {leaf: bucket for bucket in self._buckets for leaf in bucket.places}
+        self._missing = {bucket: len(bucket.places) for bucket in self._buckets}
+        self._waits: list[Callable[[], None]] = []
+        self._packed: set[Leaf] = set()
+        self._late: dict[Leaf, list[Gradient]] = {leaf: [] for leaf in leaves}
+
+    def offer(self, gradients: Mapping[Leaf, Gradient | None]) -> None:
+        """None says that a leaf will have no gradient. The arrays are only read."""
+        for leaf, given in gradients.items():
+            # A rank without samples may hold NaNs, the mean of nothing, and 0 * NaN is not 0.
+            gradient = given if self._share else None
+            with self._lock:
+                bucket = self._unclaimed.pop(leaf, None)
+                dense = None if bucket is None or isinstance(gradient, SparseGradient) else gradient
+                if dense is not None:
+                    self._packed.add(leaf)
+                elif gradient is not None:
+                    self._late[leaf].append(gradient)
+            if bucket is not None:
+                bucket.pack(leaf, dense, self._share)
+                self._send_full_buckets(bucket)
+
+    def _send_full_buckets(self, added_to: Bucket) -> None:
+        with self._lock:
+            self._missing[added_to] -= 1
+            for bucket in self._buckets[len(self._waits) :]:
+                if self._missing[bucket]:
+                    break
+                is_last = bucket is self._buckets[-1]
+                self._waits.append(self._world.start_sum(bucket.message, attended=is_last))
+
+    def finish(self) -> dict[Leaf, Gradient]:
+        """In a meeting. The sums of the ranks' gradients times their shares, where any had one."""
+        self.offer(dict.fromkeys(self._unclaimed))
+        for wait in self._waits:
+            wait()
+        late = {leaf: sum(parts[1:], parts[0]) for leaf, parts in self._late.items() if parts}
+        # For each leaf: whether a rank packed it, or has a late array, or rows, and how many.
+        world, roll = self._world, np.zeros((len(self._leaves), 3 + self._world.size), np.int64)
+        for leaf, entry in zip(self._leaves, roll, strict=True):
+            entry[:2] = leaf in self._packed, isinstance(late.get(leaf), np.ndarray | np.generic)
+            if isinstance(gradient := late.get(leaf), SparseGradient):
+                entry[2], entry[3 + world.rank] = 1, len(gradient.rows)
+        places = {leaf: place for bucket in self._buckets for leaf, place in bucket.places.items()}
+        sums: dict[Leaf, Gradient] = {}
+        for leaf, entry in zip(self._leaves, world.total(roll).tolist(), strict=True):
+            found: list[Gradient] = []
+            if entry[0]:
+                found.append(places[leaf].astype(leaf.dtype, copy=False))
+            if entry[1]:
+                found.append(self._sum_of_arrays(leaf, late.get(leaf)))
+            if entry[2]:
+                found.append(self._sum_of_rows(leaf, late.get(leaf), entry[3:]))
+            for gradient in found:
+                sums[leaf] = added(sums[leaf], gradient) if leaf in sums else gradient
+        return sums
+
+    def _sum_of_arrays(self, leaf: Leaf, mine: Gradient | None) -> Array:
+        bucket = Bucket([leaf])
+        bucket.pack(leaf, None if isinstance(mine, SparseGradient) else mine, self._share)
+        self._world.total(bucket.message)
+        return bucket.places[leaf].astype(leaf.dtype, copy=False)
+
+    def _sum_of_rows(self, leaf: Leaf, mine: Gradient | None, counts: list[int]) -> SparseGradient:
+        rows = np.empty(sum(counts), np.int64)
+        values = np.empty((len(rows), leaf.shape[1]), leaf.dtype)
+        if isinstance(mine, SparseGradient):
+            start = sum(counts[: self._world.rank])
+            own = slice(start, start + len(mine.rows))
+            rows[own], values[own] = mine.rows, mine.values * self._share
+        self._world.share_runs(rows, counts)
+        self._world.share_runs(values, counts)
+        return of_parts([(rows, values)], leaf.shape)
