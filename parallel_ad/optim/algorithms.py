@@ -1,4 +1,4 @@
-"""The update rules. Each writes into new arrays, and changes none that it reads."""
+"""The update rules. An output may be an input too, so each is written after its last use."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -86,7 +86,7 @@ class SGD(Optimizer):
             push = (1 - dampening) * grad if dampening else grad
             direction = _add_scaled(push, momentum, velocity, new_velocity)
             if nesterov:
-                direction = _add_scaled(grad, momentum, new_velocity, new_weight)
+                direction = grad + momentum * new_velocity
             _add_scaled(weight, -lr, direction, new_weight)
 
         return _widening_halves(with_momentum if momentum else plain)
@@ -296,7 +296,7 @@ class RMSprop(Optimizer):
             grad = grad + decay * weight if decay else grad
             square = _add_scaled((1 - alpha) * grad * grad, alpha, old[0], new[0])
             if centered:
-                mean = _add_scaled(old[1], 1 - alpha, grad - old[1], new[1])
+                mean = np.add(old[1], (1 - alpha) * (grad - old[1]), out=new[1])
                 # A variance below the rounding of its terms is noise, and may even be negative.
                 square = np.maximum(square - mean * mean, np.finfo(square.dtype).eps * square)
             direction = grad / (np.sqrt(square) + eps)

@@ -50,10 +50,14 @@ class Pace(NamedTuple):
         since, interval = self.habits.get(key, (0, None))
         return interval == self.steps - since
 
+    def keeps_next_step(self) -> bool:
+        """Whether the next step must keep what it replaces."""
+        return any(interval == self.steps + 1 - since for since, interval in self.habits.values())
+
     def stepped(self, swaps: Iterable[Assignment]) -> "Pace":
         now = Moment(trails.mark_step(), threading.get_native_id(), state_of(default_generator()))
         pace = Pace(self.steps + 1, now, self.latest, self.habits)
-        if not any(map(pace.is_due, self.habits)):
+        if not self.keeps_next_step():
             return pace
         return pace._replace(replaced=_replaced_by(swap for swap in swaps if swap[1] != "grad"))
 

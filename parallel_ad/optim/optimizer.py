@@ -1,7 +1,7 @@
 """What all optimizers share: groups, the atomic step, and state that can be saved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.effects import effect, refuse_replay
 from parallel_ad.graph.layouts import as_array, is_torch_layout, is_torch_tensor, warn_of_squares
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.row_store import finish
+from parallel_ad.graph.row_store import Queue, finish
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
 from parallel_ad.graph.tables import as_table
 from parallel_ad.graph.tensor import Tensor
@@ -30,6 +30,7 @@ from parallel_ad.optim.groups import (
     transposed_state,
 )
 from parallel_ad.optim.iterations import Pace
+from parallel_ad.optim.overwriting import WORTH_OVERWRITING, spare_arrays, to_the_end
 from parallel_ad.optim.rows import RowRule, RowUpdate, swap_and_queue
 from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
@@ -42,6 +43,7 @@ class Optimizer(ABC):
     """
 
     _takes_dense = True
+    _elements = 0
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
         self.defaults = checked(defaults)
@@ -69,7 +71,10 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
-        """Step number `count`, as `rule(grad, weight, *buffers, new_weight, *new_buffers)`."""
+        """Step number `count`, as `rule(grad, weight, *buffers, new_weight, *new_buffers)`.
+
+        `new_weight` may be `grad` itself, and each new buffer its old one.
+        """
 
     def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
         """`_rule` for only the rows of a sparse gradient, or None if the step moves others too."""
@@ -109,6 +114,7 @@ class Optimizer(ABC):
             if len(set(map(id, everything))) < len(everything):
                 raise ValueError("A Parameter is listed twice, so it would be updated twice.")
             self._groups += (group,)
+            self._elements += sum(parameter.size for parameter in parameters)
 
     def step(self, *, clip_norm: Value = None, clip_value: Value = None) -> None:
         """Take the gradients, clear them and update the weights, all in one atomic act.
@@ -166,13 +172,25 @@ class Optimizer(ABC):
         limits = _limit("clip_norm", clip_norm), _limit("clip_value", clip_value)
         groups = self._groups  # Read before the locks are listed, so they cover all of these.
         with recycling():
-            accesses = with_leaves_locked(
-                self._locks(), lambda: swap_and_queue(*self._stepping(groups, *limits))
-            )
+            accesses = with_leaves_locked(self._locks(), lambda: self._step_locked(groups, *limits))
         finish(accesses)
 
+    def _step_locked(self, groups: Iterable[Group], *limits: float | None) -> Queue:
+        def step(spare: Container[int]) -> Queue:
+            return swap_and_queue(*self._stepping(groups, spare, *limits))
+
+        overwrites = self._elements >= WORTH_OVERWRITING and not self._pace.keeps_next_step()
+        if overwrites and (spare := spare_arrays(x for group in groups for x in group._slots)):
+            to_the_end(partial(step, spare))
+            return ()
+        return step(())
+
     def _stepping(
-        self, groups: Iterable[Group], clip_norm: float | None, clip_value: float | None
+        self,
+        groups: Iterable[Group],
+        spare: Container[int],
+        clip_norm: float | None,
+        clip_value: float | None,
     ) -> tuple[list[Assignment], list[RowUpdate]]:
         """Compute every new array. Returns the swaps that install them, and rows to update."""
         due = [
@@ -210,14 +228,14 @@ class Optimizer(ABC):
                 ruled_by, ruled_at, names = settings, count, self._buffers(settings)
                 factor = -scale if settings["maximize"] else scale
                 rule = self._scaled_rule(settings, count, factor)
-            new_weight, new_buffers = np.empty(shape, dtype), {}
+            new_weight, new_buffers = grad if id(grad) in spare else np.empty(shape, dtype), {}
             arrays, kept = [grad, weight], _buffer_dtype(weight)
             for name in names:
                 old = buffers.get(name)
                 if old is None or old.shape != shape or old.dtype != kept:
                     old = _fitted(old, parameter, self._start(settings))
                 arrays.append(old)
-                new_buffers[name] = np.empty(shape, kept)
+                new_buffers[name] = old if id(old) in spare else np.empty(shape, kept)
             arrays += (new_weight, *new_buffers.values())
             if dtype.kind == "c":  # As in PyTorch, the two parts are two real weights.
                 arrays = [array.ravel().view(weight.real.dtype) for array in arrays]

@@ -1,0 +1,55 @@
+"""Lets a large step write over the arrays that it has done with, instead of making new ones.
+
+Gradients and running arrays are read only under their Parameter's lock, which the step holds. So
+one that nothing else refers to can be overwritten unseen: a running array by its next value, and a
+gradient by the next weight. Weights are read with no lock, and are never overwritten.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.optim.groups import Slot
+from parallel_ad.threads import sync
+
+#: Elements. A smaller step would lose more to holding back signals than it gains.
+WORTH_OVERWRITING = 1 << 19
+
+
+def _references(holder: Any, key: str) -> int:
+    return sys.getrefcount(holder[key] if type(holder) is dict else getattr(holder, key))
+
+
+_SOLE = _references(SimpleNamespace(array=np.empty(0)), "array")
+
+
+def spare_arrays(slots: Iterable[Slot]) -> set[int]:
+    """The ids of the gradients and running arrays that may be overwritten. Needs the locks."""
+    spare: set[int] = set()
+    if not {"ignore", "warn"}.issuperset(np.geterr().values()):  # The step might stop halfway.
+        return spare
+    for slot in slots:
+        leaf, buffers = slot.parameter._node, slot.history[1]
+        if leaf.grad is None:
+            continue
+        if type(leaf.grad) is not np.ndarray:  # Updates of rows may fail after the others ran.
+            return set()
+        if leaf.dtype.char in "fd":
+            sole = [buffers[name] for name in buffers if _references(buffers, name) == _SOLE]
+            sole += [leaf.grad] if _references(leaf, "grad") == _SOLE else []
+            spare.update(id(x) for x in sole if x.flags.owndata and x.flags.carray)
+    return spare
+
+
+def to_the_end(step: Callable[[], object]) -> None:
+    """Run a step that cannot be undone. Signals, and warnings, which may be errors, come after."""
+    noticed: set[str] = set()
+    modes: Any = {kind: "call" for kind, mode in np.geterr().items() if mode == "warn"}
+    with np.errstate(call=lambda kind, _: noticed.add(kind), **modes):
+        sync.uninterrupted(step)
+    for kind in sorted(noticed):
+        warnings.warn(f"{kind} encountered in an optimizer's step", RuntimeWarning, stacklevel=2)
