@@ -21,6 +21,8 @@ from parallel_ad.transforms.shards import pooled
 _REDUCTIONS = ("mean", "sum", "none")
 # PyTorch's bounds, which keep a confident mistake's loss and gradient finite.
 _LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12
+# With fewer classes, multiplying whole rows is quicker than looking the labels up.
+_WORTH_PICKING = 128
 
 
 def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
@@ -59,7 +61,12 @@ def cross_entropy(
     one_of(name, "reduction", reduction, _REDUCTIONS)
     log_p = log_softmax(_classes_last(logits))
     if labelled:
+        smooths = type(label_smoothing) not in (int, float) or label_smoothing != 0
+        if picked := classes >= _WORTH_PICKING and not smooths:
+            places = np.minimum(np.maximum(target.astype(np.intp), 0), classes - 1)
+            log_p = np.take_along_axis(log_p, places[..., None], -1)
         settings = {"classes": classes, "ignored": ignore_index, "dtype": logits.dtype}
+        settings["picked"] = picked
         mean = tuple(range(-target.ndim, 0)) if reduction == "mean" else None
         operands, cores = (target, weight, label_smoothing), (target.ndim, None, None)
         factors = without_gradient(_label_factors, *operands, cores=cores, mean=mean, **settings)
@@ -89,8 +96,12 @@ def _label_factors(
     classes: int,
     ignored: int,
     dtype: DType,
+    picked: bool,
 ) -> Array:
-    """What each log-probability is multiplied by, for a `mean` over these axes or for none."""
+    """What each log-probability is multiplied by, or if `picked` only that of each label.
+
+    It is for a `mean` over these axes, or for none.
+    """
     spread = fraction("cross_entropy", "label_smoothing", float(smoothing))
     rows = np.flatnonzero(labels != ignored)
     chosen = labels.reshape(-1)[rows]
@@ -103,11 +114,11 @@ def _label_factors(
     totals = np.ones(1) if mean is None else _total_weight(labels, weight, ignored, mean).ravel()
     totals[totals == 0] = 1
     totals = totals[rows * len(totals) // max(labels.size, 1)]
-    factors = np.zeros((labels.size, classes), dtype)
+    factors = np.zeros((labels.size, 1 if picked else classes), dtype)
     if spread:
         factors[rows] = costs / totals[:, None] * (spread / classes)
-    factors[rows, chosen] += costs[chosen] / totals * (1 - spread)
-    return factors.reshape(*labels.shape, classes)
+    factors[rows, 0 if picked else chosen] += costs[chosen] / totals * (1 - spread)
+    return factors.reshape(*labels.shape, factors.shape[1])
 
 
 def _total_weight(

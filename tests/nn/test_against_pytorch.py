@@ -365,3 +365,24 @@ def test_initialisers_draw_from_the_same_distribution(name, options, shape):
     np.testing.assert_allclose(
         np.quantile(ours, levels), np.quantile(theirs, levels), atol=0.08 * theirs.std()
     )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("shape", [(200,), (4, 200), (2, 200, 3)])
+def test_cross_entropy_of_many_classes(shape, reduction):
+    x, weight = normal(*shape), unit(200)
+    target = np.asarray(rng.integers(200, size=shape[:1] + shape[2:] if shape[1:] else ()))
+    target.flat[1:2] = -100
+    arguments = to_torch((target, weight))
+    t = torch.tensor(x, requires_grad=True)
+    (
+        expected := torch.nn.functional.cross_entropy(t, *arguments, reduction=reduction).sum()
+    ).backward()
+    f = pad.value_and_grad(
+        lambda x, y: pad.nn.cross_entropy(x, y, weight, reduction=reduction).sum()
+    )
+    for function in f, pad.jit(f):
+        value, gradient = function(x, target)
+        assert_close(value, expected), assert_close(gradient, t.grad)
+        with pytest.raises(IndexError, match="label 200 is neither"):
+            function(x, np.full_like(target, 200))

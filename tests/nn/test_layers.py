@@ -162,3 +162,10 @@ def test_orthogonal(shape):
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_many_classes_need_no_array_of_factors_as_large_as_the_logits():
+    compiled = pad.jit(lambda x, y: pad.nn.cross_entropy(x, y))
+    assert "_label_factors([3], []) -> float64[3, 1]" in compiled.plan(
+        np.ones((3, 500)), np.arange(3)
+    )
