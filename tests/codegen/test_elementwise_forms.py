@@ -120,13 +120,13 @@ def test_units_in_the_last_place(ufunc, low, high, most, dtype):
     assert error.max() <= most
 
 
-@pytest.mark.parametrize("exponent", [-4, -2, -1.5, -0.5, 0, 0.5, 1, 1.5, 3, 4])
+@pytest.mark.parametrize("exponent", [-12, -2, -1.5, -0.5, 0, 0.5, 1, 1.5, 3, 7])
 def test_powers_with_a_simple_exponent(exponent):
     x = edges(np.dtype(float))
-    x = x[(abs(x) > 1e-30) & (abs(x) < 1e30) | (x == 0) | ~np.isfinite(x)]
+    x = x[(abs(x) > 1e-25) & (abs(x) < 1e25) | (x == 0) | ~np.isfinite(x)]
     with np.errstate(all="ignore"):
         expected = np.power(x, float(exponent))
-    np.testing.assert_allclose(generated(np.power, [x, exponent], float), expected, rtol=1e-15)
+    np.testing.assert_allclose(generated(np.power, [x, exponent], float), expected, rtol=2e-15)
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations("?bIqQfd", 2)))

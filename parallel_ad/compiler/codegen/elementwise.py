@@ -57,9 +57,14 @@ def mutual_chain(a: Scalar, b: Scalar) -> Scalar:
     return chain(where(b.equals(0), 0, a), b)
 
 
+def _divide(a: Scalar, b: Scalar) -> Scalar:
+    exact = _is_factor(b) and abs(math.frexp(b.known)[0]) == 0.5 and 1e-30 < abs(b.known) < 1e30
+    return a * (1 / b.known) if exact else a / b
+
+
 def _chain_divide(grad: Scalar, divisor: Scalar) -> Scalar:
     if _is_factor(divisor) and divisor.known > 0:
-        return grad / divisor
+        return _divide(grad, divisor)
     return grad / where(grad.equals(0), 1, divisor)
 
 
@@ -147,7 +152,7 @@ _OF_INTEGERS: dict[object, Form] = {
     lookup.place: _place,
 }
 _OF_FLOATS: dict[object, Form] = {
-    np.divide: operator.truediv,
+    np.divide: _divide,
     np.reciprocal: lambda x: 1 / x,
     np.fabs: abs,
     np.fmax: lambda a, b: where((a >= b) | _is_nan(b), a, b),

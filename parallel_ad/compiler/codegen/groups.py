@@ -8,6 +8,7 @@ import heapq
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 from parallel_ad.arrays import Shape
@@ -39,6 +40,8 @@ class Slice(NamedTuple):
 @dataclass(eq=False)
 class Axis:
     length: int
+    #: In the largest operand.
+    stride: int
     #: For each member, which of its axes this is.
     of: dict[int, int]
     #: For each memory, what a turn touches: a Slice, or else something that only its like equals.
@@ -50,6 +53,8 @@ class Group:
     members: list[int]
     axes: list[Axis]
     writes: set[Hashable]
+    #: That of its largest Statement.
+    size: int
     needs: set["Group"] = field(default_factory=set)
     users: set["Group"] = field(default_factory=set)
     #: As bits: its members, and the members of all groups that must come before it.
@@ -60,35 +65,34 @@ class Group:
 def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Group]:
     """In an order that they can run in. `temporaries` may never have to be stored."""
     written = {memory for unit in units for memory in unit.writes}
-    writers: dict[Hashable, list[int]] = {}
+    last_writer: dict[Hashable, int] = {}
     group_of: list[Group] = []
+    links = []
     for number, (reads, writes, statement) in enumerate(units):
         axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
-        group_of.append(group := Group([number], axes, set(writes), own=1 << number))
-        sources = sorted({k for memory in (*reads, *writes) for k in writers.get(memory, ())})
-        for source in {group_of[k] for k in sources}:
-            group.needs.add(source)
+        size = 0 if statement is None else statement.size
+        group_of.append(group := Group([number], axes, set(writes), size, own=1 << number))
+        for k in {last_writer[memory] for memory in (*reads, *writes) if memory in last_writer}:
+            group.needs.add(source := group_of[k])
             source.users.add(group)
             group.before |= source.own | source.before
-        for memory in writes:
-            writers[memory] = [number]  # It has just been made to wait for the earlier ones.
-        tried = set()
-        for source_number in reversed(sources) if axes else ():
-            if (source := group_of[source_number]) is not group and source not in tried:
-                tried.add(source)
-                if joined := _joined(source, group):
-                    for member in (source if joined is group else group).members:
-                        group_of[member] = joined
-                    group = joined
+            if axes and (maker := units[k].statement) is not None:
+                links.append((-min(math.prod(maker.kept_shape), size), number, -k))
+        # Each writer waits for the one before, so the last stands for all.
+        last_writer.update(dict.fromkeys(writes, number))
+    # One join may rule out another, so the largest arrays go first.
+    for size, number, k in sorted(links):
+        source, user = group_of[-k], group_of[number]
+        if source is not user and (joined := _joined(source, user, -size)):
+            for member in (source if joined is user else user).members:
+                group_of[member] = joined
     return _in_order(list(dict.fromkeys(group_of)))
 
 
-def _joined(source: Group, user: Group) -> Group | None:
-    """One of the two, grown to hold both."""
-    if (
-        not source.axes
-        or len(source.members) + len(user.members) > _MOST_MEMBERS
-        or any(other.before & source.own for other in user.needs)
+def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
+    """One of the two, grown to hold both. `handed_on` counts the elements that link them."""
+    if len(source.members) + len(user.members) > _MOST_MEMBERS or any(
+        other.before & source.own for other in user.needs
     ):
         return None
     small, large = sorted((source, user), key=lambda group: len(group.members))
@@ -96,12 +100,19 @@ def _joined(source: Group, user: Group) -> Group | None:
     least = min(_WORTH_SHARING, _turns(small.axes), _turns(large.axes))
     if not pairs or _turns([a for a, _ in pairs]) < least:
         return None
+    for group, kept in zip((large, small), zip(*pairs, strict=True), strict=True):
+        # A small array is not worth the axis that runs through the large ones in order.
+        best = max(group.axes, key=lambda axis: (axis.length >= _WORTH_SHARING, axis.stride))
+        if best not in kept and handed_on * _WORTH_SHARING <= group.size:
+            return None
     for a, b in pairs:
+        a.stride = b.stride if small.size > large.size else a.stride
         a.of |= b.of
         for memory, touched in b.slices.items():
             if a.slices.setdefault(memory, touched) != touched:
                 a.slices[memory] = object()
     large.axes = [a for a, _ in pairs]
+    large.size = max(large.size, small.size)
     large.members += small.members
     large.writes |= small.writes
     large.own |= small.own
@@ -141,6 +152,7 @@ def _axes_of(
         usable = [axis for axis in usable if not statement.reduces(axis)]
     stored = [x for x in operands if x.is_stored and x.memory not in temporaries]
     usable = [k for k in usable if not any(_scatters(x, shape, k) for x in stored)] or usable
+    largest = max(operands[::-1], key=lambda x: math.prod(compress(shape, x.strides)))
     axes = []
     for axis in usable:
         slices: dict[Hashable, object] = {}
@@ -149,7 +161,7 @@ def _axes_of(
                 touched = _touched(operand, shape, axis)
                 if slices.setdefault(operand.memory, touched) != touched:
                     slices[operand.memory] = object()
-        axes.append(Axis(shape[axis], {number: axis}, slices))
+        axes.append(Axis(shape[axis], abs(largest.strides[axis]), {number: axis}, slices))
     return axes
 
 

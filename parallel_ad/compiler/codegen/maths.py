@@ -180,7 +180,7 @@ def cos(x: Scalar) -> Scalar:
 
 
 def is_simple_exponent(exponent: float) -> bool:
-    return abs(exponent) <= 4 and (2.0 * exponent).is_integer()
+    return abs(exponent) <= 16 and (2.0 * exponent).is_integer()
 
 
 def simple_power(x: Scalar, exponent: float) -> Scalar:
