@@ -1,27 +1,24 @@
-"""LSTM and GRU layers. The input's product with its weight is taken once, for all steps."""
+"""LSTM and GRU layers."""
 
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Value
+from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
-from parallel_ad.ops.activations import as_real, sigmoid
+from parallel_ad.nn.sweeps import Carry, GruSweep, LstmSweep, Sweep
+from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.matmul import linear
-from parallel_ad.transforms.scan import scan
+from parallel_ad.ops.logic import without_gradient
 from parallel_ad.transforms.shards import check_steps_are_whole
-
-# What one step hands to the next: the hidden state, and for an LSTM the cell.
-Carry = tuple[Value, ...]
 
 
 class _Recurrent(Module):
-    _gates: ClassVar[int]
+    _sweep: ClassVar[type[Sweep]]
     _matrices = ("weight_ih", "weight_hh")
 
     def __init__(
@@ -43,7 +40,7 @@ class _Recurrent(Module):
         self.bias, self.batch_first, self.bidirectional = bias, batch_first, bidirectional
         self.dropout = fraction(name, "dropout", dropout)
         self._directions = ("", "_reverse") if bidirectional else ("",)
-        width = self._gates * hidden_size
+        width = self._sweep.gates * hidden_size
         for layer in range(num_layers):
             inputs = hidden_size * len(self._directions) if layer else input_size
             shapes = {"weight_ih": (inputs, width), "weight_hh": (hidden_size, width)}
@@ -53,7 +50,7 @@ class _Recurrent(Module):
                     parameter = fresh_parameter(shape, hidden_size, dtype)
                     setattr(self, f"{kind}_l{layer}{direction}", parameter)
 
-    def _run(self, x: Value, initial: Carry) -> tuple[Value, Carry]:
+    def _run(self, x: Value, initial: Carry, lengths: Value) -> tuple[Value, Carry]:
         """The last layer's outputs, and the final states. None in `initial` means zeros."""
         name = type(self).__name__
         x = as_real(x, name)
@@ -76,75 +73,82 @@ class _Recurrent(Module):
                     f"{name}: the initial state must have shape {shape}, with layers times "
                     f"directions first, not {state.shape}."
                 )
+        idle = None if lengths is None else _padding(name, as_value(lengths), x.shape)
+        if not batched:
+            x, states = x[:, None], [state[:, None] for state in states]
+        x, finals = self._layers(x, states, idle)
+        if not batched:
+            x, finals = x[:, 0], tuple(state[:, 0] for state in finals)
+        return x.swapaxes(0, 1) if swapped else x, finals
+
+    def _layers(self, x: Value, states: list[Value], idle: Value) -> tuple[Value, Carry]:
+        x = x if idle is None else np.where(idle, 0, x)  # Padding may hold anything, even NaN.
         finals: list[Carry] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
                 x = dropout(x, self.dropout, self.training)
-            sweeps = []
+            outputs = []
             for direction in self._directions:
-                carry = tuple(state[len(finals)] for state in states)
-                hidden, carry = self._sweep(x, carry, f"l{layer}{direction}", bool(direction))
-                sweeps.append(hidden)
-                finals.append(carry)
-            x = np.concatenate(sweeps, axis=-1) if self.bidirectional else sweeps[0]
-        return x.swapaxes(0, 1) if swapped else x, tuple(map(np.stack, zip(*finals, strict=True)))
+                carry = [state[len(finals)] for state in states]
+                weights = self._weights(f"l{layer}{direction}")
+                hidden, *carry = self._sweep.over(
+                    idle, x, *carry, *weights, reverse=bool(direction)
+                )
+                outputs.append(hidden)
+                finals.append(tuple(carry))
+            x = np.concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]
+        x = x if idle is None else np.where(idle, 0, x)
+        return x, tuple(map(np.stack, zip(*finals, strict=True)))
 
-    def _sweep(self, x: Value, carry: Carry, suffix: str, reverse: bool) -> tuple[Value, Carry]:
-        weight_ih, weight_hh, bias_ih, bias_hh = (
-            getattr(self, f"{kind}_{suffix}", None)
-            for kind in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+    def _weights(self, suffix: str) -> list[Value]:
+        kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
+        return [getattr(self, f"{kind}_{suffix}") for kind in kinds]
+
+
+def _padding(owner: str, lengths: Value, shape: Shape) -> Value:
+    """(steps, batch, 1), and True past the end of each sequence."""
+    if lengths.dtype.kind not in "iu" or lengths.shape != shape[1:-1]:
+        raise ValueError(
+            f"{owner}: lengths must be integers of shape {shape[1:-1]}, one for each sequence, not "
+            f"{lengths.dtype} of shape {lengths.shape}."
         )
-        bias_ih, bias_hh = self._biases(bias_ih, bias_hh)
-        driven = linear(x, weight_ih, bias_ih)
+    return without_gradient(_past_the_end, lengths.reshape(-1), cores=(1,), steps=shape[0])
 
-        def step(carry: Carry, from_input: Value) -> tuple[Carry, Value]:
-            carry = self._step(from_input, linear(carry[0], weight_hh, bias_hh), carry)
-            return carry, carry[0]
 
-        dtype = np.result_type(driven, weight_hh, *carry)
-        carry = tuple(state.astype(dtype, copy=False) for state in carry)
-        carry, hidden = scan(step, carry, driven, reverse=reverse)
-        return hidden, carry
-
-    def _biases(self, of_input: Value, of_hidden: Value) -> tuple[Value, Value]:
-        return of_input, of_hidden
-
-    def _step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
-        raise NotImplementedError
+def _past_the_end(lengths: Array, steps: int) -> Array:
+    if (outside := (lengths < 0) | (lengths > steps)).any():
+        raise ValueError(f"lengths must be from 0 to the {steps} steps, not {lengths[outside][0]}.")
+    return np.asarray(np.arange(steps)[:, None, None] >= lengths[..., None, :, None])
 
 
 class LSTM(_Recurrent):
-    """`output, (h, c) = lstm(x, (h, c))`, with gates in the order input, forget, cell, output."""
+    """`output, (h, c) = lstm(x, (h, c))`, with gates in the order input, forget, cell, output.
 
-    _gates = 4
+    With `lengths`, each sequence of a padded batch is treated as if it were alone, and its output
+    is zero past its end.
+    """
 
-    def forward(self, input: Value, hx: Carry | None = None) -> tuple[Value, Carry]:
+    _sweep = LstmSweep
+
+    def forward(
+        self, input: Value, hx: Carry | None = None, *, lengths: Value = None
+    ) -> tuple[Value, Carry]:
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError("LSTM: the initial state must be a pair (h, c).")
-        return self._run(input, hx or (None, None))
+        return self._run(input, hx or (None, None), lengths)
 
-    def _biases(self, of_input: Value, of_hidden: Value) -> tuple[Value, Value]:
-        # Both go into the same sum, so neither need be added step by step.
-        return None if of_input is None else of_input + of_hidden, None
-
-    def _step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
-        total, n = from_input + from_hidden, self.hidden_size
-        admit, forget, candidate, emit = (total[..., k * n : (k + 1) * n] for k in range(4))
-        cell = sigmoid(forget) * carry[1] + sigmoid(admit) * np.tanh(candidate)
-        return sigmoid(emit) * np.tanh(cell), cell
+    def _weights(self, suffix: str) -> list[Value]:
+        weights = super()._weights(suffix)
+        return [*weights[:2], weights[2] + weights[3]] if self.bias else weights
 
 
 class GRU(_Recurrent):
-    """`output, h = gru(x, h)`, with gates in the order reset, update, new."""
+    """`output, h = gru(x, h)`, with gates in the order reset, update, new. See `LSTM`."""
 
-    _gates = 3
+    _sweep = GruSweep
 
-    def forward(self, input: Value, hx: Value = None) -> tuple[Value, Value]:
-        output, (hidden,) = self._run(input, (hx,))
+    def forward(
+        self, input: Value, hx: Value = None, *, lengths: Value = None
+    ) -> tuple[Value, Value]:
+        output, (hidden,) = self._run(input, (hx,), lengths)
         return output, hidden
-
-    def _step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
-        n = self.hidden_size
-        gates = sigmoid(from_input[..., : 2 * n] + from_hidden[..., : 2 * n])
-        new = np.tanh(from_input[..., 2 * n :] + gates[..., :n] * from_hidden[..., 2 * n :])
-        return (new + gates[..., n:] * (carry[0] - new),)

@@ -1,0 +1,188 @@
+"""One layer's pass over a sequence, in one direction.
+
+`scanned` defines it. Where nothing records, it is instead one Operation, whose steps are a product
+and a kernel each, and whose weights get their gradients in one product for all steps.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels import cells
+from parallel_ad.kernels.memory import recycling
+from parallel_ad.kernels.products import chain_matmul, product
+from parallel_ad.ops.activations import sigmoid
+from parallel_ad.ops.matmul import linear
+from parallel_ad.ops.reductions import summed
+from parallel_ad.transforms.reverse import vjp
+from parallel_ad.transforms.scan import scan
+
+#: What one step hands to the next: the hidden state, and for an LSTM the cell.
+Carry = tuple[Value, ...]
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+
+
+class Sweep(Builtin):
+    """Inputs: `idle`, x of shape (steps, batch, inputs), the carry, two weights, any biases.
+
+    Where `idle`, of shape (steps, batch, 1), is set, the carry passes unchanged. Outputs: the
+    hidden state after each step, and then the last carry.
+    """
+
+    gates: ClassVar[int]
+    carries: ClassVar[int]
+    cost = 0.0  # The products share their tiles out themselves.
+
+    def __init__(self, reverse: bool, padded: bool) -> None:
+        self.reverse, self.padded = reverse, padded
+
+    @classmethod
+    def over(cls, idle: Value, *inputs: Value, reverse: bool) -> Sequence[Value]:
+        settings = {"reverse": reverse, "padded": idle is not None}
+        inputs = (np.False_ if idle is None else idle, *inputs)
+        if current_mode().tracer is not None or len({x.dtype for x in inputs[1:]}) > 1:
+            return cls(**settings).scanned(*inputs)
+        results: Sequence[Value] = cls.apply(*inputs, **settings)
+        return results
+
+    def parts(self, rest: Sequence[Value]) -> tuple[Carry, Value, Value, Value, Value]:
+        weight_ih, weight_hh, bias_ih, bias_hh = (*rest[self.carries :], None, None)[:4]
+        return tuple(rest[: self.carries]), weight_ih, weight_hh, bias_ih, bias_hh
+
+    def scanned(self, idle: Value, x: Value, *rest: Value) -> tuple[Value, ...]:
+        carry, weight_ih, weight_hh, bias_ih, bias_hh = self.parts(rest)
+        driven = linear(x, weight_ih, bias_ih)
+
+        def step(old: Carry, row: Carry) -> tuple[Carry, Value]:
+            new = self.step(row[0], linear(old[0], weight_hh, bias_hh), old)
+            if self.padded:
+                new = tuple(np.where(row[1], a, b) for a, b in zip(old, new, strict=True))
+            return new, new[0]
+
+        dtype = np.result_type(driven, weight_hh, *carry)
+        carry = tuple(state.astype(dtype, copy=False) for state in carry)
+        carry, hidden = scan(step, carry, (driven, idle)[: 1 + self.padded], reverse=self.reverse)
+        return hidden, *carry
+
+    def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
+        raise NotImplementedError
+
+    def advance(self, driven: Array, weight: Array, bias: Value, old: Array, new: Array) -> Any:
+        """`step`, from one stacked carry into another. Returns what `retreat` needs."""
+        raise NotImplementedError
+
+    def retreat(self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array) -> None:
+        """Fill in the gradients of the two products, and leave what bypasses them in `grads`."""
+        raise NotImplementedError
+
+    def split(self, totals: Array) -> Array:
+        return totals.reshape(len(totals), self.gates, totals.shape[1] // self.gates)
+
+    def order(self, steps: int) -> list[tuple[int, int, int]]:
+        """Each step, and where in the history its old and its new carry are."""
+        if self.reverse:
+            return [(t, t + 1, t) for t in reversed(range(steps))]
+        return [(t, t, t + 1) for t in range(steps)]
+
+    def forward(self, idle: Array, x: Array, *rest: Array) -> tuple[Array, ...]:
+        carry, weight_ih, weight_hh, bias_ih, bias_hh = self.parts(rest)
+        self.save(idle, x, *rest)
+        steps, batch = x.shape[:2]
+        with recycling():
+            driven = product(_rows(x), weight_ih, bias_ih).reshape(steps, batch, weight_ih.shape[1])
+            self.history = history = np.empty((self.carries, steps + 1, *carry[0].shape), x.dtype)
+            history[:, steps * self.reverse], self.kept = carry, {}
+            for t, before, after in self.order(steps):
+                old, new = history[:, before], history[:, after]
+                self.kept[t] = self.advance(driven[t], weight_hh, bias_hh, old, new)
+                if self.padded:
+                    np.copyto(new, old, where=idle[t])
+            # Copies, since the caller is free to change what it gets.
+            hidden = history[0, :-1] if self.reverse else history[0, 1:]
+            return hidden.copy(), *(state.copy() for state in history[:, after])
+
+    def backward(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Value:
+        if current_mode().tracer is None and Tensor not in map(type, (*grads, x, *rest)):
+            return None, *self.gradients(grads, idle, x, *self.parts(rest)[1:])
+        outputs, pullback = vjp(functools.partial(self.scanned, idle), x, *rest)
+        pairs = zip(grads, outputs, strict=True)
+        return None, *pullback(
+            tuple(np.zeros(y.shape, y.dtype) if g is None else g for g, y in pairs)
+        )
+
+    def gradients(
+        self, seeds: Sequence[Any], idle: Array, x: Array, w_ih: Array, w_hh: Array, *biases: Any
+    ) -> list[Any]:
+        (in_hidden, *in_carry), history, back = seeds, self.history, w_hh.T.copy()
+        grads = np.zeros_like(history[:, 0], order="C")
+        for grad, seed in zip(grads, in_carry, strict=True):
+            grad += 0 if seed is None else seed
+        in_input = np.empty((*x.shape[:2], len(back)), x.dtype)
+        in_recurrent = np.empty_like(in_input) if self.gates == 3 else in_input
+        for t, before, after in reversed(self.order(len(x))):
+            if in_hidden is not None:
+                grads[0] += in_hidden[t]
+            if self.padded:
+                passing, grads = np.where(idle[t], grads, 0), np.where(idle[t], 0, grads)
+            in_gates = self.split(in_input[t]), self.split(in_recurrent[t])
+            self.retreat(self.kept[t], history[:, before], history[:, after], grads, *in_gates)
+            grads[0] += product(in_recurrent[t], back, kind=chain_matmul)
+            if self.padded:
+                grads += passing
+        previous = history[0, 1:] if self.reverse else history[0, :-1]
+        totals = map(_rows, (in_input, in_recurrent))
+        return [
+            lambda: product(_rows(in_input), w_ih.T, kind=chain_matmul).reshape(x.shape),
+            *grads,
+            lambda: product(_rows(x).T, _rows(in_input), kind=chain_matmul),
+            lambda: product(_rows(previous).T, _rows(in_recurrent), kind=chain_matmul),
+            *(summed(g, (0,)) for g, bias in zip(totals, biases, strict=True) if bias is not None),
+        ]
+
+
+class LstmSweep(Sweep):
+    """It takes one bias, since both go into the same sum."""
+
+    gates, carries = 4, 2
+
+    def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
+        total, n = from_input + from_hidden, carry[0].shape[-1]
+        admit, forget, candidate, emit = (total[..., k * n : (k + 1) * n] for k in range(4))
+        cell = sigmoid(forget) * carry[1] + sigmoid(admit) * np.tanh(candidate)
+        return sigmoid(emit) * np.tanh(cell), cell
+
+    def advance(self, driven: Array, weight: Array, bias: Value, old: Array, new: Array) -> Any:
+        totals = self.split(product(old[0], weight, driven))
+        cells.lstm_cell(totals, old[1], out=(new[0], new[1]))
+        return totals
+
+    def retreat(self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array) -> None:
+        cells.lstm_cell_grad(kept, old[1], new[1], *grads, out=(in_gates[0], grads[1]))
+        grads[0] = 0
+
+
+class GruSweep(Sweep):
+    gates, carries = 3, 1
+
+    def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
+        n = carry[0].shape[-1]
+        gates = sigmoid(from_input[..., : 2 * n] + from_hidden[..., : 2 * n])
+        new = np.tanh(from_input[..., 2 * n :] + gates[..., :n] * from_hidden[..., 2 * n :])
+        return (new + gates[..., n:] * (carry[0] - new),)
+
+    def advance(self, driven: Array, weight: Array, bias: Value, old: Array, new: Array) -> Any:
+        totals = self.split(driven), self.split(product(old[0], weight, bias))
+        cells.gru_cell(*totals, old[0], out=(new[0],))
+        return totals
+
+    def retreat(self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array) -> None:
+        cells.gru_cell_grad(*kept, old[0], grads[0], out=(*in_gates, grads[0]))
