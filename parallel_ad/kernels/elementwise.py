@@ -75,6 +75,17 @@ def tanh_grad(grad: Array, x: Array) -> Array:
     return np.asarray(chain.definition(grad, _sigmoid_slope(x, 2)))
 
 
+@kernel()
+def silu(x: Array) -> Array:
+    return np.asarray(chain.definition(sigmoid.definition(x), x))
+
+
+@kernel()
+def silu_grad(grad: Array, x: Array) -> Array:
+    slope = sigmoid.definition(x) + chain.definition(_sigmoid_slope(x, 1), x)
+    return np.asarray(chain.definition(grad, slope))
+
+
 def _normal_cdf(x: Array) -> Array:
     from scipy.special import erfc
 

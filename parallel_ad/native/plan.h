@@ -2,7 +2,7 @@
 #pragma once
 #include "extension.h"
 
-enum { MAX_OPERANDS = 16, MAX_GENERATED_OPERANDS = 512, MAX_AXES = 64, MAX_CORE = 16 };
+enum { MAX_OPERANDS = 16, MAX_GENERATED_OPERANDS = 512, MAX_AXES = 64, MAX_CORE = 56 };
 /* Base 0 is the running thread's scratch memory. The others are the arrays of a call. */
 enum { SCRATCH };
 #define BASE(operand) ((operand) & 0xffffff)

@@ -1,5 +1,5 @@
 /* The SIMD kernels, compiled for AVX2. */
-#include "extension.h"
+#include "loops.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

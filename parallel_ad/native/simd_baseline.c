@@ -1,5 +1,5 @@
 /* The SIMD kernels for any CPU: NEON on ARM, and SSE2 on x86-64. */
-#include "extension.h"
+#include "loops.h"
 
 #define VECTOR_BYTES 16
 #define TABLE baseline_loops

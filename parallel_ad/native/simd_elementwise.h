@@ -68,15 +68,33 @@ static LOOP(F(copy)) {
         *(T *)to = *(T *)from;
 }
 
+/* exp(-|x|) */
+INLINE V F(decayed)(V x) { return F(exp_of_negative)((V)((MASK)x | (MASK)F(splat)(-0.0))); }
+
+INLINE V F(logistic)(V x) {
+    V small = F(decayed)(x);
+    return F(choose)(x > 0, F(splat)(1), small) / (1 + small);
+}
+
 static LOOP(F(sigmoid)) {
-    EACH_VECTOR(2, V x = IN(0); MASK positive = x > 0;
-                V small = F(exp_of_negative)(F(choose)(positive, -x, x));
-                OUT(1, F(choose)(positive, F(splat)(1), small) / (1 + small)))
+    EACH_VECTOR(2, OUT(1, F(logistic)(IN(0))))
+    F(forget_flags)();
+}
+
+static LOOP(F(silu)) {
+    EACH_VECTOR(2, V x = IN(0); OUT(1, F(weighted)(F(logistic)(x), x)))
+    F(forget_flags)();
+}
+
+static LOOP(F(silu_grad)) {
+    EACH_VECTOR(3, V x = IN(1), small = F(decayed)(x), large = 1 / (1 + small);
+                V slope = F(choose)(x > 0, F(splat)(1), small) + F(weighted)(small * large, x);
+                OUT(2, F(weighted)(IN(0), slope * large)))
     F(forget_flags)();
 }
 
 INLINE V F(sigmoid_slope)(V x) {
-    V small = F(exp_of_negative)((V)((MASK)x | (MASK)F(splat)(-0.0))), sum = 1 + small;
+    V small = F(decayed)(x), sum = 1 + small;
     return small / (sum * sum);
 }
 

@@ -1,6 +1,9 @@
 /* Instantiates the SIMD kernels for float and double, and lists them.
    The templates see T (the element), V (a vector of them), and F(name), which adds a suffix. */
 
+#include "operands.h"
+#include "windows.h"
+
 #define V F(Vector)
 #define MASK F(Mask)
 #define SIZE ((npy_intp)sizeof(T))
@@ -10,12 +13,7 @@
 #define BITS int32_t
 #define F(name) name##_f
 #define INTRINSIC(name) name##_ps
-#include "simd_vector.h"
-#include "simd_elementwise.h"
-#include "simd_rows.h"
-#include "simd_matmul.h"
-#include "simd_products.h"
-#include "simd_sparse.h"
+#include "simd_kernels.h"
 #undef T
 #undef BITS
 #undef F
@@ -25,12 +23,9 @@
 #define BITS int64_t
 #define F(name) name##_d
 #define INTRINSIC(name) name##_pd
-#include "simd_vector.h"
-#include "simd_elementwise.h"
-#include "simd_rows.h"
-#include "simd_matmul.h"
-#include "simd_products.h"
-#include "simd_sparse.h"
+#include "simd_kernels.h"
+
+#define HEADS "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
 
 const Loop TABLE[] = {
     BOTH(chain, NULL, 2, "fff", "ddd"),
@@ -42,6 +37,8 @@ const Loop TABLE[] = {
     BOTH(sigmoid, NULL, 1, "ff", "dd"),
     BOTH(sigmoid_grad, NULL, 2, "fff", "ddd"),
     BOTH(tanh_grad, NULL, 2, "fff", "ddd"),
+    BOTH(silu, NULL, 1, "ff", "dd"),
+    BOTH(silu_grad, NULL, 2, "fff", "ddd"),
     BOTH(gelu, NULL, 1, "ff", "dd"),
     BOTH(gelu_slope, NULL, 1, "ff", "dd"),
     BOTH(adam, NULL, 10, "fffffffffffff", "ddddddddddddd"),
@@ -56,6 +53,20 @@ const Loop TABLE[] = {
     BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
     BOTH(sparse_row, "(v),(p),(k),(m,n),(),(),()->(n)", 7, "fiifii?f", "diidii?d"),
     BOTH(row_dot, "(m,n),(p,n),(),()->()", 4, "ffiif", "ddiid"),
+    BOTH(attend, HEADS "(s)->(b,h,m,e),(b,h,m),(b,h,m)", 6, "fff?fdfff", "ddd?ddddd"),
+    BOTH(attend_grad,
+         HEADS "(b,h,m,e),(b,h,m,e),(b,h,m),(b,h,m),(s)->(b,h,m,d),(t,b,h,n,d),(t,b,h,n,e)", 10,
+         "fff?fffffdfff", "ddd?ddddddddd"),
+    BOTH(convolve, "(n,g,c,h,w),(g,o,c,p,q),(g,o),(s)->(n,g,o,i,j)", 4, "fffdf", "ddddd"),
+    BOTH(convolve_transposed, "(n,g,c,h,w),(g,c,o,p,q),(g,o),(s)->(n,g,o,i,j)", 4, "fffdf", "ddddd"),
+    BOTH(convolve_filters_grad, "(n,g,c,h,w),(n,g,o,i,j),(s)->(t,g,o,c,p,q)", 3, "ffdf", "dddd"),
+    BOTH(window_max, "(n,c,h,w),(s)->(n,c,i,j)", 2, "fdf", "ddd"),
+    BOTH(window_max_grad, "(n,c,h,w),(n,c,i,j),(n,c,i,j),(s)->(n,c,h,w)", 4, "fffdf", "ddddd"),
+    BOTH(channel_moments, "(n,c,p)->(n,c),(n,c)", 1, "fff", "ddd"),
+    BOTH(channel_correlations, "(n,c,p),(n,c,p),(n,c)->(n,c),(n,c)", 3, "fffff", "ddddd"),
+    BOTH(channel_affine, "(n,c,p),(n,c),(n,c),(n,c)->(n,c,p)", 4, "fffff", "ddddd"),
+    BOTH(channel_blend, "(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(n,c)->(n,c,p)", 6, "fffffff", "ddddddd"),
+    BOTH(relay, "(n,c,p)->(n,c,p)", 1, "ff", "dd"),
     BOTH(matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),
     BOTH(matmul_add, "(m,k),(k,n),(m,n)->(m,n)", 3, "ffff", "dddd"),
     BOTH(chain_matmul, "(m,k),(k,n)->(m,n)", 2, "fff", "ddd"),

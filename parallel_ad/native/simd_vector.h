@@ -34,6 +34,20 @@ INLINE MASK F(lane_numbers)(void) {
     return numbers;
 }
 
+/* Rare enough to be called: inlined everywhere, these two would double the time of a build. */
+static __attribute__((noinline)) V F(gathered)(const char *from, npy_intp step, npy_intp count, V v) {
+    if (count >= LANES)
+        for (int lane = 0; lane < LANES; lane++) v[lane] = *(const T *)(from + lane * step);
+    else
+        for (int lane = 0; lane < count; lane++)
+            v = F(choose)(F(lane_numbers)() == lane, F(splat)(*(const T *)(from + lane * step)), v);
+    return v;
+}
+
+static __attribute__((noinline)) void F(scatter)(char *to, npy_intp step, npy_intp count, V v) {
+    for (int lane = 0; lane < MIN(count, LANES); lane++) *(T *)(to + lane * step) = v[lane];
+}
+
 /* `count` elements, `step` bytes apart, and `fill` in the other lanes. */
 INLINE V F(load)(const char *from, npy_intp step, npy_intp count, T fill) {
     V v = F(splat)(fill);
@@ -49,10 +63,7 @@ INLINE V F(load)(const char *from, npy_intp step, npy_intp count, T fill) {
         V same = F(splat)(*(const T *)from);
         return count >= LANES ? same : F(choose)(F(lane_numbers)() < (BITS)count, same, v);
     }
-    T lanes[LANES];
-    for (int lane = 0; lane < LANES; lane++)
-        lanes[lane] = lane < count ? *(const T *)(from + lane * step) : fill;
-    return memcpy(&v, lanes, sizeof v), v;
+    return F(gathered)(from, step, count, v);
 }
 
 INLINE void F(store)(char *to, npy_intp step, npy_intp count, V v) {
@@ -61,15 +72,27 @@ INLINE void F(store)(char *to, npy_intp step, npy_intp count, V v) {
 #if VECTOR_BYTES == 64
     } else if (step == SIZE) {
         INTRINSIC(_mm512_mask_storeu)(to, (1u << count) - 1, v);
+#elif VECTOR_BYTES == 32
+    } else if (step == SIZE) {
+        INTRINSIC(_mm256_maskstore)((T *)to, (__m256i)(F(lane_numbers)() < (BITS)count), v);
 #endif
     } else {
-        T lanes[LANES];
-        memcpy(lanes, &v, sizeof v);
-        for (int lane = 0; lane < MIN(count, LANES); lane++) *(T *)(to + lane * step) = lanes[lane];
+        F(scatter)(to, step, count, v);
     }
 }
 
 INLINE V F(plus)(V a, V b) { return a + b; }
+/* The larger, and `b` if either is NaN. */
+INLINE V F(above)(V a, V b) {
+#if VECTOR_BYTES == 64
+    return INTRINSIC(_mm512_max)(a, b);
+#elif VECTOR_BYTES == 32
+    return INTRINSIC(_mm256_max)(a, b);
+#else
+    return F(choose)(a > b, a, b);
+#endif
+}
+
 INLINE V F(larger)(V a, V b) { return F(choose)((a > b) | (a != a), a, b); }
 INLINE V F(smaller)(V a, V b) { return F(choose)((a < b) | (a != a), a, b); }
 

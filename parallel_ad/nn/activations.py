@@ -7,7 +7,7 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import one_of
-from parallel_ad.ops.activations import Gelu, as_real, leaky_relu, relu, sigmoid
+from parallel_ad.ops.activations import Gelu, Silu, as_real, leaky_relu, relu, sigmoid
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.normalization import log_softmax, softmax
 
@@ -27,8 +27,7 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 def silu(x: Value) -> Value:
     """`x * sigmoid(x)`."""
-    x = as_real(x, "silu")
-    return x * sigmoid(x)
+    return Silu.apply(as_real(x, "silu"))
 
 
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:

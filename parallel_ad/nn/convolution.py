@@ -1,21 +1,21 @@
-"""Convolution, as one matrix product with a matrix that has a row for each patch."""
+"""Convolution, and its transpose."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels.convolution import Geometry
+from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, one_of, per_axis, whole
-from parallel_ad.nn.windows import as_signal, channels_first, channels_last, check_fit, make_windows
+from parallel_ad.nn.windows import as_signal, check_fit, make_windows
+from parallel_ad.ops.blocked import in_one_dtype
+from parallel_ad.ops.convolution import Convolve
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.matmul import linear, matmul
-from parallel_ad.ops.windows import Correlate, Window, all_taps, grid_of, padded, patch_matrix
 
 # PyTorch's names for them, and NumPy's.
 _PADDING_MODES = {
@@ -82,24 +82,26 @@ def _convolve(
         margins = [(0, 0), (0, 0), *((window.before, window.after) for window in windows)]
         mode: Any = _PADDING_MODES[padding_mode]
         batch = np.pad(batch, margins, mode)
-        windows = [window._replace(before=0, after=0) for window in windows]
-    grid = (len(batch), *grid_of(batch.shape[2:], windows))
-    # Copying is quickest along the longest contiguous runs: rows of pixels, or a pixel's channels.
-    few_channels = windows[-1].stride == 1 and channels * windows[-1].size < grid[-1]
-    filters = channels_last(weight)
-    if few_channels:
-        y = _filtered(_patches_by_rows(batch, windows), filters, bias, groups)
-    elif groups == 1 and _mirrors_well(batch, outputs, windows):
-        y = _correlated(channels_last(batch), filters, bias, windows)
-    else:
-        y = _filtered(patch_matrix(channels_last(batch), windows), filters, bias, groups)
-    y = channels_first(y.reshape(*grid, outputs))
-    return y if x.ndim == axes + 2 else y[0]
+        windows = tuple(window._replace(before=0, after=0) for window in windows)
+    return _applied(Convolve, x, batch, weight, bias, Geometry(windows, groups, batch.shape[2:]))
+
+
+def _applied(
+    operation: type[Convolve],
+    x: Value,
+    batch: Value,
+    weight: Value,
+    bias: Value,
+    geometry: Geometry,
+) -> Value:
+    inputs = [batch, weight] if bias is None else [batch, weight, as_value(bias)]
+    y = operation.apply(*in_one_dtype(inputs), geometry=geometry)
+    return y if x.ndim == batch.ndim else y[0]
 
 
 def _windows(
     owner: str, axes: int, size: Sizes, stride: Sizes, padding: Sizes | str, dilation: Sizes
-) -> list[Window]:
+) -> tuple[Window, ...]:
     if not isinstance(padding, str):
         return make_windows(owner, axes, size, stride, padding, dilation)
     windows = make_windows(owner, axes, size, stride, 0, dilation)
@@ -107,42 +109,7 @@ def _windows(
         return windows
     if any(window.stride > 1 for window in windows):
         raise ValueError(f"{owner}: padding='same' needs a stride of 1; give the padding's size.")
-    return [w._replace(before=(w.span - 1) // 2, after=w.span // 2) for w in windows]
-
-
-def _patches_by_rows(x: Value, windows: Sequence[Window]) -> Value:
-    """The matrix (positions, taps * channels), laid out as its transpose."""
-    taps = np.stack(all_taps(padded(x.swapaxes(0, 1), windows, 2), windows, 2))
-    return taps.reshape(math.prod(taps.shape[:2]), math.prod(taps.shape[2:])).T
-
-
-def _mirrors_well(x: Value, outputs: int, windows: Sequence[Window]) -> bool:
-    """Whether `Correlate` applies, and its patches are cheaper than a gradient for those of `x`."""
-    return (
-        isinstance(x, Tensor)
-        and x.requires_grad
-        and outputs <= 2 * x.shape[1]
-        and any(w.size > 1 for w in windows)
-        and all(w.stride == 1 and max(w.before, w.after) < w.span for w in windows)
-    )
-
-
-def _correlated(x: Value, filters: Value, bias: Value, windows: Sequence[Window]) -> Value:
-    patches = patch_matrix(x.detach(), windows)
-    w = filters.reshape(len(filters), patches.shape[1]).T
-    return Correlate.apply(x, patches, w, *[bias] * (bias is not None), windows=windows)
-
-
-def _filtered(patches: Value, filters: Value, bias: Value, groups: int) -> Value:
-    """(positions, outputs), for filters of shape (outputs, *kernel, channels / groups)."""
-    rows, outputs, width = len(patches), len(filters), math.prod(filters.shape[1:])
-    if groups == 1:
-        return linear(patches, filters.reshape(outputs, width).T, bias)
-    split = patches.reshape(rows, math.prod(filters.shape[1:-1]), groups, filters.shape[-1])
-    split = split.transpose(2, 0, 1, 3).reshape(groups, rows, width)
-    y = matmul(split, filters.reshape(groups, outputs // groups, width).mT)
-    y = y.swapaxes(0, 1).reshape(rows, outputs)
-    return y if bias is None else y + bias
+    return tuple(w._replace(before=(w.span - 1) // 2, after=w.span // 2) for w in windows)
 
 
 class _Convolution(Module):

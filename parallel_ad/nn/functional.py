@@ -1,19 +1,14 @@
 """Functions of neural networks that are composed from the operations."""
 
-import math
-from collections.abc import Sequence
-from contextlib import nullcontext
-
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.randomness import next_key
 from parallel_ad.ops.activations import as_inexact
+from parallel_ad.ops.attention import attended
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
-from parallel_ad.ops.matmul import chain_matmul, matmul
-from parallel_ad.ops.normalization import softmax
 
 
 def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = False) -> Value:
@@ -29,28 +24,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
             f"attention: shapes {q.shape}, {k.shape} and {v.shape} do not match "
             "(..., queries, depth), (..., keys, depth) and (..., keys, width)."
         )
-    return chain_matmul(attention_weights(q, k, [] if mask is None else [mask], causal), v)
-
-
-def attention_weights(q: Value, k: Value, masks: Sequence[Value], causal: bool) -> Value:
-    scale, keys = 1 / math.sqrt(max(q.shape[-1], 1)), k.shape[-2]
-    # A masked key may be infinite, and what comes of that is thrown away.
-    with np.errstate(invalid="ignore") if masks or causal else nullcontext():
-        scores = matmul(q * scale, k.mT) if q.shape[-1] < keys else matmul(q, k.mT) * scale
-        for mask in masks:
-            scores = _masked(scores, as_value(mask))
-    if causal:
-        scores = _masked(scores, np.tri(*scores.shape[-2:], dtype=np.bool))
-    return softmax(scores)
-
-
-def _masked(scores: Value, mask: Value) -> Value:
-    if mask.dtype.kind == "f":
-        mask = mask.astype(scores.dtype, copy=False)
-        scores, mask = scores + mask, mask != -math.inf
-    elif mask.dtype.kind != "b":
-        raise TypeError(f"attention: mask must be boolean or floating-point, not {mask.dtype}.")
-    return np.where(mask, scores, -math.inf)
+    return attended(q, k, v, [] if mask is None else [mask], causal)
 
 
 def dropout(

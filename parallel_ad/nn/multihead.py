@@ -6,10 +6,11 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Shape, Value
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn import init
-from parallel_ad.nn.functional import attention_weights, dropout
+from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.layers import Linear
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
+from parallel_ad.ops.attention import attended, attention_weights
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import chain_matmul, linear
 from parallel_ad.transforms.shards import check_steps_are_whole
@@ -91,11 +92,15 @@ class MultiheadAttention(Module):
             each_head = (self.num_heads * (batch[0] if batch else 1), queries, keys)
             mask = _allowing("attn_mask", attn_mask, (queries, keys), each_head)
             masks.append(mask if mask.ndim == 2 else mask.reshape(*q.shape[:-1], keys))
-        weights = attention_weights(q, k, masks, is_causal)
-        if self.dropout:
-            weights = dropout(weights, self.dropout, self.training)
+        if need_weights or (self.dropout and self.training):
+            weights = attention_weights(q, k, masks, is_causal)
+            if self.dropout:
+                weights = dropout(weights, self.dropout, self.training)
+            mixed = chain_matmul(weights, v)
+        else:
+            mixed = attended(q, k, v, masks, is_causal)
 
-        mixed = chain_matmul(weights, v).swapaxes(-3, -2)
+        mixed = mixed.swapaxes(-3, -2)
         mixed = mixed.swapaxes(0, 1) if swapped else mixed
         output = self.out_proj(mixed.reshape(inputs[0].shape))
         if not need_weights:

@@ -16,9 +16,12 @@ from parallel_ad.nn.settings import Sizes, fraction, whole
 from parallel_ad.nn.state import Buffer, guards_of, read_state
 from parallel_ad.ops import reductions
 from parallel_ad.ops.activations import as_real
+from parallel_ad.ops.channels import Moments, pooled, standardized
 from parallel_ad.ops.normalization import layer_norm
 from parallel_ad.threads import sync
 from parallel_ad.transforms.data_parallel import in_shard_order
+
+_FEWEST_PLACES = 64
 
 
 def rms_norm(x: Value, weight: Value = None, eps: float | None = None) -> Value:
@@ -132,25 +135,25 @@ class _BatchNorm(Module):
         if x.ndim not in self._layouts or x.shape[1] != self.num_features:
             layouts = " or ".join(self._layouts.values()).format(self.num_features)
             raise ValueError(f"{name} needs an input of shape {layouts}, not {x.shape}.")
-        per_channel = (self.num_features, *[1] * (x.ndim - 2))
+        places = math.prod(x.shape[2:])
+        count = len(x) * places
+        # Statistics are taken for each sample and then pooled, unless samples are small.
+        joined = places < _FEWEST_PLACES
+        samples = x.swapaxes(0, 1) if joined else x
+        blocks = samples.reshape((1, x.shape[1], count) if joined else (*x.shape[:2], places))
         if self.track_running_stats and not self.training:
             mean, variance = self._running_statistics()
-            centred = x - mean.reshape(per_channel)
+        elif count < 2:
+            raise ValueError(
+                f"{name} needs more than one value for each channel to take a variance, not "
+                f"the shape {x.shape}. Call `eval()` to predict on single samples."
+            )
         else:
-            axes, count = (0, *range(2, x.ndim)), x.size // self.num_features
-            if count < 2:
-                raise ValueError(
-                    f"{name} needs more than one value for each channel to take a variance, not "
-                    f"the shape {x.shape}. Call `eval()` to predict on single samples."
-                )
-            mean = reductions.mean(x, axes)
-            centred = x - mean.reshape(per_channel)
-            variance = reductions.mean(np.square(centred), axes)
+            mean, variance = pooled(Moments.apply(blocks), axis=0)
             if self.track_running_stats:
                 effect(self._track, mean, variance * (count / (count - 1)))
-        scale = (1.0 if self.weight is None else self.weight) / np.sqrt(variance + self.eps)
-        y = centred * scale.reshape(per_channel)
-        return y if self.bias is None else y + self.bias.reshape(per_channel)
+        y = standardized(blocks, mean, variance, self.weight, self.bias, self.eps)
+        return y.reshape(samples.shape).swapaxes(0, 1) if joined else y.reshape(x.shape)
 
     def _running_statistics(self) -> Value:
         """The mean and variance of one instant, read under `jit` after any earlier update."""

@@ -2,20 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.kernels.convolution import Geometry
+from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, per_axis
-from parallel_ad.nn.windows import as_signal, channels_first, channels_last, check_fit, make_windows
+from parallel_ad.nn.windows import as_signal, check_fit, make_windows
+from parallel_ad.ops.convolution import Convolve
 from parallel_ad.ops.matmul import matmul
-from parallel_ad.ops.windows import ALL, Window, all_taps, padded
-
-# Up to this many taps, stacking them pays: the reduction and its gradient get long runs.
-_FEW_TAPS = 9
+from parallel_ad.ops.pooling import MaxPool
 
 
 def max_pool1d(
@@ -77,7 +76,8 @@ def _max_pool(
 ) -> Value:
     x = as_signal(name := f"max_pool{axes}d", x, axes)
     windows = _windows(name, x.shape[-axes:], size, stride, padding, dilation, ceil_mode)
-    return _pooled(x, windows, np.max, -math.inf)
+    y = MaxPool.apply(x if x.ndim == axes + 2 else x[None], windows=windows)
+    return y if x.ndim == axes + 2 else y[0]
 
 
 def _avg_pool(
@@ -93,15 +93,18 @@ def _avg_pool(
     windows = _windows(name, x.shape[-axes:], size, stride, padding, 1, ceil_mode)
     counts = [_counts(n, w, count_padding) for n, w in zip(x.shape[-axes:], windows, strict=True)]
     divisor = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
-    uniform = divisor.min() == divisor.max()
-    return _pooled(x, windows, np.sum, 0.0) / (divisor.item(0) if uniform else divisor)
+    uniform, channels = divisor.min() == divisor.max(), x.shape[-axes - 1]
+    # A depthwise filter of ones.
+    ones = np.broadcast_to(x.dtype.type(1), (channels, 1, *(w.size for w in windows)))
+    geometry = Geometry(windows, channels or 1, x.shape[-axes:])
+    y = Convolve.apply(x if x.ndim == axes + 2 else x[None], ones, geometry=geometry)
+    return (y if x.ndim == axes + 2 else y[0]) / (divisor.item(0) if uniform else divisor)
 
 
 def _counts(length: int, window: Window, count_padding: bool) -> Array:
     """How many elements each mean is over. What `ceil_mode` added never counts."""
     margin = window.before if count_padding else 0
-    positions = window.positions(window.before + length + window.after)
-    starts = np.arange(positions) * window.stride - window.before
+    starts = np.arange(window.positions(length)) * window.stride - window.before
     return np.minimum(starts + window.size, length + margin) - np.maximum(starts, -margin)
 
 
@@ -113,7 +116,7 @@ def _windows(
     padding: Sizes,
     dilation: Sizes,
     ceil_mode: bool,
-) -> list[Window]:
+) -> tuple[Window, ...]:
     stride = size if stride is None else stride
     windows = make_windows(owner, len(lengths), size, stride, padding, dilation)
     if any(2 * window.before > window.size for window in windows):
@@ -121,7 +124,7 @@ def _windows(
             f"{owner}: padding ({padding}) must be at most half of the kernel ({size})."
         )
     if ceil_mode:
-        windows = list(map(_rounded_up, windows, lengths))
+        windows = tuple(map(_rounded_up, windows, lengths))
     check_fit(owner, lengths, windows)
     return windows
 
@@ -133,22 +136,6 @@ def _rounded_up(window: Window, length: int) -> Window:
     if room + short - window.span >= window.before + length:
         return window
     return window._replace(after=window.after + short)
-
-
-def _pooled(
-    x: Value, windows: Sequence[Window], reduce: Callable[..., Value], fill: float
-) -> Value:
-    if x.ndim == len(windows) + 1:
-        return _pooled(x[None], windows, reduce, fill)[0]
-    x = padded(channels_last(x), windows, 1, fill)
-    tiling = all(w.stride == w.size and w.dilation == 1 for w in windows)
-    if not tiling or math.prod(window.size for window in windows) <= _FEW_TAPS:
-        # The batch stays outermost, so that jit can carry a few samples through all the steps.
-        return channels_first(reduce(np.stack(all_taps(x, windows, 1), axis=1), axis=1))
-    tiles = [(w.positions(x.shape[axis]), w.size) for axis, w in enumerate(windows, 1)]
-    x = x[(ALL, *(slice(count * size) for count, size in tiles))]
-    x = x.reshape(len(x), *(n for tile in tiles for n in tile), x.shape[-1])
-    return channels_first(reduce(x, axis=tuple(range(2, x.ndim, 2))))
 
 
 class _MaxPool(Module):

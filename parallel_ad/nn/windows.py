@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from parallel_ad.arrays import Shape, Value
+from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.ops.activations import as_inexact
-from parallel_ad.ops.windows import Window
 
 
 def make_windows(
     owner: str, axes: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
-) -> list[Window]:
+) -> tuple[Window, ...]:
     margins = per_axis(owner, "padding", padding, axes, least=0)
     sizes = per_axis(owner, "kernel_size", size, axes)
     strides = per_axis(owner, "stride", stride, axes)
     dilations = per_axis(owner, "dilation", dilation, axes)
-    return list(map(Window, sizes, strides, dilations, margins, margins))
+    return tuple(map(Window, sizes, strides, dilations, margins, margins))
 
 
 def as_signal(owner: str, x: Value, axes: int) -> Value:

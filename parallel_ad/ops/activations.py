@@ -55,6 +55,21 @@ class Tanh(Sigmoid, ufunc=np.tanh):
     rule = TanhGrad
 
 
+class SiluGrad(SavesInputs, ufunc=kernels.silu_grad):
+    def backward(self, grad: Value, factor: Value, x: Value) -> Value:
+        return (
+            lambda: self.apply(grad, x),
+            lambda: chain(
+                SigmoidGrad.apply(mutual_chain(grad, factor), x), 2 - x * np.tanh(0.5 * x)
+            ),
+        )
+
+
+class Silu(SavesInputs, ufunc=kernels.silu):
+    def backward(self, grad: Value, x: Value) -> Value:
+        return SiluGrad.apply(grad, x)
+
+
 class Gelu(SavesInputs, ufunc=kernels.gelu):
     def backward(self, grad: Value, x: Value) -> Value:
         return chain(grad, GeluSlope.apply(x))

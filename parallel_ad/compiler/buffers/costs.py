@@ -1,6 +1,7 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
 from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, PythonCall
+from parallel_ad.kernels.blocks import BlockKernel
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
 from parallel_ad.kernels.sparse_products import entry_cost
@@ -17,7 +18,7 @@ _ARITHMETIC = {
         ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
     ),
     **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_slope", "sqrt"), 0.08),
-    **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad"), 0.08),
+    **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad", "silu", "silu_grad"), 0.08),
     "mutual_chain": 0.0,
 }
 _OTHER_ARITHMETIC = 0.15
@@ -27,6 +28,8 @@ def cost_of(instruction: Instruction) -> float:
     routine = instruction.routine
     if isinstance(routine, PythonCall | Control | Generated):
         return routine.cost
+    if isinstance(routine, BlockKernel):
+        return 8 * _DISPATCH + routine.cost(instruction.operands)
     name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
     if routine in BARE:
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes

@@ -15,6 +15,7 @@ from parallel_ad.arrays import DType, Shape
 from parallel_ad.compiler.buffers import lookups
 from parallel_ad.compiler.buffers.builder import Builder
 from parallel_ad.compiler.buffers.views import View, fresh
+from parallel_ad.compiler.buffers.workspace import PlanWorkspace
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup, products, rows, sums
@@ -29,10 +30,10 @@ from parallel_ad.ops import (
     searching,
     shapes,
 )
+from parallel_ad.ops.blocked import Blocked
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.normalization import RowWise
-from parallel_ad.ops.windows import Correlate, Patches
 
 Lowering = Callable[[Builder, Any, Sequence[Any], Var], View | Sequence[View] | None]
 L = TypeVar("L", bound=Lowering)
@@ -51,7 +52,7 @@ def lowers(*operations: type) -> Callable[[L], L]:
 @functools.cache
 def lowering_of(operation: Any) -> Lowering | None:
     # Only these families promise that every subclass computes what its base says.
-    families = Elementwise, RowWise, LapackCall
+    families = Elementwise, RowWise, LapackCall, Blocked
     family = next((base for base in families if issubclass(operation, base)), None)
     return _LOWERINGS.get(operation) or (family and _LOWERINGS[family])
 
@@ -293,15 +294,6 @@ def _linear(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) ->
     return builder.compute(products.matmul_add, [x, w, b.broadcast(y.shape)], y.shape, y.dtype)
 
 
-@lowers(Patches)
-def _patches(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
-    (x,) = inputs
-    overlapping = x.with_layout(*operation.layout(x.shape, x.strides))
-    return builder.compute(kernels.copy, [overlapping], y.shape, y.dtype)
-
-
-@lowers(Correlate)
-def _correlate(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
-    if len(inputs) > 3:
-        return _linear(builder, operation, inputs[1:], y)
-    return builder.matmul(inputs[1], inputs[2], y.shape, y.dtype)
+@lowers(Blocked)
+def _blocked(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
+    return operation.compute(PlanWorkspace(builder), *inputs)

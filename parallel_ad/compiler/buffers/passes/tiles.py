@@ -48,6 +48,11 @@ class _Cutter:
         self._blocks: dict[Buffer, int] = {}
 
     def cut(self, step: Instruction) -> Program:
+        if step.tile is not None:  # A block kernel comes cut, and its readers may follow suit.
+            for view in step.outputs:
+                if not view.offset and view.transposed(view.order).is_contiguous:
+                    self._blocks[view.buffer] = view.nbytes
+            return [step]
         if (
             step.stands_alone
             or type(step.routine) is Generated  # It comes in tiles.

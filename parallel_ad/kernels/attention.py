@@ -1,0 +1,121 @@
+"""Attention over (batch, heads, length, depth), in memory that is linear in the length.
+
+The forward kernel leaves two numbers for each query, from which the backward one finds the weights
+again: the `shift` that was taken from its scores, and the `scale` that makes its weights sum to 1.
+The settings are the factor on the scores, and the horizon: query i sees keys up to i + horizon.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.kernels import elementwise, products
+from parallel_ad.kernels.blocks import (
+    Block,
+    BlockKernel,
+    Tiles,
+    Workspace,
+    block_kernel,
+    boxes_of,
+    cuts,
+    order_of,
+    tiles_worth,
+    widened,
+)
+from parallel_ad.kernels.tiling import even_slices
+
+_HEADS = "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
+_QUERIES = 64
+# With fewer heads than this in all, their queries are cut too.
+_ENOUGH_TILES = 8
+_times, _matmul = elementwise.mutual_chain.definition, products.chain_matmul.definition
+
+
+def _scores(q: Array, k: Array, allowed: Array, bias: Array, settings: Array) -> Iterator[Any]:
+    """Each block of queries, with its scores."""
+    factor, horizon = settings.tolist()
+    for start in range(0, q.shape[2], _QUERIES):
+        rows = np.s_[:, :, start : start + _QUERIES]
+        scores = q[rows] * factor @ k.mT + bias[rows]
+        early = np.tri(scores.shape[2], k.shape[2], int(horizon) + start, dtype=bool)
+        yield rows, np.where(allowed[rows] & early & (bias[rows] != -np.inf), scores, -np.inf)
+
+
+@block_kernel(_HEADS + "(s)->(b,h,m,e),(b,h,m),(b,h,m)", work="bhmnd")
+def attend(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest: Array) -> None:
+    settings, out, shifts, scales = rest
+    for rows, scores in _scores(q, k, allowed, bias, settings):
+        largest = np.fmax.reduce(scores, axis=-1, initial=-np.inf)
+        shifts[rows] = np.where(largest == -np.inf, 0, largest)
+        weights = np.exp(scores - shifts[rows][..., None])
+        total = widened(weights).sum(axis=-1)
+        scales[rows] = np.where(total == 0, 0, 1 / total)
+        out[rows] = _matmul(weights, v) * scales[rows][..., None]
+
+
+@block_kernel(
+    _HEADS + "(b,h,m,e),(b,h,m,e),(b,h,m),(b,h,m),(s)->(b,h,m,d),(t,b,h,n,d),(t,b,h,n,e)",
+    work="bhmnd",
+)
+def attend_grad(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest: Array) -> None:
+    grad, out, shifts, scales, settings, in_q, in_k, in_v = rest
+    in_k[...], in_v[...], factor = 0, 0, float(settings[0])
+    for rows, scores in _scores(q, k, allowed, bias, settings):
+        weights = np.exp(scores - shifts[rows][..., None])
+        scaled = elementwise.chain.definition(grad[rows], scales[rows][..., None])
+        mean = _times(scaled, out[rows]).sum(axis=-1, keepdims=True)
+        slopes = _times(weights, _matmul(scaled, v.mT) - mean) * factor
+        in_q[rows] = _matmul(slopes, k)
+        in_k += _matmul(slopes.mT, q[rows])
+        in_v += _matmul(weights.mT, scaled)
+
+
+@functools.lru_cache(maxsize=512)
+def _tiles(kernel: BlockKernel, shape: Shape, keys: int, causal: bool) -> Tiles:
+    batch, heads, queries, depth = shape
+    count = tiles_worth((3 if kernel is attend else 6) * math.prod(shape) * keys, 0)
+    parts = min(count, _ENOUGH_TILES) // max(batch * heads, 1)
+    blocks = even_slices(queries, parts, _QUERIES) if parts > 1 else [slice(0, queries)]
+    # Later queries see more keys, so they go first.
+    boxes = [
+        {**box, "m": block, "t": slice(part, part + 1)}
+        for part, block in enumerate(blocks[::-1])
+        for box in boxes_of(cuts({"b": batch, "h": heads}, count))
+    ]
+    factor = 1 / math.sqrt(max(depth, 1))
+    settings = [(factor, box["m"].start if causal else keys) for box in boxes]
+    return Tiles(kernel, boxes, np.array(settings), len(blocks))
+
+
+def _with_masks(space: Workspace, inputs: Sequence[Block]) -> list[Block]:
+    q, k, v, *masks = inputs
+    shape = (*q.shape[:3], k.shape[2])
+    return [q, k, v, *(space.broadcast(mask, shape) for mask in masks)]
+
+
+def attention(space: Workspace, inputs: Sequence[Block], causal: bool) -> tuple[Block, ...]:
+    """The result, the shifts and the scales, for the inputs `q, k, v, allowed, bias`."""
+    q, k, v = inputs[:3]
+    # Laid out as q is, heads that were split off by a view can be joined again by one.
+    out = space.empty((*q.shape[:3], v.shape[3]), q.dtype, order_of(q))
+    shifts, scales = space.empty(q.shape[:3], q.dtype), space.empty(q.shape[:3], q.dtype)
+    tiles = _tiles(attend, q.shape, k.shape[2], causal)
+    space.run(tiles, _with_masks(space, inputs), out, shifts, scales)
+    return out, shifts, scales
+
+
+def attention_grads(space: Workspace, inputs: Sequence[Block], causal: bool) -> tuple[Block, ...]:
+    """Those of q, k and v. After attention's inputs come the gradient, and its results."""
+    q, k, v = inputs[:3]
+    tiles = _tiles(attend_grad, q.shape, k.shape[2], causal)
+    in_q = space.empty(q.shape, q.dtype, order_of(q))
+    in_k, in_v = (
+        space.empty((tiles.parts, *x.shape), x.dtype, [0, *(axis + 1 for axis in order_of(x))])
+        for x in (k, v)
+    )
+    space.run(tiles, [*_with_masks(space, inputs[:5]), *inputs[5:]], in_q, in_k, in_v)
+    return in_q, space.total(in_k), space.total(in_v)

@@ -1,0 +1,100 @@
+"""Kernels over (samples, channels, places), with a few numbers for each sample and channel.
+
+They are the passes over memory of batch, group and instance normalisation. Each is as quick with
+the channels last in memory as with the places last, and keeps the layout that it is given.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.kernels import sums
+from parallel_ad.kernels.blocks import (
+    Block,
+    BlockKernel,
+    Tiles,
+    Workspace,
+    block_kernel,
+    boxes_of,
+    cuts,
+    tiles_worth,
+    widened,
+)
+from parallel_ad.kernels.elementwise import chain
+
+CHANNELS_LAST = (0, 2, 1)
+_sum, _chain = sums.row_sum.definition, chain.definition
+
+
+@block_kernel("(n,c,p)->(n,c),(n,c)")
+def channel_moments(x: Array, mean: Array, variance: Array) -> None:
+    x = widened(x)
+    mean[...] = centre = _sum(x) / x.shape[2]
+    variance[...] = _sum(np.square(x - centre[..., None])) / x.shape[2]
+
+
+@block_kernel("(n,c,p),(n,c,p),(n,c)->(n,c),(n,c)")
+def channel_correlations(grad: Array, x: Array, centre: Array, plain: Array, along: Array) -> None:
+    plain[...], along[...] = _sum(grad), _sum(_chain(grad, x - centre[..., None]))
+
+
+@block_kernel("(n,c,p),(n,c),(n,c),(n,c)->(n,c,p)")
+def channel_affine(x: Array, centre: Array, scale: Array, shift: Array, out: Array) -> None:
+    out[...] = (x - centre[..., None]) * scale[..., None] + shift[..., None]
+
+
+@block_kernel("(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(n,c)->(n,c,p)")
+def channel_blend(grad: Array, x: Array, *rest: Array) -> None:
+    scale, centre, slope, shift = (numbers[..., None] for numbers in rest[:4])
+    rest[4][...] = _chain(grad, scale) + _chain(slope, x - centre) + shift
+
+
+@block_kernel("(n,c,p)->(n,c,p)")
+def relay(x: Array, out: Array) -> None:
+    """A copy from one layout into the other."""
+    out[...] = x
+
+
+@functools.lru_cache(maxsize=512)
+def _tiles(kernel: BlockKernel, shape: Shape, itemsize: int, last: bool) -> Tiles:
+    count = tiles_worth(0, 3 * math.prod(shape) * itemsize)
+    pieces = cuts({"n": shape[0]}, count)
+    count = max(count // len(pieces["n"]), 1)
+    if kernel in (channel_moments, channel_correlations) or not last:
+        pieces |= cuts({"c": shape[1]}, count, 32 if last else 1)
+    else:
+        pieces |= cuts({"p": shape[2]}, count)
+    return Tiles(kernel, boxes_of(pieces))
+
+
+def has_channels_last(x: Block) -> bool:
+    return bool(x.shape[1] > 1 and x.strides[1] == x.dtype.itemsize)
+
+
+def laid_out(space: Workspace, x: Block, last: bool) -> Block:
+    """`x`, or a copy if it has to be one, with its channels `last` in memory or else its places."""
+    axis = 1 if last else 2
+    if x.shape[axis] < 2 or x.strides[axis] == x.dtype.itemsize:
+        return x
+    out = space.empty(x.shape, x.dtype, CHANNELS_LAST if last else None)
+    space.run(_tiles(relay, x.shape, x.dtype.itemsize, True), [x], out)
+    return out
+
+
+def over_channels(
+    space: Workspace, kernel: BlockKernel, arrays: Sequence[Block], numbers: Sequence[Block]
+) -> tuple[Block, ...]:
+    """The kernel's results. The last of the `arrays` decides the layout. `numbers` broadcast."""
+    x = arrays[-1]
+    last = has_channels_last(x)
+    inputs = [y if 0 in y.strides[1:] else laid_out(space, y, last) for y in arrays]
+    inputs += [space.broadcast(y, x.shape[:2]) for y in numbers]
+    if kernel in (channel_moments, channel_correlations):
+        outputs = [space.empty(x.shape[:2], x.dtype) for _ in range(2)]
+    else:
+        outputs = [space.empty(x.shape, x.dtype, CHANNELS_LAST if last else None)]
+    space.run(_tiles(kernel, x.shape, x.dtype.itemsize, last), inputs, *outputs)
+    return tuple(outputs)

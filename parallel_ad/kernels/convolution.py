@@ -1,0 +1,175 @@
+"""Convolution, its transpose, and the gradient of its filters. None of them copies patches.
+
+Images are (samples, groups, channels, rows, columns) to the kernels, and filters (groups, filters,
+channels, rows, columns). The settings are each axis's stride, dilation and padding before, and then
+whether zeros win over infinity and NaN, as they always do in the filters' gradient.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.kernels import products
+from parallel_ad.kernels.blocks import (
+    Block,
+    BlockKernel,
+    Box,
+    Tiles,
+    Workspace,
+    block_kernel,
+    boxes_of,
+    cuts,
+    power_of_two,
+    tiles_worth,
+    widened,
+)
+from parallel_ad.kernels.windows import ONE_ROW, Window, as_image, channels_last, grid_of, meetings
+
+_CHANNELS_LAST = (0, 3, 4, 1, 2)
+# Each tile packs its filters again, so it needs pixels to repay that. Filters and channels are cut
+# into whole panels. Narrower tiles are a little slower, but better than too few to share.
+_PIXELS, _FEWEST_PIXELS, _PANEL, _ENOUGH_TILES = 512, 64, 64, 4
+
+
+class Geometry(NamedTuple):
+    """What a convolution has in common with its gradients."""
+
+    windows: tuple[Window, ...]
+    groups: int
+    #: Of the input. With a stride, those of the result do not tell them.
+    lengths: Shape
+
+
+def _pixels(x: Array) -> Array:
+    """(groups, channels, pixels)"""
+    return (
+        widened(x).transpose(1, 2, 0, 3, 4).reshape(*x.shape[1:3], len(x) * math.prod(x.shape[3:]))
+    )
+
+
+def _add_taps(x: Array, w: Array, bias: Array, settings: Array, y: Array, transposed: bool) -> None:
+    multiply = (products.chain_matmul if settings[6] else products.matmul).definition
+    total = np.zeros(y.shape, widened(bias).dtype) + bias[..., None, None]
+    wide, narrow = (y, x) if transposed else (x, y)
+    for tap, *sides in meetings(wide.shape[3:], narrow.shape[3:], w.shape[3:], [*settings]):
+        read, served = sides[::-1] if transposed else sides
+        part = total[served].transpose(1, 2, 0, 3, 4)
+        part += multiply(widened(w[tap]), _pixels(x[read])).reshape(part.shape)
+    y[...] = total
+
+
+@block_kernel("(n,g,c,h,w),(g,o,c,p,q),(g,o),(s)->(n,g,o,i,j)", work="ngcopqij")
+def convolve(x: Array, w: Array, bias: Array, settings: Array, y: Array) -> None:
+    _add_taps(x, w, bias, settings, y, transposed=False)
+
+
+@block_kernel("(n,g,c,h,w),(g,c,o,p,q),(g,o),(s)->(n,g,o,i,j)", work="ngcopqij")
+def convolve_transposed(x: Array, w: Array, bias: Array, settings: Array, y: Array) -> None:
+    _add_taps(x, w.swapaxes(1, 2), bias, settings, y, transposed=True)
+
+
+@block_kernel("(n,g,c,h,w),(n,g,o,i,j),(s)->(t,g,o,c,p,q)", work="ngcopqij")
+def convolve_filters_grad(x: Array, grad: Array, settings: Array, out: Array) -> None:
+    out[...] = 0
+    for tap, read, served in meetings(x.shape[3:], grad.shape[3:], out.shape[4:], [*settings]):
+        out[tap] = products.chain_matmul.definition(_pixels(grad[served]), _pixels(x[read]).mT)
+
+
+def _settings(geometry: Geometry, box: Box, transposed: bool = False) -> list[int]:
+    """A tile whose results start further on has that much less padding before it."""
+    settings = []
+    for window, name in zip((ONE_ROW, *geometry.windows)[-2:], "ij", strict=True):
+        skipped = box[name].start * (-1 if transposed else window.stride)
+        settings += [window.stride, window.dilation, window.before - skipped]
+    return settings
+
+
+def _worth(x: Shape, y: Shape, geometry: Geometry, transposed: bool = False) -> int:
+    taps = math.prod(window.size for window in geometry.windows)
+    work = math.prod(x) * y[2] if transposed else math.prod(y) * x[2]
+    return tiles_worth(work * taps, 8 * (math.prod(x) + math.prod(y)))
+
+
+def _cut_pixels(y: Shape, count: int) -> dict[str, list[slice]]:
+    return cuts({"n": y[0], "i": y[3], "j": y[4]}, count)
+
+
+def _cut_filters(y: Shape, count: int) -> dict[str, list[slice]]:
+    groups = cuts({"g": y[1]}, count, -(-_PANEL // max(y[2], 1)))
+    return groups | cuts({"o": y[2]}, max(count // len(groups["g"]), 1), _PANEL)
+
+
+def _count(pieces: dict[str, list[slice]]) -> int:
+    return math.prod(map(len, pieces.values()))
+
+
+@functools.lru_cache(maxsize=512)
+def _tiles(kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_win: bool) -> Tiles:
+    transposed = kernel is convolve_transposed
+    count, pixels = _worth(x, y, geometry, transposed), y[0] * y[3] * y[4]
+    by_pixels = min(count, power_of_two(pixels / (_PIXELS if x[2] > 1 else _FEWEST_PIXELS)))
+    if _ENOUGH_TILES * 2 <= y[0] < by_pixels:
+        by_pixels = y[0]  # Whole samples go on to the next layer without waiting for others.
+    filters = _cut_filters(y, min(count, 2 * _ENOUGH_TILES) // by_pixels or 1)
+    missing = min(count, _ENOUGH_TILES) // _count(filters)
+    by_pixels = max(by_pixels, min(missing, power_of_two(pixels / _FEWEST_PIXELS)))
+    boxes = boxes_of(_cut_pixels(y, by_pixels) | filters)
+    settings = [[*_settings(geometry, box, transposed), zeros_win] for box in boxes]
+    return Tiles(kernel, boxes, np.array(settings, float))
+
+
+@functools.lru_cache(maxsize=256)
+def _gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
+    """Small filters are cut by pixels, into parts of a sum. Large ones are cut themselves."""
+    count, pixels = _worth(x, y, geometry), y[0] * y[3] * y[4]
+    size = y[1] * y[2] * x[2] * math.prod(window.size for window in geometry.windows)
+    most = min(count, pixels / _PIXELS, (math.prod(x) + math.prod(y)) / (2 * size + 1))
+    parts = boxes_of(_cut_pixels(y, power_of_two(min(most, max(y[0], 2 * _ENOUGH_TILES)))))
+    count = min(count, 2 * _ENOUGH_TILES) // len(parts) or 1
+    filters = _cut_filters(y, count)
+    filters |= cuts({"c": x[2]}, count // _count(filters) or 1, _PANEL)
+    boxes = [
+        {**part, **box, "t": slice(number, number + 1)}
+        for number, part in enumerate(parts)
+        for box in boxes_of(filters)
+    ]
+    settings = np.array([_settings(geometry, box) for box in boxes], float)
+    return Tiles(convolve_filters_grad, boxes, settings, len(parts))
+
+
+def _in_groups(space: Workspace, x: Block, groups: int) -> Block:
+    return channels_last(space, x, (groups, x.shape[1] // groups))
+
+
+def convolution(
+    space: Workspace,
+    x: Block,
+    w: Block,
+    bias: Block | None,
+    geometry: Geometry,
+    transposed: bool,
+    zeros_win: bool,
+) -> Block:
+    """For (samples, channels, *lengths). `w` is that of the convolution, even if `transposed`."""
+    groups = geometry.groups
+    w = space.reshaped(w, (groups, w.shape[0] // groups, w.shape[1], *as_image(w.shape[2:])))
+    each = groups, w.shape[2 if transposed else 1]
+    lengths = geometry.lengths if transposed else grid_of(geometry.lengths, geometry.windows)
+    x = _in_groups(space, x, groups)
+    y = space.empty((x.shape[0], *each, *as_image(lengths)), x.dtype, _CHANNELS_LAST)
+    bias = space.full(each, 0, x.dtype) if bias is None else space.reshaped(bias, each)
+    kernel = convolve_transposed if transposed else convolve
+    space.run(_tiles(kernel, x.shape, y.shape, geometry, zeros_win), [x, w, bias], y)
+    return space.reshaped(y, (x.shape[0], math.prod(each), *lengths))
+
+
+def filters_grad(space: Workspace, x: Block, grad: Block, geometry: Geometry) -> Block:
+    outputs, taps = grad.shape[1], tuple([window.size for window in geometry.windows])
+    x, grad = _in_groups(space, x, geometry.groups), _in_groups(space, grad, geometry.groups)
+    tiles = _gradient_tiles(x.shape, grad.shape, geometry)
+    parts = space.empty((tiles.parts, *grad.shape[1:3], x.shape[2], *as_image(taps)), x.dtype)
+    space.run(tiles, [x, grad], parts)
+    return space.reshaped(space.total(parts), (outputs, x.shape[2], *taps))

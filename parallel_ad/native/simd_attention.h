@@ -1,0 +1,249 @@
+/* Attention, a block of queries and a block of keys at a time. kernels/attention.py defines it.
+
+   Scores are held transposed, with a query in each lane. A softmax then needs no sum across
+   lanes, and keys and values are read where they lie. */
+
+#ifndef QUERIES
+#define QUERIES 64
+#define KEYS 64
+/* Vectors in a row of a block. */
+#define ACROSS (QUERIES / LANES)
+#define BLOCK_OF(vectors) (Matrix){(char *)(vectors), QUERIES * SIZE, SIZE}
+#define EACH_LANE_GROUP(rows, used) \
+    for (npy_intp v = 0; v < (used); v++) for (npy_intp at = v; at < (rows) * ACROSS; at += ACROSS)
+
+typedef struct {
+    npy_intp queries, keys, depth, width;
+    Matrix q, k, v, allowed, bias;
+    /* Query i sees the keys up to i + horizon. */
+    npy_intp horizon;
+    double scale;
+} Head;
+
+INLINE Matrix matrix_of(Operand x, npy_intp b, npy_intp h) {
+    return (Matrix){x.data + b * x.step[0] + h * x.step[1], x.step[2], x.step[3]};
+}
+
+INLINE char *row_in(Operand x, npy_intp b, npy_intp h, npy_intp i) {
+    return x.data + b * x.step[0] + h * x.step[1] + i * x.step[2];
+}
+
+/* `size` is (batch, heads, queries, depth, keys, width). */
+INLINE Head head_of(const npy_intp *size, const Operand *operand, const double *settings,
+                    npy_intp b, npy_intp h) {
+    Matrix x[5];
+    for (int k = 0; k < 5; k++) x[k] = matrix_of(operand[k], b, h);
+    return (Head){size[2], size[4], size[3], size[5], x[0], x[1], x[2], x[3], x[4],
+                  settings[1], settings[0]};
+}
+#endif
+
+/* c (+)= a @ b, where the rows of b are `pitch` whole vectors apart. */
+static void F(block_product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, const V *b,
+                             npy_intp pitch, Matrix c, bool adds, bool zeros_win) {
+    for (npy_intp j = 0; j < n; j += PANEL)
+        F(strip)(&(Strip){m, MIN(PANEL, n - j), k, a, from(c, 0, j), b + j / LANES, NULL, pitch,
+                          adds, zeros_win, .taps = &only_tap, .tap_count = 1});
+}
+
+/* Some rows of `x` as the columns of a block, with zeros in the unused lanes. */
+static void F(into_lanes)(npy_intp rows, npy_intp columns, Matrix x, V *block) {
+    for (npy_intp j = 0; rows % LANES && j < columns; j++) block[j * ACROSS + rows / LANES] = (V){0};
+    F(copy_matrix)(rows, columns, x, transposed(BLOCK_OF(block)));
+}
+
+/* What the masks add to `count` scores: -inf hides one, whatever it is. */
+INLINE V F(mask_of)(Matrix allowed, Matrix bias, npy_intp count) {
+    return F(choose)(F(load_flags)(allowed.data, allowed.column, MIN(count, LANES)),
+                     F(load)(bias.data, bias.column, count, 0), F(splat)(-INFINITY));
+}
+
+/* The scores of `rows` queries from i, which `queries` holds scaled, for `keys` keys from j.
+   False if all are masked. `spare` has room for two blocks. */
+static bool F(scores)(const Head *head, npy_intp i, npy_intp rows, npy_intp j, npy_intp keys,
+                      const V *queries, V *scores, V *spare) {
+    const Matrix allowed = from(head->allowed, i, j), bias = from(head->bias, i, j);
+    const npy_intp used = ceiling(rows, LANES);
+    const bool by_key = rows == 1 || (!allowed.row && !bias.row);
+    T *masks = (T *)(spare + KEYS * ACROSS);
+    MASK seen = {0}, changed = {0};
+    for (npy_intp r = 0; r < (by_key ? 1 : rows); r++)
+        for (npy_intp at = 0; at < keys; at += LANES) {
+            const V mask = F(mask_of)(from(allowed, r, at), from(bias, r, at), keys - at);
+            const MASK real = F(lane_numbers)() < (BITS)(keys - at);
+            seen |= real & (mask != -INFINITY), changed |= real & (mask != 0);
+            *(V *)(masks + r * KEYS + at) = mask;
+        }
+    if (!F(any)(seen)) return false;
+    F(block_product)(keys, head->depth, used * LANES, from(head->k, j, 0), queries, ACROSS,
+                     BLOCK_OF(scores), false, false);
+    if (F(any)(changed)) {
+        if (!by_key) F(into_lanes)(rows, keys, DENSE(masks, KEYS), spare);
+        EACH_LANE_GROUP(keys, used) {
+            const V mask = by_key ? F(splat)(masks[at / ACROSS]) : spare[at];
+            scores[at] = F(choose)(mask == -INFINITY, mask, scores[at] + mask);
+        }
+    }
+    for (npy_intp key = clamped(i + head->horizon + 1 - j, keys); key < keys; key++)
+        for (npy_intp v = 0; v < used; v++) {
+            const MASK early = F(lane_numbers)() < (BITS)(j + key - head->horizon - i - v * LANES);
+            scores[key * ACROSS + v] = F(choose)(early, F(splat)(-INFINITY), scores[key * ACROSS + v]);
+        }
+    return true;
+}
+
+/* Rows that lie far apart, as those of one head among many do, crowd a few sets of the cache. */
+static Matrix F(drawn_together)(npy_intp rows, npy_intp columns, Matrix x, V *room) {
+    if (x.column == SIZE && x.row == columns * SIZE) return x;
+    F(copy_matrix)(rows, columns, x, DENSE(room, columns));
+    return DENSE(room, columns);
+}
+
+static void F(attend_head)(Head head, V *memory, Matrix out, Matrix shifts, Matrix scales) {
+    const npy_intp depth = head.depth, width = head.width;
+    V *scores = memory, *spare = scores + KEYS * ACROSS, *queries = spare + 2 * KEYS * ACROSS;
+    V *mixed = queries + depth * ACROSS, *room = mixed + width * ACROSS;
+    head.k = F(drawn_together)(head.keys, depth, head.k, room);
+    head.v = F(drawn_together)(head.keys, width, head.v, room + head.keys * ceiling(depth, LANES));
+    for (npy_intp i = 0; i < head.queries; i += QUERIES) {
+        const npy_intp rows = MIN(QUERIES, head.queries - i), used = ceiling(rows, LANES);
+        const npy_intp visible = clamped(i + rows + head.horizon, head.keys);
+        V largest[ACROSS], shift[ACROSS] = {0}, total[ACROSS] = {0};
+        for (npy_intp v = 0; v < used; v++) largest[v] = F(splat)(-INFINITY);
+        F(into_lanes)(rows, depth, from(head.q, i, 0), queries);
+        EACH_LANE_GROUP(depth, used) queries[at] *= (T)head.scale;
+        memset(mixed, 0, width * ACROSS * sizeof(V));
+        for (npy_intp j = 0; j < visible; j += KEYS) {
+            const npy_intp keys = MIN(KEYS, visible - j), end = keys * ACROSS;
+            if (!F(scores)(&head, i, rows, j, keys, queries, scores, spare)) continue;
+            V top[ACROSS];
+            UNROLLED for (int v = 0; v < ACROSS; v++) top[v] = largest[v];
+            for (npy_intp at = 0; at < end; at += ACROSS)
+                UNROLLED for (int v = 0; v < ACROSS; v++)
+                    if (v < used) top[v] = F(above)(scores[at + v], top[v]);
+            for (npy_intp v = 0; v < used; v++) {
+                const V by = shift[v] = F(choose)(top[v] == -INFINITY, (V){0}, top[v]);
+                if (j && F(any)(top[v] != largest[v])) {
+                    const V fade = F(exp_of_negative)(largest[v] - by);
+                    for (npy_intp at = v; at < width * ACROSS; at += ACROSS)
+                        mixed[at] = F(weighted)(fade, mixed[at]);
+                    total[v] *= fade;
+                }
+                V sum = {0};
+                for (npy_intp at = v; at < end; at += ACROSS)
+                    sum += scores[at] = F(exp_of_negative)(scores[at] - by);
+                total[v] += sum, largest[v] = top[v];
+            }
+            F(block_product)(width, keys, used * LANES, transposed(from(head.v, j, 0)), scores,
+                             ACROSS, BLOCK_OF(mixed), true, true);
+        }
+        for (npy_intp v = 0; v < used; v++) {
+            total[v] = F(choose)(total[v] == 0, (V){0}, 1 / total[v]);
+            F(store)(from(shifts, i + v * LANES, 0).data, shifts.row, rows - v * LANES, shift[v]);
+            F(store)(from(scales, i + v * LANES, 0).data, scales.row, rows - v * LANES, total[v]);
+        }
+        EACH_LANE_GROUP(width, used) mixed[at] *= total[v];
+        F(copy_matrix)(width, rows, BLOCK_OF(mixed), transposed(from(out, i, 0)));
+    }
+}
+
+#define COLUMN_OF(k) (Matrix){row_in(operand[k], b, h, 0), operand[k].step[2], 0}
+
+BLOCK_LOOP(attend, 4, 4, 4, 4, 4, 1, 4, 3, 3) {
+    const npy_intp depth = size[3], keys = size[4], width = size[5];
+    const npy_intp vectors = (3 * KEYS + depth + width) * ACROSS +
+                             keys * (ceiling(depth, LANES) + ceiling(width, LANES));
+    double settings[2];
+    if (!read_settings(operand[5], size[6], 2, settings)) return;
+    V *memory = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V));
+    if (!memory) return report_no_memory();
+    for (npy_intp b = 0; b < size[0]; b++)
+        for (npy_intp h = 0; h < size[1]; h++)
+            F(attend_head)(head_of(size, operand, settings, b, h), memory,
+                           matrix_of(operand[6], b, h), COLUMN_OF(7), COLUMN_OF(8));
+}
+
+/* Rows of `x`, each times its factor, padded with zeros to whole vectors. */
+static void F(scaled_rows)(npy_intp rows, npy_intp n, Matrix x, Matrix factors, V *to) {
+    for (npy_intp r = 0; r < rows; r++) {
+        const char *row = from(x, r, 0).data;
+        const npy_intp row_step = x.column;
+        const V factor = F(splat)(ELEMENT(factors, r, 0));
+        ALONG_ROW(*to++ = F(weighted)(GET(row, 0), factor));
+    }
+}
+
+/* The weights are found again from the shifts. Their scales go into the gradient instead. */
+static void F(attend_head_grad)(Head head, V *memory, Matrix grad, Matrix out, Matrix shifts,
+                                Matrix scales, Matrix in_q, Matrix in_k, Matrix in_v) {
+    const npy_intp depth = head.depth, width = head.width;
+    const npy_intp deep = ceiling(depth, LANES), wide = ceiling(width, LANES);
+    V *weights = memory, *slopes = weights + KEYS * ACROSS, *queries = slopes + 2 * KEYS * ACROSS;
+    V *q_sums = queries + depth * ACROSS, *grads = q_sums + depth * ACROSS;
+    V *query_rows = grads + width * ACROSS, *grad_rows = query_rows + QUERIES * deep;
+    V *k_sums = grad_rows + QUERIES * wide, *v_sums = k_sums + head.keys * deep;
+    V *room = v_sums + head.keys * wide;
+    const Matrix k_total = DENSE(k_sums, deep * LANES), v_total = DENSE(v_sums, wide * LANES);
+    const T scale = head.scale;
+    head.k = F(drawn_together)(head.keys, depth, head.k, room);
+    head.v = F(drawn_together)(head.keys, width, head.v, room + head.keys * deep);
+    memset(k_sums, 0, head.keys * (deep + wide) * sizeof(V));
+    for (npy_intp i = 0; i < head.queries; i += QUERIES) {
+        const npy_intp rows = MIN(QUERIES, head.queries - i), used = ceiling(rows, LANES);
+        const npy_intp visible = clamped(i + rows + head.horizon, head.keys);
+        V shift[ACROSS], factor[ACROSS], mean[ACROSS] = {0};
+        for (npy_intp v = 0, at = i; v < used; v++, at += LANES) {
+            shift[v] = F(load)(from(shifts, at, 0).data, shifts.row, i + rows - at, 0);
+            factor[v] = F(load)(from(scales, at, 0).data, scales.row, i + rows - at, 0);
+        }
+        F(into_lanes)(rows, depth, from(head.q, i, 0), queries);
+        F(into_lanes)(rows, width, from(grad, i, 0), grads);
+        F(into_lanes)(rows, width, from(out, i, 0), grad_rows);
+        EACH_LANE_GROUP(depth, used) queries[at] *= scale;
+        EACH_LANE_GROUP(width, used) {
+            grads[at] = F(weighted)(grads[at], factor[v]);
+            mean[v] += F(mutual)(grads[at], grad_rows[at]);
+        }
+        F(scaled_rows)(rows, depth, from(head.q, i, 0), (Matrix){(char *)&scale}, query_rows);
+        F(scaled_rows)(rows, width, from(grad, i, 0), from(scales, i, 0), grad_rows);
+        memset(q_sums, 0, depth * ACROSS * sizeof(V));
+        for (npy_intp j = 0; j < visible; j += KEYS) {
+            const npy_intp keys = MIN(KEYS, visible - j);
+            if (!F(scores)(&head, i, rows, j, keys, queries, weights, slopes)) continue;
+            F(block_product)(keys, width, used * LANES, from(head.v, j, 0), grads, ACROSS,
+                             BLOCK_OF(slopes), false, true);
+            EACH_LANE_GROUP(keys, used) {
+                weights[at] = F(exp_of_negative)(weights[at] - shift[v]);
+                slopes[at] = F(mutual)(weights[at], slopes[at] - mean[v]);
+            }
+            F(block_product)(keys, rows, wide * LANES, BLOCK_OF(weights), grad_rows, wide,
+                             from(v_total, j, 0), true, true);
+            F(block_product)(keys, rows, deep * LANES, BLOCK_OF(slopes), query_rows, deep,
+                             from(k_total, j, 0), true, true);
+            F(block_product)(depth, keys, used * LANES, transposed(from(head.k, j, 0)), slopes,
+                             ACROSS, BLOCK_OF(q_sums), true, true);
+        }
+        EACH_LANE_GROUP(depth, used) q_sums[at] *= scale;
+        F(copy_matrix)(depth, rows, BLOCK_OF(q_sums), transposed(from(in_q, i, 0)));
+    }
+    F(copy_matrix)(head.keys, depth, k_total, in_k);
+    F(copy_matrix)(head.keys, width, v_total, in_v);
+}
+
+BLOCK_LOOP(attend_grad, 4, 4, 4, 4, 4, 4, 4, 3, 3, 1, 4, 5, 5) {
+    const npy_intp depth = size[3], keys = size[4], width = size[5];
+    const npy_intp vectors = (3 * KEYS + 2 * depth + width) * ACROSS +
+                             (QUERIES + 2 * keys) * (ceiling(depth, LANES) + ceiling(width, LANES));
+    const Operand in_k = {operand[11].data, operand[11].step + 1};
+    const Operand in_v = {operand[12].data, operand[12].step + 1};
+    double settings[2];
+    if (!read_settings(operand[9], size[6], 2, settings) || !require(size[7] == 1, "one part")) return;
+    V *memory = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V));
+    if (!memory) return report_no_memory();
+    for (npy_intp b = 0; b < size[0]; b++)
+        for (npy_intp h = 0; h < size[1]; h++)
+            F(attend_head_grad)(head_of(size, operand, settings, b, h), memory,
+                                matrix_of(operand[5], b, h), matrix_of(operand[6], b, h),
+                                COLUMN_OF(7), COLUMN_OF(8), matrix_of(operand[10], b, h),
+                                matrix_of(in_k, b, h), matrix_of(in_v, b, h));
+}

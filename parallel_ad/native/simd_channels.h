@@ -1,0 +1,116 @@
+/* Kernels over (samples, channels, places), with a number or two for each sample and channel.
+   kernels/channels.py says what each computes. Lanes run along channels if those are last. */
+
+#ifndef CHANNELS
+#define CHANNELS
+typedef enum { VALUES, SQUARES, GRADIENTS } Summing;
+
+/* One sample. The numbers for its channels have the same value in every column. */
+INLINE Matrix sample_of(Operand x, npy_intp b) {
+    return (Matrix){x.data + b * x.step[0], x.step[1], x.step[2]};
+}
+INLINE Matrix numbers_of(Operand x, npy_intp b) {
+    return (Matrix){x.data + b * x.step[0], x.step[1], 0};
+}
+#define CHANNELS_ARE_LAST(x, channels, places) ((channels) > 1 && ((x).step[1] == SIZE || (places) == 1))
+#endif
+
+INLINE void F(add_terms)(const Summing what, V x, V centre, V grad, V *parts) {
+    if (what == VALUES) parts[0] += x;
+    if (what == SQUARES) parts[0] += (x - centre) * (x - centre);
+    if (what == GRADIENTS) parts[0] += grad, parts[1] += F(weighted)(grad, x - centre);
+}
+
+/* For each row of x, pairwise sums along it, times `factor`. */
+INLINE void F(channel_sums)(const Summing what, bool last, npy_intp channels, npy_intp places,
+                            Matrix x, Matrix centres, Matrix grads, T factor, const Matrix *out) {
+    enum { WIDTH = 32 };
+    const int count = what == GRADIENTS ? 2 : 1;
+    if (!last) {
+        for (npy_intp c = 0, n = places; c < channels; c++) {
+            const char *row = from(x, c, 0).data, *grad = from(grads, c, 0).data;
+            const npy_intp row_step = x.column, grad_step = grads.column;
+            const T centre = what == VALUES ? 0 : ELEMENT(centres, c, 0);
+            SUM_ROW(2, F(add_terms)(what, GET(row, centre), F(splat)(centre), GET(grad, 0), parts));
+            EACH_PART(count) ELEMENT(out[p], c, 0) = totals[p] * factor;
+        }
+        return;
+    }
+    V levels[2][(64 - __builtin_clzll(places / BLOCK + 1)) * WIDTH], centre[WIDTH];
+    for (npy_intp first = 0; first < channels; first += WIDTH * LANES) {
+        const npy_intp n = MIN(channels - first, WIDTH * LANES);
+        if (what != VALUES) F(pack_bias)(from(centres, first, 0).data, centres.row, n, centre);
+        for (npy_intp blocks = 0, at = 0; !at || at < places; blocks++, at += BLOCK)
+            ALONG_ROW(
+                V parts[2] = {0};
+                for (npy_intp k = at; k < MIN(at + BLOCK, places); k++)
+                    F(add_terms)(what, F(load)(from(x, first + i, k).data, x.row, left, 0),
+                                 what == VALUES ? (V){0} : centre[i / LANES],
+                                 F(load)(from(grads, first + i, k).data, grads.row, left, 0), parts);
+                EACH_PART(count) {
+                    V *level = levels[p] + i / LANES;
+                    if (at + BLOCK < places) F(carry)(level, WIDTH, blocks, parts[p], F(plus));
+                    else F(store)(from(out[p], first + i, 0).data, out[p].row, left,
+                                  F(settle)(level, WIDTH, blocks, parts[p], F(plus)) * factor);
+                });
+    }
+}
+
+BLOCK_LOOP(channel_moments, 3, 2, 2) {
+    const npy_intp channels = size[1], places = size[2];
+    const bool last = CHANNELS_ARE_LAST(operand[0], channels, places);
+    for (npy_intp b = 0; b < size[0]; b++) {
+        const Matrix x = sample_of(operand[0], b);
+        const Matrix mean = numbers_of(operand[1], b), variance = numbers_of(operand[2], b);
+        F(channel_sums)(VALUES, last, channels, places, x, x, x, (T)1 / places, &mean);
+        F(channel_sums)(SQUARES, last, channels, places, x, mean, x, (T)1 / places, &variance);
+    }
+}
+
+BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
+    const bool last = CHANNELS_ARE_LAST(operand[1], size[1], size[2]);
+    for (npy_intp b = 0; b < size[0]; b++)
+        F(channel_sums)(GRADIENTS, last, size[1], size[2], sample_of(operand[1], b),
+                        numbers_of(operand[2], b), sample_of(operand[0], b), 1,
+                        (Matrix[]){numbers_of(operand[3], b), numbers_of(operand[4], b)});
+}
+
+/* Stores `result`, an expression in the `count` inputs `in`, in the operand after them. The first
+   `full` have a value for each place, and the others one for each channel. */
+#define EACH_PLACE(count, full, result)                                                           \
+    const bool last = CHANNELS_ARE_LAST(operand[count], size[1], size[2]);                        \
+    const npy_intp rows = size[1 + last], n = size[2 - last];                                     \
+    for (npy_intp b = 0; b < size[0]; b++) {                                                      \
+        Matrix m[count + 1];                                                                      \
+        bool dense = true;                                                                        \
+        UNROLLED for (int k = 0; k <= count; k++) {                                               \
+            const bool whole = k < full || k == count;                                            \
+            m[k] = whole ? sample_of(operand[k], b) : numbers_of(operand[k], b);                  \
+            if (last) m[k] = transposed(m[k]);                                                    \
+            dense &= m[k].column == (whole || last ? SIZE : 0);                                   \
+        }                                                                                         \
+        if (dense && last) ALONG_ROWS(count, SIZE, result);                                       \
+        else if (dense) ALONG_ROWS(count, k < full || k == count ? SIZE : 0, result);             \
+        else ALONG_ROWS(count, m[k].column, result);                                              \
+    }
+#define ALONG_ROWS(count, step, result)                                                           \
+    for (npy_intp r = 0; r < rows; r++)                                                           \
+        ALONG_ROW(V in[count];                                                                    \
+                  UNROLLED for (int k = 0; k < count; k++)                                        \
+                      in[k] = F(load)(m[k].data + r * m[k].row + i * (step), step, left, 0);      \
+                  const int k = count;                                                            \
+                  F(store)(m[k].data + r * m[k].row + i * (step), step, left, result))
+
+BLOCK_LOOP(channel_affine, 3, 2, 2, 2, 3) { EACH_PLACE(4, 1, (in[0] - in[1]) * in[2] + in[3]) }
+
+BLOCK_LOOP(channel_blend, 3, 3, 2, 2, 2, 2, 3) {
+    EACH_PLACE(6, 2, F(weighted)(in[0], in[2]) + (F(weighted)(in[4], in[1] - in[3]) + in[5]))
+}
+
+BLOCK_LOOP(relay, 3, 3) {
+    for (npy_intp b = 0; b < size[0]; b++) {
+        const Matrix x = sample_of(operand[0], b), y = sample_of(operand[1], b);
+        if (y.row == SIZE) F(copy_matrix)(size[2], size[1], transposed(x), transposed(y));
+        else F(copy_matrix)(size[1], size[2], x, y);
+    }
+}

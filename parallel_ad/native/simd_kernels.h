@@ -1,0 +1,12 @@
+/* All the templates, for one element type. */
+#include "simd_vector.h"
+#include "simd_elementwise.h"
+#include "simd_rows.h"
+#include "simd_matmul.h"
+#include "simd_products.h"
+#include "simd_sparse.h"
+#include "simd_strip.h"
+#include "simd_attention.h"
+#include "simd_depthwise.h"
+#include "simd_convolution.h"
+#include "simd_channels.h"

@@ -1,0 +1,32 @@
+"""The base of the operations that run block kernels."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.operation import Builtin
+from parallel_ad.kernels.blocks import EAGER, Block, Workspace
+from parallel_ad.native import extension
+
+
+class Blocked(Builtin):
+    """`compute` serves both `forward` and `jit`. All floating-point inputs have one dtype."""
+
+    cost = 0.0 if extension else 10.0  # The C kernels share their tiles out themselves.
+    saves_outputs: ClassVar[bool] = False
+
+    def compute(self, space: Workspace, *inputs: Block) -> Any:
+        raise NotImplementedError
+
+    def forward(self, *inputs: Array) -> Any:
+        result = self.compute(EAGER, *inputs)
+        outputs = result if type(result) is tuple else (result,)
+        self.save(*inputs, *outputs * self.saves_outputs)
+        return result
+
+
+def in_one_dtype(inputs: Sequence[Value]) -> list[Value]:
+    dtype = np.result_type(*[x.dtype for x in inputs])
+    return [x if x.dtype == dtype else x.astype(dtype) for x in inputs]

@@ -1,0 +1,142 @@
+"""The steps of batch, group and instance normalisation that touch every element.
+
+They take (samples, channels, places), and numbers that broadcast to (samples, channels). How the
+statistics of samples and channels are pooled is ordinary arithmetic on those few numbers.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.node import Node
+from parallel_ad.kernels import channels as kernels
+from parallel_ad.kernels.blocks import Block, BlockKernel, Workspace
+from parallel_ad.ops import reductions
+from parallel_ad.ops.batching import Batched, all_batched, with_rank
+from parallel_ad.ops.blocked import Blocked, in_one_dtype
+from parallel_ad.ops.elementwise import chain, mutual_chain
+
+
+class _OverChannels(Blocked):
+    kernel: ClassVar[BlockKernel]
+    #: How many of the inputs are full-sized.
+    arrays: ClassVar[int] = 1
+
+    def compute(self, space: Workspace, *inputs: Block) -> Any:
+        arrays, numbers = inputs[: self.arrays], inputs[self.arrays :]
+        results = kernels.over_channels(space, self.kernel, arrays, numbers)
+        return results if len(results) > 1 else results[0]
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        members = all_batched(batched, inputs)
+        size, samples, channels = front = members[0].shape[:3]
+        members[self.arrays :] = [
+            np.broadcast_to(with_rank(x, 2), front) for x in members[self.arrays :]
+        ]
+        results = self.again(*(x.reshape(size * samples, *x.shape[2:]) for x in members))
+        if type(results) is tuple:
+            return tuple(y.reshape(front) for y in results)
+        return results.reshape(size, samples, channels, results.shape[2])
+
+
+class Moments(_OverChannels):
+    """The mean and the variance over the places."""
+
+    kernel, saves_outputs = kernels.channel_moments, True
+
+    def backward(self, grads: tuple[Value, ...], x: Value, mean: Value, _: Value) -> Value:
+        shift, slope = (np.zeros((), x.dtype) if g is None else g / x.shape[2] for g in grads)
+        return _Term(x, (mean, slope + slope, shift))
+
+
+class Affine(_OverChannels):
+    """`(x - centre) * scale + shift`."""
+
+    kernel = kernels.channel_affine
+
+    def backward(self, grad: Value, x: Value, centre: Value, scale: Value, _: Value) -> Value:
+        sums = functools.cache(lambda: Correlations.apply(grad, x, centre))
+        return (
+            _Term(grad, (scale,)),
+            lambda: -chain(sums()[0], scale),
+            lambda: sums()[1],
+            lambda: sums()[0],
+        )
+
+
+class Correlations(_OverChannels):
+    """The sums over the places of `grad`, and of `grad * (x - centre)`."""
+
+    kernel, arrays = kernels.channel_correlations, 2
+
+    def backward(self, grads: tuple[Value, ...], grad: Value, x: Value, centre: Value) -> Value:
+        plain, along = (np.zeros((1, 1, 1), x.dtype) if g is None else g[..., None] for g in grads)
+        in_x = mutual_chain(along, grad)
+        return chain(along, x - centre[..., None]) + plain, in_x, lambda: -in_x.sum(axis=2)
+
+
+class Blend(_OverChannels):
+    """`grad * scale + (x - centre) * slope + shift`."""
+
+    kernel, arrays = kernels.channel_blend, 2
+
+    def backward(self, outer: Value, grad: Value, x: Value, *numbers: Value) -> Value:
+        scale, centre, slope, _ = numbers
+        plain, along = Correlations.apply(outer, x, centre)
+        return (
+            _Term(outer, (scale,)),
+            _Term(outer, (slope,)),
+            lambda: mutual_chain(outer, grad).sum(axis=2),
+            lambda: -mutual_chain(plain, slope),
+            along,
+            plain,
+        )
+
+
+class _Term(Deferred):
+    """One half of a Blend: a gradient with its scale, or `x` with its centre, slope and shift.
+
+    A normalised array gets one of each, through the result and through the statistics. Together
+    they take one pass over memory.
+    """
+
+    __slots__ = ("array", "numbers", "size")
+
+    def __init__(self, array: Value, numbers: tuple[Value, ...]) -> None:
+        self.array, self.numbers, self.size = array, numbers, array.size
+
+    @classmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> Value:
+        zero = np.zeros((), node.dtype)
+        nothing = np.broadcast_to(zero, node.shape)
+        scaled, centred = ([p for p in parts if len(p.numbers) == n] for n in (1, 3))
+        pairs = itertools.zip_longest(scaled, centred)
+        blends = []
+        for first, second in pairs:
+            grad, scale = (first.array, *first.numbers) if first else (nothing, zero)
+            x, *numbers = (second.array, *second.numbers) if second else (grad, zero, zero, zero)
+            blends.append(Blend.apply(grad, x, scale, *numbers))
+        return sum(blends[1:], blends[0])
+
+
+def pooled(moments: Sequence[Value], axis: int) -> tuple[Value, Value]:
+    """The statistics of all the equally large sets along `axis` together."""
+    mean, variance = moments
+    if mean.shape[axis] == 1:
+        return mean.squeeze(axis), variance.squeeze(axis)
+    overall = reductions.mean(mean, axis, keepdims=True)
+    return overall.squeeze(axis), reductions.mean(variance + np.square(mean - overall), axis)
+
+
+def standardized(
+    x: Value, mean: Value, variance: Value, weight: Value, bias: Value, eps: Value
+) -> Value:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`. The weight and the bias may be None."""
+    scale = (1.0 if weight is None else weight) / np.sqrt(variance + eps)
+    inputs = [x, mean, scale, np.zeros((), x.dtype) if bias is None else bias]
+    return Affine.apply(*in_one_dtype(inputs))
