@@ -22,6 +22,7 @@ from parallel_ad.nn.containers import ModuleList, Sequential
 from parallel_ad.nn.convolution import Conv1d, Conv2d, conv1d, conv2d
 from parallel_ad.nn.embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
 from parallel_ad.nn.functional import attention, dropout
+from parallel_ad.nn.group_normalization import GroupNorm, group_norm
 from parallel_ad.nn.layers import Dropout, Flatten, Identity, Linear
 from parallel_ad.nn.losses import (
     BCELoss,
@@ -35,7 +36,15 @@ from parallel_ad.nn.losses import (
 )
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.multihead import MultiheadAttention
-from parallel_ad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm, rms_norm
+from parallel_ad.nn.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    LayerNorm,
+    RMSNorm,
+    rms_norm,
+)
 from parallel_ad.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -57,6 +66,12 @@ from parallel_ad.nn.transformer import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
+from parallel_ad.nn.transposed import (
+    ConvTranspose1d,
+    ConvTranspose2d,
+    conv_transpose1d,
+    conv_transpose2d,
+)
 from parallel_ad.ops.activations import leaky_relu, relu, sigmoid
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.normalization import layer_norm, log_softmax, softmax
@@ -76,12 +91,17 @@ __all__ = [
     "Buffer",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "EmbeddingBag",
     "Flatten",
+    "GroupNorm",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -114,11 +134,14 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "embedding",
     "embedding_bag",
     "gelu",
+    "group_norm",
     "init",
     "interpolate",
     "layer_norm",

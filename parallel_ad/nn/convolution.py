@@ -1,4 +1,4 @@
-"""Convolution, and its transpose."""
+"""Convolution."""
 
 import math
 from typing import Any, ClassVar
@@ -77,26 +77,30 @@ def _convolve(
     windows = _windows(name, axes, weight.shape[2:], stride, padding, dilation)
     check_fit(name, x.shape[-axes:], windows)
 
-    batch = x if x.ndim == axes + 2 else x[None]
     if padding_mode != "zeros":
-        margins = [(0, 0), (0, 0), *((window.before, window.after) for window in windows)]
+        margins = [(0, 0)] * (x.ndim - axes) + [(w.before, w.after) for w in windows]
         mode: Any = _PADDING_MODES[padding_mode]
-        batch = np.pad(batch, margins, mode)
+        x = np.pad(x, margins, mode)
         windows = tuple(window._replace(before=0, after=0) for window in windows)
-    return _applied(Convolve, x, batch, weight, bias, Geometry(windows, groups, batch.shape[2:]))
+    return applied(Convolve, x, weight, bias, Geometry(windows, groups, x.shape[-axes:]))
 
 
-def _applied(
-    operation: type[Convolve],
-    x: Value,
-    batch: Value,
-    weight: Value,
-    bias: Value,
-    geometry: Geometry,
+def applied(
+    kind: type[Convolve], x: Value, weight: Value, bias: Value, geometry: Geometry
 ) -> Value:
-    inputs = [batch, weight] if bias is None else [batch, weight, as_value(bias)]
-    y = operation.apply(*in_one_dtype(inputs), geometry=geometry)
-    return y if x.ndim == batch.ndim else y[0]
+    """For `x` with or without a batch."""
+    if x.ndim < weight.ndim:
+        return applied(kind, x[None], weight, bias, geometry)[0]
+    inputs = [x, weight] if bias is None else [x, weight, as_value(bias)]
+    return kind.apply(*in_one_dtype(inputs), geometry=geometry)
+
+
+def check_groups(owner: str, groups: int, in_channels: int, out_channels: int) -> None:
+    if in_channels % groups or out_channels % groups:
+        raise ValueError(
+            f"{owner}: groups ({groups}) must divide in_channels ({in_channels}) and "
+            f"out_channels ({out_channels})."
+        )
 
 
 def _windows(
@@ -137,11 +141,7 @@ class _Convolution(Module):
         self.groups = whole(name, "groups", groups)
         self.padding_mode = one_of(name, "padding_mode", padding_mode, _PADDING_MODES)
         _windows(name, self._axes, kernel_size, stride, padding, dilation)  # Refuses bad ones now.
-        if in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"{name}: groups ({groups}) must divide in_channels ({in_channels}) and "
-                f"out_channels ({out_channels})."
-            )
+        check_groups(name, groups, in_channels, out_channels)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         fan = math.prod(shape[1:])
         self.weight = fresh_parameter(shape, fan, dtype)

@@ -1,4 +1,4 @@
-"""Layer, RMS and batch normalisation."""
+"""Layer, RMS, batch and instance normalisation."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, fraction, whole
 from parallel_ad.nn.state import Buffer, guards_of, read_state
+from parallel_ad.nn.windows import as_signal
 from parallel_ad.ops import reductions
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.channels import Moments, pooled, standardized
@@ -188,3 +189,50 @@ class BatchNorm2d(_BatchNorm):
     """`BatchNorm1d` for (batch, channels, height, width)."""
 
     _layouts: ClassVar = {4: "(batch, {0}, height, width)"}
+
+
+class _InstanceNorm(_BatchNorm):
+    _axes: ClassVar[int]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        # As in PyTorch, no momentum means that the running statistics stay as they are.
+        super().__init__(num_features, eps, momentum or 0, affine, track_running_stats, dtype=dtype)
+
+    def forward(self, x: Value) -> Value:
+        name = type(self).__name__
+        x = as_signal(name, as_real(x, name), self._axes)
+        channels, places = x.shape[-self._axes - 1], math.prod(x.shape[-self._axes :])
+        if channels != self.num_features:
+            raise ValueError(f"{name} needs {self.num_features} channels, not the shape {x.shape}.")
+        blocks = x.reshape(-1, channels, places)
+        if self.track_running_stats and not self.training:
+            mean, variance = self._running_statistics()
+        elif places < 2:
+            raise ValueError(f"{name} needs more than one place for a variance, not {x.shape}.")
+        else:
+            mean, variance = Moments.apply(blocks)
+            if self.track_running_stats:
+                effect(self._track, mean.mean(0), variance.mean(0) * (places / (places - 1)))
+        y = standardized(blocks, mean, variance, self.weight, self.bias, self.eps)
+        return y.reshape(x.shape)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of (batch, channels, length)."""
+
+    _axes = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """`InstanceNorm1d` for (batch, channels, height, width)."""
+
+    _axes = 2

@@ -72,6 +72,14 @@ CASES = [
         case("Conv2d", (2, 3, 3, 1, (1, 2), 1, 1, True, mode), normal(2, 2, 4, 5))
         for mode in ("reflect", "replicate", "circular")
     ],
+    case("ConvTranspose1d", (4, 6, 3, 2, 1, 1, 2), normal(2, 4, 7)),
+    case("ConvTranspose1d", (2, 3, 2, 4), normal(2, 5), bias=False),
+    case("ConvTranspose2d", (3, 2, 4, 2, 1), normal(2, 3, 4, 5)),
+    case("ConvTranspose2d", (3, 3, (3, 2), (1, 3), (2, 0), (1, 2), 3, True, 2), normal(2, 3, 4, 5)),
+    case("GroupNorm", (2, 6), normal(3, 6, 4, 5) + 10),
+    case("GroupNorm", (1, 4, 0.1, False), normal(3, 4)),
+    case("InstanceNorm1d", (3,), normal(3, 7)),
+    case("InstanceNorm2d", (3,), normal(2, 3, 4, 5), affine=True),
     case("MaxPool1d", (3, 2, 1, 2), normal(2, 3, 11)),
     case("MaxPool2d", (2,), normal(2, 3, 5, 6)),
     case("MaxPool2d", (3, 2, 1), normal(3, 6, 7) - 9),

@@ -1,0 +1,137 @@
+"""Transposed convolution: what a convolution's gradient does to its input, as a layer."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from parallel_ad.arrays import Value
+from parallel_ad.kernels.convolution import Geometry
+from parallel_ad.kernels.windows import Window
+from parallel_ad.nn.convolution import applied, check_groups
+from parallel_ad.nn.layers import fresh_parameter
+from parallel_ad.nn.module import Module
+from parallel_ad.nn.settings import Sizes, per_axis, whole
+from parallel_ad.nn.windows import as_signal, make_windows
+from parallel_ad.ops.convolution import ConvolveTransposed
+from parallel_ad.ops.joining import as_value
+
+
+def conv_transpose1d(
+    input: Value,
+    weight: Value,
+    bias: Value = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Value:
+    """Spread (batch, channels, length) through a weight (channels, outputs / groups, kernel)."""
+    return _spread(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Value,
+    weight: Value,
+    bias: Value = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Value:
+    """Spread (batch, channels, height, width) through (channels, outputs / groups, *kernel)."""
+    return _spread(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _spread(
+    axes: int,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Value:
+    name = f"conv_transpose{axes}d"
+    x, weight, groups = as_signal(name, x, axes), as_value(weight), whole(name, "groups", groups)
+    channels = x.shape[-axes - 1]
+    if weight.ndim != axes + 2 or len(weight) != channels or channels % groups:
+        raise ValueError(
+            f"{name}: a weight of shape {weight.shape} in {groups} group(s) does not fit an input "
+            f"of shape {x.shape}, which has {channels} channels. Channels come before the spatial "
+            "axes, and the weight is (channels, outputs / groups, *kernel)."
+        )
+    if bias is not None and np.shape(bias) != (wanted := (weight.shape[1] * groups,)):
+        raise ValueError(f"{name}: bias must have shape {wanted}, not {np.shape(bias)}.")
+    windows = _windows(name, axes, weight.shape[2:], stride, padding, output_padding, dilation)
+    lengths = tuple(
+        (n - 1) * w.stride + w.span - w.before - w.after
+        for n, w in zip(x.shape[-axes:], windows, strict=True)
+    )
+    if min(lengths) < 1:
+        raise ValueError(f"{name}: the padding ({padding}) leaves a result of size {lengths}.")
+    return applied(ConvolveTransposed, x, weight, bias, Geometry(windows, groups, lengths))
+
+
+def _windows(
+    owner: str, axes: int, size: Sizes, stride: Sizes, padding: Sizes, extra: Sizes, dilation: Sizes
+) -> tuple[Window, ...]:
+    windows = make_windows(owner, axes, size, stride, padding, dilation)
+    pairs = list(zip(windows, per_axis(owner, "output_padding", extra, axes, 0), strict=True))
+    if any(n >= max(w.stride, w.dilation) for w, n in pairs):
+        raise ValueError(
+            f"{owner}: output_padding ({extra}) must be less than the stride or the dilation."
+        )
+    return tuple(w._replace(after=w.after - n) for w, n in pairs)
+
+
+class _TransposedConvolution(Module):
+    _axes: ClassVar[int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        name = type(self).__name__
+        self.in_channels = whole(name, "in_channels", in_channels)
+        self.out_channels = whole(name, "out_channels", out_channels)
+        self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._axes)
+        self.stride, self.padding, self.output_padding = stride, padding, output_padding
+        self.groups, self.dilation = whole(name, "groups", groups), dilation
+        _windows(name, self._axes, kernel_size, stride, padding, output_padding, dilation)
+        check_groups(name, groups, in_channels, out_channels)
+        shape = (in_channels, out_channels // groups, *self.kernel_size)
+        fan = math.prod(shape[1:])
+        self.weight = fresh_parameter(shape, fan, dtype)
+        self.bias = fresh_parameter((out_channels,), fan, dtype) if bias else None
+
+    def forward(self, x: Value) -> Value:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return _spread(self._axes, x, self.weight, self.bias, *settings)
+
+
+class ConvTranspose1d(_TransposedConvolution):
+    """`conv_transpose1d` with its own weight and bias."""
+
+    _axes = 1
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    """`conv_transpose2d` with its own weight and bias."""
+
+    _axes = 2
