@@ -71,3 +71,9 @@ def test_positions_and_truths_with_ties_and_nans(function, dtype):
 
     for found, expected in zip(pad.jit(along_each_axis)(x), along_each_axis(x), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("f", 4), ("d", 8), ("i", 4), ("q", 8)])
+def test_negation_of_short_strided_rows(dtype, width):
+    x = np.arange(9 * width, dtype=dtype).reshape(9, width)
+    np.testing.assert_array_equal(pad.jit(lambda x: -x[:, :3])(x), -x[:, :3].copy())

@@ -80,6 +80,9 @@ def _elementwise(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var
     elif not isinstance(ufunc, Kernel):
         return None
     operands = [_as(builder, x, dtype) for x, dtype in zip(inputs, dtypes, strict=False)]
+    if ufunc is np.negative and y.dtype.kind != "c":
+        # NumPy 2.4's loop reads the wrong elements for some strides, if the result is strided too.
+        ufunc, operands = np.multiply, [*operands, builder.scalar(-1, y.dtype)]
     return builder.elementwise(ufunc, operands, y.shape, y.dtype)
 
 
