@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from parallel_ad import linalg, nn, optim, sparse, special
+from parallel_ad import integrate, linalg, nn, optim, optimize, sparse, special, stats
 from parallel_ad.compiler.cache.jit import jit
 from parallel_ad.drawing import draw
 from parallel_ad.engine.anomaly import detect_anomaly
@@ -15,7 +15,7 @@ from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.randomness import seed
 from parallel_ad.graph.sparse_gradient import SparseGradient
 from parallel_ad.graph.tensor import Parameter, Tensor
-from parallel_ad.ops.creation import array
+from parallel_ad.ops.creation import array, from_dlpack
 from parallel_ad.profiling.profile import profile
 from parallel_ad.runtime.pool import Engine, get_workers, set_workers
 from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
@@ -54,10 +54,12 @@ __all__ = [
     "distributed",
     "draw",
     "fori_loop",
+    "from_dlpack",
     "get_workers",
     "grad",
     "hessian",
     "hvp",
+    "integrate",
     "jacfwd",
     "jacobian",
     "jacrev",
@@ -69,6 +71,7 @@ __all__ = [
     "nn",
     "no_grad",
     "optim",
+    "optimize",
     "per_sample_grad",
     "profile",
     "save",
@@ -79,6 +82,7 @@ __all__ = [
     "snapshot",
     "sparse",
     "special",
+    "stats",
     "testing",
     "threaded_blas",
     "value_and_grad",

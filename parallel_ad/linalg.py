@@ -3,9 +3,11 @@
 from parallel_ad.ops.lu import lu_factor, lu_solve
 from parallel_ad.ops.solving import cho_factor, cho_solve, expm, solve_triangular
 from parallel_ad.ops.structured import block_diag, solve_banded, solve_sylvester, sqrtm
+from parallel_ad.solvers.conjugate_gradients import cg
 
 __all__ = [
     "block_diag",
+    "cg",
     "cho_factor",
     "cho_solve",
     "expm",

@@ -14,12 +14,12 @@ _SAME_NAME = {
     "sparse": {"pad.sparse": "coo_array csc_array csr_array spsolve", "pad.linalg": "cg"},
     "special": {"pad.special": "logsumexp multigammaln polygamma", "pad.nn": "log_softmax softmax"},
     "integrate": {"pad.integrate": "odeint", "np": "trapezoid"},
-    "optimize": {"pad.optimize": "bisect fixed_point least_squares minimize root"},
+    "optimize": {"pad.optimize": "bisect fixed_point root"},
     "fft": {"np.fft": "fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"},
     "stats": {
         "pad.stats": "bernoulli beta binom cauchy chi2 dirichlet expon gamma geom gumbel_r "
-        "halfnorm invgamma laplace logistic lognorm multinomial multivariate_normal nbinom norm "
-        "pareto poisson t truncnorm uniform weibull_min"
+        "halfcauchy halfnorm invgamma laplace logistic lognorm multinomial multivariate_normal "
+        "nbinom norm pareto poisson t truncnorm uniform weibull_min"
     },
 }
 _OTHER_NAME = {
@@ -28,7 +28,9 @@ _OTHER_NAME = {
     "sparse.csr_matrix": "pad.sparse.csr_array",
     "integrate.solve_ivp": "pad.integrate.odeint",
     "optimize.brentq": "pad.optimize.bisect",
-    "optimize.curve_fit": "pad.optimize.least_squares",
+    "optimize.curve_fit": "pad.optimize.Objective",
+    "optimize.least_squares": "pad.optimize.Objective",
+    "optimize.minimize": "pad.optimize.Objective",
     "optimize.fsolve": "pad.optimize.root",
     "optimize.newton": "pad.optimize.root",
     "optimize.root_scalar": "pad.optimize.root",

@@ -1,5 +1,6 @@
 """The operators and ndarray methods of a Tensor, each a thin call into the registry."""
 
+import importlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,6 +68,10 @@ class NumPyMethods:
         if device != self.device:
             raise ValueError(f"A Tensor's only device is 'cpu', not {device!r}.")
         return self
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return importlib.import_module("parallel_ad.array_api")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__":

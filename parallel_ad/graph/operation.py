@@ -94,7 +94,8 @@ def as_operand(value: Any, operation: Operation) -> Any:
         return value
     array = np.asarray(unmasked(value, name_of(operation)) if hasattr(value, "mask") else value)
     if array.dtype.kind not in "biufc" and operation._builtin:
-        advice = " Use `pad.sparse.csr_array(matrix)`." * hasattr(value, "tocsr")
+        advice = " A sparse matrix works with `@`, and in pad.sparse." * hasattr(value, "tocsr")
+        advice += " Select numeric columns, and use `.astype(float)`." * hasattr(value, "iloc")
         raise TypeError(f"{name_of(operation)} needs numbers, not {type(value).__name__}.{advice}")
     return array
 

@@ -213,7 +213,17 @@ class Tensor(NumPyMethods):
         converted = np.array(array, dtype=dtype, copy=copy)
         return expose(array) if converted is array else converted
 
-    def __dlpack__(self, /, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        given = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+        # NumPy 2.0 knows only the first.
+        options = {name: value for name, value in given.items() if value is not None}
         return expose(self._convert("Export through DLPack")).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

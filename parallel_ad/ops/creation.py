@@ -20,6 +20,13 @@ def array(values: Any, dtype: Any = None) -> Tensor:
     return value.astype(value.dtype if dtype is None else dtype)  # type: ignore[no-any-return]
 
 
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A Tensor, with no graph, on the memory of an array from PyTorch, JAX or another library."""
+    # NumPy 2.0 has neither option.
+    options: Any = {k: v for k, v in {"device": device, "copy": copy}.items() if v is not None}
+    return constant(np.from_dlpack(x, **options))
+
+
 def _filled_like(function: Callable[..., Any], fill: Callable[..., Any]) -> None:
     @implements(function)
     def like(a: Value, *args: Any, **options: Any) -> Tensor:

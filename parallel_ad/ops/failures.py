@@ -10,8 +10,6 @@ from parallel_ad.ops.batching import Broadcasting
 
 
 class UnlessFailed(Broadcasting):
-    """The first input, or a RuntimeError with `message` if the second is true anywhere."""
-
     def __init__(self, message: str) -> None:
         self.letters = np.frombuffer(message.encode(), np.uint8)
 
@@ -24,3 +22,8 @@ class UnlessFailed(Broadcasting):
 
     def backward(self, grad: Value) -> Value:
         return grad, None
+
+
+def unless(failed: Value, x: Value, message: str) -> Value:
+    """`x`, or a RuntimeError where `failed`, which must broadcast to its shape."""
+    return UnlessFailed.apply(x, failed, message=message)

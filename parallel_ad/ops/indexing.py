@@ -41,6 +41,11 @@ def split_index(index: Any) -> tuple[Template, list[Value]]:
             template.append(slice(*(n if n is None else operator.index(n) for n in bounds)))
         elif isinstance(item, np.integer) or (_is_integer(item) and known(item) is not None):
             template.append(int(item))
+        elif isinstance(item, str):
+            raise TypeError(
+                f"A Tensor has no column {item!r}. Under jit a DataFrame argument becomes an "
+                "array: pass `dict(frame)` to keep its labels."
+            )
         else:
             array = item if isinstance(item, Tensor | np.ndarray) else np.asarray(item)
             template.append(ARRAY)

@@ -46,7 +46,7 @@ def vecdot(a: Value, b: Value, /, *, axis: int = -1, keepdims: bool = False) -> 
     a, b = np.moveaxis(as_value(a), axis, -1), np.moveaxis(as_value(b), axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: shape mismatch: lengths {a.shape[-1]} and {b.shape[-1]}.")
-    total = (conj(a) * b).sum(axis=-1)
+    total = (terms := conj(a) * b).sum(axis=-1).astype(terms.dtype, copy=False)
     return np.expand_dims(total, axis) if keepdims else total
 
 

@@ -105,6 +105,18 @@ def unique(
     return (values, *chosen) if chosen else values
 
 
+def _unique_with(function: Any, *flags: bool) -> None:
+    @implements(function)
+    def named(x: Value, /) -> Value:
+        return type(function(np.empty(0)))(*unique(x, *flags, equal_nan=False))
+
+
+_unique_with(np.unique_all, True, True, True)
+_unique_with(np.unique_inverse, False, True, False)
+_unique_with(np.unique_counts, False, False, True)
+implements(np.unique_values)(lambda x: unique(x, equal_nan=False))
+
+
 def _positions(
     ordered: Array, q: Array, weights: Array | None = None, *, find: Any, method: str
 ) -> tuple[Array, Array, Array, Array]:

@@ -21,7 +21,7 @@ _FAR, _BESSEL_TERMS = 1000.0, 5
 Formula = Callable[[Value], Value]
 
 
-def _double(x: Value) -> Value:
+def double(x: Value) -> Value:
     x = as_value(x)
     return x.astype(np.result_type(x.dtype, np.float64), copy=False)
 
@@ -41,7 +41,7 @@ def _odd_factorials(x: Value, sign: int) -> Value:
 
 
 def erfcx_slope(sp: Any, x: Value, start: float = _ERF_FAR) -> Value:
-    x = _double(x)
+    x = double(x)
     # The series leaves out a term in exp(x * x), which matters only on the left.
     beyond = (abs(x) > start) & ((x.real >= 0) | (abs(x.imag) > start - x.real))
     return _joined(
@@ -54,18 +54,18 @@ def erfcx_slope(sp: Any, x: Value, start: float = _ERF_FAR) -> Value:
 
 def wofz_slope(sp: Any, z: Value) -> Value:
     # On the real axis, the real part is the very term that the series leaves out.
-    return -1j * erfcx_slope(sp, -1j * _double(z), _GAUSSIAN_GONE)
+    return -1j * erfcx_slope(sp, -1j * double(z), _GAUSSIAN_GONE)
 
 
 def dawsn_slope(sp: Any, x: Value) -> Value:
-    x = _double(x)
+    x = double(x)
     beyond = abs(x.real) > _ERF_FAR + abs(x.imag)
     return _joined(x, beyond, lambda x: 1 - 2 * x * sp.dawsn(x), lambda x: -_odd_factorials(x, 1))
 
 
 def scaled_bessel_slope(order: Value, x: Value, y: Value, sign: int, formula: Formula) -> Value:
     """For `y = kve(order, x)` with `sign` 1, and for `y = ive(order, x)` with -1."""
-    order, x = _double(order), _double(x)
+    order, x = double(order), double(x)
 
     def series(x: Value) -> Value:
         # Hankel's expansion: y is a constant times the sum of the terms, over sqrt(x).
@@ -82,7 +82,7 @@ def scaled_bessel_slope(order: Value, x: Value, y: Value, sign: int, formula: Fo
 
 def betaln_slope(sp: Any, a: Value, b: Value) -> Value:
     """`psi(a) - psi(a + b)`."""
-    a, b = _double(a), _double(b)
+    a, b = double(a), double(b)
     beyond = (a > _FAR) & (a + b > _FAR)
     shift = np.where(beyond, b, 0.0)
 

@@ -1,10 +1,12 @@
 """SciPy's special ufuncs. They are registered on first use, since SciPy takes long to import."""
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from parallel_ad.graph.dispatch import LATE_REGISTRATIONS, implements
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import chain, chain_divide
+from parallel_ad.ops.incomplete import betainc_slope, gammainc_slope, stdtr_slope
 from parallel_ad.ops.piecewise import Step
 from parallel_ad.ops.special_tails import (
     ERF_SCALE,
@@ -92,6 +95,19 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
     def student_density(df: Value, t: Value, _: Value) -> Value:
         return np.exp(-sp.xlog1py((df + 1) / 2, t * t / df) - sp.betaln(0.5, df / 2)) / df**0.5
 
+    def incomplete_gamma(sign: int) -> tuple[Slope, ...]:
+        return (
+            lambda a, x, _: sign * gammainc_slope(sp, a, x),
+            lambda a, x, _: sign * gamma_density(a, x),
+        )
+
+    def incomplete_beta(sign: int) -> tuple[Slope, ...]:
+        return (
+            lambda a, b, x, _: sign * betainc_slope(sp, a, b, x, in_a=True),
+            lambda a, b, x, _: sign * betainc_slope(sp, a, b, x, in_a=False),
+            lambda a, b, x, _: sign * beta_density(a, b, x),
+        )
+
     def rgamma_slope(x: Value, y: Value) -> Value:
         # On the left, reflect: at the poles of gamma, `y * psi(x)` is zero times infinity.
         left = np.real(x) < 0.5
@@ -136,13 +152,16 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
             lambda a, b, _: betaln_slope(sp, a, b),
             lambda a, b, _: betaln_slope(sp, b, a),
         ),
-        sp.gammainc: (None, lambda a, x, _: gamma_density(a, x)),
-        sp.gammaincc: (None, lambda a, x, _: -gamma_density(a, x)),
-        sp.betainc: (None, None, lambda a, b, x, _: beta_density(a, b, x)),
-        sp.betaincc: (None, None, lambda a, b, x, _: -beta_density(a, b, x)),
-        sp.chdtr: (None, lambda df, x, _: gamma_density(df / 2, x / 2) / 2),
+        sp.gammainc: incomplete_gamma(1),
+        sp.gammaincc: incomplete_gamma(-1),
+        sp.betainc: incomplete_beta(1),
+        sp.betaincc: incomplete_beta(-1),
+        sp.chdtr: (
+            lambda df, x, _: gammainc_slope(sp, df / 2, x / 2) / 2,
+            lambda df, x, _: gamma_density(df / 2, x / 2) / 2,
+        ),
         sp.pdtr: (None, lambda k, mean, _: -gamma_density(k // 1 + 1, mean)),
-        sp.stdtr: (None, student_density),
+        sp.stdtr: (lambda df, t, _: stdtr_slope(sp, df, t), student_density),
         sp.xlogy: (lambda _, b, __: np.log(b), lambda a, b, _: chain_divide(a, b)),
         sp.xlog1py: (lambda _, b, __: np.log1p(b), lambda a, b, _: chain_divide(a, 1 + b)),
         sp.entr: (lambda x, _: -1 - np.log(x),),
@@ -181,9 +200,14 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
 
 @functools.cache
 def registered_special() -> Any:
-    """`scipy.special`, once its ufuncs take Tensors."""
-    from scipy import special
+    """The ufuncs of `scipy.special`, once they take Tensors."""
+    import scipy.special
 
+    # With SCIPY_ARRAY_API set, SciPy wraps its ufuncs in functions.
+    members = vars(scipy.special).items()
+    special = SimpleNamespace(
+        **{name: f for name, x in members if isinstance(f := inspect.unwrap(x), np.ufunc)}
+    )
     for ufunc, slopes in _slopes(special).items():
         type(ufunc.__name__, (Special,), {"slopes": slopes}, ufunc=ufunc)
     type("gammasgn", (Step,), {}, ufunc=special.gammasgn)

@@ -13,7 +13,7 @@ def names_by_module(records, gradient):
 
     public = {
         getattr(module, name): f"{module.__name__}.{name}"
-        for module in (pad.linalg, pad.sparse, pad.special, pad.nn)
+        for module in (pad.integrate, pad.linalg, pad.optimize, pad.sparse, pad.special, pad.nn)
         for name in module.__all__
     }
     modules = defaultdict(set)

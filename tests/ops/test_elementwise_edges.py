@@ -141,8 +141,8 @@ def test_sinc_to_fourth_order_on_both_sides_of_its_series():
 
 
 def test_a_parameter_with_no_derivative_is_an_error():
-    with pytest.raises(TypeError, match="gammainc has no derivative in argument 0"):
-        pad.grad(lambda a: sp.gammainc(a, 2.0))(1.5)
+    with pytest.raises(TypeError, match="jv has no derivative in argument 0"):
+        pad.grad(lambda a: sp.jv(a, 2.0))(1.5)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from parallel_ad.kernels import sparse_products as sparse_kernels
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.ops import definite, determinants, failures, lu, segments, sparse_products
 from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.transforms.implicit import Solution
 
 _PIVOT, _INDEX = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -77,6 +78,11 @@ def _slogdet(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -
 @lowers(definite.DefiniteLogDet, definite.DefiniteSolve)
 def _given(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
     return inputs[-1]
+
+
+@lowers(Solution)
+def _solution(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+    return inputs[0]
 
 
 @lowers(failures.UnlessFailed)

@@ -13,6 +13,7 @@ import numpy as np
 
 from parallel_ad.compiler.cache import draws, writes
 from parallel_ad.compiler.cache.choices import Choice, Input, gather, is_array, leaves_of
+from parallel_ad.compiler.cache.frames import numbers_of
 from parallel_ad.compiler.cache.guards import Expire, Guards, contents_of
 from parallel_ad.compiler.cache.places import PLAIN
 from parallel_ad.compiler.cache.signatures import Call
@@ -20,7 +21,7 @@ from parallel_ad.compiler.cache.survey import Container, Finding, Survey
 from parallel_ad.compiler.cache.writes import Unreplayable, holds_traced
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.graph import trees
-from parallel_ad.graph.mode import restoring_mode
+from parallel_ad.graph.mode import current_mode, restoring_mode
 from parallel_ad.graph.tensor import Tensor, constant
 from parallel_ad.threads import sync
 
@@ -70,6 +71,9 @@ class Lifted:
 
     def trace(self, function: Callable[..., Any]) -> Trace:
         def flat_function(stand_ins: list[Any]) -> Any:
+            tracer: Any = current_mode().tracer
+            for frame in self._survey.frames.values():
+                tracer.guard(partial(numbers_of, frame))
             return sync.with_cleanup(partial(self._run, function, list(stand_ins)), self._restore)
 
         traced = partial(Trace, flat_function, self.arguments, self._traced)

@@ -36,6 +36,7 @@ from parallel_ad.compiler.cache.accesses import (
     accesses_of,
 )
 from parallel_ad.compiler.cache.draws import is_random
+from parallel_ad.compiler.cache.frames import is_frame
 from parallel_ad.compiler.cache.origins import is_ours, is_users
 from parallel_ad.compiler.cache.places import MISSING, PLAIN, Identity, Place, held
 from parallel_ad.graph.effects import Stateful
@@ -125,6 +126,7 @@ class Survey:
         self.containers: dict[int, Container] = {}
         self.arrays: dict[int, Reached] = {}
         self.generators: dict[int, Reached] = {}
+        self.frames: dict[int, Any] = {}
         #: What no replay could repeat, if there is such a thing.
         self.obstacle: str | None = None
         #: Whether an Operation, or a function, may add to a list that it is given and never reads.
@@ -234,7 +236,7 @@ class Survey:
                 route.last.written |= steps[0] == "fill" or type(steps[-1]) is Item
             if not steps or steps[0] not in _LAYOUT:
                 self._loosen(value, route)
-        elif is_random(value):
+        elif is_random(value) or is_frame(value):
             self._loosen(value, route)
         elif not steps:
             self._loosen(value, route)
@@ -403,6 +405,8 @@ class Survey:
         if isinstance(value, np.ndarray) or is_random(value):
             found = self.arrays if isinstance(value, np.ndarray) else self.generators
             found.setdefault(id(value), Reached(value, route.name)).holders.add(route.last)
+        elif is_frame(value):
+            self.frames[id(value)] = value
         elif self._is_new("loose", value, route.last if isinstance(value, tuple) else None):
             self._pending.append(partial(self._open, value, route))
 

@@ -92,6 +92,9 @@ record(
 record(np.partition, call(X, 1), call(real(20), (3, 11)), call(X, 1, 0))
 record(np.sort_complex, call(V), complex=True)
 record(np.unique, call(X), call(V, True, True, True), call(X, axis=0), jit=False)
+for function in (np.unique_all, np.unique_inverse, np.unique_counts):
+    record(function, call(V), jit=False)
+record(np.unique_values, call(V), then=np.sort, jit=False)
 record(np.median, *AXES, call(V), call(X, 1), varied=over_axes())
 METHODS = ["lower", "midpoint", "nearest", "hazen", "median_unbiased", "averaged_inverted_cdf"]
 record(

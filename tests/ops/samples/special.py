@@ -26,12 +26,13 @@ for function in (sp.xlogy, sp.xlog1py):
     record(function, call(ANY, positive(3)), call(2, POSITIVE), call(ANY, 2.0), complex=True)
 for function in (sp.jv, sp.yv, sp.iv, sp.ive, sp.kv, sp.kve):
     record(function, call(1.5, POSITIVE), call(np.arange(3), POSITIVE), complex=True)
-for function in (sp.gammainc, sp.gammaincc, sp.chdtr, sp.pdtr):
-    record(function, call(2.5, POSITIVE), call(np.array([0.5, 1, 4]), POSITIVE))
+for function in (sp.gammainc, sp.gammaincc, sp.chdtr):
+    record(function, call(positive(3), POSITIVE))
+record(sp.pdtr, call(2.5, POSITIVE), call(np.array([0.5, 1, 4]), POSITIVE))
 for function in (sp.betainc, sp.betaincc):
-    record(function, call(2.5, 0.7, FRACTION))
+    record(function, call(positive(), positive(3), FRACTION))
 record(sp.yn, call(np.arange(3), POSITIVE))
-record(sp.stdtr, call(3.0, ANY))
+record(sp.stdtr, call(positive(3), ANY))
 record(sp.huber, call(positive(3), ANY), call(1.0, ANY))
 record(sp.hyp1f1, call(0.5, 1.7, ANY), complex=True)
 record(sp.gammasgn, call(ANY), gradient=False)

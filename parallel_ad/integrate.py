@@ -1,0 +1,5 @@
+"""Differential equations whose solutions have gradients."""
+
+from parallel_ad.solvers.ode import odeint
+
+__all__ = ["odeint"]

@@ -1,0 +1,1 @@
+"""Iterative methods, written on `scan` and `while_loop`."""

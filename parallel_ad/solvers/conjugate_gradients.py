@@ -1,0 +1,124 @@
+"""The method of conjugate gradients."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.mode import no_grad
+from parallel_ad.ops.failures import unless
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.logic import detached
+from parallel_ad.ops.matrices import conj, lapack_dtype
+from parallel_ad.solvers.vectors import squared
+from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.implicit import Map, size_of, with_implicit_gradient
+from parallel_ad.transforms.while_loop import while_loop
+
+_RTOL = 1e-5
+
+
+def cg(
+    A: Any,
+    b: Value,
+    x0: Value = None,
+    *,
+    rtol: float = _RTOL,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    M: Any = None,
+) -> tuple[Value, Value]:
+    """Solve `A x = b` for a Hermitian positive definite `A`, and return `(x, info)`.
+
+    `A`, and the approximate inverse `M`, are dense or sparse matrices or functions of a vector.
+    `info` is 0, or else the number of steps after which it had not converged. The gradient is a
+    second solve, which raises RuntimeError if it does not converge.
+    """
+    b = traced(as_value(b))
+    if not b.size or (maxiter is not None and operator.index(maxiter) < 1):
+        raise ValueError("cg needs a b that is not empty, and a maxiter of at least 1.")
+    b = b.astype(lapack_dtype(b, *(x for x in (A, M) if hasattr(x, "dtype"))), copy=False)
+    product, inverse = _as_map(A, "A", b), (lambda v: v) if M is None else _as_map(M, "M", b)
+    if x0 is not None and (x0 := traced(as_value(x0))).shape != b.shape:
+        raise ValueError(f"cg: x0 has shape {x0.shape}, but b has {b.shape}.")
+    limit = 10 * b.size if maxiter is None else maxiter
+    x, info = _iterate(product, b, x0, inverse, rtol, atol, limit)
+    # `atol` is in the units of `b`, which are not those of a gradient.
+    return _differentiable(x, product, b, inverse, float(rtol) or _RTOL, int(limit)), info
+
+
+def _as_map(matrix: Any, name: str, b: Value) -> Map:
+    if hasattr(matrix, "matvec"):
+        raise TypeError(f"cg: a LinearOperator cannot take a Tensor. Give {name} as a function.")
+    function: Callable[[Value], Value] = matrix
+    if not callable(matrix):
+        matrix = matrix if hasattr(matrix, "nnz") else as_value(matrix)
+        if matrix.shape != (b.size, b.size) or b.shape[0] != b.size:
+            raise ValueError(f"cg: shape mismatch between {name} {matrix.shape} and b {b.shape}.")
+        function = partial(operator.matmul, matrix)
+    shape, dtype = b.shape, b.dtype
+
+    def checked(v: Value) -> Value:
+        y = as_value(function(v))
+        if y.shape != shape or not np.can_cast(y.dtype, dtype, "same_kind"):
+            raise ValueError(
+                f"cg: {name} must return {dtype}{list(shape)} like b, not {y.dtype}{list(y.shape)}."
+            )
+        return y.astype(dtype, copy=False)
+
+    return checked
+
+
+def _iterate(
+    product: Map, b: Value, x0: Value, inverse: Map, rtol: float, atol: float, limit: int
+) -> tuple[Value, Value]:
+    def dot(u: Value, v: Value) -> Value:
+        return (conj(u) * v).sum().real
+
+    def step(state: tuple[Value, ...]) -> tuple[Value, ...]:
+        count, x, r, p, weight = state
+        image = product(p)
+        length = weight / dot(p, image)
+        r = r - length * image
+        z = inverse(r)
+        new = dot(r, z)
+        return count + 1, x + length * p, r, z + new / weight * p, new
+
+    with no_grad():
+        scale = size_of(b)
+        r = detached(b) / scale
+        size = squared(r).sum()
+        goal = np.maximum(rtol * rtol * size, np.square(atol / scale))
+        x = 0 * r if x0 is None else np.where(size == 0, 0.0, x0.astype(r.dtype) / scale)
+        r = r if x0 is None else r - product(x)
+        z = inverse(r)
+        count, x, r, _, _ = while_loop(
+            lambda state: (squared(state[2]).sum() > goal) & (state[0] < limit),
+            step,
+            (np.int64(0), x, r, z, dot(r, z)),
+        )
+        return x * scale, np.where(squared(r).sum() <= goal, 0, np.maximum(count, 1))[()]
+
+
+def _differentiable(
+    x: Value, product: Map, b: Value, inverse: Map, rtol: float, limit: int
+) -> Value:
+    solve = partial(_solve_transposed, rtol, limit)
+    return with_implicit_gradient(x, lambda x: product(x) - b, solve, "cg", inverse)
+
+
+def _solve_transposed(rtol: float, limit: int, product: Map, b: Value, inverse: Map) -> Value:
+    def transposed_inverse(v: Value) -> Value:
+        return conj(inverse(conj(v)))
+
+    x, info = _iterate(product, b, None, transposed_inverse, rtol, 0.0, limit)
+    x = unless(
+        (info > 0) & np.isfinite(size_of(b)),
+        x,
+        "cg did not converge for the gradient. Raise maxiter or rtol, or check that A is "
+        "symmetric and positive definite.",
+    )
+    return _differentiable(x, product, b, transposed_inverse, rtol, limit)

@@ -1,0 +1,77 @@
+"""Lets a solver that works on one vector take dicts, lists and tuples of arrays."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph import trees
+from parallel_ad.ir.numbers import is_number
+from parallel_ad.ops.joining import as_value
+from parallel_ad.transforms.containers import Nest, traced
+
+
+def _as_nested(tree: Any) -> Any:
+    """A list of numbers is one array, as in SciPy."""
+    flat = type(tree) in (list, tuple) and not any(isinstance(x, dict | list | tuple) for x in tree)
+    return as_value(tree) if flat and all(x is not None and not np.ndim(x) for x in tree) else tree
+
+
+class Layout:
+    """Where each array of a container lies in one vector."""
+
+    def __init__(self, tree: Any, what: str) -> None:
+        self._nest = Nest(tree := _as_nested(tree), what)
+        self._is_array = not isinstance(tree, dict | list | tuple)
+        self.shapes = [np.shape(x) for x in self._nest.arrays]
+        self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
+        if not self._ends[-1]:
+            raise ValueError(f"{what} holds no numbers.")
+        dtypes = [None if is_number(x) else x.dtype for x in self._nest.arrays]
+        inexact = [dtype for dtype in dtypes if dtype is not None and dtype.kind in "fc"]
+        weak = [1j for x in self._nest.arrays if np.iscomplexobj(x)]
+        self.dtype = np.result_type(*inexact or [float], *weak, np.float32)
+        #: The container that it was made from, as a vector.
+        self.start = self.vector(tree, what)
+
+    def vector(self, tree: Any, what: str, broadcast: bool = False) -> Value:
+        parts = [as_value(tree)] if self._is_array else self._nest.arrays_in(tree, what)
+        pieces = []
+        for position, (part, shape) in enumerate(zip(parts, self.shapes, strict=True)):
+            part = traced(as_value(part))
+            if broadcast or part.size == math.prod(shape) == 1:
+                part = np.broadcast_to(part.reshape(()) if part.size == 1 else part, shape)
+            if part.shape != shape or not np.can_cast(part.dtype, self.dtype, "same_kind"):
+                raise ValueError(
+                    f"{what}{self._nest.path(position)} must be {self.dtype}{list(shape)}, like "
+                    f"the starting value, not {part.dtype}{list(part.shape)}."
+                )
+            pieces.append(part.astype(self.dtype, copy=False).reshape(-1))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def nested(self, vectors: Value) -> Any:
+        """Leading axes stay in front of each array's own."""
+        if len(self.shapes) == 1:
+            parts = [vectors]
+        else:
+            parts = [vectors[..., start:stop] for start, stop in itertools.pairwise(self._ends)]
+        pairs = zip(parts, self.shapes, strict=True)
+        return self._nest.of(x.reshape(vectors.shape[:-1] + shape) for x, shape in pairs)
+
+
+def joined(tree: Any) -> Value:
+    """All the numbers of a container, or the one array that it is."""
+    if not isinstance(tree, dict | list | tuple):
+        return as_value(tree)
+    return np.concatenate([as_value(x).reshape(-1) for x in trees.flatten(tree)[0]])
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """SciPy takes anything but a tuple for one argument."""
+    return args if isinstance(args, tuple) else (args,)
+
+
+def squared(x: Value) -> Value:
+    return (x * x.conj()).real if x.dtype.kind == "c" else x * x
