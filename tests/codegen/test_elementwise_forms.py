@@ -16,8 +16,8 @@ ARITY = {"chain": 2, "mutual_chain": 2, "chain_divide": 2, "gate": 3, "select": 
 ARITY |= {"sigmoid_grad": 2, "tanh_grad": 2}
 FORMS = [
     (routine, np.dtype(name))
-    for name in ("float64", "float32", "int64", "int8", "uint32", "bool")
-    for routine in elementwise.FORMS.get(name) or elementwise.FORMS[np.dtype(name).kind]
+    for name, key in zip("dfqbI?", "dfiiub", strict=True)
+    for routine in elementwise.FORMS[key]
     if routine is not lookup.place
 ]
 

@@ -192,13 +192,13 @@ _DEAR_OF_FLOAT32: dict[object, Form] = {
 _OF_BOOLS: dict[object, Form] = {np.add: operator.or_, np.multiply: operator.and_}
 _OF_WHOLE = _OF_ANY | _OF_BITS | _OF_NUMBERS | _OF_INTEGERS
 _OF_FLOAT64 = _OF_ANY | _OF_NUMBERS | _OF_FLOATS | DEAR
-#: By the first operand's dtype, or else by its kind.
+#: By the first operand's kind of dtype, or for floats its character.
 FORMS: dict[str, dict[object, Form]] = {
     "b": _OF_ANY | _OF_BITS | _OF_BOOLS,
     "i": _OF_WHOLE,
     "u": _OF_WHOLE,
-    "float64": _OF_FLOAT64,
-    "float32": _OF_FLOAT64 | _DEAR_OF_FLOAT32,
+    "d": _OF_FLOAT64,
+    "f": _OF_FLOAT64 | _DEAR_OF_FLOAT32,
 }
 _DEAR_FORMS = {*DEAR.values(), *_DEAR_OF_FLOAT32.values()}
 
@@ -206,7 +206,7 @@ _DEAR_FORMS = {*DEAR.values(), *_DEAR_OF_FLOAT32.values()}
 def form_of(routine: object, inputs: Sequence[DType]) -> Form | None:
     if len(set(inputs[routine is kernels.select :])) > 1:  # As when int64 meets uint64.
         return None
-    return (FORMS.get(inputs[0].name) or FORMS[inputs[0].kind]).get(routine)
+    return FORMS[inputs[0].char if inputs[0].kind == "f" else inputs[0].kind].get(routine)
 
 
 def is_dear(form: Form) -> bool:

@@ -44,7 +44,7 @@ from parallel_ad.kernels.tiling import MAX_TILES, even_slices
 
 #: A kernel is compiled if this many calls of the function would repay that.
 REPAYING_CALLS = 2000.0
-_KERNEL_NS, _STATEMENT_NS = 5e6, 4e5
+_KERNEL_NS, _STATEMENT_NS, _READING_NS = 5e6, 4e5, 3e5
 _PYTHON_CALL_NS = 10_000.0
 # What is left of the instructions' time.
 _FUSED_SHARE = 0.4
@@ -70,7 +70,8 @@ class _Source(NamedTuple):
 
 
 def generate_kernels(original: Program, repeats: int) -> Program:
-    if not is_available() or _saving(original) * repeats * REPAYING_CALLS < _KERNEL_NS:
+    runs = repeats * REPAYING_CALLS
+    if not is_available() or _saving(original) * runs < _KERNEL_NS + _READING_NS * len(original):
         return original
     program = repeat_expansions(read_through_windows(with_addends_apart(original), repeats))
     items = list(map(Reader().item, program))
@@ -90,14 +91,14 @@ def generate_kernels(original: Program, repeats: int) -> Program:
             own = {m for m, n in within.items() if n == touches[m] and m in internal}
             source = sources[number] = _numbered([x for k in part.members if (x := items[k])], own)
             needed = any(type(step.routine) is Window for step in steps)
-            savings[source.items] += np.inf if needed else _saving(steps) * repeats
+            savings[source.items] += np.inf if needed else _saving(steps)
 
     rewritten: Program = []
     written: set[Buffer] = set()
     for number, part in enumerate(parts):
         steps = [program[k] for k in part.members]
         found = sources.get(number)
-        if found and savings[found.items] * REPAYING_CALLS >= _compile_time(found.items):
+        if found and savings[found.items] * runs >= _compile_time(found.items):
             kernel = _compiled(found.items, part.one_loop)
             if len(kernel.operands) <= _MOST_OPERANDS:
                 steps = _tiles(kernel, found, steps, written)

@@ -6,7 +6,7 @@ has a slice to itself, and the same slice for both. A group keeps every axis tha
 
 import heapq
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from parallel_ad.compiler.codegen.statements import Access, Statement
 
 # LLVM's time grows faster than the size of a loop's body.
 _MOST_MEMBERS = 400
+_MOST_BETWEEN = 300
 _WORTH_SHARING = 8
 _LARGEST_ACCUMULATOR = 1024
 # Reading a large array in more places than this at a time, and in shorter runs, is slow.
@@ -55,11 +56,10 @@ class Group:
     writes: set[Hashable]
     #: That of its largest Statement.
     size: int
+    #: It is greater than that of every group that it needs.
+    place: int
     needs: set["Group"] = field(default_factory=set)
     users: set["Group"] = field(default_factory=set)
-    #: As bits: its members, and the members of all groups that must come before it.
-    own: int = 0
-    before: int = 0
 
 
 def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Group]:
@@ -71,11 +71,10 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Gr
     for number, (reads, writes, statement) in enumerate(units):
         axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
         size = 0 if statement is None else statement.size
-        group_of.append(group := Group([number], axes, set(writes), size, own=1 << number))
+        group_of.append(group := Group([number], axes, set(writes), size, number))
         for k in {last_writer[memory] for memory in (*reads, *writes) if memory in last_writer}:
             group.needs.add(source := group_of[k])
             source.users.add(group)
-            group.before |= source.own | source.before
             if axes and (maker := units[k].statement) is not None:
                 links.append((-min(math.prod(maker.kept_shape), size), number, -k))
         # Each writer waits for the one before, so the last stands for all.
@@ -91,9 +90,7 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Gr
 
 def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
     """One of the two, grown to hold both. `handed_on` counts the elements that link them."""
-    if len(source.members) + len(user.members) > _MOST_MEMBERS or any(
-        other.before & source.own for other in user.needs
-    ):
+    if len(source.members) + len(user.members) > _MOST_MEMBERS:
         return None
     small, large = sorted((source, user), key=lambda group: len(group.members))
     pairs = [(a, b) for a in large.axes for b in small.axes if _agree(a, large, b, small)]
@@ -105,6 +102,11 @@ def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
         best = max(group.axes, key=lambda axis: (axis.length >= _WORTH_SHARING, axis.stride))
         if best not in kept and handed_on * _WORTH_SHARING <= group.size:
             return None
+    # Nothing may have to run between the two.
+    if (earlier := _between(user, source, lambda group: group.needs)) is None:
+        return None
+    if (later := _between(source, user, lambda group: group.users)) is None:
+        return None
     for a, b in pairs:
         a.stride = b.stride if small.size > large.size else a.stride
         a.of |= b.of
@@ -115,20 +117,37 @@ def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
     large.size = max(large.size, small.size)
     large.members += small.members
     large.writes |= small.writes
-    large.own |= small.own
-    large.before = (large.before | small.before) & ~large.own
-    for other in small.needs:
-        other.users = other.users - {small} | {large}
-    for other in small.users:
-        other.needs = other.needs - {small} | {large}
+    for other in small.needs - {large}:
+        other.users.remove(small)
+        other.users.add(large)
+    for other in small.users - {large}:
+        other.needs.remove(small)
+        other.needs.add(large)
     large.needs = (large.needs | small.needs) - {small, large}
     large.users = (large.users | small.users) - {small, large}
-    pending, bits = list(large.users), large.own | large.before
-    while pending:
-        if (later := pending.pop()).before & bits != bits:
-            later.before |= bits
-            pending += later.users
+    # The places stay in an order that the groups can run in.
+    places = sorted(group.place for group in (*earlier, source, user, *later))
+    before, after = (sorted(x, key=lambda group: group.place) for x in (earlier, later))
+    for group, place in zip([*before, large], places, strict=False):
+        group.place = place
+    for group, place in zip(after[::-1], places[::-1], strict=False):
+        group.place = place
     return large
+
+
+def _between(
+    start: Group, end: Group, following: Callable[[Group], set[Group]]
+) -> set[Group] | None:
+    """What `start` leads to before the place of `end`. None if that leads to `end`, or is a lot."""
+    low, high = sorted((start.place, end.place))
+    found, pending = set[Group](), list(following(start) - {end})
+    while pending:
+        if (group := pending.pop()) is end or len(found) > _MOST_BETWEEN:
+            return None
+        if low < group.place < high and group not in found:
+            found.add(group)
+            pending += following(group)
+    return found
 
 
 def _turns(axes: Sequence[Axis]) -> int:
