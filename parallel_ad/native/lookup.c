@@ -42,18 +42,21 @@ static LOOP(place) {
     static LOOP(name) {                                                                    \
         const npy_intp count = sizes[1], n = sizes[2], rows = sizes[3];                    \
         const npy_intp value_step = steps[5], given_step = steps[8], to_step = steps[10];  \
+        const npy_intp next_value = steps[4], next_pick = steps[6], next_row = steps[9];   \
         for (npy_intp r = 0; r < sizes[0]; r++) {                                          \
             char *given = args[2] + r * steps[2], *total = args[3] + r * steps[3];         \
+            const char *values = args[0] + r * steps[0], *picks = args[1] + r * steps[1];  \
             for (npy_intp row = 0; given != total && row < rows; row++) {                  \
                 char *from = given + row * steps[7], *to = total + row * steps[9];         \
                 COPY_ROW(T, n, from, given_step, to, to_step)                              \
             }                                                                              \
             for (npy_intp k = 0; k < count; k++) {                                         \
-                const int64_t row = index_at(args[1] + r * steps[1] + k * steps[6]);       \
+                const int64_t row = index_at(picks + k * next_pick);                       \
                 if (row < 0 || row >= rows) continue;                                      \
-                const char *value = args[0] + r * steps[0] + k * steps[4];                 \
-                char *to = total + row * steps[9];                                         \
-                if (value_step == sizeof(T) && to_step == sizeof(T))                       \
+                const char *value = values + k * next_value;                               \
+                char *to = total + row * next_row;                                         \
+                if (n == 1) fold(*(T *)to, *(const T *)value);                             \
+                else if (value_step == sizeof(T) && to_step == sizeof(T))                  \
                     for (npy_intp j = 0; j < n; j++)                                       \
                         fold(((T *)to)[j], ((const T *)value)[j]);                         \
                 else                                                                       \

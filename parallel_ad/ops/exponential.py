@@ -7,7 +7,6 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.ops.activations import Sigmoid
-from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.elementwise import SavesInputs, SavesOutput, chain, chain_divide
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -48,15 +47,15 @@ class Log1p(SavesInputs, ufunc=np.log1p):
         return chain_divide(grad, 1 + x)
 
 
-class LogAddExp(SavesBoth, ufunc=np.logaddexp):
+class LogAddExp(SavesInputs, ufunc=np.logaddexp):
     log_of_base: ClassVar[float] = 1.0
 
-    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value) -> Value:
         # Equal infinities have no difference. Two of +inf share the gradient; -inf gets none.
-        tied = np.isinf(y) & (a == b)
-        zero = np.zeros((), y.dtype)
+        tied = np.isinf(a) & (a == b)
+        zero = np.zeros((), grad.dtype)
         lead = (np.where(tied, zero, a) - np.where(tied, zero, b)) * self.log_of_base
-        grad = np.where(y == -math.inf, 0.0, grad)
+        grad = np.where(tied & (a < 0), 0.0, grad)
         return lambda: chain(grad, Sigmoid.apply(lead)), lambda: chain(grad, Sigmoid.apply(-lead))
 
 

@@ -11,16 +11,13 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
-from parallel_ad.ir.graph import Graph, Var, chosen
+from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.ir.recorder import is_array, record
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.transforms.batching import as_batch, is_batched, replay_batched
+from parallel_ad.transforms.batching import as_batch, is_batched
+from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
 from parallel_ad.transforms.containers import Nest, traced
 from parallel_ad.transforms.reverse import Function
-from parallel_ad.transforms.scan import scan
-
-# How much memory the intermediate results of a chunk may take, were all of them alive at once.
-_CHUNK_BYTES = 1 << 28
 
 
 def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -109,8 +106,11 @@ def map_over(
     members = [unwrap(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
     graph, shared, draws, result = record(function, members, caller)
     inputs = [*inputs, *draws.taken(size)]
+    count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
+    if (tracer := current_mode().tracer) is not None and tracer.compiling:
+        count = max(count, chunks_for_workers(graph, len(shared), size))
     with recycling():
-        outputs = (_in_chunks if in_chunks else _at_once)(graph, shared, inputs)
+        outputs = replay_in_chunks(graph, shared, inputs, count)
     leaves, structure = trees.flatten(result)
     axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
     remaining = zip(outputs, graph.outputs, strict=True)
@@ -151,29 +151,3 @@ def _finished(y: Value, in_use: set[int]) -> Value:
         return y.copy()
     in_use.add(_memory_of(y))
     return y
-
-
-def _at_once(graph: Graph, shared: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
-    return replay_batched(graph, [*shared, *inputs])
-
-
-def _in_chunks(graph: Graph, shared: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
-    """The size of a chunk depends on shapes alone, as the bits of the results must."""
-    size = len(inputs[0])
-    varying = graph.depending_on(graph.inputs[len(shared) :]).difference(graph.outputs)
-    count = -(-size * sum(var.nbytes for var in varying) // _CHUNK_BYTES)
-    if count < 2:
-        return _at_once(graph, shared, inputs)
-    count = min(count, size)
-    chunk = -(-size // count)
-    # The last chunk is filled up with copies of the last member.
-    members = traced(np.minimum(np.arange(-(-size // chunk) * chunk), size - 1).reshape(-1, chunk))
-
-    def of_chunk(_: None, chosen_members: Value) -> tuple[None, list[Value]]:
-        outputs = _at_once(graph, shared, [x[chosen_members] for x in inputs])
-        return None, [
-            as_batch(traced(y), var, chunk) for y, var in zip(outputs, graph.outputs, strict=True)
-        ]
-
-    stacks = scan(of_chunk, None, members)[1]
-    return [y.reshape(members.size, *y.shape[2:])[:size] for y in stacks]

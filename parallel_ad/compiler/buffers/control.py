@@ -1,5 +1,6 @@
 """Lowers loops, branches and calls. Each becomes one instruction that runs plans of its own."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -147,8 +148,22 @@ def _scan(builder: Builder, scan: Scan, inputs: Sequence[View], y: Var) -> list[
     rows = [row(view, writes=False)[1] for view in scan.parts(inputs)[2]]
     for stack, value in zip(stacks, loop.translate_body(rows), strict=True):
         loop.deliver(0, *row(stack, writes=True), value)
-    loop.emit("scan", limit=scan.length)
+    loop.emit("scan", limit=scan.length, totals=loop.carries if _only_adds(scan) else None)
     return [*loop.carries, *stacks]
+
+
+def _only_adds(scan: Scan) -> bool:
+    body = scan.body
+    makers = {var: step for step in body.steps for var in step.outputs}
+    readers = Counter([*(x for step in body.steps for x in step.inputs), *body.outputs])
+
+    def is_sum_with(old: Var, var: Var) -> bool:
+        while readers[var] == 1 and var is not old and var in makers and makers[var].kind is Add:
+            var = makers[var].inputs[old is makers[var].inputs[1]]
+        return var is old and readers[old] == 1
+
+    pairs = zip(scan.parts(body.inputs)[1], body.outputs, strict=False)
+    return all(old.is_inexact and old.size and is_sum_with(old, new) for old, new in pairs)
 
 
 @lowers(While)

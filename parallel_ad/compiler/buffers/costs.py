@@ -1,5 +1,7 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
+import math
+
 from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, PythonCall
 from parallel_ad.kernels.blocks import BlockKernel
 from parallel_ad.kernels.factors import CALLING_LAPACK
@@ -24,6 +26,10 @@ _ARITHMETIC = {
 _OTHER_ARITHMETIC = 0.15
 
 
+def _problems(instruction: Instruction) -> int:
+    return math.prod(instruction.outputs[0].shape[: instruction.loop_axes])
+
+
 def cost_of(instruction: Instruction) -> float:
     routine = instruction.routine
     if isinstance(routine, PythonCall | Control | Generated):
@@ -34,10 +40,12 @@ def cost_of(instruction: Instruction) -> float:
     if routine in BARE:
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
-        return 2 * _DISPATCH + max(arithmetic, 1.5 * moved * _PER_BYTE)
+        return 2 * _DISPATCH * _problems(instruction) + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name in CALLING_LAPACK:
         matrices = out if name.endswith("solve") else first
-        return 300 + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
+        return (
+            300 * _problems(instruction) + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
+        )
     if name in ("regular_pivots", "lu_slogdet"):  # They read only a diagonal.
         return _DISPATCH + 5 * min(view.size for view in instruction.inputs)
     if name == "sparse_row":  # A tile does not know its own entries, so it counts the mean row's.

@@ -48,7 +48,8 @@ class Plan:
     ) -> None:
         for rewrite in EARLY_PASSES:
             program = rewrite(program)
-        program = [_with_plans(step, repeats) for step in generate_kernels(program, repeats)]
+        program, plans = generate_kernels(program, repeats), dict[int, list[Plan]]()
+        program = [_with_plans(step, repeats, plans) for step in program]
         for rewrite in PASSES:
             program = rewrite(program)
         loops = [loop_of(step) for step in program]
@@ -180,11 +181,14 @@ class Plan:
                     step.routine(*inputs, out=tuple(map(array_of, step.outputs)))
 
 
-def _with_plans(step: Instruction, repeats: int) -> Instruction:
+def _with_plans(step: Instruction, repeats: int, made: dict[int, list[Plan]]) -> Instruction:
+    """The parts of one loop have the same bodies, whose plans are `made` once."""
     if not isinstance(control := step.routine, Control):
         return step
-    repeats *= control.expected_steps
-    plans = [Plan(body.program, body.externals, repeats) for body in control.bodies]
+    if (plans := made.get(id(control.bodies))) is None:
+        repeats *= control.expected_steps * control.copies
+        plans = [Plan(body.program, body.externals, repeats) for body in control.bodies]
+        made[id(control.bodies)] = plans
     arena = fresh((max(plan.memory.arena_bytes for plan in plans),), np.dtype(np.uint8))
     # The constants may have grown since the loop was lowered.
     constants = step.inputs[-1]._replace(shape=(step.inputs[-1].buffer.nbytes,))

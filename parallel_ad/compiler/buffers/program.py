@@ -75,6 +75,10 @@ class Control:
     #: The slot that gets the number of steps.
     counter: int = -1
     branches: bool = False
+    #: For a scan that does nothing with its carries but add to them: those. Else None.
+    totals: list[View] | None = None
+    #: How many instructions have these bodies.
+    copies: int = 1
     #: The bodies' plans. They are made last, since generated code may take their place.
     parts: "list[Plan]" = field(default_factory=list)
     signature = None

@@ -162,7 +162,7 @@ def _parts(
 def _numbered(items: Sequence[Item], own: set[Hashable]) -> _Source:
     """Equal for groups that do the same to other memory, such as the layers of a network."""
     offsets: dict[Hashable, set[int]] = {}
-    written = {x.memory for item in items for x in item.outputs}
+    written = {x.memory: x.terms for item in items for x in item.outputs}
     for x in (x for item in items for x in item.operands if x.is_stored):
         offsets.setdefault(x.memory, set()).add(x.offset)
     storages: dict[Hashable, tuple[Storage, int]] = {}
@@ -170,7 +170,9 @@ def _numbered(items: Sequence[Item], own: set[Hashable]) -> _Source:
     for number, (memory, found) in enumerate(offsets.items()):
         assert isinstance(memory, Buffer)
         # Which slices of written memory are alike is told from where they begin.
-        start = min(found) if memory not in written or len(found) == 1 else 0
+        start = min(found)
+        if memory in written and len(found) > 1:
+            start -= start % abs(written[memory][-1][1]) if written[memory] else start
         storages[memory] = Storage(number, memory in own), start
         places[storages[memory][0]] = memory, start
 

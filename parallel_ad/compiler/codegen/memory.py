@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from parallel_ad.compiler.codegen.code import Block, Code, Line
+from parallel_ad.compiler.codegen.machine import vector_bytes
 from parallel_ad.compiler.codegen.nests import Nest, Storage, width_of
 from parallel_ad.compiler.codegen.statements import POSITION, Access, Known
 from parallel_ad.compiler.codegen.values import (
@@ -25,6 +26,7 @@ _BYTE, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 # Local memory up to this size is on the stack, from where LLVM can move it to registers.
 _LARGEST_ON_STACK, _MOST_ON_STACK = 1024, 1 << 15
 _ALIGNMENT = 64
+_MOST_APART = 4
 _Terms = tuple[tuple[Hashable, int], ...]
 
 
@@ -125,6 +127,37 @@ class Memory:
         value = (value.astype(_BYTE) if x.dtype == BOOL else value).spread(address.lanes)
         moves = any(type(loop) is Nest and loop.lanes > 1 for loop, _ in x.terms)
         mask = self.fresh if self.in_place and moves else None
+        if mask is None and vector_bytes() == 64 and (runs := self._runs(x, address)):
+            for run, lanes_at in runs:
+                lane_of = {place: lane for lane, place in lanes_at.items()}
+                places = range(run.lanes)
+                wanted = self.code.literal(
+                    f"<{', '.join(f'i1 {int(k in lane_of)}' for k in places)}>"
+                )
+                part = value.shuffled(value, [lane_of.get(k, 0) for k in places])
+                self._write(x, run, part, Scalar(self.code, wanted, BOOL, run.lanes))
+        else:
+            self._write(x, address, value, mask)
+
+    def _runs(self, x: Access, address: _Address) -> list[tuple[_Address, dict[int, int]]]:
+        """Where lanes lie close together: whole vectors that cover them, and each lane's place."""
+        (apart, rest), lanes = divmod(address.step, x.dtype.itemsize), address.lanes
+        close = 1 < apart <= _MOST_APART and not rest and address.apart is None
+        if not close or x.dtype.kind != "f" or lanes < 4 or lanes & lanes - 1:
+            return []
+        runs = []
+        for first in range(0, lanes * apart, lanes):
+            start = min(first, (lanes - 1) * (apart - 1))  # The last one ends at the last lane.
+            pointer = self._moved(
+                address.pointer, constant(self.code, start * x.dtype.itemsize, INDEX)
+            )
+            held = {
+                k: k * apart - start for k in range(lanes) if first <= k * apart < first + lanes
+            }
+            runs.append((address._replace(pointer=pointer, step=x.dtype.itemsize), held))
+        return runs
+
+    def _write(self, x: Access, address: _Address, value: Scalar, mask: Scalar | None) -> None:
         if mask is None and _is_one_run(x, address):
             text, uses = f"store {value.typed}, ptr {address.pointer}, align 1", [address.pointer]
         else:
@@ -141,6 +174,14 @@ class Memory:
 
     def _read(self, x: Access, address: _Address, mask: Scalar | None = None) -> Scalar:
         """Lanes outside the mask are 0."""
+        if mask is None and (runs := self._runs(x, address)):
+            value = None
+            for run, lanes_at in runs:
+                part = self._read(x, run)
+                picks = [run.lanes + lanes_at[k] if k in lanes_at else k for k in range(run.lanes)]
+                value = (value or part).shuffled(part, picks)
+            assert value is not None
+            return value
         dtype, lanes = _BYTE if x.dtype == BOOL else x.dtype, address.lanes
         result, (region := address.region).read = type_of(dtype, lanes), True
         if mask is None and _is_one_run(x, address):

@@ -1,7 +1,7 @@
 """A number in generated code, or a vector of them, with NumPy's arithmetic as its operators."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -97,9 +97,13 @@ class Scalar:
             return self
         if stop - start == 1:
             return self.derived(f"extractelement {self.typed}, i32 {start}", lanes=1)
-        picks = f"<{stop - start} x i32> <{', '.join(f'i32 {k}' for k in range(start, stop))}>"
-        text = f"shufflevector {self.typed}, {self.type} poison, {picks}"
-        return self.derived(text, lanes=stop - start)
+        return self.shuffled(self, range(start, stop))
+
+    def shuffled(self, other: "Scalar", picks: Sequence[int]) -> "Scalar":
+        """Lanes of this vector and, counting on, of `other`."""
+        numbers = f"<{len(picks)} x i32> <{', '.join(f'i32 {k}' for k in picks)}>"
+        text = f"shufflevector {self.typed}, {other.typed}, {numbers}"
+        return self.derived(text, other, lanes=len(picks))
 
     def folded(self, combine: Callable[["Scalar", "Scalar"], "Scalar"]) -> "Scalar":
         """All the lanes combined, in pairs."""

@@ -1,0 +1,79 @@
+"""Runs a batch a chunk at a time, as a scan. Sizes depend on shapes alone, as the bits must."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.ir.graph import Graph, Step
+from parallel_ad.ops.matmul import Linear, MatMul, MatVec
+from parallel_ad.transforms.batching import batched_among, replay_batched
+from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.loops import Loop
+from parallel_ad.transforms.scan import scan
+
+# How much memory the intermediate results of a chunk may take, were all of them alive at once.
+_CHUNK_BYTES = 1 << 28
+# In elements computed: by one step of a chunk's loops, and by all their steps.
+_STEP_WORK, _CHUNK_WORK = 2048, 1 << 19
+_GUESSED_STEPS = 16
+_MOST_CHUNKS = 16
+# A product with a matrix of at least this size needs this many members to repay reading it.
+_MEMBERS_FOR_MATRIX = {1 << 10: 4, 1 << 15: 32}
+
+
+def chunks_for_memory(graph: Graph, shared: int, size: int) -> int:
+    varying = graph.depending_on(graph.inputs[shared:]).difference(graph.outputs)
+    return min(-(-size * sum(var.nbytes for var in varying) // _CHUNK_BYTES), size)
+
+
+def chunks_for_workers(graph: Graph, shared: int, size: int) -> int:
+    """Members that run loops are best shared out once, and not again at every step."""
+    varying = graph.depending_on(graph.inputs[shared:])
+    loops = [x for x in graph.steps if issubclass(x.kind, Loop) and x.outputs[0] in varying]
+    steps = [x for loop in loops for x in loop.settings["body"].all_steps()]
+    if not steps or any(x.runs_unused for x in graph.all_steps()):
+        return 1
+    work = sum(_steps_of(loop) * _elements(loop.settings["body"].all_steps()) for loop in loops)
+    products = [x for x in steps if issubclass(x.kind, MatMul | MatVec | Linear)]
+    matrix = max((var.size for x in products for var in x.inputs), default=0)
+    fewest = max(
+        _STEP_WORK / _elements(steps),
+        _CHUNK_WORK / max(work, 1),
+        *(members for least, members in _MEMBERS_FOR_MATRIX.items() if matrix >= least),
+    )
+    return 1 << int(min(max(size / max(fewest, 1), 1), _MOST_CHUNKS)).bit_length() - 1
+
+
+def _steps_of(loop: Step) -> int:
+    return int(loop.settings.get("length", _GUESSED_STEPS))
+
+
+def _elements(steps: Iterable[Step]) -> int:
+    return max(sum(var.size for step in steps for var in step.outputs), 1)
+
+
+def replay_in_chunks(
+    graph: Graph, shared: Sequence[Value], inputs: Sequence[Value], count: int
+) -> list[Value]:
+    """What `replay_batched` gives."""
+    if count < 2:
+        return replay_batched(graph, [*shared, *inputs])
+    size = len(inputs[0])
+    chunk = -(-size // count)
+    count = -(-size // chunk)
+    if count * chunk > size:  # The last chunk is filled up with copies of the last member.
+        members = traced(np.minimum(np.arange(count * chunk), size - 1))
+        inputs = [traced(x)[members] for x in inputs]
+    batched: list[bool] = []
+
+    def of_chunk(_: None, given: Sequence[Value]) -> tuple[None, list[Value]]:
+        outputs = replay_batched(graph, [*shared, *given])
+        batched[:] = batched_among(outputs, graph.outputs)
+        return None, list(map(traced, outputs))
+
+    stacks = scan(of_chunk, None, [x.reshape(count, chunk, *x.shape[1:]) for x in inputs])[1]
+    return [
+        y.reshape(count * chunk, *y.shape[2:])[:size] if flag else y[0]
+        for y, flag in zip(stacks, batched, strict=True)
+    ]
