@@ -6,7 +6,7 @@ from transforms import plain
 from transforms.plain import Wave, assert_same
 
 import parallel_ad as pad
-from parallel_ad.transforms import chunks
+from parallel_ad.transforms import chunks as chunking
 
 both_ways = pytest.mark.parametrize("way", [lambda f: f, pad.jit], ids=["eager", "compiled"])
 rng = np.random.default_rng(0)
@@ -189,7 +189,7 @@ def model(p, x):
 @pytest.fixture(params=[None, 600, 1], ids=["whole", "chunks", "one by one"])
 def chunks(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(chunks, "_CHUNK_BYTES", request.param)
+        monkeypatch.setattr(chunking, "_CHUNK_BYTES", request.param)
 
 
 POINT = {"w": A[:3], "h": V, "s": 0.7}
@@ -230,10 +230,10 @@ def test_a_gradient_flows_through_chunks(jacobian, chunks):
 
 
 def test_chunks_bound_the_largest_batch(monkeypatch):
-    sizes, at_once = [], chunks.replay_batched
-    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1 << 16)
+    sizes, at_once = [], chunking.replay_batched
+    monkeypatch.setattr(chunking, "_CHUNK_BYTES", 1 << 16)
     monkeypatch.setattr(
-        chunks, "replay_batched", lambda *args: sizes.append(len(args[1][-1])) or at_once(*args)
+        chunking, "replay_batched", lambda *args: sizes.append(len(args[1][-1])) or at_once(*args)
     )
     x = np.linspace(0, 1, 200)
     assert_same(pad.jacrev(np.sin)(x), np.diag(np.cos(x)))
