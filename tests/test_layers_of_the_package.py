@@ -59,3 +59,9 @@ def test_every_part_has_a_layer():
         path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")
     }
     assert parts == set(HEIGHT)
+
+
+@pytest.mark.parametrize("part", ["ops", "nn", "optim"])
+def test_operations_layers_and_optimizers_never_ask_whether_they_are_traced(part):
+    files = PACKAGE.glob(f"{part}/**/*.py")
+    assert [path.name for path in files if "tracer" in path.read_text("utf-8").lower()] == []

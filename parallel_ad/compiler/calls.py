@@ -1,13 +1,13 @@
 """A compiled Graph as one Operation of an eager graph. Its transforms are compiled too."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.buffers.plan import Values
 from parallel_ad.compiler.buffers.sources import external, packed
+from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.compiler.cache.collector import without_collector
 from parallel_ad.compiler.graph_passes import optimized
 from parallel_ad.compiler.stages import Piece, compile_stages, key_of
@@ -83,7 +83,7 @@ class _Compiled:
         return self._run(1, dict(kept), [*self._inputs, *self._seeds], [*inputs, *seeds])
 
     def _run(
-        self, stage: int, values: Values, keys: Sequence[Any], arrays: Sequence[Array]
+        self, stage: int, values: Values, keys: Sequence[Buffer | View], arrays: Sequence[Array]
     ) -> list[Array]:
         values.update(zip(keys, map(packed, arrays), strict=True))
         with recycling():

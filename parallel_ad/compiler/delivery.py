@@ -1,9 +1,8 @@
 """Takes the gradients of a traced pass, at each replay, to the Tensors that they belong to."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from parallel_ad.arrays import Shape
+from parallel_ad.arrays import Shape, Value
 from parallel_ad.engine.backward import Receiver, leaf_gradients
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.sparse_gradient import added, of_lookup, of_parts
@@ -13,7 +12,7 @@ def deliver_replayed(
     receive: Receiver,
     absent: dict[Leaf, None],
     lookups: Sequence[tuple[Shape, int | None]],
-    *operands: Any,
+    *operands: Value,
 ) -> None:
     """The operands are Tensors, then the gradient of each, then the indices of each lookup.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,10 +24,10 @@ class Effect(NamedTuple):
     """`action(*sources' Tensors, *operands)`, where `Var` stands for the next array that leaves."""
 
     action: Callable[..., object]
-    operands: Sequence[Any]
+    operands: Sequence[Value]
     sources: Sequence[Source] = ()
 
-    def take(self, arrays: Sequence[Array], arguments: Sequence[Any]) -> None:
+    def take(self, arrays: Sequence[Array], arguments: Sequence[Value]) -> None:
         tensors = [arguments[x] if type(x) is int else x for x in self.sources]
         if len(arrays) < len(self.operands):
             remaining = iter(arrays)
@@ -60,7 +60,7 @@ class Segment:
         read = (var for _, variables in self.reads for var in variables)
         return [*self.tensors, *self.lookups, *read]
 
-    def indices(self, arguments: Sequence[Any], left: Sequence[Value]) -> list[Array]:
+    def indices(self, arguments: Sequence[Value], left: Sequence[Value]) -> list[Array]:
         """For each lookup, given what left the segment before this one."""
         return [
             as_rows((arguments if lookup.is_argument else left)[lookup.position])

@@ -1,7 +1,7 @@
 """Compiles Graphs that run one after another, each of which may read what earlier ones made."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
     #: The arrays to make for what it writes.
     written: list[tuple[Buffer, Shape, DType]]
     #: The keys among a call's values of the outputs that leave, as arrays that share no memory.
-    leaving: list[Any]
+    leaving: list[Buffer | View]
 
     def run(self, values: Values) -> list[Array]:
         """The calling thread holds a permit."""
@@ -48,7 +48,7 @@ class Stage(NamedTuple):
         return list(map(values.__getitem__, self.leaving))
 
 
-def key_of(view: View) -> Any:
+def key_of(view: View) -> Buffer | View:
     """What a call's values know this external view's array by."""
     return view if view.dtype.hasobject else view.buffer
 
@@ -72,7 +72,7 @@ def compile_stages(pieces: Sequence[Piece], inputs: dict[Var, View]) -> tuple[li
         program = drop_dead_code(program)
         read_later.update(view.buffer for step in program for view in step.inputs)
         stages.append((program, written, [key_of(view) for view in leaving]))
-    planned = [Stage(Plan(program) if program else None, *rest) for program, *rest in stages[::-1]]
+    planned = [Stage(Plan(x) if x else None, written, keys) for x, written, keys in stages[::-1]]
     return planned, {builder.constants: builder.constants.data()}
 
 

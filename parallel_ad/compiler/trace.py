@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.tensor import Tensor, resolved, unwrap, wrap
+from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.graph import Graph, Var, split
 from parallel_ad.ops.sparse_lookup import joined_to, sparse_lookup
 
@@ -32,7 +32,10 @@ class Trace:
     """`function` takes the flat list of arguments. Those at the positions `traced` are inputs."""
 
     def __init__(
-        self, function: Callable[[list[Any]], Any], arguments: Sequence[Any], traced: Sequence[int]
+        self,
+        function: Callable[[list[Value]], Tree],
+        arguments: Sequence[Value],
+        traced: Sequence[int],
     ) -> None:
         tracer, stand_ins = Tracer(), list(arguments)
         for position in traced:
@@ -88,19 +91,19 @@ class Trace:
                 )
         return self._compiled.stages
 
-    def is_current(self, arguments: Sequence[Any]) -> bool:
+    def is_current(self, arguments: Sequence[Value]) -> bool:
         for tensor, shape, dtype in self._layouts:
             if tensor.shape != shape or tensor.dtype != dtype:
                 return False
         for source, frozen in self._frozen:
-            parameter: Any = arguments[source] if type(source) is int else source
+            parameter: Value = arguments[source] if type(source) is int else source
             if parameter._node.frozen != frozen:
                 return False
         return all(read() == value for read, value in self._guards) and self._formulas.hold_for(
             arguments
         )
 
-    def replay(self, arguments: Sequence[Any], observer: Observer | None = None) -> Any:
+    def replay(self, arguments: Sequence[Value], observer: Observer | None = None) -> Tree:
         """The calling thread holds a permit."""
         if self.live or current_mode().tracer is not None:
             outputs = self._replay_on_tensors(arguments, observer)
@@ -113,11 +116,13 @@ class Trace:
         else:
             results = outputs
         for position in self._scalars:
-            scalar: Any = results[position]
+            scalar: Value = results[position]
             results[position] = scalar[()]
         return trees.unflatten(self._structure, results)
 
-    def _replay_on_arrays(self, arguments: Sequence[Any], observer: Observer | None) -> list[Value]:
+    def _replay_on_arrays(
+        self, arguments: Sequence[Value], observer: Observer | None
+    ) -> list[Value]:
         compiled = self._compiled
         assert compiled is not None
         given = arguments
@@ -137,7 +142,7 @@ class Trace:
         return leaving
 
     def _replay_on_tensors(
-        self, arguments: Sequence[Any], observer: Observer | None
+        self, arguments: Sequence[Value], observer: Observer | None
     ) -> list[Value]:
         """Each segment is one Operation, in the caller's graph or in what a transform records."""
         values = self.start(arguments)
@@ -155,7 +160,7 @@ class Trace:
             y if k in self.live else unwrap(y) for k, y in zip(self._places, leaving, strict=True)
         ]
 
-    def start(self, arguments: Sequence[Any]) -> dict[Var, Value]:
+    def start(self, arguments: Sequence[Value]) -> dict[Var, Value]:
         given = (arguments[position] for position in self._traced)
         given = (x if isinstance(x, Tensor) else np.asarray(x) for x in given)
         return self._closed_over | dict(zip(self._arguments, given, strict=True))
@@ -189,7 +194,7 @@ class _Stages:
         outside = [segment.outside_vars() for segment in segments]
         given = [*arguments, *(var for variables in outside for var in variables)]
         views = {var: external(var.shape, var.dtype) for var in given}
-        cores = {}
+        cores: Values = {}
         for var, array in closed_over.items():
             core, views[var] = in_place(array)
             cores[views[var].buffer] = core
@@ -230,11 +235,11 @@ def _outside_as_tensors(segment: Segment, indices: Sequence[Array]) -> list[Valu
     return outside + rest
 
 
-def _array_of(value: Any) -> Array:
+def _array_of(value: Value) -> Array:
     return packed(resolved(value)._data if isinstance(value, Tensor) else np.asarray(value))
 
 
-def _is_array(result: Any) -> bool:
+def _is_array(result: object) -> bool:
     if isinstance(result, Tensor | np.ndarray):
         return True
     if not isinstance(result, _IMMUTABLE):

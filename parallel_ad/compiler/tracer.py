@@ -5,7 +5,7 @@ Effects are recorded but not performed: the first call replays its plan like any
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Tracer(Recorder):
         super().__init__(exact=True)
         self.segments = [Segment(self.steps)]
         self.closed_over: dict[Var, WatchedArray] = {}
-        self.guards: list[tuple[Callable[[], Any], Any]] = []
+        self.guards: list[tuple[Callable[[], object], object]] = []
         self.formulas = Formulas()
         #: For the leaf of each stand-in, the Tensor that it stands for.
         self.sources: dict[Node, Source] = {}
@@ -50,7 +50,7 @@ class Tracer(Recorder):
         self._taken: dict[Leaf, tuple[Tensor, tuple[Shape, int | None]]] = {}
         self._positions: dict[Var, int] = {}
 
-    def argument(self, example: Any, position: int) -> Tensor:
+    def argument(self, example: Value, position: int) -> Tensor:
         stand_in = self._stand_in(example, position)
         self._positions[stand_in._slot] = position
         if type(stand_in) is Number:  # `x += 1` changes nothing that the caller can see.
@@ -58,7 +58,7 @@ class Tracer(Recorder):
             return stand_in
         return forbid_writes(stand_in, _NO_WRITES)
 
-    def _stand_in(self, example: Any, source: Source) -> Tensor:
+    def _stand_in(self, example: Value, source: Source) -> Tensor:
         if (dtype := np.asarray(unwrap(example)).dtype).kind not in "biufc":
             raise TypeError(f"jit takes arrays of numbers, not of {dtype}.")
         if not isinstance(example, Tensor) or example._node is None:

@@ -43,6 +43,12 @@ def read(source: Callable[[], Value]) -> Value:
     return source() if tracer is None else tracer.read_once(source)
 
 
+def follow(source: Callable[[], object]) -> None:
+    """`guard`, for a value that only `jit` needs."""
+    if (tracer := current_mode().tracer) is not None:
+        tracer.guard(source)
+
+
 def guard(source: Callable[[], T]) -> T:
     """`source()`. Under `jit`, a later call for which it gives another value is traced again."""
     tracer = current_mode().tracer

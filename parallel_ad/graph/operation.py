@@ -61,7 +61,7 @@ class Operation:
         if mode.watcher is not None:
             operation._settings = settings
             return mode.watcher.forward(operation, inputs, partial(run, operation, inputs, mode))
-        result = _run_in_c(operation, inputs, mode.recording)
+        result = run_in_c(operation, inputs, mode.recording)
         return run(operation, inputs, mode) if result is NotImplemented else result
 
 
@@ -198,4 +198,4 @@ def _explain(error: BaseException, operation: Operation, arrays: Sequence[Any]) 
 
 if extension:
     extension.use_graph(Tensor, Node, _finish, _explain, guarded, COPY_LIMIT_BYTES)
-_run_in_c = extension.run if extension else lambda *_: NotImplemented
+run_in_c = extension.run if extension else lambda *_: NotImplemented

@@ -10,6 +10,8 @@ MAX_DEPTH = 100
 _CONTAINER_FREE = frozenset({np.ndarray, float, int})
 # None for a leaf, or (container type, dict keys or None, the children's structures).
 Structure = Hashable
+#: Whatever a user passes or returns: a leaf, or dicts, lists and tuples of them.
+Tree = Any
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.operation import Operation
 
 T = TypeVar("T")
 #: One flag for each input, or for each output.
 Mask: TypeAlias = tuple[bool, ...]
+#: The keyword arguments that an Operation is made with.
+Settings: TypeAlias = dict[str, Any]
 
 
 class Var:
@@ -59,7 +61,7 @@ class Literal(Var):
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Value) -> None:
         known = isinstance(value, np.generic | np.ndarray | int | float | complex)
         array = np.asarray(value if known else None)
         super().__init__(array.shape, array.dtype)
@@ -70,11 +72,11 @@ class Step(NamedTuple):
     """`outputs = kind.apply(*inputs, **settings)`."""
 
     kind: type[Operation]
-    settings: dict[str, Any]
+    settings: Settings
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
 
-    def operation(self) -> Any:
+    def operation(self) -> Operation:
         """A fresh Operation, whose `forward` has not run."""
         operation = self.kind(**self.settings)
         operation._settings = self.settings
@@ -93,6 +95,8 @@ class Step(NamedTuple):
         return self._replace(settings=self.settings | inner) if inner else self
 
     def reading(self, replaced: Mapping[Var, Var]) -> "Step":
+        if replaced.keys().isdisjoint(self.inputs):
+            return self
         inputs = tuple([replaced.get(var, var) for var in self.inputs])
         return Step(self.kind, self.settings, inputs, self.outputs)
 
@@ -104,14 +108,13 @@ class Graph:
     inputs: Sequence[Var]
     steps: Sequence[Step]
     outputs: Sequence[Var]
-    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    _derived: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, once for each key: this Graph's pullback, say. Threads may race to make it."""
         if key not in self._derived:
             self._derived.setdefault(key, make())
-        found: T = self._derived[key]
-        return found
+        return cast(T, self._derived[key])
 
     def giving(self, outputs: Iterable[Var]) -> "Graph":
         return Graph(self.inputs, self.steps, tuple(outputs))

@@ -44,3 +44,8 @@ class Nested(Builtin):
         results = tuple([var.placeholder()[...] for var in self.results()])
         self.keep(inputs, results)
         return results
+
+
+def nested_in(step: Step) -> Nested | None:
+    """The Step's Operation, if it is one that holds Graphs."""
+    return step.kind(**step.settings) if issubclass(step.kind, Nested) else None

@@ -3,15 +3,19 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
-from parallel_ad.graph.operation import PYTHON_SCALARS
+from parallel_ad.graph.operation import PYTHON_SCALARS, Operation
 from parallel_ad.graph.tensor import Tensor
 
+#: A function of Python's numbers.
+Arithmetic: TypeAlias = Callable[..., Value]
+#: Where a Number stands among the Formulas.
+Formula: TypeAlias = tuple["Formulas", int]
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 
 
@@ -23,21 +27,21 @@ class Formulas:
 
     def __init__(self) -> None:
         # A function, and the places of its operands. With None for those, it takes the arguments.
-        self._program: list[tuple[Callable[..., Any], Sequence[int] | None]] = []
+        self._program: list[tuple[Arithmetic, Sequence[int] | None]] = []
         self._assumed: dict[int, str] = {}
 
     def argument(self, position: int) -> int:
         return self.add(operator.itemgetter(position), None)
 
-    def add(self, function: Callable[..., Any], operands: Sequence[int] | None) -> int:
+    def add(self, function: Arithmetic, operands: Sequence[int] | None) -> int:
         self._program.append((function, operands))
         return len(self._program) - 1
 
     def assume(self, place: int, value: object) -> None:
         self._assumed[place] = repr(value)
 
-    def hold_for(self, arguments: Sequence[Any]) -> bool:
-        values: list[Any] = []
+    def hold_for(self, arguments: Sequence[object]) -> bool:
+        values: list[object] = []
         for place, assumed in self._assumed.items():
             for function, operands in self._program[len(values) : place + 1]:
                 given = [arguments] if operands is None else [values[k] for k in operands]
@@ -54,7 +58,7 @@ def is_number(value: Value) -> bool:
     return type(value) in PYTHON_SCALARS or type(value) is Number
 
 
-def number(tensor: Tensor, formula: tuple[Formulas, int] | None = None) -> "Number":
+def number(tensor: Tensor, formula: Formula | None = None) -> "Number":
     made = object.__new__(Number)
     made._data, made._node, made._slot, made.formula = tensor._data, None, tensor._slot, formula
     return made
@@ -82,20 +86,21 @@ def _bool_as_int(x: Value) -> Value:
     return int(x) if type(x) is bool else x
 
 
-def _formula(function: Callable[..., Any], operands: Sequence[Value]) -> Any:
-    found: list[Any] = [x.formula for x in operands if type(x) is Number]
-    if None in found:
+def _formula(function: Arithmetic, operands: Sequence[Value]) -> Formula | None:
+    found = {id(x): x.formula for x in operands if type(x) is Number}
+    known = {key: formula for key, formula in found.items() if formula is not None}
+    if len(known) < len(found):
         return None
-    formulas = found[0][0]
+    formulas = next(iter(known.values()))[0]
 
-    def place(x: Value) -> Any:
-        return x.formula[1] if type(x) is Number else formulas.add(lambda: x, ())  # type: ignore[index]
+    def place(x: Value) -> int:
+        return known[id(x)][1] if id(x) in known else formulas.add(lambda: x, ())
 
     return formulas, formulas.add(function, [place(x) for x in operands])
 
 
-def _looked_at(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: "Number", *options: Any) -> Any:
+def _looked_at(function: Arithmetic) -> Arithmetic:
+    def method(self: "Number", *options: object) -> Value:
         if self.formula is None:
             return function(super(Number, self)._read("Using a Python number").item(), *options)
         formulas, place = self.formula
@@ -110,7 +115,7 @@ class Number(Tensor):
     """A traced Python number. One with a `formula` can be branched on; a loop's counter cannot."""
 
     __slots__ = ("formula",)
-    formula: tuple[Formulas, int] | None
+    formula: Formula | None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -150,3 +155,29 @@ for _name, _plain in {
     **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
 }.items():
     setattr(Number, f"__{_name}__", _operator(f"__{_name}__", _plain))
+
+
+def settled(operands: list[Value], operation: Operation) -> list[Value]:
+    """Give Numbers the dtype that NumPy would give Python's, so that float32 stays float32."""
+    kinds = [
+        x._data.item() if type(x) is Number else getattr(x, "dtype", x)
+        for x in operands
+        if x is not None
+    ]
+    if all(type(kind) in PYTHON_SCALARS for kind in kinds):
+        return operands
+    dtype = np.result_type(*kinds)
+    # A truth value widens nothing, and a narrow integer could not hold every Python int.
+    stays = "bi" if dtype.kind in "iu" and _compares(operation) else "b"
+    return [
+        x.astype(dtype, copy=False) if type(x) is Number and x.dtype.kind not in stays else x
+        for x in operands
+    ]
+
+
+def _compares(operation: Operation) -> bool:
+    return all(types.endswith("?") or "O" in types for types in _loops_of(operation))
+
+
+def _loops_of(operation: Operation) -> Sequence[str]:
+    return getattr(getattr(operation, "ufunc", None), "types", ["unknown"])

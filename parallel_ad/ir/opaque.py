@@ -4,9 +4,9 @@ Its forward gives one more result, a *handle* to the fresh node. Its rule become
 the handle, and so are ordered after the forward.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,8 +18,11 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, Operation, name_of
 from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.ir.graph import Settings
 
 Layout: TypeAlias = tuple[Shape, DType]
+#: What a rule gives for one input: a gradient, a function that computes it, or None.
+Entry: TypeAlias = "Array | Tensor | Callable[[], Value] | None"
 _OBJECT: Layout = ((), np.dtype(object))
 
 
@@ -51,7 +54,7 @@ class UserForward(Builtin):
     def __init__(
         self,
         kind: type[Operation],
-        settings: Mapping[str, Any],
+        settings: Settings,
         numbers: Sequence[int],
         seen: Seen | None = None,
     ) -> None:
@@ -60,7 +63,7 @@ class UserForward(Builtin):
         if seen is not None:
             self.seen, self.sketch = seen, self._placeholders
 
-    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+    def forward(self, *inputs: Value) -> tuple[Value, ...]:
         # Copies, since it may save them, and a plan will reuse their memory.
         given = [
             x.item() if k in self._numbers else x.copy() if _is_numeric(x) else x
@@ -78,10 +81,10 @@ class UserForward(Builtin):
         self.seen = Seen(rule, [origins[id(saved[k])] for k in rule.connected])
         return self._with_handle(inputs, results)
 
-    def _placeholders(self, *inputs: Any) -> tuple[Any, ...]:
+    def _placeholders(self, *inputs: Value) -> tuple[Value, ...]:
         return self._with_handle(inputs, [np.zeros(*layout) for layout in self.seen.rule.outputs])
 
-    def _with_handle(self, inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+    def _with_handle(self, inputs: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
         handle = boxed(self._user)
         connected = [inputs[k] if k >= 0 else results[~k] for k in self.seen.origins]
         self.save(handle, *connected, *(inputs if self.seen.rule.saved_others else ()))
@@ -127,10 +130,12 @@ class UserCall(Builtin):
     cost = None  # type: ignore[assignment]
     _uses_blas = True
 
-    def __init__(self, function: Callable[..., Any], name: str, gives: Layout, taken: int) -> None:
+    def __init__(
+        self, function: Callable[..., Value], name: str, gives: Layout, taken: int
+    ) -> None:
         self.function, self._name, self.gives, self.taken = function, name, gives, taken
 
-    def forward(self, *arrays: Array) -> Any:
+    def forward(self, *arrays: Array) -> Value:
         self.save(*arrays)
         return self.function(*(array.copy() for array in arrays[: self.taken]))
 
@@ -188,7 +193,7 @@ class Rule:
         self.connected = [k for k, is_known in enumerate(known) if is_known and inexact[k]]
         self.saved_others = sum(inexact) > len(self.connected)
 
-    def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Any]:
+    def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Entry]:
         """An entry for each input. `saved` is the connected values, then any that it may use."""
         pairs = zip(grads, self.outputs, strict=True)
         grads = [np.zeros(*output) if grad is None else grad for grad, output in pairs]
@@ -204,11 +209,11 @@ class Rule:
             function, taken = self._unboxed, 1
         call = partial(UserCall.apply, *operands, name=self._name, taken=taken)
         return [
-            layout and partial(call, function=partial(function, position), gives=layout)
+            partial(call, function=partial(function, position), gives=layout) if layout else None
             for position, layout in enumerate(self._inputs)
         ]
 
-    def _entries(self, user: Operation, values: Sequence[Value]) -> Sequence[Any]:
+    def _entries(self, user: Operation, values: Sequence[Value]) -> Sequence[Entry]:
         count = len(self.outputs)
         grads = [
             None if g.dtype.kind not in "fc" else g if isinstance(g, Tensor) else read_only(g)
@@ -220,7 +225,7 @@ class Rule:
         entries = user.backward(tuple(grads) if self.several else grads[0], *saved)
         return one_entry_each(entries, len(self._inputs), user)
 
-    def _gradient(self, position: int, user: Operation, entries: Sequence[Any]) -> Value:
+    def _gradient(self, position: int, user: Operation, entries: Sequence[Entry]) -> Value:
         layout, entry = self._inputs[position], entries[position]
         assert layout is not None
         entry = entry() if callable(entry) else entry
@@ -228,11 +233,11 @@ class Rule:
             return np.zeros(*layout)
         return fitted(entry, Node(None, (), *layout, level=0), user, position)
 
-    def _boxed_entries(self, handle: Any, *grads: Array) -> Array:
-        return boxed((handle[()], self._entries(handle[()], grads)))
+    def _boxed_entries(self, handle: Array, *grads: Array) -> Array:
+        return boxed((handle.item(), self._entries(handle.item(), grads)))
 
-    def _unboxed(self, position: int, entries: Any) -> Value:
-        return self._gradient(position, *entries[()])
+    def _unboxed(self, position: int, entries: Array) -> Value:
+        return self._gradient(position, *entries.item())
 
     def _entry(self, position: int, handle: Value, *values: Value) -> Value:
         user = unwrap(handle)[()]

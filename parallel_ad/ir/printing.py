@@ -1,7 +1,6 @@
 """A Graph as text for people."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class _Printer:
         return f"{step.kind.__name__}({', '.join([*map(self._name, step.inputs), *settings])})"
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, slice):

@@ -6,12 +6,11 @@ return a + b
 """
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
-from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.nested import nested_in
 
 _PLAIN = frozenset({int, bool, str, type(None)})
 _COMPARED_SIZE = 256
@@ -27,8 +26,8 @@ def drop_dead_work(graph: Graph) -> Graph:
     for step in reversed(graph.steps):
         if needed.isdisjoint(step.outputs) and not step.runs_unused:
             continue
-        if issubclass(step.kind, Nested):
-            step = step.operation().pruned(step, tuple([y in needed for y in step.outputs]))
+        if nested := nested_in(step):
+            step = nested.pruned(step, tuple([y in needed for y in step.outputs]))
         steps.append(step)
         needed.update(step.inputs)
     return Graph(graph.inputs, steps[::-1], graph.outputs)
@@ -39,7 +38,7 @@ def merge_common_work(graph: Graph) -> Graph:
     places: dict[Hashable, int] = {}
     steps: list[Step] = []
     for step in graph.steps:
-        step = step.reading(replaced) if replaced else step
+        step = step.reading(replaced)
         place = len(steps) if step.runs_unused else places.setdefault(_key(step), len(steps))
         if place == len(steps):
             steps.append(step)
@@ -59,16 +58,16 @@ def identity(var: Var) -> Hashable:
     return _frozen(var.value) if isinstance(var, Literal) else var
 
 
-def _frozen(value: Any) -> Hashable:
-    kind: Any = type(value)
+def _frozen(value: object) -> Hashable:
+    kind = type(value)
     if kind in _PLAIN:
-        return kind, value
+        return id(kind), value
     if isinstance(value, tuple | list):
         return tuple([_frozen(item) for item in value])
     if isinstance(value, Mapping):
         return tuple([(key, _frozen(item)) for key, item in value.items()])
-    if kind is np.ndarray and value.size <= _COMPARED_SIZE and not value.dtype.hasobject:
+    if type(value) is np.ndarray and value.size <= _COMPARED_SIZE and not value.dtype.hasobject:
         return value.shape, value.dtype, value.tobytes()
     if isinstance(value, float | complex | np.generic | slice | np.dtype):
-        return kind, repr(value)  # Unlike the value, its text tells -0.0 from 0.0.
+        return id(kind), repr(value)  # Unlike the value, its text tells -0.0 from 0.0.
     return id(value)

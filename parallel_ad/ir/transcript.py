@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import Watcher, current_mode
+from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
@@ -22,7 +23,7 @@ class _Made(NamedTuple):
 
     var: Var
     data: "weakref.ref[Array]"
-    operation: "weakref.ref[Any] | None"
+    operation: "weakref.ref[Operation] | None"
 
 
 class Transcript:
@@ -39,7 +40,7 @@ class Transcript:
         self._made: dict[int, _Made] = {}
         self._given: dict[Hashable, tuple[Var, Value]] = {}
 
-    def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T:
+    def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T:
         if not any(isinstance(x, Tensor) for x in inputs):
             return run() if self._outer is None else self._outer.forward(operation, inputs, run)
         operands = tuple([self._operand(x) for x in inputs])
@@ -53,7 +54,7 @@ class Transcript:
         self._steps.append(Step(type(operation), operation._settings, operands, tuple(outputs)))
         return result
 
-    def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T:
+    def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T:
         return run() if self._outer is None else self._outer.backward(operation, grad, run)
 
     def note_seen_into(self) -> None:

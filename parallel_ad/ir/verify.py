@@ -1,7 +1,7 @@
 """Checks that a Graph is well formed. Tests run it after every transform and pass."""
 
 from parallel_ad.ir.graph import Graph, Literal, Var
-from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.nested import nested_in
 
 
 class InvalidGraph(AssertionError):
@@ -31,8 +31,8 @@ def verify(graph: Graph) -> None:
             define(var, place)
         for inner in step.graphs():
             verify(inner)
-        if issubclass(step.kind, Nested):
-            for found, expected in step.operation().agreements(step):
+        if nested := nested_in(step):
+            for found, expected in nested.agreements(step):
                 if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
                     raise InvalidGraph(f"{place} has values that do not fit its Graph.")
     for var in graph.outputs:

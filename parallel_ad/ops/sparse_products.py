@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import follow
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels import sparse_products as kernels
 from parallel_ad.kernels.lu import load_lapack
@@ -131,8 +131,7 @@ def entries_of(matrix: Any) -> tuple[Array, Pattern]:
     """The stored values and the pattern of a SciPy matrix. A compiled function follows both."""
     if matrix.ndim != 2:
         raise ValueError(f"A sparse operand must have two axes, not shape {matrix.shape}.")
-    if (tracer := current_mode().tracer) is not None:
-        tracer.guard(partial(_identity_of, matrix))
+    follow(partial(_identity_of, matrix))
     return _entries(matrix if matrix.format in _READ_IN_PLACE else matrix.tocsr())
 
 

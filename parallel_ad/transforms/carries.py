@@ -8,8 +8,8 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
+from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ir.numbers import is_number
-from parallel_ad.ir.recorder import Recording, record
 from parallel_ad.transforms.containers import (
     Nest,
     as_given,

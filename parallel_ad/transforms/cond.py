@@ -10,10 +10,10 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.numbers import is_number
-from parallel_ad.ir.recorder import is_array, record
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import batch_size

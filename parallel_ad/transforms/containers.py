@@ -10,9 +10,9 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
 from parallel_ad.ir.numbers import is_number, number
-from parallel_ad.ir.recorder import is_array
 
 
 class Nest:

@@ -12,8 +12,8 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Mask, chosen, spread
-from parallel_ad.ir.recorder import record
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import Batched

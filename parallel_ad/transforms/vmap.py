@@ -11,8 +11,8 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen
-from parallel_ad.ir.recorder import is_array, record
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks

@@ -6,9 +6,9 @@ from transforms.plain import Wave, assert_same
 
 import parallel_ad as pad
 from parallel_ad.compiler import graph_passes
+from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Step, Var
 from parallel_ad.ir.printing import show
-from parallel_ad.ir.recorder import record
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.verify import InvalidGraph, verify
 from parallel_ad.transforms import scan as scan_module

@@ -49,12 +49,11 @@ def lowers(*operations: type) -> Callable[[L], L]:
     return register
 
 
-@functools.cache
-def lowering_of(operation: Any) -> Lowering | None:
+def lowering_of(operation: type) -> Lowering | None:
     # Only these families promise that every subclass computes what its base says.
     families = Elementwise, RowWise, LapackCall, Blocked
-    family = next((base for base in families if issubclass(operation, base)), None)
-    return _LOWERINGS.get(operation) or (family and _LOWERINGS[family])
+    family = next(filter(families.__contains__, operation.__mro__), operation)
+    return _LOWERINGS.get(operation) or _LOWERINGS.get(family)
 
 
 def _as(builder: Builder, operand: Any, dtype: DType) -> View:

@@ -37,7 +37,7 @@ from parallel_ad.threads.settings import is_special, special_errors_are_reported
 from parallel_ad.transforms.while_loop import too_many_steps
 
 #: The external buffers of one call. Python objects are kept by their view.
-Values = dict[Any, Any]
+Values = dict[Buffer | View, Array]
 
 
 class Plan:

@@ -1,0 +1,163 @@
+"""Records the body of a loop, a branch or a transform as a Graph of its own."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.errors import TraceError
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import Tracer, changed_mode, current_mode, restoring_mode
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import PYTHON_SCALARS
+from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
+from parallel_ad.graph.trees import Tree
+from parallel_ad.ir.graph import Graph, Var
+from parallel_ad.ir.numbers import Number, is_number
+from parallel_ad.ir.recorder import Recorder, Source, slots_of
+from parallel_ad.ir.simplify import simplified
+from parallel_ad.ir.watching import WatchedArray
+
+T = TypeVar("T")
+
+
+class Draws(NamedTuple):
+    """What a body reads from outside each time that it runs, in order."""
+
+    sources: list[Source]
+    examples: list[Array]
+
+    def taken(self, count: int) -> list[Value]:
+        """The values for `count` runs of the body, each stacked along a new first axis."""
+        if not self.sources:
+            return []
+        sources, layouts = self.sources, [(x.shape, x.dtype) for x in self.examples]
+
+        def source() -> list[Array]:
+            stacks = [np.empty((count, *shape), dtype) for shape, dtype in layouts]
+            for index in range(count):
+                drawn = [x for each in sources for x in each()]
+                for stack, x in zip(stacks, drawn, strict=True):
+                    stack[index] = x
+            return stacks
+
+        if (tracer := current_mode().tracer) is None:
+            return source()
+        examples = [np.broadcast_to(x, (count, *x.shape)) for x in self.examples]
+        return tracer.read_all(source, examples)
+
+
+class Recording(NamedTuple):
+    """The Graph's inputs are the captured values, then the arguments, then the draws."""
+
+    graph: Graph
+    captured: list[Value]
+    draws: Draws
+    #: The result, whose arrays are the Graph's outputs, in order.
+    result: Tree
+
+
+class _Body(Recorder):
+    """Records a function for a transform. What it closes over becomes an input."""
+
+    def __init__(self, caller: str, outer: Tracer | None) -> None:
+        super().__init__(exact=False)
+        self._caller, self._outer = caller, outer
+        self.compiling = outer is not None and outer.compiling
+        self.captured: dict[Var, Tensor | WatchedArray] = {}
+        self.drawn: list[Var] = []
+        self.draws = Draws([], [])
+        self._stand_ins: dict[Hashable, Tensor] = {}
+
+    def argument(self, example: Value, differentiable: bool) -> Tensor:
+        data = np.asarray(unwrap(example))
+        differentiable = differentiable and data.dtype.kind in "fc" and not is_number(example)
+        node = Node(None, (), data.shape, data.dtype, level=0) if differentiable else None
+        return self.input(example, node)
+
+    def capture(self, value: Tensor | Array) -> Tensor:
+        if self._outer is not None:
+            value = self._outer.adopt(value)
+        if isinstance(value, Tensor):
+            key: Hashable = value._slot or id(value._data), value._node, id(type(value))
+        elif (known := self._stand_ins.get(key := id(value))) is not None:
+            watched = self.captured[known._slot]
+            if isinstance(watched, WatchedArray) and watched.freeze_if_changed():
+                del self._stand_ins[key]
+        if (stand_in := self._stand_ins.get(key)) is None:
+            differentiable = isinstance(value, Tensor) and value.requires_grad
+            stand_in = self._stand_ins[key] = self.argument(value, differentiable)
+            kept = _unchanging(value) if isinstance(value, Tensor) else WatchedArray(value)
+            self.captured[stand_in._slot] = kept
+        return stand_in if type(stand_in) is Number else _alias_of(stand_in)
+
+    def value_of(self, tensor: Tensor, how: str) -> Array:
+        if tensor._slot is not None:
+            raise TraceError(
+                f"{how} reads a value that {self._caller} is tracing, for which one run stands "
+                "for many, as under jit. Use pad.cond or np.where to choose, pad.while_loop to "
+                "repeat, and `pad.array(table)[index]` to index a plain array."
+            )
+        return tensor._data if self._outer is None else self._outer.value_of(tensor, how)
+
+    def read_all(self, source: Source, examples: Sequence[Value]) -> list[Tensor]:
+        values = [self.input(example) for example in examples]
+        self.drawn += slots_of(values)
+        self.draws.sources.append(source)
+        self.draws.examples.extend(value._data for value in values)
+        return values
+
+    def read_once(self, source: Callable[[], Value]) -> Value:
+        return source() if self._outer is None else self._outer.read_once(source)
+
+    def guard(self, read: Callable[[], T]) -> T:
+        return read() if self._outer is None else self._outer.guard(read)
+
+    def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
+        raise TraceError(
+            f"{self._caller} cannot replay an effect, such as a backward(), an optimizer's step "
+            "or an update of running statistics. Return the values and do that outside, or put "
+            "the model in eval() mode."
+        )
+
+    def backward(self, gradients: object, receive: object, groups: object) -> None:
+        self.effect(print, ())
+
+
+def _alias_of(tensor: Tensor) -> Tensor:
+    return wrap(tensor._data, tensor._node, tensor._slot)
+
+
+def _unchanging(tensor: Tensor) -> Tensor:
+    """A later assignment must not show. But a Parameter is known by its identity."""
+    return tensor if type(tensor) is not Tensor else _alias_of(tensor)
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in PYTHON_SCALARS
+
+
+def record(function: Callable[..., Tree], examples: Sequence[Value], caller: str) -> Recording:
+    """Record `function(*examples)`. A Var among the examples stands for any such array."""
+    recorder = _Body(caller, current_mode().tracer)
+    examples = [x.placeholder() if isinstance(x, Var) else x for x in examples]
+    stand_ins = [recorder.argument(example, differentiable=True) for example in examples]
+    for stand_in in stand_ins:
+        if type(stand_in) is Number:
+            stand_in.formula = None  # It is another number at each step.
+    arguments = slots_of(stand_ins)
+
+    def traced() -> tuple[Tree, list[Var]]:
+        with changed_mode(tracer=recorder, watcher=None):
+            result = function(*stand_ins)
+            leaves = filter(is_array, trees.flatten(result)[0])
+            return result, [recorder.var_of(recorder.adopt(alias(leaf))) for leaf in leaves]
+
+    result, outputs = restoring_mode(traced)
+    for value in recorder.captured.values():
+        if isinstance(value, WatchedArray):
+            value.freeze_if_changed()
+    captured = [getattr(value, "array", value) for value in recorder.captured.values()]
+    graph = Graph([*recorder.captured, *arguments, *recorder.drawn], recorder.steps, outputs)
+    return Recording(simplified(graph), captured, recorder.draws, result)

@@ -1,0 +1,48 @@
+"""Runs an Operation while it is recorded, to learn the shapes of its results and what it saves."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.operation import Operation, run, run_in_c
+from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.ops.elementwise import Elementwise
+
+
+def run_on_examples(operation: Operation, operands: Sequence[Value], exact: bool) -> Value:
+    """Unless the examples are `exact`, they may be made up, or meant for another branch."""
+    plain = tuple([wrap(x._data, x._node) if isinstance(x, Tensor) else x for x in operands])
+    if exact:
+        return _run(operation, plain)
+    with np.errstate(all="ignore"):
+        try:
+            return _run(operation, plain)
+        except Exception as error:
+            try:  # Only a wrong shape is an error.
+                return _run(operation, tuple(map(_harmless, plain)))
+            except Exception:
+                raise error from None
+
+
+def _run(operation: Operation, inputs: tuple[Value, ...]) -> Value:
+    if isinstance(operation, Elementwise):
+        result = run_in_c(operation, inputs, current_mode().recording)
+        if result is not NotImplemented:
+            return result
+    # Any other `forward` may use the library itself, as it will at a replay.
+    with changed_mode(tracer=None, watcher=None, pinned=None, stand_ins=None):
+        return run(operation, inputs, current_mode())
+
+
+def _harmless(x: Value) -> Value:
+    """A value of the same shape that is a valid index, probability or covariance."""
+    if not isinstance(x, Tensor) or x.dtype.kind not in "iufc":
+        return x
+    data = np.full(x.shape, 0.5 if x.dtype.kind in "fc" else 0, x.dtype)
+    if x.dtype.kind in "fc" and x.ndim > 1:
+        data += 0.25 * np.eye(x.shape[-2], x.shape[-1])
+    elif x.dtype.kind in "fc" and x.ndim:
+        data += 0.25 * np.sin(np.arange(x.size) ** 2)  # They may be the entries of a matrix.
+    return wrap(data, x._node)
