@@ -43,6 +43,14 @@ def read(source: Callable[[], Value]) -> Value:
     return source() if tracer is None else tracer.read_once(source)
 
 
+def read_rows(
+    now: Callable[[], Tensor], table: Table, indices: Value, padding: int | None
+) -> Value:
+    """`now()`, or under `jit` that sparse lookup at every replay. None if it must be dense."""
+    tracer = current_mode().tracer
+    return now() if tracer is None else tracer.take_rows(table, indices, padding)
+
+
 def follow(source: Callable[[], object]) -> None:
     """`guard`, for a value that only `jit` needs."""
     if (tracer := current_mode().tracer) is not None:

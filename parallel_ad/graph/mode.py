@@ -93,6 +93,12 @@ class Mode:
     #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
     stand_ins: Mapping[int, Any] | None = None
     outer: "Mode | None" = None
+
+    @property
+    def keeps_graph(self) -> bool:
+        """Within a backward pass: whether gradients are Tensors, not plain arrays."""
+        return self.recording or self.tracer is not None
+
     block: "changed_mode | None" = None  # What made it from `outer`.
 
 

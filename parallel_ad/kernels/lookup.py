@@ -42,7 +42,8 @@ def add_at(total: Array, index: Any, values: Array) -> None:
     if wider is None or values.size < _MANY_VALUES or total.size > _SPARSEST * values.size:
         np.add.at(total, index, values)
     else:
-        np.add.at(wide := total.astype(wider), index, values.astype(wider))
+        wide: Array = total.astype(wider)
+        np.add.at(wide, index, values.astype(wider))
         total[...] = wide
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.deferred import Deferred
+from parallel_ad.graph.effects import read_rows
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Builtin
@@ -22,10 +23,12 @@ def sparse_lookup(weight: Value, indices: Value, padding: int | None) -> Value:
     collects = isinstance(weight, Tensor) and isinstance(weight._node, Leaf) and not weight._slot
     if collects and not (mode.stand_ins and id(weight) in mode.stand_ins):
         table = as_table(weight)
-        if mode.tracer is None:
+
+        def now() -> Tensor:
             rows = as_rows(indices)
             return joined_to(table, rows, table._begin_read(rows).result(), padding)
-        if (taken := mode.tracer.take_rows(table, indices, padding)) is not None:
+
+        if (taken := read_rows(now, table, indices, padding)) is not None:
             return taken
     return Lookup.apply(weight, indices, frozen=padding)
 
@@ -59,8 +62,7 @@ class _Rows(Deferred):
 
     @classmethod
     def total(cls, parts: Sequence[Self], node: Node) -> Value:
-        mode = current_mode()
-        if mode.recording or mode.tracer is not None:  # Only a dense gradient can be a Tensor.
+        if current_mode().keeps_graph:  # Only a dense gradient can be a Tensor.
             return Scattered.total([part._scattered() for part in parts], node)
         pairs = [of_lookup(x.lookup.rows, x.grad, x.lookup.padding) for x in parts]
         return of_parts(pairs, parts[0].lookup.shape)
