@@ -193,6 +193,18 @@ def test_a_network_keeps_its_channels_last_and_normalises_backward_in_one_pass()
     assert listing.count("relay") <= 2  # The image, for the first layer and for its gradient.
 
 
+def test_tiled_values_outlive_the_effects_between_them():
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.SiLU()),
+        *(nn.Conv2d(32, 64, 1), nn.BatchNorm2d(64), nn.SiLU()),
+    )
+    (x,) = draw((8, 3, 32, 32), dtype=np.float32)
+    run = with_gradients(network)
+    compiled = pad.jit(run)
+    compiled(x)
+    assert_all_close(compiled(x), run(x))
+
+
 SMALL = {
     "convolution": (
         lambda x, w, b: nn.conv2d(x, w, b, 2, 1, groups=2),

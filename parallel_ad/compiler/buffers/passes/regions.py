@@ -27,8 +27,9 @@ def separate_regions(program: Program) -> Program:
     def moved(view: View) -> View:
         if (parts := regions.get(view.buffer)) is None or not view.size:
             return view
-        part = parts[bisect.bisect(parts, view.offset, key=lambda part: part.start) - 1]
-        return view._replace(buffer=part, offset=view.offset - part.start)
+        place = view.buffer.start + view.offset  # The buffer may itself be a part of another.
+        part = parts[bisect.bisect(parts, place, key=lambda part: part.start) - 1]
+        return view._replace(buffer=part, offset=place - part.start)
 
     return [
         Instruction(
@@ -43,8 +44,8 @@ def separate_regions(program: Program) -> Program:
 def _parts(buffer: Buffer, extents: set[tuple[int, int]]) -> list[Buffer]:
     parts: list[Buffer] = []
     for low, high in sorted(extents - {(0, 0)}):
-        if parts and low < parts[-1].start + parts[-1].nbytes:
-            parts[-1].nbytes = max(parts[-1].nbytes, high - parts[-1].start)
+        if parts and buffer.start + low < parts[-1].start + parts[-1].nbytes:
+            parts[-1].nbytes = max(parts[-1].nbytes, buffer.start + high - parts[-1].start)
         else:
             parts.append(Buffer(high - low, buffer, low))
     return parts
