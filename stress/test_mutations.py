@@ -44,9 +44,9 @@ def without_ordered_sum(patch):
 
 
 def without_atomic_commit(patch):
-    def one_by_one(leaves, gradients):
-        for leaf, gradient in zip(leaves, gradients, strict=True):
-            commit.commit([leaf], [gradient])
+    def one_by_one(gradients):
+        for leaf, gradient in gradients.items():
+            commit.commit({leaf: gradient})
 
     patch.setattr(import_module("parallel_ad.engine.backward"), "commit", one_by_one)
 

@@ -23,7 +23,7 @@ def deliver_replayed(
     dense = count - len(lookups)
     tensors, gradients = operands[:dense], operands[count : count + dense]
     found = dict(zip([tensor._node for tensor in tensors], gradients, strict=True))
-    if len(found) < dense or not all(type(leaf) is Leaf for leaf in found):
+    if len(found) < dense or not {Leaf}.issuperset(map(type, found)):
         found = leaf_gradients(tensors, gradients, False, "backward")
     for k, (shape, padding) in enumerate(lookups, dense):
         rows = operands[2 * count + k - dense]

@@ -1,7 +1,7 @@
 """One traced call of a function: its segments, and how to replay them on new arguments."""
 
-import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from parallel_ad.compiler.buffers.plan import Values
 from parallel_ad.compiler.buffers.sources import external, in_place, packed
 from parallel_ad.compiler.calls import call_compiled
 from parallel_ad.compiler.graph_passes import optimized
+from parallel_ad.compiler.native_replay import Result, array_of, native_replay
 from parallel_ad.compiler.segments import Segment, pieces_of
 from parallel_ad.compiler.stages import Piece, Stage, compile_stages
 from parallel_ad.compiler.tracer import Tracer
@@ -17,12 +18,12 @@ from parallel_ad.engine.traversal import Traversal
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.tensor import Tensor, resolved, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.graph import Graph, Var, split
+from parallel_ad.native import extension
 from parallel_ad.ops.sparse_lookup import joined_to, sparse_lookup
 
-_is_one_block = operator.attrgetter("flags.carray")
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type)
 #: Sees a segment's number, what it read from outside, and what leaves it, before its effect.
 Observer = Callable[[int, Sequence[Value], Sequence[Value]], None]
@@ -42,7 +43,6 @@ class Trace:
             stand_ins[position] = tracer.argument(arguments[position], position)
         self._traced = traced
         self._arguments: list[Var] = [stand_ins[position]._slot for position in traced]
-        self._plain = all(type(x) is np.ndarray and x.dtype.isnative for x in arguments)
         with changed_mode(tracer=tracer, watcher=None, in_transform=False, stand_ins=None):
             leaves, self._structure = trees.flatten(function(stand_ins))
             results = {k: tracer.adopt(y) for k, y in enumerate(leaves) if _is_array(y)}
@@ -73,6 +73,8 @@ class Trace:
         frozen = [(source, leaf.frozen) for leaf, source in tracer.sources.items()]
         self._frozen = frozen if pulls_back or any(flag for _, flag in frozen) else []
         self._compiled: _Stages | None = None
+        #: Once it is prepared: `replay` on arrays, in C.
+        self.native: Any = None
 
     @property
     def has_effects(self) -> bool:
@@ -80,8 +82,13 @@ class Trace:
 
     def prepare(self) -> None:
         """Compile. Apart from tracing, so that the example values can go first."""
-        if not self.live:
-            self.stages()
+        if self.live:
+            return
+        self.stages()
+        if extension and (compiled := self._compiled):
+            inputs = dict(zip(self._traced, compiled.arguments, strict=True))
+            result = Result(self._structure, self.constants, self._places, self._scalars)
+            self.native = native_replay(compiled.order, compiled.fixed, inputs, result)
 
     def stages(self) -> list[Stage]:
         if self._compiled is None:
@@ -103,9 +110,16 @@ class Trace:
             arguments
         )
 
+    def conditions(self) -> tuple[object, object, object, bool]:
+        """What `is_current` looks at, and whether that includes the values of numbers."""
+        return tuple(self._layouts), tuple(self._frozen), tuple(self._guards), self._formulas.matter
+
     def replay(self, arguments: Sequence[Value], observer: Observer | None = None) -> Tree:
         """The calling thread holds a permit."""
-        if self.live or current_mode().tracer is not None:
+        mode = current_mode()
+        if self.native and not (mode.tracer or mode.watcher or observer):
+            return self.native(list(arguments), bool(mode.pinned))
+        if self.live or mode.tracer is not None:
             outputs = self._replay_on_tensors(arguments, observer)
         else:
             outputs = self._replay_on_arrays(arguments, observer)
@@ -125,10 +139,7 @@ class Trace:
     ) -> list[Value]:
         compiled = self._compiled
         assert compiled is not None
-        given = arguments
-        if not (self._plain and all(map(_is_one_block, arguments))):
-            given = [_array_of(arguments[position]) for position in self._traced]
-        values = compiled.bind(given)
+        values = compiled.bind([array_of(arguments[position]) for position in self._traced])
         leaving: list[Array] = []
         for number, (segment, stage, keys) in enumerate(compiled.order):
             indices = segment.indices(arguments, leaving) if segment.lookups else ()
@@ -199,16 +210,16 @@ class _Stages:
             core, views[var] = in_place(array)
             cores[views[var].buffer] = core
         pieces = [piece._replace(graph=optimized(piece.graph)) for piece in pieces]
-        self.stages, self._fixed = compile_stages(pieces, views)
+        self.stages, self.fixed = compile_stages(pieces, views)
         self._scattered = [(key, core) for key, core in cores.items() if packed(core) is not core]
-        self._fixed |= cores
-        self._arguments = [views[var].buffer for var in arguments]
+        self.fixed |= cores
+        self.arguments = [views[var].buffer for var in arguments]
         keys = [[views[var].buffer for var in variables] for variables in outside]
         self.order = list(zip(segments, self.stages, keys, strict=True))
 
     def bind(self, arguments: Sequence[Array]) -> Values:
-        values = dict(self._fixed)
-        values.update(zip(self._arguments, arguments, strict=True))
+        values = dict(self.fixed)
+        values.update(zip(self.arguments, arguments, strict=True))
         for buffer, array in self._scattered:
             values[buffer] = packed(array)
         return values
@@ -233,10 +244,6 @@ def _outside_as_tensors(segment: Segment, indices: Sequence[Array]) -> list[Valu
         else:
             outside.append(joined_to(table, rows, values, padding))
     return outside + rest
-
-
-def _array_of(value: Value) -> Array:
-    return packed(resolved(value)._data if isinstance(value, Tensor) else np.asarray(value))
 
 
 def _is_array(result: object) -> bool:

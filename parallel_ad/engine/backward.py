@@ -17,7 +17,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, of_parts
+from parallel_ad.graph.sparse_gradient import SparseGradient, of_parts
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
@@ -148,13 +148,9 @@ def leaf_gradients(
 def deliver(gradients: dict[Leaf, Value]) -> None:
     """Commit the gradients: now, or under `jit` at every replay."""
     if (tracer := current_mode().tracer) is None:
-        _commit(gradients)
+        commit(gradients)
     else:
-        tracer.backward(gradients, _commit, ())
-
-
-def _commit(gradients: dict[Leaf, Gradient]) -> None:
-    commit(list(gradients), list(gradients.values()))
+        tracer.backward(gradients, commit, ())
 
 
 def _root(output: Any, traced: bool, caller: str) -> Node:

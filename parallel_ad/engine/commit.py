@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import copy_context
+from functools import partial
 
 import numpy as np
 
@@ -9,11 +10,18 @@ from parallel_ad.arrays import read_only
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, added, converted
+from parallel_ad.native import extension
 from parallel_ad.threads import sync
 
 
-def commit(leaves: Sequence[Leaf], gradients: Sequence[Gradient]) -> None:
-    """The leaves are distinct, and nothing else refers to the gradients' arrays."""
+def commit(gradients: dict[Leaf, Gradient]) -> None:
+    """Nothing else refers to the gradients' arrays."""
+    leaves = list(gradients)
+    if not (extension and with_leaves_locked(leaves, partial(extension.commit, gradients))):
+        _commit_any(leaves, list(gradients.values()))
+
+
+def _commit_any(leaves: Sequence[Leaf], gradients: Sequence[Gradient]) -> None:
     if any(frozen := [leaf.frozen for leaf in leaves]):  # A compiled pass computes theirs too.
         kept = [position for position, skipped in enumerate(frozen) if not skipped]
         leaves, gradients = [leaves[k] for k in kept], [gradients[k] for k in kept]

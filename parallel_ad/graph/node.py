@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.graph.row_store import RowStore
 from parallel_ad.graph.sparse_gradient import Gradient
+from parallel_ad.native import extension
 from parallel_ad.threads import sync
 
 T = TypeVar("T")
@@ -75,3 +76,7 @@ def with_leaves_locked(leaves: Sequence[Leaf], work: Callable[[], T]) -> T:
     """Run `work`, which must not call user code, as one atomic act on these leaves."""
     by_rank = {leaf.rank: leaf.lock for leaf in leaves}
     return sync.holding([by_rank[rank] for rank in sorted(by_rank)], work)
+
+
+if extension and not TYPE_CHECKING:
+    with_leaves_locked = extension.with_leaves_locked

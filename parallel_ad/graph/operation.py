@@ -17,8 +17,6 @@ from parallel_ad.native import extension
 from parallel_ad.threads import blas
 
 PYTHON_SCALARS = frozenset({bool, int, float, complex})
-# BLAS does not start threads for arrays this small, and limiting it costs more than the work.
-_TINY_FOR_BLAS = 1024
 
 
 class Operation:
@@ -126,7 +124,7 @@ def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
         arrays = _distinct(arrays)
 
     try:
-        if operation._uses_blas and any(np.size(array) > _TINY_FOR_BLAS for array in arrays):
+        if operation._uses_blas and any(np.size(array) > blas.TINY for array in arrays):
             result = blas.single_threaded(partial(operation.forward, *arrays))
         else:
             result = operation.forward(*arrays)

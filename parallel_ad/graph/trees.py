@@ -51,6 +51,13 @@ def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
+def is_plain(structure: Any) -> bool:
+    """Whether its containers are dicts, lists and tuples, and none is of a subclass."""
+    return structure is None or (
+        structure[0] in (dict, list, tuple) and all(map(is_plain, structure[2]))
+    )
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))

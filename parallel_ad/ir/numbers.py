@@ -40,6 +40,10 @@ class Formulas:
     def assume(self, place: int, value: object) -> None:
         self._assumed[place] = repr(value)
 
+    @property
+    def matter(self) -> bool:
+        return bool(self._assumed)
+
     def hold_for(self, arguments: Sequence[object]) -> bool:
         values: list[object] = []
         for place, assumed in self._assumed.items():

@@ -1,36 +1,23 @@
 /* The common case of eager mode's two hot loops. Their definitions are `run` in graph/operation.py
    and `visit_serially` in engine/visitor.py, and whatever is unusual goes back to that code. */
-#include "extension.h"
+#include "references.h"
 
 #define NAMES(X)                                                                                  \
     X(forward)                                                                                    \
     X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin)            \
         X(_uses_blas) X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) \
             X(dtype) X(level) X(borrowed)
-#define DECLARE(name) *name,
-static struct {
-    PyObject NAMES(DECLARE) * end;
-} name;
+DECLARE_NAMES;
 
 enum { MAX_INPUTS = 8, SMALL_SUM = 512, WORTH_RECYCLING = 16384 };
 static PyTypeObject *Tensor, *Node;
 static PyObject *finish, *explain, *guarded;
 static Py_ssize_t copy_limit;
 
-/* Holds a reference until the end of the block. */
-#define OWNED __attribute__((cleanup(let_go))) PyObject
-static void let_go(PyObject **object) { Py_XDECREF(*object); }
-#define ARRAY(object) ((PyArrayObject *)(object))
-
 /* Sets an attribute to a new reference, which may be NULL after an error. */
 static bool give(PyObject *owner, PyObject *attribute, PyObject *value) {
     OWNED *held = value;
     return held && PyObject_SetAttr(owner, attribute, held) == 0;
-}
-
-static int truth_of(PyObject *owner, PyObject *attribute) {
-    OWNED *value = PyObject_GetAttr(owner, attribute);
-    return value ? PyObject_IsTrue(value) : -1;
 }
 
 /* `owner_of` in graph/exposure.py, or NULL if the way there leads through another kind of object. */
@@ -344,8 +331,6 @@ static PyMethodDef functions[] = {
 };
 
 int start_eager(PyObject *module) {
-#define INTERN(text) \
-    if (!(name.text = PyUnicode_InternFromString(#text))) return -1;
-    NAMES(INTERN)
+    NAMES(INTERN_NAME)
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,6 +1,6 @@
 /* The common case of compiler/cache/guards.py: every place still holds the very same object.
    Whatever this cannot vouch for is a suspect, which that code then examines. */
-#include "extension.h"
+#include "calls.h"
 
 /* Python 3.11 stamps a dict at every change, so an unchanged one needs no look-ups. */
 #define DICTS_HAVE_VERSIONS (PY_VERSION_HEX < 0x030C0000)
@@ -75,6 +75,12 @@ static bool holds(Group *group) {
 #if DICTS_HAVE_VERSIONS
     group->version = version;
 #endif
+    return true;
+}
+
+bool guards_hold(PyObject *guards) {
+    for (Py_ssize_t g = 0; g < ((Guards *)guards)->count; g++)
+        if (!holds(&((Guards *)guards)->table[g])) return false;
     return true;
 }
 

@@ -157,7 +157,57 @@ static void report_text(const char *letters, npy_intp count, npy_intp step) {
 UNLESS_FAILED(unless_failed_f, float)
 UNLESS_FAILED(unless_failed_d, double)
 
+/* kernels/labels.py says what these compute. */
+static bool total_weight(const char *labels, npy_intp count, npy_intp step, const char *weights,
+                         npy_intp classes, npy_intp weight_step, int64_t ignored, double *total) {
+    for (npy_intp k = 0; k < count; k++) {
+        const int64_t label = index_at(labels + k * step);
+        if (label == ignored) continue;
+        if (label < 0 || label >= classes) {
+            report(PyExc_IndexError,
+                   "cross_entropy: label %lld is neither from 0 to %lld nor ignore_index (%lld).",
+                   (long long)label, (long long)classes - 1, (long long)ignored);
+            return false;
+        }
+        *total += *(const double *)(weights + label * weight_step);
+    }
+    return true;
+}
+
+#define LABEL_FACTORS(name, T)                                                                     \
+    static LOOP(name) {                                                                            \
+        const npy_intp count = sizes[1], classes = sizes[2], weight_step = steps[8];               \
+        const npy_intp width = sizes[3], step = steps[11];                                         \
+        for (npy_intp i = 0; i < sizes[0]; i++) {                                                  \
+            const char *labels = args[0] + i * steps[0], *weights = args[1] + i * steps[1];        \
+            const double spread = *(const double *)(args[2] + i * steps[2]);                       \
+            const int64_t ignored = index_at(args[3] + i * steps[3]);                              \
+            double total = 0;                                                                      \
+            if (!(isgreaterequal(spread, 0) && islessequal(spread, 1)))                            \
+                return report(PyExc_ValueError,                                                    \
+                              "cross_entropy: label_smoothing must be from 0 to 1, not %g.", spread); \
+            if (!total_weight(labels, count, steps[7], weights, classes, weight_step, ignored, &total)) \
+                return;                                                                            \
+            if (!args[4][i * steps[4]] || total == 0) total = 1;                                   \
+            for (npy_intp k = 0; k < count; k++) {                                                 \
+                const int64_t label = index_at(labels + k * steps[7]);                             \
+                const bool counted = label != ignored && label >= 0 && label < classes;            \
+                char *row = args[6] + i * steps[6] + k * steps[10];                                \
+                const bool whole = width == classes, smoothed = whole && counted && spread;        \
+                if (!smoothed && step == sizeof(T)) memset(row, 0, width * sizeof(T));             \
+                else                                                                               \
+                    for (npy_intp c = 0; c < width; c++)                                           \
+                        *(T *)(row + c * step) = smoothed ? COST(c) * (spread / classes) : 0;      \
+                if (counted && width) *(T *)(row + whole * label * step) += COST(label) * (1 - spread); \
+            }                                                                                      \
+        }                                                                                          \
+    }
+#define COST(class) (-*(const double *)(weights + (class) * weight_step) / total)
+LABEL_FACTORS(label_factors_f, float)
+LABEL_FACTORS(label_factors_d, double)
+
 const Loop lookup_loops[] = {
+    BOTH(label_factors, "(n),(c),(),(),(),(m)->(n,m)", 6, "qddq?ff", "qddq?dd"),
     BOTH(unless_failed, "(),(),(k)->()", 3, "f?Bf", "d?Bd"),
     {"place", NULL, 3, "qqqq", place},
     ROW_LOOPS(b, "?"), ROW_LOOPS(i, "i"), ROW_LOOPS(q, "q"), ROW_LOOPS(f, "f"),

@@ -1,6 +1,6 @@
 /* The extension module: picks the kernels for this CPU and publishes them as ufuncs. */
 #define IMPORTS_NUMPY
-#include "extension.h"
+#include "calls.h"
 
 enum { MAX_UFUNCS = 96, MAX_LOOPS = 32, MAX_TYPES = 128 };
 
@@ -100,7 +100,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
     if (PyModule_AddFunctions(module, explorer_functions) < 0 ||
-        PyModule_AddFunctions(module, runtime_functions) < 0)
+        PyModule_AddFunctions(module, runtime_functions) < 0 || start_calls(module) < 0)
         return Py_DECREF(module), NULL;
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
         start_access(module) < 0 ||

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.arrays import Array, Value
+from parallel_ad.kernels.labels import factors_of
 from parallel_ad.nn.activations import log_one_plus_exp
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, one_of
@@ -62,14 +63,19 @@ def cross_entropy(
     log_p = log_softmax(_classes_last(logits))
     if labelled:
         smooths = type(label_smoothing) not in (int, float) or label_smoothing != 0
-        if picked := classes >= _WORTH_PICKING and not smooths:
+        if classes >= _WORTH_PICKING and not smooths:
             places = np.minimum(np.maximum(target.astype(np.intp), 0), classes - 1)
             log_p = np.take_along_axis(log_p, places[..., None], -1)
-        settings = {"classes": classes, "ignored": ignore_index, "dtype": logits.dtype}
-        settings["picked"] = picked
-        mean = tuple(range(-target.ndim, 0)) if reduction == "mean" else None
-        operands, cores = (target, weight, label_smoothing), (target.ndim, None, None)
-        factors = without_gradient(_label_factors, *operands, cores=cores, mean=mean, **settings)
+        row = np.zeros(log_p.shape[-1], log_p.dtype)
+        settings = label_smoothing, np.int64(ignore_index), reduction == "mean", row
+        factors = without_gradient(
+            factors_of,
+            target if target.ndim == 1 else target.reshape(-1),
+            np.ones(classes) if weight is None else weight,
+            *settings,
+            cores=(1, *[None] * 5),
+        )
+        factors = factors if target.ndim == 1 else factors.reshape(log_p.shape)
         loss = chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
         if reduction != "mean":
             return loss
@@ -88,46 +94,11 @@ def _classes_last(x: Value) -> Value:
     return x if x.ndim < 3 else x.transpose(0, *range(2, x.ndim), 1)
 
 
-def _label_factors(
-    labels: Array,
-    weight: Array | None,
-    smoothing: Array,
-    mean: tuple[int, ...] | None,
-    classes: int,
-    ignored: int,
-    dtype: DType,
-    picked: bool,
-) -> Array:
-    """What each log-probability is multiplied by, or if `picked` only that of each label.
-
-    It is for a `mean` over these axes, or for none.
-    """
-    spread = fraction("cross_entropy", "label_smoothing", float(smoothing))
-    rows = np.flatnonzero(labels != ignored)
-    chosen = labels.reshape(-1)[rows]
-    if (outside := (chosen < 0) | (chosen >= classes)).any():
-        raise IndexError(
-            f"cross_entropy: label {chosen[outside][0]} is neither from 0 to {classes - 1} nor "
-            f"ignore_index ({ignored})."
-        )
-    costs = -np.ones(classes) if weight is None else -weight.astype(np.float64)
-    totals = np.ones(1) if mean is None else _total_weight(labels, weight, ignored, mean).ravel()
-    totals[totals == 0] = 1
-    totals = totals[rows * len(totals) // max(labels.size, 1)]
-    factors = np.zeros((labels.size, 1 if picked else classes), dtype)
-    if spread:
-        factors[rows] = costs / totals[:, None] * (spread / classes)
-    factors[rows, 0 if picked else chosen] += costs[chosen] / totals * (1 - spread)
-    return factors.reshape(*labels.shape, factors.shape[1])
-
-
-def _total_weight(
-    labels: Array, weight: Array | None, ignored: int, axes: tuple[int, ...] | None = None
-) -> Array:
+def _total_weight(labels: Array, weight: Array | None, ignored: int) -> Array:
     """What a mean over these labels divides by."""
     counted = labels != ignored
     shares = counted if weight is None else np.where(counted, weight[labels * counted], 0)
-    return np.asarray(shares.sum(axes, np.float64))
+    return np.asarray(shares.sum(dtype=np.float64))
 
 
 class LogLoss(Broadcasting):

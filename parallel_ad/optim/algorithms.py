@@ -12,6 +12,8 @@ from parallel_ad.optim.groups import Settings
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.rows import Kind, RowRule
 
+_SGD, _ADAM = 1, 2  # As in native/updates.c.
+
 
 def _add_scaled(base: Array, scale: float, term: Array, out: Array) -> Array:
     """`base + scale * term`, with no temporary."""
@@ -90,6 +92,11 @@ class SGD(Optimizer):
             _add_scaled(weight, -lr, direction, new_weight)
 
         return _widening_halves(with_momentum if momentum else plain)
+
+    def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...]:
+        push = 1 - settings["dampening"] if count > 1 else 1
+        scalars = -settings["lr"], settings["momentum"], push, bool(settings["nesterov"])
+        return _SGD, settings["weight_decay"], scalars
 
     def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
         _refuse_decay("SGD", settings)
@@ -176,12 +183,22 @@ class Adam(Optimizer):
     def _buffers(self, settings: Settings) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if settings["amsgrad"] else 2]
 
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _decay_and_scalars(self, settings: Settings, count: int) -> tuple[float, tuple[float, ...]]:
+        """What is added to the gradient for each unit of weight, and what the kernel takes."""
         lr, (beta1, beta2), eps = settings["lr"], settings["betas"], settings["eps"]
         decay = 0.0 if self._decoupled else settings["weight_decay"]
         keep = 1 - lr * settings["weight_decay"] if self._decoupled else 1.0
         step_size, root_scale = lr / (1 - beta1**count), 1 / math.sqrt(1 - beta2**count)
-        scalars = (1 - beta1, 1 - beta2, step_size, root_scale, eps, keep)
+        return decay, (1 - beta1, 1 - beta2, step_size, root_scale, eps, keep)
+
+    def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...] | None:
+        if settings["amsgrad"]:
+            return None
+        return _ADAM, *self._decay_and_scalars(settings, count), adam.ufunc
+
+    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+        decay, scalars = self._decay_and_scalars(settings, count)
+        *_, step_size, root_scale, eps, keep = scalars
         # Converting the scalars costs more than a small update, so it is done once a step.
         typed: dict[DType, list[Array]] = {}
 

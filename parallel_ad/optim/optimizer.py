@@ -1,7 +1,7 @@
 """What all optimizers share: groups, the atomic step, and state that can be saved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from parallel_ad.graph.tables import as_table
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.trees import flatten
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.native import extension
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
 from parallel_ad.optim.groups import (
     Assignment,
@@ -30,7 +31,13 @@ from parallel_ad.optim.groups import (
     transposed_state,
 )
 from parallel_ad.optim.iterations import Pace
-from parallel_ad.optim.overwriting import WORTH_OVERWRITING, spare_arrays, to_the_end
+from parallel_ad.optim.overwriting import (
+    WORTH_OVERWRITING,
+    may_run_to_the_end,
+    spare_arrays,
+    to_the_end,
+    warn_of,
+)
 from parallel_ad.optim.rows import RowRule, RowUpdate, swap_and_queue
 from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
@@ -75,6 +82,10 @@ class Optimizer(ABC):
 
         `new_weight` may be `grad` itself, and each new buffer its old one.
         """
+
+    def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...] | None:
+        """`_rule` in the terms of native/updates.c, if that has it."""
+        return None
 
     def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
         """`_rule` for only the rows of a sparse gradient, or None if the step moves others too."""
@@ -154,7 +165,7 @@ class Optimizer(ABC):
         return [slot for group in self._groups for slot in group._slots]
 
     def _locks(self) -> list[Leaf]:
-        return [self._guard, *(slot.parameter._node for slot in self._slots())]
+        return [self._guard] + [x.parameter._node for group in self._groups for x in group._slots]
 
     def _zero_grad(self, set_to_none: bool) -> None:
         leaves = self._locks()
@@ -175,36 +186,51 @@ class Optimizer(ABC):
             accesses = with_leaves_locked(self._locks(), lambda: self._step_locked(groups, *limits))
         finish(accesses)
 
-    def _step_locked(self, groups: Iterable[Group], *limits: float | None) -> Queue:
-        def step(spare: Container[int]) -> Queue:
-            return swap_and_queue(*self._stepping(groups, spare, *limits))
+    def _step_locked(
+        self, groups: Sequence[Group], clip_norm: float | None, clip_value: float | None
+    ) -> Queue:
+        def step(in_c: Any, spare: Container[int]) -> Queue:
+            swaps, rows = self._stepping(groups, in_c, spare, clip_norm, clip_value)
+            return swap_and_queue(swaps, [in_c] if in_c else [], rows)
 
-        overwrites = self._elements >= WORTH_OVERWRITING and not self._pace.keeps_next_step()
+        keeps = self._pace.keeps_next_step()
+        has_rule = extension and clip_value is None and self._native_rule(groups[0]._settings, 1)
+        if has_rule and may_run_to_the_end(modes := np.geterr()):
+            accesses = step(in_c := extension.DenseStep(keeps), ())
+            for mode, kind in in_c.troubles():
+                if modes[mode] == "warn":
+                    warn_of(kind)
+            return accesses
+        overwrites = self._elements >= WORTH_OVERWRITING and not keeps
         if overwrites and (spare := spare_arrays(x for group in groups for x in group._slots)):
-            to_the_end(partial(step, spare))
+            to_the_end(partial(step, None, spare))
             return ()
-        return step(())
+        return step(None, ())
 
     def _stepping(
         self,
-        groups: Iterable[Group],
+        groups: Sequence[Group],
+        in_c: Any,
         spare: Container[int],
         clip_norm: float | None,
         clip_value: float | None,
     ) -> tuple[list[Assignment], list[RowUpdate]]:
-        """Compute every new array. Returns the swaps that install them, and rows to update."""
-        due = [
-            (group._settings, slot, grad if clip_value is None else clip_values(grad, clip_value))
-            for group in groups
-            for slot in group._slots
-            if (grad := slot.parameter._node.grad) is not None
-        ]
+        """The swaps that install new arrays, and rows to update. `in_c` has yet to fill its own."""
         swaps: list[Assignment] = []
         scale = 1.0
-        if clip_norm is not None and due:
-            norm = total_norm([grad for *_, grad in due])
+        if clip_norm is not None and (norm := _norm(groups, clip_value)) is not None:
             scale = scale_for(norm, clip_norm)
             swaps.append((self, "_grad_norm", norm))
+
+        due: list[tuple[Settings, Slot, Any]] = []
+        for group in groups:
+            settings, slots = group._settings, group._slots
+            if in_c:  # It takes the Parameters that it can.
+                factor = -scale if settings["maximize"] else scale
+                rule_at = partial(self._native_rule, settings)
+                slots = in_c.take(slots, self._buffers(settings), rule_at, factor, swaps)
+            if slots:
+                due += [(settings, *pair) for pair in _gradients(slots, clip_value)]
 
         updates: list[Update] = []
         row_updates: list[RowUpdate] = []
@@ -245,12 +271,11 @@ class Optimizer(ABC):
                 (parameter._node, "grad", None),
                 (slot, "history", (count, new_buffers)),
             )
-        run_updates(updates)
+        if updates:
+            run_updates(updates)
         # Rows that are updated in place leave nothing to go back to.
-        return [
-            *swaps,
-            (self, "_pace", self._pace.stepped(() if row_updates else swaps)),
-        ], row_updates
+        swaps.append((self, "_pace", self._pace.stepped(() if row_updates else swaps)))
+        return swaps, row_updates
 
     def _scaled_rule(self, settings: Settings, count: int, factor: float) -> Callable[..., None]:
         rule = self._rule(settings, count)
@@ -313,6 +338,19 @@ class Optimizer(ABC):
                 history = _history(state_dict["state"].get(index, {}), slot, index)
                 swaps.append((slot, "history", history))
         return swaps
+
+
+def _gradients(slots: Iterable[Slot], clip_value: float | None) -> list[tuple[Slot, Gradient]]:
+    return [
+        (slot, grad if clip_value is None else clip_values(grad, clip_value))
+        for slot in slots
+        if (grad := slot.parameter._node.grad) is not None
+    ]
+
+
+def _norm(groups: Iterable[Group], clip_value: float | None) -> float | None:
+    grads = [grad for group in groups for _, grad in _gradients(group._slots, clip_value)]
+    return total_norm(grads) if grads else None
 
 
 def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dict[str, Array]]:

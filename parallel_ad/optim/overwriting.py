@@ -3,11 +3,13 @@
 Gradients and running arrays are read only under their Parameter's lock, which the step holds. So
 one that nothing else refers to can be overwritten unseen: a running array by its next value, and a
 gradient by the next weight. Weights are read with no lock, and are never overwritten.
+
+This is for the rules that run in NumPy. native/updates.c does the same for its own, at any size.
 """
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,10 +29,14 @@ def _references(holder: Any, key: str) -> int:
 _SOLE = _references(SimpleNamespace(array=np.empty(0)), "array")
 
 
+def may_run_to_the_end(error_modes: Mapping[str, Any]) -> bool:
+    return {"ignore", "warn"}.issuperset(error_modes.values())
+
+
 def spare_arrays(slots: Iterable[Slot]) -> set[int]:
     """The ids of the gradients and running arrays that may be overwritten. Needs the locks."""
     spare: set[int] = set()
-    if not {"ignore", "warn"}.issuperset(np.geterr().values()):  # The step might stop halfway.
+    if not may_run_to_the_end(np.geterr()):
         return spare
     for slot in slots:
         leaf, buffers = slot.parameter._node, slot.history[1]
@@ -52,4 +58,8 @@ def to_the_end(step: Callable[[], object]) -> None:
     with np.errstate(call=lambda kind, _: noticed.add(kind), **modes):
         sync.uninterrupted(step)
     for kind in sorted(noticed):
-        warnings.warn(f"{kind} encountered in an optimizer's step", RuntimeWarning, stacklevel=2)
+        warn_of(kind)
+
+
+def warn_of(kind: str) -> None:
+    warnings.warn(f"{kind} encountered in an optimizer's step", RuntimeWarning, stacklevel=2)

@@ -15,6 +15,7 @@ from parallel_ad.native import extension
 from parallel_ad.optim.groups import Assignment, Slot
 from parallel_ad.threads import sync
 
+Store = Callable[[], None]
 _NATIVE_DTYPES = "fd" if extension else ""
 
 
@@ -49,7 +50,9 @@ class RowUpdate(NamedTuple):
     definition: Callable[[], Callable[..., None]]
 
 
-def swap_and_queue(swaps: list[Assignment], updates: Sequence[RowUpdate]) -> Queue:
+def swap_and_queue(
+    swaps: list[Assignment], stores: list[Store], updates: Sequence[RowUpdate]
+) -> Queue:
     """Under the leaves' locks. Makes the swaps and queues the updates, all of them or none.
 
     They then count as made, and the accesses returned can be finished with no lock held.
@@ -57,7 +60,6 @@ def swap_and_queue(swaps: list[Assignment], updates: Sequence[RowUpdate]) -> Que
 
     def locked() -> Queue:
         accesses: Queue = ()
-        stores: list[Callable[[], None]] = []
         for update in updates:
             accesses += _prepare(update, swaps, stores)
         sync.assign_all(swaps, stores)
@@ -68,7 +70,7 @@ def swap_and_queue(swaps: list[Assignment], updates: Sequence[RowUpdate]) -> Que
     return sync.holding([update.table._node.store.lock for update in updates], locked)
 
 
-def _prepare(update: RowUpdate, swaps: list[Assignment], stores: list[Callable[[], None]]) -> Queue:
+def _prepare(update: RowUpdate, swaps: list[Assignment], stores: list[Store]) -> Queue:
     table, slot, gradient, (count, buffers), factor, native, definition = update
     leaf, block = table._node, table._writable()
     store = leaf.store

@@ -18,6 +18,8 @@ from parallel_ad.threads import sync
 
 T = TypeVar("T")
 
+#: BLAS starts no threads for so few elements, and limiting it costs more than the work.
+TINY = 1024
 _threading_allowed = ContextVar("blas_threading_allowed", default=False)
 
 

@@ -22,7 +22,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain, compress
 from operator import call, methodcaller
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from parallel_ad.native import extension
 
 T = TypeVar("T")
 Lock: TypeAlias = threading.RLock
@@ -108,7 +110,7 @@ def assign_all(
 ) -> None:
     """Set plain attributes in one C call, so that an interrupt finds all set or none.
 
-    `stores`, which are written in C and cannot fail, are called as part of it.
+    `stores` are written in C, and called as part of it. Only the first may fail, before it writes.
     """
     if columns := list(zip(*assignments, strict=True)):
         deque(chain(map(call, stores), map(setattr, *columns)), maxlen=0)
@@ -158,3 +160,11 @@ def _unlock_all() -> None:
 
 
 after_fork(_unlock_all)
+if extension and not TYPE_CHECKING:
+    holding, assign_all = extension.holding, extension.assign_all
+    with suppress(AttributeError):
+        os.register_at_fork(
+            before=extension.before_fork,
+            after_in_parent=partial(extension.after_fork, False),
+            after_in_child=partial(extension.after_fork, True),
+        )

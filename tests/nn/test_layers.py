@@ -166,6 +166,4 @@ def test_mistakes_are_named(mistake, error, message):
 
 def test_many_classes_need_no_array_of_factors_as_large_as_the_logits():
     compiled = pad.jit(lambda x, y: pad.nn.cross_entropy(x, y))
-    assert "_label_factors([3], []) -> float64[3, 1]" in compiled.plan(
-        np.ones((3, 500)), np.arange(3)
-    )
+    assert "[1]) -> float64[3, 1]" in compiled.plan(np.ones((3, 500)), np.arange(3))

@@ -26,9 +26,9 @@ def addresses(*arrays):
     return [array.ctypes.data for array in arrays]
 
 
-def ready(scale=1.0):
+def ready(scale=1.0, **options):
     w = pad.Parameter(np.linspace(1, 2, 1000, dtype="f"))
-    optimizer = pad.optim.Adam([w], lr=0.1)
+    optimizer = pad.optim.Adam([w], lr=0.1, **options)
     for _ in range(2):
         optimizer.step()
         (w * w).sum().backward()
@@ -86,7 +86,7 @@ def test_an_overflow_raises_before_anything_changes_or_warns_after_everything_ha
 
 
 def test_ctrl_c_waits_for_the_end(monkeypatch):
-    (w, optimizer), run = ready(), module.run_updates
+    (w, optimizer), run = ready(amsgrad=True), module.run_updates
     monkeypatch.setattr(
         module, "run_updates", lambda x: (run(x), signal.raise_signal(signal.SIGINT))
     )

@@ -21,7 +21,7 @@ _ARITHMETIC = {
     ),
     **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_slope", "sqrt"), 0.08),
     **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad", "silu", "silu_grad"), 0.08),
-    "mutual_chain": 0.0,
+    **dict.fromkeys(("mutual_chain", "label_factors"), 0.0),
 }
 _OTHER_ARITHMETIC = 0.15
 

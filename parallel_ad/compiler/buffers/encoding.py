@@ -22,7 +22,7 @@ _SAFE_ON_INTEGERS = {
     *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy"),
     *("lu_solve", "place", "take_row", "add_rows", "put_rows", "select"),
     *("max_rows", "banded_solve", "sparse_row", "row_dot", "unless_failed"),
-    *("valid_pivots", "regular_pivots", "lu_slogdet"),
+    *("label_factors", "valid_pivots", "regular_pivots", "lu_slogdet"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
     *("remainder", "floor_divide", "absolute", "sign", "square"),

@@ -58,8 +58,9 @@ class Plan:
             part for x in program if isinstance(x.routine, Control) for part in x.routine.parts
         ]
         self._uses_blas: bool = any(part._uses_blas for part in parts) or any(
-            calls_blas(loop[0]) if loop else not isinstance(step.routine, Control | Generated)
+            max([view.size for view in step.operands], default=0) > blas.TINY
             for step, loop in zip(program, loops, strict=True)
+            if (calls_blas(loop[0]) if loop else not isinstance(step.routine, Control | Generated))
         )
         # Without the extension nothing is native, but tasks are grouped all the same.
         alone = [
@@ -122,7 +123,8 @@ class Plan:
         context, crew = contextvars.copy_context(), current_crew()
 
         def call_python(number: int, plan: Plan = self, own: tuple[Array, ...] = arrays) -> None:
-            context.copy().run(blas.single_threaded, partial(plan._perform, own, values, number))
+            work = partial(context.copy().run, plan._perform, own, values, number)
+            blas.single_threaded(work) if plan._uses_blas else work()
 
         trial = self._trial if crew.workers > 1 else None
         # Helpers cannot adopt `scipy.special.errstate` here, so under it the caller works alone.

@@ -111,16 +111,16 @@ class Guards:
             group = group_of(container)
             group.name, group.contents = name, contents
         self._groups = list(groups.values())
-        self._native = extension and extension.Guards(
+        self.native = extension and extension.Guards(
             tuple((group.holder, tuple(group.keys), group.contents) for group in self._groups),
             array.array("Q", [x for row in addresses.values() for x in row]).tobytes(),
         )
 
     def hold(self) -> bool:
-        if self._native and not self._native.suspects():
+        if self.native and not self.native.suspects():
             return True
         return next(self.changes(), None) is None
 
     def changes(self) -> Iterator[Change]:
-        for number in self._native.suspects() if self._native else range(len(self._groups)):
+        for number in self.native.suspects() if self.native else range(len(self._groups)):
             yield from self._groups[number].changes()

@@ -18,6 +18,9 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, resolved
 from parallel_ad.ir.numbers import Number
+from parallel_ad.native import extension
+
+_take_shortcut = extension.take_shortcut if extension else lambda *_: NotImplemented
 
 
 def _must_see_operations(watcher: object) -> bool:
@@ -45,6 +48,10 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mode = current_mode()
+        if not self._check:
+            result = _take_shortcut(self._traces.newest_first, mode, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if (mode.tracer and mode.tracer.compiling) or _must_see_operations(mode.watcher):
             return self._function(*args, **kwargs)
         if mode.tracer or mode.in_transform:

@@ -48,6 +48,8 @@ class Traces:
         # runs the user's code: threads that meet a new signature together each trace it.
         self._lock = sync.make_lock()
         self._variants: dict[tuple[Hashable, ...], tuple[Variant, ...]] = {}
+        #: All of those, the newest first.
+        self.newest_first: tuple[Variant, ...] = ()
         # The rest only decides what is worth trying, so a race over it does no harm.
         self._changed: set[Identity] = set()
         self._failed: set[Choice] = set()
@@ -116,6 +118,7 @@ class Traces:
         release_places()
         self._steps_traced += sum(len(piece.graph.steps) for piece in trace.pieces)
         trace.prepare()
+        variant.make_shortcut(call)
         self._keep(call, variant)
         return Found(program, lifted.arguments)
 
@@ -162,6 +165,7 @@ class Traces:
             self._variants[call.key] = (variant, *others)[:MAX_TRACES]
             while sum(map(len, self._variants.values())) > MAX_TRACES:
                 del self._variants[next(iter(self._variants))]
+            self.newest_first = tuple([x for own in reversed(self._variants.values()) for x in own])
 
     def _is_worth_tracing(self, call: Call, always: bool) -> bool:
         """Learn from a miss. What is new at every call is better served by eager mode."""
@@ -209,7 +213,7 @@ class Traces:
 
     def _count_miss(self) -> int:
         """How many have now come in quick succession."""
-        if self._hits >= WORTHWHILE_CALLS:
+        if self._hits + sum(x.take_hits() for x in self.newest_first) >= WORTHWHILE_CALLS:
             self._misses = self._steps_traced = 0
         self._hits = 0
         self._misses += 1

@@ -9,6 +9,7 @@ from parallel_ad.compiler.cache.choices import gather
 from parallel_ad.compiler.cache.guards import Change, Guards, watched
 from parallel_ad.compiler.cache.lifting import Lifted
 from parallel_ad.compiler.cache.places import Place
+from parallel_ad.compiler.cache.shortcuts import shortcut_for
 from parallel_ad.compiler.cache.signatures import Call, Identical
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.kernels.memory import recycling
@@ -31,6 +32,10 @@ class Program:
     def run(self, arguments: Sequence[Any]) -> Any:
         with recycling():
             return self.around(arguments, partial(self.trace.replay, arguments))
+
+    @property
+    def is_only_a_trace(self) -> bool:
+        return self._draws is None and not self._writes
 
     @property
     def is_pure(self) -> bool:
@@ -59,6 +64,9 @@ class Variant:
         self.program = program
         self._inputs, self._keys = lifted.inputs, lifted.keys
         self._guards: Guards | None = lifted.guards(expire)
+        #: What native/shortcut.c needs to serve a call, if it can.
+        self.shortcut: Any = None
+        self._last_hits = 0
         argument = Change("an argument", Place((), "__class__"))
         entries = [*call.key[2:], *(entry for key in self._keys for entry in key[1:])]
         self._known_by_id = [
@@ -72,12 +80,16 @@ class Variant:
         guards, program = self._guards, self.program
         if guards is None or not guards.hold():
             return None
-        arguments = call.arguments
-        if self._inputs:
-            with places_lock:
-                if gather(self._inputs, arguments := list(arguments))[1] != self._keys:
-                    return None
-        return arguments if program is None or program.trace.is_current(arguments) else None
+        return _completed(self._inputs, self._keys, program and program.trace, call.arguments)
+
+    def make_shortcut(self, call: Call) -> None:
+        """Once its trace is compiled."""
+        guards, program = self._guards, self.program
+        if guards is not None and program is not None and program.is_only_a_trace:
+            complete = partial(_completed, self._inputs, self._keys, program.trace)
+            self.shortcut = shortcut_for(call, program.trace, guards, complete, bool(self._inputs))
+        if self.spent is not None:  # Meanwhile.
+            self.shortcut = None
 
     def changes(self) -> list[Change]:
         if (guards := self._guards) is None:
@@ -89,9 +101,26 @@ class Variant:
         keys = zip(self._inputs, self._keys, gather(self._inputs, [])[1], strict=True)
         return {lifted.name: new for lifted, old, new in keys if old != new}
 
+    def take_hits(self) -> int:
+        """How many calls its shortcut has served since this was last asked."""
+        hits, self._last_hits, shortcut = self._last_hits, 0, self.shortcut
+        return hits + (shortcut.take_hits() if shortcut else 0)
+
     def spend(self, changes: list[Change]) -> None:
         """Let go of the trace, and so of the models that it keeps alive."""
-        self.spent, self._guards, self.program = changes, None, None
+        self._last_hits = self.take_hits()
+        self.spent, self.shortcut, self._guards, self.program = changes, None, None, None
+
+
+def _completed(
+    inputs: Sequence[Any], keys: Sequence[Hashable], trace: Trace | None, arguments: list[Any]
+) -> list[Any] | None:
+    """The arguments and then the lifted values, if the trace is right for them."""
+    if inputs:
+        with places_lock:
+            if gather(inputs, arguments := list(arguments))[1] != keys:
+                return None
+    return arguments if trace is None or trace.is_current(arguments) else None
 
 
 def _expire(variant: "weakref.ref[Variant]", change: Change, _: object) -> None:

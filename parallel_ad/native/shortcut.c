@@ -1,0 +1,175 @@
+/* The common case of `Compiled.__call__`: a trace fits the arguments, and all its guards hold.
+   On any doubt this does nothing, and Python decides. compiler/cache/shortcuts.py describes one. */
+#include "calls.h"
+
+#define NAMES(X) \
+    X(shortcut) X(tracer) X(watcher) X(in_transform) X(recording) X(pinned) X(_data) X(_node) X(frozen)
+DECLARE_NAMES;
+
+/* What an argument must be: the tuple (kind, first, second). */
+enum { LAYOUT, TYPE, IDENTICAL, EQUAL };
+enum { ENOUGH_HITS = 1000 };
+
+/* The objects are borrowed from the description. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *description, *positional, *named, *entries, *guards, *replay;
+    PyObject *layouts, *frozen, *readings; /* As in `Trace.is_current`. */
+    PyObject *complete;                    /* Does that and more in Python. */
+    int recording, needs_python;
+    atomic_int hits;
+} Shortcut;
+
+static PyTypeObject ShortcutType;
+
+static bool is_expected(PyObject *value, PyObject *entry) {
+    PyObject **parts = PySequence_Fast_ITEMS(entry);
+    switch (PyLong_AsLong(parts[0])) {
+    case LAYOUT: return has_layout(value, parts[1], parts[2]);
+    case TYPE: return (PyObject *)Py_TYPE(value) == parts[1];
+    case IDENTICAL: return value == PyLong_AsVoidPtr(parts[1]);
+    default: return (PyObject *)Py_TYPE(value) == parts[1] && PyObject_RichCompareBool(value, parts[2], Py_EQ) > 0;
+    }
+}
+
+/* Appends the leaves to `flat`, as graph/trees.py would, if `value` has this structure. */
+static bool matches(const Shortcut *self, PyObject *value, PyObject *structure, PyObject *flat) {
+    if (structure == Py_None) {
+        const Py_ssize_t position = PyList_GET_SIZE(flat);
+        return position < PyTuple_GET_SIZE(self->entries) &&
+               is_expected(value, PyTuple_GET_ITEM(self->entries, position)) && PyList_Append(flat, value) == 0;
+    }
+    PyObject *kind = PyTuple_GET_ITEM(structure, 0), *keys = PyTuple_GET_ITEM(structure, 1),
+             *children = PyTuple_GET_ITEM(structure, 2);
+    if ((PyObject *)Py_TYPE(value) != kind || PyObject_Length(value) != PyTuple_GET_SIZE(children)) return false;
+    if (!PyTuple_GET_SIZE(children)) return true;
+    /* Copies, since another thread could change a list or a dict. */
+    OWNED *own_keys = keys == Py_None ? NULL : PySequence_Tuple(value);
+    if (keys != Py_None && (!own_keys || PyObject_RichCompareBool(own_keys, keys, Py_EQ) <= 0)) return false;
+    OWNED *items = keys == Py_None ? PySequence_Tuple(value) : PyMapping_Values(value);
+    bool all = items && PySequence_Fast_GET_SIZE(items) == PyTuple_GET_SIZE(children);
+    for (Py_ssize_t k = 0; all && k < PyTuple_GET_SIZE(children); k++)
+        all = matches(self, PySequence_Fast_ITEMS(items)[k], PyTuple_GET_ITEM(children, k), flat);
+    return all;
+}
+
+#define FOR_EACH(parts, tuple)                                                \
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(tuple); index++)      \
+        for (PyObject **parts = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(tuple, index)); parts; parts = NULL)
+
+static bool is_surely_current(const Shortcut *self, PyObject *flat) {
+    FOR_EACH(parts, self->layouts) {
+        OWNED *data = is_plain_tensor(parts[0]) ? PyObject_GetAttr(parts[0], name._data) : NULL;
+        if (!data || !has_layout(data, parts[1], parts[2])) return false;
+    }
+    FOR_EACH(parts, self->frozen) {
+        PyObject *tensor = PyLong_CheckExact(parts[0]) ? PyList_GetItem(flat, PyLong_AsSsize_t(parts[0])) : parts[0];
+        OWNED *node = tensor ? PyObject_GetAttr(tensor, name._node) : NULL;
+        if (!node || truth_of(node, name.frozen) != (parts[1] == Py_True)) return false;
+    }
+    FOR_EACH(parts, self->readings) {
+        OWNED *value = PyObject_CallNoArgs(parts[0]);
+        if (!value || PyObject_RichCompareBool(value, parts[1], Py_EQ) <= 0) return false;
+    }
+    return true;
+}
+
+/* The program's arguments, or NULL, with an exception only if that is to be raised. */
+static PyObject *arguments_for(const Shortcut *self, PyObject *args, PyObject *kwargs) {
+    OWNED *flat = PyList_New(0);
+    if (!flat || !matches(self, args, self->positional, flat) || !matches(self, kwargs, self->named, flat) ||
+        !guards_hold(self->guards))
+        return NULL;
+    if (!self->needs_python && is_surely_current(self, flat)) return Py_NewRef(flat);
+    OWNED *completed = PyErr_Occurred() ? NULL : PyObject_CallOneArg(self->complete, flat);
+    return completed && PyList_CheckExact(completed) ? Py_NewRef(completed) : NULL;
+}
+
+/* take_shortcut(variants, mode, args, kwargs), or NotImplemented before it has done anything. */
+static PyObject *take_shortcut(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    if (count != 4 || !PyTuple_CheckExact(given[0])) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *variants = given[0], *mode = given[1];
+    OWNED *tracer = PyObject_GetAttr(mode, name.tracer), *watcher = tracer ? PyObject_GetAttr(mode, name.watcher) : NULL;
+    if (!watcher) return NULL;
+    if (tracer != Py_None || watcher != Py_None || truth_of(mode, name.in_transform)) Py_RETURN_NOTIMPLEMENTED;
+    const int recording = truth_of(mode, name.recording);
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(variants); k++) {
+        PyObject *variant = PyTuple_GET_ITEM(variants, k);
+        OWNED *found = PyObject_GetAttr(variant, name.shortcut);
+        if (!found) return NULL;
+        Shortcut *self = (Shortcut *)found;
+        if (!Py_IS_TYPE(found, &ShortcutType) || self->recording != recording) continue;
+        OWNED *arguments = arguments_for(self, given[2], given[3]);
+        /* An object that was known by its address may have died meanwhile, which ends a shortcut. */
+        OWNED *still = arguments ? PyObject_GetAttr(variant, name.shortcut) : NULL;
+        if (PyErr_Occurred()) return NULL;
+        if (still != found) continue;
+        if (PEEK(self->hits) < ENOUGH_HITS) self->hits++;
+        return replay(self->replay, arguments, truth_of(mode, name.pinned));
+    }
+    Py_RETURN_NOTIMPLEMENTED;
+}
+
+static PyObject *take_hits(Shortcut *self, PyObject *unused) {
+    return PyLong_FromLong(atomic_exchange(&self->hits, 0));
+}
+
+static bool are_tuples_of(PyObject *tuple, Py_ssize_t length) {
+    bool all = PyTuple_Check(tuple);
+    for (Py_ssize_t k = 0; all && k < PyTuple_GET_SIZE(tuple); k++)
+        all = PyTuple_Check(PyTuple_GET_ITEM(tuple, k)) && PyTuple_GET_SIZE(PyTuple_GET_ITEM(tuple, k)) == length;
+    return all;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    Shortcut *self = (Shortcut *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->description = Py_NewRef(arguments);
+    if (PyArg_ParseTuple(arguments, "OOpOO!OOOpOO!", &self->positional, &self->named, &self->recording,
+                         &self->entries, &GuardsType, &self->guards, &self->layouts, &self->frozen,
+                         &self->readings, &self->needs_python, &self->complete, &ReplayType, &self->replay) &&
+        are_tuples_of(self->entries, 3) && are_tuples_of(self->layouts, 3) &&
+        are_tuples_of(self->frozen, 2) && are_tuples_of(self->readings, 2))
+        return (PyObject *)self;
+    refuse("not a shortcut");
+    return Py_DECREF(self), NULL;
+}
+
+static int traverse(Shortcut *self, visitproc visit, void *arg) {
+    Py_VISIT(self->description);
+    return 0;
+}
+
+static void destroy(Shortcut *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->description);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef methods[] = {
+    {"take_hits", (PyCFunction)take_hits, METH_NOARGS, "The calls that it has served since, up to a limit."},
+    {NULL},
+};
+
+static PyTypeObject ShortcutType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Shortcut",
+    .tp_doc = "A signature, the guards of one trace for it, and that trace's Replay.",
+    .tp_basicsize = sizeof(Shortcut),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = create,
+    .tp_dealloc = (destructor)destroy,
+    .tp_traverse = (traverseproc)traverse,
+    .tp_methods = methods,
+};
+
+static PyMethodDef functions[] = {
+    {"take_shortcut", (PyCFunction)(void (*)(void))take_shortcut, METH_FASTCALL,
+     "take_shortcut(variants, mode, args, kwargs)"},
+    {NULL},
+};
+
+int start_calls(PyObject *module) {
+    NAMES(INTERN_NAME)
+    if (start_replay(module) < 0 || start_swaps(module) < 0 || start_updates(module) < 0) return -1;
+    return PyModule_AddType(module, &ShortcutType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}
