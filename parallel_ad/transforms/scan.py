@@ -15,6 +15,7 @@ from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import as_batch, widened
 from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import Nest, describe, or_zeros, traced
+from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop, worth_saving
 from parallel_ad.transforms.pullbacks import derive, present
 
@@ -59,6 +60,7 @@ def record_scan(
     sequences = [traced(x) for x in sequences]
     rows = [unwrap(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
     graph, captured, draws, (_, y) = carry.record(lambda state, *x: step(state, x), rows)
+    graph, captured = before_the_loop(graph, captured, sure_to_run=length > 0)
     ys = Nest(y, "scan: y")
     results = Scan.apply(
         *captured,

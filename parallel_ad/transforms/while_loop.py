@@ -18,6 +18,7 @@ from parallel_ad.ops.logic import Where
 from parallel_ad.transforms.batching import as_batch, widened
 from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import as_predicate, traced
+from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.masking import per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present
@@ -71,6 +72,7 @@ def _record_while(
             f"{carry.caller} cannot replay a random draw, since the number of steps is not known. "
             "Draw the numbers beforehand and index them, or use scan."
         )
+    graph, captured = before_the_loop(graph, captured, sure_to_run=False)
     constants, carries = split(graph.inputs, len(captured))
     flag = graph.outputs[-1]
     graph = Graph([*constants, flag.twin(), *carries], graph.steps, [flag, *graph.outputs[:-1]])

@@ -102,6 +102,15 @@ def test_invariant_work_leaves_every_loop_around_it():
     assert [step.kind.__name__ for step in graph.all_steps()].count("Exp") == 1
 
 
+def test_invariant_work_leaves_the_loop_of_a_gradient():
+    def function(w, xs, h):
+        return pad.scan(lambda h, x: (np.sin(h @ w + x), None), h, xs)[0].sum()
+
+    graph = optimised(pad.grad(function, 2), W, XS, H)
+    (_, backward) = (step.settings["body"] for step in graph.steps if step.graphs())
+    assert all(step.outputs[0].shape != W.shape for step in backward.steps)
+
+
 def test_what_may_raise_or_is_a_users_stays_in_its_loop():
     def function(w, h):
         h = pad.while_loop(lambda h: h.sum() < 0, lambda h: h @ np.linalg.inv(0 * w), h)
@@ -128,8 +137,12 @@ def test_products_for_the_outputs_come_after_the_loop():
     assert list(map(products_in, bodies(optimised(function, W, XS, H)))) == [1]
 
 
-def test_the_gradient_of_a_shared_weight_is_one_product():
-    graph = optimised(pad.grad(recurrence), W, XS, H)
+@pytest.mark.parametrize("weight", [lambda w: w, np.transpose, lambda w: np.triu(np.sin(w))])
+def test_the_gradient_of_a_shared_weight_is_one_product(weight):
+    def function(w, xs, h):
+        return pad.scan(lambda h, x: (np.tanh(h @ weight(w) + x), None), h, xs)[0].sum()
+
+    graph = optimised(pad.grad(function), W, XS, H)
     assert list(map(products_in, bodies(graph))) == [1, 1]
     assert products_in(names(graph)) == 1
 

@@ -291,6 +291,15 @@ def test_a_counter_indexes_a_closed_over_array(way):
     assert function(1.0) == 111
 
 
+def test_a_float_argument_keeps_a_loop_in_single_precision():
+    def function(x, rate):
+        y = pad.fori_loop(0, 3, lambda i, y: y + (rate * rate + 1) * x + i * rate, x)
+        return pad.while_loop(lambda y: y[0] < 9 + rate, lambda y: y + (rate + rate), y)
+
+    x = X.astype(np.float32)
+    assert_same(pad.jit(function)(x, 0.5), function(x, 0.5), 1e-6)
+
+
 def test_a_compiled_loop_has_no_python_and_does_not_grow_with_its_length(
     no_generated_code,
 ):
