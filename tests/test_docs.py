@@ -34,3 +34,11 @@ def test_the_api_page_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
     packages = [value for name in pad.__all__ if inspect.ismodule(value := getattr(pad, name))]
     assert {name for package in (pad, *packages) for name in package.__all__} - listed == set()
+
+
+def test_the_graphs_on_the_page_of_design_are_current(capsys):
+    text = (ROOT / "docs" / "design.md").read_text("utf-8")
+    exec("\n".join(EXAMPLE.findall(text)), {})
+    printed, graphs = capsys.readouterr().out, re.findall(r"```text\n(.*?)```", text, re.DOTALL)
+    assert len(graphs) == 3
+    assert [graph for graph in graphs if graph not in printed] == []
