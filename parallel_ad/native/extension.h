@@ -4,11 +4,12 @@
 #include "loops.h"
 
 extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
-    lapack_loops[], decomposition_loops[];
+    lapack_loops[], decomposition_loops[], sequence_loops[], dropout_loops[];
 
 extern PyMethodDef explorer_functions[], runtime_functions[];
 extern PyObject *recycling_allocator;
 int start_memory(PyObject *module);
+int start_sequences(void);
 int start_eager(PyObject *module);
 int start_access(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);

@@ -2,7 +2,7 @@
 #define IMPORTS_NUMPY
 #include "calls.h"
 
-enum { MAX_UFUNCS = 96, MAX_LOOPS = 32, MAX_TYPES = 128 };
+enum { MAX_UFUNCS = 128, MAX_LOOPS = 48, MAX_TYPES = 128 };
 
 /* NumPy keeps pointers into these for as long as the ufunc lives. */
 static struct {
@@ -59,6 +59,8 @@ static int add_ufuncs(PyObject *module) {
     collect(lookup_loops);
     collect(lapack_loops);
     collect(decomposition_loops);
+    collect(sequence_loops);
+    collect(dropout_loops);
     for (int u = 0; ufuncs[u].first; u++) {
         const Loop *loop = ufuncs[u].first;
         PyObject *ufunc = PyUFunc_FromFuncAndDataAndSignature(
@@ -103,7 +105,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
         PyModule_AddFunctions(module, runtime_functions) < 0 || start_calls(module) < 0)
         return Py_DECREF(module), NULL;
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
-        start_access(module) < 0 ||
+        start_access(module) < 0 || start_sequences() < 0 ||
         PyModule_AddType(module, &GuardsType) < 0 ||
         PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &TeamType) < 0)
         Py_CLEAR(module);

@@ -19,6 +19,18 @@ CHAIN(chain_G, double complex)
 CHAIN(chain_G, long double complex)
 #endif
 
+#define COMPLEX_CHAINS(letter, type)                                                              \
+    static LOOP(mutual_chain_##letter) {                                                          \
+        for (npy_intp i = 0; i < sizes[0]; i++)                                                   \
+            AT(type, 2) = AT(type, 0) == 0 || AT(type, 1) == 0 ? 0 : AT(type, 0) * AT(type, 1);   \
+    }                                                                                             \
+    static LOOP(chain_divide_##letter) {                                                          \
+        for (npy_intp i = 0; i < sizes[0]; i++)                                                   \
+            AT(type, 2) = AT(type, 0) == 0 ? 0 : AT(type, 0) / AT(type, 1);                       \
+    }
+COMPLEX_CHAINS(F, float complex)
+COMPLEX_CHAINS(D, double complex)
+
 /* `read` is applied to each element. */
 #define CONVERT_WITH(read, name, source, target)                                    \
     static LOOP(name) {                                                             \
@@ -48,6 +60,15 @@ CONVERT_WITH(!!, bool_to_long, npy_bool, int64_t)
 CONVERT(copy_bool, npy_bool, npy_bool)
 CONVERT(copy_int, int, int)
 CONVERT(copy_long, int64_t, int64_t)
+CONVERT(float_to_complex, float, float complex)
+CONVERT(double_to_complex, double, double complex)
+CONVERT(float_to_wide_complex, float, double complex)
+CONVERT(long_to_complex, int64_t, double complex)
+CONVERT(widen_complex, float complex, double complex)
+CONVERT(narrow_complex, double complex, float complex)
+CONVERT(byte_to_float, npy_ubyte, float)
+CONVERT(byte_to_double, npy_ubyte, double)
+CONVERT(byte_to_long, npy_ubyte, int64_t)
 CONVERT(copy_F, float complex, float complex)
 CONVERT(copy_D, double complex, double complex)
 
@@ -74,6 +95,10 @@ const Loop scalar_loops[] = {
     {"chain", NULL, 2, "FFF", chain_F},
     {"chain", NULL, 2, "DDD", chain_D},
     {"chain", NULL, 2, "GGG", chain_G},
+    {"mutual_chain", NULL, 2, "FFF", mutual_chain_F},
+    {"mutual_chain", NULL, 2, "DDD", mutual_chain_D},
+    {"chain_divide", NULL, 2, "FFF", chain_divide_F},
+    {"chain_divide", NULL, 2, "DDD", chain_divide_D},
     {"copy", NULL, 1, "fd", float_to_double},
     {"copy", NULL, 1, "df", double_to_float},
     {"copy", NULL, 1, "?f", bool_to_float},
@@ -90,6 +115,15 @@ const Loop scalar_loops[] = {
     {"copy", NULL, 1, "??", copy_bool},
     {"copy", NULL, 1, "ii", copy_int},
     {"copy", NULL, 1, "qq", copy_long},
+    {"copy", NULL, 1, "fF", float_to_complex},
+    {"copy", NULL, 1, "dD", double_to_complex},
+    {"copy", NULL, 1, "fD", float_to_wide_complex},
+    {"copy", NULL, 1, "qD", long_to_complex},
+    {"copy", NULL, 1, "FD", widen_complex},
+    {"copy", NULL, 1, "DF", narrow_complex},
+    {"copy", NULL, 1, "Bf", byte_to_float},
+    {"copy", NULL, 1, "Bd", byte_to_double},
+    {"copy", NULL, 1, "Bq", byte_to_long},
     {"copy", NULL, 1, "FF", copy_F},
     {"copy", NULL, 1, "DD", copy_D},
     {"select", NULL, 3, "????", select_bool},

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.arrays import Value
 from parallel_ad.graph.randomness import next_key
+from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.attention import attended
 from parallel_ad.ops.elementwise import chain
@@ -38,12 +39,5 @@ def dropout(
         return x
     x = as_inexact(x)
     real = np.finfo(x.dtype).dtype
-    scale = without_gradient(_dropout_scale, next_key(rng), p, shape=x.shape, dtype=real)
+    scale = without_gradient(dropout_scale, next_key(rng), p, shape=x.shape, dtype=real)
     return chain(scale, x)
-
-
-def _dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType) -> Array:
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout: p must be from 0 to 1, not {p}.")
-    kept = np.random.default_rng(key).random(shape, np.float32) >= np.float32(p)
-    return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)

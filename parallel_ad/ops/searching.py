@@ -106,13 +106,15 @@ def _search(function: Callable[..., Any], *pointwise: int | str) -> None:
         arrays = {key: x for key, x in given.items() if isinstance(x, Tensor | np.ndarray)}
         settings = {key: x for key, x in given.items() if key not in arrays}
         keys, count = list(arrays), len(args)
+        cores = [0 if key in pointwise else None for key in keys]
+        if keys == list(range(count)):
+            return without_gradient(function, *args, cores=cores, **options)
 
         def call(*values: Array) -> Any:
             named = {**settings, **dict(zip(keys, values, strict=True))}
             return function(*[named.pop(position) for position in range(count)], **named)
 
         call.__name__ = function.__name__
-        cores = [0 if key in pointwise else None for key in keys]
         return without_gradient(call, *arrays.values(), cores=cores)
 
 

@@ -12,6 +12,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.kernels.sequences import match_by_value
 from parallel_ad.ops.batching import Batched, Broadcasting, all_batched
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
@@ -42,20 +43,9 @@ class MatchByValue(Builtin):
 
     cost = 30.0
 
-    def forward(self, entries: Array, source: Array, target: Array) -> Array:
+    def forward(self, entries: Array, source: Array, target: Array) -> Any:
         self.save(source, target)
-        order = np.argsort(source, kind="stable")
-        values, ranked = (np.take_along_axis(x, order, -1) for x in (source, entries))
-        is_new = np.ones(values.shape, bool)
-        is_new[..., 1:] = values[..., 1:] != values[..., :-1]
-        if not is_new.all():
-            starts = np.flatnonzero(is_new)
-            ties = np.diff(starts, append=is_new.size)
-            shares = np.add.reduceat(ranked.ravel(), starts) / ties
-            ranked = np.repeat(shares, ties).reshape(ranked.shape)
-        moved = np.empty(target.shape, entries.dtype)
-        np.put_along_axis(moved, np.argsort(target, kind="stable"), ranked, -1)
-        return moved
+        return match_by_value.definition(entries, source, target)
 
     def backward(self, grad: Value, source: Value, target: Value) -> Value:
         return MatchByValue.apply(grad, target, source), None, None
@@ -71,6 +61,8 @@ def _rearranged(a: Value, axis: int | None, function: Callable[[Array], Array]) 
 
 @implements(np.sort)
 def sort(a: Value, axis: int | None = -1, *args: Any, **options: Any) -> Value:
+    if not args and not options:
+        return _rearranged(a, axis, np.sort)
     return _rearranged(a, axis, lambda rows: np.sort(rows, -1, *args, **options))
 
 

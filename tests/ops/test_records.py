@@ -1,6 +1,8 @@
 """The checks that every function gets, on the samples of its record."""
 
+import re
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +12,18 @@ from ops.records import all_records
 import parallel_ad as pad
 from parallel_ad.graph import trees
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
+from parallel_ad.native import extension
 from parallel_ad.testing import check_grads
 
 RECORDS = list(all_records().values())
 # Registry entries that are not functions of arrays.
 NOT_FUNCTIONS = {"backward", "out", "in place", "ufunc", "updating"}
+MANUAL = (Path(__file__).parents[2] / "docs" / "generated-code.md").read_text()
+LEFT_TO_PYTHON = set(re.findall(r"`([\w.]+)`", MANUAL.partition("## What is left to Python")[2]))
+
+
+def short_name(record):
+    return re.sub(r"^(numpy|scipy|parallel_ad(\.\w+)*)\.", "", record.name)
 
 
 def each(records):
@@ -133,11 +142,16 @@ def test_gradients_in_single_precision_and_one_input_at_a_time(record):
 
 
 @each(RECORDS)
-def test_jit_replays_on_fresh_values(record):
+def test_jit_replays_on_fresh_values(record, request):
+    """Also checks the manual's list of what a plan leaves to Python."""
+    generating = request.config.getoption("--always-generate")
+    if not generating:
+        request.getfixturevalue("no_generated_code")
     dtypes = dtypes_of(record)
     # The first sample runs in every dtype, and the others take turns.
     turns = [(sample, dtypes[k % len(dtypes)]) for k, sample in enumerate(record.calls)]
-    for sample, dtype in turns + [(record.calls[0], dtype) for dtype in dtypes[1:]]:
+    turns += [(record.calls[0], dtype) for dtype in dtypes[1:]]
+    for turn, (sample, dtype) in enumerate(turns):
         function = sample.bind(record.run)
         if record.gradient:
             function = with_gradients(function, differentiable(sample.draw(dtype)))
@@ -152,6 +166,11 @@ def test_jit_replays_on_fresh_values(record):
                     break
                 expected = function(*map(pad.Tensor, sample.draw(dtype, seed)))
                 assert_close(found, expected, dtype)
+        if extension and record.jit and not generating and not turn:
+            in_python = "in Python" in compiled.plan(*sample.draw(dtype))
+            assert in_python == (short_name(record) in LEFT_TO_PYTHON), (
+                "Update the manual."
+            )
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,8 @@ _ARITHMETIC = {
     **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_slope", "sqrt"), 0.08),
     **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad", "silu", "silu_grad"), 0.08),
     **dict.fromkeys(("mutual_chain", "label_factors"), 0.0),
+    **dict.fromkeys(("dropout_row", "fft", "ifft", "irfft", "rfft_n_even", "rfft_n_odd"), 0.5),
+    **dict.fromkeys(("sorted_row", "row_order", "match_by_value"), 2.0),
 }
 _OTHER_ARITHMETIC = 0.15
 
@@ -52,6 +54,8 @@ def cost_of(instruction: Instruction) -> float:
         entries, dense = instruction.inputs[2].shape[-1], instruction.inputs[3]
         per_row = _PER_ROW + entries / max(dense.shape[-2], 1) * entry_cost(dense)
         return _DISPATCH + out.size / max(out.shape[-1], 1) * per_row
+    if name == "sorted_place":
+        return _DISPATCH + 4 * out.size * first.shape[-1].bit_length()
     if name == "row_dot":
         return _DISPATCH + 2 * out.size * entry_cost(first)
     if name in (

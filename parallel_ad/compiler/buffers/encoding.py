@@ -17,16 +17,6 @@ from parallel_ad.native import BASE_BITS, extension
 from parallel_ad.threads import blas
 
 _SHORT_LOOP = 8
-# Other integer loops may want to raise, which takes Python.
-_SAFE_ON_INTEGERS = {
-    *("add", "subtract", "multiply", "negative", "minimum", "maximum", "copy"),
-    *("lu_solve", "place", "take_row", "add_rows", "put_rows", "select"),
-    *("max_rows", "banded_solve", "sparse_row", "row_dot", "unless_failed"),
-    *("label_factors", "valid_pivots", "regular_pivots", "lu_slogdet"),
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
-    *("remainder", "floor_divide", "absolute", "sign", "square"),
-}
 
 
 @functools.cache
@@ -36,8 +26,6 @@ def native_loop(routine: Routine, dtypes: tuple[DType, ...]) -> tuple[np.ufunc, 
     if routine is matmul and dtypes[0].kind == "c":
         ufunc = np.matmul
     if not extension or not isinstance(ufunc, np.ufunc):
-        return None
-    if any(d.kind in "iu" for d in dtypes[: ufunc.nin]) and ufunc.__name__ not in _SAFE_ON_INTEGERS:
         return None
     # Only a Python call can limit a BLAS whose setting is per thread.
     if calls_blas(ufunc) and _blas_is_per_thread():

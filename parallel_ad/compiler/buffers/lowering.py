@@ -227,9 +227,9 @@ _REDUCERS = {
 
 @lowers(*_REDUCERS)
 def _reduce(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
-    x = inputs[0]
-    if x.dtype != y.dtype or x.dtype == np.float16:  # Too narrow to hold partial sums.
+    if y.dtype == np.float16:  # Too narrow to hold partial sums.
         return None
+    x = builder.cast(inputs[0], y.dtype)
     kept = [axis for axis in range(len(x.shape)) if axis not in operation.axes]
     x = x.transposed([*kept, *(axis for axis in x.order if axis in operation.axes)])
     # One step for each run of reduced axes that are neighbours in memory, the outermost first.

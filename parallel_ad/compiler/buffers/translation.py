@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.buffers import scientific  # noqa: F401  (It registers lowerings.)
+from parallel_ad.compiler.buffers import scientific, sequences  # noqa: F401  (For lowerings.)
 from parallel_ad.compiler.buffers.builder import Builder
 from parallel_ad.compiler.buffers.lowering import lowering_of
 from parallel_ad.compiler.buffers.program import PythonCall
