@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
+from parallel_ad.kernels.memory import recycling
 from parallel_ad.native import BASE_BITS, extension
 from parallel_ad.runtime.observing import spread_observer
 from parallel_ad.runtime.pool import current_crew
@@ -58,7 +59,7 @@ def _plan(
     bounds: tuple[tuple[int, int], ...],
 ) -> Any:
     """One task for each tile, in the form that native/plan.c reads."""
-    cores = core_dimensions(kernel.signature)
+    cores = core_dimensions(kernel.signature) or [[]] * len(layouts)
     loops = len(layouts[-1][0]) - len(cores[-1])
     reaches = [[(n - 1) * step for n, step in zip(*layout, strict=True)] for layout in layouts]
     spans = [sum(map(abs, reach)) + dtype.itemsize for reach in reaches]
@@ -93,9 +94,42 @@ def by_rows(kernel: Kernel, *inputs: Array) -> Any:
         y.dtype != x.dtype or y.shape not in (x.shape, ()) for y in inputs
     ):
         return kernel(*inputs)
-    out = np.empty(x.shape, x.dtype)
+    with recycling():
+        out = np.empty(x.shape, x.dtype)
     operands = [y if y.ndim else np.broadcast_to(y, x.shape[:-1]) for y in inputs] + [out]
     axis = max(range(x.ndim - 1), key=lambda axis: min(x.shape[axis], 8))
     parts = even_slices(x.shape[axis], min(x.nbytes // _ROW_TILE_BYTES, MAX_TILES))
     run_in_tiles(kernel, operands, (axis,) * len(operands), parts)
     return out
+
+
+class SharedOut(Kernel):
+    """An elementwise kernel that reports no floating-point errors, so any thread may run it."""
+
+    def __call__(self, *arrays: Any, out: tuple[Array, ...] | None = None) -> Any:
+        x = arrays[0]
+        if out or type(x) is not np.ndarray or x.nbytes < 4 * _ROW_TILE_BYTES or not self.ufunc:
+            return Kernel.__call__(self, *arrays, out=out)
+        order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+        operands = [_flattened(y, x, order) for y in arrays]
+        if x.dtype.char not in "fd" or not x.dtype.isnative or any(y is None for y in operands):
+            return Kernel.__call__(self, *arrays)
+        with recycling():
+            result = np.empty_like(x)
+        operands.append(result.transpose(order).reshape(-1))
+        parts = even_slices(x.size, min(x.nbytes // _ROW_TILE_BYTES, MAX_TILES), 16)
+        run_in_tiles(self, operands, (0,) * len(operands), parts)
+        return result
+
+
+def shared_out(definition: Callable[..., Any]) -> Kernel:
+    return SharedOut(definition, None)
+
+
+def _flattened(y: Any, x: Array, order: list[int]) -> Any:
+    """`y` along the memory of `x`, if it is a number or is laid out alike. Or else None."""
+    if type(y) is float:
+        return np.broadcast_to(x.dtype.type(y), x.size)
+    if type(y) is not np.ndarray or (y.shape, y.dtype) != (x.shape, x.dtype):
+        return None
+    return y.reshape(-1) if (y := y.transpose(order)).flags.c_contiguous else None

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.kernels import attention, blocks, channels, convolution, pooling
+from parallel_ad.kernels import attention, blocks, channels, convolution, pooling, tiling
+from parallel_ad.native import extension
 from parallel_ad.ops.attention import attention_weights
 from parallel_ad.testing import check_grads
 
@@ -32,7 +33,7 @@ def channels_last(x):
 def with_gradients(function):
     def loss(*arrays):
         y = function(*arrays)
-        return (y * np.cos(np.arange(y.size, dtype=y.dtype)).reshape(y.shape)).sum(), y
+        return (y * np.cos(np.arange(y.size, dtype=y.dtype)).reshape(y.shape)).sum(), y.detach()
 
     def run(*arrays):
         gradients, y = pad.grad(loss, tuple(range(len(arrays))), has_aux=True)(*arrays)
@@ -199,10 +200,26 @@ def test_tiled_values_outlive_the_effects_between_them():
         *(nn.Conv2d(32, 64, 1), nn.BatchNorm2d(64), nn.SiLU()),
     )
     (x,) = draw((8, 3, 32, 32), dtype=np.float32)
-    run = with_gradients(network)
-    compiled = pad.jit(run)
+
+    def step(x):
+        (y := network(x)).sum().backward()
+        return [y.detach()]
+
+    compiled = pad.jit(step)
     compiled(x)
-    assert_all_close(compiled(x), run(x))
+    assert_all_close(compiled(x), step(x))
+
+
+@pytest.mark.parametrize("activation", [nn.relu, nn.silu, nn.gelu, nn.sigmoid])
+def test_large_activations_are_shared_out_and_keep_their_layout(activation, monkeypatch):
+    (x,) = draw((3, 40, 41, 30), dtype=np.float32)
+    x, calls, run_in_tiles = channels_last(x), [], tiling.run_in_tiles
+    monkeypatch.setattr(tiling, "run_in_tiles", lambda *a: calls.append(run_in_tiles(*a)))
+    with pad.Engine(3):
+        y = activation(x)
+    assert y.strides == x.strides
+    assert len(calls) == bool(extension)
+    assert_array_equal(y, [activation(sample) for sample in x])
 
 
 SMALL = {
@@ -241,7 +258,7 @@ def test_batches_of_gradients(name):
         assert_all_close(pad.vmap(run, axes)(*stacks), expected)
 
 
-@pytest.mark.skipif(not convolution.convolve.ufunc, reason="the C extension is not built")
+@pytest.mark.skipif(not extension, reason="the C extension is not built")
 @pytest.mark.parametrize("settings", [[0, 1, 0, 1, 1, 0, 0], [1, 1, np.nan, 1, 1, 0, 0], [1, 1]])
 def test_a_kernel_refuses_settings_that_would_lead_it_astray(settings):
     x, w, y = (np.ones((1, 1, 1, 3, 3)) for _ in range(3))
