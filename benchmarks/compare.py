@@ -1,17 +1,18 @@
-"""Time loss-plus-gradient steps of parallel_ad beside its peers, on Linux.
+"""Time parallel_ad beside its peers on one suite, on Linux.
 
     pip install torch jax autograd
-    python benchmarks/compare.py --json comparison.json
+    python benchmarks/compare.py programs --json comparison.json
     python benchmarks/report.py comparison.json --plot comparison.png
 
-`name:N` runs a library on N cores, by CPU affinity and its own thread setting. The names are jit,
-eager, torch, torch-compile, jax and autograd. Each runs in a process of its own, and they take
-turns, so a noisy neighbour hits all alike. The exit status is 1 if a library fails, or if its
-gradients differ from the first one's.
+A suite is the file of its name. `name:N` runs one of its libraries on N cores, by CPU affinity and
+the library's own thread setting. Each runs in a process of its own, and they take turns, so a noisy
+neighbour hits all alike. The exit status is 1 if a library fails, or if its results differ from the
+first one's.
 """
 
 # NumPy is imported late: a BLAS counts the cores when it loads, which must follow the pinning.
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+SUITES = ("gradients", "programs", "models", "scientific")
 TURN_SECONDS = 0.25
 SETTLE_SECONDS = 0.15  # Lets the last library's spinning threads go to sleep.
 PRODUCT_BOUND = ("towers", "mlp", "transformer")
@@ -37,20 +39,25 @@ def pin(cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
 
 
-def first_call(workload_name, library, sizes):
-    """The step, how long its first call took, and its gradients."""
+def first_call(suite_name, workload_name, library, sizes):
+    """The step, how long its first call took, and its results. None if the library has no such."""
     name, cores = library.split(":")
     pin(int(cores))
-    from libraries import LIBRARIES, WORKLOADS
-
-    step = LIBRARIES[name](WORKLOADS[workload_name](**sizes), int(cores))
+    suite = importlib.import_module(suite_name)
+    if (step := suite.LIBRARIES[name](suite.WORKLOADS[workload_name](**sizes), int(cores))) is None:
+        return None
     start = time.perf_counter()
     _, grads = step()
-    return step, time.perf_counter() - start, grads
+    seconds = time.perf_counter() - start
+    for _ in range(getattr(suite, "STEPS_BEFORE_COMPARING", 0)):
+        _, grads = step()
+    return step, seconds, grads
 
 
-def serve(pipe, workload_name, library):
-    step, seconds, grads = first_call(workload_name, library, {})
+def serve(pipe, *names):
+    if (found := first_call(*names, {})) is None:
+        return pipe.send((None, None))
+    step, seconds, grads = found
     import numpy as np
 
     pipe.send((seconds, {key: np.array(np.asarray(grad)) for key, grad in grads.items()}))
@@ -76,12 +83,13 @@ def agree(grads, reference):
     )
 
 
-def measure(workload_name, libraries, turns, patience):
+def measure(suite_name, workload_name, libraries, turns, patience):
     """A row for each library that works, and the reason for each that does not."""
     pipes, rows, failures, reference = {}, {}, {}, None
     for library in libraries:
         pipe, child = SPAWN.Pipe()
-        process = SPAWN.Process(target=serve, args=(child, workload_name, library), daemon=True)
+        names = suite_name, workload_name, library
+        process = SPAWN.Process(target=serve, args=(child, *names), daemon=True)
         process.start()
         child.close()
         if not pipe.poll(patience):
@@ -92,6 +100,8 @@ def measure(workload_name, libraries, turns, patience):
             seconds, grads = pipe.recv()
         except EOFError:
             failures[library] = "raised an error"
+            continue
+        if seconds is None:
             continue
         pipes[library], reference = pipe, reference or grads
         rows[library] = {"first_call_s": seconds, "agrees": agree(grads, reference), "turns_s": []}
@@ -113,7 +123,7 @@ def in_new_process(function, *arguments):
 
 
 def first_call_seconds(workload_name, library, sizes):
-    return first_call(workload_name, library, sizes)[1]
+    return first_call("gradients", workload_name, library, sizes)[1]
 
 
 def tenfold_growth(workload_name, library):
@@ -146,7 +156,7 @@ def peak_flops(cores):
 
 def product_flops(workload_name):
     """The multiplications and additions in one step's matrix products, as PyTorch counts them."""
-    from libraries import LIBRARIES, WORKLOADS
+    from gradients import LIBRARIES, WORKLOADS
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -157,37 +167,38 @@ def product_flops(workload_name):
 
 
 def parse_arguments():
-    from libraries import LIBRARIES, WORKLOADS
-
     cores = len(os.sched_getaffinity(0))
-    counts = sorted({1, min(2, cores)}, reverse=True)
-    usual = [f"{name}:{n}" for name in LIBRARIES if name != "torch-compile" for n in counts]
-
-    def library(text):
-        name, _, count = text.partition(":")
-        if name not in LIBRARIES or not 1 <= int(count or cores) <= cores:
-            raise argparse.ArgumentTypeError(
-                f"{text!r} is not name:N, with a name from {list(LIBRARIES)} and N up to {cores}"
-            )
-        return f"{name}:{int(count or cores)}"
-
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--libraries", nargs="+", type=library, default=usual)
-    parser.add_argument("--also", nargs="+", type=library, default=[], help="more libraries")
+    parser.add_argument("suite", choices=SUITES, nargs="?", default="gradients")
+    parser.add_argument("--workloads", nargs="+")
+    parser.add_argument("--libraries", nargs="+")
+    parser.add_argument("--also", nargs="+", default=[], help="more libraries")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--patience", type=float, default=300, help="seconds for a first call")
     parser.add_argument("--json", type=Path, help="write all that report.py needs to this file")
     arguments = parser.parse_args()
-    arguments.libraries = list(dict.fromkeys(arguments.libraries + arguments.also))
+    suite = importlib.import_module(arguments.suite)
+
+    def library(text):
+        name, _, count = text.partition(":")
+        if name not in suite.LIBRARIES or count not in ("", *map(str, range(1, cores + 1))):
+            parser.error(f"{text!r} is not name:N, with N up to {cores}, of {[*suite.LIBRARIES]}")
+        return f"{name}:{count or cores}"
+
+    usual = [text for text in suite.CONTENDERS if int(text.partition(":")[2]) <= cores]
+    chosen = map(library, (arguments.libraries or usual) + arguments.also)
+    arguments.libraries = list(dict.fromkeys(chosen))
+    arguments.workloads = arguments.workloads or list(suite.WORKLOADS)
+    if unknown := set(arguments.workloads) - set(suite.WORKLOADS):
+        parser.error(f"{min(unknown)!r} is not one of {[*suite.WORKLOADS]}")
     if arguments.turns < 1:
         parser.error("--turns must be at least 1")
     return arguments
 
 
-def background(libraries):
+def background(suite_name, libraries):
     from parallel_ad.scaling.measure import machine
 
     versions = {}
@@ -197,6 +208,7 @@ def background(libraries):
     return {
         "format_version": 1,
         "command": shlex.join(["python", "benchmarks/compare.py", *sys.argv[1:]]),
+        "suite": suite_name,
         "machine": machine(),
         "versions": versions,
         "libraries": libraries,
@@ -219,17 +231,19 @@ def add_context(report, name):
 
 def main():
     arguments = parse_arguments()
-    report = background(arguments.libraries)
+    report = background(arguments.suite, arguments.libraries)
     print(f"{'workload':12}{'library':16}{'step ms':>10}{'/ first':>9}{'1st call s':>12}{'MiB':>7}")
     for name in arguments.workloads:
-        rows, failures = measure(name, arguments.libraries, arguments.turns, arguments.patience)
+        rows, failures = measure(
+            arguments.suite, name, arguments.libraries, arguments.turns, arguments.patience
+        )
         report["results"][name], report["failures"][name] = rows, failures
         for library, row in rows.items():
             ratio = row["step_s"] / next(iter(rows.values()))["step_s"]
             print(
                 f"{name:12}{library:16}{row['step_s'] * 1e3:10.2f}{ratio:9.2f}"
                 f"{row['first_call_s']:12.2f}{row['peak_mib']:7.0f}"
-                + ("" if row["agrees"] else "  GRADIENTS DIFFER"),
+                + ("" if row["agrees"] else "  RESULTS DIFFER"),
                 flush=True,
             )
         for library, reason in failures.items():

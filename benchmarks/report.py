@@ -18,9 +18,11 @@ TITLES = {
     "torch-compile": "torch.compile",
     "jax": "JAX jit",
     "autograd": "HIPS autograd",
+    "c": "C by hand",
 }
 PEERS = ("torch", "jax", "autograd")
-PARALLEL = ("lstm256", "towers", "mlp", "transformer", "lu")  # The others are chains of tiny steps.
+# These are chains of short steps, so the mean of two workers over one leaves them out.
+SERIAL = ("lstm64", "ode", "long_ode", "kalman", "wave")
 
 
 def best(rows, *names, key="step_s"):
@@ -81,7 +83,7 @@ def summary(report):
     for measure in measures({}):
         values = {workload: ratios[measure] for workload, ratios in found.items()}
         known = {workload: value for workload, value in values.items() if value}
-        counted = [v for name, v in known.items() if "workers" not in measure or name in PARALLEL]
+        counted = [v for name, v in known.items() if "workers" not in measure or name not in SERIAL]
         if known:
             mean = f"**{geometric_mean(counted):.2f}**" if counted else "-"
             lines.append([measure, *(f"{v:.2f}" if v else "-" for v in values.values()), mean])
@@ -103,12 +105,12 @@ def sections(report):
         f"NumPy {host['numpy']}{versions}:"
     )
     yield f"    {report['command']}"
-    yield "Milliseconds for the loss and its gradients, at the better core count (in brackets):"
+    yield "Milliseconds for a step, at the better core count (in brackets):"
     yield by_library(report, lambda _, row: f"{row['step_s'] * 1e3:.2f} ({row['cores']})")
     peers = ", ".join(TITLES[name] for name in libraries_in(report) if name in PEERS) or "absent"
     yield (
-        f"The peers are {peers}. A speed below 1 is a loss. The mean of 2 workers over 1 covers "
-        f"{', '.join(PARALLEL)}; the others are chains of tiny operations."
+        f"The peers are {peers}. A speed below 1 is a loss. The mean of 2 workers over 1 leaves "
+        "out the chains of short steps."
     )
     yield summary(report)
     yield "Seconds for the first call, with any tracing and compiling:"

@@ -168,9 +168,7 @@ def test_jit_replays_on_fresh_values(record, request):
                 assert_close(found, expected, dtype)
         if extension and record.jit and not generating and not turn:
             in_python = "in Python" in compiled.plan(*sample.draw(dtype))
-            assert in_python == (short_name(record) in LEFT_TO_PYTHON), (
-                "Update the manual."
-            )
+            assert in_python == (short_name(record) in LEFT_TO_PYTHON), "Update the manual."
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""How each library computes a workload's loss and gradients.
+"""The suite of gradients: how each library computes a built-in workload's loss and gradients.
 
 `LIBRARIES[name](workload, threads)` returns `step()`, which gives
 `(loss, {parameter name: gradient})`, finished and convertible with `np.asarray`.
@@ -17,6 +17,9 @@ _SHARED = runpy.run_path(str(Path(find_spec("parallel_ad").origin).parent / "sca
 WORKLOADS, EPSILON, LEAK, unrolled = (
     _SHARED[name] for name in ("WORKLOADS", "EPSILON", "LEAK", "unrolled")
 )
+CONTENDERS = [
+    f"{name}:{n}" for name in ("eager", "jit", "torch", "jax", "autograd") for n in (2, 1)
+]
 
 
 def _attention(softmax, q, k, v):
