@@ -1,6 +1,7 @@
 """Base classes of elementwise operations, and the products that their rules are made of."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy import ndarray
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.kernels import elementwise as kernels
+from parallel_ad.kernels.sharing import WORTH_SHARING, shared
 from parallel_ad.ops.batching import Broadcasting
 
 
@@ -30,6 +32,11 @@ class Elementwise(Broadcasting):
 
     def forward(self, *inputs: Array) -> Any:
         return self.ufunc(*inputs)
+
+    def _forward_large(self, *arrays: Array) -> Any:
+        if hasattr(self, "ufunc"):
+            vars(self)["ufunc"] = partial(shared, self.ufunc)
+        return self.forward(*arrays)
 
 
 class SavesInputs(Elementwise):
@@ -69,7 +76,9 @@ _chain = kernels.chain.ufunc or kernels.chain.definition
 def chain(grad: Value, slope: Value) -> Value:
     """`grad * slope`, where a zero gradient wins, so that masked branches poison nothing."""
     if type(grad) is ndarray and type(slope) in _PLAIN:
-        return _chain(grad, slope)
+        if grad.nbytes < WORTH_SHARING:
+            return _chain(grad, slope)
+        return shared(kernels.chain, grad, slope)
     return Chain.apply(grad, slope)
 
 
