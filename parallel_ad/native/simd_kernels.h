@@ -10,3 +10,4 @@
 #include "simd_depthwise.h"
 #include "simd_convolution.h"
 #include "simd_channels.h"
+#include "simd_cells.h"
