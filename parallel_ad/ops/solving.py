@@ -69,9 +69,8 @@ class TriangularSolve(LapackCall):
     def backward(self, grad: Value, a: Value, x: Value) -> Value:
         in_b = unless_dropped(TriangularSolve.apply(a.mT, grad, lower=not self.lower), grad)
         read = np.tri(a.shape[-1], dtype=bool)
-        return lambda: np.where(
-            read if self.lower else read.T, chain_matmul(-in_b, x.mT), 0.0
-        ), in_b
+        read = read if self.lower else read.T
+        return lambda: np.where(read, chain_matmul(-in_b, x.mT), 0.0), in_b
 
 
 def solve_triangular(
