@@ -165,6 +165,7 @@ def keep_busy(step, threads):
     def loop():
         while True:
             step()
+            time.sleep(0.001)  # On a busy machine, no other thread would ever get the GIL.
 
     for _ in range(threads):
         threading.Thread(target=loop, daemon=True).start()

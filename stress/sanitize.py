@@ -9,6 +9,7 @@ Needs Linux and GCC with its sanitizer libraries. The build goes to a scratch fo
 import argparse
 import os
 import platform
+import resource
 import shutil
 import subprocess
 import sys
@@ -30,19 +31,23 @@ OPTIONS = {
 }
 NATIVE_TESTS = [
     "kernels",
+    "runtime",
     "compiler/test_lookups.py",
-    "compiler/test_passes.py",
-    "compiler/test_random_programs.py",
+    "compiler/test_random_programs.py::test_all_passes",
     "compiler/test_runner.py",
+    "embeddings/test_in_place.py",
     "engine/test_backward.py",
     "engine/test_thread_settings.py",
-    "ops/test_lu.py",
+    "graph/test_overwritten.py",
+    "scientific/test_lapack.py",
+    "scientific/test_sparse.py",
 ]
 
 
 def build(native: Path, sanitizer: str) -> None:
     gcc = ["gcc", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-fPIC", "-std=gnu11"]
-    gcc += ["-Og", "-g1", "-Wno-psabi"]  # Any more takes three times as long to compile.
+    # With the kernels inlined and unrolled, it would take many times as long to compile.
+    gcc += ["-Og", "-g1", "-Dalways_inline=unused", "-Wno-psabi"]
     gcc += [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
 
     def compile_one(source: Path) -> Path:
@@ -62,6 +67,8 @@ def main() -> int:
     located = subprocess.check_output(["gcc", f"-print-file-name={runtime}"], text=True).strip()
     if not Path(located).is_absolute():
         parser.error(f"GCC has no {runtime}. Install its sanitizer libraries.")
+    # A sanitizer reserves terabytes that it never touches.
+    resource.setrlimit(resource.RLIMIT_DATA, [resource.getrlimit(resource.RLIMIT_DATA)[1]] * 2)
     with tempfile.TemporaryDirectory() as scratch:
         package = Path(scratch, "parallel_ad")
         shutil.copytree(HERE.parent / package.name, package, ignore=shutil.ignore_patterns("*.so"))

@@ -65,16 +65,15 @@ def test_running_out_of_memory_in_the_middle_of_a_commit(mode, monkeypatch):
     step = pad.jit(step) if mode == "compiled" else step
     step()
 
-    class OneAdditionLeft:
-        additions = iter([np.add])
+    additions = iter([commit.added])
 
-        def add(self, *arrays, out):
-            for add in self.additions:
-                return add(*arrays, out=out)
-            raise MemoryError
+    def one_addition_left(*gradients):
+        for add in additions:
+            return add(*gradients)
+        raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(commit, "np", OneAdditionLeft())
+        patch.setattr(commit, "added", one_addition_left)
         step()
     assert a.grad.tolist() == b.grad.tolist() == [1, 1, 1]
     step()
