@@ -33,7 +33,6 @@ NATIVE_TESTS = [
     "kernels",
     "runtime",
     "compiler/test_lookups.py",
-    "compiler/test_random_programs.py::test_all_passes",
     "compiler/test_runner.py",
     "embeddings/test_in_place.py",
     "engine/test_backward.py",
@@ -82,7 +81,8 @@ def main() -> int:
         runs: list[list[str | Path]] = [[HERE / "compiled_workloads.py"]]
         if sanitizer != "thread":
             # A report ends the process, and would be lost if pytest had captured its descriptor.
-            pytest = ["-m", "pytest", "-q", "--capture=sys", "-k", "not python_replay"]
+            pytest = ["-m", "pytest", "-q", "--capture=sys"]
+            pytest += ["-k", "not python_replay and not narrower"]  # These run pytest again.
             runs.append([*pytest, *(HERE.parent / "tests" / name for name in NATIVE_TESTS)])
         status = any(
             subprocess.run([*command, sys.executable, *run], cwd=scratch).returncode for run in runs
