@@ -3,6 +3,7 @@
 The team is native/team.h. Help is an offer, never a promise: a caller can finish alone.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -89,6 +90,14 @@ def _restart_all() -> None:
         crew._start()
 
 
+def _dismiss_helpers() -> None:
+    for crew in list(_crews):
+        crew.team.close()
+
+
 sync.after_fork(_restart_all)
+# An exit waits for the pool's threads, which a daemon thread could keep busy for ever. Only this
+# hook runs before that wait, since `concurrent.futures` has registered its own there already.
+threading._register_atexit(_dismiss_helpers)  # type: ignore[attr-defined]
 #: Call it after a user's code. If that blocked, the thread's permit may have been lent.
 reclaim_permit: Callable[[], object] = extension.reclaim_permit if extension else int
