@@ -8,7 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import elementwise as kernels
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, mutual_chain
+from parallel_ad.ops.elementwise import Chain, Elementwise, SavesInputs, chain, mutual_chain
 from parallel_ad.ops.joining import as_value
 
 
@@ -21,6 +21,20 @@ def as_real(x: Value, caller: str) -> Value:
     if (x := as_inexact(x)).dtype.kind == "c":
         raise TypeError(f"{caller} needs real numbers, not {x.dtype}.")
     return x
+
+
+def _sigmoid_slope(negative: Value) -> Value:
+    small = negative.decay()
+    return small / ((1 + small) * (1 + small))
+
+
+def _normal_cdf(x: Value) -> Value:
+    """For float32, by the fit of native/simd_elementwise.h."""
+    fit = [0.111690562, 0.111936829, 0.101356843, 0.0903652038, 0.0573815608]
+    fit += [0.0147489794, 0.0752066711, -0.0860348855, 0.0233482661]
+    t = 1 / abs(x).times_plus(0.28, 1)
+    tail = t.polynomial(fit) * t * (x * x * -0.5).decay()
+    return np.where(x > 0, 1 - tail, tail)
 
 
 class SigmoidGrad(SavesInputs, ufunc=kernels.sigmoid_grad):
@@ -36,10 +50,18 @@ class SigmoidGrad(SavesInputs, ufunc=kernels.sigmoid_grad):
             lambda: chain(self.apply(mutual_chain(grad, factor), x), self.bend(x)),
         )
 
+    @staticmethod
+    def scalar(grad: Value, x: Value) -> Value:
+        return Chain.scalar(grad, _sigmoid_slope(-abs(x)))
+
 
 class TanhGrad(SigmoidGrad, ufunc=kernels.tanh_grad):
     def bend(self, x: Value) -> Value:
         return -2 * np.tanh(x)
+
+    @staticmethod
+    def scalar(grad: Value, x: Value) -> Value:
+        return Chain.scalar(grad, 4 * _sigmoid_slope(abs(x) * -2))
 
 
 class Sigmoid(SavesInputs, ufunc=kernels.sigmoid):
@@ -49,6 +71,11 @@ class Sigmoid(SavesInputs, ufunc=kernels.sigmoid):
         if type(grad) is type(x) is np.ndarray:
             return self.rule.ufunc(grad, x)
         return self.rule.apply(grad, x)
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        small = (-abs(x)).decay()
+        return np.where(x > 0, 1, small) / (1 + small)
 
 
 class Tanh(Sigmoid, ufunc=np.tanh):
@@ -64,21 +91,41 @@ class SiluGrad(SavesInputs, ufunc=kernels.silu_grad):
             ),
         )
 
+    @staticmethod
+    def scalar(grad: Value, x: Value) -> Value:
+        return Chain.scalar(grad, Sigmoid.scalar(x) + Chain.scalar(_sigmoid_slope(-abs(x)), x))
+
 
 class Silu(SavesInputs, ufunc=kernels.silu):
     def backward(self, grad: Value, x: Value) -> Value:
         return SiluGrad.apply(grad, x)
 
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return Chain.scalar(Sigmoid.scalar(x), x)
+
 
 class Gelu(SavesInputs, ufunc=kernels.gelu):
+    scalar_dtypes = "f"
+
     def backward(self, grad: Value, x: Value) -> Value:
         return chain(grad, GeluSlope.apply(x))
 
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return Chain.scalar(_normal_cdf(x), x)
+
 
 class GeluSlope(SavesInputs, ufunc=kernels.gelu_slope):
+    scalar_dtypes = "f"
+
     def backward(self, grad: Value, x: Value) -> Value:
         density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
         return chain(grad, chain(density, 2 - x * x))
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return _normal_cdf(x) + Chain.scalar((x * x * -0.5).decay() * (2 * math.pi) ** -0.5, x)
 
 
 class Gate(Elementwise, ufunc=kernels.gate):
@@ -90,6 +137,10 @@ class Gate(Elementwise, ufunc=kernels.gate):
 
     def backward(self, grad: Value, x: Value, slope: float) -> Value:
         return Gate.apply(grad, x, slope), None, None
+
+    @staticmethod
+    def scalar(value: Value, x: Value, slope: Value) -> Value:
+        return np.where(x <= 0, Chain.scalar(slope, value), value)
 
 
 class Rectifier(Elementwise):

@@ -36,8 +36,14 @@ class Negative(Elementwise, ufunc=np.negative):
 
 
 class Positive(Elementwise, ufunc=np.positive):
+    scalar_dtypes = "iufd"
+
     def backward(self, grad: Value) -> Value:
         return grad
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return x
 
 
 class Multiply(SavesInputs, ufunc=np.multiply):
@@ -57,8 +63,14 @@ class Divide(Elementwise, ufunc=np.divide):
 
 
 class Square(SavesInputs, ufunc=np.square):
+    scalar_dtypes = "iufd"
+
     def backward(self, grad: Value, x: Value) -> Value:
         return chain(grad, 2 * x)
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return x * x
 
 
 class Power(SavesBoth, ufunc=np.power):
@@ -95,6 +107,10 @@ def float_power(x: Value, p: Value) -> Value:
 class Reciprocal(SavesOutput, ufunc=np.reciprocal):
     def backward(self, grad: Value, y: Value) -> Value:
         return -chain(chain(grad, y), y)
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return 1 / x
 
 
 class CopySign(SavesBoth, ufunc=np.copysign):

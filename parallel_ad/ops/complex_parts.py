@@ -24,17 +24,33 @@ class Absolute(SavesInputs, ufunc=np.absolute):
 class Fabs(Absolute, ufunc=np.fabs):
     pass
 
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return abs(x)
+
 
 class Sign(SavesBoth, ufunc=np.sign):
+    scalar_dtypes = "iufd"
+
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
         if x.dtype.kind != "c":
             return None
         return chain_divide(1j * np.imag(chain(grad, y)), np.where(x == 0, 1, x))
 
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return np.where(x > 0, 1, np.where(x < 0, -1, np.where(x == 0, 0, x)))
+
 
 class Conjugate(Elementwise, ufunc=np.conjugate):
+    scalar_dtypes = "iufd"
+
     def backward(self, grad: Value) -> Value:
         return np.conjugate(grad)
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return x
 
 
 class Real(Broadcasting):

@@ -13,20 +13,31 @@ from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels.sharing import WORTH_SHARING, shared
 from parallel_ad.ops.batching import Broadcasting
 
+#: By their ufunc or Kernel.
+WITH_SCALAR_FORM: dict[object, Any] = {}
+
 
 class Elementwise(Broadcasting):
     """`class Add(Elementwise, ufunc=np.add)` is the operation for that ufunc or Kernel.
 
     `jit` calls the ufunc's own inner loop, so `forward` must give exactly what the ufunc gives.
+
+    `scalar` does the same to single elements, for generated code. It is written in NumPy, with
+    `where` and the ufuncs that the generator knows itself, such as `add` and `exp`. Its operands
+    are of the class `compiler.codegen.values.Scalar`, and of the `scalar_dtypes`.
     """
 
     ufunc: ClassVar[Callable[..., Any]]
+    #: Booleans, signed and unsigned integers, float32 and float64 are b, i, u, f and d.
+    scalar_dtypes = "fd"
     cost = 0.3
     _takes_scalars = True
 
     def __init_subclass__(cls, ufunc: Callable[..., Any] | None = None) -> None:
         if ufunc is not None:
             cls.ufunc = ufunc
+            if "scalar" in vars(cls):
+                WITH_SCALAR_FORM[ufunc] = cls
             if isinstance(ufunc, np.ufunc):
                 implements(ufunc)(cls)
 
@@ -57,16 +68,28 @@ class Chain(SavesInputs, ufunc=kernels.chain):
         # The derivative in `factor` is the slope even at zero, or second orders would break there.
         return lambda: chain(grad, slope), lambda: mutual_chain(grad, factor)
 
+    @staticmethod
+    def scalar(grad: Value, slope: Value) -> Value:
+        return grad * np.where(grad == 0, 0, slope)
+
 
 class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
     def backward(self, grad: Value, a: Value, b: Value) -> Value:
         return lambda: mutual_chain(grad, b), lambda: mutual_chain(grad, a)
+
+    @staticmethod
+    def scalar(a: Value, b: Value) -> Value:
+        return Chain.scalar(np.where(b == 0, 0, a), b)
 
 
 class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
     def backward(self, grad: Value, factor: Value, divisor: Value) -> Value:
         scaled = chain_divide(grad, divisor)
         return scaled, lambda: -mutual_chain(chain_divide(factor, divisor), scaled)
+
+    @staticmethod
+    def scalar(grad: Value, divisor: Value) -> Value:
+        return grad / np.where(grad == 0, 1, divisor)
 
 
 _PLAIN = frozenset({ndarray, float, int})

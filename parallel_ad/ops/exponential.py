@@ -58,6 +58,11 @@ class LogAddExp(SavesInputs, ufunc=np.logaddexp):
         grad = np.where(tied & (a < 0), 0.0, grad)
         return lambda: chain(grad, Sigmoid.apply(lead)), lambda: chain(grad, Sigmoid.apply(-lead))
 
+    @staticmethod
+    def scalar(a: Value, b: Value) -> Value:
+        gap = np.where(a == b, 0, a - b)  # Equal infinities have no difference.
+        return np.where(gap > 0, a, b) + np.log1p(np.exp(-abs(gap)))
+
 
 class LogAddExp2(LogAddExp, ufunc=np.logaddexp2):
     log_of_base = _LN2

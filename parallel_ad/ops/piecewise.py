@@ -27,18 +27,36 @@ class Choice(SavesBoth):
 class FMax(Choice, ufunc=np.fmax):
     pass
 
+    @staticmethod
+    def scalar(a: Value, b: Value) -> Value:
+        return np.where((a >= b) | (b != b), a, b)
+
 
 class FMin(Choice, ufunc=np.fmin):
     pass
 
+    @staticmethod
+    def scalar(a: Value, b: Value) -> Value:
+        return np.where((a <= b) | (b != b), a, b)
+
 
 class Maximum(Choice, ufunc=np.maximum):
+    scalar_dtypes = "biufd"
+
     def is_chosen(self, x: Value, y: Value) -> Value:
         return (x == y) | (x != x)
+
+    @staticmethod
+    def scalar(a: Value, b: Value) -> Value:
+        return np.where((a < b) | (b != b), b, a)
 
 
 class Minimum(Maximum, ufunc=np.minimum):
     pass
+
+    @staticmethod
+    def scalar(a: Value, b: Value) -> Value:
+        return np.where((a > b) | (b != b), b, a)
 
 
 class ClipBelow(SavesBoth):
@@ -138,6 +156,10 @@ def round_(a: Value, decimals: int = 0) -> Value:
 class Heaviside(SavesInputs, ufunc=np.heaviside):
     def backward(self, grad: Value, x: Value, _: Value) -> Value:
         return None, lambda: np.where(x == 0, grad, 0.0)
+
+    @staticmethod
+    def scalar(x: Value, at_zero: Value) -> Value:
+        return np.where(x == 0, at_zero, np.where(x < 0, 0, np.where(x > 0, 1, x)))
 
 
 class Remainder(SavesBoth, ufunc=np.remainder):

@@ -31,6 +31,10 @@ class Tan(SavesBoth, ufunc=np.tan):
         # Far from the real axis, y * y is -1.
         return TanhGrad.apply(grad, 1j * x) if x.dtype.kind == "c" else chain(grad, 1 + y * y)
 
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return np.sin(x) / np.cos(x)
+
 
 class ArcSin(SavesInputs, ufunc=np.arcsin):
     def backward(self, grad: Value, x: Value) -> Value:
@@ -77,10 +81,18 @@ class Radians(Elementwise, ufunc=np.radians):
     def backward(self, grad: Value) -> Value:
         return np.radians(grad)
 
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return x * (np.pi / 180)
+
 
 class Degrees(Elementwise, ufunc=np.degrees):
     def backward(self, grad: Value) -> Value:
         return np.degrees(grad)
+
+    @staticmethod
+    def scalar(x: Value) -> Value:
+        return x * (180 / np.pi)
 
 
 implements(np.deg2rad)(Radians)

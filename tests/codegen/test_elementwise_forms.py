@@ -13,11 +13,11 @@ from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 
 ARITY = {"chain": 2, "mutual_chain": 2, "chain_divide": 2, "gate": 3, "select": 3}
-ARITY |= {"sigmoid_grad": 2, "tanh_grad": 2}
+ARITY |= {"sigmoid_grad": 2, "tanh_grad": 2, "silu_grad": 2}
 FORMS = [
     (routine, np.dtype(name))
-    for name, key in zip("dfqbI?", "dfiiub", strict=True)
-    for routine in elementwise.FORMS[key]
+    for name in "dfqbI?"
+    for routine in elementwise.forms_for(np.dtype(name))
     if routine is not lookup.place
 ]
 
@@ -79,7 +79,8 @@ def test_edge_values(routine, dtype):
     info = np.finfo(dtype)
     # The Kernels give 0 in place of a denormal slope, as they do in C, and gelu's is a fit.
     tiny = info.smallest_subnormal if type(routine) is np.ufunc else info.tiny * abs(inputs[0])
-    dear = elementwise.is_dear(elementwise.form_of(routine, [x.dtype for x in inputs]))
+    dear = elementwise.form_of(routine, tuple(x.dtype for x in inputs))[1] > 1
+    dear |= routine in (np.radians, np.degrees)  # NumPy rounds the factor otherwise.
     with np.errstate(all="ignore"):
         close = abs(found - expected) <= (4 * info.eps * abs(expected) + tiny) * dear
         close |= "gelu" in routine.__name__ and abs(found - expected) < 1e-6

@@ -82,7 +82,7 @@ def _transposed(matrix: Matrix) -> Matrix:
 
 def _swap(matrix: Matrix, row: int, pivot: Scalar, others: range) -> None:
     for other in others:
-        chosen, pairs = pivot.equals(other), list(zip(matrix[row], matrix[other], strict=True))
+        chosen, pairs = pivot == other, list(zip(matrix[row], matrix[other], strict=True))
         matrix[row] = [where(chosen, b, a) for a, b in pairs]
         matrix[other] = [where(chosen, a, b) for a, b in pairs]
 
@@ -96,7 +96,7 @@ def _refuse(wrong: Scalar, message: str = "Singular matrix") -> None:
 
 
 def _refuse_singular(diagonal: Sequence[Scalar]) -> None:
-    _refuse(functools.reduce(operator.or_, [x.equals(0) for x in diagonal]))
+    _refuse(functools.reduce(operator.or_, [x == 0 for x in diagonal]))
 
 
 def _diagonal(matrix: Matrix) -> list[Scalar]:
@@ -114,7 +114,7 @@ def _factored(a: Matrix) -> tuple[Matrix, list[Scalar]]:
         pivots.append(pivot)
         _swap(a, k, pivot, range(k + 1, size))
         for i in range(k + 1, size):
-            factor = a[i][k] / where(a[k][k].equals(0), 1, a[k][k])
+            factor = a[i][k] / where(a[k][k] == 0, 1, a[k][k])
             a[i][k:] = [factor, *_less(a[i][k + 1 :], factor, a[k][k + 1 :])]
     return a, pivots
 
@@ -152,7 +152,7 @@ def _vector(core: Core) -> list[Scalar]:
 
 def _signed(a: Matrix, pivots: Sequence[Scalar]) -> list[Scalar]:
     """Numbers whose product is the determinant."""
-    return [where(pivots[k].equals(k), x, -x) for k, x in enumerate(_diagonal(a))]
+    return [where(pivots[k] == k, x, -x) for k, x in enumerate(_diagonal(a))]
 
 
 def _product(terms: Sequence[Scalar]) -> Scalar:
@@ -178,7 +178,7 @@ def _regular_pivots(pivots: Core, packed: Core, checked: Core) -> None:
 
 def _lu_slogdet(packed: Core, pivots: Core) -> list[Scalar]:
     entries = _signed(_read(packed), _vector(pivots))
-    singular = functools.reduce(operator.or_, [x.equals(0) for x in entries])
+    singular = functools.reduce(operator.or_, [x == 0 for x in entries])
     sign = _product([where(x > 0, 1, where(x < 0, -1, x)) for x in entries])
     logarithm = functools.reduce(operator.add, [maths.log(abs(x)) for x in entries])
     return [where(singular, 0, sign), where(singular, -math.inf, logarithm)]

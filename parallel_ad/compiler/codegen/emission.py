@@ -178,9 +178,9 @@ class _Writer:
                 code.leave_if((~self._flag(flow)).line, end)
             if flow.flag is not None and flow.limit >= 0:
                 error = too_many_steps(flow.limit)
-                code.fail_if(count.equals(flow.limit).line, type(error), str(error))
+                code.fail_if((count == flow.limit).line, type(error), str(error))
             if flow.flag is not None or flow.limit >= flow.patience:
-                with code.when(((count + 1) & (flow.patience - 1)).equals(0).line, rarely=True):
+                with code.when((((count + 1) & (flow.patience - 1)) == 0).line, rarely=True):
                     code.stop_if_asked()
             for body in flow.bodies:
                 self.nodes(body)

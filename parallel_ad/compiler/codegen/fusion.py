@@ -9,7 +9,7 @@ The choice depends on the program alone, so a function gives the same bits at ev
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -159,7 +159,7 @@ def _parts(
         yield _Part(run, one_loop=False)
 
 
-def _numbered(items: Sequence[Item], own: set[Hashable]) -> _Source:
+def _numbered(items: Sequence[Item], own: Collection[Hashable]) -> _Source:
     """Equal for groups that do the same to other memory, such as the layers of a network."""
     offsets: dict[Hashable, set[int]] = {}
     written = {x.memory: x.terms for item in items for x in item.outputs}

@@ -48,20 +48,6 @@ def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
     return [*pieces, float(number)]
 
 
-def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """From the constant term up. Even and odd terms are summed apart, so both can run at once."""
-
-    def horner(z: Scalar, terms: Sequence[float]) -> Scalar:
-        total = z.like(terms[-1])
-        for term in terms[-2::-1]:
-            total = z.times_plus(total, term)
-        return total
-
-    if len(coefficients) < 7:
-        return horner(x, coefficients)
-    return x.times_plus(horner(x * x, coefficients[1::2]), horner(x * x, coefficients[::2]))
-
-
 def _nearest_multiple(x: Scalar, pieces: Sequence[float]) -> tuple[Scalar, Scalar]:
     """`n` and `r`, where `x = n * sum(pieces) + r`. Only the low bits of `n` are right."""
     rounder = 1.5 * 2 ** _mantissa(x)
@@ -75,7 +61,7 @@ def _exponential(x: Scalar) -> tuple[Scalar, Scalar]:
     """`n` and `q`, where `exp(x) = 2**n * (1 + q)`."""
     n, r = _nearest_multiple(x, _pieces(_LN2, 32 if _is_double(x) else 12, 2))
     series = [1 / math.factorial(k) for k in range(2, 14 if _is_double(x) else 8)]
-    return n, (r * r).times_plus(polynomial(r, series), r)
+    return n, (r * r).times_plus(r.polynomial(series), r)
 
 
 def _two_to_the(n: Scalar, like: Scalar) -> Scalar:
@@ -87,45 +73,37 @@ def _clipped(x: Scalar, low: float, high: float) -> Scalar:
 
 
 def exp(x: Scalar) -> Scalar:
-    n, q = _exponential(_clipped(x, -746, 710) if _is_double(x) else _clipped(x, -104, 89))
+    low, high = (-746, 710) if _is_double(x) else (-104, 89)
+    n, q = _exponential(_clipped(x, low, high))
     # In two halves, since 2**n itself may overflow or vanish where the result does not.
     half = n >> 1
     first = _two_to_the(half, x)
-    return q.times_plus(first, first) * _two_to_the(n - half, x)
+    # A product that underflows takes a hundred cycles, and one with zero does not.
+    return q.times_plus(first, first) * where(x < low, 0, _two_to_the(n - half, x))
 
 
-def _decay(x: Scalar) -> tuple[Scalar, Scalar]:
+def _decayed(x: Scalar) -> tuple[Scalar, Scalar]:
     """For `x <= 0`: `s` and `q`, where `exp(x) = s * (1 + q)`, or 0 if that would be denormal."""
     lowest = -708.3 if _is_double(x) else -87.3
     n, q = _exponential(where(x < lowest, lowest, x))
     return where(x < lowest, 0, _two_to_the(n, x)), q
 
 
-def exp_of_negative(x: Scalar) -> Scalar:
-    scale, q = _decay(x)
+def decay(x: Scalar) -> Scalar:
+    scale, q = _decayed(x)
     return q.times_plus(scale, scale)
 
 
 def expm1(x: Scalar) -> Scalar:
     n, q = _exponential(_clipped(x, -40, 710 if _is_double(x) else 89))
     half = _two_to_the(n - 1, x)
-    return where(x.equals(0), x, 2 * q.times_plus(half, half - 0.5))
+    return where(x == 0, x, 2 * q.times_plus(half, half - 0.5))
 
 
 def tanh(x: Scalar) -> Scalar:
-    scale, q = _decay(abs(x) * -2)
+    scale, q = _decayed(abs(x) * -2)
     less_one = q.times_plus(scale, scale - 1)
     return (less_one / (less_one + 2)).intrinsic("copysign", x)
-
-
-def sigmoid(x: Scalar) -> Scalar:
-    small = exp_of_negative(-abs(x))
-    return where(x > 0, 1, small) / (1 + small)
-
-
-def sigmoid_slope(x: Scalar, stretch: int) -> Scalar:
-    small = exp_of_negative(abs(x) * -stretch if stretch != 1 else -abs(x))
-    return small / ((1 + small) * (1 + small))
 
 
 def log(x: Scalar) -> Scalar:
@@ -137,33 +115,28 @@ def log(x: Scalar) -> Scalar:
     f = (bits - (n << digits)).view(x.dtype) - 1
     power = n.astype(_INT32).astype(x.dtype) - where(denormal, x.like(digits), 0)
     s, half_square = f / (f + 2), f * f * 0.5
-    tail = polynomial(s * s, [2 / k for k in range(3, 23 if _is_double(x) else 11, 2)])
+    tail = (s * s).polynomial([2 / k for k in range(3, 23 if _is_double(x) else 11, 2)])
     high, low = _pieces(_LN2, 32 if _is_double(x) else 12, 2)
     small = s.times_plus((s * s).times_plus(tail, half_square), power * low)
     y = power.times_plus(high, f - (half_square - small))
-    special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), y, special)
 
 
 def log1p(x: Scalar) -> Scalar:
     rounded = x + 1
     lost = where((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
-    return where(rounded.equals(1), x, log(rounded) + lost)
-
-
-def logaddexp(a: Scalar, b: Scalar) -> Scalar:
-    gap = where(a.equals(b), 0, a - b)  # Two equal infinities have no difference.
-    return where(gap > 0, a, b) + log1p(exp(-abs(gap)))
+    return where(rounded == 1, x, log(rounded) + lost)
 
 
 def _sine(x: Scalar, quarter_turns: int, ufunc: np.ufunc) -> Scalar:
     n, r = _nearest_multiple(x.astype(FLOAT64), _pieces(_HALF_PI, 33, 3))
     n, r = n.astype(_index_like(x.dtype)) + quarter_turns, r.astype(x.dtype)
     z, terms = r * r, range(1, 9 if _is_double(x) else 6)
-    odd = polynomial(z, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
-    even = polynomial(z, [(-1) ** k / math.factorial(2 * k) for k in terms])
-    y = where((n & 1).equals(0), (r * z).times_plus(odd, r), z.times_plus(even, 1))
-    y = where((n & 2).equals(0), y, -y)
+    odd = z.polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    even = z.polynomial([(-1) ** k / math.factorial(2 * k) for k in terms])
+    y = where((n & 1) == 0, (r * z).times_plus(odd, r), z.times_plus(even, 1))
+    y = where((n & 2) == 0, y, -y)
     return by_numpy(ufunc, [x], x.dtype, only=abs(x) > _LARGEST_ANGLE, otherwise=y)
 
 
@@ -172,7 +145,7 @@ def _index_like(dtype: DType) -> DType:
 
 
 def sin(x: Scalar) -> Scalar:
-    return where(x.equals(0), x, _sine(x, 0, np.sin))
+    return where(x == 0, x, _sine(x, 0, np.sin))
 
 
 def cos(x: Scalar) -> Scalar:
@@ -197,16 +170,3 @@ def _multiplied_out(x: Scalar, exponent: float) -> Scalar:
     if exponent < 2:
         return x if exponent else x.like(1)
     return _multiplied_out(x * x, exponent // 2) * _multiplied_out(x, exponent % 2)
-
-
-def bell(x: Scalar) -> Scalar:
-    return exp_of_negative(x * x * -0.5)
-
-
-def normal_cdf(x: Scalar) -> Scalar:
-    """For float32. The fit is that of native/simd_elementwise.h."""
-    fit = [0.111690562, 0.111936829, 0.101356843, 0.0903652038, 0.0573815608]
-    fit += [0.0147489794, 0.0752066711, -0.0860348855, 0.0233482661]
-    t = 1 / abs(x).times_plus(0.28, 1)
-    tail = polynomial(t, fit) * t * bell(x)
-    return where(x > 0, 1 - tail, tail)

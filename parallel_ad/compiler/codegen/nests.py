@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from parallel_ad.compiler.buffers.views import fresh
+from parallel_ad.compiler.codegen.elementwise import same
 from parallel_ad.compiler.codegen.groups import Axis, Slice, Unit, grouped
 from parallel_ad.compiler.codegen.machine import vector_bytes
 from parallel_ad.compiler.codegen.statements import (
@@ -219,10 +220,6 @@ def _within(nest: Nest, statement: Statement, axis: int, shrunk: dict[Hashable, 
     return statement.changed(replaced(statement.shape, axis, 1), change)
 
 
-def _same(x: Scalar) -> Scalar:
-    return x
-
-
 def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Statement, Statement]:
     """What starts a total before the loop, adds to it within, and hands it on afterwards."""
     reduction, (out,), shape = statement.form, statement.outputs, statement.kept_shape
@@ -246,7 +243,7 @@ def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Stat
         return reduction.combine(earlier[0], value.astype(out.dtype)) if earlier else value
 
     return (
-        Statement(_same, shape, (identity,), (total,)),
+        Statement(same, shape, (identity,), (total,)),
         statement._replace(outputs=(total,), accumulates=True, by_lanes=lanes > 1),
         Statement(hand_on, shape, (total, out) if statement.accumulates else (total,), (out,)),
     )

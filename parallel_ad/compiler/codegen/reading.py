@@ -23,11 +23,12 @@ from parallel_ad.compiler.codegen.statements import (
     replaced,
 )
 from parallel_ad.compiler.codegen.values import INDEX, Scalar, is_supported, where
-from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup, products, rows, sums
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.ops.elementwise import MutualChain
+from parallel_ad.ops.piecewise import Maximum, Minimum
 
-_DEAR_WORK = 20
+_CALL_WORK = 20
 # A product's kernel in C is the faster, unless each matrix is this small or two sides are.
 _SMALL_PRODUCT, _THIN_PRODUCT = 1024, 36
 # Past this, one call of NumPy's loop on the whole array beats a call for each vector.
@@ -56,8 +57,9 @@ def _product_step(total: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
 
 def _chain_step(total: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
     if total is None:
-        return elementwise.mutual_chain(a, b)
-    return where(a.differs(0) & b.differs(0), a.times_plus(b, total), total)
+        first: Scalar = MutualChain.scalar(a, b)
+        return first
+    return where((a != 0) & (b != 0), a.times_plus(b, total), total)
 
 
 def _extreme(combine: Any, identity: float, routine: Kernel) -> Reduction:
@@ -66,8 +68,8 @@ def _extreme(combine: Any, identity: float, routine: Kernel) -> Reduction:
 
 _REDUCTIONS: dict[object, Reduction] = {
     sums.row_sum: Reduction(_added, _added, 0, sums.row_sum),
-    rows.row_max: _extreme(elementwise.maximum, -math.inf, rows.row_max),
-    rows.row_min: _extreme(elementwise.minimum, math.inf, rows.row_min),
+    rows.row_max: _extreme(Maximum.scalar, -math.inf, rows.row_max),
+    rows.row_min: _extreme(Minimum.scalar, math.inf, rows.row_min),
 }
 _PRODUCTS: dict[object, Reduction] = {
     products.matmul: Reduction(_product_step, _added, 0, sums.row_sum),
@@ -148,8 +150,7 @@ class Reader:
     def _elementwise(self, step: Instruction) -> Statement | None:
         routine, out = step.routine, step.outputs[0]
         inputs = tuple(map(self._access, step.inputs))
-        form = elementwise.form_of(routine, [x.dtype for x in inputs])
-        work = _DEAR_WORK if form and elementwise.is_dear(form) else 1
+        form, work = elementwise.form_of(routine, tuple([x.dtype for x in inputs])) or (None, 1)
         if routine is lookup.place and not all(type(x.memory) is Known for x in inputs[1:]):
             return None
         if routine is np.power and out.dtype.kind == "f" and type(inputs[1].memory) is Known:
@@ -157,7 +158,7 @@ class Reader:
             form = _power if maths.is_simple_exponent(exponent) else None
         if form is None and out.size <= _MOST_CALLED and len(step.outputs) == 1:
             callable_ = calls.can_call(routine, [x.dtype for x in step.operands])
-            form, work = _called(routine) if callable_ else None, _DEAR_WORK
+            form, work = _called(routine) if callable_ else None, _CALL_WORK
         return form and Statement(form, out.shape, inputs, (self._access(out),), work)
 
     def _window(self, window: Window, source: View, otherwise: View, out: View) -> Statement:
@@ -247,7 +248,7 @@ class Reader:
             bodies.append(items)
         carries = [
             Statement(
-                elementwise.FORMS["b"][kernels.copy],
+                elementwise.same,
                 (slot.nbytes // size,),
                 (whole(slot.partner, size),),
                 (whole(k, size),),

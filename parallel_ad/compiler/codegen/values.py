@@ -1,5 +1,7 @@
 """A number in generated code, or a vector of them, with NumPy's arithmetic as its operators."""
 
+import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -12,6 +14,8 @@ from parallel_ad.compiler.codegen.code import Code, Line
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 Operand: TypeAlias = "Scalar | float"
+#: What NumPy's functions do to Scalars. elementwise.py fills it.
+FUNCTIONS: dict[object, Callable[..., "Scalar"]] = {}
 
 
 def is_supported(dtype: DType) -> bool:
@@ -40,10 +44,23 @@ def constant(code: Code, value: Any, dtype: DType, lanes: int = 1) -> "Scalar":
     return Scalar(code, code.literal(text), dtype, lanes, value)
 
 
-def _operator(floats: str, signed: str, unsigned: str = "", swap: bool = False) -> Any:
+def _has_exact_inverse(x: "Scalar") -> bool:
+    known = x.known if type(x.known) is float else 0
+    return 1e-30 < abs(known) < 1e30 and abs(math.frexp(known)[0]) == 0.5
+
+
+def _operator(
+    floats: str, signed: str, unsigned: str = "", swap: bool = False, folded: Any = None
+) -> Any:
     def apply(self: "Scalar", other: Operand) -> "Scalar":
         a, b = aligned(self, other)[:: -1 if swap else 1]
         kind = self.dtype.kind
+        if folded is not None and a.known is not None and b.known is not None:
+            return constant(a.code, folded(a.known, b.known), BOOL)
+        if kind == "b" and signed == "or" and False in (a.known, b.known):
+            return b if a.known is False else a
+        if floats == "fdiv" and _has_exact_inverse(b):
+            return a * float(1 / b.known)
         name = floats if kind == "f" else signed if kind == "i" else unsigned or signed
         return a.derived(f"{name} {a.typed}, {b.line}", b, dtype=BOOL if "cmp" in name else None)
 
@@ -132,11 +149,35 @@ class Scalar:
             return self * factor + addend
         return self.intrinsic("fmuladd", factor, addend)
 
+    def polynomial(self, coefficients: Sequence[float]) -> "Scalar":
+        """From the constant term up. Even and odd terms are summed apart, so both run at once."""
+        if len(coefficients) >= 7:
+            even, odd = ((self * self)._horner(coefficients[k::2]) for k in (0, 1))
+            return self.times_plus(odd, even)
+        return self._horner(coefficients)
+
+    def _horner(self, coefficients: Sequence[float]) -> "Scalar":
+        total = self.like(coefficients[-1])
+        for term in coefficients[-2::-1]:
+            total = self.times_plus(total, term)
+        return total
+
+    def decay(self) -> "Scalar":
+        """`exp` of what is not positive. It is cheaper, and gives 0 in place of a denormal."""
+        return FUNCTIONS[Scalar.decay](self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand) -> "Scalar":
+        return FUNCTIONS[ufunc](*[x if isinstance(x, Scalar) else self.like(x) for x in operands])
+
+    def __array_function__(self, function: object, types: Any, args: Any, kwargs: Any) -> "Scalar":
+        return FUNCTIONS[function](*args)
+
     def astype(self, dtype: DType) -> "Scalar":
         if dtype == self.dtype:
             return self
         if dtype.kind == "b":
-            return self.differs(0)
+            nonzero: Scalar = self != 0
+            return nonzero
         if self.known is not None and self.dtype.kind in "b" + dtype.kind and dtype.kind == "f":
             with np.errstate(over="ignore"):
                 return constant(self.code, self.known, dtype, self.lanes)
@@ -191,8 +232,8 @@ class Scalar:
     __le__: ClassVar[_Binary] = _operator("fcmp ole", "icmp sle", "icmp ule")
     __gt__: ClassVar[_Binary] = _operator("fcmp ogt", "icmp sgt", "icmp ugt")
     __ge__: ClassVar[_Binary] = _operator("fcmp oge", "icmp sge", "icmp uge")
-    equals: ClassVar[_Binary] = _operator("fcmp oeq", "icmp eq")
-    differs: ClassVar[_Binary] = _operator("fcmp une", "icmp ne")
+    __eq__: ClassVar[Any] = _operator("fcmp oeq", "icmp eq", folded=operator.eq)
+    __ne__: ClassVar[Any] = _operator("fcmp une", "icmp ne", folded=operator.ne)
 
 
 def aligned(first: Scalar, *others: Operand) -> list[Scalar]:
