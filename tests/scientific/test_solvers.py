@@ -33,7 +33,7 @@ SOLVED = {
 }
 
 
-@pytest.mark.parametrize("name", SOLVED)
+@pytest.mark.parametrize("name", ["bisect", "cg"])  # slow_solvers.py has the others.
 def test_a_batch_of_gradients_runs_without_python(name):
     solved, closed = SOLVED[name]
     points = np.array([0.5, 2.0])

@@ -43,7 +43,7 @@ def test_products_of_any_width_run_without_python(width, dtype):
 
 @needs_extension
 def test_a_large_product_is_shared_and_keeps_its_bits():
-    matrix = scipy.sparse.random_array((3000, 3000), density=0.004, format="csr", random_state=0)
+    matrix = scipy.sparse.csr_array((RNG.random(30_000), RNG.integers(3000, size=(2, 30_000))))
     x, step = RNG.normal(size=(3000, 32)), both(lambda x: matrix @ x)
     compiled, bits = pad.jit(step), set()
     for workers in 1, 3:

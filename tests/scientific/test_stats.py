@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import scipy.stats
+from ops.records import all_records
 from scientific.checks import assert_batches, assert_close, assert_compiles_natively
 from scipy import special
 
@@ -58,6 +59,13 @@ def test_ends_of_the_support_and_bad_parameters_are_as_in_scipy(name):
 )
 def test_tails_keep_their_digits(ours, closed_form, x):
     assert_close(pad.value_and_grad(ours)(x), pad.value_and_grad(closed_form)(x), 1e-11, 0)
+
+
+@pytest.mark.parametrize("name", [*SHAPES, "gumbel_r"])
+def test_derivatives_of_both_tails(name):
+    family, (sample,) = getattr(stats, name), all_records()[f"stats.{name}"].calls
+    odds = sample.bind(lambda *args, **kw: family.logcdf(*args, **kw) - family.logsf(*args, **kw))
+    pad.testing.check_grads(odds, sample.draw(np.float64), order=2)
 
 
 @pytest.mark.parametrize("a", [0.02, 3.0, 400.0])

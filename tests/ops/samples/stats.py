@@ -24,14 +24,13 @@ SAMPLES = {
 }
 
 
-def methods(family):
-    density = getattr(family, "logpdf", None) or family.logpmf
-    return lambda *args, **options: density(*args, **options) + 2 * family.logsf(*args, **options)
+def log_density(family):
+    return getattr(family, "logpdf", None) or family.logpmf
 
 
 # SciPy gives float64 for any input.
 for name, sample in SAMPLES.items():
-    ours, theirs = (methods(getattr(module, name)) for module in (pad.stats, scipy.stats))
+    ours, theirs = (log_density(getattr(module, name)) for module in (pad.stats, scipy.stats))
     record(f"stats.{name}", sample, run=ours, reference=theirs, keeps_dtype=False)
 
 
