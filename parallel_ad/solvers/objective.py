@@ -7,8 +7,9 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.cache.jit import jit
-from parallel_ad.graph.mode import no_grad
-from parallel_ad.graph.tensor import unwrap
+from parallel_ad.graph import trees
+from parallel_ad.graph.mode import changed_mode, current_mode, no_grad
+from parallel_ad.graph.tensor import Parameter, alias, unwrap
 from parallel_ad.solvers.vectors import Layout, as_arguments, joined
 from parallel_ad.transforms.jacobians import hessian, hvp, jacobian
 from parallel_ad.transforms.reverse import value_and_grad
@@ -26,10 +27,16 @@ class Objective:
             self._layout = layout = Layout(x0, "Objective: x0")
         if layout.dtype.kind == "c":
             raise TypeError("Objective needs real parameters: give real and imaginary parts.")
-        args = as_arguments(args)
+        args, leaves = as_arguments(args), trees.flatten(x0)[0]
 
         def of_vector(x: Value) -> Value:
-            y = joined(fun(layout.nested(x), *args))
+            nested = layout.nested(x)
+            parts = trees.flatten(nested)[0]
+            # A list of scalars has become one vector.
+            pairs = zip(leaves, parts if len(parts) == len(leaves) else nested, strict=True)
+            stand_ins = {id(old): alias(new) for old, new in pairs if isinstance(old, Parameter)}
+            with changed_mode(stand_ins={**(current_mode().stand_ins or {}), **stand_ins}):
+                y = joined(fun(nested, *args))
             if y.dtype.kind == "c":
                 raise TypeError("Objective: fun must return real numbers, not complex ones.")
             return y.reshape(-1) if y.ndim else y

@@ -31,6 +31,8 @@ _STAGES = (
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 _SAFETY, _LEAST_FACTOR, _MOST_FACTOR = 0.9, 0.2, 10.0
 _TOLERANCE, _MOST_STEPS, _SHORTEST_SHARE = 1.49012e-8, 10_000, 1e-18
+# A solution is at rest within this many tolerances of an equilibrium.
+_RESTING = 100
 
 
 def odeint(
@@ -71,7 +73,7 @@ def odeint(
         return squared(x / (atol + rtol * y + precision.tiny)).mean().astype(float)
 
     def attempt(target: Value, state: tuple[Value, ...]) -> tuple[Value, ...]:
-        _, count, time, y, first, reach = state
+        _, count, time, y, first, longest, reach = state
         # Equal steps to the target leave no tiny last one, and carry the gradient in the times.
         pieces = np.maximum(np.ceil(abs(detached(target) - detached(time)) / reach), 1)
         step = (target - time) / pieces
@@ -81,14 +83,16 @@ def odeint(
             slopes.append(slope(new, time + share * step))
         with no_grad():
             error = size(length * _combined(_ERROR, slopes), np.maximum(abs(y), abs(new)))
-            good, reach = error <= 1, _next_reach(reach, abs(step), error, hmax or math.inf)
+            longest = np.where(size(first, abs(y)) <= at_rest, longest, hmax or math.inf)
+            good, reach = error <= 1, _next_reach(reach, abs(step), error, longest)
         pairs = (time + step, time), (new, y), (slopes[-1], first)
-        return good & (pieces == 1), count + 1, *(np.where(good, *pair) for pair in pairs), reach
+        kept = [np.where(good, *pair) for pair in pairs]
+        return good & (pieces == 1), count + 1, *kept, longest, reach
 
     def interval(carry: tuple[Value, ...], ends: tuple[Value, Value]) -> Any:
         start, target = ends
         shortest = _SHORTEST_SHARE * abs(detached(target) - detached(start))
-        arrived, _, _, y, first, reach = while_loop(
+        arrived, _, _, y, *rest = while_loop(
             lambda state: ~state[0] & (state[1] < (mxstep or _MOST_STEPS)) & (state[-1] > shortest),
             functools.partial(attempt, target),
             (np.False_, np.int64(0), start, *carry),
@@ -99,7 +103,7 @@ def odeint(
             "odeint could not reach the next time: the solution is not finite, or the problem is "
             "stiff. If it only needs more steps, raise mxstep or the tolerances.",
         )
-        return (y, first, reach), y
+        return (y, *rest), y
 
     y, first = layout.start, slope(layout.start, times[0])
     with no_grad():
@@ -108,8 +112,15 @@ def odeint(
         guess = 0.01 * np.sqrt(height / np.where(usable, rise, 1.0))
         span = abs(times[-1] - times[0]) + abs(times[:2][-1] - times[0])
         reach = np.where(usable, guess, 1e-6 * np.where(span > 0, span, 1.0))
-        reach = np.minimum(np.where(h0 > 0, h0, reach), hmax or math.inf)
-    later = scan(interval, (y, first, reach), (times[:-1], times[1:]))[1]
+        # A solution that starts at rest has no error, so steps would grow far too long for its
+        # gradients. Until it moves, they are short enough to follow a disturbance.
+        rate = _response_rate(lambda y: slope(y, times[0]), detached(y), first)
+        at_rest, accuracy = np.square(_RESTING * rate), np.mean(rtol + atol).astype(float)
+        followed = 4 * (accuracy + precision.eps) ** 0.2 / np.where(rate > 0, rate, 1.0)
+        resting = (rate > 0) & (rise <= at_rest)
+        longest = np.minimum(np.where(resting, followed, math.inf), hmax or math.inf)
+        reach = np.minimum(np.where(h0 > 0, h0, reach), longest)
+    later = scan(interval, (y, first, longest, reach), (times[:-1], times[1:]))[1]
     return layout.nested(np.concatenate([y[None], later]))
 
 
@@ -122,6 +133,16 @@ def _tolerance(given: Value, layout: Layout) -> Value:
             raise ValueError(f"odeint: a tolerance must not be negative, as {given} is.")
         return given
     return abs(detached(layout.vector(given, "odeint: a tolerance", broadcast=True)))
+
+
+def _response_rate(slope: Callable[[Value], Value], y: Value, first: Value) -> Value:
+    """How fast a small disturbance of no special pattern changes, or 0 if that is not finite."""
+    precision = np.finfo(y.dtype)
+    pattern = (np.arange(1, y.size + 1) * 0.618 % 1).astype(precision.dtype)
+    with np.errstate(all="ignore"):
+        nudge = (abs(y) + 1) * (pattern * precision.eps**0.5)
+        rate = np.sqrt(squared(slope(y + nudge) - first).sum() / squared(nudge).sum())
+    return np.where(rate < math.inf, rate, 0.0).astype(float)
 
 
 def _combined(weights: Sequence[float], slopes: Sequence[Value]) -> Value:

@@ -152,3 +152,15 @@ def test_an_objective_serves_scipy_with_nested_parameters(dtype):
 
 def rosenbrock(x):
     return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+def test_an_objective_reaches_parameters_through_a_module():
+    model = pad.nn.Linear(3, 1)
+    objective = Objective(lambda _: model(B).sum(), dict(model.named_parameters()))
+    x = np.ones(4)
+    assert_close([objective.fun(x), objective.jac(x)], [B.sum() + 1, np.append(B, 1)])
+
+
+def test_odeint_has_a_gradient_at_an_equilibrium():
+    gradient = pad.grad(lambda y0: odeint(lambda y, _: 5 - 5 * y, y0, [0, 0.5], h0=1)[-1, 0])
+    assert_close(gradient(1.0), np.exp(-2.5), rtol=1e-6)
