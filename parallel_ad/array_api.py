@@ -51,7 +51,8 @@ def _making_tensors(function: Any) -> Callable[..., Tensor]:
     return make
 
 
-arange, eye, linspace, ones = map(_making_tensors, (np.arange, np.eye, np.linspace, np.ones))
+arange, linspace = _making_tensors(np.arange), _making_tensors(np.linspace)
+eye, ones = _making_tensors(np.eye), _making_tensors(np.ones)
 empty = zeros = _making_tensors(np.zeros)
 
 

@@ -12,6 +12,7 @@ from parallel_ad.ops.batching import Broadcasting
 class UnlessFailed(Broadcasting):
     def __init__(self, message: str) -> None:
         self.letters = np.frombuffer(message.encode(), np.uint8)
+        self._name = message.split()[0].rstrip(":")
 
     def forward(self, x: Array, failed: Array) -> Any:
         return unless_failed.definition(x, failed, self.letters)

@@ -99,7 +99,9 @@ def root(
             (np.True_, np.False_, np.int64(0), start, residual(start)),
         )
     x = with_implicit_gradient(x, residual, _solve_densely, "root")
-    return OptimizeResult({"x": layout.nested(x), "fun": y, "success": found, "nit": count})
+    result: Any = OptimizeResult()
+    result.update(x=layout.nested(x), fun=y, success=found, nit=count)
+    return result
 
 
 def bisect(

@@ -150,7 +150,7 @@ def _combined(weights: Sequence[float], slopes: Sequence[Value]) -> Value:
     return functools.reduce(operator.add, terms)
 
 
-def _next_reach(reach: Value, length: Value, error: Value, longest: float) -> Value:
+def _next_reach(reach: Value, length: Value, error: Value, longest: Value) -> Value:
     """The longest step to try next. One that the target cut short does not lower it."""
     factor = np.minimum(_SAFETY * (error + 1e-30) ** -0.1, _MOST_FACTOR)
     factor = np.where(factor > _LEAST_FACTOR, factor, _LEAST_FACTOR)  # Also for a NaN.
