@@ -240,3 +240,17 @@ assert ("fused" in compiled.plan(x)) == {fused}
 """
     environment = os.environ | {"PARALLEL_AD_SIMD": simd}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_the_turns_of_a_python_loop_share_a_kernel():
+    def loss(w, xs):
+        h, total, table = xs[0], 0.0, np.zeros((len(xs), 5))
+        for t, x in enumerate(xs):
+            h = np.tanh(w @ h + x) * (0.9 if t < 70 else 0.8) + np.sort(h)[::-1] / 8
+            total = total + np.sum((h - x) ** 2) + np.sum(h * table[t])
+        return total
+
+    args = GRID[:5, :5] / 3, GRID[:, 5:10]
+    planned(pad.grad(loss), *args)
+    steps = [x for x in pad.jit(pad.grad(loss)).plan(*args).splitlines() if "task" not in x]
+    assert sum("fused" in x for x in steps) > 2 * len(GRID)

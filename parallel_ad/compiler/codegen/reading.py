@@ -9,7 +9,14 @@ import numpy as np
 
 from parallel_ad.arrays import Shape
 from parallel_ad.compiler.buffers.constants import Constants
-from parallel_ad.compiler.buffers.program import Control, Instruction, Program, PythonCall, Window
+from parallel_ad.compiler.buffers.program import (
+    Control,
+    Generated,
+    Instruction,
+    Program,
+    PythonCall,
+    Window,
+)
 from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.compiler.codegen import calls, cores, elementwise, maths
 from parallel_ad.compiler.codegen.statements import (
@@ -108,7 +115,7 @@ class Reader:
     def item(self, step: Instruction) -> Item | None:
         if isinstance(step.routine, Control):
             return self._flow(step.routine, step)
-        if isinstance(step.routine, PythonCall):
+        if isinstance(step.routine, PythonCall | Generated):
             return None
         if not all(view.size and is_supported(view.dtype) for view in step.operands):
             return None
