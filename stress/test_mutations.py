@@ -52,10 +52,10 @@ def without_atomic_commit(patch):
 
 
 def with_torn_rows(patch):
-    def in_halves(swaps, updates):
-        sync.assign_all([*swaps, *((x.table._node, "grad", None) for x in updates)])
+    def in_halves(swaps, stores, updates, details):
+        sync.assign_all([*swaps, *((x.slot.parameter._node, "grad", None) for x in updates)])
         for update in updates:
-            table, gradient = update.table._data, update.gradient
+            table, gradient = update.slot.parameter._data, update.gradient
             table[gradient.rows, :1] += gradient.values[:, :1]
             table[gradient.rows, 1:] += gradient.values[:, 1:]
         return ()

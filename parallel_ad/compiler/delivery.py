@@ -14,7 +14,7 @@ def deliver_replayed(
     lookups: Sequence[tuple[Shape, int | None]],
     *operands: Value,
 ) -> None:
-    """The operands are Tensors, then the gradient of each, then the indices of each lookup.
+    """The operands are Tensors, then the gradient of each, then each lookup's int64 indices.
 
     The last Tensors are the tables of `lookups`, which holds each one's shape and padding row.
     The leaves in `absent` are passed on too, if they have no gradient.
@@ -26,8 +26,7 @@ def deliver_replayed(
     if len(found) < dense or not {Leaf}.issuperset(map(type, found)):
         found = leaf_gradients(tensors, gradients, False, "backward")
     for k, (shape, padding) in enumerate(lookups, dense):
-        rows = operands[2 * count + k - dense]
-        leaf = operands[k]._node
-        gradient = of_parts([of_lookup(rows, operands[count + k], padding)], shape)
+        leaf, part = operands[k]._node, (operands[2 * count + k - dense], operands[count + k])
+        gradient = of_parts((part if padding is None else of_lookup(*part, padding),), shape)
         found[leaf] = added(found[leaf], gradient) if leaf in found else gradient
     receive(absent | found if absent else found)

@@ -63,9 +63,16 @@ def native_replay(
             runner = plan.runner if plan.needs_no_python else plan.run_on, plan.width, plan.cost
         used = {*outside, *(key for key, *_ in written), *operands, *stage.leaving}
         tensors = tuple([(x, var.shape, var.dtype) for var, x in segment.tensors.items()])
+        lookups = tuple(
+            [
+                (x.table, x.is_argument, x.position, var.shape, var.dtype)
+                for var, x in segment.lookups.items()
+            ]
+        )
         stages.append(
             (
-                tensors if len(tensors) == len(outside) else None,
+                tensors if len(tensors) + len(lookups) == len(outside) else None,
+                lookups,
                 partial(_read_outside, segment),
                 numbered(outside),
                 tuple([(tuple(shape), dtype) for _, shape, dtype in written]),

@@ -123,7 +123,7 @@ class Tracer(Recorder):
         values = table._begin_read(rows).result()
         leaf = Leaf(values.shape, values.dtype)
         leaf.frozen, self.sources[leaf] = table._node.frozen, table
-        self._taken[leaf] = alias(indices), (table.shape, padding)
+        self._taken[leaf] = alias(indices).astype(np.int64, copy=False), (table.shape, padding)
         self.tables.append((table, table.shape, table.dtype))
         if (position := self._positions.get(indices._slot)) is not None:
             lookup = TableRead(table, padding, True, position)

@@ -11,7 +11,7 @@ from parallel_ad.kernels.lookup import add_at, add_rows
 
 #: Row numbers of any shape, as int64, and a row of values for each. Both are blocks in C order.
 Part = tuple[Array, Array]
-# Sums keep their terms apart until they have this many more rows than twice the distinct ones.
+# Sums keep their terms apart until those have this many more rows than twice the largest.
 _UNMERGED_ROWS = 1 << 14
 
 
@@ -22,7 +22,7 @@ class SparseGradient:
     NumPy's other functions see the dense matrix, at the cost of making it.
     """
 
-    __slots__ = ("_held", "_limit", "_merged", "_parts", "dtype", "shape")
+    __slots__ = ("_merged", "_parts", "dtype", "shape")
     ndim = 2
     _merged: Part | None
     _parts: tuple[Part, ...]
@@ -50,8 +50,6 @@ class SparseGradient:
 
     def _hold(self, parts: tuple[Part, ...], shape: Shape) -> "SparseGradient":
         self._parts, self._merged, self.shape, self.dtype = parts, None, shape, parts[0][1].dtype
-        self._held = parts[0][0].size if len(parts) == 1 else sum(rows.size for rows, _ in parts)
-        self._limit = 2 * self._held + _UNMERGED_ROWS
         return self
 
     @property
@@ -114,10 +112,9 @@ class SparseGradient:
             dtype = np.result_type(self.dtype, other.dtype)
             first, second = (x._mapped(lambda values: values.astype(dtype)) for x in (self, other))
             return first + second
-        total = object.__new__(SparseGradient)._hold(other._parts, self.shape)
-        total._parts, total._limit = self._parts + other._parts, max(self._limit, other._limit)
-        total._held += self._held
-        if total._held > total._limit or len(total._parts) ** 2 > total._limit:
+        total = of_parts(self._parts + other._parts, self.shape)
+        sizes = [rows.size for rows, _ in total._parts]
+        if max(sum(sizes), len(sizes) ** 2) > 2 * max(sizes) + _UNMERGED_ROWS:
             return of_distinct_rows(*total._merge(), self.shape)
         return total
 

@@ -12,6 +12,8 @@ from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.row_store import Block, Pin, Queue, RowStore, finish
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.undo import Undo, undone
+from parallel_ad.native import extension
+from parallel_ad.threads import sync
 
 _slot = vars(Tensor)["_data"]
 _stored: Callable[[Tensor], Array] = _slot.__get__
@@ -142,3 +144,7 @@ def as_table(tensor: Tensor) -> Table:
                 tensor.__class__ = _table_class(plain)
     assert isinstance(tensor, Table)
     return tensor
+
+
+if extension:
+    extension.use_tables(Table, _slot, EXPOSED, sync.assign_all)

@@ -3,7 +3,7 @@
    A queue is a tuple of the table's unfinished accesses. An access does at once the rows that no
    earlier one names, and then the rest. Whoever needs an access that has not begun performs it, so
    none waits for a thread that has been interrupted. graph/row_store.py keeps the queues. */
-#include "extension.h"
+#include "access.h"
 #include "platform.h"
 
 #include <math.h>
@@ -14,12 +14,14 @@ enum { QUEUED, RUNNING, AWAITED, DONE };
 enum { REPEAT, EARLY, LATE };
 enum { MAX_ARRAYS = 3, SCALARS = 5, LOOK_AHEAD = 8, LINE = 64, PREFETCHED_BYTES = 512 };
 static const int64_t SPIN_NS = 100 * 1000, NAP_NS = 1000 * 1000 * 1000;
+static const double NS_PER_ROW = 20, NS_PER_BYTE = 0.1, WORTH_THE_GIL_NS = 20 * 1000;
 
 typedef struct {
     PyObject_HEAD
     atomic_uint state;
     int kind, array_count;
-    bool is_double;
+    bool is_double, has_earlier;
+    double cost;
     double scalars[SCALARS];
     char *arrays[MAX_ARRAYS];
     npy_intp row_bytes, count;
@@ -188,19 +190,32 @@ static bool are_accesses(PyObject *queue) {
     return all;
 }
 
-static PyObject *finish_accesses(PyObject *module, PyObject *accesses) {
-    if (!are_accesses(accesses)) return NULL;
-    const Py_ssize_t count = PyTuple_GET_SIZE(accesses);
-    Py_ssize_t k = 0;
-    while (k < count && atomic_load(&((Access *)PyTuple_GET_ITEM(accesses, k))->state) == DONE) k++;
-    if (k < count) {
-        Py_BEGIN_ALLOW_THREADS
-        lock_mutex(&gate), atomic_fetch_add(&threads_inside, 1), unlock_mutex(&gate);
-        for (; k < count; k++) complete((Access *)PyTuple_GET_ITEM(accesses, k));
-        atomic_fetch_sub(&threads_inside, 1);
-        Py_END_ALLOW_THREADS
+#define EACH_ACCESS(a, accesses) \
+    Access *a;                   \
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(accesses) && (a = (Access *)PyTuple_GET_ITEM(accesses, k)); k++)
+
+void complete_accesses(void *accesses) {
+    lock_mutex(&gate), atomic_fetch_add(&threads_inside, 1), unlock_mutex(&gate);
+    EACH_ACCESS(a, (PyObject *)accesses) complete(a);
+    atomic_fetch_sub(&threads_inside, 1);
+}
+
+double cost_of_accesses(PyObject *accesses) {
+    double cost = 0;
+    EACH_ACCESS(a, accesses) {
+        const unsigned state = atomic_load(&a->state);
+        if (state != DONE) cost += state == QUEUED && !a->has_earlier ? a->cost : INFINITY;
     }
-    for (k = 0; k < count; k++) drop_operands((Access *)PyTuple_GET_ITEM(accesses, k));
+    return cost;
+}
+
+PyObject *finish_accesses(PyObject *module, PyObject *accesses) {
+    if (!are_accesses(accesses)) return NULL;
+    const double cost = cost_of_accesses(accesses);
+    PyThreadState *thread = cost > WORTH_THE_GIL_NS ? PyEval_SaveThread() : NULL;
+    if (cost > 0) complete_accesses(accesses);
+    if (thread) PyEval_RestoreThread(thread);
+    EACH_ACCESS(a, accesses) drop_operands(a);
     Py_RETURN_NONE;
 }
 
@@ -292,7 +307,7 @@ static bool list_entries(Access *a, PyObject *parts, npy_intp length) {
     return true;
 }
 
-static PyObject *queue_access(PyObject *module, PyObject *arguments) {
+PyObject *queue_access(PyObject *module, PyObject *arguments) {
     Access *a = (Access *)AccessType.tp_alloc(&AccessType, 0);
     if (!a) return NULL;
     PyObject *queue, *arrays, *parts, *earlier = NULL, *alone = NULL, *longer = NULL;
@@ -309,6 +324,8 @@ static PyObject *queue_access(PyObject *module, PyObject *arguments) {
                  (alone = PyTuple_Pack(1, a)))
             longer = PySequence_Concat(earlier, alone);
     }
+    a->has_earlier = earlier && PyTuple_GET_SIZE(earlier);
+    a->cost = (1 + a->count) * (NS_PER_ROW + NS_PER_BYTE * a->row_bytes * a->array_count);
     Py_XDECREF(alone);
     Py_DECREF(a);
     return longer;
@@ -331,5 +348,5 @@ static PyMethodDef functions[] = {
 
 int start_access(PyObject *module) {
     around_fork(close_gate, open_gate);
-    return PyType_Ready(&AccessType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return PyType_Ready(&AccessType) < 0 || start_tables(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

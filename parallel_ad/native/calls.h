@@ -3,7 +3,8 @@
    shortcut.c   finds the trace that is right for a call
    replay.c     runs its stages
    swaps.c      Parameters' locks, and swaps that others see all at once
-   updates.c    a pass's commit, and a dense step */
+   updates.c    a pass's commit, and a dense step
+   tables.c     lookups in sparse tables, and their step */
 #pragma once
 #include "references.h"
 #include "team.h"

@@ -89,6 +89,7 @@ typedef struct {
     int width;                   /* How many threads it can keep busy. */
     double cost;                 /* Roughly, in nanoseconds. */
     int64_t *times;
+    void (*prelude)(void *), *prelude_argument; /* If any, called first and without the GIL. */
 } Request;
 /* These two return false on an exception. There is an array for each base but the first. */
 bool run_plan(Plan *plan, char **bases, const Request *request);

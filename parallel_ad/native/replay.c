@@ -2,6 +2,7 @@
 
    A call's values are numbered. Those that no later stage needs are dropped at once, so that a
    step finds that nobody else holds its gradients. */
+#include "access.h"
 #include "calls.h"
 
 #define NAMES(X) X(_data)
@@ -16,6 +17,8 @@ typedef struct {
 /* The objects are borrowed from the description. */
 typedef struct {
     PyObject *tensors; /* Each with its shape and dtype. None if only `read` can read them. */
+    PyObject *lookups; /* Each is a Table, whether an argument has its indices, their position,
+                          and the shape and dtype of its rows. */
     PyObject *read;    /* (arguments, what left the last stage) -> what it reads from outside */
     PyObject *written; /* A shape and a dtype for each array to make. */
     PyObject *plan;    /* A Plan, or a function of the arrays and a dict for objects, or None. */
@@ -38,6 +41,7 @@ typedef struct {
 typedef struct {
     const Replay *replay;
     PyObject **values, *arguments, *team, *objects;
+    PyObject *reads; /* The accesses that have yet to fill the current stage's rows, or NULL. */
     bool pinned;
 } Frame;
 
@@ -70,10 +74,42 @@ static bool bind(Frame *frame) {
     return true;
 }
 
-/* Takes no lock. Returns false, with no exception, if that did not give the arrays of one instant. */
-static bool read_tensors(Frame *frame, const Stage *stage) {
+static PyObject *new_array(PyObject *const *layout) {
+    npy_intp shape[NPY_MAXDIMS];
+    const int axes = (int)PyTuple_GET_SIZE(layout[0]);
+    for (int axis = 0; axis < axes; axis++) shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(layout[0], axis));
+    return PyArray_Empty(axes, shape, (PyArray_Descr *)Py_NewRef(layout[1]), 0);
+}
+
+static bool begin_lookups(Frame *frame, const Stage *stage, PyObject *left) {
+    const Py_ssize_t count = PyTuple_GET_SIZE(stage->lookups);
+    OWNED *reads = PyList_New(0);
+    for (Py_ssize_t k = 0; reads && k < count; k++) {
+        PyObject **entry = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(stage->lookups, k));
+        PyObject *among = entry[1] == Py_True ? frame->arguments : left;
+        PyObject *indices = among ? PyList_GetItem(among, PyLong_AsSsize_t(entry[2])) : NULL;
+        const int64_t number = stage->outside.at[stage->outside.count - count + k];
+        switch_point("is about to queue one lookup");
+        OWNED *read = indices && keep(frame, number, new_array(entry + 3))
+                          ? begin_read(entry[0], indices, frame->values[number])
+                          : NULL;
+        if (!read || PyList_Append(reads, read) < 0) break;
+    }
+    frame->reads = reads ? PyList_AsTuple(reads) : NULL;
+    PyErr_Clear();
+    return frame->reads && PyTuple_GET_SIZE(frame->reads) == count;
+}
+
+static void finish_lookups(Frame *frame) {
+    if (frame->reads) Py_XDECREF(finish_accesses(NULL, frame->reads));
+    Py_CLEAR(frame->reads);
+}
+
+/* Waits for no lock. Returns false, with no exception, if that did not give one instant's arrays. */
+static bool read_tensors(Frame *frame, const Stage *stage, PyObject *left) {
     const uint64_t token = begin_reading();
-    for (Py_ssize_t k = 0; k < stage->outside.count; k++) {
+    if (PyTuple_GET_SIZE(stage->lookups) && !begin_lookups(frame, stage, left)) return false;
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(stage->tensors); k++) {
         PyObject **entry = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(stage->tensors, k));
         switch_point("is about to read one Parameter");
         if (!is_plain_tensor(entry[0]) || !keep(frame, stage->outside.at[k], PyObject_GetAttr(entry[0], name._data)))
@@ -85,8 +121,9 @@ static bool read_tensors(Frame *frame, const Stage *stage) {
 }
 
 static bool read_outside(Frame *frame, const Stage *stage, PyObject *left) {
-    if (!stage->outside.count || (stage->tensors != Py_None && !frame->pinned && read_tensors(frame, stage)))
+    if (!stage->outside.count || (stage->tensors != Py_None && !frame->pinned && read_tensors(frame, stage, left)))
         return true;
+    finish_lookups(frame);
     OWNED *arrays = PyObject_CallFunctionObjArgs(stage->read, frame->arguments, left ? left : Py_None, NULL);
     for (Py_ssize_t k = 0; arrays && k < stage->outside.count; k++) {
         PyObject *array = PyList_GetItem(arrays, k);
@@ -96,14 +133,9 @@ static bool read_outside(Frame *frame, const Stage *stage, PyObject *left) {
 }
 
 static bool make_arrays(Frame *frame, const Stage *stage) {
-    for (Py_ssize_t k = 0; k < stage->made.count; k++) {
-        PyObject **entry = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(stage->written, k));
-        npy_intp shape[NPY_MAXDIMS];
-        const int axes = (int)PyTuple_GET_SIZE(entry[0]);
-        for (int axis = 0; axis < axes; axis++) shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(entry[0], axis));
-        if (!keep(frame, stage->made.at[k], PyArray_Empty(axes, shape, (PyArray_Descr *)Py_NewRef(entry[1]), 0)))
+    for (Py_ssize_t k = 0; k < stage->made.count; k++)
+        if (!keep(frame, stage->made.at[k], new_array(PySequence_Fast_ITEMS(PyTuple_GET_ITEM(stage->written, k)))))
             return false;
-    }
     return true;
 }
 
@@ -115,14 +147,20 @@ static PyObject *gathered(const Frame *frame, Numbers numbers, PyObject *(*make)
 }
 
 static bool compute(Frame *frame, const Stage *stage) {
+    if (!Py_IS_TYPE(stage->plan, &PlanType)) finish_lookups(frame);
     if (stage->plan == Py_None) return true;
     if (Py_IS_TYPE(stage->plan, &PlanType)) {
         PyObject *few[FEW], **arrays = stage->operands.count <= FEW ? few : malloc(stage->operands.count * sizeof *few);
         if (!arrays) return PyErr_NoMemory();
         for (Py_ssize_t k = 0; k < stage->operands.count; k++) arrays[k] = value_at(frame, stage->operands.at[k]);
-        const Request request = {frame->team, .width = stage->width, .cost = stage->cost};
+        Request request = {frame->team, .width = stage->width, .cost = stage->cost};
+        if (frame->reads) { /* The GIL is then given up once, for the lookups and the plan. */
+            request.cost += cost_of_accesses(frame->reads);
+            request.prelude = complete_accesses, request.prelude_argument = frame->reads;
+        }
         const bool done = run_on_arrays((Plan *)stage->plan, arrays, &request);
         if (arrays != few) free(arrays);
+        finish_lookups(frame);
         return done;
     }
     if (!frame->objects && !(frame->objects = PyDict_New())) return false;
@@ -199,6 +237,7 @@ PyObject *replay(PyObject *self, PyObject *arguments, bool pinned) {
     PyObject *result = frame.values ? run_frame(&frame) : PyErr_NoMemory();
     for (Py_ssize_t k = 0; frame.values && k < count; k++) Py_XDECREF(frame.values[k]);
     Py_XDECREF(frame.objects);
+    finish_lookups(&frame);
     if (frame.values != few) free(frame.values);
     if (admits) dismiss();
     return result;
@@ -234,14 +273,17 @@ static bool are_layouts(PyObject *entries, Py_ssize_t count, Py_ssize_t length) 
 
 static bool read_stage(Stage *stage, PyObject *description, Py_ssize_t values) {
     return PyTuple_Check(description) &&
-           PyArg_ParseTuple(description, "OOO&OO&OidO&O&O&O", &stage->tensors, &stage->read, read_numbers,
+           PyArg_ParseTuple(description, "OO!OO&OO&OidO&O&O&O", &stage->tensors, &PyTuple_Type, &stage->lookups,
+                            &stage->read, read_numbers,
                             &stage->outside, &stage->written, read_numbers, &stage->made, &stage->plan,
                             &stage->width, &stage->cost, read_numbers, &stage->operands, read_numbers,
                             &stage->leaving, read_numbers, &stage->dying, &stage->effect) &&
            are_below(stage->outside, values) && are_below(stage->made, values) && are_below(stage->operands, values) &&
            are_below(stage->leaving, values) && are_below(stage->dying, values) &&
            are_layouts(stage->written, stage->made.count, 2) &&
-           (stage->tensors == Py_None || are_layouts(stage->tensors, stage->outside.count, 3)) &&
+           are_layouts(stage->lookups, PyTuple_GET_SIZE(stage->lookups), 5) &&
+           (stage->tensors == Py_None ||
+            are_layouts(stage->tensors, stage->outside.count - PyTuple_GET_SIZE(stage->lookups), 3)) &&
            (!Py_IS_TYPE(stage->plan, &PlanType) || ((Plan *)stage->plan)->base_count == stage->operands.count + 1);
 }
 

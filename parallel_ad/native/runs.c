@@ -65,7 +65,8 @@ bool run_part(Worker *worker, Job *outer, const Part *part, char **bases) {
 
 bool run_plan(Plan *plan, char **bases, const Request *request) {
     Call call = {0};
-    Run run = {{perform, &call, (int)plan->task_count, plan, request->callback != NULL, request->cost},
+    Run run = {{perform, &call, (int)plan->task_count, plan, request->callback != NULL, request->cost,
+                request->prelude, request->prelude_argument},
                bases, request->arrays, request->callback ? request->callback : Py_None, NULL, request->times};
     return run_job((Team *)request->team, &run.job, request->width);
 }

@@ -1,5 +1,6 @@
 /* The common case of `Compiled.__call__`: a trace fits the arguments, and all its guards hold.
    On any doubt this does nothing, and Python decides. compiler/cache/shortcuts.py describes one. */
+#include "access.h"
 #include "calls.h"
 
 #define NAMES(X) \
@@ -60,7 +61,8 @@ static bool matches(const Shortcut *self, PyObject *value, PyObject *structure, 
 static bool is_surely_current(const Shortcut *self, PyObject *flat) {
     FOR_EACH(parts, self->layouts) {
         OWNED *data = is_plain_tensor(parts[0]) ? PyObject_GetAttr(parts[0], name._data) : NULL;
-        if (!data || !has_layout(data, parts[1], parts[2])) return false;
+        if (!(data ? has_layout(data, parts[1], parts[2]) : is_table_like(parts[0], parts[1], parts[2])))
+            return false;
     }
     FOR_EACH(parts, self->frozen) {
         PyObject *tensor = PyLong_CheckExact(parts[0]) ? PyList_GetItem(flat, PyLong_AsSsize_t(parts[0])) : parts[0];

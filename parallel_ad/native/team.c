@@ -314,6 +314,7 @@ bool run_job(Team *team, Job *job, int width) {
     if (worker.takes_signals) worker.signals_checked = now();
     call->float_mode = float_mode();
 
+    if (job->prelude) drop_gil(&worker), job->prelude(job->prelude_argument);
     const bool admits = team && !brief && !is_admitted();
     if (admits) admit(team, IF_FREE);
     if (team && !job->may_block) width = MIN(width, exploring() ? team->workers : team->cores);
@@ -325,6 +326,7 @@ bool run_job(Team *team, Job *job, int width) {
 
     current = &worker;
     if (worker.seat) {
+        take_gil(&worker); /* A prelude has dropped it, and helpers may have to be summoned. */
         worker.team = team, worker.job = nested ? outer->job : NULL;
         lead_team(&worker, job, width);
         if (!nested) atomic_store_explicit(&worker.seat->taken, false, memory_order_release);

@@ -92,6 +92,7 @@ struct Job {
     const Plan *edges; /* NULL if the tasks are independent. */
     bool may_block;    /* It calls Python, so more threads than cores may be of use. */
     double cost;       /* Roughly, in nanoseconds. */
+    void (*prelude)(void *), *prelude_argument; /* As in a Request. */
     /* The rest is the scheduler's. */
     Job *outer, *family;
     int depth;

@@ -46,9 +46,13 @@ FOR_REALS(ADDING)
 static bool is_usual(PyObject *leaf, PyObject *gradient, npy_intp *added) {
     OWNED *shape = PyObject_GetAttr(leaf, name.shape), *dtype = shape ? PyObject_GetAttr(leaf, name.dtype) : NULL;
     OWNED *earlier = dtype ? PyObject_GetAttr(leaf, name.grad) : NULL;
-    if (!earlier || !has_layout(gradient, shape, dtype) || truth_of(leaf, name.frozen) ||
-        truth_of(leaf, name.hooks))
-        return false;
+    if (!earlier || truth_of(leaf, name.frozen) || truth_of(leaf, name.hooks)) return false;
+    if (!PyArray_Check(gradient) && !PyArray_IsScalar(gradient, Generic)) { /* A SparseGradient. */
+        OWNED *own_shape = PyObject_GetAttr(gradient, name.shape);
+        OWNED *own_dtype = own_shape ? PyObject_GetAttr(gradient, name.dtype) : NULL;
+        return earlier == Py_None && own_dtype == dtype && PyObject_RichCompareBool(own_shape, shape, Py_EQ) > 0;
+    }
+    if (!has_layout(gradient, shape, dtype)) return false;
     if (earlier == Py_None) return true;
     const npy_intp size = PyArray_SIZE(ARRAY(gradient));
     return is_real_block(gradient) && PyArray_ISWRITEABLE(ARRAY(gradient)) &&

@@ -13,7 +13,6 @@ from parallel_ad.graph.layouts import as_array, is_torch_layout, is_torch_tensor
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.row_store import Queue, finish
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
-from parallel_ad.graph.tables import as_table
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.trees import flatten
 from parallel_ad.kernels.memory import recycling
@@ -191,7 +190,7 @@ class Optimizer(ABC):
     ) -> Queue:
         def step(in_c: Any, spare: Container[int]) -> Queue:
             swaps, rows = self._stepping(groups, in_c, spare, clip_norm, clip_value)
-            return swap_and_queue(swaps, [in_c] if in_c else [], rows)
+            return swap_and_queue(swaps, [in_c] if in_c else [], rows, self._row_details)
 
         keeps = self._pace.keeps_next_step()
         has_rule = extension and clip_value is None and self._native_rule(groups[0]._settings, 1)
@@ -237,8 +236,9 @@ class Optimizer(ABC):
         ruled_by, ruled_at = None, 0
         for settings, slot, grad in due:
             if isinstance(grad, SparseGradient):
-                if (row_update := self._row_update(settings, slot, grad, scale)) is not None:
-                    row_updates.append(row_update)
+                if (by_row := self._row_rule(settings, slot.history[0] + 1)) is not None:
+                    signed, own = -scale if settings["maximize"] else scale, self._buffers(settings)
+                    row_updates.append(RowUpdate(slot, grad, by_row, signed, own, settings))
                     continue
                 grad = grad.to_dense()
             elif not self._takes_dense:
@@ -281,21 +281,21 @@ class Optimizer(ABC):
         rule = self._rule(settings, count)
         return rule if factor == 1 else partial(_scaled, rule, factor)
 
-    def _row_update(
-        self, settings: Settings, slot: Slot, grad: SparseGradient, scale: float
-    ) -> RowUpdate | None:
+    def _row_details(self, update: RowUpdate) -> tuple[dict[str, Array], Callable[..., None]]:
+        slot, table, buffers = update.slot, update.slot.parameter, {}
         count, old = slot.history
-        if (native := self._row_rule(settings, count := count + 1)) is None:
-            return None
-        table, buffers = as_table(slot.parameter), {}
-        for name in self._buffers(settings):
+        for name in update.buffer_names:
             buffer = old.get(name)
-            if buffer is None or buffer.shape != grad.shape or buffer.dtype != _buffer_dtype(table):
-                buffer = _fitted(slot.lent()[1].get(name), table, self._start(settings)).view()
+            if (
+                buffer is None
+                or buffer.shape != table.shape
+                or buffer.dtype != _buffer_dtype(table)
+            ):
+                buffer = _fitted(
+                    slot.lent()[1].get(name), table, self._start(update.settings)
+                ).view()
             buffers[name] = buffer
-        factor = -scale if settings["maximize"] else scale
-        definition = partial(self._scaled_rule, settings, count, factor)
-        return RowUpdate(table, slot, grad, (count, buffers), factor, native, definition)
+        return buffers, self._scaled_rule(update.settings, count + 1, update.factor)
 
     def _described(self, settings: Iterable[Settings]) -> list[dict[str, Any]]:
         """The groups with these settings, and their Parameters as numbers."""

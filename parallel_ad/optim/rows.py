@@ -1,6 +1,6 @@
 """The part of a step that updates rows of tables in place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -10,9 +10,9 @@ import numpy as np
 from parallel_ad.arrays import Array, DType
 from parallel_ad.graph.row_store import Queue, finish, is_private_view
 from parallel_ad.graph.sparse_gradient import SparseGradient
-from parallel_ad.graph.tables import Table
+from parallel_ad.graph.tables import Table, as_table
 from parallel_ad.native import extension
-from parallel_ad.optim.groups import Assignment, Slot
+from parallel_ad.optim.groups import Assignment, Settings, Slot
 from parallel_ad.threads import sync
 
 Store = Callable[[], None]
@@ -38,46 +38,53 @@ class RowRule(NamedTuple):
 
 
 class RowUpdate(NamedTuple):
-    table: Table
     slot: Slot
     gradient: SparseGradient
-    #: The slot's next count of steps, and its running arrays, which fit the table.
-    history: tuple[int, Mapping[str, Array]]
+    rule: RowRule
     #: Multiplies the gradient.
     factor: float
-    native: RowRule
-    #: Gives the optimizer's dense rule, with the factor in it.
-    definition: Callable[[], Callable[..., None]]
+    buffer_names: tuple[str, ...]
+    settings: Settings
+
+
+#: Gives running arrays that fit the table, and the optimizer's dense rule with the factor in it.
+Details = Callable[[RowUpdate], tuple[dict[str, Array], Callable[..., None]]]
 
 
 def swap_and_queue(
-    swaps: list[Assignment], stores: list[Store], updates: Sequence[RowUpdate]
+    swaps: list[Assignment], stores: list[Store], updates: list[RowUpdate], details: Details
 ) -> Queue:
     """Under the leaves' locks. Makes the swaps and queues the updates, all of them or none.
 
     They then count as made, and the accesses returned can be finished with no lock held.
     """
+    if not updates:
+        sync.assign_all(swaps, stores)
+        return ()
+    if extension and (queued := extension.swap_and_queue(swaps, stores, updates)) is not None:
+        return queued  # type: ignore[no-any-return]
+    tables = [as_table(update.slot.parameter) for update in updates]
 
     def locked() -> Queue:
         accesses: Queue = ()
-        for update in updates:
-            accesses += _prepare(update, swaps, stores)
+        for table, update in zip(tables, updates, strict=True):
+            accesses += _prepare(table, update, details, swaps, stores)
         sync.assign_all(swaps, stores)
         return accesses
 
-    if not updates:
-        return locked()
-    return sync.holding([update.table._node.store.lock for update in updates], locked)
+    return sync.holding([table._node.store.lock for table in tables], locked)
 
 
-def _prepare(update: RowUpdate, swaps: list[Assignment], stores: list[Store]) -> Queue:
-    table, slot, gradient, (count, buffers), factor, native, definition = update
+def _prepare(
+    table: Table, update: RowUpdate, details: Details, swaps: list[Assignment], stores: list[Store]
+) -> Queue:
+    (slot, gradient, native, factor, *_), (buffers, definition) = update, details(update)
     leaf, block = table._node, table._writable()
     store = leaf.store
     if not all(map(is_private_view, buffers.values())):
         finish(store.queue)
         buffers = {name: array.copy().view() for name, array in buffers.items()}
-    swaps += (leaf, "grad", None), (slot, "history", (count, buffers))
+    swaps += (leaf, "grad", None), (slot, "history", (slot.history[0] + 1, buffers))
     arrays, parts = (block.view, *buffers.values()), gradient._parts
     saving = store.keep_for_pins(block, parts) if store.pins else ()
     if leaf.dtype.char in _NATIVE_DTYPES:
@@ -88,7 +95,7 @@ def _prepare(update: RowUpdate, swaps: list[Assignment], stores: list[Store]) ->
     rows, values = gradient._merge()
     old = [array[rows] for array in arrays]
     new = [np.empty_like(array) for array in old]
-    definition()(*(array.view(_real(array.dtype)) for array in (values, *old, *new)))
+    definition(*(array.view(_real(array.dtype)) for array in (values, *old, *new)))
     stores += (
         partial(array.__setitem__, rows, own) for array, own in zip(arrays, new, strict=True)
     )

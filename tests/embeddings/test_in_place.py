@@ -9,6 +9,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.graph import undo
+from parallel_ad.graph.tables import Table
 from parallel_ad.native import extension
 from parallel_ad.optim import optimizer as stepping
 
@@ -277,3 +278,28 @@ def test_a_child_forked_among_steps_finds_whole_rows():
     finally:
         done.set()
         thread.join()
+
+
+@native
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+def test_a_compiled_step_finds_its_rows_and_queues_its_update_in_c(name, monkeypatch):
+    def trained(in_c):
+        pad.seed(0)
+        table, scale = pad.nn.Embedding(9, 4, sparse=True), pad.Parameter(np.float32(2))
+        optimizer = getattr(pad.optim, name)(table.parameters(), lr=0.1)
+
+        def step(rows):
+            (table(rows) * table(rows[::-1] + 1) * scale).sum().backward()
+            optimizer.step()
+
+        step = pad.jit(step) if in_c else step
+        step(rows := np.array([1, 7, 1], np.int32))
+        if in_c:
+            monkeypatch.delattr(Table, "_begin_read"), monkeypatch.delattr(Table, "_writable")
+        else:
+            monkeypatch.setattr(extension, "swap_and_queue", lambda *_: None)
+        step(rows), step(rows - 1)
+        monkeypatch.undo()
+        return table.weight.data
+
+    np.testing.assert_allclose(trained(True), trained(False), rtol=1e-5)
