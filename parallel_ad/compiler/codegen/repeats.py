@@ -23,6 +23,8 @@ from parallel_ad.compiler.codegen.reading import Reader, with_addends_apart
 
 _SHORTEST_TURN, _LONGEST_TURN, _FEWEST_TURNS = 8, 400, 12
 _SMALL_NS = 200.0
+# Of the program's estimated time. For less, LLVM is not worth loading.
+_LEAST_SHARE = 0.2
 
 
 def fuse_repeats(program: Program, runs: float) -> Program:
@@ -33,14 +35,18 @@ def fuse_repeats(program: Program, runs: float) -> Program:
         numbers.setdefault((x.routine, *[view[2:] for view in x.operands]), len(numbers))
         for x in program
     ]
-    small = {kind: _is_small(step) for kind, step in dict(zip(kinds, program, strict=True)).items()}
+    examples = dict(zip(kinds, program, strict=True))
+    small = {kind: _is_small(step) for kind, step in examples.items()}
     stretches = [
         range(run[0], run[-1] + 1)
         for turn in _turns(np.array(kinds))
         for fits, numbers_in_run in itertools.groupby(turn, lambda k: small[kinds[k]])
         if fits and len(run := list(numbers_in_run)) > 1
     ]
-    uses = Counter([x.buffer for step in program for x in step.operands] if stretches else ())
+    costs = np.array([cost_of(step) for step in examples.values()])[kinds]
+    if sum(costs[x.start : x.stop].sum() for x in stretches) < _LEAST_SHARE * costs.sum():
+        return program
+    uses = Counter([x.buffer for step in program for x in step.operands])
     alike: dict[Hashable, list[tuple[range, dict[Buffer, int]]]] = {}
     for stretch in stretches:
         pattern, starts = _pattern(program[stretch.start : stretch.stop], uses)
