@@ -10,7 +10,7 @@ from parallel_ad.engine.rules import fitted
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.sparse_gradient import SparseGradient
-from parallel_ad.kernels.sharing import WORTH_SHARING, shared
+from parallel_ad.kernels.kernel import on_workers
 
 # Below this many elements, a new array is cheaper than keeping track of who owns one.
 _SMALL = 512
@@ -42,8 +42,8 @@ class Sum:
         elif self.owned and type(part) is np.ndarray:
             self.dense += part
         else:
-            large = type(part) is np.ndarray and part.nbytes >= WORTH_SHARING
-            self.dense = shared(np.add, self.dense, part) if large else self.dense + part
+            plain = type(self.dense) is type(part) is np.ndarray
+            self.dense = on_workers(np.add, self.dense, part) if plain else self.dense + part
             self.owned = type(self.dense) is np.ndarray
 
     def total(self) -> Value:

@@ -48,10 +48,6 @@ class Operation:
         """Keep values for `backward`, which receives them after the gradient."""
         self._saved = values
 
-    def _forward_large(self, *arrays: Array) -> Any:
-        """What native/eager.c calls for large inputs, so that small ones need no test of size."""
-        return self.forward(*arrays)
-
     @classmethod
     def apply(cls, *inputs: Value, **settings: Any) -> Value:
         """Run a fresh node, made with `settings`. Plain arrays in give plain arrays out."""

@@ -26,7 +26,7 @@ from parallel_ad.kernels.blocks import (
     tiles_worth,
     widened,
 )
-from parallel_ad.kernels.tiling import even_slices
+from parallel_ad.runtime.tiles import even_slices
 
 _HEADS = "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
 _QUERIES = 64

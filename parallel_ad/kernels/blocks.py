@@ -18,11 +18,11 @@ from parallel_ad.kernels import sums
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
-from parallel_ad.kernels.tiling import MAX_TILES, even_slices
 from parallel_ad.native import BASE_BITS, extension
 from parallel_ad.runtime.observing import spread_observer
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.runtime.scheduler import spread
+from parallel_ad.runtime.tiles import even_slices, tile_count
 
 #: An ndarray, or the compiler's view of one. Both have a shape, strides and a dtype.
 Block: TypeAlias = Any
@@ -68,11 +68,7 @@ def cost_of(multiply_adds: int, nbytes: int) -> float:
 
 def tiles_worth(multiply_adds: int, nbytes: int) -> int:
     """How many tiles such work repays: a power of two."""
-    return power_of_two(min(cost_of(multiply_adds, nbytes) / _TILE_NS, MAX_TILES))
-
-
-def power_of_two(limit: float) -> int:
-    return 1 << int(max(limit, 1)).bit_length() - 1
+    return tile_count(cost_of(multiply_adds, nbytes) / _TILE_NS)
 
 
 def cuts(lengths: Mapping[str, int], count: int, multiple: int = 1) -> dict[str, list[slice]]:

@@ -22,11 +22,11 @@ from parallel_ad.kernels.blocks import (
     block_kernel,
     boxes_of,
     cuts,
-    power_of_two,
     tiles_worth,
     widened,
 )
 from parallel_ad.kernels.windows import ONE_ROW, Window, as_image, channels_last, grid_of, meetings
+from parallel_ad.runtime.tiles import power_of_two
 
 _CHANNELS_LAST = (0, 3, 4, 1, 2)
 # Each tile packs its filters again, so it needs pixels to repay that. Filters and channels are cut

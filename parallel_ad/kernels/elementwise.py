@@ -7,7 +7,6 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.kernels.kernel import Kernel, kernel
-from parallel_ad.kernels.tiling import shared_out
 
 
 @kernel()
@@ -31,7 +30,7 @@ def chain_divide(grad: Array, divisor: Array) -> Array:
     return np.divide(grad, divisor, out=quotient, where=grad != 0)
 
 
-@shared_out
+@kernel()
 def gate(value: Array, x: Array, slope: Array) -> Array:
     """`value`, times `slope` where `x <= 0`. A zero slope gives zero, even for infinity."""
     return np.where(x <= 0, chain.definition(slope, value), value)
@@ -52,7 +51,7 @@ class _Copy(Kernel):
 copy = _Copy(np.copy, None)
 
 
-@shared_out
+@kernel()
 def sigmoid(x: Array) -> Array:
     if np.iscomplexobj(x):
         return np.asarray(1 / (1 + np.exp(-x)))
@@ -66,22 +65,22 @@ def _sigmoid_slope(x: Array, stretch: int) -> Array:
     return np.asarray(stretch**2 * small / np.square(1 + small))
 
 
-@shared_out
+@kernel()
 def sigmoid_grad(grad: Array, x: Array) -> Array:
     return np.asarray(chain.definition(grad, _sigmoid_slope(x, 1)))
 
 
-@shared_out
+@kernel()
 def tanh_grad(grad: Array, x: Array) -> Array:
     return np.asarray(chain.definition(grad, _sigmoid_slope(x, 2)))
 
 
-@shared_out
+@kernel()
 def silu(x: Array) -> Array:
     return np.asarray(chain.definition(sigmoid.definition(x), x))
 
 
-@shared_out
+@kernel()
 def silu_grad(grad: Array, x: Array) -> Array:
     slope = sigmoid.definition(x) + chain.definition(_sigmoid_slope(x, 1), x)
     return np.asarray(chain.definition(grad, slope))
@@ -93,12 +92,12 @@ def _normal_cdf(x: Array) -> Array:
     return np.asarray(0.5 * erfc(x * -math.sqrt(0.5)), np.result_type(x, 1.0))
 
 
-@shared_out
+@kernel()
 def gelu(x: Array) -> Array:
     return np.asarray(chain.definition(_normal_cdf(x), x))
 
 
-@shared_out
+@kernel()
 def gelu_slope(x: Array) -> Array:
     density = np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
     return np.asarray(_normal_cdf(x) + chain.definition(density, x))

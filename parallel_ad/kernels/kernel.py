@@ -1,6 +1,7 @@
 """Joins a routine's NumPy definition to the C ufunc of the same name."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.native import extension
 
+#: `on_workers(function, *inputs)` calls it. A plain ufunc on large blocks is shared out in tiles.
+on_workers: Callable[..., Any] = extension.elementwise if extension else operator.call
 _NUMBERS = frozenset({float, int})
 _IN_C = frozenset(map(np.dtype, "fd?i"))
 
@@ -32,7 +35,9 @@ class Kernel:
                 if type(array) not in _NUMBERS and getattr(array, "dtype", None) not in _IN_C:
                     break
             else:
-                return self.ufunc(*arrays) if out is None else self.ufunc(*arrays, out=out)
+                return (
+                    on_workers(self.ufunc, *arrays) if out is None else self.ufunc(*arrays, out=out)
+                )
         result = self.definition(*arrays)
         if out is None:
             return result

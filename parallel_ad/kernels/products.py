@@ -7,16 +7,16 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels.kernel import Kernel, kernel
-from parallel_ad.kernels.tiling import MAX_TILES, Axes, cut, even_slices, run_in_tiles
+from parallel_ad.kernels.tiling import Cut, cut, run_in_tiles
 from parallel_ad.native import extension
 from parallel_ad.runtime.scheduler import WORTH_A_THREAD_NS, spread
+from parallel_ad.runtime.tiles import even_slices, product_grid, tile_count
 from parallel_ad.threads import blas
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
 _TILE_WORK, _BLAS_TILE_WORK, _TASK_WORK = 1_500_000, 8_000_000, 32_000_000
 _WRITE_WORK = 8  # However thin a product is, each element of its result has to be written.
-_TILE_SIDE = 128
 _TINY = 1024
 
 
@@ -111,18 +111,18 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
     operands = [a, b, *(_broadcast(addend, out.shape) for addend in addends), out]
 
     in_c, work = dtype in _IN_C, depth and out.nbytes // 4 * (depth + _WRITE_WORK)
-    axes, parts = _cuts(out.shape, len(addends), work // (_TILE_WORK if in_c else _BLAS_TILE_WORK))
+    cuts = _cuts(out.shape, len(addends), work, _TILE_WORK if in_c else _BLAS_TILE_WORK)
     multiply = partial(_multiply, kind)
-    if len(parts) < 2:
+    if not cuts:
         multiply(*operands) if in_c else blas.single_threaded(partial(multiply, *operands))
         return out
     if in_c and np.geterr()["under"] == "ignore":
         before = extension.unreported_since(0)
-        run_in_tiles(kind, operands, axes, parts)
+        run_in_tiles(kind, operands, *cuts)
         # After an overflow or a new NaN, the same tiles run again where `np.errstate` applies.
         if not extension.unreported_since(before):
             return out
-    spread([partial(multiply, *tile) for tile in cut(operands, axes, parts)])
+    spread([partial(multiply, *tile) for tile in cut(operands, *cuts)])
     return out
 
 
@@ -153,17 +153,20 @@ def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:
         out += addend
 
 
-def _cuts(shape: Shape, addends: int, count: int) -> tuple[Axes, list[slice]]:
-    """Where to cut a product with a result of this shape, into at most `count` tiles."""
-    if count < 2:
-        return (), []
-    count = 1 << min(count, MAX_TILES).bit_length() - 1
+def _cuts(shape: Shape, addends: int, work: int, tile_work: int) -> list[Cut]:
+    """Where to cut a product with a result of this shape. None of the cuts is of one part."""
+    if work < 2 * tile_work:
+        return []
     *batch, rows, columns = shape
+    cuts: list[Cut] = []
     if max(batch, default=1) > 1:
         axis = batch.index(max(batch))
-        return (axis,) * (3 + addends), even_slices(batch[axis], count)
-    longer = max(rows, columns)
-    count = min(count, max(2, 1 << (longer // _TILE_SIDE).bit_length() >> 1))
-    axis = len(batch) + (rows <= columns)
-    operands = (None, axis) if rows <= columns else (axis, None)
-    return (*operands, *[axis] * (1 + addends)), even_slices(longer, count, 16)
+        cuts.append(
+            ((axis,) * (3 + addends), even_slices(batch[axis], tile_count(work / tile_work)))
+        )
+    else:
+        times = work * NS_PER_MULTIPLY_ADD, tile_work * NS_PER_MULTIPLY_ADD
+        (by_rows, by_columns), axis = product_grid(rows, columns, *times), len(batch)
+        cuts.append(((axis, None, *[axis] * (1 + addends)), by_rows))
+        cuts.append(((None, axis + 1, *[axis + 1] * (1 + addends)), by_columns))
+    return [(axes, parts) for axes, parts in cuts if len(parts) > 1]

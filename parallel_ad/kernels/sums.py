@@ -9,6 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.tiling import reduced
 
 # For each narrow dtype, one in which rounding does not show.
 WIDER = {"e": np.float64, "f": np.float64, "F": np.complex128}
@@ -28,6 +29,8 @@ _add_up: Any = np.add.reduce
 
 def total(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Any:
     """`x.sum(axes)`, for axes that count from 0 and ascend."""
+    if (shared := reduced(row_sum, x, axes, keepdims)) is not None:
+        return shared[()]
     if (
         x.dtype.char not in WIDER
         or not axes

@@ -6,10 +6,10 @@
     X(forward)                                                                                    \
     X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin)            \
         X(_uses_blas) X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) \
-            X(dtype) X(level) X(borrowed) X(_forward_large)
+            X(dtype) X(level) X(borrowed)
 DECLARE_NAMES;
 
-enum { MAX_INPUTS = 8, SMALL_SUM = 512, WORTH_RECYCLING = 16384, WORTH_SHARING = 1 << 20 };
+enum { MAX_INPUTS = 8, SMALL_SUM = 512, WORTH_RECYCLING = 16384 };
 static PyTypeObject *Tensor, *Node;
 static PyObject *finish, *explain, *guarded;
 static Py_ssize_t copy_limit;
@@ -114,8 +114,7 @@ static PyObject *forward(PyObject *arrays) {
     OWNED *previous = large ? PyDataMem_SetHandler(recycling_allocator) : NULL;
     if (large && !previous) return NULL;
     PyObject *type, *error, *traceback;
-    PyObject *method = most < WORTH_SHARING ? name.forward : name._forward_large;
-    PyObject *result = PyObject_VectorcallMethod(method, &PyTuple_GET_ITEM(arrays, 0), count, NULL);
+    PyObject *result = PyObject_VectorcallMethod(name.forward, &PyTuple_GET_ITEM(arrays, 0), count, NULL);
     if (previous) {
         PyErr_Fetch(&type, &error, &traceback);
         Py_XDECREF(PyDataMem_SetHandler(previous));

@@ -2,6 +2,7 @@
 #define IMPORTS_NUMPY
 #include "calls.h"
 
+extern PyMethodDef elementwise_functions[];
 enum { MAX_UFUNCS = 128, MAX_LOOPS = 48, MAX_TYPES = 128 };
 
 /* NumPy keeps pointers into these for as long as the ufunc lives. */
@@ -102,7 +103,8 @@ PyMODINIT_FUNC PyInit__extension(void) {
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
     if (PyModule_AddFunctions(module, explorer_functions) < 0 ||
-        PyModule_AddFunctions(module, runtime_functions) < 0 || start_calls(module) < 0)
+        PyModule_AddFunctions(module, runtime_functions) < 0 ||
+        PyModule_AddFunctions(module, elementwise_functions) < 0 || start_calls(module) < 0)
         return Py_DECREF(module), NULL;
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
         start_access(module) < 0 || start_sequences() < 0 ||

@@ -8,6 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import elementwise as kernels
+from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.elementwise import Chain, Elementwise, SavesInputs, chain, mutual_chain
 from parallel_ad.ops.joining import as_value
 
@@ -133,7 +134,7 @@ class Gate(Elementwise, ufunc=kernels.gate):
 
     def forward(self, *inputs: Array) -> Any:
         self.save(*inputs[1:])
-        return self.ufunc(*inputs)
+        return on_workers(self.ufunc, *inputs)
 
     def backward(self, grad: Value, x: Value, slope: float) -> Value:
         return Gate.apply(grad, x, slope), None, None

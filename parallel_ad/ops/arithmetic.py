@@ -6,6 +6,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
 from parallel_ad.ops.joining import as_value
@@ -15,7 +16,7 @@ class SavesBoth(Elementwise):
     """The rule gets the inputs, then the output."""
 
     def forward(self, *inputs: Array) -> Any:
-        y = self.ufunc(*inputs)
+        y = on_workers(self.ufunc, *inputs)
         self.save(*inputs, y)
         return y
 
@@ -53,7 +54,7 @@ class Multiply(SavesInputs, ufunc=np.multiply):
 
 class Divide(Elementwise, ufunc=np.divide):
     def forward(self, *inputs: Array) -> Any:
-        y = np.divide(*inputs)
+        y = on_workers(np.divide, *inputs)
         self.save(inputs[1], y)
         return y
 

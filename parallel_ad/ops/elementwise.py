@@ -1,7 +1,6 @@
 """Base classes of elementwise operations, and the products that their rules are made of."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy import ndarray
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.kernels import elementwise as kernels
-from parallel_ad.kernels.sharing import WORTH_SHARING, shared
+from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
 
 #: By their ufunc or Kernel.
@@ -42,23 +41,18 @@ class Elementwise(Broadcasting):
                 implements(ufunc)(cls)
 
     def forward(self, *inputs: Array) -> Any:
-        return self.ufunc(*inputs)
-
-    def _forward_large(self, *arrays: Array) -> Any:
-        if hasattr(self, "ufunc"):
-            vars(self)["ufunc"] = partial(shared, self.ufunc)
-        return self.forward(*arrays)
+        return on_workers(self.ufunc, *inputs)
 
 
 class SavesInputs(Elementwise):
     def forward(self, *inputs: Array) -> Any:
         self._saved = inputs
-        return self.ufunc(*inputs)
+        return on_workers(self.ufunc, *inputs)
 
 
 class SavesOutput(Elementwise):
     def forward(self, *inputs: Array) -> Any:
-        y = self.ufunc(*inputs)
+        y = on_workers(self.ufunc, *inputs)
         self.save(y)
         return y
 
@@ -99,9 +93,7 @@ _chain = kernels.chain.ufunc or kernels.chain.definition
 def chain(grad: Value, slope: Value) -> Value:
     """`grad * slope`, where a zero gradient wins, so that masked branches poison nothing."""
     if type(grad) is ndarray and type(slope) in _PLAIN:
-        if grad.nbytes < WORTH_SHARING:
-            return _chain(grad, slope)
-        return shared(kernels.chain, grad, slope)
+        return on_workers(_chain, grad, slope)
     return Chain.apply(grad, slope)
 
 

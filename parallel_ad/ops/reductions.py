@@ -11,10 +11,13 @@ from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.kernels import sums
+from parallel_ad.kernels import rows, sums
+from parallel_ad.kernels.tiling import reduced
 from parallel_ad.ops.batching import Batched, shifted
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.shapes import spread_to
+
+_ALONG_ROWS: dict[np.ufunc, Any] = {np.maximum: rows.row_max, np.minimum: rows.row_min}
 
 
 def axes_of(x: Value, axis: Any) -> tuple[int, ...]:
@@ -69,7 +72,13 @@ class Extreme(Reduction):
 
     def forward(self, x: Array) -> Any:
         self.input_shape = x.shape
-        y = self.ufunc.reduce(x, self.axes, keepdims=self.keepdims)
+        kernel = _ALONG_ROWS.get(self.ufunc)
+        shared = kernel and reduced(kernel, x, self.axes, self.keepdims)
+        y = (
+            self.ufunc.reduce(x, self.axes, keepdims=self.keepdims)
+            if shared is None
+            else shared[()]
+        )
         self.save(x, y)
         return y
 

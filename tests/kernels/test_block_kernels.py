@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.kernels import attention, blocks, channels, convolution, pooling, tiling
+from parallel_ad.kernels import attention, blocks, channels, convolution, pooling
 from parallel_ad.native import extension
 from parallel_ad.ops.attention import attention_weights
 from parallel_ad.testing import check_grads
+from parallel_ad.threads.cores import available_cores
 
 KERNELS = [
     value
@@ -211,14 +212,13 @@ def test_tiled_values_outlive_the_effects_between_them():
 
 
 @pytest.mark.parametrize("activation", [nn.relu, nn.silu, nn.gelu, nn.sigmoid])
-def test_large_activations_are_shared_out_and_keep_their_layout(activation, monkeypatch):
+def test_large_activations_are_shared_out_and_keep_their_layout(activation):
     (x,) = draw((3, 40, 41, 30), dtype=np.float32)
-    x, calls, run_in_tiles = channels_last(x), [], tiling.run_in_tiles
-    monkeypatch.setattr(tiling, "run_in_tiles", lambda *a: calls.append(run_in_tiles(*a)))
-    with pad.Engine(3):
+    x = channels_last(x)
+    with pad.Engine(3) as engine:
         y = activation(x)
+        assert bool(engine._crew._pool._executor) == bool(extension and available_cores() > 1)
     assert y.strides == x.strides
-    assert len(calls) == bool(extension)
     assert_array_equal(y, [activation(sample) for sample in x])
 
 

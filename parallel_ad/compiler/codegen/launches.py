@@ -26,7 +26,7 @@ from parallel_ad.compiler.codegen.statements import (
     Statement,
     with_accesses,
 )
-from parallel_ad.kernels.tiling import MAX_TILES, even_slices
+from parallel_ad.runtime.tiles import even_slices, tile_count
 
 _TILE_BYTES, _TILE_NS = 44 * 1024, 40_000.0
 _MOST_OPERANDS = 500  # native/plan.h has room for a few more.
@@ -170,7 +170,7 @@ def _cuts(kernel: Kernel, cost: float) -> list[slice]:
     """As the tiles of other instructions, so that a block of rows can stay with one core."""
     moved = max([min(abs(x.stride), x.high - x.low) for x in kernel.operands], default=0)
     wanted = max(moved * kernel.turns / _TILE_BYTES, cost / _TILE_NS, 1)
-    count = 1 << int(min(wanted, MAX_TILES, kernel.turns // kernel.lanes)).bit_length() - 1
+    count = tile_count(min(wanted, kernel.turns // kernel.lanes))
     cuts = even_slices(kernel.turns, count, kernel.lanes)
     if cuts[-1].stop - cuts[-1].start < kernel.lanes:
         cuts[-2:] = [slice(cuts[-2].start, kernel.turns)]

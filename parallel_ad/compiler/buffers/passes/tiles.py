@@ -16,14 +16,14 @@ from parallel_ad.kernels.factors import triangular_solve
 from parallel_ad.kernels.lu import lu_solve
 from parallel_ad.kernels.products import BARE
 from parallel_ad.kernels.sums import row_sum
-from parallel_ad.kernels.tiling import MAX_TILES, even_slices
+from parallel_ad.runtime.tiles import LONG_TILE_NS, even_slices, product_grid, tile_count
 
 _TILE_BYTES = 64 * 1024
 _LARGEST_TILE_BYTES = 512 * 1024
 _TILE_NS = 40_000.0
 # Every block of rows packs all of a product's right operand again, so it needs enough rows to
 # repay that, and the operand has to stay in cache.
-_MIN_PRODUCT_ROWS, _TILE_SIDE = 64, 128
+_MIN_PRODUCT_ROWS = 64
 _MIN_SOLVED_COLUMNS = 64
 _CACHED_MATRIX_BYTES = 512 * 1024
 _REDUCERS = (row_sum, rows.row_max, rows.row_min)
@@ -34,12 +34,8 @@ def cut_into_tiles(program: Program) -> Program:
     return [tile for step in program for tile in cutter.cut(step)]
 
 
-def _power_of_two(limit: float) -> int:
-    return 1 << int(min(max(limit, 1), MAX_TILES)).bit_length() - 1
-
-
 def _blocks_for(nbytes: int) -> int:
-    return _power_of_two(1.5 * nbytes / _TILE_BYTES)
+    return tile_count(1.5 * nbytes / _TILE_BYTES)
 
 
 class _Cutter:
@@ -65,9 +61,7 @@ class _Cutter:
         product, out = step.routine in BARE, step.outputs[0]
         axes = [axis for axis in out.order if axis < step.loop_axes and out.shape[axis] > 1]
         if not axes and step.routine in (lu_solve, triangular_solve):
-            count = _power_of_two(
-                min(cost_of(step) / _TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS)
-            )
+            count = tile_count(min(cost_of(step) / _TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS))
             last = len(out.shape) - 1
             shared = [None] * (len(step.inputs) - 2)
             return self._along(step, [*shared, last, None, last], count, as_block=False)
@@ -75,13 +69,13 @@ class _Cutter:
             return self._cut_product(step) if product else [step]
         axis, cost = axes[0], cost_of(step)
         if step.routine in _REDUCERS and step.inputs[0].strides[axis] == out.dtype.itemsize:
-            count = _power_of_two(min(cost / _TILE_NS, out.shape[axis] / 64))
+            count = tile_count(min(cost / _TILE_NS, out.shape[axis] / 64))
         else:
             largest = max(
                 min(view.nbytes, view.buffer.nbytes) for view in step.operands if view.strides[axis]
             )
             count = self._inherited([(view, axis) for view in step.inputs], largest) or max(
-                _blocks_for(largest), _power_of_two(cost / _TILE_NS / 4)
+                _blocks_for(largest), tile_count(cost / _TILE_NS / 4)
             )
         return self._along(step, [axis] * len(step.operands), count, as_block=True)
 
@@ -103,11 +97,16 @@ class _Cutter:
     def _along(
         self, step: Instruction, axes: list[int | None], count: int, as_block: bool
     ) -> Program:
+        length = step.outputs[0].shape[axes[len(step.inputs)] or 0]
+        return self._into(step, axes, even_slices(length, count, 1 if as_block else 16), as_block)
+
+    def _into(
+        self, step: Instruction, axes: list[int | None], parts: list[slice], as_block: bool
+    ) -> Program:
         """Cut each operand along its axis in `axes`, which is None for one that tiles share."""
         out, out_axis = step.outputs[0], axes[len(step.inputs)]
         assert out_axis is not None
         length = out.shape[out_axis]
-        parts = even_slices(length, count, 1 if as_block else 16)
         if len(parts) < 2:
             return [step]
         if length * out.strides[out_axis] == out.buffer.nbytes:
@@ -136,24 +135,26 @@ class _Cutter:
             return self._partial_products(step, count)
 
         by_rows: list[int | None] = [0, None, *[0] * len(addends), 0]
-        by_time = _power_of_two(cost_of(step) / _TILE_NS)
+        by_time = tile_count(cost_of(step) / _TILE_NS)
         if b.nbytes <= _CACHED_MATRIX_BYTES:
             largest = max(a.nbytes, out.nbytes)
             thin = min(depth, width) == 1  # Then nothing is packed.
-            most = _power_of_two(height / (8 if thin else _MIN_PRODUCT_ROWS))
+            most = tile_count(height / (8 if thin else _MIN_PRODUCT_ROWS))
             count = self._inherited([(a, 0), *((addend, 0) for addend in addends)], largest)
             if not count and width == 1:
-                count = _power_of_two(cost_of(step) / 4000)
+                count = tile_count(cost_of(step) / 4000)
                 return self._along(step, by_rows, count, as_block=False)
             count = count or max(_blocks_for(largest), min(by_time, 2))
             if most > 1:
                 return self._along(step, by_rows, min(count, most), as_block=True)
-        # Narrower tiles are a little slower, but better than too few to share.
-        length = height if (tall := height > 2 * width or width < _TILE_SIDE <= height) else width
-        count = min(by_time, _power_of_two(max(length / _TILE_SIDE, min(length / 48, 4))))
-        if tall:
-            return self._along(step, by_rows, count, as_block=False)
-        return self._along(step, [None, 1, *[1] * len(addends), 1], count, as_block=False)
+        down, across = product_grid(height, width, cost_of(step), _TILE_NS)
+        # A small result of a long sum has too few tiles, so the sum is cut instead.
+        deep = min(cost_of(step) / LONG_TILE_NS, (a.nbytes + b.nbytes) / (4 * out.nbytes))
+        if (count := len(even_slices(depth or 1, tile_count(deep)))) > len(down) * len(across):
+            return self._partial_products(step, count)
+        by_columns: list[int | None] = [None, 1, *[1] * len(addends), 1]
+        strips = self._into(step, by_rows, down, as_block=False)
+        return [tile for x in strips for tile in self._into(x, by_columns, across, as_block=False)]
 
     def _partial_products(self, step: Instruction, count: int) -> Program:
         (a, b, *addends), (out,) = step.inputs, step.outputs
