@@ -166,7 +166,13 @@ record(
     varied=over_axes(),
 )
 record(la.matrix_norm, call(TALL), call(TALL, ord=2, keepdims=True), complex=True)
-record(la.cond, call(TALL), *(call(STACK, p) for p in (-2, 1, "fro")), complex=True)
+record(
+    la.cond,
+    call(TALL),
+    *(call(STACK, p) for p in (-2, 1, "fro")),
+    complex=True,
+    reference=lambda *args: la.cond(*args).real,  # Older NumPy gives it a complex dtype.
+)
 
 
 def unbatched(function):
