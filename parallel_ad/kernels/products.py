@@ -1,13 +1,13 @@
 """Matrix products, cut into tiles by shape alone, so every worker count gives the same bits."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels.kernel import Kernel, kernel
-from parallel_ad.kernels.tiling import Cut, cut, run_in_tiles
+from parallel_ad.kernels.tiling import PLANS_KEPT, Cut, cut, run_in_tiles
 from parallel_ad.native import extension
 from parallel_ad.runtime.scheduler import WORTH_A_THREAD_NS, spread
 from parallel_ad.runtime.tiles import even_slices, product_grid, tile_count
@@ -100,15 +100,17 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
             f"shape mismatch: the left operand has {depth} columns, but the right one has "
             f"{b.shape[-2]} rows."
         )
-    dtype = np.result_type(a, b, *addends)
-    a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
+    dtype = a.dtype
+    if dtype not in _IN_C or b.dtype is not dtype or (addends and addends[0].dtype is not dtype):
+        dtype = np.result_type(a, b, *addends)
+        a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
     if not addends and a.ndim == b.ndim == 2 and max(a.size, b.size) <= _TINY:
         return kind.definition(a, b)
     if (batch := a.shape[:-2]) != b.shape[:-2]:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     out = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
-    operands = [a, b, *(_broadcast(addend, out.shape) for addend in addends), out]
+    operands = [a, b, _broadcast(addends[0], out.shape), out] if addends else [a, b, out]
 
     in_c, work = dtype in _IN_C, depth and out.nbytes // 4 * (depth + _WRITE_WORK)
     cuts = _cuts(out.shape, len(addends), work, _TILE_WORK if in_c else _BLAS_TILE_WORK)
@@ -132,6 +134,8 @@ def task_cost(depth: int, itemsize: int) -> float:
 
 
 def _broadcast(bias: Array, shape: tuple[int, ...]) -> Array:
+    if bias.shape == shape:
+        return bias
     if bias.shape != shape[-1:] or not bias.size or not bias.flags.c_contiguous:
         return np.broadcast_to(bias, shape)
     # The same, at a tenth of the cost.
@@ -153,6 +157,7 @@ def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:
         out += addend
 
 
+@lru_cache(maxsize=PLANS_KEPT)
 def _cuts(shape: Shape, addends: int, work: int, tile_work: int) -> list[Cut]:
     """Where to cut a product with a result of this shape. None of the cuts is of one part."""
     if work < 2 * tile_work:

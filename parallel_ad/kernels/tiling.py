@@ -1,7 +1,6 @@
 """Runs one eager call of a C kernel in tiles, which the engine's helpers share without the GIL."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +22,8 @@ Axes = tuple[int | None, ...]
 Cut = tuple[Axes, Sequence[slice]]
 _ROW_TILE_BYTES = 128 * 1024
 _TILE_NS = 30_000.0
+#: A model on sentences of every length needs a dozen for each length.
+PLANS_KEPT = 2048
 _FEWEST_REDUCED_TILES = 8  # A reduction only reads, so it takes more bytes to repay a helper.
 
 
@@ -52,7 +53,7 @@ def run_in_tiles(kernel: Kernel, operands: Sequence[Array], *cuts: Cut) -> None:
     plan.run(tuple(operands), current_crew().team, count, count * _TILE_NS)
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=PLANS_KEPT)
 def _plan(
     kernel: Any,
     dtype: DType,
@@ -62,28 +63,42 @@ def _plan(
     """One task for each tile, in the form that native/plan.c reads, and how many there are."""
     cores = core_dimensions(kernel.signature)
     loops = len(layouts[-1][0]) - len(cores[-1])
+    loop = kernel.ufunc.types.index(f"{dtype.char * (len(layouts) - 1)}->{dtype.char}")
     reaches = [[(n - 1) * step for n, step in zip(*layout, strict=True)] for layout in layouts]
     spans = [sum(map(abs, reach)) + dtype.itemsize for reach in reaches]
-    loop = kernel.ufunc.types.index(f"{dtype.char * (len(layouts) - 1)}->{dtype.char}")
-    forms, tasks = [], []
-    code: list[int] = []
-    for number, box in enumerate(itertools.product(*(bounds for _, bounds in grid))):
-        tasks += [len(code), len(code) + 1 + len(layouts), 0, 0, -1]
-        code.append(number)
+    strides = [step for _, steps in layouts for step in (0, *steps)]
+    # Each tile's lengths along the cuts, and the addresses of its operands.
+    origins = [
+        -sum(min(x, 0) for x in reach) << BASE_BITS | k for k, reach in enumerate(reaches, 1)
+    ]
+    tiles: list[tuple[Shape, list[int]]] = [((), origins)]
+    for axes, bounds in grid:
+        pairs = zip(layouts, axes, strict=True)
+        moves = [0 if axis is None else steps[axis] << BASE_BITS for (_, steps), axis in pairs]
+        tiles = [
+            ((*lengths, stop - start), [x + start * m for x, m in zip(places, moves, strict=True)])
+            for lengths, places in tiles
+            for start, stop in bounds
+        ]
+
+    def form(lengths: Shape) -> list[int]:
         sizes: dict[str, int] = {}
-        strides: list[int] = []
-        for position, (shape, steps) in enumerate(layouts):
-            offset = -sum(min(reach, 0) for reach in reaches[position])
-            for (axes, _), (start, stop) in zip(grid, box, strict=True):
+        for position, (shape, _) in enumerate(layouts):
+            for (axes, _), length in zip(grid, lengths, strict=True):
                 if (axis := axes[position]) is not None:
-                    shape = (*shape[:axis], stop - start, *shape[axis + 1 :])
-                    offset += start * steps[axis]
-            code.append(offset << BASE_BITS | position + 1)
+                    shape = (*shape[:axis], length, *shape[axis + 1 :])
             sizes.update(zip(cores[position], shape[loops:], strict=True))
-            strides += (0, *steps)
-        forms.append([loop, loops + 1, 1, *shape[:loops], *sizes.values(), *strides])
+        return [loop, loops + 1, 1, *shape[:loops], *sizes.values(), *strides]
+
+    forms: dict[Shape, int] = {}
+    code: list[int] = []
+    tasks = []
+    for lengths, places in tiles:
+        tasks += [len(code), len(code) + 1 + len(places), 0, 0, -1]
+        code += forms.setdefault(lengths, len(forms)), *places
     ufuncs, no_edges = (kernel.ufunc,) * len(forms), np.empty(0, np.int64)
-    return extension.Plan(ufuncs, tuple(forms), code, tasks, no_edges, [0, *spans]), len(forms)
+    plan = extension.Plan(ufuncs, tuple(map(form, forms)), code, tasks, no_edges, [0, *spans])
+    return plan, len(tiles)
 
 
 def reduced(kernel: Kernel, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array | None:
