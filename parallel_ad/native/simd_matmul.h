@@ -17,6 +17,9 @@
 /* The hardware does not foresee reads that jump from page to page. */
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define AHEAD 8
+/* So few rows do not repay packing b. It is read where it lies, this many rows at a time. */
+#define FEW_ROWS 36
+#define SHALLOW 32
 
 /* Steps are in bytes. An absent addend has no data. */
 typedef struct {
@@ -30,24 +33,46 @@ INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
 }
 #endif
 
+OUTLINED void F(store_ragged)(npy_intp rows, npy_intp width, const V *sums, const Matrix *addend,
+                              const Matrix *c) {
+    for (npy_intp i = 0; i < rows; i++)
+        for (npy_intp j = 0; j < width; j += LANES) {
+            V sum = *sums++;
+            if (addend->data) sum += F(load)(from(*addend, i, j).data, addend->column, width - j, 0);
+            F(store)(from(*c, i, j).data, c->column, width - j, sum);
+        }
+}
+
+/* One more column of a, and row of the panel. */
+INLINE void F(add_products)(const int rows, const int vectors, V sums[][VECTORS], const char *column,
+                            npy_intp down, const char *panel) {
+    V parts[VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) memcpy(&parts[v], panel + v * sizeof(V), sizeof(V));
+    UNROLLED for (int i = 0; i < rows; i++) {
+        V element = F(splat)(*(const T *)(column + i * down));
+        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += element * parts[v];
+    }
+}
+
 INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp depth,
-                  const Matrix *a, const V *panel, const Matrix *addend, const Matrix *c) {
+                     const Matrix *a, const Matrix *b, const Matrix *addend, const Matrix *c) {
     V sums[ROWS][VECTORS] = {0};
-    const char *column = a->data;
-    const npy_intp down = a->row, across = a->column;
-    if (depth >= 32)
+    const char *column = a->data, *panel = b->data;
+    const npy_intp down = a->row, across = a->column, pitch = b->row;
+    npy_intp k = 0;
+    if (depth > SHALLOW)
         for (int i = 0; i < rows; i++)
             for (int line = 0; line < vectors * VECTOR_BYTES; line += 64)
                 PREFETCH(c->data + i * c->row + line);
-    for (npy_intp k = 0; k < depth; k++, column += across, panel += vectors) {
-        if (vectors > 1) PREFETCH(column + (ROWS + (k & 7)) * down); /* The next patch's rows. */
-#pragma GCC unroll 8
-        for (int i = 0; i < rows; i++) {
-            V element = F(splat)(*(const T *)(column + i * down));
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) sums[i][v] += element * panel[v];
-        }
+    /* With two vectors, counting and prefetching at every step would hold the multipliers up. */
+    const int steps = VECTORS == 2 ? 4 : 1;
+    for (; rows == ROWS && vectors > 1 && k + steps <= depth; k += steps) {
+        PREFETCH(column + (ROWS + (k / steps & 7)) * down); /* The next patch's rows. */
+        UNROLLED for (int step = 0; step < steps; step++, column += across, panel += pitch)
+            F(add_products)(rows, vectors, sums, column, down, panel);
     }
+    for (; k < depth; k++, column += across, panel += pitch)
+        F(add_products)(rows, vectors, sums, column, down, panel);
     const Matrix out = *c, in = *addend;
     if (width == vectors * LANES && out.column == SIZE && (!in.data || in.column == SIZE)) {
 #pragma GCC unroll 8
@@ -60,27 +85,18 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
             }
         return;
     }
-    V
-        spilled[ROWS * VECTORS]; /* Indexing `sums` by a variable would keep it out of registers. */
-#pragma GCC unroll 8
-    for (int i = 0; i < rows; i++)
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) spilled[i * vectors + v] = sums[i][v];
-#pragma GCC unroll 1
-    for (int at = 0; at < rows * vectors; at++) {
-        npy_intp i = at / vectors, j = at % vectors * LANES;
-        V sum = spilled[at];
-        if (in.data) sum += F(load)(from(in, i, j).data, in.column, width - j, 0);
-        F(store)(from(out, i, j).data, out.column, width - j, sum);
-    }
+    V spilled[ROWS * VECTORS]; /* Indexing `sums` by a variable would keep it out of registers. */
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int v = 0; v < vectors; v++) spilled[i * vectors + v] = sums[i][v];
+    F(store_ragged)(rows, width, spilled, addend, c);
 }
 
 static __attribute__((noinline)) void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth,
-                                                const Matrix *a, const V *panel,
+                                                const Matrix *a, const Matrix *b,
                                                 const Matrix *addend, const Matrix *c) {
 #define PATCH(r, v)                                                          \
     case r * 8 + v:                                                          \
-        if (v <= VECTORS) F(patch)(r, v, width, depth, a, panel, addend, c); \
+        if (v <= VECTORS) F(patch)(r, v, width, depth, a, b, addend, c);     \
         break;
 #define PATCHES(r) \
     PATCH(r, 1)    \
@@ -189,12 +205,33 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
                 if (pack_a) left = (Matrix){(char *)(band + i % BAND * depth), SIZE, ROWS * SIZE};
                 for (npy_intp j = 0; j < width; j += PANEL) {
                     Matrix out = from(c, i, j0 + j), in = k0 ? out : from(addend, i, j0 + j);
-                    F(any_patch)(MIN(ROWS, m - i), MIN(PANEL, width - j), depth, &left,
-                              packed + j / LANES * depth, &in, &out);
+                    const npy_intp columns = MIN(PANEL, width - j);
+                    const Matrix panel = {(char *)(packed + j / LANES * depth),
+                                          ceiling(columns, LANES) * sizeof(V)};
+                    F(any_patch)(MIN(ROWS, m - i), columns, depth, &left, &panel, &in, &out);
                 }
             }
         }
     }
+}
+
+/* For whole panels of a `b` with contiguous rows. */
+static void F(unpacked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
+                        Matrix c) {
+    const npy_intp slice = m <= 2 * ROWS ? SHALLOW / 2 : SHALLOW, patches = ceiling(m, ROWS);
+    const npy_intp height = ceiling(m, patches), share = ceiling(slice, patches);
+    for (npy_intp k0 = 0; k0 < k; k0 += slice)
+        for (npy_intp j = 0; j < n; j += PANEL) {
+            const Matrix panel = from(b, k0, j);
+            Matrix next = j + PANEL < n ? from(b, k0, j + PANEL) : from(b, k0 + slice, 0);
+            for (npy_intp i = 0; i < m; i += height) {
+                const Matrix left = from(a, i, k0), out = from(c, i, j);
+                const Matrix in = k0 ? out : from(addend, i, j);
+                for (npy_intp row = 0; row < share; row++, next.data += next.row)
+                    for (int line = 0; line < PANEL * SIZE; line += 64) PREFETCH(next.data + line);
+                F(any_patch)(MIN(height, m - i), PANEL, MIN(slice, k - k0), &left, &panel, &in, &out);
+            }
+        }
 }
 
 /* A matrix with contiguous rows times a vector: several dot products at a time. */
@@ -251,7 +288,17 @@ static void F(product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
     if (m == 1)
         return F(
             times_vector)(n, k, transposed(b), transposed(a), transposed(addend), transposed(c));
-    if (c.row == SIZE && c.column != SIZE)
+    if (c.row == SIZE && c.column != SIZE) {
+        const Matrix left = transposed(b);
+        const npy_intp rows = n;
+        n = m, m = rows, b = transposed(a), a = left, addend = transposed(addend), c = transposed(c);
+    }
+    /* A large `b` that meets few rows is never packed: if it is transposed, they are instead. */
+    const bool large = m <= FEW_ROWS && n >= 2 * FEW_ROWS && k >= 4 * SHALLOW;
+    if (large && b.row == SIZE && b.column != SIZE && k >= 12 * SHALLOW && 4 * m >= LANES)
         return F(blocked)(n, k, m, transposed(b), transposed(a), transposed(addend), transposed(c));
-    F(blocked)(m, k, n, a, b, addend, c);
+    const bool in_place = large && b.column == SIZE && c.column == SIZE && m <= 9 * VECTORS;
+    const npy_intp done = in_place ? n / PANEL * PANEL : 0;
+    if (done) F(unpacked)(m, k, done, a, b, addend, c);
+    if (done < n) F(blocked)(m, k, n - done, a, from(b, 0, done), from(addend, 0, done), from(c, 0, done));
 }

@@ -53,8 +53,10 @@ INLINE void F(strip_rows)(const int rows, const int vectors, const bool gathers,
                           npy_intp first, npy_intp count) {
     const char *a[ROWS];
     V sums[ROWS][VECTORS] = {0};
-    UNROLLED for (int i = 0; i < rows; i++)
+    UNROLLED for (int i = 0; i < rows; i++) {
         a[i] = row_of(s->a, gathers ? NULL : s->a_rows, first + MIN(i, count - 1));
+        __asm__("" : "+r"(a[i])); /* Or the compiler keeps both terms, and runs out of registers. */
+    }
     const npy_intp pitch = s->pitch, step = s->a.column, *columns = s->a_columns;
     for (const Tap *tap = s->taps, *end = tap + (gathers ? 1 : s->tap_count); tap < end; tap++) {
         const V *panel = (const V *)s->panel + tap->number * s->tap_rows * pitch;

@@ -2,7 +2,7 @@
    The templates see T (the element), V (a vector of them), and F(name), which adds a suffix. */
 
 #include "operands.h"
-#include "windows.h"
+#include "sliding.h"
 
 #define V F(Vector)
 #define MASK F(Mask)

@@ -7,13 +7,7 @@ typedef BITS MASK __attribute__((vector_size(VECTOR_BYTES)));
 INLINE V F(splat)(T x) { return x - (V){0}; }
 
 INLINE V F(choose)(MASK mask, V chosen, V otherwise) {
-#if VECTOR_BYTES == 64
-    return INTRINSIC(_mm512_mask_blend)(SIZE == 4 ? _mm512_movepi32_mask((__m512i)mask)
-                                                  : _mm512_movepi64_mask((__m512i)mask),
-                                        otherwise, chosen);
-#else
     return (V)((mask & (MASK)chosen) | (~mask & (MASK)otherwise));
-#endif
 }
 
 INLINE bool F(any)(MASK mask) {
@@ -135,8 +129,12 @@ INLINE V F(exp_of_negative)(V x) {
     V rest = x - n * ln2_high - n * ln2_low, series = F(splat)(inverse_factorial[degree]);
 #pragma GCC unroll 16
     for (int k = degree - 1; k >= 0; k--) series = series * rest + (T)inverse_factorial[k];
+#if VECTOR_BYTES == 64
+    return F(choose)(vanishes, (V){0}, INTRINSIC(_mm512_scalef)(series, n));
+#else
     V power = (V)(((MASK)biased & (SIZE == 4 ? 255 : 2047)) << mantissa);
     return F(choose)(vanishes, (V){0}, series * power);
+#endif
 }
 
 /* NumPy would warn of the flags that unused lanes and discarded branches raise. */

@@ -132,6 +132,8 @@ def test_products(dtype):
         (13, 800, 70),
         (301, 40, 531),
         (1, 99, 300),
+        (5, 400, 150),
+        (31, 130, 200),
     ]
     for m, k, n in shapes:
         a, b, c = (rng.standard_normal(s).astype(dtype) for s in [(m, k), (k, n), (m, n)])
