@@ -8,6 +8,8 @@ import numpy as np
 
 import parallel_ad as pad
 from parallel_ad.native import extension
+from parallel_ad.runtime import crew
+from parallel_ad.runtime.scheduler import spread
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import Case, check_bits
 from parallel_ad.testing.scenarios import SCENARIOS
@@ -64,8 +66,43 @@ def share_one_function(loss, rows, width, dtype):
             concurrently(*[partial(call, 2)] * callers, timeout=600)
 
 
+def train_from_threads():
+    """Steps that are shared out, and brief calls that read the weights meanwhile."""
+    model = pad.nn.Sequential(pad.nn.Linear(16, 4200), pad.nn.ReLU(), pad.nn.Linear(4200, 4))
+    optimizer, x = pad.optim.Adam(model.parameters()), np.ones((33, 16), np.float32)
+    act = pad.no_grad()(pad.jit(model.forward))
+
+    def step():
+        pad.nn.cross_entropy(model(x), np.arange(33) % 4).backward()
+        optimizer.step()
+
+    def play(step):
+        for _ in range(4):
+            act(x[0]), step()
+
+    for workers in 2, 5:
+        with pad.Engine(workers):
+            concurrently(*map(partial, [play] * 3, [step, *[pad.jit(step)] * 2]), timeout=600)
+
+
+def nest_jobs():
+    """Python's tasks within each other, and native tiles within those."""
+    x = pad.Tensor(np.ones((600, 300)))
+
+    def tree(depth):
+        return sum(spread([partial(tree, depth - 1)] * 3)) if depth else (x + x).sum().item()
+
+    with pad.Engine(4):
+        assert concurrently(*[partial(tree, 2)] * 3, timeout=600) == [18 * x.size] * 3
+
+
 def main():
     assert extension, "The C extension did not load."
+    # So that a small machine runs as many threads at once as the engines ask for.
+    crew.available_cores = lambda: 8
+    for workload in train_from_threads, nest_jobs:
+        print(workload.__name__, flush=True)
+        workload()
     for loss in towers, solve, look_up:
         # Odd sizes reach the ragged ends of the vector kernels.
         for shape in (1, 1, np.float32), (7, 19, np.float64), (131, 101, np.float32):

@@ -7,18 +7,14 @@ Needs Linux and GCC with its sanitizer libraries. The build goes to a scratch fo
 """
 
 import argparse
-import os
 import platform
 import resource
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
+from building import build, copy_package
 
 HERE = Path(__file__).resolve().parent
 SANITIZERS = {"thread": ("thread", "libtsan.so"), "address": ("address,undefined", "libasan.so")}
@@ -43,22 +39,6 @@ NATIVE_TESTS = [
 ]
 
 
-def build(native: Path, sanitizer: str) -> None:
-    gcc = ["gcc", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-fPIC", "-std=gnu11"]
-    # With the kernels inlined and unrolled, it would take many times as long to compile.
-    gcc += ["-Og", "-g1", "-Dalways_inline=unused", "-Wno-psabi"]
-    gcc += [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
-
-    def compile_one(source: Path) -> Path:
-        subprocess.run([*gcc, "-c", source, "-o", source.with_suffix(".o")], check=True)
-        return source.with_suffix(".o")
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, native.glob("*.c")))
-    library = native / f"_extension{sysconfig.get_config_var('EXT_SUFFIX')}"
-    subprocess.run([*gcc, "-shared", *objects, "-o", library], check=True)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sanitizer", choices=SANITIZERS)
@@ -69,10 +49,9 @@ def main() -> int:
     # A sanitizer reserves terabytes that it never touches.
     resource.setrlimit(resource.RLIMIT_DATA, [resource.getrlimit(resource.RLIMIT_DATA)[1]] * 2)
     with tempfile.TemporaryDirectory() as scratch:
-        package = Path(scratch, "parallel_ad")
-        shutil.copytree(HERE.parent / package.name, package, ignore=shutil.ignore_patterns("*.so"))
         print(f"Building with -fsanitize={sanitizer}", flush=True)
-        build(package / "native", sanitizer)
+        flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-Og", "-g1"]
+        build(copy_package(Path(scratch)), flags)
         settings = {"LD_PRELOAD": located, "PYTHONPATH": scratch, "PARALLEL_AD_NATIVE": "1"}
         settings |= {**OPTIONS, "OPENBLAS_NUM_THREADS": "1"}
         command = ["env", *(f"{name}={value}" for name, value in settings.items())]

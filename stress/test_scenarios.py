@@ -4,6 +4,7 @@ import random
 import re
 from functools import partial
 
+import native_scenarios
 import pytest
 
 from parallel_ad.cli import main
@@ -18,6 +19,11 @@ every_scenario = pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scena
 def test_explored(scenario):
     case = rounds.tiny_case(scenario, random.Random(0))
     assert explore(partial(scenario.run, case), 20, workers=3).switch_points > 100
+
+
+@pytest.mark.parametrize("make", native_scenarios.SCENARIOS)
+def test_the_native_scheduler_explored(make):
+    explore(make(), 20, depth=5, workers=native_scenarios.SCENARIOS[make])
 
 
 @every_scenario

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from parallel_ad.runtime.pool import MAX_WORKERS
 from parallel_ad.scaling import display, steps
+from parallel_ad.scaling.callers import MAX_CALLERS, CallerCurve, measure_callers
 from parallel_ad.scaling.measure import Curve, machine, measure
 from parallel_ad.scaling.workloads import WORKLOADS
 from parallel_ad.threads.cores import available_cores
@@ -37,6 +38,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the counts to compare with 1 (default: doubling, up to the cores available)",
     )
     parser.add_argument(
+        "--callers",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help="the counts of threads that call the step at once, on the most workers, to compare "
+        "with 1 (default: 2 and 8 for a built-in workload, and none for yours)",
+    )
+    parser.add_argument(
         "--mode",
         choices=["eager", "jit", "both"],
         help="default: jit for a built-in workload, and eager, which runs it as it is, for yours",
@@ -51,6 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
     counts, cores = _counts(arguments.workers), available_cores()
     if arguments.turns < 1 or not 0 <= arguments.seconds < math.inf:
         raise ValueError("--turns must be at least 1, and --seconds at least 0 and finite.")
+    if not all(1 <= count <= MAX_CALLERS for count in arguments.callers or ()):
+        raise ValueError(f"--callers must be from 1 to {MAX_CALLERS}, not {arguments.callers}.")
     for path in filter(None, (arguments.json, arguments.plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise OSError(f"Cannot write {path}: name a file in a folder that exists.")
@@ -63,28 +74,34 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Median of {arguments.turns} turns (lowest-highest).")
     if counts[-1] > cores:
         print(f"Counts above {cores} have no more cores to use.")
-    curves = []
-    total = len(jobs) * len(counts) * arguments.turns
+    curves, crowds, failed = [], [], False
+    callers = {name: _callers(name, arguments.callers) for name in makers}
+    total = sum(len(counts) + len(callers[name]) for name, _ in jobs) * arguments.turns
     with tqdm(total=total, unit="turn", leave=False, disable=None) as progress:
         for name, mode in jobs:
             try:
                 step = makers[name](mode == "jit")
-                points = measure(step, counts, arguments.turns, arguments.seconds, progress.update)
+                turns = arguments.turns, arguments.seconds, progress.update
+                curves.append(Curve(name, mode, measure(step, counts, *turns)))
+                progress.write("\n".join(["", *display.table(curves[-1])]))
+                if callers[name]:
+                    points = measure_callers(step, counts[-1], callers[name], *turns)
+                    crowds.append(CallerCurve(name, mode, counts[-1], points))
+                    progress.write("\n".join(["", *display.callers_table(crowds[-1])]))
             except Exception:  # The others' figures are still worth having.
                 progress.write(f"{name!r} failed in mode {mode}:", sys.stderr)
                 progress.write(traceback.format_exc(), sys.stderr)
-                continue
-            curves.append(Curve(name, mode, points))
-            progress.write("\n".join(["", *display.table(curves[-1])]))
+                failed = True
 
     if arguments.json and curves:
         results = [asdict(curve) for curve in curves]
         report = {"format_version": FORMAT_VERSION, "machine": host, "results": results}
+        report["callers"] = [asdict(crowd) for crowd in crowds]
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     if figure and curves:
         display.plot(curves, figure)
         figure.savefig(arguments.plot)
-    return int(len(curves) < len(jobs))
+    return int(failed)
 
 
 def _counts(chosen: Sequence[int] | None) -> list[int]:
@@ -94,6 +111,12 @@ def _counts(chosen: Sequence[int] | None) -> list[int]:
     if not all(1 <= count <= MAX_WORKERS for count in chosen):
         raise ValueError(f"--workers must be from 1 to {MAX_WORKERS}, not {list(chosen)}.")
     return sorted({1, *chosen})
+
+
+def _callers(name: str, chosen: Sequence[int] | None) -> list[int]:
+    """Only its author knows whether a user's step may be called from several threads."""
+    counts = sorted({1, *(chosen or ((2, 8) if name in WORKLOADS else ()))})
+    return counts if len(counts) > 1 else []
 
 
 def _modes(name: str, chosen: str | None) -> list[str]:

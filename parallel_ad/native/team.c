@@ -10,7 +10,7 @@ enum {
     SPIN_NS = 400 * 1000, /* The next task, or the next call, usually follows at once. */
     LINGER_NS = 50 * 1000 * 1000, /* Then a sleeping helper goes back to the pool. */
     WAKE_AT_ONCE = 2,             /* Each who is woken wakes more, so no one makes 63 system calls. */
-    WORTH_A_LOOK_NS = 1000, /* For shorter tasks, comparing urgencies costs more than it gains. */
+    SHORT_TASK_NS = 1000,         /* It repays no look at the clock, or at another's queue. */
 };
 
 unsigned long main_thread;
@@ -34,6 +34,12 @@ bool may_go_on(Worker *worker, Job *job) {
         if (!had_gil) drop_gil(worker);
     }
     return !PEEK(job->call->failed);
+}
+
+static bool has_long_tasks(const Job *job) { return job->cost > (double)SHORT_TASK_NS * job->count; }
+
+static bool may_begin(Worker *worker, Job *job, int number) {
+    return has_long_tasks(job) || !(number % 16) ? may_go_on(worker, job) : !PEEK(job->call->failed);
 }
 
 /* Waking */
@@ -125,8 +131,7 @@ static Entry *next_task(Worker *worker, const Job *within, const Job *latest) {
     Seat *own = worker->seat;
     if (!may_hold(own, within)) return NULL;
     switch_point("is about to take its next task");
-    if (worker->team && latest && latest->edges && PEEK(own->job) == latest &&
-        latest->cost > (double)WORTH_A_LOOK_NS * latest->count) {
+    if (worker->team && latest && latest->edges && PEEK(own->job) == latest && has_long_tasks(latest)) {
         const int used = worker->team->shared->seats_used;
         Seat *other = next_victim(worker, used);
         if (other == own) other = next_victim(worker, used);
@@ -169,7 +174,7 @@ static void perform(Worker *worker, Job *job, int number) {
         if (!reclaim_permit()) fail(job->call);
     }
     switch_point("is about to run a task");
-    if (may_go_on(worker, job)) job->perform(worker, job, number);
+    if (may_begin(worker, job, number)) job->perform(worker, job, number);
     switch_point("has run a task");
 }
 
@@ -253,7 +258,7 @@ static Entry *first_tasks(Job *job, Entry **others, int *count) {
 
 void run_in_order(Worker *worker, Job *job) {
     for (int number = 0; number < job->count; number++) {
-        if (number && !may_go_on(worker, job)) return;
+        if (number && !may_begin(worker, job, number)) return;
         job->perform(worker, job, number);
     }
 }

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from parallel_ad.scaling.callers import CallerCurve
 from parallel_ad.scaling.measure import Curve, Spread
 
 if TYPE_CHECKING:
@@ -20,12 +21,20 @@ def table(curve: Curve) -> Iterator[str]:
         yield f"  {point.workers:>7}  {time:<27} {speedup:<21} {efficiency}"
 
 
+def callers_table(curve: CallerCurve) -> Iterator[str]:
+    yield f"{_label(curve)}, threads that share an engine of {curve.workers}"
+    yield f"  {'callers':>7}  {'steps a second':<28}over one caller"
+    for point in curve.points:
+        rate = _cell(point.steps_a_second, ".0f" if point.steps_a_second.median >= 100 else ".2f")
+        yield f"  {point.callers:>7}  {rate:<27} {_cell(point.speedup, '.2f')}"
+
+
 def _cell(spread: Spread, style: str, scale: float = 1.0) -> str:
     median, low, high = (format(x * scale, style) for x in (spread.median, spread.low, spread.high))
     return median if spread.low == spread.high else f"{median} ({low}-{high})"
 
 
-def _label(curve: Curve) -> str:
+def _label(curve: Curve | CallerCurve) -> str:
     name = curve.workload if curve.workload.isprintable() else ascii(curve.workload)
     return f"{name}, {curve.mode}"
 

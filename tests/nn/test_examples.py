@@ -55,3 +55,9 @@ def test_word_vectors_learn_from_two_threads(run):
     assert float(re.search(r"held-out text: ([\d.]+)%", output)[1]) > 27  # Chance is 16.7.
     numbers = {"two", "four", "five", "six", "seven", "eight", "ten", "twenty", "thirty", "forty"}
     assert numbers.intersection(re.search(r"three: (.*)", output)[1].split())
+
+
+def test_actors_learn_to_balance_the_pole(run):
+    pytest.importorskip("gymnasium")
+    # Chance scores about 22.
+    assert "The goal is reached" in run("actor_critic.py", "--goal", 100, "--moves", 200_000)

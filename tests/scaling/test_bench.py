@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.cli import bench, main
-from parallel_ad.scaling import measure, steps, workloads
+from parallel_ad.scaling import callers, measure, steps, workloads
 
 QUICK = ["--turns", "2", "--seconds", "0", "--workers", "2"]
 MODULE = """
@@ -144,3 +145,25 @@ def test_a_built_in_step_gives_the_slope_of_its_loss(name, compiled):
     )
     slope = sum(np.vdot(grads[key], direction[key]) for key in params)
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-3)
+
+
+def test_callers_are_counted_together_on_one_engine(folder, monkeypatch, capsys):
+    threads, lock, clock = [], threading.Lock(), SimpleNamespace(now=0.0)
+
+    def step():  # Each takes a second, and none overlaps another.
+        with lock:
+            threads.append((threading.get_ident(), pad.get_workers()))
+            clock.now += 1
+
+    monkeypatch.setattr(callers, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(steps, "find", lambda name: lambda compiled: step)
+    assert main(["bench", "a:b", *QUICK, "--callers", "3", "--json", "out.json"]) == 0
+    [curve] = json.loads((folder / "out.json").read_text())["callers"]
+    assert [(x["callers"], x["turns_steps_a_second"]) for x in curve["points"]] == [
+        (1, [1, 1]),
+        (3, [1, 1]),
+    ]
+    assert len(set(threads[-4:-1])) == 3 and threads[-1][1] == curve["workers"] == 2
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["3", "1.00", "1.00"]
+    assert main(["bench", "a:b", "--callers", "0"]) == 1
+    assert "--callers must be from 1" in capsys.readouterr().err

@@ -1,0 +1,45 @@
+"""What the scheduler spends on an empty native task, in nanoseconds of wall time."""
+
+import argparse
+import time
+
+import numpy as np
+
+import parallel_ad as pad
+from parallel_ad.native import extension
+from parallel_ad.runtime.pool import current_crew
+
+TASKS, LAYER = 16_384, 64
+SHAPES = {
+    "independent": lambda task: [],
+    "one chain": lambda task: [task + 1],
+    "layers of 64": lambda task: [task + LAYER, task // LAYER * LAYER + LAYER + (task + 1) % LAYER],
+}
+
+
+def empty_plan(successors_of):
+    tasks, edges = [], []
+    for task in range(TASKS):
+        following = [other for other in successors_of(task) if other < TASKS]
+        tasks += 0, 0, len(edges), len(edges) + len(following), -1
+        edges += following
+    return extension.Plan((), (), np.empty(0, np.int64), tasks, np.array(edges, np.int64), [0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 64])
+    counts = parser.parse_args().workers
+    for name, successors_of in SHAPES.items():
+        plan = empty_plan(successors_of)
+        for workers in counts:
+            with pad.Engine(workers):
+                marks = [time.perf_counter_ns()]
+                for _ in range(101):
+                    plan.run((), current_crew().team, TASKS, 10.0 * TASKS)
+                    marks.append(time.perf_counter_ns())
+            print(f"{name}, {workers} workers: {np.median(np.diff(marks)) / TASKS:.0f}")
+
+
+if __name__ == "__main__":
+    main()
