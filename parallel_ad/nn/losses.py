@@ -6,7 +6,6 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.kernels.labels import factors_of
-from parallel_ad.nn.activations import log_one_plus_exp
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, one_of
 from parallel_ad.nn.state import Buffer
@@ -156,7 +155,12 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     x, target = _paired(name, input, target)
     positive = target if pos_weight is None else target * _factor(name, pos_weight, x)
-    losses = chain(positive, log_one_plus_exp(-x)) + chain(1 - target, log_one_plus_exp(x))
+    # The two sides share their curved part. All terms take one side at 0, as in log_one_plus_exp.
+    above, negative = x > 0, 1 - target
+    low = np.where(above, -x, x)
+    curved = np.log1p(np.exp(low))
+    curved = curved if pos_weight is None else chain(positive + negative, curved)
+    losses = curved - chain(np.where(above, negative, positive), low)
     return _reduced(name, losses, weight, reduction)
 
 
