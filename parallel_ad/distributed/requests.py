@@ -27,7 +27,9 @@ class Requests:
             self._open.append(request := call(*arguments))
         return request
 
-    def unfinished(self, requests: Sequence[Any], seconds: float, eager_for: float) -> list[Any]:
+    def unfinished(
+        self, requests: Sequence[Any], seconds: float, eager_for: float
+    ) -> Sequence[Any]:
         """Wait for up to `seconds`, with no naps for the first `eager_for` of them."""
         start = time.monotonic()
         while (requests := self._poll(requests)) and (waited := time.monotonic() - start) < seconds:

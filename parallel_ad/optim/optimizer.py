@@ -223,7 +223,8 @@ class Optimizer(ABC):
 
         due: list[tuple[Settings, Slot, Any]] = []
         for group in groups:
-            settings, slots = group._settings, group._slots
+            settings: Settings = group._settings
+            slots = group._slots
             if in_c:  # It takes the Parameters that it can.
                 factor = -scale if settings["maximize"] else scale
                 rule_at = partial(self._native_rule, settings)
