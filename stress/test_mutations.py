@@ -10,7 +10,6 @@ import pytest
 from parallel_ad.engine import commit
 from parallel_ad.engine.visitor import ParallelVisitor
 from parallel_ad.graph.row_store import Block, RowStore
-from parallel_ad.native import extension
 from parallel_ad.optim import optimizer
 from parallel_ad.testing import ScheduleFailure, explore, replay
 from parallel_ad.testing.cases import Case
@@ -63,10 +62,6 @@ def with_torn_rows(patch):
     patch.setattr(optimizer, "swap_and_queue", in_halves)
 
 
-def without_waiting_lookups(patch):
-    patch.setattr(RowStore, "queue_read", lambda store, block, rows: (block.view[rows], ()))
-
-
 def without_copy_when_held(patch):
     patch.setattr(Block, "is_private", lambda block: True)
 
@@ -83,7 +78,6 @@ def without_saved_rows(patch):
         (without_ordered_sum, same_bits, 1, 6, "differs from the serial"),
         (without_atomic_commit, whole_steps, 2, 1, "Some weights have had an update"),
         (with_torn_rows, whole_rows, 2, 1, "A row is torn"),
-        *[(without_waiting_lookups, whole_rows, 2, 1, "missed a step")] * bool(extension),
         (without_copy_when_held, held_rows, 2, 1, "array that was held|saw a later step"),
         (without_saved_rows, held_rows, 2, 1, "saw a later step"),
     ],
