@@ -47,7 +47,12 @@ def value_and_grad(
     """
 
     @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        # What `jit` returns can compile this whole call, which spares it all the Python below.
+        if run_compiled := getattr(type(function), "_run_transformed", None):
+            result = run_compiled(function, value_and_grad, (argnums, has_aux), args, kwargs)
+            if result is not NotImplemented:
+                return result
         tape = Tape(*select_arguments(function, argnums, args, kwargs, "grad"), "grad", has_aux)
         _check_real_scalar(tape)
         value = (tape.value(), tape.aux()) if has_aux else tape.value()

@@ -7,6 +7,7 @@ from transforms.plain import Wave, assert_same
 
 import parallel_ad as pad
 from parallel_ad.transforms import chunks as chunking
+from parallel_ad.transforms import reverse
 
 both_ways = pytest.mark.parametrize("way", [lambda f: f, pad.jit], ids=["eager", "compiled"])
 rng = np.random.default_rng(0)
@@ -169,6 +170,35 @@ def test_a_compiled_function_stays_compiled_inside_a_transform(transform):
 def test_what_cannot_be_compiled_runs_eagerly_inside_a_transform():
     slope = pad.grad(pad.jit(lambda x: x * x if x > 0 else 3 * x))
     assert [slope(2.0), slope(-2.0)] == [4, 3]
+
+
+def test_the_gradient_of_a_compiled_function_is_one_program_that_follows_its_state(monkeypatch):
+    scale = [2.0]
+    compiled = pad.jit(lambda x, y: (np.sum(x * x * y) * scale[0], x))
+    for factor in 2.0, 3.0:
+        scale[0] = factor
+        assert_same(pad.grad(compiled, has_aux=True)(V, A), (2 * V * A.sum(0) * factor, V))
+        assert_same(pad.grad(compiled, [1], True)(V, A)[0], (np.tile(V * V, (4, 1)) * factor,))
+    monkeypatch.setattr(reverse, "Tape", None)
+    assert_same(pad.grad(compiled, has_aux=True)(-V, A), (-6 * V * A.sum(0), -V))
+
+
+@pytest.mark.parametrize("transform", [pad.grad, pad.jacrev])
+def test_an_error_in_one_call_leaves_the_function_compiled(transform):
+    traces = []
+    slope = transform(pad.jit(lambda x, index: traces.append(1) or x[index] ** 2))
+    for _ in range(2):
+        assert_same(slope(V, np.array(1)), 2 * V * [0, 1, 0])
+        with pytest.raises(IndexError):
+            slope(V, np.array(3))
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("transform", [pad.grad, pad.jacrev])
+def test_a_shape_that_depends_on_values_runs_eagerly_inside_a_transform(transform):
+    slope = transform(pad.jit(lambda x: (x[x > 0] ** 2).sum()))
+    for x in np.abs(V), np.abs(V) * [1, -1, 1], -np.abs(V):
+        assert_same(slope(x), 2 * np.maximum(x, 0))
 
 
 @pytest.mark.parametrize("wrapped", [lambda f: f, pad.jit, pad.checkpoint])

@@ -14,6 +14,7 @@ from parallel_ad.compiler.cache.signatures import Call, analyse
 from parallel_ad.compiler.cache.traces import MAX_TRACES, Traces
 from parallel_ad.compiler.cache.variants import Program
 from parallel_ad.compiler.listing import list_graphs, list_trace
+from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, resolved
@@ -35,6 +36,7 @@ class Compiled:
         self._function, self._check, self._traces = function, check, Traces(function)
         self._always = always
         self._untraceable: deque[object] = deque(maxlen=MAX_TRACES)
+        self._transformed: dict[object, Compiled] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -64,19 +66,49 @@ class Compiled:
 
     def _within_transform(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What cannot be compiled, such as a branch on a value, is left to the transform."""
-        key = program = None
+        recorded = current_mode().tracer is not None
+        result = self._attempt(args, kwargs, lambda program: program.is_pure or not recorded)
+        return self._function(*args, **kwargs) if result is NotImplemented else result
+
+    def _run_transformed(
+        self,
+        transform: Callable[..., Callable[..., Any]],
+        options: tuple[object, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """An outermost `transform(self, *options)` as one program, or else NotImplemented."""
+        mode = current_mode()
+        if self._check or mode.tracer or mode.in_transform or mode.watcher is not None:
+            return NotImplemented
+        if (whole := self._transformed.get(key := (transform, repr(options)))) is None:
+            whole = Compiled(transform(self._function, *options), False, self._always)
+            whole = self._transformed.setdefault(key, whole)
+        # A result with a graph would prepare a second derivative that may never be wanted.
+        return whole._attempt(args, kwargs, lambda program: not program.trace.live)
+
+    def _attempt(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], suits: Callable[[Program], bool]
+    ) -> Any:
+        """The result of a program that `suits`, or NotImplemented if there can be none."""
+        key = None
         try:
             key = (call := analyse(args, kwargs)).key
-            if key not in self._untraceable and Number not in map(type, call.arguments):
-                program, arguments, _ = self._traces.find(call, self._always)
-                if program is not None and program.is_pure:
-                    return self._run(program, call, arguments)
-        except Exception:  # If the fault is the function's own, it is raised again below.
-            program = None
+            if key in self._untraceable or Number in map(type, call.arguments):
+                return NotImplemented
+            program, arguments, _ = self._traces.find(call, self._always)
+        except Exception:  # If the fault is the function's own, its eager run raises it again.
             self._untraceable.append(key)
-        if program is None or current_mode().tracer is not None:
-            return self._function(*args, **kwargs)
-        return self._run(program, call, arguments)
+            return NotImplemented
+        if program is None or not suits(program):
+            return NotImplemented
+        try:
+            return self._run(program, call, arguments)
+        except TraceError:  # A shape depends on values.
+            self._untraceable.append(key)
+            if not program.is_pure:
+                raise
+            return NotImplemented
 
     def _run(self, program: Program, call: Call, arguments: list[Any]) -> Any:
         if self._check and program.is_reusable and current_mode().tracer is None:
