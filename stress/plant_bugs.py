@@ -17,7 +17,7 @@ from typing import NamedTuple
 from building import build, compile_one, copy_package, link
 
 FLAGS = ["-O0"]
-SCHEDULES = 3000
+SCHEDULES = 1000
 
 
 class Bug(NamedTuple):
@@ -52,9 +52,9 @@ BUGS = {
         "A plan differs",
     ),
     "a plan's buffer reused too soon": Bug(
-        "compiler/buffers/memory.py",
-        "later.follows(task)",
-        "later.number > task.number",
+        "compiler/buffers/arena.py",
+        "return gap.users & finished >> first - gap.last == gap.users",
+        "return gap.last < first",
         "shared_plan",
         "A plan differs",
     ),

@@ -52,7 +52,8 @@ class Pace(NamedTuple):
 
     def keeps_next_step(self) -> bool:
         """Whether the next step must keep what it replaces."""
-        return any(interval == self.steps + 1 - since for since, interval in self.habits.values())
+        habits = self.habits.values()
+        return bool(habits) and any(gap == self.steps + 1 - since for since, gap in habits)
 
     def stepped(self, swaps: Iterable[Assignment]) -> "Pace":
         now = Moment(trails.mark_step(), threading.get_native_id(), state_of(default_generator()))

@@ -18,7 +18,7 @@ from parallel_ad.compiler.buffers.views import View, fresh
 from parallel_ad.compiler.buffers.workspace import PlanWorkspace
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import elementwise as kernels
-from parallel_ad.kernels import labels, lookup, products, rows, sums
+from parallel_ad.kernels import lookup, products, rows, sums
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.ops import (
     activations,
@@ -89,15 +89,6 @@ def _elementwise(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var
 def _rectifier(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -> View:
     x, slope = (_as(builder, operand, y.dtype) for operand in inputs)
     return builder.elementwise(kernels.gate, [x, x, slope], y.shape, y.dtype)
-
-
-@lowers(logic.Constant)
-def _constant(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -> View | None:
-    if operation.function is not labels.factors_of or len(y.shape) != 2:
-        return None
-    dtypes = map(np.dtype, [np.int64, _DOUBLE, _DOUBLE, np.int64, _BOOL, y.dtype])
-    operands = [_as(builder, x, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
-    return builder.compute(labels.label_factors, operands, y.shape, y.dtype)
 
 
 @lowers(logic.Where)

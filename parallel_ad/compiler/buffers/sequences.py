@@ -13,6 +13,7 @@ from parallel_ad.compiler.buffers.lowering import lowers
 from parallel_ad.compiler.buffers.views import View
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import sequences
+from parallel_ad.kernels.labels import factors_of, label_factors
 from parallel_ad.ops import complex_parts, fourier, logic, scans, sorting
 
 _BOOL, _WORD, _DOUBLE = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float64)
@@ -87,7 +88,16 @@ def _dropout(builder: Builder, inputs: Sequence[View], y: Var, **_: Any) -> View
     return builder.reshape(scale, y.shape)
 
 
+def _label_factors(builder: Builder, inputs: Sequence[View], y: Var) -> View | None:
+    if len(y.shape) != 2:
+        return None
+    dtypes = map(np.dtype, [np.int64, np.float64, np.float64, np.int64, bool, y.dtype])
+    operands = list(map(builder.cast, inputs, dtypes))
+    return builder.compute(label_factors, operands, y.shape, y.dtype)
+
+
 _WITHOUT_GRADIENT: dict[object, Callable[..., View | None]] = {
+    factors_of: _label_factors,
     np.argsort: _argsort,
     np.searchsorted: _searchsorted,
     sequences.dropout_scale: _dropout,
