@@ -232,7 +232,7 @@ def add_context(report, name):
 def main():
     arguments = parse_arguments()
     report = background(arguments.suite, arguments.libraries)
-    print(f"{'workload':12}{'library':16}{'step ms':>10}{'/ first':>9}{'1st call s':>12}{'MiB':>7}")
+    print(f"{'workload':18}{'library':16}{'step ms':>10}{'/ first':>9}{'1st call s':>12}{'MiB':>7}")
     for name in arguments.workloads:
         rows, failures = measure(
             arguments.suite, name, arguments.libraries, arguments.turns, arguments.patience
@@ -241,13 +241,13 @@ def main():
         for library, row in rows.items():
             ratio = row["step_s"] / next(iter(rows.values()))["step_s"]
             print(
-                f"{name:12}{library:16}{row['step_s'] * 1e3:10.2f}{ratio:9.2f}"
+                f"{name:18}{library:16}{row['step_s'] * 1e3:10.2f}{ratio:9.2f}"
                 f"{row['first_call_s']:12.2f}{row['peak_mib']:7.0f}"
                 + ("" if row["agrees"] else "  RESULTS DIFFER"),
                 flush=True,
             )
         for library, reason in failures.items():
-            print(f"{name:12}{library:16}  FAILED: {reason}", flush=True)
+            print(f"{name:18}{library:16}  FAILED: {reason}", flush=True)
         if arguments.json:  # After every workload, so that an interrupted run keeps its figures.
             add_context(report, name)
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
