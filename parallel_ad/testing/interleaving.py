@@ -171,6 +171,9 @@ class Run:
         except KeyboardInterrupt:
             self._finished.wait(1)  # So that no thread outlives the explorer's replacements.
             raise
+        # From Python 3.13, a thread that is not joined keeps its stack until it is collected.
+        for actor in self.actors:
+            actor.thread.join(timeout)
 
     def spawn(self, work: Callable[[], object], name: str) -> Actor:
         self.actors.append(actor := Actor(self, work, name))

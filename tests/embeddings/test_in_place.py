@@ -3,6 +3,7 @@
 import os
 import threading
 import tracemalloc
+from contextvars import Context
 
 import numpy as np
 import pytest
@@ -163,7 +164,7 @@ def test_snapshots_keep_their_instants_through_many_steps(dtype, mode):
     live, views = np.zeros(40), []
 
     def elsewhere(work, *arguments):
-        (thread := threading.Thread(target=work, args=arguments)).start()
+        (thread := threading.Thread(target=Context().run, args=(work, *arguments))).start()
         thread.join()
 
     def train():
