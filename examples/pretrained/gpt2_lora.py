@@ -130,7 +130,7 @@ def generate(model, prompt, length, rng):
 
 def main():
     parser = hub.parser_for(__doc__, MODEL)
-    parser.add_argument("--steps", type=hub.positive, default=60)
+    parser.add_argument("--steps", type=hub.positive, default=20)
     parser.add_argument("--prompt", default="The try statement")
     parser.add_argument("--length", type=hub.positive, default=40, help="in tokens")
     options = parser.parse_args()

@@ -84,7 +84,7 @@ def accuracy(model, batches):
 
 def main():
     parser = hub.parser_for(__doc__, MODEL)
-    parser.add_argument("--epochs", type=hub.positive, default=3)
+    parser.add_argument("--epochs", type=hub.positive, default=2)
     options = parser.parse_args()
     pad.seed(options.seed)
     model = load(options.model).requires_grad_(False)
