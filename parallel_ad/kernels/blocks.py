@@ -149,7 +149,7 @@ class _Eager:
             return kernel(*inputs, *settings, out=outputs)
         operands = (*inputs, *([] if tiles.settings is None else [tiles.settings]), *outputs)
         in_c = kernel.ufunc and outputs[0].dtype.char in "fd"
-        if in_c and not spread_observer.get() and all(x.flags.aligned for x in operands):
+        if in_c and not spread_observer.get():
             plan = _plan(tiles, tuple([(x.shape, x.strides, x.itemsize) for x in operands]))
             plan.run(operands, current_crew().team, count, count * _TILE_NS)
             return

@@ -12,6 +12,7 @@ from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.nn.windows import as_signal, check_fit, make_windows
+from parallel_ad.ops.blocked import in_one_dtype
 from parallel_ad.ops.convolution import Convolve
 from parallel_ad.ops.matmul import matmul
 from parallel_ad.ops.pooling import MaxPool
@@ -74,7 +75,7 @@ def _max_pool(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> Value:
-    x = as_signal(name := f"max_pool{axes}d", x, axes)
+    (x,) = in_one_dtype([as_signal(name := f"max_pool{axes}d", x, axes)])
     windows = _windows(name, x.shape[-axes:], size, stride, padding, dilation, ceil_mode)
     y = MaxPool.apply(x if x.ndim == axes + 2 else x[None], windows=windows)
     return y if x.ndim == axes + 2 else y[0]
@@ -89,13 +90,15 @@ def _avg_pool(
     ceil_mode: bool,
     count_padding: bool,
 ) -> Value:
-    x = as_signal(name := f"avg_pool{axes}d", x, axes)
+    (x,) = in_one_dtype([as_signal(name := f"avg_pool{axes}d", x, axes)])
     windows = _windows(name, x.shape[-axes:], size, stride, padding, 1, ceil_mode)
     counts = [_counts(n, w, count_padding) for n, w in zip(x.shape[-axes:], windows, strict=True)]
     divisor = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
     uniform, channels = divisor.min() == divisor.max(), x.shape[-axes - 1]
     # A depthwise filter of ones.
-    ones = np.broadcast_to(x.dtype.type(1), (channels, 1, *(w.size for w in windows)))
+    ones = np.broadcast_to(
+        x.dtype.type(1), (channels, min(channels, 1), *(w.size for w in windows))
+    )
     geometry = Geometry(windows, channels or 1, x.shape[-axes:])
     y = Convolve.apply(x if x.ndim == axes + 2 else x[None], ones, geometry=geometry)
     return (y if x.ndim == axes + 2 else y[0]) / (divisor.item(0) if uniform else divisor)

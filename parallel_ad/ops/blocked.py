@@ -21,12 +21,14 @@ class Blocked(Builtin):
         raise NotImplementedError
 
     def forward(self, *inputs: Array) -> Any:
-        result = self.compute(EAGER, *inputs)
+        # NumPy would align them too, but not keep their layout.
+        result = self.compute(EAGER, *[x if x.flags.aligned else x.copy("K") for x in inputs])
         outputs = result if type(result) is tuple else (result,)
         self.save(*inputs, *outputs * self.saves_outputs)
         return result
 
 
 def in_one_dtype(inputs: Sequence[Value]) -> list[Value]:
+    """That of their result, in this machine's byte order."""
     dtype = np.result_type(*[x.dtype for x in inputs])
     return [x if x.dtype == dtype else x.astype(dtype) for x in inputs]

@@ -222,6 +222,18 @@ def test_large_activations_are_shared_out_and_keep_their_layout(activation):
     assert_array_equal(y, [activation(sample) for sample in x])
 
 
+@pytest.mark.parametrize("pool", [nn.max_pool2d, nn.avg_pool2d])
+def test_pooling_swapped_unaligned_and_empty_arrays(pool):
+    (x,) = draw((2, 3, 4, 4))
+    unaligned = np.moveaxis(
+        np.zeros(x.nbytes + 1, np.uint8)[1:].view(float).reshape(2, 4, 4, 3), 3, 1
+    )
+    unaligned[...] = x
+    for odd in x.astype(x.dtype.newbyteorder()), unaligned:
+        assert_array_equal(pool(odd, 2), pool(x, 2))
+    assert pool(x[:, :0], 2).shape == (2, 0, 2, 2)
+
+
 SMALL = {
     "convolution": (
         lambda x, w, b: nn.conv2d(x, w, b, 2, 1, groups=2),
