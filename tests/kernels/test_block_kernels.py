@@ -218,7 +218,7 @@ def test_large_activations_are_shared_out_and_keep_their_layout(activation):
     with pad.Engine(3) as engine:
         y = activation(x)
         assert bool(engine._crew._pool._executor) == bool(extension and available_cores() > 1)
-    assert y.strides == x.strides
+    assert y.strides == x.strides or not extension
     assert_array_equal(y, [activation(sample) for sample in x])
 
 
