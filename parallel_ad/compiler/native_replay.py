@@ -51,7 +51,7 @@ def native_replay(
     def numbered(keys: Iterable[object]) -> Array:
         return np.array([numbers[key] for key in keys], np.int64)
 
-    fixed = {**fixed, None: np.empty(0, np.uint8)}
+    arrays: dict[object, Array] = dict([*fixed.items(), (None, np.empty(0, np.uint8))])
     stages, used_later, largest = [], set[object](), 0
     for segment, stage, outside in reversed(order):
         written, operands = list(stage.written), []
@@ -85,9 +85,9 @@ def native_replay(
         used_later |= used
         largest = max([largest, *(prod(shape) * dtype.itemsize for _, shape, dtype in written)])
     given = np.array(list(inputs), np.int64), numbered(inputs.values()), array_of
-    scattered = numbered(key for key, array in fixed.items() if packed(array) is not array)
+    scattered = numbered(key for key, array in arrays.items() if packed(array) is not array)
     return extension.Replay(
-        tuple(map(fixed.get, numbers)),
+        tuple(map(arrays.get, numbers)),
         *(*given, scattered, tuple(stages[::-1]), tuple(result.constants)),
         np.array(result.places, np.int64),
         np.isin(result.places, result.scalars).astype(np.int64),
