@@ -18,7 +18,7 @@ from parallel_ad.engine.traversal import Traversal
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, stand_in_for, unwrap, wrap
 from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.graph import Graph, Var, split
 from parallel_ad.native import extension
@@ -234,7 +234,8 @@ def _outside_as_tensors(segment: Segment, indices: Sequence[Array]) -> list[Valu
     whole, taken, rest = split(segment.read_outside(indices), len(tensors), len(indices))
     stand_ins = mode.stand_ins or {}
     outside = [
-        stand_ins.get(id(x), wrap(data, x._node)) for x, data in zip(tensors, whole, strict=True)
+        wrap(data, x._node) if (stand_in := stand_in_for(x, stand_ins)) is None else stand_in
+        for x, data in zip(tensors, whole, strict=True)
     ]
     for (table, padding, *_), rows, values in zip(
         segment.lookups.values(), indices, taken, strict=True

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -383,12 +383,23 @@ def visible_data(tensor: Tensor) -> Array:
 def resolved(tensor: Tensor) -> Tensor:
     """The Tensor that operations would use now: its traced stand-in, or its pinned data."""
     mode = current_mode()
-    if mode.stand_ins and id(tensor) in mode.stand_ins:
-        tensor = mode.stand_ins[id(tensor)]
+    if mode.stand_ins and (stand_in := stand_in_for(tensor, mode.stand_ins)) is not None:
+        tensor = stand_in
     elif mode.pinned and id(tensor) in mode.pinned and not (mode.tracer and mode.tracer.compiling):
         tensor = wrap(visible_data(tensor), tensor._node)
     traced: Tensor = tensor if mode.tracer is None else mode.tracer.adopt(tensor)
     return traced
+
+
+def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | None:
+    """For a kept view of a Parameter, such as a tied `w.T`, that view of the Parameter's."""
+    if id(tensor) in stand_ins or type(tensor) is Tensor:
+        return stand_ins.get(id(tensor))
+    link: Any = getattr(tensor, "_link", None)
+    if not hasattr(link, "taken") or tensor._node is None:
+        return None
+    base = stand_in_for(link.base, stand_ins)
+    return None if base is None else link.kind.take(base, link.argument)
 
 
 def unwrap(value: Value) -> Value:

@@ -60,3 +60,16 @@ def test_a_view_shows_a_snapshots_weights_inside_it():
         inner = model.weight.T
         assert_allclose([model.decoder.data, inner.data], [W.T, W.T])
     assert_allclose([model.decoder.data, inner.data], [W.T + 1, W.T + 1])
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize(
+    "gradient",
+    [pad.grad, lambda f: pad.jit(pad.grad(f)), lambda f: pad.grad(pad.jit(f))],
+    ids=["eager", "jit outside", "jit inside"],
+)
+def test_grad_by_a_parameter_counts_its_kept_views(view, gradient):
+    w = pad.Parameter(W)
+    kept = view(w)
+    expected = pad.grad(lambda w: np.sin(view(w) @ w).sum())(W)
+    assert_allclose(gradient(lambda _: np.sin(kept @ w).sum())(w).data, expected)
