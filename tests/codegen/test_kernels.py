@@ -254,3 +254,10 @@ def test_the_turns_of_a_python_loop_share_a_kernel():
     planned(pad.grad(loss), *args)
     steps = [x for x in pad.jit(pad.grad(loss)).plan(*args).splitlines() if "task" not in x]
     assert sum("fused" in x for x in steps) > 2 * len(GRID)
+
+
+def test_dear_work_for_each_short_row_keeps_vectors_of_its_own():
+    steps, _ = planned(
+        lambda x: np.log1p(np.exp((x * x).sum(1) / 99)), LINE[:96_000].reshape(-1, 48)
+    )
+    assert any("exp" in x for x in steps) and not any("exp" in x and "row_sum" in x for x in steps)

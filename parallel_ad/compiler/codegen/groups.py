@@ -17,7 +17,7 @@ from parallel_ad.compiler.codegen.statements import Access, Statement
 # LLVM's time grows faster than the size of a loop's body.
 _MOST_MEMBERS = 400
 _MOST_BETWEEN = 300
-_WORTH_SHARING = 8
+_WORTH_SHARING, _LONG_ROW = 8, 16
 _LARGEST_ACCUMULATOR = 1024
 # Reading a large array in more places than this at a time, and in shorter runs, is slow.
 _MOST_STREAMS, _LONG_RUN_BYTES, _CACHED_BYTES = 32, 1024, 1 << 18
@@ -56,6 +56,8 @@ class Group:
     writes: set[Hashable]
     #: That of its largest Statement.
     size: int
+    #: The work of those Statements that take more than a few instructions.
+    dear: int
     #: It is greater than that of every group that it needs.
     place: int
     needs: set["Group"] = field(default_factory=set)
@@ -70,8 +72,10 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Gr
     links = []
     for number, (reads, writes, statement) in enumerate(units):
         axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
-        size = 0 if statement is None else statement.size
-        group_of.append(group := Group([number], axes, set(writes), size, number))
+        size, work = (0, 0) if statement is None else (statement.size, statement.work)
+        group_of.append(
+            group := Group([number], axes, set(writes), size, work * (work > 10), number)
+        )
         for k in {last_writer[memory] for memory in (*reads, *writes) if memory in last_writer}:
             group.needs.add(source := group_of[k])
             source.users.add(group)
@@ -102,6 +106,11 @@ def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
         best = max(group.axes, key=lambda axis: (axis.length >= _WORTH_SHARING, axis.stride))
         if best not in kept and handed_on * _WORTH_SHARING <= group.size:
             return None
+    # Dear work on one number for each row would have no vectors, if those run along the rows.
+    light, heavy = sorted((source, user), key=lambda group: group.size)
+    row, across = heavy.size // light.size, pairs[0][heavy is small]
+    if _LONG_ROW <= row < light.dear * _LONG_ROW and across.stride >= _LONG_ROW * 4:
+        return None
     # Nothing may have to run between the two.
     if (earlier := _between(user, source, lambda group: group.needs)) is None:
         return None
@@ -115,6 +124,7 @@ def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
                 a.slices[memory] = object()
     large.axes = [a for a, _ in pairs]
     large.size = max(large.size, small.size)
+    large.dear = sum(x.dear for x in (source, user) if x.size == large.size)
     large.members += small.members
     large.writes |= small.writes
     for other in small.needs - {large}:
