@@ -63,7 +63,9 @@ def _drop_labelled(rows: Rows) -> None:
     """Rows at either end with a label in a first column of numbers or dates."""
     cells = rows.column(0)
     numbers = numerals.values(cells)
-    if len(counted := numbers[np.isfinite(numbers)]) > 2 and numerals.is_counter(counted):
+    counted = numbers[np.isfinite(numbers)]
+    # A row with a date is a sample, even without its number.
+    if not rows.timeline and len(counted) > 2 and numerals.is_counter(counted):
         _drop_unmarked(rows, np.isfinite(numbers), 0, False, "it has no row number")
     elif sum(map(is_value, some := numerals.sample(cells))) >= max(len(some) / 2, _FEWEST_VALUES):
         marked = np.isfinite(numbers)

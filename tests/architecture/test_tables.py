@@ -213,6 +213,11 @@ def test_a_statement_goes_by_the_date_that_it_is_sorted_by():
     assert read(lines("Buchung;Wert;level", [*rows, "Saldo;18.01.2026;99"])) == list(range(6))
 
 
+def test_a_dated_row_needs_no_row_number():
+    rows = [f"{k or ''},2026-01-1{k},{k}.5" for k in range(8)]
+    assert read(lines("n,date,level", rows)) == [k + 0.5 for k in range(8)]
+
+
 def test_dates_that_a_spreadsheet_turned_round():
     rows = [f"{t:%d/%m/%Y},{k}" if t.day > 12 else f"{t:%Y-%d-%m},{k}" for k, t in enumerate(DAYS)]
     assert read(lines("when,level", rows)) == list(range(len(rows)))
