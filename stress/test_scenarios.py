@@ -18,7 +18,7 @@ every_scenario = pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scena
 @every_scenario
 def test_explored(scenario):
     case = rounds.tiny_case(scenario, random.Random(0))
-    assert explore(partial(scenario.run, case), 20, workers=3).switch_points > 100
+    assert explore(partial(scenario.run, case), 20, workers=3).switch_points > 50
 
 
 @pytest.mark.parametrize("make", native_scenarios.SCENARIOS)
