@@ -78,7 +78,9 @@ def native_replay(
                 tuple([(tuple(shape), dtype) for _, shape, dtype in written]),
                 numbered(key for key, *_ in written),
                 *runner,
-                *map(numbered, (operands, stage.leaving, used - used_later)),
+                numbered(operands),
+                numbered(stage.leaving),
+                numbered(used - used_later),
                 segment.effect and segment.effect.take,
             )
         )

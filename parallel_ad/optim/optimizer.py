@@ -197,7 +197,7 @@ class Optimizer(ABC):
         if has_rule and may_run_to_the_end(modes := np.geterr()):
             accesses = step(in_c := extension.DenseStep(keeps), ())
             for mode, kind in in_c.troubles():
-                if modes[mode] == "warn":
+                if modes.get(mode) == "warn":
                     warn_of(kind)
             return accesses
         overwrites = self._elements >= WORTH_OVERWRITING and not keeps

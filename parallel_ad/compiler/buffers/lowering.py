@@ -68,7 +68,9 @@ def _loop_dtypes(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
 
 
 @lowers(Elementwise)
-def _elementwise(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -> View | None:
+def _elementwise(
+    builder: Builder, operation: Elementwise, inputs: Sequence[Any], y: Var
+) -> View | None:
     ufunc = getattr(operation, "ufunc", None)
     dtypes: Sequence[DType] = [y.dtype] * len(inputs)
     if isinstance(ufunc, np.ufunc) and (ufunc.nin, ufunc.nout) == (len(inputs), 1):
@@ -86,39 +88,49 @@ def _elementwise(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var
 
 
 @lowers(activations.Rectifier)
-def _rectifier(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -> View:
+def _rectifier(
+    builder: Builder, operation: activations.Rectifier, inputs: Sequence[Any], y: Var
+) -> View:
     x, slope = (_as(builder, operand, y.dtype) for operand in inputs)
     return builder.elementwise(kernels.gate, [x, x, slope], y.shape, y.dtype)
 
 
 @lowers(logic.Where)
-def _where(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -> View:
+def _where(builder: Builder, operation: logic.Where, inputs: Sequence[Any], y: Var) -> View:
     operands = [_as(builder, inputs[0], _BOOL), *(_as(builder, x, y.dtype) for x in inputs[1:])]
     return builder.elementwise(kernels.select, operands, y.shape, y.dtype)
 
 
 @lowers(shapes.Cast, shapes.Copy)
-def _cast(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _cast(
+    builder: Builder, operation: shapes.Cast | shapes.Copy, inputs: Sequence[View], y: Var
+) -> View:
     return builder.cast(inputs[0], y.dtype)
 
 
 @lowers(shapes.Reshape)
-def _reshape(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _reshape(builder: Builder, operation: shapes.Reshape, inputs: Sequence[View], y: Var) -> View:
     return builder.reshape(inputs[0], y.shape)
 
 
 @lowers(shapes.Transpose)
-def _transpose(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _transpose(
+    builder: Builder, operation: shapes.Transpose, inputs: Sequence[View], y: Var
+) -> View:
     return inputs[0].transposed(operation.axes)
 
 
 @lowers(shapes.BroadcastTo)
-def _broadcast(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _broadcast(
+    builder: Builder, operation: shapes.BroadcastTo, inputs: Sequence[View], y: Var
+) -> View:
     return inputs[0].broadcast(y.shape)
 
 
 @lowers(indexing.Index)
-def _index(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _index(
+    builder: Builder, operation: indexing.Index, inputs: Sequence[View], y: Var
+) -> View | None:
     if len(inputs) == 1:
         return inputs[0].indexed(operation.template)
     found = lookups.find_rows(builder, inputs[0], operation.template, inputs[1:])
@@ -126,13 +138,17 @@ def _index(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> 
 
 
 @lowers(indexing.Lookup)
-def _lookup(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _lookup(
+    builder: Builder, operation: indexing.Lookup, inputs: Sequence[View], y: Var
+) -> View | None:
     found = lookups.find_rows(builder, inputs[0], (indexing.ARRAY,), inputs[1:], wraps=False)
     return found and lookups.take(builder, found)
 
 
 @lowers(indexing.Assign)
-def _assign(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _assign(
+    builder: Builder, operation: indexing.Assign, inputs: Sequence[View], y: Var
+) -> View | None:
     builder.copy_into(out := fresh(y.shape, y.dtype), inputs[0])
     return out if assign_into(builder, operation, out, inputs[1:]) else None
 
@@ -159,7 +175,9 @@ def assign_into(builder: Builder, operation: Any, target: View, operands: Sequen
 
 
 @lowers(indexing.Scatter)
-def _scatter(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _scatter(
+    builder: Builder, operation: indexing.Scatter, inputs: Sequence[View], y: Var
+) -> View | None:
     out, templates = fresh(y.shape, y.dtype), operation.templates
     if len(inputs) == len(templates) and _cover_once(templates, y.shape):
         for template, value in zip(templates, inputs, strict=True):
@@ -194,7 +212,9 @@ def _cover_once(templates: Sequence[indexing.Template], shape: Shape) -> bool:
 
 
 @lowers(joining.Concatenate)
-def _concatenate(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _concatenate(
+    builder: Builder, operation: joining.Concatenate | joining.Stack, inputs: Sequence[View], y: Var
+) -> View:
     out, start, axis = fresh(y.shape, y.dtype), 0, operation.axis % len(y.shape)
     for part in inputs:
         stop = start + part.shape[axis]
@@ -204,7 +224,7 @@ def _concatenate(builder: Builder, operation: Any, inputs: Sequence[View], y: Va
 
 
 @lowers(joining.Stack)
-def _stack(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _stack(builder: Builder, operation: joining.Stack, inputs: Sequence[View], y: Var) -> View:
     new_axis = (*[slice(None)] * (operation.axis % len(y.shape)), None)
     return _concatenate(builder, operation, [part.indexed(new_axis) for part in inputs], y)
 
@@ -238,7 +258,12 @@ def _reduce(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) ->
 
 
 @lowers(searching.AnyTrue, searching.AllTrue)
-def _truth(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _truth(
+    builder: Builder,
+    operation: searching.AnyTrue | searching.AllTrue,
+    inputs: Sequence[View],
+    y: Var,
+) -> View | None:
     if not inputs[0].size:
         return None
     ones = builder.cast(builder.cast(inputs[0], _BOOL), _SINGLE)
@@ -248,7 +273,9 @@ def _truth(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> 
 
 
 @lowers(searching.ArgMax, searching.ArgMin)
-def _position(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _position(
+    builder: Builder, operation: searching.ArgMax | searching.ArgMin, inputs: Sequence[View], y: Var
+) -> View | None:
     """The least position at which there is the extreme, or a NaN."""
     x, axes = inputs[0], operation.axes
     if not x.size or x.dtype.char not in "?fd" or not axes:
@@ -269,7 +296,7 @@ def _position(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) 
 
 
 @lowers(RowWise)
-def _row_wise(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _row_wise(builder: Builder, operation: RowWise, inputs: Sequence[View], y: Var) -> View:
     def operand(x: View) -> View:
         x = builder.cast(x, y.dtype)
         if not x.shape:
@@ -280,22 +307,24 @@ def _row_wise(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) 
 
 
 @lowers(matmul.MatMul, matmul.ChainMatMul)
-def _matmul(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _matmul(
+    builder: Builder, operation: matmul.MatMul | matmul.ChainMatMul, inputs: Sequence[View], y: Var
+) -> View:
     return builder.matmul(inputs[0], inputs[1], y.shape, y.dtype, operation.kernel)
 
 
 @lowers(matmul.MatVec)
-def _matvec(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _matvec(builder: Builder, operation: matmul.MatVec, inputs: Sequence[View], y: Var) -> View:
     column = inputs[1].indexed((slice(None), None))
     return builder.matmul(inputs[0], column, (*y.shape, 1), y.dtype).indexed((slice(None), 0))
 
 
 @lowers(matmul.Linear)
-def _linear(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _linear(builder: Builder, operation: matmul.Linear, inputs: Sequence[View], y: Var) -> View:
     x, w, b = (builder.cast(view, y.dtype) for view in inputs)
     return builder.compute(products.matmul_add, [x, w, b.broadcast(y.shape)], y.shape, y.dtype)
 
 
 @lowers(Blocked)
-def _blocked(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
+def _blocked(builder: Builder, operation: Blocked, inputs: Sequence[View], y: Var) -> Any:
     return operation.compute(PlanWorkspace(builder), *inputs)

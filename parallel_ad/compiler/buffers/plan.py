@@ -123,8 +123,8 @@ class Plan:
         context, crew = contextvars.copy_context(), current_crew()
 
         def call_python(number: int, plan: Plan = self, own: tuple[Array, ...] = arrays) -> None:
-            work = partial(context.copy().run, plan._perform, own, values, number)
-            blas.single_threaded(work) if plan._uses_blas else work()
+            work: Callable[[], None] = partial(plan._perform, own, values, number)
+            context.copy().run(partial(blas.single_threaded, work) if plan._uses_blas else work)
 
         trial = self._trial if crew.workers > 1 else None
         # Helpers cannot adopt `scipy.special.errstate` here, so under it the caller works alone.

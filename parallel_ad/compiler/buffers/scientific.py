@@ -36,7 +36,7 @@ def _call(
 
 
 @lowers(LapackCall)
-def _lapack(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
+def _lapack(builder: Builder, operation: LapackCall, inputs: Sequence[View], y: Var) -> Any:
     inputs = inputs[operation.first_read :]
     if (shapes := operation.native_shapes(inputs)) is None:
         return None
@@ -49,24 +49,28 @@ def _lapack(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) ->
 
 
 @lowers(lu.LuFactor)
-def _lu_factor(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
+def _lu_factor(builder: Builder, operation: lu.LuFactor, inputs: Sequence[View], y: Var) -> Any:
     factors, pivots = fresh(y.shape, y.dtype).mT, fresh(y.shape[:-1], _PIVOT)
     builder.emit(lu_kernels.lu_factor, inputs, factors, pivots)
     return factors, pivots, factors
 
 
 @lowers(lu.LuSolve)
-def _lu_solve(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _lu_solve(builder: Builder, operation: lu.LuSolve, inputs: Sequence[View], y: Var) -> View:
     return _call(builder, lu_kernels.lu_solve, [*inputs, operation.transposed], y.shape, y.dtype)
 
 
 @lowers(lu.RegularPivots, lu.ValidPivots)
-def _pivots(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _pivots(
+    builder: Builder, operation: lu.RegularPivots | lu.ValidPivots, inputs: Sequence[View], y: Var
+) -> View:
     return _call(builder, operation.kernel, inputs, y.shape, y.dtype)
 
 
 @lowers(determinants.LuSlogdet)
-def _slogdet(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
+def _slogdet(
+    builder: Builder, operation: determinants.LuSlogdet, inputs: Sequence[View], y: Var
+) -> Any:
     if y.dtype.kind == "c":
         return None
     results = [fresh(y.shape, y.dtype) for _ in range(2)]
@@ -76,17 +80,24 @@ def _slogdet(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -
 
 
 @lowers(definite.DefiniteLogDet, definite.DefiniteSolve)
-def _given(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _given(
+    builder: Builder,
+    operation: definite.DefiniteLogDet | definite.DefiniteSolve,
+    inputs: Sequence[View],
+    y: Var,
+) -> View:
     return inputs[-1]
 
 
 @lowers(Solution)
-def _solution(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _solution(builder: Builder, operation: Solution, inputs: Sequence[View], y: Var) -> View:
     return inputs[0]
 
 
 @lowers(failures.UnlessFailed)
-def _unless_failed(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _unless_failed(
+    builder: Builder, operation: failures.UnlessFailed, inputs: Sequence[View], y: Var
+) -> View:
     return _call(builder, lookup.unless_failed, [*inputs, operation.letters], y.shape, y.dtype)
 
 
@@ -98,7 +109,9 @@ def _by_rows(builder: Builder, dense: View) -> View:
 
 
 @lowers(sparse_products.SparseProduct)
-def _sparse_product(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> Any:
+def _sparse_product(
+    builder: Builder, operation: sparse_products.SparseProduct, inputs: Sequence[View], y: Var
+) -> Any:
     places, columns, bounds = operation.applied.by_rows
     if y.dtype.char not in "fd" or not y.size or not columns.size:
         return None
@@ -108,7 +121,9 @@ def _sparse_product(builder: Builder, operation: Any, inputs: Sequence[View], y:
 
 
 @lowers(sparse_products.EntryDots)
-def _entry_dots(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _entry_dots(
+    builder: Builder, operation: sparse_products.EntryDots, inputs: Sequence[View], y: Var
+) -> View | None:
     if y.dtype.char not in "fd" or not y.size:
         return None
     pattern = operation.pattern
@@ -117,7 +132,12 @@ def _entry_dots(builder: Builder, operation: Any, inputs: Sequence[View], y: Var
 
 
 @lowers(segments.SegmentSum, segments.SegmentMax)
-def _segments(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _segments(
+    builder: Builder,
+    operation: segments.SegmentSum | segments.SegmentMax,
+    inputs: Sequence[View],
+    y: Var,
+) -> View | None:
     (rows, ids), total = inputs, fresh(y.shape, y.dtype)
     if not rows.size or not y.size:
         return None

@@ -17,6 +17,7 @@ from parallel_ad.kernels.labels import factors_of, label_factors
 from parallel_ad.ops import complex_parts, fourier, logic, scans, sorting
 
 _BOOL, _WORD, _DOUBLE = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float64)
+_INDEX = np.dtype(np.int64)
 _DROPOUT_ROW = 4096
 
 
@@ -28,26 +29,32 @@ def _to_last(view: View, axis: int) -> tuple[View, list[int]]:
 
 
 @lowers(scans.Cumsum)
-def _cumsum(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _cumsum(builder: Builder, operation: scans.Cumsum, inputs: Sequence[View], y: Var) -> View:
     x, back = _to_last(builder.cast(inputs[0], y.dtype), operation.axis)
     return builder.compute(sequences.running_sum, [x], x.shape, y.dtype, back).transposed(back)
 
 
 @lowers(scans.Cumprod, scans.Prod)
-def _product(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _product(
+    builder: Builder, operation: scans.Cumprod | scans.Prod, inputs: Sequence[View], y: Var
+) -> View:
     routine = sequences.row_product if type(operation) is scans.Prod else sequences.running_product
     return builder.compute(routine, [builder.cast(inputs[0], y.dtype)], y.shape, y.dtype)
 
 
 @lowers(sorting.Rearrange)
-def _sort(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _sort(
+    builder: Builder, operation: sorting.Rearrange, inputs: Sequence[View], y: Var
+) -> View | None:
     if operation.function is not np.sort:
         return None
     return builder.compute(sequences.sorted_row, inputs, y.shape, y.dtype)
 
 
 @lowers(sorting.MatchByValue)
-def _match(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _match(
+    builder: Builder, operation: sorting.MatchByValue, inputs: Sequence[View], y: Var
+) -> View:
     return builder.compute(sequences.match_by_value, inputs, y.shape, y.dtype)
 
 
@@ -91,7 +98,7 @@ def _dropout(builder: Builder, inputs: Sequence[View], y: Var, **_: Any) -> View
 def _label_factors(builder: Builder, inputs: Sequence[View], y: Var) -> View | None:
     if len(y.shape) != 2:
         return None
-    dtypes = map(np.dtype, [np.int64, np.float64, np.float64, np.int64, bool, y.dtype])
+    dtypes = _INDEX, _DOUBLE, _DOUBLE, _INDEX, _BOOL, y.dtype
     operands = list(map(builder.cast, inputs, dtypes))
     return builder.compute(label_factors, operands, y.shape, y.dtype)
 
@@ -105,7 +112,9 @@ _WITHOUT_GRADIENT: dict[object, Callable[..., View | None]] = {
 
 
 @lowers(logic.Constant)
-def _constant(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -> View | None:
+def _constant(
+    builder: Builder, operation: logic.Constant, inputs: Sequence[Any], y: Var
+) -> View | None:
     lowering = _WITHOUT_GRADIENT.get(operation.function)
     if lowering is None or not all(type(x) is View for x in inputs):
         return None
@@ -113,7 +122,9 @@ def _constant(builder: Builder, operation: Any, inputs: Sequence[Any], y: Var) -
 
 
 @lowers(fourier.Fourier)
-def _fourier(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _fourier(
+    builder: Builder, operation: fourier.Fourier, inputs: Sequence[View], y: Var
+) -> View | None:
     # These are the ufuncs that `np.fft` calls. They pad or crop to the length of their output.
     ufuncs = importlib.import_module("numpy.fft._pocketfft_umath")
     name, axis = operation.function.__name__, operation.axis
@@ -132,7 +143,12 @@ def _fourier(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -
 
 
 @lowers(complex_parts.Real, complex_parts.Imag)
-def _part(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View:
+def _part(
+    builder: Builder,
+    operation: complex_parts.Real | complex_parts.Imag,
+    inputs: Sequence[View],
+    y: Var,
+) -> View:
     (z,), imaginary = inputs, type(operation) is complex_parts.Imag
     if imaginary and z.dtype.kind != "c":
         return builder.scalar(0, y.dtype).broadcast(y.shape)

@@ -509,7 +509,7 @@ class Survey:
 def _place_of(variable: Variable, function: FunctionType) -> Place | None:
     if variable.is_global:
         name, scope = variable.name, function.__globals__
-        is_builtin = name not in scope and name in function.__builtins__
+        is_builtin = name not in scope and name in getattr(function, "__builtins__", ())
         return None if is_builtin else Place(scope, name)
     if variable.name not in (names := function.__code__.co_freevars):
         return None

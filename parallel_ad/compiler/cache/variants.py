@@ -80,7 +80,8 @@ class Variant:
         guards, program = self._guards, self.program
         if guards is None or not guards.hold():
             return None
-        return _completed(self._inputs, self._keys, program and program.trace, call.arguments)
+        trace = None if program is None else program.trace
+        return _completed(self._inputs, self._keys, trace, call.arguments)
 
     def make_shortcut(self, call: Call) -> None:
         """Once its trace is compiled."""
