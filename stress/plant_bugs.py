@@ -39,7 +39,7 @@ BUGS = {
     "a lost wake-up in the queue for permits": Bug(
         "native/permits.c",
         "counted = waiter->granted || (first && count_down(shared));",
-        "counted = waiter->granted || (first && watch->since++ && count_down(shared));",
+        "counted = waiter->granted || (first && waiter->alerted && count_down(shared));",
         "queued_callers",
         "Deadlock",
     ),

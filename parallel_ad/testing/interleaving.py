@@ -19,6 +19,7 @@ from parallel_ad.native import extension
 # A thread that passes this many switch points in a row may be polling, and must let others run.
 LONGEST_TURN = 10_000
 MAX_SWITCH_POINTS = 2_000_000
+_MOST_TIMEOUTS = 1000
 _MACHINERY = {f"{__package__}.{name}" for name in ("interleaving", "switch_points", "threads")}
 
 
@@ -103,6 +104,8 @@ class Actor:
                 self.run.bells.setdefault(bell, object()),
                 self.position(),
             )
+        elif self.run.abandon_if_hopeless():
+            self.pause()  # For good.
         self.run.switch(self, "waits", yields=True)
         self.doing, self.is_idle = "", False
 
@@ -152,6 +155,7 @@ class Run:
         self.bells: dict[int, object] = {}
         self.step = 0
         self.stuck = False
+        self._timeouts_left = _MOST_TIMEOUTS
         self.error: BaseException | None = None
         self.traced = traced
         self._strategy, self._holds_real_lock = strategy, holds_real_lock
@@ -172,8 +176,15 @@ class Run:
             self._finished.wait(1)  # So that no thread outlives the explorer's replacements.
             raise
         # From Python 3.13, a thread that is not joined keeps its stack until it is collected.
-        for actor in self.actors:
+        for actor in self.actors if self._timeouts_left else ():
             actor.thread.join(timeout)
+
+    def abandon_if_hopeless(self) -> bool:
+        """For each native sleep of a run that is stuck. Its threads may never be able to end."""
+        self._timeouts_left -= 1
+        if not self._timeouts_left:
+            self._finished.set()
+        return not self._timeouts_left
 
     def spawn(self, work: Callable[[], object], name: str) -> Actor:
         self.actors.append(actor := Actor(self, work, name))
