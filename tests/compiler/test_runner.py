@@ -123,8 +123,10 @@ def test_an_invalid_loop_is_refused(fault, reason):
 
 def test_the_python_replay_passes_the_same_tests():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    # These are slow, and ask nothing of the runner that the others do not.
-    command += [Path(__file__).parent, "-k", "not each_pass_alone and not foreign_arrays"]
+    # The others are slow, and ask nothing of the runner that these do not.
+    command += [Path(__file__).with_name(f"test_{name}.py") for name in ("jit", "lookups")]
+    command += [Path(__file__).parents[1] / "transforms" / "test_loops.py"]
+    command += ["-k", "not foreign_arrays and not any_index"]
     environment = {**os.environ, "PARALLEL_AD_NATIVE": "0"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

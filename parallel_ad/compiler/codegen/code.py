@@ -13,6 +13,12 @@ from parallel_ad.compiler.codegen.machine import ENTRY
 
 # The places of two functions in native/plan.c's Host.
 _MUST_STOP, _COMPLAIN = 0, 8
+# LLVM's time grows with the square of a run of lines without a branch. This one is never taken.
+_LONGEST_RUN = 160
+_BREAK = (
+    "%$.never = icmp eq ptr %host, null\n"
+    "br i1 %$.never, label %$.out, label %$.rest, !prof !0\n$.out:\nret void\n$.rest:"
+)
 
 
 @dataclass(eq=False)
@@ -153,18 +159,22 @@ class Code:
                 live.add(line)
                 pending += line.uses
 
+        written = itertools.count(1)
+
         def lines(items: Sequence[Line | Block]) -> Iterator[str]:
             for item in items:
                 if isinstance(item, Block):
                     yield from lines(item.items)
                 elif item in live:
-                    yield item.text.replace("$", item.name[1:])
+                    text = item.text if next(written) % _LONGEST_RUN else f"{item.text}\n{_BREAK}"
+                    yield text.replace("$", item.name[1:])
 
         return "\n".join(
             [
                 *self._declarations,
                 f"define void {ENTRY}(ptr %operands, ptr %sizes, ptr %unused, ptr %host) #0 {{",
-                *lines([*self._prologue, *self.blocks[0].items]),
+                *[x.text.replace("$", x.name[1:]) for x in self._prologue if x in live],
+                *lines(self.blocks[0].items),
                 "ret void\n}",
                 'attributes #0 = { nounwind "prefer-vector-width"="512" }',
                 '!0 = !{!"branch_weights", i32 1, i32 2000}',
