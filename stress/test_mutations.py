@@ -19,6 +19,7 @@ from parallel_ad.threads import sync
 
 
 def without_parameter_lock(patch):
+    patch.setattr(commit, "extension", None)  # C's few switch points take far longer to hit.
     patch.setattr(commit, "with_leaves_locked", lambda leaves, work: work())
 
 
