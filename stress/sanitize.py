@@ -27,7 +27,7 @@ OPTIONS = {
 }
 NATIVE_TESTS = [
     "kernels",
-    "runtime",
+    "runtime/test_scheduler.py",
     "compiler/test_lookups.py",
     "compiler/test_runner.py",
     "embeddings/test_in_place.py",
@@ -37,6 +37,8 @@ NATIVE_TESTS = [
     "scientific/test_lapack.py",
     "scientific/test_sparse.py",
 ]
+# The first two run pytest again. The others are long, and reach no C that the rest does not.
+LEFT_OUT = ["python_replay", "narrower", "any_index", "shape5", "small_arrays_leave"]
 
 
 def main() -> int:
@@ -61,7 +63,7 @@ def main() -> int:
         if sanitizer != "thread":
             # A report ends the process, and would be lost if pytest had captured its descriptor.
             pytest = ["-m", "pytest", "-q", "--capture=sys"]
-            pytest += ["-k", "not python_replay and not narrower"]  # These run pytest again.
+            pytest += ["-k", " and ".join(f"not {name}" for name in LEFT_OUT)]
             runs.append([*pytest, *(HERE.parent / "tests" / name for name in NATIVE_TESTS)])
         status = any(
             subprocess.run([*command, sys.executable, *run], cwd=scratch).returncode for run in runs

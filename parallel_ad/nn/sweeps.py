@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import in_one_piece
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import cells
@@ -49,10 +49,10 @@ class Sweep(Builtin):
     def over(cls, idle: Value, *inputs: Value, reverse: bool) -> Sequence[Value]:
         settings = {"reverse": reverse, "padded": idle is not None}
         inputs = (np.False_ if idle is None else idle, *inputs)
-        if current_mode().tracer is not None or len({x.dtype for x in inputs[1:]}) > 1:
-            return cls(**settings).scanned(*inputs)
-        results: Sequence[Value] = cls.apply(*inputs, **settings)
-        return results
+        scanned = functools.partial(cls(**settings).scanned, *inputs)
+        if len({x.dtype for x in inputs[1:]}) > 1:
+            return scanned()
+        return in_one_piece(lambda: cls.apply(*inputs, **settings), scanned)
 
     def parts(self, rest: Sequence[Value]) -> tuple[Carry, Value, Value, Value, Value]:
         weight_ih, weight_hh, bias_ih, bias_hh = (*rest[self.carries :], None, None)[:4]
@@ -111,8 +111,13 @@ class Sweep(Builtin):
             return hidden.copy(), *(state.copy() for state in history[:, after])
 
     def backward(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Value:
-        if current_mode().tracer is None and Tensor not in map(type, (*grads, x, *rest)):
-            return None, *self.gradients(grads, idle, x, *self.parts(rest)[1:])
+        scanned = functools.partial(self._through_scan, grads, idle, x, *rest)
+        if Tensor in map(type, (*grads, x, *rest)):
+            return scanned()
+        weights = self.parts(rest)[1:]
+        return in_one_piece(lambda: (None, *self.gradients(grads, idle, x, *weights)), scanned)
+
+    def _through_scan(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Value:
         outputs, pullback = vjp(functools.partial(self.scanned, idle), x, *rest)
         pairs = zip(grads, outputs, strict=True)
         return None, *pullback(

@@ -76,6 +76,9 @@ def test_compiled_bits_follow_the_callers_mode(mode):
     x, compiled = np.full(400_000, 1e-38, np.float32), pad.jit(shrink)
     with pad.Engine(3) as engine, np.errstate(all="ignore"):
         usual = on_both_threads(spread, probe)[0]
+        # A thread is born with its maker's mode, so both must be there before that changes.
+        both = threading.Barrier(2)
+        list(engine._crew._pool._executor.map(lambda _: both.wait(30), range(2)))
         for _ in range(3):
             compiled(x)
         with float_mode(mode):

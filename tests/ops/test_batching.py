@@ -25,6 +25,7 @@ MAY_LOOP = {
     # Shapes depend on values, as with a boolean index.
     *("__getitem__", "place", "piecewise", "compress", "extract", "bincount", "unique"),
     *("nonzero", "flatnonzero", "argwhere"),
+    *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
     # NumPy takes one table, or one list of quantiles, at a time.
     *("searchsorted", "interp", "quantile", "percentile", "nanquantile"),
     # Each matrix needs factors of its own.
@@ -34,6 +35,7 @@ MAY_LOOP = {
 WITHOUT_RULES = {"UserForward", "UserCall", "Looped", "Detach"}
 WITHOUT_RULES |= {"RecordedRule", "Argument", "_Untraceable"}
 WITHOUT_RULES |= {"LstmSweep", "GruSweep"}  # What records them gets a scan instead.
+WITHOUT_RULES |= {"SparseLookup"}  # `vmap` records a dense lookup.
 
 
 @pytest.fixture
