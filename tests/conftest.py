@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from parallel_ad.compiler.codegen import fusion
@@ -12,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A background job is started with Ctrl-C ignored, and the tests of Ctrl-C would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--always-generate"):
         fusion.REPAYING_CALLS = 1e30
 
