@@ -7,6 +7,10 @@ import math
 
 #: Along one axis. More would only lengthen planning.
 MAX_TILES = 64
+#: A block of rows of one operand: a chain of operations on it stays in a core's cache.
+BLOCK_BYTES = 64 * 1024
+#: A shorter tile of a plan does not repay being a task.
+TILE_NS = 40_000.0
 # A tile of a product reads a whole strip of both operands, and needs this side to repay that.
 _TILE_SIDE = 128
 # A tile of a product that takes longer is cut the other way too, but to no less than this side.
@@ -22,6 +26,10 @@ def power_of_two(limit: float) -> int:
 def tile_count(wanted: float) -> int:
     """A power of two, so that the tiles of one operation nest in those of the next."""
     return power_of_two(min(wanted, MAX_TILES))
+
+
+def blocks_for(nbytes: int) -> int:
+    return tile_count(1.5 * nbytes / BLOCK_BYTES)
 
 
 def even_slices(length: int, count: int, multiple: int = 1) -> list[slice]:

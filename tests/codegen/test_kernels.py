@@ -261,3 +261,21 @@ def test_dear_work_for_each_short_row_keeps_vectors_of_its_own():
         lambda x: np.log1p(np.exp((x * x).sum(1) / 99)), LINE[:96_000].reshape(-1, 48)
     )
     assert any("exp" in x for x in steps) and not any("exp" in x and "row_sum" in x for x in steps)
+
+
+def test_a_group_with_more_operands_than_a_call_takes_is_split():
+    def function(x, masks, values):
+        y = padded(x)
+        for mask, value in zip(masks, values, strict=True):
+            y = np.where(mask, value, y)
+        return y
+
+    x = GRID[:130, :130]
+    masks = list(RNG.random((260, *x.shape)) < 0.002)
+    steps, _ = planned(function, x, masks, list(RNG.standard_normal((260, *x.shape))))
+    assert all(step.startswith("fused(") for step in steps) and "window" in steps[0]
+
+
+def test_the_profiler_names_a_kernel_by_its_operations():
+    report = str(pad.profile(pad.jit(lambda x: np.exp(-x * x) * np.tanh(x)), LINE))
+    assert "fused(3 multiply, exp, tanh)" in report

@@ -2,7 +2,7 @@
 
 import math
 
-from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, PythonCall
+from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, PythonCall, Window
 from parallel_ad.kernels.blocks import BlockKernel
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
@@ -36,6 +36,8 @@ def cost_of(instruction: Instruction) -> float:
     routine = instruction.routine
     if isinstance(routine, PythonCall | Control | Generated):
         return routine.cost
+    if isinstance(routine, Window):
+        return instruction.outputs[0].nbytes * 2.5 * _PER_BYTE
     if isinstance(routine, BlockKernel):
         return 8 * _DISPATCH + routine.cost(instruction.operands)
     name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
@@ -58,12 +60,7 @@ def cost_of(instruction: Instruction) -> float:
         return _DISPATCH + 4 * out.size * first.shape[-1].bit_length()
     if name == "row_dot":
         return _DISPATCH + 2 * out.size * entry_cost(first)
-    if name in (
-        "take_row",
-        "add_rows",
-        "put_rows",
-        "max_rows",
-    ):  # They touch only the rows that are named.
+    if name in ("take_row", "add_rows", "put_rows", "max_rows"):  # Only some rows are touched.
         rows = out if name == "take_row" else first
         return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
     per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)

@@ -4,15 +4,8 @@ from collections.abc import Sequence
 
 from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.encoding import loop_of
-from parallel_ad.compiler.buffers.program import (
-    Generated,
-    Instruction,
-    Window,
-)
-from parallel_ad.compiler.codegen.statements import (
-    Item,
-    statements_in,
-)
+from parallel_ad.compiler.buffers.program import Generated, Instruction, Window
+from parallel_ad.compiler.codegen.statements import Item, statements_in
 
 KERNEL_NS, _STATEMENT_NS = 5e6, 4e5
 #: For each instruction, to find out what it can be fused with.
@@ -22,18 +15,12 @@ _PYTHON_CALL_NS = 10_000.0
 FUSED_SHARE = 0.4
 
 
-def time_of(step: Instruction) -> float:
-    if type(step.routine) is Window:
-        return step.outputs[0].nbytes * 0.03
-    return cost_of(step)
-
-
 def saving(steps: Sequence[Instruction]) -> float:
     steps = [step for step in steps if type(step.routine) is not Generated]
     in_python = sum(
         not (step.stands_alone or type(step.routine) is Window or loop_of(step)) for step in steps
     )
-    return (1 - FUSED_SHARE) * sum(map(time_of, steps)) + _PYTHON_CALL_NS * in_python
+    return (1 - FUSED_SHARE) * sum(map(cost_of, steps)) + _PYTHON_CALL_NS * in_python
 
 
 def compile_time(items: Sequence[Item]) -> float:

@@ -7,39 +7,27 @@ s = sum(b)
 The choice depends on the program alone, so a function gives the same bits at every call.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.encoding import loop_of
 from parallel_ad.compiler.buffers.passes.dead_code import drop_dead_code
-from parallel_ad.compiler.buffers.program import (
-    Control,
-    Generated,
-    Instruction,
-    Program,
-    Window,
-)
+from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, Program, Window
 from parallel_ad.compiler.buffers.views import Buffer
-from parallel_ad.compiler.codegen.estimates import (
-    KERNEL_NS,
-    READING_NS,
-    compile_time,
-    saving,
-    time_of,
-)
+from parallel_ad.compiler.codegen.estimates import KERNEL_NS, READING_NS, compile_time, saving
 from parallel_ad.compiler.codegen.expansions import repeat_expansions
-from parallel_ad.compiler.codegen.groups import Unit, grouped
+from parallel_ad.compiler.codegen.groups import MOST_MEMBERS, Unit, grouped, touched_only_by
 from parallel_ad.compiler.codegen.launches import Source, launches, numbered, with_turns_taken
 from parallel_ad.compiler.codegen.machine import is_available
 from parallel_ad.compiler.codegen.nests import unit_of
 from parallel_ad.compiler.codegen.reading import Reader, with_addends_apart
 from parallel_ad.compiler.codegen.repeats import fuse_repeats
-from parallel_ad.compiler.codegen.statements import (
-    Item,
-)
+from parallel_ad.compiler.codegen.statements import Item
 from parallel_ad.compiler.codegen.windows import read_through_windows
 
 #: A kernel is compiled if this many calls of the function would repay that.
@@ -73,27 +61,35 @@ def _fuse_groups(program: Program, runs: float) -> Program:
     items = list(map(Reader().item, program))
     pairs = list(zip(program, items, strict=True))
     units = [_opaque(step) if item is None else unit_of(item) for step, item in pairs]
-    touches = Counter([memory for unit in units for memory in {*unit.reads, *unit.writes}])
+    touches = [{*unit.reads, *unit.writes} for unit in units]
+    everyone = Counter(itertools.chain(*touches))
     stored = {x.buffer for step, item in pairs if item is None for x in step.operands}
-    internal = {x for x in touches if isinstance(x, Buffer) and not x.external}
-    parts = list(_parts(program, items, units, internal - stored))
+    internal = {x for x in everyone if isinstance(x, Buffer) and not x.external}
 
-    sources: dict[int, Source] = {}
+    def sourced(part: _Part) -> Iterator[tuple[Program, Source | None, bool]]:
+        members, source = part.members, None
+        steps = [program[k] for k in members]
+        if items[members[0]] is not None and (len(steps) > 1 or _gains_alone(steps[0])):
+            own = touched_only_by([m for k in members for m in touches[k]], everyone) & internal
+            source = numbered([x for k in members if (x := items[k])], own)
+        if source is None or source.fits_a_call(part.one_loop):
+            yield steps, source, part.one_loop
+        elif half := len(members) // 2:
+            yield from sourced(part._replace(members=members[:half]))
+            yield from sourced(part._replace(members=members[half:]))
+        else:
+            yield steps, None, False
+
+    found = [x for part in _parts(program, items, units, internal - stored) for x in sourced(part)]
     savings: defaultdict[tuple[Item, ...], float] = defaultdict(float)
-    for number, part in enumerate(parts):
-        steps = [program[k] for k in part.members]
-        if items[part.members[0]] is not None and (len(steps) > 1 or _gains_alone(steps[0])):
-            within = Counter([m for k in part.members for m in {*units[k].reads, *units[k].writes}])
-            own = {m for m, n in within.items() if n == touches[m] and m in internal}
-            source = sources[number] = numbered([x for k in part.members if (x := items[k])], own)
+    for steps, source, _ in found:
+        if source is not None:
             needed = any(type(step.routine) is Window for step in steps)
             savings[source.items] += np.inf if needed else saving(steps)
-
     rewritten: Program = []
-    for number, part in enumerate(parts):
-        steps, found = [program[k] for k in part.members], sources.get(number)
-        repaid = found is not None and savings[found.items] * runs >= compile_time(found.items)
-        rewritten += launches(found, steps, part.one_loop) if found and repaid else steps
+    for steps, source, one_loop in found:
+        repaid = source is not None and savings[source.items] * runs >= compile_time(source.items)
+        rewritten += launches(source, steps, one_loop) if source and repaid else steps
     return rewritten
 
 
@@ -116,8 +112,8 @@ def _parts(
     run: list[int] = []
     for group in grouped(units, temporaries):
         members = group.members
-        short = sum(time_of(program[k]) for k in members) < _SHORT_NS
-        if run and not (short and items[members[0]] is not None and len(run) < 400):
+        short = sum(cost_of(program[k]) for k in members) < _SHORT_NS
+        if run and not (short and items[members[0]] is not None and len(run) < MOST_MEMBERS):
             yield _Part(run, one_loop=False)
             run = []
         if short and items[members[0]] is not None:

@@ -6,21 +6,23 @@ has a slice to itself, and the same slice for both. A group keeps every axis tha
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from parallel_ad.arrays import Shape
 from parallel_ad.compiler.codegen.statements import Access, Statement
 
 # LLVM's time grows faster than the size of a loop's body.
-_MOST_MEMBERS = 400
+MOST_MEMBERS = 400
 _MOST_BETWEEN = 300
 _WORTH_SHARING, _LONG_ROW = 8, 16
 _LARGEST_ACCUMULATOR = 1024
 # Reading a large array in more places than this at a time, and in shorter runs, is slow.
 _MOST_STREAMS, _LONG_RUN_BYTES, _CACHED_BYTES = 32, 1024, 1 << 18
+_Memory = TypeVar("_Memory", bound=Hashable)
 
 
 class Unit(NamedTuple):
@@ -64,6 +66,11 @@ class Group:
     users: set["Group"] = field(default_factory=set)
 
 
+def touched_only_by(touches: Iterable[_Memory], everyone: Counter[_Memory]) -> set[_Memory]:
+    """The memory of which `touches` are all that `everyone` has counted."""
+    return {memory for memory, n in Counter(touches).items() if n == everyone[memory]}
+
+
 def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Group]:
     """In an order that they can run in. `temporaries` may never have to be stored."""
     written = {memory for unit in units for memory in unit.writes}
@@ -94,7 +101,7 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Gr
 
 def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
     """One of the two, grown to hold both. `handed_on` counts the elements that link them."""
-    if len(source.members) + len(user.members) > _MOST_MEMBERS:
+    if len(source.members) + len(user.members) > MOST_MEMBERS:
         return None
     small, large = sorted((source, user), key=lambda group: len(group.members))
     pairs = [(a, b) for a in large.axes for b in small.axes if _agree(a, large, b, small)]

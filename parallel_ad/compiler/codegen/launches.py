@@ -8,16 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.compiler.buffers.program import (
-    Control,
-    Generated,
-    Instruction,
-    Program,
-    Routine,
-)
+from parallel_ad.compiler.buffers.costs import cost_of
+from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, Program, Routine
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.compiler.codegen.emission import Kernel, Operand, compile_kernel
-from parallel_ad.compiler.codegen.estimates import FUSED_SHARE, time_of
+from parallel_ad.compiler.codegen.estimates import FUSED_SHARE
 from parallel_ad.compiler.codegen.nests import Storage
 from parallel_ad.compiler.codegen.statements import (
     Access,
@@ -26,9 +21,8 @@ from parallel_ad.compiler.codegen.statements import (
     Statement,
     with_accesses,
 )
-from parallel_ad.runtime.tiles import even_slices, tile_count
+from parallel_ad.runtime.tiles import TILE_NS, blocks_for, even_slices, tile_count
 
-_TILE_BYTES, _TILE_NS = 44 * 1024, 40_000.0
 _MOST_OPERANDS = 500  # native/plan.h has room for a few more.
 _BYTE = np.dtype(np.uint8)
 _compiled = functools.lru_cache(maxsize=1024)(compile_kernel)
@@ -39,6 +33,10 @@ class Source(NamedTuple):
 
     items: tuple[Item, ...]
     places: dict[Storage, tuple[Buffer, int]]
+
+    def fits_a_call(self, one_loop: bool) -> bool:
+        """Tiles may need even the kernel's own memory as operands."""
+        return sum(one_loop or not x.local for x in self.places) <= _MOST_OPERANDS
 
 
 def numbered(items: Sequence[Item], own: Collection[Hashable]) -> Source:
@@ -85,9 +83,7 @@ def _counted(names: Iterator[str]) -> str:
 def launches(source: Source, steps: Program, one_loop: bool) -> Program:
     """What takes the place of `steps`. Each tile makes its own part of a total over all."""
     kernel = _compiled(source.items, one_loop)
-    if len(kernel.operands) > _MOST_OPERANDS:
-        return steps
-    name, cost = _name(steps), FUSED_SHARE * sum(map(time_of, steps))
+    name, cost = _name(steps), FUSED_SHARE * sum(map(cost_of, steps))
     unbounded = any(x.routine.is_unbounded for x in steps if isinstance(x.routine, Control))
     totals = {
         x.storage: step
@@ -169,7 +165,7 @@ def _combiner(source: Source, storage: Storage) -> Routine:
 def _cuts(kernel: Kernel, cost: float) -> list[slice]:
     """As the tiles of other instructions, so that a block of rows can stay with one core."""
     moved = max([min(abs(x.stride), x.high - x.low) for x in kernel.operands], default=0)
-    wanted = max(moved * kernel.turns / _TILE_BYTES, cost / _TILE_NS, 1)
+    wanted = max(blocks_for(moved * kernel.turns), cost / TILE_NS)
     count = tile_count(min(wanted, kernel.turns // kernel.lanes))
     cuts = even_slices(kernel.turns, count, kernel.lanes)
     if cuts[-1].stop - cuts[-1].start < kernel.lanes:

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from parallel_ad.compiler.buffers.views import fresh
 from parallel_ad.compiler.codegen.elementwise import same
-from parallel_ad.compiler.codegen.groups import Axis, Slice, Unit, grouped
+from parallel_ad.compiler.codegen.groups import Axis, Slice, Unit, grouped, touched_only_by
 from parallel_ad.compiler.codegen.machine import vector_bytes
 from parallel_ad.compiler.codegen.statements import (
     Access,
@@ -88,24 +88,24 @@ def unit_of(item: Item, in_vector: bool = False) -> Unit:
     )
 
 
-def _uses(items: Iterable[Item]) -> Counter[Hashable]:
-    return Counter([x.memory for item in items for x in item.operands])
-
-
-def _only_in(items: Iterable[Item], own: set[Hashable], uses: Counter[Hashable]) -> set[Hashable]:
-    return {memory for memory, n in _uses(items).items() if memory in own and uses[memory] == n}
+def _touches(items: Iterable[Item]) -> list[Hashable]:
+    return [x.memory for item in items for x in item.operands]
 
 
 def nests(items: Sequence[Item], own: set[Hashable], in_vector: bool = False) -> list[Node]:
     """`own` is the memory that nothing but these items touches."""
-    uses, nodes = _uses(items), list[Node]()
+    uses, nodes = Counter(_touches(items)), list[Node]()
+
+    def only_in(part: Iterable[Item]) -> set[Hashable]:
+        return touched_only_by(_touches(part), uses) & own
+
     for group in grouped([unit_of(item, in_vector) for item in items], own):
         first = items[group.members[0]]
         if group.axes:
             members = {k: x for k in group.members if isinstance(x := items[k], Statement)}
-            nodes += _looped(members, group.axes, _only_in(members.values(), own, uses), in_vector)
+            nodes += _looped(members, group.axes, only_in(members.values()), in_vector)
         elif isinstance(first, Flow):
-            bodies = [tuple(nests(body, _only_in(body, own, uses))) for body in first.bodies]
+            bodies = [tuple(nests(body, only_in(body))) for body in first.bodies]
             nodes.append(first._replace(bodies=tuple(bodies)))
         else:
             nodes.append(first)

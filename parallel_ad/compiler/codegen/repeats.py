@@ -18,6 +18,7 @@ from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.program import Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.compiler.codegen.estimates import compile_time, saving
+from parallel_ad.compiler.codegen.groups import touched_only_by
 from parallel_ad.compiler.codegen.launches import launches, numbered
 from parallel_ad.compiler.codegen.reading import Reader, with_addends_apart
 
@@ -91,8 +92,8 @@ def _turns(kinds: Array) -> Iterator[range]:
 
 
 def _own(steps: Program, uses: Counter[Buffer]) -> set[Buffer]:
-    within = Counter([x.buffer for step in steps for x in step.operands])
-    return {buffer for buffer, n in within.items() if n == uses[buffer] and not buffer.external}
+    touches = [x.buffer for step in steps for x in step.operands]
+    return {buffer for buffer in touched_only_by(touches, uses) if not buffer.external}
 
 
 def _pattern(steps: Program, uses: Counter[Buffer]) -> tuple[Hashable, dict[Buffer, int]]:
@@ -117,8 +118,8 @@ def _calls(steps: Program, uses: Counter[Buffer], runs: float) -> Program | None
     if len(items) < len(apart) or saving(steps) * runs < compile_time(items):
         return None
     between = {step.outputs[0].buffer for step in apart} - set(uses)
-    calls = launches(numbered(items, _own(steps, uses) | between), apart, one_loop=False)
-    return calls if len(calls) == 1 else None
+    source = numbered(items, _own(steps, uses) | between)
+    return launches(source, apart, one_loop=False) if source.fits_a_call(one_loop=False) else None
 
 
 def _moved(

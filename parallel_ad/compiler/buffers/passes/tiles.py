@@ -16,11 +16,17 @@ from parallel_ad.kernels.factors import triangular_solve
 from parallel_ad.kernels.lu import lu_solve
 from parallel_ad.kernels.products import BARE
 from parallel_ad.kernels.sums import row_sum
-from parallel_ad.runtime.tiles import LONG_TILE_NS, even_slices, product_grid, tile_count
+from parallel_ad.runtime.tiles import (
+    BLOCK_BYTES,
+    LONG_TILE_NS,
+    TILE_NS,
+    blocks_for,
+    even_slices,
+    product_grid,
+    tile_count,
+)
 
-_TILE_BYTES = 64 * 1024
 _LARGEST_TILE_BYTES = 512 * 1024
-_TILE_NS = 40_000.0
 # Every block of rows packs all of a product's right operand again, so it needs enough rows to
 # repay that, and the operand has to stay in cache.
 _MIN_PRODUCT_ROWS = 64
@@ -32,10 +38,6 @@ _REDUCERS = (row_sum, rows.row_max, rows.row_min)
 def cut_into_tiles(program: Program) -> Program:
     cutter = _Cutter()
     return [tile for step in program for tile in cutter.cut(step)]
-
-
-def _blocks_for(nbytes: int) -> int:
-    return tile_count(1.5 * nbytes / _TILE_BYTES)
 
 
 class _Cutter:
@@ -53,7 +55,7 @@ class _Cutter:
             step.stands_alone
             or type(step.routine) is Generated  # It comes in tiles.
             or not step.outputs[0].size  # An empty view may lie in a large buffer.
-            or max([view.buffer.nbytes for view in step.operands]) < _TILE_BYTES // 4
+            or max([view.buffer.nbytes for view in step.operands]) < BLOCK_BYTES // 4
         ):
             return [step]
         if step.routine in _REDUCERS and (partial := self._partial_reductions(step)):
@@ -61,7 +63,7 @@ class _Cutter:
         product, out = step.routine in BARE, step.outputs[0]
         axes = [axis for axis in out.order if axis < step.loop_axes and out.shape[axis] > 1]
         if not axes and step.routine in (lu_solve, triangular_solve):
-            count = tile_count(min(cost_of(step) / _TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS))
+            count = tile_count(min(cost_of(step) / TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS))
             last = len(out.shape) - 1
             shared = [None] * (len(step.inputs) - 2)
             return self._along(step, [*shared, last, None, last], count, as_block=False)
@@ -69,13 +71,13 @@ class _Cutter:
             return self._cut_product(step) if product else [step]
         axis, cost = axes[0], cost_of(step)
         if step.routine in _REDUCERS and step.inputs[0].strides[axis] == out.dtype.itemsize:
-            count = tile_count(min(cost / _TILE_NS, out.shape[axis] / 64))
+            count = tile_count(min(cost / TILE_NS, out.shape[axis] / 64))
         else:
             largest = max(
                 min(view.nbytes, view.buffer.nbytes) for view in step.operands if view.strides[axis]
             )
             count = self._inherited([(view, axis) for view in step.inputs], largest) or max(
-                _blocks_for(largest), tile_count(cost / _TILE_NS / 4)
+                blocks_for(largest), tile_count(cost / TILE_NS / 4)
             )
         return self._along(step, [axis] * len(step.operands), count, as_block=True)
 
@@ -135,7 +137,7 @@ class _Cutter:
             return self._partial_products(step, count)
 
         by_rows: list[int | None] = [0, None, *[0] * len(addends), 0]
-        by_time = tile_count(cost_of(step) / _TILE_NS)
+        by_time = tile_count(cost_of(step) / TILE_NS)
         if b.nbytes <= _CACHED_MATRIX_BYTES:
             largest = max(a.nbytes, out.nbytes)
             thin = min(depth, width) == 1  # Then nothing is packed.
@@ -144,10 +146,10 @@ class _Cutter:
             if not count and width == 1:
                 count = tile_count(cost_of(step) / 4000)
                 return self._along(step, by_rows, count, as_block=False)
-            count = count or max(_blocks_for(largest), min(by_time, 2))
+            count = count or max(blocks_for(largest), min(by_time, 2))
             if most > 1:
                 return self._along(step, by_rows, min(count, most), as_block=True)
-        down, across = product_grid(height, width, cost_of(step), _TILE_NS)
+        down, across = product_grid(height, width, cost_of(step), TILE_NS)
         # A small result of a long sum has too few tiles, so the sum is cut instead.
         deep = min(cost_of(step) / LONG_TILE_NS, (a.nbytes + b.nbytes) / (4 * out.nbytes))
         if (count := len(even_slices(depth or 1, tile_count(deep)))) > len(down) * len(across):
