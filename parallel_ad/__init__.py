@@ -3,9 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from parallel_ad import integrate, linalg, nn, optim, optimize, sparse, special, stats
-from parallel_ad.compiler.cache.jit import jit
-from parallel_ad.drawing import draw
 from parallel_ad.engine.anomaly import detect_anomaly
 from parallel_ad.engine.backward import backward
 from parallel_ad.errors import AnomalyError, GraphError, GraphFreedError, TraceError
@@ -16,20 +13,10 @@ from parallel_ad.graph.randomness import seed
 from parallel_ad.graph.sparse_gradient import SparseGradient
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ops.creation import array, from_dlpack
-from parallel_ad.profiling.profile import profile
 from parallel_ad.runtime.pool import Engine, get_workers, set_workers
-from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
 from parallel_ad.threads.blas import threaded_blas
-from parallel_ad.transforms.checkpoint import checkpoint
-from parallel_ad.transforms.cond import cond
-from parallel_ad.transforms.data_parallel import data_parallel
 from parallel_ad.transforms.forward import jvp
-from parallel_ad.transforms.jacobians import hessian, hvp, jacfwd, jacobian, jacrev
-from parallel_ad.transforms.per_sample import per_sample_grad
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
-from parallel_ad.transforms.scan import scan
-from parallel_ad.transforms.vmap import vmap
-from parallel_ad.transforms.while_loop import fori_loop, while_loop
 
 __version__ = "0.1.0"
 
@@ -91,12 +78,58 @@ __all__ = [
     "while_loop",
 ]
 
+# These are imported on first use, since few programs need them all. So are the submodules.
+_HOMES = {
+    "compiler.cache.jit": "jit",
+    "drawing": "draw",
+    "profiling.profile": "profile",
+    "storage": "DataLoader load load_checkpoint save save_checkpoint",
+    "transforms.checkpoint": "checkpoint",
+    "transforms.cond": "cond",
+    "transforms.data_parallel": "data_parallel",
+    "transforms.jacobians": "hessian hvp jacfwd jacobian jacrev",
+    "transforms.per_sample": "per_sample_grad",
+    "transforms.scan": "scan",
+    "transforms.vmap": "vmap",
+    "transforms.while_loop": "fori_loop while_loop",
+}
+
 if TYPE_CHECKING:
-    from parallel_ad import architecture, distributed, testing
+    from parallel_ad import (
+        architecture,
+        distributed,
+        integrate,
+        linalg,
+        nn,
+        optim,
+        optimize,
+        sparse,
+        special,
+        stats,
+        testing,
+    )
+    from parallel_ad.compiler.cache.jit import jit
+    from parallel_ad.drawing import draw
+    from parallel_ad.profiling.profile import profile
+    from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
+    from parallel_ad.transforms.checkpoint import checkpoint
+    from parallel_ad.transforms.cond import cond
+    from parallel_ad.transforms.data_parallel import data_parallel
+    from parallel_ad.transforms.jacobians import hessian, hvp, jacfwd, jacobian, jacrev
+    from parallel_ad.transforms.per_sample import per_sample_grad
+    from parallel_ad.transforms.scan import scan
+    from parallel_ad.transforms.vmap import vmap
+    from parallel_ad.transforms.while_loop import fori_loop, while_loop
 else:
 
     def __getattr__(name):
-        # Most programs need none of these, and their imports are slow.
-        if name in ("architecture", "distributed", "testing"):
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                found = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals().setdefault(name, found)
+        return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

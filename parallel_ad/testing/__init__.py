@@ -1,12 +1,7 @@
 """Tools that test gradients, and look for races in Operations and training loops."""
 
-from parallel_ad.testing.explorer import (
-    Exploration,
-    ScheduleFailure,
-    explore,
-    explore_all,
-    replay,
-)
+import parallel_ad
+from parallel_ad.testing.explorer import Exploration, ScheduleFailure, explore, explore_all, replay
 from parallel_ad.testing.gradients import check_grads
 from parallel_ad.testing.threads import concurrently, make_lock
 
@@ -20,3 +15,7 @@ __all__ = [
     "make_lock",
     "replay",
 ]
+
+# A first use within a scenario would import under the explorer, and make its schedules differ.
+for _name in set(parallel_ad.__all__) - {"architecture", "distributed", "testing"}:
+    getattr(parallel_ad, _name)

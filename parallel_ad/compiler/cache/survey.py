@@ -290,6 +290,8 @@ class Survey:
         self.has_loggers |= issubclass(kind, Operation)
         if isinstance(owner, threading.local):
             self.obstacle = f"each thread has its own `{route.name}.{name}`"
+        if owner is sys.modules["parallel_ad"]:  # A first use during the trace would be a change.
+            getattr(owner, name, None)
         definition = self._members_of(kind).get(name, MISSING)
         named = _Route(f"{route.name}.{name}", None, route.owned or issubclass(kind, Stateful))
         if isinstance(owner, _CONTAINERS) and hasattr(definition, "__objclass__"):

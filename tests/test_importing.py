@@ -1,0 +1,37 @@
+"""What `import parallel_ad` leaves for later, each in a new process."""
+
+import subprocess
+import sys
+
+
+def run(code):
+    subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)
+
+
+def test_the_compiler_and_the_layers_wait_for_their_first_use():
+    run("""
+import sys, parallel_ad as pad
+assert not {"parallel_ad.compiler", "parallel_ad.nn", "llvmlite", "scipy"} & set(sys.modules)
+assert set(pad.__all__) <= set(dir(pad))
+""")
+
+
+def test_threads_may_make_first_uses_at_once():
+    run("""
+import parallel_ad as pad
+from concurrent.futures import ThreadPoolExecutor
+names = ["nn", "optim", "jit", "load", "stats", "scan", "vmap", "integrate", "optimize", "profile"]
+found = list(ThreadPoolExecutor(len(names)).map(lambda name: getattr(pad, name), names))
+assert found == [getattr(pad, name) for name in names]
+""")
+
+
+def test_a_first_use_inside_a_compiled_function_costs_no_second_trace():
+    run("""
+import numpy as np, parallel_ad as pad
+from parallel_ad.compiler.cache.traces import Traces
+traced, compile = [], Traces._compile
+Traces._compile = lambda *arguments: (traced.append(1), compile(*arguments))[1]
+function = pad.jit(lambda x: pad.stats.norm.logpdf(x))
+assert function(np.ones(2))[0] == function(np.ones(2))[0] and traced == [1]
+""")
