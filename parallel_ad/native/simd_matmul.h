@@ -31,6 +31,30 @@ INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
 INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
     return (Matrix){x.data ? x.data + i * x.row + j * x.column : NULL, x.row, x.column};
 }
+
+/* Memory that will be read next, in runs of bytes. Patches fetch it while they multiply. */
+typedef struct {
+    const char *next, *end;
+    npy_intp bytes, pitch, runs;
+} Coming;
+
+#define FETCHED_BYTES (VECTOR_BYTES == 64 ? 128 : 64)
+
+INLINE Coming coming(Matrix x, npy_intp rows, npy_intp columns, npy_intp size) {
+    if (x.column != size) {
+        const npy_intp height = columns;
+        columns = rows, rows = height, x = transposed(x);
+    }
+    if (x.column != size || !rows || !columns) return (Coming){0};
+    return (Coming){x.data, x.data + columns * size, columns * size, x.row, rows};
+}
+
+INLINE void fetch_some(Coming *c) {
+    if (!c->runs) return;
+    for (int line = 0; line < FETCHED_BYTES; line += 64) PREFETCH(c->next + line);
+    if (__builtin_expect((c->next += FETCHED_BYTES) >= c->end, 0))
+        c->next = (c->end += c->pitch) - c->bytes, c->runs--;
+}
 #endif
 
 OUTLINED void F(store_ragged)(npy_intp rows, npy_intp width, const V *sums, const Matrix *addend,
@@ -44,35 +68,49 @@ OUTLINED void F(store_ragged)(npy_intp rows, npy_intp width, const V *sums, cons
 }
 
 /* One more column of a, and row of the panel. */
-INLINE void F(add_products)(const int rows, const int vectors, V sums[][VECTORS], const char *column,
-                            npy_intp down, const char *panel) {
+INLINE void F(add_products)(const bool unrolled, const int rows, const int vectors, V sums[][VECTORS],
+                            const char *column, npy_intp down, const char *panel) {
     V parts[VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) memcpy(&parts[v], panel + v * sizeof(V), sizeof(V));
     UNROLLED for (int i = 0; i < rows; i++) {
         V element = F(splat)(*(const T *)(column + i * down));
-        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += element * parts[v];
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[i][v] = F(plus_product)(unrolled, sums[i][v], element, parts[v]);
     }
 }
 
+INLINE void F(usual_step)(V sums[][VECTORS], const char *column, npy_intp down, const char *panel) {
+    if (VECTOR_BYTES == 64) /* The panel comes from the second-level cache, at half its speed. */
+        for (int v = 0; v < VECTORS; v++) __builtin_prefetch(panel + 1024 + v * sizeof(V));
+    F(add_products)(true, ROWS, VECTORS, sums, column, down, panel);
+}
+
+/* Only the usual patches have memory `ahead` to fetch. */
 INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp depth,
-                     const Matrix *a, const Matrix *b, const Matrix *addend, const Matrix *c) {
+                     const Matrix *a, const Matrix *b, const Matrix *addend, const Matrix *c,
+                     Coming *ahead) {
     V sums[ROWS][VECTORS] = {0};
     const char *column = a->data, *panel = b->data;
     const npy_intp down = a->row, across = a->column, pitch = b->row;
-    npy_intp k = 0;
     if (depth > SHALLOW)
         for (int i = 0; i < rows; i++)
             for (int line = 0; line < vectors * VECTOR_BYTES; line += 64)
                 PREFETCH(c->data + i * c->row + line);
-    /* With two vectors, counting and prefetching at every step would hold the multipliers up. */
-    const int steps = VECTORS == 2 ? 4 : 1;
-    for (; rows == ROWS && vectors > 1 && k + steps <= depth; k += steps) {
-        PREFETCH(column + (ROWS + (k / steps & 7)) * down); /* The next patch's rows. */
-        UNROLLED for (int step = 0; step < steps; step++, column += across, panel += pitch)
-            F(add_products)(rows, vectors, sums, column, down, panel);
+    const char *const end = panel + depth * pitch;
+    if (ahead) { /* Every instruction counts where two threads share a core, so go by fours. */
+        Coming next = *ahead;
+        for (const char *const whole = end - (depth & 3) * pitch; panel != whole;) {
+            fetch_some(&next);
+            F(usual_step)(sums, column, down, panel);
+            F(usual_step)(sums, column + across, down, panel + pitch);
+            F(usual_step)(sums, column + 2 * across, down, panel + 2 * pitch);
+            F(usual_step)(sums, column + 3 * across, down, panel + 3 * pitch);
+            column += 4 * across, panel += 4 * pitch;
+        }
+        *ahead = next;
     }
-    for (; k < depth; k++, column += across, panel += pitch)
-        F(add_products)(rows, vectors, sums, column, down, panel);
+    for (; panel != end; column += across, panel += pitch)
+        F(add_products)(false, rows, vectors, sums, column, down, panel);
     const Matrix out = *c, in = *addend;
     if (width == vectors * LANES && out.column == SIZE && (!in.data || in.column == SIZE)) {
 #pragma GCC unroll 8
@@ -91,12 +129,24 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
     F(store_ragged)(rows, width, spilled, addend, c);
 }
 
-static __attribute__((noinline)) void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth,
-                                                const Matrix *a, const Matrix *b,
-                                                const Matrix *addend, const Matrix *c) {
+/* The two usual patches, whose steps are known: of rows of `a` where they lie, and of a band. */
+OUTLINED void F(patch_of_rows)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
+                               const Matrix *c, Coming *ahead) {
+    F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, a->row, SIZE},
+             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
+}
+
+OUTLINED void F(patch_of_band)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
+                               const Matrix *c, Coming *ahead) {
+    F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, SIZE, BAND * SIZE},
+             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
+}
+
+OUTLINED void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth, const Matrix *a,
+                           const Matrix *b, const Matrix *addend, const Matrix *c) {
 #define PATCH(r, v)                                                          \
     case r * 8 + v:                                                          \
-        if (v <= VECTORS) F(patch)(r, v, width, depth, a, b, addend, c);     \
+        if (v <= VECTORS) F(patch)(r, v, width, depth, a, b, addend, c, NULL); \
         break;
 #define PATCHES(r) \
     PATCH(r, 1)    \
@@ -172,47 +222,65 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
 }
 
 /* A patch would touch a cache line of a transposed `a` for every k, all in a few cache sets. */
-static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band) {
-    for (npy_intp k = 0; k < depth; k++) {
+static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, V *band, bool fetched) {
+    for (npy_intp k = 0; k < depth; k++, band += BAND / LANES) {
         const char *column = from(a, 0, k).data;
-        for (int line = 0; line < BAND * SIZE + 63; line += 64)
+        for (int line = 0; !fetched && line < BAND * SIZE + 63; line += 64)
             PREFETCH(column + 2 * AHEAD * a.column + line);
-        npy_intp i = 0;
-        for (; i + ROWS <= rows; i += ROWS)
-            memcpy(band + i * depth + k * ROWS, column + i * SIZE, ROWS * SIZE);
-        for (npy_intp r = i; r < rows; r++)
-            band[i * depth + k * ROWS + r - i] = ((const T *)column)[r];
+        if (rows >= BAND) memcpy(band, column, BAND * SIZE);
+        for (npy_intp i = 0; rows < BAND && i < rows; i += LANES)
+            band[i / LANES] = F(load)(column + i * SIZE, SIZE, rows - i, 0);
+    }
+}
+
+/* At most ROWS rows of `a` times a packed block. */
+INLINE void F(row_of_patches)(npy_intp rows, npy_intp depth, npy_intp width, const Matrix *a,
+                              V *packed, Matrix addend, Matrix c, Coming *ahead) {
+    for (npy_intp j = 0; j < width; j += PANEL) {
+        const npy_intp columns = MIN(PANEL, width - j);
+        const Matrix panel = {(char *)(packed + j / LANES * depth), ceiling(columns, LANES) * sizeof(V)};
+        const Matrix in = from(addend, 0, j), out = from(c, 0, j);
+        if (rows == ROWS && columns == PANEL && a->column == SIZE)
+            F(patch_of_rows)(depth, a, panel.data, &in, &out, ahead);
+        else if (rows == ROWS && columns == PANEL && a->row == SIZE && a->column == BAND * SIZE)
+            F(patch_of_band)(depth, a, panel.data, &in, &out, ahead);
+        else {
+            for (npy_intp k = 0; k < depth && ahead->runs; k += 4) fetch_some(ahead);
+            F(any_patch)(rows, columns, depth, a, &panel, &in, &out);
+        }
     }
 }
 
 static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
-                    Matrix c) {
+                       Matrix c) {
     const npy_intp slices = (k + DEPTH - 1) / DEPTH, slice = (k / slices + LANES) / LANES * LANES;
     const npy_intp block = BLOCK_BYTES / (slice * SIZE * PANEL) * PANEL + PANEL;
     const size_t packed_bytes = slice * (MIN(block, n) + LANES) * SIZE;
     V *packed = (V *)thread_memory(FOR_KERNEL, packed_bytes + BAND * slice * SIZE);
     if (!packed) return report_no_memory();
-    T *band = (T *)((char *)packed + packed_bytes);
-    const bool pack_a = a.row == SIZE && a.column > 1024 && n > PANEL;
-    for (npy_intp j0 = 0; j0 < n; j0 += block) {
-        const npy_intp width = MIN(block, n - j0);
+    V *band = (V *)((char *)packed + packed_bytes);
+    const bool pack_a = a.row == SIZE && a.column != SIZE && n >= PANEL && k > SHALLOW;
+    const npy_intp stretch = a.column == SIZE ? ROWS : BAND;
+    for (npy_intp j0 = 0; j0 < n; j0 += block)
         for (npy_intp k0 = 0; k0 < k; k0 += slice) {
-            const npy_intp depth = MIN(slice, k - k0);
+            const npy_intp width = MIN(block, n - j0), depth = MIN(slice, k - k0);
+            const npy_intp k1 = k0 + slice < k ? k0 + slice : 0;
+            const npy_intp next_depth = k1 || j0 + block < n ? MIN(slice, k - k1) : 0;
+            Coming ahead = {0};
             F(pack)(from(b, k0, j0), depth, width, packed);
-            for (npy_intp i = 0; i < m; i += ROWS) {
+            for (npy_intp i = 0, after = 0; i < m; i += ROWS) {
                 Matrix left = from(a, i, k0);
-                if (pack_a && i % BAND == 0) F(pack_band)(left, MIN(BAND, m - i), depth, band);
-                if (pack_a) left = (Matrix){(char *)(band + i % BAND * depth), SIZE, ROWS * SIZE};
-                for (npy_intp j = 0; j < width; j += PANEL) {
-                    Matrix out = from(c, i, j0 + j), in = k0 ? out : from(addend, i, j0 + j);
-                    const npy_intp columns = MIN(PANEL, width - j);
-                    const Matrix panel = {(char *)(packed + j / LANES * depth),
-                                          ceiling(columns, LANES) * sizeof(V)};
-                    F(any_patch)(MIN(ROWS, m - i), columns, depth, &left, &panel, &in, &out);
+                if (i == after) {
+                    if (pack_a) F(pack_band)(left, m - i, depth, band, i || k0 || j0);
+                    ahead = (after += stretch) < m
+                               ? coming(from(a, after, k0), MIN(stretch, m - after), depth, SIZE)
+                               : coming(from(a, 0, k1), MIN(stretch, m), next_depth, SIZE);
                 }
+                if (pack_a) left = (Matrix){(char *)band + i % BAND * SIZE, SIZE, BAND * SIZE};
+                F(row_of_patches)(MIN(ROWS, m - i), depth, width, &left, packed,
+                                  from(k0 ? c : addend, i, j0), from(c, i, j0), &ahead);
             }
         }
-    }
 }
 
 /* For whole panels of a `b` with contiguous rows. */

@@ -75,6 +75,24 @@ INLINE void F(store)(char *to, npy_intp step, npy_intp count, V v) {
     }
 }
 
+#if VECTOR_BYTES == 64
+#define FUSED INTRINSIC(_mm512_fmadd)
+#else
+#define FUSED INTRINSIC(_mm256_fmadd)
+#endif
+
+/* In an unrolled loop, GCC would mix this instruction's forms, and copy sums between registers. */
+INLINE V F(plus_product)(const bool unrolled, V sum, V a, V b) {
+#if VECTOR_BYTES >= 32 && !defined(__clang__)
+    if (!unrolled) return FUSED(a, b, sum);
+    if (SIZE == 4) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    else __asm__ volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 INLINE V F(plus)(V a, V b) { return a + b; }
 /* The larger, and `b` if either is NaN. */
 INLINE V F(above)(V a, V b) {

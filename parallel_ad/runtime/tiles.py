@@ -11,11 +11,15 @@ MAX_TILES = 64
 BLOCK_BYTES = 64 * 1024
 #: A shorter tile of a plan does not repay being a task.
 TILE_NS = 40_000.0
-# A tile of a product reads a whole strip of both operands, and needs this side to repay that.
-_TILE_SIDE = 128
-# A tile of a product that takes longer is cut the other way too, but to no less than this side.
-LONG_TILE_NS, _SECOND_SIDE = 600_000.0, 192
-_LANES = 16
+# A tile of a product packs its strip of the right operand and reads its strip of the left one.
+# With these sides, that takes a tenth of its time.
+_TILE_ROWS, _TILE_COLUMNS = 320, 128
+# Smaller tiles are slower, but better than too few to share.
+_FEWEST_TILES, _SHORTEST_SIDE = 4, 48
+#: A product whose tiles would take longer may be cut along its sum instead.
+LONG_TILE_NS = 600_000.0
+_LONGEST_TILE_NS = 5 * LONG_TILE_NS
+_LANES, _PANEL = 16, 64
 
 
 def power_of_two(limit: float) -> int:
@@ -42,10 +46,25 @@ def product_grid(
     height: int, width: int, nanoseconds: float, tile_ns: float
 ) -> tuple[list[slice], list[slice]]:
     """The rows and the columns of the tiles of a product, none much shorter than `tile_ns`."""
-    tall = height > 2 * width or width < _TILE_SIDE <= height
-    first, second = (height, width) if tall else (width, height)
-    # Narrower tiles are a little slower, but better than too few to share.
-    count = tile_count(min(nanoseconds / tile_ns, max(first / _TILE_SIDE, min(first / 48, 4))))
-    across = min(nanoseconds / count / LONG_TILE_NS, second / _SECOND_SIDE, 2 * MAX_TILES / count)
-    cuts = even_slices(first, count, _LANES), even_slices(second, tile_count(across), _LANES)
-    return cuts if tall else (cuts[1], cuts[0])
+    most = min(nanoseconds / tile_ns, 2 * MAX_TILES)
+    down, across = tile_count(height / _TILE_ROWS), min(width // _TILE_COLUMNS or 1, MAX_TILES)
+    while down * across > max(most, 1):
+        if across == 1 or (down > 1 and height / down < 2 * width / across):
+            down //= 2
+        else:
+            across = power_of_two(across - 1)
+    while down * across < _FEWEST_TILES and 2 * down * across <= most:
+        if height / down >= max(width / across, 2 * _SHORTEST_SIDE):
+            down *= 2
+        elif width / across >= 2 * _SHORTEST_SIDE:
+            across *= 2
+        else:
+            break
+    while nanoseconds > _LONGEST_TILE_NS * down * across and 2 * down * across <= most:
+        if height < 2 * down * _TILE_COLUMNS or down == MAX_TILES:
+            break
+        down *= 2
+    across -= across % 2 if down == 1 < across else 0  # Two workers should end together.
+    unit = _PANEL if width >= _TILE_COLUMNS * across else _LANES
+    edges = [round(k * width / across / unit) * unit for k in range(across)]
+    return even_slices(height, down, _LANES), list(map(slice, edges, [*edges[1:], width]))
