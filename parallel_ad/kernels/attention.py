@@ -17,15 +17,14 @@ from parallel_ad.kernels import elementwise, products
 from parallel_ad.kernels.blocks import (
     Block,
     BlockKernel,
-    Tiles,
     Workspace,
     block_kernel,
-    boxes_of,
     cuts,
     order_of,
     tiles_worth,
     widened,
 )
+from parallel_ad.kernels.tiling import Tiles, boxes_of
 from parallel_ad.runtime.tiles import even_slices
 
 _HEADS = "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"

@@ -4,11 +4,8 @@ A computation is written once, against a `Workspace`. `EAGER` does it now, on nd
 compiler's workspace turns the same steps into instructions over views.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -18,17 +15,11 @@ from parallel_ad.kernels import sums
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
-from parallel_ad.native import BASE_BITS, extension
-from parallel_ad.runtime.observing import spread_observer
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.kernels.tiling import Tiles
 from parallel_ad.runtime.tiles import even_slices, tile_count
 
 #: An ndarray, or the compiler's view of one. Both have a shape, strides and a dtype.
 Block: TypeAlias = Any
-#: The part of each named dimension that a tile covers. It covers the others whole.
-Box: TypeAlias = Mapping[str, slice]
-_ALL = slice(None)
 _TILE_NS = 60_000.0
 _NS_PER_BYTE = 0.08
 
@@ -80,30 +71,6 @@ def cuts(lengths: Mapping[str, int], count: int, multiple: int = 1) -> dict[str,
     return pieces
 
 
-def boxes_of(pieces: Mapping[str, Sequence[slice]]) -> list[dict[str, slice]]:
-    return [dict(zip(pieces, box, strict=True)) for box in itertools.product(*pieces.values())]
-
-
-@dataclass(eq=False)
-class Tiles:
-    """One call of a kernel, cut by shape alone, so that all worker counts give the same bits."""
-
-    kernel: BlockKernel
-    boxes: Sequence[Box]
-    #: A row for each tile, which a kernel that has settings takes as its last input.
-    settings: Array | None = None
-    #: The length of the dimension `t`, along which tiles leave parts of a sum.
-    parts: int = 1
-
-    def indices(self, number: int) -> list[tuple[Any, ...]]:
-        """What picks a tile's share of each operand."""
-        box = self.boxes[number]
-        return [
-            (number,) if names == ["s"] else tuple([box.get(name, _ALL) for name in names])
-            for names in core_dimensions(self.kernel.signature)
-        ]
-
-
 class Workspace(Protocol):
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Block:
         """`order` lists the axes from the slowest in memory to the fastest."""
@@ -143,60 +110,14 @@ class _Eager:
         return sums.total(parts.reshape(len(parts), -1), (0,)).reshape(parts.shape[1:])
 
     def run(self, tiles: Tiles, inputs: Sequence[Array], *outputs: Array) -> None:
-        kernel, count = tiles.kernel, len(tiles.boxes)
-        if count == 1:
-            settings = () if tiles.settings is None else tiles.settings
-            return kernel(*inputs, *settings, out=outputs)
-        operands = (*inputs, *([] if tiles.settings is None else [tiles.settings]), *outputs)
-        in_c = kernel.ufunc and outputs[0].dtype.char in "fd"
-        if in_c and not spread_observer.get():
-            plan = _plan(tiles, tuple([(x.shape, x.strides, x.itemsize) for x in operands]))
-            plan.run(operands, current_crew().team, count, count * _TILE_NS)
-            return
-
-        def run_tile(number: int) -> None:
-            shares = [x[index] for x, index in zip(operands, tiles.indices(number), strict=True)]
-            kernel(*shares[: -len(outputs)], out=tuple(shares[-len(outputs) :]))
-
-        spread([functools.partial(run_tile, number) for number in range(count)])
+        settings = () if tiles.settings is None else (tiles.settings,)
+        if len(tiles.boxes) == 1:
+            tiles.kernel(*inputs, *[rows[0] for rows in settings], out=outputs)
+        else:
+            tiles.run((*inputs, *settings, *outputs), len(outputs))
 
 
 EAGER: Workspace = _Eager()
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(tiles: Tiles, layouts: tuple[tuple[Shape, Shape, int], ...]) -> Any:
-    """One task for each tile, in the form that native/plan.c reads."""
-    cores = core_dimensions(tiles.kernel.signature)
-    lengths: dict[str, int] = {}
-    strides, starts, spans = [], [], []
-    for names, (shape, steps, itemsize) in zip(cores, layouts, strict=True):
-        reaches = [(n - 1) * step for n, step in zip(shape, steps, strict=True)]
-        starts.append(-sum(min(reach, 0) for reach in reaches) if all(shape) else 0)
-        spans.append(sum(map(abs, reaches)) + itemsize if all(shape) else 0)
-        lengths.update(zip(names, shape[-len(names) :], strict=True))
-        strides += [0, *steps[-len(names) :]]
-    forms: dict[tuple[int, ...], int] = {}
-    code: list[int] = []
-    tasks = []
-    for number, box in enumerate(tiles.boxes):
-        tasks += [len(code), len(code) + 1 + len(layouts), 0, 0, -1]
-        sizes = [
-            box[name].stop - box[name].start if name in box else n for name, n in lengths.items()
-        ]
-        code.append(forms.setdefault(tuple(sizes), len(forms)))
-        for base, (names, (_, steps, _), offset) in enumerate(
-            zip(cores, layouts, starts, strict=True), 1
-        ):
-            if names == ["s"]:
-                offset += number * steps[0]
-            for name, step in zip(names, steps, strict=False):
-                offset += box[name].start * step if name in box else 0
-            code.append(offset << BASE_BITS | base)
-    loop = int(layouts[-1][2] == 8)
-    described = tuple([[loop, 1, 1, *sizes, *strides] for sizes in forms])
-    ufuncs, no_edges = (tiles.kernel.ufunc,) * len(forms), np.empty(0, np.int64)
-    return extension.Plan(ufuncs, described, code, tasks, no_edges, [0, *spans])
 
 
 def order_of(x: Block) -> list[int]:

@@ -15,15 +15,14 @@ from parallel_ad.kernels import sums
 from parallel_ad.kernels.blocks import (
     Block,
     BlockKernel,
-    Tiles,
     Workspace,
     block_kernel,
-    boxes_of,
     cuts,
     tiles_worth,
     widened,
 )
 from parallel_ad.kernels.elementwise import chain
+from parallel_ad.kernels.tiling import Tiles, boxes_of
 
 CHANNELS_LAST = (0, 2, 1)
 _sum, _chain = sums.row_sum.definition, chain.definition

@@ -16,15 +16,13 @@ from parallel_ad.kernels import products
 from parallel_ad.kernels.blocks import (
     Block,
     BlockKernel,
-    Box,
-    Tiles,
     Workspace,
     block_kernel,
-    boxes_of,
     cuts,
     tiles_worth,
     widened,
 )
+from parallel_ad.kernels.tiling import Box, Tiles, boxes_of
 from parallel_ad.kernels.windows import ONE_ROW, Window, as_image, channels_last, grid_of, meetings
 from parallel_ad.runtime.tiles import power_of_two
 

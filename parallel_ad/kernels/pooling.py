@@ -11,13 +11,12 @@ from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels.blocks import (
     Block,
     BlockKernel,
-    Tiles,
     Workspace,
     block_kernel,
-    boxes_of,
     cuts,
     tiles_worth,
 )
+from parallel_ad.kernels.tiling import Tiles, boxes_of
 from parallel_ad.kernels.windows import ONE_ROW, Window, as_image, channels_last, grid_of, meetings
 
 _CHANNELS_LAST = (0, 2, 3, 1)

@@ -1,13 +1,14 @@
 """Matrix products, cut into tiles by shape alone, so every worker count gives the same bits."""
 
+import math
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape
+from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.kernels.kernel import Kernel, kernel
-from parallel_ad.kernels.tiling import PLANS_KEPT, Cut, cut, run_in_tiles
+from parallel_ad.kernels.tiling import CUTS_KEPT, Tiles, boxes_of
 from parallel_ad.native import extension
 from parallel_ad.runtime.scheduler import WORTH_A_THREAD_NS, spread
 from parallel_ad.runtime.tiles import even_slices, product_grid, tile_count
@@ -15,8 +16,9 @@ from parallel_ad.threads import blas
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
-_TILE_WORK, _BLAS_TILE_WORK, _TASK_WORK = 1_500_000, 8_000_000, 32_000_000
-_WRITE_WORK = 8  # However thin a product is, each element of its result has to be written.
+_TILE_WORK, _BLAS_TILE_WORK, _TASK_WORK = 1_000_000, 8_000_000, 32_000_000
+# However thin a product is, each element of its result is written, and each operand's is read.
+_WRITE_WORK, _READ_WORK = 8, 16
 _TINY = 1024
 
 
@@ -72,7 +74,6 @@ WITH_ADDEND: dict[object, Kernel] = {matmul: matmul_add, chain_matmul: chain_mat
 BARE: dict[object, Any] = {
     form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
 }
-_matmul_add_in_c: Any = matmul_add.ufunc
 _IN_C = frozenset(map(np.dtype, "fd" if extension else ""))
 # A smaller product than _TASK_WORK does better to share its tiles in C, if it can.
 _TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if _IN_C else NS_PER_MULTIPLY_ADD) / 4
@@ -84,14 +85,20 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
     Without a bias, `kind` may be `chain_matmul`.
     """
     dtype = a.dtype
+    if bias is not None:
+        kind = matmul_add
     if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in _IN_C:
         (rows, depth), (inner, columns) = a.shape, b.shape
-        if depth == inner and rows * columns * (depth + _WRITE_WORK) < _TILE_WORK:
-            if bias is None:
+        if depth == inner and (bias is None or bias.dtype is dtype):
+            tiles = _tiles(kind, (rows, columns), depth, dtype)
+            if tiles is None and bias is None:
                 return kind.ufunc(a, b)
-            if bias.dtype is dtype:
-                return _matmul_add_in_c(a, b, _broadcast(bias, (rows, columns)))
-    return _any_product(kind, a, b, []) if bias is None else _any_product(matmul_add, a, b, [bias])
+            if tiles is None and bias is not None:
+                return kind.ufunc(a, b, _broadcast(bias, (rows, columns)))
+            out = np.empty((rows, columns), dtype)
+            if tiles and tiles.run_in_c((a, b, out) if bias is None else (a, b, bias, out), True):
+                return out
+    return _any_product(kind, a, b, [] if bias is None else [bias])
 
 
 def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
@@ -110,21 +117,13 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     out = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
-    operands = [a, b, _broadcast(addends[0], out.shape), out] if addends else [a, b, out]
-
-    in_c, work = dtype in _IN_C, depth and out.nbytes // 4 * (depth + _WRITE_WORK)
-    cuts = _cuts(out.shape, len(addends), work, _TILE_WORK if in_c else _BLAS_TILE_WORK)
+    operands = (a, b, *[_broadcast(addend, out.shape) for addend in addends], out)
     multiply = partial(_multiply, kind)
-    if not cuts:
-        multiply(*operands) if in_c else blas.single_threaded(partial(multiply, *operands))
-        return out
-    if in_c and np.geterr()["under"] == "ignore":
-        before = extension.unreported_since(0)
-        run_in_tiles(kind, operands, *cuts)
-        # After an overflow or a new NaN, the same tiles run again where `np.errstate` applies.
-        if not extension.unreported_since(before):
-            return out
-    spread([partial(multiply, *tile) for tile in cut(operands, *cuts)])
+    if (tiles := _tiles(kind, out.shape, depth, dtype)) is None:
+        whole = partial(multiply, *operands)
+        whole() if dtype in _IN_C else blas.single_threaded(whole)
+    elif not tiles.run_in_c(operands, reports=True):
+        spread([partial(multiply, *share) for share in tiles.shares(operands)])
     return out
 
 
@@ -157,21 +156,18 @@ def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:
         out += addend
 
 
-@lru_cache(maxsize=PLANS_KEPT)
-def _cuts(shape: Shape, addends: int, work: int, tile_work: int) -> list[Cut]:
-    """Where to cut a product with a result of this shape. None of the cuts is of one part."""
-    if work < 2 * tile_work:
-        return []
+@lru_cache(maxsize=CUTS_KEPT)
+def _tiles(kind: Kernel, shape: Shape, depth: int, dtype: DType) -> Tiles | None:
+    """For a product with a result of this shape. None if it is too small to cut."""
     *batch, rows, columns = shape
-    cuts: list[Cut] = []
-    if max(batch, default=1) > 1:
-        axis = batch.index(max(batch))
-        cuts.append(
-            ((axis,) * (3 + addends), even_slices(batch[axis], tile_count(work / tile_work)))
-        )
+    each = max(rows * columns * (depth + _WRITE_WORK), (rows + columns) * depth * _READ_WORK)
+    work = depth and math.prod(batch) * each * dtype.itemsize // 4
+    tile_work = _TILE_WORK if dtype in _IN_C else _BLAS_TILE_WORK
+    if work < 2 * tile_work or not rows * columns:
+        return None
+    if (longest := max(batch, default=1)) > 1:
+        pieces = {str(batch.index(longest)): even_slices(longest, tile_count(work / tile_work))}
     else:
         times = work * NS_PER_MULTIPLY_ADD, tile_work * NS_PER_MULTIPLY_ADD
-        (by_rows, by_columns), axis = product_grid(rows, columns, *times), len(batch)
-        cuts.append(((axis, None, *[axis] * (1 + addends)), by_rows))
-        cuts.append(((None, axis + 1, *[axis + 1] * (1 + addends)), by_columns))
-    return [(axes, parts) for axes, parts in cuts if len(parts) > 1]
+        pieces = dict(zip("mn", product_grid(rows, columns, *times), strict=True))
+    return Tiles(kind, boxes) if len(boxes := boxes_of(pieces)) > 1 else None

@@ -1,104 +1,97 @@
-"""Runs one eager call of a C kernel in tiles, which the engine's helpers share without the GIL."""
+"""One call of a kernel in tiles, which in eager mode the engine's helpers share without the GIL."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import Array
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.native import BASE_BITS, extension
+from parallel_ad.native import extension
 from parallel_ad.runtime.observing import spread_observer
-from parallel_ad.runtime.pool import current_crew
 from parallel_ad.runtime.scheduler import spread
-from parallel_ad.runtime.tiles import MAX_TILES, even_slices, power_of_two, tile_count
+from parallel_ad.runtime.tiles import even_slices, power_of_two, tile_count
 
-#: For each operand, the axis that is cut, or None if every tile gets all of it.
-Axes = tuple[int | None, ...]
-#: One dimension of a grid of tiles.
-Cut = tuple[Axes, Sequence[slice]]
-_ROW_TILE_BYTES = 128 * 1024
+#: The part of some dimensions that a tile covers. It covers the others whole. A core dimension
+#: goes by its name in the kernel's signature, and a loop axis by its number, as in "0".
+Box: TypeAlias = Mapping[str, slice]
+_ALL = slice(None)
+_ROW_TILE_BYTES = 64 * 1024
 _TILE_NS = 30_000.0
 #: A model on sentences of every length needs a dozen for each length.
-PLANS_KEPT = 2048
+CUTS_KEPT = 2048
 _FEWEST_REDUCED_TILES = 8  # A reduction only reads, so it takes more bytes to repay a helper.
 
 
-def cut(operands: Sequence[Array], *cuts: Cut) -> list[list[Array]]:
-    tiles = [list(operands)]
-    for axes, parts in cuts:
-        tiles = [
+def boxes_of(pieces: Mapping[str, Sequence[slice]]) -> list[dict[str, slice]]:
+    return [dict(zip(pieces, box, strict=True)) for box in itertools.product(*pieces.values())]
+
+
+@dataclass(eq=False)
+class Tiles:
+    """One call of a kernel, cut by shape alone, so that all worker counts give the same bits."""
+
+    kernel: Kernel
+    #: All name the same dimensions.
+    boxes: Sequence[Box]
+    #: A row for each tile, which a kernel that has settings takes as its last input.
+    settings: Array | None = None
+    #: The length of the dimension `t`, along which tiles leave parts of a sum.
+    parts: int = 1
+
+    def indices(self, number: int, loops: int = 0) -> list[tuple[Any, ...]]:
+        """What picks a tile's share of each operand."""
+        box, axes = self.boxes[number], list(map(str, range(loops)))
+        return [
+            (number,) if names == ["s"] else tuple([box.get(name, _ALL) for name in axes + names])
+            for names in core_dimensions(self.kernel.signature)
+        ]
+
+    def shares(self, operands: Sequence[Array]) -> list[list[Array]]:
+        """Each tile's operands. An input may lack leading axes."""
+        loops = operands[-1].ndim - len(core_dimensions(self.kernel.signature)[-1])
+        return [
             [
-                x if axis is None else x[(*[slice(None)] * axis, part)]
-                for x, axis in zip(tile, axes, strict=True)
+                x[(*index[max(len(index) - x.ndim, 0) :], ...)]
+                for x, index in zip(operands, self.indices(number, loops), strict=True)
             ]
-            for tile in tiles
-            for part in parts
-        ]
-    return tiles
-
-
-def run_in_tiles(kernel: Kernel, operands: Sequence[Array], *cuts: Cut) -> None:
-    """The last operand is the output. All are float32 or all float64, and already broadcast."""
-    if spread_observer.get() or not all(x.flags.aligned for x in operands):
-        tiles = cut(operands, *cuts)
-        spread([functools.partial(kernel, *tile[:-1], out=(tile[-1],)) for tile in tiles])
-        return
-    layouts = tuple([(x.shape, x.strides) for x in operands])
-    grid = tuple([(axes, tuple([(x.start, x.stop) for x in parts])) for axes, parts in cuts])
-    plan, count = _plan(kernel, operands[0].dtype, layouts, grid)
-    plan.run(tuple(operands), current_crew().team, count, count * _TILE_NS)
-
-
-@functools.lru_cache(maxsize=PLANS_KEPT)
-def _plan(
-    kernel: Any,
-    dtype: DType,
-    layouts: tuple[tuple[Shape, Shape], ...],
-    grid: tuple[tuple[Axes, tuple[tuple[int, int], ...]], ...],
-) -> tuple[Any, int]:
-    """One task for each tile, in the form that native/plan.c reads, and how many there are."""
-    cores = core_dimensions(kernel.signature)
-    loops = len(layouts[-1][0]) - len(cores[-1])
-    loop = kernel.ufunc.types.index(f"{dtype.char * (len(layouts) - 1)}->{dtype.char}")
-    reaches = [[(n - 1) * step for n, step in zip(*layout, strict=True)] for layout in layouts]
-    spans = [sum(map(abs, reach)) + dtype.itemsize for reach in reaches]
-    strides = [step for _, steps in layouts for step in (0, *steps)]
-    # Each tile's lengths along the cuts, and the addresses of its operands.
-    origins = [
-        -sum(min(x, 0) for x in reach) << BASE_BITS | k for k, reach in enumerate(reaches, 1)
-    ]
-    tiles: list[tuple[Shape, list[int]]] = [((), origins)]
-    for axes, bounds in grid:
-        pairs = zip(layouts, axes, strict=True)
-        moves = [0 if axis is None else steps[axis] << BASE_BITS for (_, steps), axis in pairs]
-        tiles = [
-            ((*lengths, stop - start), [x + start * m for x, m in zip(places, moves, strict=True)])
-            for lengths, places in tiles
-            for start, stop in bounds
+            for number in range(len(self.boxes))
         ]
 
-    def form(lengths: Shape) -> list[int]:
-        sizes: dict[str, int] = {}
-        for position, (shape, _) in enumerate(layouts):
-            for (axes, _), length in zip(grid, lengths, strict=True):
-                if (axis := axes[position]) is not None:
-                    shape = (*shape[:axis], length, *shape[axis + 1 :])
-            sizes.update(zip(cores[position], shape[loops:], strict=True))
-        return [loop, loops + 1, 1, *shape[:loops], *sizes.values(), *strides]
+    @functools.cached_property
+    def _encoded(self) -> tuple[int, tuple[int, ...], bytes]:
+        cores = list(dict.fromkeys(itertools.chain(*core_dimensions(self.kernel.signature))))
+        numbers = {
+            len(cores) + int(name) if name.isdigit() else cores.index(name): name
+            for name in self.boxes[0]
+            if name.isdigit() or name in cores
+        }
+        parts = [box[numbers[k]] for box in self.boxes for k in sorted(numbers)]
+        bounds = struct.pack(f"{2 * len(parts)}q", *[n for x in parts for n in (x.start, x.stop)])
+        return len(self.boxes), tuple(sorted(numbers)), bounds
 
-    forms: dict[Shape, int] = {}
-    code: list[int] = []
-    tasks = []
-    for lengths, places in tiles:
-        tasks += [len(code), len(code) + 1 + len(places), 0, 0, -1]
-        code += forms.setdefault(lengths, len(forms)), *places
-    ufuncs, no_edges = (kernel.ufunc,) * len(forms), np.empty(0, np.int64)
-    plan = extension.Plan(ufuncs, tuple(map(form, forms)), code, tasks, no_edges, [0, *spans])
-    return plan, len(tiles)
+    def run_in_c(self, operands: tuple[Array, ...], reports: bool = False) -> bool:
+        """Whether it could. With `reports`, floating-point errors go to `np.errstate`."""
+        if (ufunc := self.kernel.ufunc) is None or spread_observer.get():
+            return False
+        cost = len(self.boxes) * _TILE_NS
+        return extension.in_tiles(ufunc, operands, *self._encoded, cost, reports)  # type: ignore[no-any-return]
+
+    def run(self, operands: tuple[Array, ...], outputs: int = 1) -> None:
+        if not self.run_in_c(operands):
+            kernel, shares = self.kernel, self.shares(operands)
+            spread([functools.partial(kernel, *x[:-outputs], out=(*x[-outputs:],)) for x in shares])
+
+
+@functools.lru_cache(maxsize=CUTS_KEPT)
+def _along(kernel: Kernel, axis: int, length: int, count: int, multiple: int = 1) -> Tiles:
+    return Tiles(kernel, boxes_of({str(axis): even_slices(length, count, multiple)}))
 
 
 def reduced(kernel: Kernel, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array | None:
@@ -115,14 +108,13 @@ def reduced(kernel: Kernel, x: Array, axes: tuple[int, ...], keepdims: bool) -> 
     if outer >= _FEWEST_REDUCED_TILES or length < 16 * _FEWEST_REDUCED_TILES:
         axis = int(outer < _FEWEST_REDUCED_TILES)
         out = np.empty(rows.shape[:2], x.dtype)
-        parts = even_slices(out.shape[axis], count, 64 if axis else 1)
-        run_in_tiles(kernel, [rows, out], ((axis, axis), parts))
+        _along(kernel, axis, out.shape[axis], count, 64 if axis else 1).run((rows, out))
     else:  # A partial result for each block of the reduced axes, and one for what is left.
         count = min(count, power_of_two(length / 16))
         whole = length // count * count
         partial = np.empty((outer, count + (whole < length), rows.shape[1]), x.dtype)
         blocks = rows[..., :whole].reshape(outer, -1, count, whole // count).swapaxes(1, 2)
-        run_in_tiles(kernel, [blocks, partial[:, :count]], ((1, 1), even_slices(count, count)))
+        _along(kernel, 1, count, count).run((blocks, partial[:, :count]))
         with np.errstate(all="ignore"):
             if whole < length:
                 partial[:, count] = kernel(rows[..., whole:])
@@ -135,7 +127,7 @@ def reduced(kernel: Kernel, x: Array, axes: tuple[int, ...], keepdims: bool) -> 
 def by_rows(kernel: Kernel, *inputs: Array) -> Any:
     """`kernel(*inputs)`, for a kernel along the last axis whose result has the first's shape."""
     x = inputs[0]
-    if x.nbytes < 2 * _ROW_TILE_BYTES or x.size == x.shape[-1] or kernel.ufunc is None:
+    if x.nbytes < 4 * _ROW_TILE_BYTES or x.size == x.shape[-1] or kernel.ufunc is None:
         return kernel(*inputs)
     if x.dtype.char not in "fd" or any(
         y.dtype != x.dtype or y.shape not in (x.shape, ()) for y in inputs
@@ -143,8 +135,7 @@ def by_rows(kernel: Kernel, *inputs: Array) -> Any:
         return kernel(*inputs)
     with recycling():
         out = np.empty(x.shape, x.dtype)
-    operands = [y if y.ndim else np.broadcast_to(y, x.shape[:-1]) for y in inputs] + [out]
     axis = max(range(x.ndim - 1), key=lambda axis: min(x.shape[axis], 8))
-    parts = even_slices(x.shape[axis], min(x.nbytes // _ROW_TILE_BYTES, MAX_TILES))
-    run_in_tiles(kernel, operands, ((axis,) * len(operands), parts))
+    count = tile_count(x.nbytes / _ROW_TILE_BYTES)
+    _along(kernel, axis, x.shape[axis], count).run((*map(np.asarray, inputs), out))
     return out

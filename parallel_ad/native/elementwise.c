@@ -1,8 +1,7 @@
 /* An eager call of an elementwise ufunc, in tiles that the workers share if the arrays are large. */
 #include "calls.h"
 
-enum { MAX_INPUTS = 4, TILE_BYTES = 128 << 10, LEAST_TILES = 4, SHORTEST_RUN = 32 };
-enum { TROUBLES = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID };
+enum { MAX_INPUTS = 4, TILE_BYTES = 64 << 10, LEAST_TILES = 4, SHORTEST_RUN = 32 };
 static const double NS_PER_BYTE = 0.1;
 
 typedef struct {
@@ -113,10 +112,7 @@ static PyObject *run_tiles(Tiled *call, const PyUFuncObject *ufunc, PyArrayObjec
     call->job.perform = run_tile, call->job.call = &shared, call->job.cost = PyArray_NBYTES(large) * NS_PER_BYTE;
     call->job.count = (int)((call->size + call->tile - 1) / call->tile);
     if (!run_job((Team *)team, &call->job, call->job.count)) return NULL;
-    const int raised = call->troubles,
-              errors = (raised & FE_DIVBYZERO ? NPY_FPE_DIVIDEBYZERO : 0) | (raised & FE_OVERFLOW ? NPY_FPE_OVERFLOW : 0) |
-                       (raised & FE_UNDERFLOW ? NPY_FPE_UNDERFLOW : 0) | (raised & FE_INVALID ? NPY_FPE_INVALID : 0);
-    return errors && PyUFunc_GiveFloatingpointErrors(ufunc->name, errors) < 0 ? NULL : Py_NewRef(result);
+    return report_troubles(ufunc->name, call->troubles) ? Py_NewRef(result) : NULL;
 }
 
 /* elementwise(function, *inputs) gives what `function(*inputs)` gives. */
@@ -126,7 +122,7 @@ static PyObject *elementwise(PyObject *module, PyObject *const *arguments, Py_ss
     PyArrayObject *large = NULL;
     for (Py_ssize_t k = 0; k < count; k++)
         if (PyArray_CheckExact(inputs[k]) && PyArray_NBYTES(ARRAY(inputs[k])) >= LEAST_TILES * TILE_BYTES &&
-            (!large || PyArray_SIZE(ARRAY(inputs[k])) > PyArray_SIZE(large) || is_broadcast(large)))
+            (!large || PyArray_SIZE(ARRAY(inputs[k])) + is_broadcast(large) > PyArray_SIZE(large)))
             large = ARRAY(inputs[k]);
     const PyUFuncObject *ufunc = (PyUFuncObject *)arguments[0];
     if (large && Py_IS_TYPE(arguments[0], &PyUFunc_Type) && !ufunc->core_enabled && ufunc->nout == 1 &&

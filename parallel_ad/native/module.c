@@ -104,6 +104,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
 #endif
     if (PyModule_AddFunctions(module, explorer_functions) < 0 ||
         PyModule_AddFunctions(module, runtime_functions) < 0 ||
+        PyModule_AddFunctions(module, tile_functions) < 0 ||
         PyModule_AddFunctions(module, elementwise_functions) < 0 || start_calls(module) < 0)
         return Py_DECREF(module), NULL;
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||

@@ -261,7 +261,6 @@ static void complain(PyObject *type, const char *format, long long a, long long 
 
 bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
                      const PyThreadState *thread, Worker *worker, Job *job) {
-    enum { FLAGS = FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW };
     char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]);
     char *pointers[MAX_GENERATED_OPERANDS];
     Host host = {must_stop, complain, worker, job};
@@ -275,7 +274,7 @@ bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
             pointers[k] = (BASE(*code) == SCRATCH ? scratch : bases[BASE(*code)]) + OFFSET(*code);
         if (form->empty) continue;
         /* SciPy's loops, which all take data, report whatever flags they find as their own. */
-        if (form->data && fetestexcept(FLAGS)) feclearexcept(FLAGS);
+        if (form->data && fetestexcept(TROUBLES)) feclearexcept(TROUBLES);
         if (form->outer_axes) run_outer_axes(form, 0, pointers);
         else form->function(pointers, form->sizes, form->steps, form->generated ? &host : form->data);
     }

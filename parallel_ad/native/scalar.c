@@ -83,13 +83,6 @@ SELECT(select_long, int64_t)
 SELECT(select_F, float complex)
 SELECT(select_D, double complex)
 
-/* How many products have overflowed or made a NaN in the runner, where NumPy cannot see it. */
-_Atomic int64_t unreported_products;
-
-static LOOP(unreported_since) {
-    for (npy_intp i = 0; i < sizes[0]; i++) AT(int64_t, 1) = unreported_products - AT(int64_t, 0);
-}
-
 const Loop scalar_loops[] = {
     {"chain", NULL, 2, "ggg", chain_g},
     {"chain", NULL, 2, "FFF", chain_F},
@@ -131,6 +124,5 @@ const Loop scalar_loops[] = {
     {"select", NULL, 3, "?qqq", select_long},
     {"select", NULL, 3, "?FFF", select_F},
     {"select", NULL, 3, "?DDD", select_D},
-    {"unreported_since", NULL, 1, "qq", unreported_since},
     {NULL},
 };

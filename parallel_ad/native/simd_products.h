@@ -8,7 +8,6 @@
 #define ELEMENT(x, i, j) (*(T *)((x).data + (i) * (x).row + (j) * (x).column))
 #define DENSE(data, columns) (Matrix){(char *)(data), (columns) * SIZE, SIZE}
 enum { NONZERO = 1, NOT_FINITE = 2 };
-extern _Atomic int64_t unreported_products;
 #endif
 
 static void F(halves)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c);
@@ -99,7 +98,7 @@ static __attribute__((noinline)) void F(mend)(npy_intp m, npy_intp k, npy_intp n
 }
 
 /* Leaves NumPy the flags that the results bear out: an infinity times the zeros of unused lanes is
-   no fault of the product. The runner reports no flags, so there such products are counted. */
+   no fault of the product. In the runner they are moved, or each later product would be reviewed. */
 static __attribute__((noinline)) void F(review_flags)(char **args, const npy_intp *sizes,
                                                       const npy_intp *steps, int operands) {
     bool infinity = false, nan = false;
@@ -113,7 +112,7 @@ static __attribute__((noinline)) void F(review_flags)(char **args, const npy_int
     }
     if (infinity && !nan) feclearexcept(FE_INVALID);
     if (!in_runner) return;
-    if ((infinity || nan) && fetestexcept(FE_INVALID | FE_OVERFLOW)) unreported_products++;
+    withheld_flags |= fetestexcept(FE_UNDERFLOW | (infinity || nan ? FE_INVALID | FE_OVERFLOW : 0));
     F(forget_flags)();
 }
 

@@ -12,7 +12,7 @@ DECLARE_NAMES;
 enum { SGD = 1, ADAM, MAX_BUFFERS = 2, MAX_SCALARS = 6 };
 /* In elements. A larger commit is better off in NumPy, which gives up the GIL. */
 enum { SMALL_COMMIT = 1 << 16, TILE = 1 << 15, CHUNK = 1 << 10 };
-enum { TROUBLES = FE_DIVBYZERO | FE_OVERFLOW | FE_INVALID };
+enum { FAULTS = FE_DIVBYZERO | FE_OVERFLOW | FE_INVALID };
 static const double NS_PER_BYTE = 0.03;
 
 static bool is_real_block(PyObject *object) {
@@ -159,13 +159,13 @@ static void update_tile(Worker *worker, Job *job, int number) {
         *(step->updates[middle].start <= start ? &low : &high) = middle;
     }
     drop_gil(worker);
-    if (fetestexcept(TROUBLES)) feclearexcept(TROUBLES);
+    if (fetestexcept(FAULTS)) feclearexcept(FAULTS);
     for (const Update *update = step->updates + low; update < step->updates + step->count && update->start < end; update++) {
         const npy_intp last = MIN(end - update->start, update->size);
         for (npy_intp at = MAX(start - update->start, 0); at < last; at += CHUNK)
             (update->is_double ? update_double : update_float)(update, at, MIN(CHUNK, last - at));
     }
-    if (fetestexcept(TROUBLES)) step->troubles |= fetestexcept(TROUBLES);
+    if (fetestexcept(FAULTS)) step->troubles |= fetestexcept(FAULTS);
 }
 
 /* It can fail only before it has written anything. */

@@ -7,8 +7,8 @@ from parallel_ad.arrays import DType, Shape
 from parallel_ad.compiler.buffers.builder import Builder
 from parallel_ad.compiler.buffers.program import Instruction
 from parallel_ad.compiler.buffers.views import View, fresh
-from parallel_ad.kernels.blocks import Tiles
 from parallel_ad.kernels.sums import row_sum
+from parallel_ad.kernels.tiling import Tiles
 
 
 class PlanWorkspace:
