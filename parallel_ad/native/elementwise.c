@@ -1,6 +1,10 @@
-/* An eager call of an elementwise ufunc, in tiles that the workers share if the arrays are large. */
+/* An eager call of an elementwise ufunc, in tiles that the workers share if the arrays are large,
+   and with the GIL kept if they are small. */
 #include "calls.h"
 
+/* From 500 elements NumPy gives the GIL away. Getting it back from another thread takes longer
+   than the work on a small array does. */
+enum { KEEPS_GIL = 500, SMALL_BYTES = 32 << 10 };
 enum { MAX_INPUTS = 4, TILE_BYTES = 64 << 10, LEAST_TILES = 4, SHORTEST_RUN = 32 };
 static const double NS_PER_BYTE = 0.1;
 
@@ -22,7 +26,7 @@ typedef struct {
 static void run_tile(Worker *worker, Job *job, int number) {
     Tiled *call = (Tiled *)job;
     const npy_intp end = MIN((number + 1) * call->tile, call->size);
-    drop_gil(worker);
+    if (worker) drop_gil(worker);
     if (fetestexcept(TROUBLES)) feclearexcept(TROUBLES);
     for (npy_intp at = number * call->tile, count; at < end; at += count) {
         char *pointers[MAX_INPUTS + 1];
@@ -102,16 +106,19 @@ static PyUFuncGenericFunction loop_for(const PyUFuncObject *ufunc, int type) {
 static PyObject *run_tiles(Tiled *call, const PyUFuncObject *ufunc, PyArrayObject *large, const int *axes) {
     npy_intp strides[NPY_MAXDIMS], stride = call->itemsize;
     for (int k = 0; k < PyArray_NDIM(large); stride *= PyArray_DIM(large, axes[k++])) strides[axes[k]] = stride;
-    OWNED *team = (PyObject *)current_team();
-    OWNED *result = team ? PyArray_New(&PyArray_Type, PyArray_NDIM(large), PyArray_DIMS(large), PyArray_TYPE(large),
-                                       strides, NULL, 0, 0, NULL) : NULL;
+    OWNED *result = PyArray_New(&PyArray_Type, PyArray_NDIM(large), PyArray_DIMS(large), PyArray_TYPE(large),
+                                strides, NULL, 0, 0, NULL);
     if (!result) return NULL;
     Call shared = {0};
     take_array(call, ufunc->nin, ARRAY(result), large, axes);
     call->operands = ufunc->nargs, call->tile = TILE_BYTES / call->itemsize;
     call->job.perform = run_tile, call->job.call = &shared, call->job.cost = PyArray_NBYTES(large) * NS_PER_BYTE;
     call->job.count = (int)((call->size + call->tile - 1) / call->tile);
-    if (!run_job((Team *)team, &call->job, call->job.count)) return NULL;
+    if (call->job.count == 1) run_tile(NULL, &call->job, 0);
+    else {
+        OWNED *team = (PyObject *)current_team();
+        if (!team || !run_job((Team *)team, &call->job, call->job.count)) return NULL;
+    }
     return report_troubles(ufunc->name, call->troubles) ? Py_NewRef(result) : NULL;
 }
 
@@ -121,11 +128,13 @@ static PyObject *elementwise(PyObject *module, PyObject *const *arguments, Py_ss
     PyObject *const *inputs = arguments + 1;
     PyArrayObject *large = NULL;
     for (Py_ssize_t k = 0; k < count; k++)
-        if (PyArray_CheckExact(inputs[k]) && PyArray_NBYTES(ARRAY(inputs[k])) >= LEAST_TILES * TILE_BYTES &&
+        if (PyArray_CheckExact(inputs[k]) && PyArray_SIZE(ARRAY(inputs[k])) > KEEPS_GIL &&
             (!large || PyArray_SIZE(ARRAY(inputs[k])) + is_broadcast(large) > PyArray_SIZE(large)))
             large = ARRAY(inputs[k]);
     const PyUFuncObject *ufunc = (PyUFuncObject *)arguments[0];
-    if (large && Py_IS_TYPE(arguments[0], &PyUFunc_Type) && !ufunc->core_enabled && ufunc->nout == 1 &&
+    const npy_intp bytes = large ? PyArray_NBYTES(large) : 0;
+    if (large && (bytes <= SMALL_BYTES || bytes >= LEAST_TILES * TILE_BYTES) &&
+        Py_IS_TYPE(arguments[0], &PyUFunc_Type) && !ufunc->core_enabled && ufunc->nout == 1 &&
         ufunc->nin == count && count <= MAX_INPUTS &&
         (PyArray_TYPE(large) == NPY_FLOAT || PyArray_TYPE(large) == NPY_DOUBLE)) {
         Tiled call = {.function = loop_for(ufunc, PyArray_TYPE(large)), .size = PyArray_SIZE(large),

@@ -61,7 +61,6 @@ class LuFactor(Broadcasting):
 
     def forward(self, a: Array) -> tuple[Array, Array, Array]:
         kernels.load_lapack()
-        self.cost = a.shape[-1] * 0.3
         # LAPACK works on columns, so this layout spares every solve a transposition.
         out = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
         factors, pivots = blas.single_threaded(partial(kernels.lu_factor, a, out=out))

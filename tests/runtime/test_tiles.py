@@ -1,6 +1,9 @@
 """Large work is cut by shape alone, shared out, and gives NumPy's results and errors."""
 
 import warnings
+import operator
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -11,6 +14,7 @@ import parallel_ad as pad
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.native import extension
 from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.scheduler import gil_enabled
 from parallel_ad.runtime.tiles import product_grid
 from parallel_ad.scaling.steps import OPS
 from parallel_ad.scaling.workloads import WORKLOADS
@@ -107,3 +111,21 @@ def test_a_large_plan_has_work_for_dozens_of_cores(name, rows):
     compiled.plan(params, batch)
     tasks = compiled._traces.newest_first[0].program.trace.stages()[0].plan.tasks
     assert sum(task.cost for task in tasks) > 48 * tasks[0].urgency
+
+
+@pytest.mark.skipif(not extension or not gil_enabled(), reason="needs the extension and a GIL")
+def test_elementwise_work_on_small_arrays_keeps_the_gil():
+    x, turns, stop = X[0, :16].copy(), [], threading.Event()
+    assert_array_equal(on_workers(np.multiply, x, x[0]), x * x[0], strict=True)
+
+    def wait_for_turns():
+        while not stop.wait(1e-5):
+            turns.append(None)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(wait_for_turns)
+        # A loop in C, so that only the calls themselves could let the other thread in.
+        calls = [turns.__len__, *[partial(on_workers, np.sin, x)] * 1000, turns.__len__]
+        before, *_, after = map(operator.call, calls)
+        stop.set()
+    assert before == after
