@@ -8,6 +8,7 @@
 #define NAMES(X) X(_data)
 DECLARE_NAMES;
 enum { FEW = 64 };
+static const double NS_PER_LOOKED_UP_BYTE = 0.2;
 
 typedef struct {
     Py_ssize_t count;
@@ -79,6 +80,12 @@ static PyObject *new_array(PyObject *const *layout) {
     const int axes = (int)PyTuple_GET_SIZE(layout[0]);
     for (int axis = 0; axis < axes; axis++) shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(layout[0], axis));
     return PyArray_Empty(axes, shape, (PyArray_Descr *)Py_NewRef(layout[1]), 0);
+}
+
+static double bytes_of(PyObject *const *layout) {
+    double bytes = PyDataType_ELSIZE((PyArray_Descr *)layout[1]);
+    for (int axis = 0; axis < PyTuple_GET_SIZE(layout[0]); axis++) bytes *= PyLong_AsDouble(PyTuple_GET_ITEM(layout[0], axis));
+    return bytes;
 }
 
 static bool begin_lookups(Frame *frame, const Stage *stage, PyObject *left) {
@@ -306,6 +313,8 @@ static bool read_replay(Replay *self, PyObject *description) {
         if (!read_stage(stage, PyTuple_GET_ITEM(stages, self->stage_count++), values)) return false;
         const bool in_python = stage->plan != Py_None && !Py_IS_TYPE(stage->plan, &PlanType);
         cost += in_python || stage->width > 1 ? INFINITY : stage->cost;
+        for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(stage->lookups); k++)
+            cost += bytes_of(PySequence_Fast_ITEMS(PyTuple_GET_ITEM(stage->lookups, k)) + 3) * NS_PER_LOOKED_UP_BYTE;
     }
     self->is_brief = cost < BRIEF_NS;
     return self->stage_count && self->stages[self->stage_count - 1].effect == Py_None;

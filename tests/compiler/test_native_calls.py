@@ -86,6 +86,16 @@ def test_a_brief_call_needs_no_permit_and_a_long_one_does():
             assert current_crew().team.counts()["waits"] == waits
 
 
+def test_a_call_that_looks_up_many_rows_needs_a_permit():
+    table = pad.nn.Embedding(100, 64, sparse=True)
+    compiled = pad.no_grad()(pad.jit(lambda rows: table(rows)[0]))
+    with pad.Engine(1):
+        for rows, waits in (np.arange(4), 0), (np.arange(2000) % 100, 1):
+            compiled(rows)
+            current_crew().run(partial(concurrently, partial(compiled, rows)))
+            assert current_crew().team.counts()["waits"] == waits
+
+
 def test_parameters_are_read_without_their_locks_yet_at_one_instant():
     a, b = pad.Parameter(0.0), pad.Parameter(0.0)
     difference = pad.no_grad()(pad.jit(lambda: a - b))
