@@ -22,6 +22,9 @@
 #include <sys/mman.h>
 #include <time.h>
 #endif
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 /* For each turn of a spinning wait. */
 static inline void pause_core(void) {
@@ -177,6 +180,13 @@ static inline int64_t time_used(ThreadClock clock) {
 }
 
 #endif
+
+/* Gives the system the pages that `free` has kept. */
+static inline void trim_heap(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
 
 static inline void ask_for_huge_pages(void *memory, size_t bytes) {
 #ifdef MADV_HUGEPAGE

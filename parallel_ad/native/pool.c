@@ -72,6 +72,7 @@ static Block *whole_chunk(size_t size) {
     if (size != CHUNK) size += size / 8 & -sizeof(Block);
     const size_t allowed = (live + size > peak ? live + size : peak) + peak / 4;
     shrink_to(allowed - size);
+    trim_heap(); /* Arrays that were made outside the pool, such as first weights, may have gone. */
     char *start = malloc(size + HUGE_PAGE);
     if (!start) shrink_to(0), start = malloc(size + HUGE_PAGE);
     if (!start) return NULL;

@@ -18,6 +18,7 @@ from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.batching import Batched, aligned
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.reductions import summed
+from parallel_ad.ops.shapes import Reshape
 from parallel_ad.ops.sparse_products import entries_of, is_scipy_sparse, sparse_matmul
 
 # With fewer columns than this, a batch of right operands is worth rearranging into one.
@@ -33,7 +34,12 @@ def chain_matmul(a: Value, b: Value) -> Value:
 
 def _rows(x: Value) -> Value:
     """All the samples of a batch as the rows of one matrix."""
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else _reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _reshaped(x: Value, shape: Shape) -> Value:
+    """Quicker than a view, where the user never holds both it and `x`."""
+    return Reshape.apply(x, shape=shape) if type(x) is Tensor else x.reshape(shape)
 
 
 class Factored(Deferred):
@@ -201,7 +207,7 @@ def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
         x, w = (x * alpha, w) if x.size < w.size else (x, w * alpha)
     if getattr(b, "shape", None) == shape[-1:]:
         y = Linear.apply(_rows(x), w, b)
-        return y if x.ndim == 2 else y.reshape(shape)
+        return y if x.ndim == 2 else _reshaped(y, shape)
     if b is not None and not broadcasts(np.shape(b), shape):
         raise ValueError(f"linear: a bias of shape {np.shape(b)} does not fit the result, {shape}.")
     return matmul(x, w) if b is None else matmul(x, w) + b

@@ -53,7 +53,8 @@ def product_grid(
             down //= 2
         else:
             across = power_of_two(across - 1)
-    while down * across < _FEWEST_TILES and 2 * down * across <= most:
+    fewest = _FEWEST_TILES if nanoseconds > 2 * LONG_TILE_NS else 2
+    while down * across < fewest and 2 * down * across <= most:
         if height / down >= max(width / across, 2 * _SHORTEST_SIDE):
             down *= 2
         elif width / across >= 2 * _SHORTEST_SIDE:

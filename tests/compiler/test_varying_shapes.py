@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -73,3 +75,19 @@ def test_training_on_many_lengths_matches_eager_mode():
     losses = trained(pad.jit)
     assert set(map(type, losses)) == {np.float32}
     np.testing.assert_allclose(losses, [x.item() for x in trained(lambda f: f)], atol=1e-5)
+
+
+def test_an_eager_call_copies_only_the_results_that_another_holds():
+    w, kept = pad.Parameter(np.ones(3)), np.ones(3)
+
+    @pad.no_grad()
+    @pad.jit
+    def grown(cache):
+        longer, twice = np.concatenate([cache, w]), cache * 2
+        return longer, id(longer._data), cache, w.detach(), kept, twice, twice
+
+    for n in range(1, 2 * PATIENCE):
+        longer, address, *others = grown(cache := np.zeros(n))
+    assert id(longer) == address
+    for a, b in itertools.combinations([cache, w.data, kept, *others], 2):
+        assert not np.shares_memory(a, b)

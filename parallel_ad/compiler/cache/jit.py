@@ -130,20 +130,27 @@ class Compiled:
 
     def _run_eagerly(self, call: Call, confirm: Callable[[], None] | None) -> Any:
         args, kwargs = trees.unflatten(call.structure, call.arguments)
-        result = trees.map_leaves(_as_replayed, self._function(*args, **kwargs))
+        leaves, structure = trees.flatten(self._function(*args, **kwargs))
+        leaves = list(map(_without_tensor, leaves))
+        for k in range(len(leaves)):
+            if isinstance(leaves[k], np.ndarray):
+                # A replay gives new arrays. The two references are the list's and this call's.
+                is_new = sys.getrefcount(leaves[k]) == 2 and leaves[k].flags.owndata
+                array = leaves[k] if is_new and leaves[k].flags.carray else leaves[k].copy()
+                leaves[k] = array if array.ndim else array[()]
         if confirm is not None:
             confirm()
-        return result
+        return trees.unflatten(structure, leaves)
 
 
-def _as_replayed(result: Any) -> Any:
-    """A new array, unless the result still has a graph."""
+def _without_tensor(result: Any) -> Any:
+    """A Tensor's array, unless the result still has a graph."""
     if isinstance(result, Tensor):
         node = result._node
         if node and current_mode().recording and (node.operation is not None or not node.edges):
             return result
-        result = resolved(result)._data
-    return result.copy()[()] if isinstance(result, np.ndarray) else result
+        return resolved(result)._data
+    return result
 
 
 def jit(
