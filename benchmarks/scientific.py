@@ -69,6 +69,9 @@ def ode_fit(count=100, tolerance=1e-10):
     params = {"rates": np.array([1.5, 1.0, 3.0, 1.0]), "start": np.ones(2)}
 
     def build(lib):
+        if lib.odeint is None:
+            return None
+
         def loss(p):
             birth, predation, death, growth = p["rates"]
 
@@ -165,9 +168,11 @@ def pytorch(workload, threads):
         segment_sum=segment_sum,
         segment_softmax=segment_softmax,
         normal_logpdf=normal_logpdf,
+        odeint=None,
     )
     params = {k: torch.tensor(v, requires_grad=True) for k, v in workload[0].items()}
-    loss = workload[1](lib)
+    if (loss := workload[1](lib)) is None:
+        return None
 
     def step():
         value = loss(params)

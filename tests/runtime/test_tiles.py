@@ -1,8 +1,8 @@
 """Large work is cut by shape alone, shared out, and gives NumPy's results and errors."""
 
-import warnings
 import operator
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
