@@ -94,7 +94,7 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
             if tiles is None and bias is None:
                 return kind.ufunc(a, b)
             if tiles is None and bias is not None:
-                return kind.ufunc(a, b, _broadcast(bias, (rows, columns)))
+                return kind.ufunc(a, b, broadcast_bias(bias, (rows, columns)))
             out = np.empty((rows, columns), dtype)
             if tiles and tiles.run_in_c((a, b, out) if bias is None else (a, b, bias, out), True):
                 return out
@@ -117,7 +117,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     out = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
-    operands = (a, b, *[_broadcast(addend, out.shape) for addend in addends], out)
+    operands = (a, b, *[broadcast_bias(addend, out.shape) for addend in addends], out)
     multiply = partial(_multiply, kind)
     if (tiles := _tiles(kind, out.shape, depth, dtype)) is None:
         whole = partial(multiply, *operands)
@@ -132,7 +132,7 @@ def task_cost(depth: int, itemsize: int) -> float:
     return depth * itemsize * _TASK_NS_PER_BYTE
 
 
-def _broadcast(bias: Array, shape: tuple[int, ...]) -> Array:
+def broadcast_bias(bias: Array, shape: tuple[int, ...]) -> Array:
     if bias.shape == shape:
         return bias
     if bias.shape != shape[-1:] or not bias.size or not bias.flags.c_contiguous:

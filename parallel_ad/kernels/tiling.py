@@ -83,14 +83,14 @@ class Tiles:
         cost = len(self.boxes) * _TILE_NS
         return extension.in_tiles(ufunc, operands, *self._encoded, cost, reports)  # type: ignore[no-any-return]
 
-    def run(self, operands: tuple[Array, ...], outputs: int = 1) -> None:
-        if not self.run_in_c(operands):
+    def run(self, operands: tuple[Array, ...], outputs: int = 1, reports: bool = False) -> None:
+        if not self.run_in_c(operands, reports):
             kernel, shares = self.kernel, self.shares(operands)
             spread([functools.partial(kernel, *x[:-outputs], out=(*x[-outputs:],)) for x in shares])
 
 
 @functools.lru_cache(maxsize=CUTS_KEPT)
-def _along(kernel: Kernel, axis: int, length: int, count: int, multiple: int = 1) -> Tiles:
+def along(kernel: Kernel, axis: int, length: int, count: int, multiple: int = 1) -> Tiles:
     return Tiles(kernel, boxes_of({str(axis): even_slices(length, count, multiple)}))
 
 
@@ -108,13 +108,13 @@ def reduced(kernel: Kernel, x: Array, axes: tuple[int, ...], keepdims: bool) -> 
     if outer >= _FEWEST_REDUCED_TILES or length < 16 * _FEWEST_REDUCED_TILES:
         axis = int(outer < _FEWEST_REDUCED_TILES)
         out = np.empty(rows.shape[:2], x.dtype)
-        _along(kernel, axis, out.shape[axis], count, 64 if axis else 1).run((rows, out))
+        along(kernel, axis, out.shape[axis], count, 64 if axis else 1).run((rows, out))
     else:  # A partial result for each block of the reduced axes, and one for what is left.
         count = min(count, power_of_two(length / 16))
         whole = length // count * count
         partial = np.empty((outer, count + (whole < length), rows.shape[1]), x.dtype)
         blocks = rows[..., :whole].reshape(outer, -1, count, whole // count).swapaxes(1, 2)
-        _along(kernel, 1, count, count).run((blocks, partial[:, :count]))
+        along(kernel, 1, count, count).run((blocks, partial[:, :count]))
         with np.errstate(all="ignore"):
             if whole < length:
                 partial[:, count] = kernel(rows[..., whole:])
@@ -137,5 +137,5 @@ def by_rows(kernel: Kernel, *inputs: Array) -> Any:
         out = np.empty(x.shape, x.dtype)
     axis = max(range(x.ndim - 1), key=lambda axis: min(x.shape[axis], 8))
     count = tile_count(x.nbytes / _ROW_TILE_BYTES)
-    _along(kernel, axis, x.shape[axis], count).run((*map(np.asarray, inputs), out))
+    along(kernel, axis, x.shape[axis], count).run((*map(np.asarray, inputs), out))
     return out

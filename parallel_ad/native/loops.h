@@ -23,6 +23,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
+/* A product takes its right operand a panel at a time: 4 vectors wide with 32 registers, else 2. */
+#ifdef __aarch64__
+#define VECTORS_IN_PANEL(vector_bytes) 4
+#else
+#define VECTORS_IN_PANEL(vector_bytes) ((vector_bytes) == 64 ? 4 : 2)
+#endif
+
 /* Every kernel is the inner loop of a ufunc. */
 #define LOOP(name) void name(char **args, const npy_intp *sizes, const npy_intp *steps, void *data)
 

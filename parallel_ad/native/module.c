@@ -34,8 +34,14 @@ static void collect(const Loop *loop) {
     }
 }
 
+static int adopt(PyObject *module, const Loop *loops, const char *name, int vector_bytes) {
+    collect(loops);
+    if (PyModule_AddStringConstant(module, "instruction_set", name) < 0) return -1;
+    return PyModule_AddIntConstant(module, "panel_bytes", VECTORS_IN_PANEL(vector_bytes) * vector_bytes);
+}
+
 /* PARALLEL_AD_SIMD names the widest instruction set to use, so that the others can be tested. */
-static const char *collect_best(void) {
+static int adopt_best(PyObject *module) {
 #ifdef __x86_64__
     const char *limit = getenv("PARALLEL_AD_SIMD");
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -43,19 +49,19 @@ static const char *collect_best(void) {
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                   !(limit && !strcmp(limit, "avx2"));
-    if (avx512) return collect(avx512_loops), "avx512";
-    if (avx2) return collect(avx2_loops), "avx2";
+    if (avx512) return adopt(module, avx512_loops, "avx512", 64);
+    if (avx2) return adopt(module, avx2_loops, "avx2", 32);
 #endif
 #ifdef __aarch64__
-    return collect(baseline_loops), "neon";
+    return adopt(module, baseline_loops, "neon", 16);
 #else
-    return collect(baseline_loops), "baseline";
+    return adopt(module, baseline_loops, "baseline", 16);
 #endif
 }
 
 static int add_ufuncs(PyObject *module) {
     memset(ufuncs, 0, sizeof ufuncs);
-    if (PyModule_AddStringConstant(module, "instruction_set", collect_best()) < 0) return -1;
+    if (adopt_best(module) < 0) return -1;
     collect(scalar_loops);
     collect(lookup_loops);
     collect(lapack_loops);

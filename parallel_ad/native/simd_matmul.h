@@ -5,11 +5,7 @@
 
 #ifndef ROWS
 #define ROWS 6
-#if VECTOR_BYTES == 64 || defined(__aarch64__) /* These have 32 vector registers. */
-#define VECTORS 4
-#else
-#define VECTORS 2
-#endif
+#define VECTORS VECTORS_IN_PANEL(VECTOR_BYTES)
 #define PANEL (VECTORS * LANES)
 #define DEPTH (VECTOR_BYTES == 64 ? 384 : 256)
 #define BLOCK_BYTES (VECTOR_BYTES == 64 ? 384 * 1024 : 192 * 1024)
@@ -31,6 +27,9 @@ INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
 INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
     return (Matrix){x.data ? x.data + i * x.row + j * x.column : NULL, x.row, x.column};
 }
+
+/* Two patches of four keep the multipliers busier than one of six and one of two. */
+INLINE npy_intp height_of_patch(npy_intp left) { return MIN(left, left == 7 || left == 8 ? 4 : ROWS); }
 
 /* Memory that will be read next, in runs of bytes. Patches fetch it while they multiply. */
 typedef struct {
@@ -138,7 +137,7 @@ OUTLINED void F(patch_of_rows)(npy_intp depth, const Matrix *a, char *panel, con
 
 OUTLINED void F(patch_of_band)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
                                const Matrix *c, Coming *ahead) {
-    F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, SIZE, BAND * SIZE},
+    F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, SIZE, ROWS * SIZE},
              &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
 }
 
@@ -221,15 +220,24 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
     }
 }
 
-/* A patch would touch a cache line of a transposed `a` for every k, all in a few cache sets. */
-static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, V *band, bool fetched) {
-    for (npy_intp k = 0; k < depth; k++, band += BAND / LANES) {
+/* A patch would touch a cache line of a transposed `a` for every k, all in a few cache sets. Packed,
+   its elements are contiguous, and those of the next patch lie `pitch` further. */
+static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band, npy_intp pitch,
+                         bool fetched) {
+    for (npy_intp k = 0; k < depth; k++, band += ROWS) {
         const char *column = from(a, 0, k).data;
         for (int line = 0; !fetched && line < BAND * SIZE + 63; line += 64)
             PREFETCH(column + 2 * AHEAD * a.column + line);
-        if (rows >= BAND) memcpy(band, column, BAND * SIZE);
-        for (npy_intp i = 0; rows < BAND && i < rows; i += LANES)
-            band[i / LANES] = F(load)(column + i * SIZE, SIZE, rows - i, 0);
+        if (rows >= BAND)
+            UNROLLED for (int p = 0; p < BAND / ROWS; p++)
+                memcpy(band + p * pitch, column + p * ROWS * SIZE, ROWS * SIZE);
+        else {
+            npy_intp i = 0;
+            T *to = band;
+            for (; i + ROWS <= rows; i += ROWS, to += pitch) memcpy(to, column + i * SIZE, ROWS * SIZE);
+            UNROLLED for (int r = 0; r < ROWS - 1; r++)
+                if (i + r < rows) to[r] = ((const T *)column)[i + r];
+        }
     }
 }
 
@@ -242,7 +250,7 @@ INLINE void F(row_of_patches)(npy_intp rows, npy_intp depth, npy_intp width, con
         const Matrix in = from(addend, 0, j), out = from(c, 0, j);
         if (rows == ROWS && columns == PANEL && a->column == SIZE)
             F(patch_of_rows)(depth, a, panel.data, &in, &out, ahead);
-        else if (rows == ROWS && columns == PANEL && a->row == SIZE && a->column == BAND * SIZE)
+        else if (rows == ROWS && columns == PANEL && a->row == SIZE && a->column == ROWS * SIZE)
             F(patch_of_band)(depth, a, panel.data, &in, &out, ahead);
         else {
             for (npy_intp k = 0; k < depth && ahead->runs; k += 4) fetch_some(ahead);
@@ -256,10 +264,12 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
     const npy_intp slices = (k + DEPTH - 1) / DEPTH, slice = (k / slices + LANES) / LANES * LANES;
     const npy_intp block = BLOCK_BYTES / (slice * SIZE * PANEL) * PANEL + PANEL;
     const size_t packed_bytes = slice * (MIN(block, n) + LANES) * SIZE;
-    V *packed = (V *)thread_memory(FOR_KERNEL, packed_bytes + BAND * slice * SIZE);
+    const npy_intp pitch = ROWS * slice + 64 / SIZE; /* Spreads the patches over the cache's sets. */
+    V *packed = (V *)thread_memory(FOR_KERNEL, packed_bytes + BAND / ROWS * pitch * SIZE);
     if (!packed) return report_no_memory();
-    V *band = (V *)((char *)packed + packed_bytes);
+    T *band = (T *)((char *)packed + packed_bytes);
     const bool pack_a = a.row == SIZE && a.column != SIZE && n >= PANEL && k > SHALLOW;
+    const bool is_packed = n == PANEL && b.row == PANEL * SIZE && b.column == SIZE;
     const npy_intp stretch = a.column == SIZE ? ROWS : BAND;
     for (npy_intp j0 = 0; j0 < n; j0 += block)
         for (npy_intp k0 = 0; k0 < k; k0 += slice) {
@@ -267,17 +277,19 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
             const npy_intp k1 = k0 + slice < k ? k0 + slice : 0;
             const npy_intp next_depth = k1 || j0 + block < n ? MIN(slice, k - k1) : 0;
             Coming ahead = {0};
-            F(pack)(from(b, k0, j0), depth, width, packed);
-            for (npy_intp i = 0, after = 0; i < m; i += ROWS) {
+            if (is_packed) packed = (V *)from(b, k0, 0).data;
+            else F(pack)(from(b, k0, j0), depth, width, packed);
+            for (npy_intp i = 0, after = 0, rows; i < m; i += rows) {
                 Matrix left = from(a, i, k0);
+                rows = pack_a ? MIN(ROWS, m - i) : height_of_patch(m - i);
                 if (i == after) {
-                    if (pack_a) F(pack_band)(left, m - i, depth, band, i || k0 || j0);
+                    if (pack_a) F(pack_band)(left, m - i, depth, band, pitch, i || k0 || j0);
                     ahead = (after += stretch) < m
                                ? coming(from(a, after, k0), MIN(stretch, m - after), depth, SIZE)
                                : coming(from(a, 0, k1), MIN(stretch, m), next_depth, SIZE);
                 }
-                if (pack_a) left = (Matrix){(char *)band + i % BAND * SIZE, SIZE, BAND * SIZE};
-                F(row_of_patches)(MIN(ROWS, m - i), depth, width, &left, packed,
+                if (pack_a) left = (Matrix){(char *)(band + i % BAND / ROWS * pitch), SIZE, ROWS * SIZE};
+                F(row_of_patches)(rows, depth, width, &left, packed,
                                   from(k0 ? c : addend, i, j0), from(c, i, j0), &ahead);
             }
         }

@@ -95,8 +95,7 @@ INLINE void F(strip_rows)(const int rows, const int vectors, const bool gathers,
 
 INLINE void F(strip_of)(const int vectors, const bool gathers, const Strip *s) {
     for (npy_intp i = 0, left; (left = s->rows - i) > 0;) {
-        /* Two patches of four keep the multipliers busier than one of six and one of two. */
-        const npy_intp count = MIN(left, left == 7 || left == 8 ? 4 : ROWS);
+        const npy_intp count = height_of_patch(left);
         if (count > 4) F(strip_rows)(6, vectors, gathers, s, i, count);
         else F(strip_rows)(4, vectors, gathers, s, i, count);
         i += count;

@@ -5,7 +5,7 @@ and a kernel each, and whose weights get their gradients in one product for all 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import cells
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.kernels.panels import times_matrix
 from parallel_ad.kernels.products import chain_matmul, product
 from parallel_ad.ops.activations import sigmoid
 from parallel_ad.ops.matmul import linear
@@ -25,6 +26,7 @@ from parallel_ad.transforms.scan import scan
 
 #: What one step hands to the next: the hidden state, and for an LSTM the cell.
 Carry = tuple[Value, ...]
+_Times = Callable[..., Array]
 
 
 def _rows(x: Array) -> Array:
@@ -76,7 +78,7 @@ class Sweep(Builtin):
     def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
         raise NotImplementedError
 
-    def advance(self, driven: Array, weight: Array, bias: Value, old: Array, new: Array) -> Any:
+    def advance(self, driven: Array, recur: _Times, bias: Value, old: Array, new: Array) -> Any:
         """`step`, from one stacked carry into another. Returns what `retreat` needs."""
         raise NotImplementedError
 
@@ -101,9 +103,10 @@ class Sweep(Builtin):
             driven = product(_rows(x), weight_ih, bias_ih).reshape(steps, batch, weight_ih.shape[1])
             self.history = history = np.empty((self.carries, steps + 1, *carry[0].shape), x.dtype)
             history[:, steps * self.reverse], self.kept = carry, {}
+            recur = times_matrix(weight_hh, batch, steps)
             for t, before, after in self.order(steps):
                 old, new = history[:, before], history[:, after]
-                self.kept[t] = self.advance(driven[t], weight_hh, bias_hh, old, new)
+                self.kept[t] = self.advance(driven[t], recur, bias_hh, old, new)
                 if self.padded:
                     np.copyto(new, old, where=idle[t])
             # Copies, since the caller is free to change what it gets.
@@ -127,11 +130,12 @@ class Sweep(Builtin):
     def gradients(
         self, seeds: Sequence[Any], idle: Array, x: Array, w_ih: Array, w_hh: Array, *biases: Any
     ) -> list[Any]:
-        (in_hidden, *in_carry), history, back = seeds, self.history, w_hh.T.copy()
+        (in_hidden, *in_carry), history = seeds, self.history
+        back = times_matrix(w_hh.T, x.shape[1], len(x), chain_matmul)
         grads = np.zeros_like(history[:, 0], order="C")
         for grad, seed in zip(grads, in_carry, strict=True):
             grad += 0 if seed is None else seed
-        in_input = np.empty((*x.shape[:2], len(back)), x.dtype)
+        in_input = np.empty((*x.shape[:2], w_hh.shape[1]), x.dtype)
         in_recurrent = np.empty_like(in_input) if self.gates == 3 else in_input
         for t, before, after in reversed(self.order(len(x))):
             if in_hidden is not None:
@@ -140,7 +144,7 @@ class Sweep(Builtin):
                 passing, grads = np.where(idle[t], grads, 0), np.where(idle[t], 0, grads)
             in_gates = self.split(in_input[t]), self.split(in_recurrent[t])
             self.retreat(self.kept[t], history[:, before], history[:, after], grads, *in_gates)
-            grads[0] += product(in_recurrent[t], back, kind=chain_matmul)
+            grads[0] += back(in_recurrent[t])
             if self.padded:
                 grads += passing
         previous = history[0, 1:] if self.reverse else history[0, :-1]
@@ -165,8 +169,8 @@ class LstmSweep(Sweep):
         cell = sigmoid(forget) * carry[1] + sigmoid(admit) * np.tanh(candidate)
         return sigmoid(emit) * np.tanh(cell), cell
 
-    def advance(self, driven: Array, weight: Array, bias: Value, old: Array, new: Array) -> Any:
-        totals = self.split(product(old[0], weight, driven))
+    def advance(self, driven: Array, recur: _Times, bias: Value, old: Array, new: Array) -> Any:
+        totals = self.split(recur(old[0], driven))
         cells.lstm_cell(totals, old[1], out=(new[0], new[1]))
         return totals
 
@@ -184,8 +188,8 @@ class GruSweep(Sweep):
         new = np.tanh(from_input[..., 2 * n :] + gates[..., :n] * from_hidden[..., 2 * n :])
         return (new + gates[..., n:] * (carry[0] - new),)
 
-    def advance(self, driven: Array, weight: Array, bias: Value, old: Array, new: Array) -> Any:
-        totals = self.split(driven), self.split(product(old[0], weight, bias))
+    def advance(self, driven: Array, recur: _Times, bias: Value, old: Array, new: Array) -> Any:
+        totals = self.split(driven), self.split(recur(old[0], bias))
         cells.gru_cell(*totals, old[0], out=(new[0],))
         return totals
 

@@ -32,6 +32,7 @@ from parallel_ad.compiler.codegen.statements import (
 from parallel_ad.compiler.codegen.values import INDEX, Scalar, is_supported, where
 from parallel_ad.kernels import lookup, products, rows, sums
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.panels import are_panels
 from parallel_ad.ops.elementwise import MutualChain
 from parallel_ad.ops.piecewise import Maximum, Minimum
 
@@ -88,6 +89,8 @@ def is_small_product(step: Instruction) -> bool:
     (a, b, *_), (out,) = step.inputs, step.outputs
     least, middle, most = sorted([*out.shape[-2:], a.shape[-1]])
     small = least * middle * most <= _SMALL_PRODUCT or least * middle <= _THIN_PRODUCT
+    if least > 1 and are_panels(b.shape, b.strides, b.dtype):
+        return False
     # A long matrix times a vector is only worth it if it is short of columns or rows.
     return b.dtype.kind in "fiu" and (a.shape[-1] == 1 or (small and middle <= 16))
 

@@ -3,10 +3,11 @@
 from parallel_ad.compiler.buffers.passes.batch_products import batch_products
 from parallel_ad.compiler.buffers.passes.dead_code import drop_dead_code
 from parallel_ad.compiler.buffers.passes.fuse_addends import fuse_addends
+from parallel_ad.compiler.buffers.passes.pack_matrices import pack_matrices
 from parallel_ad.compiler.buffers.passes.regions import separate_regions
 from parallel_ad.compiler.buffers.passes.share_loops import share_loops
 from parallel_ad.compiler.buffers.passes.tiles import cut_into_tiles
 
 #: Before code is generated, and after.
-EARLY_PASSES = (drop_dead_code, batch_products, share_loops)
+EARLY_PASSES = (drop_dead_code, batch_products, pack_matrices, share_loops)
 PASSES = (fuse_addends, cut_into_tiles, separate_regions)

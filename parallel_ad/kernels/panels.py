@@ -1,0 +1,84 @@
+"""A matrix that many short products share, packed once and not by each of them.
+
+The C product reads its right operand in panels: strips of a few columns, each contiguous. It skips
+packing an operand that is one such panel, so a packed matrix is just a batch of them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.kernels.channels import relay
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.products import (
+    NS_PER_MULTIPLY_ADD,
+    WITH_ADDEND,
+    broadcast_bias,
+    matmul,
+    product,
+)
+from parallel_ad.kernels.tiling import along
+from parallel_ad.native import extension
+from parallel_ad.runtime.tiles import tile_count
+
+# One row reads the matrix where it lies. For many rows, packing is a small share of the work.
+_FEWEST_ROWS, _MOST_ROWS = 2, 96
+FEWEST_USES = 4
+_SHALLOWEST = 48
+# A smaller matrix is packed in no time, and a larger one is not worth holding twice.
+_FEWEST_BYTES, _MOST_BYTES = 32 << 10, 32 << 20
+_TILE_NS = 10_000.0
+
+
+def panel_width(dtype: DType) -> int:
+    """In elements. It is 0 where products do not run in C."""
+    in_c = extension and dtype.char in "fd" and dtype.isnative
+    return int(extension.panel_bytes // dtype.itemsize) if in_c else 0
+
+
+def gains_from_panels(rows: int, shape: Shape, dtype: DType) -> bool:
+    """For a product of so many rows with a matrix of this shape."""
+    depth, columns = shape
+    return (
+        _FEWEST_ROWS <= rows <= _MOST_ROWS
+        and depth >= _SHALLOWEST
+        and 0 < 2 * panel_width(dtype) <= columns
+        and _FEWEST_BYTES <= depth * columns * dtype.itemsize <= _MOST_BYTES
+    )
+
+
+def are_panels(shape: Shape, strides: Shape, dtype: DType) -> bool:
+    width, size = panel_width(dtype), dtype.itemsize
+    return shape[-2] >= _SHALLOWEST and shape[-1] == width and strides[-2:] == (width * size, size)
+
+
+def times_matrix(matrix: Array, rows: int, uses: int, kind: Kernel = matmul) -> Callable[..., Any]:
+    """The function `(a, addend=None) -> a @ matrix + addend`, for so many `uses` on `rows` rows."""
+    if uses < FEWEST_USES or not gains_from_panels(rows, matrix.shape, matrix.dtype):
+        return partial(_unpacked, np.ascontiguousarray(matrix), kind)
+    (depth, columns), width = matrix.shape, panel_width(matrix.dtype)
+    count, whole = columns // width, columns // width * width
+
+    def as_panels(x: Array) -> Array:
+        return x[:, :whole].reshape(-1, count, width).swapaxes(0, 1)
+
+    relay(as_panels(matrix), out=(panels := np.empty((count, depth, width), matrix.dtype),))
+    pieces = tile_count(min(rows * matrix.nbytes / 4 * NS_PER_MULTIPLY_ADD / _TILE_NS, 8))
+
+    def times(a: Array, addend: Array | None = None) -> Array:
+        out = np.empty((rows, columns), matrix.dtype)
+        addends = [] if addend is None else [broadcast_bias(addend, out.shape)]
+        tiles = along(WITH_ADDEND[kind] if addends else kind, 0, count, pieces)
+        tiles.run((a, panels, *map(as_panels, addends), as_panels(out)), reports=True)
+        if whole < columns:
+            out[:, whole:] = product(a, *(x[:, whole:] for x in (matrix, *addends)), kind=kind)
+        return out
+
+    return times
+
+
+def _unpacked(matrix: Array, kind: Kernel, a: Array, addend: Array | None = None) -> Any:
+    return product(a, matrix, addend, kind)
