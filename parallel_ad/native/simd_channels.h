@@ -43,6 +43,10 @@ INLINE void F(channel_sums)(const Summing what, bool last, npy_intp channels, np
         for (npy_intp blocks = 0, at = 0; !at || at < places; blocks++, at += BLOCK)
             ALONG_ROW(
                 V parts[2] = {0};
+                if (what == GRADIENTS) { /* The next block, in the order of memory. */
+                    fetch_bytes(from(x, first, at + BLOCK).data + BLOCK * i * SIZE, BLOCK * sizeof(V));
+                    fetch_bytes(from(grads, first, at + BLOCK).data + BLOCK * i * SIZE, BLOCK * sizeof(V));
+                }
                 for (npy_intp k = at; k < MIN(at + BLOCK, places); k++)
                     F(add_terms)(what, F(load)(from(x, first + i, k).data, x.row, left, 0),
                                  what == VALUES ? (V){0} : centre[i / LANES],

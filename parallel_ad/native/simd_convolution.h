@@ -204,7 +204,7 @@ static void F(convolution)(const npy_intp *size, const Operand *operand, bool tr
     if (!c.filters) {
         F(pack_filters)(&c.windows, c.w, c.channels, 1, packed);
         F(pack_bias)(bias.data, bias.step[0], c.channels, start);
-        return F(slide)(PRODUCTS, &c.windows, c.channels, taps, packed, start, zeros_win);
+        return F(filter_channels)(&c.windows, c.channels, taps, packed, start, zeros_win);
     }
     const npy_intp slice = channels_in_panel(&c);
     for (npy_intp g = 0; g < c.groups; g++)

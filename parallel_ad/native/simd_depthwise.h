@@ -10,8 +10,28 @@ INLINE V F(combined)(const Combining how, V so_far, V x, const V *weight) {
     return so_far + (how == PRODUCTS ? x * *weight : F(mutual)(x, *weight));
 }
 
-/* ROWS pixels from `first`, the last repeated if need be. False if any result is not finite.
-   `filters` has a row of whole vectors for each tap, and `start` one such row. */
+/* Some vectors of the channels from `i` on, of which `left` exist, for ROWS pixels. Returns the sum
+   of the results. `filters` has a row of `pitch` vectors for each tap, and `start` one such row. */
+INLINE V F(slide_channels)(const Combining how, const int vectors, npy_intp i, npy_intp left,
+                           const char *const *x, char *const *y, const Tap *taps, npy_intp tap_count,
+                           const V *filters, npy_intp pitch, const V *start) {
+    V sums[2][ROWS], probe = {0};
+#define EACH_SUM UNROLLED for (int v = 0; v < vectors; v++) UNROLLED for (int p = 0; p < ROWS; p++)
+    EACH_SUM sums[v][p] = how == MAXIMA ? F(splat)(-INFINITY) : start[i / LANES + v];
+    for (const Tap *tap = taps; tap < taps + tap_count; tap++) {
+        const V *weight = filters + tap->number * pitch + i / LANES;
+        npy_intp offset = tap->offset + i * SIZE;
+        __asm__("" : "+r"(offset)); /* Or the compiler keeps a pointer for each sum. */
+        EACH_SUM sums[v][p] = F(combined)(
+            how, sums[v][p], F(load)(x[p] + offset + v * sizeof(V), SIZE, left, 0), weight + v);
+    }
+    EACH_SUM F(store)(y[p] + i * SIZE + v * sizeof(V), SIZE, left, sums[v][p]);
+    UNROLLED for (int v = 0; v < vectors; v++)
+        probe += (sums[v][0] + sums[v][1]) + (sums[v][2] + sums[v][3]) + (sums[v][4] + sums[v][5]);
+    return probe;
+}
+
+/* ROWS pixels from `first`, the last repeated if need be. False if any result is not finite. */
 INLINE bool F(slide_pixels)(const Combining how, const Sliding *s, npy_intp n, const Pixels *pixels,
                             npy_intp first, const Tap *taps, npy_intp tap_count, const V *filters,
                             const V *start) {
@@ -23,20 +43,18 @@ INLINE bool F(slide_pixels)(const Combining how, const Sliding *s, npy_intp n, c
         const npy_intp at = MIN(first + p, pixels->count - 1);
         x[p] = s->x.data + pixels->in[at], y[p] = s->y.data + pixels->out[at];
     }
-    ALONG_ROW(
-        V sums[ROWS];
-        UNROLLED for (int p = 0; p < ROWS; p++)
-            sums[p] = how == MAXIMA ? F(splat)(-INFINITY) : start[i / LANES];
-        for (const Tap *tap = taps; tap < taps + tap_count; tap++) {
-            const V *weight = filters + tap->number * pitch + i / LANES;
-            const npy_intp offset = tap->offset + i * SIZE;
-            UNROLLED for (int p = 0; p < ROWS; p++)
-                sums[p] = F(combined)(how, sums[p], F(load)(x[p] + offset, SIZE, left, 0), weight);
-        }
-        UNROLLED for (int p = 0; p < ROWS; p++) {
-            F(store)(y[p] + i * SIZE, SIZE, left, sums[p]);
-            probe += sums[p];
-        });
+    npy_intp i = 0;
+    /* The next pixels are fetched in the order of memory, which the sums do not follow. */
+    const char *next_x = x[ROWS - 1] + (tap_count ? taps[tap_count - 1].offset : 0) + n * SIZE;
+    const char *next_y = y[ROWS - 1] + n * SIZE;
+    for (; how == PRODUCTS && i + 2 * LANES <= n; i += 2 * LANES) {
+        fetch_bytes(next_x + ROWS * i * SIZE, 2 * ROWS * sizeof(V));
+        fetch_bytes(next_y + ROWS * i * SIZE, 2 * ROWS * sizeof(V));
+        probe += F(slide_channels)(how, 2, i, LANES, x, y, taps, tap_count, filters, pitch, start);
+    }
+    for (; i + LANES <= n; i += LANES)
+        probe += F(slide_channels)(how, 1, i, LANES, x, y, taps, tap_count, filters, pitch, start);
+    if (i < n) probe += F(slide_channels)(how, 1, i, n - i, x, y, taps, tap_count, filters, pitch, start);
     return !F(has_non_finite)(probe);
 }
 
@@ -54,16 +72,26 @@ INLINE void F(slide)(const Combining how, const Sliding *s, npy_intp channels, T
     }
 }
 
+OUTLINED void F(filter_channels)(const Sliding *s, npy_intp channels, Tap *taps, const V *filters,
+                                 const V *start, bool zeros_win) {
+    F(slide)(PRODUCTS, s, channels, taps, filters, start, zeros_win);
+}
+
 /* Adds to the sums of `group` taps, the last repeated if there are only `count`. */
 INLINE void F(correlate_taps)(const int group, const Sliding *s, npy_intp n, const Pixels *pixels,
                               const Tap *taps, npy_intp count, V *totals) {
     const char *x[9];
     UNROLLED for (int t = 0; t < group; t++) x[t] = s->x.data + taps[MIN(t, count - 1)].offset;
+    const char *next_x = x[group - 1] + pixels->in[pixels->count - 1] + n * SIZE;
+    const char *next_y = s->y.data + pixels->out[pixels->count - 1] + n * SIZE;
+    npy_intp ahead = 0;
 #define CORRELATE(how)                                                                           \
     UNROLLED for (int t = 0; t < group; t++) sums[t] = (V){0};                                   \
     for (npy_intp p = 0; p < pixels->count; p++) {                                               \
         const V grad = F(load)(s->y.data + pixels->out[p] + i * SIZE, SIZE, left, 0);            \
-        const npy_intp offset = pixels->in[p] + i * SIZE;                                        \
+        npy_intp offset = pixels->in[p] + i * SIZE;                                              \
+        __asm__("" : "+r"(offset));                                                              \
+        PREFETCH(next_x + ahead), PREFETCH(next_y + ahead), ahead += sizeof(V);                  \
         UNROLLED for (int t = 0; t < group; t++)                                                 \
             sums[t] = F(combined)(how, sums[t], F(load)(x[t] + offset, SIZE, left, 0), &grad);   \
     }
@@ -76,7 +104,7 @@ INLINE void F(correlate_taps)(const int group, const Sliding *s, npy_intp n, con
             if (t < count) totals[taps[t].number * ceiling(n, LANES) + i / LANES] += sums[t]);
 }
 
-static void F(correlate_channels)(const Sliding *s, npy_intp channels, Tap *taps, V *totals) {
+OUTLINED void F(correlate_channels)(const Sliding *s, npy_intp channels, Tap *taps, V *totals) {
     Pixels pixels;
     EACH_REGION(s, down, across) {
         const npy_intp count = list_taps(s, &down, &across, taps);

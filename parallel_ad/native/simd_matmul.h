@@ -28,6 +28,10 @@ INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
     return (Matrix){x.data ? x.data + i * x.row + j * x.column : NULL, x.row, x.column};
 }
 
+INLINE void fetch_bytes(const char *start, int count) {
+    UNROLLED for (int line = 0; line < count; line += 64) PREFETCH(start + line);
+}
+
 /* Two patches of four keep the multipliers busier than one of six and one of two. */
 INLINE npy_intp height_of_patch(npy_intp left) { return MIN(left, left == 7 || left == 8 ? 4 : ROWS); }
 
