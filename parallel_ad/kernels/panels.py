@@ -74,7 +74,8 @@ def times_matrix(matrix: Array, rows: int, uses: int, kind: Kernel = matmul) -> 
         tiles = along(WITH_ADDEND[kind] if addends else kind, 0, count, pieces)
         tiles.run((a, panels, *map(as_panels, addends), as_panels(out)), reports=True)
         if whole < columns:
-            out[:, whole:] = product(a, *(x[:, whole:] for x in (matrix, *addends)), kind=kind)
+            rest = addends[0][:, whole:] if addends else None
+            out[:, whole:] = product(a, matrix[:, whole:], rest, kind)
         return out
 
     return times
