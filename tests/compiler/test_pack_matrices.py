@@ -141,7 +141,7 @@ def test_zeros_win_in_a_packed_gradient_and_overflow_is_reported():
 
 @pytest.mark.parametrize("layer", [pad.nn.LSTM, pad.nn.GRU])
 def test_an_eager_recurrent_layer_packs_its_weight_once_each_way(layer, monkeypatch):
-    module, x = layer(5, 100), random(6, 3, 5, dtype=np.float32)
+    module, x = layer(5, 130), random(6, 3, 5, dtype=np.float32)
 
     def gradient(x):
         (module(x := pad.Parameter(x))[0] ** 2).sum().backward()
