@@ -126,7 +126,7 @@ def test_powers_with_a_simple_exponent(exponent):
     x = edges(np.dtype(float))
     x = x[(abs(x) > 1e-25) & (abs(x) < 1e25) | (x == 0) | ~np.isfinite(x)]
     with np.errstate(all="ignore"):
-        expected = np.power(x, float(exponent))
+        expected = x ** float(exponent)  # In NumPy 2.0, only the operator takes 0.5 as a root.
     np.testing.assert_allclose(generated(np.power, [x, exponent], float), expected, rtol=2e-15)
 
 

@@ -133,7 +133,7 @@ def test_a_masked_result_poisons_no_gradient(record):
     "a", [[-inf, -inf], [0, inf], [nan, 1], [], [1000, 1000], [1, 2], [-inf, 3]], ids=str
 )
 def test_logsumexp_matches_scipy_on_plain_input(a):
-    np.testing.assert_allclose(logsumexp(a), sp.logsumexp(a))
+    np.testing.assert_allclose(logsumexp(a), sp.logsumexp(a or [-inf]))
 
 
 def test_sinc_to_fourth_order_on_both_sides_of_its_series():

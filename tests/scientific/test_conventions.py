@@ -18,6 +18,7 @@ from parallel_ad.graph import conversions
 X = np.array([1.0, 2.0, 3.0])
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="no read-only DLPack")
 def test_dlpack_shares_memory_both_ways_but_drops_no_graph():
     assert np.shares_memory(np.from_dlpack(pad.from_dlpack(X[::2])), X)
     with pytest.raises(TypeError, match="DLPack would drop"):
