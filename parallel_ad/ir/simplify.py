@@ -5,7 +5,7 @@ c = log(x)               =>     return a + a
 return a + b
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
@@ -64,6 +64,8 @@ def _frozen(value: object) -> Hashable:
         return id(kind), value
     if isinstance(value, tuple | list):
         return tuple([_frozen(item) for item in value])
+    if type(value) is Graph:
+        return value.derived("structure", lambda: _structure(value))
     if isinstance(value, Mapping):
         return tuple([(key, _frozen(item)) for key, item in value.items()])
     if type(value) is np.ndarray and value.size <= _COMPARED_SIZE and not value.dtype.hasobject:
@@ -71,3 +73,19 @@ def _frozen(value: object) -> Hashable:
     if isinstance(value, float | complex | np.generic | slice | np.dtype):
         return id(kind), repr(value)  # Unlike the value, its text tells -0.0 from 0.0.
     return id(value)
+
+
+def _structure(graph: Graph) -> Hashable:
+    """Equal for Graphs that differ only in their Vars, as two pruned copies of one loop do."""
+    if any(step.runs_unused for step in graph.all_steps()):
+        return id(graph)
+    made = [*graph.inputs, *(y for step in graph.steps for y in step.outputs)]
+    numbered = {var: ("var", k, var.shape, var.dtype) for k, var in enumerate(made)}
+
+    def names(variables: Iterable[Var]) -> Hashable:
+        return tuple([numbered.get(x) or identity(x) for x in variables])
+
+    steps = [
+        (id(x.kind), _frozen(x.settings), names(x.inputs), names(x.outputs)) for x in graph.steps
+    ]
+    return names(graph.inputs), tuple(steps), names(graph.outputs)

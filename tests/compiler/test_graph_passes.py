@@ -54,6 +54,41 @@ def test_work_that_only_looks_alike_stays():
     assert names(graph).count("CopySign") == 2
 
 
+def halving(x, limit=0.01, factor=0.5):
+    return pad.while_loop(lambda y: y.sum() > limit, lambda y: np.sin(y) * factor, x)
+
+
+def test_loops_that_are_written_alike_run_once():
+    assert names(optimised(lambda x: halving(x) + halving(x), H)).count("While") == 1
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: halving(x, factor=0.25),
+        lambda x: pad.while_loop(lambda y: y.sum() > 0.01, lambda y: np.tanh(y) * 0.5, x),
+        lambda x: pad.while_loop(lambda y: y.sum() > 0.01, lambda y: np.sin(y) * 0.5, x, 99),
+    ],
+)
+def test_loops_that_differ_in_a_number_an_operation_or_a_setting_both_run(other):
+    assert names(optimised(lambda x: halving(x) + other(x), H)).count("While") == 2
+
+
+def test_loops_with_a_users_operation_both_run():
+    def waves(x):
+        return pad.fori_loop(0, 3, lambda _, y: Wave.apply(y, y), x)
+
+    assert names(optimised(lambda x: waves(x) + waves(x), H)).count("Scan") == 2
+
+
+def test_a_scan_around_a_while_loop_runs_forward_once_for_its_value_and_gradient():
+    def loss(xs, h):
+        return pad.scan(lambda h, x: (halving(h + abs(x)), None), h, xs)[0].sum()
+
+    graph = optimised(pad.value_and_grad(loss), XS, H)
+    assert [x.settings["reverse"] for x in graph.steps if x.graphs()] == [False, True]
+
+
 def test_unused_carries_outputs_and_inputs_leave_loops_and_branches():
     def function(xs, h):
         def step(carry, x):
