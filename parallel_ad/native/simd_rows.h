@@ -98,7 +98,7 @@ static LOOP(F(row_min)) { F(reduce)(args, sizes, steps, INFINITY, F(smaller)); F
 /* What to subtract from a row so that no exponential overflows. A NaN shows in the sum later. */
 INLINE T F(shift_of)(const char *x, npy_intp x_step, npy_intp n) {
     V largest = F(splat)(-INFINITY);
-    ALONG_ROW(V v = GET(x, -INFINITY); largest = F(choose)(v > largest, v, largest));
+    ALONG_ROW(largest = F(above)(GET(x, -INFINITY), largest));
     T shift = F(fold)(largest, F(larger));
     return shift == -INFINITY ? 0 : shift;
 }

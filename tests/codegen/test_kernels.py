@@ -32,6 +32,10 @@ def test_a_chain_and_its_sum_are_one_pass():
     assert steps[1].startswith("row_sum") and arena < 2
 
 
+def test_a_large_tanh_is_generated_even_alone():
+    assert planned(np.tanh, GRID)[0] == ["fused(tanh)"]
+
+
 def test_a_row_goes_through_its_reductions_in_one_loop():
     def function(x):
         shifted = np.exp(x - x.max(1, keepdims=True))

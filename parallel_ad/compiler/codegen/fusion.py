@@ -34,6 +34,7 @@ from parallel_ad.compiler.codegen.windows import read_through_windows
 REPAYING_CALLS = 2000.0
 # Shorter groups that follow each other make one kernel.
 _SHORT_NS = 2_000.0
+_SLOW_IN_NUMPY = (np.logaddexp, np.tanh)
 
 
 class _Part(NamedTuple):
@@ -98,12 +99,12 @@ def _opaque(step: Instruction) -> Unit:
 
 
 def _gains_alone(step: Instruction) -> bool:
-    """A loop, or what has no native form, or many small problems."""
+    """A loop, or what has no quick native form, or many small problems."""
     if isinstance(step.routine, Control | Window) or loop_of(step) is None:
         return True
     out, count = step.outputs[0], step.loop_axes
     batched = np.prod(out.shape[:count]) >= 8 and len(out.shape) - count == 2
-    return bool(batched and np.prod(out.shape[count:]) <= 64) or step.routine is np.logaddexp
+    return bool(batched and np.prod(out.shape[count:]) <= 64) or step.routine in _SLOW_IN_NUMPY
 
 
 def _parts(
