@@ -1,4 +1,6 @@
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 import parallel_ad as pad
 from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS
 from parallel_ad.compiler.cache.traces import LEAST_PATIENCE, PATIENCE
+from parallel_ad.compiler.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:jit")
 
@@ -91,3 +94,27 @@ def test_an_eager_call_copies_only_the_results_that_another_holds():
     assert id(longer) == address
     for a, b in itertools.combinations([cache, w.data, kept, *others], 2):
         assert not np.shares_memory(a, b)
+
+
+@pytest.mark.filterwarnings("error:jit")
+def test_threads_that_meet_one_signature_together_are_not_a_changing_argument(monkeypatch):
+    compiled, traced = summing()
+    prepare, others_have_ended = Trace.prepare, threading.Event()
+
+    def slow(trace):
+        started.release()
+        others_have_ended.wait(60)
+        prepare(trace)
+
+    monkeypatch.setattr(Trace, "prepare", slow)
+    started = threading.Semaphore(0)
+    with ThreadPoolExecutor(PATIENCE) as pool:
+        try:
+            first = [pool.submit(compiled, np.ones(3)) for _ in range(PATIENCE)]
+            assert all(started.acquire(timeout=60) for _ in first)
+            assert [compiled(np.ones(3)) for _ in range(3)] == [6] * 3
+        finally:
+            others_have_ended.set()
+        assert [call.result() for call in first] == [6] * PATIENCE
+    compiled(np.ones(4))
+    assert traced == [3] * PATIENCE + [4]

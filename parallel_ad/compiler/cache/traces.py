@@ -55,6 +55,7 @@ class Traces:
         self._failed: set[Choice] = set()
         self._states_missed: set[Hashable] = set()
         self._recurrence = Recurrence()
+        self._under_way: list[int] = []  # The hash of each signature that a thread is compiling.
         self._hits = self._misses = self._steps_traced = 0
         self._warned = False
 
@@ -88,7 +89,11 @@ class Traces:
                 return found
             if not self._is_worth_tracing(call, always):
                 return Found(None, call.arguments)
-            return without_collector(partial(self._compile, call, release))
+            self._under_way.append(hash(call.key))
+            try:
+                return without_collector(partial(self._compile, call, release))
+            finally:
+                self._under_way.remove(hash(call.key))
 
         nested = places_lock._is_owned()  # type: ignore[attr-defined]
         return sync.with_cleanup(work, release)
@@ -182,6 +187,8 @@ class Traces:
         # Shards race, and their bits must not depend on which comes first.
         if always or in_key_stream():
             return True
+        if others := self._under_way.count(hash(call.key)):  # Then the signature is not new.
+            return others < self._patience()
         misses = self._count_miss()
         if misses > PATIENCE and not self._warned:
             self._warn(
@@ -189,8 +196,10 @@ class Traces:
                 "keeps changing. Each shape, dtype, int, string and object needs its own trace. "
                 "Pad arrays to a few shapes, and pass numbers as floats or arrays."
             )
-        patience = PATIENCE if self._steps_traced < _COSTLY_STEPS else LEAST_PATIENCE
-        return misses <= patience or self._recurrence.is_frequent(call.key)
+        return misses <= self._patience() or self._recurrence.is_frequent(call.key)
+
+    def _patience(self) -> int:
+        return PATIENCE if self._steps_traced < _COSTLY_STEPS else LEAST_PATIENCE
 
     def _is_state_worth_tracing(
         self, call: Call, changes: list[Change], misfits: dict[str, Hashable]
