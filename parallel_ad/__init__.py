@@ -1,6 +1,5 @@
 """Thread-parallel reverse-mode automatic differentiation for NumPy."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from parallel_ad.engine.anomaly import detect_anomaly
@@ -15,6 +14,7 @@ from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ops.creation import array, from_dlpack
 from parallel_ad.runtime.pool import Engine, get_workers, set_workers
 from parallel_ad.threads.blas import threaded_blas
+from parallel_ad.threads.imports import import_module as _import_module
 from parallel_ad.transforms.forward import jvp
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
 
@@ -127,9 +127,9 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         for home, names in _HOMES.items():
             if name in names.split():
-                found = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                found = getattr(_import_module(f"{__name__}.{home}"), name)
                 return globals().setdefault(name, found)
-        return importlib.import_module(f"{__name__}.{name}")
+        return _import_module(f"{__name__}.{name}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

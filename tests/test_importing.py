@@ -1,7 +1,10 @@
 """What `import parallel_ad` leaves for later, each in a new process."""
 
+import os
 import subprocess
 import sys
+
+import pytest
 
 
 def run(code):
@@ -34,4 +37,24 @@ traced, compile = [], Traces._compile
 Traces._compile = lambda *arguments: (traced.append(1), compile(*arguments))[1]
 function = pad.jit(lambda x: pad.stats.norm.logpdf(x))
 assert function(np.ones(2))[0] == function(np.ones(2))[0] and traced == [1]
+""")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_finds_whole_what_another_thread_was_importing_at_the_fork():
+    run("""
+import os, signal, sys, threading, time, warnings, parallel_ad as pad
+warnings.filterwarnings("ignore", "This process")
+begun = threading.Event()
+def audit(event, arguments):
+    if event == "import" and arguments[0] == "parallel_ad.nn.layers":
+        begun.set()
+        time.sleep(0.3)
+sys.addaudithook(audit)
+threading.Thread(target=lambda: pad.nn).start()
+assert begun.wait(60)
+if (child := os.fork()) == 0:
+    signal.alarm(10)
+    os._exit(int(pad.nn.relu(-1.0)))
+assert os.waitpid(child, 0)[1] == 0
 """)

@@ -143,6 +143,11 @@ def uninterrupted(work: Callable[[], object]) -> None:
                     calls.callback(handlers[number], number, arrived[number])
 
 
+def before_fork(prepare: Callable[[], None]) -> None:
+    with suppress(AttributeError):
+        os.register_at_fork(before=prepare)
+
+
 def after_fork(reset: Callable[[], None]) -> None:
     with suppress(AttributeError):  # Windows has no fork.
         os.register_at_fork(after_in_child=reset)
