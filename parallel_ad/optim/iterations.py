@@ -8,10 +8,8 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from parallel_ad.graph import trails
-from parallel_ad.graph.randomness import default_generator
+from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.optim.groups import Assignment
 
 Replaced: TypeAlias = tuple[object, str, object, object]  # An owner, an attribute, old and new.
@@ -23,11 +21,6 @@ class Moment(NamedTuple):
     time: int
     thread: int
     random_state: Mapping[str, Any]
-
-
-def state_of(generator: np.random.Generator) -> Mapping[str, Any]:
-    with generator.bit_generator.lock:  # Another thread may be halfway through a draw.
-        return generator.bit_generator.state
 
 
 def _replaced_by(swaps: Iterable[Assignment]) -> list[Replaced]:

@@ -12,11 +12,11 @@ from parallel_ad.arrays import Array
 from parallel_ad.graph import trails, trees
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.randomness import default_generator
+from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import Buffer, State, checked_state, guards_of
 from parallel_ad.optim.groups import Assignment
-from parallel_ad.optim.iterations import Moment, state_of
+from parallel_ad.optim.iterations import Moment
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.schedule import Schedule
 from parallel_ad.threads import sync
