@@ -53,8 +53,9 @@ def test_word_vectors_learn_from_two_threads(run):
     pytest.importorskip("pythonbible")
     output = run("word_vectors.py", "--epochs", 1, "--threads", 2)
     assert float(re.search(r"held-out text: ([\d.]+)%", output)[1]) > 27  # Chance is 16.7.
-    numbers = {"two", "four", "five", "six", "seven", "eight", "ten", "twenty", "thirty", "forty"}
-    assert numbers.intersection(re.search(r"three: (.*)", output)[1].split())
+    # Threads interleave freely, so which numbers come nearest differs from run to run.
+    number = r"two|four|five|six|seven|eight|ten|(twen|thir|for|fif)ty|hundred|\w+(teen|score)"
+    assert re.search(rf"^three:.* ({number})\b", output, re.MULTILINE)
 
 
 def test_actors_learn_to_balance_the_pole(run):

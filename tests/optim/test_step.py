@@ -71,7 +71,7 @@ def test_ctrl_c_at_any_line_finds_all_done_or_nothing():
 
         def interrupt(frame, event, _, lines=lines, fatal=fatal):
             # A trace function can also raise just before a `with` exits, which a signal cannot.
-            if frame.f_code.co_name in ("state_of", "_step") and event == "line":
+            if frame.f_code.co_name == "_step" and event == "line":
                 return None
             if event == "line" and next(lines) == fatal:
                 raise KeyboardInterrupt
