@@ -14,6 +14,7 @@ from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import (
+    IN_C,
     NS_PER_MULTIPLY_ADD,
     WITH_ADDEND,
     broadcast_bias,
@@ -35,8 +36,7 @@ _TILE_NS = 10_000.0
 
 def panel_width(dtype: DType) -> int:
     """In elements. It is 0 where products do not run in C."""
-    in_c = extension and dtype.char in "fd" and dtype.isnative
-    return int(extension.panel_bytes // dtype.itemsize) if in_c else 0
+    return int(extension.panel_bytes // dtype.itemsize) if dtype in IN_C else 0
 
 
 def gains_from_panels(rows: int, shape: Shape, dtype: DType) -> bool:

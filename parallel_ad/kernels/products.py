@@ -74,9 +74,9 @@ WITH_ADDEND: dict[object, Kernel] = {matmul: matmul_add, chain_matmul: chain_mat
 BARE: dict[object, Any] = {
     form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
 }
-_IN_C = frozenset(map(np.dtype, "fd" if extension else ""))
+IN_C = frozenset(map(np.dtype, "fd" if extension else ""))
 # A smaller product than _TASK_WORK does better to share its tiles in C, if it can.
-_TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if _IN_C else NS_PER_MULTIPLY_ADD) / 4
+_TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if IN_C else NS_PER_MULTIPLY_ADD) / 4
 
 
 def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -> Any:
@@ -87,7 +87,7 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
     dtype = a.dtype
     if bias is not None:
         kind = matmul_add
-    if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in _IN_C:
+    if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in IN_C:
         (rows, depth), (inner, columns) = a.shape, b.shape
         if depth == inner and (bias is None or bias.dtype is dtype):
             tiles = _tiles(kind, (rows, columns), depth, dtype)
@@ -108,7 +108,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
             f"{b.shape[-2]} rows."
         )
     dtype = a.dtype
-    if dtype not in _IN_C or b.dtype is not dtype or (addends and addends[0].dtype is not dtype):
+    if dtype not in IN_C or b.dtype is not dtype or (addends and addends[0].dtype is not dtype):
         dtype = np.result_type(a, b, *addends)
         a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
     if not addends and a.ndim == b.ndim == 2 and max(a.size, b.size) <= _TINY:
@@ -121,7 +121,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
     multiply = partial(_multiply, kind)
     if (tiles := _tiles(kind, out.shape, depth, dtype)) is None:
         whole = partial(multiply, *operands)
-        whole() if dtype in _IN_C else blas.single_threaded(whole)
+        whole() if dtype in IN_C else blas.single_threaded(whole)
     elif not tiles.run_in_c(operands, reports=True):
         spread([partial(multiply, *share) for share in tiles.shares(operands)])
     return out
@@ -143,7 +143,7 @@ def broadcast_bias(bias: Array, shape: tuple[int, ...]) -> Array:
 
 def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:
     *addends, out = rest
-    if out.dtype in _IN_C:
+    if out.dtype in IN_C:
         kind(a, b, *addends, out=(out,))
         return
     multiply = np.multiply if a.shape[-1] == 1 else np.matmul
@@ -162,7 +162,7 @@ def _tiles(kind: Kernel, shape: Shape, depth: int, dtype: DType) -> Tiles | None
     *batch, rows, columns = shape
     each = max(rows * columns * (depth + _WRITE_WORK), (rows + columns) * depth * _READ_WORK)
     work = depth and math.prod(batch) * each * dtype.itemsize // 4
-    tile_work = _TILE_WORK if dtype in _IN_C else _BLAS_TILE_WORK
+    tile_work = _TILE_WORK if dtype in IN_C else _BLAS_TILE_WORK
     if work < 2 * tile_work or not rows * columns:
         return None
     if (longest := max(batch, default=1)) > 1:

@@ -82,6 +82,7 @@ INLINE void F(correlate_taps)(const int group, const Sliding *s, npy_intp n, con
                               const Tap *taps, npy_intp count, V *totals) {
     const char *x[9];
     UNROLLED for (int t = 0; t < group; t++) x[t] = s->x.data + taps[MIN(t, count - 1)].offset;
+    /* As in slide_pixels, the next pixels are fetched meanwhile, and all taps share one offset. */
     const char *next_x = x[group - 1] + pixels->in[pixels->count - 1] + n * SIZE;
     const char *next_y = s->y.data + pixels->out[pixels->count - 1] + n * SIZE;
     npy_intp ahead = 0;

@@ -54,7 +54,7 @@ INLINE Coming coming(Matrix x, npy_intp rows, npy_intp columns, npy_intp size) {
 
 INLINE void fetch_some(Coming *c) {
     if (!c->runs) return;
-    for (int line = 0; line < FETCHED_BYTES; line += 64) PREFETCH(c->next + line);
+    fetch_bytes(c->next, FETCHED_BYTES);
     if (__builtin_expect((c->next += FETCHED_BYTES) >= c->end, 0))
         c->next = (c->end += c->pitch) - c->bytes, c->runs--;
 }
@@ -96,9 +96,7 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
     const char *column = a->data, *panel = b->data;
     const npy_intp down = a->row, across = a->column, pitch = b->row;
     if (depth > SHALLOW)
-        for (int i = 0; i < rows; i++)
-            for (int line = 0; line < vectors * VECTOR_BYTES; line += 64)
-                PREFETCH(c->data + i * c->row + line);
+        for (int i = 0; i < rows; i++) fetch_bytes(c->data + i * c->row, vectors * VECTOR_BYTES);
     const char *const end = panel + depth * pitch;
     if (ahead) { /* Every instruction counts where two threads share a core, so go by fours. */
         Coming next = *ahead;
@@ -197,8 +195,7 @@ static void F(pack)(Matrix b, npy_intp depth, npy_intp width, V *packed) {
     if (b.column == SIZE) {
         for (npy_intp k = 0; k < depth; k++)
             for (npy_intp j = 0; j < whole; j += PANEL) {
-                for (int line = 0; line < PANEL * SIZE; line += 64)
-                    PREFETCH(from(b, k + AHEAD, j).data + line);
+                fetch_bytes(from(b, k + AHEAD, j).data, PANEL * SIZE);
                 memcpy(packed + j / LANES * depth + k * VECTORS, from(b, k, j).data, PANEL * SIZE);
             }
         done = whole;
@@ -230,8 +227,7 @@ static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band, npy_i
                          bool fetched) {
     for (npy_intp k = 0; k < depth; k++, band += ROWS) {
         const char *column = from(a, 0, k).data;
-        for (int line = 0; !fetched && line < BAND * SIZE + 63; line += 64)
-            PREFETCH(column + 2 * AHEAD * a.column + line);
+        if (!fetched) fetch_bytes(column + 2 * AHEAD * a.column, BAND * SIZE + 63);
         if (rows >= BAND)
             UNROLLED for (int p = 0; p < BAND / ROWS; p++)
                 memcpy(band + p * pitch, column + p * ROWS * SIZE, ROWS * SIZE);
@@ -312,7 +308,7 @@ static void F(unpacked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, 
                 const Matrix left = from(a, i, k0), out = from(c, i, j);
                 const Matrix in = k0 ? out : from(addend, i, j);
                 for (npy_intp row = 0; row < share; row++, next.data += next.row)
-                    for (int line = 0; line < PANEL * SIZE; line += 64) PREFETCH(next.data + line);
+                    fetch_bytes(next.data, PANEL * SIZE);
                 F(any_patch)(MIN(height, m - i), PANEL, MIN(slice, k - k0), &left, &panel, &in, &out);
             }
         }

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from parallel_ad.arrays import DType
 from parallel_ad.compiler.buffers.builder import Builder
 from parallel_ad.compiler.buffers.costs import cost_of
@@ -13,7 +11,7 @@ from parallel_ad.compiler.buffers.lowering import assign_into, lowers, scatter_i
 from parallel_ad.compiler.buffers.passes.dead_code import drop_dead_code
 from parallel_ad.compiler.buffers.program import Body, Control, Slot
 from parallel_ad.compiler.buffers.translation import translate
-from parallel_ad.compiler.buffers.views import Buffer, View, fresh
+from parallel_ad.compiler.buffers.views import BYTE, Buffer, View, fresh
 from parallel_ad.ir.graph import Graph, Step, Var, split
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.arithmetic import Add
@@ -24,7 +22,6 @@ from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.scan import Scan
 from parallel_ad.transforms.while_loop import COUNT, While
 
-_BYTE = np.dtype(np.uint8)
 # Up to this size, copying a carry costs less than a second plan that changes it in place.
 _COPIED_BYTES = 512
 
@@ -47,7 +44,7 @@ class _Frame:
     ) -> tuple[int, View]:
         """The slot and the inner view for `view`, which moves by `step` bytes `count` times."""
         (low, high), reach = view.extent, (count - 1) * step if view.size else 0
-        whole = View(view.buffer, low + min(reach, 0), (high - low + abs(reach),), (1,), _BYTE)
+        whole = View(view.buffer, low + min(reach, 0), (high - low + abs(reach),), (1,), BYTE)
         self._reads += [whole] * reads
         self._writes += [whole] * writes
         place = len(self._writes if writes else self._reads) - 1
@@ -77,13 +74,13 @@ class _Frame:
 
     def emit(self, name: str, **control: Any) -> None:
         constants = self._outer.constants
-        self.share(View(constants, 0, (constants.nbytes,), (1,), _BYTE))
+        self.share(View(constants, 0, (constants.nbytes,), (1,), BYTE))
         programs = [drop_dead_code(builder.cut()) for builder in self.builders]
         bodies = [
             Body(program, [*externals[:-1], constants], sum(map(cost_of, program)))
             for program, externals in zip(programs, self._externals, strict=True)
         ]
-        self.share(fresh((0,), _BYTE), reads=False, writes=True)
+        self.share(fresh((0,), BYTE), reads=False, writes=True)
         # A plan's arena is the first of its arrays.
         order = [len(self._slots) - 1, *range(len(self._slots) - 1)]
         slots = [

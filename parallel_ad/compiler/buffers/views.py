@@ -8,6 +8,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 
+BYTE = np.dtype(np.uint8)
+
 
 class Buffer:
     """A block of memory that holds one value.

@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from parallel_ad.compiler.buffers.costs import cost_of
 from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, Program, Routine
-from parallel_ad.compiler.buffers.views import Buffer, View, fresh
+from parallel_ad.compiler.buffers.views import BYTE, Buffer, View, fresh
 from parallel_ad.compiler.codegen.emission import Kernel, Operand, compile_kernel
 from parallel_ad.compiler.codegen.estimates import FUSED_SHARE
 from parallel_ad.compiler.codegen.nests import Storage
@@ -24,7 +22,6 @@ from parallel_ad.compiler.codegen.statements import (
 from parallel_ad.runtime.tiles import TILE_NS, blocks_for, even_slices, tile_count
 
 _MOST_OPERANDS = 500  # native/plan.h has room for a few more.
-_BYTE = np.dtype(np.uint8)
 _compiled = functools.lru_cache(maxsize=1024)(compile_kernel)
 
 
@@ -96,7 +93,7 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program:
     divisible = all(step.outputs[0].dtype.kind == "f" for step in totals.values())
     cuts = _cuts(kernel, cost) if divisible else [slice(0, kernel.turns)]
     parts = {
-        x.storage: fresh((len(cuts), x.high - x.low), _BYTE)
+        x.storage: fresh((len(cuts), x.high - x.low), BYTE)
         for x in kernel.operands
         if x.storage in totals and len(cuts) > 1
     }
@@ -106,14 +103,14 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program:
             return parts[x.storage].indexed((number,))
         buffer, start = source.places[x.storage]
         shape = cut.stop - cut.start, x.high - x.low
-        return View(buffer, start + x.low + cut.start * x.stride, shape, (x.stride, 1), _BYTE)
+        return View(buffer, start + x.low + cut.start * x.stride, shape, (x.stride, 1), BYTE)
 
     tiles = []
     for number, cut in enumerate(cuts):
         views = [(x, view(x, number, cut)) for x in kernel.operands]
         inputs = [v for x, v in views if not x.written]
         outputs = [v for x, v in views if x.written]
-        workspace = [fresh((kernel.workspace_bytes,), _BYTE)] if kernel.workspace_bytes else []
+        workspace = [fresh((kernel.workspace_bytes,), BYTE)] if kernel.workspace_bytes else []
         count = cut.stop - cut.start
         share = cost * count / kernel.turns
         code = Generated(name, kernel.address, count, cut.start, share, 0, unbounded)

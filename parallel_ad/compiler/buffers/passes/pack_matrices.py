@@ -10,15 +10,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from parallel_ad.compiler.buffers.program import Control, Instruction, Program, Slot
-from parallel_ad.compiler.buffers.views import Buffer, View, fresh
+from parallel_ad.compiler.buffers.views import BYTE, Buffer, View, fresh
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_width
 from parallel_ad.kernels.products import BARE
 
-_BYTE = np.dtype(np.uint8)
 _MOST_PACKED_BYTES = 1 << 27
 
 
@@ -97,7 +94,7 @@ def _given_panels(step: Instruction, pack: Callable[[View], View]) -> Instructio
         panels = pack(matrix._replace(buffer=place.buffer, offset=place.offset + matrix.offset))
         number = len(loop.slots) - 1 + len(slots)
         slots.append(Slot(len(inputs), 0, panels.nbytes, 0, number, panels.dtype))
-        inputs.append(View(panels.buffer, 0, (panels.nbytes,), (1,), _BYTE))
+        inputs.append(View(panels.buffer, 0, (panels.nbytes,), (1,), BYTE))
         externals.append(inner := Buffer(panels.nbytes))
         inner.external = True
         return panels._replace(buffer=inner)
