@@ -143,6 +143,12 @@ OUTLINED void F(patch_of_band)(npy_intp depth, const Matrix *a, char *panel, con
              &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
 }
 
+OUTLINED void F(patch_of_columns)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
+                                  const Matrix *c, Coming *ahead) {
+    F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, SIZE, a->column},
+             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
+}
+
 OUTLINED void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth, const Matrix *a,
                            const Matrix *b, const Matrix *addend, const Matrix *c) {
 #define PATCH(r, v)                                                          \
@@ -164,29 +170,36 @@ OUTLINED void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth, const 
     }
 }
 
-/* The lanes of one half of `a`, alternating with those of `b`. */
-INLINE V F(zip)(V a, V b, int half) {
-    MASK lanes = F(lane_numbers)(),
-         picks = (lanes >> 1) + (BITS)(half * LANES / 2) + (lanes & 1) * (BITS)LANES;
+/* In each `span` of lanes, one half of a's, alternating with b's in runs of `unit`. */
+INLINE V F(zip)(V a, V b, int half, const int unit, const int span) {
+    const MASK lanes = F(lane_numbers)(), runs = lanes % span / unit;
+    const MASK picks = lanes / span * span + half * span / 2 + runs / 2 * unit + lanes % unit + runs % 2 * (BITS)LANES;
 #ifdef __clang__
     V result;
-    for (int lane = 0; lane < LANES; lane++) result[lane] = (lane & 1 ? b : a)[picks[lane] % LANES];
+    for (int lane = 0; lane < LANES; lane++) result[lane] = (runs[lane] % 2 ? b : a)[picks[lane] % LANES];
     return result;
 #else
     return __builtin_shuffle(a, b, picks);
 #endif
 }
 
-INLINE void F(transpose_square)(V *square) {
+/* Transposes each block of `span` rows by `span` lanes, taking `unit` by `unit` as one element. */
+INLINE void F(transpose_blocks)(V *square, const int unit, const int span) {
 #pragma GCC unroll 4
-    for (int round = 1; round < LANES; round *= 2) {
+    for (int round = unit; round < span; round *= 2) {
         V zipped[LANES];
-#pragma GCC unroll 16
-        for (int k = 0; k < LANES; k++)
-            zipped[k] = F(zip)(square[k / 2], square[k / 2 + LANES / 2], k & 1);
-#pragma GCC unroll 16
-        for (int k = 0; k < LANES; k++) square[k] = zipped[k];
+        UNROLLED for (int k = 0; k < LANES; k++) {
+            const int run = k % span / unit, first = k / span * span + run / 2 * unit + k % unit;
+            zipped[k] = F(zip)(square[first], square[first + span / 2], run % 2, unit, span);
+        }
+        UNROLLED for (int k = 0; k < LANES; k++) square[k] = zipped[k];
     }
+}
+
+/* A shuffle is one instruction only if it keeps within 16 bytes, or moves 16 at a time. */
+INLINE void F(transpose_square)(V *square) {
+    F(transpose_blocks)(square, 1, 16 / SIZE);
+    F(transpose_blocks)(square, 16 / SIZE, LANES);
 }
 
 /* Panel after panel, each row after row, padded with zeros to whole vectors. */

@@ -11,7 +11,7 @@ typedef struct {
     npy_intp pitch; /* Vectors from one row of the panel to the next. */
     bool adds, zeros_win;
     /* Offsets, where there are any, to use instead of the matrices' steps. */
-    const npy_intp *a_rows, *c_rows, *a_columns;
+    const npy_intp *a_rows, *c_rows;
     /* The sum runs over `depth` columns for each tap, which has `tap_rows` rows of the panel. */
     const Tap *taps;
     npy_intp tap_count, tap_rows;
@@ -40,7 +40,7 @@ OUTLINED void F(careful_rows)(const Strip *s, npy_intp first, npy_intp count) {
                 const char *a = row_of(s->a, s->a_rows, i) + tap->offset;
                 const V *panel = (const V *)s->panel + tap->number * s->tap_rows * s->pitch + v;
                 for (npy_intp k = 0; k < s->depth; k++) {
-                    const T element = *(T *)(a + (s->a_columns ? s->a_columns[k] : k * s->a.column));
+                    const T element = *(T *)(a + k * s->a.column);
                     sum += F(mutual)(F(splat)(element), panel[k * s->pitch]);
                 }
             }
@@ -49,20 +49,19 @@ OUTLINED void F(careful_rows)(const Strip *s, npy_intp first, npy_intp count) {
 }
 
 /* If `count` is less than `rows`, the last row is summed more than once. */
-INLINE void F(strip_rows)(const int rows, const int vectors, const bool gathers, const Strip *s,
-                          npy_intp first, npy_intp count) {
+INLINE void F(strip_rows)(const int rows, const int vectors, const Strip *s, npy_intp first,
+                          npy_intp count) {
     const char *a[ROWS];
     V sums[ROWS][VECTORS] = {0};
     UNROLLED for (int i = 0; i < rows; i++) {
-        a[i] = row_of(s->a, gathers ? NULL : s->a_rows, first + MIN(i, count - 1));
+        a[i] = row_of(s->a, s->a_rows, first + MIN(i, count - 1));
         __asm__("" : "+r"(a[i])); /* Or the compiler keeps both terms, and runs out of registers. */
     }
-    const npy_intp pitch = s->pitch, step = s->a.column, *columns = s->a_columns;
-    for (const Tap *tap = s->taps, *end = tap + (gathers ? 1 : s->tap_count); tap < end; tap++) {
+    const npy_intp pitch = s->pitch, step = s->a.column;
+    for (const Tap *tap = s->taps, *end = tap + s->tap_count; tap < end; tap++) {
         const V *panel = (const V *)s->panel + tap->number * s->tap_rows * pitch;
         const V *const stop = panel + s->depth * pitch;
         for (npy_intp offset = tap->offset; panel != stop; panel += pitch, offset += step) {
-            if (gathers) offset = *columns++;
             __asm__("" : "+r"(offset)); /* Or the compiler advances a pointer for each row. */
             UNROLLED for (int i = 0; i < rows; i++) {
                 const V element = F(splat)(*(const T *)(a[i] + offset));
@@ -93,35 +92,30 @@ INLINE void F(strip_rows)(const int rows, const int vectors, const bool gathers,
     }
 }
 
-INLINE void F(strip_of)(const int vectors, const bool gathers, const Strip *s) {
+INLINE void F(strip_of)(const int vectors, const Strip *s) {
     for (npy_intp i = 0, left; (left = s->rows - i) > 0;) {
         const npy_intp count = height_of_patch(left);
-        if (count > 4) F(strip_rows)(6, vectors, gathers, s, i, count);
-        else F(strip_rows)(4, vectors, gathers, s, i, count);
+        if (count > 4) F(strip_rows)(6, vectors, s, i, count);
+        else F(strip_rows)(4, vectors, s, i, count);
         i += count;
     }
 }
 
-#define STRIPS(vectors)                                                                      \
-    OUTLINED void F(strip_##vectors)(const Strip *s) { F(strip_of)(vectors, false, s); }     \
-    OUTLINED void F(gathering_##vectors)(const Strip *s) { F(strip_of)(vectors, true, s); }
-STRIPS(1)
-STRIPS(2)
+OUTLINED void F(strip_1)(const Strip *s) { F(strip_of)(1, s); }
+OUTLINED void F(strip_2)(const Strip *s) { F(strip_of)(2, s); }
 #if VECTORS > 2
-STRIPS(3)
-STRIPS(4)
+OUTLINED void F(strip_3)(const Strip *s) { F(strip_of)(3, s); }
+OUTLINED void F(strip_4)(const Strip *s) { F(strip_of)(4, s); }
 #endif
 
 INLINE void F(strip)(const Strip *s) {
-    static void (*const by_vectors[][2])(const Strip *) = {
-        {F(strip_1), F(gathering_1)},
-        {F(strip_2), F(gathering_2)},
+    static void (*const by_vectors[])(const Strip *) = {
+        F(strip_1), F(strip_2),
 #if VECTORS > 2
-        {F(strip_3), F(gathering_3)},
-        {F(strip_4), F(gathering_4)},
+        F(strip_3), F(strip_4),
 #endif
     };
-    by_vectors[(s->width - 1) / LANES][s->a_columns != NULL](s);
+    by_vectors[(s->width - 1) / LANES](s);
 }
 
 /* Moves a block of at most LANES by LANES, whose rows are contiguous, into columns that are. */
