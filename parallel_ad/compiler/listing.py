@@ -4,17 +4,18 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from parallel_ad.compiler.buffers.plan import Plan
-from parallel_ad.compiler.graph_passes import optimized
+from parallel_ad.compiler.segments import optimized_pieces
 from parallel_ad.compiler.trace import Trace
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.printing import show
 
 
 def list_graphs(trace: Trace) -> str:
-    def both(graph: Graph) -> list[str]:
-        return [show(graph, "recorded"), show(optimized(graph), "optimised")]
+    def both(before: Graph, after: Graph) -> list[str]:
+        return [show(before, "recorded"), show(after, "optimised")] if before.outputs else []
 
-    return _with_effects(trace, [both(x.graph) if x.graph.outputs else [] for x in trace.pieces])
+    pairs = zip(trace.pieces, optimized_pieces(trace.pieces), strict=True)
+    return _with_effects(trace, [both(before.graph, after.graph) for before, after in pairs])
 
 
 def list_trace(trace: Trace) -> str:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.compiler.graph_passes import optimized
+from parallel_ad.compiler.graph_passes.fuse_activations import Normalized, fuse_activations
 from parallel_ad.compiler.stages import Piece
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.effects import read_together
@@ -80,15 +82,23 @@ class Segment:
         return arrays
 
 
-def pieces_of(segments: Sequence[Segment]) -> list[Piece]:
-    """Each segment's Graph. Its inputs are whatever it reads that it does not make."""
+def pieces_of(graphs: Sequence[Graph]) -> list[Piece]:
+    """For Graphs that run in turn. A Piece's inputs are whatever it reads that it does not make."""
     pieces, read_later = [], set[Var]()
-    for segment in reversed(segments):
-        handed_on = [var for step in segment.steps for var in step.outputs if var in read_later]
-        graph = drop_dead_work(Graph((), segment.steps, [*segment.leaving, *handed_on]))
+    for own in reversed(graphs):
+        handed_on = [var for step in own.steps for var in step.outputs if var in read_later]
+        graph = drop_dead_work(Graph((), own.steps, [*own.outputs, *handed_on]))
         made = {var for step in graph.steps for var in step.outputs}
         read = [*(var for step in graph.steps for var in step.inputs), *graph.outputs]
         inputs = [x for x in dict.fromkeys(read) if x not in made and type(x) is not Literal]
         read_later.update(inputs)
         pieces.append(Piece(Graph(inputs, graph.steps, graph.outputs), handed_on))
     return pieces[::-1]
+
+
+def optimized_pieces(pieces: Sequence[Piece]) -> list[Piece]:
+    """Batch normalisation has an effect, so that its gradient is in a later piece."""
+    sources: dict[Var, Normalized] = {}
+    graphs = [x.giving(x.outputs[: len(x.outputs) - len(handed_on)]) for x, handed_on in pieces]
+    fused = pieces_of([fuse_activations(graph, sources) for graph in graphs])
+    return [piece._replace(graph=optimized(piece.graph)) for piece in fused]

@@ -9,9 +9,8 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.buffers.plan import Values
 from parallel_ad.compiler.buffers.sources import external, in_place, packed
 from parallel_ad.compiler.calls import call_compiled
-from parallel_ad.compiler.graph_passes import optimized
 from parallel_ad.compiler.native_replay import Result, array_of, native_replay
-from parallel_ad.compiler.segments import Segment, pieces_of
+from parallel_ad.compiler.segments import Segment, optimized_pieces, pieces_of
 from parallel_ad.compiler.stages import Piece, Stage, compile_stages
 from parallel_ad.compiler.tracer import Tracer
 from parallel_ad.engine.traversal import Traversal
@@ -56,7 +55,7 @@ class Trace:
         self._places = list(results)
         self._scalars = [k for k, y in results.items() if not y.shape and k not in self.live]
         self.segments = tracer.segments
-        self.pieces = pieces_of(self.segments)
+        self.pieces = pieces_of([Graph((), x.steps, x.leaving) for x in self.segments])
         for segment in self.segments:
             segment.steps = []
         for watched in tracer.closed_over.values():
@@ -209,8 +208,7 @@ class _Stages:
         for var, array in closed_over.items():
             core, views[var] = in_place(array)
             cores[views[var].buffer] = core
-        pieces = [piece._replace(graph=optimized(piece.graph)) for piece in pieces]
-        self.stages, self.fixed = compile_stages(pieces, views)
+        self.stages, self.fixed = compile_stages(optimized_pieces(pieces), views)
         self._scattered = [(key, core) for key, core in cores.items() if packed(core) is not core]
         self.fixed |= cores
         self.arguments = [views[var].buffer for var in arguments]

@@ -4,6 +4,7 @@ They are the passes over memory of batch, group and instance normalisation. Each
 the channels last in memory as with the places last, and keeps the layout that it is given.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape
-from parallel_ad.kernels import sums
+from parallel_ad.kernels import elementwise, sums
 from parallel_ad.kernels.blocks import (
     Block,
     BlockKernel,
@@ -21,11 +22,18 @@ from parallel_ad.kernels.blocks import (
     tiles_worth,
     widened,
 )
-from parallel_ad.kernels.elementwise import chain
 from parallel_ad.kernels.tiling import Tiles, boxes_of
 
 CHANNELS_LAST = (0, 2, 1)
-_sum, _chain = sums.row_sum.definition, chain.definition
+_sum, _chain = sums.row_sum.definition, elementwise.chain.definition
+#: With this many samples, tiles are whole ones, which pass from layer to layer in one core's cache.
+ENOUGH_SAMPLES = 8
+
+
+class Activation(enum.IntEnum):
+    RECTIFIER = 0
+    SILU = 1
+    GELU = 2
 
 
 @block_kernel("(n,c,p)->(n,c),(n,c)")
@@ -45,6 +53,30 @@ def channel_affine(x: Array, centre: Array, scale: Array, shift: Array, out: Arr
     out[...] = (x - centre[..., None]) * scale[..., None] + shift[..., None]
 
 
+@block_kernel("(n,c,p),(n,c),(n,c),(n,c),(s)->(n,c,p)")
+def channel_activation(*operands: Array) -> None:
+    """Of `channel_affine`. The settings are the `Activation`, and a rectifier's slope."""
+    *inputs, (kind, slope), out = operands
+    channel_affine.definition(*inputs, out)
+    if kind == Activation.RECTIFIER:
+        out[...] = elementwise.gate.definition(out, out, float(slope))
+    else:
+        smooth = elementwise.silu if kind == Activation.SILU else elementwise.gelu
+        out[...] = smooth.definition(out)
+
+
+@block_kernel("(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(s)->(n,c,p)")
+def channel_activation_grad(grad: Array, *operands: Array) -> None:
+    """The gradient in the activation's input, which it computes again."""
+    *inputs, (kind, slope), out = operands
+    channel_affine.definition(*inputs, out)
+    if kind == Activation.RECTIFIER:
+        out[...] = elementwise.gate.definition(grad, out, float(slope))
+    else:
+        smooth = elementwise.silu_grad if kind == Activation.SILU else elementwise.gelu_grad
+        out[...] = smooth.definition(grad, out)
+
+
 @block_kernel("(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(n,c)->(n,c,p)")
 def channel_blend(grad: Array, x: Array, *rest: Array) -> None:
     scale, centre, slope, shift = (numbers[..., None] for numbers in rest[:4])
@@ -58,15 +90,18 @@ def relay(x: Array, out: Array) -> None:
 
 
 @functools.lru_cache(maxsize=512)
-def _tiles(kernel: BlockKernel, shape: Shape, itemsize: int, last: bool) -> Tiles:
+def _tiles(
+    kernel: BlockKernel, shape: Shape, itemsize: int, last: bool, settings: tuple[float, ...] = ()
+) -> Tiles:
     count = tiles_worth(0, 3 * math.prod(shape) * itemsize)
     pieces = cuts({"n": shape[0]}, count)
-    count = max(count // len(pieces["n"]), 1)
+    count = 1 if shape[0] >= ENOUGH_SAMPLES else max(count // len(pieces["n"]), 1)
     if kernel in (channel_moments, channel_correlations) or not last:
         pieces |= cuts({"c": shape[1]}, count, 32 if last else 1)
     else:
         pieces |= cuts({"p": shape[2]}, count)
-    return Tiles(kernel, boxes_of(pieces))
+    boxes = boxes_of(pieces)
+    return Tiles(kernel, boxes, np.array([settings] * len(boxes), float) if settings else None)
 
 
 def has_channels_last(x: Block) -> bool:
@@ -84,7 +119,11 @@ def laid_out(space: Workspace, x: Block, last: bool) -> Block:
 
 
 def over_channels(
-    space: Workspace, kernel: BlockKernel, arrays: Sequence[Block], numbers: Sequence[Block]
+    space: Workspace,
+    kernel: BlockKernel,
+    arrays: Sequence[Block],
+    numbers: Sequence[Block],
+    settings: tuple[float, ...] = (),
 ) -> tuple[Block, ...]:
     """The kernel's results. The last of the `arrays` decides the layout. `numbers` broadcast."""
     x = arrays[-1]
@@ -95,5 +134,5 @@ def over_channels(
         outputs = [space.empty(x.shape[:2], x.dtype) for _ in range(2)]
     else:
         outputs = [space.empty(x.shape, x.dtype, CHANNELS_LAST if last else None)]
-    space.run(_tiles(kernel, x.shape, x.dtype.itemsize, last), inputs, *outputs)
+    space.run(_tiles(kernel, x.shape, x.dtype.itemsize, last, settings), inputs, *outputs)
     return tuple(outputs)

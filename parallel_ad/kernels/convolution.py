@@ -22,6 +22,7 @@ from parallel_ad.kernels.blocks import (
     tiles_worth,
     widened,
 )
+from parallel_ad.kernels.channels import ENOUGH_SAMPLES
 from parallel_ad.kernels.tiling import Box, Tiles, boxes_of
 from parallel_ad.kernels.windows import ONE_ROW, Window, as_image, channels_last, grid_of, meetings
 from parallel_ad.runtime.tiles import power_of_two
@@ -109,8 +110,8 @@ def _tiles(kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_wi
     transposed = kernel is convolve_transposed
     count, pixels = _worth(x, y, geometry, transposed), y[0] * y[3] * y[4]
     by_pixels = min(count, power_of_two(pixels / (_PIXELS if x[2] > 1 else _FEWEST_PIXELS)))
-    if _ENOUGH_TILES * 2 <= y[0] < by_pixels:
-        by_pixels = y[0]  # Whole samples go on to the next layer without waiting for others.
+    if ENOUGH_SAMPLES <= y[0] < by_pixels:
+        by_pixels = y[0]
     filters = _cut_filters(y, min(count, 2 * _ENOUGH_TILES) // by_pixels or 1)
     missing = min(count, _ENOUGH_TILES) // _count(filters)
     by_pixels = max(by_pixels, min(missing, power_of_two(pixels / _FEWEST_PIXELS)))

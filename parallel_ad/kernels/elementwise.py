@@ -98,9 +98,9 @@ def gelu(x: Array) -> Array:
 
 
 @kernel()
-def gelu_slope(x: Array) -> Array:
+def gelu_grad(grad: Array, x: Array) -> Array:
     density = np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return np.asarray(_normal_cdf(x) + chain.definition(density, x))
+    return np.asarray(chain.definition(grad, _normal_cdf(x) + chain.definition(density, x)))
 
 
 @kernel()

@@ -4,6 +4,7 @@
 #ifndef CHANNELS
 #define CHANNELS
 typedef enum { VALUES, SQUARES, GRADIENTS } Summing;
+enum { OPERANDS = 7 };
 
 /* One sample. The numbers for its channels have the same value in every column. */
 INLINE Matrix sample_of(Operand x, npy_intp b) {
@@ -79,36 +80,57 @@ BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
                         (Matrix[]){numbers_of(operand[3], b), numbers_of(operand[4], b)});
 }
 
-/* Stores `result`, an expression in the `count` inputs `in`, in the operand after them. The first
-   `full` have a value for each place, and the others one for each channel. */
-#define EACH_PLACE(count, full, result)                                                           \
-    const bool last = CHANNELS_ARE_LAST(operand[count], size[1], size[2]);                        \
+/* Runs the statements for each row of `n`, with `count` inputs and the output `target`. The first
+   `full` inputs have a value for each place, and the others one for each channel. */
+#define EACH_ROW(count, full, target, ...)                                                        \
+    const bool last = CHANNELS_ARE_LAST(operand[target], size[1], size[2]);                       \
     const npy_intp rows = size[1 + last], n = size[2 - last];                                     \
     for (npy_intp b = 0; b < size[0]; b++) {                                                      \
-        Matrix m[count + 1];                                                                      \
+        Matrix m[OPERANDS];                                                                       \
         bool dense = true;                                                                        \
         UNROLLED for (int k = 0; k <= count; k++) {                                               \
             const bool whole = k < full || k == count;                                            \
-            m[k] = whole ? sample_of(operand[k], b) : numbers_of(operand[k], b);                  \
+            m[k] = (whole ? sample_of : numbers_of)(operand[k < count ? k : target], b);          \
             if (last) m[k] = transposed(m[k]);                                                    \
             dense &= m[k].column == (whole || last ? SIZE : 0);                                   \
         }                                                                                         \
-        if (dense && last) ALONG_ROWS(count, SIZE, result);                                       \
-        else if (dense) ALONG_ROWS(count, k < full || k == count ? SIZE : 0, result);             \
-        else ALONG_ROWS(count, m[k].column, result);                                              \
+        if (dense && last) WITH_STEPS(count, SIZE, __VA_ARGS__)                                   \
+        else if (dense) WITH_STEPS(count, k < full || k == count ? SIZE : 0, __VA_ARGS__)         \
+        else WITH_STEPS(count, m[k].column, __VA_ARGS__)                                          \
     }
-#define ALONG_ROWS(count, step, result)                                                           \
-    for (npy_intp r = 0; r < rows; r++)                                                           \
-        ALONG_ROW(V in[count];                                                                    \
-                  UNROLLED for (int k = 0; k < count; k++)                                        \
-                      in[k] = F(load)(m[k].data + r * m[k].row + i * (step), step, left, 0);      \
-                  const int k = count;                                                            \
-                  F(store)(m[k].data + r * m[k].row + i * (step), step, left, result))
+#define WITH_STEPS(count, each_step, ...)                                                         \
+    for (npy_intp r = 0; r < rows; r++) {                                                         \
+        char *at[OPERANDS];                                                                       \
+        npy_intp step[OPERANDS];                                                                  \
+        UNROLLED for (int k = 0; k <= count; k++) at[k] = from(m[k], r, 0).data, step[k] = each_step; \
+        __VA_ARGS__;                                                                              \
+    }
+#define AFFINE(k) ((IN(k) - IN(k + 1)) * IN(k + 2) + IN(k + 3))
 
-BLOCK_LOOP(channel_affine, 3, 2, 2, 2, 3) { EACH_PLACE(4, 1, (in[0] - in[1]) * in[2] + in[3]) }
+BLOCK_LOOP(channel_affine, 3, 2, 2, 2, 3) { EACH_ROW(4, 1, 4, ALONG_ROW(OUT(4, AFFINE(0)))) }
+
+/* The settings are which activation, and a rectifier's slope. `backward`, a gradient comes first. */
+INLINE void F(activate_channels)(const int backward, const npy_intp *size, const Operand *operand) {
+    double settings[2];
+    if (!read_settings(operand[4 + backward], size[3], 2, settings)) return;
+    const int kind = settings[0], count = 4 + backward;
+    const V slope = F(splat)(settings[1]);
+    EACH_ROW(count, 1 + backward, count + 1,
+             const npy_intp length = n;
+             if (kind == RECTIFIER)
+                 ALONG_ROW(const V z = AFFINE(backward); OUT(count, F(gated)(backward ? IN(0) : z, z, slope)));
+             else EACH_CHUNK(length, ALONG_ROW(chunk[i / LANES] = AFFINE(backward); FETCH_LATER(at[backward] + i * SIZE);
+                                               FETCH_LATER(at[count] + i * SIZE));
+                             F(activate)(kind, backward, ceiling(n, LANES), chunk);
+                             ALONG_ROW(OUT(count, backward ? F(weighted)(IN(0), chunk[i / LANES]) : chunk[i / LANES]));
+                             UNROLLED for (int k = 0; k <= count; k++) at[k] += n * step[k]))
+}
+
+BLOCK_LOOP(channel_activation, 3, 2, 2, 2, 1, 3) { F(activate_channels)(0, size, operand); }
+BLOCK_LOOP(channel_activation_grad, 3, 3, 2, 2, 2, 1, 3) { F(activate_channels)(1, size, operand); }
 
 BLOCK_LOOP(channel_blend, 3, 3, 2, 2, 2, 2, 3) {
-    EACH_PLACE(6, 2, F(weighted)(in[0], in[2]) + (F(weighted)(in[4], in[1] - in[3]) + in[5]))
+    EACH_ROW(6, 2, 6, ALONG_ROW(OUT(6, F(weighted)(IN(0), IN(2)) + (F(weighted)(IN(4), IN(1) - IN(3)) + IN(5)))))
 }
 
 BLOCK_LOOP(relay, 3, 3) {

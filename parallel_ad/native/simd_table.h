@@ -11,16 +11,19 @@
 
 #define T float
 #define BITS int32_t
+#define UNSIGNED uint32_t
 #define F(name) name##_f
 #define INTRINSIC(name) name##_ps
 #include "simd_kernels.h"
 #undef T
 #undef BITS
+#undef UNSIGNED
 #undef F
 #undef INTRINSIC
 
 #define T double
 #define BITS int64_t
+#define UNSIGNED uint64_t
 #define F(name) name##_d
 #define INTRINSIC(name) name##_pd
 #include "simd_kernels.h"
@@ -40,7 +43,7 @@ const Loop TABLE[] = {
     BOTH(silu, NULL, 1, "ff", "dd"),
     BOTH(silu_grad, NULL, 2, "fff", "ddd"),
     BOTH(gelu, NULL, 1, "ff", "dd"),
-    BOTH(gelu_slope, NULL, 1, "ff", "dd"),
+    BOTH(gelu_grad, NULL, 2, "fff", "ddd"),
     BOTH(adam, NULL, 10, "fffffffffffff", "ddddddddddddd"),
     BOTH(row_sum, "(n)->()", 1, "ff", "dd"),
     BOTH(row_max, "(n)->()", 1, "ff", "dd"),
@@ -65,6 +68,8 @@ const Loop TABLE[] = {
     BOTH(channel_moments, "(n,c,p)->(n,c),(n,c)", 1, "fff", "ddd"),
     BOTH(channel_correlations, "(n,c,p),(n,c,p),(n,c)->(n,c),(n,c)", 3, "fffff", "ddddd"),
     BOTH(channel_affine, "(n,c,p),(n,c),(n,c),(n,c)->(n,c,p)", 4, "fffff", "ddddd"),
+    BOTH(channel_activation, "(n,c,p),(n,c),(n,c),(n,c),(s)->(n,c,p)", 5, "ffffdf", "dddddd"),
+    BOTH(channel_activation_grad, "(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(s)->(n,c,p)", 6, "fffffdf", "ddddddd"),
     BOTH(channel_blend, "(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(n,c)->(n,c,p)", 6, "fffffff", "ddddddd"),
     BOTH(lstm_cell, "(4,n),(n)->(n),(n)", 2, "ffff", "dddd"),
     BOTH(lstm_cell_grad, "(4,n),(n),(n),(n),(n)->(4,n),(n)", 5, "fffffff", "ddddddd"),

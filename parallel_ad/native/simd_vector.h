@@ -3,6 +3,7 @@
 
 typedef T V __attribute__((vector_size(VECTOR_BYTES)));
 typedef BITS MASK __attribute__((vector_size(VECTOR_BYTES)));
+typedef UNSIGNED F(Bits) __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE V F(splat)(T x) { return x - (V){0}; }
 
@@ -135,24 +136,24 @@ INLINE V F(root)(V v) {
 
 /* exp(x) for x <= 0, as 2^n * exp(x - n ln 2). Results too small to be normal numbers are 0. */
 INLINE V F(exp_of_negative)(V x) {
-    static const double inverse_factorial[] = {
-        1., 1., 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
-        1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
-    const int degree = SIZE == 4 ? 7 : 13, mantissa = SIZE == 4 ? 23 : 52;
+    /* Of (exp(r) - 1 - r) / r^2: for float a minimax fit, within 3e-9, and for double Taylor's. */
+    static const double fit[] = {0.499999934, 0.166665203, 0.0416683918, 0.00836875603, 0.00138145177};
+    static const double taylor[] = {1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                                    1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+    const double *const terms = SIZE == 4 ? fit : taylor;
+    const int last = SIZE == 4 ? 4 : 10, mantissa = SIZE == 4 ? 23 : 52;
     const T rounder = 1.5 * (1LL << mantissa) + (SIZE == 4 ? 127 : 1023);
     const T ln2_high = SIZE == 4 ? 0.693359375 : 0.6931471803691238;
     const T ln2_low = SIZE == 4 ? -2.1219444005469057e-4 : 1.9082149292705877e-10;
     MASK vanishes = x < (T)(SIZE == 4 ? -87.3 : -708.3);
     V biased = x * (T)1.4426950408889634 + rounder, n = biased - rounder;
-    V rest = x - n * ln2_high - n * ln2_low, series = F(splat)(inverse_factorial[degree]);
+    /* Terms go in pairs, since it is the length of the chain that takes the time. */
+    V rest = x - n * ln2_high - n * ln2_low, square = rest * rest;
+    V series = SIZE == 4 ? F(splat)(fit[4]) : rest * (T)taylor[11] + (T)taylor[10];
 #pragma GCC unroll 16
-    for (int k = degree - 1; k >= 0; k--) series = series * rest + (T)inverse_factorial[k];
-#if VECTOR_BYTES == 64
-    return F(choose)(vanishes, (V){0}, INTRINSIC(_mm512_scalef)(series, n));
-#else
-    V power = (V)(((MASK)biased & (SIZE == 4 ? 255 : 2047)) << mantissa);
-    return F(choose)(vanishes, (V){0}, series * power);
-#endif
+    for (int k = last - 2; k >= 0; k -= 2) series = series * square + (rest * (T)terms[k + 1] + (T)terms[k]);
+    const V power = (V)((F(Bits))biased << mantissa);
+    return F(choose)(vanishes, (V){0}, (series * square + rest) * power + power);
 }
 
 /* NumPy would warn of the flags that unused lanes and discarded branches raise. */

@@ -110,23 +110,27 @@ class Gelu(SavesInputs, ufunc=kernels.gelu):
     scalar_dtypes = "f"
 
     def backward(self, grad: Value, x: Value) -> Value:
-        return chain(grad, GeluSlope.apply(x))
+        return GeluGrad.apply(grad, x)
 
     @staticmethod
     def scalar(x: Value) -> Value:
         return Chain.scalar(_normal_cdf(x), x)
 
 
-class GeluSlope(SavesInputs, ufunc=kernels.gelu_slope):
+class GeluGrad(SavesInputs, ufunc=kernels.gelu_grad):
     scalar_dtypes = "f"
 
-    def backward(self, grad: Value, x: Value) -> Value:
-        density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
-        return chain(grad, chain(density, 2 - x * x))
+    def backward(self, grad: Value, factor: Value, x: Value) -> Value:
+        def in_x() -> Value:
+            density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
+            return chain(mutual_chain(grad, factor), chain(density, 2 - x * x))
+
+        return lambda: self.apply(grad, x), in_x
 
     @staticmethod
-    def scalar(x: Value) -> Value:
-        return _normal_cdf(x) + Chain.scalar((x * x * -0.5).decay() * (2 * math.pi) ** -0.5, x)
+    def scalar(grad: Value, x: Value) -> Value:
+        density = (x * x * -0.5).decay() * (2 * math.pi) ** -0.5
+        return Chain.scalar(grad, _normal_cdf(x) + Chain.scalar(density, x))
 
 
 class Gate(Elementwise, ufunc=kernels.gate):

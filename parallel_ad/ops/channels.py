@@ -26,10 +26,11 @@ class _OverChannels(Blocked):
     kernel: ClassVar[BlockKernel]
     #: How many of the inputs are full-sized.
     arrays: ClassVar[int] = 1
+    activation: tuple[float, ...] = ()
 
     def compute(self, space: Workspace, *inputs: Block) -> Any:
         arrays, numbers = inputs[: self.arrays], inputs[self.arrays :]
-        results = kernels.over_channels(space, self.kernel, arrays, numbers)
+        results = kernels.over_channels(space, self.kernel, arrays, numbers, self.activation)
         return results if len(results) > 1 else results[0]
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
@@ -67,6 +68,21 @@ class Affine(_OverChannels):
             lambda: sums()[1],
             lambda: sums()[0],
         )
+
+
+class Activated(_OverChannels):
+    """An activation of an Affine. The compiler makes it, when nothing is left to differentiate."""
+
+    kernel = kernels.channel_activation
+
+    def __init__(self, activation: tuple[kernels.Activation, float]) -> None:
+        self.activation = activation
+
+
+class ActivatedGrad(Activated):
+    """A gradient through that activation, given the Affine's inputs instead of its result."""
+
+    kernel, arrays = kernels.channel_activation_grad, 2
 
 
 class Correlations(_OverChannels):

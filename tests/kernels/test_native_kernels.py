@@ -23,6 +23,8 @@ CHAINS = [
     elementwise.chain_divide,
     elementwise.sigmoid_grad,
     elementwise.tanh_grad,
+    elementwise.silu_grad,
+    elementwise.gelu_grad,
 ]
 
 
@@ -53,7 +55,6 @@ def test_elementwise_and_row_kernels(dtype, shape):
         for kernel in (
             elementwise.sigmoid,
             elementwise.gelu,
-            elementwise.gelu_slope,
             rows.softmax,
             rows.log_softmax,
         ):
@@ -77,7 +78,7 @@ def test_special_values(dtype):
     x = np.array([-np.inf, -1e30, -800, -80, -0.0, 0, 3, 800, np.inf, np.nan], dtype)
     a, b = np.meshgrid(x, x)
     with np.errstate(all="ignore"):
-        for kernel in (elementwise.sigmoid, elementwise.gelu, elementwise.gelu_slope):
+        for kernel in (elementwise.sigmoid, elementwise.gelu):
             assert_agrees(kernel, x)
         for kernel in CHAINS:
             assert_agrees(kernel, a, b)

@@ -19,7 +19,7 @@ _ARITHMETIC = {
     **dict.fromkeys(
         ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
     ),
-    **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_slope", "sqrt"), 0.08),
+    **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_grad", "sqrt"), 0.08),
     **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad", "silu", "silu_grad"), 0.08),
     **dict.fromkeys(("mutual_chain", "label_factors"), 0.0),
     **dict.fromkeys(("dropout_row", "fft", "ifft", "irfft", "rfft_n_even", "rfft_n_odd"), 0.5),

@@ -1,5 +1,6 @@
 """Rewrites of a Graph that will only be run, never differentiated. Each keeps its inputs."""
 
+from parallel_ad.compiler.graph_passes.fuse_activations import fuse_activations
 from parallel_ad.compiler.graph_passes.fuse_loops import fuse_loops
 from parallel_ad.compiler.graph_passes.hoist import hoist_invariants
 from parallel_ad.compiler.graph_passes.loop_products import batch_loop_products
@@ -11,7 +12,7 @@ PASSES = (fuse_loops, hoist_invariants, batch_loop_products)
 
 
 def optimized(graph: Graph) -> Graph:
-    graph = simplified(drop_markers(graph))
+    graph = simplified(fuse_activations(drop_markers(graph), {}))
     return _with_loops_rewritten(graph)
 
 
