@@ -30,7 +30,7 @@ from parallel_ad.runtime.tiles import power_of_two
 _CHANNELS_LAST = (0, 3, 4, 1, 2)
 # Each tile packs its filters again, so it needs pixels to repay that. Filters and channels are cut
 # into whole panels. Narrower tiles are a little slower, but better than too few to share.
-_PIXELS, _FEWEST_PIXELS, _PANEL, _ENOUGH_TILES = 512, 64, 64, 4
+_PIXELS, _FEWEST_PIXELS, _PANEL, _ENOUGH_TILES = 1024, 64, 64, 4
 
 
 class Geometry(NamedTuple):
@@ -109,6 +109,8 @@ def _count(pieces: dict[str, list[slice]]) -> int:
 def _tiles(kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_win: bool) -> Tiles:
     transposed = kernel is convolve_transposed
     count, pixels = _worth(x, y, geometry, transposed), y[0] * y[3] * y[4]
+    if transposed:  # Each tap serves only some of the pixels.
+        pixels //= math.prod(window.stride for window in geometry.windows)
     by_pixels = min(count, power_of_two(pixels / (_PIXELS if x[2] > 1 else _FEWEST_PIXELS)))
     if ENOUGH_SAMPLES <= y[0] < by_pixels:
         by_pixels = y[0]

@@ -62,7 +62,7 @@ static void F(convolution)(const npy_intp *size, const Operand *operand, bool tr
     if (!read_settings(operand[3], size[8], 7, settings) ||
         !F(start_convolution)(&c, size, operand[0], operand[4], (npy_intp[]){size[5], size[9], size[10]},
                               operand[1], size + 6, settings, transposed) ||
-        F(convolve_squares)(&c, bias) ||
+        F(convolve_few)(&c, bias) || F(convolve_squares)(&c, bias) ||
         !(packed = F(room_for)(&c, VECTORS + c.groups / LANES, &start, &taps)))
         return;
     const bool zeros_win = settings[6];

@@ -11,6 +11,7 @@
 #include "simd_depthwise.h"
 #include "simd_filters.h"
 #include "simd_winograd.h"
+#include "simd_few_filters.h"
 #include "simd_filters_grad.h"
 #include "simd_convolution.h"
 #include "simd_channels.h"
