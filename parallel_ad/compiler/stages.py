@@ -1,6 +1,6 @@
 """Compiles Graphs that run one after another, each of which may read what earlier ones made."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +53,10 @@ def key_of(view: View) -> Buffer | View:
     return view if view.dtype.hasobject else view.buffer
 
 
-def compile_stages(pieces: Sequence[Piece], inputs: dict[Var, View]) -> tuple[list[Stage], Values]:
-    """Also returns the values that every call starts with."""
+def compile_stages(
+    pieces: Sequence[Piece], inputs: dict[Var, View], keep: Callable[[View], bool] | None = None
+) -> tuple[list[Stage], Values]:
+    """Also returns the values that every call starts with. `keep` is as for a Plan."""
     builder, views = Builder(), dict(inputs)
     programs, exports = [], []
     for graph, handed_on in pieces:
@@ -72,7 +74,9 @@ def compile_stages(pieces: Sequence[Piece], inputs: dict[Var, View]) -> tuple[li
         program = drop_dead_code(program)
         read_later.update(view.buffer for step in program for view in step.inputs)
         stages.append((program, written, [key_of(view) for view in leaving]))
-    planned = [Stage(Plan(x) if x else None, written, keys) for x, written, keys in stages[::-1]]
+    planned = [
+        Stage(Plan(x, keep=keep) if x else None, written, keys) for x, written, keys in stages[::-1]
+    ]
     return planned, {builder.constants: builder.constants.data()}
 
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.compiler.buffers.costs import is_mostly_shared
 from parallel_ad.compiler.buffers.plan import Values
 from parallel_ad.compiler.buffers.sources import external, in_place, packed
+from parallel_ad.compiler.buffers.views import View
 from parallel_ad.compiler.calls import call_compiled
 from parallel_ad.compiler.native_replay import Result, array_of, native_replay
 from parallel_ad.compiler.segments import Segment, optimized_pieces, pieces_of
@@ -16,6 +18,7 @@ from parallel_ad.compiler.tracer import Tracer
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
+from parallel_ad.graph.frozen import is_frozen, kept_panels
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.tensor import Tensor, stand_in_for, unwrap, wrap
 from parallel_ad.graph.trees import Tree
@@ -95,7 +98,18 @@ class Trace:
                 self._compiled = _Stages(
                     self.pieces, self.segments, self._arguments, self._closed_over
                 )
+            if matrices := self._compiled.packed:  # Else each call would have to pack them anew.
+                self._guards.append((lambda: all(map(is_frozen, matrices)), True))
         return self._compiled.stages
+
+    def saves_little(self) -> bool:
+        """Whether eager mode is nearly as fast, since the time goes to kernels that both share."""
+        steps = [step for piece in self.pieces for step in piece.graph.steps]
+        if self._compiled is None or any(step.graphs() for step in steps):
+            return False
+        plans = [stage.plan for stage in self._compiled.stages if stage.plan]
+        instructions = [x for plan in plans for task in plan.tasks for x in task.instructions]
+        return is_mostly_shared(instructions, len(steps))
 
     def is_current(self, arguments: Sequence[Value]) -> bool:
         for tensor, shape, dtype in self._layouts:
@@ -208,7 +222,18 @@ class _Stages:
         for var, array in closed_over.items():
             core, views[var] = in_place(array)
             cores[views[var].buffer] = core
-        self.stages, self.fixed = compile_stages(optimized_pieces(pieces), views)
+        frozen = {views[var]: x for s in segments for var, x in s.tensors.items() if is_frozen(x)}
+        #: The Parameters whose kept panels it reads.
+        self.packed: list[Tensor] = []
+
+        def keep(matrix: View) -> bool:
+            if matrix not in frozen or kept_panels(frozen[matrix]._data) is None:
+                return False
+            self.packed.append(frozen[matrix])
+            return True
+
+        pieces = optimized_pieces(pieces)
+        self.stages, self.fixed = compile_stages(pieces, views, keep if frozen else None)
         self._scattered = [(key, core) for key, core in cores.items() if packed(core) is not core]
         self.fixed |= cores
         self.arguments = [views[var].buffer for var in arguments]

@@ -32,6 +32,7 @@ _SHALLOWEST = 48
 # A smaller matrix is packed in no time, and a larger one is not worth holding twice.
 _FEWEST_BYTES, _MOST_BYTES = 32 << 10, 32 << 20
 _TILE_NS = 10_000.0
+_LINE_BYTES = 64
 
 
 def panel_width(dtype: DType) -> int:
@@ -55,30 +56,42 @@ def are_panels(shape: Shape, strides: Shape, dtype: DType) -> bool:
     return shape[-2] >= _SHALLOWEST and shape[-1] == width and strides[-2:] == (width * size, size)
 
 
+def _as_panels(x: Array) -> Array:
+    """The whole panels among the columns, as (panels, rows, width)."""
+    count = x.shape[1] // (width := panel_width(x.dtype))
+    return x[:, : count * width].reshape(-1, count, width).swapaxes(0, 1)
+
+
+def packed_panels(matrix: Array) -> Array:
+    source = _as_panels(matrix)
+    # A row of a panel that began inside a cache line would take two of them.
+    room = np.empty(source.nbytes + _LINE_BYTES, np.uint8)
+    panels = np.ndarray(source.shape, matrix.dtype, room.data, -room.ctypes.data % _LINE_BYTES)
+    relay(source, out=(panels,))
+    return panels
+
+
+def times_panels(
+    matrix: Array, panels: Array, kind: Kernel, a: Array, addend: Array | None = None
+) -> Array:
+    """`a @ matrix + addend`, where all have one dtype, and `panels` are the matrix's."""
+    out = np.empty((len(a), matrix.shape[1]), matrix.dtype)
+    addends = [] if addend is None else [broadcast_bias(addend, out.shape)]
+    pieces = tile_count(min(len(a) * matrix.nbytes / 4 * NS_PER_MULTIPLY_ADD / _TILE_NS, 8))
+    tiles = along(WITH_ADDEND[kind] if addends else kind, 0, len(panels), pieces)
+    tiles.run((a, panels, *map(_as_panels, addends), _as_panels(out)), reports=True)
+    if (whole := len(panels) * panels.shape[2]) < out.shape[1]:
+        whole -= 1  # One column alone would be summed in another order.
+        rest = addends[0][:, whole:] if addends else None
+        out[:, whole:] = product(a, matrix[:, whole:], rest, kind)
+    return out
+
+
 def times_matrix(matrix: Array, rows: int, uses: int, kind: Kernel = matmul) -> Callable[..., Any]:
     """The function `(a, addend=None) -> a @ matrix + addend`, for so many `uses` on `rows` rows."""
     if uses < FEWEST_USES or not gains_from_panels(rows, matrix.shape, matrix.dtype):
         return partial(_unpacked, np.ascontiguousarray(matrix), kind)
-    (depth, columns), width = matrix.shape, panel_width(matrix.dtype)
-    count, whole = columns // width, columns // width * width
-
-    def as_panels(x: Array) -> Array:
-        return x[:, :whole].reshape(-1, count, width).swapaxes(0, 1)
-
-    relay(as_panels(matrix), out=(panels := np.empty((count, depth, width), matrix.dtype),))
-    pieces = tile_count(min(rows * matrix.nbytes / 4 * NS_PER_MULTIPLY_ADD / _TILE_NS, 8))
-
-    def times(a: Array, addend: Array | None = None) -> Array:
-        out = np.empty((rows, columns), matrix.dtype)
-        addends = [] if addend is None else [broadcast_bias(addend, out.shape)]
-        tiles = along(WITH_ADDEND[kind] if addends else kind, 0, count, pieces)
-        tiles.run((a, panels, *map(as_panels, addends), as_panels(out)), reports=True)
-        if whole < columns:
-            rest = addends[0][:, whole:] if addends else None
-            out[:, whole:] = product(a, matrix[:, whole:], rest, kind)
-        return out
-
-    return times
+    return partial(times_panels, matrix, packed_panels(matrix), kind)
 
 
 def _unpacked(matrix: Array, kind: Kernel, a: Array, addend: Array | None = None) -> Any:

@@ -88,11 +88,14 @@ INLINE void F(usual_step)(V sums[][VECTORS], const char *column, npy_intp down, 
     F(add_products)(true, ROWS, VECTORS, sums, column, down, panel);
 }
 
-/* Only the usual patches have memory `ahead` to fetch. */
+/* Only the usual patches have memory `ahead` to fetch. The sums go on from `start`, if there is one. */
 INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp depth,
                      const Matrix *a, const Matrix *b, const Matrix *addend, const Matrix *c,
-                     Coming *ahead) {
+                     Coming *ahead, const V *start) {
     V sums[ROWS][VECTORS] = {0};
+    if (start)
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = start[i * vectors + v];
     const char *column = a->data, *panel = b->data;
     const npy_intp down = a->row, across = a->column, pitch = b->row;
     if (depth > SHALLOW)
@@ -134,26 +137,26 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
 OUTLINED void F(patch_of_rows)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
                                const Matrix *c, Coming *ahead) {
     F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, a->row, SIZE},
-             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
+             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead, NULL);
 }
 
 OUTLINED void F(patch_of_band)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
                                const Matrix *c, Coming *ahead) {
     F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, SIZE, ROWS * SIZE},
-             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
+             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead, NULL);
 }
 
 OUTLINED void F(patch_of_columns)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
                                   const Matrix *c, Coming *ahead) {
     F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, SIZE, a->column},
-             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead);
+             &(Matrix){panel, PANEL * SIZE}, addend, c, ahead, NULL);
 }
 
 OUTLINED void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth, const Matrix *a,
-                           const Matrix *b, const Matrix *addend, const Matrix *c) {
+                           const Matrix *b, const Matrix *addend, const Matrix *c, const V *start) {
 #define PATCH(r, v)                                                          \
     case r * 8 + v:                                                          \
-        if (v <= VECTORS) F(patch)(r, v, width, depth, a, b, addend, c, NULL); \
+        if (v <= VECTORS) F(patch)(r, v, width, depth, a, b, addend, c, NULL, start); \
         break;
 #define PATCHES(r) \
     PATCH(r, 1)    \
@@ -267,14 +270,17 @@ INLINE void F(row_of_patches)(npy_intp rows, npy_intp depth, npy_intp width, con
             F(patch_of_band)(depth, a, panel.data, &in, &out, ahead);
         else {
             for (npy_intp k = 0; k < depth && ahead->runs; k += 4) fetch_some(ahead);
-            F(any_patch)(rows, columns, depth, a, &panel, &in, &out);
+            F(any_patch)(rows, columns, depth, a, &panel, &in, &out, NULL);
         }
     }
 }
 
+/* The sum is made of slices, each of which is summed from zero and then added to the result. */
+INLINE npy_intp F(slice_of)(npy_intp k) { return (k / ceiling(k, DEPTH) + LANES) / LANES * LANES; }
+
 static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
                        Matrix c) {
-    const npy_intp slices = (k + DEPTH - 1) / DEPTH, slice = (k / slices + LANES) / LANES * LANES;
+    const npy_intp slice = F(slice_of)(k);
     const npy_intp block = BLOCK_BYTES / (slice * SIZE * PANEL) * PANEL + PANEL;
     const size_t packed_bytes = slice * (MIN(block, n) + LANES) * SIZE;
     const npy_intp pitch = ROWS * slice + 64 / SIZE; /* Spreads the patches over the cache's sets. */
@@ -308,21 +314,30 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
         }
 }
 
-/* For whole panels of a `b` with contiguous rows. */
+/* For whole panels of a `b` with contiguous rows. It gives the bits of `blocked`, so that nobody
+   can tell whether `b` was kept packed. The sums of a slice wait in `running`. */
 static void F(unpacked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
                         Matrix c) {
-    const npy_intp slice = m <= 2 * ROWS ? SHALLOW / 2 : SHALLOW, patches = ceiling(m, ROWS);
-    const npy_intp height = ceiling(m, patches), share = ceiling(slice, patches);
-    for (npy_intp k0 = 0; k0 < k; k0 += slice)
-        for (npy_intp j = 0; j < n; j += PANEL) {
-            const Matrix panel = from(b, k0, j);
-            Matrix next = j + PANEL < n ? from(b, k0, j + PANEL) : from(b, k0 + slice, 0);
-            for (npy_intp i = 0; i < m; i += height) {
-                const Matrix left = from(a, i, k0), out = from(c, i, j);
-                const Matrix in = k0 ? out : from(addend, i, j);
-                for (npy_intp row = 0; row < share; row++, next.data += next.row)
-                    fetch_bytes(next.data, PANEL * SIZE);
-                F(any_patch)(MIN(height, m - i), PANEL, MIN(slice, k - k0), &left, &panel, &in, &out);
+    const npy_intp step = m <= 2 * ROWS ? SHALLOW / 2 : SHALLOW, patches = ceiling(m, ROWS);
+    const npy_intp height = ceiling(m, patches), share = ceiling(step, patches), slice = F(slice_of)(k);
+    V *const running = (V *)thread_memory(FOR_KERNEL, m * n * SIZE);
+    if (!running) return report_no_memory();
+    for (npy_intp first = 0; first < k; first += slice)
+        for (npy_intp k0 = first, end = MIN(first + slice, k), depth; k0 < end; k0 += depth) {
+            depth = MIN(step, end - k0);
+            for (npy_intp j = 0; j < n; j += PANEL) {
+                const Matrix panel = from(b, k0, j);
+                Matrix next = j + PANEL < n ? from(b, k0, j + PANEL) : from(b, k0 + depth, 0);
+                for (npy_intp i = 0; i < m; i += height) {
+                    V *const sums = running + j / LANES * m + i * VECTORS;
+                    const Matrix left = from(a, i, k0);
+                    Matrix in = {0}, out = {(char *)sums, PANEL * SIZE, SIZE};
+                    if (k0 + depth == end) in = from(first ? c : addend, i, j), out = from(c, i, j);
+                    for (npy_intp row = 0; row < share; row++, next.data += next.row)
+                        fetch_bytes(next.data, PANEL * SIZE);
+                    F(any_patch)(MIN(height, m - i), PANEL, depth, &left, &panel, &in, &out,
+                                 k0 > first ? sums : NULL);
+                }
             }
         }
 }

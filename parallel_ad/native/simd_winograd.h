@@ -238,7 +238,7 @@ static void F(multiply_planes)(npy_intp m, npy_intp depth, npy_intp width, Matri
     for (npy_intp i = 0, rows; i < m; i += rows) {
         const Matrix left = from(a, i, 0), out = from(c, i, 0), in = adds ? out : (Matrix){0};
         rows = height_of_patch(m - i);
-        if (rows < ROWS || width < PANEL) F(any_patch)(rows, width, depth, &left, &panel, &in, &out);
+        if (rows < ROWS || width < PANEL) F(any_patch)(rows, width, depth, &left, &panel, &in, &out, NULL);
         else if (a.column == SIZE) F(patch_of_rows)(depth, &left, panel.data, &in, &out, &ahead);
         else F(patch_of_columns)(depth, &left, panel.data, &in, &out, &ahead);
     }

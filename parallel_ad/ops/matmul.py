@@ -9,11 +9,13 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.deferred import Deferred
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.frozen import is_kept_eagerly, kept_panels
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.kernels import products
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.panels import times_panels
 from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.batching import Batched, aligned
 from parallel_ad.ops.joining import as_value
@@ -142,6 +144,39 @@ class Linear(Builtin):
         return y + (b[:, None] if batched[2] else b)
 
 
+class _Frozen(Builtin):
+    """An eager product with the array of a frozen Parameter, which is then kept packed."""
+
+    def __init__(self, matrix: Array) -> None:
+        self._matrix: Array | None = matrix
+
+    def forward(self, *inputs: Array) -> Any:
+        x, w, *bias = inputs
+        # A snapshot or a transform may have put another array in its place.
+        is_it, self._matrix = w is self._matrix, None
+        one_dtype = all(other.dtype is w.dtype for other in inputs)
+        if not (is_it and one_dtype) or (panels := kept_panels(w)) is None:
+            return super().forward(*inputs)
+        self.save(x, w)
+        self.cost = task_cost(len(w), w.itemsize)
+        return times_panels(w, panels, products.matmul, x, *bias)
+
+
+class FrozenMatMul(_Frozen, MatMul):
+    _name = "MatMul"
+
+
+class FrozenLinear(_Frozen, Linear):
+    _name = "Linear"
+
+
+def _times_matrix(x: Value, w: Value, *bias: Value) -> Value:
+    """`x @ w + bias` for two matrices."""
+    if is_kept_eagerly(w, x):
+        return (FrozenLinear if bias else FrozenMatMul).apply(x, w, *bias, matrix=w._data)
+    return (Linear if bias else MatMul).apply(x, w, *bias)
+
+
 def _check_inner(name: str, a: Shape, b: Shape) -> None:
     if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
         raise ValueError(
@@ -162,14 +197,16 @@ def matmul(a: Value, b: Value, /) -> Value:
         b = as_value(b)
     left, right = a.shape, b.shape
     if len(left) == 2 == len(right) and left[1] == right[0]:
-        return MatMul.apply(a, b)
+        may_be_frozen = type(b) is Parameter and b._node.frozen
+        return _times_matrix(a, b) if may_be_frozen else MatMul.apply(a, b)
     _check_inner("matmul", left, right)
     if len(left) == 2:
         return (MatVec if len(right) == 1 else MatMul).apply(a, b)
     if len(right) == 1:
         return MatVec.apply(_rows(a), b).reshape(left[:-1])
     if len(left) == 1 or len(right) == 2:
-        return MatMul.apply(_rows(a), b).reshape(*left[:-1], *right[:-2], right[-1])
+        times = _times_matrix if len(right) == 2 else MatMul.apply
+        return times(_rows(a), b).reshape(*left[:-1], *right[:-2], right[-1])
     if math.prod(right[:-2]) == 1 and len(right) <= len(left):
         return matmul(a, b.reshape(right[-2:]))
     if math.prod(left[:-2]) == 1 and len(left) <= len(right):
@@ -206,7 +243,7 @@ def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
         alpha = alpha if isinstance(alpha, Tensor) else np.asarray(alpha).item()
         x, w = (x * alpha, w) if x.size < w.size else (x, w * alpha)
     if getattr(b, "shape", None) == shape[-1:]:
-        y = Linear.apply(_rows(x), w, b)
+        y = _times_matrix(_rows(x), w, b)
         return y if x.ndim == 2 else _reshaped(y, shape)
     if b is not None and not broadcasts(np.shape(b), shape):
         raise ValueError(f"linear: a bias of shape {np.shape(b)} does not fit the result, {shape}.")

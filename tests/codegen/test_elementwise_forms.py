@@ -13,7 +13,7 @@ from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 
 ARITY = {"chain": 2, "mutual_chain": 2, "chain_divide": 2, "gate": 3, "select": 3}
-ARITY |= {"sigmoid_grad": 2, "tanh_grad": 2, "silu_grad": 2}
+ARITY |= {"sigmoid_grad": 2, "tanh_grad": 2, "silu_grad": 2, "gelu_grad": 2}
 FORMS = [
     (routine, np.dtype(name))
     for name in "dfqbI?"

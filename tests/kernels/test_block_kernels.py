@@ -107,6 +107,11 @@ def test_convolutions_of_random_geometry(seed, monkeypatch):
         ((4, 150, 4, 4), (140, 150, 3, 3), {"padding": 1}),
         ((1, 16, 1, 4000), (32, 16, 1, 5), {"padding": (0, 3), "stride": (1, 2)}),
         ((2, 160, 24, 24), (160, 1, 3, 3), {"padding": 1, "groups": 160}),
+        ((3, 2, 19, 23), (270, 2, 7, 5), {"padding": 3, "stride": 2}),
+        ((2, 37, 9, 11), (1, 37, 3, 2), {"padding": 1}),
+        ((2, 70, 9, 11), (4, 35, 2, 3), {"padding": 2, "groups": 2, "dilation": 2}),
+        ((2, 3, 12, 9), (45, 3, 4, 4), {"padding": 1, "stride": 2}),
+        ((2, 4, 7, 9), (33, 4, 1, 1), {}),
     ],
 )
 def test_convolutions_in_tiles(x, w, options, monkeypatch):
@@ -116,6 +121,62 @@ def test_convolutions_in_tiles(x, w, options, monkeypatch):
         monkeypatch,
         lambda x, w, b: by_taps(x, w, **options) + b[:, None, None],
     )
+
+
+@pytest.mark.parametrize(
+    "x, w, options, dtype",
+    [
+        ((2, 35, 13, 11), (43, 35, 3, 3), {"padding": 1}, "f"),
+        ((1, 140, 15, 14), (150, 140, 3, 3), {}, "f"),
+        ((3, 64, 9, 12), (80, 32, 3, 3), {"padding": (2, 0), "groups": 2}, "d"),
+        ((1, 33, 37, 30), (32, 33, 3, 3), {"padding": (4, 1)}, "d"),
+    ],
+)
+def test_convolutions_by_squares(x, w, options, dtype, monkeypatch):
+    check(
+        lambda x, w, b: nn.conv2d(x, w, b, **options),
+        draw(x, w, w[:1], dtype=dtype),
+        monkeypatch,
+        lambda x, w, b: by_taps(x, w, **options) + b[:, None, None],
+    )
+
+
+def padded_convolution(x, w):
+    return nn.conv2d(x, w, padding=1)
+
+
+@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.parametrize("filters", [2, 32])
+def test_a_quick_convolution_leaves_infinities_to_the_direct_one(filters):
+    """The two round differently, which shows that the quick one is used."""
+    x, w = draw((1, 32, 12, 12), (filters, 32, 3, 3), dtype=np.float32)
+    y, _, in_w = with_gradients(padded_convolution)(x, w)
+    x[0, 0, 0, 0] = np.inf
+    with np.errstate(invalid="ignore"):
+        spoilt, _, spoilt_in_w = with_gradients(padded_convolution)(x, w)
+    assert_array_equal(spoilt[0, :, :2, :2], w[:, 0, 1::-1, 1::-1] * np.inf)
+    pairs = [(y[..., 2:], spoilt[..., 2:]), (in_w[:, 1:], spoilt_in_w[:, 1:])]
+    for quick, direct in pairs[: 1 + (filters > 2)]:
+        assert_all_close([quick], [direct])
+        assert (np.asarray(quick) != np.asarray(direct)).any()
+
+
+def test_a_convolution_sees_only_its_window_and_not_what_a_mask_hides():
+    x, w = draw((1, 32, 16, 16), (32, 32, 3, 3), dtype=np.float32)
+    for mask in np.ones((3, 3), bool), np.arange(9).reshape(3, 3) < 5:
+        for row, column in (6, 6), (7, 9):
+            changed, seen = x.copy(), np.zeros((16, 16), bool)
+            changed[..., row, column] = 1e6
+            seen[row - 1 : row + 2, column - 1 : column + 2] = mask[::-1, ::-1]
+            before, after = (padded_convolution(z, w * mask) for z in (x, changed))
+            assert_array_equal((before != after).any(axis=(0, 1)), seen)
+
+
+def test_a_flat_background_stays_exactly_flat_so_that_maxima_tie():
+    colour, x, w = draw((32, 1, 1), (1, 32, 16, 16), (32, 32, 3, 3), dtype=np.float32)
+    x[..., :9, :10] = colour
+    flat = padded_convolution(x, w)[..., 1:8, 1:9]
+    assert (flat == flat[..., :1, :1]).all()
 
 
 @pytest.mark.parametrize("dtype", ["f", "d"])

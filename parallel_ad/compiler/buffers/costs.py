@@ -1,6 +1,7 @@
 """Rough costs in nanoseconds, for cutting and scheduling work. They depend on shapes alone."""
 
 import math
+from collections.abc import Sequence
 
 from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, PythonCall, Window
 from parallel_ad.kernels.blocks import BlockKernel
@@ -26,6 +27,7 @@ _ARITHMETIC = {
     **dict.fromkeys(("sorted_row", "row_order", "match_by_value"), 2.0),
 }
 _OTHER_ARITHMETIC = 0.15
+_EAGER_OPERATION = 10_000.0
 
 
 def _problems(instruction: Instruction) -> int:
@@ -65,3 +67,10 @@ def cost_of(instruction: Instruction) -> float:
         return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
     per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)
     return _DISPATCH + max(first.nbytes, out.nbytes) * per_byte
+
+
+def is_mostly_shared(instructions: Sequence[Instruction], operations: int) -> bool:
+    """Whether products and block kernels would take most of the time in eager mode too."""
+    shared = [x for x in instructions if x.routine in BARE or isinstance(x.routine, BlockKernel)]
+    whole = sum(map(cost_of, instructions)) + operations * _EAGER_OPERATION
+    return 2 * sum(map(cost_of, shared)) >= whole

@@ -15,6 +15,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.compiler.buffers.encoding import calls_blas, encode, loop_of
 from parallel_ad.compiler.buffers.memory import ARENA, plan_memory
 from parallel_ad.compiler.buffers.passes import EARLY_PASSES, PASSES
+from parallel_ad.compiler.buffers.passes.pack_matrices import use_kept_panels
 from parallel_ad.compiler.buffers.program import (
     Control,
     Generated,
@@ -28,7 +29,9 @@ from parallel_ad.compiler.buffers.trial import Trial, is_fine_grained
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.compiler.codegen.fusion import generate_kernels
 from parallel_ad.errors import TraceError
+from parallel_ad.graph.frozen import kept_panels
 from parallel_ad.graph.mode import no_grad
+from parallel_ad.kernels.panels import packed_panels
 from parallel_ad.native import extension
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.runtime.scheduler import Released, run_tasks
@@ -41,11 +44,19 @@ Values = dict[Buffer | View, Array]
 
 
 class Plan:
-    """One within a loop or a branch is given its `externals`, and runs `repeats` times a call."""
+    """One within a loop or a branch is given its `externals`, and runs `repeats` times a call.
+
+    `keep` tells which external matrices are frozen Parameters, whose panels it can look up.
+    """
 
     def __init__(
-        self, program: Program, externals: list[Buffer] | None = None, repeats: int = 1
+        self,
+        program: Program,
+        externals: list[Buffer] | None = None,
+        repeats: int = 1,
+        keep: Callable[[View], bool] | None = None,
     ) -> None:
+        program, kept = use_kept_panels(program, keep) if keep else (program, {})
         for rewrite in EARLY_PASSES:
             program = rewrite(program)
         program, plans = generate_kernels(program, repeats), dict[int, list[Plan]]()
@@ -87,15 +98,16 @@ class Plan:
         for task in self.tasks:
             for needed in task.needs:
                 self._successors[needed.number].append(task.number)
-        buffers = {view.buffer: None for step in program for view in step.operands}
+        buffers = {kept.get(x.buffer, x.buffer): None for step in program for x in step.operands}
         #: The external buffers that it reads or writes.
         self.externals = externals or list(
             {b.parent or b: None for b in buffers if b.external and b.nbytes}
         )
-        self._bases = {buffer: ARENA + 1 + k for k, buffer in enumerate(self.externals)}
+        self._bases = {buffer: ARENA + 1 + k for k, buffer in enumerate([*self.externals, *kept])}
+        self._packed = [self._bases[matrix] - ARENA for matrix in kept.values()]
         if self._native:
             sizes = [self.memory.scratch_bytes, self.memory.arena_bytes]
-            sizes += [buffer.nbytes for buffer in self.externals]
+            sizes += [buffer.nbytes for buffer in (*self.externals, *kept)]
             self.runner = encode(self.tasks, self._successors, self._place_of, sizes)
 
     def _place_of(self, buffer: Buffer) -> tuple[int, int]:
@@ -111,13 +123,16 @@ class Plan:
     def run_on(self, arrays: tuple[Array, ...], values: Values, timeline: Any = None) -> None:
         """On the arena and the externals. `values` is only for Python objects."""
         run = self._run_natively if self._native else self._run_in_python
+        if self._packed:
+            arrays += tuple([_panels_of(arrays[k]) for k in self._packed])
         work = partial(run, arrays, values, timeline)
         blas.single_threaded(work) if self._uses_blas else work()
 
     @property
     def needs_no_python(self) -> bool:
         """Whether all that `run_on` does is call the runner."""
-        return self._native and not (self._uses_blas or self._uses_special or self._trial)
+        extras = self._uses_blas, self._uses_special, self._trial, self._packed
+        return self._native and not any(extras)
 
     def _run_natively(self, arrays: tuple[Array, ...], values: Values, timeline: Any) -> None:
         context, crew = contextvars.copy_context(), current_crew()
@@ -181,6 +196,10 @@ class Plan:
                 assert not isinstance(step.routine, Generated | Window)
                 with np.errstate(all="ignore"):  # As in the C runner.
                     step.routine(*inputs, out=tuple(map(array_of, step.outputs)))
+
+
+def _panels_of(matrix: Array) -> Array:
+    return packed_panels(matrix) if (panels := kept_panels(matrix)) is None else panels
 
 
 def _with_plans(step: Instruction, repeats: int, made: dict[int, list[Plan]]) -> Instruction:

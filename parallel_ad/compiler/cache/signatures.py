@@ -91,6 +91,17 @@ def describe(value: Any) -> tuple[Hashable, bool]:
     )
 
 
+def without_sizes(key: tuple[Hashable, ...]) -> int:
+    """A hash that is equal for keys that differ only in the shapes of arrays."""
+
+    def general(entry: Any) -> Hashable:
+        if type(entry) is not tuple:
+            return entry  # type: ignore[no-any-return]
+        return tuple([len(part) if type(part) is tuple else part for part in entry])
+
+    return hash((*key[:2], *map(general, key[2:])))
+
+
 def _is_foreign_array(value: Any) -> bool:
     names = getattr(value, "__dict__", ())
     if any(name in names or hasattr(type(value), name) for name in _ARRAY_PROTOCOLS):

@@ -14,7 +14,7 @@ from parallel_ad.compiler.cache.guards import Change
 from parallel_ad.compiler.cache.lifting import Lifted
 from parallel_ad.compiler.cache.places import Identity
 from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS, Recurrence
-from parallel_ad.compiler.cache.signatures import Call, names_of
+from parallel_ad.compiler.cache.signatures import Call, names_of, without_sizes
 from parallel_ad.compiler.cache.survey import Survey
 from parallel_ad.compiler.cache.variants import Program, Variant, places_lock
 from parallel_ad.compiler.cache.writes import Unreplayable
@@ -28,6 +28,8 @@ PATIENCE = 8
 #: For new signatures, this many are enough once their traces hold `_COSTLY_STEPS` Operations.
 LEAST_PATIENCE = 3
 _COSTLY_STEPS = 400
+# Tracing fewer takes only some tens of milliseconds.
+_NOTICEABLE_STEPS = 100
 _REMEMBERED = 1024
 #: The holder of `places_lock` may be a traced function that waits for this very thread.
 _LONGEST_WAIT_SECONDS = 30.0
@@ -55,6 +57,8 @@ class Traces:
         self._failed: set[Choice] = set()
         self._states_missed: set[Hashable] = set()
         self._recurrence = Recurrence()
+        # Signatures, sizes aside, for which a trace costs far more than it saves in one call.
+        self._cheap_eagerly: set[int] = set()
         self._under_way: list[int] = []  # The hash of each signature that a thread is compiling.
         self._hits = self._misses = self._steps_traced = 0
         self._warned = False
@@ -121,8 +125,10 @@ class Traces:
             variant.spend(changes)
             program.is_reusable = False
         release_places()
-        self._steps_traced += sum(len(piece.graph.steps) for piece in trace.pieces)
+        self._steps_traced += (steps := sum(len(piece.graph.steps) for piece in trace.pieces))
         trace.prepare()
+        if steps >= _NOTICEABLE_STEPS and trace.saves_little():
+            _remember(self._cheap_eagerly, [without_sizes(call.key)])
         variant.make_shortcut(call)
         self._keep(call, variant)
         return Found(program, lifted.arguments)
@@ -189,14 +195,19 @@ class Traces:
             return True
         if others := self._under_way.count(hash(call.key)):  # Then the signature is not new.
             return others < self._patience()
-        misses = self._count_miss()
-        if misses > PATIENCE and not self._warned:
+        sightings = self._recurrence.sightings(call.key, self._take_hits())
+        self._misses += sightings == 1
+        if self._misses > PATIENCE and not self._warned:
             self._warn(
                 f"runs eagerly with arguments that it seldom meets, because {self._novelty(call)} "
                 "keeps changing. Each shape, dtype, int, string and object needs its own trace. "
                 "Pad arrays to a few shapes, and pass numbers as floats or arrays."
             )
-        return misses <= self._patience() or self._recurrence.is_frequent(call.key)
+        if sightings == WORTHWHILE_CALLS:
+            return True
+        if self._cheap_eagerly and without_sizes(call.key) in self._cheap_eagerly:
+            return False
+        return self._misses <= self._patience()
 
     def _patience(self) -> int:
         return PATIENCE if self._steps_traced < _COSTLY_STEPS else LEAST_PATIENCE
@@ -222,11 +233,16 @@ class Traces:
 
     def _count_miss(self) -> int:
         """How many have now come in quick succession."""
-        if self._hits + sum(x.take_hits() for x in self.newest_first) >= WORTHWHILE_CALLS:
-            self._misses = self._steps_traced = 0
-        self._hits = 0
+        self._take_hits()
         self._misses += 1
         return self._misses
+
+    def _take_hits(self) -> int:
+        """The replays since the last miss. Enough of them end a succession of misses."""
+        hits, self._hits = self._hits + sum(x.take_hits() for x in self.newest_first), 0
+        if hits >= WORTHWHILE_CALLS:
+            self._misses = self._steps_traced = 0
+        return hits
 
     def _novelty(self, call: Call) -> str:
         with self._lock:

@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from parallel_ad.compiler.buffers.program import Control, Instruction, Program, Slot
+from parallel_ad.compiler.buffers.sources import external
 from parallel_ad.compiler.buffers.views import BYTE, Buffer, View, fresh
+from parallel_ad.graph.frozen import gains_from_keeping
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_width
 from parallel_ad.kernels.products import BARE
@@ -32,6 +34,31 @@ def pack_matrices(program: Program) -> Program:
         loops = isinstance(control, Control) and control.expected_steps > 1
         rewritten.append(_given_panels(step, pack) if loops else step)
     return rewritten
+
+
+def use_kept_panels(
+    program: Program, keep: Callable[[View], bool]
+) -> tuple[Program, dict[Buffer, Buffer]]:
+    """For the matrices that `keep` says are packed from call to call. Also gives the external
+    buffer of each one's panels, with the matrix's own."""
+    kept: dict[Buffer, Buffer] = {}
+
+    def outside(matrix: View) -> View:
+        panels = external(_panels_of(matrix).shape, matrix.dtype)
+        kept[panels.buffer] = matrix.buffer
+        return panels
+
+    # One with many uses may be part of a long product, and is otherwise packed once a call.
+    uses = Counter(view.buffer for step in program for view in step.inputs)
+    matrices = {
+        matrix
+        for step in program
+        if (matrix := _matrix_of(step)) is not None
+        and uses[matrix.buffer] < FEWEST_USES
+        and gains_from_keeping(step.inputs[0].shape[0], matrix.shape, matrix.dtype)
+        and keep(matrix)
+    }
+    return list(_by_panels(program, matrices, outside)), kept
 
 
 def _matrix_of(step: Instruction) -> View | None:

@@ -1,0 +1,165 @@
+"""Frozen weights stay packed between calls, and nobody can tell but by the speed."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import parallel_ad as pad
+from parallel_ad import nn
+from parallel_ad.graph import frozen
+from parallel_ad.kernels import panels
+from parallel_ad.native import extension
+
+pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+BOTH_MODES = pytest.mark.parametrize("wrap", [lambda f: f, pad.jit], ids=["eager", "jit"])
+
+
+@pytest.fixture(autouse=True)
+def packings(monkeypatch):
+    made = []
+    monkeypatch.setattr(frozen, "KEPT", {})
+    monkeypatch.setattr(panels, "relay", lambda *x, out: (made.append(1), np.copyto(*out, *x)))
+    return made
+
+
+def inputs(rows=5, dtype=np.float32):
+    return np.random.default_rng(0).standard_normal((rows, 700)).astype(dtype)
+
+
+def layer_of(bias=True, dtype=np.float32):
+    return nn.Linear(700, 209, bias, dtype=dtype).requires_grad_(False)
+
+
+def predictor(layer, wrap):
+    call = pad.no_grad()(wrap(layer))
+    return lambda x: np.asarray(call(x))
+
+
+def assert_current(predict, layer):
+    state, x = layer.state_dict(), inputs()
+    assert_allclose(predict(x), x @ state["weight"] + state.get("bias", 0), atol=1e-4)
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_frozen_weight_is_packed_once_and_let_go_with_its_array(wrap, bias, packings):
+    predict = predictor(layer := layer_of(bias), wrap)
+    for _ in range(3):
+        assert_current(predict, layer)
+    assert len(packings) == len(frozen.KEPT) == 1
+    del predict, layer
+    gc.collect()
+    assert not frozen.KEPT
+
+
+@BOTH_MODES
+def test_each_call_reads_the_kept_panels(wrap):
+    predict = predictor(layer_of(bias=False), wrap)
+    predict(inputs())
+    next(iter(frozen.KEPT.values()))[0][...] = 0
+    assert not predict(inputs())[:, :128].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rows", [2, 7, 13, 18, 36, 48])
+def test_freezing_changes_no_bit(rows, dtype):
+    layer, x = layer_of(dtype=dtype), inputs(rows, dtype)
+    run = pad.no_grad()(lambda: (layer(x), pad.grad(lambda x: np.sin(layer(x)).sum())(x)))
+    packed = run()
+    assert frozen.KEPT
+    layer.requires_grad_(True)
+    with pad.no_grad():
+        for kept, plain in zip(packed, run(), strict=True):
+            assert_array_equal(np.asarray(kept), np.asarray(plain))
+
+
+def written_through_data(layer):
+    layer.weight.data[0] += 1
+
+
+def written_through_a_view(layer):
+    layer.weight.T.detach().data[3] = 2
+
+
+def written_through_numpy(layer):
+    with pad.no_grad():
+        np.asarray(layer.weight)[5] = 2
+
+
+def given_an_array(layer):
+    layer.weight.data = np.ones((700, 209), np.float32)
+
+
+def loaded(layer):
+    layer.load_state_dict(state := layer_of().state_dict())
+    predictor(layer, lambda f: f)(inputs())
+    state["weight"][...] = 0
+
+
+def trained(layer):
+    layer.requires_grad_(True)(inputs()).sum().backward()
+    pad.optim.SGD(layer.parameters(), lr=0.01).step()
+    layer.requires_grad_(False)
+
+
+def trained_as_a_sparse_table(layer):
+    layer.requires_grad_(True)
+    nn.embedding(np.array([1, 2]), layer.weight, sparse=True).sum().backward()
+    pad.optim.SGD(layer.parameters(), lr=0.01).step()
+    layer.requires_grad_(False)
+
+
+@BOTH_MODES
+@pytest.mark.parametrize(
+    "change",
+    [
+        written_through_data,
+        written_through_a_view,
+        written_through_numpy,
+        given_an_array,
+        loaded,
+        trained,
+        trained_as_a_sparse_table,
+        lambda layer: nn.init.zeros_(layer.weight),
+    ],
+)
+def test_every_change_of_the_weight_is_seen(wrap, change, packings):
+    predict = predictor(layer := layer_of(), wrap)
+    for _ in range(2):
+        assert_current(predict, layer)
+        change(layer)
+    assert_current(predict, layer)
+    packings.clear()
+    assert_current(predict, layer)
+    assert not packings
+
+
+@BOTH_MODES
+def test_a_snapshot_keeps_its_weights(wrap):
+    predict = predictor(layer := layer_of(), wrap)
+    before = predict(inputs())
+    with pad.snapshot(layer.parameters()):
+        layer.load_state_dict(layer_of().state_dict())
+        assert_array_equal(predict(inputs()), before)
+    assert_current(predict, layer)
+
+
+@BOTH_MODES
+def test_what_gains_little_or_has_no_room_is_not_kept(wrap, monkeypatch, packings):
+    for rows in 1, 49:
+        predictor(layer_of(), wrap)(inputs(rows))
+    predictor(layer_of().requires_grad_(True), wrap)(inputs())
+    monkeypatch.setattr(frozen, "MOST_KEPT_BYTES", 1000)
+    assert_current(predictor(layer := layer_of(), wrap), layer)
+    assert not packings
+
+
+@BOTH_MODES
+def test_threads_share_one_packed_copy(wrap):
+    predict = predictor(layer := layer_of(), wrap)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: assert_current(predict, layer), range(8)))
+    assert len(frozen.KEPT) == 1
