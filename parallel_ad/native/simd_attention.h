@@ -99,6 +99,15 @@ static Matrix F(drawn_together)(npy_intp rows, npy_intp columns, Matrix x, V *ro
     return DENSE(room, columns);
 }
 
+/* The largest of `least` and of a vector in each row of a block. It passes over NaN. */
+INLINE V F(column_above)(const V *column, npy_intp rows, V least) {
+    V tops[4] = {least, least, least, least};
+    for (; rows >= 4; rows -= 4, column += 4 * ACROSS)
+        UNROLLED for (int k = 0; k < 4; k++) tops[k] = F(above)(column[k * ACROSS], tops[k]);
+    for (; rows--; column += ACROSS) tops[0] = F(above)(*column, tops[0]);
+    return F(above)(F(above)(tops[0], tops[1]), F(above)(tops[2], tops[3]));
+}
+
 static void F(attend_head)(Head head, V *memory, Matrix out, Matrix shifts, Matrix scales) {
     const npy_intp depth = head.depth, width = head.width;
     V *scores = memory, *spare = scores + KEYS * ACROSS, *queries = spare + 2 * KEYS * ACROSS;
@@ -116,14 +125,10 @@ static void F(attend_head)(Head head, V *memory, Matrix out, Matrix shifts, Matr
         for (npy_intp j = 0; j < visible; j += KEYS) {
             const npy_intp keys = MIN(KEYS, visible - j), end = keys * ACROSS;
             if (!F(scores)(&head, i, rows, j, keys, queries, scores, spare)) continue;
-            V top[ACROSS];
-            UNROLLED for (int v = 0; v < ACROSS; v++) top[v] = largest[v];
-            for (npy_intp at = 0; at < end; at += ACROSS)
-                UNROLLED for (int v = 0; v < ACROSS; v++)
-                    if (v < used) top[v] = F(above)(scores[at + v], top[v]);
             for (npy_intp v = 0; v < used; v++) {
-                const V by = shift[v] = F(choose)(top[v] == -INFINITY, (V){0}, top[v]);
-                if (j && F(any)(top[v] != largest[v])) {
+                const V top = F(column_above)(scores + v, keys, largest[v]);
+                const V by = shift[v] = F(choose)(top == -INFINITY, (V){0}, top);
+                if (j && F(any)(top != largest[v])) {
                     const V fade = F(exp_of_negative)(largest[v] - by);
                     for (npy_intp at = v; at < width * ACROSS; at += ACROSS)
                         mixed[at] = F(weighted)(fade, mixed[at]);
@@ -132,7 +137,7 @@ static void F(attend_head)(Head head, V *memory, Matrix out, Matrix shifts, Matr
                 V sum = {0};
                 for (npy_intp at = v; at < end; at += ACROSS)
                     sum += scores[at] = F(exp_of_negative)(scores[at] - by);
-                total[v] += sum, largest[v] = top[v];
+                total[v] += sum, largest[v] = top;
             }
             F(block_product)(width, keys, used * LANES, transposed(from(head.v, j, 0)), scores,
                              ACROSS, BLOCK_OF(mixed), true, true);

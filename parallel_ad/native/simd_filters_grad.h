@@ -25,8 +25,8 @@ typedef struct {
     V *sums, *grads;
     char *seen;
     Tap *taps;
-    /* For each row of a strip, where it lies in a panel. */
-    npy_intp *places;
+    /* For each row of a strip, where it lies in `seen`, and in a panel. */
+    npy_intp *sources, *places;
 } F(Sums);
 
 /* Rows that lie an odd count of lines apart use all the cache's sets. */
@@ -70,7 +70,7 @@ static void F(correlate_region)(const Sliding *s, Run down, Run across, const F(
             listed = vectors;
             F(strip)(&(Strip){rows, vectors * LANES, pixels.count, {work->seen, SIZE, pitch}, {(char *)panel},
                               work->grads + j / LANES * STRIP_PIXELS, NULL, VECTORS, true, true,
-                              .c_rows = work->places, .taps = &only_tap, .tap_count = 1});
+                              work->sources, work->places, .taps = &only_tap, .tap_count = 1});
         }
     }
 }
@@ -105,12 +105,13 @@ static void F(correlate_directly)(const Convolution *c) {
     const npy_intp panels = piece_of(ceiling(c->filters, PANEL), most_panels + !most_panels);
     const size_t vectors = (rows + STRIP_PIXELS) * panels * VECTORS, seen = STRIP_PIXELS * F(pitch_of)(rows);
     F(Sums) most = {channels, panels * PANEL};
-    most.sums = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V) + seen + taps * sizeof(Tap) + rows * sizeof(npy_intp));
+    most.sums = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V) + seen + taps * sizeof(Tap) + 2 * rows * sizeof(npy_intp));
     if (!most.sums) return report_no_memory();
     most.grads = most.sums + rows * panels * VECTORS;
     most.seen = (char *)(most.sums + vectors);
     most.taps = (Tap *)(most.seen + seen);
-    most.places = (npy_intp *)(most.taps + taps);
+    most.sources = (npy_intp *)(most.taps + taps), most.places = most.sources + rows;
+    for (npy_intp row = 0; row < rows; row++) most.sources[row] = row * SIZE;
     EACH_BLOCK(c, most, g, first, k) {
         F(Sums) work = most;
         work.filters = MIN(most.filters, c->filters - first), work.channels = MIN(channels, c->channels - k);

@@ -10,7 +10,7 @@ typedef struct {
     const void *panel, *bias;
     npy_intp pitch; /* Vectors from one row of the panel to the next. */
     bool adds, zeros_win;
-    /* Offsets, where there are any, to use instead of the matrices' steps. */
+    /* Offsets, for both or for neither, to use instead of the matrices' steps. */
     const npy_intp *a_rows, *c_rows;
     /* The sum runs over `depth` columns for each tap, which has `tap_rows` rows of the panel. */
     const Tap *taps;
@@ -19,8 +19,11 @@ typedef struct {
 
 static const Tap only_tap;
 
-INLINE char *row_of(Matrix x, const npy_intp *offsets, npy_intp i) {
-    return x.data + (offsets ? offsets[i] : i * x.row);
+/* What is known of a patch. A whole one is EVEN, with one tap and no offsets, or else LISTED. */
+typedef enum { RAGGED, EVEN, LISTED } Form;
+
+INLINE char *row_of(const Form form, Matrix x, const npy_intp *offsets, npy_intp i) {
+    return x.data + (form == LISTED || (form == RAGGED && offsets) ? offsets[i] : i * x.row);
 }
 #endif
 
@@ -37,28 +40,29 @@ OUTLINED void F(careful_rows)(const Strip *s, npy_intp first, npy_intp count) {
         for (int v = 0; v * LANES < s->width; v++) {
             V sum = {0};
             for (const Tap *tap = s->taps; tap < s->taps + s->tap_count; tap++) {
-                const char *a = row_of(s->a, s->a_rows, i) + tap->offset;
+                const char *a = row_of(RAGGED, s->a, s->a_rows, i) + tap->offset;
                 const V *panel = (const V *)s->panel + tap->number * s->tap_rows * s->pitch + v;
                 for (npy_intp k = 0; k < s->depth; k++) {
                     const T element = *(T *)(a + k * s->a.column);
                     sum += F(mutual)(F(splat)(element), panel[k * s->pitch]);
                 }
             }
-            F(finish)(s, row_of(s->c, s->c_rows, i), v, s->width - v * LANES, sum);
+            F(finish)(s, row_of(RAGGED, s->c, s->c_rows, i), v, s->width - v * LANES, sum);
         }
 }
 
 /* If `count` is less than `rows`, the last row is summed more than once. */
-INLINE void F(strip_rows)(const int rows, const int vectors, const Strip *s, npy_intp first,
-                          npy_intp count) {
+INLINE void F(strip_rows)(const Form form, const int rows, const int vectors, const Strip *s,
+                          npy_intp first, npy_intp count) {
     const char *a[ROWS];
     V sums[ROWS][VECTORS] = {0};
     UNROLLED for (int i = 0; i < rows; i++) {
-        a[i] = row_of(s->a, s->a_rows, first + MIN(i, count - 1));
+        a[i] = row_of(form, s->a, s->a_rows, first + MIN(i, count - 1));
         __asm__("" : "+r"(a[i])); /* Or the compiler keeps both terms, and runs out of registers. */
     }
     const npy_intp pitch = s->pitch, step = s->a.column;
-    for (const Tap *tap = s->taps, *end = tap + s->tap_count; tap < end; tap++) {
+    const Tap *const taps = form == EVEN ? &only_tap : s->taps;
+    for (const Tap *tap = taps, *end = tap + (form == EVEN ? 1 : s->tap_count); tap < end; tap++) {
         const V *panel = (const V *)s->panel + tap->number * s->tap_rows * pitch;
         const V *const stop = panel + s->depth * pitch;
         for (npy_intp offset = tap->offset; panel != stop; panel += pitch, offset += step) {
@@ -70,52 +74,49 @@ INLINE void F(strip_rows)(const int rows, const int vectors, const Strip *s, npy
         }
     }
     if (s->zeros_win) { /* What is not finite spoils a whole row or column. */
-        V probe = sums[0][0];
-        UNROLLED for (int i = 1; i < rows; i++) probe += sums[i][0];
-        UNROLLED for (int v = 1; v < vectors; v++) probe += sums[0][v];
-        if (F(has_non_finite)(probe)) return F(careful_rows)(s, first, count);
+        V probes[2] = {sums[0][0], sums[1][1 % vectors]};
+        UNROLLED for (int i = 2; i < rows; i++) probes[i % 2] += sums[i][i % vectors];
+        if (__builtin_expect(F(has_non_finite)(probes[0] + probes[1]), 0)) return F(careful_rows)(s, first, count);
     }
     const V *bias = s->bias;
-    const bool adds = s->adds;
-    const npy_intp last = s->width - (vectors - 1) * LANES;
-    if (bias)
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += bias[v];
-    UNROLLED for (int i = 0; i < rows; i++) {
-        if (i == count) break;
-        char *c = row_of(s->c, s->c_rows, first + i);
-        if (adds)
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[i][v] += F(load)(c + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, 0);
-        UNROLLED for (int v = 0; v < vectors; v++)
-            F(store)(c + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, sums[i][v]);
-    }
+    const npy_intp last = form == RAGGED ? s->width - (vectors - 1) * LANES : LANES;
+    char *c[ROWS];
+    UNROLLED for (int i = 0; i < rows; i++) c[i] = row_of(form, s->c, s->c_rows, first + MIN(i, count - 1));
+#define EACH_RESULT UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
+    if (bias) EACH_RESULT sums[i][v] += bias[v];
+    if (s->adds) EACH_RESULT sums[i][v] += F(load)(c[i] + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, 0);
+    EACH_RESULT F(store)(c[i] + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, sums[i][v]);
 }
 
-INLINE void F(strip_of)(const int vectors, const Strip *s) {
-    for (npy_intp i = 0, left; (left = s->rows - i) > 0;) {
-        const npy_intp count = height_of_patch(left);
-        if (count > 4) F(strip_rows)(6, vectors, s, i, count);
-        else F(strip_rows)(4, vectors, s, i, count);
-        i += count;
-    }
+/* A short sum takes hardly longer than finding its rows, so whole patches have code of their own.
+   Returns how many rows they cover. */
+INLINE npy_intp F(whole_patches)(const Form form, const Strip *s) {
+    npy_intp i = 0;
+    for (const npy_intp rows = s->rows; height_of_patch(rows - i) == ROWS; i += ROWS)
+        F(strip_rows)(form, ROWS, VECTORS, s, i, ROWS);
+    for (; s->rows - i >= 4 && s->rows - i != 5; i += 4) F(strip_rows)(form, 4, VECTORS, s, i, 4);
+    return i;
 }
 
-OUTLINED void F(strip_1)(const Strip *s) { F(strip_of)(1, s); }
-OUTLINED void F(strip_2)(const Strip *s) { F(strip_of)(2, s); }
-#if VECTORS > 2
-OUTLINED void F(strip_3)(const Strip *s) { F(strip_of)(3, s); }
-OUTLINED void F(strip_4)(const Strip *s) { F(strip_of)(4, s); }
-#endif
+OUTLINED npy_intp F(even_patches)(const Strip *s) { return F(whole_patches)(EVEN, s); }
+OUTLINED npy_intp F(listed_patches)(const Strip *s) { return F(whole_patches)(LISTED, s); }
+
+INLINE void F(strip_of)(const int vectors, const Strip *s, npy_intp i) {
+    for (npy_intp count; i < s->rows; i += count)
+        if ((count = height_of_patch(s->rows - i)) > 4) F(strip_rows)(RAGGED, 6, vectors, s, i, count);
+        else F(strip_rows)(RAGGED, 4, vectors, s, i, count);
+}
+
+OUTLINED void F(ragged_patches)(const Strip *s, npy_intp first) {
+    if (s->width <= LANES) F(strip_of)(1, s, first);
+    else if (VECTORS == 2 || s->width <= 2 * LANES) F(strip_of)(2, s, first);
+    else if (s->width <= 3 * LANES) F(strip_of)(VECTORS - 1, s, first);
+    else F(strip_of)(VECTORS, s, first);
+}
 
 INLINE void F(strip)(const Strip *s) {
-    static void (*const by_vectors[])(const Strip *) = {
-        F(strip_1), F(strip_2),
-#if VECTORS > 2
-        F(strip_3), F(strip_4),
-#endif
-    };
-    by_vectors[(s->width - 1) / LANES](s);
+    const npy_intp done = s->width < PANEL ? 0 : s->a_rows ? F(listed_patches)(s) : F(even_patches)(s);
+    if (done < s->rows) F(ragged_patches)(s, done);
 }
 
 /* Moves a block of at most LANES by LANES, whose rows are contiguous, into columns that are. */
@@ -142,9 +143,13 @@ OUTLINED void F(copy_matrix)(npy_intp m, npy_intp n, Matrix source, Matrix targe
                 else F(transpose_block)(m - i, n - j, from(source, i, j), from(target, i, j));
         return;
     }
-    for (npy_intp r = 0; r < m; r++) {
-        char *x = from(source, r, 0).data, *y = from(target, r, 0).data;
-        const npy_intp x_step = source.column, y_step = target.column;
-        ALONG_ROW(PUT(y, GET(x, 0)));
+#define COPY_ROWS(from_step, to_step)                                          \
+    for (npy_intp r = 0; r < m; r++) {                                         \
+        char *x = from(source, r, 0).data, *y = from(target, r, 0).data;       \
+        const npy_intp x_step = from_step, y_step = to_step;                   \
+        fetch_bytes(x + AHEAD * source.row, 128);                              \
+        ALONG_ROW(PUT(y, GET(x, 0)));                                          \
     }
+    if (source.column == SIZE && target.column == SIZE) COPY_ROWS(SIZE, SIZE)
+    else COPY_ROWS(source.column, target.column)
 }
