@@ -13,6 +13,8 @@
 /* The hardware does not foresee reads that jump from page to page. */
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define AHEAD 8
+/* The next block of b is fetched during this many rows. Any sooner, it would crowd the cache. */
+#define LAST_ROWS 48
 /* So few rows do not repay packing b. It is read where it lies, this many rows at a time. */
 #define FEW_ROWS 36
 #define SHALLOW 32
@@ -257,10 +259,11 @@ static void F(pack_band)(Matrix a, npy_intp rows, npy_intp depth, T *band, npy_i
     }
 }
 
-/* At most ROWS rows of `a` times a packed block. */
+/* At most ROWS rows of `a` times a packed block. It fetches what is needed `soon`, then `later`. */
 INLINE void F(row_of_patches)(npy_intp rows, npy_intp depth, npy_intp width, const Matrix *a,
-                              V *packed, Matrix addend, Matrix c, Coming *ahead) {
+                              V *packed, Matrix addend, Matrix c, Coming *soon, Coming *later) {
     for (npy_intp j = 0; j < width; j += PANEL) {
+        Coming *const ahead = soon->runs ? soon : later;
         const npy_intp columns = MIN(PANEL, width - j);
         const Matrix panel = {(char *)(packed + j / LANES * depth), ceiling(columns, LANES) * sizeof(V)};
         const Matrix in = from(addend, 0, j), out = from(c, 0, j);
@@ -294,13 +297,16 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
         for (npy_intp k0 = 0; k0 < k; k0 += slice) {
             const npy_intp width = MIN(block, n - j0), depth = MIN(slice, k - k0);
             const npy_intp k1 = k0 + slice < k ? k0 + slice : 0;
-            const npy_intp next_depth = k1 || j0 + block < n ? MIN(slice, k - k1) : 0;
-            Coming ahead = {0};
+            const npy_intp j1 = k1 ? j0 : j0 + block, next_depth = j1 < n ? MIN(slice, k - k1) : 0;
+            Coming ahead = {0}, next_block = {0};
+            bool waits = !is_packed && next_depth;
             if (is_packed) packed = (V *)from(b, k0, 0).data;
             else F(pack)(from(b, k0, j0), depth, width, packed);
             for (npy_intp i = 0, after = 0, rows; i < m; i += rows) {
                 Matrix left = from(a, i, k0);
                 rows = pack_a ? MIN(ROWS, m - i) : height_of_patch(m - i);
+                if (waits && m - i <= LAST_ROWS)
+                    next_block = coming(from(b, k1, j1), next_depth, MIN(block, n - j1), SIZE), waits = false;
                 if (i == after) {
                     if (pack_a) F(pack_band)(left, m - i, depth, band, pitch, i || k0 || j0);
                     ahead = (after += stretch) < m
@@ -309,7 +315,7 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
                 }
                 if (pack_a) left = (Matrix){(char *)(band + i % BAND / ROWS * pitch), SIZE, ROWS * SIZE};
                 F(row_of_patches)(rows, depth, width, &left, packed,
-                                  from(k0 ? c : addend, i, j0), from(c, i, j0), &ahead);
+                                  from(k0 ? c : addend, i, j0), from(c, i, j0), &ahead, &next_block);
             }
         }
 }
