@@ -1,11 +1,58 @@
-"""Turns the labels of a cross-entropy into the factors of its log-probabilities."""
+"""The labels of a cross-entropy: their log-probabilities, and the factors of those."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.kernels import rows
+from parallel_ad.kernels.blocks import (
+    Block,
+    BlockKernel,
+    Workspace,
+    block_kernel,
+    cuts,
+    tiles_worth,
+    widened,
+)
+from parallel_ad.kernels.channels import laid_out
+from parallel_ad.kernels.elementwise import chain
 from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.tiling import Tiles, boxes_of
+
+
+def _places(x: Array, labels: Array) -> tuple[Array, Array]:
+    """A label out of range stands for the nearest class. Its factor is 0, or it is refused."""
+    return np.arange(len(x)), labels.clip(0, x.shape[1] - 1)
+
+
+@block_kernel("(r,n),(r)->(r)")
+def label_log_probability(x: Array, labels: Array, out: Array) -> None:
+    out[...] = rows.log_softmax.definition(widened(x))[_places(x, labels)]
+
+
+@block_kernel("(r,n),(r),(r)->(r,n)")
+def label_log_probability_grad(x: Array, labels: Array, grad: Array, out: Array) -> None:
+    seeds = np.zeros_like(x := widened(x))
+    seeds[_places(x, labels)] = 1
+    slopes = rows.log_softmax_grad.definition(seeds, rows.log_softmax.definition(x))
+    out[...] = chain.definition(grad[:, None], slopes)
+
+
+@functools.lru_cache(maxsize=512)
+def _tiles(routine: BlockKernel, shape: Shape, itemsize: int) -> Tiles:
+    count = tiles_worth(0, 4 * shape[0] * shape[1] * itemsize)
+    return Tiles(routine, boxes_of(cuts({"r": shape[0]}, count)))
+
+
+def over_labels(space: Workspace, x: Block, labels: Block, *grad: Block) -> Block:
+    """The labels' log-probabilities, or given their gradient, that of the logits `x`."""
+    x = space.reshaped(laid_out(space, space.reshaped(x, (1, *x.shape)), last=False), x.shape)
+    routine = label_log_probability_grad if grad else label_log_probability
+    out = space.empty(x.shape if grad else labels.shape, x.dtype)
+    space.run(_tiles(routine, x.shape, x.dtype.itemsize), [x, labels, *grad], out)
+    return out
 
 
 @kernel("(n),(c),(),(),(),(m)->(n,m)")

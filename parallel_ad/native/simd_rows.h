@@ -115,17 +115,21 @@ static LOOP(F(softmax)) {
     F(forget_flags)();
 }
 
+/* Of a row's exponentials. The largest, which are 1, are counted apart, so as not to swallow the others. */
+INLINE T F(log_total)(const char *x, npy_intp x_step, npy_intp n, T shift) {
+    SUM_ROW(2, V below = GET(x, -INFINITY) - shift; MASK largest = below == 0;
+            parts[0] += F(choose)(largest, (V){0}, F(exp_of_negative)(below));
+            parts[1] += F(choose)(largest, F(splat)(1), (V){0}));
+    const double others = totals[0] + (totals[1] ? totals[1] - 1 : 0);
+    return others < 1 ? log1p(others) : log(1 + others);
+}
+
 static LOOP(F(log_softmax)) {
     for (npy_intp r = 0, n = sizes[1]; r < sizes[0]; r++) {
         ROW(x, 0, 2, 0); ROW(y, 1, 2, 1);
         GATHER(x, y);
         T shift = F(shift_of)(x, x_step, n);
-        /* The largest terms, which are 1, are counted apart, so as not to swallow the others. */
-        SUM_ROW(2, V below = GET(x, -INFINITY) - shift; MASK largest = below == 0;
-                parts[0] += F(choose)(largest, (V){0}, F(exp_of_negative)(below));
-                parts[1] += F(choose)(largest, F(splat)(1), (V){0}));
-        double others = totals[0] + (totals[1] ? totals[1] - 1 : 0);
-        T log_total = others < 1 ? log1p(others) : log(1 + others);
+        T log_total = F(log_total)(x, x_step, n, shift);
         ALONG_ROW(PUT(y, GET(x, 0) - shift - log_total));
     }
     F(forget_flags)();

@@ -54,6 +54,8 @@ const Loop TABLE[] = {
     BOTH(log_softmax_grad, "(n),(n)->(n)", 2, "fff", "ddd"),
     BOTH(normalize, "(n),()->(n)", 2, "fff", "ddd"),
     BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
+    BOTH(label_log_probability, "(r,n),(r)->(r)", 2, "fqf", "dqd"),
+    BOTH(label_log_probability_grad, "(r,n),(r),(r)->(r,n)", 3, "fqff", "dqdd"),
     BOTH(sparse_row, "(v),(p),(k),(m,n),(),(),()->(n)", 7, "fiifii?f", "diidii?d"),
     BOTH(row_dot, "(m,n),(p,n),(),()->()", 4, "ffiif", "ddiid"),
     BOTH(attend, HEADS "(s)->(b,h,m,e),(b,h,m),(b,h,m)", 6, "fff?fdfff", "ddd?ddddd"),

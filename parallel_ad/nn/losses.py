@@ -13,6 +13,7 @@ from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.labels import LabelLogProbability
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import broadcasts
 from parallel_ad.ops.normalization import log_softmax
@@ -59,12 +60,15 @@ def cross_entropy(
     if weight is not None and np.shape(weight) != (classes,):
         raise ValueError(f"{name}: weight must have shape ({classes},), not {np.shape(weight)}.")
     one_of(name, "reduction", reduction, _REDUCTIONS)
-    log_p = log_softmax(_classes_last(logits))
+    logits = _classes_last(logits)
     if labelled:
         smooths = type(label_smoothing) not in (int, float) or label_smoothing != 0
         if classes >= _WORTH_PICKING and not smooths:
-            places = np.minimum(np.maximum(target.astype(np.intp), 0), classes - 1)
-            log_p = np.take_along_axis(log_p, places[..., None], -1)
+            rows = logits.reshape(-1, classes).astype(logits.dtype.newbyteorder("="), copy=False)
+            labels = target.reshape(-1).astype(np.int64, copy=False)
+            log_p = LabelLogProbability.apply(rows, labels).reshape(*label_shape, 1)
+        else:
+            log_p = log_softmax(logits)
         row = np.zeros(log_p.shape[-1], log_p.dtype)
         settings = label_smoothing, np.int64(ignore_index), reduction == "mean", row
         factors = without_gradient(
@@ -86,7 +90,7 @@ def cross_entropy(
         _classes_last(_like(target, logits)) * (1 - label_smoothing) + label_smoothing / classes
     )
     wanted = wanted if weight is None else wanted * _like(weight, logits)
-    return _reduced(name, -chain(wanted, log_p).sum(axis=-1), None, reduction)
+    return _reduced(name, -chain(wanted, log_softmax(logits)).sum(axis=-1), None, reduction)
 
 
 def _classes_last(x: Value) -> Value:
