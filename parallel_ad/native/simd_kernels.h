@@ -2,6 +2,7 @@
 #include "simd_vector.h"
 #include "simd_elementwise.h"
 #include "simd_rows.h"
+#include "simd_layer_norm.h"
 #include "simd_labels.h"
 #include "simd_activations.h"
 #include "simd_matmul.h"

@@ -180,14 +180,18 @@ INLINE T F(mean_of)(const char *x, npy_intp x_step, npy_intp n) {
     return F(reduce_row)(x, x_step, n, 0, F(plus)) / n;
 }
 
+INLINE void F(normalize_row)(const char *x, npy_intp x_step, char *y, npy_intp y_step, npy_intp n, T eps) {
+    GATHER(x, y);
+    const T mean = F(mean_of)(x, x_step, n);
+    SUM_ROW(1, V centred = GET(x, mean) - mean; parts[0] += centred * centred);
+    const T scale = 1 / sqrt(totals[0] / n + eps);
+    ALONG_ROW(PUT(y, (GET(x, mean) - mean) * scale));
+}
+
 static LOOP(F(normalize)) {
     for (npy_intp r = 0, n = sizes[1]; n && r < sizes[0]; r++) {
         ROW(x, 0, 3, 0); ROW(y, 2, 3, 1);
-        GATHER(x, y);
-        T mean = F(mean_of)(x, x_step, n), eps = *(T *)(args[1] + r * steps[1]);
-        SUM_ROW(1, V centred = GET(x, mean) - mean; parts[0] += centred * centred);
-        T scale = 1 / sqrt(totals[0] / n + eps);
-        ALONG_ROW(PUT(y, (GET(x, mean) - mean) * scale));
+        F(normalize_row)(x, x_step, y, y_step, n, *(T *)(args[1] + r * steps[1]));
     }
 }
 
@@ -197,17 +201,23 @@ INLINE bool F(all_zero)(const char *x, npy_intp x_step, npy_intp n) {
     return !F(any)(nonzero);
 }
 
+/* `out` may be `grad`. */
+INLINE void F(normalize_grad_row)(const char *grad, npy_intp grad_step, const char *x, npy_intp x_step,
+                                  char *out, npy_intp out_step, npy_intp n, T eps) {
+    GATHER(grad, out);
+    const T mean = F(mean_of)(x, x_step, n);
+    SUM_ROW(3, V centred = GET(x, mean) - mean, g = GET(grad, 0);
+            parts[0] += centred * centred; parts[1] += g; parts[2] += g * centred);
+    const T variance = totals[0] / n + eps, scale = 1 / sqrt(variance);
+    const T grad_mean = totals[1] / n, along = totals[2] / n / variance;
+    if (!isfinite(along) && F(all_zero)(grad, grad_step, n)) ALONG_ROW(PUT(out, (V){0}));
+    else ALONG_ROW(PUT(out, (GET(grad, 0) - grad_mean - (GET(x, mean) - mean) * along) * scale));
+}
+
 static LOOP(F(normalize_grad)) {
     for (npy_intp r = 0, n = sizes[1]; n && r < sizes[0]; r++) {
         ROW(grad, 0, 4, 0); ROW(x, 1, 4, 1); ROW(out, 3, 4, 2);
-        GATHER(grad, out);
-        T mean = F(mean_of)(x, x_step, n), eps = *(T *)(args[2] + r * steps[2]);
-        SUM_ROW(3, V centred = GET(x, mean) - mean, g = GET(grad, 0);
-                parts[0] += centred * centred; parts[1] += g; parts[2] += g * centred);
-        T variance = totals[0] / n + eps, scale = 1 / sqrt(variance);
-        T grad_mean = totals[1] / n, along = totals[2] / n / variance;
-        if (!isfinite(along) && F(all_zero)(grad, grad_step, n)) ALONG_ROW(PUT(out, (V){0}));
-        else ALONG_ROW(PUT(out, (GET(grad, 0) - grad_mean - (GET(x, mean) - mean) * along) * scale));
+        F(normalize_grad_row)(grad, grad_step, x, x_step, out, out_step, n, *(T *)(args[2] + r * steps[2]));
     }
     F(forget_flags)();
 }

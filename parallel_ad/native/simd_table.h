@@ -54,6 +54,8 @@ const Loop TABLE[] = {
     BOTH(log_softmax_grad, "(n),(n)->(n)", 2, "fff", "ddd"),
     BOTH(normalize, "(n),()->(n)", 2, "fff", "ddd"),
     BOTH(normalize_grad, "(n),(n),()->(n)", 3, "ffff", "dddd"),
+    BOTH(layer_norm, "(r,n),(n),(n),(s)->(r,n)", 4, "fffdf", "ddddd"),
+    BOTH(layer_norm_grad, "(r,n),(r,n),(n),(s)->(r,n),(t,2,n)", 4, "fffdff", "dddddd"),
     BOTH(label_log_probability, "(r,n),(r)->(r)", 2, "fqf", "dqd"),
     BOTH(label_log_probability_grad, "(r,n),(r),(r)->(r,n)", 3, "fqff", "dqdd"),
     BOTH(sparse_row, "(v),(p),(k),(m,n),(),(),()->(n)", 7, "fiifii?f", "diidii?d"),

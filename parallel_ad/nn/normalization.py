@@ -50,16 +50,18 @@ class _TrailingNorm(Module):
             raise ValueError(
                 f"{name} needs an input whose shape ends in {trailing}, not {x.shape}."
             )
+        numbers = self._numbers()
         if len(trailing) == 1:
-            return self._affine(self._normalized(x))
-        rows = x.reshape(*x.shape[: -len(trailing)], math.prod(trailing))
-        return self._affine(self._normalized(rows).reshape(x.shape))
+            return self._normalized(x, *numbers)
+        rows = x.reshape(*x.shape[: -len(trailing)], length := math.prod(trailing))
+        flat = [y if y is None else np.broadcast_to(y, trailing).reshape(length) for y in numbers]
+        return self._normalized(rows, *flat).reshape(x.shape)
 
-    def _normalized(self, rows: Value) -> Value:
+    def _numbers(self) -> list[Value]:
+        return [self.weight]
+
+    def _normalized(self, rows: Value, *numbers: Value) -> Value:
         raise NotImplementedError
-
-    def _affine(self, y: Value) -> Value:
-        return y if self.weight is None else y * self.weight
 
 
 class LayerNorm(_TrailingNorm):
@@ -79,12 +81,11 @@ class LayerNorm(_TrailingNorm):
         shifted = elementwise_affine and bias
         self.bias = Parameter(np.zeros(normalized_shape, dtype)) if shifted else None
 
-    def _normalized(self, rows: Value) -> Value:
-        return layer_norm(rows, eps=self.eps)
+    def _numbers(self) -> list[Value]:
+        return [self.weight, self.bias]
 
-    def _affine(self, y: Value) -> Value:
-        y = super()._affine(y)
-        return y if self.bias is None else y + self.bias
+    def _normalized(self, rows: Value, *numbers: Value) -> Value:
+        return layer_norm(rows, numbers[0], numbers[1], self.eps)
 
 
 class RMSNorm(_TrailingNorm):
@@ -101,8 +102,8 @@ class RMSNorm(_TrailingNorm):
         super().__init__(normalized_shape, elementwise_affine, dtype)
         self.eps = eps
 
-    def _normalized(self, rows: Value) -> Value:
-        return rms_norm(rows, eps=self.eps)
+    def _normalized(self, rows: Value, *numbers: Value) -> Value:
+        return rms_norm(rows, numbers[0], self.eps)
 
 
 class _BatchNorm(Module):

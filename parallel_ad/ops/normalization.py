@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.effects import in_one_piece
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.kernels import layer_norm as fused
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.products import IN_C
 from parallel_ad.kernels.tiling import by_rows
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.batching import Batched, all_batched
@@ -103,6 +106,29 @@ class NormalizeGrad(RowWise):
         return lambda: NormalizeGrad.apply(grad, x, eps), in_x, None
 
 
+class LayerNorm(Builtin):
+    """For eager mode. In a recording, the compiler fuses the steps with their neighbours."""
+
+    cost = RowWise.cost
+
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+
+    def forward(self, x: Array, weight: Array, bias: Array) -> Array:
+        self.save(x, weight)
+        return fused.normalized(x, weight, bias, self.eps)
+
+    def backward(self, grad: Value, x: Value, weight: Value) -> Value:
+        if type(grad) is type(x) is type(weight) is np.ndarray:
+            return fused.gradients(grad, x, weight, self.eps)
+        eps = x.dtype.type(self.eps)
+        return (
+            lambda: NormalizeGrad.apply(chain(grad, weight), x, eps),
+            lambda: chain(grad, Normalize.apply(x, eps)),
+            grad,
+        )
+
+
 def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: Any) -> Value:
     if x.ndim and axis in (-1, x.ndim - 1):
         return along_last(x)
@@ -128,6 +154,20 @@ def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 
     x = as_real(x, "layer_norm")
     if not x.ndim:
         raise ValueError("layer_norm needs an array with at least one axis.")
-    y = Normalize.apply(x, eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps))
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+
+    def in_steps() -> Value:
+        own = eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps)
+        y = Normalize.apply(x, own)
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
+    layouts = {(getattr(z, "shape", None), getattr(z, "dtype", None)) for z in (weight, bias)}
+    if layouts != {(x.shape[-1:], x.dtype)} or not _suits_the_kernel(x, eps):
+        return in_steps()
+    return in_one_piece(lambda: LayerNorm.apply(x, weight, bias, eps=eps), in_steps)
+
+
+def _suits_the_kernel(x: Value, eps: Value) -> bool:
+    return (
+        x.dtype in IN_C and x.size > 0 and x.shape[-1] > 1 and type(eps) is float and 0 <= eps < 1
+    )

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.kernels import attention, blocks, channels, convolution, pooling
+from parallel_ad.kernels import attention, blocks, channels, convolution, layer_norm, pooling
 from parallel_ad.native import extension
 from parallel_ad.ops.attention import attention_weights
 from parallel_ad.testing import check_grads
@@ -16,7 +16,7 @@ from parallel_ad.threads.cores import available_cores
 
 KERNELS = [
     value
-    for module in (attention, channels, convolution, pooling)
+    for module in (attention, channels, convolution, layer_norm, pooling)
     for value in vars(module).values()
     if isinstance(value, blocks.BlockKernel)
 ]
@@ -201,6 +201,23 @@ def test_batch_normalisation_in_both_layouts(shape, training, monkeypatch):
         check(layer, [laid_out], monkeypatch, plainly)
 
 
+@pytest.mark.parametrize("shape, dtype", [((3, 300, 77), "f"), ((5,), "d"), ((40, 16), "d")])
+def test_layer_normalisation_with_its_weight_and_bias(shape, dtype, monkeypatch):
+    x, weight, bias = draw(shape, shape[-1], shape[-1], dtype=dtype)
+    for laid_out in x + 3, np.asfortranarray(x):
+        arrays = [laid_out, weight[::-1], bias]
+        check(nn.layer_norm, arrays, monkeypatch, lambda x, w, b: nn.layer_norm(x) * w + b)
+
+
+@pytest.mark.skipif(not extension, reason="the C extension is not built")
+def test_an_eager_layer_norm_is_one_operation_and_leaves_out_the_rows_that_nothing_uses():
+    layer, x = nn.LayerNorm(4), np.array([[1, 2, 3, 5], [np.nan] * 4], np.float32)
+    y = layer(given := pad.Parameter(x))
+    assert y._node.edges == (given._node, layer.weight._node, layer.bias._node)
+    (y[0] ** 2).sum().backward()
+    assert np.isfinite([layer.weight.grad, layer.bias.grad, *given.grad]).all()
+
+
 @pytest.mark.parametrize(
     "heads, queries, keys, depth, width, mask, causal, dtype",
     [
@@ -307,6 +324,7 @@ SMALL = {
     "normalisation": (nn.BatchNorm1d(2, affine=False, track_running_stats=False), (2, 2, 64)),
     "attention": (lambda *x: nn.attention(*x, causal=True), (2, 4, 3), (5, 3), (2, 5, 2), (4, 5)),
     "silu": (nn.silu, 5),
+    "layer norm": (nn.layer_norm, (2, 3, 4), 4, 4),
 }
 
 
