@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS, Recurrence
+from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS
 from parallel_ad.compiler.cache.traces import LEAST_PATIENCE, PATIENCE
 from parallel_ad.compiler.trace import Trace
 
@@ -59,17 +59,19 @@ def multiplying():
 @pytest.mark.filterwarnings("error:jit")
 def test_where_a_trace_saves_little_a_second_shape_waits_until_it_has_come_often():
     compiled, traced = multiplying()
-    for n in [64, 64, *[40] * (WORTHWHILE_CALLS - 1)]:
+    for n in [64, *[40] * (WORTHWHILE_CALLS - 1)]:
         assert compiled(np.ones((n, 128), "f")) == n * 128
     assert traced == [64]
     compiled(np.ones((40, 128), "f")), compiled(np.ones((41, 128), "d"))
     assert traced == [64, 40, 41]
 
 
-def test_the_short_batch_of_long_epochs_is_never_traced_so_a_resumed_run_has_the_same_bits():
-    recurrence = Recurrence()
-    assert max(recurrence.sightings("short", 60) for _ in range(200)) < WORTHWHILE_CALLS
-    assert max(recurrence.sightings("short", 10) for _ in range(200)) == WORTHWHILE_CALLS
+@pytest.mark.filterwarnings("error:jit")
+def test_such_a_function_runs_every_last_short_batch_eagerly():
+    compiled, traced = multiplying()
+    for n in [64, 64, 64, 40] * (WORTHWHILE_CALLS + 2):
+        compiled(np.ones((n, 128), "f"))
+    assert traced == [64]
 
 
 def test_more_lengths_than_the_cache_holds_are_never_traced_in_turn():

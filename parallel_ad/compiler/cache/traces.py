@@ -195,7 +195,11 @@ class Traces:
             return True
         if others := self._under_way.count(hash(call.key)):  # Then the signature is not new.
             return others < self._patience()
-        sightings = self._recurrence.sightings(call.key, self._take_hits())
+        is_cheap = bool(self._cheap_eagerly) and without_sizes(call.key) in self._cheap_eagerly
+        # A last short batch is not even counted, so that a resumed run treats it the same.
+        if self._take_hits() > 1 and is_cheap:
+            return False
+        sightings = self._recurrence.sightings(call.key)
         self._misses += sightings == 1
         if self._misses > PATIENCE and not self._warned:
             self._warn(
@@ -203,11 +207,7 @@ class Traces:
                 "keeps changing. Each shape, dtype, int, string and object needs its own trace. "
                 "Pad arrays to a few shapes, and pass numbers as floats or arrays."
             )
-        if sightings == WORTHWHILE_CALLS:
-            return True
-        if self._cheap_eagerly and without_sizes(call.key) in self._cheap_eagerly:
-            return False
-        return self._misses <= self._patience()
+        return sightings == WORTHWHILE_CALLS or (not is_cheap and self._misses <= self._patience())
 
     def _patience(self) -> int:
         return PATIENCE if self._steps_traced < _COSTLY_STEPS else LEAST_PATIENCE
