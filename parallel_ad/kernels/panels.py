@@ -81,7 +81,7 @@ def times_panels(
     tiles = along(WITH_ADDEND[kind] if addends else kind, 0, len(panels), pieces)
     tiles.run((a, panels, *map(_as_panels, addends), _as_panels(out)), reports=True)
     if (whole := len(panels) * panels.shape[2]) < out.shape[1]:
-        whole -= 1  # One column alone would be summed in another order.
+        whole = min(whole, out.shape[1] - 2)  # A lone column is summed in another order.
         rest = addends[0][:, whole:] if addends else None
         out[:, whole:] = product(a, matrix[:, whole:], rest, kind)
     return out
