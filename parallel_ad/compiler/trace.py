@@ -18,7 +18,7 @@ from parallel_ad.compiler.tracer import Tracer
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
-from parallel_ad.graph.frozen import is_frozen, kept_panels
+from parallel_ad.graph.frozen import StayPacked, is_frozen, is_kept_for_plans
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.tensor import Tensor, stand_in_for, unwrap, wrap
 from parallel_ad.graph.trees import Tree
@@ -98,8 +98,8 @@ class Trace:
                 self._compiled = _Stages(
                     self.pieces, self.segments, self._arguments, self._closed_over
                 )
-            if matrices := self._compiled.packed:  # Else each call would have to pack them anew.
-                self._guards.append((lambda: all(map(is_frozen, matrices)), True))
+            if self._compiled.packed:
+                self._guards.append((StayPacked(self._compiled.packed), True))
         return self._compiled.stages
 
     def saves_little(self) -> bool:
@@ -227,7 +227,7 @@ class _Stages:
         self.packed: list[Tensor] = []
 
         def keep(matrix: View) -> bool:
-            if matrix not in frozen or kept_panels(frozen[matrix]._data) is None:
+            if matrix not in frozen or not is_kept_for_plans(frozen[matrix]):
                 return False
             self.packed.append(frozen[matrix])
             return True

@@ -1,24 +1,39 @@
 """Frozen matrices that meet few rows, kept packed from call to call.
 
 The library never writes to a Parameter's array, so a packed copy stays true until that array is
-exposed to the user. The copy goes when the array does.
+exposed to the user. The copy goes when the array does. Threads may race to count or to pack, which
+costs time but changes no result.
 """
 
 import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.exposure import EXPOSED
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Parameter
-from parallel_ad.kernels.panels import gains_from_panels, packed_panels
+from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, packed_panels
 
 #: For all matrices together. Threads that pack at once may each go one matrix beyond it.
 MOST_KEPT_BYTES = 512 << 20
 # Beyond these, the gain is too small to repay holding a matrix twice.
 _MOST_ROWS, _FEWEST_BYTES = 48, 256 << 10
-#: By the id of a matrix: its panels, and the weak reference that removes the entry.
-KEPT: dict[int, tuple[Array, object]] = {}
+
+
+@dataclass
+class _Entry:
+    #: The weak reference that removes the entry.
+    reference: object
+    uses: int = 0
+    panels: Array | None = None
+
+
+#: By the id of a matrix.
+KEPT: dict[int, _Entry] = {}
+# By id, the frozen Parameters that keep getting new arrays, as a target network's do.
+_RESTLESS: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def gains_from_keeping(rows: int, shape: Shape, dtype: DType) -> bool:
@@ -39,19 +54,45 @@ def is_kept_eagerly(w: Value, x: Value) -> bool:
     return wanted and current_mode().tracer is None
 
 
+def is_kept_for_plans(w: Tensor) -> bool:
+    return is_frozen(w) and id(w) not in _RESTLESS and kept_panels(w._data, 1) is not None
+
+
 def _is_private(array: Array) -> bool:
     return array.base is None and id(array) not in EXPOSED
 
 
-def kept_panels(matrix: Array) -> Array | None:
-    """For a Parameter's array. None if it is exposed, or there is no room for it."""
+def kept_panels(matrix: Array, fewest_uses: int = FEWEST_USES) -> Array | None:
+    """For a Parameter's array. None if it is exposed or too new, or there is no room for it."""
     if not _is_private(matrix):
         KEPT.pop(id(matrix), None)
         return None
     if (entry := KEPT.get(key := id(matrix))) is None:
-        held = sum(panels.nbytes for panels, _ in list(KEPT.values()))
-        if held + matrix.nbytes > MOST_KEPT_BYTES:
-            return None
-        reference = weakref.ref(matrix, partial(KEPT.pop, key))
-        entry = KEPT.setdefault(key, (packed_panels(matrix), reference))
-    return entry[0]
+        entry = KEPT.setdefault(key, _Entry(weakref.ref(matrix, partial(KEPT.pop, key))))
+    entry.uses += 1
+    if entry.panels is None and entry.uses >= fewest_uses:
+        held = sum(x.panels.nbytes for x in KEPT.copy().values() if x.panels is not None)
+        if held + matrix.nbytes <= MOST_KEPT_BYTES:
+            entry.panels = packed_panels(matrix)
+    return entry.panels
+
+
+class StayPacked:
+    """The guard of a plan that reads these Parameters' panels. It fails once those do not last."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._calls_since_packing = FEWEST_USES
+
+    def __call__(self) -> bool:
+        if not all(is_frozen(w) and id(w) not in _RESTLESS for w in self._parameters):
+            return False
+        entries = [(w, KEPT.get(id(w._data))) for w in self._parameters]
+        if not (new := [w for w, entry in entries if entry is None or entry.panels is None]):
+            self._calls_since_packing += 1
+        elif self._calls_since_packing < FEWEST_USES:
+            _RESTLESS.update({id(w): w for w in new})
+            return False
+        else:
+            self._calls_since_packing = 0
+        return True

@@ -22,7 +22,8 @@ enum { RECTIFIER, SILU, GELU };
 INLINE void F(normal)(npy_intp count, const V *x, V *bell, V *cdf) {
     EACH_IN_CHUNK(bell[v] = F(exp_of_negative)((T)-0.5 * x[v] * x[v]))
     if (SIZE == 8) {
-        EACH_IN_CHUNK(for (int lane = 0; lane < LANES; lane++) cdf[v][lane] = 0.5 * erfc(x[v][lane] * -0.7071067811865476))
+        EACH_IN_CHUNK(for (int lane = 0; lane < LANES; lane++)
+                          cdf[v][lane] = 0.5 * erfc(x[v][lane] * -0.7071067811865476))
         return;
     }
     /* A least-squares fit of tail(x) * exp(x^2 / 2) / t, with t = 1 / (1 + 0.28 |x|). */
@@ -40,7 +41,8 @@ OUTLINED void F(activate)(int kind, bool slope, npy_intp count, V *x) {
     V small[CHUNK], share[CHUNK];
     if (kind == GELU) F(normal)(count, x, small, share);
     else EACH_IN_CHUNK(small[v] = F(decayed)(x[v]))
-    if (kind == GELU && slope) EACH_IN_CHUNK(x[v] = share[v] + F(weighted)(small[v] * (T)0.3989422804014327, x[v]))
+    if (kind == GELU && slope)
+        EACH_IN_CHUNK(x[v] = share[v] + F(weighted)(small[v] * (T)0.3989422804014327, x[v]))
     else if (kind == GELU) EACH_IN_CHUNK(x[v] = F(weighted)(share[v], x[v]))
     else if (slope)
         EACH_IN_CHUNK(const V large = 1 / (1 + small[v]), top = F(choose)(x[v] > 0, F(splat)(1), small[v]);
@@ -49,7 +51,8 @@ OUTLINED void F(activate)(int kind, bool slope, npy_intp count, V *x) {
 }
 
 /* With a `slope`, the first operand is the gradient. */
-INLINE void F(activation_loop)(int kind, const bool slope, char **args, npy_intp length, const npy_intp *steps) {
+INLINE void F(activation_loop)(int kind, const bool slope, char **args, npy_intp length,
+                               const npy_intp *steps) {
     const npy_intp grad_step = steps[0], x_step = steps[slope], y_step = steps[slope + 1];
     EACH_CHUNK(length, const char *grad = args[0] + first * grad_step, *x = args[slope] + first * x_step;
                char *y = args[slope + 1] + first * y_step;

@@ -109,28 +109,39 @@ BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
 
 BLOCK_LOOP(channel_affine, 3, 2, 2, 2, 3) { EACH_ROW(4, 1, 4, ALONG_ROW(OUT(4, AFFINE(0)))) }
 
-/* The settings are which activation, and a rectifier's slope. `backward`, a gradient comes first. */
+/* One row through an activation. Going `backward`, a gradient comes before the inputs. */
+INLINE void F(activate_row)(const int backward, int kind, V slope, npy_intp n, char **at,
+                            const npy_intp *step) {
+    const int out = 4 + backward;
+    const npy_intp length = n;
+    if (kind == RECTIFIER) {
+        ALONG_ROW(const V z = AFFINE(backward); OUT(out, F(gated)(backward ? IN(0) : z, z, slope)));
+        return;
+    }
+    EACH_CHUNK(length,
+               ALONG_ROW(chunk[i / LANES] = AFFINE(backward);
+                         FETCH_LATER(at[backward] + i * SIZE); FETCH_LATER(at[out] + i * SIZE));
+               F(activate)(kind, backward, ceiling(n, LANES), chunk);
+               ALONG_ROW(OUT(out, backward ? F(weighted)(IN(0), chunk[i / LANES]) : chunk[i / LANES]));
+               UNROLLED for (int k = 0; k <= out; k++) at[k] += n * step[k])
+}
+
+/* The settings are which activation, and a rectifier's slope. */
 INLINE void F(activate_channels)(const int backward, const npy_intp *size, const Operand *operand) {
+    const int count = 4 + backward;
     double settings[2];
-    if (!read_settings(operand[4 + backward], size[3], 2, settings)) return;
-    const int kind = settings[0], count = 4 + backward;
+    if (!read_settings(operand[count], size[3], 2, settings)) return;
+    const int kind = settings[0];
     const V slope = F(splat)(settings[1]);
-    EACH_ROW(count, 1 + backward, count + 1,
-             const npy_intp length = n;
-             if (kind == RECTIFIER)
-                 ALONG_ROW(const V z = AFFINE(backward); OUT(count, F(gated)(backward ? IN(0) : z, z, slope)));
-             else EACH_CHUNK(length, ALONG_ROW(chunk[i / LANES] = AFFINE(backward); FETCH_LATER(at[backward] + i * SIZE);
-                                               FETCH_LATER(at[count] + i * SIZE));
-                             F(activate)(kind, backward, ceiling(n, LANES), chunk);
-                             ALONG_ROW(OUT(count, backward ? F(weighted)(IN(0), chunk[i / LANES]) : chunk[i / LANES]));
-                             UNROLLED for (int k = 0; k <= count; k++) at[k] += n * step[k]))
+    EACH_ROW(count, 1 + backward, count + 1, F(activate_row)(backward, kind, slope, n, at, step))
 }
 
 BLOCK_LOOP(channel_activation, 3, 2, 2, 2, 1, 3) { F(activate_channels)(0, size, operand); }
 BLOCK_LOOP(channel_activation_grad, 3, 3, 2, 2, 2, 1, 3) { F(activate_channels)(1, size, operand); }
 
 BLOCK_LOOP(channel_blend, 3, 3, 2, 2, 2, 2, 3) {
-    EACH_ROW(6, 2, 6, ALONG_ROW(OUT(6, F(weighted)(IN(0), IN(2)) + (F(weighted)(IN(4), IN(1) - IN(3)) + IN(5)))))
+    EACH_ROW(6, 2, 6,
+             ALONG_ROW(OUT(6, F(weighted)(IN(0), IN(2)) + (F(weighted)(IN(4), IN(1) - IN(3)) + IN(5)))))
 }
 
 BLOCK_LOOP(relay, 3, 3) {

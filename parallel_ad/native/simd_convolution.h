@@ -1,6 +1,7 @@
 /* Direct convolution of images whose channels are last. kernels/convolution.py defines it.
 
-   A panel of filters is packed, and the pixels are read where they lie. */
+   A panel of filters is packed, and the pixels are read where they lie. Some shapes first try a
+   quicker way: simd_few_filters.h or simd_winograd.h. */
 
 static void F(filter_panel)(const Sliding *s, npy_intp width, npy_intp channels, const V *packed,
                             const V *bias, bool zeros_win, Tap *taps) {

@@ -12,7 +12,8 @@ INLINE T F(dot_pixels)(const int filters, const Sliding *s, npy_intp n, const Pi
     for (npy_intp first = 0; first < pixels->count; first += rows) {
         const char *x[ROWS];
         V sums[ROWS][4] = {0};
-        UNROLLED for (int p = 0; p < rows; p++) x[p] = s->x.data + pixels->in[MIN(first + p, pixels->count - 1)];
+        UNROLLED for (int p = 0; p < rows; p++)
+            x[p] = s->x.data + pixels->in[MIN(first + p, pixels->count - 1)];
         for (const Tap *tap = taps; tap < taps + tap_count; tap++) {
             const V *weights = packed + tap->number * filters * vectors;
             ALONG_ROW(UNROLLED for (int p = 0; p < rows; p++) {
@@ -43,13 +44,16 @@ static bool F(convolve_few)(const Convolution *c, Operand bias) {
     for (npy_intp g = 0; g < c->groups; g++) {
         Filters w;
         const Sliding s = F(share_of)(c, g, 0, 0, &w);
-        F(pack_filters)(&s, (Filters){w.data, w.channel, w.filter, w.row, w.column}, c->channels, c->filters, packed);
-        for (npy_intp f = 0; f < c->filters; f++) start[f] = *(T *)(bias.data + g * bias.step[0] + f * bias.step[1]);
+        const Filters across_channels = {w.data, w.channel, w.filter, w.row, w.column};
+        F(pack_filters)(&s, across_channels, c->channels, c->filters, packed);
+        for (npy_intp f = 0; f < c->filters; f++)
+            start[f] = *(T *)(bias.data + g * bias.step[0] + f * bias.step[1]);
         EACH_REGION(&s, down, across) {
             const npy_intp count = list_taps(&s, &down, &across, taps);
 #define DOTS(filters) F(dot_pixels)(filters, &s, c->channels, &pixels, taps, count, packed, start)
             EACH_PIXELS(&s, down, across, MAX_PIXELS, pixels)
-                probe += c->filters == 1 ? DOTS(1) : c->filters == 2 ? DOTS(2) : c->filters == 3 ? DOTS(3) : DOTS(4);
+                probe += c->filters == 1 ? DOTS(1) : c->filters == 2 ? DOTS(2)
+                       : c->filters == 3 ? DOTS(3) : DOTS(4);
         }
     }
     return isfinite(probe);

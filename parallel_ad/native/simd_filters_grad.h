@@ -71,7 +71,8 @@ static void F(correlate_region)(const Sliding *s, Run down, Run across, const F(
             work->sources[row] = in_place ? work->taps[t].offset + c * s->x.channel : row * SIZE;
     Tap runs[STRIP_PIXELS / SHORTEST_ROW] = {0};
     Strip strip = {rows, 0, run, {s->x.data, 0, apart}, .pitch = VECTORS, .adds = true, .zeros_win = true,
-                   .a_rows = work->sources, .c_rows = work->places, .taps = runs, .tap_count = 1, .tap_rows = run};
+                   .a_rows = work->sources, .c_rows = work->places,
+                   .taps = runs, .tap_count = 1, .tap_rows = run};
     Pixels pixels;
     EACH_PIXELS(s, down, across, limit, pixels) {
         if (in_place) {
@@ -124,7 +125,8 @@ static void F(correlate_directly)(const Convolution *c) {
     const npy_intp panels = piece_of(ceiling(c->filters, PANEL), most_panels + !most_panels);
     const size_t vectors = (rows + STRIP_PIXELS) * panels * VECTORS, seen = STRIP_PIXELS * F(pitch_of)(rows);
     F(Sums) most = {channels, panels * PANEL};
-    most.sums = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V) + seen + taps * sizeof(Tap) + 2 * rows * sizeof(npy_intp));
+    const size_t tables = taps * sizeof(Tap) + 2 * rows * sizeof(npy_intp);
+    most.sums = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V) + seen + tables);
     if (!most.sums) return report_no_memory();
     most.grads = most.sums + rows * panels * VECTORS;
     most.seen = (char *)(most.sums + vectors);

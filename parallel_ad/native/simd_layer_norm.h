@@ -6,7 +6,8 @@
     const npy_intp name##_step = SIZE
 
 /* `steps` has each operand's along its rows. */
-static bool F(start_layer_norm)(npy_intp n, const npy_intp steps[5], Operand settings, npy_intp given, double *eps) {
+static bool F(start_layer_norm)(npy_intp n, const npy_intp steps[5], Operand settings,
+                                npy_intp given, double *eps) {
     bool dense = n > 0;
     for (int k = 0; k < 5; k++) dense &= steps[k] == SIZE;
     return require(dense, "contiguous rows") && read_settings(settings, given, 1, eps);
@@ -14,7 +15,8 @@ static bool F(start_layer_norm)(npy_intp n, const npy_intp steps[5], Operand set
 
 BLOCK_LOOP(layer_norm, 2, 1, 1, 1, 2) {
     const npy_intp n = size[1];
-    const npy_intp steps[] = {operand[0].step[1], operand[1].step[0], operand[2].step[0], operand[4].step[1], SIZE};
+    const npy_intp steps[] = {operand[0].step[1], operand[1].step[0], operand[2].step[0],
+                              operand[4].step[1], SIZE};
     double eps;
     if (!F(start_layer_norm)(n, steps, operand[3], size[2], &eps)) return;
     DENSE_ROW(weight, 1, 0, 0); DENSE_ROW(bias, 2, 0, 0);

@@ -135,7 +135,8 @@ INLINE void F(patch)(const int rows, const int vectors, npy_intp width, npy_intp
     F(store_ragged)(rows, width, spilled, addend, c);
 }
 
-/* The two usual patches, whose steps are known: of rows of `a` where they lie, and of a band. */
+/* The usual patches, whose steps are known: of rows of `a` where they lie, of a band, and of a
+   compact transposed `a`. */
 OUTLINED void F(patch_of_rows)(npy_intp depth, const Matrix *a, char *panel, const Matrix *addend,
                                const Matrix *c, Coming *ahead) {
     F(patch)(ROWS, VECTORS, PANEL, depth, &(Matrix){a->data, a->row, SIZE},
@@ -155,7 +156,8 @@ OUTLINED void F(patch_of_columns)(npy_intp depth, const Matrix *a, char *panel, 
 }
 
 OUTLINED void F(any_patch)(npy_intp rows, npy_intp width, npy_intp depth, const Matrix *a,
-                           const Matrix *b, const Matrix *addend, const Matrix *c, const V *start) {
+                           const Matrix *b, const Matrix *addend, const Matrix *c,
+                           const V *start) {
 #define PATCH(r, v)                                                          \
     case r * 8 + v:                                                          \
         if (v <= VECTORS) F(patch)(r, v, width, depth, a, b, addend, c, NULL, start); \

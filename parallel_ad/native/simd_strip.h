@@ -76,7 +76,8 @@ INLINE void F(strip_rows)(const Form form, const int rows, const int vectors, co
     if (s->zeros_win) { /* What is not finite spoils a whole row or column. */
         V probes[2] = {sums[0][0], sums[1][1 % vectors]};
         UNROLLED for (int i = 2; i < rows; i++) probes[i % 2] += sums[i][i % vectors];
-        if (__builtin_expect(F(has_non_finite)(probes[0] + probes[1]), 0)) return F(careful_rows)(s, first, count);
+        if (__builtin_expect(F(has_non_finite)(probes[0] + probes[1]), 0))
+            return F(careful_rows)(s, first, count);
     }
     const V *bias = s->bias;
     const npy_intp last = form == RAGGED ? s->width - (vectors - 1) * LANES : LANES;
@@ -84,7 +85,8 @@ INLINE void F(strip_rows)(const Form form, const int rows, const int vectors, co
     UNROLLED for (int i = 0; i < rows; i++) c[i] = row_of(form, s->c, s->c_rows, first + MIN(i, count - 1));
 #define EACH_RESULT UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
     if (bias) EACH_RESULT sums[i][v] += bias[v];
-    if (s->adds) EACH_RESULT sums[i][v] += F(load)(c[i] + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, 0);
+    if (s->adds)
+        EACH_RESULT sums[i][v] += F(load)(c[i] + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, 0);
     EACH_RESULT F(store)(c[i] + v * sizeof(V), SIZE, v < vectors - 1 ? LANES : last, sums[i][v]);
 }
 

@@ -66,7 +66,7 @@ INLINE F(Planes) F(planes)(npy_intp rows, npy_intp pitch) {
     return (F(Planes)){NULL, pitch, (rows * pitch | (128 / VECTOR_BYTES - 1)) + 1 + 64 / VECTOR_BYTES};
 }
 
-/* Each of these takes one line of a 4 by 4 array, in place, and is followed by its transpose. */
+/* These take one line of a 4 by 4 array, in place. `gather` is the transpose of `spread`. */
 INLINE void F(spread_inputs)(V *d, int step) {
     const V d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step];
     d[0] = d0 - d2, d[step] = d1 + d2, d[2 * step] = d2 - d1, d[3 * step] = d1 - d3;
@@ -105,7 +105,8 @@ OUTLINED void F(terms_of_inputs)(const Sliding *s, Square at, npy_intp count, np
         const char *pixel[TERMS];
         UNROLLED for (int k = 0; k < TERMS; k++) {
             const npy_intp row = top + k / 4, column = side + k % 4;
-            const bool inside = (size_t)row < (size_t)s->down.inputs && (size_t)column < (size_t)s->across.inputs;
+            const bool inside = (size_t)row < (size_t)s->down.inputs &&
+                                (size_t)column < (size_t)s->across.inputs;
             pixel[k] = inside ? s->x.data + at.sample * s->x.sample + row * s->x.row + column * s->x.column
                               : (const char *)zeros;
         }
@@ -254,7 +255,8 @@ static bool F(convolve_squares)(const Convolution *c, Operand bias) {
     F(Terms) t;
     if (!squares_pay(c, SIZE) || !F(start_terms)(&t, c, BLOCK_SQUARES)) return false;
     EACH_BLOCK(c, t, g, first, k) {
-        const npy_intp filters = MIN(t.filters, c->filters - first), channels = MIN(t.channels, c->channels - k);
+        const npy_intp filters = MIN(t.filters, c->filters - first);
+        const npy_intp channels = MIN(t.channels, c->channels - k);
         Filters w;
         for (npy_intp j = 0; j < filters; j += PANEL) {
             const Sliding s = F(share_of)(c, g, first + j, k, &w);
@@ -273,9 +275,11 @@ static bool F(convolve_squares)(const Convolution *c, Operand bias) {
                 V start[VECTORS];
                 if (!j) F(terms_of_inputs)(&s, at, count, channels, t.zeros, t.of_inputs);
                 for (int term = 0; term < TERMS; term++)
-                    F(multiply_planes)(count, channels, width, F(plane)(t.of_inputs, term), F(plane)(panel, term),
-                                       F(plane)(t.of_results, term), false, F(plane_after)(panel, term));
-                F(pack_bias)(bias.data + g * bias.step[0] + (first + j) * bias.step[1], bias.step[1], width, start);
+                    F(multiply_planes)(count, channels, width, F(plane)(t.of_inputs, term),
+                                       F(plane)(panel, term), F(plane)(t.of_results, term), false,
+                                       F(plane_after)(panel, term));
+                F(pack_bias)(bias.data + g * bias.step[0] + (first + j) * bias.step[1],
+                             bias.step[1], width, start);
                 if (!F(results_of_terms)(&s, at, count, width, k ? NULL : start, t.of_results)) return false;
             }
             for (npy_intp n = 0; n < count; n++) next_square(&c->windows, &at);
@@ -289,7 +293,8 @@ static bool F(correlate_squares)(const Convolution *c) {
     F(Terms) t;
     if (!squares_pay(c, SIZE) || !F(start_terms)(&t, c, SUMMED_SQUARES)) return false;
     EACH_BLOCK(c, t, g, first, k) {
-        const npy_intp filters = MIN(t.filters, c->filters - first), channels = MIN(t.channels, c->channels - k);
+        const npy_intp filters = MIN(t.filters, c->filters - first);
+        const npy_intp channels = MIN(t.channels, c->channels - k);
         const npy_intp squares = count_squares(&c->windows);
         Filters w;
         Square at = {0};

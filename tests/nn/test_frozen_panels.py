@@ -33,9 +33,10 @@ def layer_of(bias=True, dtype=np.float32):
     return nn.Linear(700, 209, bias, dtype=dtype).requires_grad_(False)
 
 
-def predictor(layer, wrap):
+def predictor(layer, wrap, uses=panels.FEWEST_USES + 1):
+    """Each prediction is made so often that the weight is packed."""
     call = pad.no_grad()(wrap(layer))
-    return lambda x: np.asarray(call(x))
+    return lambda x: [np.asarray(call(x)) for _ in range(uses)][-1]
 
 
 def assert_current(predict, layer):
@@ -59,17 +60,17 @@ def test_a_frozen_weight_is_packed_once_and_let_go_with_its_array(wrap, bias, pa
 def test_each_call_reads_the_kept_panels(wrap):
     predict = predictor(layer_of(bias=False), wrap)
     predict(inputs())
-    next(iter(frozen.KEPT.values()))[0][...] = 0
+    next(iter(frozen.KEPT.values())).panels[...] = 0
     assert not predict(inputs())[:, :128].any()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("rows", [2, 7, 13, 18, 36, 48])
-def test_freezing_changes_no_bit(rows, dtype):
+def test_freezing_changes_no_bit(rows, dtype, packings):
     layer, x = layer_of(dtype=dtype), inputs(rows, dtype)
     run = pad.no_grad()(lambda: (layer(x), pad.grad(lambda x: np.sin(layer(x)).sum())(x)))
-    packed = run()
-    assert frozen.KEPT
+    packed = [run() for _ in range(panels.FEWEST_USES)][-1]
+    assert packings
     layer.requires_grad_(True)
     with pad.no_grad():
         for kept, plain in zip(packed, run(), strict=True):
@@ -138,6 +139,15 @@ def test_every_change_of_the_weight_is_seen(wrap, change, packings):
 
 
 @BOTH_MODES
+def test_a_frozen_weight_that_is_replaced_at_every_step_is_not_packed_each_time(wrap, packings):
+    predict = predictor(layer := layer_of(), wrap, uses=1)
+    for _ in range(8):
+        assert_current(predict, layer)
+        layer.load_state_dict(layer_of().state_dict())
+    assert len(packings) <= 2
+
+
+@BOTH_MODES
 def test_a_snapshot_keeps_its_weights(wrap):
     predict = predictor(layer := layer_of(), wrap)
     before = predict(inputs())
@@ -163,3 +173,22 @@ def test_threads_share_one_packed_copy(wrap):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: assert_current(predict, layer), range(8)))
     assert len(frozen.KEPT) == 1
+
+
+def test_adapters_train_through_frozen_layers_as_in_eager_mode(packings):
+    def trained(wrap):
+        pad.seed(0)
+        adapter, base = nn.Linear(700, 700), nn.Sequential(layer_of(), nn.BatchNorm1d(209))
+        optimizer = pad.optim.SGD(adapter.parameters(), lr=0.1)
+
+        @wrap
+        def step(x):
+            np.sin(base(adapter(x))).mean().backward()
+            optimizer.step()
+
+        for _ in range(6):
+            step(inputs(16))
+        return adapter.weight.data
+
+    assert_allclose(trained(pad.jit), trained(lambda f: f), atol=1e-5)
+    assert len(packings) == 2

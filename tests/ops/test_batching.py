@@ -35,6 +35,7 @@ MAY_LOOP = {
 WITHOUT_RULES = {"UserForward", "UserCall", "Looped", "Detach"}
 WITHOUT_RULES |= {"RecordedRule", "Argument", "_Untraceable"}
 WITHOUT_RULES |= {"LstmSweep", "GruSweep"}  # What records them gets a scan instead.
+WITHOUT_RULES |= {"LayerNorm"}  # What records it gets its steps instead.
 WITHOUT_RULES |= {"SparseLookup"}  # `vmap` records a dense lookup.
 
 

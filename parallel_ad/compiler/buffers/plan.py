@@ -199,7 +199,7 @@ class Plan:
 
 
 def _panels_of(matrix: Array) -> Array:
-    return packed_panels(matrix) if (panels := kept_panels(matrix)) is None else panels
+    return packed_panels(matrix) if (panels := kept_panels(matrix, 1)) is None else panels
 
 
 def _with_plans(step: Instruction, repeats: int, made: dict[int, list[Plan]]) -> Instruction:

@@ -96,8 +96,9 @@ def _by_panels(
             continue
         panels = packed[matrix] = packed.get(matrix) or pack(matrix)
         (a, _, *addends), (out,), (count, _, width) = step.inputs, step.outputs, panels.shape
-        inputs = a.broadcast((count, *a.shape)), panels, *map(_panels_of, addends)
-        yield Instruction(step.routine, inputs, (_panels_of(out),))
+        count -= out.shape[1] % width == 1  # A lone column is summed in another order.
+        *cut, target = (x.sliced(0, 0, count) for x in (panels, *map(_panels_of, (*addends, out))))
+        yield Instruction(step.routine, (a.broadcast((count, *a.shape)), *cut), (target,))
         if count * width < out.shape[1]:
             *others, rest = (x.sliced(1, count * width, out.shape[1]) for x in step.operands[1:])
             yield Instruction(step.routine, (a, *others), (rest,))
