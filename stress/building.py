@@ -6,7 +6,6 @@ import subprocess
 import sysconfig
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +30,15 @@ def link(package: Path, flags: Sequence[str]) -> None:
     subprocess.run([*_GCC, *flags, "-shared", *objects, "-o", library], check=True)
 
 
+def _is_unused(source: Path) -> bool:
+    """Whether it holds the kernels of an instruction set that this CPU would not choose."""
+    features = Path("/proc/cpuinfo").read_text("utf-8").split()
+    chosen = "avx512" if "avx512vl" in features else "avx2" if "avx2" in features else "baseline"
+    return source.stem.startswith("simd_") and source.stem != f"simd_{chosen}"
+
+
 def build(package: Path, flags: Sequence[str]) -> None:
+    sources = list(package.glob("native/*.c"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(partial(compile_one, flags=flags), package.glob("native/*.c")))
+        list(pool.map(compile_one, sources, [[] if _is_unused(x) else flags for x in sources]))
     link(package, flags)
