@@ -18,6 +18,14 @@ def read_only(array: Array) -> Array:
     return view
 
 
+def packed(array: Array) -> Array:
+    """`array` as one aligned block in C order."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
 def conjugated(gradient: Value) -> Value:
     """Rules are written as for reals, which is right for the conjugates of the gradients."""
     return gradient.conjugate() if gradient.dtype.kind == "c" else gradient

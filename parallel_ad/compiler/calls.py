@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, packed
 from parallel_ad.compiler.buffers.plan import Values
-from parallel_ad.compiler.buffers.sources import external, packed
+from parallel_ad.compiler.buffers.sources import external
 from parallel_ad.compiler.buffers.views import Buffer, View
 from parallel_ad.compiler.cache.collector import without_collector
 from parallel_ad.compiler.graph_passes import optimized

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, packed
 from parallel_ad.compiler.buffers.plan import Values
-from parallel_ad.compiler.buffers.sources import packed
 from parallel_ad.compiler.buffers.views import Buffer
 from parallel_ad.compiler.segments import Segment
 from parallel_ad.compiler.stages import Stage

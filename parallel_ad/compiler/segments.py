@@ -100,5 +100,7 @@ def optimized_pieces(pieces: Sequence[Piece]) -> list[Piece]:
     """Batch normalisation has an effect, so that its gradient is in a later piece."""
     sources: dict[Var, Normalized] = {}
     graphs = [x.giving(x.outputs[: len(x.outputs) - len(handed_on)]) for x, handed_on in pieces]
-    fused = pieces_of([fuse_activations(graph, sources) for graph in graphs])
-    return [piece._replace(graph=optimized(piece.graph)) for piece in fused]
+    fused = [fuse_activations(graph, sources) for graph in graphs]
+    if sources:  # Then other values may have to be handed on.
+        pieces = pieces_of(fused)
+    return [piece._replace(graph=optimized(piece.graph)) for piece in pieces]

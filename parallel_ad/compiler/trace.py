@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, packed
 from parallel_ad.compiler.buffers.costs import is_mostly_shared
 from parallel_ad.compiler.buffers.plan import Values
-from parallel_ad.compiler.buffers.sources import external, in_place, packed
+from parallel_ad.compiler.buffers.sources import external, in_place
 from parallel_ad.compiler.buffers.views import View
 from parallel_ad.compiler.calls import call_compiled
 from parallel_ad.compiler.native_replay import Result, array_of, native_replay

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape
+from parallel_ad.arrays import Array, Shape, packed
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.blocks import EAGER, BlockKernel, block_kernel, cuts, tiles_worth
 from parallel_ad.kernels.elementwise import chain
@@ -39,19 +39,15 @@ def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def _dense(x: Array) -> Array:
-    return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
-
-
 def normalized(x: Array, weight: Array, bias: Array, eps: float) -> Array:
-    y, inputs = EAGER.empty(x.shape, x.dtype), [_rows(_dense(x)), _dense(weight), _dense(bias)]
+    y, inputs = EAGER.empty(x.shape, x.dtype), [_rows(packed(x)), packed(weight), packed(bias)]
     EAGER.run(_tiles(layer_norm, inputs[0].shape, x.itemsize, eps), inputs, _rows(y))
     return y  # type: ignore[no-any-return]
 
 
 def gradients(grad: Array, x: Array, weight: Array, eps: float) -> tuple[Array, ...]:
     """Those of `x`, the weight and the bias."""
-    inputs = [_rows(_dense(grad)), _rows(_dense(x)), _dense(weight)]
+    inputs = [_rows(packed(grad)), _rows(packed(x)), packed(weight)]
     tiles = _tiles(layer_norm_grad, inputs[0].shape, x.itemsize, eps)
     in_x, parts = EAGER.empty(x.shape, x.dtype), np.empty((tiles.parts, 2, len(weight)), x.dtype)
     EAGER.run(tiles, inputs, _rows(in_x), parts)

@@ -40,6 +40,12 @@ def panel_width(dtype: DType) -> int:
     return int(extension.panel_bytes // dtype.itemsize) if dtype in IN_C else 0
 
 
+def panel_count(columns: int, dtype: DType) -> int:
+    """How many are packed. No lone column is left over, which would be summed in another order."""
+    count, rest = divmod(columns, panel_width(dtype))
+    return count - (rest == 1)
+
+
 def gains_from_panels(rows: int, shape: Shape, dtype: DType) -> bool:
     """For a product of so many rows with a matrix of this shape."""
     depth, columns = shape
@@ -58,7 +64,7 @@ def are_panels(shape: Shape, strides: Shape, dtype: DType) -> bool:
 
 def _as_panels(x: Array) -> Array:
     """The whole panels among the columns, as (panels, rows, width)."""
-    count = x.shape[1] // (width := panel_width(x.dtype))
+    count, width = panel_count(x.shape[1], x.dtype), panel_width(x.dtype)
     return x[:, : count * width].reshape(-1, count, width).swapaxes(0, 1)
 
 
@@ -81,7 +87,6 @@ def times_panels(
     tiles = along(WITH_ADDEND[kind] if addends else kind, 0, len(panels), pieces)
     tiles.run((a, panels, *map(_as_panels, addends), _as_panels(out)), reports=True)
     if (whole := len(panels) * panels.shape[2]) < out.shape[1]:
-        whole = min(whole, out.shape[1] - 2)  # A lone column is summed in another order.
         rest = addends[0][:, whole:] if addends else None
         out[:, whole:] = product(a, matrix[:, whole:], rest, kind)
     return out

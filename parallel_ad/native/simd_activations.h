@@ -1,7 +1,7 @@
 /* SiLU and GELU. kernels/elementwise.py says what each computes.
 
    Each is a long chain of dependent instructions, of which a CPU can overlap only a few. So they
-   take a chunk of vectors through several short loops, which is twice as fast as one long loop. */
+   take a chunk of vectors through several short loops, whose turns overlap better. */
 
 #ifndef CHUNK
 #define CHUNK 16

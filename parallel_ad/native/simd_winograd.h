@@ -5,7 +5,7 @@
        y = (m0 + m1 + m2, m1 - m2 - m3)
 
    A result is still made of its own window alone, and equal pixels give equal results, so maxima
-   tie as before. Larger squares would lose both, and some accuracy. */
+   still tie. Larger squares would lose both, and some accuracy. */
 
 #ifndef TERMS
 #define TERMS 16

@@ -71,6 +71,10 @@ def cost_of(instruction: Instruction) -> float:
 
 def is_mostly_shared(instructions: Sequence[Instruction], operations: int) -> bool:
     """Whether products and block kernels would take most of the time in eager mode too."""
-    shared = [x for x in instructions if x.routine in BARE or isinstance(x.routine, BlockKernel)]
-    whole = sum(map(cost_of, instructions)) + operations * _EAGER_OPERATION
-    return 2 * sum(map(cost_of, shared)) >= whole
+    shared, other = 0.0, operations * _EAGER_OPERATION
+    for step in instructions:
+        if step.routine in BARE or isinstance(step.routine, BlockKernel):
+            shared += cost_of(step)
+        else:
+            other += cost_of(step)
+    return shared >= other

@@ -12,14 +12,6 @@ def external(shape: Shape, dtype: DType) -> View:
     return view
 
 
-def packed(array: Array) -> Array:
-    """`array` as one aligned block in C order."""
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
-
-
 def in_place(array: Array) -> tuple[Array, View]:
     """The array with its broadcasts and transposes undone, and the view that does them again."""
     core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]

@@ -36,6 +36,8 @@ class Normalized(NamedTuple):
 
 def fuse_activations(graph: Graph, sources: dict[Var, Normalized]) -> Graph:
     """`sources` is added to. The result may read the inputs of the Affines that it held before."""
+    if not sources and not any(step.kind is Affine for step in graph.steps):
+        return graph
     correlated = {step.inputs[1] for step in graph.steps if step.kind is Correlations}
     steps: list[Step] = []
     for step in graph.steps:

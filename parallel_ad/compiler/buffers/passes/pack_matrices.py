@@ -15,7 +15,7 @@ from parallel_ad.compiler.buffers.sources import external
 from parallel_ad.compiler.buffers.views import BYTE, Buffer, View, fresh
 from parallel_ad.graph.frozen import gains_from_keeping
 from parallel_ad.kernels.channels import relay
-from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_width
+from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_count, panel_width
 from parallel_ad.kernels.products import BARE
 
 _MOST_PACKED_BYTES = 1 << 27
@@ -82,7 +82,9 @@ def _shared_matrices(program: Program, repeats: int) -> set[View]:
 def _panels_of(x: View) -> View:
     """The whole panels among the columns, as (panels, rows, width)."""
     (rows, columns), (down, across), width = x.shape, x.strides, panel_width(x.dtype)
-    return x.with_layout((columns // width, rows, width), (width * across, down, across))
+    return x.with_layout(
+        (panel_count(columns, x.dtype), rows, width), (width * across, down, across)
+    )
 
 
 def _by_panels(
@@ -96,9 +98,8 @@ def _by_panels(
             continue
         panels = packed[matrix] = packed.get(matrix) or pack(matrix)
         (a, _, *addends), (out,), (count, _, width) = step.inputs, step.outputs, panels.shape
-        count -= out.shape[1] % width == 1  # A lone column is summed in another order.
-        *cut, target = (x.sliced(0, 0, count) for x in (panels, *map(_panels_of, (*addends, out))))
-        yield Instruction(step.routine, (a.broadcast((count, *a.shape)), *cut), (target,))
+        inputs = a.broadcast((count, *a.shape)), panels, *map(_panels_of, addends)
+        yield Instruction(step.routine, inputs, (_panels_of(out),))
         if count * width < out.shape[1]:
             *others, rest = (x.sliced(1, count * width, out.shape[1]) for x in step.operands[1:])
             yield Instruction(step.routine, (a, *others), (rest,))
