@@ -1,6 +1,7 @@
 """A Graph is a pure function: a list of Steps, each of which applies one Operation to Vars."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
@@ -132,6 +133,13 @@ class Graph:
 
     def read(self) -> set[Var]:
         return {var for step in self.steps for var in step.inputs}.union(self.outputs)
+
+    def makers(self) -> dict[Var, Step]:
+        return {var: step for step in self.steps for var in step.outputs}
+
+    def readers(self) -> Counter[Var]:
+        """How often each value is read, as an input of a Step or as an output."""
+        return Counter([*(x for step in self.steps for x in step.inputs), *self.outputs])
 
     def all_steps(self) -> Iterable[Step]:
         """Its own Steps, and those of the Graphs within them."""

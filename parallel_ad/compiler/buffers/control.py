@@ -1,6 +1,5 @@
 """Lowers loops, branches and calls. Each becomes one instruction that runs plans of its own."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -151,8 +150,7 @@ def _scan(builder: Builder, scan: Scan, inputs: Sequence[View], y: Var) -> list[
 
 def _only_adds(scan: Scan) -> bool:
     body = scan.body
-    makers = {var: step for step in body.steps for var in step.outputs}
-    readers = Counter([*(x for step in body.steps for x in step.inputs), *body.outputs])
+    makers, readers = body.makers(), body.readers()
 
     def is_sum_with(old: Var, var: Var) -> bool:
         while readers[var] == 1 and var is not old and var in makers and makers[var].kind is Add:
@@ -225,23 +223,34 @@ class _LoopFrame(_Frame):
 
 
 def _updates_in_place(loop: Loop) -> dict[int, list[Step]]:
-    """For each large carry that only has things assigned or scattered into it, those Steps."""
+    """For each large carry that only has things assigned or added into it, those Steps.
+
+    Each is an Assign to the carry, or a Scatter that is added to it.
+    """
     body = loop.body
-    makers = {var: step for step in body.steps for var in step.outputs}
-    readers: dict[Var, int] = {}
-    for var in [*(x for step in body.steps for x in step.inputs), *body.outputs]:
-        readers[var] = readers.get(var, 0) + 1
+    makers, readers = body.makers(), body.readers()
+
+    def only_use(var: Var) -> Step | None:
+        """What makes a value that just one Step reads, and that so need not exist."""
+        return makers.get(var) if readers[var] == 1 else None
+
+    def last_change(new: Var) -> tuple[Var, Step] | None:
+        """The value before the change that made `new`, and that change."""
+        if (step := only_use(new)) is not None and step.kind is Assign:
+            return step.inputs[0], step
+        for before, term in (step.inputs, step.inputs[::-1]) if step and step.kind is Add else ():
+            if (scatter := only_use(term)) is not None and scatter.kind is Scatter:
+                return before, scatter
+        return None
 
     def changes(old: Var, new: Var) -> list[Step] | None:
         steps: list[Step] = []
         while new is not old:
-            if (step := makers.get(new)) is None or readers[new] > 1:
+            if (found := last_change(new)) is None:
                 return None
-            new = step.inputs[0]
-            if step.kind is Add and readers[step.inputs[1]] == 1:
-                step = makers.get(step.inputs[1], step)
-            fits = (step.outputs[0].shape, step.outputs[0].dtype) == (old.shape, old.dtype)
-            if step.kind not in (Assign, Scatter) or not fits or not _is_native(step):
+            new, step = found
+            (y,) = step.outputs
+            if (y.shape, y.dtype) != (old.shape, old.dtype) or not _is_native(step):
                 return None
             steps.append(step)
         return steps[::-1]
