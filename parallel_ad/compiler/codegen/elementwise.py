@@ -43,7 +43,8 @@ def _shift(shift: Callable[[Scalar, Any], Scalar], a: Scalar, by: Scalar) -> Sca
 def _place(index: Scalar, lowest: Scalar, length: Scalar) -> Scalar:
     wrong = (index < lowest) | (index >= length)
     # The right ones stand back as `lowest`, so that folding finds a wrong one.
-    culprit = where(wrong, index, lowest).folded(lambda a, b: where(a == lowest, b, a))
+    marked = where(wrong, index, lowest)
+    culprit = marked.folded(lambda a, b: where(a == lowest, b, a), marked.lanes)
     numbers = (x.line for x in (culprit, lowest, length - 1))
     message = "index %lld is not from %lld to %lld."
     index.code.fail_if(wrong.any().line, IndexError, message, *numbers)

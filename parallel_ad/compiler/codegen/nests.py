@@ -239,7 +239,7 @@ def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Stat
     identity = Access(Known(dtype.type(reduction.identity).tobytes()), 0, (0,) * len(shape), dtype)
 
     def hand_on(value: Scalar, *earlier: Scalar) -> Scalar:
-        value = value.folded(reduction.combine) if lanes > 1 else value
+        value = value.folded(reduction.combine, lanes)
         return reduction.combine(earlier[0], value.astype(out.dtype)) if earlier else value
 
     return (

@@ -71,7 +71,10 @@ _Binary: TypeAlias = Callable[["Scalar", Operand], "Scalar"]
 
 
 class Scalar:
-    """`known` is its value, if that is a constant. Operands must be of one dtype."""
+    """`known` is its value, if that is a constant. Operands must be of one dtype.
+
+    Within a loop over vectors, one lane stands for a value that all the loop's lanes share.
+    """
 
     __slots__ = ("code", "dtype", "known", "lanes", "line")
 
@@ -122,12 +125,13 @@ class Scalar:
         text = f"shufflevector {self.typed}, {other.typed}, {numbers}"
         return self.derived(text, other, lanes=len(picks))
 
-    def folded(self, combine: Callable[["Scalar", "Scalar"], "Scalar"]) -> "Scalar":
-        """All the lanes combined, in pairs."""
-        if (half := self.lanes // 2) == 0:
+    def folded(self, combine: Callable[["Scalar", "Scalar"], "Scalar"], lanes: int) -> "Scalar":
+        """That many lanes combined, in pairs. A value with one lane is the same in all of them."""
+        if (half := lanes // 2) == 0:
             return self
-        total = combine(self.part(0, half), self.part(half, 2 * half)).folded(combine)
-        return combine(total, self.part(2 * half, self.lanes)) if self.lanes % 2 else total
+        vector = self.spread(lanes)
+        total = combine(vector.part(0, half), vector.part(half, 2 * half)).folded(combine, half)
+        return combine(total, vector.part(2 * half, lanes)) if lanes % 2 else total
 
     def any(self) -> "Scalar":
         if self.lanes == 1:
