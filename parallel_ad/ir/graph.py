@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -163,6 +164,13 @@ class Graph:
             into.append(step.reading(renamed)._replace(outputs=outputs))
             renamed.update(zip(step.outputs, outputs, strict=True))
         return [renamed.get(var, var) for var in self.outputs]
+
+
+def in_dependency_order(steps: Sequence[Step]) -> list[Step]:
+    """Each Step after those that make its inputs."""
+    places = {var: k for k, step in enumerate(steps) for var in step.outputs}
+    needs = {k: [places[x] for x in step.inputs if x in places] for k, step in enumerate(steps)}
+    return [steps[k] for k in TopologicalSorter(needs).static_order()]
 
 
 def chosen(items: Iterable[T], mask: Iterable[object]) -> list[T]:

@@ -7,13 +7,12 @@ scan: h = f(x @ u + h)                p = xs @ u
 One tall product reads the matrix once, and can be shared among threads.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from parallel_ad.arrays import Value
 from parallel_ad.compiler.graph_passes.loop_parts import Carried, LoopParts
 from parallel_ad.compiler.graph_passes.markers import drop_markers
-from parallel_ad.ir.graph import Graph, Literal, Step, Var
+from parallel_ad.ir.graph import Graph, Literal, Step, Var, in_dependency_order
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.arithmetic import Add
 from parallel_ad.ops.matmul import Linear, MatMul, MatVec
@@ -48,7 +47,8 @@ class _Mover:
         self.after: list[Step] = []
 
     def result(self) -> list[Step]:
-        return [*self.before, self.loop.joined(), *self.after]
+        # A stack that one moved Step reads may have left the loop later, with another.
+        return in_dependency_order([*self.before, self.loop.joined(), *self.after])
 
     def lift_inputs(self) -> None:
         loop = self.loop
@@ -77,8 +77,8 @@ class _Mover:
 
     def sink_sums(self) -> None:
         loop = self.loop
-        makers = {var: step for step in loop.steps for var in step.outputs}
-        readers = Counter([*(x for step in loop.steps for x in step.inputs), *loop.body.outputs])
+        body = Graph((), loop.steps, loop.body.outputs)
+        makers, readers = body.makers(), body.readers()
 
         def terms(var: Var) -> list[Var]:
             step = makers.get(var)
