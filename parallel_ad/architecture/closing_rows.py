@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from parallel_ad.architecture import numerals
+from parallel_ad.architecture.cells import is_missing, is_value
 from parallel_ad.architecture.dates import fold
-from parallel_ad.architecture.layouts import is_missing, is_value
 from parallel_ad.architecture.rows import Rows, width
 from parallel_ad.architecture.timelines import YEARS_IN_TEXT
 from parallel_ad.arrays import Array
@@ -50,6 +50,7 @@ def drop_totals(rows: Rows, used: Collection[int], series: bool) -> None:
         _drop_labelled(rows)
     for end in (-1, 0):
         while len(rows) > 1 and not _has_date(rows, end) and _is_summary(rows.cells, end):
+            _refuse_chance_total(rows, end)
             rows.leave_out([end % len(rows)], "it sums up the others")
     if rows.timeline and not series:
         labels = rows.column(rows.timeline.columns[0])
@@ -57,6 +58,17 @@ def drop_totals(rows: Rows, used: Collection[int], series: bool) -> None:
         rows.leave_out([k for k in undated if _SUMMARY.fullmatch(fold(labels[k]))], "a subtotal")
         if len(lines := rows.lines[~rows.timeline.dated]):
             rows.notices.append(f"Kept {len(lines)} rows with no date, from line {lines[0]} on.")
+
+
+def _refuse_chance_total(rows: Rows, end: int) -> None:
+    """Among small counts, one may well equal the sum of the others."""
+    cells = list(filter(None, rows.cells[end]))
+    if len(cells) <= 2 and all(cell.isdecimal() and len(cell) <= 2 for cell in cells):
+        line, lines = rows.lines[end], rows.lines[1:] if end == 0 else rows.lines[:-1]
+        raise rows.file.error(
+            f"line {line} has the sum of the others, so it may be a total or a sample. Give "
+            f"--rows {lines[0]}:{lines[-1]} to leave it out, or --rows {rows.lines[0]}: to keep it."
+        )
 
 
 def _drop_labelled(rows: Rows) -> None:
@@ -89,11 +101,23 @@ def _drop_unmarked(rows: Rows, marked: Array, column: int, series: bool, reason:
     ends = [*range(first), *range(last + 1, len(marked))]
     labels = rows.cells[ends, column].tolist()
     if series:  # A mistyped date stays, to be refused.
-        closing = not any(re.fullmatch(r"\d[\d\W]+", label) for label in labels)
+        forms = set(map(_form, numerals.sample(rows.cells[marked, column].tolist())))
+        mistyped = any(
+            re.fullmatch(r"\d[\d\W]+|\d\S*\d\S{3,}", x) or _form(x) in forms for x in labels
+        )
+        # So do several rows that have only values: their dates were not filled in.
+        bare = [k for k in ends if all(is_value(cell) or not cell for cell in rows.cells[k])]
+        closing = not mistyped and sum(not rows.cells[k, column] for k in bare) < 2
     else:  # In a table, many samples may lack a date.
         closing = bool(marked[first:last].all()) and len(set(labels)) == len(labels)
     if closing and len(ends) <= _MOST_CLOSING_ROWS:
         rows.leave_out(ends, reason)
+
+
+def _form(label: str) -> str:
+    """`3 Jan 2026` gives `0 a 0`. Words alone have no form, since any label would share it."""
+    form = re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", label))
+    return form if "0" in form else label
 
 
 def _is_summary(cells: Array, end: int) -> bool:

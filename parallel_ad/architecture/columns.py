@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from parallel_ad.architecture import numerals
+from parallel_ad.architecture.cells import is_missing, listed
 from parallel_ad.architecture.data_files import Reading
-from parallel_ad.architecture.layouts import is_missing, listed
 from parallel_ad.architecture.rows import Rows
 from parallel_ad.architecture.timelines import is_time, words
 from parallel_ad.arrays import Array
@@ -16,6 +16,7 @@ from parallel_ad.arrays import Array
 _IDENTIFIER = re.compile(r"unnamed \d+( \d+)?|(.* )?(id|uuid)|id .*|rowid")
 # These may also name a quantity, so they count only if no value repeats.
 _ROW_NUMBER = re.compile(r"|index|idx|level 0|key|obs|rows?(names?)?|no|(.* )?nr|.*nummer")
+_CURRENCY_CODES = {"$": "USD", "US$": "USD", "€": "EUR", "£": "GBP"}
 
 
 def choose_features(
@@ -36,6 +37,10 @@ def choose_features(
         names = listed([rows.names[k] for k in others if reasons[k] == reason])
         rows.notices.append(f"Left out of the features: {names} ({reason}).")
     return [k for k in others if not reasons[k]]
+
+
+def is_identifier(name: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(words(name)))
 
 
 def _counts_rows(name: str, cells: list[str]) -> bool:
@@ -59,7 +64,7 @@ def _why_no_feature(rows: Rows, column: int, ruled_out: str | None) -> str | Non
     if not numerals.are_numbers(some):
         return "text"
     if all(re.fullmatch(r"-?\d+(\.0)?", cell) for cell in some) and (
-        _IDENTIFIER.fullmatch(name)
+        is_identifier(rows.names[column])
         or (_ROW_NUMBER.fullmatch(name) and len(set(cells)) == len(cells))
     ):
         return "identifies the rows"
@@ -113,7 +118,16 @@ def read_numbers(rows: Rows, column: int, mark: str) -> tuple[Array, str]:
         for row in odd:
             like = cells[units.index(unit)]
             raise rows.error(row, column, f"{cells[row]!r} is not in the unit of {like!r}.")
-    if (trained := rows.file.known.units.get(name, unit)) != unit:
+    trained = rows.file.known.units.get(name, unit)
+    if len(both := {_CURRENCY_CODES.get(one, one) for one in (trained, unit)}) > 1:
+        # A unit may be left unwritten, but 12% without its sign may be 12 or 0.12.
+        if "" not in both or both & {"%", "‰"}:
+            raise rows.error(
+                units.index(unit),
+                column,
+                f"it has {unit or 'no unit'} here, but had {trained or 'none'} in training. "
+                "Write its numbers as they were written there.",
+            )
         rows.notices.append(
             f"{name!r} has {unit or 'no unit'} here, but had {trained or 'none'} in training. "
             "Its numbers are taken as they stand."

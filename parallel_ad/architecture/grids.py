@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import pandas as pd
 
 from parallel_ad.architecture.data_files import DataFile
 from parallel_ad.architecture.faults import suggestion
-from parallel_ad.architecture.numerals import Stored
+from parallel_ad.architecture.numerals import Stored, numeral
 
 MAX_BYTES = 128 * 2**20
 MAX_CELLS = 2**26
@@ -128,6 +129,28 @@ def split(file: DataFile, text: str, separator: str, rows: int | None = None) ->
         grid.index += (breaks.cumsum() - breaks).to_numpy()
     cells = [[cell.strip() for cell in row] for row in grid.to_numpy().tolist()]
     return pd.DataFrame(cells, grid.index, dtype=object)
+
+
+def cell_counts(text: str, separator: str, grid: pd.DataFrame) -> "pd.Series[int] | None":
+    """For each row of `split`. None if stray quotes leave them in doubt."""
+    counts = [1 + line.count(separator) for line in unquoted_lines(text)]
+    return pd.Series(counts, grid.index) if len(counts) == len(grid) else None
+
+
+def refuse_swallowed_rows(file: DataFile, text: str, separator: str, grid: pd.DataFrame) -> None:
+    """Two stray quotes, such as ditto marks, make one cell of all the rows between them."""
+    if len(grid) > text.count("\n"):
+        return
+    lines = text.split("\n")
+    for start, end in pairwise([*grid.index, len(lines) + 1]):
+        if end - start > 1:
+            rows = [line.split(separator) for line in lines[start - 1 : end - 1]]
+            alike = len(set(map(len, rows))) == 1 < len(rows[0])
+            if alike and any(all(numeral(x.strip()) for x in xs) for xs in zip(*rows, strict=True)):
+                raise file.error(
+                    f"a quote that opens in line {start} closes in line {end - 1}, which makes one "
+                    "row of them. Remove both quotes."
+                )
 
 
 def sheets(file: DataFile) -> Iterator[tuple[str, pd.DataFrame]]:

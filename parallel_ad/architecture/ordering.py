@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from parallel_ad.architecture import dates, numerals
+from parallel_ad.architecture.cells import listed
+from parallel_ad.architecture.columns import is_identifier
 from parallel_ad.architecture.data_files import Reading
-from parallel_ad.architecture.layouts import listed
 from parallel_ad.architecture.rows import Rows
 from parallel_ad.architecture.timelines import Timeline, is_time, words
 from parallel_ad.arrays import Array
@@ -40,6 +41,8 @@ def check_gaps(rows: Rows, empty_lines: Array) -> None:
 def put_oldest_first(rows: Rows, reading: Reading) -> str:
     """Gives the words for what was done."""
     if order := reading.order:
+        if not rows.file.options.order:
+            _refuse_other_order(rows, order)
         rows.keep(np.arange(len(rows))[:: -1 if order == "newest-first" else 1])
         return f", taken as {order.replace('-', ' ')} by --order"
     if not (timeline := rows.timeline):
@@ -84,6 +87,7 @@ def put_oldest_first(rows: Rows, reading: Reading) -> str:
             "oldest first, or give --time or --order.",
         )
     if len(repeats) and form not in dates.CYCLIC:
+        _refuse_several_series(rows, timeline)
         rows.notices.append(
             f"{len(repeats)} rows repeat the time of another, from line {rows.lines[repeats[0]]} "
             "on. All are taken as one series."
@@ -91,6 +95,36 @@ def put_oldest_first(rows: Rows, reading: Reading) -> str:
     rows.timeline = replace(timeline, readings=readings)
     rows.keep(best)
     return _DIRECTIONS[_direction(form, times, timeline.exact)]
+
+
+def _refuse_other_order(rows: Rows, order: str) -> None:
+    """The order of the file that was trained on need not be that of a later one."""
+    if not (timeline := rows.timeline) or timeline.is_cyclic or timeline.distinct < 2:
+        return
+    dated = timeline.of_rows(timeline.dated)
+    signs = {_direction(form, times, dated.exact) for form, times in dated.readings.items()}
+    if signs - {0} == {1 if order == "newest-first" else -1}:
+        raise rows.file.error(
+            f"the network was trained with --order {order}, but the dates in "
+            f"{rows.names[timeline.columns[0]]!r} run the other way. Give --order for this file."
+        )
+
+
+def _refuse_several_series(rows: Rows, timeline: Timeline) -> None:
+    """As when each date has a row for every station."""
+    if timeline.distinct < 3:
+        return
+    for k, name in enumerate(rows.names):
+        cells = rows.column(k)
+        if k in timeline.columns or (numerals.are_numbers(cells) and not is_identifier(name)):
+            continue
+        labels = sorted(set(cells))
+        pairs = set(zip(timeline.times.tolist(), cells, strict=True))
+        if len(pairs) == len(rows) > 0.75 * len(labels) * timeline.distinct:
+            raise rows.file.error(
+                f"each time has a row for {listed(labels, 3)} in {name!r}, so it holds several "
+                "series. Keep one, or give --order if the rows do follow each other."
+            )
 
 
 def _refuse_falling_labels(rows: Rows, learnt: Collection[str]) -> None:

@@ -1,15 +1,14 @@
 """A table of samples: its rows, its columns of numbers, and an account of what was understood."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from parallel_ad.architecture import closing_rows, columns, layouts, ordering, timelines
+from parallel_ad.architecture import alignment, closing_rows, columns, layouts, ordering, timelines
+from parallel_ad.architecture.cells import column_number, is_comment, key, listed
 from parallel_ad.architecture.data_files import DataFile
 from parallel_ad.architecture.faults import suggestion
-from parallel_ad.architecture.layouts import column_number, key, listed
 from parallel_ad.architecture.rows import Rows, width
 from parallel_ad.arrays import Array
 
@@ -22,17 +21,17 @@ class Table:
     ) -> None:
         self.file, wanted = file, [*features, *targets]
         layout = layouts.find_layout(file, wanted)
-        self._header, self._header_line = layout.header, layout.line
+        self._header, self._header_line = layout.header.names, layout.header.line
         order = file.options.order or file.known.order
         self.reading = replace(layout.reading, order=order, rows=file.options.rows)
         first, last = file.options.rows or (0, layout.grid.index[-1])
-        body = layout.grid.loc[max(first, layout.line + 1) : last]
+        body = layout.grid.loc[max(first, layout.header.ends + 1) : last]
         self._rows = rows = Rows(file, body.to_numpy(), body.index.to_numpy())
         filled = (rows.cells != "").any(axis=1)
         empty_lines = rows.lines[~filled]
-        aside = [layouts.is_comment(row) or row == layout.header for row in rows.cells.tolist()]
+        aside = [is_comment(row) or row == self._header for row in rows.cells.tolist()]
         rows.keep(filled & ~np.array(aside, bool))
-        named = width(layout.header)
+        named = width(self._header)
         if not file.options.rows:
             named = closing_rows.drop_text(rows, named)
         rows.names = self._names(wanted)
@@ -40,7 +39,9 @@ class Table:
         self._find_time(targets)
         if not file.options.rows:
             closing_rows.drop_totals(rows, used, series)
-        self._check_width(named)
+        by_name = {self._position(name) for name in wanted if not column_number(name)}
+        alignment.check_spans(rows, layout, by_name)
+        alignment.check_widths(rows, layout, named)
         self._order = ""
         if series:
             ordering.check_gaps(rows, empty_lines)
@@ -110,18 +111,6 @@ class Table:
         self.reading = replace(
             self.reading, time=time, date_format=form, columns=rows.names, targets=learnt
         )
-
-    def _check_width(self, named: int) -> None:
-        """In a CSV file, a cell too many shifts those after it."""
-        rows, separator = self._rows, self.reading.separator
-        if not self._header_line:
-            named = Counter(map(width, rows.cells[:100])).most_common(1)[0][0]
-        if separator and (beyond := (rows.cells[:, named:] != "").any(axis=1)).any():
-            row = int(beyond.argmax())
-            raise self.file.error(
-                f"line {rows.lines[row]} has {width(rows.cells[row])} cells, but the table has "
-                f"{named}. Put quotes around a value that contains {separator!r}."
-            )
 
     def features(self, targets: Sequence[str], count: int | None = None) -> list[str]:
         unnamed = [k for k, name in enumerate(self._header) if self._header_line and not name]

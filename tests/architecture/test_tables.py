@@ -375,3 +375,134 @@ def test_a_workbook(monkeypatch):
         monkeypatch.setattr(grids, limit, 10)
         with pytest.raises(ValueError, match=r"^data\.xlsx: [^:]*over the limit of 10 "):
             read(None, path="data.xlsx")
+
+
+GAUGE = [f"{2001 + k // 12} {k % 12 + 1} {300 + k}.5 {500 + k}.25" for k in range(30)]
+LEVELS = [500.25 + k for k in range(30)]
+
+
+@pytest.mark.parametrize("separator", [" ", ","])
+@pytest.mark.parametrize(
+    "top",
+    [
+        "# The|level|comes|last|in|each|row.",
+        "# The|level|comes|last",
+        "# Monthly|level|river|gauge",
+        "# Source:|level|gauge|7b",
+        "# raw|level",
+        "# raw|level|low|high\nyear|month|raw|stage",
+        "level\nyear|month|raw|stage",
+        "Variable|level\nyear|month|raw|stage",
+    ],
+)
+def test_a_word_above_the_table_names_no_column(top, separator):
+    text = lines(top, GAUGE).replace("|", " ").replace(" ", separator).replace("#,", "# ")
+    with pytest.raises(ValueError, match=r"line 1 .*--header-row|not a plain number"):
+        read(text)
+    assert read(text, "4") == LEVELS
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "# The level is in metres above the sea\nyear month raw level",
+        "Mean level of the river by month\nyear month raw level",
+        "# The level comes last.\n# year month raw level\n# ---- -----",
+        "# year month raw level\n# - - m m",
+        "# Columns: year month raw level",
+        "% year month raw level",
+        "#year month raw level",
+        "# a level b c\nyear month raw level",
+        "# One, two, three\n" * 40 + "year month raw level",
+    ],
+)
+def test_the_header_is_the_line_that_fits_the_rows(top):
+    assert read(lines(top, GAUGE)) == LEVELS
+
+
+def test_a_header_row_that_is_given_is_believed():
+    assert read(lines("# Year month raw level", GAUGE), header_row=1) == LEVELS
+
+
+def test_a_number_among_the_data_names_no_column():
+    with pytest.raises(ValueError, match="no column '7'"):
+        read("a,b\n1,2\n7,3\n4,5", "7")
+    Path("data.csv").write_text("a,b,level\n5,6,7\n1,2,3\n8,9,4")
+    found = Table(DataFile("data.csv"), ["1", "2"], ["level"], series=False)
+    assert found.numbers(["1", "level"]).tolist() == [[5, 7], [1, 3], [8, 4]]
+    assert read("id,400,410\n1,0.5,1.5\n2,0.25,2.5", "410") == [1.5, 2.5]
+
+
+DATED = [f"2026-01-1{k},{k}.5" for k in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Has,level,flow\nday,flow,level\na,1,2", "lines 1 and 2 both have 'level'"),
+        ("day,level\n1,2\n2,5\nday,level,flow\n3,3,7\n4,1,7\n5,2,7", "line 4 has 3 cells"),
+        ("day,level,,flow\n,min,max,mean\na,1,2,3\nb,4,5,6", "stands over several columns"),
+        ("day level flow\n1 2.5 7\n2 8\n3 4.5 9", "line 3 has 2 cells, but the table has 3"),
+        ("gauge name level flow\na 2.5 7\nb 4.5 9", "it has 4 words or cells"),
+        ("day\t\tlevel\tflow\na\t2.5\t7\nb\t4.5\t9", "one tab between the names"),
+        ("day,level,note\na,998,\nb,1,002,\nc,999,", "line 3 has 4 cells"),
+        ('day,town,level\n1,Ulm,5\n2,",6\n3,",7\n4,Rom,8', "opens in line 3 closes in line 4"),
+        (lines("day,level", [*DATED, "2026-01-1O,3"]), "line 8.*not a date"),
+        (lines("day,level", [*DATED, ",3", ",4"]), "line 8.*not a date"),
+        ("day,level\n1 Jan 2026,1\n2 Jan 2026,2\n3 Jna 2026,3", "line 4.*not a date"),
+        ("level\n1\n0\n1\n2\n1\n1\n6", "line 8 has the sum.*--rows 2:7.*--rows 2: to keep"),
+        (
+            lines("town,day,level", [f"{town},{row}" for row in DATED for town in ("Ulm", "Rom")]),
+            "'Rom', 'Ulm' in 'town', so it holds several series",
+        ),
+    ],
+)
+def test_a_guess_that_could_misplace_a_value_is_refused(text, message):
+    with pytest.raises(ValueError, match=rf"^data\.csv: .*{message}"):
+        read(text)
+
+
+def test_rows_may_leave_out_a_last_column_of_words():
+    assert read("day level flag\n1 2.5\n2 3.5 estimated\n3 1.5", separator=" ") == [2.5, 3.5, 1.5]
+    assert read("day,level,note\n1,2.5\n2,3.5,dry\n3,1.5,") == [2.5, 3.5, 1.5]
+
+
+def test_without_a_header_a_space_may_group_digits():
+    with pytest.raises(ValueError, match=r"one number or two.*--separator space"):
+        read("1 300.5\n2 301.5", "1")
+    assert read("1 300.5\n2 301.5", "1", separator="\t") == [1300.5, 2301.5]
+    assert read("998.5\n1 001.5", "1") == [998.5, 1001.5]
+
+
+def test_a_title_in_a_workbook_names_no_column():
+    book = openpyxl.Workbook()
+    for row in (["Level"], [2001, 1.5], [2002, 2.5]):
+        book.active.append(row)
+    book.save("data.xlsx")
+    with pytest.raises(ValueError, match="line 1 has 'level', but does not seem to name"):
+        read(None, path="data.xlsx")
+
+
+def later(first, second, **options):
+    trained = table(first, **options)
+    trained.numbers(["level"])
+    Path("later.csv").write_text(second)
+    found = Table(DataFile("later.csv", known=trained.reading), ["level"], [], series=True)
+    return found.numbers(["level"]).ravel().tolist()
+
+
+@pytest.mark.parametrize(("first", "second"), [("12%", "0.12"), ("0.1", "12%"), ("5 mm", "5 cm")])
+def test_a_later_file_in_another_unit_is_refused(first, second):
+    with pytest.raises(ValueError, match=r"line 2, column 'level': it has .* in training"):
+        later(f"level\n{first}", f"level\n{second}")
+
+
+def test_a_later_file_may_spell_its_unit_otherwise():
+    assert later("level\n$5", "level\n6") == later("level\n$5", "level\n6 USD") == [6]
+
+
+def test_an_order_from_training_does_not_overrule_later_dates():
+    newest_first = lines("day,level", DATED[::-1])
+    assert later(newest_first, newest_first, order="newest-first") == [k + 0.5 for k in range(6)]
+    with pytest.raises(ValueError, match="run the other way"):
+        later(newest_first, lines("day,level", DATED), order="newest-first")
