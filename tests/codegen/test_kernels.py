@@ -144,9 +144,9 @@ def test_layers_that_are_alike_share_their_code():
             return x
 
         planned(function, GRID[:, :150], GRID[:, 53:] / 10)
-        return len(machine._addresses)
+        return set(machine._loaded)
 
-    assert network(3) == network(9)
+    assert network(3) >= network(9)
 
 
 @pytest.mark.parametrize("bad", [50, -51, 2**62])

@@ -10,6 +10,7 @@ from parallel_ad.arrays import DType
 from parallel_ad.compiler.buffers.program import Control, Generated, Instruction, Routine
 from parallel_ad.compiler.buffers.schedule import Task
 from parallel_ad.compiler.buffers.views import Buffer, View, merged_axes
+from parallel_ad.compiler.codegen.machine import MachineCode
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.products import matmul
@@ -85,11 +86,17 @@ def _passed(step: Instruction) -> tuple[View, ...]:
     )
 
 
-def _form(step: Instruction) -> tuple[np.ufunc | int, list[int]]:
-    """A ufunc or the address of generated code, and the numbers that go with it."""
+class _Routines(tuple[np.ufunc | int, ...]):
+    """Ufuncs, and addresses of generated code. A runner holds this, and through it that code."""
+
+    held: Sequence[np.ufunc | MachineCode]
+
+
+def _form(step: Instruction) -> tuple[np.ufunc | MachineCode, list[int]]:
+    """A ufunc or generated code, and the numbers that go with it."""
     if isinstance(code := step.routine, Generated):
         reaches = [end - view.offset for view in _passed(step) for end in view.extent]
-        return code.address, [len(step.inputs) - code.awaited, code.count, code.start, *reaches]
+        return code.code, [len(step.inputs) - code.awaited, code.count, code.start, *reaches]
     found = loop_of(step)
     assert found is not None
     return found[0], _describe(step, found[1])
@@ -101,7 +108,7 @@ def encode(
     place_of: Callable[[Buffer], tuple[int, int]],
     base_bytes: Sequence[int],
 ) -> Any:
-    ufuncs: list[np.ufunc | int] = []
+    ufuncs: list[np.ufunc | MachineCode] = []
     forms: list[list[int]] = []
     form_numbers: dict[tuple[Any, ...], int] = {}
     code: list[int] = []
@@ -129,9 +136,9 @@ def encode(
     controls = [
         task.control and _control(task.control, task.instructions[0], place_of) for task in tasks
     ]
-    return extension.Plan(
-        tuple(ufuncs), tuple(forms), *arrays, tuple(controls if any(controls) else ())
-    )
+    routines = _Routines([x.address if isinstance(x, MachineCode) else x for x in ufuncs])
+    routines.held = ufuncs
+    return extension.Plan(routines, tuple(forms), *arrays, tuple(controls if any(controls) else ()))
 
 
 def _control(

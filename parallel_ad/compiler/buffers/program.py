@@ -13,6 +13,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.compiler.buffers.views import Buffer, View
+from parallel_ad.compiler.codegen.machine import MachineCode
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class Generated:
     """
 
     name: str
-    address: int
+    code: MachineCode
     count: int
     start: int
     cost: float

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.compiler.codegen.code import Code
-from parallel_ad.compiler.codegen.machine import address_of
+from parallel_ad.compiler.codegen.machine import MachineCode, machine_code
 from parallel_ad.compiler.codegen.memory import Memory
 from parallel_ad.compiler.codegen.nests import Nest, Node, Storage, nests
 from parallel_ad.compiler.codegen.statements import Access, Flow, Item, Reduction, Statement
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    address: int
+    code: MachineCode
     #: Those that it only reads come first.
     operands: list[Operand]
     workspace_bytes: int
@@ -49,7 +49,7 @@ def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel:
     regions, workspace = writer.memory.settle()
     operands = [Operand(x.storage, x.low, x.high, x.stride, x.read, x.written) for x in regions]
     turns, lanes = (1, 1) if tiled is None else (tiled.length, tiled.lanes)
-    return Kernel(address_of(writer.code.text()), operands, workspace, turns, lanes)
+    return Kernel(machine_code(writer.code.text()), operands, workspace, turns, lanes)
 
 
 def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> Nest | None:

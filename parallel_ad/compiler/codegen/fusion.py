@@ -23,7 +23,7 @@ from parallel_ad.compiler.codegen.estimates import KERNEL_NS, READING_NS, compil
 from parallel_ad.compiler.codegen.expansions import repeat_expansions
 from parallel_ad.compiler.codegen.groups import MOST_MEMBERS, Unit, grouped, touched_only_by
 from parallel_ad.compiler.codegen.launches import Source, launches, numbered, with_turns_taken
-from parallel_ad.compiler.codegen.machine import is_available
+from parallel_ad.compiler.codegen.machine import UnavailableError, is_available
 from parallel_ad.compiler.codegen.nests import unit_of
 from parallel_ad.compiler.codegen.reading import Reader, with_addends_apart
 from parallel_ad.compiler.codegen.repeats import fuse_repeats
@@ -46,6 +46,13 @@ class _Part(NamedTuple):
 
 def generate_kernels(program: Program, repeats: int) -> Program:
     """`repeats` is how often a call runs the program."""
+    try:
+        return _with_kernels(program, repeats)
+    except UnavailableError:
+        return program
+
+
+def _with_kernels(program: Program, repeats: int) -> Program:
     runs = repeats * REPAYING_CALLS
     if not is_available() or (saved := saving(program) * runs) < KERNEL_NS:
         return program

@@ -113,7 +113,7 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program:
         workspace = [fresh((kernel.workspace_bytes,), BYTE)] if kernel.workspace_bytes else []
         count = cut.stop - cut.start
         share = cost * count / kernel.turns
-        code = Generated(name, kernel.address, count, cut.start, share, 0, unbounded)
+        code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded)
         tile = (number, len(cuts)) if len(cuts) > 1 else None
         tiles.append(Instruction(code, tuple(inputs), (*outputs, *workspace), tile))
     for x in kernel.operands:

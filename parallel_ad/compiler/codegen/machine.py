@@ -1,9 +1,11 @@
-"""LLVM, through llvmlite: text in, the address of machine code out."""
+"""LLVM, through llvmlite: text in, machine code out."""
 
 import functools
 import hashlib
 import importlib.util
 import os
+import sys
+import weakref
 from typing import Any
 
 from parallel_ad.native import extension
@@ -12,32 +14,87 @@ from parallel_ad.threads import sync
 #: What a kernel's function is called in its text.
 ENTRY = "@kernel"
 _CAPPED_CPUS = {"avx2": "x86-64-v3", "baseline": "x86-64"}
+# A linker takes 160 KB, and keeps 9 KB for each kernel even after that is unloaded.
+_KERNELS_PER_LINKER = 32
 
-_lock = sync.make_lock()  # Guards LLVM, whose state a fork must not catch half changed.
+
+class MachineCode:
+    """A function in memory. Whatever may call `address` must hold this, which keeps it there."""
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+
+class UnavailableError(Exception):
+    """LLVM cannot be loaded, or the system does not let memory become executable."""
+
+
+# Guards LLVM, whose state a fork must not catch half changed, and the three names below.
+_lock = sync.make_lock()
 sync.hold_across_fork(_lock)
-_addresses: dict[bytes, int] = {}
+#: By the digest of its text: a kernel's code, and LLVM's handle, whose `close` unloads it.
+_loaded: dict[bytes, tuple[weakref.ref[MachineCode], Any]] = {}
+# Where the references note that their code has died. Unloading it there and then would enter LLVM
+# from the garbage collector, in any thread and without the lock.
+_deaths: list[object] = []
+_refused = False
 
 
 @functools.cache
-def is_available() -> bool:
+def _is_installed() -> bool:
     wanted = os.environ.get("PARALLEL_AD_CODEGEN") != "0"
     return wanted and bool(extension) and importlib.util.find_spec("llvmlite") is not None
+
+
+def is_available() -> bool:
+    """As far as is known. Only `machine_code` can find that it is not."""
+    return _is_installed() and not _refused
 
 
 def vector_bytes() -> int:
     return {"avx512": 64, "avx2": 32}.get(extension.instruction_set, 16)
 
 
-def address_of(text: str) -> int:
-    """Each text is compiled once, and its code is kept for the life of the process."""
+def machine_code(text: str) -> MachineCode:
+    """Equal texts share their code. Each call unloads the code that nothing holds any more."""
     digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
 
-    def compile_once() -> int:
-        if digest not in _addresses:
-            _addresses[digest] = _compiler().compile(text, f"parallel_ad_{digest.hex()}")
-        return _addresses[digest]
+    def find_or_compile() -> MachineCode:
+        global _refused
+        code = _loaded[digest][0]() if digest in _loaded else None
+        _unload_unused()
+        if code is None:
+            try:
+                library = _compiler().compile(text)
+            except UnavailableError:
+                _refused = True
+                raise
+            code = MachineCode(library[ENTRY[1:]])
+            _loaded[digest] = weakref.ref(code, _deaths.append), library
+        return code
 
-    return _addresses.get(digest) or sync.holding([_lock], compile_once)
+    return sync.holding([_lock], find_or_compile)
+
+
+def _unload_unused() -> None:
+    if _deaths:
+        _deaths.clear()
+        for digest in [digest for digest, (code, _) in _loaded.items() if code() is None]:
+            _loaded.pop(digest)[1].close()
+
+
+@functools.cache
+def _compiler() -> "_Compiler":
+    made: list[_Compiler] = []
+
+    def load() -> None:
+        try:
+            made.append(_Compiler())
+        except Exception as error:  # A broken installation can raise nearly anything.
+            raise UnavailableError from error
+
+    sync.uninterrupted(load)  # Or an interrupt would be taken for such an error.
+    return made[0]
 
 
 class _Compiler:
@@ -56,7 +113,8 @@ class _Compiler:
         target = llvm.Target.from_triple(llvm.get_process_triple())
         self._llvm = llvm
         self._machine = target.create_target_machine(cpu, features.strip(","), opt=2, jit=True)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+        self._linker: Any = None
+        self._linked = 0
         self._builder = llvm.create_pass_builder(
             self._machine, llvm.create_pipeline_tuning_options(speed_level=0)
         )
@@ -64,16 +122,31 @@ class _Compiler:
         self._passes = llvm.create_new_module_pass_manager()
         self._passes.add_sroa_pass()
 
-    def compile(self, text: str, name: str) -> int:
-        with self._llvm.parse_assembly(text.replace(ENTRY, f"@{name}")) as module:
+    def compile(self, text: str) -> Any:
+        llvm = self._llvm
+        # A context keeps every constant that it has seen.
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple = self._machine.triple
             module.data_layout = str(self._machine.target_data)
             module.verify()
             self._passes.run(module, self._builder)
             code = self._machine.emit_object(module)
-        self._engine.add_object_file(self._llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        return int(self._engine.get_function_address(name))
+        # A process can lose this right at any time, and the linker would then abort it.
+        try:
+            llvm.check_jit_execution()
+        except OSError as error:
+            raise UnavailableError from error
+        return self._link(code)
 
-
-_compiler = functools.cache(_Compiler)
+    def _link(self, code: bytes) -> Any:
+        """With ORC, since MCJIT cannot unload code."""
+        if self._linked % _KERNELS_PER_LINKER == 0:
+            # JITLink keeps code and constants within reach of each other, which ARM needs.
+            self._linker = self._llvm.create_lljit_compiler(
+                self._machine, use_jit_link=sys.platform != "win32"
+            )
+        self._linked += 1
+        builder = self._llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = builder.export_symbol(ENTRY[1:]).link(self._linker, str(self._linked))
+        library.linker = self._linker  # It is freed with the last of its libraries.
+        return library
