@@ -13,6 +13,7 @@ from parallel_ad.native import extension
 
 #: `on_workers(function, *inputs)` calls it. A plain ufunc on large blocks is shared out in tiles.
 on_workers: Callable[..., Any] = extension.elementwise if extension else operator.call
+KERNELS: dict[str, "Kernel"] = {}
 _NUMBERS = frozenset({float, int})
 _IN_C = frozenset(map(np.dtype, "fd?i"))
 
@@ -28,6 +29,7 @@ class Kernel:
         self.signature = signature
         self.__name__ = definition.__name__
         self.ufunc: np.ufunc | None = getattr(extension, self.__name__, None)
+        KERNELS[self.__name__] = self
 
     def __call__(self, *arrays: Any, out: tuple[Array, ...] | None = None) -> Any:
         if self.ufunc is not None and (out is None or out[0].dtype.char in "fd"):

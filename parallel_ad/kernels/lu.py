@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.kernels.kernel import kernel
+from parallel_ad.kernels.factors import CALLING_LAPACK
+from parallel_ad.kernels.kernel import KERNELS, kernel
 from parallel_ad.native import extension
 from parallel_ad.threads import blas
 
@@ -16,8 +17,14 @@ def load_lapack() -> None:
     """SciPy takes long to import, so it waits until it is needed."""
     from scipy.linalg import cython_lapack
 
-    if extension:
-        extension.use_lapack(cython_lapack.__pyx_capi__, np.linalg.LinAlgError)
+    routines = cython_lapack.__pyx_capi__
+    # A capsule is named by its C signature. Our C passes `int`, but SciPy can be built for 64-bit
+    # integers. The definitions then serve, since they go through NumPy's and SciPy's wrappers.
+    if '"void (int *' not in repr(routines["dgetrf"]):
+        for name in CALLING_LAPACK:
+            KERNELS[name].ufunc = None
+    elif extension:
+        extension.use_lapack(routines, np.linalg.LinAlgError)
     blas.cover_new_libraries()
 
 

@@ -1,14 +1,22 @@
+import ctypes
+
 import numpy as np
 import pytest
 import scipy.linalg
 from scientific.checks import assert_batches, assert_close, assert_compiles_natively, both_ways
+from scipy.linalg import cython_lapack
 
 import parallel_ad as pad
+from parallel_ad.compiler.buffers.encoding import native_loop
+from parallel_ad.kernels.factors import CALLING_LAPACK
+from parallel_ad.kernels.kernel import KERNELS
+from parallel_ad.kernels.lu import load_lapack
 
 la = np.linalg
 RNG = np.random.default_rng(0)
 ROOTS = RNG.normal(size=(3, 11, 11))
 STACK, B = ROOTS @ ROOTS.mT + np.eye(11), RNG.normal(size=(11, 2))
+WIDE_SIGNATURE = b"void (int64_t *, int64_t *)"
 CALLS = {
     "cholesky": la.cholesky,
     "cho_solve": lambda a: pad.linalg.cho_solve(pad.linalg.cho_factor(a), B),
@@ -94,3 +102,26 @@ def test_a_real_matrix_with_a_complex_root_is_refused():
     with pytest.raises(la.LinAlgError, match="astype"):
         pad.linalg.sqrtm(np.diag([1.0, -1.0]))
     assert_close(pad.linalg.sqrtm(np.diag([1, -1 + 0j])), scipy.linalg.sqrtm(np.diag([1.0, -1.0])))
+
+
+def test_a_lapack_with_64_bit_integers_is_reached_only_through_its_wrappers(monkeypatch):
+    def results():
+        gradients = [pad.value_and_grad(lambda a, f=f: np.sin(f(a)).sum()) for f in CALLS.values()]
+        return [run(STACK) for both in gradients for run in (both, pad.jit(both))]
+
+    expected = results()
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    # To call this address would crash.
+    wide = new_capsule(("PyCapsule_New", ctypes.pythonapi))(1, WIDE_SIGNATURE, None)
+    routines = dict.fromkeys(cython_lapack.__pyx_capi__, wide)
+    monkeypatch.setattr(cython_lapack, "__pyx_capi__", routines)
+    for name in CALLING_LAPACK:
+        monkeypatch.setattr(KERNELS[name], "ufunc", KERNELS[name].ufunc)  # To have it put back.
+    try:
+        load_lapack.__wrapped__()
+        native_loop.cache_clear()
+        assert not any(KERNELS[name].ufunc for name in CALLING_LAPACK)
+        for found, wanted in zip(results(), expected, strict=True):
+            assert_close(found, wanted, rtol=1e-7)
+    finally:
+        native_loop.cache_clear()
