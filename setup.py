@@ -1,12 +1,22 @@
 """Builds the C extension. It is optional: without a compiler, plans replay in Python."""
 
 import sys
+import sysconfig
+import tomllib
 from glob import glob
+from pathlib import Path
 
 import numpy as np
 from setuptools import Extension, setup
 
+project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))
+requirements = project["dependency-groups"]["runtime"]
+# No release of safetensors has a wheel for free-threaded Python, and no marker can select that.
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    requirements.append("safetensors>=0.9.0rc1")
+
 setup(
+    install_requires=requirements,
     ext_modules=[
         Extension(
             "parallel_ad.native._extension",
@@ -17,5 +27,5 @@ setup(
             libraries=["synchronization"] if sys.platform == "win32" else [],
             optional=True,
         )
-    ]
+    ],
 )
