@@ -1,7 +1,6 @@
 """What the calling context wants of each operation: recording, tracing, watching, pinning."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
@@ -9,6 +8,7 @@ from typing import Any, Protocol, TypeVar, overload
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.decorating import F, decorated
 from parallel_ad.graph.row_store import Pin
+from parallel_ad.threads.context import context_variable
 from parallel_ad.threads.sync import with_cleanup
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ class Mode:
     block: "changed_mode | None" = None  # What made it from `outer`.
 
 
-_mode = ContextVar("mode", default=Mode())  # noqa: B039
+_mode = context_variable("mode", default=Mode())
 current_mode = _mode.get
 
 

@@ -13,13 +13,14 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.threads import sync
+from parallel_ad.threads.context import context_variable
 
 T = TypeVar("T")
 _generator = np.random.default_rng()
 sync.unlock_after_fork(_generator.bit_generator.lock)
 # A key, a branch of it, the count of draws so far, and the trace that the stream was opened in.
 _stream: ContextVar[tuple[Value, int, Iterator[int], object] | None]
-_stream = ContextVar("random_stream", default=None)
+_stream = context_variable("random_stream", default=None)
 
 
 def seed(value: int | None) -> None:

@@ -16,6 +16,7 @@ from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.operation import name_of
 from parallel_ad.graph.outputs import Output
 from parallel_ad.runtime.observing import Calls, spread_observer
+from parallel_ad.threads.context import context_variable
 
 T = TypeVar("T")
 Kind = Literal["forward", "backward", "tile", "task", "python task"]
@@ -57,7 +58,7 @@ class _History:
     spans: list[Span] = field(default_factory=list)
 
 
-_enclosing: ContextVar[Span | None] = ContextVar("enclosing_span", default=None)
+_enclosing: ContextVar[Span | None] = context_variable("enclosing_span", default=None)
 
 
 def _history_of(operation: Any) -> _History:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from parallel_ad.native import extension
 from parallel_ad.runtime.crew import Crew
 from parallel_ad.threads import sync
+from parallel_ad.threads.context import context_variable
 from parallel_ad.threads.cores import default_workers
 
 MAX_WORKERS = 1024
@@ -19,7 +20,7 @@ class _Active(NamedTuple):
     outer: "_Active | None"
 
 
-_active: ContextVar[_Active | None] = ContextVar("active_engine", default=None)
+_active: ContextVar[_Active | None] = context_variable("active_engine", default=None)
 
 
 class _Activation:

@@ -16,8 +16,9 @@ from parallel_ad.graph.randomness import key_stream
 from parallel_ad.testing.cases import Case, Mismatch, check_bits, check_equal
 from parallel_ad.testing.table_scenarios import held_rows, rows_add_up, whole_rows
 from parallel_ad.testing.threads import concurrently
+from parallel_ad.threads.context import context_variable
 
-_expected: ContextVar[list[Array]] = ContextVar("expected_gradients")
+_expected: ContextVar[list[Array]] = context_variable("expected_gradients", default=[])
 
 
 def same_bits(case: Case) -> int:

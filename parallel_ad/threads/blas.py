@@ -8,19 +8,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from parallel_ad.threads import sync
+from parallel_ad.threads.context import context_variable
 
 T = TypeVar("T")
 
 #: BLAS starts no threads for so few elements, and limiting it costs more than the work.
 TINY = 1024
-_threading_allowed = ContextVar("blas_threading_allowed", default=False)
+_threading_allowed = context_variable("blas_threading_allowed", default=False)
 
 
 class _Limit:
@@ -88,14 +88,12 @@ def _set_threads(library: Any, count: int) -> None:
 
 
 def _set_and_disown(library: Any, count: int) -> None:
-    # Since threadpoolctl 3.8, the first thread to set a limit owns it and others are ignored.
-    disown = getattr(library, "clear_controlling_thread", None)
+    # The first thread to set OpenBLAS's limit owns it, and threadpoolctl ignores the others.
     library.set_num_threads(count)
-    if disown is not None:
-        if library.get_num_threads() != count:
-            disown(force=True)
-            library.set_num_threads(count)
-        disown()
+    if library.get_num_threads() != count:
+        OpenBLASController.clear_controlling_thread(force=True)
+        library.set_num_threads(count)
+    OpenBLASController.clear_controlling_thread()
 
 
 _limit = _Limit()

@@ -22,6 +22,7 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.tensor import Tensor, alias
 from parallel_ad.ir.transcript import Transcript
+from parallel_ad.threads.context import context_variable
 from parallel_ad.transforms.batches import Piece
 
 Update = Callable[[], object]
@@ -88,7 +89,7 @@ class Shard:
         return self._factors[count - 1] if 0 < count <= len(self._factors) else 1.0
 
 
-current_shard: ContextVar[Shard | None] = ContextVar("shard", default=None)
+current_shard: ContextVar[Shard | None] = context_variable("shard", default=None)
 
 
 def pooled(mean: Value, labels: Shape, divisor: Callable[[], Value]) -> Value:

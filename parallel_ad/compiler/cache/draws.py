@@ -19,6 +19,7 @@ from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.threads.context import context_variable
 
 _GENERATORS = (np.random.Generator, np.random.RandomState)
 _DEFAULT_RNG, _SEED = np.random.default_rng, np.random.seed
@@ -35,7 +36,7 @@ class _Call(NamedTuple):
     made_ahead: list[Any]
 
 
-_call_in_progress: ContextVar[_Call | None] = ContextVar("call_in_progress", default=None)
+_call_in_progress: ContextVar[_Call | None] = context_variable("call_in_progress", default=None)
 
 
 def generator_of(value: Any) -> Any:
