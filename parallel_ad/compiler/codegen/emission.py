@@ -16,6 +16,7 @@ from parallel_ad.compiler.codegen.values import INDEX, Scalar, constant, lane_nu
 from parallel_ad.transforms.while_loop import too_many_steps
 
 _INT32 = np.dtype(np.int32)
+_MOST_OPERANDS = 511  # native/plan.h has room for one more, the workspace.
 
 
 class Operand(NamedTuple):
@@ -39,14 +40,20 @@ class Kernel(NamedTuple):
     lanes: int
 
 
-def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel:
-    """With `one_loop` the items are one group, whose loop can be cut into tiles."""
+def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel | None:
+    """With `one_loop` the items are one group, whose loop can be cut into tiles.
+
+    None if it has more operands than a call takes. Only the written code can tell, since one
+    Storage is an operand for each way in which the tiles move through it.
+    """
     own = {x.memory for item in items for x in item.operands if getattr(x.memory, "local", False)}
     nodes = nests(items, own)
     tiled = _shared_loop(nodes, items) if one_loop else None
     writer = _Writer(tiled)
     writer.nodes(nodes)
     regions, workspace = writer.memory.settle()
+    if len(regions) > _MOST_OPERANDS:
+        return None
     operands = [Operand(x.storage, x.low, x.high, x.stride, x.read, x.written) for x in regions]
     turns, lanes = (1, 1) if tiled is None else (tiled.length, tiled.lanes)
     return Kernel(machine_code(writer.code.text()), operands, workspace, turns, lanes)

@@ -74,30 +74,36 @@ def _fuse_groups(program: Program, runs: float) -> Program:
     stored = {x.buffer for step, item in pairs if item is None for x in step.operands}
     internal = {x for x in everyone if isinstance(x, Buffer) and not x.external}
 
-    def sourced(part: _Part) -> Iterator[tuple[Program, Source | None, bool]]:
-        members, source = part.members, None
-        steps = [program[k] for k in members]
-        if items[members[0]] is not None and (len(steps) > 1 or _gains_alone(steps[0])):
-            own = touched_only_by([m for k in members for m in touches[k]], everyone) & internal
-            source = numbered([x for k in members if (x := items[k])], own)
-        if source is None or source.fits_a_call(part.one_loop):
-            yield steps, source, part.one_loop
-        elif half := len(members) // 2:
-            yield from sourced(part._replace(members=members[:half]))
-            yield from sourced(part._replace(members=members[half:]))
-        else:
-            yield steps, None, False
+    def steps_of(part: _Part) -> Program:
+        return [program[k] for k in part.members]
 
-    found = [x for part in _parts(program, items, units, internal - stored) for x in sourced(part)]
+    def source_of(part: _Part) -> Source | None:
+        members = part.members
+        if items[members[0]] is None or (len(members) == 1 and not _gains_alone(*steps_of(part))):
+            return None
+        own = touched_only_by([m for k in members for m in touches[k]], everyone) & internal
+        return numbered([x for k in members if (x := items[k])], own)
+
+    def generated(part: _Part, source: Source | None) -> Program:
+        """One kernel, or several where one would have too many operands."""
+        steps, half = steps_of(part), len(part.members) // 2
+        if source is not None and (calls := launches(source, steps, part.one_loop)) is not None:
+            return calls
+        if source is None or not half:
+            return steps
+        halves = [_Part(x, part.one_loop) for x in (part.members[:half], part.members[half:])]
+        return [step for x in halves for step in generated(x, source_of(x))]
+
+    found = [(x, source_of(x)) for x in _parts(program, items, units, internal - stored)]
     savings: defaultdict[tuple[Item, ...], float] = defaultdict(float)
-    for steps, source, _ in found:
+    for part, source in found:
         if source is not None:
-            needed = any(type(step.routine) is Window for step in steps)
-            savings[source.items] += np.inf if needed else saving(steps)
+            needed = any(type(step.routine) is Window for step in steps_of(part))
+            savings[source.items] += np.inf if needed else saving(steps_of(part))
     rewritten: Program = []
-    for steps, source, one_loop in found:
+    for part, source in found:
         repaid = source is not None and savings[source.items] * runs >= compile_time(source.items)
-        rewritten += launches(source, steps, one_loop) if source and repaid else steps
+        rewritten += generated(part, source if repaid else None)
     return rewritten
 
 

@@ -21,7 +21,6 @@ from parallel_ad.compiler.codegen.statements import (
 )
 from parallel_ad.runtime.tiles import TILE_NS, blocks_for, even_slices, tile_count
 
-_MOST_OPERANDS = 500  # native/plan.h has room for a few more.
 _compiled = functools.lru_cache(maxsize=1024)(compile_kernel)
 
 
@@ -30,10 +29,6 @@ class Source(NamedTuple):
 
     items: tuple[Item, ...]
     places: dict[Storage, tuple[Buffer, int]]
-
-    def fits_a_call(self, one_loop: bool) -> bool:
-        """Tiles may need even the kernel's own memory as operands."""
-        return sum(one_loop or not x.local for x in self.places) <= _MOST_OPERANDS
 
 
 def numbered(items: Sequence[Item], own: Collection[Hashable]) -> Source:
@@ -77,9 +72,13 @@ def _counted(names: Iterator[str]) -> str:
     return ", ".join(f"{n} {name}" if n > 1 else name for name, n in Counter(names).items())
 
 
-def launches(source: Source, steps: Program, one_loop: bool) -> Program:
-    """What takes the place of `steps`. Each tile makes its own part of a total over all."""
-    kernel = _compiled(source.items, one_loop)
+def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
+    """What takes the place of `steps`, or None if they have too many operands for one kernel.
+
+    Each tile makes its own part of a total over all.
+    """
+    if (kernel := _compiled(source.items, one_loop)) is None:
+        return None
     name, cost = _name(steps), FUSED_SHARE * sum(map(cost_of, steps))
     unbounded = any(x.routine.is_unbounded for x in steps if isinstance(x.routine, Control))
     totals = {

@@ -119,7 +119,7 @@ def _calls(steps: Program, uses: Counter[Buffer], runs: float) -> Program | None
         return None
     between = {step.outputs[0].buffer for step in apart} - set(uses)
     source = numbered(items, _own(steps, uses) | between)
-    return launches(source, apart, one_loop=False) if source.fits_a_call(one_loop=False) else None
+    return launches(source, apart, one_loop=False)
 
 
 def _moved(
