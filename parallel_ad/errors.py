@@ -13,5 +13,9 @@ class TraceError(RuntimeError):
     """A function did something that `jit` cannot replay."""
 
 
+class NumberError(TraceError):
+    """A traced Python int cannot do what Python's own would, such as grow past 64 bits."""
+
+
 class AnomalyError(FloatingPointError):
     """`detect_anomaly` saw an operation make a NaN."""

@@ -14,6 +14,7 @@ from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
 from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.graph import Graph, Var
+from parallel_ad.ir.integers import ANY
 from parallel_ad.ir.numbers import Number, is_number
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
 from parallel_ad.ir.simplify import simplified
@@ -145,7 +146,7 @@ def record(function: Callable[..., Tree], examples: Sequence[Value], caller: str
     stand_ins = [recorder.argument(example, differentiable=True) for example in examples]
     for stand_in in stand_ins:
         if type(stand_in) is Number:
-            stand_in.formula = None  # It is another number at each step.
+            stand_in.formula, stand_in.bounds = None, ANY  # It is another number at each step.
     arguments = slots_of(stand_ins)
 
     def traced() -> tuple[Tree, list[Var]]:

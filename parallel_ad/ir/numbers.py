@@ -7,10 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.ir.integers import ANY, Bounds, checked_literal, exact, fitting
 
 #: A function of Python's numbers.
 Arithmetic: TypeAlias = Callable[..., Value]
@@ -62,10 +63,15 @@ def is_number(value: Value) -> bool:
     return type(value) in PYTHON_SCALARS or type(value) is Number
 
 
-def number(tensor: Tensor, formula: Formula | None = None) -> "Number":
+def number(tensor: Tensor, formula: Formula | None = None, bounds: Bounds = ANY) -> "Number":
     made = object.__new__(Number)
-    made._data, made._node, made._slot, made.formula = tensor._data, None, tensor._slot, formula
+    made._data, made._node, made._slot = tensor._data, None, tensor._slot
+    made.formula, made.bounds = formula, bounds
     return made
+
+
+def bounds_of(x: Value) -> Bounds:
+    return x.bounds if type(x) is Number else checked_literal(x) if type(x) is int else ANY
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
@@ -76,17 +82,30 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         operands = given[::-1] if reflected else given
         if not all(map(is_number, operands)):
             return IMPLEMENTATIONS[ufunc](*operands)
-        widened = operands if keeps_bools else map(_bool_as_int, operands)
-        if ufunc is np.power and type(operands[1]) is int and operands[1] < 0:
-            widened = (operands[0] * 1.0, operands[1])
-        return number(IMPLEMENTATIONS[ufunc](*widened), _formula(python, operands))
+        formula = _formula(python, operands)
+        widened = operands if keeps_bools else list(map(_bool_as_int, operands))
+        if ufunc is np.divide or _gives_bools(ufunc) or not all(map(_is_int, widened)):
+            return number(IMPLEMENTATIONS[ufunc](*widened), formula)
+        bounds = list(map(bounds_of, widened))
+        if ufunc is np.power and bounds[1].low < 0 and bounds[1].high <= 0:
+            return number(IMPLEMENTATIONS[ufunc](widened[0] * 1.0, widened[1]), formula)
+        result, within = exact(ufunc, list(map(_as_array, widened)), bounds)
+        return number(result, formula, within)
 
     return method
 
 
+def _is_int(x: Value) -> bool:
+    return type(x) is int or (type(x) is Number and x.dtype.kind == "i")
+
+
+def _as_array(x: Value) -> Value:
+    return wrap(x._data, None, x._slot) if type(x) is Number else x
+
+
 def _bool_as_int(x: Value) -> Value:
     if type(x) is Number:
-        return number(x.astype(np.int64)) if x.dtype.kind == "b" else x
+        return number(x.astype(np.int64), bounds=Bounds(0, 1)) if x.dtype.kind == "b" else x
     return int(x) if type(x) is bool else x
 
 
@@ -118,8 +137,14 @@ def _looked_at(function: Arithmetic) -> Arithmetic:
 class Number(Tensor):
     """A traced Python number. One with a `formula` can be branched on; a loop's counter cannot."""
 
-    __slots__ = ("formula",)
+    __slots__ = ("bounds", "formula")
     formula: Formula | None
+    #: For an int, what is known of its value at every replay.
+    bounds: Bounds
+
+    def astype(self, dtype: Value, *args: Value, **options: Value) -> Value:
+        x = fitting(_as_array(self), self.bounds, np.dtype(dtype)) if _is_int(self) else self
+        return Tensor.astype(x, dtype, *args, **options)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -170,18 +195,27 @@ def settled(operands: list[Value], operation: Operation) -> list[Value]:
     ]
     if all(type(kind) in PYTHON_SCALARS for kind in kinds):
         return operands
-    dtype = np.result_type(*kinds)
-    # A truth value widens nothing, and a narrow integer could not hold every Python int.
-    stays = "bi" if dtype.kind in "iu" and _compares(operation) else "b"
-    return [
-        x.astype(dtype, copy=False) if type(x) is Number and x.dtype.kind not in stays else x
-        for x in operands
-    ]
+    ufunc = getattr(operation, "ufunc", None)
+    dtypes = _loop_dtypes(ufunc, kinds) or [np.result_type(*kinds)] * len(operands)
+
+    def cast(x: Value, dtype: DType) -> Value:
+        # A truth value widens nothing, and NumPy compares integers with any Python int.
+        compared = dtype.kind in "iu" and _gives_bools(ufunc)
+        stays = type(x) is not Number or x.dtype.kind == "b" or (compared and _is_int(x))
+        return x if stays else x.astype(dtype, copy=False)
+
+    return list(map(cast, operands, dtypes))
 
 
-def _compares(operation: Operation) -> bool:
-    return all(types.endswith("?") or "O" in types for types in _loops_of(operation))
+def _loop_dtypes(ufunc: object, kinds: Sequence[Value]) -> Sequence[DType]:
+    if not isinstance(ufunc, np.ufunc) or ufunc.nin != len(kinds):
+        return ()
+    weak = [type(x) if type(x) in (int, float, complex) else np.result_type(x) for x in kinds]
+    try:
+        return ufunc.resolve_dtypes((*weak, *[None] * ufunc.nout))
+    except TypeError:  # The Operation raises it again, and names itself.
+        return ()
 
 
-def _loops_of(operation: Operation) -> Sequence[str]:
-    return getattr(getattr(operation, "ufunc", None), "types", ["unknown"])
+def _gives_bools(ufunc: object) -> bool:
+    return isinstance(ufunc, np.ufunc) and all(x.endswith("?") or "O" in x for x in ufunc.types)

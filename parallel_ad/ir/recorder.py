@@ -17,6 +17,7 @@ from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.ir.examples import run_on_examples
 from parallel_ad.ir.graph import Literal, Settings, Step, Var
+from parallel_ad.ir.integers import checked_literal
 from parallel_ad.ir.numbers import Number, is_number, number, settled
 from parallel_ad.ir.opaque import RecordedRule, UserCall, UserForward
 from parallel_ad.ir.replay import Detach
@@ -45,9 +46,11 @@ class Recorder:
         var = Var(data.shape, data.dtype if data.dtype.isnative else data.dtype.newbyteorder("="))
         self._detached[var] = var if node is None else None
         stand_in = wrap(data.astype(var.dtype, copy=False), node, var)
-        return (
-            number(stand_in, getattr(example, "formula", None)) if is_number(example) else stand_in
-        )
+        if type(example) is Number:
+            return number(stand_in, example.formula, example.bounds)
+        if type(example) is int:
+            checked_literal(example)
+        return number(stand_in) if is_number(example) else stand_in
 
     def capture(self, value: Tensor | Array) -> Tensor:
         """The stand-in for something that the function closes over."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.errors import NumberError
 from parallel_ad.kernels.kernel import kernel
 from parallel_ad.kernels.sums import WIDER
 
@@ -65,6 +66,15 @@ def max_rows(values: Array, rows: Array, total: Array) -> Array:
 
 @kernel("(),(),(k)->()")
 def unless_failed(x: Array, failed: Array, letters: Array) -> Array:
+    return _unless(x, failed, letters, RuntimeError)
+
+
+@kernel("(),(),(k)->()")
+def unless_unlike_python(x: Array, failed: Array, letters: Array) -> Array:
+    return _unless(x, failed, letters, NumberError)
+
+
+def _unless(x: Array, failed: Array, letters: Array, error: type[Exception]) -> Array:
     if failed.any():
-        raise RuntimeError(letters[(0,) * (letters.ndim - 1)].tobytes().decode())
+        raise error(letters[(0,) * (letters.ndim - 1)].tobytes().decode())
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, failed.shape)).copy()

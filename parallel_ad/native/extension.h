@@ -13,6 +13,7 @@ enum { TROUBLES = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID };
 bool report_troubles(const char *name, int raised);
 int start_memory(PyObject *module);
 int start_sequences(void);
+int start_lookups(void);
 int start_eager(PyObject *module);
 int start_access(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);

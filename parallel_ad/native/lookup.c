@@ -140,22 +140,33 @@ static LOOP(add_rows_f) {
     {"put_rows", "(k,n),(k),(m,n)->(m,n)", 3, type "q" type type, put_rows_##letter}, \
     {"add_rows", "(k,n),(k),(m,n)->(m,n)", 3, type "q" type type, add_rows_##letter}
 
-#define UNLESS_FAILED(name, T)                                                         \
+#define UNLESS_FAILED(name, T, error)                                                  \
     static LOOP(name) {                                                                \
         for (npy_intp i = 0; i < sizes[0]; i++) {                                      \
             if (args[1][i * steps[1]])                                                 \
-                return report_text(args[2] + i * steps[2], sizes[1], steps[4]);        \
+                return report_text(error, args[2] + i * steps[2], sizes[1], steps[4]); \
             *(T *)(args[3] + i * steps[3]) = *(const T *)(args[0] + i * steps[0]);     \
         }                                                                              \
     }
 
-static void report_text(const char *letters, npy_intp count, npy_intp step) {
+static void report_text(PyObject *error, const char *letters, npy_intp count, npy_intp step) {
     char text[sizeof failure.message] = {0};
     for (npy_intp k = 0; k < MIN(count, (npy_intp)sizeof text - 1); k++) text[k] = letters[k * step];
-    report(PyExc_RuntimeError, "%s", text);
+    report(error, "%s", text);
 }
-UNLESS_FAILED(unless_failed_f, float)
-UNLESS_FAILED(unless_failed_d, double)
+
+static PyObject *number_error;
+
+int start_lookups(void) {
+    PyObject *errors = PyImport_ImportModule("parallel_ad.errors");
+    number_error = errors ? PyObject_GetAttrString(errors, "NumberError") : NULL;
+    Py_XDECREF(errors);
+    return number_error ? 0 : -1;
+}
+
+UNLESS_FAILED(unless_failed_f, float, PyExc_RuntimeError)
+UNLESS_FAILED(unless_failed_d, double, PyExc_RuntimeError)
+UNLESS_FAILED(unless_unlike_python, int64_t, number_error)
 
 /* kernels/labels.py says what these compute. */
 static bool total_weight(const char *labels, npy_intp count, npy_intp step, const char *weights,
@@ -209,6 +220,7 @@ LABEL_FACTORS(label_factors_d, double)
 const Loop lookup_loops[] = {
     BOTH(label_factors, "(n),(c),(),(),(),(m)->(n,m)", 6, "qddq?ff", "qddq?dd"),
     BOTH(unless_failed, "(),(),(k)->()", 3, "f?Bf", "d?Bd"),
+    {"unless_unlike_python", "(),(),(k)->()", 3, "q?Bq", unless_unlike_python},
     {"place", NULL, 3, "qqqq", place},
     ROW_LOOPS(b, "?"), ROW_LOOPS(i, "i"), ROW_LOOPS(q, "q"), ROW_LOOPS(f, "f"),
     ROW_LOOPS(d, "d"), ROW_LOOPS(F, "F"), ROW_LOOPS(D, "D"),

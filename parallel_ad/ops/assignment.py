@@ -149,7 +149,11 @@ def writable(name: str, target: Any) -> Tensor:
 
 
 def _as_assigned(value: Any, target: Tensor) -> Value:
-    return np.asarray(value, target.dtype) if type(value) in (int, float) else as_value(value)
+    if type(value) in (int, float):
+        return np.asarray(value, target.dtype)
+    # A traced Python int checks that it fits as it is converted.
+    is_traced_int = isinstance(value, Tensor) and isinstance(value, int)
+    return as_value(value).astype(target.dtype) if is_traced_int else as_value(value)
 
 
 @implements("__setitem__")

@@ -1,28 +1,41 @@
 """A check on values that also holds in compiled loops, where Python cannot look at them."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.kernels.lookup import unless_failed
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.lookup import unless_failed, unless_unlike_python
 from parallel_ad.ops.batching import Broadcasting
 
 
 class UnlessFailed(Broadcasting):
+    kernel: ClassVar[Kernel] = unless_failed
+
     def __init__(self, message: str) -> None:
         self.letters = np.frombuffer(message.encode(), np.uint8)
         self._name = message.split()[0].rstrip(":")
 
     def forward(self, x: Array, failed: Array) -> Any:
-        return unless_failed.definition(x, failed, self.letters)
+        return self.kernel.definition(x, failed, self.letters)
 
     def sketch(self, x: Array, failed: Array) -> Any:
         """While recording, the values may be placeholders."""
-        return unless_failed.definition(x, np.zeros_like(failed), self.letters)
+        return self.kernel.definition(x, np.zeros_like(failed), self.letters)
 
     def backward(self, grad: Value) -> Value:
         return grad, None
+
+
+class UnlessUnlikePython(UnlessFailed):
+    """For the int64 that stands for a Python int. It raises NumberError."""
+
+    kernel = unless_unlike_python
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self._name = "int"
 
 
 def unless(failed: Value, x: Value, message: str) -> Value:

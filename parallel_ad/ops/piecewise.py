@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.dispatch import implements
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
@@ -82,8 +83,22 @@ def clip(
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is None and high is None:
         return np.copy(a)
-    a = as_value(a) if low is None else ClipBelow.apply(as_value(a), low)
+    a = as_value(a)
+    low, high = _reachable(low, a.dtype, "min"), _reachable(high, a.dtype, "max")
+    a = a if low is None else ClipBelow.apply(a, low)
     return a if high is None else ClipAbove.apply(a, high)
+
+
+def _reachable(bound: Value, dtype: DType, side: str) -> Value:
+    """As in NumPy, a Python int beyond the integers on its own side clips none of them."""
+    if dtype.kind not in "iu" or not isinstance(bound, int):
+        return bound
+    end = int(getattr(np.iinfo(dtype), side))
+    if not isinstance(bound, Tensor):
+        return max(bound, end) if side == "min" else min(bound, end)
+    end = min(end, np.iinfo(np.int64).max)  # A traced int has 64 bits, and allows no `if`.
+    within = bound > end if side == "min" else bound < end
+    return within * bound + (1 - within) * end
 
 
 class CapAbove(Elementwise):

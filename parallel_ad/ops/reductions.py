@@ -155,6 +155,8 @@ def mean(
 ) -> Value:
     if dtype is None and a.dtype.char == "e":  # The sum would overflow float16.
         return mean(a, axis, np.float32, keepdims=keepdims, where=where).astype(a.dtype)
+    if dtype is None and a.dtype.kind in "iu":  # The sum might wrap.
+        dtype = np.float64
     total = sum_(a, axis, dtype, keepdims=keepdims, where=where)
     return _converted(total / count_of(a, axis, keepdims, where), dtype)
 

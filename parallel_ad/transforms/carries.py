@@ -9,6 +9,7 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
 from parallel_ad.ir.bodies import Recording, record
+from parallel_ad.ir.integers import without_checks_of_counts
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.transforms.containers import (
     Nest,
@@ -77,8 +78,12 @@ class Carry:
                 for old, new in zip(self.values, recording.result[0], strict=True)
             ]
             if all(a is b for a, b in zip(settled, self.values, strict=True)):
-                return recording
+                break
             self.values = settled
+        graph = recording.graph
+        olds = graph.inputs[len(recording.captured) :]
+        carries = zip(self.values, olds, graph.outputs, strict=False)
+        return recording._replace(graph=without_checks_of_counts(graph, carries))
 
     def final(self, values: Sequence[Value]) -> Any:
         return self.nest.of(map(as_given, values, self.values))

@@ -11,7 +11,8 @@ from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
-from parallel_ad.ir.numbers import number
+from parallel_ad.ir.integers import Bounds
+from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
@@ -102,11 +103,12 @@ def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init:
         return carry.nest.of(values)
 
     def step(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
-        index, values = state
+        index, values = number(state[0], bounds=bounds), state[1]
         return index + 1, carry.following(values, body(index, carry.nest.of(values)))
 
     ends = [traced(end) if isinstance(end, np.ndarray) else end for end in (lower, upper)]
-    first, end = (number(x.astype(np.int64)) if isinstance(x, Tensor) else int(x) for x in ends)
+    first, end = map(_as_int, ends)
+    bounds = Bounds(bounds_of(first).low, bounds_of(end).high - 1)
     counted = Carry((first, carry.values), "fori_loop")
     if isinstance(first, Tensor) or isinstance(end, Tensor):
         _, values = _record_while(lambda x: np.less(traced(x[0]), end), step, counted, None)
@@ -115,6 +117,12 @@ def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init:
     else:
         values = carry.own_copies()
     return carry.nest.of(values)
+
+
+def _as_int(x: Value) -> Value:
+    if not isinstance(x, Tensor):
+        return int(x)
+    return x if is_number(x) else number(x.astype(np.int64))
 
 
 def too_many_steps(limit: int) -> RuntimeError:

@@ -67,6 +67,12 @@ def _loop_dtypes(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
     return ufunc.resolve_dtypes((*(_BOOL if kind is bool else kind for kind in kinds), None))
 
 
+def _lies_beyond(operand: object, dtype: DType) -> bool:
+    if type(operand) is not int or dtype.kind not in "iu":
+        return False
+    return not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
+
+
 @lowers(Elementwise)
 def _elementwise(
     builder: Builder, operation: Elementwise, inputs: Sequence[Any], y: Var
@@ -76,8 +82,10 @@ def _elementwise(
     if isinstance(ufunc, np.ufunc) and (ufunc.nin, ufunc.nout) == (len(inputs), 1):
         kinds: Any = tuple([x.dtype if isinstance(x, View) else type(x) for x in inputs])
         dtypes = _loop_dtypes(ufunc, kinds)
-        if int in kinds and dtypes[0].kind in "iu" and dtypes[0].itemsize < 8:
-            return None  # NumPy compares with a Python int that the dtype cannot hold.
+        if any(map(_lies_beyond, inputs, dtypes)):
+            # Only a comparison takes such an int, and gives the same for every element.
+            examples = [np.zeros((), x.dtype) if isinstance(x, View) else x for x in inputs]
+            return builder.scalar(ufunc(*examples), y.dtype).broadcast(y.shape)
     elif not isinstance(ufunc, Kernel):
         return None
     operands = [_as(builder, x, dtype) for x, dtype in zip(inputs, dtypes, strict=False)]

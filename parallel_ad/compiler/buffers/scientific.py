@@ -94,11 +94,11 @@ def _solution(builder: Builder, operation: Solution, inputs: Sequence[View], y: 
     return inputs[0]
 
 
-@lowers(failures.UnlessFailed)
+@lowers(failures.UnlessFailed, failures.UnlessUnlikePython)
 def _unless_failed(
     builder: Builder, operation: failures.UnlessFailed, inputs: Sequence[View], y: Var
 ) -> View:
-    return _call(builder, lookup.unless_failed, [*inputs, operation.letters], y.shape, y.dtype)
+    return _call(builder, operation.kernel, [*inputs, operation.letters], y.shape, y.dtype)
 
 
 def _by_rows(builder: Builder, dense: View) -> View:

@@ -14,9 +14,9 @@ from parallel_ad.compiler.cache.signatures import Call, analyse
 from parallel_ad.compiler.cache.traces import MAX_TRACES, Traces
 from parallel_ad.compiler.cache.variants import Program
 from parallel_ad.compiler.listing import list_graphs, list_trace
-from parallel_ad.errors import TraceError
+from parallel_ad.errors import NumberError, TraceError
 from parallel_ad.graph import trees
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.tensor import Tensor, resolved
 from parallel_ad.ir.numbers import Number
 from parallel_ad.native import extension
@@ -50,10 +50,20 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mode = current_mode()
-        if not self._check:
-            result = _take_shortcut(self._traces.newest_first, mode, args, kwargs)
-            if result is not NotImplemented:
-                return result
+        try:
+            if not self._check:
+                result = _take_shortcut(self._traces.newest_first, mode, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            return self._call(mode, args, kwargs)
+        except NumberError:
+            # Python's own ints can do it, unless part of the call may have taken effect.
+            programs = [variant.program for variant in self._traces.newest_first]
+            if mode.tracer or not all(x is None or x.is_pure for x in programs):
+                raise
+        return self._run_eagerly(analyse(args, kwargs), None)
+
+    def _call(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (mode.tracer and mode.tracer.compiling) or _must_see_operations(mode.watcher):
             return self._function(*args, **kwargs)
         if mode.tracer or mode.in_transform:

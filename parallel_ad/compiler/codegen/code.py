@@ -121,9 +121,10 @@ class Code:
         self.effect(f"br i1 {condition}, label {label}, label %$.on\n$.on:", condition)
 
     def fail_if(self, wrong: Line, error: type[Exception], message: str, *numbers: Line) -> None:
-        """Raise one of Python's or NumPy's own errors. Each `%lld` in `message` takes a number."""
+        """Raise an error whose class is never freed. Each `%lld` in `message` takes a number."""
         text = self.at_entry("")
-        constant = f'[{len(message) + 1} x i8] c"{message}\\00"'
+        letters = [f"\\{letter:02X}" for letter in (*message.encode(), 0)]
+        constant = f'[{len(letters)} x i8] c"{"".join(letters)}"'
         self._declarations[f"@{text.name[1:]} = private constant {constant}"] = None
         arguments = ", ".join(f"i64 {x}" for x in [*numbers, 0, 0, 0][:3])
         complain = self._host_function(_COMPLAIN)

@@ -30,6 +30,7 @@ from parallel_ad.compiler.codegen.statements import (
     replaced,
 )
 from parallel_ad.compiler.codegen.values import INDEX, Scalar, is_supported, where
+from parallel_ad.errors import NumberError
 from parallel_ad.kernels import lookup, products, rows, sums
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.panels import are_panels
@@ -82,6 +83,10 @@ _REDUCTIONS: dict[object, Reduction] = {
 _PRODUCTS: dict[object, Reduction] = {
     products.matmul: Reduction(_product_step, _added, 0, sums.row_sum),
     products.chain_matmul: Reduction(_chain_step, _added, 0, sums.row_sum),
+}
+_CHECKS: dict[object, type[Exception]] = {
+    lookup.unless_failed: RuntimeError,
+    lookup.unless_unlike_python: NumberError,
 }
 
 
@@ -150,6 +155,8 @@ class Reader:
             return self._product(step) if is_small_product(step) else None
         if routine in (lookup.take_row, lookup.add_rows, lookup.put_rows):
             return self._rows(step)
+        if routine in _CHECKS:
+            return self._check(step)
         if (found := cores.small_matrix_form(step)) is None:
             return None
         count = step.loop_axes
@@ -170,6 +177,14 @@ class Reader:
             callable_ = calls.can_call(routine, [x.dtype for x in step.operands])
             form, work = _called(routine) if callable_ else None, _CALL_WORK
         return form and Statement(form, out.shape, inputs, (self._access(out),), work)
+
+    def _check(self, step: Instruction) -> Statement | None:
+        (*values, letters), (out,) = step.inputs, step.outputs
+        if not isinstance(constants := letters.buffer, Constants):
+            return None
+        text = constants.read(letters.offset, np.dtype(f"S{letters.shape[-1]}")).decode()
+        form = _unless(_CHECKS[step.routine], text)
+        return Statement(form, out.shape, tuple(map(self._access, values)), (self._access(out),))
 
     def _window(self, window: Window, source: View, otherwise: View, out: View) -> Statement:
         inside = self._access(source)
@@ -276,6 +291,15 @@ class Reader:
 
 def _power(x: Scalar, exponent: Scalar) -> Scalar:
     return maths.simple_power(x, exponent.known)
+
+
+@functools.cache
+def _unless(error: type[Exception], message: str) -> elementwise.Form:
+    def form(x: Scalar, failed: Scalar) -> Scalar:
+        failed.code.fail_if(failed.any().line, error, message.replace("%", "%%"))
+        return x
+
+    return form
 
 
 @functools.cache
