@@ -12,6 +12,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.compiler.codegen import machine
+from parallel_ad.ops.failures import unless
 
 RNG = np.random.default_rng(0)
 GRID, LINE = RNG.standard_normal((150, 203)), RNG.standard_normal(100_003)
@@ -283,3 +284,27 @@ def test_a_group_with_more_operands_than_a_call_takes_is_split():
 def test_the_profiler_names_a_kernel_by_its_operations():
     report = str(pad.profile(pad.jit(lambda x: np.exp(-x * x) * np.tanh(x)), LINE))
     assert "fused(3 multiply, exp, tanh)" in report
+
+
+@pytest.mark.parametrize("width", [4, 5, 8, 16, 19, 32, 100])
+def test_the_sum_of_a_broadcast_counts_every_copy(width, always):
+    planned(lambda x: np.broadcast_to(np.exp(x), (len(x), width)).sum(1) + 1, GRID[:, :1])
+
+
+def test_a_group_with_more_operands_than_a_call_takes_is_halved(always):
+    def filled(grid, arrays):
+        missing = grid > 0
+        return [np.where(missing, x[0], x) for x in arrays]
+
+    arrays = [GRID[:64, :64] + k for k in range(175)]
+    assert all(step.startswith("fused") for step in planned(filled, GRID[:64, :64], arrays)[0])
+
+
+def test_a_check_runs_within_a_generated_loop(always):
+    def doubling(x):
+        return pad.fori_loop(0, 9, lambda _, x: unless(x > 99, 2 * x, 'x: "100%" too large'), x)
+
+    (kernel,), _ = planned(doubling, np.full(3, 0.1))
+    assert kernel.startswith("fused(") and "unless_failed" in kernel
+    with pytest.raises(RuntimeError, match='"100%" too large'):
+        pad.jit(doubling)(np.ones(3))

@@ -233,3 +233,16 @@ def test_verify_finds_each_kind_of_fault():
     ]:
         with pytest.raises(InvalidGraph, match=message):
             verify(faulty)
+
+
+def test_products_that_leave_a_loop_one_behind_the_other():
+    def loss(weights, xs):
+        def step(h, x):
+            return np.tanh(x @ weights[0] @ weights[1] + h @ weights[2]), None
+
+        return pad.scan(step, H, xs)[0].sum()
+
+    def gradients(a, b, c, xs):
+        return pad.grad(loss, (0, 1))([a, b, c], xs)
+
+    assert max(map(products_in, bodies(optimised(gradients, W, W.T.copy(), -W, XS)))) == 1
