@@ -12,7 +12,7 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.errors import AnomalyError
 from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.mode import Watcher, changed_mode
+from parallel_ad.graph.mode import Watcher, changed_mode, current_mode
 from parallel_ad.graph.operation import name_of
 from parallel_ad.graph.sparse_gradient import stored_values
 from parallel_ad.graph.tensor import Tensor, unwrap
@@ -91,6 +91,13 @@ def check_totals(watcher: Watcher, gradients: Sequence[Value]) -> None:
             )
 
 
+def is_detecting() -> bool:
+    return isinstance(current_mode().watcher, _NanWatcher)
+
+
 def detect_anomaly() -> changed_mode:
-    """Raise AnomalyError at the first NaN, forward or backward. Compiled functions run eagerly."""
+    """Raise AnomalyError at the first NaN, forward or backward.
+
+    Compiled functions run eagerly, and `vmap` takes one member at a time.
+    """
     return changed_mode(watcher=_NanWatcher())

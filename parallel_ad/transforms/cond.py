@@ -152,8 +152,12 @@ class Cond(Nested):
         if batched[0]:
             masks = predicate, ~predicate
             results = map(partial(_for_members, inputs=inputs), self.branches, masks)
+            # What both branches pass on is the same whichever runs, and may be shared.
+            passed = [dict(zip(g.inputs, inputs, strict=True)) for g in self.branches]
+            given = [map(own.get, g.outputs) for own, g in zip(passed, self.branches, strict=True)]
             return [
-                Where.apply(per_member(predicate, a), a, b) for a, b in zip(*results, strict=True)
+                x if x is y and x is not None else Where.apply(per_member(predicate, a), a, b)
+                for x, y, a, b in zip(*given, *results, strict=True)
             ]
         none = (False,) * len(self.results())
         found = [batched_graph(graph, batched[1:], size, none) for graph in self.branches]

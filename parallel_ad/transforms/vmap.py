@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.engine.anomaly import is_detecting
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, constant, unwrap
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.kernels.memory import recycling
@@ -103,17 +104,21 @@ def map_over(
 ) -> Any:
     """`function` for each member of the inputs, whose batch axes come first."""
     size = len(inputs[0])
-    members = [unwrap(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
-    graph, shared, draws, result = record(function, members, caller)
-    inputs = [*inputs, *draws.taken(size)]
-    count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
-    if (tracer := current_mode().tracer) is not None and tracer.compiling:
-        count = max(count, chunks_for_workers(graph, len(shared), size))
-    with recycling():
-        outputs = replay_in_chunks(graph, shared, inputs, count)
+    if size and is_detecting():
+        result, variables, outputs = _in_turn(function, inputs, caller, out_axes)
+        shared: list[Value] = []
+    else:
+        members = [unwrap(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
+        graph, shared, draws, result = record(function, members, caller)
+        inputs, variables = [*inputs, *draws.taken(size)], graph.outputs
+        count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
+        if (tracer := current_mode().tracer) is not None and tracer.compiling:
+            count = max(count, chunks_for_workers(graph, len(shared), size))
+        with recycling():
+            outputs = replay_in_chunks(graph, shared, inputs, count)
     leaves, structure = trees.flatten(result)
     axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
-    remaining = zip(outputs, graph.outputs, strict=True)
+    remaining = zip(outputs, variables, strict=True)
     in_use = {_memory_of(unwrap(x)) for x in (*shared, *inputs)}
 
     def placed(leaf: Any, axis: int | None, path: str) -> Any:
@@ -135,6 +140,22 @@ def map_over(
         return _finished(y, in_use)
 
     return trees.unflatten(structure, map(placed, leaves, axes, trees.paths(structure)))
+
+
+def _in_turn(
+    function: Callable[..., Any], inputs: Sequence[Value], caller: str, out_axes: Any
+) -> tuple[Any, Sequence[Var], list[Value]]:
+    """The first member's result, its arrays' Vars, and those arrays for the whole batch.
+
+    A batch also runs the branches that a member does not take, whose NaNs are no anomaly.
+    """
+    tensors = [x if isinstance(x, Tensor) else constant(x) for x in inputs]
+    results = [function(*[alias(x[k]) for x in tensors]) for k in range(len(inputs[0]))]
+    axes = trees.broadcast_prefix(out_axes, results[0], f"{caller}: out_axes")
+    leaves = zip(*[trees.flatten(result)[0] for result in results], strict=True)
+    columns = [(ys, axis) for ys, axis in zip(leaves, axes, strict=True) if is_array(ys[0])]
+    variables = [Var(np.shape(ys[0]), np.result_type(ys[0])) for ys, _ in columns]
+    return results[0], variables, [ys[0] if axis is None else np.stack(ys) for ys, axis in columns]
 
 
 def _memory_of(x: Value) -> int:

@@ -268,3 +268,27 @@ def test_chunks_bound_the_largest_batch(monkeypatch):
     x = np.linspace(0, 1, 200)
     assert_same(pad.jacrev(np.sin)(x), np.diag(np.cos(x)))
     assert 1 < max(sizes) <= (1 << 16) // x.nbytes
+
+
+def test_what_both_branches_pass_on_stays_shared():
+    def function(x, y):
+        return pad.cond(x < 1, lambda: (2 * x, y, y), lambda: (3 * x, y, -y))
+
+    mapped = pad.vmap(function, (0, None), (0, None, 0))
+    for run in mapped, pad.jit(mapped):
+        doubled, same, signed = run(np.arange(3.0), np.array(5.0))
+        assert (doubled.tolist(), same, signed.tolist()) == ([0, 3, 6], 5, [5, -5, -5])
+    assert pad.grad(lambda y: mapped(np.arange(3.0), y)[1] * 2)(5.0) == 2
+
+
+def test_detect_anomaly_sees_only_what_each_member_runs():
+    def roots(xs):
+        step = lambda total, x: (total + pad.cond(x > 0, np.sqrt, np.negative, x), None)  # noqa: E731
+        return pad.scan(step, 0.0, xs)[0]
+
+    xs = np.array([[[4.0, -1.0]], [[-4.0, 1.0]]])
+    with pad.detect_anomaly():
+        slopes = pad.vmap(pad.vmap(pad.grad(roots)), out_axes=1)(xs)
+        with pytest.raises(pad.AnomalyError, match="Sqrt"), np.errstate(invalid="ignore"):
+            pad.vmap(np.sqrt)(xs)
+    assert slopes.tolist() == [[[0.25, -1], [-1, 0.5]]]
