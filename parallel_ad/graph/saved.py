@@ -35,8 +35,7 @@ def guarded(operation: Any, value: Array, borrowed: Borrowed) -> Array:
         return value
     if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind not in "fc":
         return value.copy("K")
-    if not owner_of(value).flags.writeable:
-        return value
+    # A read-only flag proves nothing: a file, a buffer or an older view may still be written.
     known = None if isinstance(borrowed, bool) else borrowed
     operation._fingerprints += ((value, checksum(value, known)),)
     return value

@@ -120,9 +120,40 @@ def test_only_what_the_user_can_write_to_is_read(monkeypatch):
         layer.weight -= 1
     np.tanh(np.tanh(layer(x)) @ layer.weight.T).backward()
     assert len(read) == 2 and all(np.shares_memory(array, x) for array in read)
+
+
+def read_only_file(path):
+    writer = np.memmap(path / "x", float, "w+", shape=LARGE)
+    return np.memmap(path / "x", float, "r", shape=LARGE), writer
+
+
+def read_only_buffer(path):
+    writer = np.zeros(LARGE)
+    return np.frombuffer(memoryview(writer).toreadonly()).reshape(LARGE), writer
+
+
+def locked_after_a_view_was_made(path):
+    writer = (x := np.zeros(LARGE))[:]
     x.flags.writeable = False
-    layer(x).backward()
-    assert len(read) == 2
+    return x, writer
+
+
+def locked_dlpack(path):
+    x = np.from_dlpack(writer := np.zeros(LARGE))
+    x.flags.writeable = False
+    return x, writer
+
+
+@pytest.mark.parametrize("forward", ["product", "view", "Tensor", "checkpoint", "jit"])
+@pytest.mark.parametrize(
+    "make", [read_only_file, read_only_buffer, locked_after_a_view_was_made, locked_dlpack]
+)
+def test_read_only_memory_that_another_holder_refills(make, forward, tmp_path):
+    (x, writer), w = make(tmp_path), pad.Parameter(random(LARGE))
+    y = FORWARDS[forward](x, w)
+    writer[3, 1] = 9
+    with overwritten():
+        y.backward()
 
 
 @pytest.mark.parametrize("checksum", [exposure.checksum, exposure._crc], ids=["chosen", "plain"])
