@@ -193,7 +193,9 @@ def _known(indices: Value) -> Array:
 
 
 def _filled(data: Value, pattern: Pattern, dtype: Any) -> SparseArray:
-    if (data := as_value(data)).shape != pattern.rows.shape:
+    # SciPy reorders a matrix's values in place, along with indices of which we have a copy.
+    data = as_value(data).copy() if isinstance(data, np.ndarray) else as_value(data)
+    if data.shape != pattern.rows.shape:
         raise ValueError(
             f"A sparse matrix with {len(pattern.rows)} entries needs as many values, not shape "
             f"{data.shape}."

@@ -55,6 +55,26 @@ def test_a_large_product_is_shared_and_keeps_its_bits():
     assert_close(compiled(x)[1], matrix.T @ np.cos(matrix @ x))
 
 
+@pytest.mark.parametrize("change", ["sort_indices", "sum_duplicates", "eliminate_zeros"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pad.sparse.csr_array,
+        lambda a: pad.sparse.csr_array((a.data, a.indices, a.indptr), a.shape),
+        lambda a: pad.sparse.csr_array(a).with_data(a.data),
+    ],
+)
+def test_scipy_may_reorder_the_original_in_place(wrap, change):
+    original = scipy.sparse.csr_array(([0.0, 1, 4, 2, 3], [0, 1, 0, 1, 1], [0, 4, 5]), (2, 2))
+    dense, wrapped = original.toarray(), wrap(original)
+    compiled = pad.jit(lambda x: (wrapped @ x, original @ x, pad.sparse.csr_array(original) @ x))
+    compiled(np.eye(2))
+    getattr(original, change)()
+    np.testing.assert_array_equal([wrapped.toarray(), *compiled(np.eye(2))], [dense] * 4)
+    original.data *= 2
+    np.testing.assert_array_equal(compiled(np.eye(2)), [dense, 2 * dense, 2 * dense])
+
+
 def test_a_compiled_function_follows_its_matrix():
     matrix = scipy.sparse.csr_array(DENSE)
     closed, given = pad.jit(lambda x: matrix @ x), pad.jit(lambda a, x: a @ x)
