@@ -10,6 +10,7 @@ import numpy as np
 from parallel_ad.arrays import Value, conjugated, read_only, unmasked
 from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
+from parallel_ad.engine.reach import with_reach
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.engine.visitor import ParallelVisitor, Tap, visit_serially
@@ -20,6 +21,7 @@ from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.sparse_gradient import SparseGradient, of_parts
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.ops.reach import Singular
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.threads import blas
 
@@ -64,6 +66,9 @@ def run_pass(
         start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = traversal.claim(retain or differentiable)
         check_saved(operations.values())
+        kinds = set(map(type, operations.values()))
+        if any(issubclass(kind, Singular) for kind in kinds):
+            operations |= with_reach(traversal.roots, operations)
         if mode.tracer is not None:
             users = [node for node, operation in operations.items() if not operation._builtin]
             operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
@@ -71,7 +76,7 @@ def run_pass(
             walk = partial(ParallelVisitor(traversal, operations, tap).run, start)
         else:
             walk = partial(visit_serially, traversal, operations, start, tap)
-        found = blas.single_threaded(walk) if traversal.costly or _use_blas(operations) else walk()
+        found = blas.single_threaded(walk) if traversal.costly or _use_blas(kinds) else walk()
         ends = [end for end in traversal.ends if found[end] is not None]
         if mode.watcher is not None:
             check_totals(mode.watcher, [found[end] for end in ends])
@@ -85,8 +90,8 @@ def run_pass(
     return copy_context().run(run)
 
 
-def _use_blas(operations: dict[Node, Any]) -> bool:
-    return any(getattr(kind, "_uses_blas", False) for kind in set(map(type, operations.values())))
+def _use_blas(kinds: Iterable[type]) -> bool:
+    return any(getattr(kind, "_uses_blas", False) for kind in kinds)
 
 
 def _as_seed(seed: Value, keep_tensor: bool) -> Value:

@@ -1,62 +1,110 @@
 """What the rules of the eigenvalue, singular value and QR decompositions share.
 
 LAPACK chooses some things freely: the phase of a complex vector, the basis for a repeated value,
-the columns that complete a rectangular factor. The rules leave those choices out, and warn if the
-loss seems to depend on them.
+the columns that complete a rectangular factor. A loss that is blind to those choices gets its
+gradient. Any other gets NaN.
 """
 
-import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.ops.logic import Checked, detached, without_gradient
+from parallel_ad.graph.tensor import known
+from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import adjoint
 
+# A quotient must keep this share of its digits.
+_DIGITS = 0.2
 
-def gaps_between(values: Value) -> Value:
-    """`values[j] - values[i]` at row i and column j."""
-    return values[..., None, :] - values[..., :, None]
+
+class Spectrum(NamedTuple):
+    """The values of a decomposition, and what the loss does with each, as rows."""
+
+    values: Value
+    #: The size of the gradient in each value's vectors, which sets the level of rounding error.
+    sizes: Value
+    #: Whether the loss reads the value, and whether it reads its vectors.
+    reads_value: Value
+    reads_vector: Value
+
+
+def spectrum_of(values: Value, in_vectors: list[Value], reach: tuple[Value, Value]) -> Spectrum:
+    """`reach` has masks for the values and for the columns, or False where they do not matter."""
+    sizes = sum(abs(detached(grad)).sum(axis=-2, keepdims=True) for grad in in_vectors)
+    masks = [np.full((1, 1), x) if type(x) is bool else x[..., None, :] for x in reach]
+    return Spectrum(values[..., None, :], sizes, *masks)
+
+
+def columns_of(reach: Value) -> Value:
+    return reach if type(reach) is bool else reach.any(axis=-2)
+
+
+def may_repeat(values: Value, or_vanish: bool = False) -> bool:
+    if (array := known(values)) is None:
+        return True
+    if or_vanish:
+        array = np.concatenate([array, np.zeros((*array.shape[:-1], 1), array.dtype)], axis=-1)
+    return bool(repeats(array).any())
+
+
+def repeats(values: Array) -> Array:
+    """Which pairs of values are equal, to within rounding."""
+    row = values[..., None, :]
+    limit = np.finfo(row.dtype).eps ** (1 - _DIGITS) * _largest(row)
+    return np.asarray((np.abs(row - row.mT) <= limit) & ~np.eye(row.shape[-1], dtype=bool))
+
+
+def unknown_where(lost: Value, grad: Value) -> Value:
+    """As a product, so that forward mode, which transposes the rule, meets the NaN too."""
+    return grad * np.where(lost, np.nan, np.ones((), np.finfo(grad.dtype).dtype))
 
 
 def divided(numerator: Value, divisor: Value, dropped: Value) -> Value:
     return np.where(dropped, 0.0, numerator / np.where(dropped, 1.0, divisor))
 
 
-def over_gaps(turns: Value, values: Value, couplings: Value, values_used: bool) -> Value:
-    """`turns / gaps_between(values)`, and zero between values that repeat.
+def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum, in_pairs: bool = True) -> Value:
+    """`turns / gaps`, and where a gap closes, its limit: zero, or NaN if it cannot be known.
 
-    `turns` says how the loss changes as one vector turns towards another. It is a difference of
-    terms of the size of `couplings`, which tells it from rounding error.
+    `turns` says how the loss changes as the vector of a column turns towards that of a row, or
+    without `in_pairs`, towards some direction that has no value.
     """
-    dropped = without_gradient(
-        _repeats, turns, values, couplings, cores=(2, 1, 2), values_used=values_used
+    closed, lost = without_gradient(
+        _closed_gaps, turns, gaps, *spectrum, cores=(2,) * 6, in_pairs=in_pairs
     )
-    return divided(turns, gaps_between(values), dropped)
+    return unknown_where(lost, divided(turns, np.where(lost, 1.0, gaps), closed & ~lost))
 
 
-def _repeats(turns: Array, values: Array, couplings: Array, values_used: bool) -> Array:
-    eps, count = np.finfo(values.dtype).eps, values.shape[-1]
-    gaps, turns, couplings = np.abs(gaps_between(values)), np.abs(turns), couplings + couplings.mT
-    close = gaps <= 4 * count * eps * np.abs(values).max(axis=-1, initial=0)[..., None, None]
-    dropped = (gaps == 0) | (close & (turns <= eps**0.5 * couplings))
-    # A loss such as `v @ f(w) @ v.T` changes as a repeated value splits, in a way that its
-    # gradients in `v` and `w` do not reveal.
-    lost = np.where(np.eye(count, dtype=bool), turns, couplings) if values_used else turns
-    _warn_if_felt(np.where(dropped, lost, 0), couplings)
-    return np.asarray(dropped)
+def _closed_gaps(
+    turns: Array,
+    gaps: Array,
+    values: Array,
+    sizes: Array,
+    reads_value: Array,
+    reads_vector: Array,
+    in_pairs: bool,
+) -> tuple[Array, Array]:
+    eps, turns, gaps, values = np.finfo(values.dtype).eps, abs(turns), abs(gaps), abs(values)
+    # A loss such as `v @ f(w) @ v.T` has a limit of 0 / 0, which its gradients do not reveal.
+    mixed, nearby = reads_value & reads_vector, values
+    if in_pairs:
+        mixed = (reads_value | reads_value.mT) & (reads_vector | reads_vector.mT)
+        mixed = mixed & ~np.eye(values.shape[-1], dtype=bool)
+        sizes, nearby = sizes + sizes.mT, np.maximum(values, values.mT)
+    felt = turns > eps**0.5 * sizes
+    with np.errstate(all="ignore"):
+        # Measured against the result, so that small values with a scale of their own stay apart.
+        quotients = np.where(felt & (gaps > 0), turns / gaps, 0)
+        result = np.maximum(_largest(quotients), _largest(sizes) / _largest(values))
+        closed = (gaps == 0) | (eps ** (1 - _DIGITS) * sizes > result * gaps)
+    tied = gaps <= eps ** (1 - _DIGITS) * nearby
+    lost = np.where(mixed, closed, felt & (closed | tied))
+    return np.broadcast_to(closed, lost.shape).copy(), lost
 
 
-def _warn_if_felt(lost: Array, scale: Array) -> None:
-    largest = np.abs(scale).max(axis=(-2, -1), keepdims=True, initial=0)
-    if (np.abs(lost) > np.finfo(lost.dtype).eps ** 0.5 * largest).any():
-        warnings.warn(
-            "The loss seems to depend on vectors that the decomposition does not determine: those "
-            "of a repeated value, a complex phase, or the extra columns of a full factor. The "
-            "gradient leaves that out. Use only the space that such vectors span.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+def _largest(x: Array) -> Array:
+    return np.asarray(np.abs(x).max(axis=(-2, -1), keepdims=True, initial=0))
 
 
 def leading_columns(basis: Value, grad: Value, count: int) -> tuple[Value, Value]:
@@ -69,11 +117,16 @@ def leading_columns(basis: Value, grad: Value, count: int) -> tuple[Value, Value
     first, rest = basis[..., :count], basis[..., count:]
     if grad is None:
         return first, None
-    in_rest = Checked.apply(grad[..., count:], detached(rest), check=_check_span, name="basis")
+    in_rest = grad[..., count:]
+    in_rest = unknown_where(without_gradient(_feels_basis, in_rest, rest, cores=(2, 2)), in_rest)
     return first, grad[..., :count] - rest @ (adjoint(in_rest) @ first)
 
 
-def _check_span(grad: Array, basis: Array) -> None:
-    if grad.any():
-        coupling = np.einsum("...ki,...kj->...ij", basis.conj(), grad)
-        _warn_if_felt(coupling - adjoint(coupling), grad)
+def _feels_basis(grad: Array, basis: Array) -> Array:
+    """For each matrix, whether the loss depends on more than the span of the columns."""
+    size = _largest(grad)
+    if not size.any():
+        return np.zeros(np.broadcast_shapes(size.shape, (*basis.shape[:-2], 1, 1)), bool)
+    coupling = np.einsum("...ki,...kj->...ij", basis.conj(), grad)
+    turns = _largest(coupling - adjoint(coupling))
+    return np.asarray(turns > np.finfo(grad.dtype).eps ** 0.5 * size)

@@ -3,6 +3,7 @@
 The rules conjugate their gradients on the way in and out, so that they read with adjoints.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,17 @@ from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import known
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.ops.bases import divided, over_gaps
+from parallel_ad.ops.bases import (
+    columns_of,
+    divided,
+    may_repeat,
+    over_gaps,
+    repeats,
+    spectrum_of,
+    unknown_where,
+)
 from parallel_ad.ops.lapack import LapackCall
-from parallel_ad.ops.logic import detached, without_gradient
+from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -23,6 +32,7 @@ from parallel_ad.ops.matrices import (
     on_diagonal,
     square_matrices,
 )
+from parallel_ad.ops.reach import Singular
 from parallel_ad.ops.solving import solve
 
 
@@ -31,7 +41,19 @@ class EigResult(NamedTuple):
     eigenvectors: Value
 
 
-class Eigh(LapackCall):
+class Diagonalising(Singular):
+    """Gives and saves eigenvalues and eigenvectors."""
+
+    def may_be_singular(self, keeps_graph: bool, *saved: Value) -> bool:
+        return may_repeat(saved[0])
+
+    def _over_gaps(self, turns: Value, w: Value, in_w: Value, in_v: Value) -> Value:
+        of_w, of_v = (False, False) if self.reach is None or in_w is None else self.reach
+        spectrum = spectrum_of(w, [in_v], (of_w, columns_of(of_v)))
+        return over_gaps(turns, spectrum.values - spectrum.values.mT, spectrum)
+
+
+class Eigh(LapackCall, Diagonalising):
     kernel = kernels.eigh
 
     def __init__(self, lower: bool) -> None:
@@ -51,7 +73,7 @@ class Eigh(LapackCall):
         if in_v is not None:
             coupling = adjoint(v) @ in_v
             turns = 0.5 * (coupling - adjoint(coupling))
-            left = left + v @ over_gaps(turns, w, abs(detached(coupling)), in_w is not None)
+            left = left + v @ self._over_gaps(turns, w, in_w, in_v)
         grad = conj(left @ adjoint(v))
         return folded_into_lower(grad) if self.lower else folded_into_lower(grad.mT).mT
 
@@ -74,7 +96,13 @@ def _real_entries(v: Array) -> Array:
     return np.asarray(np.arange(v.shape[-1])[:, None] == score.argmax(axis=-2, keepdims=True))
 
 
-class Eig(MatrixOperation):
+def _defective(w: Array, v: Array) -> Array:
+    """Which values repeat without a vector for each, as in a Jordan block."""
+    parallel = np.abs(adjoint(v) @ v) > 1 - np.finfo(w.dtype).eps ** 0.5
+    return np.asarray((parallel & repeats(w)).any(axis=-1))
+
+
+class Eig(MatrixOperation, Diagonalising):
     """Always complex, so that the dtype does not depend on the values."""
 
     def forward(self, a: Array) -> tuple[Array, Array]:
@@ -86,6 +114,10 @@ class Eig(MatrixOperation):
         if not w.size:
             return None
         in_w, in_v = map(conj, grads)
+        if in_w is not None and self.reach is not None:
+            in_w = unknown_where(
+                without_gradient(_defective, w, v, cores=(1, 2)) & self.reach[0], in_w
+            )
         core = 0.0 if in_w is None else on_diagonal(in_w[..., None, :])
         if in_v is not None:
             # Each vector keeps its length, and the phase of its largest entry.
@@ -94,15 +126,22 @@ class Eig(MatrixOperation):
             phase = divided(1j * along.imag, conj(v), ~real)
             coupling = adjoint(v) @ (in_v - v * along.real - phase)
             turns = coupling - on_diagonal(coupling)
-            core = core + over_gaps(turns, conj(w), abs(detached(turns)), in_w is not None)
+            core = core + self._over_gaps(turns, conj(w), in_w, in_v)
         return conj(solve(adjoint(v), core @ adjoint(v)))
+
+
+@functools.cache
+def _numpy_narrows() -> bool:
+    """Whether real eigenvalues come in a real array, as they do before NumPy 2.5."""
+    return np.isrealobj(np.linalg.eigvals(np.ones((1, 1))))
 
 
 @implements(np.linalg.eig)
 def eig(a: Value) -> EigResult:
     w, v = Eig.apply(square_matrices(a, "eig"))
-    # NumPy narrows real results. A compiled function cannot: its next call may have complex ones.
-    if a.dtype.kind != "c" and (values := known(w)) is not None and not values.imag.any():
+    # A compiled function cannot narrow: its next call may have complex results.
+    values = known(w) if a.dtype.kind != "c" and _numpy_narrows() else None
+    if values is not None and not values.imag.any():
         return EigResult(w.real, v.real)
     return EigResult(w, v)
 

@@ -11,7 +11,14 @@ from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import known
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.ops.bases import divided, leading_columns, over_gaps
+from parallel_ad.ops.bases import (
+    Spectrum,
+    columns_of,
+    leading_columns,
+    may_repeat,
+    over_gaps,
+    spectrum_of,
+)
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached
@@ -25,6 +32,7 @@ from parallel_ad.ops.matrices import (
     square_matrices,
     unless_dropped,
 )
+from parallel_ad.ops.reach import Singular
 from parallel_ad.ops.solving import solve_triangular
 
 _PINV_CUTOFF = 1e-15
@@ -45,7 +53,7 @@ def _or_zeros(grad: Value, like: Value) -> Value:
     return np.zeros(like.shape, like.dtype) if grad is None else conj(grad)
 
 
-class Svd(LapackCall):
+class Svd(LapackCall, Singular):
     kernel = kernels.svd
 
     def __init__(self, full: bool) -> None:
@@ -61,6 +69,17 @@ class Svd(LapackCall):
         self.save(u, s, vh)
         return u, s, vh
 
+    def may_be_singular(self, keeps_graph: bool, *saved: Value) -> bool:
+        return may_repeat(saved[1], or_vanish=True)
+
+    def _spectrum(self, s: Value, in_s: Value, in_u: Value, in_v: Value) -> Spectrum:
+        of_u, of_s, of_vh = (False,) * 3 if self.reach is None or in_s is None else self.reach
+        left, right = (
+            x if type(x) is bool else columns_of(x)[..., : s.shape[-1]]
+            for x in (of_u, of_vh if type(of_vh) is bool else of_vh.mT)
+        )
+        return spectrum_of(s, [in_u, in_v], (of_s, left | right))
+
     def backward(self, grads: tuple[Value, Value, Value], u: Value, s: Value, vh: Value) -> Value:
         (in_u, in_s, in_vh), count, row = grads, s.shape[-1], s[..., None, :]
         u, in_u = leading_columns(u, conj(in_u), count)
@@ -72,14 +91,14 @@ class Svd(LapackCall):
         of_u, of_v = adjoint(u) @ in_u, adjoint(v) @ in_v
         turn_u, turn_v = 0.5 * (of_u - adjoint(of_u)), 0.5 * (of_v - adjoint(of_v))
         # Turning U and V together is singular where values repeat, and apart where two are zero.
-        couplings, sums = abs(detached(of_u)) + abs(detached(of_v)), row + row.mT
-        together = over_gaps(turn_u + turn_v, s, couplings, in_s is not None)
-        left = left + u @ (together + divided(turn_u - turn_v, sums, sums == 0))
+        spectrum = self._spectrum(s, in_s, in_u, in_v)
+        together = over_gaps(turn_u + turn_v, row - row.mT, spectrum)
+        left = left + u @ (together + over_gaps(turn_u - turn_v, row + row.mT, spectrum))
         if u.shape[-2] > count:
-            left = left + divided(in_u - u @ of_u, row, row == 0)
+            left = left + over_gaps(in_u - u @ of_u, row, spectrum, in_pairs=False)
         grad = left @ adjoint(v)
         if v.shape[-2] > count:
-            grad = grad + u @ adjoint(divided(in_v - v @ of_v, row, row == 0))
+            grad = grad + u @ adjoint(over_gaps(in_v - v @ of_v, row, spectrum, in_pairs=False))
         return conj(grad)
 
 
@@ -161,8 +180,11 @@ def _pseudo_inverse(a: Value, cutoff: Value, truncates: bool) -> Value:
         # The values that a caller's cutoff drops need not be negligible, so the dropping has a
         # derivative of its own. As a projection, it is smooth where the values repeat.
         u, s, _ = svd(a, full_matrices=False)
-        kept = np.where((s > as_value(cutoff)[..., None] * s[..., :1])[..., None, :], u, 0.0)
-        a = kept @ (adjoint(kept) @ a)
+        row = s[..., None, :]
+        kept = row > as_value(cutoff)[..., None, None] * row[..., :1]
+        cuts = (~kept & (row > _rounding_level(a) * row[..., :1])).any(axis=-1, keepdims=True)
+        basis = np.where(kept, u, 0.0)
+        a = np.where(cuts, basis @ (adjoint(basis) @ a), a)
     return Pinv.apply(a, detached(cutoff))
 
 
@@ -210,7 +232,6 @@ def lstsq(a: Value, b: Value, rcond: Value = None) -> tuple[Value, Value, Value,
     misfit = a @ x - b
     residuals = (misfit * conj(misfit)).real.sum(axis=0).reshape(-1)
     rows, columns = a.shape
-    if rows > columns and known(rank) is None:
-        # A compiled function cannot let the shape depend on the rank, as NumPy does.
-        return x, np.where(rank == columns, residuals, np.nan), rank, s
-    return x, residuals if rows > columns and rank == columns else residuals[:0], rank, s
+    # NumPy gives none for a matrix of low rank, but no shape in a Graph can depend on values.
+    given = rows > columns and (known(rank) is None or rank == columns)
+    return x, residuals if given else residuals[:0], rank, s

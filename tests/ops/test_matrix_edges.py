@@ -139,24 +139,6 @@ def test_pinv_and_lstsq_among_matrices_of_low_rank():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda a: la.eigh(a).eigenvectors * WEIGHTS,
-        lambda a: (lambda w, v: v * np.exp(w) @ v.T * WEIGHTS)(*la.eigh(a)),
-        lambda a: la.svd(a).U * WEIGHTS,
-        lambda a: la.eig(a).eigenvectors.real * WEIGHTS,
-        lambda a: la.qr(a[:, :1], "complete").Q * WEIGHTS,
-        lambda a: la.eigh(a * [1, 2, 3] + 0j).eigenvectors.imag,
-    ],
-)
-def test_a_loss_on_undetermined_vectors_warns(function, compiled):
-    with pytest.warns(RuntimeWarning, match="does not determine"):
-        gradient = evaluate(pad.grad(lambda a: function(a).sum()), [np.eye(3)], compiled)
-    assert np.isfinite(gradient).all()
-
-
-@both_ways
-@pytest.mark.parametrize(
-    "function",
-    [
         la.inv,
         la.cholesky,
         lambda a: la.solve(a, np.ones(2)),
@@ -169,9 +151,16 @@ def test_a_singular_matrix_raises_numpys_error(function, compiled):
 
 
 def test_results_whose_type_depends_on_values():
-    assert la.eigvals(pad.Tensor(A)).dtype == np.float64
+    assert la.eigvals(pad.Tensor(A)).dtype == la.eigvals(A).dtype
+    assert la.eig(pad.Tensor(A))[1].dtype == la.eig(A)[1].dtype
     assert la.lstsq(pad.Tensor(np.ones((3, 2))), np.ones(3))[1].shape == (0,)
     assert la.cond(pad.Tensor(0 * A), 1).item() == inf
+
+
+def test_compiled_lstsq_gives_the_residuals_at_any_rank():
+    residuals = pad.jit(lambda a: la.lstsq(a, np.array([0.0, 1, 5]))[1])
+    np.testing.assert_allclose(residuals(np.eye(3, 2)), [25])
+    np.testing.assert_allclose(residuals(np.ones((3, 2))), [14])
 
 
 def test_a_compiled_eig_traced_on_real_eigenvalues_keeps_complex_ones():

@@ -1,0 +1,22 @@
+"""Lets a rule tell a result that the loss leaves out from one whose gradient happens to be zero.
+
+It matters where a slope is infinite. Zero times that is zero for a result that indexing or a mask
+discards, and unknown for any other. engine/reach.py works out which is which.
+"""
+
+from typing import Any
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.operation import Builtin
+
+
+class Singular(Builtin):
+    """An operation whose rule needs to know more than its gradient, at some points."""
+
+    #: Which elements of the result can reach the loss: a mask, or a bool for all. With several
+    #: results, a tuple. None unless `may_be_singular`.
+    reach: Any = None
+
+    def may_be_singular(self, keeps_graph: bool, *saved: Value) -> bool:
+        """`keeps_graph` says whether the pass may itself be differentiated."""
+        raise NotImplementedError
