@@ -9,6 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import Tensor, alias, constant, unwrap
+from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 
 
@@ -83,8 +84,9 @@ def linspace(
     start, stop = _ends(start, stop)
     share = np.linspace(0, 1, num, endpoint).reshape(num, *[1] * start.ndim)
     real = np.finfo(start.dtype).dtype
-    # Weighting both ends makes the first and the last sample exact.
-    samples = np.moveaxis((1 - share).astype(real) * start + share.astype(real) * stop, 0, axis)
+    # Weighting both ends makes the first and the last sample exact, even an infinite one.
+    samples = chain((1 - share).astype(real), start) + chain(share.astype(real), stop)
+    samples = np.moveaxis(samples, 0, axis)
     if dtype is not None:
         samples = (np.floor(samples) if np.dtype(dtype).kind in "iu" else samples).astype(dtype)
     if not retstep:

@@ -91,10 +91,9 @@ def argsort(
 
 
 @implements(np.argpartition)
-def argpartition(
-    a: Value, kth: Any, axis: int | None = -1, kind: Any = "introselect", order: Any = None
-) -> Value:
-    return _order(np.argpartition, a, axis, kth=np.array(kth), kind=kind, order=order)
+def argpartition(a: Value, kth: Any, axis: int | None = -1, *args: Any, **options: Any) -> Value:
+    options.update(zip(("kind", "order", "descending"), args, strict=False))
+    return _order(np.argpartition, a, axis, kth=np.array(kth), **options)
 
 
 def _search(function: Callable[..., Any], *pointwise: int | str) -> None:

@@ -1,5 +1,6 @@
 """Sorting and order statistics. Equal values share their gradient, as in `max`."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -70,6 +71,35 @@ def sort(a: Value, axis: int | None = -1, *args: Any, **options: Any) -> Value:
 def partition(a: Value, kth: Any, axis: int | None = -1, *args: Any, **options: Any) -> Value:
     kth = np.array(kth)
     return _rearranged(a, axis, lambda rows: np.partition(rows, kth, -1, *args, **options))
+
+
+def top_k(
+    a: Value, k: int, /, *, axis: int | None = -1, mode: str = "largest", sorted: bool = True
+) -> tuple[Value, Value]:
+    if mode not in ("largest", "smallest"):
+        raise ValueError(f"top_k: mode must be 'largest' or 'smallest', not {mode!r}.")
+    a, axis = flat_or_axis(a, axis)
+    rows, k = a.swapaxes(axis, -1), operator.index(k)
+    if not 0 <= k <= rows.shape[-1]:
+        raise ValueError(f"top_k: k must be from 0 to the axis's {rows.shape[-1]}, not {k}.")
+    # Unlike a flip, these reverse the order and still leave NaN last.
+    reverse = np.invert if a.dtype.kind in "biu" else np.negative
+    keys = reverse(rows) if mode == "largest" else rows
+    values, places = sort(keys)[..., :k], np.argsort(keys, stable=True)[..., :k]
+    values = reverse(values) if mode == "largest" else values
+    return values.swapaxes(axis, -1), places.swapaxes(axis, -1)
+
+
+def minmax(
+    a: Value, axis: Any = None, *, initial: Value = None, **options: Any
+) -> tuple[Value, Value]:
+    low, high = initial if isinstance(initial, tuple) else (initial, initial)
+    return np.min(a, axis, initial=low, **options), np.max(a, axis, initial=high, **options)
+
+
+for _function in top_k, minmax:
+    if hasattr(np, _function.__name__):  # NumPy 2.6
+        implements(getattr(np, _function.__name__))(_function)
 
 
 @implements(np.sort_complex)

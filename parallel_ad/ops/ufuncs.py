@@ -26,6 +26,8 @@ _REDUCTIONS: dict[object, Callable[..., Value]] = {
     np.logical_or: np.any,
 }
 _ACCUMULATIONS: dict[object, Callable[..., Value]] = {np.add: np.cumsum, np.multiply: np.cumprod}
+# From NumPy 2.6, a Python number takes the other operand's dtype there, as in a plain call.
+_OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(1.0, np.float32(1)).dtype == np.float32
 
 
 @implements("ufunc")
@@ -60,6 +62,8 @@ def _call(ufunc: Any, *inputs: Value, order: str = "K", subok: bool = True, **re
 
 
 def _outer(ufunc: Any, a: Value, b: Value) -> Value:
+    if _OUTER_KEEPS_NUMBERS_WEAK and any(isinstance(x, int | float | complex) for x in (a, b)):
+        return ufunc(a, b)
     a, b = as_value(a), as_value(b)
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b)
 
@@ -108,6 +112,8 @@ def _at(ufunc: Any, a: Value, index: Any, values: Value = None) -> None:
         raise unsupported(f"{name_of(ufunc)}.at")
     target = writable(f"{name_of(ufunc)}.at", a)
     template, arrays = split_index(index)
+    if isinstance(values, int):  # It takes the target's dtype, and raises if it does not fit.
+        values = np.zeros((), a.dtype) + values
     values = as_value(values).astype(a.dtype, casting="same_kind")
     values = np.broadcast_to(values, a.detach()[index].shape)
     sums = Scatter.apply(values, *arrays, templates=[template], shape=a.shape, dtype=a.dtype)

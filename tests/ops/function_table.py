@@ -6,6 +6,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "functions.md"
 MARK = "counts once.\n\n"
+NEWER = {"matvec", "vecmat", "unstack", "cumulative_sum", "cumulative_prod", "top_k", "minmax"}
 
 
 def names_by_module(records, gradient):
@@ -21,11 +22,7 @@ def names_by_module(records, gradient):
         module, _, name = public.get(record.key, record.name).rpartition(".")
         listed = record.key in public or module.startswith(("numpy", "scipy"))
         # Leaving out what only newer NumPy has keeps the page the same for every version.
-        if (
-            listed
-            and record.gradient == gradient
-            and name not in ("matvec", "vecmat", "unstack", "cumulative_sum", "cumulative_prod")
-        ):
+        if listed and record.gradient == gradient and name not in NEWER:
             modules[module].update([name] * (record.alias_of is None))
     return {module: sorted(names) for module, names in sorted(modules.items()) if names}
 

@@ -90,6 +90,9 @@ record(
     complex=True,
 )
 record(np.partition, call(X, 1), call(real(20), (3, 11)), call(X, 1, 0))
+if hasattr(np, "top_k"):
+    record(np.top_k, call(X, 2), call(X, 1, axis=0, mode="smallest"), call(X, 4, axis=None))
+    record(np.minmax, call(X), call(X, 1, keepdims=True), call(X, 0, initial=(0.0, 1.0)))
 record(np.sort_complex, call(V), complex=True)
 record(np.unique, call(X), call(V, True, True, True), call(X, axis=0), jit=False)
 for function in (np.unique_all, np.unique_inverse, np.unique_counts):
