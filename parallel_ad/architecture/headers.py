@@ -65,7 +65,7 @@ class Top:
         found = {
             line: self._places(line, wanted if line in (above, first) else words)
             for line in self._names
-            if line == above or not (positions and not words)
+            if words or not positions or (line == above and not self._misfit(line))
         }
         if most := max(map(len, found.values()), default=0):
             return self._among({k: v for k, v in found.items() if len(v) == most}, wanted)
@@ -115,8 +115,8 @@ class Top:
     def _is_remark(self, row: list[str]) -> bool:
         """`#,name` and `% change,name` begin with a column's name."""
         if self._separator == " ":
-            return bool(_COMMENT_MARK.match(row[0])) and any(row[1:])
-        return row[0][:1] == "#" and " " in row[0] and bool(_COMMENT_MARK.match(row[0]))
+            return bool(row[0].startswith("#") or _COMMENT_MARK.match(row[0])) and any(row[1:])
+        return row[0].startswith("#") and row[0] != "#"
 
     def _below(self, line: int) -> list[int]:
         """The next lines that have values."""
@@ -142,9 +142,11 @@ class Top:
         # Spaces split any sentence into cells, and a comment is seldom written as a row.
         if self._separator is None or not (remark or self._separator == " "):
             return ""
-        if count < usual or all(width(self._rows[k]) != count for k in below):
+        # Under `#id,name,note`, the last column may well be empty.
+        exact = self._separator == " " or " " in self._rows[line][0]
+        if count < usual or (exact and all(width(self._rows[k]) != count for k in below)):
             return f"it has {count} words or cells, and the rows below have {usual}"
-        if _is_sentence(names[:count], remark):
+        if _is_sentence(names[:count], remark) or (remark and _is_legend(names[:count])):
             return "it reads as a sentence"
         for k in (k for k in self._rows if remark and line < k < below[0]):
             has_words = any(letter.isalpha() for cell in self._names[k] for letter in cell)
@@ -152,7 +154,11 @@ class Top:
             if not self._is_remark(self._rows[k]):
                 if has_words and fits:
                     return f"it is a comment, and line {k} has names too"
-            elif has_words and self._separator == " " and not (fits and not self._misfit(k)):
+            elif (
+                has_words
+                and self._separator == " "
+                and (not fits or _is_sentence(self._names[k][:count], True))
+            ):
                 return f"the comment goes on in line {k}"
         return ""
 
@@ -195,7 +201,17 @@ def _is_sentence(names: list[str], remark: bool) -> bool:
     if len(names) < 3:
         return False
     capitalised = re.fullmatch(r"[A-Z][a-z]+( [a-z]{3,})+", " ".join(names))
-    return bool(re.fullmatch(r"[a-z ]+[.:!]", names[-1]) or (remark and capitalised))
+    return bool(
+        re.fullmatch(r"[a-z ]+[.:!]", names[-1]) or (capitalised and (remark or len(names) > 3))
+    )
+
+
+def _is_legend(names: list[str]) -> bool:
+    """As in `level = height above zero` or `col4 level in metres`."""
+    numbered = [bool(re.fullmatch(r"(col(umn)?)?\d+[.:)]?", name, re.I)) for name in names]
+    return (numbered[0] and not any(numbered[1:]) and len(names) > 1) or bool(
+        {"=", "-", ":"} & set(names)
+    )
 
 
 def _numbers_its_columns(row: list[str], below: list[str]) -> bool:
