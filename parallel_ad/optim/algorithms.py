@@ -186,8 +186,10 @@ class Adam(Optimizer):
     def _decay_and_scalars(self, settings: Settings, count: int) -> tuple[float, tuple[float, ...]]:
         """What is added to the gradient for each unit of weight, and what the kernel takes."""
         lr, (beta1, beta2), eps = settings["lr"], settings["betas"], settings["eps"]
-        decay = 0.0 if self._decoupled else settings["weight_decay"]
-        keep = 1 - lr * settings["weight_decay"] if self._decoupled else 1.0
+        # PyTorch's Adam has this setting, so a group or a state may bring it.
+        decoupled = self._decoupled or settings.get("decoupled_weight_decay")
+        decay = 0.0 if decoupled else settings["weight_decay"]
+        keep = 1 - lr * settings["weight_decay"] if decoupled else 1.0
         step_size, root_scale = lr / (1 - beta1**count), 1 / math.sqrt(1 - beta2**count)
         return decay, (1 - beta1, 1 - beta2, step_size, root_scale, eps, keep)
 

@@ -9,6 +9,10 @@ from parallel_ad.arrays import Array
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, stored_values
 from parallel_ad.threads import blas
 
+# BLAS adds float32 in float32, so a longer sum would lose digits.
+_BLOCK = 1 << 17
+_SMALLEST_SQUARES = 1e-30
+
 
 def clip_values(grad: Gradient, limit: float) -> Gradient:
     if isinstance(grad, SparseGradient):
@@ -30,10 +34,10 @@ def total_norm(grads: Sequence[Gradient]) -> float:
 
 
 def _norm(grad: Array) -> float:
-    squares = float(np.vdot(grad, grad).real) if grad.itemsize > 2 else math.inf
-    if math.isfinite(squares):
+    squares = _sum_of_squares(grad) if grad.itemsize > 2 else math.inf
+    if _SMALLEST_SQUARES < squares < math.inf or not grad.any():
         return math.sqrt(squares)
-    # Exploding gradients are what clipping is for, and their squares overflow long before they do.
+    # Squares overflow, and underflow, long before the gradients do.
     magnitudes = np.abs(grad).astype(float)
     largest = float(magnitudes.max(initial=0.0))
     return (
@@ -41,6 +45,13 @@ def _norm(grad: Array) -> float:
     )
 
 
+def _sum_of_squares(grad: Array) -> float:
+    if grad.size <= _BLOCK:
+        return float(np.vdot(grad, grad).real)
+    flat = grad.ravel("K")
+    return sum(_sum_of_squares(flat[k : k + _BLOCK]) for k in range(0, grad.size, _BLOCK))
+
+
 def scale_for(norm: float, limit: float) -> float:
     """The factor of PyTorch's `clip_grad_norm_`."""
-    return min(limit / (norm + 1e-6), 1.0)
+    return 1.0 if limit == math.inf else min(limit / (norm + 1e-6), 1.0)

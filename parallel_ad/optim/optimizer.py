@@ -391,7 +391,8 @@ def _fitted(buffer: Array | None, weight: Tensor, start: float) -> Array:
 
 
 def _scaled(rule: Callable[..., None], factor: float, grad: Array, *arrays: Array) -> None:
-    rule(grad * factor, *arrays)
+    # A small factor is zero in float16. The rules compute that in float32 anyway.
+    rule(grad.astype(_buffer_dtype(grad), copy=False) * factor, *arrays)
 
 
 def _limit(name: str, value: Any) -> float | None:

@@ -212,3 +212,34 @@ def test_a_parameter_may_change_dtype_but_not_shape():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(pad.Parameter([1.0]))
+
+
+def stepped(gradient, **limits):
+    w = pad.Parameter(np.zeros_like(gradient))
+    w.grad, optimizer = gradient, pad.optim.SGD([w], lr=1)
+    optimizer.step(**limits)
+    return w.data, optimizer.grad_norm
+
+
+@pytest.mark.parametrize(("size", "value"), [(6_000_000, 0.1), (4, 1e-25)])
+def test_the_norm_of_a_long_or_a_tiny_float32_gradient(size, value):
+    _, norm = stepped(np.full(size, value, np.float32), clip_norm=1)
+    assert norm == pytest.approx(value * size**0.5, rel=5e-5, abs=0)
+
+
+def test_clipping_a_large_float16_gradient_leaves_a_step():
+    weight, _ = stepped(np.full(4, 6e4, np.float16), clip_norm=1e-3)
+    np.testing.assert_allclose(weight, -5e-4, rtol=1e-3)
+
+
+def test_measuring_an_infinite_norm_changes_no_gradient():
+    weight, norm = stepped(np.array([np.inf, 1]), clip_norm=np.inf)
+    assert (weight.tolist(), norm) == ([-np.inf, -1], np.inf)
+
+
+def test_adam_follows_pytorchs_setting_for_decoupled_decay():
+    w = pad.Parameter([1.0])
+    group = {"params": [w], "decoupled_weight_decay": True}
+    w.grad = np.ones(1)
+    pad.optim.Adam([group], lr=0.1, weight_decay=0.5).step()
+    np.testing.assert_allclose(w.data, 1 - 0.1 * 0.5 - 0.1)
