@@ -72,7 +72,13 @@ class _Check:
     def gradient_of(self, function: FlatFunction, level: int) -> FlatFunction:
         """Check the gradient of a random weighting of the results, and return it as a function."""
         outputs, pullback = vjp(function, *self.point)
-        weights = [np.where(np.isfinite(y), self.random_like(y), 0) for y in outputs]
+        if (
+            level == 1
+            and any(map(np.size, outputs))
+            and not any(np.isfinite(y).any() for y in outputs)
+        ):
+            raise AssertionError("check_grads: no result is finite, so nothing can be checked.")
+        weights = [self.weights_for(y) for y in outputs]
         gradients = pullback(weights)
         wide = [x.astype(np.result_type(x, np.float64)) for x in self.point]
         self.probe_eps = max(self.probe_eps, *map(_eps, function(*wide)))
@@ -85,6 +91,12 @@ class _Check:
                     "kink near these arguments."
                 )
         return lambda *values: list(vjp(function, *values)[1](weights))
+
+    def weights_for(self, output: Array) -> Array:
+        """Smaller for a large result, which would otherwise hide the errors of the others."""
+        finite = np.isfinite(output)
+        size = float(np.median(np.abs(output[finite]))) if finite.any() else 1.0
+        return np.where(finite, self.random_like(output) / max(size, 1.0), 0)
 
     def compare(
         self,
@@ -113,26 +125,52 @@ class _Check:
             ]
             return np.concatenate(parts, dtype=np.float64)
 
-        # No one step suits every function: the smaller dodges curvature, the larger rounding.
-        estimates = []
-        factors = (1, 0.03, 100) if self.probe_eps < 1e-10 else (1, 0.2, 5)
-        for step in self.probe_eps ** (1 / 3) * np.array(factors):
+        def estimate(step: float) -> tuple[float, float]:
+            """The slope, and what rounding may have added to it."""
             above, below = weighted_at(step), weighted_at(-step)
-            estimates.append((above - below).sum() / (2 * step))
             rounding = 2 * self.probe_eps * np.linalg.norm(above) / step
+            return float((above - below).sum() / (2 * step)), float(rounding)
+
+        # No one step suits every function: the smaller dodges curvature, the larger rounding.
+        factors = (1, 0.03, 100) if self.probe_eps < 1e-10 else (1, 0.2, 5)
+        steps = self.probe_eps ** (1 / 3) * np.array(factors)
+        slopes = []
+        for step in steps:
+            slope, rounding = estimate(step)
+            slopes.append(slope)
             allowed = rtol * np.linalg.norm(terms) + atol + rounding
-            if np.isfinite(allowed) and abs(estimates[-1] - claimed) <= allowed:
-                return None
-        return (
-            f"Along a random direction, the gradient gives a slope of {claimed:.8g}, and finite "
-            f"differences give {estimates[0]:.8g}."
-        )
+            if np.isfinite(allowed) and abs(slope - claimed) <= allowed:
+                break
+        else:
+            return _mismatch(claimed, slopes[0])
+        if self.rtol is not None or self.atol is not None or _agree(slope, claimed):
+            return None
+        # The tolerances allow for noise, and may exceed a small slope. But steps of all sizes
+        # do not agree on noise, and a gradient in double precision has little of its own.
+        slopes += [estimate(step)[0] for step in steps[len(slopes) :]]
+        if not (slope and all(_agree(slope, other) for other in slopes)):
+            return None
+        outputs, pullback = vjp(function, *wide)
+        seeds = [w.astype(np.result_type(y)) for w, y in zip(weights, outputs, strict=True)]
+        precise = (np.conjugate(pullback(seeds)[position]) * direction).real.sum()
+        return None if _agree(slope, precise, 0.05) else _mismatch(precise, slope)
 
     def random_like(self, value: Value) -> Array:
         shape, dtype = np.shape(value), np.result_type(value)
         # Away from zero, so that no element goes unchecked.
         real, imag = self.rng.uniform(0.5, 1.5, (2, *shape)) * self.rng.choice([-1, 1], (2, *shape))
         return np.asarray(real + 1j * imag if dtype.kind == "c" else real, dtype)
+
+
+def _agree(slope: float, other: float, share: float = 1e-3) -> bool:
+    return abs(slope - other) <= share * abs(slope)
+
+
+def _mismatch(claimed: float, slope: float) -> str:
+    return (
+        f"Along a random direction, the gradient gives a slope of {claimed:.8g}, and finite "
+        f"differences give {slope:.8g}."
+    )
 
 
 def _is_inexact(leaf: Any) -> bool:

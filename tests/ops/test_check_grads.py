@@ -81,3 +81,24 @@ def test_parameters_are_left_alone():
 def test_nothing_to_check_is_an_error(function, args, order, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check_grads(function, args, order)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "around"),
+    [
+        (np.float64, lambda y, x: 1e-12 * y),
+        (np.float32, lambda y, x: 1e-6 * y),
+        (np.float16, lambda y, x: y),
+        (np.float64, lambda y, x: (y, 1e9 * x)),
+    ],
+)
+def test_a_wrong_rule_does_not_hide_within_the_tolerances(dtype, around):
+    x = X.astype(dtype)
+    check_grads(lambda x: around(cube(lambda x: 3 * x * x)(x), x), (x,), order=1)
+    with pytest.raises(AssertionError, match="order 1"):
+        check_grads(lambda x: around(cube(lambda x: 3.5 * x * x)(x), x), (x,), order=1)
+
+
+def test_a_function_with_no_finite_result_does_not_pass():
+    with pytest.raises(AssertionError, match="no result is finite"):
+        check_grads(lambda x: x + np.nan, (X,))
