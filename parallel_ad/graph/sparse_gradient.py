@@ -142,6 +142,14 @@ class SparseGradient:
             return self.to_dense() / divisor
         return self._mapped(lambda values: np.divide(values, divisor))
 
+    def __eq__(self, other: object) -> Any:
+        return self.to_dense() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.to_dense() != other
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseGradient, (*self._merge(), self.shape)
 

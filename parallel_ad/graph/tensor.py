@@ -110,7 +110,11 @@ class Tensor(NumPyMethods):
         elif isinstance(leaf, Leaf):
             with leaf.lock:
                 if (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
-                    leaf.shape, leaf.dtype, leaf.grad = array.shape, array.dtype, None
+                    grad = leaf.grad if array.shape == leaf.shape else None
+                    if grad is not None:
+                        fits = np.can_cast(grad.dtype, array.dtype, "same_kind")
+                        grad = converted(grad, array.dtype) if fits else None
+                    leaf.shape, leaf.dtype, leaf.grad = array.shape, array.dtype, grad
                 self._data = array
         else:
             raise GraphError("Cannot assign `.data` of an operation's result; `detach()` it first.")

@@ -1,5 +1,6 @@
 """Nested dicts, lists and tuples, taken apart into leaves and put together again."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -8,10 +9,37 @@ import numpy as np
 
 MAX_DEPTH = 100
 _CONTAINER_FREE = frozenset({np.ndarray, float, int})
+_PLAIN = frozenset({dict, list, tuple})
+_BY_VALUE = frozenset({bool, int, float, complex, str, bytes})
 # None for a leaf, or (container type, dict keys or None, the children's structures).
 Structure = Hashable
 #: Whatever a user passes or returns: a leaf, or dicts, lists and tuples of them.
 Tree = Any
+
+
+class _WithAttributes:
+    """A container's type, and what one instance holds besides its items."""
+
+    def __init__(self, kind: type, attributes: dict[str, Any]) -> None:
+        self.kind, self.attributes = kind, attributes
+        values = (repr(x) if type(x) in _BY_VALUE else id(x) for x in attributes.values())
+        self._key = kind, *zip(attributes, values, strict=True)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _WithAttributes) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _attributes_of(container: Any) -> dict[str, Any]:
+    """Without those that only mirror a dict's items, and so follow them."""
+    own = vars(container) if type(container).__dictoffset__ else {}
+    items = container if isinstance(container, dict) else {}
+    attributes = {name: x for name, x in own.items() if name not in items or items[name] is not x}
+    if isinstance(container, defaultdict):
+        attributes["default_factory"] = container.default_factory
+    return attributes
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -26,10 +54,13 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     if not depth:
         raise ValueError(f"Containers nest more than {MAX_DEPTH} deep, or contain themselves.")
     keys, children = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
+    kind: Any = type(tree)
+    if kind not in _PLAIN and (attributes := _attributes_of(tree)):
+        kind = _WithAttributes(kind, attributes)
     if _CONTAINER_FREE.issuperset(map(type, children)):
         leaves += children
-        return type(tree), keys, (None,) * len(tree)
-    return type(tree), keys, tuple([_flatten(child, leaves, depth - 1) for child in children])
+        return kind, keys, (None,) * len(tree)
+    return kind, keys, tuple([_flatten(child, leaves, depth - 1) for child in children])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -44,6 +75,15 @@ def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
         items = [_unflatten(child, leaves) for child in children]
     else:
         items = list(islice(leaves, len(children)))
+    return _container(kind, keys, items)
+
+
+def _container(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) -> Any:
+    if type(kind) is _WithAttributes:
+        container = _container(kind.kind, keys, items)
+        for name, value in kind.attributes.items():
+            object.__setattr__(container, name, value)
+        return container
     if keys is not None:
         mapping = kind()
         mapping.update(zip(keys, items, strict=True))
@@ -53,9 +93,7 @@ def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
 
 def is_plain(structure: Any) -> bool:
     """Whether its containers are dicts, lists and tuples, and none is of a subclass."""
-    return structure is None or (
-        structure[0] in (dict, list, tuple) and all(map(is_plain, structure[2]))
-    )
+    return structure is None or (structure[0] in _PLAIN and all(map(is_plain, structure[2])))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -196,3 +196,16 @@ def test_an_index_array_may_be_refilled_before_backward():
     rows[:] = 2
     y.backward()
     assert w.grad.tolist() == [2, 0, 0]
+
+
+def test_a_gradient_outlasts_a_change_of_dtype():
+    w = pad.Parameter(A)
+    (w * 2).backward()
+    w.data = w.data.astype(np.float32)
+    np.testing.assert_array_equal(w.grad, np.full(A.shape, 2, np.float32), strict=True)
+
+
+def test_a_sparse_gradient_compares_by_element():
+    gradient = pad.SparseGradient([1], [[2.0]], (3, 1))
+    assert (gradient == 0).ravel().tolist() == [True, False, True]
+    assert (gradient != 0).ravel().tolist() == [False, True, False]
