@@ -1,5 +1,8 @@
 """Routines that work along the last axis."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from parallel_ad.arrays import Array
@@ -18,6 +21,19 @@ def row_min(x: Array) -> Array:
     return np.asarray(x.min(axis=-1))
 
 
+def _widening(definition: Callable[..., Array]) -> Callable[..., Array]:
+    """Computes float16 rows in float32, since their sums and squares would overflow."""
+
+    @functools.wraps(definition)
+    def widened(*arrays: Array) -> Array:
+        if arrays[0].dtype != np.float16:
+            return definition(*arrays)
+        wide = (np.asarray(x, np.result_type(x, np.float32)) for x in arrays)
+        return definition(*wide).astype(np.result_type(*arrays))
+
+    return widened
+
+
 def _shifted(x: Array) -> Array:
     largest = x.max(axis=-1, keepdims=True, initial=-np.inf)
     return np.asarray(x - np.where(largest == -np.inf, 0, largest))
@@ -28,6 +44,7 @@ def _sum(x: Array) -> Array:
 
 
 @kernel("(n)->(n)")
+@_widening
 def softmax(x: Array) -> Array:
     """A row that is all -inf, such as a fully masked one, gives zeros."""
     exponentials = np.exp(_shifted(x))
@@ -36,6 +53,7 @@ def softmax(x: Array) -> Array:
 
 
 @kernel("(n)->(n)")
+@_widening
 def log_softmax(x: Array) -> Array:
     shifted = _shifted(x)
     # The largest terms, which are 1, are counted apart, so as not to swallow the others.
@@ -45,6 +63,7 @@ def log_softmax(x: Array) -> Array:
 
 
 @kernel("(n),(n)->(n)")
+@_widening
 def softmax_grad(grad: Array, y: Array) -> Array:
     """`y * (grad - sum(grad * y))`, where zeros win."""
     times = mutual_chain.definition
@@ -55,6 +74,7 @@ def softmax_grad(grad: Array, y: Array) -> Array:
 
 
 @kernel("(n),(n)->(n)")
+@_widening
 def log_softmax_grad(grad: Array, y: Array) -> Array:
     """`grad - sum(grad) * exp(y)`, in a form that does not cancel where exp(y) is near 1."""
     confident, p = y > -0.25, np.exp(y)
@@ -65,8 +85,6 @@ def log_softmax_grad(grad: Array, y: Array) -> Array:
 
 
 def _mean(x: Array) -> Array:
-    if x.dtype == np.float16:  # The sum would overflow.
-        return _mean(x.astype(np.float32)).astype(x.dtype)
     return np.asarray(_sum(x) / max(x.shape[-1], 1))
 
 
@@ -77,11 +95,13 @@ def _normalized(x: Array, eps: Array) -> tuple[Array, Array]:
 
 
 @kernel("(n),()->(n)")
+@_widening
 def normalize(x: Array, eps: Array) -> Array:
     return _normalized(x, eps)[0]
 
 
 @kernel("(n),(n),()->(n)")
+@_widening
 def normalize_grad(grad: Array, x: Array, eps: Array) -> Array:
     """A row of `x` whose gradient is all zeros gets zeros, whatever it holds."""
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -44,6 +44,19 @@ class ModuleList(Module):
     def __setitem__(self, index: int | str, module: Layer) -> None:
         self._put(self._name_at(index), module)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["_layers"][name]
+        except KeyError:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `model.head = layer` replaces the layer of that name.
+        if name in vars(self).get("_layers", ()) and callable(value):
+            self._put(name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _name_at(self, index: int | str) -> str:
         return index if isinstance(index, str) else list(self._layers)[index]
 
@@ -71,6 +84,8 @@ class Sequential(ModuleList):
         for layer in layers:
             if isinstance(layer, Mapping):
                 for name, named in layer.items():
+                    if name in self._layers:
+                        raise ValueError(f"Sequential has two layers named {name!r}; rename one.")
                     self._put(name, named)
             else:
                 self.append(layer)

@@ -7,8 +7,10 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.randomness import default_generator
 from parallel_ad.graph.tables import as_table
 from parallel_ad.graph.tensor import Parameter
+from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import one_of, whole
+from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.indexing import ARRAY, Lookup, Scatter
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
@@ -64,7 +66,7 @@ def embedding_bag(
         raise ValueError(f"{name}: with include_last_offset there must be at least one offset.")
 
     flat, padding = indices.reshape(-1), _padding_row(padding_idx, weight.shape[0])
-    rows = embedding(flat, weight, padding, sparse=sparse)
+    rows = as_inexact(embedding(flat, weight, padding, sparse=sparse))
     if per_sample_weights is not None:
         rows = rows * _factors(per_sample_weights, indices, mode).astype(rows.dtype, copy=False)
     # What is in no bag goes to a spare one at the end.
@@ -72,6 +74,10 @@ def embedding_bag(
     if mode == "max":
         padded = np.concatenate([rows, np.zeros((1, rows.shape[1]), rows.dtype)])
         return np.take_along_axis(padded, without_gradient(_largest, rows, bags, count=count), 0)
+    return without_halves(lambda rows: _pooled(rows, bags, count, mode), rows)
+
+
+def _pooled(rows: Value, bags: Value, count: int, mode: str) -> Value:
     shape = (count + 1, rows.shape[1])
     sums = Scatter.apply(rows, bags, templates=[(ARRAY,)], shape=shape, dtype=rows.dtype)[:count]
     if mode == "sum":

@@ -5,6 +5,7 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.graph.randomness import next_key
 from parallel_ad.kernels.sequences import dropout_scale
+from parallel_ad.nn.halves import without_halves
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.attention import attended
 from parallel_ad.ops.elementwise import chain
@@ -25,7 +26,8 @@ def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = F
             f"attention: shapes {q.shape}, {k.shape} and {v.shape} do not match "
             "(..., queries, depth), (..., keys, depth) and (..., keys, width)."
         )
-    return attended(q, k, v, [] if mask is None else [mask], causal)
+    masks = [] if mask is None else [mask]
+    return without_halves(lambda q, k, v: attended(q, k, v, masks, causal), q, k, v)
 
 
 def dropout(

@@ -1,12 +1,14 @@
 """Group normalisation."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.tensor import Parameter
+from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_real
@@ -24,7 +26,7 @@ def group_norm(
             f"group_norm needs (batch, channels, ...), with channels that {groups} groups divide, "
             f"not {x.shape}."
         )
-    samples, channels = x.shape[:2]
+    channels = x.shape[1]
     weight, bias = (y if y is None else as_value(y) for y in (weight, bias))
     for y in (weight, bias):
         if y is not None and y.shape != (channels,):
@@ -32,6 +34,11 @@ def group_norm(
                 f"group_norm: a weight or bias of shape {y.shape} does not fit an input of shape "
                 f"{x.shape}, which has {channels} channels."
             )
+    return without_halves(partial(_normalized, groups=groups, eps=eps), x, weight, bias)
+
+
+def _normalized(x: Value, weight: Value, bias: Value, groups: int, eps: float) -> Value:
+    samples, channels = x.shape[:2]
     blocks = x.reshape(samples, channels, math.prod(x.shape[2:]))
     split = samples, groups, channels // groups
     moments = pooled([y.reshape(split) for y in Moments.apply(blocks)], axis=2)

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.graph.randomness import default_generator
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, guard_of
+from parallel_ad.graph.views import Follower
 from parallel_ad.nn.settings import one_of
 from parallel_ad.threads import blas
 
@@ -37,10 +38,13 @@ T = TypeVar("T", bound=Tensor | Array)
 
 def constant_(tensor: T, val: ArrayLike) -> T:
     """Fill with `val`, which may be any array that broadcasts."""
-    if isinstance(tensor, Tensor):
-        tensor._replace_data(np.full(tensor.shape, val, tensor.dtype))
-    else:
+    if not isinstance(tensor, Tensor):
         np.copyto(tensor, val)
+    elif isinstance(tensor, Follower) or (tensor._node is None and guard_of(tensor) is None):
+        # A view or a `detach()` of a weight, which is what is meant to change.
+        np.copyto(tensor.data, val, casting="unsafe")
+    else:
+        tensor._replace_data(np.full(tensor.shape, val, tensor.dtype))
     return tensor
 
 

@@ -9,12 +9,13 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
+from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.nn.windows import as_signal, check_fit, make_windows
 from parallel_ad.ops.blocked import in_one_dtype
 from parallel_ad.ops.convolution import Convolve
-from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.pooling import MaxPool
 
 
@@ -92,6 +93,11 @@ def _avg_pool(
 ) -> Value:
     (x,) = in_one_dtype([as_signal(name := f"avg_pool{axes}d", x, axes)])
     windows = _windows(name, x.shape[-axes:], size, stride, padding, 1, ceil_mode)
+    return without_halves(lambda x: _window_means(x, windows, count_padding), x)
+
+
+def _window_means(x: Value, windows: tuple[Window, ...], count_padding: bool) -> Value:
+    axes = len(windows)
     counts = [_counts(n, w, count_padding) for n, w in zip(x.shape[-axes:], windows, strict=True)]
     divisor = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
     uniform, channels = divisor.min() == divisor.max(), x.shape[-axes - 1]
@@ -191,9 +197,16 @@ class _AdaptiveAvgPool(Module):
         if math.prod(self.output_size) == 1:
             return x.mean(axis=tuple(range(-self._axes, 0)), keepdims=True)
         for axis, bins in enumerate(self.output_size, -self._axes):
-            means = _bin_means(x.shape[axis], bins).astype(x.dtype)
-            x = matmul(x.swapaxes(axis, -1), means).swapaxes(axis, -1)
+            x = without_halves(functools.partial(_binned, bins=bins), x.swapaxes(axis, -1))
+            x = x.swapaxes(axis, -1)
         return x
+
+
+def _binned(x: Value, bins: int) -> Value:
+    """Along the last axis. Zeros win, so a NaN reaches its own bins only."""
+    means = _bin_means(x.shape[-1], bins).astype(x.dtype)
+    lines = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return chain_matmul(means.T, lines.T).T.reshape(*x.shape[:-1], bins)
 
 
 def _bin_means(length: int, bins: int) -> Array:

@@ -167,3 +167,38 @@ def test_mistakes_are_named(mistake, error, message):
 def test_many_classes_need_no_array_of_factors_as_large_as_the_logits():
     compiled = pad.jit(lambda x, y: pad.nn.cross_entropy(x, y))
     assert "[1]) -> float64[3, 1]" in compiled.plan(np.ones((3, 500)), np.arange(3))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_adaptive_pooling_keeps_nan_and_infinity_in_their_bins(compiled):
+    pool = nn.AdaptiveAvgPool2d((2, 3))
+    x = np.ones((1, 4, 6))
+    x[0, 0, 0], x[0, 3, 5] = np.nan, np.inf
+    y = (pad.jit(pool) if compiled else pool)(x)
+    np.testing.assert_array_equal(y, [[[np.nan, 1, 1], [1, 1, np.inf]]])
+
+
+def test_a_bag_of_integer_rows_keeps_fractional_weights():
+    options = {"mode": "sum", "per_sample_weights": [[0.5, 0.25]]}
+    assert nn.embedding_bag([[0, 1]], [[2], [4]], **options).tolist() == [[2]]
+
+
+@pytest.mark.parametrize("recording", [True, False])
+@pytest.mark.parametrize("part", [lambda w: w[1:], lambda w: w.T[:, 1:], lambda w: w.detach()[1:]])
+@pytest.mark.parametrize("make", [nn.Linear, lambda *shape: nn.Embedding(*shape, sparse=True)])
+def test_an_initialiser_refills_a_part_of_a_weight(make, part, recording):
+    weight = make(3, 2).weight
+    expected = np.vstack([weight.data[:1], np.full((2, 2), 7)])
+    nn.init.constant_((part if recording else pad.no_grad()(part))(weight), 7)
+    np.testing.assert_array_equal(weight.data, expected)
+
+
+def test_assigning_to_a_layers_name_replaces_it_in_a_sequential():
+    model = nn.Sequential({"body": nn.Linear(2, 3), "head": nn.Linear(3, 4)})
+    compiled, x = pad.jit(model), np.ones(2, np.float32)
+    assert compiled(x).shape == (4,)
+    model.head = nn.Linear(model.head.in_features, 5)
+    assert model(x).shape == compiled(x).shape == (5,)
+    assert model.state_dict()["head.bias"].shape == (5,)
+    with pytest.raises(ValueError, match="two layers named '0'"):
+        nn.Sequential(np.tanh, {"0": np.sin})

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import parallel_ad as pad
+from parallel_ad import nn
+
+LARGE = np.random.default_rng(0).normal(size=(2, 4, 256)) * 400
+LAYERS = {
+    "layer_norm": nn.layer_norm,
+    "group_norm": lambda x: nn.group_norm(x, 2),
+    "avg_pool": lambda x: nn.avg_pool1d(abs(x), 256),
+    "adaptive_avg_pool": nn.AdaptiveAvgPool1d(3),
+    "attention": lambda x: nn.attention(x, x, x),
+    "embedding_bag": lambda x: nn.embedding_bag([[0, 1] * 200], abs(x[0])),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_sums_and_squares_beyond_float16_leave_results_that_fit_right(name, compiled):
+    def both(x):
+        y, pullback = pad.vjp(LAYERS[name], x)
+        return y, pullback(np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype))[0]
+
+    halves = LARGE.astype(np.float16)
+    found = (pad.jit(both) if compiled else both)(halves)
+    for got, expected in zip(found, both(halves.astype(float)), strict=True):
+        assert got.dtype == np.float16
+        np.testing.assert_allclose(got, expected, atol=3e-3 * np.abs(expected).max())
+
+
+def test_softmax_over_more_classes_than_float16_counts():
+    logits = np.zeros(70_000, np.float16)
+    np.testing.assert_allclose(nn.softmax(logits), 1 / 70_000, rtol=5e-3)
+    np.testing.assert_allclose(nn.log_softmax(logits), -np.log(70_000), rtol=1e-3)
