@@ -83,10 +83,10 @@ _HOMES = {
     "compiler.cache.jit": "jit",
     "drawing": "draw",
     "profiling.profile": "profile",
+    "sharding.data_parallel": "data_parallel",
     "storage": "DataLoader load load_checkpoint save save_checkpoint",
     "transforms.checkpoint": "checkpoint",
     "transforms.cond": "cond",
-    "transforms.data_parallel": "data_parallel",
     "transforms.jacobians": "hessian hvp jacfwd jacobian jacrev",
     "transforms.per_sample": "per_sample_grad",
     "transforms.scan": "scan",
@@ -111,10 +111,10 @@ if TYPE_CHECKING:
     from parallel_ad.compiler.cache.jit import jit
     from parallel_ad.drawing import draw
     from parallel_ad.profiling.profile import profile
+    from parallel_ad.sharding.data_parallel import data_parallel
     from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
     from parallel_ad.transforms.checkpoint import checkpoint
     from parallel_ad.transforms.cond import cond
-    from parallel_ad.transforms.data_parallel import data_parallel
     from parallel_ad.transforms.jacobians import hessian, hvp, jacfwd, jacobian, jacrev
     from parallel_ad.transforms.per_sample import per_sample_grad
     from parallel_ad.transforms.scan import scan

@@ -19,7 +19,7 @@ LAYERS = [
     "compiler",
     "solvers",
     "array_api drawing integrate linalg nn optim optimize profiling sparse special stats",
-    "storage",
+    "sharding storage",
     "architecture distributed scaling testing",
     "cli",
     "__init__ __main__",

@@ -45,7 +45,9 @@ class Trace:
             stand_ins[position] = tracer.argument(arguments[position], position)
         self._traced = traced
         self._arguments: list[Var] = [stand_ins[position]._slot for position in traced]
-        with changed_mode(tracer=tracer, watcher=None, in_transform=False, stand_ins=None):
+        with changed_mode(
+            tracer=tracer, watcher=None, in_transform=False, stand_ins=None, partition=None
+        ):
             leaves, self._structure = trees.flatten(function(stand_ins))
             results = {k: tracer.adopt(y) for k, y in enumerate(leaves) if _is_array(y)}
             #: The results that are Tensors, since a gradient can still flow back from them.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.distributed.agreement import drifted, first_difference, probes_of
 from parallel_ad.distributed.buckets import wire_dtype
 from parallel_ad.distributed.exchange import Exchange
 from parallel_ad.distributed.world import World, current_world
@@ -70,8 +71,8 @@ def average_gradients(parameters: Iterable[Tensor], weight: Value = 1.0) -> None
     For a loss that is a mean, `weight` is the rank's number of samples, and may be 0. A missing
     gradient counts as zeros, unless no rank has one.
     """
-    leaves = leaves_of(parameters, "average_gradients")
-    effect(partial(_average_gradients, current_world(), leaves), weight)
+    leaves = leaves_of(tensors := listed(parameters), "average_gradients")
+    effect(partial(_average_gradients, current_world(), tensors, leaves), weight)
 
 
 def leaves_of(parameters: Iterable[Tensor], caller: str) -> list[Leaf]:
@@ -89,10 +90,17 @@ def layout_of(leaves: Sequence[Leaf]) -> object:
     return [(leaf.shape, leaf.dtype.char) for leaf in leaves]
 
 
-def _average_gradients(world: World, leaves: Sequence[Leaf], weight: Any) -> None:
+def _average_gradients(
+    world: World, tensors: Sequence[Tensor], leaves: Sequence[Leaf], weight: Any
+) -> None:
+    difference = None
     with world.meeting("average_gradients", layout_of(leaves), number("weight", weight)) as weights:
         if world.size > 1 and weights.any():
-            replace_by_sums(world, leaves, _share(world, weights))
+            difference = first_difference(world, probes_of(tensors))
+            if difference is None:
+                replace_by_sums(world, leaves, _share(world, weights))
+    if difference is not None:
+        raise drifted("average_gradients", *difference)
     _require_any(weights)
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
-from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, conjugated
+from parallel_ad.distributed.agreement import drifted, first_difference, probe, probes_of
 from parallel_ad.distributed.collectives import (
     broadcast,
     gather,
@@ -17,107 +17,162 @@ from parallel_ad.distributed.collectives import (
     replace_by_sums,
 )
 from parallel_ad.distributed.exchange import Exchange, planned_groups
+from parallel_ad.distributed.sums import add_others
 from parallel_ad.distributed.world import World, current_world
 from parallel_ad.engine.backward import deliver
-from parallel_ad.graph.effects import effect, read
-from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.randomness import key_stream, next_key
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.sparse_gradient import Gradient
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed
-from parallel_ad.transforms.batches import split_batch
-from parallel_ad.transforms.data_parallel import Sharding
-from parallel_ad.transforms.shards import Tally, factors_for
-from parallel_ad.transforms.totals import Outlet
+from parallel_ad.sharding.batches import batch_in, runs_of
+from parallel_ad.sharding.data_parallel import Sharding, as_one_call
+from parallel_ad.sharding.data_parallel import data_parallel as over_threads
 
 
 def data_parallel(
-    loss: Callable[..., Any],
+    loss: Callable[..., Value],
     parameters: Iterable[Tensor],
     shards: int = 1,
     reduction: Literal["mean", "sum"] = "mean",
     *,
-    in_axes: Any = 0,
-) -> Callable[..., Any]:
+    in_axes: Tree = 0,
+) -> Callable[..., Value]:
     """Make a function that does `loss(*batch).backward()` over all ranks, and returns the loss.
 
     This first gives every rank rank 0's `parameters`. All ranks then pass the function the same
-    batch. Each takes its own samples, along `in_axes` and in `shards` parts as `pad.data_parallel`
-    does, and all end up with the gradient of the whole batch. The gradients of the last
-    `parameters` travel while those of the first are still being computed.
+    batch. Each computes on its own samples, in `shards` parts as `pad.data_parallel` does, and all
+    end up with the gradient of the whole batch. The gradients of the last `parameters` travel
+    while those of the first are still being computed.
     """
     world, weights = current_world(), listed(parameters)
-    local, pool = Sharding(loss, weights, shards, reduction, in_axes), partial(_pool, world)
-    leaves = leaves_of(weights, "data_parallel")
+    local = Sharding(loss, weights, shards, reduction, in_axes)
+    model = _Model(weights)
     broadcast(weights)
+    if world.size == 1:
+        return over_threads(loss, weights, shards, reduction, in_axes=in_axes)
+
+    def step(arguments: tuple[Tree, ...], settings: dict[str, Tree]) -> Value:
+        batch, joint = batch_in(arguments, in_axes), _JointPass(world, model)
+        probes = [probe(x) for x, _ in batch.arrays if x.dtype.kind in "biufc"]
+        effect(partial(joint.begin, [x.shape for x, _ in batch.arrays]), *probes)
+        own, others = range(batch.samples), None
+        if batch.samples >= world.size:  # Or else every rank computes all of it.
+            own, others = runs_of(own, world.size)[world.rank], add_others
+        tracer = current_mode().tracer
+        tap = None if tracer else joint.tap
+        done = local.run(arguments, settings, batch, own, others, 1 / world.size, tap)
+        if tracer is None:
+            joint.receive(done.gradients)
+        else:
+            tracer.backward(done.gradients, joint.receive, planned_groups(model.leaves))
+        effect(partial(joint.end, done.state))
+        return mean(done.loss.astype(float))
 
     @wraps(loss, updated=())
-    def sharded(*batch: Any, **settings: Any) -> Value:
-        pieces = split_batch(batch, in_axes, world.size)
-        key = next_key()  # Drawn on idle ranks too, so that all generators stay alike.
-        value: Value = np.zeros(())
-        share = pieces[world.rank].share if world.rank < len(pieces) else 0.0
-        joint, outlet = _JointPass(world, leaves, share), None
-        if world.size > 1:
-            effect(joint.begin)
-            outlet = Outlet(planned_groups(leaves), joint.receive)
-        if world.rank < len(pieces):
-            scale = 1 / share if reduction == "sum" else 1.0
-            with key_stream(key, world.rank):
-                value = local.run(pieces[world.rank].arguments, settings, pool, scale, outlet)
-        else:
-            pool([], [])
-        if world.size > 1:
-            effect(joint.end)
-        return mean(value.astype(float), share)
+    def sharded(*arguments: Tree, **settings: Tree) -> Value:
+        try:
+            return as_one_call(partial(step, arguments, settings))
+        except Exception as error:
+            if current_mode().tracer is None:
+                world.report(error)
+            raise
 
     return sharded
+
+
+class _Model:
+    """The listed Parameters, and how ranks can tell that they mean the same unlisted one."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.leaves = leaves_of(weights, "data_parallel")
+        self.listed = {weight._node: weight for weight in weights}
+        # Ranks that have built one model have made its Parameters in one order.
+        self._first = min(leaf.rank for leaf in self.leaves)
+        self._last = Leaf((), np.dtype(float)).rank
+
+    def name_of(self, leaf: Leaf) -> str:
+        place = f" {leaf.rank - self._first}" if leaf.rank < self._last else ""
+        return f"{leaf.dtype}{list(leaf.shape)}{place}"
 
 
 class _JointPass:
     """One backward pass of all the ranks, which each commits once it has the sums."""
 
-    def __init__(self, world: World, leaves: Sequence[Leaf], share: float) -> None:
-        self._world, self._leaves, self._share = world, leaves, share
-        self._shared = set(leaves)
+    def __init__(self, world: World, model: _Model) -> None:
+        self._world, self._model = world, model
 
-    def begin(self) -> None:
-        world, leaves = self._world, self._leaves
+    def begin(self, shapes: object, *batch: Array) -> None:
+        world, leaves = self._world, self._model.leaves
         has_earlier = any(leaf.grad is not None for leaf in leaves)
-        with world.meeting("backward", layout_of(leaves), has_earlier) as earlier, recycling():
-            if earlier.any():  # They may differ by rank. Averaging changes none that do not.
-                replace_by_sums(world, leaves, self._share)
-            self._exchange = Exchange(world, leaves, self._share)
-        self._own: dict[Leaf, Gradient] = {}
+        weights = probes_of(list(self._model.listed.values()))
+        layout = layout_of(leaves), shapes
+        with world.meeting("data_parallel", layout, has_earlier) as earlier, recycling():
+            if (difference := first_difference(world, [*weights, *batch])) is None:
+                if earlier.any():  # They may differ by rank. Averaging changes none that do not.
+                    replace_by_sums(world, leaves, 1 / world.size)
+                self._exchange = Exchange(world, leaves, 1.0)
+        if difference is not None:
+            position, rank = difference
+            if position < len(weights):
+                raise drifted("data_parallel", position, rank)
+            raise ValueError(
+                f"data_parallel: rank {rank} was given another batch than rank 0. Seed the data "
+                "alike on all ranks, or use backward() and distributed.average_gradients."
+            )
+        self._unlisted: dict[Leaf, Gradient] = {}
+
+    def tap(self, end: Node, gradient: Value) -> Value:
+        """Sends a gradient on its way in the middle of an eager pass."""
+        if not (isinstance(end, Leaf) and end in self._model.listed):
+            return gradient
+        self._exchange.offer({end: conjugated(gradient)})
+        return None
 
     def receive(self, gradients: Mapping[Leaf, Gradient | None]) -> None:
-        self._exchange.offer({x: grad for x, grad in gradients.items() if x in self._shared})
+        self._exchange.offer({x: grad for x, grad in gradients.items() if x in self._model.listed})
         for leaf, gradient in gradients.items():
-            if gradient is not None and leaf not in self._shared:
-                self._own[leaf] = gradient
+            if gradient is not None and leaf not in self._model.listed:
+                self._unlisted[leaf] = gradient
 
-    def end(self) -> None:
-        exchange, own = self._exchange, self._own
-        del self._exchange, self._own  # A trace keeps this object.
-        with self._world.meeting("the end of backward"), recycling():
+    def end(self, state: Mapping[Leaf, Tensor]) -> None:
+        world, exchange, gradients = self._world, self._exchange, self._unlisted
+        del self._exchange, self._unlisted  # A trace keeps this object.
+        others = {*gradients, *state} - self._model.listed.keys()
+        with world.meeting("the end of backward", weight=len(others)) as counts, recycling():
             sums = exchange.finish()
-        deliver(sums | own)
+        if counts.any():
+            in_order = sorted(others, key=lambda leaf: leaf.rank)
+            sums |= self._sums_of_unlisted(in_order, gradients, state)
+        deliver(sums)
 
-
-def _pool(world: World, tallies: Sequence[Tally], divisors: Sequence[Value]) -> Value:
-    """The factors of this rank's means, among those of the shards of all ranks."""
-    latest = SimpleNamespace(factors=np.ones(len(divisors)))
-
-    def exchange(*mine: Array) -> None:
-        ranks = gather(world, "data_parallel", [tallies, mine])
-        if mine:
-            factors = factors_for(
-                *(divisor for _, theirs in ranks for divisor in theirs),
-                tallies=[Tally(*tally) for theirs, _ in ranks for tally in theirs],
+    def _sums_of_unlisted(
+        self,
+        leaves: Sequence[Leaf],
+        gradients: Mapping[Leaf, Gradient],
+        state: Mapping[Leaf, Tensor],
+    ) -> dict[Leaf, Gradient]:
+        world, activity = self._world, "what is not among data_parallel's parameters"
+        advice = "List every Parameter that the loss may use, and broadcast the model first."
+        names = gather(
+            world, activity, [[self._model.name_of(x), x in state, x in gradients] for x in leaves]
+        )
+        if strays := [rank for rank, theirs in enumerate(names) if theirs != names[0]]:
+            raise ValueError(
+                f"data_parallel: ranks 0 and {strays[0]} used different Parameters or Buffers that "
+                f"are not among its parameters. {advice}"
             )
-            start = sum(len(theirs) for _, theirs in ranks[: world.rank])
-            latest.factors = factors[start : start + len(mine)]
-
-    effect(exchange, *divisors)
-    return read(lambda: latest.factors) if divisors else None
+        tensors = [state[leaf] for leaf in leaves if leaf in state]
+        with world.meeting(activity), recycling():
+            if (difference := first_difference(world, probes_of(tensors))) is None:
+                exchange = Exchange(world, [x for x in leaves if x in gradients], 1.0)
+                exchange.offer(gradients)
+                return exchange.finish()
+        tensor = tensors[difference[0]]
+        raise ValueError(
+            f"data_parallel: the loss uses a {type(tensor).__name__} of shape {tensor.shape} that "
+            f"is not among its parameters, and differs on ranks 0 and {difference[1]}. {advice}"
+        )

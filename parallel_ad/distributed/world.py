@@ -13,7 +13,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Real
 from typing import Any
 
@@ -21,13 +21,11 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.distributed.cores import allowance, deal
+from parallel_ad.distributed.launchers import is_from_mpi_launcher, least_size
 from parallel_ad.distributed.requests import Requests
 from parallel_ad.runtime.pool import set_workers
 from parallel_ad.threads import sync
 
-# What the launchers of MPICH, Intel MPI, Open MPI, Slurm and Cray put in a rank's environment.
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _ACTIVITIES = (
     "exit",
     "barrier",
@@ -35,14 +33,20 @@ _ACTIVITIES = (
     "average_gradients",
     "mean",
     "data_parallel",
-    "backward",
+    "a sum over the batch",
     "the end of backward",
+    "what is not among data_parallel's parameters",
+    "an error",
 )
 _MESSAGE_BYTES = 1 << 30  # Before MPI 4, a count must fit in 32 bits.
 _REPORT_SECONDS = 0.2  # mpiexec drops output that it has not yet forwarded when a job aborts.
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
 # A roll call may wait long for a busy rank, but a transfer goes only as fast as it is polled.
 _ROLL_CALL_SPIN_SECONDS, _TRANSFER_SPIN_SECONDS = 1e-3, 1.0
+
+
+class RankError(RuntimeError):
+    """Another rank has raised an error in a call that all were making."""
 
 
 class World:
@@ -55,6 +59,9 @@ class World:
     def meeting(self, activity: str, layout: object = None, weight: float = 1) -> Iterator[Array]:
         """An exchange that all ranks enter with the same `layout`. Gives every rank's weight."""
         yield np.array([weight], float)
+
+    def report(self, error: Exception) -> None:
+        """Have the exchange that the others come to next raise too, so all give up the call."""
 
     def total(self, values: Array) -> Array:
         """Replace a C-contiguous array by its sum over the ranks, and return it."""
@@ -105,6 +112,9 @@ class _MPIWorld(World):
             self._in_step = False
             mine = [_ACTIVITIES.index(activity), zlib.crc32(repr(layout).encode()), weight]
             roll = self._roll_call(np.array(mine, float), activity)
+            if (failed := np.flatnonzero(roll[:, 0] == _ACTIVITIES.index("an error"))).size:
+                self._in_step = True
+                raise RankError(f"Rank {failed[0]} raised an error before it reached {activity}.")
             if (strays := np.flatnonzero((roll[:, :2] != mine[:2]).any(axis=1))).size:
                 theirs = _ACTIVITIES[int(roll[strays[0], 0])]
                 how = "has other shapes or dtypes" if theirs == activity else f"reached {theirs}"
@@ -114,6 +124,12 @@ class _MPIWorld(World):
                 )
             yield roll[:, 2]
             self._in_step = True
+
+    def report(self, error: Exception) -> None:
+        if not isinstance(error, RankError):
+            # Whatever comes of it, the caller's own error says more.
+            with suppress(RuntimeError, TimeoutError), self.meeting("an error"):
+                pass
 
     def _out_of_step(self) -> RuntimeError:
         return RuntimeError(
@@ -143,18 +159,21 @@ class _MPIWorld(World):
         )
 
     def total(self, values: Array) -> Array:
-        flat = values.reshape(-1)
-        self._wait(self._requests.start(self._comm.Iallreduce, self._mpi.IN_PLACE, flat))
+        self._wait(*self._start_sums(self._comm, values))
         return values
+
+    def _start_sums(self, comm: Any, values: Array) -> list[Any]:
+        start, in_place = self._requests.start, self._mpi.IN_PLACE
+        return [start(comm.Iallreduce, in_place, piece) for piece in _messages(values.reshape(-1))]
 
     def start_sum(self, values: Array, attended: bool) -> Callable[[], None]:
         self._sums_open += 1
-        request = self._requests.start(self._sums_comm.Iallreduce, self._mpi.IN_PLACE, values)
+        requests = self._start_sums(self._sums_comm, values)
         if not attended:
             self._requests.move_in_background()
 
         def wait() -> None:
-            self._wait(request)
+            self._wait(*requests)
             self._sums_open -= 1
 
         return wait
@@ -165,13 +184,16 @@ class _MPIWorld(World):
 
     def share_runs(self, array: Array, counts: Sequence[int]) -> None:
         sizes = [count * math.prod(array.shape[1:]) * array.itemsize for count in counts]
-        raw = [array.reshape(-1).view(np.uint8), sizes]
-        self._wait(self._requests.start(self._comm.Iallgatherv, self._mpi.IN_PLACE, raw))
+        bounds = np.cumsum([0, *sizes])
+        for k, piece in enumerate(_messages(array.reshape(-1).view(np.uint8))):
+            shares = np.diff((bounds - k * _MESSAGE_BYTES).clip(0, piece.size)).tolist()
+            self._wait(
+                self._requests.start(self._comm.Iallgatherv, self._mpi.IN_PLACE, [piece, shares])
+            )
 
     def broadcast(self, arrays: Sequence[Array]) -> None:
         for raw in (array.reshape(-1).view(np.uint8) for array in arrays):
-            for start in range(0, raw.size, _MESSAGE_BYTES):
-                piece = raw[start : start + _MESSAGE_BYTES]
+            for piece in _messages(raw):
                 self._wait(self._requests.start(self._comm.Ibcast, piece))
 
     def _then_abort(self, report: Callable[..., object]) -> Callable[..., None]:
@@ -207,6 +229,11 @@ class _MPIWorld(World):
         return os.getpid() == self._process and not self._mpi.Is_finalized()
 
 
+def _messages(flat: Array) -> list[Array]:
+    step = max(_MESSAGE_BYTES // flat.itemsize, 1)
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
+
+
 # Guards _world.
 _joining = sync.make_lock()
 _world: World | None = None
@@ -220,23 +247,31 @@ def current_world() -> World:
 
 
 def _join() -> World:
-    if "mpi4py.MPI" not in sys.modules and not any(name in os.environ for name in _RANK_VARIABLES):
+    announced, variable = least_size()
+    if "mpi4py.MPI" not in sys.modules and announced == 1 and not is_from_mpi_launcher():
         return World()
-    announced = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
     try:
         from mpi4py import MPI
     except ImportError as error:
         raise ImportError(
-            "This process is a rank of an MPI job, which needs mpi4py: "
+            "This process is a rank of a parallel job, which needs mpi4py: "
             'pip install "parallel-ad[mpi]"'
         ) from error
     if MPI.COMM_WORLD.size < announced:
         raise RuntimeError(
-            f"mpiexec started {announced} ranks, but mpi4py sees {MPI.COMM_WORLD.size}. Use the "
-            "mpiexec of the MPI library that mpi4py loads: `python -m mpi4py --mpi-library`."
+            f"The launcher started {announced} ranks, but mpi4py sees {MPI.COMM_WORLD.size}. Use "
+            "the mpiexec of the MPI library that mpi4py loads (`python -m mpi4py --mpi-library`), "
+            f"or srun with an --mpi that it supports. The count is from {variable}: unset the "
+            "launcher's variables if each process is to train alone."
         )
     if MPI.COMM_WORLD.size == 1:
         return World()
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise RuntimeError(
+            "parallel_ad calls MPI from several threads, one at a time, but MPI was started with a "
+            "thread level below MPI_THREAD_SERIALIZED. Leave mpi4py.rc.threads and "
+            "mpi4py.rc.thread_level at their defaults, with an MPI library that supports threads."
+        )
     world = _MPIWorld(MPI)
     workers = world.fair_workers()
     if not os.environ.get("PARALLEL_AD_WORKERS", "").strip():

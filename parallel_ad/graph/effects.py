@@ -74,6 +74,12 @@ def refuse_replay(what: str) -> None:
         raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")
 
 
+def note_use(tensors: Sequence[Tensor]) -> None:
+    """For Parameters or Buffers that no Operation gets: ranks check that they agree on them."""
+    if (partition := current_mode().partition) is not None:
+        partition.note_use(tensors)
+
+
 def at_one_instant(tensors: Iterable[Tensor], work: Callable[[], T]) -> T:
     """Run `work`, which reads these Tensors, with no optimizer step between its reads."""
     return with_leaves_locked([x._node for x in tensors if isinstance(x._node, Leaf)], work)
@@ -83,6 +89,7 @@ def read_together(
     tensors: Sequence[Tensor], tables: Sequence[Table] = (), rows: Sequence[Array] = ()
 ) -> list[Array]:
     """The Tensors' arrays, and then those rows of each table, all of one instant."""
+    note_use(tensors)
     arrays, readings = at_one_instant(
         (*tensors, *tables),
         lambda: (list(map(visible_data, tensors)), list(map(Table._begin_read, tables, rows))),

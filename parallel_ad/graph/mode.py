@@ -81,6 +81,16 @@ class Watcher(Protocol):
     def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T: ...
 
 
+class Partition(Protocol):
+    """Does the operations of a loss in the shards of `data_parallel`."""
+
+    def apply(self, kind: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value: ...
+
+    def note_use(self, values: Sequence[Value]) -> None: ...
+
+    def by_shards(self, function: Callable[[Value], Value], x: Value) -> Value: ...
+
+
 @dataclass(slots=True)
 class Mode:
     """Never changed while its block is open, so threads can share it."""
@@ -92,6 +102,7 @@ class Mode:
     pinned: Mapping[int, Array | Pin] | None = None  # The data to use for a Parameter, by its id.
     #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
     stand_ins: Mapping[int, Any] | None = None
+    partition: Partition | None = None
     outer: "Mode | None" = None
 
     @property
@@ -124,6 +135,7 @@ class changed_mode:
             outer.watcher,
             outer.pinned,
             outer.stand_ins,
+            outer.partition,
             outer,
         )
         for field, value in self._changes.items():

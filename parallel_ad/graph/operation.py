@@ -51,7 +51,9 @@ class Operation:
     @classmethod
     def apply(cls, *inputs: Value, **settings: Any) -> Value:
         """Run a fresh node, made with `settings`. Plain arrays in give plain arrays out."""
-        operation, mode = cls(**settings), current_mode()
+        if (mode := current_mode()).partition is not None:
+            return mode.partition.apply(cls, inputs, settings)
+        operation = cls(**settings)
         if mode.pinned or mode.stand_ins:
             inputs = tuple([resolved(x) if isinstance(x, Tensor) else x for x in inputs])
         if mode.tracer is not None:

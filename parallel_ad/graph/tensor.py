@@ -31,6 +31,7 @@ class Tensor(NumPyMethods):
     _link: Any
     _node: Node | None
     _slot: Any
+    _in_pieces = False  # See graph/pieces.py.
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
         self._slot = None
@@ -178,6 +179,18 @@ class Tensor(NumPyMethods):
         """The same values, with no graph."""
         tensor, tracer = resolved(self), current_mode().tracer
         return wrap(tensor._data, None, tracer.detached(tensor._slot) if tracer else tensor._slot)
+
+    def _alias(self) -> "Tensor":
+        tensor = resolved(self)
+        return wrap(tensor._data, tensor._node, tensor._slot)
+
+    def _outline(self) -> Array:
+        """An array of this shape and dtype, whose values may be any."""
+        return self._data
+
+    def _memory(self) -> Array:
+        """An array that lies in memory as this does, whose lengths may be any."""
+        return self._data
 
     def item(self, *index: Any) -> Any:
         return self._read("`.item()`").item(*index)
@@ -350,15 +363,14 @@ def wrap(data: Array, node: Node | None, slot: Any = None) -> Tensor:
 
 def guard_of(tensor: Tensor) -> Leaf | None:
     """The Leaf whose lock guards a Parameter or a Buffer. Other Tensors have none."""
+    if tensor._in_pieces:  # It is a result, and asking for its node would join it.
+        return None
     return tensor._node if isinstance(tensor._node, Leaf) else getattr(tensor, "_guard", None)
 
 
 def alias(value: Value) -> Value:
     """The same value in the same place of the graph, which no assignment to `value` changes."""
-    if not isinstance(value, Tensor):
-        return value
-    value = resolved(value)
-    return wrap(value._data, value._node, value._slot)
+    return value._alias() if isinstance(value, Tensor) else value
 
 
 def constant(array: Array) -> Tensor:
@@ -404,6 +416,11 @@ def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | No
         return None
     base = stand_in_for(link.base, stand_ins)
     return None if base is None else link.kind.take(base, link.argument)
+
+
+def outline(value: Value) -> Value:
+    """`unwrap`, for a caller that wants only the shape and dtype. It joins no shards."""
+    return value._outline() if isinstance(value, Tensor) else value
 
 
 def unwrap(value: Value) -> Value:

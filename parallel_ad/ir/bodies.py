@@ -11,7 +11,8 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import Tracer, changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS
-from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
+from parallel_ad.graph.pieces import Sharded
+from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap, wrap
 from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.ir.integers import ANY
@@ -72,10 +73,19 @@ class _Body(Recorder):
         self._stand_ins: dict[Hashable, Tensor] = {}
 
     def argument(self, example: Value, differentiable: bool) -> Tensor:
+        example = example if is_number(example) else outline(example)
         data = np.asarray(unwrap(example))
         differentiable = differentiable and data.dtype.kind in "fc" and not is_number(example)
         node = Node(None, (), data.shape, data.dtype, level=0) if differentiable else None
         return self.input(example, node)
+
+    def adopt(self, value: Value) -> Tensor:
+        if type(value) is not Sharded:
+            return super().adopt(value)
+        if (stand_in := self._stand_ins.get(value.pieces)) is None:  # Captured as it is, in pieces.
+            stand_in = self._stand_ins[value.pieces] = self.argument(value, value.requires_grad)
+            self.captured[stand_in._slot] = value.pieces.tensor()
+        return _alias_of(stand_in)
 
     def capture(self, value: Tensor | Array) -> Tensor:
         if self._outer is not None:

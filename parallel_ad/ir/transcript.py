@@ -34,8 +34,6 @@ class Transcript:
 
     def __init__(self, outer: Watcher | None) -> None:
         self._outer = outer
-        #: Whether code outside holds one of the run's own nodes, whose graph must then stay.
-        self.is_seen_into = False
         self._steps: list[Step] = []
         self._made: dict[int, _Made] = {}
         self._given: dict[Hashable, tuple[Var, Value]] = {}
@@ -56,11 +54,6 @@ class Transcript:
 
     def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T:
         return run() if self._outer is None else self._outer.backward(operation, grad, run)
-
-    def note_seen_into(self) -> None:
-        self.is_seen_into = True
-        if isinstance(self._outer, Transcript):
-            self._outer.note_seen_into()
 
     def made(self, value: Value) -> Var | None:
         if not isinstance(value, Tensor) or (made := self._made.get(id(value._data))) is None:

@@ -1,7 +1,5 @@
 """Loss functions, and the same as layers. `reduction` is "mean", "sum" or "none"."""
 
-from functools import partial
-
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
@@ -17,7 +15,6 @@ from parallel_ad.ops.labels import LabelLogProbability
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import broadcasts
 from parallel_ad.ops.normalization import log_softmax
-from parallel_ad.transforms.shards import pooled
 
 _REDUCTIONS = ("mean", "sum", "none")
 # PyTorch's bounds, which keep a confident mistake's loss and gradient finite.
@@ -79,11 +76,7 @@ def cross_entropy(
             cores=(1, *[None] * 5),
         )
         factors = factors if target.ndim == 1 else factors.reshape(log_p.shape)
-        loss = chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
-        if reduction != "mean":
-            return loss
-        divisor = partial(without_gradient, _total_weight, target, weight, ignored=ignore_index)
-        return pooled(loss, target.shape, divisor)
+        return chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
     if isinstance(label_smoothing, int | float):
         fraction(name, "label_smoothing", label_smoothing)
     wanted = (
@@ -95,13 +88,6 @@ def cross_entropy(
 
 def _classes_last(x: Value) -> Value:
     return x if x.ndim < 3 else x.transpose(0, *range(2, x.ndim), 1)
-
-
-def _total_weight(labels: Array, weight: Array | None, ignored: int) -> Array:
-    """What a mean over these labels divides by."""
-    counted = labels != ignored
-    shares = counted if weight is None else np.where(counted, weight[labels * counted], 0)
-    return np.asarray(shares.sum(dtype=np.float64))
 
 
 class LogLoss(Broadcasting):

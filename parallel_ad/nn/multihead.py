@@ -13,7 +13,6 @@ from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.attention import attended, attention_weights
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import chain_matmul, linear
-from parallel_ad.transforms.shards import check_steps_are_whole
 
 _NAME = "MultiheadAttention"
 
@@ -78,8 +77,6 @@ class MultiheadAttention(Module):
         inputs = [as_value(x) for x in (query, key, value)]
         swapped = inputs[0].ndim == 3 and not self.batch_first
         self._check_shapes([x.shape for x in inputs], batch_axis=int(swapped))
-        if swapped:
-            check_steps_are_whole(_NAME, inputs[1])
         projected = self._project(inputs, shared=query is key is value)
         q, k, v = (self._split_heads(x.swapaxes(0, 1) if swapped else x) for x in projected)
 

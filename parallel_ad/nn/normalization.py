@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.effects import effect, read
+from parallel_ad.graph.effects import effect, note_use, read
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn.module import Module
@@ -20,7 +20,6 @@ from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.channels import Moments, pooled, standardized
 from parallel_ad.ops.normalization import layer_norm
 from parallel_ad.threads import sync
-from parallel_ad.transforms.data_parallel import in_shard_order
 
 _FEWEST_PLACES = 64
 
@@ -142,6 +141,8 @@ class _BatchNorm(Module):
         # Statistics are taken for each sample and then pooled, unless samples are small.
         joined = places < _FEWEST_PLACES
         samples = x.swapaxes(0, 1) if joined else x
+        if self.track_running_stats:
+            note_use([self.running_mean, self.running_var])
         blocks = samples.reshape((1, x.shape[1], count) if joined else (*x.shape[:2], places))
         if self.track_running_stats and not self.training:
             mean, variance = self._running_statistics()
@@ -163,18 +164,18 @@ class _BatchNorm(Module):
 
     def _track(self, mean: Array, variance: Array) -> None:
         averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
-        observed = mean.copy(), variance.copy()  # A replay may reuse their memory before `update`.
+        note_use(averages)  # A compiled loss replays this, and not `forward`.
 
         def update() -> None:
             seen = np.asarray(batches._data + 1)
             rate = 1 / int(seen) if self.momentum is None else self.momentum
             changes = batches._updating(seen)
-            for average, latest in zip(averages, observed, strict=True):
+            for average, latest in zip(averages, (mean, variance), strict=True):
                 blended = (1 - rate) * average._data + rate * latest
                 changes += average._updating(blended.astype(average.dtype, copy=False))
             sync.assign_all(changes)
 
-        in_shard_order(lambda: with_leaves_locked(guards_of([*averages, batches]), update))
+        with_leaves_locked(guards_of([*averages, batches]), update)
 
 
 class BatchNorm1d(_BatchNorm):

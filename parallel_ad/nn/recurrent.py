@@ -14,7 +14,6 @@ from parallel_ad.nn.sweeps import Carry, GruSweep, LstmSweep, Sweep
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
-from parallel_ad.transforms.shards import check_steps_are_whole
 
 
 class _Recurrent(Module):
@@ -62,8 +61,6 @@ class _Recurrent(Module):
                 f"{name} needs an input of shape ({layout}, {self.input_size}) or "
                 f"(steps, {self.input_size}), with at least one step, not {x.shape}."
             )
-        if batched and not self.batch_first:
-            check_steps_are_whole(name, x)
         x = x.swapaxes(0, 1) if swapped else x
         shape = (self.num_layers * len(self._directions), *x.shape[1:-1], self.hidden_size)
         states = [np.zeros(shape, x.dtype) if s is None else as_value(s) for s in initial]

@@ -17,6 +17,7 @@ from parallel_ad.graph.dispatch import implementation_of, implements
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
+from parallel_ad.graph.pieces import become, first_part
 from parallel_ad.graph.statements import Part, callers_part
 from parallel_ad.graph.tensor import Tensor, alias, guard_of, resolved
 from parallel_ad.graph.views import Link, links_to
@@ -48,10 +49,10 @@ def update(target: Tensor, change: Change) -> None:
         for _, put, argument in path:
             new = put(values.pop(), argument, new)
 
-        if isinstance(owner._node, Leaf):
+        if isinstance(first_part(owner)._node, Leaf):
             owner._replace_data(np.require(new._data, requirements=["C", "W"]))
         else:
-            _become(owner, new)
+            become(owner, new)
         _refresh_views(owner)
 
     _exclusively([owner] if guard_of(owner) else [], write)
@@ -91,7 +92,7 @@ def _owner_of(target: Tensor) -> tuple[Tensor, list[tuple[Any, Any, Any]]]:
             raise ValueError("This Tensor is a read-only view, as in NumPy. Assign to a `.copy()`.")
         path.append((link.kind.take, link.kind.put, link.argument))
         owner = link.base
-    _check_writable(owner, link)
+    _check_writable(first_part(owner), link)
     return owner, path
 
 
@@ -119,10 +120,6 @@ def _check_writable(owner: Tensor, refusal: str | None) -> None:
         )
 
 
-def _become(tensor: Tensor, value: Tensor) -> None:
-    tensor._data, tensor._node, tensor._slot = value._data, value._node, value._slot
-
-
 def _refresh_views(owner: Tensor) -> None:
     pending = links_to(owner)
     while pending:
@@ -134,8 +131,8 @@ def _refresh_views(owner: Tensor) -> None:
 
 
 def _take_again(view: Tensor, link: Link) -> None:
-    with changed_mode(recording=current_mode().recording or view._node is not None):
-        _become(view, link.kind.take(link.base, link.argument))
+    with changed_mode(recording=current_mode().recording or first_part(view)._node is not None):
+        become(view, link.kind.take(link.base, link.argument))
 
 
 def writable(name: str, target: Any) -> Tensor:
@@ -219,7 +216,7 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
         result = target
     else:
         result = compute(target, other)  # Like NumPy's scalars, which never change.
-    is_plain_copy = not is_view and result._node is None and result._slot is None
+    is_plain_copy = not is_view and (own := first_part(result))._node is None and own._slot is None
     if is_plain_copy and callers_part() is Part.ITEM_UPDATE:
         _pending.update = result, change
     return result

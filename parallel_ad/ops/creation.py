@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, alias, constant, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, constant, outline, unwrap
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 
@@ -31,7 +31,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 def _filled_like(function: Callable[..., Any], fill: Callable[..., Any]) -> None:
     @implements(function)
     def like(a: Value, *args: Any, **options: Any) -> Tensor:
-        return constant(fill(unwrap(a), *args, **options))
+        return constant(fill(outline(a), *args, **options))
 
 
 _filled_like(np.zeros_like, np.zeros_like)
@@ -42,8 +42,8 @@ _filled_like(np.empty_like, np.zeros_like)
 @implements(np.full_like)
 def full_like(a: Value, fill_value: Value, *args: Any, **options: Any) -> Value:
     if not isinstance(fill_value := as_value(fill_value), Tensor):
-        return constant(np.full_like(unwrap(a), fill_value, *args, **options))
-    model = np.empty_like(unwrap(a), *args, **options)
+        return constant(np.full_like(outline(a), fill_value, *args, **options))
+    model = np.empty_like(outline(a), *args, **options)
     return np.broadcast_to(fill_value.astype(model.dtype), model.shape).copy()
 
 

@@ -91,7 +91,7 @@ def getitem(x: Value, index: Any) -> Value:
             return y
     y = Index.apply(x, template=template)
     # A single element is a scalar in NumPy, and no view.
-    if isinstance(x, Tensor) and (y._data.ndim or Ellipsis in template):
+    if isinstance(x, Tensor) and (y.ndim or Ellipsis in template):
         as_view(y, x, SLICED, template)
     return y
 

@@ -9,7 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, constant, unwrap
+from parallel_ad.graph.tensor import Tensor, constant, outline
 from parallel_ad.kernels.elementwise import select
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned
 from parallel_ad.ops.elementwise import Elementwise
@@ -142,7 +142,7 @@ def array_equiv(a1: Value, a2: Value) -> Value:
 
 
 def _of_shape_and_dtype(function: Callable[..., Any]) -> None:
-    implements(function)(lambda *args, **options: function(*map(unwrap, args), **options))
+    implements(function)(lambda *args, **options: function(*map(outline, args), **options))
 
 
 for _test in (np.isposinf, np.isneginf, np.isreal, np.iscomplex):

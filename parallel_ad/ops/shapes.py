@@ -11,7 +11,7 @@ from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
 from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.ops.batching import Batched, Broadcasting, shifted, with_rank
 
@@ -120,8 +120,8 @@ def reshape(
         if order == "K":  # The order of the elements in memory.
             x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(x._data.strides[k])))
     y = Reshape.apply(x, shape=shape)
-    if x._data.flags.c_contiguous or np.may_share_memory(x._data, y._data):
-        return as_view(y, x, _RESHAPED, y._data.shape)
+    if (memory := x._memory()).flags.c_contiguous or np.may_share_memory(memory, y._memory()):
+        return as_view(y, x, _RESHAPED, y.shape)
     if copy is False:
         raise ValueError("reshape cannot avoid a copy of this Tensor, but copy is False.")
     return y
@@ -130,22 +130,22 @@ def reshape(
 @implements(np.ravel)
 def ravel(a: Value, order: str = "C") -> Value:
     flat = reshape(a, -1, order)
-    return flat if flat._data.flags.c_contiguous else alias(flat)  # Then NumPy's is a copy.
+    return flat if flat._memory().flags.c_contiguous else alias(flat)  # Then NumPy's is a copy.
 
 
 @implements(np.squeeze)
 def squeeze(a: Value, axis: Any = None) -> Value:
-    return reshape(a, unwrap(a).squeeze(axis).shape)
+    return reshape(a, outline(a).squeeze(axis).shape)
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Value, axis: Any) -> Value:
-    return reshape(a, np.expand_dims(unwrap(a), axis).shape)
+    return reshape(a, np.expand_dims(outline(a), axis).shape)
 
 
 def _at_least(function: Callable[..., Any]) -> None:
     def one(x: Value) -> Value:
-        shaped = function(unwrap(x))
+        shaped = function(outline(x))
         if not isinstance(x, Tensor):
             return shaped
         if not x.ndim:  # A scalar, which nothing is a view of.
@@ -228,6 +228,6 @@ def astype(x: Value, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
 def copy(a: Value, order: str = "K", subok: bool = False) -> Value:
     if order == "F":
         return alias(copy(a.T, "C").T)
-    if order == "C" and not unwrap(a).flags.c_contiguous:
+    if order == "C" and not a._memory().flags.c_contiguous:
         return Copy.apply(a)
     return Cast.apply(a, dtype=a.dtype)

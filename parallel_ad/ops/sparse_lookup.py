@@ -20,6 +20,8 @@ from parallel_ad.ops.indexing import Lookup, Scattered
 def sparse_lookup(weight: Value, indices: Value, padding: int | None) -> Value:
     """`Lookup`, with a sparse gradient if `weight` is one that collects a `.grad`."""
     mode = current_mode()
+    if mode.partition is not None:
+        return mode.partition.by_shards(lambda own: sparse_lookup(weight, own, padding), indices)
     collects = isinstance(weight, Tensor) and isinstance(weight._node, Leaf) and not weight._slot
     if collects and not (mode.stand_ins and id(weight) in mode.stand_ins):
         table = as_table(weight)

@@ -43,8 +43,7 @@ _SHARING = tuple(
             "compiler/buffers/sources",
         ),
         *(
-            "transforms/data_parallel",
-            "transforms/totals",
+            "sharding/data_parallel",
             "graph/tables",
             "graph/row_store",
             "graph/undo",

@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, alias, outline, wrap
 from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ir.integers import without_checks_of_counts
 from parallel_ad.ir.numbers import is_number
@@ -90,7 +90,7 @@ class Carry:
 
 
 def _layout(value: Value) -> tuple[object, object]:
-    array = np.asarray(unwrap(value))
+    array = np.asarray(outline(value))
     return array.shape, array.dtype
 
 

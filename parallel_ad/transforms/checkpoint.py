@@ -11,6 +11,7 @@ from typing import Any
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.pieces import in_parts
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.transcript import Transcript
@@ -36,17 +37,20 @@ def checkpoint(function: Function) -> Function:
         with changed_mode(watcher=transcript):
             result = function(*args, **kwargs)
         leaves, structure = trees.flatten(result)
+        leaves, together = in_parts(leaves)
         places = [
             transcript.made(y) if getattr(y, "requires_grad", False) else None for y in leaves
         ]
         made = {var: y for var, y in zip(places, leaves, strict=True) if var is not None}
-        if not made or transcript.is_seen_into:
+        if not made:
             return result
         graph, inputs = transcript.graph_for(list(made))
-        outputs = Recompute.apply(*inputs, *(y.detach() for y in made.values()), graph=graph)
+        with changed_mode(partition=None):  # The Graph is that of the shards already.
+            outputs = Recompute.apply(*inputs, *(y.detach() for y in made.values()), graph=graph)
         replaced = dict(zip(made, outputs, strict=True))
         pairs = zip(places, leaves, strict=True)
-        return trees.unflatten(structure, (y if var is None else replaced[var] for var, y in pairs))
+        leaves = together(y if var is None else replaced[var] for var, y in pairs)
+        return trees.unflatten(structure, leaves)
 
     return checkpointed
 

@@ -9,6 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.pieces import Sharded
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
@@ -59,7 +60,10 @@ def cond(
         [*branch.captured, *(x[0] for x in branch.draws.taken(1))] for branch in (first, second)
     ]
     # Both take all the inputs, and each of those once.
-    keys = [[(x._slot, x._node, type(x)) for x in xs] for xs in values]
+    keys = [
+        [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in xs]
+        for xs in values
+    ]
     inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
     own = [
         dict(zip(named, branch.graph.inputs, strict=True))

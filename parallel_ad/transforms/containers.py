@@ -9,6 +9,7 @@ from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import PYTHON_SCALARS
+from parallel_ad.graph.pieces import Sharded
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
@@ -75,7 +76,7 @@ def traced(value: Value) -> Value:
     tracer = current_mode().tracer
     if tracer is None or is_number(value):
         return value
-    return alias(tracer.adopt(value))
+    return alias(value if type(value) is Sharded else tracer.adopt(value))
 
 
 def or_zeros(grad: Value, var: Var) -> Value:

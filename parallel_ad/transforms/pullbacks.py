@@ -43,7 +43,7 @@ def derive(function: Callable[..., Sequence[Value]], inputs: Sequence[Var]) -> t
 
     The function must close over no array, so that its Graph can be kept and used again.
     """
-    with changed_mode(recording=True, tracer=None, pinned=None, stand_ins=None):
+    with changed_mode(recording=True, tracer=None, pinned=None, stand_ins=None, partition=None):
         graph, made, _, results = record(function, inputs, "a transform")
     return graph.with_constants(made), present(results)
 

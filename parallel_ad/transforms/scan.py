@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, outline
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
@@ -58,7 +58,7 @@ def record_scan(
     reverse: bool,
 ) -> tuple[Any, Any]:
     sequences = [traced(x) for x in sequences]
-    rows = [unwrap(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
+    rows = [outline(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
     graph, captured, draws, (_, y) = carry.record(lambda state, *x: step(state, x), rows)
     graph, captured = before_the_loop(graph, captured, sure_to_run=length > 0)
     ys = Nest(y, "scan: y")

@@ -11,7 +11,8 @@ from parallel_ad.arrays import Value
 from parallel_ad.engine.anomaly import is_detecting
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, constant, unwrap
+from parallel_ad.graph.pieces import Sharded, first_part
+from parallel_ad.graph.tensor import Tensor, alias, constant, outline, unwrap
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.kernels.memory import recycling
@@ -108,18 +109,19 @@ def map_over(
         result, variables, outputs = _in_turn(function, inputs, caller, out_axes)
         shared: list[Value] = []
     else:
-        members = [unwrap(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
+        members = [outline(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
         graph, shared, draws, result = record(function, members, caller)
         inputs, variables = [*inputs, *draws.taken(size)], graph.outputs
         count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
-        if (tracer := current_mode().tracer) is not None and tracer.compiling:
+        mode = current_mode()
+        if mode.tracer is not None and mode.tracer.compiling and mode.partition is None:
             count = max(count, chunks_for_workers(graph, len(shared), size))
         with recycling():
             outputs = replay_in_chunks(graph, shared, inputs, count)
     leaves, structure = trees.flatten(result)
     axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
     remaining = zip(outputs, variables, strict=True)
-    in_use = {_memory_of(unwrap(x)) for x in (*shared, *inputs)}
+    in_use = {_memory_of(unwrap(first_part(x))) for x in (*shared, *inputs)}
 
     def placed(leaf: Any, axis: int | None, path: str) -> Any:
         if leaf is None or (axis is None and not is_array(leaf)):
@@ -165,7 +167,7 @@ def _memory_of(x: Value) -> int:
 def _finished(y: Value, in_use: set[int]) -> Value:
     """An array shares no memory with the arguments or the other results, as after a loop."""
     if isinstance(y, Tensor):
-        if y._slot is not None or y._node is not None or current_mode().in_transform:
+        if type(y) is Sharded or y._slot or y._node or current_mode().in_transform:
             return alias(y)
         y = y._data
     if isinstance(y, np.ndarray) and (_memory_of(y) in in_use or not y.flags.writeable):

@@ -5,6 +5,8 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -103,7 +105,7 @@ def overlap(wrap):
             return grad
 
     def loss(x):
-        return (layers[2] @ (layers[1] @ Midway.apply(layers[0] @ x.T))).sum() / len(x)
+        return (layers[2] @ (layers[1] @ (Midway.apply(layers[0]) @ x.T))).sum() / len(x)
 
     backward = wrap(distributed.data_parallel(loss, layers))
     hooked = []
@@ -132,20 +134,89 @@ def training(folder, mode):
         pad.save(f"{folder}/{reduction}-{RANK}-of-{SIZE}", results)
 
 
+def limit_messages(limit):
+    """Stands for the most that a count of MPI's can hold."""
+    world._MESSAGE_BYTES, requests = limit, world.current_world()._requests
+    start = requests.start
+
+    def checked(call, *arguments):
+        arrays = [x for x in pad.graph.trees.flatten(arguments)[0] if isinstance(x, np.ndarray)]
+        assert max(x.nbytes for x in arrays) <= limit
+        return start(call, *arguments)
+
+    requests.start = checked
+
+
+def losses(way):
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from sharding.sharded_losses import EAGER, LOSSES, WAYS, assert_like_unsharded
+
+    pad.set_workers(2)
+    shard = partial(distributed.data_parallel, shards=2)
+    for name in LOSSES:
+        if way == "eager":
+            assert_like_unsharded(name, shard, sizes=(13, 2))
+        elif name not in EAGER:
+            assert_like_unsharded(name, shard, *WAYS[way])
+
+
+def agreement(mode):
+    """Whatever would part the ranks raises on all of them, and they can then go on."""
+    wrap = pad.jit if mode == "jit" else lambda step: step
+    raises, x = np.testing.assert_raises_regex, np.arange(4.0)
+    w, unlisted, twin, own = (
+        pad.Parameter([value]) for value in (1.0 + RANK, 2.0, 2.0, 1.0 * RANK)
+    )
+    buffer = pad.nn.Buffer(np.array([1.0 * RANK]))
+
+    def with_factor(factor):
+        return wrap(distributed.data_parallel(lambda x: (w * x * factor).mean(), [w]))
+
+    for factor in own, buffer:
+        with raises(ValueError, "not among its parameters, and differs on ranks 0 and 1"):
+            with_factor(factor)(x)
+    with raises(ValueError, "used different Parameters"):
+        with_factor([unlisted, twin][RANK])(x)
+    backward = with_factor(unlisted)
+    with raises(ValueError, "rank 1 was given another batch"):
+        backward(x + RANK)
+    w.data = [1.0 + RANK]
+    with raises(ValueError, r"parameters\[0\] of rank 1 is not rank 0's"):
+        backward(x)
+    with raises(ValueError, r"average_gradients: parameters\[1\] of rank 1"):
+        distributed.average_gradients([twin, w])
+    w.data = [1.0]
+    norm = pad.nn.BatchNorm1d(1, affine=False)
+    norm.running_mean.data = np.full(1, RANK, np.float32)
+    for inner in pad.jit, lambda loss: loss:
+        normalized = inner(lambda x: norm(w * x[:, None]).sum())
+        with raises(ValueError, "a Buffer of shape"):
+            wrap(distributed.data_parallel(normalized, [w]))(x)
+    if mode == "eager":
+        table = pad.Parameter(np.ones((3, 1)))
+        lookup = distributed.data_parallel(lambda rows: table[rows].sum(), [table])
+        with raises(*[(RuntimeError, "Rank 1 raised an error"), (IndexError, "7")][RANK]):
+            lookup(np.array([0, 1, 2, 7]))
+        assert table.grad is None
+    assert [p.grad for p in (w, unlisted, twin, own)] == [None] * 4
+    assert (backward(x), w.grad, unlisted.grad) == (3, 3, 1.5)
+
+
 def collectives(folder):
     equal = np.testing.assert_array_equal
     buckets.BUCKET_BYTES = 64
+    limit_messages(24)
     kinds = [((3, 5), "f4"), ((), "f8"), ((2,), "c16"), ((40,), "f4"), ((0,), "f4"), ((3,), "f2")]
     weights = [pad.Parameter(np.zeros(shape, dtype)) for shape, dtype in kinds]
     patterns = [np.arange(w.size, dtype=w.dtype).reshape(w.shape[::-1]).T for w in weights]
-    partial, unused = pad.Parameter(0.0), pad.Parameter(0.0)
+    some, unused = pad.Parameter(0.0), pad.Parameter(0.0)
     for w, pattern in zip(weights, patterns, strict=True):
         w.grad = pattern * [4, 8, np.nan][RANK]
-    partial.grad = 8.0 if RANK == 0 else None
-    distributed.average_gradients([*weights, partial, unused], weight=[1, 3, 0][RANK])
+    some.grad = 8.0 if RANK == 0 else None
+    distributed.average_gradients([*weights, some, unused], weight=[1, 3, 0][RANK])
     for w, pattern in zip(weights, patterns, strict=True):
         equal(w.grad, np.asarray(pattern * 7), strict=True)
-    assert (partial.grad, unused.grad) == (2.0, None)
+    assert (some.grad, unused.grad) == (2.0, None)
 
     rows, mixed = (pad.Parameter(np.zeros((size, 1), "f2")) for size in (10**7, 3))
     rows.grad = pad.SparseGradient([5, 9 + RANK], [[4.0], [8.0]], rows.shape) if RANK else None
@@ -171,14 +242,7 @@ def collectives(folder):
     assert distributed.broadcast(model, **run, metadata={"from": RANK}) == {"from": 0}
     pad.save_checkpoint(f"{folder}/state-{RANK}", model, **run)
 
-    masks, w = [], pad.Parameter(np.ones(64))
-
-    def dropped(x):
-        masks.append(pad.nn.dropout(w * x[0], 0.5))
-        return masks[0].sum()
-
-    distributed.data_parallel(dropped, [w])(np.ones(SIZE))
-    pad.save(f"{folder}/own-{RANK}", {"mask": masks[0], "workers": pad.get_workers()})
+    pad.save(f"{folder}/own-{RANK}", {"workers": pad.get_workers()})
     distributed.barrier()
 
 

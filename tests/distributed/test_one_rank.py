@@ -63,6 +63,29 @@ def test_ranks_that_cannot_find_each_other_do_not_train_alone(monkeypatch):
         distributed.init()
 
 
+@pytest.mark.parametrize(
+    ("environment", "is_alone"),
+    [
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}, False),
+        ({"SLURM_PROCID": "1"}, False),
+        ({"PMIX_RANK": "1"}, False),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, True),  # A batch script, without srun.
+        ({"SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "0", "PMI_SIZE": "1"}, True),
+    ],
+)
+def test_the_launcher_must_agree_with_mpi(monkeypatch, environment, is_alone):
+    monkeypatch.setattr(world, "_world", None)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    lonely = SimpleNamespace(MPI=SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1)))
+    monkeypatch.setitem(sys.modules, "mpi4py", lonely)
+    if is_alone:
+        assert distributed.size() == 1
+    else:
+        with pytest.raises(RuntimeError, match="started 2 ranks, but mpi4py sees 1"):
+            distributed.init()
+
+
 def cores(start, stop, quota=None):
     return set(range(start, stop)), quota or stop - start
 

@@ -60,13 +60,30 @@ def test_ranks_agree_exactly_and_equal_one_process_to_rounding(tmp_path, alone, 
             np.testing.assert_allclose(first[name], expected[name], rtol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("count", "way"), [(3, "eager"), (2, "compiled loss"), (2, "compiled step")]
+)
+def test_losses_of_every_kind_equal_the_unsharded(count, way):
+    launch(count, RANKS, "losses", way)
+
+
+@pytest.mark.parametrize("mode", ["eager", "jit"])
+def test_ranks_that_would_drift_apart_all_raise(mode):
+    launch(2, RANKS, "agreement", mode)
+
+
+def test_mpi_must_allow_calls_from_several_threads():
+    script = "import mpi4py, parallel_ad; mpi4py.rc.thread_level = 'funneled'; "
+    output = launch(2, "-c", script + "parallel_ad.distributed.init()", succeeds=False)
+    assert "below MPI_THREAD_SERIALIZED" in output
+
+
 def test_collectives(tmp_path):
     launch(3, RANKS, "collectives", tmp_path)
     first, *others = (files.read(tmp_path / f"state-{rank}") for rank in range(3))
     np.testing.assert_equal(others, [first, first])
     assert "optimizer0.weight.exp_avg" in first[0]
     own = [pad.load(tmp_path / f"own-{rank}") for rank in range(3)]
-    assert len({results["mask"].tobytes() for results in own}) == 3
     assert sum(results["workers"] for results in own) <= max(3, available_cores())
 
 

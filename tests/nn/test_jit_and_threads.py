@@ -157,7 +157,7 @@ def test_gradients_have_the_same_bits_for_any_workers(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])
-def test_shards_update_running_statistics_in_their_order(compiled, frequent_switches):
+def test_shards_update_running_statistics_as_one_batch(compiled, frequent_switches):
     x = rng.normal(size=(64, 50))
     sharded, serial = (nn.BatchNorm1d(50, dtype=np.float64) for _ in range(2))
 
@@ -168,6 +168,5 @@ def test_shards_update_running_statistics_in_their_order(compiled, frequent_swit
     with pad.Engine(3):
         for _ in range(3):
             step(x)
-            for shard in np.split(x, 8):
-                serial(shard)
+            serial(x)
     np.testing.assert_allclose(sharded.running_mean.data, serial.running_mean.data, rtol=1e-10)

@@ -115,7 +115,7 @@ def test_the_statistics_of_all_shards_of_an_unfinished_iteration_are_left_out(pa
     sharded = pad.data_parallel(lambda x: run.model(x).mean(), run.model.parameters())
     run.acts[0] = lambda: sharded(X)
     with paused_after(lambda: run.act(9)):
-        assert run.saved(path)[0]["model.1.num_batches_tracked"] == 8
+        assert run.saved(path)[0]["model.1.num_batches_tracked"] == 2
 
 
 def test_so_are_those_of_the_very_first_forward(path):

@@ -16,6 +16,7 @@ from parallel_ad.compiler.cache.origins import is_users
 from parallel_ad.compiler.cache.places import PLAIN
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.pieces import first_part
 from parallel_ad.graph.tensor import Parameter, Tensor, escaped_trace
 from parallel_ad.ops.sparse_products import is_scipy_sparse
 
@@ -65,9 +66,9 @@ def describe(value: Any) -> tuple[Hashable, bool]:
     if isinstance(value, Parameter):
         return Identical(id(value)), False
     if isinstance(value, Tensor):
-        if value._slot is not None and current_mode().tracer is None:
+        if (part := first_part(value))._slot is not None and current_mode().tracer is None:
             raise escaped_trace()
-        return (Tensor, value.shape, value.dtype, value._node is None), True
+        return (Tensor, value.shape, value.dtype, part._node is None), True
     if isinstance(value, np.ndarray | np.number | np.bool):
         if hasattr(value, "mask"):
             return None, True

@@ -19,6 +19,7 @@ from parallel_ad.compiler.cache.survey import Survey
 from parallel_ad.compiler.cache.variants import Program, Variant, places_lock
 from parallel_ad.compiler.cache.writes import Unreplayable
 from parallel_ad.compiler.trace import Trace
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.randomness import in_key_stream
 from parallel_ad.threads import sync
 
@@ -190,8 +191,8 @@ class Traces:
                     "changing."
                 )
             return True
-        # Shards race, and their bits must not depend on which comes first.
-        if always or in_key_stream():
+        # The bits of such work must not depend on what other threads have called.
+        if always or in_key_stream() or current_mode().partition is not None:
             return True
         if others := self._under_way.count(hash(call.key)):  # Then the signature is not new.
             return others < self._patience()

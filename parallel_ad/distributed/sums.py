@@ -1,0 +1,45 @@
+"""The one operation by which ranks share values in the middle of a loss."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.distributed.buckets import wire_dtype
+from parallel_ad.distributed.world import current_world
+from parallel_ad.graph.operation import Builtin
+
+
+class SumOverRanks(Builtin):
+    """Inputs: an array, then tokens of the sums that must come first. Outputs: the sum, a token.
+
+    The job's loss is the sum of a share of each rank's, so the rule is the same sum of gradients.
+    """
+
+    def forward(self, own: Array, *_: Array) -> tuple[Array, Array]:
+        wire = {"b": np.uint8, "i": np.int64, "u": np.uint64}.get(own.dtype.kind)
+        total, world = np.array(own, wire or wire_dtype(own.dtype), order="C"), current_world()
+        with world.meeting("a sum over the batch", (own.shape, own.dtype.char)):
+            world.total(total)
+        return self._with_token(total.astype(own.dtype, copy=False))
+
+    def sketch(self, own: Array, *_: Array) -> tuple[Array, Array]:
+        """Ranks need not trace at the same time."""
+        return self._with_token(own.copy())
+
+    def _with_token(self, total: Array) -> tuple[Array, Array]:
+        self.save(token := np.zeros(()))
+        return total, token
+
+    def backward(self, grads: Sequence[Value], token: Value) -> Sequence[Value]:
+        grad, later = grads
+        later = token if later is None else later
+        if grad is None or not self._varied[0]:
+            return None, later
+        results: Sequence[Value] = SumOverRanks.apply(grad, later, token)
+        return results
+
+
+def add_others(own: Value, token: Value) -> Sequence[Value]:
+    results: Sequence[Value] = SumOverRanks.apply(own, token)
+    return results

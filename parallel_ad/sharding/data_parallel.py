@@ -1,0 +1,142 @@
+"""One batch in a fixed number of shards over the pool, with the same bits at any worker count."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.engine.backward import deliver, leaf_gradients
+from parallel_ad.engine.visitor import Tap
+from parallel_ad.graph import trees
+from parallel_ad.graph.effects import snapshot
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.trees import Tree
+from parallel_ad.kernels.memory import recycling
+from parallel_ad.runtime.pool import current_crew
+from parallel_ad.sharding.batches import Batch, batch_in, check_axes, runs_of
+from parallel_ad.sharding.calls import LossPartition
+from parallel_ad.sharding.shards import AddOthers, Shards, whole
+
+T = TypeVar("T")
+
+
+def data_parallel(
+    loss: Callable[..., Value],
+    parameters: Iterable[Tensor],
+    shards: int = 4,
+    reduction: Literal["mean", "sum"] = "mean",
+    *,
+    in_axes: Tree = 0,
+) -> Callable[..., Value]:
+    """Make a function that does `loss(*batch).backward()` in shards, and returns the loss.
+
+    `loss` is called once, with the whole batch, and sees the values that `parameters` had at one
+    instant. Each operation that treats samples apart is done in `shards` pieces. `in_axes` is the
+    axis of the samples in the positional arguments, or a tuple with one for each, where None marks
+    an argument that has none. The result is the same for either `reduction`.
+    """
+    sharding = Sharding(loss, parameters, shards, reduction, in_axes)
+
+    @functools.wraps(loss, updated=())
+    def sharded(*arguments: Tree, **settings: Tree) -> Value:
+        def work() -> Value:
+            batch = batch_in(arguments, in_axes)
+            done = sharding.run(arguments, settings, batch, range(batch.samples))
+            deliver(done.gradients)
+            return done.loss
+
+        return as_one_call(work)
+
+    return sharded
+
+
+def as_one_call(work: Callable[[], T]) -> T:
+    """With a permit, and in a context of its own, since Ctrl-C can skip the end of a block."""
+    return current_crew().run(partial(copy_context().run, work))
+
+
+class Pass(NamedTuple):
+    loss: Value
+    gradients: dict[Leaf, Value]
+    #: The Parameters and Buffers that the loss used.
+    state: dict[Leaf, Tensor]
+
+
+class Sharding:
+    def __init__(
+        self,
+        loss: Callable[..., Value],
+        parameters: Tree,
+        shards: int,
+        reduction: str,
+        in_axes: Tree,
+    ) -> None:
+        name = "data_parallel"
+        if not callable(loss):
+            raise TypeError(f"{name}: loss must be a function, not {type(loss).__name__}.")
+        if isinstance(shards, bool) or not hasattr(shards, "__index__") or shards < 1:
+            raise ValueError(f"{name}: shards must be a whole number from 1, not {shards!r}.")
+        if reduction not in ("mean", "sum"):
+            raise ValueError(f"{name}: reduction must be 'mean' or 'sum', not {reduction!r}.")
+        check_axes(in_axes)
+        self._loss, self._weights = loss, _tensors_in(parameters)
+        self._count = operator.index(shards)
+
+    def run(
+        self,
+        arguments: tuple[Tree, ...],
+        settings: dict[str, Tree],
+        batch: Batch,
+        own: range,
+        add_others: AddOthers | None = None,
+        share: float = 1.0,
+        tap: Tap | None = None,
+    ) -> Pass:
+        """Compute on the samples `own`. The gradients are those of `share` times the loss."""
+        # A shard of one sample would not show how the whole value lies in memory.
+        runs = runs_of(own, max(min(self._count, len(own) // 2), 1))
+        traced = current_mode().tracer is not None
+        with snapshot([] if traced else self._weights), recycling():
+            shards = Shards(batch.samples, runs, add_others)
+            is_cut = len(runs[0]) < batch.samples
+            partition = LossPartition(shards, batch.arrays if is_cut else None)
+            with changed_mode(partition=partition):
+                value = whole(_checked(self._loss(*arguments, **settings)))
+            outputs, seeds = [value], [np.full(value.shape, share, value.dtype)]
+            # Tensors that outlive the call may still be joined, but in no pass of ours.
+            token, shards.token = shards.token, np.zeros(())
+            if isinstance(token, Tensor) and token.requires_grad:
+                outputs, seeds = [value, token], [*seeds, np.zeros(())]
+            gradients = leaf_gradients(outputs, seeds, False, "data_parallel", tap)
+            loss = value.detach().reshape(())
+        return Pass(loss if traced else loss.data[()], gradients, partition.state)
+
+
+def _tensors_in(parameters: Tree) -> list[Tensor]:
+    nested = isinstance(parameters, Tensor | dict) or not isinstance(parameters, Iterable)
+    tensors, _ = trees.flatten(parameters if nested else list(parameters))
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"data_parallel: parameters must be Parameters, not {type(tensor).__name__}."
+            )
+    return tensors
+
+
+def _checked(value: Value) -> Tensor:
+    if not isinstance(value, Tensor) or value.size != 1 or value.dtype.kind != "f":
+        found = type(value).__name__
+        if isinstance(value, Tensor):
+            found = f"{value.dtype} of shape {value.shape}"
+        raise TypeError(
+            "data_parallel needs a loss that returns one real number computed from Parameters, "
+            f"but it returned {found}."
+        )
+    return value

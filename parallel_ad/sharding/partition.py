@@ -1,0 +1,195 @@
+"""Sees each operation of a loss that runs on a whole batch, and does it in shards where it can.
+
+A shard's result is that part of the whole one, a sum over samples is the sum of the shards' sums,
+and any other operation gets its inputs whole. So every value is the unsharded loss's, wherever the
+cuts begin. That matters, since NumPy may have changed the batch before we see it, and its axis is
+then a guess from the lengths.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.pieces import Cut, Sharded
+from parallel_ad.graph.tensor import Tensor, guard_of
+from parallel_ad.ir.graph import Settings
+from parallel_ad.ops.indexing import Index
+from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
+from parallel_ad.runtime.scheduler import spread
+from parallel_ad.sharding.rules import Combined, Lead, Placement, rule_for
+from parallel_ad.sharding.shards import Shards, as_tensor, whole
+
+_VIEWS = (Reshape, Transpose, BroadcastTo)
+# The elements of one shard's inputs, from which an operation repays waking a helper.
+_WORTH_A_THREAD = 1 << 16
+
+
+class Partition:
+    """`given` has the arrays that are known to hold samples. With none, no axis is guessed."""
+
+    def __init__(self, shards: Shards, given: Sequence[tuple[Value, Cut]] | None) -> None:
+        self.shards, self.guesses = shards, given is not None
+        self._known = {id(x): (weakref.ref(x), cut) for x, cut in given or ()}
+        self._usual_axes = [cut.axis for _, cut in given or ()]
+        #: The Parameters and Buffers that the loss has used.
+        self.state: dict[Leaf, Tensor] = {}
+        # The nodes of what is made from weights and from sums over samples, and so has none.
+        self._without_samples: set[Node] = set()
+        self._mode = current_mode()
+        self.suspended = changed_mode(partition=None)
+
+    def is_active(self) -> bool:
+        """Not in a recording or a transform that the loss began, which treats values as a whole."""
+        mode = current_mode()
+        return mode.tracer is self._mode.tracer and mode.in_transform == self._mode.in_transform
+
+    def note_use(self, values: Sequence[Value]) -> None:
+        for x in values:
+            is_real = type(x) is not Sharded and isinstance(x, Tensor) and x._slot is None
+            if is_real and (guard := guard_of(x)) is not None:
+                self.state.setdefault(guard, x)
+
+    def apply(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Value:
+        self.note_use(inputs)
+        is_active = self.is_active()
+        with self.suspended:
+            return (
+                self.placed(kind, inputs, settings)
+                if is_active
+                else kind.apply(*inputs, **settings)
+            )
+
+    def placed(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Value:
+        is_view = kind in _VIEWS or (kind is Index and len(inputs) == 1)
+        placement, is_worth_cutting = None, True
+        if rule := rule_for(kind):
+            place = partial(rule, kind(**settings), inputs)
+            if leads := self._leads(inputs, self.shards.cut_of):
+                placement = next(filter(None, map(place, leads)), None)
+            elif self.guesses:
+                # What has no gradient stays whole, as NumPy leaves it, for all shards to read.
+                is_worth_cutting = not is_view and any(getattr(x, "_node", None) for x in inputs)
+                leads = (
+                    self._guessed(inputs)
+                    if is_worth_cutting
+                    else self._leads(inputs, self.known_cut)
+                )
+                found = filter(None, map(place, leads))
+                placement = next((x for x in found if type(x.outputs) is not Combined), None)
+        if placement and is_worth_cutting:
+            return self._in_shards(kind, inputs, settings, placement)
+        if is_view:  # A view follows assignments to its base, which must then be whole too.
+            inputs = [x.join() if type(x) is Sharded else x for x in inputs]
+        result = kind.apply(*map(whole, inputs), **settings)
+        if placement and type(placement.outputs) is Cut and isinstance(result, Tensor):
+            self._known[id(result)] = weakref.ref(result), placement.outputs
+        if not any(map(self.may_hold_samples, inputs)):
+            self.note_no_samples(result)
+        return result
+
+    def _leads(self, inputs: Sequence[Value], cut_of: Callable[[Value], Cut | None]) -> list[Lead]:
+        samples = self.shards.samples
+        return [Lead(k, cut, samples) for k, x in enumerate(inputs) if (cut := cut_of(x))]
+
+    def _guessed(self, inputs: Sequence[Value]) -> list[Lead]:
+        """The likeliest first."""
+        samples, leads = self.shards.samples, self._leads(inputs, self.known_cut)
+        unknown = [
+            (k, x.shape)
+            for k, x in enumerate(inputs)
+            if self.may_hold_samples(x) and x.size and not self.known_cut(x)
+        ]
+        for k, shape in unknown:
+            axes = dict.fromkeys([*self._usual_axes, *range(len(shape))])
+            leads += [Lead(k, Cut(n), samples) for n in axes if shape[n : n + 1] == (samples,)]
+        for k, shape in unknown:
+            if shape[0] > samples and not shape[0] % samples:  # It was flattened.
+                more = shape[0] // samples
+                cut = Cut(0, more, 1) if any(self._usual_axes[:1]) else Cut(0, 1, more)
+                leads.append(Lead(k, cut, samples))
+        return leads
+
+    def known_cut(self, x: Value) -> Cut | None:
+        """Where the samples are in an argument, or in a whole Tensor that was made from one."""
+        if (known := self._known.get(id(x))) is None or id(known[0]()) != id(x):
+            return None
+        cut = known[1]
+        return cut if cut.shape(x.shape, self.shards.samples) == x.shape else None
+
+    def may_hold_samples(self, x: Value) -> bool:
+        if type(x) is Tensor and x.ndim:
+            is_weight = isinstance(x._node, Leaf) or x._node in self._without_samples
+            return not is_weight or self.known_cut(x) is not None
+        return type(x) is Sharded or (isinstance(x, np.ndarray) and x.ndim > 0)
+
+    def note_no_samples(self, results: Value) -> None:
+        for y in results if type(results) is tuple else (results,):
+            if type(y) is Tensor and y._node is not None and y.ndim:
+                self._without_samples.add(y._node)
+
+    def _in_shards(
+        self,
+        kind: type[Operation],
+        inputs: Sequence[Value],
+        settings: Settings,
+        placement: Placement,
+    ) -> Value:
+        shards, changes = self.shards, placement.changes
+        each = list(zip(*map(shards.parts, inputs, placement.inputs), strict=True))
+        calls = [
+            partial(kind.apply, *parts, **(settings | changes(run) if changes else settings))
+            for parts, run in zip(each, shards.runs, strict=True)
+        ]
+        work = 0 if kind.cost == 0 and len(inputs) == 1 else sum(map(np.size, each[0]))
+        results = self._results_of(calls, work)
+        several = type(results[0]) is tuple
+        columns = list(zip(*results, strict=True)) if several else [results]
+        if placement.outputs is Combined.MOMENTS:
+            outputs = self._pooled(*columns)
+        elif placement.outputs is Combined.SUM:
+            outputs = (shards.total(results),)
+        else:
+            cuts = placement.outputs
+            outputs = tuple(
+                shards.sharded(parts, cut) if cut else parts[0]
+                for parts, cut in zip(
+                    columns, cuts if isinstance(cuts, list) else [cuts] * len(columns), strict=True
+                )
+            )
+        self.note_no_samples(outputs)
+        return outputs if several else outputs[0]
+
+    def _results_of(self, calls: Sequence[Callable[[], Value]], work: int) -> list[Value]:
+        # In a recording, the compiler finds that the shards are independent.
+        if work < _WORTH_A_THREAD or len(calls) == 1 or self._mode.tracer is not None:
+            return [call() for call in calls]
+        results = spread(calls)
+        for result in results:  # Their rules are worth a thread too.
+            if (node := (result[0] if type(result) is tuple else result)._node) is not None:
+                (node.edges[0] if type(result) is tuple else node).cost = math.inf
+        return results
+
+    def _pooled(self, means: Sequence[Tensor], variances: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        shards = self.shards
+        shares = [len(run) / shards.samples for run in shards.runs]
+        mean = shards.total([x * share for x, share in zip(means, shares, strict=True)])
+        each = zip(means, variances, shares, strict=True)
+        return mean, shards.total([(v + np.square(x - mean)) * share for x, v, share in each])
+
+    def by_shards(self, function: Callable[[Value], Value], x: Value) -> Value:
+        """`function(x)`, for one that is no Operation, and adds axes after those of `x` at most."""
+        with self.suspended:
+            cut = self.shards.cut_of(x) if self.is_active() else None
+            if self.is_active() and self.guesses and cut is None:
+                cut = next((lead.cut for lead in self._guessed([x])), None)
+            if cut is None:
+                return function(x)
+            parts = [function(part) for part in self.shards.parts(x, cut)]
+            return self.shards.sharded(list(map(as_tensor, parts)), cut)

@@ -1,0 +1,31 @@
+"""data_parallel beside the unsharded loss."""
+
+from functools import partial
+
+import pytest
+from sharding.sharded_losses import APART, EAGER, LOSSES, WAYS, assert_like_unsharded
+
+import parallel_ad as pad
+from parallel_ad.sharding.shards import Shards
+
+
+def noting(monkeypatch, method):
+    calls, original = [], getattr(Shards, method)
+    monkeypatch.setattr(Shards, method, lambda *args: calls.append(method) or original(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("name", "way"), [(n, w) for n in LOSSES for w in WAYS if w == "eager" or n not in EAGER]
+)
+def test_the_loss_and_gradients_are_those_of_the_whole_batch(name, way, monkeypatch):
+    joins, sums = noting(monkeypatch, "joined"), noting(monkeypatch, "total")
+    assert_like_unsharded(name, partial(pad.data_parallel, shards=4), *WAYS[way])
+    if name in APART:
+        assert sums
+        assert not joins
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_batches_as_long_as_another_axis(name):
+    assert_like_unsharded(name, partial(pad.data_parallel, shards=3), sizes=(6, 4, 3))
