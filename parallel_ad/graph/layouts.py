@@ -1,18 +1,96 @@
-"""PyTorch's layers store a matrix as (outputs, inputs), and ours as (inputs, outputs)."""
+"""PyTorch's layers store a matrix as (outputs, inputs), and ours as (inputs, outputs).
+
+A shape gives away a matrix in the wrong layout, unless it is square. So where a value came from
+decides how it is loaded, and a square one whose origin is in doubt is refused.
+"""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Literal
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tensor import Tensor
 
 
-class TorchState(dict[str, Array]):
+class ForeignState(dict[str, Array]):
+    """Arrays by name that another program wrote."""
+
+    #: Further names that some of the arrays may have had, for a model that asks for them.
+    aliases: Mapping[str, str] = MappingProxyType({})
+
+
+class TorchState(ForeignState):
     """Arrays by name that are known to be in PyTorch's layout."""
+
+
+class ForeignSquare(np.ndarray[Any, DType]):
+    """A square matrix that may be in PyTorch's layout.
+
+    The type follows the matrix into other dicts, and through copies, casts and arithmetic. Its
+    transpose is a plain array, since whoever takes that has seen to the layout.
+    """
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if array.shape == self.shape and array.ndim == 2:
+            return array if isinstance(array, ForeignSquare) else array.view(ForeignSquare)
+        return array[()] if return_scalar else np.asarray(array)
+
+    @property
+    def T(self) -> Any:
+        return np.asarray(self).T
+
+    @property
+    def mT(self) -> Any:
+        return np.asarray(self).mT
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.asarray(self).transpose(*axes)
+
+    def swapaxes(self, axis1: Any, axis2: Any) -> Any:
+        return np.asarray(self).swapaxes(axis1, axis2)
+
+
+def as_foreign(array: Array) -> Array:
+    return array.view(ForeignSquare) if _is_square(array) and array.dtype.kind in "fcV" else array
+
+
+def layout_of(value: Any, state: Mapping[str, Any]) -> Literal["native", "torch", "unknown"]:
+    """The layout of one value of `state`, should it be the matrix of a layer."""
+    if is_torch_tensor(value):
+        if value.ndim != 2 or value.is_contiguous() or value.stride(0) >= value.stride(1):
+            return "torch"
+        # A transposed view: turned by hand to suit us, or a weight that lies so in memory.
+        return "unknown" if _is_square(value) else "native"
+    if not _is_square(value):
+        return "torch" if isinstance(state, TorchState) else "native"
+    if isinstance(state, TorchState):  # A plain square was put there later.
+        return "torch" if isinstance(value, ForeignSquare) else "unknown"
+    lent_by_torch = is_torch_tensor(getattr(value, "base", None))  # As `tensor.numpy()` is.
+    return "unknown" if lent_by_torch or isinstance(value, ForeignSquare) else "native"
+
+
+def _is_square(value: Any) -> bool:
+    shape: Shape = getattr(value, "shape", ())
+    return len(shape) == 2 and shape[0] == shape[1] > 1
+
+
+def needs_transposing(
+    name: str, value: Any, state: Mapping[str, Any], target: Tensor, layout: str | None
+) -> bool:
+    """Whether `value` must be transposed to be loaded for `target`, given the user's `layout`."""
+    if not is_transposed_in_torch(target):
+        return False
+    if (found := layout or layout_of(value, state)) == "unknown":
+        raise ValueError(
+            f"Nothing was loaded: {name} is a square matrix from another program, and nothing says "
+            'which way round it is. Pass layout="torch" if it is (outputs, inputs), as in '
+            'PyTorch, or layout="native" if it is (inputs, outputs).'
+        )
+    return found == "torch"
 
 
 def is_torch_layout(layout: str | None) -> bool:
@@ -35,6 +113,19 @@ def as_array(value: Any) -> Array:
         value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
     array = value.data if isinstance(value, Tensor) else np.asarray(value)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """A copy in C order. Values may be rounded, but a ValueError says how they do not fit."""
+    if not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise ValueError(f"has dtype {array.dtype}, not {dtype}")
+    with np.errstate(over="ignore", under="ignore"):
+        result = np.array(array, dtype, order="C")
+    if not np.can_cast(array.dtype, dtype):
+        lost = result != array if dtype.kind in "iu" else np.isinf(result) & np.isfinite(array)
+        if lost.any():
+            raise ValueError(f"holds {array[lost].flat[0]}, which does not fit {dtype}")
+    return result
 
 
 def warn_of_squares(tensors: Iterable[Tensor]) -> None:

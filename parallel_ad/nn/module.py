@@ -1,9 +1,10 @@
 """The base class of layers and models."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial, wraps
 from itertools import repeat
+from types import FunctionType, MappingProxyType
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -13,14 +14,14 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.effects import Stateful, guard, refuse_replay, walks_members
 from parallel_ad.graph.layouts import (
     TorchState,
+    as_foreign,
     is_torch_layout,
-    is_torch_tensor,
     is_transposed_in_torch,
-    warn_of_squares,
 )
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.graph.trees import MAX_DEPTH
+from parallel_ad.nn.attributes import SCALARS, Fingerprint, fingerprint, is_of_pytorch, slots_of
 from parallel_ad.nn.hooks import Hook, HookHandle, call_with_hooks
 from parallel_ad.nn.state import (
     Buffer,
@@ -30,12 +31,13 @@ from parallel_ad.nn.state import (
     checked_state,
     guards_of,
     read_state,
-    skipped_keys,
     swap_state,
 )
+from parallel_ad.nn.strays import Stray, beside_attributes, strays_in
 from parallel_ad.threads import sync
 
 T = TypeVar("T")
+_BOOKKEEPING = {"_as_built", "_empty_buffers", "_hooks", "_training", "excluded_attributes"}
 
 
 class Module(Stateful):
@@ -46,11 +48,27 @@ class Module(Stateful):
     """
 
     forward: Callable[..., Any]
+    #: Attributes that are no part of the model: they are not searched, trained or saved.
+    excluded_attributes: Collection[str] = ()
     _training = True
+    #: The attributes as `__init__` left them, by which a checkpoint tells state from settings.
+    _as_built: Mapping[str, Fingerprint] = MappingProxyType({})
     _hooks: tuple[Hook, ...] = ()
     _empty_buffers: frozenset[str] = frozenset()
     #: The attributes that PyTorch's layer stores transposed, by how their names begin.
     _matrices: ClassVar[tuple[str, ...]] = ()
+    #: The Buffers that keep their values if a loaded state lacks them.
+    _optional: ClassVar[tuple[str, ...]] = ()
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        # Here, since a dataclass gets its `__init__` after `__init_subclass__` has run, and a
+        # metaclass would clash with those of the user's other bases.
+        init = cls.__init__
+        if isinstance(init, FunctionType) and vars(init).get("notes_attributes") is not init:
+            _note_attributes_after(next(base for base in cls.__mro__ if "__init__" in vars(base)))
+        elif init is object.__init__ and (args or options):
+            raise TypeError(f"{cls.__name__}() takes no arguments.")
+        return super().__new__(cls)
 
     def __call__(self, *args: Any, **options: Any) -> Value:
         if not hasattr(self, "forward"):
@@ -74,7 +92,16 @@ class Module(Stateful):
 
     def train(self, mode: bool = True) -> Self:
         """Put this Module and all within it in training mode, for every thread."""
-        _set_training(self.modules(), mode)
+        members, strays = self._search()
+        modules: list[Module] = [self]
+        modules += [member for _, member in members if isinstance(member, Module)]
+        for stray in filter(Stray.follows_mode, strays):
+            if isinstance(stray.member, Module):
+                modules += stray.member.modules()
+        _set_training(modules, mode)
+        for stray in filter(Stray.follows_mode, strays):
+            if is_of_pytorch(stray.member):
+                stray.member.train(bool(mode))
         return self
 
     def eval(self) -> Self:
@@ -83,20 +110,20 @@ class Module(Stateful):
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each Parameter once, under its first dotted name, in the order of assignment."""
-        return self._distinct(Parameter)
+        return self._distinct(Parameter, whole=True)
 
     def parameters(self) -> list[Parameter]:
         return [parameter for _, parameter in self.named_parameters()]
 
     def named_buffers(self) -> list[tuple[str, Buffer]]:
-        return self._distinct(Buffer)
+        return self._distinct(Buffer, whole=True)
 
     def buffers(self) -> list[Buffer]:
         return [buffer for _, buffer in self.named_buffers()]
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
         """This Module, named "", and each one within it."""
-        return [("", self), *self._distinct(Module)]
+        return [("", self), *self._distinct(Module, whole=False)]
 
     def modules(self) -> list["Module"]:
         return [module for _, module in self.named_modules()]
@@ -141,7 +168,7 @@ class Module(Stateful):
         refuse_replay("astype")
         if (dtype := np.dtype(dtype)).kind != "f":
             raise TypeError(f"astype: a Module needs a floating-point dtype, not {dtype}.")
-        tensors = [t for t in self._named_state().values() if t.dtype.kind == "f"]
+        tensors = [t for t in self._named_state(whole=True).values() if t.dtype.kind == "f"]
         guards = guards_of(tensors)
 
         def convert() -> None:
@@ -161,14 +188,14 @@ class Module(Stateful):
         With `layout="torch"`, the matrices of layers are transposed to suit PyTorch's.
         """
         refuse_replay("state_dict")
-        tensors = self._named_state()
+        tensors = self._named_state(whole=True)
         arrays = read_state(list(tensors.values()))
         for_torch = is_torch_layout(layout)
         state = {
             name: (array.T if for_torch and is_transposed_in_torch(tensor) else array).copy()
             for (name, tensor), array in zip(tensors.items(), arrays, strict=True)
         }
-        return TorchState(state) if for_torch else state
+        return TorchState({k: as_foreign(x) for k, x in state.items()}) if for_torch else state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, *, layout: str | None = None
@@ -176,7 +203,8 @@ class Module(Stateful):
         """Copy in all the values at one instant, or raise ValueError and change nothing.
 
         With `strict=False`, names that only one side has are skipped. The result lists them.
-        With `layout="torch"`, the matrices of layers are given as PyTorch stores them.
+        `layout` says whether the matrices of layers are given as PyTorch stores them, "torch", or
+        as we do, "native". By default their origin decides.
         """
         refuse_replay("load_state_dict")
         if not isinstance(state_dict, Mapping):
@@ -184,14 +212,13 @@ class Module(Stateful):
                 f"load_state_dict needs a dict of arrays, not {type(state_dict).__name__}. "
                 "Get one from `model.state_dict()` or `pad.load(path)`."
             )
-        tensors = self._named_state()
-        replacements = checked_state(tensors, state_dict, strict, is_torch_layout(layout))
-        if layout is None and (
-            isinstance(state_dict, TorchState) or any(map(is_torch_tensor, state_dict.values()))
-        ):
-            warn_of_squares(tensor for tensor, _ in replacements)
+        is_torch_layout(layout)  # Refuses any other word.
+        optional = {id(vars(m).get(name)) for m in self.modules() for name in m._optional}
+        replacements, skipped = checked_state(
+            self._named_state(whole=False), state_dict, strict, layout, optional
+        )
         swap_state(replacements)
-        return skipped_keys(tensors, state_dict)
+        return skipped
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the public attributes of plain types."""
@@ -203,7 +230,7 @@ class Module(Stateful):
 
     def __getstate__(self) -> tuple[dict[str, Any], list[tuple[State, Array]]]:
         # Pickle and deepcopy reach the Tensors one by one, so a step could land between two.
-        tensors = list(self._named_state().values())
+        tensors = list(self._named_state(whole=False).values())
         return dict(vars(self)), list(zip(tensors, read_state(tensors), strict=True))
 
     def __setstate__(self, state: tuple[dict[str, Any], list[tuple[State, Array]]]) -> None:
@@ -233,27 +260,77 @@ class Module(Stateful):
             value._node.transposed_in_torch = True
 
     def _members(self) -> Iterable[tuple[Any, Any]]:
-        return [member for member in list(vars(self).items()) if member[0] != "_hooks"]
+        return [member for member in list(vars(self).items()) if member[0] not in _BOOKKEEPING]
 
-    def _named_state(self) -> dict[str, State]:
+    def _own_members(self) -> Iterable[tuple[Any, Any]]:
+        if not (excluded := self.excluded_attributes):
+            return self._members()
+        if isinstance(excluded, str):
+            raise TypeError(f"excluded_attributes needs a tuple of names, as in ({excluded!r},).")
+        return [member for member in self._members() if member[0] not in excluded]
+
+    def _attributes(self) -> dict[str, Any]:
+        """What may be state, apart from Parameters, Buffers and Modules."""
+        members = *self._own_members(), *slots_of(self).items()
+        return {
+            name: value
+            for name, value in members
+            if not isinstance(value, (Module, Parameter, Buffer))
+            and name not in self.excluded_attributes
+        }
+
+    @walks_members
+    def _search(self) -> tuple[list[tuple[str, "Module | State"]], list[Stray]]:
+        """The members by dotted name, and those that are held where the search does not go."""
+        walk = _Walk(self, (id(self),), deep=True)
+        members, others = walk.members, walk.others
+        for name, module in ("", self), *members:
+            if isinstance(module, Module) and not module.__module__.startswith("parallel_ad."):
+                beside = beside_attributes(module)
+                others += [(f"{name}.{key}".lstrip("."), value) for key, value in beside]
+        if not others:
+            return members, []
+        known = {id(self), *(id(member) for _, member in members)}
+        return members, [
+            stray
+            for stray in strays_in(others, known)
+            # A Module that contains this one is its owner, and no part of it.
+            if not (isinstance(stray.member, Module) and self._is_within(stray.member))
+        ]
+
+    def _is_within(self, other: "Module") -> bool:
+        return any(module is self for module in other.modules())
+
+    def _found(self, whole: bool) -> Iterable[tuple[str, "Module | State"]]:
+        """The members. If they must be the `whole` model, a weight that is left out is an error."""
+        if not whole:
+            return _Walk(self, (id(self),), deep=True).members
+        members, strays = self._search()
+        if strays:
+            known = {id(member) for _, member in members}
+            for stray in strays:
+                stray.refuse(self, known)
+        return members
+
+    def _named_state(self, whole: bool) -> dict[str, State]:
         """The Tensors of `state_dict`. A tied one appears under each of its names."""
         named: dict[str, State] = {}
-        for name, member in _walk(self, "", (id(self),), deep=True):
+        for name, member in self._found(whole):
             if isinstance(member, State) and named.setdefault(name, member) is not member:
                 raise ValueError(f"Two Tensors of this Module are named {name!r}; rename one.")
         return named
 
     @walks_members
-    def _distinct(self, kind: type[T]) -> list[tuple[str, T]]:
+    def _distinct(self, kind: type[T], whole: bool) -> list[tuple[str, T]]:
         found: dict[int, tuple[str, T]] = {}
-        for name, member in _walk(self, "", (id(self),), deep=True):
+        for name, member in self._found(whole):
             if isinstance(member, kind):
                 found.setdefault(id(member), (name, member))
         return list(found.values())
 
     @walks_members
     def _children(self, ancestors: tuple[int, ...]) -> list[tuple[str, "Module"]]:
-        members = _walk(self, "", ancestors, deep=False)
+        members = _Walk(self, ancestors, deep=False).members
         return [(name, member) for name, member in members if isinstance(member, Module)]
 
     def _innermost_first(
@@ -274,23 +351,51 @@ class Module(Stateful):
         return f"{type(self).__name__}(\n{body}\n)"
 
 
-def _walk(
-    holder: Any, prefix: str, ancestors: tuple[int, ...], deep: bool
-) -> Iterator[tuple[str, Module | State]]:
-    """What `holder` holds, by dotted name. A reference back to an ancestor is skipped."""
-    if len(ancestors) > MAX_DEPTH:
-        raise ValueError(f"Modules and their containers nest more than {MAX_DEPTH} deep.")
-    if isinstance(holder, Module):
-        members = holder._members()
-    else:
-        members = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
-    for key, member in members:
-        if id(member) in ancestors:
-            continue
-        if isinstance(member, (Module, Parameter, Buffer)):
-            yield f"{prefix}{key}", member
-        if isinstance(member, (list, tuple, dict)) or (deep and isinstance(member, Module)):
-            yield from _walk(member, f"{prefix}{key}.", (*ancestors, id(member)), deep)
+def _note_attributes_after(owner: Any) -> None:
+    """Wrap the `__init__` that this class defines, so that it ends by setting `_as_built`."""
+    init = owner.__init__
+
+    @wraps(init)
+    def noting(self: object, /, *args: Any, **options: Any) -> None:
+        init(self, *args, **options)
+        # A subclass's `__init__` may still be under way, and a mixin serves other classes too.
+        if type(self).__init__ is noting and isinstance(self, Module):
+            built = {name: fingerprint(value) for name, value in self._attributes().items()}
+            vars(self)["_as_built"] = built
+
+    vars(noting)["notes_attributes"] = noting
+    owner.__init__ = noting
+
+
+class _Walk:
+    """What a Module holds, by dotted name. A reference back to an ancestor is skipped."""
+
+    def __init__(self, module: Module, ancestors: tuple[int, ...], deep: bool) -> None:
+        self.members: list[tuple[str, Module | State]] = []
+        self.others: list[tuple[str, object]] = []  # The objects that it does not look into.
+        self._deep = deep
+        self._visit(module._own_members(), "", ancestors)
+
+    def _visit(
+        self, items: Iterable[tuple[Any, Any]], prefix: str, ancestors: tuple[int, ...]
+    ) -> None:
+        if len(ancestors) > MAX_DEPTH:
+            raise ValueError(f"Modules and their containers nest more than {MAX_DEPTH} deep.")
+        for key, item in items:
+            if type(item) in SCALARS or id(item) in ancestors:
+                continue
+            name = f"{prefix}{key}"
+            if isinstance(item, (Parameter, Buffer)):
+                self.members.append((name, item))
+            elif isinstance(item, Module):
+                self.members.append((name, item))
+                if self._deep:
+                    self._visit(item._own_members(), f"{name}.", (*ancestors, id(item)))
+            elif isinstance(item, (list, tuple, dict)):
+                parts = list(item.items() if isinstance(item, dict) else enumerate(item))
+                self._visit(parts, f"{name}.", (*ancestors, id(item)))
+            else:
+                self.others.append((name, item))
 
 
 def _set_training(modules: Iterable[Module], mode: bool) -> None:

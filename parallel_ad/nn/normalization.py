@@ -107,6 +107,7 @@ class RMSNorm(_TrailingNorm):
 
 class _BatchNorm(Module):
     _layouts: ClassVar[dict[int, str]]
+    _optional = ("num_batches_tracked",)  # Many published weights are older than this counter.
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The Tensors that make up a model's state, read and replaced as one atomic act."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,13 @@ import numpy as np
 from parallel_ad.arrays import Array, unmasked
 from parallel_ad.graph import trails
 from parallel_ad.graph.effects import refuse_replay
-from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
+from parallel_ad.graph.layouts import (
+    ForeignState,
+    as_array,
+    converted,
+    is_transposed_in_torch,
+    needs_transposing,
+)
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Parameter, Tensor, visible_data, wrap
 from parallel_ad.threads import sync
@@ -66,9 +73,11 @@ def as_buffer(value: Any) -> Any:
     return buffer
 
 
-def skipped_keys(tensors: Mapping[str, State], values: Mapping[str, Any]) -> SkippedKeys:
+def _skipped_keys(
+    tensors: Mapping[str, State], values: Mapping[str, Any], optional: Container[int]
+) -> SkippedKeys:
     """A tied Tensor needs only one of its names, which is all that most files hold."""
-    given = {id(tensor) for name, tensor in tensors.items() if name in values}
+    given = {id(x) for name, x in tensors.items() if name in values or id(x) in optional}
     return SkippedKeys(
         [name for name, tensor in tensors.items() if id(tensor) not in given],
         [name for name in values if name not in tensors],
@@ -94,13 +103,25 @@ def swap_state(replacements: Sequence[tuple[State, Array]]) -> None:
 
 def checked_state(
     tensors: Mapping[str, State],
-    values: Mapping[str, Any],
+    state: Mapping[str, Any],
     strict: bool = True,
-    from_torch: bool = False,
-) -> list[tuple[State, Array]]:
-    """Each Tensor with a private copy of its new value, or an error that lists what is wrong."""
+    layout: str | None = None,
+    optional: Container[int] = (),
+) -> tuple[list[tuple[State, Array]], SkippedKeys]:
+    """Each Tensor with a private copy of its new value, or an error that lists what is wrong.
+
+    `optional` holds the ids of Tensors that the state may leave out.
+    """
+    aliases = state.aliases.items() if isinstance(state, ForeignState) else ()
+    values = {name: state[kept] for name, kept in aliases if name in tensors and kept in state}
+    values.update(state)
     problems = []
-    missing, unexpected = skipped_keys(tensors, values)
+    missing, unexpected = skipped = _skipped_keys(tensors, values, optional)
+    # An empty state is what a filter leaves of names that all differ.
+    has_weights = any(isinstance(tensor, Parameter) for tensor in tensors.values())
+    if (values or has_weights) and values.keys().isdisjoint(tensors):
+        strict = True
+        problems.append(f"no name matches{_prefix_hint(missing, unexpected)}")
     if strict and missing:
         problems.append(f"missing {_some(missing)}")
     if strict and unexpected:
@@ -109,21 +130,33 @@ def checked_state(
     for name, tensor in tensors.items():
         if name not in values:
             continue
-        array, turned = as_array(values[name]), from_torch and is_transposed_in_torch(tensor)
+        turned = needs_transposing(repr(name), values[name], state, tensor, layout)
+        array = as_array(values[name])
         if array.shape != (shape := tensor.shape[::-1] if turned else tensor.shape):
-            hint = _layout_hint(tensor, from_torch) if array.shape[::-1] == shape else ""
+            hint = _layout_hint(tensor, turned) if array.shape[::-1] == shape else ""
             problems.append(f"{name!r} has shape {array.shape}, not {shape}{hint}")
-        elif not np.can_cast(array.dtype, tensor.dtype, "same_kind"):
-            problems.append(f"{name!r} has dtype {array.dtype}, not {tensor.dtype}")
-        else:
-            array = np.array(array.T if turned else array, tensor.dtype, order="C")
-            first, tied = accepted.setdefault(id(tensor), (name, array))
-            if first != name and not np.array_equal(tied, array, equal_nan=True):
-                problems.append(f"{first!r} and {name!r} differ, but are one tied Tensor here")
+            continue
+        try:
+            array = converted(array.T if turned else array, tensor.dtype)
+        except ValueError as misfit:
+            problems.append(f"{name!r} {misfit}")
+            continue
+        first, tied = accepted.setdefault(id(tensor), (name, array))
+        if first != name and not np.array_equal(tied, array, equal_nan=True):
+            problems.append(f"{first!r} and {name!r} differ, but are one tied Tensor here")
     if problems:
         listed = _some(problems, "; ", quoted=False)
         raise ValueError(f"The state does not fit this model, so nothing was loaded: {listed}.")
-    return [(tensors[name], array) for name, array in accepted.values()]
+    return [(tensors[name], array) for name, array in accepted.values()], skipped
+
+
+def _prefix_hint(missing: Sequence[str], unexpected: Sequence[str]) -> str:
+    for ours, theirs in product(missing[:_NAMES_SHOWN], map(str, unexpected)):
+        if theirs.endswith(f".{ours}"):
+            return f" (remove {theirs.removesuffix(ours)!r} from the start of the state's names)"
+        if ours.endswith(f".{theirs}"):
+            return f" (load it into the part {ours.removesuffix(f'.{theirs}')!r} of this model)"
+    return ""
 
 
 def _layout_hint(tensor: State, from_torch: bool) -> str:

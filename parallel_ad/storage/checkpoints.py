@@ -3,7 +3,7 @@
 from typing import Any
 
 from parallel_ad.storage import files
-from parallel_ad.storage.run import Generators, Model, Optimizers, Run, Schedules
+from parallel_ad.storage.run import Generators, Loaders, Model, Optimizers, Run, Schedules
 
 
 def save_checkpoint(
@@ -12,16 +12,18 @@ def save_checkpoint(
     optimizer: Optimizers = None,
     scheduler: Schedules = None,
     *,
+    loader: Loaders = None,
     generators: Generators = None,
     metadata: Any = None,
 ) -> None:
     """Write the state of one step, while other threads may go on training.
 
-    `model` is a Module, or a dict or list of Parameters and Modules. `optimizer` and `scheduler`
-    may be lists. The generator of `pad.seed` is always saved, with those that Modules hold and
-    those named in `generators`. `metadata` is anything that JSON can hold.
+    `model` is a Module, or a dict or list of Parameters and Modules. The arrays, counters and
+    generators in a Module's attributes are saved too. `optimizer`, `scheduler` and `loader` may be
+    lists. The generator of `pad.seed` is always saved, with those named in `generators`.
+    `metadata` is anything that JSON can hold.
     """
-    arrays, record = Run(model, optimizer, scheduler, generators).capture()
+    arrays, record = Run(model, optimizer, scheduler, generators, loader).capture()
     record["metadata"] = {} if metadata is None else metadata
     files.write(path, arrays, checkpoint=record)
 
@@ -32,16 +34,18 @@ def load_checkpoint(
     optimizer: Optimizers = None,
     scheduler: Schedules = None,
     *,
+    loader: Loaders = None,
     generators: Generators = None,
 ) -> Any:
-    """Restore what is passed, and the random state, and return the metadata.
+    """Restore what is passed, and return the metadata.
 
-    If anything does not fit, this raises ValueError and nothing has changed. With a path alone it
-    only returns the metadata.
+    If more than the model is passed, a run is being resumed, and the generator of `pad.seed` is
+    restored too. If anything does not fit, this raises ValueError and nothing has changed.
     """
-    if model is None and (optimizer or scheduler or generators):
+    resumes = any(part is not None for part in (optimizer, scheduler, loader, generators))
+    if model is None and (optimizer or scheduler or generators or loader is not None):
         raise TypeError("load_checkpoint needs the model too, to restore anything.")
-    run = None if model is None else Run(model, optimizer, scheduler, generators)
+    run = None if model is None else Run(model, optimizer, scheduler, generators, loader)
     arrays, header = files.read(path)
     if "checkpoint" not in header:
         raise ValueError(
@@ -51,7 +55,7 @@ def load_checkpoint(
     try:
         metadata = header["checkpoint"]["metadata"]
         if run is not None:
-            run.restore(arrays, header["checkpoint"])
+            run.restore(arrays, header["checkpoint"], random_state=resumes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     except (LookupError, TypeError, OverflowError) as error:

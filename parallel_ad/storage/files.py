@@ -2,18 +2,17 @@
 
 The file's "parallel_ad" metadata is a JSON object: a `checksum`, which older files lack, the
 `format_version`, the `names` in their order, the `pairs` that hold complex128 as float64 with a
-last axis of 2, and perhaps a `checkpoint`.
+last axis of 2, perhaps the `foreign` square matrices whose layout is in doubt, and perhaps a
+`checkpoint`.
 """
 
 import importlib
 import json
-import os
 import re
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -22,16 +21,22 @@ from safetensors.numpy import save_file
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import read_together, refuse_replay
-from parallel_ad.graph.layouts import TorchState
+from parallel_ad.graph.layouts import (
+    ForeignState,
+    TorchState,
+    as_foreign,
+    is_torch_tensor,
+    layout_of,
+)
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.storage import shards
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from parallel_ad.storage.replacing import PathLike as PathLike
+from parallel_ad.storage.replacing import replacing
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 32 << 20  # Quoted once more, it must stay within safetensors' 100 MB.
 _KEY = "parallel_ad"
-_FIELDS = {"checksum", "format_version", "names", "pairs", "checkpoint"}
+_FIELDS = {"checksum", "format_version", "names", "pairs", "foreign", "checkpoint"}
 _BLANK = "--------"  # Stands where the checksum's eight digits will be.
 _SEALED = re.compile(r'\{"checksum": "[0-9a-f]{8}", "format_version"')
 _TORCH_MARK = {"format": "pt"}
@@ -76,31 +81,23 @@ def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
     pairs = [name for name, array in stored.items() if array.dtype == np.complex128]
     stored |= {name: stored[name][..., np.newaxis].view(np.float64) for name in pairs}
     header = {"format_version": FORMAT_VERSION, "names": list(stored), "pairs": pairs, **entries}
-    text = to_json({"checksum": _BLANK, **header})
-
-    target = Path(path).resolve()  # So that a symbolic link stays one.
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
-    if target.exists() and not target.is_file():
-        raise OSError(f"Cannot save {path}: it is a folder or a device. Name a file.")
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode  # safetensors sets 0600.
+    from_torch, foreign = _origin(arrays)
+    text = to_json({"checksum": _BLANK, **header} | ({"foreign": foreign} if foreign else {}))
+    with replacing(path) as draft:
         try:
-            save_file(
-                stored,
-                draft,
-                {_KEY: text} | (_TORCH_MARK if isinstance(arrays, TorchState) else {}),
-            )
+            save_file(stored, draft, {_KEY: text} | (_TORCH_MARK if from_torch else {}))
         except SafetensorError as error:
             raise OSError(f"Cannot save {path}, which is left as it was: {error}") from error
         _seal(draft, text)
-        _flush(draft, os.O_RDWR)
-        draft.chmod(mode)
-        draft.replace(target)
-    if os.name == "posix":
-        _flush(target.parent, os.O_RDONLY)
+
+
+def _origin(arrays: Mapping[str, Any]) -> tuple[bool, list[str]]:
+    """Whether all the matrices are PyTorch's, and if not, those that may be."""
+    layouts = {name: layout_of(value, arrays) for name, value in arrays.items()}
+    matrices = {name: layout for name, layout in layouts.items() if np.ndim(arrays[name]) == 2}
+    if set((matrices or layouts).values()) == {"torch"}:
+        return True, []
+    return False, [name for name, layout in matrices.items() if layout != "native"]
 
 
 def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -133,14 +130,34 @@ def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
             raise ValueError(f"{path} is damaged: {name!r} does not hold complex pairs.")
         arrays[name] = arrays[name].view(np.complex128)[..., 0]
     in_order = {name: arrays[name] for name in header.get("names", ()) if name in arrays}
-    # `safetensors.torch.save_model` stores a tied array once, and its other names as metadata.
-    tied = {
-        name: arrays[kept]
-        for name, kept in metadata.items()
-        if kept in arrays and name not in (*arrays, *_TORCH_MARK)
+    return _with_origin(in_order | arrays, metadata, header), header
+
+
+def _with_origin(
+    arrays: dict[str, Array], metadata: Mapping[str, str], header: Mapping[str, Any]
+) -> dict[str, Array]:
+    """The arrays, with what the file says of their layout and of their other names."""
+    from_torch = _TORCH_MARK.items() <= metadata.items()
+    if header and not from_torch:
+        foreign = set(header.get("foreign", ()))
+        return {name: as_foreign(x) if name in foreign else x for name, x in arrays.items()}
+    arrays = {name: as_foreign(array) for name, array in arrays.items()}
+    # `safetensors.torch.save_model` stores a tied array once, and its other names as metadata,
+    # among the user's own. Only names like those of weights are taken at their word.
+    aliases = {
+        name: kept
+        for name, kept in sorted(metadata.items())
+        if kept in arrays and name not in arrays and name not in _TORCH_MARK
     }
-    arrays = in_order | arrays | tied
-    return TorchState(arrays) if tied or _TORCH_MARK.items() <= metadata.items() else arrays, header
+    tied = {name: arrays[kept] for name, kept in aliases.items() if _are_weights(name, kept)}
+    state = (TorchState if from_torch or tied else ForeignState)(arrays | tied)
+    state.aliases = aliases
+    return state
+
+
+def _are_weights(name: str, other: str) -> bool:
+    owner, _, last = name.rpartition(".")
+    return bool(owner) and (last in ("weight", "bias") or other.endswith(f".{last}"))
 
 
 def to_json(value: Any) -> str:
@@ -168,7 +185,7 @@ def _storable(name: Any, value: Any) -> Array:
         raise TypeError(f'save: {name!r} is no name. Use any string but "__metadata__".')
     if np.ma.is_masked(value):
         raise TypeError(f"save would lose the mask of {name!r}; store the mask as an array too.")
-    array = np.asarray(value)
+    array = _from_torch(value) if is_torch_tensor(value) else np.asarray(value)
     if array.dtype.name == "bfloat16":
         return np.asarray(array, order="C")
     if array.dtype.kind not in "biufc" or array.real.itemsize > 8:
@@ -179,6 +196,13 @@ def _storable(name: Any, value: Any) -> Array:
         )
     # safetensors copies the buffer as it lies, whatever the strides say.
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _from_torch(tensor: Any) -> Array:
+    if str(tensor.dtype) != "torch.bfloat16":
+        return np.asarray(tensor.numpy(force=True))
+    bits = tensor.detach().view(importlib.import_module("torch").int16).numpy(force=True)
+    return np.asarray(bits.view(importlib.import_module("ml_dtypes").bfloat16))
 
 
 def _checksum(text: str, names: Iterable[str], array_of: Callable[[str], Array]) -> str:
@@ -210,7 +234,10 @@ def _header(path: PathLike, metadata: Mapping[str, str]) -> dict[str, Any]:
     try:
         header: dict[str, Any] = json.loads(text)
         newer = header["format_version"] > FORMAT_VERSION
-        if not newer and not all(type(name) is str for name in header["names"] + header["pairs"]):
+        if not newer and not all(
+            type(name) is str
+            for name in header["names"] + header["pairs"] + header.get("foreign", [])
+        ):
             raise TypeError("a name is not a string")
         if not newer and (unknown := header.keys() - _FIELDS):  # It may have been "checksum".
             raise KeyError(min(unknown))
@@ -231,11 +258,3 @@ def _diagnosis(magic: bytes) -> str:
         "is not a safetensors file. Pickles, torch.save's files and .npz files are not read: "
         "open it with the program that wrote it, and pass its arrays to pad.save"
     )
-
-
-def _flush(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

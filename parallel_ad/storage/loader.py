@@ -1,8 +1,12 @@
 """Batches of a data set, made ahead on threads and handed over in order."""
 
+import copy
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +15,18 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import refuse_replay
-from parallel_ad.graph.randomness import key_stream, next_key
+from parallel_ad.graph.randomness import key_stream, next_key, state_of
 from parallel_ad.nn.settings import whole
+from parallel_ad.storage.attributes import Store, rewinding
 
 _NAME = "DataLoader"
+
+
+@dataclass(eq=False)
+class _Epoch:
+    seed: list[int]  # The one draw that all its batches follow from.
+    batches: int = 0  # How many have been handed over. Those made ahead do not count.
+    thread: threading.Thread | None = None  # The one that took the latest, while its loop lasts.
 
 
 class DataLoader:
@@ -25,6 +37,10 @@ class DataLoader:
     by default their arrays are stacked. `transform(batch, rng)` then gives what is handed over.
     Each epoch takes one draw from `generator`, or from the one that `pad.seed` restarts.
     """
+
+    _latest: _Epoch | None = None  # The last to begin or to give a batch, unless it is over.
+    _under_way: tuple[_Epoch, ...] = ()  # Several, if one loop is inside another.
+    _resumed: _Epoch | None = None  # What the next loop goes on with.
 
     def __init__(
         self,
@@ -54,16 +70,95 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         refuse_replay("an epoch of a DataLoader")
-        samples, size, draws = self._samples(), self.batch_size, _draws(self.generator)
+        samples, size = self._samples(), self.batch_size
+        epoch = self._resumed or _Epoch(next_key(self.generator).tolist())
+        self._latest, self._resumed = epoch, None
+        draws = np.random.default_rng(np.array(epoch.seed, np.uint32))
         key = draws.integers(1 << 32, size=4, dtype=np.uint32)
         order = draws.permutation(len(samples)) if self.shuffle else np.arange(len(samples))
         jobs = (
             partial(self._batch, samples, order[number * size : (number + 1) * size], key, number)
-            for number in range(len(self))
+            for number in range(epoch.batches, len(self))
         )
-        if not self.num_workers:
-            return (job() for job in jobs)
-        return _prefetched(jobs, self.num_workers, self.num_workers * self.prefetch_factor)
+        if self.num_workers:
+            batches = _prefetched(jobs, self.num_workers, self.num_workers * self.prefetch_factor)
+        else:
+            batches = (job() for job in jobs)
+        return self._counted(batches, epoch, len(self))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands in its epoch, and the state of its own generator."""
+        epoch = self._resumed or self._latest
+        if self._under_way and epoch not in self._under_way:
+            raise RuntimeError(
+                f"One loop over this {_NAME} is still open and another has come since, so it has "
+                f"two positions. Delete an iterator that you no longer use, or give each loop its "
+                f"own {_NAME}."
+            )
+        if epoch is not None and epoch.thread not in (None, threading.current_thread()):
+            raise RuntimeError(
+                f"Another thread is looping over this {_NAME}, and may not yet have trained on the "
+                "batch that it took last. Save from that thread."
+            )
+        return {
+            "plan": self._plan(),
+            "seed": None if epoch is None else list(epoch.seed),
+            "batches": 0 if epoch is None else epoch.batches,
+            "generator": None if self.generator is None else state_of(self.generator),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next loop give the rest of the saved epoch, or raise and change nothing."""
+        for store in self._restoring(state_dict):
+            store()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is in no loop, and begins an epoch of its own unless one has been loaded.
+        state = {k: v for k, v in vars(self).items() if k not in ("_latest", "_under_way")}
+        return state | {"_resumed": copy.copy(self._resumed)}
+
+    def _plan(self) -> dict[str, int]:
+        """What decides which samples a batch holds, beside the epoch's draw."""
+        sizes = {"samples": len(self._samples()), "batch_size": self.batch_size}
+        return sizes | {"shuffle": bool(self.shuffle), "drop_last": bool(self.drop_last)}
+
+    def _restoring(self, state: Mapping[str, Any]) -> list[Store]:
+        if missing := {"plan", "seed", "batches", "generator"} - state.keys():
+            raise ValueError(f"This is no {_NAME}'s state: it lacks {sorted(missing)}.")
+        if (state["generator"] is None) != (self.generator is None):
+            raise ValueError(f"Of this {_NAME} and the saved one, only one has its own generator.")
+        epoch = None
+        if state["seed"] is not None:
+            for name, ours in self._plan().items():
+                if (saved := state["plan"][name]) != ours:
+                    raise ValueError(
+                        f"The {_NAME} was saved within an epoch, with {name}={saved}, and this one "
+                        f"has {name}={ours}. Make it as it was, or do not load its state."
+                    )
+            seed = np.array(state["seed"], np.uint32).tolist()
+            epoch = _Epoch(seed, whole(_NAME, "batches", state["batches"], least=0))
+        position = {"_resumed": epoch, "_latest": None, "_under_way": ()}
+        stores: list[Store] = [partial(vars(self).update, position)]
+        if self.generator is not None:
+            stores.append(rewinding(self.generator, state["generator"], _NAME))
+        return stores
+
+    def _counted(
+        self, batches: Generator[Any, None, None], epoch: _Epoch, length: int
+    ) -> Iterator[Any]:
+        self._under_way += (epoch,)
+        try:
+            with closing(batches):
+                for batch in batches:
+                    epoch.batches, epoch.thread = epoch.batches + 1, threading.current_thread()
+                    if epoch in self._under_way:  # Else a state has been loaded since.
+                        self._latest = epoch
+                    yield batch
+        finally:
+            epoch.thread = None
+            self._under_way = tuple(x for x in self._under_way if x is not epoch)
+            if self._latest is epoch and epoch.batches >= length:
+                self._latest = None
 
     def _samples(self) -> Any:
         if isinstance(self.dataset, np.ndarray | tuple | Mapping) or hasattr(self.dataset, "iloc"):
@@ -81,11 +176,11 @@ class DataLoader:
                 batch = samples[indices]
             else:
                 batch = (self.collate_fn or _stacked)([_item(samples, k) for k in indices.tolist()])
-            return batch if self.transform is None else self.transform(batch, _draws(None))
-
-
-def _draws(generator: np.random.Generator | None) -> np.random.Generator:
-    return np.random.default_rng(next_key(generator))
+            return (
+                batch
+                if self.transform is None
+                else self.transform(batch, np.random.default_rng(next_key()))
+            )
 
 
 class _Columns:
@@ -123,7 +218,8 @@ def _item(samples: Any, index: int) -> Any:
 
 
 def _stacked(samples: Sequence[Any]) -> Any:
-    """Tuples and dicts keep their form. Text is listed, and anything else is stacked."""
+    """Tuples, dicts and lists of unlike items keep their form. Text is listed, and anything else
+    is stacked."""
     first = samples[0]
     if isinstance(first, str | bytes):
         return list(samples)
@@ -136,6 +232,13 @@ def _stacked(samples: Sequence[Any]) -> Any:
             raise ValueError(f"{_NAME}: every sample must be a tuple of {len(first)} items.")
         parts = map(_stacked, zip(*samples, strict=True))
         return trees.unflatten((type(first), None, (None,) * len(first)), parts)
+    if isinstance(first, list) and any(map(_is_record, samples)):
+        if any(not isinstance(s, list | tuple) or len(s) != len(first) for s in samples):
+            raise ValueError(
+                f"{_NAME}: every sample must be a list of {len(first)} items. "
+                "Pass a collate_fn that pads them."
+            )
+        return list(map(_stacked, zip(*samples, strict=True)))
     if len(shapes := {np.shape(sample) for sample in samples}) > 1:
         raise ValueError(
             f"{_NAME} cannot stack samples of the shapes {sorted(shapes)[:4]}. "
@@ -144,7 +247,26 @@ def _stacked(samples: Sequence[Any]) -> Any:
     return np.stack(samples)
 
 
-def _prefetched(jobs: Iterator[Callable[[], Any]], threads: int, ahead: int) -> Iterator[Any]:
+def _is_record(sample: object) -> bool:
+    """Whether it is a list of fields, as [image, label] is, and not the rows of one array."""
+    if not isinstance(sample, list) or {type(x) for x in sample} <= {bool, int, float}:
+        return False
+    if any(isinstance(x, Mapping) for x in sample):
+        return True
+    try:
+        arrays = [np.asarray(x) for x in sample]
+    except ValueError:  # An item is ragged itself.
+        return True
+    forms = {(array.shape, array.dtype.kind in "SU") for array in arrays}
+    kinds = {
+        a.dtype.kind for a, x in zip(arrays, sample, strict=True) if a.ndim and type(x) is not list
+    }
+    return len(forms) > 1 or len(kinds) > 1
+
+
+def _prefetched(
+    jobs: Iterator[Callable[[], Any]], threads: int, ahead: int
+) -> Generator[Any, None, None]:
     # Not the engine's pool: these threads mostly wait for files, and must not hold its permits.
     pool = ThreadPoolExecutor(threads, "parallel_ad-loader")
     pending: deque[Future[Any]] = deque()

@@ -1,9 +1,10 @@
 """Everything that a training run carries from step to step, read or replaced at one instant."""
 
-import copy
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
+from functools import partial
+from operator import attrgetter, call
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,32 +15,42 @@ from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.state import Buffer, State, checked_state, guards_of
+from parallel_ad.nn.state import Buffer, State, as_buffer, checked_state, guards_of
 from parallel_ad.optim.groups import Assignment
 from parallel_ad.optim.iterations import Moment
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.schedule import Schedule
-from parallel_ad.threads import sync
+from parallel_ad.storage import attributes
+from parallel_ad.storage.attributes import Store, rewinding
+from parallel_ad.storage.loader import DataLoader
 
 T = TypeVar("T")
 Model: TypeAlias = Module | Mapping[str, Any] | Sequence[Any]
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 Schedules: TypeAlias = Schedule | Sequence[Schedule] | None
+Loaders: TypeAlias = DataLoader | Sequence[DataLoader] | None
 Generators: TypeAlias = Mapping[str, np.random.Generator] | None
 
 
 class Run:
-    """Its state is arrays named "model.<name>" and "optimizer<k>.<name>.<buffer>", and a record."""
+    """Its state is a record, and arrays that are named "model.<name>", "attribute<k>.<name>" and
+    "optimizer<k>.<name>.<buffer>"."""
 
     def __init__(
-        self, model: Model, optimizer: Optimizers, scheduler: Schedules, generators: Generators
+        self,
+        model: Model,
+        optimizer: Optimizers,
+        scheduler: Schedules,
+        generators: Generators,
+        loader: Loaders = None,
     ) -> None:
         refuse_replay("saving, loading or broadcasting a model")
+        self._model = model
         self.tensors: dict[str, State] = {}
-        self._generators: dict[str, np.random.Generator] = {}
+        self._modules: dict[str, Module] = {}  # By the prefix of their attributes' names.
         for name, part in _parts(model, "", trees.MAX_DEPTH):
-            if isinstance(part, np.random.Generator):
-                self._generators[f"model.{name}"] = part
+            if isinstance(part, Module):
+                self._modules[name] = part
             elif self.tensors.setdefault(name, part) is not part:
                 raise ValueError(f"Two parts of the model are named {name!r}; rename one.")
         if generators is not None and not (
@@ -47,20 +58,30 @@ class Run:
             and all(isinstance(g, np.random.Generator) for g in generators.values())
         ):
             raise TypeError('generators must be a dict like {"data": np.random.default_rng(0)}.')
-        self._generators |= {str(name): value for name, value in (generators or {}).items()}
+        self._generators = {str(name): value for name, value in (generators or {}).items()}
         self._optimizers: list[Optimizer] = _several("optimizer", optimizer, Optimizer)
         self._schedules: list[Schedule] = _several("scheduler", scheduler, Schedule)
+        self._loaders: list[DataLoader] = _several("loader", loader, DataLoader)
         if any(schedule.optimizer not in self._optimizers for schedule in self._schedules):
             raise ValueError("A scheduler's rates are kept in its optimizer; pass that too.")
         self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
 
     def capture(self) -> tuple[dict[str, Array], dict[str, Any]]:
-        """The arrays, not copied, and a record of the rest that suits JSON."""
-        return with_leaves_locked(self._locks(), self._state)
+        """The arrays, which nothing will write to, and a record of the rest that suits JSON."""
+        _as_one_module(self._model).parameters()  # Raises for weights that would be left out.
+        # Before the locks are taken, since reading a Tensor may need them.
+        plain, record = attributes.capture(self._modules)
+        loaders = [{"kind": "DataLoader", "state": x.state_dict()} for x in self._loaders]
+        arrays, rest = with_leaves_locked(self._locks(), self._state)
+        return arrays | plain, rest | {"attributes": record, "loaders": loaders}
 
-    def restore(self, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
+    def restore(
+        self, arrays: Mapping[str, Array], record: Mapping[str, Any], random_state: bool = True
+    ) -> None:
         """Check everything, and only then replace everything."""
-        pairs = checked_state(self.tensors, _under("model.", arrays))
+        weights = _under("model.", arrays)
+        stores = self._filling_buffers(weights)
+        pairs, _ = checked_state(self.tensors, weights, layout="native")
         swaps: list[Assignment] = [(tensor, "_data", array) for tensor, array in pairs]
         for k, (optimizer, saved) in enumerate(_paired(self._optimizers, record, "optimizers")):
             names = self._trained_by(optimizer)
@@ -77,14 +98,44 @@ class Run:
             swaps += optimizer._restoring({"state": state, "param_groups": saved["param_groups"]})
         for schedule, saved in _paired(self._schedules, record, "schedulers"):
             swaps.append((schedule, "_progress", schedule._progress_in(saved["state"])))
-        swaps.append(_rewinding(default_generator(), record["default_generator"], "default"))
+        if record.keys().isdisjoint(("attributes", "loaders")):
+            stores += self._earlier_generators(record["generators"])
+            record = {**record, "loaders": []}
+        else:
+            stores += attributes.restoring(self._modules, arrays, record["attributes"])
+        for loader, saved in _paired(self._loaders, record, "loaders"):
+            stores += loader._restoring(saved["state"])
+        if random_state:
+            stores.append(rewinding(default_generator(), record["default_generator"], "default"))
         for name, generator in self._generators.items():
             if name not in record["generators"]:
                 raise ValueError(
                     f"No generator was saved as {name!r}, only {list(record['generators'])}."
                 )
-            swaps.append(_rewinding(generator, record["generators"][name], name))
-        with_leaves_locked(self._locks(), lambda: sync.assign_all(swaps))
+            stores.append(rewinding(generator, record["generators"][name], name))
+        stores += [partial(setattr, *swap) for swap in swaps]
+        # One C call, so that an interrupt finds all of them made or none.
+        with_leaves_locked(self._locks(), lambda: deque(map(call, stores), maxlen=0))
+
+    def _earlier_generators(self, saved: Mapping[str, Any]) -> list[Store]:
+        """Of all attributes, earlier files hold only the generators, among the user's own."""
+        return [
+            rewinding(value, saved[name], name)
+            for prefix, module in self._modules.items()
+            for key, value in module._attributes().items()
+            if (name := f"model.{prefix}{key.lstrip('_')}") in saved
+            and isinstance(value, np.random.Generator)
+            and value is not default_generator()
+        ]
+
+    def _filling_buffers(self, weights: dict[str, Array]) -> list[Store]:
+        """For Buffers that were registered as None, and are so still. Takes their arrays out."""
+        return [
+            partial(vars(module).__setitem__, key, as_buffer(weights.pop(prefix + key)))
+            for prefix, module in self._modules.items()
+            for key in module._empty_buffers
+            if prefix + key in weights and vars(module).get(key) is None
+        ]
 
     def _locks(self) -> list[Leaf]:
         locks = [lock for optimizer in self._optimizers for lock in optimizer._locks()]
@@ -158,15 +209,13 @@ class Run:
 
 
 def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """The Parameters and Buffers by dotted name, and the generators that Modules hold."""
+    """The Parameters and Buffers by dotted name, and the Modules by the prefix of theirs."""
     if not depth:
         raise ValueError(f"The model nests more than {trees.MAX_DEPTH} deep, or contains itself.")
     if isinstance(model, Module):
-        yield from ((prefix + name, tensor) for name, tensor in model._named_state().items())
+        yield from ((prefix + name, x) for name, x in model._named_state(whole=False).items())
         for path, module in model.named_modules():
-            for name, value in vars(module).items():
-                if isinstance(value, np.random.Generator):
-                    yield prefix + f"{path}.{name.lstrip('_')}".lstrip("."), value
+            yield f"{prefix}{path}." if path else prefix, module
     elif isinstance(model, Mapping | list | tuple):
         for key, part in model.items() if isinstance(model, Mapping) else enumerate(model):
             if isinstance(part, State):
@@ -181,11 +230,19 @@ def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
         )
 
 
+def _as_one_module(model: Model) -> Module:
+    if isinstance(model, Module):
+        return model
+    whole = Module()
+    vars(whole)["model"] = dict(model) if isinstance(model, Mapping) else model
+    return whole
+
+
 def _several(name: str, given: Any, kind: type) -> list[Any]:
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
         if not isinstance(item, kind):
-            raise TypeError(f"{name} must be one from pad.optim, not {type(item).__name__}.")
+            raise TypeError(f"{name} must be a {kind.__name__}, not {type(item).__name__}.")
     return items
 
 
@@ -206,11 +263,3 @@ def _first_difference(saved: Sequence[str], ours: Sequence[str]) -> str:
         if theirs != mine:
             return f"{theirs!r} where this one has {mine!r}"
     return f"{len(saved)} of them where this one has {len(ours)}"
-
-
-def _rewinding(generator: np.random.Generator, state: Mapping[str, Any], name: str) -> Assignment:
-    try:
-        copy.deepcopy(generator.bit_generator).state = state  # A trial, so the swap cannot fail.
-    except ValueError as error:
-        raise ValueError(f"The generator {name!r} was saved as another kind: {error}.") from error
-    return generator.bit_generator, "state", state

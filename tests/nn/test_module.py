@@ -176,3 +176,49 @@ def test_an_assigned_buffer_stays_in_the_state(at_first):
     assert not model.state_dict()
     model.average = 4.0
     assert model.state_dict() == {"average": 4}
+
+
+@pytest.mark.parametrize(
+    ("state", "hint"),
+    [
+        ({"module.0.bias": [1.0]}, "remove 'module.'"),
+        ({"bias": [1.0]}, "into the part '0'"),
+        ({}, "missing '0.weight'"),
+    ],
+)
+def test_even_a_loose_load_must_match_a_name(state, hint):
+    with pytest.raises(ValueError, match=f"no name matches.*{hint}"):
+        nn.Sequential(nn.Linear(3, 1)).load_state_dict(state, strict=False)
+    assert nn.ReLU().load_state_dict({}) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "too_large"),
+    [
+        (np.int32, np.int64(-(2**31)), np.int64(2**31)),
+        (np.int64, np.uint64(2**63 - 1), np.uint64(2**63)),
+        (np.uint8, np.uint16(255), np.uint16(256)),
+        (np.float32, -np.inf, 1e39),
+        (np.float16, 2048, 70_000),
+        (np.complex64, 1 + 2j, 1e39j),
+    ],
+)
+def test_a_value_must_fit_its_dtype(dtype, fits, too_large):
+    model = nn.Module()
+    model.seen = nn.Buffer(np.zeros((), dtype))
+    model.load_state_dict({"seen": fits})
+    with pytest.raises(ValueError, match=f"'seen' holds .* does not fit {np.dtype(dtype)}"):
+        model.load_state_dict({"seen": too_large})
+    assert model.seen.item() == fits
+
+
+def test_batch_normalisation_needs_all_but_its_counter():
+    model = nn.Sequential(nn.BatchNorm1d(3))
+    model(X)
+    state = nn.Sequential(nn.BatchNorm1d(3)).state_dict()
+    del state["0.num_batches_tracked"]
+    assert model.load_state_dict(state) == ([], [])
+    assert model[0].running_var.tolist() == [1, 1, 1] and model[0].num_batches_tracked.item() == 1
+    del state["0.running_var"]
+    with pytest.raises(ValueError, match=r"missing '0\.running_var'\.$"):
+        model.load_state_dict(state)

@@ -173,6 +173,31 @@ def test_permissions_and_links_are_those_of_a_plain_write(path, tmp_path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+@posix
+@pytest.mark.parametrize("name", ["arrays.safetensors", "latest"])
+def test_a_write_protected_file_is_kept(path, name):
+    pad.save(path, {"old": 1})
+    path.with_name("latest").symlink_to(path)
+    path.chmod(0o444)
+    for save in pad.save, pad.save_checkpoint:
+        with pytest.raises(PermissionError, match=f"{name}: it is write-protected"):
+            save(path.with_name(name), {})
+    assert list(pad.load(path)) == ["old"] and len(os.listdir(path.parent)) == 2
+
+
+def test_a_file_that_is_protected_during_the_save_is_kept(path, monkeypatch):
+    pad.save(path, {"old": 1})
+
+    def protect_meanwhile(*arguments):
+        safetensors.numpy.save_file(*arguments)
+        path.chmod(0o444)
+
+    monkeypatch.setattr(files, "save_file", protect_meanwhile)
+    with pytest.raises(PermissionError):
+        pad.save(path, {"new": 1})
+    assert list(pad.load(path)) == ["old"]
+
+
 def test_a_header_that_could_not_be_read_back_is_refused(path, monkeypatch):
     monkeypatch.setattr(files, "MAX_HEADER_BYTES", 1000)
     with pytest.raises(ValueError, match="metadata take over"):

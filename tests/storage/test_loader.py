@@ -102,3 +102,94 @@ def test_collate_fn_gets_the_samples():
 def test_bad_data_is_named(dataset, message):
     with pytest.raises((TypeError, ValueError), match=message):
         list(pad.DataLoader(dataset, 2))
+
+
+@pytest.mark.parametrize(
+    ("sample", "batch"),
+    [
+        (lambda k: [X[k], k], [X[:4], Y[:4]]),
+        (lambda k: [X[k].tolist(), k], [X[:4], Y[:4]]),
+        (lambda k: [str(k), k], [list("0123"), Y[:4]]),
+        (lambda k: [X[k], X[k] > 2], [X[:4], X[:4] > 2]),
+        (lambda k: {"pair": [{"x": X[k]}, k]}, {"pair": [{"x": X[:4]}, Y[:4]]}),
+        (lambda k: [X[k], X[k]], np.stack([X[:4], X[:4]], 1)),
+        (lambda k: [[k, 0.5], [k, k]], np.array([[[k, 0.5], [k, k]] for k in range(4)])),
+    ],
+)
+def test_a_list_of_unlike_items_is_a_record(sample, batch):
+    first = next(iter(pad.DataLoader(Samples(sample), 4)))
+    assert type(first) is type(batch)
+    np.testing.assert_equal(first, batch)
+
+
+def noisy_loader(seed, workers=0, own=False, batch_size=3):
+    pad.seed(seed)
+    return pad.DataLoader(
+        Y,
+        batch_size,
+        True,
+        transform=lambda batch, rng: (batch + rng.random()).tolist(),
+        num_workers=workers,
+        generator=np.random.default_rng(seed) if own else None,
+    )
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("stop", [1, 3, 4, 6])
+def test_a_run_resumes_at_any_batch(tmp_path, stop, workers, own):
+    def run(loader, first_epoch, save_at=None):
+        seen = []
+        for epoch in range(first_epoch, 3):
+            for batch in loader:
+                seen.append((batch, pad.nn.dropout(np.ones(8)).tolist()))
+                if len(seen) == save_at:
+                    pad.save_checkpoint(tmp_path / "run", {}, loader=loader, metadata=epoch)
+        return seen
+
+    unbroken = run(noisy_loader(0, workers, own), 0, stop)
+    loader = noisy_loader(1, 2, own)
+    epoch = pad.load_checkpoint(tmp_path / "run", {}, loader=loader)
+    assert run(loader, epoch) == unbroken[stop:]
+
+
+def rest_of(loader):
+    (other := noisy_loader(9)).load_state_dict(loader.state_dict())
+    return list(other)
+
+
+def test_the_position_before_during_and_after_a_loop():
+    epoch, loader = list(noisy_loader(0)), noisy_loader(0, workers=2)
+    batches = iter(loader)
+    assert rest_of(loader) == epoch
+    next(batches)
+    list(loader), next(iter(loader))  # An evaluation, and a look, within the epoch.
+    with pytest.raises(RuntimeError, match="two positions"):
+        loader.state_dict()
+    next(batches)
+    assert rest_of(loader) == epoch[2:]
+    batches.close()
+    assert rest_of(loader) == epoch[2:]
+    assert len(list(loader)) == len(rest_of(loader)) == 4
+    list(zip(range(4), loader, strict=False))  # Takes the last batch, and never asks for more.
+    assert len(rest_of(loader)) == 4
+
+
+def test_a_position_needs_the_same_batches():
+    loader, other = noisy_loader(0), noisy_loader(0, batch_size=5)
+    other.load_state_dict(loader.state_dict())  # Between epochs, any will do.
+    next(iter(loader))
+    with pytest.raises(ValueError, match="batch_size=3, and this one has batch_size=5"):
+        other.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="own generator"):
+        noisy_loader(0, own=True).load_state_dict(loader.state_dict())
+    assert len(list(other)) == 2
+
+
+def test_another_threads_position_is_not_guessed():
+    batches = iter(loader := noisy_loader(0))
+    thread = threading.Thread(target=next, args=(batches,))
+    thread.start()
+    thread.join()
+    with pytest.raises(RuntimeError, match="Save from that thread"):
+        loader.state_dict()

@@ -44,17 +44,129 @@ def test_weights_go_both_ways(made, path):
     assert_same(ours, theirs)
 
 
-def test_pytorchs_state_is_not_loaded_as_ours_without_a_word(path):
-    ours, state = network(pad.nn), network(torch.nn).state_dict()
-    files.save_file(state, path, {"format": "pt"})
-    for given in state, pad.load(path), pad.load(path.parent):
-        with pytest.warns(UserWarning, match='layout="torch"'):
+def through_file(write):
+    def route(state, path):
+        write(state, path)
+        return pad.load(path)
+
+    return route
+
+
+marked_file = through_file(lambda state, path: files.save_file(state, path, {"format": "pt"}))
+bare_file = through_file(files.save_file)
+our_file = through_file(lambda state, path: pad.save(path, state))
+
+
+def each(change, state):
+    return {name: change(value) for name, value in state.items()}
+
+
+KNOWN = {
+    "tensors": lambda state, path: state,
+    "parameters": lambda state, path: each(torch.nn.Parameter, state),
+    "marked file": marked_file,
+    "folder": lambda state, path: marked_file(state, path) and pad.load(path.parent),
+    "pad.save": our_file,
+    "saved again": lambda state, path: our_file(marked_file(state, path), path),
+    "pickled": lambda state, path: pickle.loads(pickle.dumps(marked_file(state, path))),
+    "copied": lambda state, path: copy.deepcopy(marked_file(state, path)),
+}
+IN_DOUBT = {
+    "bare file": bare_file,
+    "saved again": lambda state, path: our_file(bare_file(state, path), path),
+    "renamed": lambda state, path: dict(marked_file(state, path)),
+    "cast": lambda state, path: each(lambda x: x.astype(float), marked_file(state, path)),
+    "averaged": lambda state, path: each(lambda x: (x + x) / 2, bare_file(state, path)),
+    "as arrays": lambda state, path: each(torch.Tensor.numpy, state),
+    "by columns": lambda state, path: each(lambda x: x.t().contiguous().t(), state),
+    "mixed file": lambda state, path: our_file(
+        state | {"0.weight": state["0.weight"].numpy().copy()}, path
+    ),
+}
+
+
+@pytest.mark.parametrize("route", KNOWN)
+def test_what_is_known_to_be_pytorchs_is_converted(route, path):
+    ours, theirs = network(pad.nn), network(torch.nn)
+    ours.load_state_dict(given := KNOWN[route](theirs.state_dict(), path))
+    assert_same(ours, theirs)
+    ours.load_state_dict(given, layout="native")
+    np.testing.assert_array_equal(ours[1].weight.data, theirs[1].weight.detach())
+
+
+@pytest.mark.parametrize("route", IN_DOUBT)
+def test_a_square_matrix_of_doubtful_origin_needs_a_layout(route, path):
+    ours, theirs = network(pad.nn), network(torch.nn)
+    given, before = IN_DOUBT[route](theirs.state_dict(), path), ours.state_dict()
+    with pytest.raises(ValueError, match=r"'1\.weight' is a square matrix.*layout="):
+        ours.load_state_dict(given)
+    np.testing.assert_equal(ours.state_dict(), before)
+    ours.load_state_dict(given, layout="torch")
+    assert_same(ours, theirs)
+
+
+def test_no_layout_is_asked_for_where_it_cannot_matter(path):
+    model = pad.nn.Sequential(pad.nn.Embedding(3, 3), pad.nn.Linear(3, 1), pad.nn.Linear(1, 1))
+    state = each(lambda x: x + 1, model.state_dict())
+    model.load_state_dict(bare_file(each(torch.tensor, state), path))
+    np.testing.assert_equal(model.state_dict(), state)
+
+
+def test_a_matrix_that_was_transposed_by_hand_is_not_transposed_back(path):
+    theirs, ours = torch.nn.Linear(3, 3), pad.nn.Linear(3, 3)
+    state = marked_file(theirs.state_dict(), path)
+    ours.load_state_dict(each(lambda x: x.T.copy(), state))
+    np.testing.assert_array_equal(ours.weight.data, theirs.weight.detach().T)
+    state["weight"] = state["weight"].T.copy()
+    for given in state, each(torch.t, theirs.state_dict()):
+        with pytest.raises(ValueError, match="square matrix"):
             ours.load_state_dict(given)
-        ours.load_state_dict(given, layout="native")
-    with pytest.raises(ValueError, match='layout="torch"'):
-        pad.nn.Linear(2, 3).load_state_dict(torch.nn.Linear(2, 3).state_dict())
+    theirs, ours = torch.nn.Linear(2, 3), pad.nn.Linear(2, 3)
+    for given in each(torch.t, theirs.state_dict()), theirs.state_dict():
+        ours.load_state_dict(given)
+        np.testing.assert_array_equal(ours.weight.data, theirs.weight.detach().T)
+
+
+def test_a_foreign_square_computes_as_any_array(path):
+    plain = np.arange(4.0).reshape(2, 2)
+    square = bare_file({"w": torch.tensor(plain)}, path)["w"]
+    for function in np.sum, np.linalg.det, lambda w: w @ w[0], pad.jit(lambda w: w.T @ w):
+        assert type(function(square)) is type(function(plain))
+        np.testing.assert_array_equal(function(square), function(plain))
+
+
+def test_a_layout_that_does_not_fit_is_named():
+    with pytest.raises(ValueError, match='layout="native"'):
+        pad.nn.Linear(2, 3).load_state_dict(torch.nn.Linear(3, 2).state_dict())
     with pytest.raises(ValueError, match="layout must be"):
-        ours.load_state_dict(state, layout="pt")
+        pad.nn.Linear(2, 3).load_state_dict({}, layout="pt")
+
+
+def test_pad_save_takes_any_of_pytorchs_tensors(path):
+    weight = torch.nn.Parameter(torch.arange(6.0).reshape(2, 3).bfloat16())
+    given = {"leaf": weight, "view": weight.T, "one": weight[0, 1], "z": torch.tensor(1j).conj()}
+    pad.save(path, given)
+    for name, tensor in files.load_file(path).items():
+        assert tensor.dtype == given[name].dtype and tensor.equal(given[name])
+
+
+def test_a_note_in_the_metadata_is_no_tied_tensor(path):
+    notes = {"largest": "weight", "stats.frozen": "bias"}
+    files.save_file(torch.nn.Linear(2, 2).state_dict(), path, notes)
+    state = pad.load(path)
+    assert sorted(state) == ["bias", "weight"]
+    with pytest.raises(ValueError, match="square matrix"):  # Nor does it show whose file this is.
+        pad.nn.Linear(2, 2).load_state_dict(state)
+    assert pad.nn.Linear(2, 2).load_state_dict(state, layout="torch") == ([], [])
+
+
+def test_a_tie_between_names_of_any_form_reaches_the_model(path):
+    theirs, ours = torch.nn.Module(), pad.nn.Module()
+    theirs.first = theirs.second = torch.nn.Parameter(torch.ones(2))
+    ours.first, ours.second = pad.Parameter(np.zeros(2)), pad.Parameter(np.zeros(2))
+    files.save_model(theirs, path)
+    ours.load_state_dict(pad.load(path))
+    assert ours.first.tolist() == ours.second.tolist() == [1, 1]
 
 
 def test_bfloat16_is_read_loaded_and_written(path):
@@ -72,7 +184,8 @@ def test_tied_tensors(path):
     ours, theirs = network(pad.nn), network(torch.nn)
     theirs[3].weight = theirs[0].weight
     files.save_model(theirs, path)
-    ours.load_state_dict(pad.load(path), layout="torch")
+    assert pad.load(path).keys() == theirs.state_dict().keys()
+    ours.load_state_dict(pad.load(path))
     assert_same(ours, theirs)
 
     ours[3].weight, theirs[3].weight = ours[1].weight, theirs[1].weight

@@ -1,0 +1,220 @@
+"""What kinds of value a Module's attributes hold, and whether they have changed since it was built.
+
+Nothing tells a counter from a setting, except that a setting stays as `__init__` left it. So each
+attribute's fingerprint is taken then, and a checkpoint compares it with the present one.
+"""
+
+import argparse
+import dis
+import enum
+import functools
+import inspect
+import io
+import random
+import sys
+import weakref
+import zlib
+from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import CodeType, MemberDescriptorType, SimpleNamespace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from parallel_ad.compiler.cache.origins import is_users
+from parallel_ad.graph.layouts import as_array, is_torch_tensor
+from parallel_ad.graph.tensor import Tensor, guard_of
+from parallel_ad.graph.views import Follower
+
+#: A "helper" is an object of the user's own class. A "fixture" holds no state of its own for a
+#: checkpoint: a layer, a function, a lock. "opaque" is anything else, which may.
+Kind: TypeAlias = Literal[
+    "scalar", "enum", "array", "generator", "container", "helper", "fixture", "opaque"
+]
+#: A checksum of the scalars and shapes, and one of what a checkpoint could not make again, or 0.
+Fingerprint: TypeAlias = tuple[int, int]
+
+MAX_DEPTH = 25
+WAY_OUT = "or name the attribute in its Module's `excluded_attributes`."
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+#: Python's own classes of helper. Its others, such as loggers and threads, lead to anything.
+HOLDERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
+#: The containers that can be made by name, and that a defaultdict may have as its factory.
+BY_NAME: dict[str, type] = {
+    kind.__name__: kind for kind in (*CONTAINERS, OrderedDict, Counter, defaultdict, int, float)
+}
+_VALUE_MODULES = {"array", "datetime", "decimal", "fractions", "pathlib"}
+
+
+def kind_of(value: object) -> Kind:
+    kind = type(value)
+    if kind in SCALARS:
+        return "scalar"
+    if kind in weakref.ProxyTypes:
+        return "fixture"
+    if isinstance(value, enum.Enum):
+        return "enum"
+    if isinstance(value, np.generic | np.ndarray):
+        if value.dtype.kind not in "biufcU" or isinstance(value, np.ma.MaskedArray):
+            return "opaque"
+        return "array" if isinstance(value, np.ndarray) else "scalar"
+    if isinstance(value, Tensor):
+        is_weight = isinstance(value, Follower) or (kind is not Tensor and guard_of(value))
+        return "fixture" if is_weight else "array"
+    if isinstance(value, np.random.Generator | np.random.RandomState) or kind is random.Random:
+        return "generator"
+    if isinstance(value, CONTAINERS):
+        return "container"
+    if isinstance(value, type | io.IOBase) or is_of_pytorch(value):
+        return "fixture"
+    if "parallel_ad" in map(package_of, kind.__mro__):
+        return "fixture"
+    if kind in HOLDERS or is_users(kind):
+        return "helper"
+    package = package_of(kind)
+    if isinstance(value, Iterator | bytearray | range | slice) or package in _VALUE_MODULES:
+        return "opaque"
+    return "fixture" if package in sys.stdlib_module_names or callable(value) else "opaque"
+
+
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def is_of_pytorch(value: object) -> bool:
+    """Whether it is a layer or a Parameter of PyTorch's, which is not imported to find out."""
+    layers: Any = sys.modules.get("torch.nn")
+    return hasattr(layers, "Module") and issubclass(type(value), (layers.Module, layers.Parameter))
+
+
+def is_plain_key(key: object) -> bool:
+    return all(map(is_plain_key, key)) if type(key) is tuple else kind_of(key) == "scalar"
+
+
+def items_of(container: Any) -> list[tuple[Any, Any]]:
+    """With keys or positions. A set is put in an order that is the same in every process."""
+    if isinstance(container, dict):
+        return list(container.items())
+    unordered = isinstance(container, set | frozenset)
+    return list(enumerate(sorted(container, key=repr) if unordered else list(container)))
+
+
+def slots_of(owner: object) -> dict[str, Any]:
+    values = {}
+    for base in type(owner).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # It is empty.
+                    values[name] = slot.__get__(owner)
+    return values
+
+
+def attributes_of(owner: object) -> dict[str, Any]:
+    """As they are stored, with no code of the owner's class run."""
+    try:
+        return {**object.__getattribute__(owner, "__dict__"), **slots_of(owner)}
+    except AttributeError:
+        return slots_of(owner)
+
+
+def is_made_by_name(container: object) -> bool:
+    factory = container.default_factory if isinstance(container, defaultdict) else None
+    return type(container) in BY_NAME.values() and (factory is None or factory in BY_NAME.values())
+
+
+def fingerprint(value: object) -> Fingerprint:
+    if type(value) in SCALARS:
+        return zlib.crc32(_spelling(value).encode()), 0
+    plain: list[object] = []
+    others: list[object] = []
+    seen: set[int] = set()
+
+    def visit(value: Any, depth: int) -> None:
+        match kind_of(value) if depth else "fixture":
+            case "scalar":
+                plain.append(value.tobytes() if isinstance(value, np.generic) else value)
+            case "enum":
+                plain.append(value.name)
+                others.append(type(value).__name__)
+            case "array":
+                plain.append(value.shape)
+            case "generator":
+                plain.append("generator")
+            case "opaque":
+                others.append(_outline(value))
+            case "container" | "helper" as kind if id(value) not in seen:
+                if not isinstance(value, tuple):  # Equal tuples are one object only by chance.
+                    seen.add(id(value))
+                if kind == "helper" or not is_made_by_name(value):
+                    others.append(type(value).__name__)
+                items = attributes_of(value).items() if kind == "helper" else items_of(value)
+                plain.append(len(items))
+                for key, item in items:
+                    if type(key) in SCALARS and type(item) in SCALARS:
+                        plain.extend((key, item))
+                        continue
+                    visit(key, depth - 1)
+                    start = len(plain)
+                    visit(item, depth - 1)
+                    if not is_plain_key(key):  # No file can say where this item belongs.
+                        others.extend(plain[start:])
+
+    visit(value, MAX_DEPTH)
+    return _checksum(plain), _checksum(others) if others else 0
+
+
+def _checksum(parts: list[object]) -> int:
+    return zlib.crc32(",".join(map(_spelling, parts)).encode())
+
+
+def _spelling(value: object) -> str:
+    # Python refuses to write a very large int in decimal.
+    return hex(value) if type(value) is int else ascii(value)
+
+
+def _outline(value: Any) -> object:
+    """As much of another library's object as shows that it has changed, but for its caches."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.hasobject:
+        return [x if type(x) in SCALARS else None for x in np.ravel(value)]
+    if isinstance(value, np.ndarray | np.generic):
+        return zlib.crc32(value.tobytes())
+    if is_torch_tensor(value):
+        try:
+            return _outline(as_array(value))
+        except (TypeError, RuntimeError):  # It is sparse, or has no values that NumPy can read.
+            return repr(value)
+    if isinstance(value, Iterator):
+        return None
+    if isinstance(value, np.random.BitGenerator):
+        return value.state
+    if package_of(type(value)) == "torch" and hasattr(value, "get_state"):  # A generator.
+        return _outline(value.get_state())
+    if package_of(type(value)) in sys.stdlib_module_names:
+        return repr(value)
+    return type(value).__name__, [
+        (name, _outline(x) if isinstance(x, np.ndarray | np.generic) else x)
+        for name, x in attributes_of(value).items()
+        if not str(name).startswith("_")
+        and (type(x) in SCALARS or isinstance(x, np.ndarray | np.generic))
+    ]
+
+
+def assigned_by_methods(kinds: Iterable[type]) -> set[str]:
+    """The attributes that the user's code in these classes assigns, outside their constructors."""
+    return {
+        name
+        for base in {base for kind in kinds for base in kind.__mro__}
+        if is_users(base)
+        for method, function in list(vars(base).items())
+        if method not in ("__init__", "__post_init__") and inspect.isfunction(function)
+        if inspect.isfunction(plain := inspect.unwrap(function))
+        for name in _stored_by(plain.__code__)
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _stored_by(code: CodeType) -> frozenset[str]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
+    return frozenset(own).union(*(_stored_by(x) for x in code.co_consts if type(x) is CodeType))
