@@ -15,6 +15,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import LATE_REGISTRATIONS, implements
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
+from parallel_ad.ops.densities import Density, Factor
 from parallel_ad.ops.elementwise import chain, chain_divide
 from parallel_ad.ops.incomplete import betainc_slope, gammainc_slope, stdtr_slope
 from parallel_ad.ops.piecewise import Step
@@ -87,10 +88,10 @@ def _around(bessel: Any, order: Value, x: Value) -> Value:
 
 def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
     def gamma_density(a: Value, x: Value) -> Value:
-        return np.exp(sp.xlogy(a - 1, x) - x - sp.gammaln(a))
+        return Density(-x - sp.gammaln(a), Factor(a - 1, x)).value(sp)
 
     def beta_density(a: Value, b: Value, x: Value) -> Value:
-        return np.exp(sp.xlogy(a - 1, x) + sp.xlog1py(b - 1, -x) - sp.betaln(a, b))
+        return Density(-sp.betaln(a, b), Factor(a - 1, x), Factor(b - 1, x, True)).value(sp)
 
     def student_density(df: Value, t: Value, _: Value) -> Value:
         return np.exp(-sp.xlog1py((df + 1) / 2, t * t / df) - sp.betaln(0.5, df / 2)) / df**0.5

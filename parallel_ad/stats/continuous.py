@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.ops.densities import Density, Factor, nowhere
 from parallel_ad.ops.special_ufuncs import registered_special as special
 from parallel_ad.stats.families import Continuous
 from parallel_ad.stats.tails import LOG_HALF, log1mexp, log_betainc, log_gammainc, log_of, log_stdtr
@@ -137,7 +138,7 @@ class LogNormal(Positive):
 
 class Gamma(Positive):
     def _logpdf(self, z: Value, a: Value) -> Value:
-        return special().xlogy(a - 1, z) - z - special().gammaln(a)
+        return Density(-z - special().gammaln(a), Factor(a - 1, z))
 
     def _logcdf(self, z: Value, a: Value) -> Value:
         return log_gammainc(a, z, upper=False)
@@ -148,7 +149,7 @@ class Gamma(Positive):
 
 class ChiSquared(Gamma):
     def _logpdf(self, z: Value, a: Value) -> Value:
-        return super()._logpdf(z / 2, a / 2) + LOG_HALF
+        return Density(LOG_HALF - z / 2 - special().gammaln(a / 2), Factor(a / 2 - 1, z / 2))
 
     def _logcdf(self, z: Value, a: Value) -> Value:
         return super()._logcdf(z / 2, a / 2)
@@ -172,7 +173,7 @@ class InverseGamma(Positive):
 
 class Weibull(Positive):
     def _logpdf(self, z: Value, c: Value) -> Value:
-        return np.log(c) + special().xlogy(c - 1, z) - z**c
+        return Density(np.log(c) - z**c, Factor(c - 1, z))
 
     def _logcdf(self, z: Value, c: Value) -> Value:
         return _log_of_hazard(c * np.log(z))
@@ -211,8 +212,7 @@ class Beta(Continuous):
     _support, _inside = (0.0, 1.0), 0.5
 
     def _logpdf(self, z: Value, a: Value, b: Value) -> Value:
-        sp = special()
-        return sp.xlogy(a - 1, z) + sp.xlog1py(b - 1, -z) - sp.betaln(a, b)
+        return Density(-special().betaln(a, b), Factor(a - 1, z), Factor(b - 1, z, True))
 
     def _logcdf(self, z: Value, a: Value, b: Value) -> Value:
         return log_betainc(a, b, z, upper=False)
@@ -245,7 +245,10 @@ class TruncatedNormal(Continuous):
         return -0.5 * (z * z) - (_LOG_ROOT_TAU + _log_normal_mass(a, b))
 
     def _logcdf(self, z: Value, a: Value, b: Value) -> Value:
-        return -np.logaddexp(0.0, _log_normal_mass(z, b) - _log_normal_mass(a, z))
+        below, above = _log_normal_mass(a, z), _log_normal_mass(z, b)
+        y = -np.logaddexp(0.0, above - below)
+        # On the upper bound `above` is the logarithm of 0, which has lost its slope.
+        return y if nowhere(z == b) else np.where(z == b, below - _log_normal_mass(a, b), y)
 
     def _logsf(self, z: Value, a: Value, b: Value) -> Value:
         return self._logcdf(-z, -b, -a)

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.ops.densities import Density, Factor
 from parallel_ad.ops.special_ufuncs import registered_special as special
 from parallel_ad.stats.families import Discrete
-from parallel_ad.stats.tails import log1mexp, log_betainc, log_gammainc
+from parallel_ad.stats.tails import log_betainc, log_gammainc, log_of
 
 
 class Bernoulli(Discrete):
@@ -17,13 +18,13 @@ class Bernoulli(Discrete):
         return (shapes[0] >= 0) & (shapes[0] <= 1)
 
     def _logpmf(self, k: Value, p: Value) -> Value:
-        return special().xlogy(k, p) + special().xlog1py(1 - k, -p)
+        return Density(0.0, Factor(k, p), Factor(1 - k, p, True))
 
     def _logcdf(self, k: Value, p: Value) -> Value:
-        return self._logpmf(k, p)
+        return np.log1p(-p) + 0 * k
 
     def _logsf(self, k: Value, p: Value) -> Value:
-        return self._logpmf(k + 1, p)
+        return np.log(p) + 0 * k
 
 
 class Binomial(Discrete):
@@ -37,7 +38,7 @@ class Binomial(Discrete):
     def _logpmf(self, k: Value, n: Value, p: Value) -> Value:
         sp, n = special(), np.floor(n)
         ways = -sp.betaln(k + 1, n - k + 1) - np.log1p(n)
-        return ways + sp.xlogy(k, p) + sp.xlog1py(n - k, -p)
+        return Density(ways, Factor(k, p), Factor(n - k, p, True))
 
     def _logcdf(self, k: Value, n: Value, p: Value) -> Value:
         return log_betainc(k + 1, np.maximum(np.floor(n) - k, 1), p, upper=True)
@@ -53,7 +54,7 @@ class NegativeBinomial(Discrete):
 
     def _logpmf(self, k: Value, n: Value, p: Value) -> Value:
         ways = -special().betaln(n, k + 1) - np.log(n + k)
-        return ways + n * np.log(p) + special().xlog1py(k, -p)
+        return Density(ways + n * np.log(p), Factor(k, p, True))
 
     def _logcdf(self, k: Value, n: Value, p: Value) -> Value:
         return log_betainc(n, k + 1, p, upper=False)
@@ -69,10 +70,12 @@ class Geometric(Discrete):
         return (shapes[0] > 0) & (shapes[0] <= 1)
 
     def _logpmf(self, k: Value, p: Value) -> Value:
-        return special().xlog1py(k - 1, -p) + np.log(p)
+        return Density(np.log(p), Factor(k - 1, p, True))
 
     def _logcdf(self, k: Value, p: Value) -> Value:
-        return log1mexp(self._logsf(k, p))
+        return log_of(
+            -np.expm1(self._logsf(k, p)), Density(0.0, Factor(k, p, True)).value(special())
+        )
 
     def _logsf(self, k: Value, p: Value) -> Value:
         return k * np.log1p(-p)
@@ -83,7 +86,7 @@ class Poisson(Discrete):
         return shapes[0] >= 0
 
     def _logpmf(self, k: Value, mu: Value) -> Value:
-        return special().xlogy(k, mu) - special().gammaln(k + 1) - mu
+        return Density(-special().gammaln(k + 1) - mu, Factor(k, mu))
 
     def _logcdf(self, k: Value, mu: Value) -> Value:
         return log_gammainc(k + 1, mu, upper=True)

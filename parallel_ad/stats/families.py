@@ -12,7 +12,10 @@ import numpy as np
 from parallel_ad.arrays import DType, Value
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.numbers import is_number
+from parallel_ad.ops.densities import Density, nowhere
+from parallel_ad.ops.elementwise import mutual_chain
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.special_ufuncs import registered_special as special
 
 
 def real_inputs(caller: str, given: Sequence[Any], widen: bool) -> tuple[list[Value], DType]:
@@ -24,6 +27,12 @@ def real_inputs(caller: str, given: Sequence[Any], widen: bool) -> tuple[list[Va
     floats = [x.dtype for x, raw in pairs if x.dtype.kind == "f" and not is_number(raw)]
     dtype = np.result_type(*floats or [float])
     return [x.astype(float if widen else dtype, copy=False) for x in values], dtype
+
+
+def precision_of(*given: Any, at_most: DType) -> DType:
+    """The dtype in which NumPy combines these, once each is an array."""
+    dtype = np.result_type(*(as_value(x).dtype for x in given))
+    return dtype if dtype.kind == "f" and dtype.itemsize < at_most.itemsize else at_most
 
 
 def finished(y: Value, dtype: DType) -> Value:
@@ -51,7 +60,8 @@ class Frozen:
 class Univariate(Distribution):
     """A subclass's formulas see only points inside the support, shifted and scaled.
 
-    Of `_logcdf` and `_logsf`, each must be accurate at both ends.
+    Of `_logcdf` and `_logsf`, each must be accurate at both ends, and keep its slope where it is 0.
+    The formula of a density gives its logarithm, or a `Density` if it has powers that can vanish.
     """
 
     _logcdf: Callable[..., Value]
@@ -90,19 +100,47 @@ class Univariate(Distribution):
         except TypeError as error:
             raise TypeError(f"{self!r}: {error}") from None
         bound.apply_defaults()
-        (x, *values), dtype = real_inputs(self.name, [x, *bound.args], widen)
+        given = [x, *bound.args]
+        (x, *values), dtype = real_inputs(self.name, given, widen)
         shapes, (loc, *scales) = values[: len(self._shapes)], values[len(self._shapes) :]
         with np.errstate(all="ignore"):
             scales = [np.where(scale > 0, scale, math.nan) for scale in scales]
-            y = formula(as_value((x - loc) / scales[0] if scales else x - loc), *scales, *shapes)
+            # In its operands' own precision, as SciPy's. Widened, a point on a bound would miss it.
+            own = precision_of(given[0], *given[1 + len(shapes) :], at_most=x.dtype)
+            point, start, *units = (y.astype(own, copy=False) for y in (x, loc, *scales))
+            z = self._scaled(as_value(point - start), *units)
+            y = formula(z.astype(x.dtype, copy=False), *scales, *shapes)
             return finished(np.where(self._valid(*shapes), y, math.nan) if shapes else y, dtype)
+
+    def _scaled(self, offset: Value, scale: Value = None) -> Value:
+        if scale is None:
+            return offset
+        z = as_value(offset / scale)
+        if not self._shapes or self._support[0] != 0 or nowhere(offset == 0):
+            return z
+        # A power of z can be infinitely steep at 0, which no scale moves.
+        return np.where(offset == 0, mutual_chain(offset, 1 / scale), z)
 
     def _log_tail(self, upper: bool, z: Value, *shapes: Value) -> Value:
         below, above = self._beyond(z, *shapes)
-        z = np.where(below | above, self._point_inside(*shapes), z)
         empty, whole = (above, below) if upper else (below, above)
+        whole = whole & ~self._on_edge(z, *shapes)
+        z = np.where(empty | whole, self._point_inside(*shapes), z)
         y = (self._logsf if upper else self._logcdf)(z, *shapes)
         return np.where(empty, -math.inf, np.where(whole, 0.0, y))
+
+    def _on_edge(self, z: Value, *shapes: Value) -> Value:
+        """Where `z` is on a bound at which the tails have the slope of the density."""
+        return np.False_
+
+    def _tail(self, upper: bool, *values: Value) -> Value:
+        logarithm = self._tail_formula(upper)(*values)
+        if nowhere(empty := logarithm == -math.inf):
+            return np.exp(logarithm)
+        # The logarithm of 0 has lost its slope, but the other tail has it.
+        return np.where(
+            empty, 0.0 - np.expm1(self._tail_formula(not upper)(*values)), np.exp(logarithm)
+        )
 
     def _beyond(self, z: Value, *shapes: Value) -> tuple[Value, Value]:
         """Where the distribution function is exactly 0, and where it is 1."""
@@ -121,14 +159,18 @@ class Univariate(Distribution):
         return self._evaluate(self._tail_formula(True), x, args, kwargs, widen=True)
 
     def cdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
-        return self._evaluate(_exp_of(self._tail_formula(False)), x, args, kwargs, widen=True)
+        return self._evaluate(functools.partial(self._tail, False), x, args, kwargs, widen=True)
 
     def sf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
-        return self._evaluate(_exp_of(self._tail_formula(True)), x, args, kwargs, widen=True)
+        return self._evaluate(functools.partial(self._tail, True), x, args, kwargs, widen=True)
 
 
-def _exp_of(formula: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda *values: np.exp(formula(*values))
+def _density(formula: Value | Density, shift: Value, logarithm: bool) -> Value:
+    """What a density's formula gave, divided by `exp(shift)`."""
+    if not isinstance(formula, Density):
+        return formula - shift if logarithm else np.exp(formula - shift)
+    density = Density(formula.rest - shift, *formula.factors)
+    return density.logarithm(special()) if logarithm else density.value(special())
 
 
 class Continuous(Univariate):
@@ -140,21 +182,33 @@ class Continuous(Univariate):
     def _tail_formula(self, upper: bool) -> Callable[..., Value]:
         return lambda z, _, *shapes: self._log_tail(upper, z, *shapes)
 
-    def _log_density(self, z: Value, scale: Value, *shapes: Value) -> Value:
+    def _on_edge(self, z: Value, *shapes: Value) -> Value:
+        low, high = self._ends(*shapes)
+        if self._open or (type(low) is float and low == -math.inf):
+            return np.False_
+        return ((z == low) | (z == high)) & np.isfinite(z)
+
+    def _at(self, logarithm: bool, z: Value, scale: Value, *shapes: Value) -> Value:
         low, high = self._ends(*shapes)
         if type(low) is float and low == -math.inf:
-            return self._logpdf(z, *shapes) - np.log(scale)
+            return _density(self._logpdf(z, *shapes), np.log(scale), logarithm)
         outside = (z <= low if self._open else z < low) | (z > high) | (z == math.inf)
         y = self._logpdf(np.where(outside, self._point_inside(*shapes), z), *shapes)
-        return np.where(outside, -math.inf, y - np.log(scale))
+        return np.where(
+            outside, -math.inf if logarithm else 0.0, _density(y, np.log(scale), logarithm)
+        )
 
     def logpdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
         """The log density. After `x` come the shape parameters, `loc=0` and `scale=1`."""
         # Shape parameters bring terms that cancel, which single precision cannot afford.
-        return self._evaluate(self._log_density, x, args, kwargs, widen=bool(self._shapes))
+        return self._evaluate(
+            functools.partial(self._at, True), x, args, kwargs, widen=bool(self._shapes)
+        )
 
     def pdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
-        return np.exp(self.logpdf(x, *args, **kwargs))
+        return self._evaluate(
+            functools.partial(self._at, False), x, args, kwargs, widen=bool(self._shapes)
+        )
 
 
 class Discrete(Univariate):
@@ -169,15 +223,15 @@ class Discrete(Univariate):
     def _tail_formula(self, upper: bool) -> Callable[..., Value]:
         return lambda z, *shapes: self._log_tail(upper, np.floor(z), *shapes)
 
-    def _log_mass(self, z: Value, *shapes: Value) -> Value:
+    def _at(self, logarithm: bool, z: Value, *shapes: Value) -> Value:
         (low, high), k = self._ends(*shapes), np.floor(z)
         outside = (k < low) | (k > high) | (k < z) | (k == math.inf)
         y = self._logpmf(np.where(outside, self._inside, k), *shapes)
-        return np.where(outside, -math.inf, y)
+        return np.where(outside, -math.inf if logarithm else 0.0, _density(y, 0.0, logarithm))
 
     def logpmf(self, k: Value, *args: Value, **kwargs: Value) -> Value:
         """The log probability. After `k` come the shape parameters and `loc=0`."""
-        return self._evaluate(self._log_mass, k, args, kwargs, widen=True)
+        return self._evaluate(functools.partial(self._at, True), k, args, kwargs, widen=True)
 
     def pmf(self, k: Value, *args: Value, **kwargs: Value) -> Value:
-        return np.exp(self.logpmf(k, *args, **kwargs))
+        return self._evaluate(functools.partial(self._at, False), k, args, kwargs, widen=True)

@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
+from parallel_ad.arrays import Value
 from parallel_ad.ops.definite import solve_and_log_determinant
+from parallel_ad.ops.densities import Factor, scaled
+from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import square_matrices
 from parallel_ad.ops.special_ufuncs import registered_special as special
 from parallel_ad.stats.families import Distribution, finished, real_inputs
@@ -46,44 +49,70 @@ class MultivariateNormal(Distribution):
         return np.exp(self.logpdf(x, mean, cov))
 
 
-def _off_simplex(p: Value, dtype: DType) -> Value:
-    rounding = 1e-9 + 4 * p.shape[-1] * float(np.finfo(dtype).eps)
+def _rounding(given: Value, count: int) -> float:
+    """How far from 1 the sum of so many shares may be, in the precision that they came in."""
+    dtype = as_value(given).dtype
+    eps = float(np.finfo(dtype if dtype.kind == "f" else float).eps)
+    # The error of a sum stays far below its bound, which in float16 would let anything pass.
+    return 1e-9 + 4 * min(count * eps, max(eps, eps**0.5 / 4))
+
+
+def _off_simplex(p: Value, rounding: float) -> Value:
     return ((p < 0).sum(axis=-1) > 0) | (abs(p.sum(axis=-1) - 1) > rounding)
+
+
+def _with_powers(rest: Value, powers: Factor, impossible: Value, logarithm: bool) -> Value:
+    """`exp(rest)` times the product of the powers along their last axis, or its logarithm."""
+    if logarithm:
+        return np.where(impossible, -math.inf, rest + powers.logarithm(special()).sum(axis=-1))
+    terms, multipliers = powers.split(special())
+    multiplier = multipliers if type(multipliers) is float else multipliers.prod(axis=-1)
+    return np.where(impossible, 0.0, scaled(np.exp(rest + terms.sum(axis=-1)), multiplier))
 
 
 class Dirichlet(Distribution):
     def logpdf(self, x: Value, alpha: Value) -> Value:
         """As in SciPy, components lie along the first axis, and `x` may leave out the last one."""
-        (x, alpha), dtype = real_inputs("dirichlet", [x, alpha], widen=True)
+        return self._at(x, alpha, logarithm=True)
+
+    def pdf(self, x: Value, alpha: Value) -> Value:
+        return self._at(x, alpha, logarithm=False)
+
+    def _at(self, given: Value, alpha: Value, logarithm: bool) -> Value:
+        (x, alpha), dtype = real_inputs("dirichlet", [given, alpha], widen=True)
         if alpha.ndim != 1 or not x.ndim or len(alpha) - len(x) not in (0, 1):
             raise ValueError(
                 f"dirichlet needs a vector alpha, and x with as many rows or one fewer, not "
                 f"shapes {alpha.shape} and {x.shape}."
             )
+        rounding = _rounding(given, len(alpha))
         if len(x) < len(alpha):
-            x = np.concatenate([x, 1 - x.sum(axis=0, keepdims=True)])
+            last = 1 - x.sum(axis=0, keepdims=True)
+            excess = np.where((-rounding <= last) & (last < 0), detached(last), 0.0)
+            x = np.concatenate([x, last - excess])
         sp, x = special(), np.moveaxis(x, 0, -1)
-        y = sp.xlogy(alpha - 1, x).sum(axis=-1) + sp.gammaln(alpha.sum()) - sp.gammaln(alpha).sum()
-        y = np.where(_off_simplex(x, dtype), -math.inf, y)
+        with np.errstate(all="ignore"):
+            rest = sp.gammaln(alpha.sum()) - sp.gammaln(alpha).sum()
+            y = _with_powers(rest, Factor(alpha - 1, x), _off_simplex(x, rounding), logarithm)
         return finished(np.where(alpha.min() > 0, y, math.nan), dtype)
-
-    def pdf(self, x: Value, alpha: Value) -> Value:
-        return np.exp(self.logpdf(x, alpha))
 
 
 class Multinomial(Distribution):
     def logpmf(self, x: Value, n: Value, p: Value) -> Value:
         """Categories lie along the last axis, over which `p` must add up to 1."""
-        (x, n, p), dtype = real_inputs("multinomial", [x, n, p], widen=True)
+        return self._at(x, n, p, logarithm=True)
+
+    def pmf(self, x: Value, n: Value, p: Value) -> Value:
+        return self._at(x, n, p, logarithm=False)
+
+    def _at(self, x: Value, n: Value, given: Value, logarithm: bool) -> Value:
+        (x, n, p), dtype = real_inputs("multinomial", [x, n, given], widen=True)
         if not x.ndim or x.shape[-1:] != p.shape[-1:]:
             raise ValueError(f"multinomial: x {x.shape} and p {p.shape} differ in their last axis.")
         sp, counts = special(), np.floor(x)
-        y = sp.gammaln(np.floor(n) + 1) + (sp.xlogy(counts, p) - sp.gammaln(counts + 1)).sum(
-            axis=-1
-        )
         impossible = (((x < 0) | (counts < x)).sum(axis=-1) > 0) | (x.sum(axis=-1) != n)
-        y = np.where(impossible, -math.inf, y)
-        return finished(np.where(_off_simplex(p, dtype) | (n < 0), math.nan, y), dtype)
-
-    def pmf(self, x: Value, n: Value, p: Value) -> Value:
-        return np.exp(self.logpmf(x, n, p))
+        with np.errstate(all="ignore"):
+            ways = sp.gammaln(np.floor(n) + 1) - sp.gammaln(counts + 1).sum(axis=-1)
+            y = _with_powers(ways, Factor(counts, p), impossible, logarithm)
+        invalid = _off_simplex(p, _rounding(given, p.shape[-1])) | (n < 0)
+        return finished(np.where(invalid, math.nan, y), dtype)
