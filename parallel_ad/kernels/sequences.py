@@ -71,10 +71,10 @@ def dropout_row(key: Array, p: Array, start: Array, like: Array) -> Array:
     return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=like.dtype)
 
 
-def dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType) -> Array:
-    """0 with probability `p`, and else `1 / (1 - p)`."""
+def dropout_scale(key: Array, p: Array, shape: Shape, dtype: DType, start: int = 0) -> Array:
+    """0 with probability `p`, and else `1 / (1 - p)`, from place `start` of the key's stream."""
     like = np.broadcast_to(np.zeros((), dtype), math.prod(shape))
-    operands = key.view(np.int32), np.asarray(p, float), np.zeros((), np.int64), like
+    operands = key.view(np.int32), np.asarray(p, float), np.array(start, np.int64), like
     in_c = dropout_row.ufunc if like.dtype.char in "fd" else None
     scale: Array = (in_c or dropout_row.definition)(*operands)
     return scale.reshape(shape)

@@ -1,9 +1,12 @@
 """Functions of neural networks that are composed from the operations."""
 
+from typing import Any
+
 import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.randomness import next_key
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.nn.halves import without_halves
 from parallel_ad.ops.activations import as_inexact
@@ -41,5 +44,7 @@ def dropout(
         return x
     x = as_inexact(x)
     real = np.finfo(x.dtype).dtype
-    scale = without_gradient(dropout_scale, next_key(rng), p, shape=x.shape, dtype=real)
+    # Given a `start`, data_parallel may make it in pieces, and so a Tensor.
+    options: dict[str, Any] = {"start": 0} if isinstance(x, Tensor) else {}
+    scale = without_gradient(dropout_scale, next_key(rng), p, shape=x.shape, dtype=real, **options)
     return chain(scale, x)

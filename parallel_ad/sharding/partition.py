@@ -21,9 +21,10 @@ from parallel_ad.graph.pieces import Cut, Sharded
 from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.ir.graph import Settings
 from parallel_ad.ops.indexing import Index
+from parallel_ad.ops.logic import Constant
 from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
 from parallel_ad.runtime.scheduler import spread
-from parallel_ad.sharding.rules import Combined, Lead, Placement, rule_for
+from parallel_ad.sharding.rules import Combined, Lead, Placement, random_placement, rule_for
 from parallel_ad.sharding.shards import Shards, as_tensor, whole
 
 _VIEWS = (Reshape, Transpose, BroadcastTo)
@@ -58,31 +59,26 @@ class Partition:
 
     def apply(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Value:
         self.note_use(inputs)
-        is_active = self.is_active()
         with self.suspended:
-            return (
-                self.placed(kind, inputs, settings)
-                if is_active
-                else kind.apply(*inputs, **settings)
-            )
+            if self.is_active():
+                return self.placed(kind, inputs, settings)
+            return kind.apply(*inputs, **settings)
 
     def placed(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Value:
         is_view = kind in _VIEWS or (kind is Index and len(inputs) == 1)
         placement, is_worth_cutting = None, True
-        if rule := rule_for(kind):
-            place = partial(rule, kind(**settings), inputs)
-            if leads := self._leads(inputs, self.shards.cut_of):
-                placement = next(filter(None, map(place, leads)), None)
-            elif self.guesses:
+        if kind is Constant and self.guesses:
+            placement = random_placement(settings, len(inputs), self.shards.samples)
+        if not placement and (rule := rule_for(kind)):
+            leads = self._leads(inputs, self.shards.cut_of)
+            if is_guess := self.guesses and not leads:
                 # What has no gradient stays whole, as NumPy leaves it, for all shards to read.
                 is_worth_cutting = not is_view and any(getattr(x, "_node", None) for x in inputs)
-                leads = (
-                    self._guessed(inputs)
-                    if is_worth_cutting
-                    else self._leads(inputs, self.known_cut)
-                )
-                found = filter(None, map(place, leads))
-                placement = next((x for x in found if type(x.outputs) is not Combined), None)
+                leads = self._leads(inputs, self.known_cut)
+                leads += self._guessed(inputs) if is_worth_cutting else []
+            found = filter(None, map(partial(rule, kind(**settings), inputs), leads))
+            useful = (x for x in found if not (is_guess and type(x.outputs) is Combined))
+            placement = next(useful, None)
         if placement and is_worth_cutting:
             return self._in_shards(kind, inputs, settings, placement)
         if is_view:  # A view follows assignments to its base, which must then be whole too.
@@ -99,8 +95,8 @@ class Partition:
         return [Lead(k, cut, samples) for k, x in enumerate(inputs) if (cut := cut_of(x))]
 
     def _guessed(self, inputs: Sequence[Value]) -> list[Lead]:
-        """The likeliest first."""
-        samples, leads = self.shards.samples, self._leads(inputs, self.known_cut)
+        """For the inputs whose cut is not known, the likeliest first."""
+        samples, leads = self.shards.samples, list[Lead]()
         unknown = [
             (k, x.shape)
             for k, x in enumerate(inputs)
@@ -158,7 +154,7 @@ class Partition:
         else:
             cuts = placement.outputs
             outputs = tuple(
-                shards.sharded(parts, cut) if cut else parts[0]
+                shards.sharded(list(map(as_tensor, parts)), cut) if cut else parts[0]
                 for parts, cut in zip(
                     columns, cuts if isinstance(cuts, list) else [cuts] * len(columns), strict=True
                 )
@@ -172,8 +168,9 @@ class Partition:
             return [call() for call in calls]
         results = spread(calls)
         for result in results:  # Their rules are worth a thread too.
-            if (node := (result[0] if type(result) is tuple else result)._node) is not None:
-                (node.edges[0] if type(result) is tuple else node).cost = math.inf
+            several = type(result) is tuple
+            if node := getattr(result[0] if several else result, "_node", None):
+                (node.edges[0] if several else node).cost = math.inf
         return results
 
     def _pooled(self, means: Sequence[Tensor], variances: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -188,7 +185,7 @@ class Partition:
         with self.suspended:
             cut = self.shards.cut_of(x) if self.is_active() else None
             if self.is_active() and self.guesses and cut is None:
-                cut = next((lead.cut for lead in self._guessed([x])), None)
+                cut = self.known_cut(x) or next((lead.cut for lead in self._guessed([x])), None)
             if cut is None:
                 return function(x)
             parts = [function(part) for part in self.shards.parts(x, cut)]

@@ -15,6 +15,7 @@ from parallel_ad.arrays import Shape, Value
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.pieces import Cut
 from parallel_ad.ir.graph import Settings
+from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.nn.losses import LogLoss
 from parallel_ad.nn.sweeps import Sweep
 from parallel_ad.ops import (
@@ -87,6 +88,21 @@ def rule_for(kind: type[Operation]) -> Rule | None:
         if base in _RULES:
             return _RULES[base]
     return None
+
+
+def random_placement(settings: Settings, count: int, samples: int) -> Placement | None:
+    """For a Constant of `count` inputs, if it is a random stream that can be entered anywhere."""
+    options = settings["options"]
+    if settings["function"] is not dropout_scale or "start" not in options:
+        return None
+    if (shape := options["shape"])[:1] != (samples,):
+        return None
+
+    def changes(run: range) -> Settings:
+        start = options["start"] + run.start * math.prod(shape[1:])
+        return {"options": options | {"shape": Cut(0).shape(shape, len(run)), "start": start}}
+
+    return Placement([None] * count, Cut(0), changes)
 
 
 def shape_of(value: Value) -> Shape:

@@ -9,7 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Shape, Value, unmasked
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.pieces import Cut, Pieces, Sharded
-from parallel_ad.graph.tensor import Tensor, alias, operand, wrap
+from parallel_ad.graph.tensor import Tensor, operand, wrap
 from parallel_ad.ops.indexing import Index, along
 from parallel_ad.ops.joining import Concatenate
 from parallel_ad.ops.shapes import Reshape
@@ -91,7 +91,7 @@ def whole(value: Value) -> Value:
 
 
 def as_tensor(value: Value) -> Tensor:
-    return alias(value) if isinstance(value, Tensor) else wrap(np.asarray(value), None)
+    return value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
 
 
 def _opened(shape: Shape, cut: Cut) -> Shape:

@@ -37,6 +37,7 @@ WITHOUT_RULES |= {"RecordedRule", "Argument", "_Untraceable"}
 WITHOUT_RULES |= {"LstmSweep", "GruSweep"}  # What records them gets a scan instead.
 WITHOUT_RULES |= {"LayerNorm"}  # What records it gets its steps instead.
 WITHOUT_RULES |= {"SparseLookup"}  # `vmap` records a dense lookup.
+WITHOUT_RULES |= {"SumOverRanks"}  # It is never in a body that `vmap` records.
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_every_built_in_operation_has_a_rule():
         children = [x for x in base.__subclasses__() if x.__module__.startswith("parallel_ad")]
         return [kind for child in children for kind in kinds_under(child)] or [base]
 
-    assert inspect.ismodule(pad.architecture)
+    assert inspect.ismodule(pad.architecture) and inspect.ismodule(pad.distributed)
     missing = {kind.__name__ for kind in kinds_under(Builtin) if not hasattr(kind, "batch")}
     assert missing == WITHOUT_RULES
 

@@ -79,7 +79,9 @@ def _searchsorted(
     return builder.compute(sequences.sorted_place, operands, y.shape, y.dtype)
 
 
-def _dropout(builder: Builder, inputs: Sequence[View], y: Var, **_: Any) -> View | None:
+def _dropout(
+    builder: Builder, inputs: Sequence[View], y: Var, start: int = 0, **_: Any
+) -> View | None:
     if not y.size:
         return None
     # Rows, so that tiles can share them out.
@@ -88,7 +90,7 @@ def _dropout(builder: Builder, inputs: Sequence[View], y: Var, **_: Any) -> View
     operands = [
         key._replace(dtype=_WORD).broadcast((rows, *key.shape)),
         builder.cast(p, _DOUBLE).broadcast((rows,)),
-        builder.constants.array(np.arange(rows, dtype=np.int64) * width),
+        builder.constants.array(start + np.arange(rows, dtype=np.int64) * width),
         builder.scalar(0, y.dtype).broadcast((rows, width)),
     ]
     scale = builder.compute(sequences.dropout_row, operands, (rows, width), y.dtype)
