@@ -13,6 +13,7 @@ from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, name_of
 from parallel_ad.graph.saved import first_overwritten, reconnected
+from parallel_ad.graph.side_channels import SideChannels
 from parallel_ad.graph.tensor import Tensor, alias, wrap
 from parallel_ad.ops.reductions import summed
 from parallel_ad.runtime.crew import reclaim_permit
@@ -113,8 +114,15 @@ def _for_user_rule(
 ) -> tuple[Value, Sequence[Any]]:
     def shared(value: Value) -> Value:
         if value is None or isinstance(value, Tensor):
-            return alias(value)
-        return wrap(read_only(value), None) if mode.recording else read_only(value)
+            value = alias(value)
+        else:
+            value = wrap(read_only(value), None) if mode.recording else read_only(value)
+        if value is None or not mode.recording or operation._side_channels is None:
+            return value
+        # Whatever the rule makes of this gradient then depends on the inputs in an unknown way.
+        return value * untraceable(
+            np.ones((), value.dtype), node, operation, operation._side_channels
+        )
 
     if mode.recording:
         pairs = zip(saved, operation._origins, strict=True)
@@ -124,23 +132,32 @@ def _for_user_rule(
     return tuple(map(shared, grad)) if operation._outputs else shared(grad), saved
 
 
-class _Untraceable(Builtin):
-    """Stands behind a saved array whose dependence on the inputs is unknown."""
+def not_twice_differentiable(name: str) -> GraphError:
+    return GraphError(
+        f"Cannot differentiate {name} twice: its rule uses a value from `forward` that is not a "
+        "saved input or output, such as an intermediate, or something kept on `self` or in a "
+        "closure. Pass inputs and outputs to `self.save`, and compute the rest in `backward`."
+    )
 
-    def __init__(self, owner: str) -> None:
-        self.owner = owner
+
+class _Untraceable(Builtin):
+    """Stands behind a value whose dependence on the inputs is unknown."""
+
+    def __init__(self, owner: str, inputs: int, channels: SideChannels | None) -> None:
+        self.owner, self.inputs, self.channels = owner, inputs, channels
 
     def backward(self, grad: Value) -> Value:
-        raise GraphError(
-            f"Cannot differentiate {self.owner} twice: it saved an array that is neither an input "
-            "nor an output. Save those, and compute the rest from them in `backward`."
-        )
+        def entry(position: int) -> None:
+            if self.channels is None or position in self.channels.sources:
+                raise not_twice_differentiable(self.owner)
+
+        return [partial(entry, position) for position in range(self.inputs)]
 
 
-def untraceable(value: Any, node: Node, operation: Any) -> Any:
+def untraceable(
+    value: Any, node: Node, operation: Any, channels: SideChannels | None = None
+) -> Any:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fc":
         return value
-    behind = Node(
-        _Untraceable(name_of(operation)), node.edges, value.shape, value.dtype, node.level
-    )
-    return wrap(np.asarray(value), behind)
+    unknown = _Untraceable(name_of(operation), len(node.edges), channels)
+    return wrap(np.asarray(value), Node(unknown, node.edges, value.shape, value.dtype, node.level))

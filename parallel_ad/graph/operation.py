@@ -12,6 +12,7 @@ from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES, borrowed_from, guarded, keep_saved
+from parallel_ad.graph.side_channels import SideChannels
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved, wrap
 from parallel_ad.native import extension
 from parallel_ad.threads import blas
@@ -41,7 +42,8 @@ class Operation:
     _fingerprints: Sequence[tuple[Array, bytes]] = ()
     _outputs: Sequence[Any] = ()
     _varied: tuple[bool, ...] = ()  # With several outputs: which inputs need a gradient.
-    _settings: dict[str, Any]  # What it was made with, for a Watcher or `again`.
+    _settings: dict[str, Any]  # What it was made with, for a Watcher, `again` or another run.
+    _side_channels: SideChannels | None = None  # If a user's `forward` left anything in one.
     _origin_line = ""
 
     def save(self, *values: Any) -> None:
@@ -62,7 +64,10 @@ class Operation:
             operation._settings = settings
             return mode.watcher.forward(operation, inputs, partial(run, operation, inputs, mode))
         result = run_in_c(operation, inputs, mode.recording)
-        return run(operation, inputs, mode) if result is NotImplemented else result
+        if result is not NotImplemented:
+            return result
+        operation._settings = settings
+        return run(operation, inputs, mode)
 
 
 class Builtin(Operation):
@@ -124,6 +129,10 @@ def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
     # Saved arrays are matched to inputs by identity, so no two inputs may be one object.
     if recording and (count := len(arrays)) > 1 and (count > 2 or arrays[0] is arrays[1]):
         arrays = _distinct(arrays)
+    # Only what depends on a transform's argument can be differentiated twice.
+    channels = None
+    if level > 0 and recording and not operation._builtin:
+        channels = SideChannels(operation, arrays, [edge is not None for edge in edges])
 
     try:
         if operation._uses_blas and any(np.size(array) > blas.TINY for array in arrays):
@@ -134,6 +143,8 @@ def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
         _explain(error, operation, arrays)
         raise
 
+    if channels is not None and channels.found_after(operation):
+        operation._side_channels = channels
     return _finish(operation, arrays, edges, result, level if recording else -1, any_tensor)
 
 

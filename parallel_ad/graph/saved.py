@@ -68,6 +68,12 @@ def keep_saved(
         saved.append(value)
         origins.append(origin)
     operation._saved, operation._origins = tuple(saved), tuple(origins)
+    if not operation._builtin:  # It may keep an input on itself, and not call `save`.
+        for name, value in list(vars(operation).items()):
+            if type(value) is np.ndarray:
+                setattr(
+                    operation, name, guarded(operation, value, borrowed_from(value, inputs, edges))
+                )
 
 
 def _is_fresh(value: Array, edge: Node | None) -> bool:

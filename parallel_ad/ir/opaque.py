@@ -4,19 +4,19 @@ Its forward gives one more result, a *handle* to the fresh node. Its rule become
 the handle, and so are ordered after the forward.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value, conjugated, read_only
-from parallel_ad.engine.rules import fitted, one_entry_each
+from parallel_ad.engine.rules import fitted, not_twice_differentiable, one_entry_each
 from parallel_ad.engine.tape import Tape
-from parallel_ad.errors import GraphError
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin, Operation, name_of
+from parallel_ad.graph.side_channels import SideChannels
 from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.ir.graph import Settings
 
@@ -59,7 +59,8 @@ class UserForward(Builtin):
         seen: Seen | None = None,
     ) -> None:
         self._user, self._numbers = kind(**settings), numbers
-        self._name = name_of(self._user)
+        self._name, self._user._settings = name_of(self._user), settings
+        self._kept = None if seen is None else seen.rule.kept
         if seen is not None:
             self.seen, self.sketch = seen, self._placeholders
 
@@ -69,7 +70,13 @@ class UserForward(Builtin):
             x.item() if k in self._numbers else x.copy() if _is_numeric(x) else x
             for k, x in enumerate(inputs)
         ]
-        result = self._user.forward(*given)
+        user, kept = self._user, self._kept
+        if kept is None:
+            varied = [_is_numeric(x) and x.dtype.kind in "fc" for x in given]
+            channels = SideChannels(user, given, varied)
+        result = user.forward(*given)
+        if kept is None:
+            kept = channels.sources_anywhere() if channels.found_after(user) else ()
         several = isinstance(result, tuple)
         results = result if several else (result,)
         origins = {id(y): ~k for k, y in enumerate(results)}
@@ -77,7 +84,7 @@ class UserForward(Builtin):
         layouts = [(x.shape, x.dtype) if _is_numeric(x) else None for x in inputs]
         outputs = [(np.shape(y), np.result_type(y)) for y in results if _is_result(y)]
         saved = self._user._saved
-        rule = Rule(self._user, layouts, outputs, several, [id(x) in origins for x in saved])
+        rule = Rule(user, layouts, outputs, several, [id(x) in origins for x in saved], kept)
         self.seen = Seen(rule, [origins[id(saved[k])] for k in rule.connected])
         return self._with_handle(inputs, results)
 
@@ -87,7 +94,7 @@ class UserForward(Builtin):
     def _with_handle(self, inputs: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
         handle = boxed(self._user)
         connected = [inputs[k] if k >= 0 else results[~k] for k in self.seen.origins]
-        self.save(handle, *connected, *(inputs if self.seen.rule.saved_others else ()))
+        self.save(handle, *connected, *(inputs[k] for k in self.seen.rule.hidden))
         return *results, handle
 
     def backward(self, grads: Sequence[Value], handle: Value, *saved: Value) -> Value:
@@ -112,12 +119,13 @@ class RecordedRule(Builtin):
         layouts = [None if edge is None else (edge.shape, edge.dtype) for edge in node.edges]
         outputs = user._outputs or [(node.shape, node.dtype)]
         known = [origin is not None for origin in user._origins]
-        self._rule = Rule(user, layouts, outputs, bool(user._outputs), known)
+        kept = () if user._side_channels is None else user._side_channels.sources
+        self._rule = Rule(user, layouts, outputs, bool(user._outputs), known, kept)
 
     def backward(self, grad: Value, *saved: Value) -> Value:
         operands = [saved[k] for k in self._rule.connected]
-        if self._rule.saved_others:
-            operands += [wrap(np.zeros(e.shape, e.dtype), e) for e in self._edges if e is not None]
+        edges = (self._edges[k] for k in self._rule.hidden)
+        operands += [wrap(np.zeros(e.shape, e.dtype), e) for e in edges if e is not None]
         return self._rule.apply(self._handle, grad if self._outputs else [grad], operands)
 
 
@@ -155,11 +163,7 @@ class UserCall(Builtin):
 
         def entry(position: int) -> Value:
             if position >= self.taken:
-                raise GraphError(
-                    f"Cannot differentiate {self._name.removesuffix('.backward')} twice: it saved "
-                    "an array that is neither an input nor an output. Save those, and compute "
-                    "the rest from them in `backward`."
-                )
+                raise not_twice_differentiable(self._name.removesuffix(".backward"))
             gives = inputs[position].shape, inputs[position].dtype
             return UserCall.apply(
                 grad,
@@ -183,15 +187,19 @@ class Rule:
         outputs: Sequence[Layout],
         several: bool,
         known: Sequence[bool],
+        kept: Collection[int],
     ) -> None:
         self._name = f"{name_of(user)}.backward"
         self._inputs, self.outputs, self.several = inputs, outputs, several
         inexact = [
             isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc" for x in user._saved
         ]
-        #: The positions of the saved arrays that are inputs or outputs, and whether any is not.
+        #: The positions of the saved arrays that are inputs or outputs.
         self.connected = [k for k, is_known in enumerate(known) if is_known and inexact[k]]
-        self.saved_others = sum(inexact) > len(self.connected)
+        #: The positions of the inputs behind what `forward` left in a side channel.
+        self.kept = kept
+        #: Those of all the inputs on which the rule may depend in an unknown way.
+        self.hidden = range(len(inputs)) if sum(inexact) > len(self.connected) else sorted(kept)
 
     def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Entry]:
         """An entry for each input. `saved` is the connected values, then any that it may use."""

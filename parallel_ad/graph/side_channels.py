@@ -1,0 +1,202 @@
+"""Finds values that a user's `forward` leaves for its rule outside the graph.
+
+They may be on `self`, in a closure or a global, or inside an object given to `save`. A first
+derivative is none the worse. A second would take them for constants, and so be wrong.
+"""
+
+import collections
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from parallel_ad.graph.exposure import checksum, owner_of
+from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from parallel_ad.graph.operation import Operation
+
+# These keep the search short where a rule can reach a whole model or data set.
+_MOST_OBJECTS, _MOST_MEMBERS = 400, 32
+# A workspace is about as large as the inputs. Reading larger arrays would outlast the operation.
+_WORKSPACE_BYTES, _WORKSPACE_FACTOR = 16 * 1024, 4
+_NUDGE = 2.0**-10
+_INERT = (
+    *(type(None), int, str, bytes, slice, range, type, np.dtype, np.ufunc, np.random.Generator),
+    *(types.ModuleType, types.BuiltinFunctionType, types.EllipsisType),
+)
+# Operations seen to write shared state. A later call may write the same again, unseen.
+_WRITERS: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class SideChannels:
+    """Made before `forward`, and asked after. `varied` says which inputs may need a gradient."""
+
+    def __init__(
+        self, operation: "Operation", inputs: Sequence[object], varied: Sequence[bool]
+    ) -> None:
+        self._kind: type = type(operation)
+        self._settings, self._inputs, self._varied = operation._settings, inputs, varied
+        self._attributes = dict(vars(operation))
+        sizes = (x.nbytes for x in inputs if isinstance(x, np.ndarray))
+        self._limit = _WORKSPACE_BYTES + _WORKSPACE_FACTOR * sum(sizes)
+        # The values stay alive, so that no new one can take an old one's id.
+        self._before = {id(x): (x, self._content(x)) for x in _leaves(self._shared(), self._kind)}
+        #: The positions of inputs that the rule can reach, and what else was left on the instance.
+        self._held: set[int] = set()
+        self._computed: list[object] = []
+
+    def found_after(self, operation: "Operation") -> bool:
+        """Whether `forward` left anything that may depend on a varied input."""
+        shared = _leaves(self._shared(), self._kind)
+        for x in shared:
+            known = self._before.get(id(x))
+            if known is None or known[1] != self._content(x):
+                _WRITERS.add(self._kind)
+        own = self._left_on(operation, self._attributes)
+        self._held = {
+            k for x in (*shared, *own) for k in _places(x, self._inputs) if self._varied[k]
+        }
+        self._computed = [x for x in own if not _places(x, self._inputs)]
+        return bool(self._held or self._computed or self._kind in _WRITERS)
+
+    @functools.cached_property
+    def sources(self) -> Collection[int]:
+        """The positions of the inputs on which it depends, near the values that they had."""
+        return self._all() if self._kind in _WRITERS or self._moves() else self._held
+
+    def sources_anywhere(self) -> Collection[int]:
+        """For later values too. An array may be flat near these alone, as a ReLU's result is."""
+        has_array = any(isinstance(x, np.ndarray) and x.ndim for x in self._computed)
+        return self._all() if has_array else self.sources
+
+    def _all(self) -> set[int]:
+        return {k for k, varied in enumerate(self._varied) if varied}
+
+    def _moves(self) -> bool:
+        """False if a run on other inputs computes the same, as it does a scale or a mask."""
+        if not self._computed:
+            return False
+        pairs = zip(self._inputs, self._varied, strict=True)
+        inputs = [_nudged(x) if varied else x for x, varied in pairs]
+        try:
+            twin = self._kind(**self._settings)
+            attributes = dict(vars(twin))
+            with changed_mode(tracer=None, watcher=None), np.errstate(all="ignore"):
+                twin.forward(*inputs)
+        except Exception:
+            return True
+        again = [x for x in self._left_on(twin, attributes) if not _places(x, inputs)]
+        return len(again) != len(self._computed) or not all(map(_same, again, self._computed))
+
+    def _left_on(self, operation: "Operation", before: Mapping[str, object]) -> list[object]:
+        """A saved array is left out, since graph/saved.py knows where that came from."""
+        attributes = vars(operation).items()
+        new = [x for name, x in attributes if name != "_saved" and x is not before.get(name)]
+        new += [x for x in operation._saved if not isinstance(x, np.ndarray | np.generic)]
+        return [x for x in _leaves(new, self._kind) if id(x) not in self._before]
+
+    def _shared(self) -> Iterator[object]:
+        """What the rule can reach that was there before `forward`."""
+        functions, names = _rule_of(self._kind)
+        for function in functions:
+            yield from function.__closure__ or ()
+            yield from (function.__globals__.get(name) for name in names)
+        for name in names:
+            yield self._attributes.get(name)
+            yield from (vars(kind).get(name) for kind in _own_classes(self._kind))
+
+    def _content(self, x: object) -> bytes | None:
+        if isinstance(x, np.ndarray) and x.flags.writeable and x.nbytes <= self._limit:
+            return checksum(x)
+        return None
+
+
+def _own_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__[:-1] if base.__module__ != "parallel_ad.graph.operation"]
+
+
+@functools.lru_cache(maxsize=256)
+def _rule_of(kind: type) -> tuple[list[types.FunctionType], list[str]]:
+    """`backward` with the methods that it calls, and the names that their code mentions."""
+    functions, names, pending = [], {"backward": None}, ["backward"]
+    while pending:
+        name = pending.pop()
+        for member in (vars(base).get(name) for base in _own_classes(kind)):
+            function = getattr(member, "__func__", getattr(member, "fget", member))
+            if isinstance(function, types.FunctionType):
+                functions.append(function)
+                new = [x for x in _names_in(function.__code__) if x not in names]
+                names |= dict.fromkeys(new)
+                pending += new
+    return functions, list(names)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)
+
+
+def _places(x: object, inputs: Sequence[object]) -> list[int]:
+    """The positions of the inputs that it is, or is a view of."""
+    if not isinstance(x, np.ndarray):
+        return [k for k, given in enumerate(inputs) if given is x]
+    owners = [owner_of(given) if isinstance(given, np.ndarray) else None for given in inputs]
+    return [k for k, owner in enumerate(owners) if owner is owner_of(x)]
+
+
+def _leaves(roots: Iterable[object], kind: type) -> list[object]:
+    """The floating-point values and opaque objects within reach, outside instances of `kind`."""
+    found: list[object] = []
+    seen: set[int] = set()
+    queue = collections.deque(roots)
+    while queue and len(seen) < _MOST_OBJECTS:
+        if isinstance(x := queue.popleft(), (*_INERT, kind)) or id(x) in seen:
+            continue
+        seen.add(id(x))
+        x = x._data if isinstance(x, Tensor) else x
+        if isinstance(x, np.ndarray | np.generic):
+            found += [x] * (x.dtype.kind in "fc")
+        elif (members := _members(x)) is None:
+            found.append(x)
+        else:
+            queue.extend(members)
+    return found
+
+
+def _members(x: object) -> Iterable[object] | None:
+    if isinstance(x, dict | collections.deque):
+        x = list(x.copy().values() if isinstance(x, dict) else x.copy())  # Threads may share it.
+    if isinstance(x, list | tuple):
+        return itertools.islice(reversed(x), _MOST_MEMBERS)
+    if isinstance(x, types.CellType):
+        return [x.cell_contents] if x != types.CellType() else []
+    if isinstance(x, types.FunctionType):
+        return [x.__closure__, x.__defaults__]
+    if isinstance(x, types.MethodType):
+        return [x.__self__]
+    if isinstance(x, functools.partial):
+        return [x.func, x.args, x.keywords]
+    return _members(vars(x)) if hasattr(x, "__dict__") else None
+
+
+def _nudged(x: object) -> object:
+    if not isinstance(x, np.ndarray) or x.dtype.kind not in "fc":
+        return x
+    # Uneven, since a function may be blind to a common factor or shift.
+    steps = _NUDGE * (2 + np.sin(np.arange(np.size(x)) ** 2.0 + 1)).reshape(np.shape(x))
+    if np.iscomplexobj(x):
+        steps = steps * (1 + 1j)
+    return np.asarray(x + np.where(x == 0, 1, x) * steps, x.dtype)
+
+
+def _same(a: object, b: object) -> bool:
+    numbers = np.ndarray | np.generic | float | complex
+    return isinstance(a, numbers) and isinstance(b, numbers) and np.array_equal(a, b)
