@@ -21,7 +21,6 @@ from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.sparse_gradient import SparseGradient, of_parts
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.ops.reach import Singular
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.threads import blas
 
@@ -67,8 +66,7 @@ def run_pass(
         operations = traversal.claim(retain or differentiable)
         check_saved(operations.values())
         kinds = set(map(type, operations.values()))
-        if any(issubclass(kind, Singular) for kind in kinds):
-            operations |= with_reach(traversal.roots, operations)
+        operations |= with_reach(traversal.roots, operations, kinds)
         if mode.tracer is not None:
             users = [node for node, operation in operations.items() if not operation._builtin]
             operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}

@@ -19,10 +19,11 @@ from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.outputs import Output
 from parallel_ad.ops.activations import Rectifier
 from parallel_ad.ops.arithmetic import Multiply
-from parallel_ad.ops.complex_parts import Imag, Real
+from parallel_ad.ops.complex_parts import Imag, Real, Sign
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.indexing import Assign, Index, Lookup
 from parallel_ad.ops.joining import Concatenate, Stack
+from parallel_ad.ops.kinks import Marker, UnknownSlope
 from parallel_ad.ops.logic import Where
 from parallel_ad.ops.matmul import MatMul
 from parallel_ad.ops.piecewise import Choice, ClipBelow, Step
@@ -32,18 +33,33 @@ from parallel_ad.ops.shapes import BroadcastTo, Cast, Copy, Reshape, Transpose
 
 # Their rules only move gradients, or drop them.
 _MOVING = (Reshape, Transpose, BroadcastTo, Concatenate, Stack, Sum)
-_SELECTING = (Index, Lookup, Assign, Where, Choice, ClipBelow, Rectifier, Extreme, Step)
-_ELEMENTWISE = (Elementwise, Cast, Copy, Real, Imag)
+_SELECTING = (
+    Index,
+    Lookup,
+    Assign,
+    Where,
+    Choice,
+    ClipBelow,
+    Rectifier,
+    Extreme,
+    Step,
+    UnknownSlope,
+)
+_ELEMENTWISE = (Elementwise, Marker, Cast, Copy, Real, Imag)
 
 
-def with_reach(roots: Sequence[Node], operations: dict[Node, Operation]) -> dict[Node, Operation]:
+def with_reach(
+    roots: Sequence[Node], operations: dict[Node, Any], kinds: set[type]
+) -> dict[Node, Operation]:
     """Copies of the operations that need their `reach`, since other passes may share them."""
     keeps_graph = current_mode().keeps_graph
+    kinds = {x for x in kinds if issubclass(x, Singular) and (keeps_graph or x.at_first_order)}
+    if not kinds:
+        return {}
     asking = [
         node
         for node, operation in operations.items()
-        if isinstance(operation, Singular)
-        and operation.may_be_singular(keeps_graph, *operation._saved)
+        if type(operation) in kinds and operation.may_be_singular(*operation._saved)
     ]
     if not asking:
         return {}
@@ -51,9 +67,8 @@ def with_reach(roots: Sequence[Node], operations: dict[Node, Operation]) -> dict
         masks = _masks(roots, operations, asking)
     told = {}
     for node in asking:
-        told[node] = operation = copy.copy(node_operation := operations[node])
-        assert isinstance(operation, Singular)
-        outputs = range(len(node_operation._outputs))
+        told[node] = operation = copy.copy(operations[node])
+        outputs = range(len(operation._outputs))
         by_output = tuple([masks.get((node, k), False) for k in outputs])
         operation.reach = by_output or masks.get(node, False)
     return told
@@ -100,7 +115,8 @@ def _masks(
 def _passed_on(mask: Value, node: Node, operation: Any, position: int, edge: Node) -> Value:
     """The mask of one input, given that of the result."""
     scales = type(operation) is Multiply and node.edges[1 - position] is None
-    if scales or isinstance(operation, _SELECTING):
+    steps = type(operation) is Sign and node.dtype.kind != "c"
+    if scales or steps or isinstance(operation, _SELECTING):
         return _through_rule(mask, node, operation, position, edge)
     if mask is True:
         return True

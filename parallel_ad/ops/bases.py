@@ -64,12 +64,15 @@ def divided(numerator: Value, divisor: Value, dropped: Value) -> Value:
     return np.where(dropped, 0.0, numerator / np.where(dropped, 1.0, divisor))
 
 
-def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum, in_pairs: bool = True) -> Value:
+def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bool = True) -> Value:
     """`turns / gaps`, and where a gap closes, its limit: zero, or NaN if it cannot be known.
 
     `turns` says how the loss changes as the vector of a column turns towards that of a row, or
-    without `in_pairs`, towards some direction that has no value.
+    without `in_pairs`, towards some direction that has no value. Without a `spectrum`, no gap
+    closes but that of a real vector with itself.
     """
+    if spectrum is None:
+        return divided(turns, gaps, gaps == 0)
     closed, lost = without_gradient(
         _closed_gaps, turns, gaps, *spectrum, cores=(2,) * 6, in_pairs=in_pairs
     )
@@ -86,6 +89,11 @@ def _closed_gaps(
     in_pairs: bool,
 ) -> tuple[Array, Array]:
     eps, turns, gaps, values = np.finfo(values.dtype).eps, abs(turns), abs(gaps), abs(values)
+    near = gaps <= eps ** (1 - _DIGITS) * values.max(initial=0)
+    itself = np.eye(gaps.shape[-1], dtype=bool) & (turns == 0) if in_pairs else False
+    if not (near & np.logical_not(itself)).any():
+        shape = np.broadcast(turns, gaps, sizes, reads_value, reads_vector).shape
+        return near | np.zeros(shape, bool), np.zeros(shape, bool)
     # A loss such as `v @ f(w) @ v.T` has a limit of 0 / 0, which its gradients do not reveal.
     mixed, nearby = reads_value & reads_vector, values
     if in_pairs:
@@ -100,7 +108,7 @@ def _closed_gaps(
         closed = (gaps == 0) | (eps ** (1 - _DIGITS) * sizes > result * gaps)
     tied = gaps <= eps ** (1 - _DIGITS) * nearby
     lost = np.where(mixed, closed, felt & (closed | tied))
-    return np.broadcast_to(closed, lost.shape).copy(), lost
+    return closed | np.zeros_like(lost), lost
 
 
 def _largest(x: Array) -> Array:

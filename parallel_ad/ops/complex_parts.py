@@ -11,14 +11,19 @@ from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
+from parallel_ad.ops.kinks import Kinked
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matrices import conj
 
 
-class Absolute(SavesInputs, ufunc=np.absolute):
+class Absolute(SavesInputs, Kinked, ufunc=np.absolute):
     def backward(self, grad: Value, x: Value) -> Value:
         # Zero at the kink even for an infinite gradient, as in `sqrt(abs(x))`.
-        return chain(np.where(x == 0, 0.0, grad), conj(np.sign(x)))
+        in_x = chain(np.where(at := x == 0, 0.0, grad), conj(np.sign(x)))
+        if self.reach is None:
+            return in_x
+        # On the real line, a loss that keeps the kink has the curvature of its two sides.
+        return self.marked(in_x, at if x.dtype.kind == "c" else at & (grad == 0), x)
 
 
 class Fabs(Absolute, ufunc=np.fabs):

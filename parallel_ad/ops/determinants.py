@@ -8,10 +8,12 @@ from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import lu_slogdet
+from parallel_ad.ops.bases import unknown_where
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve
 from parallel_ad.ops.matrices import (
     MatrixOperation,
@@ -81,11 +83,16 @@ class CofactorSlope(MatrixOperation):
 
     def backward(self, grad: Value, a: Value, direction: Value) -> Value:
         def in_a() -> Value:
+            if not a.size:
+                return None
             inverse = np.linalg.inv(a)
             p, q = inverse @ direction, inverse @ grad
             scale = _trace(p) * _trace(q) - _trace(p @ q)
             bend = scale * identity_like(a) - _trace(q) * p - _trace(p) * q + p @ q + q @ p
-            return _as_matrices(Det.apply(a)) * (bend @ inverse).mT
+            # The terms cancel, with an error that grows as the square of the condition number.
+            condition = (abs(detached(inverse)) @ abs(detached(a))).max(axis=(-2, -1))
+            lost = _as_matrices(condition > np.finfo(a.dtype).eps ** -0.4)
+            return unknown_where(lost, _as_matrices(Det.apply(a)) * (bend @ inverse).mT)
 
         return in_a, lambda: CofactorSlope.apply(a, grad)
 

@@ -44,13 +44,15 @@ class EigResult(NamedTuple):
 class Diagonalising(Singular):
     """Gives and saves eigenvalues and eigenvectors."""
 
-    def may_be_singular(self, keeps_graph: bool, *saved: Value) -> bool:
+    def may_be_singular(self, *saved: Value) -> bool:
         return may_repeat(saved[0])
 
     def _over_gaps(self, turns: Value, w: Value, in_w: Value, in_v: Value) -> Value:
+        gaps = w[..., None, :] - w[..., None]
+        if self.reach is None and turns.dtype.kind != "c":
+            return over_gaps(turns, gaps, None)
         of_w, of_v = (False, False) if self.reach is None or in_w is None else self.reach
-        spectrum = spectrum_of(w, [in_v], (of_w, columns_of(of_v)))
-        return over_gaps(turns, spectrum.values - spectrum.values.mT, spectrum)
+        return over_gaps(turns, gaps, spectrum_of(w, [in_v], (of_w, columns_of(of_v))))
 
 
 class Eigh(LapackCall, Diagonalising):

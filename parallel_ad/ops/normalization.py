@@ -157,7 +157,10 @@ def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 
 
     def in_steps() -> Value:
         own = eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps)
-        y = Normalize.apply(x, own)
+        if getattr(own, "_node", None) is None:
+            y = Normalize.apply(x, own)
+        else:  # The kernel's rule has no gradient for `eps`.
+            y = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + own)
         y = y if weight is None else y * weight
         return y if bias is None else y + bias
 

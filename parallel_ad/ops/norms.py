@@ -9,6 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_ad.arrays import Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.ops.activations import as_inexact
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.kinks import Length
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import matrices
 from parallel_ad.ops.piecewise import capped
@@ -30,15 +32,17 @@ def _power_norm(x: Value, p: float, axes: Axes) -> Value:
     limit = float(np.finfo(peak.dtype).max) ** (0.5 / max(abs(p), 1))
     vanishes = peak == 0
     scale = np.where(vanishes | ((1 / limit < peak) & (peak < limit)), 1.0, capped(peak))
-    if p == 2:  # Not through `abs`, whose kink would spoil second derivatives at a zero entry.
-        powers = np.square(capped(x.real) / scale)
-        powers = powers + np.square(capped(x.imag) / scale) if x.dtype.kind == "c" else powers
+    finite = capped(x) if x.dtype.kind != "c" else capped(x.real) + 1j * capped(x.imag)
+    plain = detached(scaled := finite / scale)
+    if p == 2:
+        powers = np.square(plain.real)
+        powers = powers + np.square(plain.imag) if x.dtype.kind == "c" else powers
     else:
-        zero = x == 0
-        powers = np.where(zero, 0.0, np.where(zero, 1.0, capped(abs(x)) / scale) ** p)
+        zero = plain == 0
+        powers = np.where(zero, 0.0, np.where(zero, 1.0, abs(plain)) ** p)
     total = np.where(vanishes, 1.0, powers.sum(axes, keepdims=True))
-    root = np.sqrt(total) if p == 2 else total ** (1 / p)
-    return np.where(vanishes, 0.0, root * scale) + np.where(np.isinf(peak), peak, 0.0)
+    root = np.where(vanishes, 0.0, np.sqrt(total) if p == 2 else total ** (1 / p))
+    return Length.apply(scaled, 1, root, order=p) * scale + np.where(np.isinf(peak), peak, 0.0)
 
 
 def _vector_norm(x: Value, order: Any, axes: Axes) -> Value:
@@ -100,9 +104,14 @@ def cond(x: Value, p: Any = None) -> Value:
         values = svdvals(x)
         top, bottom = values.max(axis=-1), values.min(axis=-1)
         top, bottom = (bottom, top) if p == -2 else (top, bottom)
-        return np.where(bottom == 0, math.inf, top / np.where(bottom == 0, 1.0, bottom))
+        return _unless_singular(bottom == 0, x, top / np.where(bottom == 0, 1.0, bottom))
     singular = np.linalg.slogdet(detached(x)).sign == 0
-    x = np.where(singular[..., None, None], np.eye(x.shape[-1], dtype=x.dtype), x)
-    return np.where(
-        singular, math.inf, matrix_norm(x, ord=p) * matrix_norm(np.linalg.inv(x), ord=p)
-    )
+    regular = np.where(singular[..., None, None], np.eye(x.shape[-1], dtype=x.dtype), x)
+    product = matrix_norm(regular, ord=p) * matrix_norm(np.linalg.inv(regular), ord=p)
+    return _unless_singular(singular, x, product)
+
+
+def _unless_singular(singular: Value, x: Value, condition: Value) -> Value:
+    """Infinity for a singular matrix, with a gradient of NaN."""
+    nothing = (x - detached(x)).real.sum(axis=(-2, -1))
+    return np.where(singular, math.inf + chain(nothing, math.nan), condition)

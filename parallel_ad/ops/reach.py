@@ -4,7 +4,7 @@ It matters where a slope is infinite. Zero times that is zero for a result that 
 discards, and unknown for any other. engine/reach.py works out which is which.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.operation import Builtin
@@ -17,6 +17,8 @@ class Singular(Builtin):
     #: results, a tuple. None unless `may_be_singular`.
     reach: Any = None
 
-    def may_be_singular(self, keeps_graph: bool, *saved: Value) -> bool:
-        """`keeps_graph` says whether the pass may itself be differentiated."""
+    #: False if only a pass that may itself be differentiated needs it.
+    at_first_order: ClassVar[bool] = True
+
+    def may_be_singular(self, *saved: Value) -> bool:
         raise NotImplementedError

@@ -69,10 +69,12 @@ class Svd(LapackCall, Singular):
         self.save(u, s, vh)
         return u, s, vh
 
-    def may_be_singular(self, keeps_graph: bool, *saved: Value) -> bool:
+    def may_be_singular(self, *saved: Value) -> bool:
         return may_repeat(saved[1], or_vanish=True)
 
-    def _spectrum(self, s: Value, in_s: Value, in_u: Value, in_v: Value) -> Spectrum:
+    def _spectrum(self, s: Value, in_s: Value, in_u: Value, in_v: Value) -> Spectrum | None:
+        if self.reach is None and in_u.dtype.kind != "c":
+            return None
         of_u, of_s, of_vh = (False,) * 3 if self.reach is None or in_s is None else self.reach
         left, right = (
             x if type(x) is bool else columns_of(x)[..., : s.shape[-1]]
@@ -92,8 +94,8 @@ class Svd(LapackCall, Singular):
         turn_u, turn_v = 0.5 * (of_u - adjoint(of_u)), 0.5 * (of_v - adjoint(of_v))
         # Turning U and V together is singular where values repeat, and apart where two are zero.
         spectrum = self._spectrum(s, in_s, in_u, in_v)
-        together = over_gaps(turn_u + turn_v, row - row.mT, spectrum)
-        left = left + u @ (together + over_gaps(turn_u - turn_v, row + row.mT, spectrum))
+        turns, gaps = [turn_u + turn_v, turn_u - turn_v], [row - row.mT, row + row.mT]
+        left = left + u @ over_gaps(np.stack(turns), np.stack(gaps), spectrum).sum(axis=0)
         if u.shape[-2] > count:
             left = left + over_gaps(in_u - u @ of_u, row, spectrum, in_pairs=False)
         grad = left @ adjoint(v)

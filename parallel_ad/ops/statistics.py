@@ -1,6 +1,7 @@
 """Variances, weighted averages and covariances, and the reductions that leave NaNs out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops import reductions, scans
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.reductions import count_of, masked
+from parallel_ad.ops.kinks import Length
+from parallel_ad.ops.logic import detached
+from parallel_ad.ops.reductions import axes_of, count_of, masked
 from parallel_ad.ops.sorting import aligned_weights
 
 
@@ -20,8 +23,8 @@ def _centred(a: Value, mean_of: Callable[[Value], Value]) -> Value:
     return shifted - mean_of(shifted)
 
 
-@implements(np.var)
-def var(
+def _spread(
+    root: bool,
     a: Value,
     axis: Any = None,
     dtype: Any = None,
@@ -32,6 +35,7 @@ def var(
     mean: Value = None,
     correction: Value = None,
 ) -> Value:
+    """The variance, or with `root` the standard deviation."""
     if correction is not None:
         if ddof != 0:
             raise ValueError("Give either `ddof` or `correction`, not both.")
@@ -43,22 +47,26 @@ def var(
         deviation = _centred(a, lambda x: np.mean(x, axis, keepdims=True, where=where))
     else:
         deviation = a - mean
-    squares = deviation.real**2 + deviation.imag**2 if a.dtype.kind == "c" else deviation**2
-    total = np.sum(squares, axis, keepdims=keepdims, where=where)
-    freedom = count_of(a, axis, keepdims, where) - ddof
+    plain, keep = detached(deviation) if root else deviation, keepdims or root
+    squares = plain.real**2 + plain.imag**2 if a.dtype.kind == "c" else plain**2
+    total = np.sum(squares, axis, keepdims=keep, where=where)
+    freedom = count_of(a, axis, keep, where) - ddof
     freedom = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
-    return (total / freedom).astype(result_dtype, copy=False)
+    result = total / freedom
+    if root:
+        result = Length.apply(masked(deviation, where, 0), freedom, np.sqrt(detached(result)))
+        result = result if keepdims else result.squeeze(axes_of(a, axis))
+    return result.astype(result_dtype, copy=False)
 
 
-def _root(variance: Value) -> Value:
-    """The square root, with the slope 0 at 0."""
-    flat = variance == 0
-    return np.where(flat, 0.0, np.sqrt(np.where(flat, 1.0, variance)))
+@implements(np.var)
+def var(a: Value, *args: Any, **options: Any) -> Value:
+    return _spread(False, a, *args, **options)
 
 
 @implements(np.std)
 def std(a: Value, *args: Any, **options: Any) -> Value:
-    return _root(var(a, *args, **options))
+    return _spread(True, a, *args, **options)
 
 
 @implements(np.average)
@@ -142,17 +150,17 @@ def _skipping_nans(function: object, reduce: Callable[..., Value]) -> None:
         return reduce(a, *args, where=present if where is True else present & where, **options)
 
 
-def _nan_var(a: Value, axis: Any = None, dtype: Any = None, **options: Any) -> Value:
-    variance = var(a, axis, dtype, **options)
+def _nan_spread(root: bool, a: Value, axis: Any = None, dtype: Any = None, **options: Any) -> Value:
+    spread = _spread(root, a, axis, dtype, **options)
     count = count_of(a, axis, options.get("keepdims", False), options["where"])
-    return np.where(count > options.get("correction", options.get("ddof", 0)), variance, np.nan)
+    return np.where(count > options.get("correction", options.get("ddof", 0)), spread, np.nan)
 
 
 _skipping_nans(np.nansum, reductions.sum_)
 _skipping_nans(np.nanprod, scans.prod)
 _skipping_nans(np.nanmean, reductions.mean)
-_skipping_nans(np.nanvar, _nan_var)
-_skipping_nans(np.nanstd, lambda *args, **options: _root(_nan_var(*args, **options)))
+_skipping_nans(np.nanvar, partial(_nan_spread, False))
+_skipping_nans(np.nanstd, partial(_nan_spread, True))
 
 
 @implements(np.nancumsum)

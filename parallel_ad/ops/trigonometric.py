@@ -12,6 +12,7 @@ from parallel_ad.ops.activations import TanhGrad
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched, shifted
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
+from parallel_ad.ops.kinks import Kinked
 
 _SERIES_TERMS = 12
 
@@ -61,20 +62,27 @@ def _cosine(side: Value, hypotenuse: Value) -> Value:
     return np.where(regular, side / np.where(regular, hypotenuse, 1.0), limit)
 
 
-class Hypot(SavesBoth, ufunc=np.hypot):
+class Hypot(SavesBoth, Kinked, ufunc=np.hypot):
     def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
         grad = np.where(y == 0, 0.0, grad)
-        return lambda: chain(grad, _cosine(a, y)), lambda: chain(grad, _cosine(b, y))
+
+        def entry(side: Value) -> Value:
+            slope = chain(grad, _cosine(side, y))
+            return slope if self.reach is None else self.marked(slope, y == 0, side)
+
+        return lambda: entry(a), lambda: entry(b)
 
 
-class ArcTan2(SavesInputs, ufunc=np.arctan2):
+class ArcTan2(SavesInputs, Kinked, ufunc=np.arctan2):
     def backward(self, grad: Value, rise: Value, run: Value) -> Value:
         radius = np.hypot(rise, run)
         scaled = chain_divide(grad, np.where(radius == 0, math.inf, radius))
-        return (
-            lambda: chain(scaled, _cosine(run, radius)),
-            lambda: -chain(scaled, _cosine(rise, radius)),
-        )
+
+        def entry(side: Value) -> Value:
+            slope = chain(scaled, _cosine(side, radius))
+            return slope if self.reach is None else self.marked(slope, radius == 0, rise, run)
+
+        return lambda: entry(run), lambda: -entry(rise)
 
 
 class Radians(Elementwise, ufunc=np.radians):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import DType, Value
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, known
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.densities import Density, nowhere
 from parallel_ad.ops.elementwise import mutual_chain
@@ -107,16 +107,23 @@ class Univariate(Distribution):
             scales = [np.where(scale > 0, scale, math.nan) for scale in scales]
             # In its operands' own precision, as SciPy's. Widened, a point on a bound would miss it.
             own = precision_of(given[0], *given[1 + len(shapes) :], at_most=x.dtype)
-            point, start, *units = (y.astype(own, copy=False) for y in (x, loc, *scales))
-            z = self._scaled(as_value(point - start), *units)
-            y = formula(z.astype(x.dtype, copy=False), *scales, *shapes)
+            if own == x.dtype:
+                z = self._scaled(as_value(x - loc), *scales)
+            else:
+                point, start, *units = (y.astype(own) for y in (x, loc, *scales))
+                z = self._scaled(as_value(point - start), *units).astype(x.dtype)
+            y = formula(z, *scales, *shapes)
             return finished(np.where(self._valid(*shapes), y, math.nan) if shapes else y, dtype)
 
     def _scaled(self, offset: Value, scale: Value = None) -> Value:
         if scale is None:
             return offset
         z = as_value(offset / scale)
-        if not self._shapes or self._support[0] != 0 or nowhere(offset == 0):
+        if (
+            not self._shapes
+            or self._support[0] != 0
+            or ((x := known(offset)) is not None and x.all())
+        ):
             return z
         # A power of z can be infinitely steep at 0, which no scale moves.
         return np.where(offset == 0, mutual_chain(offset, 1 / scale), z)

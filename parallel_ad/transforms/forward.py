@@ -9,10 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.arrays import Array, Value
 from parallel_ad.engine.tape import Tape
 from parallel_ad.graph import trees
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.tensor import Tensor, known
+from parallel_ad.ir.nested import Nested
+from parallel_ad.ops.bases import unknown_where
+from parallel_ad.ops.eigen import Eig, Eigh
+from parallel_ad.ops.rectangular import Qr, Svd
 from parallel_ad.transforms.reverse import Function
 
 
@@ -39,11 +44,44 @@ def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Sequence[Value]]:
         gradients = trees.flatten(tape.pull_back(seeds, retain=True))[0]
         return [gradient for gradient in gradients if gradient is not None]
 
-    seeds = [np.zeros(y.shape, y.dtype) if y.dtype.kind in "fc" else None for y in tape.outputs]
+    # These rules tell from a gradient whether the result depends on an arbitrary basis.
+    decomposes = not kinds_on(tape).isdisjoint({Eig, Eigh, Qr, Svd})
+    seed = partial(_generic, np.random.default_rng(0)) if decomposes else _zeros
+    seeds = [seed(y) if y.dtype.kind in "fc" else None for y in tape.outputs]
     transposed = Tape(pullback, seeds, "jvp", has_aux=False)
     # It reaches the first tape's arguments too, but nothing outside can differentiate those.
     transposed.differentiable = tape.differentiable
-    return partial(transposed.pull_back, retain=True)
+    push = partial(transposed.pull_back, retain=True)
+    if not decomposes:
+        return push
+
+    def push_unless_lost(directions: Sequence[Value]) -> list[Value]:
+        # A vector's tangent of NaN could meet a factor of zero on its way, and vanish.
+        pairs = zip(transposed.outputs, directions, strict=True)
+        lost = sum((np.isnan(gradient) & (x != 0)).any() for gradient, x in pairs) > 0
+        lost = lost if (value := known(lost)) is None else value
+        return [x if x is None else unknown_where(lost, x) for x in push(directions)]
+
+    return push_unless_lost
+
+
+def kinds_on(tape: Tape) -> set[type[Operation]]:
+    """The classes of its operations, and of those in their loops and branches."""
+    operations = tape.operations()
+    kinds = set(map(type, operations))
+    if any(issubclass(kind, Nested) for kind in kinds):
+        graphs = (graph for x in operations if isinstance(x, Nested) for graph in x.graphs())
+        kinds.update(step.kind for graph in graphs for step in graph.all_steps())
+    return kinds
+
+
+def _zeros(y: Tensor) -> Array:
+    return np.zeros(y.shape, y.dtype)
+
+
+def _generic(rng: np.random.Generator, y: Tensor) -> Array:
+    real, imaginary = rng.uniform(0.5, 1.5, (2, *y.shape))
+    return np.asarray(real + 1j * imaginary if y.dtype.kind == "c" else real, y.dtype)
 
 
 def _checked(tangent: Value, x: Value) -> Value:

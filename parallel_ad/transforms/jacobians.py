@@ -12,10 +12,9 @@ from parallel_ad.arrays import Value
 from parallel_ad.engine.tape import Tape
 from parallel_ad.graph import trees
 from parallel_ad.graph.tensor import Tensor, unwrap
-from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.transforms.containers import traced
-from parallel_ad.transforms.forward import pushforward_of
+from parallel_ad.transforms.forward import kinds_on, pushforward_of
 from parallel_ad.transforms.reverse import Function, grad, select_arguments
 from parallel_ad.transforms.vmap import map_over
 from parallel_ad.transforms.while_loop import While
@@ -73,11 +72,7 @@ def _jacobian(
 def _forward_is_cheaper(tape: Tape, inputs: Sequence[Value]) -> bool:
     if _FORWARD_HANDICAP * sum(x.size for x in inputs) >= sum(y.size for y in tape.outputs):
         return False
-    kinds = set()
-    for operation in tape.operations():
-        kinds.add(type(operation))
-        for graph in operation.graphs() if isinstance(operation, Nested) else ():
-            kinds.update(step.kind for step in graph.all_steps())
+    kinds = kinds_on(tape)
     # Forward mode differentiates each rule, which a user's may not allow, and a While's makes dear.
     return all(kind._builtin for kind in kinds) and kinds.isdisjoint({UserForward, UserCall, While})
 

@@ -125,6 +125,20 @@ def test_det_to_second_order_at_any_rank(rank, unit):
     check_grads(la.det, (WEIGHTS[:, :rank] @ WEIGHTS[:rank] * unit,))
 
 
+def test_a_third_derivative_of_det_that_rounding_would_spoil_is_nan():
+    assert np.isnan(pad.jacobian(pad.hessian(la.det))(np.arange(1, 10).reshape(3, 3) * 0.1)).any()
+    assert pad.jacobian(pad.hessian(la.det))(np.diag([1e-9, 1, 1]))[
+        0, 0, 1, 1, 2, 2
+    ] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("order", [None, 1])
+def test_an_infinite_condition_number_has_no_gradient(order):
+    stack = np.stack([A, np.diag([1.0, 0])])
+    assert np.isnan(pad.grad(lambda a: la.cond(a, order)[1])(stack)[1]).all()
+    assert not pad.grad(lambda a: la.cond(a, order)[0])(stack)[1].any()
+
+
 def test_det_to_fourth_order():
     check_grads(la.det, (np.random.default_rng(0).normal(size=(5, 5)),), order=4)
 

@@ -142,6 +142,18 @@ def test_a_jacobian_is_lost_too(transform):
     assert np.isnan(transform(lambda a: through_eigh(np.log, a))(PAIR)[0, 1, 0, 1])
 
 
+@pytest.mark.parametrize("name", LOST)
+def test_forward_mode_loses_what_reverse_mode_does(name):
+    function, a = LOST[name]
+    assert np.isnan(pad.jacfwd(function)(a)).any()
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_forward_mode_keeps_what_reverse_mode_does(name):
+    function, a = KEPT[name]
+    np.testing.assert_allclose(pad.jacfwd(function)(a), pad.jacrev(function)(a), atol=1e-10)
+
+
 def test_a_hessian_of_values_alone_needs_their_vectors():
     assert np.isnan(pad.hessian(lambda a: (la.eigvalsh(a) ** 2).sum())(PAIR)[1, 0, 1, 0])
     assert np.isclose(pad.hessian(lambda a: la.eigvalsh(a)[-1])(PAIR)[2, 0, 2, 0], 1)

@@ -1,0 +1,100 @@
+"""Functions such as `abs` and `norm` at zero, where the gradient is 0 by convention.
+
+The convention says nothing of the next derivative. `norm(x)**2` has the Hessian 2 I at zero, but
+the chain rule sees only zero times an infinite curvature, so that gives NaN.
+"""
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.tensor import known
+from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
+from parallel_ad.ops.elementwise import chain, chain_divide
+from parallel_ad.ops.matrices import conj
+from parallel_ad.ops.reach import Singular
+
+
+class Marker(Broadcasting):
+    """Gives its last input, and is there only for its rule. The compiler drops it."""
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        last = all_batched(batched, inputs)[-1]
+        return self.again(*aligned((*batched[:-1], True), (*inputs[:-1], last)))
+
+
+class UnknownSlope(Marker):
+    """Takes a mask, arguments and their gradient, whose slope in them is NaN under the mask."""
+
+    def __init__(self, transposed: bool = False) -> None:
+        self.transposed = transposed
+
+    def forward(self, *inputs: Array) -> Array:
+        self.save(*inputs)
+        return inputs[-1].view()
+
+    def backward(self, grad: Value, at: Value, *saved: Value) -> Value:
+        *arguments, value = saved
+
+        def in_argument() -> Value:
+            zero = np.zeros((), grad.dtype)
+            if self.transposed:  # The value is a tangent, and a `grad` of zero must not win.
+                return grad * np.where(at & (value != 0), np.nan, zero)
+            return chain(grad, np.where(at, np.nan, zero))
+
+        def in_value() -> Value:
+            return UnknownSlope.apply(at, *arguments, grad, transposed=not self.transposed)
+
+        return None, *[in_argument] * len(arguments), in_value
+
+
+class Kinked(Singular):
+    """It has a kink where the last value that it saved is zero."""
+
+    at_first_order = False
+
+    def may_be_singular(self, *saved: Value) -> bool:
+        return (values := known(saved[-1])) is None or not values.all()
+
+    def marked(self, gradient: Value, at: Value, *arguments: Value) -> Value:
+        """Call it only if `reach` is known."""
+        if self.reach is False:
+            return gradient
+        return UnknownSlope.apply(
+            at if self.reach is True else at & self.reach, *arguments, gradient
+        )
+
+
+class Length(Marker, Kinked):
+    """Takes `x`, `count` and `(sum(abs(x)**order) / count)**(1 / order)`, with no graph.
+
+    The sum keeps its axes.
+    """
+
+    _takes_scalars = True
+
+    def __init__(self, order: float = 2.0) -> None:
+        self.order = order
+
+    def may_be_singular(self, *saved: Value) -> bool:
+        return super().may_be_singular(*(saved[:1] if self.order < 2 else saved))
+
+    def forward(self, x: Array, count: Array, length: Array) -> Array:
+        self.save(x, count, y := np.asarray(length).view())
+        return y
+
+    def backward(self, grad: Value, x: Value, count: Value, y: Value) -> Value:
+        at = y == 0
+        grad, y = chain_divide(np.where(at, 0.0, grad), count), np.where(at, 1.0, y)
+        if self.order == 2:
+            in_x = chain(chain_divide(grad, y), conj(x))
+        else:
+            zero = x == 0
+            share = (np.where(zero, 1.0, abs(x) / y)) ** (self.order - 1)
+            in_x = chain(grad, conj(np.sign(x)) * share)
+            # Below order 2, the curvature is infinite at any entry of zero.
+            at = at | zero if self.order < 2 else at
+        return (
+            in_x if self.reach is None else self.marked(in_x, at, x),
+            lambda: chain(grad, y / -self.order),
+            None,
+        )
