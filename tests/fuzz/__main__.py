@@ -1,0 +1,65 @@
+"""Checks the programs of a range of seeds, and prints each failure as a few lines."""
+
+import argparse
+import faulthandler
+import os
+import sys
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from fuzz.checks import check
+from fuzz.definitions import Unsettled
+from fuzz.generator import generate
+from fuzz.oracle import Wrong
+from fuzz.shrink import failure_of, shrunk
+from fuzz.verifying import verify_every_pass
+
+_CHUNK = 100
+
+
+def _verdict(seed, seconds):
+    program = generate(seed)
+    try:
+        check(program)
+    except Unsettled:
+        return "unsettled"
+    except Exception as first:
+        error = failure_of(program := shrunk(program, seconds)) or first
+        lines = traceback.format_exception(error, limit=0 if isinstance(error, Wrong) else -4)
+        print(program, "".join(lines), sep="\n", flush=True)
+        return "wrong"
+    return "right"
+
+
+def _verdicts(seeds, seconds):
+    faulthandler.enable()
+    verify_every_pass()
+    return Counter(_verdict(seed, seconds) for seed in seeds)
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/fuzz", description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int, nargs="?", default=1, help="how many programs")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
+    parser.add_argument("--shrink", type=float, default=60, help="seconds for each failure")
+    parser.add_argument("--show", action="store_true", help="print the programs, and check none")
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + options.count)
+    if options.show:
+        print(*map(generate, seeds), sep="\n\n")
+        return 0
+    chunks = [seeds[k : k + _CHUNK] for k in range(0, len(seeds), _CHUNK)]
+    total, start = Counter(right=0, unsettled=0, wrong=0), time.monotonic()
+    with ProcessPoolExecutor(min(options.jobs, len(chunks))) as pool:
+        for verdicts in pool.map(_verdicts, chunks, [options.shrink] * len(chunks)):
+            total.update(verdicts)
+            counts = ", ".join(f"{count} {verdict}" for verdict, count in total.items())
+            print(f"{counts}, in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    return int(total["wrong"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

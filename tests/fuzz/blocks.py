@@ -1,0 +1,211 @@
+"""Makers of the statements that hold functions: loops, branches, batches and derivatives."""
+
+import numpy as np
+from fuzz.scope import Rejected, Scope, is_inexact, is_real, listed
+from fuzz.statements import product, write_to
+
+_DEEPEST = 3
+# Eager mode and the oracle take every step in Python.
+_MOST_REPEATS = 64
+
+
+def _inner(s, repeats=1):
+    if s.depth >= _DEEPEST or s.repeats * repeats > _MOST_REPEATS:
+        raise Rejected
+    return Scope(s.draft, s, repeats)
+
+
+def _fill(inner):
+    inner.grow(inner.choice(1, 1, 2, 2, 3, 4) if inner.depth == 1 else inner.choice(1, 1, 2))
+
+
+def _steps(s):
+    return s.choice(1, 2, 2, 3, 3, 4, 5, 9, 26)
+
+
+def _some(s, most=2):
+    return [s.pick() for _ in range(s.below(most + 1, 1))]
+
+
+def _carried(s, inner, firsts):
+    return [inner.parameter(s.value(x.name)) for x in firsts]
+
+
+def _written_first(inner, olds):
+    """Later, whether a reshape of a carry shows the write would depend on the carry's layout."""
+    if (old := inner.choice(*olds)).ndim and old.size and inner.chance(0.25):
+        write_to(inner, old)
+
+
+def _following(inner, olds):
+    """The carries after a step, from what the body has computed and not used."""
+    unused, news = inner.unused(), []
+    for old in olds:
+        source = unused.pop(0) if unused else inner.pick()
+        new = inner.fitted(source, old.shape, old.dtype)
+        options = [new, new, f"{old} + {new}", f"{new} + {old}"]
+        if is_inexact(old):
+            options += [f"np.tanh({old} + {new})", f"{old} + {new} / 8"]
+        if inner.chance(0.15):
+            alike = [x for x in inner.variables if (x.shape, x.dtype) == (old.shape, old.dtype)]
+            options = [old.name, inner.choice(*alike).name, f"np.flip({old})"]
+        news.append(inner.choice(*options))
+    return news, unused
+
+
+def _sequence(s, length):
+    """Something to scan or map along, and the axis that has this length."""
+    found = [(x, k) for x in s.variables[-6:] for k, n in enumerate(x.shape) if n == length]
+    if found and s.chance(0.7):
+        return s.choice(*found)
+    x = s.pick()
+    if x.size * length > s.draft.most_elements:
+        x = s.let(f"{x}[0]")
+    if is_real(x) and s.chance(0.5):
+        return s.let(f"{x} * {s.input((length, *[1] * x.ndim), x.dtype)}"), 0
+    return s.input((length, *x.shape), x.dtype), 0
+
+
+def _sequence_length(s, most):
+    x = s.pick()
+    fitting = [n for n in x.shape if 0 < n <= most]
+    return s.choice(*fitting) if fitting and s.chance(0.6) else _steps(s)
+
+
+def scan(s, fill=_fill):
+    length, firsts = _sequence_length(s, 30), _some(s)
+    pairs = [_sequence(s, length) for _ in range(s.choice(1, 1, 2))]
+    xs = [f"np.moveaxis({x}, {axis}, 0)" if axis else x.name for x, axis in pairs]
+    inner = _inner(s, length)
+    olds = _carried(s, inner, firsts)
+    rows = [inner.parameter(s.value(x)[0]) for x in xs]
+    inner.lines.append(f"{listed(olds)}, {listed(rows)} = carry, rows")
+    _written_first(inner, olds)
+    fill(inner)
+    news, unused = _following(inner, olds)
+    ys = unused[:1] + [inner.pick() for _ in range(s.choice(0, 0, 1))]
+    step = s.define("carry, rows", inner, f"{listed(news)}, {listed(ys)}")
+    call = f"pad.scan({step}, {listed(firsts)}, {listed(xs)}, reverse={s.chance(0.3)})"
+    s.unpack([len(olds), len(ys)], call)
+
+
+def recurrence(s):
+    """A scan with products in a row, some of which no step has to wait for."""
+
+    def fill(inner):
+        for _ in range(inner.choice(2, 3, 4)):
+            product(inner)
+            inner.grow(1) if inner.chance(0.3) else None
+
+    scan(s, fill)
+
+
+def _small_integer(s, stop):
+    """An expression for a traced integer from 0 to `stop`."""
+    x = s.pick(lambda x: x.dtype.kind != "c" and x.size)
+    counters = [f"{i} % {stop + 1}" for i in s.counters]
+    return s.choice(f"({x}.reshape(-1)[:{stop}] > 0.1).sum()", *counters)
+
+
+def fori_loop(s):
+    steps, lower, firsts = s.choice(0, _steps(s), _steps(s), _steps(s)), s.choice(0, 0, 1), _some(s)
+    upper = _small_integer(s, steps) if s.chance(0.3) else lower + steps
+    inner = _inner(s, max(steps, 1))
+    counter, olds = inner.counter(lower), _carried(s, inner, firsts)
+    inner.lines.append(f"{listed(olds)} = carry")
+    _written_first(inner, olds)
+    _fill(inner) if s.chance(0.85) else None
+    body = s.define(f"{counter}, carry", inner, listed(_following(inner, olds)[0]))
+    s.unpack(len(olds), f"pad.fori_loop({lower}, {upper}, {body}, {listed(firsts)})")
+
+
+def while_loop(s):
+    steps, firsts = _steps(s), _some(s)
+    inner = _inner(s, steps)
+    counter, olds = inner.counter(0), _carried(s, inner, firsts)
+    inner.lines.append(f"{counter}, {listed(olds)} = carry")
+    _written_first(inner, olds)
+    _fill(inner)
+    body = s.define("carry", inner, f"{counter} + 1, {listed(_following(inner, olds)[0])}")
+    going = s.choice(
+        f"carry[0] < {steps}",
+        f"carry[0] < {_small_integer(s, steps)}",
+        f"(carry[0] < {steps}) & (abs(carry[1][0]).sum() % 1 < 0.8)",
+    )
+    s.unpack(len(olds), f"pad.while_loop(lambda carry: {going}, {body}, (0, {listed(firsts)}))[1]")
+
+
+def _predicate(s):
+    x = s.pick(lambda x: x.size)
+    options = [f"{x}.reshape(-1)[{s.below(x.size)}].real > 0.1", f"{x}.real.mean() < 0.05"]
+    return s.choice(*options, *[f"{i} % 2 == 0" for i in s.counters])
+
+
+def cond(s):
+    operands, branches, models = _some(s), [], None
+    for _ in range(2):
+        inner = _inner(s)
+        given = _carried(s, inner, operands)
+        _written_first(inner, given)
+        _fill(inner) if s.chance(0.85) else None
+        models = models or [*inner.unused()[:1], *[inner.pick()] * s.chance(0.3)] or given
+        results = [inner.fitted(inner.pick(), y.shape, y.dtype) for y in models]
+        branches.append(s.define(", ".join(map(str, given)), inner, listed(results)))
+    arguments = [_predicate(s), *branches[:: s.choice(1, -1)], *operands]
+    s.unpack(len(models), f"pad.cond({', '.join(map(str, arguments))})")
+
+
+def _results(inner):
+    return inner.unused()[:2] or [inner.pick()]
+
+
+def vmap(s):
+    size = _sequence_length(s, _MOST_REPEATS)
+    arrays, axes = zip(*[_sequence(s, size) for _ in range(s.choice(1, 1, 2))], strict=True)
+    # Only the oracle takes the members in turn.
+    inner = _inner(s, min(size, 4 + size // 8))
+    pairs = zip(arrays, axes, strict=True)
+    members = [inner.parameter(np.take(s.value(x.name), 0, axis)) for x, axis in pairs]
+    _fill(inner)
+    function = s.define(", ".join(map(str, members)), inner, listed(results := _results(inner)))
+    mapped = f"pad.vmap({function}, {listed(axes)}, {s.choice(0, 0, -1)})"
+    s.unpack(len(results), f"{mapped}({', '.join(map(str, arrays))})")
+
+
+def wrapped(s):
+    x, inner = s.pick(), _inner(s)
+    (given,) = _carried(s, inner, [x])
+    _fill(inner)
+    function = s.define(given, inner, listed(results := _results(inner)))
+    s.unpack(len(results), f"pad.{s.choice('checkpoint', 'checkpoint', 'jit')}({function})({x})")
+
+
+def derivative(s):
+    x, inner = s.pick(lambda x: x.dtype == np.float64 and x.size), _inner(s, 10)
+    (given,) = _carried(s, inner, [x])
+    _fill(inner)
+    total = f"np.sin({inner.cast(_results(inner)[0], x.dtype)}).mean() + {given}.mean()"
+    how, direction = s.choice("grad", "grad", "jvp", "jacfwd", "jacrev"), s.input(x.shape, x.dtype)
+    s.let(f"slope({how!r}, {s.define(given, inner, total)}, {x}, {direction})")
+    s.draft.tolerance = max(s.draft.tolerance, 1e-6)
+
+
+def unrolled(s):
+    """A Python loop, whose repeated work the compiler has to find again."""
+    steps, first = s.choice(3, 4, 5, 13, 14), s.pick()
+    inner = _inner(s, steps)
+    counter, (old,) = inner.counter(0), _carried(s, inner, [first])
+    inner.depth = _DEEPEST
+    inner.grow(s.choice(1, 2, 4))
+    (new,), _ = _following(inner, [old])
+    step = s.define(f"{counter}, {old}", inner, new)
+    name = s.name("v")
+    s.run(f"{name} = {first}", f"for k in range({steps}):", f"    {name} = {step}(k, {name})")
+    s.let(f"{name}[...]")
+
+
+MAKERS = {
+    **dict.fromkeys([scan, fori_loop, vmap], 3),
+    **dict.fromkeys([while_loop, cond, recurrence], 2),
+    **dict.fromkeys([wrapped, derivative, unrolled], 1),
+}

@@ -1,0 +1,257 @@
+"""Runs a program in the library, eagerly and compiled, and holds the results against the oracle."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from fuzz.definitions import Unsettled
+from fuzz.namespaces import library_for
+from fuzz.oracle import Oracle, Wrong, compare
+from fuzz.program import defined
+from fuzz.thresholds import applied
+
+import parallel_ad as pad
+from parallel_ad.graph import trees
+
+_WORKERS = 1, 3
+
+
+class Mode(NamedTuple):
+    check: Callable
+    weight: float
+    differentiates: bool = True
+    compiles: bool = True
+
+
+def check(program):
+    """Raises Wrong, or what the library raises. Unsettled means that the oracle cannot tell."""
+    with applied(program.settings), np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "jit: ")  # Then eager mode would be tested twice.
+        MODES[program.mode].check(_Run(program))
+
+
+@functools.cache
+def _engine(workers):
+    return pad.Engine(workers)
+
+
+def _arrays(results):
+    leaves = trees.flatten(results)[0]
+    return [np.asarray(y.data if isinstance(y, pad.Tensor) else y) for y in leaves]
+
+
+class _Run:
+    """The program as a function of its arguments alone, which closes over its other inputs."""
+
+    def __init__(self, program):
+        self.program, self.oracle, self.values = program, Oracle(program), program.values
+        try:
+            self.expected = self.oracle.results(self.values)
+        except Exception as error:
+            raise Unsettled("NumPy refuses the program.") from error
+        inputs = list(program.inputs.values())
+        self.places = [k for k, x in enumerate(inputs) if x.role == "argument"]
+        self.arguments = [inputs[k].value for k in self.places]
+        self.decoys = [inputs[k].decoy for k in self.places]
+        #: The arguments that have a gradient.
+        self.varied = tuple(k for k, x in enumerate(self.arguments) if x.dtype.kind in "fc")
+        self._before = [x.tobytes() for x in self.values]
+        fixed = [_frozen(x.value) if x.role == "frozen" else x.value for x in inputs]
+        whole, places = defined(program.source, library_for(program.source)), self.places
+
+        def function(*arguments):
+            given = [dict(zip(places, arguments, strict=True)).get(*x) for x in enumerate(fixed)]
+            return whole(*[x if isinstance(x, pad.Tensor) else pad.array(x) for x in given])
+
+        self.function = function
+
+    def loss(self):
+        function = self.function
+        return lambda *arguments: function(*arguments)[0]
+
+    def direction(self):
+        """For the varied arguments, and the same by the places of the program's inputs."""
+        if not self.varied:
+            raise Unsettled("Nothing has a gradient.")
+        by_place = self.oracle.direction(self.values, [self.places[k] for k in self.varied])
+        return list(by_place.values()), by_place
+
+    def with_varied(self, function, arguments):
+        """`function` as one of the varied arguments alone."""
+        varied = self.varied
+
+        def partial(*values):
+            new = dict(zip(varied, values, strict=True))
+            return function(*[new.get(*x) for x in enumerate(arguments)])
+
+        return partial
+
+    def check_values(self, what, found):
+        again = functools.partial(self.oracle.rounded_otherwise, self.values)
+        compare(what, _arrays(found), self.expected, self.program.tolerance, again)
+
+    def check_gradients(self, gradients, *earlier):
+        """Of the loss, or of its derivative along the `earlier` direction."""
+        direction, by_place = self.direction()
+        for gradient, x in zip(gradients, direction, strict=True):
+            if (gradient.shape, gradient.dtype) != (x.shape, x.dtype):
+                raise Wrong(f"a gradient is {gradient.dtype}{gradient.shape}: {x.dtype}{x.shape}")
+        pairs = zip(gradients, direction, strict=True)
+        terms = np.concatenate([(np.conj(a) * b).real.astype(float).ravel() for a, b in pairs])
+        self.oracle.check_slope(terms.sum(), np.linalg.norm(terms), self.values, *earlier, by_place)
+
+    def compiled(self, function, arguments=None, decoys=None):
+        """The results of a replay on other values than were traced, at several worker counts."""
+        if decoys is None:
+            arguments, decoys = self.arguments, self.decoys
+        function(*decoys)
+        results = []
+        for workers in _WORKERS:
+            with _engine(workers).activate():
+                results.append(_arrays(function(*arguments)))
+        for first, other in zip(*results, strict=True):
+            if not np.array_equal(first, other, equal_nan=True):
+                raise Wrong("the bits depend on the workers: 1 and 3 differ")
+        if [x.tobytes() for x in self.values] != self._before:
+            raise Wrong("an input has changed: the call wrote to it")
+        return results[0]
+
+    def check_like_eager(self, found, function, eager, arguments=None):
+        def again():
+            return _arrays(function(*map(self.oracle.shaken, arguments or self.arguments)))
+
+        compare("compiled code", found, eager, 10 * self.program.tolerance, again)
+
+    def both_ways(self, function, *arguments_and_decoys):
+        """The eager results, once the compiled ones are known to be the same."""
+        arguments = arguments_and_decoys[0] if arguments_and_decoys else self.arguments
+        eager = _arrays(function(*arguments))
+        found = self.compiled(pad.jit(function), *arguments_and_decoys)
+        self.check_like_eager(found, function, eager, arguments)
+        return eager
+
+
+def _frozen(value):
+    parameter = pad.Parameter(value)
+    parameter.requires_grad = False
+    return parameter
+
+
+def _eager_values(run):
+    run.check_values("eager mode", run.function(*run.arguments))
+
+
+def _values(run):
+    _eager_values(run)
+    run.check_values("compiled code", run.compiled(pad.jit(run.function)))
+
+
+def _with_gradients(function, varied):
+    def with_rest(*arguments):
+        loss, *rest = function(*arguments)
+        return loss, rest
+
+    return pad.value_and_grad(with_rest, varied, has_aux=True)
+
+
+def _check_both(run, results):
+    run.check_values("eager mode", results[: len(run.expected)])
+    run.check_gradients(results[len(run.expected) :])
+
+
+def _eager_gradients(run):
+    run.direction()
+    _check_both(run, _arrays(_with_gradients(run.function, run.varied)(*run.arguments)))
+
+
+def _gradients(run):
+    run.direction()
+    _check_both(run, run.both_ways(_with_gradients(run.function, run.varied)))
+
+
+def _gradients_of_jit(run):
+    """The forward and the backward are compiled apart."""
+    run.direction()
+    eager = _with_gradients(run.function, run.varied)
+    expected = _arrays(eager(*run.arguments))
+    found = run.compiled(_with_gradients(pad.jit(run.function), run.varied))
+    run.check_like_eager(found, eager, expected)
+    _check_both(run, expected)
+
+
+def _backward(run):
+    """Parameters, and a `backward` within the compiled step, as in training."""
+    run.direction()
+    parameters = [pad.Parameter(run.arguments[k]) for k in run.varied]
+    loss, with_varied = run.loss(), run.with_varied
+
+    def training(step):
+        def function(*arguments):
+            for parameter, k in zip(parameters, run.varied, strict=True):
+                parameter.data, parameter.grad = arguments[k].copy(), None
+            step(*arguments)
+            return [np.zeros_like(p.data) if p.grad is None else p.grad for p in parameters]
+
+        return function
+
+    def step(*arguments):
+        (with_varied(loss, arguments)(*parameters) + 0 * parameters[0].real.sum()).backward()
+
+    eager = _arrays(training(step)(*run.arguments))
+    run.check_like_eager(run.compiled(training(pad.jit(step))), training(step), eager)
+    run.check_gradients(eager)
+
+
+def _forward_mode(run):
+    direction, by_place = run.direction()
+    loss, with_varied, varied = run.loss(), run.with_varied, run.varied
+
+    def slope(*arguments):
+        primals = tuple(arguments[k] for k in varied)
+        return pad.jvp(with_varied(loss, arguments), primals, tuple(direction))[1]
+
+    (found,) = run.both_ways(slope)
+    gradients = _arrays(pad.grad(loss, varied)(*run.arguments))
+    size = np.linalg.norm([np.linalg.norm(gradient) for gradient in gradients])
+    run.oracle.check_slope(float(found), size, run.values, by_place)
+
+
+def _second_order(run):
+    direction, by_place = run.direction()
+    first = pad.grad(run.loss(), run.varied)
+
+    def slope(*arguments):
+        pairs = zip(first(*arguments), direction, strict=True)
+        return sum((np.conj(a) * b).real.sum() for a, b in pairs)
+
+    run.check_gradients(run.both_ways(pad.grad(slope, run.varied)), by_place)
+
+
+def _batch_of_gradients(run):
+    run.direction()
+    single = _with_gradients(run.function, run.varied)
+    pairs = list(zip(run.arguments, run.decoys, strict=True))
+    # Some arguments are shared, and the member that is checked has neighbours that differ from it.
+    axes = tuple(0 if k == 0 or (k + run.program.seed) % 3 else None for k in range(len(pairs)))
+    arguments, decoys = (
+        [x[0] if axis is None else np.stack([x[1], *x]) for x, axis in zip(xs, axes, strict=True)]
+        for xs in (pairs, [x[::-1] for x in pairs])
+    )
+    results = run.both_ways(pad.vmap(single, axes), arguments, decoys)
+    _check_both(run, [y[1, ...] for y in results])
+
+
+MODES = {
+    "values": Mode(_values, 26, differentiates=False),
+    "eager values": Mode(_eager_values, 2, differentiates=False, compiles=False),
+    "gradients": Mode(_gradients, 36),
+    "eager gradients": Mode(_eager_gradients, 2, compiles=False),
+    "gradients of jit": Mode(_gradients_of_jit, 5),
+    "backward": Mode(_backward, 6),
+    "forward mode": Mode(_forward_mode, 5),
+    "second order": Mode(_second_order, 10),
+    "batch of gradients": Mode(_batch_of_gradients, 8),
+}

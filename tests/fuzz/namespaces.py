@@ -1,0 +1,97 @@
+"""The names that a program may use: once as the library has them, and once in plain NumPy."""
+
+import functools
+
+import numpy as np
+from fuzz import definitions
+from ops.records import all_records
+from transforms.plain import Wave
+
+import parallel_ad as pad
+from parallel_ad.graph import trees
+
+DTYPES = {
+    name: np.dtype(name)
+    for kind, widths in {
+        "bool": [""],
+        "int": [8, 16, 32, 64],
+        "uint": [8, 16, 32, 64],
+        "float": [16, 32, 64],
+        "complex": [64, 128],
+    }.items()
+    for name in (f"{kind}{width}" for width in widths)
+}
+RECORDS = {x.name: x for x in all_records().values() if x.alias_of is None}
+
+
+def widened(dtype):
+    return np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+
+
+def _sample(functions, as_array, name, number, *arrays):
+    """The results of one of a function's recorded samples, on these arrays."""
+    results = functions[name][number](*arrays)
+    return [as_array(y) for y in trees.flatten(results)[0]]
+
+
+def _samples(version):
+    return {
+        name: [call.bind(getattr(record, version)) for call in record.calls]
+        for name, record in RECORDS.items()
+    }
+
+
+def _as_tensor(value):
+    return value if isinstance(value, pad.Tensor) else pad.array(value)
+
+
+def _slope(how, function, x, direction):
+    if how == "jvp":
+        return pad.jvp(function, (x,), (direction,))[1]
+    if how == "grad":
+        return (pad.grad(function)(x) * direction).sum()
+    along = getattr(pad, how)(lambda t: function(x + t.sum() * direction))
+    return along(np.zeros_like(x, shape=2)).mean()
+
+
+def _batch_norm(x):
+    return pad.nn.BatchNorm2d(x.shape[1], 0.1, affine=False, track_running_stats=False)(x)
+
+
+def _recurrent(kind, x, *weights):
+    sweep = getattr(pad.nn, kind)._sweep
+    weights = [*weights[:2], weights[2] + weights[3]] if kind == "LSTM" else weights
+    carry = [np.zeros_like(x, shape=(x.shape[1], len(weights[1])))] * sweep.carries
+    return sweep.over(None, x, *carry, *weights, reverse=False)[0]
+
+
+_LIBRARY = {
+    **DTYPES,
+    "np": np,
+    "pad": pad,
+    "nn": pad.nn,
+    "slope": _slope,
+    "wave": Wave.apply,
+    "batch_norm": _batch_norm,
+    "recurrent": _recurrent,
+}
+PLAIN = {
+    **DTYPES,
+    "np": np,
+    "pad": definitions.pad,
+    "nn": definitions.nn,
+    "sample": functools.partial(_sample, _samples("reference"), np.array),
+    "slope": definitions.slope,
+    "wave": lambda x, a: a * np.sin(x),
+    "batch_norm": definitions.batch_norm,
+    "recurrent": definitions.recurrent,
+}
+#: For finite differences, which need all the precision that there is.
+WIDE = PLAIN | {name: widened(dtype) for name, dtype in DTYPES.items()}
+_OUR_SAMPLES = _samples("run")
+
+
+def library_for(source):
+    """It has only the samples that `source` names, since `jit` looks at all that it can reach."""
+    named = {name: calls for name, calls in _OUR_SAMPLES.items() if repr(name) in source}
+    return _LIBRARY | {"sample": functools.partial(_sample, named, _as_tensor)}

@@ -1,0 +1,341 @@
+"""Makers of plain statements. Each takes a Scope, and adds a few lines to it or is rejected."""
+
+import math
+
+import numpy as np
+from fuzz.namespaces import RECORDS
+from fuzz.scope import Rejected, is_inexact, is_real, listed
+
+_SMOOTH = (
+    *("np.tanh({0})", "np.sin({0})", "np.cos({0})", "np.exp({0} / 4)", "-{0}", "{0} * {0}"),
+    *("{0} ** 2", "{0} ** 3 / 4", "{0} * 0.5 + 1", "1 - {0}", "{0} / 3", "np.expm1({0} / 4)"),
+)
+_OF_REALS = (
+    *("np.log(1 + {0} ** 2)", "np.log1p(abs({0}))", "np.sqrt(1 + {0} * {0})", "abs({0})"),
+    *("(1 + {0} ** 2) ** -1.5", "(1 + {0} ** 2) ** 0.3", "np.arctan({0})", "np.floor({0} * 3)"),
+    *("np.clip({0}, -0.5, 0.7)", "np.maximum({0}, 0.1)", "nn.relu({0})", "nn.sigmoid({0})"),
+    *("nn.silu({0})", "nn.gelu({0}, 'tanh')", "nn.gelu({0}, 'none')", "nn.leaky_relu({0}, 0.1)"),
+)
+_OF_PAIRS = (
+    *("{0} + {1}", "{0} + {1}", "{0} - {1}", "{0} * {1}", "{0} * {1}", "{1} - {0}"),
+    *("{0} / (2 + abs({1}))", "np.where({0}.real > 0.2, {0}, {1})"),
+)
+_OF_REAL_PAIRS = (
+    *("np.maximum({0}, {1})", "np.minimum({0}, {1})", "np.logaddexp({0}, {1})", "wave({0}, {1})"),
+    *("np.hypot({0}, 1 + {1} ** 2)", "np.where({1} < {0}, {1} * 2, 0)", "np.fmax({0}, {1})"),
+)
+_OF_INTEGERS = (
+    *(f"{{0}} {sign} {{1}}" for sign in ("+", "-", "*", "//", "%", "&", "|", "^", "<<", ">>")),
+    *("np.maximum({0}, {1})", "np.minimum({0}, {1})", "abs({0})", "~{0}", "-{0}", "{0} ** 2"),
+    *("np.sign({0})", "np.logical_and({0}, {1})", "np.logical_xor({0}, {1})", "{0} / 4"),
+)
+_LARGE_INTS = (-(2**63) - 1, -129, -1, 0, 3, 255, 256, 2**31, 2**63, 2**64)
+_UFUNCS = [
+    x for x in RECORDS.values() if isinstance(x.key, np.ufunc) and x.key.signature is None
+]
+
+
+def unary(s):
+    x = s.pick(is_inexact)
+    s.let(s.choice(*_SMOOTH, *_OF_REALS * is_real(x)).format(x))
+
+
+def binary(s):
+    x = s.pick(is_inexact)
+    y = s.partner(x.shape, None if s.chance(0.3) else x.dtype)
+    s.let(s.choice(*_OF_PAIRS, *_OF_REAL_PAIRS * (is_real(x) and is_real(y))).format(x, y))
+
+
+def with_counter(s):
+    if not s.counters:
+        raise Rejected
+    x, i, j = s.pick(), s.choice(*s.counters), s.choice(*s.counters)
+    number = s.choice(
+        *(i, f"({i} + {j})", f"({i} % 3)", f"({i} // 2 - 1)", f"abs(2 - {i})", f"({i} > 1)"),
+        *(f"({i} * {j} % 5)", f"({i} / 4)", f"0.5 ** {i}", f"(1 << {i} % 4)", f"({i} & 1)"),
+    )
+    s.let(s.choice(f"{x} + {number}", f"{x} * {number}", f"{x} > {number}"))
+
+
+def integers(s):
+    x = s.pick(lambda x: not is_inexact(x))
+    other = s.partner(x.shape, x.dtype if s.chance(0.7) else s.choice("int8", "uint64", "int64"))
+    s.let(s.choice(*_OF_INTEGERS).format(x, s.choice(other, other, s.below(9, -2))))
+
+
+def comparison(s):
+    x, sign = s.pick(lambda x: x.dtype.kind != "c"), s.choice("<", "<=", ">", ">=", "==", "!=")
+    if x.dtype.kind in "iu" and s.chance(0.6):
+        s.let(s.choice(f"{x} {sign} {s.choice(*_LARGE_INTS)}", f"np.clip({x}, 0, 100)"))
+    else:
+        mask = s.let(f"{x} {sign} {s.choice(0.3, s.partner(x.shape, x.dtype))}")
+        s.let(f"np.where({mask}, {s.partner(x.shape)}, {s.choice(0, 1.5, s.partner(x.shape))})")
+
+
+def conversion(s):
+    s.let(s.cast(s.pick(), s.choice(*s.draft.dtypes)))
+
+
+def _axes(s, x):
+    some = tuple(axis for axis in range(x.ndim) if s.chance(0.5))
+    return s.choice(None, some, s.axis(x), s.axis(x), -1)
+
+
+def reduction(s):
+    x = s.pick(lambda x: x.ndim)
+    names = ["sum"] * 3 + ["mean"] * 2 + ["max", "min"] * (x.dtype.kind != "c")
+    name = s.choice(*names, "var", *["any", "all"] * (not is_inexact(x)))
+    s.let(f"{x}.{name}({_axes(s, x)}, keepdims={s.chance(0.5)})")
+
+
+def centred(s):
+    """Rows that meet their own totals again, as in a softmax written by hand."""
+    x = s.real(1)
+    options = f"{_axes(s, x)}, keepdims=True"
+    s.let(
+        s.choice(
+            f"{x} - {x}.mean({options})",
+            f"{x} - {x}.max({options})",
+            f"{x} - np.log(np.exp({x}).sum({options}))",
+            f"{x} / np.sqrt(1 + ({x} ** 2).sum({options}))",
+            f"{x} - pad.special.logsumexp({x}, {options})",
+        )
+    )
+
+
+def along_an_axis(s):
+    x = s.pick(lambda x: x.ndim and x.dtype.kind != "c")
+    name = s.choice("cumsum", "cumsum", "sort", "argmax", "argmin", "diff", "flip")
+    s.let(f"np.{name}({x}, axis={s.axis(x)})")
+
+
+def _slice(s, length):
+    start = s.below(min(length, 3) + 1)
+    return s.choice(":", ":", f"{start}:", f":{length - start}", "1:-1", "::2", "::-1", "-2::-3")
+
+
+def _position(s, length):
+    traced = [f"{i} % {length}" for i in s.counters] * 3
+    return s.choice(s.below(length, -length), s.indices((), length), *traced)
+
+
+def basic_index(s, x):
+    items = [_slice(s, n) if s.chance(0.75) else s.below(n, -n) for n in x.shape]
+    return ", ".join(map(str, items[: s.below(x.ndim + 1, 1)]))
+
+
+def any_index(s, x):
+    """It may have arrays, masks, and the counters of the loops around it."""
+    if not x.size or s.chance(0.4):
+        return basic_index(s, x)
+    axis, count = s.axis(x), s.choice(1, 2, 3, 4, 5, s.length())
+    items, length = [":"] * x.ndim, x.shape[axis]
+    items[axis] = s.choice(
+        *[_position(s, length)] * 2,
+        *[s.indices((count,), length)] * 2,
+        f"np.arange({length}) % 3 == 1",
+    )
+    if s.chance(0.3) and (other := s.axis(x)) != axis:
+        n = x.shape[other]
+        items[other] = s.choice(_position(s, n), s.indices((count,), n), _slice(s, n))
+    return ", ".join(map(str, items))
+
+
+def view(s):
+    x = s.pick(lambda x: x.ndim)
+    factor = s.choice(*[n for n in (1, 2, 3, 4, 8) if x.size % n == 0])
+    order = tuple(s.rng.permutation(x.ndim).tolist())
+    s.let(
+        s.choice(
+            *[f"{x}[{basic_index(s, x)}]"] * 3,
+            f"{x}[::-1]",
+            f"{x}.T",
+            f"{x}.transpose({order})",
+            f"{x}.reshape({s.choice(f'{factor}, -1', f'-1, {factor}', -1, x.shape[::-1])})",
+            f"np.expand_dims({x}, {s.axis(x)})",
+            f"np.diagonal({x})",
+            f"np.lib.stride_tricks.sliding_window_view({x}, 2, {s.axis(x)})",
+        )
+    )
+
+
+def broadcast(s):
+    x = s.pick()
+    shape = [s.length() if n == 1 else n for n in x.shape]
+    shape = [s.length(), *shape] if s.chance(0.4) or tuple(shape) == x.shape else shape
+    s.let(f"np.broadcast_to({x}, {tuple(shape)})")
+
+
+def gather(s):
+    x = s.pick(lambda x: x.ndim)
+    s.let(f"{x}[{any_index(s, x)}]")
+
+
+def joining(s):
+    x = s.pick(lambda x: x.ndim)
+    axis, y = s.axis(x), s.fitted(s.pick(), x.shape, x.dtype)
+    widths = [(s.below(3), s.below(3)) for _ in x.shape]
+    s.let(
+        s.choice(
+            f"np.concatenate([{x}, {y}], {axis})",
+            f"np.stack([{y}, {x}, {x}][:{s.below(4, 2)}], {s.choice(axis, -1)})",
+            f"np.concatenate(np.split({x}, [{s.below(4)}], {axis})[::-1], {axis})",
+            f"np.pad({x}, {widths}, {s.choice('constant', 'constant', 'edge', 'wrap')!r})",
+            f"np.roll({x}, {s.below(4, -3)}, {axis})",
+            f"np.repeat({x}, 2, {axis})",
+        )
+    )
+
+
+def stencil(s):
+    x = s.real(1)
+    axis = s.axis(x)
+    if s.chance(0.4):
+        s.let(f"np.roll({x}, 1, {axis}) + np.roll({x}, -1, {s.axis(x)}) - 2 * {x}")
+        return
+    edged = s.let(f"np.pad({x}, 1, constant_values={s.choice(0, 0, 0.5)})")
+    shifted = [
+        ", ".join(window if k == axis else "1:-1" for k in range(x.ndim))
+        for window in (":-2", "2:")
+    ]
+    s.let(f"{edged}[{shifted[0]}] + {edged}[{shifted[1]}] {s.choice('-', '*')} {x}")
+
+
+def write_to(s, target):
+    """Some writes to a Variable that is the scope's own, directly or through a view."""
+    if s.chance(0.25):
+        target = s.let(s.choice(f"{target}.T", f"{target}[{basic_index(s, target)}, ...]"))
+    for _ in range(s.choice(1, 1, 2, 3)):
+        index = any_index(s, target)
+        shape = np.shape(s.value(f"{target}[{index}]"))
+        value = s.choice(s.below(3), *[s.fitted(s.pick(), shape, target.dtype)] * 3)
+        s.run(
+            s.choice(
+                *[f"{target}[{index}] = {value}"] * 3,
+                f"{target}[{index}] {s.choice('+', '+', '*')}= {value}",
+                f"np.add.at({target}, np.s_[{index}], {value})",
+            )
+        )
+
+
+def writes(s):
+    x = s.pick(lambda x: x.ndim)
+    copy = s.let(s.choice(f"{x}.copy()", f"{x}.copy()", f"np.zeros_like({x})"))
+    write_to(s, copy)
+    s.let(s.choice(f"{copy}[...]", f"{x} + {copy}", f"{copy} + {x}"))
+
+
+def product(s):
+    x = s.pick(lambda x: x.ndim and x.dtype.kind != "b")
+    depth, width = x.shape[-1], s.choice(s.length(), x.shape[-1], x.shape[-1])
+    shared = [y for y in s.variables if y.shape[:1] == (depth,) and y.ndim == 2]
+    w = s.choice(*shared) if shared and s.chance(0.3) else s.weights(depth, width, dtype=x.dtype)
+    bias = s.input(w.shape[1:], x.dtype)
+    s.let(
+        s.choice(
+            *[f"{x} @ {w}"] * 4,
+            f"{x} @ {w} + {s.partner((*x.shape[:-1], w.shape[1]), x.dtype)}",
+            f"nn.linear({x}, {w}, {bias})" if is_real(x) else f"{x} @ {w}",
+            f"({w}.T @ {x}.T).T",
+            f"{x} @ {w} @ {w}.T",
+            f"{x} @ {w}[:, 0]",
+        )
+    )
+
+
+def product_of_two(s):
+    x = s.real(1)
+    y, scale = s.fitted(s.pick(), x.shape, x.dtype), x.shape[-1]
+    options = [f"np.einsum('...i,...i', {x}, {y}) / {scale}", f"{x}[..., None] * {y}[..., None, :]"]
+    if x.ndim > 1:
+        options += [f"{x} @ {y}.mT / {scale}", f"{x}.mT @ {y} / {x.shape[-2]}"] * 2
+    if x.size * max(x.shape) > 30 * s.draft.most_elements:
+        raise Rejected
+    s.let(s.choice(*options))
+
+
+def all_pairs(s):
+    x = s.pick(lambda x: is_real(x) and x.ndim in (1, 2) and x.size)
+    points = f"{x}[:, :3]" if x.ndim == 2 else f"{x}[:, None]"
+    count = s.below(s.draft.most_elements // len(s.value(points)) // 3 + 1, 1)
+    gaps = s.let(f"{points}[:, None] - {points}[::-1][:{count}]")
+    s.let(s.choice(f"np.exp(-({gaps} ** 2).sum(-1)).mean(1)", f"{gaps} / (1 + ({gaps} ** 2).sum())"))
+
+
+def small_matrices(s):
+    x, size = s.real(), s.choice(1, 2, 3, 3, 4, 5, 6, 7, 20)
+    batch = s.choice((), (), (3,), (s.length(),))
+    a = s.let(f"np.sin({s.fitted(x, (*batch, size, size), x.dtype)})")
+    definite = f"({a} @ {a}.mT / {size} + np.eye({size}, dtype={x.dtype}))"
+    regular = s.choice(definite, f"{definite}[..., ::-1, :]")
+    b = s.input((*batch, size, s.choice(1, 2, 8, 9, s.length())), x.dtype)
+    s.let(
+        s.choice(
+            *[f"np.linalg.solve({regular}, {b})"] * 2,
+            f"np.linalg.inv({regular})",
+            f"np.linalg.det({regular})",
+            f"np.linalg.slogdet({regular})[1]",
+            f"np.linalg.cholesky({definite})",
+            f"pad.linalg.solve_triangular({definite}, {b}, lower={s.chance(0.5)})",
+        )
+    )
+
+
+def _within(x, spec):
+    """An expression for `x`, brought into the range of a record's input."""
+    if spec.dtype is not None:
+        return f"(abs({x}) * 9 % {spec.high}).astype(int64)" if is_inexact(x) else x.name
+    return f"(np.sin({x}) * {(spec.high - spec.low) / 2} + {(spec.high + spec.low) / 2})"
+
+
+def any_ufunc(s):
+    """An elementwise function with a record, on arrays of the program's own shapes."""
+    record, x = s.choice(*_UFUNCS), s.real()
+    inputs = record.calls[0].inputs
+    if any(spec.then or spec.dtype for spec in inputs) or record.calls[0].arguments[0] != (*inputs,):
+        raise Rejected
+    operands = [x, *(s.partner(x.shape, x.dtype) for _ in inputs[1:])]
+    _call_sample(s, record, 0, list(map(_within, operands, inputs)))
+
+
+def any_function(s):
+    """One of the samples that every function has. Its inputs move with a Variable in scope."""
+    record, x = s.choice(*RECORDS.values()), s.real()
+    if not record.jit and (s.draft.compiled or s.depth):
+        raise Rejected
+    number = s.below(len(record.calls))
+    dtype = np.result_type(x.dtype, 1j) if record.complex and s.chance(0.15) else x.dtype
+    shift, operands = s.let(f"np.sin({x}.mean()) / 64"), []
+    for spec in record.calls[number].inputs:
+        model = spec.draw(s.rng, dtype)
+        given = s.input(spec.shape, model.dtype, draw=lambda spec=spec: spec.draw(s.rng, dtype))
+        operands.append(f"{given} + {shift}" if is_inexact(given) and s.draft.finite else given)
+    _call_sample(s, record, number, operands)
+
+
+def _call_sample(s, record, number, operands):
+    call = f"sample({record.name!r}, {number}, {', '.join(map(str, operands))})"
+    if not (count := len(results := s.value(call))) or math.prod(np.shape(results[0])) > 1e6:
+        raise Rejected
+    if record.keeps_dtype:
+        s.unpack(count, call)
+    else:
+        s.unpack(count, f"[y.astype({s.real().dtype}) for y in {call}]")
+
+
+def many_arrays(s):
+    x, count = s.real(1), s.choice(6, 12, 40)
+    if x.size * count * s.repeats > 4 * s.draft.most_elements:
+        raise Rejected
+    arrays = listed([s.input(x.shape, x.dtype) for _ in range(count)])
+    s.let(f"sum(np.where({x} > 0, y[0], y) for y in {arrays}) / {count}")
+
+
+MAKERS = {
+    **dict.fromkeys([unary, binary, product], 6),
+    **dict.fromkeys([reduction, view, writes, any_function], 5),
+    **dict.fromkeys([centred, gather, joining, broadcast, with_counter, integers, any_ufunc], 3),
+    **dict.fromkeys([comparison, conversion, stencil, product_of_two, along_an_axis], 2),
+    **dict.fromkeys([all_pairs, small_matrices], 1.5),
+    many_arrays: 0.3,
+}
