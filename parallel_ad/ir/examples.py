@@ -7,8 +7,28 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.operation import Operation, run, run_in_c
-from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.ops.indexing import Assign, Index, Scatter
+
+_TAKE_MASKS = frozenset({Index, Assign, Scatter})
+
+
+def note_masks(step: Step, operands: Sequence[Value]) -> None:
+    """Keep the values of its boolean indices, on which its shapes depend."""
+    if step.kind in _TAKE_MASKS:
+        for var, x in zip(step.inputs[1:], operands[1:], strict=True):
+            if var.dtype.kind == "b":
+                var.sample = np.asarray(unwrap(x))
+
+
+def with_noted_mask(var: Var, x: Value) -> Value:
+    """`x`, for a recording of `var`. A mask's example must pick as many elements as it did."""
+    if var.sample is None or not isinstance(x, Tensor) or x.shape != var.shape:
+        return x
+    same = np.count_nonzero(x._data) == np.count_nonzero(var.sample)
+    return x if same or x._slot is None else wrap(var.sample, None, x._slot)
 
 
 def run_on_examples(operation: Operation, operands: Sequence[Value], exact: bool) -> Value:

@@ -55,7 +55,7 @@ class Var:
 
     def placeholder(self) -> Array:
         """An array to record with, where the real value is not known."""
-        return np.zeros(self.shape, self.dtype) if self.sample is None else self.sample
+        return np.zeros(self.shape, self.dtype)
 
 
 class Literal(Var):
@@ -100,6 +100,9 @@ class Step(NamedTuple):
         if replaced.keys().isdisjoint(self.inputs):
             return self
         inputs = tuple([replaced.get(var, var) for var in self.inputs])
+        for old, new in zip(self.inputs, inputs, strict=True):
+            if old.sample is not None and new.sample is None:
+                new.sample = old.sample
         return Step(self.kind, self.settings, inputs, self.outputs)
 
 

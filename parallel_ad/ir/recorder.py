@@ -15,18 +15,16 @@ from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor, unwrap, wrap
-from parallel_ad.ir.examples import run_on_examples
+from parallel_ad.ir.examples import note_masks, run_on_examples
 from parallel_ad.ir.graph import Literal, Settings, Step, Var
 from parallel_ad.ir.integers import checked_literal
 from parallel_ad.ir.numbers import Number, is_number, number, settled
 from parallel_ad.ir.opaque import RecordedRule, UserCall, UserForward
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
-from parallel_ad.ops.indexing import Assign, Index, Scatter
 
 #: Gives the arrays of one read of outside state, such as a random draw.
 Source = Callable[[], Sequence[Array]]
-_TAKE_MASKS = frozenset({Index, Assign, Scatter})
 _NO_SETTINGS: Settings = {}
 
 
@@ -135,7 +133,6 @@ class Recorder:
         return self.adopt(operand[()] if type(value) in PYTHON_SCALARS else operand)
 
     def _record(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
-        kind = type(operation)
         if sketch := getattr(operation, "sketch", None):
             operation.forward, self.exact = sketch, False
         result = run_on_examples(operation, operands, self.exact)
@@ -151,11 +148,8 @@ class Recorder:
         for y in outputs:
             y._slot = var = Var(y._data.shape, y._data.dtype)
             self._detached[var] = None if live and y._node is not None else var
-        if kind in _TAKE_MASKS:
-            for var, x in zip(inputs[1:], operands[1:], strict=True):
-                if var.dtype.kind == "b":
-                    var.sample = x._data
-        self.steps.append(Step(kind, settings, inputs, slots_of(outputs)))
+        self.steps.append(step := Step(type(operation), settings, inputs, slots_of(outputs)))
+        note_masks(step, operands)
         if operation._origins:
             operation._saved = _traced_saved(operation, operands, outputs)
         operation._fingerprints = ()

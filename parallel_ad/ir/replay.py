@@ -6,6 +6,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ir.examples import with_noted_mask
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.ops.logic import Constant
 
@@ -40,8 +41,11 @@ def replay(
 ) -> list[Value]:
     """The outputs. Each value is dropped after its last use."""
     values: dict[Var, Value] = dict(zip(graph.inputs, inputs, strict=True))
+    recorded = current_mode().tracer is not None
     for step, ended in zip(graph.steps, graph.derived("ends", lambda: _ends(graph)), strict=True):
         operands = [x.value if isinstance(x, Literal) else values[x] for x in step.inputs]
+        if recorded:
+            operands = list(map(with_noted_mask, step.inputs, operands))
         values.update(zip(step.outputs, interpreter(step, operands), strict=True))
         for var in ended:
             del values[var]

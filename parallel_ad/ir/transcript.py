@@ -11,6 +11,7 @@ from parallel_ad.graph.mode import Watcher, current_mode
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.ir.examples import note_masks
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
@@ -49,7 +50,9 @@ class Transcript:
             outputs.append(Var(y.shape, y.dtype))
             maker = y._node and weakref.ref(y._node.operation)
             self._made[id(y._data)] = _Made(outputs[-1], weakref.ref(y._data), maker)
-        self._steps.append(Step(type(operation), operation._settings, operands, tuple(outputs)))
+        step = Step(type(operation), operation._settings, operands, tuple(outputs))
+        note_masks(step, inputs)
+        self._steps.append(step)
         return result
 
     def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T:
@@ -82,8 +85,7 @@ class Transcript:
             if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind in "biu":
                 value = value.copy("K")
             key = id(value)
-        sample = unwrap(value) if value.dtype.kind == "b" else None
-        return self._given.setdefault(key, (Var(value.shape, value.dtype, sample), value))[0]
+        return self._given.setdefault(key, (Var(value.shape, value.dtype), value))[0]
 
     def graph_for(self, outputs: Sequence[Var]) -> tuple[Graph, list[Value]]:
         """The Steps that lead to these outputs, and the values of their inputs."""

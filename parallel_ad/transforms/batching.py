@@ -72,13 +72,8 @@ def batched_graph(graph: Graph, batched: Mask, size: int, forced: Mask) -> tuple
 
 
 def widened(variables: Iterable[Var], batched: Iterable[bool], size: int) -> list[Var]:
-    def wide(var: Var) -> Var:
-        shape = (size, *var.shape)
-        return Var(
-            shape, var.dtype, None if var.sample is None else np.broadcast_to(var.sample, shape)
-        )
-
-    return [wide(var) if flag else var for var, flag in zip(variables, batched, strict=True)]
+    pairs = zip(variables, batched, strict=True)
+    return [Var((size, *var.shape), var.dtype) if flag else var for var, flag in pairs]
 
 
 class Looped(Nested):

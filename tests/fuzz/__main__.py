@@ -27,7 +27,8 @@ def _verdict(seed, seconds):
         return "unsettled"
     except Exception as first:
         error = failure_of(program := shrunk(program, seconds)) or first
-        lines = traceback.format_exception(error, limit=0 if isinstance(error, Wrong) else -4)
+        limit = 0 if isinstance(error, Wrong) else -4
+        lines = traceback.format_exception(error, limit=limit, chain=False)
         print(program, "".join(lines), sep="\n", flush=True)
         return "wrong"
     return "right"

@@ -146,7 +146,8 @@ def _eager_values(run):
 
 def _values(run):
     _eager_values(run)
-    run.check_values("compiled code", run.compiled(pad.jit(run.function)))
+    with pad.no_grad():  # Or else a frozen weight would give the results a graph.
+        run.check_values("compiled code", run.compiled(pad.jit(run.function)))
 
 
 def _with_gradients(function, varied):

@@ -65,7 +65,7 @@ def slope(how, function, x, direction):
         for h in (2e-4, 4e-4, 8e-4)
     )
     fine, coarse = (4 * one - two) / 3, (4 * two - four) / 3
-    if abs(fine - coarse) > 1e-8 * (1 + abs(fine)):
+    if not abs(fine - coarse) <= 1e-8 * (1 + abs(fine)):
         raise Unsettled("The function has a kink here.")
     return fine
 

@@ -118,13 +118,13 @@ class Scope:
         kept = [1 if self.chance(0.2) else n for n in shape][self.choice(0, 0, 0, 1) :]
         return self.input(kept, dtype)
 
-    def input(self, shape, dtype=None, scale=1.0, draw=None):
+    def input(self, shape, dtype=None, scale=1.0, draw=None, role=None):
         dtype = self.choice(*self.draft.dtypes) if dtype is None else np.dtype(dtype)
         if math.prod(shape) > 8 * self.draft.most_elements:
             raise Rejected
         draw = draw or (lambda: self._drawn(tuple(shape), dtype, scale))
         layout = self.choice(*[np.array] * 6, _in_fortran_order, _backwards)
-        role = self.choice(*["argument"] * 8, "closed over", "frozen")
+        role = role or self.choice(*["argument"] * 8, "closed over")
         role = "argument" if not self.draft.inputs or dtype.kind != "f" else role
         value = layout(np.asarray(draw(), dtype))
         decoy = layout(np.asarray(draw(), dtype)) if role == "argument" else value
@@ -134,7 +134,8 @@ class Scope:
         return Variable(name, value.shape, dtype)
 
     def weights(self, *shape, dtype):
-        return self.input(shape, dtype, scale=max(shape[0], 1) ** -0.5)
+        frozen = self.chance(0.03 if self.draft.differentiated else 0.3)
+        return self.input(shape, dtype, max(shape[0], 1) ** -0.5, role="frozen" * frozen)
 
     def indices(self, shape, length, negative=True):
         low, dtype = -length * negative, self.choice("int64", "int64", "int32")

@@ -283,8 +283,6 @@ def small_matrices(s):
 
 def _within(x, spec):
     """An expression for `x`, brought into the range of a record's input."""
-    if spec.dtype is not None:
-        return f"(abs({x}) * 9 % {spec.high}).astype(int64)" if is_inexact(x) else x.name
     return f"(np.sin({x}) * {(spec.high - spec.low) / 2} + {(spec.high + spec.low) / 2})"
 
 
@@ -292,7 +290,7 @@ def any_ufunc(s):
     """An elementwise function with a record, on arrays of the program's own shapes."""
     record, x = s.choice(*_UFUNCS), s.real()
     inputs = record.calls[0].inputs
-    if any(spec.then or spec.dtype for spec in inputs) or record.calls[0].arguments[0] != (*inputs,):
+    if any(spec.then or spec.dtype for spec in inputs) or len(inputs) < record.key.nin:
         raise Rejected
     operands = [x, *(s.partner(x.shape, x.dtype) for _ in inputs[1:])]
     _call_sample(s, record, 0, list(map(_within, operands, inputs)))
