@@ -75,6 +75,7 @@ class _Body(Recorder):
     def argument(self, example: Value, differentiable: bool) -> Tensor:
         example = example if is_number(example) else outline(example)
         data = np.asarray(unwrap(example))
+        differentiable = differentiable and current_mode().recording
         differentiable = differentiable and data.dtype.kind in "fc" and not is_number(example)
         node = Node(None, (), data.shape, data.dtype, level=0) if differentiable else None
         return self.input(example, node)

@@ -114,6 +114,8 @@ def _at(ufunc: Any, a: Value, index: Any, values: Value = None) -> None:
     template, arrays = split_index(index)
     if isinstance(values, int):  # It takes the target's dtype, and raises if it does not fit.
         values = np.zeros((), a.dtype) + values
+    if type(values) is int:  # It takes the array's dtype, unsigned ones too.
+        values = np.asarray(values, np.result_type(a.dtype, values))
     values = as_value(values).astype(a.dtype, casting="same_kind")
     values = np.broadcast_to(values, a.detach()[index].shape)
     sums = Scatter.apply(values, *arrays, templates=[template], shape=a.shape, dtype=a.dtype)

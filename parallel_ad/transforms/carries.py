@@ -56,8 +56,15 @@ class Carry:
         return new
 
     def after(self, old: Sequence[Value], result: Any) -> list[Value]:
-        """`following`, for an eager loop: no later assignment to the result changes these."""
-        return [alias(x) for x in self.following(old, result)]
+        """`following`, for an eager loop. As in a traced one, each is a value of its own.
+
+        So no assignment to one reaches another, or an array that the body closes over.
+        """
+        pairs = zip(old, self.following(old, result), strict=True)
+        return [
+            new.copy("K") if isinstance(new, np.ndarray) and new is not before else alias(new)
+            for before, new in pairs
+        ]
 
     def record(self, body: Callable[..., tuple[Any, Any]], others: Sequence[Value]) -> Recording:
         """Record `carry, more = body(carry, *others)`. The result is the new values and `more`.

@@ -51,7 +51,7 @@ def pooling(s):
 def normalization(s):
     x = _image(s)
     weight, bias = (s.input(x.shape[1:2], x.dtype) for _ in range(2))
-    groups = s.choice(1, 2, x.shape[1])
+    groups = s.choice(1, 2 - x.shape[1] % 2, x.shape[1])
     normal = s.choice(f"nn.group_norm({x}, {groups}, {weight}, {bias}, 0.1)", f"batch_norm({x})")
     s.let(s.choice(*_ACTIVATIONS).format(normal))
 

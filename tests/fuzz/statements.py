@@ -208,7 +208,8 @@ def write_to(s, target):
     for _ in range(s.choice(1, 1, 2, 3)):
         index = any_index(s, target)
         shape = np.shape(s.value(f"{target}[{index}]"))
-        value = s.choice(s.below(3), *[s.fitted(s.pick(), shape, target.dtype)] * 3)
+        number = target.dtype.type(s.below(3)).item()
+        value = s.choice(number, *[s.fitted(s.pick(), shape, target.dtype)] * 3)
         s.run(
             s.choice(
                 *[f"{target}[{index}] = {value}"] * 3,

@@ -182,7 +182,7 @@ class Reader:
         (*values, letters), (out,) = step.inputs, step.outputs
         if not isinstance(constants := letters.buffer, Constants):
             return None
-        text = constants.read(letters.offset, np.dtype(f"S{letters.shape[-1]}")).decode()
+        text = constants.read(letters.offset, np.dtype((np.bytes_, letters.shape[-1]))).decode()
         form = _unless(_CHECKS[step.routine], text)
         return Statement(form, out.shape, tuple(map(self._access, values)), (self._access(out),))
 
