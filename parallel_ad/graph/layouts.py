@@ -4,8 +4,7 @@ A shape gives away a matrix in the wrong layout, unless it is square. So where a
 decides how it is loaded, and a square one whose origin is in doubt is refused.
 """
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -126,13 +125,3 @@ def converted(array: Array, dtype: DType) -> Array:
         if lost.any():
             raise ValueError(f"holds {array[lost].flat[0]}, which does not fit {dtype}")
     return result
-
-
-def warn_of_squares(tensors: Iterable[Tensor]) -> None:
-    """For PyTorch's state that was loaded as ours. Any other matrix would not have fitted."""
-    if any(is_transposed_in_torch(x) and x.size > 1 and x.shape[0] == x.shape[1] for x in tensors):
-        warnings.warn(
-            "This state is PyTorch's, whose matrices are the transposes of ours, and a square one "
-            'was loaded as it is. Pass layout="torch", or layout="native" if that was meant.',
-            stacklevel=3,
-        )

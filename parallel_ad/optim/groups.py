@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, read_only
 from parallel_ad.graph.effects import effect, read
-from parallel_ad.graph.layouts import as_array, is_transposed_in_torch
+from parallel_ad.graph.layouts import as_array, as_foreign, needs_transposing
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Parameter, Tensor
@@ -109,14 +109,20 @@ class Group(MutableMapping[str, Any]):
         return repr({"params": f"<{len(self._slots)} Parameters>", **self._settings})
 
 
-def transposed_state(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
-    """An optimizer's state, from our layout to PyTorch's or back. A misfit is refused later."""
+def transposed_state(
+    state_dict: Mapping[str, Any], groups: Sequence[Group], layout: str | None
+) -> dict[str, Any]:
+    """An optimizer's state, from our layout to PyTorch's or back. A misfit is refused later.
+
+    Without a `layout`, only what is known to be PyTorch's is transposed.
+    """
     state = dict(state_dict.get("state", {}))
     for group, saved in zip(groups, state_dict.get("param_groups", ()), strict=False):
         for slot, index in zip(group._slots, saved["params"], strict=False):
-            if index in state and is_transposed_in_torch(slot.parameter):
-                arrays = state[index].items()
-                state[index] = {k: as_array(x).T if np.ndim(x) == 2 else x for k, x in arrays}
+            for key, x in (arrays := state.get(index, {})).items():
+                name = f"the {key} of Parameter {index}"
+                if np.ndim(x) == 2 and needs_transposing(name, x, arrays, slot.parameter, layout):
+                    state[index] = {**state[index], key: as_foreign(as_array(x).T)}
     return {key: state if key == "state" else value for key, value in state_dict.items()}
 
 

@@ -9,12 +9,11 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.effects import effect, refuse_replay
-from parallel_ad.graph.layouts import as_array, is_torch_layout, is_torch_tensor, warn_of_squares
+from parallel_ad.graph.layouts import as_array, converted, is_torch_layout
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.row_store import Queue, finish
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.graph.trees import flatten
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.native import extension
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
@@ -145,16 +144,13 @@ class Optimizer(ABC):
         """
         refuse_replay("state_dict()")
         state = with_leaves_locked(self._locks(), self._state)
-        return transposed_state(state, self._groups) if is_torch_layout(layout) else state
+        return transposed_state(state, self._groups, layout) if is_torch_layout(layout) else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, layout: str | None = None) -> None:
         """Restore all of what `state_dict` gave, or raise and restore nothing."""
         refuse_replay("load_state_dict()")
-        if is_torch_layout(layout):
-            state_dict = transposed_state(state_dict, self._groups)
-        swaps = self._restoring(state_dict)
-        if layout is None and any(map(is_torch_tensor, flatten(state_dict["state"])[0])):
-            warn_of_squares(slot.parameter for slot in self._slots())
+        is_torch_layout(layout)  # Refuses any other word.
+        swaps = self._restoring(transposed_state(state_dict, self._groups, layout))
         with_leaves_locked(self._locks(), partial(sync.assign_all, swaps))
 
     def __repr__(self) -> str:
@@ -363,7 +359,10 @@ def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dic
                 f"The state's {name} for Parameter {index} is {array.dtype} of shape "
                 f"{array.shape}, but that Parameter is {weight.dtype} of shape {weight.shape}."
             )
-        buffers[name] = array.astype(_buffer_dtype(weight), order="C")
+        try:
+            buffers[name] = converted(array, _buffer_dtype(weight))
+        except ValueError as misfit:
+            raise ValueError(f"The state's {name} for Parameter {index} {misfit}.") from None
     # PyTorch's SGD keeps no count, and needs only to know that it has begun.
     return int(number("step", saved.get("step", len(buffers)))), buffers
 

@@ -241,9 +241,9 @@ def test_training_moves_across_and_back(name, options):
 
     step(theirs, their_optimizer, torch.tensor(TOKENS[:2]))
     ours.load_state_dict(theirs.state_dict(), layout="torch")
-    with pytest.warns(UserWarning, match='layout="torch"'):
-        our_optimizer.load_state_dict(their_optimizer.state_dict())
-    our_optimizer.load_state_dict(their_optimizer.state_dict(), layout="torch")
+    our_optimizer.load_state_dict(their_optimizer.state_dict())
+    with pytest.raises(ValueError, match="of Parameter 1 is a square matrix"):
+        our_optimizer.load_state_dict(our_optimizer.state_dict(layout="torch"))
     for _ in range(2):
         step(ours, our_optimizer, TOKENS), step(theirs, their_optimizer, torch.tensor(TOKENS))
         assert_same(ours, theirs)
