@@ -58,22 +58,25 @@ def vector_bytes() -> int:
 def machine_code(text: str) -> MachineCode:
     """Equal texts share their code. Each call unloads the code that nothing holds any more."""
     digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+    found: list[MachineCode] = []
+    # An interrupt could part a library from its linker, or be taken for LLVM's failure to load.
+    sync.holding([_lock], lambda: sync.uninterrupted(lambda: found.append(_code_of(text, digest))))
+    return found[0]
 
-    def find_or_compile() -> MachineCode:
-        global _refused
-        code = _loaded[digest][0]() if digest in _loaded else None
-        _unload_unused()
-        if code is None:
-            try:
-                library = _compiler().compile(text)
-            except UnavailableError:
-                _refused = True
-                raise
-            code = MachineCode(library[ENTRY[1:]])
-            _loaded[digest] = weakref.ref(code, _deaths.append), library
-        return code
 
-    return sync.holding([_lock], find_or_compile)
+def _code_of(text: str, digest: bytes) -> MachineCode:
+    global _refused
+    code = _loaded[digest][0]() if digest in _loaded else None
+    _unload_unused()
+    if code is None:
+        try:
+            library = _compiler().compile(text)
+        except UnavailableError:
+            _refused = True
+            raise
+        code = MachineCode(library[ENTRY[1:]])
+        _loaded[digest] = weakref.ref(code, _deaths.append), library
+    return code
 
 
 def _unload_unused() -> None:
@@ -85,16 +88,10 @@ def _unload_unused() -> None:
 
 @functools.cache
 def _compiler() -> "_Compiler":
-    made: list[_Compiler] = []
-
-    def load() -> None:
-        try:
-            made.append(_Compiler())
-        except Exception as error:  # A broken installation can raise nearly anything.
-            raise UnavailableError from error
-
-    sync.uninterrupted(load)  # Or an interrupt would be taken for such an error.
-    return made[0]
+    try:
+        return _Compiler()
+    except Exception as error:  # A broken installation can raise nearly anything.
+        raise UnavailableError from error
 
 
 class _Compiler:
