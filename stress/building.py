@@ -30,15 +30,17 @@ def link(package: Path, flags: Sequence[str]) -> None:
     subprocess.run([*_GCC, *flags, "-shared", *objects, "-o", library], check=True)
 
 
-def _is_unused(source: Path) -> bool:
-    """Whether it holds the kernels of an instruction set that this CPU would not choose."""
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, from the one that it chooses."""
     features = Path("/proc/cpuinfo").read_text("utf-8").split()
-    chosen = "avx512" if "avx512vl" in features else "avx2" if "avx2" in features else "baseline"
-    return source.stem.startswith("simd_") and source.stem != f"simd_{chosen}"
+    return ["avx512"] * ("avx512vl" in features) + ["avx2"] * ("avx2" in features) + ["baseline"]
 
 
-def build(package: Path, flags: Sequence[str]) -> None:
+def build(package: Path, flags: Sequence[str], every_instruction_set: bool = False) -> None:
+    """Kernels that will not run are compiled without the flags, which is quicker."""
+    run = [f"simd_{name}" for name in instruction_sets()[: None if every_instruction_set else 1]]
     sources = list(package.glob("native/*.c"))
+    own_flags = [flags if x.stem in run or "simd_" not in x.stem else [] for x in sources]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(compile_one, sources, [[] if _is_unused(x) else flags for x in sources]))
+        list(pool.map(compile_one, sources, own_flags))
     link(package, flags)

@@ -14,9 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from building import build, copy_package
+from building import build, copy_package, instruction_sets
 
 HERE = Path(__file__).resolve().parent
+TESTS = HERE.parent / "tests"
 SANITIZERS = {"thread": ("thread", "libtsan.so"), "address": ("address,undefined", "libasan.so")}
 OPTIONS = {
     # Python and NumPy are not instrumented, so what they do inside libc says nothing of races.
@@ -53,21 +54,23 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         print(f"Building with -fsanitize={sanitizer}", flush=True)
         flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-Og", "-g1"]
-        build(copy_package(Path(scratch)), flags)
+        build(copy_package(Path(scratch)), flags, every_instruction_set=sanitizer != "thread")
         settings = {"LD_PRELOAD": located, "PYTHONPATH": scratch, "PARALLEL_AD_NATIVE": "1"}
         settings |= {**OPTIONS, "OPENBLAS_NUM_THREADS": "1"}
         command = ["env", *(f"{name}={value}" for name, value in settings.items())]
         if sanitizer == "thread":  # It needs addresses that newer kernels hand out at random.
             command = ["setarch", platform.machine(), "-R", *command]
-        runs: list[list[str | Path]] = [[HERE / "compiled_workloads.py"]]
+        runs: list[list[str | Path]] = [[sys.executable, HERE / "compiled_workloads.py"]]
         if sanitizer != "thread":
             # A report ends the process, and would be lost if pytest had captured its descriptor.
-            pytest = ["-m", "pytest", "-q", "--capture=sys"]
+            pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys"]
             pytest += ["-k", " and ".join(f"not {name}" for name in LEFT_OUT)]
-            runs.append([*pytest, *(HERE.parent / "tests" / name for name in NATIVE_TESTS)])
-        status = any(
-            subprocess.run([*command, sys.executable, *run], cwd=scratch).returncode for run in runs
-        )
+            runs.append([*pytest, *(TESTS / name for name in NATIVE_TESTS)])
+            runs += [
+                [f"PARALLEL_AD_SIMD={name}", *pytest, TESTS / "kernels"]
+                for name in instruction_sets()[1:]
+            ]
+        status = any(subprocess.run([*command, *run], cwd=scratch).returncode for run in runs)
     print("FAILED" if status else "The sanitizer found nothing.")
     return int(status)
 
