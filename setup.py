@@ -13,7 +13,9 @@ project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))
 requirements = project["dependency-groups"]["runtime"]
 # No release of safetensors has a wheel for free-threaded Python, and no marker can select that.
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
-    requirements.append("safetensors>=0.9.0rc1")
+    requirements = [
+        f"{line},>=0.9.0rc1" if line.startswith("safetensors") else line for line in requirements
+    ]
 
 setup(
     install_requires=requirements,
