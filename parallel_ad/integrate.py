@@ -1,5 +1,5 @@
 """Differential equations whose solutions have gradients."""
 
-from parallel_ad.solvers.ode import odeint
+from parallel_ad.solvers.ode.odeint import odeint
 
 __all__ = ["odeint"]

@@ -13,12 +13,17 @@ from parallel_ad.ops.failures import unless
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import conj, lapack_dtype
-from parallel_ad.solvers.vectors import squared
+from parallel_ad.solvers.vectors import largest_response, squared
+from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Map, size_of, with_implicit_gradient
 from parallel_ad.transforms.while_loop import while_loop
 
-_RTOL = 1e-5
+_RTOL, _ROUNDS = 1e-5, 4
+# Rows that differ in size by less than this are judged by the plain residual alone.
+_UNEVEN = 30
+# A residual that is all rounding may be this many times the tolerance.
+_SLACK = 10
 
 
 def cg(
@@ -34,8 +39,9 @@ def cg(
     """Solve `A x = b` for a Hermitian positive definite `A`, and return `(x, info)`.
 
     `A`, and the approximate inverse `M`, are dense or sparse matrices or functions of a vector.
-    `info` is 0, or else the number of steps after which it had not converged. The gradient is a
-    second solve, which raises RuntimeError if it does not converge.
+    `info` is 0, or else the number of steps after which it had not converged. The gradient is then
+    NaN, unless only rounding was in the way. It is a second solve, which raises RuntimeError if it
+    does not converge.
     """
     b = traced(as_value(b))
     if not b.size or (maxiter is not None and operator.index(maxiter) < 1):
@@ -45,9 +51,9 @@ def cg(
     if x0 is not None and (x0 := traced(as_value(x0))).shape != b.shape:
         raise ValueError(f"cg: x0 has shape {x0.shape}, but b has {b.shape}.")
     limit = 10 * b.size if maxiter is None else maxiter
-    x, info = _iterate(product, b, x0, inverse, rtol, atol, limit)
+    x, info, usable = _solve(product, b, x0, inverse, rtol, atol, limit)
     # `atol` is in the units of `b`, which are not those of a gradient.
-    return _differentiable(x, product, b, inverse, float(rtol) or _RTOL, int(limit)), info
+    return _differentiable(x, usable, product, b, inverse, float(rtol) or _RTOL, int(limit)), info
 
 
 def _as_map(matrix: Any, name: str, b: Value) -> Map:
@@ -73,8 +79,10 @@ def _as_map(matrix: Any, name: str, b: Value) -> Map:
 
 
 def _iterate(
-    product: Map, b: Value, x0: Value, inverse: Map, rtol: float, atol: float, limit: int
+    product: Map, inverse: Map, count: Value, x: Value, r: Value, goal: Value, limit: int
 ) -> tuple[Value, Value]:
+    """From `x` and its residual, until the residual that it keeps up is within the squared goal."""
+
     def dot(u: Value, v: Value) -> Value:
         return (conj(u) * v).sum().real
 
@@ -87,38 +95,80 @@ def _iterate(
         new = dot(r, z)
         return count + 1, x + length * p, r, z + new / weight * p, new
 
+    z = inverse(r)
+    count, x, *_ = while_loop(
+        lambda state: (squared(state[2]).sum() > goal) & (state[0] < limit),
+        step,
+        (count, x, r, z, dot(r, z)),
+    )
+    return count, x
+
+
+def _solve(
+    product: Map, b: Value, x0: Value, inverse: Map, rtol: float, atol: float, limit: int
+) -> tuple[Value, Value, Value]:
+    """The solution, `info`, and whether it converged or only rounding kept it from that.
+
+    The residual that the steps keep up drifts from the true one, so a round ends by computing that.
+    """
+    eps, tiny = float(np.finfo(b.dtype).eps), np.finfo(b.dtype).tiny
+    rtol = np.maximum(rtol, 4 * eps).astype(tiny.dtype)
     with no_grad():
         scale = size_of(b)
-        r = detached(b) / scale
-        size = squared(r).sum()
-        goal = np.maximum(rtol * rtol * size, np.square(atol / scale))
-        x = 0 * r if x0 is None else np.where(size == 0, 0.0, x0.astype(r.dtype) / scale)
-        r = r if x0 is None else r - product(x)
-        z = inverse(r)
-        count, x, r, _, _ = while_loop(
-            lambda state: (squared(state[2]).sum() > goal) & (state[0] < limit),
-            step,
-            (np.int64(0), x, r, z, dot(r, z)),
+        b = detached(b) / scale
+        size, absolute = squared(b).sum(), np.square(atol / scale)
+        # An equation with small coefficients has a small residual, however wrong its unknown is.
+        rows = largest_response(product, np.ones_like(b))
+        weights = np.where(rows > 0, np.where(rows > 0, rows, np.inf).min(), 0.0) / (rows + tiny)
+        weighted = squared(_UNEVEN * b * weights).sum()
+
+        def excess(r: Value) -> Value:
+            """The squared residual over what is allowed, for the rows as given or all of a size."""
+            plain = squared(r).sum()
+            relative = np.maximum(
+                plain / (size + tiny), squared(r * weights).sum() / (weighted + tiny)
+            )
+            return np.where(plain <= absolute, 0.0, relative / (rtol * rtol))
+
+        def one_round(state: tuple[Value, ...]) -> tuple[Value, ...]:
+            rounds, count, x, r = state
+            goal = squared(r).sum() / excess(r) / np.where(rounds > 0, 4, 1).astype(tiny.dtype)
+            goal = np.where(rounds > 0, goal, rtol * rtol * size)
+            count, x = _iterate(product, inverse, count, x, r, np.maximum(goal, absolute), limit)
+            return rounds + 1, count, x, b - product(x)
+
+        x = 0 * b if x0 is None else np.where(size == 0, 0.0, x0.astype(b.dtype) / scale)
+        _, count, x, r = while_loop(
+            lambda state: (excess(state[3]) > 1) & (state[0] < _ROUNDS) & (state[1] < limit),
+            one_round,
+            (np.int64(0), np.int64(0), x, b if x0 is None else b - product(x)),
         )
-        return x * scale, np.where(squared(r).sum() <= goal, 0, np.maximum(count, 1))[()]
+
+        def is_rounding() -> Value:
+            noise = excess(16 * eps * largest_response(product, x))
+            return excess(r) <= np.minimum(noise, eps ** (2 / 3) / (rtol * rtol))
+
+        usable = cond(excess(r) <= 1, lambda: np.True_, is_rounding)
+        found = usable & (excess(r) <= _SLACK**2)
+        return x * scale, np.where(found, 0, np.maximum(count, 1))[()], usable
 
 
 def _differentiable(
-    x: Value, product: Map, b: Value, inverse: Map, rtol: float, limit: int
+    x: Value, usable: Value, product: Map, b: Value, inverse: Map, rtol: float, limit: int
 ) -> Value:
     solve = partial(_solve_transposed, rtol, limit)
-    return with_implicit_gradient(x, lambda x: product(x) - b, solve, "cg", inverse)
+    return with_implicit_gradient(x, lambda x: product(x) - b, solve, "cg", usable, inverse)
 
 
 def _solve_transposed(rtol: float, limit: int, product: Map, b: Value, inverse: Map) -> Value:
     def transposed_inverse(v: Value) -> Value:
         return conj(inverse(conj(v)))
 
-    x, info = _iterate(product, b, None, transposed_inverse, rtol, 0.0, limit)
+    x, _, usable = _solve(product, b, None, transposed_inverse, rtol, 0.0, limit)
     x = unless(
-        (info > 0) & np.isfinite(size_of(b)),
+        ~usable & np.isfinite(size_of(b)),
         x,
         "cg did not converge for the gradient. Raise maxiter or rtol, or check that A is "
         "symmetric and positive definite.",
     )
-    return _differentiable(x, product, b, transposed_inverse, rtol, limit)
+    return _differentiable(x, usable, product, b, transposed_inverse, rtol, limit)

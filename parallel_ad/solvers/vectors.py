@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from parallel_ad.graph import trees
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.joining import as_value
 from parallel_ad.transforms.containers import Nest, traced
+from parallel_ad.transforms.implicit import Map
+from parallel_ad.transforms.scan import scan
 
 
 def _as_nested(tree: Any) -> Any:
@@ -59,6 +62,35 @@ class Layout:
             parts = [vectors[..., start:stop] for start, stop in itertools.pairwise(self._ends)]
         pairs = zip(parts, self.shapes, strict=True)
         return self._nest.of(x.reshape(vectors.shape[:-1] + shape) for x, shape in pairs)
+
+
+def real_layout(x0: Any, caller: str) -> Layout:
+    if (layout := Layout(x0, f"{caller}: the start")).dtype.kind == "c":
+        raise TypeError(f"{caller} needs real unknowns: give real and imaginary parts.")
+    return layout
+
+
+def on_vectors(function: Callable[..., Any], layout: Layout, args: Any, caller: str) -> Map:
+    args = as_arguments(args)
+    return lambda x: layout.vector(
+        function(layout.nested(x.copy()), *args), f"{caller}: the result"
+    )
+
+
+def largest_response(function: Map, x: Value) -> Value:
+    """The largest of each result, over a few scramblings of the signs and sizes in `x`.
+
+    For a matrix's product, that is about `abs(matrix) @ abs(x)`: the size of the terms.
+    """
+    places = np.arange(1, x.size + 1).reshape(x.shape)
+    real = np.finfo(x.dtype).dtype
+
+    def larger(largest: Value, pace: Value) -> tuple[Value, None]:
+        # Weights from -1 to 1, in no pattern that the terms of a stencil would cancel.
+        weights = (2 * (places * places % 65521 * pace % 1) - 1).astype(real)
+        return np.fmax(largest, abs(function(x * weights))), None
+
+    return scan(larger, np.zeros(x.shape, real), np.sqrt([2.0, 3.0, 5.0, 7.0]))[0]
 
 
 def joined(tree: Any) -> Value:

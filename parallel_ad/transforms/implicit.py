@@ -13,10 +13,12 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.ir.bodies import record
-from parallel_ad.ir.graph import Mask, chosen, spread
+from parallel_ad.ir.graph import Graph, Mask, chosen, spread
+from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import Batched
+from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.logic import detached
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.pullbacks import pullback_of
@@ -28,9 +30,14 @@ LinearSolver: TypeAlias = Callable[[Map, Value, Map], Value]
 
 
 def with_implicit_gradient(
-    x: Value, residual: Map, solve: LinearSolver, caller: str, preconditioner: Map = lambda v: v
+    x: Value,
+    residual: Map,
+    solve: LinearSolver,
+    caller: str,
+    trusted: Value = np.True_,
+    preconditioner: Map = lambda v: v,
 ) -> Value:
-    """The solution `x`, with gradients in all that `residual` closes over.
+    """The solution `x`, with gradients in all that `residual` closes over, or NaN if not `trusted`.
 
     `solve` must be differentiable and close over no array, since it may run in another recording.
     """
@@ -40,7 +47,9 @@ def with_implicit_gradient(
         raise TraceError(f"{caller} cannot solve an equation that draws random numbers.")
     graph, inverse = (drop_dead_work(both.giving([y])) for y in both.outputs)
 
-    def rule(varied: Mask, grad: Value, x: Value, *parameters: Value) -> list[Value]:
+    def rule(
+        varied: Mask, grad: Value, x: Value, trusted: Value, *parameters: Value
+    ) -> list[Value]:
         def pulled(wanted: Mask, u: Value) -> list[Value]:
             pullback = pullback_of(graph, wanted, (True,))
             return spread(replay(pullback.graph, [*parameters, x, u]), pullback.reached)
@@ -50,9 +59,18 @@ def with_implicit_gradient(
             return 0 * u if found is None else found
 
         u = solve(transposed, traced(grad), lambda v: replay(inverse, [*parameters, v])[0])
-        return pulled((*varied, False), -u)[:-1]
+        # Zero or NaN, but zero where `grad` is, so that a masked failure spoils no other member.
+        # It reads x, so higher orders are NaN too, and a solver's own check is never dead work.
+        lost = chain(traced(grad), x * np.where(traced(trusted), 0.0, np.nan).astype(x.dtype)).sum()
+        found = pulled((*varied[1:], False), -u)[:-1]
+        return [None, *(y if y is None else y + lost.real.astype(y.dtype) for y in found)]
 
-    return Solution.apply(x, *captured, rule=rule)[0]
+    inputs = x, traced(trusted), *captured
+    return Solution.apply(*inputs, rule=rule, has_user_code=has_user_code(graph))[0]
+
+
+def has_user_code(graph: Graph) -> bool:
+    return any(step.kind in (UserForward, UserCall) for step in graph.all_steps())
 
 
 def size_of(x: Value) -> Value:
@@ -66,8 +84,9 @@ class Solution(Builtin):
 
     cost = 1000.0
 
-    def __init__(self, rule: Callable[..., list[Value]]) -> None:
-        self.rule = rule
+    def __init__(self, rule: Callable[..., list[Value]], has_user_code: bool = False) -> None:
+        #: Whether the rule calls a user's, which may not allow what forward mode needs.
+        self.rule, self.has_user_code = rule, has_user_code
 
     def forward(self, x: Array, *parameters: Array) -> tuple[Array]:
         self.save(solution := x.view(), *parameters)

@@ -1,0 +1,111 @@
+"""Fixed points by plain iteration, which also serves for their gradients."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.graph.mode import no_grad
+from parallel_ad.ops.failures import unless
+from parallel_ad.ops.logic import detached
+from parallel_ad.solvers.vectors import Layout, largest_response, on_vectors
+from parallel_ad.transforms.cond import cond
+from parallel_ad.transforms.implicit import Map, size_of, with_implicit_gradient
+from parallel_ad.transforms.while_loop import while_loop
+
+# A slow drift may hide beneath a fast one, so changes must fall this far below the tolerance.
+_MARGIN = 1e-3
+# Rounding goes to and fro, so over this many steps it does not add up as a slow drift does.
+_WINDOW = 16
+
+
+def fixed_point(
+    func: Callable[..., Any],
+    x0: Any,
+    args: Any = (),
+    xtol: float = 1e-8,
+    maxiter: int = 500,
+    method: str = "iteration",
+) -> Any:
+    """Repeat `x = func(x, *args)` until each unknown is within `xtol` of its limit, relatively.
+
+    It forms no Jacobian, not even for the gradient. It raises RuntimeError if it does not converge.
+    """
+    if method != "iteration":
+        raise ValueError(f"fixed_point has only the method 'iteration', not {method!r}. Use root.")
+    layout = Layout(x0, "fixed_point: x0")
+    function = on_vectors(func, layout, args, "fixed_point")
+    xtol = max(float(xtol), 4 * float(np.finfo(layout.dtype).eps))
+    return layout.nested(_settled(function, layout.start, xtol, int(maxiter)))
+
+
+class _Iterate(NamedTuple):
+    found: Value
+    count: Value
+    x: Value
+    change: Value
+    #: Where it was when the window began, and the largest that each unknown has been.
+    mark: Value
+    peak: Value
+
+
+def _settled(function: Map, start: Value, xtol: float, limit: int) -> Value:
+    eps, tiny = float(np.finfo(start.dtype).eps), np.finfo(start.dtype).tiny
+
+    def step(state: _Iterate) -> _Iterate:
+        new, count = function(state.x), state.count + 1
+        change, size, is_last = new - state.x, abs(new), count == limit
+        length, peak = abs(change), np.maximum(state.peak, size)
+        # Changes that shrink by a share b of themselves have 1 / b of the last one still to go.
+        bend = np.clip(abs(change - state.change) - 2 * eps * size, 0, length) / (length + tiny)
+        bend = bend * (count > 1)
+        settled = length <= xtol * size * np.minimum(bend, np.where(is_last, 1.0, _MARGIN))
+        # An unknown that tends to zero has no scale but what it has been.
+        faded = np.maximum(size, length) <= peak * np.where(is_last, eps, eps * eps)
+        settled, looks = settled | faded, (count % _WINDOW == 0) | is_last
+
+        def closer_look() -> Value:
+            nudge = eps**0.6
+
+            def rounding(v: Value) -> Value:
+                """That of the terms in x, and all the rest, which a second difference shows."""
+                up, down = (function(state.x + d * v) - new for d in (nudge, -nudge))
+                return abs(up) * (eps / nudge) + abs(up + down)
+
+            noise = (eps * size + largest_response(rounding, state.x)) * np.where(is_last, 8.0, 4.0)
+            is_rounding = np.maximum(length, abs(new - state.mark)) <= noise
+            # Aitken's estimate of the limit is zero, where that is all that keeps it from settling.
+            second = change - state.change
+            to_go = change * (change / np.where(second == 0, 1.0, second))
+            vanishes = is_last & (size <= xtol * peak) & (abs(new - to_go) <= eps**0.5 * size)
+            return (settled | is_rounding | vanishes).all()
+
+        is_near = is_last | (np.where(settled, 0.0, length).max() <= 1000 * eps * size.max())
+        found = cond(looks & is_near & ~settled.all(), closer_look, lambda: settled.all())
+        mark = np.where(looks & (count + _WINDOW <= limit), new, state.mark)
+        return _Iterate(found & np.isfinite(peak).all(), count, new, change, mark, peak)
+
+    with no_grad():
+        x = detached(start)
+        last = while_loop(
+            lambda state: ~state.found & (state.count < limit),
+            step,
+            _Iterate(np.False_, np.int64(0), x, np.zeros_like(x), x, np.zeros_like(abs(x))),
+        )
+        x = unless(
+            ~last.found,
+            last.x,
+            "fixed_point did not converge, for the value or for its gradient. Raise maxiter, or "
+            "use root if func does not contract.",
+        )
+    solve = partial(_solve_by_iteration, xtol, limit)
+    return with_implicit_gradient(x, lambda x: x - function(x), solve, "fixed_point")
+
+
+def _solve_by_iteration(xtol: float, limit: int, product: Map, b: Value, _: Map) -> Value:
+    scale = size_of(b)
+    # A seed that is not finite spoils the result, and is no failure of the iteration.
+    b = np.where(np.isfinite(scale), b / scale, 0.0)
+    return scale * _settled(lambda u: u - product(u) + b, b, xtol, limit)

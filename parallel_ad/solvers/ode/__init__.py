@@ -1,0 +1,1 @@
+"""Ordinary differential equations, and the further equations that their derivatives obey."""

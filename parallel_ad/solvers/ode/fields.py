@@ -1,0 +1,145 @@
+"""The right-hand side of an equation, as a function of the state, the time and its parameters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.ir.graph import Graph, Mask, Var, chosen, split, spread
+from parallel_ad.ir.replay import replay
+from parallel_ad.transforms.containers import or_zeros, traced
+from parallel_ad.transforms.implicit import has_user_code
+from parallel_ad.transforms.pullbacks import derive, pull_back, pullback_of
+
+#: From the state and the time.
+Slope = Callable[[Value, Value], Value]
+
+
+class Point(NamedTuple):
+    y: Value
+    time: Value
+
+
+class Field:
+    """Its Graph takes the parameters, the state and the time. The first output is the slope."""
+
+    #: Whether one Graph serves every point. If not, it only works on values that are not traced.
+    is_fixed = True
+
+    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+        raise NotImplementedError
+
+    def slope(self, parameters: Sequence[Value], point: Point) -> Value:
+        return traced(replay(self.graph_at(parameters, point), [*parameters, *point])[0])
+
+    def pull_back(
+        self, parameters: Sequence[Value], varied: Mask, point: Point, grad: Value
+    ) -> list[Value]:
+        """The gradient of `grad @ slope` in the varied parameters, and last in the state."""
+        graph = self.graph_at(parameters, point)
+        used = (True, *[False] * (len(graph.outputs) - 1))
+        return gradients_of(graph, (*varied, True, False), used, [*parameters, *point, grad])
+
+    def pushed(self, count: int) -> Mask:
+        """Which of its `count` parameters have a tangent in the state."""
+        return (False,) * count
+
+    def is_driven(self) -> bool:
+        """Whether the slope may depend on the time."""
+        return True
+
+    def has_user_code(self) -> bool:
+        """Whether it may apply a user's Operation."""
+        return True
+
+    def check_unchanged(self) -> None:
+        """Raise if this is no longer the function that was solved."""
+
+
+class Recorded(Field):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+        return self._graph
+
+    def is_driven(self) -> bool:
+        return self._graph.inputs[-1] in self._graph.read()
+
+    def has_user_code(self) -> bool:
+        return has_user_code(self._graph)
+
+
+class Tangent(Field):
+    """The state of `base` followed by its tangent. The varied parameters' tangents come last."""
+
+    def __init__(self, base: Field, varied: Mask) -> None:
+        self.base, self.varied, self.is_fixed = base, varied, base.is_fixed
+
+    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+        own = parameters[: len(self.varied)]
+        graph = self.base.graph_at(own, point if self.is_fixed else self.in_base(point))
+        return graph.derived(("tangent", self.varied), partial(_with_tangent, graph, self.varied))
+
+    def in_base(self, point: Point) -> Point:
+        return Point(point.y[: len(point.y) // 2], point.time)
+
+    def pushed(self, count: int) -> Mask:
+        pairs = zip(self.varied, self.base.pushed(len(self.varied)), strict=True)
+        return (*[a or b for a, b in pairs], *[False] * sum(self.varied))
+
+    def is_driven(self) -> bool:
+        return self.base.is_driven()
+
+    def check_unchanged(self) -> None:
+        self.base.check_unchanged()
+
+
+def gradients_of(graph: Graph, varied: Mask, used: Mask, values: Sequence[Value]) -> list[Value]:
+    """An array for each varied input, from the inputs and then the seeds of the used outputs."""
+    pullback = pullback_of(graph, varied, used)
+    found = spread(map(traced, replay(pullback.graph, values)), pullback.reached)
+    return list(map(or_zeros, chosen(found, varied), chosen(graph.inputs, varied)))
+
+
+def _with_tangent(graph: Graph, varied: Mask) -> Graph:
+    *parameters, y, time = graph.inputs
+    moved = (*varied, True, False)
+    pullback = pullback_of(graph, moved, (True, *[False] * (len(graph.outputs) - 1)))
+
+    def both(*values: Value) -> list[Value]:
+        own, pushes, (state, now) = split(values, len(parameters), sum(varied))
+        inputs = [*own, state[: y.size], now]
+        slope, *others = replay(graph, inputs)
+        # The pullback is linear in its seed, so its own pullback pushes the tangents forward.
+        tangents = chosen(spread([*pushes, state[y.size :]], moved), pullback.reached)
+        seed, only_seed = or_zeros(None, y), (*[False] * len(inputs), True)
+        change = pull_back(pullback.graph, [*inputs, seed], only_seed, tangents)[1][-1]
+        return [np.concatenate([traced(slope), or_zeros(change, y)]), *others]
+
+    doubled = Var((2 * y.size,), y.dtype)
+    return derive(both, [*parameters, *chosen(parameters, varied), doubled, time])[0]
+
+
+def in_real_parts(values: Sequence[Value]) -> list[Value]:
+    """Parameters, with each complex one as a stack of its real and imaginary parts."""
+    return [np.stack([x.real, x.imag]) if x.dtype.kind == "c" else x for x in values]
+
+
+def taking_real_parts(graph: Graph) -> Graph:
+    """The Graph that takes its inputs as `in_real_parts` gives them."""
+    split_up = [var.dtype.kind == "c" for var in graph.inputs]
+    if not any(split_up):
+        return graph
+
+    def joined(*values: Value) -> list[Value]:
+        pairs = zip(values, split_up, strict=True)
+        return replay(graph, [x[0] + 1j * x[1] if flag else x for x, flag in pairs])
+
+    inputs = [
+        Var((2, *var.shape), np.finfo(var.dtype).dtype) if flag else var
+        for var, flag in zip(graph.inputs, split_up, strict=True)
+    ]
+    return derive(joined, inputs)[0]

@@ -1,0 +1,251 @@
+"""Finds the Steps of a Graph at which its result may jump: comparisons, signs, floors and such."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen, split
+from parallel_ad.ir.replay import Detach, apply_step, replay
+from parallel_ad.kernels.elementwise import chain_divide
+from parallel_ad.ops.activations import Gate
+from parallel_ad.ops.piecewise import Round
+from parallel_ad.ops.pooling import MaxPoolGrad
+from parallel_ad.ops.shapes import Cast
+from parallel_ad.ops.sorting import MatchByValue
+from parallel_ad.transforms.call import Call
+from parallel_ad.transforms.cond import Cond, cond
+from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.implicit import Solution
+from parallel_ad.transforms.masking import can_fail
+from parallel_ad.transforms.pullbacks import derive
+from parallel_ad.transforms.scan import Scan, scan
+from parallel_ad.transforms.while_loop import While, while_loop
+
+
+class Switch(NamedTuple):
+    #: Whole numbers that change wherever the result may jump.
+    mode: Value
+    #: A smooth function that is constant along each place where the mode changes, if one is known.
+    level: Value
+    #: Whether the state or a varied parameter has a say, and not just the time.
+    sensitive: bool
+    is_comparison: bool = False
+
+
+class Switches(NamedTuple):
+    """A Graph from a Field's inputs to the modes and then the known levels, all as vectors."""
+
+    graph: Graph
+    has_level: Mask
+    sensitive: Mask
+    #: The comparisons that only the time moves. Other such switches may be a long table's rows.
+    scheduled: Mask
+
+    def watched(self, only_scheduled: bool) -> Mask:
+        pairs = zip(self.scheduled, self.sensitive, strict=True)
+        return tuple([a or (b and not only_scheduled) for a, b in pairs])
+
+    def signature(self, inputs: Sequence[Value], watched: Mask) -> Value:
+        """One number that changes when any watched mode does."""
+
+        def hashed(*values: Value) -> list[Value]:
+            return [_hash(chosen(replay(self.graph, values)[: len(watched)], watched))]
+
+        graph = self.graph.derived(("hash", watched), lambda: derive(hashed, self.graph.inputs)[0])
+        return traced(replay(graph, inputs)[0])
+
+
+def switches_of(graph: Graph, varied: Mask) -> Switches:
+    """For the Graph of a Field, of whose parameters these are varied."""
+
+    def make() -> Switches:
+        found: list[Switch] = []
+
+        def listed(*values: Value) -> list[Value]:
+            moving = (*[False] * len(varied), True, True)
+            found.extend(_find(graph, values, moving, (*varied, True, False)))
+            levels = [x.level.reshape(-1) for x in found if x.level is not None]
+            return [*(x.mode.astype(np.int64).reshape(-1) for x in found), *levels]
+
+        made, _ = derive(listed, graph.inputs)
+        has_level = tuple([x.level is not None for x in found])
+        scheduled = tuple([x.is_comparison and not x.sensitive for x in found])
+        return Switches(made, has_level, tuple([x.sensitive for x in found]), scheduled)
+
+    return graph.derived(("switches", varied), make)
+
+
+def _hash(modes: Sequence[Value]) -> Value:
+    total, generator = traced(np.int64(0)), np.random.default_rng(0)
+    for mode in modes:
+        weights = generator.integers(1, 1 << 30, mode.shape)
+        total = total + (traced(mode).astype(np.int64) * weights).sum()
+    return total
+
+
+def _compared(result: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    return result, a - b
+
+
+def _rounded(result: Value, x: Value, *_: Value) -> tuple[Value, Value]:
+    return result, x
+
+
+def _wrapped(result: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    return np.rint((a - result) / b), a / b
+
+
+def _at_zero(x: Value) -> tuple[Value, Value]:
+    return np.sign(x), x
+
+
+# From the result and the operands of a ufunc, its mode and its level.
+_JUMPS: dict[object, Callable[..., tuple[Value, Value]]] = {
+    **dict.fromkeys([np.less, np.less_equal, np.greater, np.greater_equal], _compared),
+    **dict.fromkeys([np.equal, np.not_equal], _compared),
+    **dict.fromkeys([np.sign, np.signbit, np.floor, np.ceil, np.trunc, np.rint], _rounded),
+    np.heaviside: lambda result, x, _: _at_zero(x),
+    np.arctan2: lambda result, y, _: _at_zero(y),
+    np.copysign: lambda result, _, x: (np.signbit(x), x),
+    np.floor_divide: lambda result, a, b: (result, a / b),
+    **dict.fromkeys([np.remainder, np.fmod], _wrapped),
+}
+_DIVISIONS = np.divide, np.reciprocal, chain_divide
+
+
+def _find(graph: Graph, inputs: Sequence[Value], moving: Mask, sensitive: Mask) -> list[Switch]:
+    """The switches that depend on the `moving` inputs."""
+    moves = graph.depending_on(chosen(graph.inputs, moving))
+    sensed = graph.depending_on(chosen(graph.inputs, sensitive))
+    matters, signs = _sources(graph, graph.outputs), _hidden_signs(graph)
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    # A comparison may be recorded as reading detached values, but its level needs their gradients.
+    attached: dict[Var, Value] = {}
+    found: list[Switch] = []
+    for step in graph.steps:
+        operands = [x.value if isinstance(x, Literal) else values[x] for x in step.inputs]
+        results = apply_step(step, operands)
+        values.update(zip(step.outputs, results, strict=True))
+        operands = [attached.get(var, x) for var, x in zip(step.inputs, operands, strict=True)]
+        if step.kind is Detach:
+            attached[step.outputs[0]] = operands[0]
+        elif not matters.isdisjoint(step.outputs) and any(
+            var in moves and var.is_inexact for var in step.inputs
+        ):
+            masks = [tuple([var in among for var in step.inputs]) for among in (moves, sensed)]
+            if step.graphs():
+                found += _within(step, operands, *masks)
+            else:
+                pairs = _modes_and_levels(step, operands, results, masks[0], masks[1])
+                pairs += [_at_zero(operands[0])] if step.outputs[0] in signs else []
+                compares = _JUMPS.get(_ufunc(step)) is _compared
+                found += [Switch(*pair, any(masks[1]), compares) for pair in pairs]
+    return found
+
+
+def _sources(graph: Graph, ends: Sequence[Var]) -> set[Var]:
+    """All that `ends` depend on, but for the search for a solution, which does not show in it."""
+    reached = set(ends)
+    for step in reversed(graph.steps):
+        if reached.isdisjoint(step.outputs):
+            continue
+        if step.kind is Solution:
+            reached.update(var for var in step.inputs[1:] if var.is_inexact)
+        else:
+            reached.update(step.inputs)
+    return reached
+
+
+def _ufunc(step: Step) -> object:
+    return getattr(step.kind, "ufunc", None)
+
+
+def _hidden_signs(graph: Graph) -> set[Var]:
+    """The magnitudes that something is divided by, as in `x / abs(x)` and `x / sqrt(x * x)`."""
+    dividing = [x for x in graph.steps if _ufunc(x) in _DIVISIONS]
+    divisors = _sources(graph, [step.inputs[-1] for step in dividing])
+    roots = {step.inputs[0] for step in graph.steps if _ufunc(step) in (np.sqrt, np.power)}
+
+    def is_magnitude(step: Step) -> bool:
+        is_square = _ufunc(step) in (np.square, np.power) or (
+            _ufunc(step) is np.multiply and step.inputs[0] is step.inputs[1]
+        )
+        return _ufunc(step) in (np.absolute, np.fabs) or (is_square and step.outputs[0] in roots)
+
+    found = [x for x in graph.steps if is_magnitude(x) and x.inputs[0].dtype.kind == "f"]
+    return {step.outputs[0] for step in found} & divisors
+
+
+def _modes_and_levels(
+    step: Step, operands: Sequence[Value], results: Sequence[Value], moving: Mask, sensitive: Mask
+) -> list[tuple[Value, Value]]:
+    output, (result, *_) = step.outputs[0], results
+    whole_numbers = [(y, None) for y in results if y.dtype.kind in "biu"]
+    if any(var.dtype.kind == "c" for var in step.inputs):
+        return whole_numbers
+    if _ufunc(step) in _JUMPS:
+        mode, level = _JUMPS[_ufunc(step)](result, *map(traced, operands))
+        return [(np.broadcast_to(mode, output.shape), np.broadcast_to(level, output.shape))]
+    if step.kind is Round:
+        return [(np.rint(result * 10.0 ** step.settings["decimals"]), operands[0])]
+    if step.kind is Cast and not output.is_inexact:
+        return [(result, operands[0])]
+    if step.settings.get("function") is np.searchsorted and not (moving[0] or sensitive[0]):
+        return [(result, operands[1])]
+    # These rules of functions with kinks compare values within one Step.
+    if step.kind is Gate:
+        return [(operands[1] > 0, operands[1])]
+    if step.kind is MatchByValue:
+        return [(np.argsort(x), None) for x in operands[1:]]
+    if step.kind is MaxPoolGrad:
+        ones = np.ones_like(operands[0])
+        return [(MaxPoolGrad.apply(ones, *operands[1:], **step.settings) != 0, None)]
+    return whole_numbers
+
+
+def _within(step: Step, operands: list[Value], moving: Mask, sensitive: Mask) -> list[Switch]:
+    """The switches in the Graphs of a Step. Those that may not run show as one, with no level."""
+    if issubclass(step.kind, Call):
+        return _find(step.settings["graph"], operands, moving, sensitive)
+    if step.kind is Cond:
+        found: list[Switch] = []
+        for branch, taken in zip(step.graphs(), (operands[0], ~operands[0]), strict=True):
+            find = partial(_find, branch, operands[1:], moving[1:], sensitive[1:])
+            if not can_fail(branch):
+                found += find()
+            elif _may_switch(branch):
+                mode = cond(taken, partial(_hash_of, find), lambda: np.int64(0))
+                found.append(Switch(mode, None, any(sensitive)))
+        return found
+    if step.kind in (Scan, While) and _may_switch(step.settings["body"]):
+        return [Switch(_hash_of_loop(step, operands), None, any(sensitive))]
+    return []
+
+
+def _may_switch(graph: Graph) -> bool:
+    every = (True,) * len(graph.inputs)
+    return bool(derive(lambda *x: [s.mode for s in _find(graph, x, every, every)], graph.inputs)[1])
+
+
+def _hash_of(find: Callable[[], list[Switch]]) -> Value:
+    return _hash([switch.mode for switch in find()])
+
+
+def _hash_of_loop(step: Step, operands: list[Value]) -> Value:
+    body, settings = step.settings["body"], step.settings
+    constants, carries, rows = split(operands, settings["constants"], settings["carries"])
+    every = (True,) * len(body.inputs)
+
+    def turn(state: tuple[Value, list[Value]], row: Sequence[Value] = ()) -> tuple[Value, ...]:
+        inputs = [*constants, *state[1], *row]
+        total = (3 * state[0] + _hash_of(partial(_find, body, inputs, every, every))) % (1 << 59)
+        return total, [traced(y) for y in replay(body, inputs)[: len(carries)]]
+
+    start = np.int64(0), [traced(x) for x in carries]
+    if step.kind is While:
+        return while_loop(lambda state: state[1][0], turn, start)[0]
+    length, reverse = settings["length"], settings["reverse"]
+    return scan(lambda state, row: (turn(state, row), None), start, rows, length, reverse)[0][0]
