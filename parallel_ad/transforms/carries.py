@@ -16,6 +16,7 @@ from parallel_ad.transforms.containers import (
     as_given,
     converted,
     describe,
+    own,
     takes_dtype,
     traced,
 )
@@ -31,12 +32,10 @@ class Carry:
         """What an eager loop starts with. Its body may assign to them, as a traced one may."""
         tensors = current_mode().in_transform or any(isinstance(x, Tensor) for x in self.values)
 
-        def own(x: Value) -> Value:
-            if isinstance(x, np.ndarray):
-                return wrap(x.copy("K"), None) if tensors and x.dtype.kind in "fc" else x.copy("K")
-            return alias(x)
-
-        return [own(x) for x in self.values]
+        return [
+            wrap(x, None) if tensors and isinstance(x, np.ndarray) and x.dtype.kind in "fc" else x
+            for x in map(own, self.values)
+        ]
 
     def following(self, old: Sequence[Value], result: Any) -> list[Value]:
         """The arrays of what the body returned, checked against those that it was given."""
@@ -61,10 +60,7 @@ class Carry:
         So no assignment to one reaches another, or an array that the body closes over.
         """
         pairs = zip(old, self.following(old, result), strict=True)
-        return [
-            new.copy("K") if isinstance(new, np.ndarray) and new is not before else alias(new)
-            for before, new in pairs
-        ]
+        return [alias(new) if new is before else own(new) for before, new in pairs]
 
     def record(self, body: Callable[..., tuple[Any, Any]], others: Sequence[Value]) -> Recording:
         """Record `carry, more = body(carry, *others)`. The result is the new values and `more`.

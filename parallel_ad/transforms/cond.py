@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.pieces import Sharded
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.nested import Nested
@@ -27,6 +27,7 @@ from parallel_ad.transforms.containers import (
     as_predicate,
     describe,
     or_zeros,
+    own,
     takes_dtype,
     traced,
 )
@@ -65,25 +66,21 @@ def cond(
         for xs in values
     ]
     inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
-    own = [
+    taken = [
         dict(zip(named, branch.graph.inputs, strict=True))
         for named, branch in zip(keys, (first, second), strict=True)
     ]
-    either = own[0] | own[1]
+    either = taken[0] | taken[1]
     graphs = [
         _fitted(branch.graph, [mine.get(key) or either[key].twin() for key in inputs], models)
-        for mine, branch in zip(own, (first, second), strict=True)
+        for mine, branch in zip(taken, (first, second), strict=True)
     ]
     results = Cond.apply(predicate, *inputs.values(), **_settings(graphs))
     return nest.of(map(as_given, results, models))
 
 
 def _own(leaf: Any) -> Any:
-    """An operand that the branch may assign to, without a trace outside."""
-    if not is_array(leaf) or is_number(leaf):
-        return leaf
-    leaf = traced(leaf)
-    return leaf.copy("K") if isinstance(leaf, np.ndarray) else alias(leaf)
+    return own(traced(leaf)) if is_array(leaf) and not is_number(leaf) else leaf
 
 
 def _agreed(nest: Nest, position: int, a: Value, b: Value) -> Value:
@@ -140,12 +137,12 @@ class Cond(Nested):
         reached = [a or b for a, b in zip(*(p.reached for p in pullbacks), strict=True)]
         targets = chosen(self.branches[0].inputs, reached)
 
-        def padded(graph: Graph, own: Mask) -> Graph:
+        def padded(graph: Graph, found_here: Mask) -> Graph:
             def gradients(*values: Value) -> list[Value]:
-                found = chosen(spread(replay(graph, values), own), reached)
+                found = chosen(spread(replay(graph, values), found_here), reached)
                 return list(map(or_zeros, found, targets))
 
-            return graph if list(own) == reached else derive(gradients, graph.inputs)[0]
+            return graph if list(found_here) == reached else derive(gradients, graph.inputs)[0]
 
         settings = _settings([padded(p.graph, p.reached) for p in pullbacks])
         found = Cond.apply(predicate, *inputs, *chosen(grads, used), **settings)
@@ -158,7 +155,7 @@ class Cond(Nested):
             results = map(partial(_for_members, inputs=inputs), self.branches, masks)
             # What both branches pass on is the same whichever runs, and may be shared.
             passed = [dict(zip(g.inputs, inputs, strict=True)) for g in self.branches]
-            given = [map(own.get, g.outputs) for own, g in zip(passed, self.branches, strict=True)]
+            given = [map(xs.get, g.outputs) for xs, g in zip(passed, self.branches, strict=True)]
             return [
                 x if x is y and x is not None else Where.apply(per_member(predicate, a), a, b)
                 for x, y, a, b in zip(*given, *results, strict=True)

@@ -8,12 +8,14 @@ import numpy as np
 from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.pieces import Sharded
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
 from parallel_ad.ir.numbers import is_number, number
+from parallel_ad.ops.shapes import Reshape
 
 
 class Nest:
@@ -77,6 +79,15 @@ def traced(value: Value) -> Value:
     if tracer is None or is_number(value):
         return value
     return alias(value if type(value) is Sharded else tracer.adopt(value))
+
+
+def own(value: Value) -> Value:
+    """What an eager body or branch gets. As in a traced one, no assignment to it shows outside."""
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if isinstance(getattr(value, "_node", None), Leaf) and current_mode().recording:
+        return Reshape.apply(value, shape=value.shape)  # A Parameter's node takes no assignment.
+    return alias(value)
 
 
 def or_zeros(grad: Value, var: Var) -> Value:

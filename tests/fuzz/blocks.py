@@ -2,7 +2,7 @@
 
 import numpy as np
 from fuzz.scope import Rejected, Scope, is_inexact, is_real, listed
-from fuzz.statements import product, write_to
+from fuzz.statements import binary, gather, product, stencil, unary, view, write_to
 
 _DEEPEST = 3
 # Eager mode and the oracle take every step in Python.
@@ -46,9 +46,9 @@ def _following(inner, olds):
         options = [new, new, f"{old} + {new}", f"{new} + {old}"]
         if is_inexact(old):
             options += [f"np.tanh({old} + {new})", f"{old} + {new} / 8"]
-        if inner.chance(0.15):
+        if inner.chance(0.25):
             alike = [x for x in inner.variables if (x.shape, x.dtype) == (old.shape, old.dtype)]
-            options = [old.name, inner.choice(*alike).name, f"np.flip({old})"]
+            options = [old.name, inner.choice(*alike).name, *[f"np.flip({old})"] * 2]
         news.append(inner.choice(*options))
     return news, unused
 
@@ -72,10 +72,14 @@ def _sequence_length(s, most):
     return s.choice(*fitting) if fitting and s.chance(0.6) else _steps(s)
 
 
-def scan(s, fill=_fill):
+def scan(s):
     length, firsts = _sequence_length(s, 30), _some(s)
     pairs = [_sequence(s, length) for _ in range(s.choice(1, 1, 2))]
     xs = [f"np.moveaxis({x}, {axis}, 0)" if axis else x.name for x, axis in pairs]
+    _scan(s, length, firsts, xs, _fill)
+
+
+def _scan(s, length, firsts, xs, fill):
     inner = _inner(s, length)
     olds = _carried(s, inner, firsts)
     rows = [inner.parameter(s.value(x)[0]) for x in xs]
@@ -95,9 +99,26 @@ def recurrence(s):
     def fill(inner):
         for _ in range(inner.choice(2, 3, 4)):
             product(inner)
-            inner.grow(1) if inner.chance(0.3) else None
+            if inner.chance(0.3):
+                inner.grow(1)
 
-    scan(s, fill)
+    x, length, shape = s.real(), s.choice(2, 3, 5), (*s.choice((), (1,), (4,)), s.choice(15, 16, 20))
+    first = s.let(s.fitted(x, shape, x.dtype))
+    _scan(s, length, [first], [s.input((length, *shape), x.dtype).name], fill)
+
+
+def time_steps(s):
+    """A state that is added to, with its ends or other parts written apart."""
+    first, steps = s.real(1), s.choice(2, 3, 4)
+    inner = _inner(s, steps)
+    counter, (old,) = inner.counter(0), _carried(s, inner, [first])
+    for _ in range(s.choice(1, 2)):
+        s.choice(stencil, unary, view, gather)(inner)
+    change = inner.let(f"({inner.fitted(inner.variables[-1], old.shape, old.dtype)} / 8).copy()")
+    if s.chance(0.7):
+        write_to(inner, change)
+    step = s.define(f"{counter}, {old}", inner, s.choice(f"{old} + {change}", f"{change} + {old}"))
+    s.let(f"pad.fori_loop(0, {steps}, {step}, {first})")
 
 
 def _small_integer(s, stop):
@@ -114,7 +135,8 @@ def fori_loop(s):
     counter, olds = inner.counter(lower), _carried(s, inner, firsts)
     inner.lines.append(f"{listed(olds)} = carry")
     _written_first(inner, olds)
-    _fill(inner) if s.chance(0.85) else None
+    if s.chance(0.85):
+        _fill(inner)
     body = s.define(f"{counter}, carry", inner, listed(_following(inner, olds)[0]))
     s.unpack(len(olds), f"pad.fori_loop({lower}, {upper}, {body}, {listed(firsts)})")
 
@@ -147,7 +169,8 @@ def cond(s):
         inner = _inner(s)
         given = _carried(s, inner, operands)
         _written_first(inner, given)
-        _fill(inner) if s.chance(0.85) else None
+        if s.chance(0.85):
+            _fill(inner)
         models = models or [*inner.unused()[:1], *[inner.pick()] * s.chance(0.3)] or given
         results = [inner.fitted(inner.pick(), y.shape, y.dtype) for y in models]
         branches.append(s.define(", ".join(map(str, given)), inner, listed(results)))
@@ -190,22 +213,46 @@ def derivative(s):
     s.draft.tolerance = max(s.draft.tolerance, 1e-6)
 
 
-def unrolled(s):
-    """A Python loop, whose repeated work the compiler has to find again."""
-    steps, first = s.choice(3, 4, 5, 13, 14), s.pick()
-    inner = _inner(s, steps)
-    counter, (old,) = inner.counter(0), _carried(s, inner, [first])
-    inner.depth = _DEEPEST
-    inner.grow(s.choice(1, 2, 4))
-    (new,), _ = _following(inner, [old])
-    step = s.define(f"{counter}, {old}", inner, new)
+def _python_loop(s, steps, step, first):
     name = s.name("v")
     s.run(f"{name} = {first}", f"for k in range({steps}):", f"    {name} = {step}(k, {name})")
     s.let(f"{name}[...]")
 
 
+def unrolled(s):
+    """A Python loop, whose repeated work the compiler has to find again."""
+    steps, first = s.choice(3, 4, 11, 13, 14, 16), s.pick()
+    if s.chance(0.5):
+        first = s.let(s.fitted(first, (s.below(9, 1),), first.dtype))
+    inner = _inner(s, steps)
+    counter, (old,) = inner.counter(0), _carried(s, inner, [first])
+    inner.depth = _DEEPEST
+    inner.grow(s.choice(1, 2))
+    for _ in range(s.choice(0, 4, 6)):
+        s.choice(unary, binary)(inner)
+    (new,), _ = _following(inner, [old])
+    _python_loop(s, steps, s.define(f"{counter}, {old}", inner, f"({new})[...]"), first)
+
+
+def wide_recurrence(s):
+    """Few rows that meet the same large matrices again and again, which are batched or packed."""
+    x, steps = s.real(), s.choice(2, 3, 4, 5)
+    rows, width = s.choice(1, 2, 3, 16, 17), s.choice(22, 23, 47, 64, 97, 129, 130, 257)
+    if s.repeats > 4:
+        raise Rejected
+    first = s.let(s.fitted(x, (rows, width), x.dtype))
+    xs = s.input((steps, rows, width), x.dtype)
+    u, w = (s.weights(width, width, dtype=x.dtype) for _ in range(2))
+    driven = s.choice(f"{xs}[k] @ {u}", f"nn.linear({xs}[k], {u}, {xs}[0, 0])", f"{u} @ {xs}[k, 0]")
+    step = s.define("k, h", Scope(s.draft, s), f"np.tanh(h @ {w} + {driven})")
+    if s.chance(0.5):
+        _python_loop(s, steps, step, first)
+    else:
+        s.let(f"pad.fori_loop(0, {steps}, {step}, {first})")
+
+
 MAKERS = {
     **dict.fromkeys([scan, fori_loop, vmap], 3),
-    **dict.fromkeys([while_loop, cond, recurrence], 2),
-    **dict.fromkeys([wrapped, derivative, unrolled], 1),
+    **dict.fromkeys([while_loop, cond, recurrence, time_steps], 2),
+    **dict.fromkeys([wrapped, derivative, unrolled, wide_recurrence], 1),
 }

@@ -123,7 +123,11 @@ class _Run:
         def again():
             return _arrays(function(*map(self.oracle.shaken, arguments or self.arguments)))
 
-        compare("compiled code", found, eager, 10 * self.program.tolerance, again)
+        try:
+            compare("compiled code", found, eager, 10 * self.program.tolerance, again)
+        except Wrong:
+            self.oracle.check_conditioning(self.values)
+            raise
 
     def both_ways(self, function, *arguments_and_decoys):
         """The eager results, once the compiled ones are known to be the same."""

@@ -147,18 +147,22 @@ def solve_triangular(a, b, lower):
     return np.linalg.solve(np.tril(a) if lower else np.triu(a), b)
 
 
+def _gated(x, gate):
+    return np.where(x == -np.inf, 0, x * gate)
+
+
 def gelu(x, approximate):
     assert approximate in ("none", "tanh")
     if approximate == "none":
-        return x * special.ndtr(x)
-    return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+        return _gated(x, special.ndtr(x))
+    return _gated(x, (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2)
 
 
 nn = SimpleNamespace(
     sigmoid=special.expit,
     relu=lambda x: np.maximum(x, 0),
     leaky_relu=lambda x, slope: np.where(x > 0, x, slope * x),
-    silu=lambda x: x * special.expit(x),
+    silu=lambda x: _gated(x, special.expit(x)),
     gelu=gelu,
     softmax=special.softmax,
     log_softmax=special.log_softmax,

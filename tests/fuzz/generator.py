@@ -12,15 +12,16 @@ from fuzz.program import Program
 from fuzz.scope import NAME, Draft, Scope, is_inexact
 from fuzz.thresholds import drawn_settings, length_near_a_threshold
 
-MAKERS = statements.MAKERS | layers.MAKERS | blocks.MAKERS
-
 
 def generate(seed):
     rng = np.random.default_rng(seed)
     weights = np.array([mode.weight for mode in MODES.values()])
     name = str(rng.choice(list(MODES), p=weights / weights.sum()))
     mode = MODES[name]
-    makers = {maker: weight for maker, weight in MAKERS.items() if rng.random() < 0.3}
+    finite = mode.differentiates or rng.random() < 0.85
+    # Which infinities a layer turns into NaN depends on its formula.
+    makers = statements.MAKERS | blocks.MAKERS | (layers.MAKERS if finite else {})
+    makers = {maker: weight for maker, weight in makers.items() if rng.random() < 0.3}
     draft = Draft(
         rng,
         _lengths(rng),
@@ -28,7 +29,7 @@ def generate(seed):
         {statements.unary: 1, statements.binary: 1} | makers,
         compiled=mode.compiles,
         differentiated=mode.differentiates,
-        finite=mode.differentiates or rng.random() < 0.85,
+        finite=finite,
     )
     s = Scope(draft)
     rows, columns, other = draft.lengths

@@ -1,6 +1,7 @@
 """The names that a program may use: once as the library has them, and once in plain NumPy."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 from fuzz import definitions
@@ -45,6 +46,16 @@ def _as_tensor(value):
     return value if isinstance(value, pad.Tensor) else pad.array(value)
 
 
+def _giving_tensors(transform):
+    """A result without a graph is a plain array, to which no Tensor could be assigned."""
+
+    def transformed(*settings):
+        function = transform(*settings)
+        return lambda *args: trees.map_leaves(_as_tensor, function(*args))
+
+    return transformed
+
+
 def _slope(how, function, x, direction):
     if how == "jvp":
         return pad.jvp(function, (x,), (direction,))[1]
@@ -68,9 +79,12 @@ def _recurrent(kind, x, *weights):
 _LIBRARY = {
     **DTYPES,
     "np": np,
-    "pad": pad,
+    "pad": SimpleNamespace(
+        **{name: getattr(pad, name) for name in vars(definitions.pad)}
+        | {"vmap": _giving_tensors(pad.vmap), "jit": _giving_tensors(pad.jit)}
+    ),
     "nn": pad.nn,
-    "slope": _slope,
+    "slope": lambda *args: _as_tensor(_slope(*args)),
     "wave": Wave.apply,
     "batch_norm": _batch_norm,
     "recurrent": _recurrent,

@@ -30,6 +30,13 @@ class Oracle:
         function = defined(ast.fix_missing_locations(tree), PLAIN | {"shaken": self._shaken_if_new})
         return function(*map(self.shaken, values))
 
+    def check_conditioning(self, values):
+        expected = self.results(values)
+        for _ in range(_TRIALS):
+            pairs = zip(self.rounded_otherwise(values), expected, strict=True)
+            if any(distance(*map(np.asarray, pair)) > self._program.tolerance for pair in pairs):
+                raise Unsettled("Rounding decides a result.")
+
     def shaken(self, x):
         if x.dtype.kind not in "fc":
             return x

@@ -12,6 +12,8 @@ from fuzz.program import Input
 
 NAME = re.compile(r"\b[avi]\d+\b")
 _LARGEST_VALUE = 1e3
+# Even a program of small arrays may have such weights.
+_LARGE_MATRIX = 257**2
 
 
 class Rejected(Exception):
@@ -120,7 +122,7 @@ class Scope:
 
     def input(self, shape, dtype=None, scale=1.0, draw=None, role=None):
         dtype = self.choice(*self.draft.dtypes) if dtype is None else np.dtype(dtype)
-        if math.prod(shape) > 8 * self.draft.most_elements:
+        if math.prod(shape) > max(8 * self.draft.most_elements, _LARGE_MATRIX):
             raise Rejected
         draw = draw or (lambda: self._drawn(tuple(shape), dtype, scale))
         layout = self.choice(*[np.array] * 6, _in_fortran_order, _backwards)

@@ -26,7 +26,7 @@ _OF_REAL_PAIRS = (
 )
 _OF_INTEGERS = (
     *(f"{{0}} {sign} {{1}}" for sign in ("+", "-", "*", "//", "%", "&", "|", "^", "<<", ">>")),
-    *("np.maximum({0}, {1})", "np.minimum({0}, {1})", "abs({0})", "~{0}", "-{0}", "{0} ** 2"),
+    *("np.maximum({0}, {1})", "np.minimum({0}, {1})", "abs({0})", "~{0}", "-{0}", "{0} * {0}"),
     *("np.sign({0})", "np.logical_and({0}, {1})", "np.logical_xor({0}, {1})", "{0} / 4"),
 )
 _LARGE_INTS = (-(2**63) - 1, -129, -1, 0, 3, 255, 256, 2**31, 2**63, 2**64)
@@ -161,9 +161,14 @@ def view(s):
 
 def broadcast(s):
     x = s.pick()
-    shape = [s.length() if n == 1 else n for n in x.shape]
-    shape = [s.length(), *shape] if s.chance(0.4) or tuple(shape) == x.shape else shape
-    s.let(f"np.broadcast_to({x}, {tuple(shape)})")
+    copies = s.choice(4, 5, 8, 16, s.length(), s.length())  # Some fill one vector.
+    if s.chance(0.3):
+        x = s.let(f"{x}[..., None]")
+    shape = [copies if n == 1 else n for n in x.shape]
+    shape = [copies, *shape] if s.chance(0.2) or tuple(shape) == x.shape else shape
+    copied = s.let(f"np.broadcast_to({x}, {tuple(shape)})")
+    if s.chance(0.4):
+        s.let(f"{copied}.{s.choice('sum', 'mean')}({shape.index(copies)})")
 
 
 def gather(s):
@@ -221,9 +226,9 @@ def write_to(s, target):
 
 def writes(s):
     x = s.pick(lambda x: x.ndim)
-    copy = s.let(s.choice(f"{x}.copy()", f"{x}.copy()", f"np.zeros_like({x})"))
+    copy = s.let(s.choice(f"{x}.copy()", f"({x} + {x}).copy()", f"np.zeros_like({x})"))
     write_to(s, copy)
-    s.let(s.choice(f"{copy}[...]", f"{x} + {copy}", f"{copy} + {x}"))
+    s.let(s.choice(copy.name, copy.name, f"{x} + {copy}"))
 
 
 def product(s):

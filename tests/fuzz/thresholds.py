@@ -18,6 +18,8 @@ _FIXED = {
     *("_DISPATCH", "_PER_ROW", "_STEP_NS", "_CLEAR_WIN", "_FORWARD_HANDICAP", "REPAYING_CALLS"),
 }
 ALWAYS_GENERATE = "compiler.codegen.fusion.REPAYING_CALLS"
+# Without these, plans run in Python.
+_NATIVE_RUNNER = "compiler.buffers.plan.extension", "compiler.trace.extension"
 _OPTIONAL_PASSES = (
     "compiler.graph_passes.PASSES",
     "compiler.buffers.plan.EARLY_PASSES",
@@ -71,6 +73,8 @@ def drawn_settings(rng):
             if rng.random() < 0.15:
                 settings[name] = tuple(x for x in _value_of(name) if rng.random() < 0.5)
         settings[ALWAYS_GENERATE] = float(rng.choice([0, 0, 2000, 1e30, 1e30]))
+        if not settings[ALWAYS_GENERATE] and rng.random() < 0.3:
+            settings |= dict.fromkeys(_NATIVE_RUNNER)
     elif kind == "generated":
         settings[ALWAYS_GENERATE] = 1e30
     return settings

@@ -117,8 +117,10 @@ def _in_dependency_order(steps: Program) -> Program:
             last_writer[view.buffer] = number
     followers: list[list[int]] = [[] for _ in steps]
     for number, step in enumerate(steps):
+        # What it changes in place, as a loop does its carries, it has waited for above.
+        changed = {view.buffer for view in step.outputs}
         for view in step.inputs:
-            if view.buffer in last_writer and view.buffer is not step.outputs[0].buffer:
+            if view.buffer in last_writer and view.buffer not in changed:
                 needs[number].add(last_writer[view.buffer])
         for needed in needs[number]:
             followers[needed].append(number)
