@@ -21,6 +21,7 @@ from parallel_ad.graph.pieces import Cut, Sharded
 from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.ir.graph import Settings
 from parallel_ad.ops.indexing import Index
+from parallel_ad.ops.kinks import Length
 from parallel_ad.ops.logic import Constant
 from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
 from parallel_ad.runtime.scheduler import spread
@@ -151,6 +152,9 @@ class Partition:
             outputs = self._pooled(*columns)
         elif placement.outputs is Combined.SUM:
             outputs = (shards.total(results),)
+        elif placement.outputs is Combined.LENGTH:
+            # At order 1 it has the last input's value, and hands its gradient on as it is.
+            outputs = (Length.apply(shards.total(results), 1, whole(inputs[2]), order=1),)
         else:
             cuts = placement.outputs
             outputs = tuple(

@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_ad.arrays import Shape, Value
 from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pieces import Cut
+from parallel_ad.graph.pieces import Cut, first_part
 from parallel_ad.ir.graph import Settings
 from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.nn.losses import LogLoss
@@ -27,6 +27,7 @@ from parallel_ad.ops import (
     fourier,
     indexing,
     joining,
+    kinks,
     labels,
     logic,
     matmul,
@@ -50,6 +51,8 @@ class Combined(enum.Enum):
 
     SUM = enum.auto()
     MOMENTS = enum.auto()
+    #: Each is the whole norm already, but has the graph of its own samples only.
+    LENGTH = enum.auto()
 
 
 class Placement(NamedTuple):
@@ -172,6 +175,17 @@ def _reduction(op: reductions.Reduction, inputs: Sequence[Value], lead: Lead) ->
         return Placement([lead.cut], Combined.SUM) if type(op) is reductions.Sum else None
     gone = 0 if op.keepdims else sum(other < axis for other in op.axes)
     return Placement([lead.cut], lead.cut.along(axis - gone))
+
+
+@rule(kinks.Length)
+def _length(op: kinks.Length, inputs: Sequence[Value], lead: Lead) -> Placement | None:
+    found = _elementwise(op, inputs, lead)
+    if found is None or found.inputs[2]:
+        return found
+    if found.inputs[1] or getattr(first_part(inputs[1]), "_node", None):
+        # Every shard would give the count the whole gradient.
+        return None
+    return Placement(found.inputs, Combined.LENGTH)
 
 
 @rule(scans.Cumsum, fourier.Fourier, joining.Concatenate)

@@ -10,7 +10,7 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.operation import PYTHON_SCALARS
-from parallel_ad.graph.pieces import Sharded
+from parallel_ad.graph.pieces import Sharded, first_part
 from parallel_ad.graph.tensor import Tensor, alias, unwrap
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
@@ -85,7 +85,7 @@ def own(value: Value) -> Value:
     """What an eager body or branch gets. As in a traced one, no assignment to it shows outside."""
     if isinstance(value, np.ndarray):
         return value.copy("K")
-    if isinstance(getattr(value, "_node", None), Leaf) and current_mode().recording:
+    if isinstance(getattr(first_part(value), "_node", None), Leaf) and current_mode().recording:
         return Reshape.apply(value, shape=value.shape)  # A Parameter's node takes no assignment.
     return alias(value)
 
