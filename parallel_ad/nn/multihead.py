@@ -7,6 +7,7 @@ from parallel_ad.arrays import Shape, Value
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn import init
 from parallel_ad.nn.functional import dropout
+from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.layers import Linear
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
@@ -90,12 +91,12 @@ class MultiheadAttention(Module):
             mask = _allowing("attn_mask", attn_mask, (queries, keys), each_head)
             masks.append(mask if mask.ndim == 2 else mask.reshape(*q.shape[:-1], keys))
         if need_weights or (self.dropout and self.training):
-            weights = attention_weights(q, k, masks, is_causal)
+            weights = without_halves(lambda q, k: attention_weights(q, k, masks, is_causal), q, k)
             if self.dropout:
                 weights = dropout(weights, self.dropout, self.training)
             mixed = chain_matmul(weights, v)
         else:
-            mixed = attended(q, k, v, masks, is_causal)
+            mixed = without_halves(lambda q, k, v: attended(q, k, v, masks, is_causal), q, k, v)
 
         mixed = mixed.swapaxes(-3, -2)
         mixed = mixed.swapaxes(0, 1) if swapped else mixed

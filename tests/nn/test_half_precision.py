@@ -33,3 +33,14 @@ def test_softmax_over_more_classes_than_float16_counts():
     logits = np.zeros(70_000, np.float16)
     np.testing.assert_allclose(nn.softmax(logits), 1 / 70_000, rtol=5e-3)
     np.testing.assert_allclose(nn.log_softmax(logits), -np.log(70_000), rtol=1e-3)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_with_scores_beyond_float16(need_weights):
+    x = LARGE[..., :8].astype(np.float16)
+    halves, wide = (nn.MultiheadAttention(8, 2, dtype=dtype) for dtype in (np.float16, float))
+    for ours, theirs in zip(halves.parameters(), wide.parameters(), strict=True):
+        theirs.data = ours.data.astype(float)
+    found, expected = (layer(x, x, x, need_weights=need_weights)[0] for layer in (halves, wide))
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found.data, expected.data, atol=3e-3 * np.abs(expected.data).max())
