@@ -1,4 +1,8 @@
-"""Checks that ranks hold the same arrays, from a few elements of each."""
+"""Checks that ranks hold the same arrays, from a short digest of each.
+
+A digest is linear in the elements. Unlike a hash, it lets hosts with different CPUs round
+differently.
+"""
 
 import functools
 import math
@@ -6,31 +10,49 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.arrays import Array, DType
 from parallel_ad.distributed.world import World
-from parallel_ad.graph.effects import read_together
-from parallel_ad.graph.tensor import Tensor
 
-_PROBES = 64
-# Hosts with different CPUs round differently.
+_WIDTH = 128
 _TOLERANCE = 1e-4
+# Of a larger weight, a check reads about this many elements. A step may touch few of its rows.
+_WINDOW = 1 << 20
+# Its multiples fall evenly between whole numbers, even if only every k-th is taken.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
-@functools.lru_cache(maxsize=1024)
-def _places(shape: Shape) -> tuple[Array, ...]:
-    size = math.prod(shape)
-    # Not evenly spaced, or they might all be in one column.
-    chosen = np.random.default_rng(0).choice(size, min(size, _PROBES), replace=False)
-    return np.unravel_index(chosen, shape)
+@functools.lru_cache(maxsize=256)
+def _factors(count: int, dtype: DType) -> Array:
+    """They differ, so that the order of the elements counts."""
+    rng = np.random.default_rng(0)
+    return (rng.uniform(0.5, 1, count) * rng.choice([-1, 1], count)).astype(dtype)
 
 
-def probe(x: Value) -> Value:
-    """Some of the elements, at places that depend on the shape alone."""
-    return x[_places(x.shape)] if x.ndim else x.reshape(1)
+def digest(x: Array) -> Array:
+    """Weighted sums, in one of which each element counts."""
+    flat = np.ravel(x)
+    if flat.dtype.kind == "c":
+        flat = flat.view(flat.real.dtype)
+    count, rest = divmod(flat.size, _WIDTH)
+    sums = np.zeros(_WIDTH)
+    with np.errstate(all="ignore"):
+        sums[:rest] = flat[count * _WIDTH :]
+        if count:  # Unlike a product, this converts the dtype without a copy of it all.
+            factors = _factors(count, np.result_type(flat.dtype, np.float32))
+            sums += np.einsum("i,ij", factors, flat[: flat.size - rest].reshape(count, -1))
+    if np.isfinite(sums).all() or np.isfinite(flat).all():
+        return sums
+    # A NaN would hide all else in its sum.
+    return digest(np.nan_to_num(flat, nan=1.0, posinf=2.0, neginf=-2.0))
 
 
-def probes_of(tensors: Sequence[Tensor]) -> list[Array]:
-    return list(map(probe, read_together(tensors)))
+def _window(x: Array, turn: int) -> Array:
+    """Some of the rows. All have their turn."""
+    if x.size <= _WINDOW:
+        return x
+    rows = max(len(x) * _WINDOW // x.size, 1)
+    start = rows * int(turn * _GOLDEN_RATIO % 1 * math.ceil(len(x) / rows))
+    return x[start : start + rows]
 
 
 def drifted(caller: str, position: int, rank: int) -> ValueError:
@@ -40,14 +62,16 @@ def drifted(caller: str, position: int, rank: int) -> ValueError:
     )
 
 
-def first_difference(world: World, probes: Sequence[Array]) -> tuple[int, int] | None:
-    """In a meeting. The position of a probe that is not rank 0's, and the rank that holds it."""
-    mine = np.zeros((len(probes), _PROBES), complex)
-    for row, values in zip(mine, probes, strict=True):
-        row[: len(values)] = values
+def first_difference(
+    world: World, weights: Sequence[Array], batch: Sequence[Array] = ()
+) -> tuple[int, int] | None:
+    """In a meeting. The position of an array that is not rank 0's, and the rank that holds it."""
+    world.comparisons += 1
+    arrays = [*(_window(x, world.comparisons) for x in weights), *batch]
+    mine = np.reshape([digest(x) for x in arrays], (-1, _WIDTH))
     first = mine.copy()
     world.broadcast([first])
-    verdicts = np.zeros((len(probes), world.size), np.int8)
+    verdicts = np.zeros((len(arrays), world.size), np.int8)
     if mine.tobytes() != first.tobytes():
         scale = np.abs(np.where(np.isfinite(first), first, 0)).max(axis=1, keepdims=True)
         close = np.isclose(mine, first, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)

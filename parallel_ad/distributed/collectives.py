@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.distributed.agreement import drifted, first_difference, probes_of
+from parallel_ad.distributed.agreement import drifted, first_difference
 from parallel_ad.distributed.buckets import wire_dtype
 from parallel_ad.distributed.exchange import Exchange
 from parallel_ad.distributed.world import World, current_world
-from parallel_ad.graph.effects import effect, read
+from parallel_ad.graph.effects import effect, read, read_together
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.kernels.memory import recycling
@@ -96,7 +96,7 @@ def _average_gradients(
     difference = None
     with world.meeting("average_gradients", layout_of(leaves), number("weight", weight)) as weights:
         if world.size > 1 and weights.any():
-            difference = first_difference(world, probes_of(tensors))
+            difference = first_difference(world, read_together(tensors))
             if difference is None:
                 replace_by_sums(world, leaves, _share(world, weights))
     if difference is not None:

@@ -7,6 +7,8 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.distributed.buckets import wire_dtype
 from parallel_ad.distributed.world import current_world
+from parallel_ad.errors import GraphError
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
 
 
@@ -32,6 +34,12 @@ class SumOverRanks(Builtin):
         return total, token
 
     def backward(self, grads: Sequence[Value], token: Value) -> Sequence[Value]:
+        if current_mode().partition is not None:
+            # This rank's gradients would be read or committed as if they were the whole batch's.
+            raise GraphError(
+                "The loss of distributed.data_parallel cannot call backward() on a value of the "
+                "batch. Add that value to the loss, or take its gradient with pad.grad."
+            )
         grad, later = grads
         later = token if later is None else later
         if grad is None or not self._varied[0]:

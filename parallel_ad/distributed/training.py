@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, conjugated
-from parallel_ad.distributed.agreement import drifted, first_difference, probe, probes_of
+from parallel_ad.distributed.agreement import drifted, first_difference
 from parallel_ad.distributed.collectives import (
     broadcast,
     gather,
@@ -20,7 +20,7 @@ from parallel_ad.distributed.exchange import Exchange, planned_groups
 from parallel_ad.distributed.sums import add_others
 from parallel_ad.distributed.world import World, current_world
 from parallel_ad.engine.backward import deliver
-from parallel_ad.graph.effects import effect
+from parallel_ad.graph.effects import effect, read_together
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.sparse_gradient import Gradient
@@ -57,14 +57,14 @@ def data_parallel(
 
     def step(arguments: tuple[Tree, ...], settings: dict[str, Tree]) -> Value:
         batch, joint = batch_in(arguments, in_axes), _JointPass(world, model)
-        probes = [probe(x) for x, _ in batch.arrays if x.dtype.kind in "biufc"]
-        effect(partial(joint.begin, [x.shape for x, _ in batch.arrays]), *probes)
+        numeric = [x for x, _ in batch.arrays if x.dtype.kind in "biufc"]
+        effect(partial(joint.begin, [x.shape for x, _ in batch.arrays]), *numeric)
         own, others = range(batch.samples), None
         if batch.samples >= world.size:  # Or else every rank computes all of it.
             own, others = runs_of(own, world.size)[world.rank], add_others
         tracer = current_mode().tracer
         tap = None if tracer else joint.tap
-        done = local.run(arguments, settings, batch, own, others, 1 / world.size, tap)
+        done = local.run(arguments, settings, batch, own, others, world.size, tap)
         if tracer is None:
             joint.receive(done.gradients)
         else:
@@ -108,10 +108,10 @@ class _JointPass:
     def begin(self, shapes: object, *batch: Array) -> None:
         world, leaves = self._world, self._model.leaves
         has_earlier = any(leaf.grad is not None for leaf in leaves)
-        weights = probes_of(list(self._model.listed.values()))
+        weights = read_together(list(self._model.listed.values()))
         layout = layout_of(leaves), shapes
         with world.meeting("data_parallel", layout, has_earlier) as earlier, recycling():
-            if (difference := first_difference(world, [*weights, *batch])) is None:
+            if (difference := first_difference(world, weights, batch)) is None:
                 if earlier.any():  # They may differ by rank. Averaging changes none that do not.
                     replace_by_sums(world, leaves, 1 / world.size)
                 self._exchange = Exchange(world, leaves, 1.0)
@@ -167,7 +167,7 @@ class _JointPass:
             )
         tensors = [state[leaf] for leaf in leaves if leaf in state]
         with world.meeting(activity), recycling():
-            if (difference := first_difference(world, probes_of(tensors))) is None:
+            if (difference := first_difference(world, read_together(tensors))) is None:
                 exchange = Exchange(world, [x for x in leaves if x in gradients], 1.0)
                 exchange.offer(gradients)
                 return exchange.finish()

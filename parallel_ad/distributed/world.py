@@ -54,6 +54,8 @@ class World:
 
     rank, size = 0, 1
     timeout = _DEFAULT_TIMEOUT_SECONDS
+    #: How often the ranks have compared their arrays.
+    comparisons = 0
 
     @contextmanager
     def meeting(self, activity: str, layout: object = None, weight: float = 1) -> Iterator[Array]:

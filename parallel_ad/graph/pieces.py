@@ -33,6 +33,8 @@ class Cut(NamedTuple):
 class Joiner(Protocol):
     #: What was recording when the shards were made.
     tracer: Tracer | None
+    #: Whether some process has one sample, which does not show how the whole value lies in memory.
+    hides_layout: bool
 
     def joined(self, pieces: Sequence[Tensor], cut: Cut) -> Tensor: ...
 
@@ -50,6 +52,11 @@ class Pieces:
         if self._whole is None:
             self._whole = self.owner.joined(self.parts, self.cut)
         return self._whole
+
+    def may_be_a_copy_of(self, base: "Pieces") -> bool:
+        """For a reshape of `base`: whether the parts cannot tell if NumPy would give a view."""
+        merges_samples = self.cut.outer > base.cut.outer or self.cut.inner > base.cut.inner
+        return merges_samples and self.owner.hides_layout
 
     def like(self, parts: Iterable[Tensor]) -> "Sharded":
         return Pieces(self.owner, list(parts), self.cut, self.shape).tensor()
@@ -109,9 +116,9 @@ class Sharded(Tensor):
             return super().detach()
         return self.pieces.like(part.detach() for part in self.pieces.parts)
 
-    def _alias(self) -> Tensor:
+    def _in_the_same_pieces(self) -> Tensor | None:
         is_at_home = current_mode().tracer is self.pieces.owner.tracer
-        return self.pieces.tensor() if is_at_home else super()._alias()
+        return self.pieces.tensor() if is_at_home else None
 
     def _outline(self) -> Array:
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)

@@ -180,10 +180,6 @@ class Tensor(NumPyMethods):
         tensor, tracer = resolved(self), current_mode().tracer
         return wrap(tensor._data, None, tracer.detached(tensor._slot) if tracer else tensor._slot)
 
-    def _alias(self) -> "Tensor":
-        tensor = resolved(self)
-        return wrap(tensor._data, tensor._node, tensor._slot)
-
     def _outline(self) -> Array:
         """An array of this shape and dtype, whose values may be any."""
         return self._data
@@ -370,7 +366,12 @@ def guard_of(tensor: Tensor) -> Leaf | None:
 
 def alias(value: Value) -> Value:
     """The same value in the same place of the graph, which no assignment to `value` changes."""
-    return value._alias() if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    if value._in_pieces and (same := value._in_the_same_pieces()) is not None:  # type: ignore[attr-defined]
+        return same
+    value = resolved(value)
+    return wrap(value._data, value._node, value._slot)
 
 
 def constant(array: Array) -> Tensor:

@@ -97,6 +97,17 @@ _TRANSPOSED = ViewKind(
 _BROADCAST = ViewKind(lambda base, shape: BroadcastTo.apply(base, shape=shape), None)
 
 
+def _refuse_assignment(*_: Value) -> Value:
+    raise ValueError(
+        "distributed.data_parallel: a rank has one sample, so it cannot tell whether a reshape "
+        "that merges the batch axis is a view, and an assignment depends on that. Take a `.copy()` "
+        "of the reshaped Tensor, or give each rank two samples."
+    )
+
+
+_VIEW_OR_COPY = ViewKind(_refuse_assignment, _refuse_assignment)
+
+
 def _is_fortran(x: Value, order: str | None) -> bool:
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
@@ -120,7 +131,12 @@ def reshape(
         if order == "K":  # The order of the elements in memory.
             x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(x._data.strides[k])))
     y = Reshape.apply(x, shape=shape)
-    if (memory := x._memory()).flags.c_contiguous or np.may_share_memory(memory, y._memory()):
+    if not x._in_pieces:
+        if x._data.flags.c_contiguous or np.may_share_memory(x._data, y._data):
+            return as_view(y, x, _RESHAPED, y._data.shape)
+    elif y._in_pieces and y.pieces.may_be_a_copy_of(x.pieces):
+        return as_view(y, x, _VIEW_OR_COPY)
+    elif (memory := x._memory()).flags.c_contiguous or np.may_share_memory(memory, y._memory()):
         return as_view(y, x, _RESHAPED, y.shape)
     if copy is False:
         raise ValueError("reshape cannot avoid a copy of this Tensor, but copy is False.")

@@ -96,20 +96,20 @@ class Sharding:
         batch: Batch,
         own: range,
         add_others: AddOthers | None = None,
-        share: float = 1.0,
+        ranks: int = 1,
         tap: Tap | None = None,
     ) -> Pass:
-        """Compute on the samples `own`. The gradients are those of `share` times the loss."""
+        """Compute on the samples `own`. The gradients of all the `ranks` add up to the loss's."""
         # A shard of one sample would not show how the whole value lies in memory.
         runs = runs_of(own, max(min(self._count, len(own) // 2), 1))
         traced = current_mode().tracer is not None
         with snapshot([] if traced else self._weights), recycling():
-            shards = Shards(batch.samples, runs, add_others)
+            shards = Shards(batch.samples, runs, add_others, 1 < ranks <= batch.samples < 2 * ranks)
             is_cut = len(runs[0]) < batch.samples
             partition = LossPartition(shards, batch.arrays if is_cut else None)
             with changed_mode(partition=partition):
                 value = whole(_checked(self._loss(*arguments, **settings)))
-            outputs, seeds = [value], [np.full(value.shape, share, value.dtype)]
+            outputs, seeds = [value], [np.full(value.shape, 1 / ranks, value.dtype)]
             # Tensors that outlive the call may still be joined, but in no pass of ours.
             token, shards.token = shards.token, np.zeros(())
             if isinstance(token, Tensor) and token.requires_grad:

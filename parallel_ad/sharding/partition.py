@@ -138,14 +138,18 @@ class Partition:
         settings: Settings,
         placement: Placement,
     ) -> Value:
-        shards, changes = self.shards, placement.changes
+        shards, changes, instead = self.shards, placement.changes, placement.instead
         each = list(zip(*map(shards.parts, inputs, placement.inputs), strict=True))
         calls = [
-            partial(kind.apply, *parts, **(settings | changes(run) if changes else settings))
+            partial(instead, run, *parts)
+            if instead
+            else partial(kind.apply, *parts, **(settings | changes(run) if changes else settings))
             for parts, run in zip(each, shards.runs, strict=True)
         ]
         work = 0 if kind.cost == 0 and len(inputs) == 1 else sum(map(np.size, each[0]))
         results = self._results_of(calls, work)
+        if placement.outputs is Combined.PICKS:
+            return shards.total(results)
         several = type(results[0]) is tuple
         columns = list(zip(*results, strict=True)) if several else [results]
         if placement.outputs is Combined.MOMENTS:

@@ -50,6 +50,8 @@ class Combined(enum.Enum):
     """How the shards' results make the whole batch's, where they are no pieces of it."""
 
     SUM = enum.auto()
+    #: A sum too, but one in which the samples are still apart.
+    PICKS = enum.auto()
     MOMENTS = enum.auto()
     #: Each is the whole norm already, but has the graph of its own samples only.
     LENGTH = enum.auto()
@@ -62,6 +64,8 @@ class Placement(NamedTuple):
     outputs: Cut | Combined | list[Cut | None]
     #: The settings that are different for a shard's samples.
     changes: Callable[[range], Settings] | None = None
+    #: What a shard calls in the operation's place, with its samples and then its inputs.
+    instead: Callable[..., Value] | None = None
 
 
 class Lead(NamedTuple):
@@ -245,6 +249,8 @@ class _Picked(NamedTuple):
     kept: dict[int, int]
     #: The place after the axes that the index arrays make.
     after_arrays: int
+    #: The axis that each of them picks along.
+    indexed: list[int]
 
 
 def _picked(template: indexing.Template, ndim: int, arrays: Sequence[Value]) -> _Picked:
@@ -254,6 +260,7 @@ def _picked(template: indexing.Template, ndim: int, arrays: Sequence[Value]) -> 
     after_arrays = picks = max((array.ndim for array in arrays), default=0)
     rest = ndim - sum(item is not None and item is not Ellipsis for item in template)
     axis, place, kept = 0, 0 if together else picks, dict[int, int]()
+    indexed = []
     for k, item in enumerate(template if Ellipsis in template else [*template, Ellipsis]):
         if together and k == named[0]:
             after_arrays = place = place + picks
@@ -262,9 +269,10 @@ def _picked(template: indexing.Template, ndim: int, arrays: Sequence[Value]) -> 
             kept |= {axis + step: place + step for step in range(count)}
             axis, place = axis + count, place + count
         else:
+            indexed += [axis] * (item is indexing.ARRAY)
             axis += item is not None
             place += item is None or type(item) is slice
-    return _Picked(place, kept, after_arrays)
+    return _Picked(place, kept, after_arrays, indexed)
 
 
 @rule(indexing.Index)
@@ -278,8 +286,39 @@ def _index(op: indexing.Index, inputs: Sequence[Value], lead: Lead) -> Placement
         axes = [None, *(array.ndim - back for array in arrays)]
         return _matched(inputs, lead, axes, picked.after_arrays - back)
     if (axis := picked.kept.get(lead.cut.axis)) is None:
-        return None
+        return _gathering(op.template, inputs, lead, picked)
     return Placement([lead.cut, *[None] * len(arrays)], lead.cut.along(axis))
+
+
+def _gathering(
+    template: indexing.Template, inputs: Sequence[Value], lead: Lead, picked: _Picked
+) -> Placement | None:
+    """For `z[rows, labels]`: each shard gives the elements that it has, and zeros for the rest."""
+    (x, *arrays), cut = inputs, lead.cut
+    if cut.axis not in picked.indexed:
+        return None
+    try:
+        count = math.prod(np.broadcast_shapes(*[array.shape for array in arrays]))
+    except ValueError:
+        return None
+    if 2 * count > math.prod(x.shape[axis] for axis in picked.indexed):
+        return None  # Joining moves no more.
+    position, length = picked.indexed.index(cut.axis), x.shape[cut.axis]
+
+    def own_elements(run: range, part: Value, *indices: Value) -> Value:
+        # For each place along the whole axis, the one in this part, or -1.
+        places = np.full((cut.outer, lead.samples, cut.inner), -1)
+        own = places[:, run.start : run.stop]
+        own[...] = np.arange(own.size).reshape(own.shape)
+        local = indexing.Index.apply(
+            places.reshape(length), indices[position], template=(indexing.ARRAY,)
+        )
+        indices = (*indices[:position], local, *indices[position + 1 :])
+        found = indexing.Index.apply(part, *indices, template=template)
+        is_own = (local >= 0)[(..., *[None] * (picked.ndim - picked.after_arrays))]
+        return np.where(is_own, found, np.zeros((), found.dtype))
+
+    return Placement([cut, *[None] * len(arrays)], Combined.PICKS, instead=own_elements)
 
 
 @rule(indexing.Assign)

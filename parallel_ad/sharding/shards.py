@@ -12,7 +12,7 @@ from parallel_ad.graph.pieces import Cut, Pieces, Sharded
 from parallel_ad.graph.tensor import Tensor, operand, wrap
 from parallel_ad.ops.indexing import Index, along
 from parallel_ad.ops.joining import Concatenate
-from parallel_ad.ops.shapes import Reshape
+from parallel_ad.ops.shapes import Copy, Reshape, Transpose
 
 #: `total, token = add_others(own, token)`. Each call takes the last one's token, which keeps them
 #: in one order in every process, in the backward pass and in compiled code too.
@@ -23,8 +23,13 @@ class Shards:
     """The `runs` follow each other. If they leave samples out, `add_others` must reach those."""
 
     def __init__(
-        self, samples: int, runs: Sequence[range], add_others: AddOthers | None = None
+        self,
+        samples: int,
+        runs: Sequence[range],
+        add_others: AddOthers | None = None,
+        hides_layout: bool = False,
     ) -> None:
+        self.hides_layout = hides_layout
         self.samples, self.runs, self.add_others = samples, tuple(runs), add_others
         self.token: Value = np.zeros(())
         self.tracer = (mode := current_mode()).tracer
@@ -74,7 +79,9 @@ class Shards:
                 )
                 parts = [before, *parts, after]
             own = Concatenate.apply(*parts, axis=axis)
-            return self.total([Reshape.apply(own, shape=cut.shape(pieces[0].shape, self.samples))])
+            own = Reshape.apply(own, shape=cut.shape(pieces[0].shape, self.samples))
+            total = self.total([own])
+            return total if self.hides_layout else _laid_out_like(pieces[0], total)
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:
         """The sum of one value from every shard, in their order."""
@@ -92,6 +99,18 @@ def whole(value: Value) -> Value:
 
 def as_tensor(value: Value) -> Tensor:
     return value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
+
+
+def _laid_out_like(piece: Tensor, value: Tensor) -> Tensor:
+    """The order of the axes in memory decides whether a reshape is a view."""
+    strides = piece._data.strides
+    if piece._data.flags.c_contiguous or not all(strides):
+        return value
+    order = sorted(range(piece.ndim), key=lambda axis: -abs(strides[axis]))
+    if value._data.transpose(order).flags.c_contiguous:
+        return value
+    packed = Copy.apply(Transpose.apply(value, axes=tuple(order)))
+    return Transpose.apply(packed, axes=tuple(np.argsort(order).tolist()))  # type: ignore[no-any-return]
 
 
 def _opened(shape: Shape, cut: Cut) -> Shape:

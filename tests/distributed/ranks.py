@@ -198,6 +198,25 @@ def agreement(mode):
         with raises(*[(RuntimeError, "Rank 1 raised an error"), (IndexError, "7")][RANK]):
             lookup(np.array([0, 1, 2, 7]))
         assert table.grad is None
+    wide, images = pad.Parameter(np.ones((300, 200))), np.ones((4, 300))
+    product = wrap(distributed.data_parallel(lambda x: (x @ wide).sum(), [wide]))
+    images[2, 171] += RANK
+    with raises(ValueError, "rank 1 was given another batch"):
+        product(images)
+    wide.data[123, 45] += 0.1 * RANK
+    with raises(ValueError, r"parameters\[0\] of rank 1 is not rank 0's"):
+        product(np.ones((4, 300)))
+
+    def assigning(x):
+        z = w * x
+        z.reshape(-1)[0] = 0
+        return z.sum()
+
+    with raises(ValueError, "a rank has one sample"):
+        wrap(distributed.data_parallel(assigning, [w]))(np.ones((3, 2)))
+    twice = distributed.data_parallel(lambda x: (w * x).sum().backward() or w.sum(), [w])
+    with raises(pad.GraphError, "cannot call backward"):
+        wrap(twice)(x)
     assert [p.grad for p in (w, unlisted, twin, own)] == [None] * 4
     assert (backward(x), w.grad, unlisted.grad) == (3, 3, 1.5)
 

@@ -89,6 +89,15 @@ def in_place(x, y, mask, m):
     return (z * z).mean() + np.sin(into).sum()
 
 
+def reshaped_after_a_join(x, y, mask, m):
+    if len(x) < 6:  # Some rank may have one sample.
+        return (x @ m.w).sum()
+    z = (x @ m.w).swapaxes(0, 1)
+    first, copy = z[:, 0], z.reshape(-1)
+    copy += 1
+    return (z * z).mean() + first.sum()
+
+
 def with_memory(x, y, mask, m):
     memory = x @ m.w
 
@@ -137,6 +146,12 @@ APART = {
     "scan with a constant": with_memory,
     "while": doubling,
     "cond": lambda x, y, mask, m: pad.cond(m.w.sum() > 0, np.sin, np.cos, x @ m.w).mean(),
+    "picked": lambda x, y, mask, m: (x[:, 0] @ m.w)[np.arange(len(x)), y[:, 0] % 4].mean(),
+    "picked along": lambda x, y, mask, m: np.take_along_axis(x @ m.w, y[..., None] % 4, 2).std(),
+    "picked from others": lambda x, y, mask, m: np.tanh((x @ m.w)[[-1, 0, 0], :, [1, 2, 2]]).sum(),
+    "picked when flat": lambda x, y, mask, m: np.tanh(
+        (x @ m.w).swapaxes(0, 1).reshape(-1, 4)[np.arange(y.size), y.ravel() % 4]
+    ).sum(),
     "vmap": lambda x, y, mask, m: pad.vmap(lambda z: np.tanh(z).std())(x @ m.w).mean(),
 }
 MIXING = {
@@ -148,7 +163,8 @@ MIXING = {
     "max": lambda x, y, mask, m: (x @ m.w).max() + (x @ m.w).argmax(),
     "softmax": lambda x, y, mask, m: (nn.softmax(x @ m.w, 0) ** 2).sum(),
     "neighbours": lambda x, y, mask, m: (((z := x @ m.w)[1:] - z[:-1]) * z[::-1][1:]).mean(),
-    "picked": lambda x, y, mask, m: (x[:, 0] @ m.w)[np.arange(len(x)), y[:, 0] % 4].mean(),
+    "shuffled": lambda x, y, mask, m: ((x @ m.w)[np.arange(len(x))[::-1]] * x[..., :1]).mean(),
+    "reshaped after a join": reshaped_after_a_join,
     "own operation": lambda x, y, mask, m: (Centred.apply(x @ m.w) ** 3).mean(),
     "scan over samples": lambda x, y, mask, m: pad.scan(
         lambda h, z: (np.tanh(h + z), None), np.zeros((6, 4)), x @ m.w

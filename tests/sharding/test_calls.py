@@ -139,6 +139,7 @@ def test_gradients_reach_a_graph_made_before_the_call():
         (np.sum, (X[:0],), ValueError, "batch is empty"),
         (np.sum, (), ValueError, "batch is empty"),
         (np.sum, (X, 0.5), TypeError, "by keyword"),
+        (lambda y: y[[0, 11], [0, 0]].sum(), (X,), IndexError, "11 is out of bounds"),
         (np.abs, (X,), TypeError, "one real number"),
         (lambda y: y.sum().item(), (X,), TypeError, "returned float"),
         (lambda y: y.sum() / (1 // (11 - len(y))), (X,), ZeroDivisionError, "zero"),
