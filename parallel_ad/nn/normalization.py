@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.effects import effect, note_use, read
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
+from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, fraction, whole
 from parallel_ad.nn.state import Buffer, guards_of, read_state
@@ -25,12 +27,19 @@ _FEWEST_PLACES = 64
 
 
 def rms_norm(x: Value, weight: Value = None, eps: float | None = None) -> Value:
-    """Divide the last axis by its root mean square. `eps` defaults to the dtype's epsilon."""
+    """Divide the last axis by its root mean square.
+
+    `eps` defaults to the dtype's epsilon, and for float16 to float32's, as in PyTorch.
+    """
     if not (x := as_real(x, "rms_norm")).ndim:
         raise ValueError("rms_norm needs an array with at least one axis.")
-    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    y = x / np.sqrt(reductions.mean(np.square(x), -1, keepdims=True) + eps)
+    y = without_halves(partial(_over_rms, eps=eps), x)
     return y if weight is None else y * weight
+
+
+def _over_rms(x: Value, eps: float | None) -> Value:
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return x / np.sqrt(reductions.mean(np.square(x), -1, keepdims=True) + eps)
 
 
 class _TrailingNorm(Module):
@@ -132,8 +141,11 @@ class _BatchNorm(Module):
             self.num_batches_tracked = Buffer(np.int64(0))
 
     def forward(self, x: Value) -> Value:
+        x = as_real(x, type(self).__name__)
+        return without_halves(self._normalized, x, self.weight, self.bias)
+
+    def _normalized(self, x: Value, weight: Value, bias: Value) -> Value:
         name = type(self).__name__
-        x = as_real(x, name)
         if x.ndim not in self._layouts or x.shape[1] != self.num_features:
             layouts = " or ".join(self._layouts.values()).format(self.num_features)
             raise ValueError(f"{name} needs an input of shape {layouts}, not {x.shape}.")
@@ -156,12 +168,24 @@ class _BatchNorm(Module):
             mean, variance = pooled(Moments.apply(blocks), axis=0)
             if self.track_running_stats:
                 effect(self._track, mean, variance * (count / (count - 1)))
-        y = standardized(blocks, mean, variance, self.weight, self.bias, self.eps)
+        y = standardized(blocks, mean, variance, weight, bias, self.eps)
         return y.reshape(samples.shape).swapaxes(0, 1) if joined else y.reshape(x.shape)
 
     def _running_statistics(self) -> Value:
         """The mean and variance of one instant, read under `jit` after any earlier update."""
-        return read(lambda: np.stack(read_state([self.running_mean, self.running_var])))
+
+        def statistics() -> Array:
+            both = np.stack(read_state([self.running_mean, self.running_var]))
+            if both.dtype != np.float16:
+                return both
+            if np.isinf(both).any():
+                raise OverflowError(
+                    f"The running statistics of {type(self).__name__} have overflowed float16. "
+                    "Keep this layer in float32, or scale its input down."
+                )
+            return both.astype(np.float32)
+
+        return read(statistics)
 
     def _track(self, mean: Array, variance: Array) -> None:
         averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
@@ -172,7 +196,8 @@ class _BatchNorm(Module):
             rate = 1 / int(seen) if self.momentum is None else self.momentum
             changes = batches._updating(seen)
             for average, latest in zip(averages, (mean, variance), strict=True):
-                blended = (1 - rate) * average._data + rate * latest
+                old = average._data.astype(np.result_type(average.dtype, latest), copy=False)
+                blended = (1 - rate) * old + rate * latest
                 changes += average._updating(blended.astype(average.dtype, copy=False))
             sync.assign_all(changes)
 
@@ -210,9 +235,9 @@ class _InstanceNorm(_BatchNorm):
         # As in PyTorch, no momentum means that the running statistics stay as they are.
         super().__init__(num_features, eps, momentum or 0, affine, track_running_stats, dtype=dtype)
 
-    def forward(self, x: Value) -> Value:
+    def _normalized(self, x: Value, weight: Value, bias: Value) -> Value:
         name = type(self).__name__
-        x = as_signal(name, as_real(x, name), self._axes)
+        x = as_signal(name, x, self._axes)
         channels, places = x.shape[-self._axes - 1], math.prod(x.shape[-self._axes :])
         if channels != self.num_features:
             raise ValueError(f"{name} needs {self.num_features} channels, not the shape {x.shape}.")
@@ -225,7 +250,7 @@ class _InstanceNorm(_BatchNorm):
             mean, variance = Moments.apply(blocks)
             if self.track_running_stats:
                 effect(self._track, mean.mean(0), variance.mean(0) * (places / (places - 1)))
-        y = standardized(blocks, mean, variance, self.weight, self.bias, self.eps)
+        y = standardized(blocks, mean, variance, weight, bias, self.eps)
         return y.reshape(x.shape)
 
 

@@ -8,6 +8,9 @@ LARGE = np.random.default_rng(0).normal(size=(2, 4, 256)) * 400
 LAYERS = {
     "layer_norm": nn.layer_norm,
     "group_norm": lambda x: nn.group_norm(x, 2),
+    "rms_norm": nn.rms_norm,
+    "batch_norm": nn.BatchNorm1d(4, affine=False, track_running_stats=False),
+    "instance_norm": nn.InstanceNorm1d(4),
     "avg_pool": lambda x: nn.avg_pool1d(abs(x), 256),
     "adaptive_avg_pool": nn.AdaptiveAvgPool1d(3),
     "attention": lambda x: nn.attention(x, x, x),
@@ -44,3 +47,15 @@ def test_multihead_attention_with_scores_beyond_float16(need_weights):
     found, expected = (layer(x, x, x, need_weights=need_weights)[0] for layer in (halves, wide))
     assert found.dtype == np.float16
     np.testing.assert_allclose(found.data, expected.data, atol=3e-3 * np.abs(expected.data).max())
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_running_statistics_are_used_until_they_overflow(kind):
+    half, full = (kind(4, track_running_stats=True, dtype=d) for d in (np.float16, float))
+    x = LARGE.astype(np.float16)
+    half(x), full(x)
+    np.testing.assert_allclose(half.eval()(x).tolist(), full.eval()(x).tolist(), atol=0.02)
+    with np.errstate(over="ignore"):
+        half.train()(x * 4)
+    with pytest.raises(OverflowError, match="overflowed float16"):
+        half.eval()(x)
