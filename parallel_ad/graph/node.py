@@ -54,7 +54,16 @@ _creation_order = itertools.count()
 class Leaf(Node):
     """The node of a Tensor that the user made, which collects its `.grad`."""
 
-    __slots__ = ("frozen", "grad", "hooks", "lock", "rank", "store", "transposed_in_torch")
+    __slots__ = (
+        "frozen",
+        "grad",
+        "hooks",
+        "lock",
+        "looked_up",
+        "rank",
+        "store",
+        "transposed_in_torch",
+    )
     #: Only the leaf of a Table has one.
     store: RowStore
 
@@ -65,6 +74,8 @@ class Leaf(Node):
         self.frozen = False
         #: Whether this is a matrix of a layer that PyTorch stores as (outputs, inputs).
         self.transposed_in_torch = False
+        #: Whether this is an embedding's table, which is not multiplied as (inputs, outputs).
+        self.looked_up = False
         self.hooks: tuple[Hook, ...] = ()
         # Guards `grad`, `hooks` and the replacement of the Tensor's data. Taken in order of
         # `rank` across leaves, so two commits cannot deadlock.

@@ -164,6 +164,11 @@ class _Rows(Module):
         if sparse:
             as_table(self.weight)
 
+    def _note_layout(self, name: str, value: object) -> None:
+        super()._note_layout(name, value)
+        if name == "weight" and isinstance(value, Parameter):
+            value._node.looked_up = True
+
 
 class Embedding(_Rows):
     """A table with one trainable row for each integer. Row `padding_idx` stays zero."""

@@ -1,7 +1,8 @@
 """Initialisers. Each refills a Tensor or an ndarray, and returns it.
 
 Numbers come from `generator`, or else from the one that `pad.seed` restarts. A matrix is
-(inputs, outputs), and a convolution's weight is (outputs, inputs, *kernel).
+(inputs, outputs), and a convolution's weight is (outputs, inputs, *kernel). As in PyTorch, the
+`fan_in` of an embedding's weight is the length of a row.
 """
 
 import math
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from parallel_ad.arrays import Array, Shape
+from parallel_ad.arrays import Array
+from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.randomness import default_generator
 from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.graph.views import Follower
@@ -85,13 +87,13 @@ def trunc_normal_(
 
 def xavier_uniform_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:
     """Uniform, with variance `2 * gain**2 / (fan_in + fan_out)`."""
-    bound = gain * math.sqrt(6 / sum(_fans(tensor.shape)))
+    bound = gain * math.sqrt(6 / sum(_fans(tensor)))
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:
     """Normal, with variance `2 * gain**2 / (fan_in + fan_out)`."""
-    return normal_(tensor, 0.0, gain * math.sqrt(2 / sum(_fans(tensor.shape))), generator)
+    return normal_(tensor, 0.0, gain * math.sqrt(2 / sum(_fans(tensor))), generator)
 
 
 def kaiming_uniform_(
@@ -102,7 +104,7 @@ def kaiming_uniform_(
     generator: Generator | None = None,
 ) -> T:
     """Uniform, with variance `gain**2 / fan`. `a` is the leaky ReLU's negative slope."""
-    bound = math.sqrt(3) * _kaiming_std(tensor.shape, a, mode, nonlinearity)
+    bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
 
@@ -114,12 +116,12 @@ def kaiming_normal_(
     generator: Generator | None = None,
 ) -> T:
     """Normal, with variance `gain**2 / fan`. `a` is the leaky ReLU's negative slope."""
-    return normal_(tensor, 0.0, _kaiming_std(tensor.shape, a, mode, nonlinearity), generator)
+    return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
 def orthogonal_(tensor: T, gain: float = 1.0, generator: Generator | None = None) -> T:
     """Orthonormal rows or columns, whichever are fewer. Axes after the first count as one."""
-    _fans(tensor.shape)
+    _fans(tensor)
     rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
     tall = normal_(np.empty((max(rows, columns), min(rows, columns))), generator=generator)
     q, r = blas.single_threaded(lambda: np.linalg.qr(tall))
@@ -135,16 +137,17 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return gains[one_of("calculate_gain", "nonlinearity", nonlinearity, gains)]
 
 
-def _kaiming_std(shape: Shape, slope: float, mode: str, nonlinearity: str) -> float:
-    fans = dict(zip(("fan_in", "fan_out"), _fans(shape), strict=True))
+def _kaiming_std(tensor: Tensor | Array, slope: float, mode: str, nonlinearity: str) -> float:
+    fans = dict(zip(("fan_in", "fan_out"), _fans(tensor), strict=True))
     fan = fans[one_of("kaiming initialisation", "mode", mode, fans)]
     return calculate_gain(nonlinearity, slope) / math.sqrt(fan)
 
 
-def _fans(shape: Shape) -> tuple[int, int]:
+def _fans(tensor: Tensor | Array) -> tuple[int, int]:
+    shape, leaf = tensor.shape, tensor._node if isinstance(tensor, Tensor) else None
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"This initialiser needs a weight with two or more axes, not {shape}.")
-    if len(shape) == 2:
+    if len(shape) == 2 and not (isinstance(leaf, Leaf) and leaf.looked_up):
         return shape[0], shape[1]
     taps = math.prod(shape[2:])
     return shape[1] * taps, shape[0] * taps

@@ -202,3 +202,10 @@ def test_assigning_to_a_layers_name_replaces_it_in_a_sequential():
     assert model.state_dict()["head.bias"].shape == (5,)
     with pytest.raises(ValueError, match="two layers named '0'"):
         nn.Sequential(np.tanh, {"0": np.sin})
+
+
+@pytest.mark.parametrize(("mode", "fan"), [("fan_in", 25), ("fan_out", 400)])
+def test_an_embeddings_fan_in_is_the_length_of_a_row(mode, fan):
+    weight = nn.Embedding(400, 25).weight
+    nn.init.kaiming_normal_(weight, mode=mode, generator=np.random.default_rng(0))
+    np.testing.assert_allclose(weight.data.std(), (2 / fan) ** 0.5, rtol=0.03)
