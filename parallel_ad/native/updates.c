@@ -263,6 +263,7 @@ static bool take_slot(Step *step, Group *group, PyObject *slot) {
         !PyArg_ParseTuple(history, "nO!", &count, &PyDict_Type, &buffers) || !find_rule(group, ++count))
         return false;
     const int buffer_count = (int)PyTuple_GET_SIZE(group->names);
+    if (count > 1 && PyDict_Size(buffers) != buffer_count) return false; /* A setting has been switched. */
     for (int k = 0; k < buffer_count; k++)
         if ((old[k] = PyDict_GetItem(buffers, PyTuple_GET_ITEM(group->names, k))) && !is_block_like(old[k], weight))
             return false;

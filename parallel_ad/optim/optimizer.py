@@ -233,8 +233,10 @@ class Optimizer(ABC):
         ruled_by, ruled_at = None, 0
         for settings, slot, grad in due:
             if isinstance(grad, SparseGradient):
-                if (by_row := self._row_rule(settings, slot.history[0] + 1)) is not None:
-                    signed, own = -scale if settings["maximize"] else scale, self._buffers(settings)
+                by_row = self._row_rule(settings, slot.history[0] + 1)
+                own = self._buffers(settings)
+                if by_row is not None and len(slot.history[1]) <= len(own):
+                    signed = -scale if settings["maximize"] else scale
                     row_updates.append(RowUpdate(slot, grad, by_row, signed, own, settings))
                     continue
                 grad = grad.to_dense()
@@ -247,10 +249,11 @@ class Optimizer(ABC):
             parameter, (count, buffers) = slot.parameter, slot.history
             weight, count = parameter._data, count + 1
             shape, dtype = weight.shape, weight.dtype
-            if settings is not ruled_by or count != ruled_at:  # Neighbours mostly share a rule.
-                ruled_by, ruled_at, names = settings, count, self._buffers(settings)
+            age = count if buffers else 1  # Momentum that is switched on late begins then.
+            if settings is not ruled_by or age != ruled_at:  # Neighbours mostly share a rule.
+                ruled_by, ruled_at, names = settings, age, self._buffers(settings)
                 factor = -scale if settings["maximize"] else scale
-                rule = self._scaled_rule(settings, count, factor)
+                rule = self._scaled_rule(settings, age, factor)
             new_weight, new_buffers = grad if id(grad) in spare else np.empty(shape, dtype), {}
             arrays, kept = [grad, weight], _buffer_dtype(weight)
             for name in names:
@@ -266,7 +269,8 @@ class Optimizer(ABC):
             swaps += (
                 (parameter, "_data", new_weight),
                 (parameter._node, "grad", None),
-                (slot, "history", (count, new_buffers)),
+                # An array whose setting has been switched off waits for it to come back.
+                (slot, "history", (count, buffers | new_buffers)),
             )
         if updates:
             run_updates(updates)
