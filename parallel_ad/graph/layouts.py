@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.graph.node import Leaf
@@ -54,7 +55,10 @@ class ForeignSquare(np.ndarray[Any, DType]):
 
 
 def as_foreign(array: Array) -> Array:
-    return array.view(ForeignSquare) if _is_square(array) and array.dtype.kind in "fcV" else array
+    if not (_is_square(array) and array.dtype.kind in "fcV"):
+        return array
+    # It owns its memory, so that it is the `base` of a plain view, such as `np.asarray` makes.
+    return array.view(ForeignSquare).copy(order="K")
 
 
 def layout_of(value: Any, state: Mapping[str, Any]) -> Literal["native", "torch", "unknown"]:
@@ -68,8 +72,18 @@ def layout_of(value: Any, state: Mapping[str, Any]) -> Literal["native", "torch"
         return "torch" if isinstance(state, TorchState) else "native"
     if isinstance(state, TorchState):  # A plain square was put there later.
         return "torch" if isinstance(value, ForeignSquare) else "unknown"
-    lent_by_torch = is_torch_tensor(getattr(value, "base", None))  # As `tensor.numpy()` is.
-    return "unknown" if lent_by_torch or isinstance(value, ForeignSquare) else "native"
+    # An .npz file does not say who wrote it.
+    return "unknown" if isinstance(state, NpzFile) or _is_foreign(value) else "native"
+
+
+def _is_foreign(square: Any) -> bool:
+    """Whether it is a ForeignSquare or PyTorch's memory, or an untransposed view of either."""
+    owner = array = square._data if isinstance(square, Tensor) else square
+    while isinstance(owner, np.ndarray) and owner.strides == array.strides:
+        if isinstance(owner, ForeignSquare) or is_torch_tensor(owner.base):
+            return True
+        owner = owner.base
+    return False
 
 
 def _is_square(value: Any) -> bool:

@@ -55,7 +55,9 @@ def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
         )
     tensors = {name: value for name, value in arrays.items() if isinstance(value, Tensor)}
     instant = dict(zip(tensors, read_together(list(tensors.values())), strict=True))
-    write(path, (TorchState if isinstance(arrays, TorchState) else dict)({**arrays, **instant}))
+    if instant:
+        arrays = (TorchState if isinstance(arrays, TorchState) else dict)({**arrays, **instant})
+    write(path, arrays)
 
 
 def load(path: PathLike) -> dict[str, Array]:
@@ -142,12 +144,14 @@ def _with_origin(
         foreign = set(header.get("foreign", ()))
         return {name: as_foreign(x) if name in foreign else x for name, x in arrays.items()}
     arrays = {name: as_foreign(array) for name, array in arrays.items()}
-    # `safetensors.torch.save_model` stores a tied array once, and its other names as metadata,
-    # among the user's own. Only names like those of weights are taken at their word.
+    # `safetensors.torch.save_model` stores a tied array under the first of its sorted names, and
+    # the others as metadata, among the user's own. Writers that mark the file may keep any name.
+    # Only names like those of weights are taken at their word.
     aliases = {
         name: kept
         for name, kept in sorted(metadata.items())
         if kept in arrays and name not in arrays and name not in _TORCH_MARK
+        if from_torch or kept < name
     }
     tied = {name: arrays[kept] for name, kept in aliases.items() if _are_weights(name, kept)}
     state = (TorchState if from_torch or tied else ForeignState)(arrays | tied)

@@ -251,3 +251,29 @@ def test_training_moves_across_and_back(name, options):
         their_optimizer.load_state_dict(
             map_leaves(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, state)
         )
+
+
+@pytest.mark.parametrize("view", [np.asarray, np.ascontiguousarray, pad.Tensor, lambda x: x[:]])
+def test_a_plain_view_of_pytorchs_matrix_is_still_in_doubt(view, path):
+    state = network(torch.nn).state_dict()
+    pad.save(path, state)
+    for arrays in pad.load(path), {name: x.numpy() for name, x in state.items()}:
+        with pytest.raises(ValueError, match="which way round"):
+            network(pad.nn).load_state_dict({name: view(x) for name, x in arrays.items()})
+
+
+def test_an_npz_file_needs_its_layout(tmp_path, path):
+    ours, theirs = network(pad.nn), network(torch.nn)
+    np.savez(tmp_path / "w.npz", **{name: x.numpy() for name, x in theirs.state_dict().items()})
+    with np.load(tmp_path / "w.npz") as archive:
+        pad.save(path, archive)
+        for state in archive, pad.load(path):
+            with pytest.raises(ValueError, match="which way round"):
+                ours.load_state_dict(state)
+        ours.load_state_dict(archive, layout="torch")
+    assert_same(ours, theirs)
+
+
+def test_a_note_that_save_model_would_not_write_is_no_tie(path):
+    files.save_file({"y.weight": torch.ones(2)}, path, {"x.weight": "y.weight"})
+    assert list(pad.load(path)) == ["y.weight"]
