@@ -15,7 +15,7 @@ import sys
 import weakref
 import zlib
 from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, MemberDescriptorType, SimpleNamespace
 from typing import Any, Literal, TypeAlias
@@ -119,6 +119,21 @@ def attributes_of(owner: object) -> dict[str, Any]:
         return slots_of(owner)
 
 
+def storing(owner: object, key: str, value: object) -> Callable[[], object]:
+    """The C call that sets an attribute, past any `__setattr__` or property."""
+    if any(isinstance(vars(base).get(key), MemberDescriptorType) for base in type(owner).__mro__):
+        return functools.partial(object.__setattr__, owner, key, value)
+    return functools.partial(vars(owner).__setitem__, key, value)
+
+
+def contents_of(value: object) -> list[object]:
+    """The items of a container. Anything else stands for itself."""
+    if not issubclass(type(value), CONTAINERS):
+        return [value]
+    container: Any = value
+    return list(container.values() if isinstance(container, dict) else container)
+
+
 def is_made_by_name(container: object) -> bool:
     factory = container.default_factory if isinstance(container, defaultdict) else None
     return type(container) in BY_NAME.values() and (factory is None or factory in BY_NAME.values())
@@ -203,18 +218,28 @@ def _outline(value: Any) -> object:
 
 def assigned_by_methods(kinds: Iterable[type]) -> set[str]:
     """The attributes that the user's code in these classes assigns, outside their constructors."""
-    return {
-        name
+    return {name for code in _methods_of(kinds) for name in _stored_by(code)}
+
+
+def named_by_methods(kinds: Iterable[type]) -> set[str]:
+    """The names that the same code uses, among them those of the classes whose objects it makes."""
+    return {name for code in _methods_of(kinds) for name in code.co_names}
+
+
+def _methods_of(kinds: Iterable[type]) -> Iterator[CodeType]:
+    pending = [
+        plain.__code__
         for base in {base for kind in kinds for base in kind.__mro__}
         if is_users(base)
         for method, function in list(vars(base).items())
         if method not in ("__init__", "__post_init__") and inspect.isfunction(function)
         if inspect.isfunction(plain := inspect.unwrap(function))
-        for name in _stored_by(plain.__code__)
-    }
+    ]
+    while pending:
+        yield (code := pending.pop())
+        pending += [x for x in code.co_consts if type(x) is CodeType]
 
 
 @functools.lru_cache(maxsize=1024)
 def _stored_by(code: CodeType) -> frozenset[str]:
-    own = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
-    return frozenset(own).union(*(_stored_by(x) for x in code.co_consts if type(x) is CodeType))
+    return frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR")

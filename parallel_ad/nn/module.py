@@ -1,7 +1,9 @@
 """The base class of layers and models."""
 
+import inspect
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import partial, wraps
 from itertools import repeat
 from types import FunctionType, MappingProxyType
@@ -21,7 +23,18 @@ from parallel_ad.graph.layouts import (
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.graph.trees import MAX_DEPTH
-from parallel_ad.nn.attributes import SCALARS, Fingerprint, fingerprint, is_of_pytorch, slots_of
+from parallel_ad.nn.attributes import (
+    SCALARS,
+    Fingerprint,
+    attributes_of,
+    contents_of,
+    fingerprint,
+    is_of_pytorch,
+    kind_of,
+    named_by_methods,
+    slots_of,
+    storing,
+)
 from parallel_ad.nn.hooks import Hook, HookHandle, call_with_hooks
 from parallel_ad.nn.state import (
     Buffer,
@@ -33,11 +46,18 @@ from parallel_ad.nn.state import (
     read_state,
     swap_state,
 )
-from parallel_ad.nn.strays import Stray, beside_attributes, strays_in
+from parallel_ad.nn.strays import Stray, beside_attributes, reached_from, strays_in
 from parallel_ad.threads import sync
 
 T = TypeVar("T")
-_BOOKKEEPING = {"_as_built", "_empty_buffers", "_hooks", "_training", "excluded_attributes"}
+_BOOKKEEPING = {
+    "_as_built",
+    "_empty_buffers",
+    "_helpers",
+    "_hooks",
+    "_training",
+    "excluded_attributes",
+}
 
 
 class Module(Stateful):
@@ -53,6 +73,8 @@ class Module(Stateful):
     _training = True
     #: The attributes as `__init__` left them, by which a checkpoint tells state from settings.
     _as_built: Mapping[str, Fingerprint] = MappingProxyType({})
+    #: The attributes that led to a holder of this Module when `__init__` ended.
+    _helpers: frozenset[str] = frozenset()
     _hooks: tuple[Hook, ...] = ()
     _empty_buffers: frozenset[str] = frozenset()
     #: The attributes that PyTorch's layer stores transposed, by how their names begin.
@@ -231,18 +253,19 @@ class Module(Stateful):
     def __getstate__(self) -> tuple[dict[str, Any], list[tuple[State, Array]]]:
         # Pickle and deepcopy reach the Tensors one by one, so a step could land between two.
         tensors = list(self._named_state(whole=False).values())
-        return dict(vars(self)), list(zip(tensors, read_state(tensors), strict=True))
+        return attributes_of(self), list(zip(tensors, read_state(tensors), strict=True))
 
     def __setstate__(self, state: tuple[dict[str, Any], list[tuple[State, Array]]]) -> None:
         attributes, instant = state
-        vars(self).update(attributes)
         for name, value in attributes.items():
+            storing(self, name, value)()
             self._note_layout(name, value)
         swap_state([(tensor, np.array(array, order="C")) for tensor, array in instant])
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        for name, value in attributes_of(self).items():
+            storing(twin, name, value)()
         return twin
 
     def _keep(self, name: str, value: object) -> None:
@@ -277,7 +300,35 @@ class Module(Stateful):
             for name, value in members
             if not isinstance(value, (Module, Parameter, Buffer))
             and name not in self.excluded_attributes
+            and not self._is_owner(name, value)
         }
+
+    def _note_attributes(self) -> None:
+        if helpers := [
+            name
+            for name, value in self._own_members()
+            if type(value) not in SCALARS and any(map(self._is_held_by, reached_from(value)))
+        ]:
+            vars(self)["_helpers"] = frozenset(helpers)
+        vars(self)["_as_built"] = {k: fingerprint(x) for k, x in self._attributes().items()}
+
+    def _is_owner(self, name: str, value: object) -> bool:
+        """Whether `value`, reached by the attribute `name`, holds this Module, as a trainer does.
+
+        One that the Module made for itself, such as an average of its weights, is a part of it.
+        """
+        return (
+            name not in self._helpers
+            and self._is_held_by(value)
+            and type(value).__name__ not in named_by_methods([type(self)])
+        )
+
+    def _is_held_by(self, value: object) -> bool:
+        return kind_of(value) == "helper" and any(
+            isinstance(item, Module) and self._is_within(item)
+            for part in attributes_of(value).values()
+            for item in contents_of(part)
+        )
 
     @walks_members
     def _search(self) -> tuple[list[tuple[str, "Module | State"]], list[Stray]]:
@@ -291,6 +342,16 @@ class Module(Stateful):
         if not others:
             return members, []
         known = {id(self), *(id(member) for _, member in members)}
+        if not any(strays_in(others, known)):
+            return members, []
+        known |= {
+            id(reached)
+            for _, module in [("", self), *members]
+            if isinstance(module, Module)
+            for name, value in module._own_members()
+            for reached in reached_from(value)
+            if module._is_owner(name, reached)
+        }
         return members, [
             stray
             for stray in strays_in(others, known)
@@ -360,10 +421,11 @@ def _note_attributes_after(owner: Any) -> None:
         init(self, *args, **options)
         # A subclass's `__init__` may still be under way, and a mixin serves other classes too.
         if type(self).__init__ is noting and isinstance(self, Module):
-            built = {name: fingerprint(value) for name, value in self._attributes().items()}
-            vars(self)["_as_built"] = built
+            self._note_attributes()
 
     vars(noting)["notes_attributes"] = noting
+    with suppress(NameError):  # An annotation may name what only a type checker imports.
+        vars(noting)["__signature__"] = inspect.signature(init)  # For `getfullargspec`.
     owner.__init__ = noting
 
 

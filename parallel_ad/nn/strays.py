@@ -87,7 +87,22 @@ def beside_attributes(module: Any) -> list[tuple[str, object]]:
 
 
 def strays_in(others: Iterable[tuple[str, object]], known: Container[int]) -> Iterator[Stray]:
-    """Those that the named values lead to, but for the ones whose ids are `known`."""
+    """Those that the named values lead to, but not by way of objects whose ids are `known`."""
+    return (Stray(*found) for found in _reached(others, known) if _is_member(found[0]))
+
+
+def reached_from(value: object) -> Iterator[object]:
+    """The value and all that it leads to, up to any layers and Tensors."""
+    return (found[0] for found in _reached([("", value)], ()))
+
+
+def _is_member(value: object) -> bool:
+    return issubclass(type(value), Stateful | Tensor) or is_of_pytorch(value)
+
+
+def _reached(
+    others: Iterable[tuple[str, object]], known: Container[int]
+) -> Iterator[tuple[object, str, object, bool]]:
     seen: dict[int, object] = {}
     for name, holder in others:
         pending = [(holder, False)]
@@ -96,9 +111,8 @@ def strays_in(others: Iterable[tuple[str, object]], known: Container[int]) -> It
             if id(value) in known or id(value) in seen:
                 continue
             seen[id(value)] = value
-            if issubclass(type(value), Stateful | Tensor) or is_of_pytorch(value):
-                yield Stray(value, name, holder, in_function)
-            else:
+            yield value, name, holder, in_function
+            if not _is_member(value):
                 in_function |= type(value) in _FUNCTIONS or package_of(type(value)) == "parallel_ad"
                 pending += [(x, in_function) for x in _contents(value) if type(x) not in SCALARS]
 

@@ -7,15 +7,17 @@ otherwise a setting, which the loading program chooses (nn/attributes.py).
 
 import copy
 import enum
+import inspect
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.compiler.cache.origins import is_users
 from parallel_ad.graph.layouts import converted
 from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.graph.tensor import Tensor, guard_of, unwrap
@@ -25,11 +27,14 @@ from parallel_ad.nn.attributes import (
     WAY_OUT,
     assigned_by_methods,
     attributes_of,
+    contents_of,
     fingerprint,
     is_made_by_name,
     is_plain_key,
     items_of,
     kind_of,
+    named_by_methods,
+    storing,
 )
 from parallel_ad.nn.module import Module
 
@@ -46,13 +51,17 @@ def capture(modules: Mapping[str, Module]) -> tuple[dict[str, Array], dict[str, 
     encoder = _Encoder()
     entries: dict[str, dict[str, Any]] = {}
     assigned = assigned_by_methods(map(type, modules.values()))
+    named = named_by_methods(map(type, modules.values()))
     for prefix, module in modules.items():
         entries[prefix] = own = {}
         for key, value in module._attributes().items():
             name, built, now = prefix + key, module._as_built.get(key), fingerprint(value)
             unheld = built[1] if built else 0
             # The program that attached an object, such as a tokenizer, attaches it again.
-            attached = not unheld and key not in assigned and kind_of(value) != "container"
+            attached = not unheld and (
+                _are_tools(contents_of(value), named)
+                or (key not in assigned and kind_of(value) != "container")
+            )
             if now[1] not in (0, unheld) and not attached and (module._as_built or key in assigned):
                 raise TypeError(
                     f"A checkpoint cannot hold {name!r}: since {type(module).__name__} was built, "
@@ -61,6 +70,8 @@ def capture(modules: Mapping[str, Module]) -> tuple[dict[str, Array], dict[str, 
                 )
             if (node := encoder.node(value, name, MAX_DEPTH)) is not _KEPT:
                 own[key] = {"value": node, "changed": now != built}
+                if attached and now[1]:
+                    own[key]["attached"] = True
     views = encoder.views()
     arrays = {name: np.array(x) for name, x in encoder.arrays.values() if name not in views}
     return arrays, {"modules": entries, "views": views}
@@ -78,8 +89,8 @@ def restoring(
         present = module._attributes()
         for key, entry in entries.items():
             current, node = present.get(key, _ABSENT), entry["value"]
-            if _tag(node) in ("helper", "enum") and (current is _ABSENT or current is None):
-                continue  # It was attached from outside.
+            if entry.get("attached") and not _is_attached_again(node, current):
+                continue
             # What has moved on since it was saved goes back, unless it was set by hand.
             moved_on = (
                 current is not _ABSENT
@@ -94,6 +105,33 @@ def restoring(
             if module._as_built and key in vars(module) and kind_of(present[key]) != "fixture":
                 decoder.stores.append(partial(vars(module).pop, key, None))
     return decoder.stores
+
+
+def _are_tools(items: list[object], named: Container[str]) -> bool:
+    """Whether these are the likes of callbacks and tokenizers, and not records of the model's.
+
+    Such an object has methods, and the model's code does not name its class.
+    """
+    return all(
+        kind_of(item) == "fixture"
+        or (_has_methods(type(item)) and type(item).__name__ not in named)
+        for item in items
+    )
+
+
+def _has_methods(kind: type) -> bool:
+    return any(
+        inspect.isfunction(member) and (name == "__call__" or not name.startswith("_"))
+        for base in kind.__mro__
+        if is_users(base)
+        for name, member in vars(base).items()
+    )
+
+
+def _is_attached_again(node: Node, current: object) -> bool:
+    if _tag(node) == "container":
+        return kind_of(current) == "container" and len(contents_of(current)) == len(node[4])
+    return current is not _ABSENT and current is not None
 
 
 def rewinding(generator: Any, state: Any, name: str) -> Store:
@@ -232,11 +270,8 @@ class _Decoder:
         self._made: dict[object, Any] = {}
 
     def assign(self, owner: object, key: str, value: object) -> None:
-        """Past any `__setattr__` or property, which has had its say when the value was made."""
-        if any(hasattr(vars(base).get(key), "__objclass__") for base in type(owner).__mro__):
-            self.stores.append(partial(object.__setattr__, owner, key, value))  # A slot.
-        else:
-            self.stores.append(partial(vars(owner).__setitem__, key, value))
+        # A `__setattr__` or a property has had its say when the value was made.
+        self.stores.append(storing(owner, key, value))
 
     def value(self, node: Node, current: Any, name: str, whole: bool) -> Any:
         """What belongs in place of `current`. Unless `whole`, only its arrays and generators."""

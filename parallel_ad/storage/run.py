@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, call
+from time import monotonic, sleep
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from parallel_ad.graph import trails, trees
 from parallel_ad.graph.effects import refuse_replay
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator, state_of
+from parallel_ad.nn.attributes import SCALARS, items_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import Buffer, State, as_buffer, checked_state, guards_of
 from parallel_ad.optim.groups import Assignment
@@ -30,6 +32,12 @@ Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | None
 Schedules: TypeAlias = Schedule | Sequence[Schedule] | None
 Loaders: TypeAlias = DataLoader | Sequence[DataLoader] | None
 Generators: TypeAlias = Mapping[str, np.random.Generator] | None
+
+_PATIENCE = 5.0  # Seconds to wait for another thread to step its schedule.
+
+
+class _HalfDoneError(RuntimeError):
+    """Another thread is partway through an iteration, and its step cannot be taken back."""
 
 
 class Run:
@@ -65,6 +73,19 @@ class Run:
         if any(schedule.optimizer not in self._optimizers for schedule in self._schedules):
             raise ValueError("A scheduler's rates are kept in its optimizer; pass that too.")
         self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+        self._passed = len(self._optimizers), len(self._schedules)
+        #: The names of the model's own optimizers and schedules, by their ids.
+        self._held: dict[int, str] = {}
+        for name, part in _held_by(self._modules):
+            trainer = part.optimizer if isinstance(part, Schedule) else part
+            # One that trains more than this model belongs to a larger one.
+            if all(id(slot.parameter) in self._names for slot in trainer._slots()):
+                self._held.setdefault(id(part), name)
+                self._held.setdefault(id(trainer), f"{name}.optimizer")
+                if trainer not in self._optimizers:
+                    self._optimizers.append(trainer)
+                if isinstance(part, Schedule) and part not in self._schedules:
+                    self._schedules.append(part)
 
     def capture(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """The arrays, which nothing will write to, and a record of the rest that suits JSON."""
@@ -72,7 +93,7 @@ class Run:
         # Before the locks are taken, since reading a Tensor may need them.
         plain, record = attributes.capture(self._modules)
         loaders = [{"kind": "DataLoader", "state": x.state_dict()} for x in self._loaders]
-        arrays, rest = with_leaves_locked(self._locks(), self._state)
+        arrays, rest = self._state_between_iterations()
         return arrays | plain, rest | {"attributes": record, "loaders": loaders}
 
     def restore(
@@ -83,7 +104,8 @@ class Run:
         stores = self._filling_buffers(weights)
         pairs, _ = checked_state(self.tensors, weights, layout="native")
         swaps: list[Assignment] = [(tensor, "_data", array) for tensor, array in pairs]
-        for k, (optimizer, saved) in enumerate(_paired(self._optimizers, record, "optimizers")):
+        optimizers = self._paired(self._optimizers, self._passed[0], record, "optimizers")
+        for k, optimizer, saved in optimizers:
             names = self._trained_by(optimizer)
             if saved["parameters"] != names:
                 raise ValueError(
@@ -96,14 +118,16 @@ class Run:
                 for index, (name, entry) in enumerate(zip(names, saved["state"], strict=True))
             }
             swaps += optimizer._restoring({"state": state, "param_groups": saved["param_groups"]})
-        for schedule, saved in _paired(self._schedules, record, "schedulers"):
+        for _, schedule, saved in self._paired(
+            self._schedules, self._passed[1], record, "schedulers"
+        ):
             swaps.append((schedule, "_progress", schedule._progress_in(saved["state"])))
         if record.keys().isdisjoint(("attributes", "loaders")):
             stores += self._earlier_generators(record["generators"])
             record = {**record, "loaders": []}
         else:
             stores += attributes.restoring(self._modules, arrays, record["attributes"])
-        for loader, saved in _paired(self._loaders, record, "loaders"):
+        for _, loader, saved in self._paired(self._loaders, len(self._loaders), record, "loaders"):
             stores += loader._restoring(saved["state"])
         if random_state:
             stores.append(rewinding(default_generator(), record["default_generator"], "default"))
@@ -116,6 +140,36 @@ class Run:
         stores += [partial(setattr, *swap) for swap in swaps]
         # One C call, so that an interrupt finds all of them made or none.
         with_leaves_locked(self._locks(), lambda: deque(map(call, stores), maxlen=0))
+
+    def _paired(
+        self, ours: Sequence[T], passed: int, record: Mapping[str, Any], key: str
+    ) -> list[tuple[int, T, Any]]:
+        """Each object with the number and the entry of its saved state.
+
+        The first `passed` are matched by position, and the model's own by name.
+        """
+        entries = record[key]
+        kinds = [type(x).__name__ for x in ours[:passed]]
+        saved_kinds = [x["kind"] for x in entries if x.get("passed", True)]
+        named = {x["attribute"]: k for k, x in enumerate(entries) if "attribute" in x}
+        numbers = [named.get(self._held.get(id(x))) for x in ours]
+        if None in numbers[:passed]:
+            if kinds != saved_kinds:
+                raise ValueError(f"The saved {key} are {saved_kinds}, but these are {kinds}.")
+            numbers[:passed] = range(passed)
+        pairs = [(k, x, entries[k]) for k, x in zip(numbers, ours, strict=True) if k is not None]
+        for _, x, saved in pairs:
+            if saved["kind"] != type(x).__name__:
+                raise ValueError(
+                    f"{saved['attribute']!r} was saved as {saved['kind']}, and is "
+                    f"{type(x).__name__} here."
+                )
+        return pairs
+
+    def _label(self, part: object, passed: bool) -> dict[str, Any]:
+        """What `_paired` knows an optimizer or a schedule by."""
+        name = {"attribute": self._held[id(part)]} if id(part) in self._held else {}
+        return {"kind": type(part).__name__} | name | ({} if passed else {"passed": False})
 
     def _earlier_generators(self, saved: Mapping[str, Any]) -> list[Store]:
         """Of all attributes, earlier files hold only the generators, among the user's own."""
@@ -150,6 +204,16 @@ class Run:
             )
         return [self._names[id(parameter)] for parameter in parameters]
 
+    def _state_between_iterations(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        deadline = monotonic() + _PATIENCE
+        while True:
+            try:
+                return with_leaves_locked(self._locks(), self._state)
+            except _HalfDoneError:
+                if monotonic() > deadline:
+                    raise
+            sleep(0.001)
+
     def _state(self) -> tuple[dict[str, Array], dict[str, Any]]:
         step, earlier = self._whole_iteration()
 
@@ -167,7 +231,7 @@ class Run:
             settings = [value(group, "_settings") for group in optimizer.param_groups]
             optimizers.append(
                 {
-                    "kind": type(optimizer).__name__,
+                    **self._label(optimizer, k < self._passed[0]),
                     "parameters": names,
                     "state": state,
                     "param_groups": optimizer._described(settings),
@@ -176,8 +240,8 @@ class Run:
         return arrays, {
             "optimizers": optimizers,
             "schedulers": [
-                {"kind": type(schedule).__name__, "state": value(schedule, "_progress")}
-                for schedule in self._schedules
+                self._label(x, k < self._passed[1]) | {"state": value(x, "_progress")}
+                for k, x in enumerate(self._schedules)
             ],
             "default_generator": step.random_state if step else state_of(default_generator()),
             "generators": {name: state_of(g) for name, g in self._generators.items()},
@@ -197,8 +261,13 @@ class Run:
         if not (paces and trainers):
             return None, {}
         pace, *more = paces  # Several optimizers do not show which steps make up one iteration.
-        due = not more and any(pace.is_due(schedule._key) for schedule in self._schedules)
-        earlier = pace.earlier_values() if due else {}
+        due = [x.optimizer._pace for x in self._schedules if x.optimizer._pace.is_due(x._key)]
+        if not all(x.replaced for x in due):
+            raise _HalfDoneError(
+                "Another thread has stepped a sparse table, which cannot be taken back, and has "
+                "not stepped the schedule since. Save from that thread, or step the schedule first."
+            )
+        earlier = pace.earlier_values() if due and not more else {}
         whole = pace.previous if earlier else step
         for tensor in self.tensors.values():
             if isinstance(tensor, Buffer):
@@ -230,6 +299,18 @@ def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
         )
 
 
+def _held_by(modules: Mapping[str, Module]) -> Iterator[tuple[str, Optimizer | Schedule]]:
+    """The optimizers and schedules in attributes, and in the containers there."""
+    for prefix, module in modules.items():
+        for key, value in module._attributes().items():
+            if isinstance(value, Optimizer | Schedule):
+                yield prefix + key, value
+            elif isinstance(value, list | tuple | dict):
+                for place, item in items_of(value):
+                    if type(item) not in SCALARS and isinstance(item, Optimizer | Schedule):
+                        yield f"{prefix}{key}.{place}", item
+
+
 def _as_one_module(model: Model) -> Module:
     if isinstance(model, Module):
         return model
@@ -248,14 +329,6 @@ def _several(name: str, given: Any, kind: type) -> list[Any]:
 
 def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
-
-
-def _paired(ours: Sequence[T], record: Mapping[str, Any], key: str) -> list[tuple[T, Any]]:
-    """Each object with its saved state. Passing none asks for none to be restored."""
-    kinds, saved_kinds = [type(x).__name__ for x in ours], [x["kind"] for x in record[key]]
-    if ours and kinds != saved_kinds:
-        raise ValueError(f"The saved {key} are {saved_kinds}, but these are {kinds}.")
-    return list(zip(ours, record[key], strict=False))
 
 
 def _first_difference(saved: Sequence[str], ours: Sequence[str]) -> str:

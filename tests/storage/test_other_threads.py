@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import parallel_ad as pad
-from parallel_ad.storage import files
+from parallel_ad.storage import files, run
 
 schedules = pad.optim.lr_scheduler
 X = np.random.default_rng(0).random((8, 3), np.float32)
@@ -131,3 +131,17 @@ def test_statistics_that_belong_to_no_iteration_are_kept(path):
     with paused_after(lambda: run.act(5)):
         run.model(X)
         assert run.saved(path)[0]["model.1.num_batches_tracked"] == 7
+
+
+def test_a_sparse_step_is_saved_only_with_its_schedules(path, monkeypatch):
+    table = pad.nn.Embedding(5, 2, sparse=True)
+    optimizer = pad.optim.SparseAdam(table.parameters(), lr=1.0)
+    decay = schedules.ExponentialLR(optimizer, 0.5)
+    with ThreadPoolExecutor(1) as trainer:
+        trainer.submit(lambda: (table([1]).sum().backward(), optimizer.step())).result()
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="sparse table"):
+            patch.setattr(run, "_PATIENCE", 0)
+            pad.save_checkpoint(path, table, optimizer, decay)
+        monkeypatch.setattr(run, "sleep", lambda _: trainer.submit(decay.step).result())
+        pad.save_checkpoint(path, table, optimizer, decay)
+    assert files.read(path)[1]["checkpoint"]["optimizers"][0]["param_groups"][0]["lr"] == 0.5
