@@ -18,6 +18,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.pieces import whole
 from parallel_ad.graph.sparse_gradient import SparseGradient, of_parts
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
@@ -81,7 +82,9 @@ def run_pass(
         return dict(zip(ends, _unshared(conjugated(found[end]) for end in ends), strict=True))
 
     def run() -> dict[Node, Value]:
-        with changed_mode(recording=differentiable), recycling():
+        # Rules that see Tensors would be cut into shards, and exchange them in any order.
+        partition = None if differentiable else mode.partition
+        with changed_mode(recording=differentiable, partition=partition), recycling():
             return crew.run(visit)
 
     # In a copy, since Ctrl-C can skip an `__exit__` and would leave the caller under no_grad.
@@ -94,7 +97,7 @@ def _use_blas(kinds: Iterable[type]) -> bool:
 
 def _as_seed(seed: Value, keep_tensor: bool) -> Value:
     if isinstance(seed, Tensor):
-        return seed if keep_tensor else read_only(seed._read("A seed"))
+        return whole(seed) if keep_tensor else read_only(seed._read("A seed"))
     return read_only(seed)
 
 

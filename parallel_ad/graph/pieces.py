@@ -137,6 +137,10 @@ class Sharded(Tensor):
         return repr(wrap(whole._data, whole._node, whole._slot))
 
 
+def whole(value: Value) -> Value:
+    return value.pieces.whole() if type(value) is Sharded else value
+
+
 def first_part(value: Value) -> Value:
     """For asking whether a value has a graph, or is traced, without joining it."""
     return value.pieces.parts[0] if type(value) is Sharded else value

@@ -8,12 +8,12 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.compiler.calls import CompiledCall, call_compiled
 from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pieces import Cut, first_part, in_parts
+from parallel_ad.graph.pieces import Cut, first_part, in_parts, whole
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Settings, Var
 from parallel_ad.sharding.loops import part_of, replay_in_shards
 from parallel_ad.sharding.partition import Partition
-from parallel_ad.sharding.shards import Shards, whole
+from parallel_ad.sharding.shards import Shards
 from parallel_ad.transforms.pullbacks import derive
 
 

@@ -16,13 +16,14 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.effects import snapshot
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf
+from parallel_ad.graph.pieces import whole
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.sharding.batches import Batch, batch_in, check_axes, runs_of
 from parallel_ad.sharding.calls import LossPartition
-from parallel_ad.sharding.shards import AddOthers, Shards, whole
+from parallel_ad.sharding.shards import AddOthers, Shards
 
 T = TypeVar("T")
 

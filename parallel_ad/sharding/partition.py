@@ -17,7 +17,7 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pieces import Cut, Sharded
+from parallel_ad.graph.pieces import Cut, Sharded, whole
 from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.ir.graph import Settings
 from parallel_ad.ops.indexing import Index
@@ -26,7 +26,7 @@ from parallel_ad.ops.logic import Constant
 from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
 from parallel_ad.runtime.scheduler import spread
 from parallel_ad.sharding.rules import Combined, Lead, Placement, random_placement, rule_for
-from parallel_ad.sharding.shards import Shards, as_tensor, whole
+from parallel_ad.sharding.shards import Shards, as_tensor
 
 _VIEWS = (Reshape, Transpose, BroadcastTo)
 # The elements of one shard's inputs, from which an operation repays waking a helper.

@@ -334,6 +334,20 @@ def _assign(op: indexing.Assign, inputs: Sequence[Value], lead: Lead) -> Placeme
     return None
 
 
+@rule(indexing.Scatter)
+def _zero_padding(op: indexing.Scatter, inputs: Sequence[Value], lead: Lead) -> Placement | None:
+    (template, *others), cut, shape = op.templates, lead.cut, inputs[0].shape
+    if others or list(map(type, template)) != [slice] * len(shape) or len(shape) != len(op.shape):
+        return None
+    length = shape[cut.axis]
+    if op.shape[cut.axis] != length or template[cut.axis].indices(length) != (0, length, 1):
+        return None
+    own = (*template[: cut.axis], slice(None), *template[cut.axis + 1 :])
+    return Placement(
+        [cut], cut, lambda run: {"templates": [own], "shape": cut.shape(op.shape, len(run))}
+    )
+
+
 @rule(indexing.Lookup)
 def _lookup(_: Operation, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     return _matched(inputs, lead, [None, lead.cut.axis], lead.cut.axis)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Shape, Value, unmasked
 from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.pieces import Cut, Pieces, Sharded
+from parallel_ad.graph.pieces import Cut, Pieces, Sharded, whole
 from parallel_ad.graph.tensor import Tensor, operand, wrap
 from parallel_ad.ops.indexing import Index, along
 from parallel_ad.ops.joining import Concatenate
@@ -91,10 +91,6 @@ class Shards:
                 return own
             total, self.token = self.add_others(own, self.token)
             return total if own._node else total.detach()  # type: ignore[no-any-return]
-
-
-def whole(value: Value) -> Value:
-    return value.pieces.whole() if type(value) is Sharded else value
 
 
 def as_tensor(value: Value) -> Tensor:

@@ -152,6 +152,7 @@ APART = {
     "picked when flat": lambda x, y, mask, m: np.tanh(
         (x @ m.w).swapaxes(0, 1).reshape(-1, 4)[np.arange(y.size), y.ravel() % 4]
     ).sum(),
+    "padded": lambda x, y, mask, m: np.cos(np.pad(x @ m.w, [(0, 0), (1, 2), (0, 1)]) + 1).mean(),
     "vmap": lambda x, y, mask, m: pad.vmap(lambda z: np.tanh(z).std())(x @ m.w).mean(),
 }
 MIXING = {

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 from sharding.sharded_losses import APART, EAGER, LOSSES, WAYS, assert_like_unsharded
 
@@ -24,6 +25,18 @@ def test_the_loss_and_gradients_are_those_of_the_whole_batch(name, way, monkeypa
     if name in APART:
         assert sums
         assert not joins
+
+
+def test_a_gradient_inside_the_loss_exchanges_nothing(monkeypatch):
+    """Its rules may run on any thread, in an order that ranks would not share."""
+    joins, w = noting(monkeypatch, "joined"), pad.Parameter(np.ones((3, 2)))
+
+    def loss(x):
+        slope = pad.grad(lambda x: np.tanh(x @ w).sum())(x)
+        assert not joins
+        return (slope * slope).mean()
+
+    pad.data_parallel(loss, [w])(np.ones((8, 3)))
 
 
 @pytest.mark.parametrize("name", LOSSES)
