@@ -25,7 +25,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 def _factors(count: int, dtype: DType) -> Array:
     """They differ, so that the order of the elements counts."""
     rng = np.random.default_rng(0)
-    return (rng.uniform(0.5, 1, count) * rng.choice([-1, 1], count)).astype(dtype)
+    return np.asarray(rng.uniform(0.5, 1, count) * rng.choice([-1, 1], count), dtype)
 
 
 def digest(x: Array) -> Array:

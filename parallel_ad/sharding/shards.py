@@ -106,7 +106,8 @@ def _laid_out_like(piece: Tensor, value: Tensor) -> Tensor:
     if value._data.transpose(order).flags.c_contiguous:
         return value
     packed = Copy.apply(Transpose.apply(value, axes=tuple(order)))
-    return Transpose.apply(packed, axes=tuple(np.argsort(order).tolist()))  # type: ignore[no-any-return]
+    restored: Tensor = Transpose.apply(packed, axes=tuple(np.argsort(order).tolist()))
+    return restored
 
 
 def _opened(shape: Shape, cut: Cut) -> Shape:
