@@ -43,7 +43,8 @@ def ediff1d(ary: Value, to_end: Value = None, to_begin: Value = None) -> Value:
 @implements(np.gradient)
 def gradient(f: Value, *varargs: Value, axis: Any = None, edge_order: int = 1) -> Value:
     f = as_value(f)
-    f = f.astype(np.result_type(f.dtype, 1.0), copy=False)
+    dtype = np.result_type(f.dtype, 1.0)
+    f = f.astype(np.result_type(dtype, np.float32), copy=False)  # Differences overflow float16.
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     spacings = [as_value(x) for x in varargs or (1.0,)]
     if len(spacings) == 1 and not spacings[0].ndim:
@@ -53,7 +54,7 @@ def gradient(f: Value, *varargs: Value, axis: Any = None, edge_order: int = 1) -
     if edge_order not in (1, 2):
         raise ValueError("gradient: `edge_order` must be 1 or 2.")
     slopes = tuple(
-        _derivative(f.swapaxes(k, -1), spacing, edge_order).swapaxes(k, -1).astype(f.dtype)
+        _derivative(f.swapaxes(k, -1), spacing, edge_order).swapaxes(k, -1).astype(dtype)
         for k, spacing in zip(axes, spacings, strict=True)
     )
     return slopes[0] if len(slopes) == 1 else slopes

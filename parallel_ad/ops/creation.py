@@ -86,7 +86,7 @@ def linspace(
     real = np.finfo(start.dtype).dtype
     # Weighting both ends makes the first and the last sample exact, even an infinite one.
     samples = chain((1 - share).astype(real), start) + chain(share.astype(real), stop)
-    samples = np.moveaxis(samples, 0, axis)
+    samples = np.moveaxis(samples.astype(start.dtype, copy=False), 0, axis)
     if dtype is not None:
         samples = (np.floor(samples) if np.dtype(dtype).kind in "iu" else samples).astype(dtype)
     if not retstep:
@@ -123,7 +123,10 @@ def geomspace(
     start, stop = (x.astype(np.result_type(x.dtype, np.float64)) for x in _ends(start, stop))
     direction = start / abs(start)
     logarithms = linspace(np.log(abs(start)), np.log(stop / direction), num, endpoint)
-    samples = np.moveaxis(direction * np.exp(logarithms), 0, axis)
+    # The ends are exact, which shows where `dtype` rounds down.
+    place = np.arange(num).reshape(num, *[1] * start.ndim)
+    samples = np.where((place == num - 1) & endpoint, stop, direction * np.exp(logarithms))
+    samples = np.moveaxis(np.where(place == 0, start, samples), 0, axis)
     return samples if dtype is None else samples.astype(dtype)
 
 

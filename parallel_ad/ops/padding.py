@@ -71,8 +71,8 @@ def _border(array: Value, axis: int, pair: list[int], side: int, mode: Any, opti
     def nearest(count: int) -> Value:
         return array[along(axis, slice(max(n - count, 0), None) if side else slice(count))]
 
-    def on_axis(weights: Array) -> Array:
-        return weights.astype(real).reshape(width, *[1] * (array.ndim - axis - 1))
+    def on_axis(weights: Array, dtype: Any = real) -> Array:
+        return weights.astype(dtype).reshape(width, *[1] * (array.ndim - axis - 1))
 
     def pattern(row: Array, **options: Any) -> Array:
         padded: Array = np.pad(row, pair, mode, **options)
@@ -83,6 +83,10 @@ def _border(array: Value, axis: int, pair: list[int], side: int, mode: Any, opti
     elif mode == "linear_ramp":
         share = on_axis((np.arange(width)[::-1] if side else np.arange(width)) / max(width, 1))
         border = share * nearest(1) + (1 - share) * setting()
+        if array.dtype.kind in "iu":  # Rounded down, so it matters that it is NumPy's sum.
+            end = setting() * 1.0
+            steps = on_axis(np.arange(width)[::-1] if side else np.arange(width))
+            border = np.floor(steps * ((nearest(1) - end) / max(width, 1)) + end)
     elif mode in _STATISTICS:
         statistic: Any = _STATISTICS[mode]
         border = statistic(nearest(n if option is None else int(setting())), axis, keepdims=True)
@@ -92,9 +96,10 @@ def _border(array: Value, axis: int, pair: list[int], side: int, mode: Any, opti
         border = np.take(array, pattern(np.arange(n)), axis)
         if option == "odd" and n > 1:
             # Each element is the mirrored one, with a sign, plus multiples of the two ends.
+            exact = array.dtype if array.dtype.kind in "iu" else real
             is_first, is_last = np.arange(n) == 0, np.arange(n) == n - 1
             mirrored, first, last = (
-                on_axis(pattern(row.astype(float), reflect_type="odd"))
+                on_axis(pattern(row.astype(int), reflect_type="odd"), exact)
                 for row in (~(is_first | is_last), is_first, is_last)
             )
             ends = first * array[along(axis, slice(1))] + last * array[along(axis, slice(-1, None))]

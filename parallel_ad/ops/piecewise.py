@@ -194,5 +194,6 @@ def divmod_(a: Value, b: Value) -> tuple[Value, Value]:
 
 @implements(np.modf)
 def modf(x: Value) -> tuple[Value, Value]:
-    x = as_value(x) * 1.0
+    x = as_value(x)
+    x = x.astype(np.result_type(x.dtype, np.float16), copy=False)
     return np.fmod(np.where(np.isinf(x), 0.0, x), 1.0), np.trunc(x)

@@ -98,7 +98,8 @@ def polyadd(a1: Value, a2: Value) -> Value:
 
 @implements(np.polysub)
 def polysub(a1: Value, a2: Value) -> Value:
-    return polyadd(_sequence(a1, "polysub"), -_sequence(a2, "polysub"))
+    a1, a2 = _sequence(a1, "polysub"), _sequence(a2, "polysub")
+    return polyadd(a1, -a2.astype(np.result_type(a1.dtype, a2.dtype), copy=False))
 
 
 @implements(np.polyder)
@@ -106,7 +107,8 @@ def polyder(p: Value, m: int = 1) -> Value:
     if m < 0:
         raise ValueError(f"polyder: the order must not be negative, but is {m}.")
     for _ in range(m):
-        p = p[:-1] * np.arange(len(p) - 1, 0, -1).astype(p.dtype)
+        powers = np.arange(len(p) - 1, 0, -1)
+        p = p[:-1] * (powers.astype(p.dtype) if p.dtype.kind in "fc" else powers)
     return p
 
 

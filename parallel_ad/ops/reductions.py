@@ -146,7 +146,8 @@ def sum_(
     if dtype is None and initial is None and where is True:
         return Sum.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
     total = sum_(masked(_converted(a, dtype), where, 0), axis, keepdims=keepdims)
-    return _converted(total if initial is None else total + initial, dtype or total.dtype)
+    total = _converted(total, dtype)
+    return total if initial is None else total + as_value(initial).astype(total.dtype)
 
 
 @implements(np.mean)

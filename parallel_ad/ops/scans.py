@@ -11,6 +11,7 @@ from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels.sums import WIDER
 from parallel_ad.ops.batching import Batched, Broadcasting, shifted
 from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.reductions import as_rows, axes_of, masked
 from parallel_ad.ops.selection import flat_or_axis
@@ -93,7 +94,7 @@ def prod(
     a = masked(a if dtype is None else a.astype(dtype), where, 1)
     product = Prod.apply(as_rows(a, axes))
     if initial is not None:
-        product = (product * initial).astype(product.dtype)
+        product = product * as_value(initial).astype(product.dtype)
     return np.expand_dims(product, axes) if keepdims else product
 
 

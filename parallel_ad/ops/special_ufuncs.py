@@ -13,12 +13,13 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import LATE_REGISTRATIONS, implements
+from parallel_ad.graph.tensor import known
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.densities import Density, Factor
 from parallel_ad.ops.elementwise import chain, chain_divide
 from parallel_ad.ops.incomplete import betainc_slope, gammainc_slope, stdtr_slope
-from parallel_ad.ops.piecewise import Step
+from parallel_ad.ops.piecewise import CapAbove, CapBelow, Step
 from parallel_ad.ops.special_tails import (
     ERF_SCALE,
     betaln_slope,
@@ -239,4 +240,16 @@ LATE_REGISTRATIONS.append(lambda: registered_special() if "scipy.special" in sys
 
 @implements(np.i0)
 def i0(x: Value) -> Value:
-    return registered_special().i0(x)
+    """SciPy's overflows from 710, four short of where it must, and is NaN at infinity."""
+    special = registered_special()
+    if x.dtype.kind == "c":
+        raise TypeError("i0 takes no complex numbers. Use scipy.special.iv(0, x).")
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    if (values := known(x)) is not None and not (abs(values) > 709).any():
+        return special.i0(x).astype(x.dtype, copy=False)
+    far = (abs(x) > 709) & (abs(x) < 714) & (x.dtype == np.float64)
+    size = np.where(far, abs(x), 1.0)
+    near = CapBelow.apply(CapAbove.apply(np.where(far, 0.0, x), 714.0), -714.0)
+    series = 1 + (1 / 8 + (9 / 128 + (75 / 1024 + 3675 / 32768 / size) / size) / size) / size
+    y = np.where(far, series * np.exp(size - np.log(math.tau * size) / 2), special.i0(near))
+    return y.astype(x.dtype, copy=False)

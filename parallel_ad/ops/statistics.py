@@ -47,6 +47,8 @@ def _spread(
         deviation = _centred(a, lambda x: np.mean(x, axis, keepdims=True, where=where))
     else:
         deviation = a - mean
+        if dtype is None and deviation.dtype != a.dtype:  # A wider mean widens the result.
+            result_dtype = np.finfo(deviation.dtype).dtype
     plain, keep = detached(deviation) if root else deviation, keepdims or root
     squares = plain.real**2 + plain.imag**2 if a.dtype.kind == "c" else plain**2
     total = np.sum(squares, axis, keepdims=keep, where=where)

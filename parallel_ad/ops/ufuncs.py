@@ -77,7 +77,8 @@ def _reduce(ufunc: Any, a: Value, axis: Any = 0, keepdims: bool = False, **optio
     rows = as_rows(a, axes)
     initial = options.get("initial", None if rows.shape[-1] else ufunc.identity)
     if initial is not None:
-        rows = np.insert(rows, 0, initial, -1)
+        dtype = ufunc.resolve_dtypes((None, rows.dtype, None), reduction=True)[-1]
+        rows = np.insert(rows.astype(dtype, copy=False), 0, initial, -1)
     total = _accumulate(ufunc, rows, -1)[..., -1]
     return np.expand_dims(total, axes) if keepdims else total
 

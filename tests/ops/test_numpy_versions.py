@@ -61,3 +61,12 @@ def test_top_k_orders_nan_and_the_ends_of_the_integers(run, mode, array):
 def test_top_k_refuses_bad_settings(k, mode):
     with pytest.raises(ValueError, match="top_k"):
         np.top_k(pad.Tensor(GAPPY), k, mode=mode)
+
+
+def test_i0_is_finite_for_as_long_as_it_fits():
+    x = np.array([1.0, -710, 713, 714, np.inf, -np.inf])
+    expected = [1.26606588, 3.34533456e306, 6.70512826e307, np.inf, np.inf, np.inf]
+    with np.errstate(over="ignore"):
+        for found in np.i0(pad.Tensor(x)).data, pad.jit(np.i0)(x):
+            np.testing.assert_allclose(found, expected, rtol=1e-8)
+    np.testing.assert_allclose(pad.grad(np.i0)(-710.0), -3.34533456e306 * (1 - 1 / 1420), rtol=1e-6)
