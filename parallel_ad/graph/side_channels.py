@@ -9,13 +9,14 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from parallel_ad.graph.exposure import checksum, owner_of
 from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.rule_code import reads_of
 from parallel_ad.graph.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _MOST_OBJECTS, _MOST_MEMBERS = 400, 32
 # A workspace is about as large as the inputs. Reading larger arrays would outlast the operation.
 _WORKSPACE_BYTES, _WORKSPACE_FACTOR = 16 * 1024, 4
 _NUDGE = 2.0**-10
+_ARRAYS = (np.ndarray, np.generic)
 _INERT = (
     *(type(None), int, str, bytes, slice, range, type, np.dtype, np.ufunc, np.random.Generator),
     *(types.ModuleType, types.BuiltinFunctionType, types.EllipsisType),
@@ -43,22 +45,23 @@ class SideChannels:
         self._kind: type = type(operation)
         self._settings, self._inputs, self._varied = operation._settings, inputs, varied
         self._attributes = dict(vars(operation))
-        sizes = (x.nbytes for x in inputs if isinstance(x, np.ndarray))
-        self._limit = _WORKSPACE_BYTES + _WORKSPACE_FACTOR * sum(sizes)
+        self._reads = reads_of(self._kind)
         # The values stay alive, so that no new one can take an old one's id.
-        self._before = {id(x): (x, self._content(x)) for x in _leaves(self._shared(), self._kind)}
+        self._before = {id(x): (x, self._content(x)) for x in self._shared()}
         #: The positions of inputs that the rule can reach, and what else was left on the instance.
         self._held: set[int] = set()
         self._computed: list[object] = []
 
     def found_after(self, operation: "Operation") -> bool:
         """Whether `forward` left anything that may depend on a varied input."""
-        shared = _leaves(self._shared(), self._kind)
+        shared = self._shared()
         for x in shared:
             known = self._before.get(id(x))
             if known is None or known[1] != self._content(x):
                 _WRITERS.add(self._kind)
         own = self._left_on(operation, self._attributes)
+        if not shared and not own:
+            return self._kind in _WRITERS
         self._held = {
             k for x in (*shared, *own) for k in _places(x, self._inputs) if self._varied[k]
         }
@@ -96,52 +99,31 @@ class SideChannels:
 
     def _left_on(self, operation: "Operation", before: Mapping[str, object]) -> list[object]:
         """A saved array is left out, since graph/saved.py knows where that came from."""
-        attributes = vars(operation).items()
-        new = [x for name, x in attributes if name != "_saved" and x is not before.get(name)]
-        new += [x for x in operation._saved if not isinstance(x, np.ndarray | np.generic)]
-        return [x for x in _leaves(new, self._kind) if id(x) not in self._before]
+        attributes = vars(operation)
+        saved = [x for x in operation._saved if not isinstance(x, _ARRAYS)]
+        new = [k for k, x in attributes.items() if x is not before.get(k) and k != "_saved"]
+        if new and not self._reads.passes_self:
+            read = [attributes.get(name) for name in self._reads.names]
+            if all(map(_is_plain, (*read, *saved))):  # Anything else might lead back to `self`.
+                new = [name for name in new if name in self._reads.names]
+        left = _leaves([*map(attributes.get, new), *saved], self._kind)
+        return [x for x in left if id(x) not in self._before]
 
-    def _shared(self) -> Iterator[object]:
+    def _shared(self) -> list[object]:
         """What the rule can reach that was there before `forward`."""
-        functions, names = _rule_of(self._kind)
-        for function in functions:
-            yield from function.__closure__ or ()
-            yield from (function.__globals__.get(name) for name in names)
-        for name in names:
-            yield self._attributes.get(name)
-            yield from (vars(kind).get(name) for kind in _own_classes(self._kind))
+        spaces = (*self._reads.namespaces, self._attributes)
+        found = [space[name] for space in spaces for name in self._reads.names if name in space]
+        return _leaves([*self._reads.cells, *found], self._kind)
 
     def _content(self, x: object) -> bytes | None:
-        if isinstance(x, np.ndarray) and x.flags.writeable and x.nbytes <= self._limit:
-            return checksum(x)
-        return None
+        if not isinstance(x, np.ndarray) or not x.flags.writeable:
+            return None
+        size = sum(given.nbytes for given in self._inputs if isinstance(given, np.ndarray))
+        return checksum(x) if x.nbytes <= _WORKSPACE_BYTES + _WORKSPACE_FACTOR * size else None
 
 
-def _own_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__[:-1] if base.__module__ != "parallel_ad.graph.operation"]
-
-
-@functools.lru_cache(maxsize=256)
-def _rule_of(kind: type) -> tuple[list[types.FunctionType], list[str]]:
-    """`backward` with the methods that it calls, and the names that their code mentions."""
-    functions, names, pending = [], {"backward": None}, ["backward"]
-    while pending:
-        name = pending.pop()
-        for member in (vars(base).get(name) for base in _own_classes(kind)):
-            function = getattr(member, "__func__", getattr(member, "fget", member))
-            if isinstance(function, types.FunctionType):
-                functions.append(function)
-                new = [x for x in _names_in(function.__code__) if x not in names]
-                names |= dict.fromkeys(new)
-                pending += new
-    return functions, list(names)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+def _is_plain(x: object) -> bool:
+    return all(map(_is_plain, x)) if type(x) is tuple else isinstance(x, (*_INERT, *_ARRAYS, float))
 
 
 def _places(x: object, inputs: Sequence[object]) -> list[int]:
@@ -152,8 +134,10 @@ def _places(x: object, inputs: Sequence[object]) -> list[int]:
     return [k for k, owner in enumerate(owners) if owner is owner_of(x)]
 
 
-def _leaves(roots: Iterable[object], kind: type) -> list[object]:
+def _leaves(roots: Sequence[object], kind: type) -> list[object]:
     """The floating-point values and opaque objects within reach, outside instances of `kind`."""
+    if not (roots := [x for x in roots if not isinstance(x, _INERT)]):
+        return []
     found: list[object] = []
     seen: set[int] = set()
     queue = collections.deque(roots)

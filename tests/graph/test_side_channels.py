@@ -1,5 +1,6 @@
 """A user's Operation that hands values to its rule outside the graph."""
 
+import time
 import types
 
 import numpy as np
@@ -139,6 +140,37 @@ def test_an_input_with_no_gradient_may_stay_on_self(way):
 
     found = SECOND_ORDER[way](lambda x: Weighted.apply(x, np.array([3.0, 5]), 0.5))
     np.testing.assert_array_equal(found, np.diag([3, 5]))
+
+
+@pytest.mark.parametrize("way", SECOND_ORDER)
+def test_what_the_rule_does_not_read_may_stay_on_self(way):
+    times = []
+
+    class Logged(pad.Operation):
+        def forward(self, x):
+            self.x, self.peak = x, x.max()
+            times.append(time.perf_counter())
+            self.save(x)
+            return (x * x).sum()
+
+        def backward(self, grad, x):
+            times.append(time.perf_counter())
+            return (2 * grad * x).reshape(self.x.shape)
+
+    np.testing.assert_array_equal(SECOND_ORDER[way](Logged.apply), 2 * np.eye(2))
+
+
+def test_a_function_on_self_may_read_any_attribute():
+    class Square(pad.Operation):
+        def forward(self, x):
+            self.x, self.slope = x, lambda: 2 * self.x
+            return x * x
+
+        def backward(self, grad):
+            return grad * self.slope()
+
+    with pytest.raises(pad.GraphError, match="Square twice"):
+        pad.hessian(lambda x: Square.apply(x).sum())(X)
 
 
 def test_an_input_on_self_may_be_refilled_before_backward():
