@@ -1,31 +1,34 @@
 """Finds which elements of a result can reach the loss, for the rules that ask (ops/reach.py).
 
 It is a backward pass over masks. Only selection stops a mask: an index, a branch not taken, a
-constant factor of zero. A slope that is zero at this one point does not.
+constant factor of zero. A slope that is zero at this one point does not. The mask of a kink also
+stops where no curvature can come back: at a cube of zero, or at a zero factor that has no kink.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.engine.accumulation import accumulate, total_of
+from parallel_ad.engine.factors import factors_of
 from parallel_ad.engine.rules import entries_of, gradient_of
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.outputs import Output
 from parallel_ad.ops.activations import Rectifier
-from parallel_ad.ops.arithmetic import Multiply
-from parallel_ad.ops.complex_parts import Imag, Real, Sign
-from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.ops.arithmetic import Add, Divide, Multiply, Negative, Positive, Power, Subtract
+from parallel_ad.ops.bases import Decomposition
+from parallel_ad.ops.complex_parts import Absolute, Imag, Real, Sign
+from parallel_ad.ops.elementwise import Chain, Elementwise
 from parallel_ad.ops.indexing import Assign, Index, Lookup
 from parallel_ad.ops.joining import Concatenate, Stack
-from parallel_ad.ops.kinks import Marker, UnknownSlope
+from parallel_ad.ops.kinks import Kinked, Length, Marker, UnknownSlope
 from parallel_ad.ops.logic import Where
-from parallel_ad.ops.matmul import MatMul
+from parallel_ad.ops.matmul import MatMul, MatVec
 from parallel_ad.ops.piecewise import Choice, ClipBelow, Step
 from parallel_ad.ops.reach import Singular
 from parallel_ad.ops.reductions import Extreme, Sum
@@ -46,14 +49,22 @@ _SELECTING = (
     UnknownSlope,
 )
 _ELEMENTWISE = (Elementwise, Marker, Cast, Copy, Real, Imag)
+# Piecewise linear, and they add up no axis.
+_STRAIGHT = (
+    *(Reshape, Transpose, BroadcastTo, Concatenate, Stack, Cast, Copy, *_SELECTING),
+    *(Add, Subtract, Negative, Positive, Absolute, Sign),
+)
 
 
 def with_reach(
     roots: Sequence[Node], operations: dict[Node, Any], kinds: set[type]
 ) -> dict[Node, Operation]:
     """Copies of the operations that need their `reach`, since other passes may share them."""
-    keeps_graph = current_mode().keeps_graph
-    kinds = {x for x in kinds if issubclass(x, Singular) and (keeps_graph or x.at_first_order)}
+    # Kinks matter only to a pass that may itself be differentiated.
+    recording = current_mode().recording
+    kinds = {
+        x for x in kinds if issubclass(x, Singular) and (recording or not issubclass(x, Kinked))
+    }
     if not kinds:
         return {}
     asking = [
@@ -61,23 +72,32 @@ def with_reach(
         for node, operation in operations.items()
         if type(operation) in kinds and operation.may_be_singular(*operation._saved)
     ]
-    if not asking:
-        return {}
-    with changed_mode(recording=False, watcher=None):
-        masks = _masks(roots, operations, asking)
     told = {}
-    for node in asking:
-        told[node] = operation = copy.copy(operations[node])
-        outputs = range(len(operation._outputs))
-        by_output = tuple([masks.get((node, k), False) for k in outputs])
-        operation.reach = by_output or masks.get(node, False)
+    for of_kinks in (False, True):
+        if not (group := [x for x in asking if isinstance(operations[x], Kinked) == of_kinks]):
+            continue
+        with changed_mode(recording=False, watcher=None):
+            masks, curved = _masks(roots, operations, group, of_kinks)
+        for node in group:
+            told[node] = operation = copy.copy(operations[node])
+            outputs = range(len(operation._outputs))
+            by_output = tuple([masks.get((node, k), False) for k in outputs])
+            operation.reach = by_output or masks.get(node, False)
+            if isinstance(operation, Kinked):
+                operation.curved = node in curved
+            elif isinstance(operation, Decomposition) and (matrix := node.edges[0]):
+                with changed_mode(recording=False, watcher=None):
+                    operation.factors = factors_of(matrix, operations)
     return told
 
 
 def _masks(
-    roots: Sequence[Node], operations: dict[Node, Any], asking: Sequence[Node]
-) -> dict[object, Value]:
-    """By node, and by `(node, position)` for one of several results. Absent means unreached."""
+    roots: Sequence[Node], operations: dict[Node, Any], asking: Sequence[Node], of_kinks: bool
+) -> tuple[dict[object, Value], set[Node]]:
+    """The masks, and the nodes that are `curved`.
+
+    Masks are by node, and by `(node, position)` for one of several results. Absent means unreached.
+    """
     readers: dict[Node | None, list[Node]] = {}
     for node in operations:
         for edge in node.edges:
@@ -89,6 +109,7 @@ def _masks(
             pending += readers.get(node, ())
 
     masks: dict[object, Value] = dict.fromkeys(roots, True)
+    curved: set[Node] = set()
 
     def add(key: object, mask: Value) -> None:
         earlier = masks.setdefault(key, mask)
@@ -104,12 +125,43 @@ def _masks(
             if node in masks:
                 if type(operation) is Output:
                     add((edge, operation.index), masks[node])
-                if (mask := _passed_on(masks[node], node, operation, position, edge)) is not None:
+                mask = masks[node]
+                if of_kinks and (felt := _felt(node, operation, position, waiting)) is not True:
+                    mask = np.broadcast_to(felt if mask is True else mask & felt, node.shape)
+                if (mask := _passed_on(mask, node, operation, position, edge)) is not None:
                     add(edge, mask)
+                    if of_kinks and _curves(node, operation, waiting, node in curved):
+                        curved.add(edge)
             waiting[edge] -= 1
             if not waiting[edge]:
                 ready.append(edge)
-    return masks
+    return masks, curved
+
+
+def _felt(node: Node, operation: Any, position: int, after_kinks: Container[Node | None]) -> Value:
+    """Where the result may have a first or a second derivative in this input alone."""
+    kind, saved = type(operation), operation._saved
+    if kind is Multiply and (other := node.edges[1 - position]) and other not in after_kinks:
+        return saved[1 - position] != 0
+    if kind is Divide and position == 1 and node.edges[0] not in after_kinks:
+        return saved[1] != 0
+    if kind is Power and position == 0 and node.dtype.kind != "c":
+        return (saved[0] != 0) | (saved[1] <= 2)
+    return True
+
+
+def _curves(node: Node, operation: Any, after_kinks: Container[Node | None], later: bool) -> bool:
+    """Whether its input is `curved`. `later` says so of its result."""
+    moved = [edge in after_kinks for edge in node.edges]
+    if isinstance(operation, MatMul | MatVec):
+        return all(moved)
+    if isinstance(operation, Multiply | Chain):
+        return later or all(moved)
+    if isinstance(operation, Divide):
+        return later or moved[1]
+    return (
+        later if isinstance(operation, _STRAIGHT) else isinstance(operation, Elementwise | Length)
+    )
 
 
 def _passed_on(mask: Value, node: Node, operation: Any, position: int, edge: Node) -> Value:

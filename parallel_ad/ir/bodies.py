@@ -150,11 +150,16 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, Tensor | np.ndarray | np.generic) or type(leaf) in PYTHON_SCALARS
 
 
-def record(function: Callable[..., Tree], examples: Sequence[Value], caller: str) -> Recording:
-    """Record `function(*examples)`. A Var among the examples stands for any such array."""
+def record(
+    function: Callable[..., Tree], examples: Sequence[Value], caller: str, varied: bool = True
+) -> Recording:
+    """Record `function(*examples)`. A Var among the examples stands for any such array.
+
+    Without `varied`, no replay will need a gradient in the arguments.
+    """
     recorder = _Body(caller, current_mode().tracer)
     examples = [x.placeholder() if isinstance(x, Var) else x for x in examples]
-    stand_ins = [recorder.argument(example, differentiable=True) for example in examples]
+    stand_ins = [recorder.argument(example, differentiable=varied) for example in examples]
     for stand_in in stand_ins:
         if type(stand_in) is Number:
             stand_in.formula, stand_in.bounds = None, ANY  # It is another number at each step.

@@ -10,6 +10,7 @@ from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.kinks import Kinked
 
 
 class SavesBoth(Elementwise):
@@ -74,20 +75,32 @@ class Square(SavesInputs, ufunc=np.square):
         return x * x
 
 
-class Power(SavesBoth, ufunc=np.power):
+class Power(SavesBoth, Kinked, ufunc=np.power):
+    """The mixed derivative of `0**p` is infinite for `p` up to 1."""
+
+    def may_be_singular(self, *saved: Value) -> bool:
+        if any(isinstance(x, int | float | complex) for x in saved[:2]):
+            return False
+        return saved[2].dtype.kind == "f" and super().may_be_singular(saved[0])
+
     def backward(self, grad: Value, x: Value, p: Value, y: Value) -> Value:
+        def marked(gradient: Value, other: Value) -> Value:
+            if self.reach is None:
+                return gradient
+            return self.marked(gradient, (x == 0) & (p > 0) & (p <= 1), other)
+
         def in_base() -> Value:
             if isinstance(p, int | float | complex):
                 return chain(grad, p * x ** (p - 1) if p else 0.0)
             exponent = p.astype(y.dtype)
             # 0**0 is constant in the base, though 0**-1 is infinite.
             base = np.where((exponent == 0) & (x == 0), y, x)
-            return chain(grad, chain(exponent, base ** (exponent - 1)))
+            return marked(chain(grad, chain(exponent, base ** (exponent - 1))), p)
 
         def in_exponent() -> Value:
             # 0**p and inf**-p are constant for p > 0, though the logarithm is infinite.
             base = np.where((x == 0) | (y == 0), np.ones((), y.dtype), x)
-            return chain(grad, chain(np.log(base), y))
+            return marked(chain(grad, chain(np.log(base), y)), x)
 
         return in_base, in_exponent
 
@@ -114,9 +127,15 @@ class Reciprocal(SavesOutput, ufunc=np.reciprocal):
         return 1 / x
 
 
-class CopySign(SavesBoth, ufunc=np.copysign):
+class CopySign(SavesBoth, Kinked, ufunc=np.copysign):
     def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
-        return lambda: chain(grad, np.sign(x) * np.sign(y)), None
+        def in_x() -> Value:
+            slope = chain(grad, np.sign(x) * np.sign(y))
+            if self.reach is None:
+                return slope
+            return self.marked(slope, self.hides_curvature(x == 0, grad), x)
+
+        return in_x, None
 
 
 class Ldexp(SavesInputs, ufunc=np.ldexp):

@@ -5,14 +5,18 @@ the columns that complete a rectangular factor. A loss that is blind to those ch
 gradient. Any other gets NaN.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import known
+from parallel_ad.ops.kinks import UnknownSlope
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import adjoint
+from parallel_ad.ops.reach import Singular
 
 # A quotient must keep this share of its digits.
 _DIGITS = 0.2
@@ -27,13 +31,35 @@ class Spectrum(NamedTuple):
     #: Whether the loss reads the value, and whether it reads its vectors.
     reads_value: Value
     reads_vector: Value
+    #: Whether the matrix is made so that, to first order, nothing can part two such values.
+    fixed: Value
 
 
-def spectrum_of(values: Value, in_vectors: list[Value], reach: tuple[Value, Value]) -> Spectrum:
-    """`reach` has masks for the values and for the columns, or False where they do not matter."""
-    sizes = sum(abs(detached(grad)).sum(axis=-2, keepdims=True) for grad in in_vectors)
-    masks = [np.full((1, 1), x) if type(x) is bool else x[..., None, :] for x in reach]
-    return Spectrum(values[..., None, :], sizes, *masks)
+class Decomposition(Singular):
+    #: Those of the products that the matrix is made of, if it has a `reach` (engine/factors.py).
+    factors: Sequence[Value] = ()
+
+    def spectrum(
+        self, values: Value, vectors: list[Value], grads: list[Value], reach: tuple[Value, Value]
+    ) -> Spectrum:
+        """`reach` has masks for the values and the columns, or False where they do not matter."""
+        sizes = sum(abs(detached(grad)).sum(axis=-2, keepdims=True) for grad in grads)
+        masks = [np.full((1, 1), x) if type(x) is bool else x[..., None, :] for x in reach]
+        row, fixed = values[..., None, :], np.zeros((1, 1), bool)
+        if self.factors and not any(x is False for x in reach):
+            arrays = row, *vectors, *self.factors
+            fixed = without_gradient(_in_null_spaces, *arrays, cores=(2,) * len(arrays))
+        return Spectrum(row, sizes, *masks, fixed)
+
+
+def _in_null_spaces(values: Array, left: Array, right: Array, *factors: Array) -> Array:
+    """Which vectors every factor sends to zero. Between those, `da @ b + a @ db` is zero too."""
+    null = np.full(values.shape, may_repeat(values[..., 0, :], or_vanish=True))
+    for k, factor in enumerate(factors if null.any() else ()):
+        images = factor @ right if k % 2 else adjoint(factor) @ left
+        limit = np.finfo(values.dtype).eps ** 0.5 * _largest(factor)
+        null = null & (abs(images).max(axis=-2, keepdims=True, initial=0) < limit)
+    return null
 
 
 def columns_of(reach: Value) -> Value:
@@ -73,10 +99,13 @@ def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bo
     """
     if spectrum is None:
         return divided(turns, gaps, gaps == 0)
-    closed, lost = without_gradient(
-        _closed_gaps, turns, gaps, *spectrum, cores=(2,) * 6, in_pairs=in_pairs
+    closed, lost, spared = without_gradient(
+        _closed_gaps, turns, gaps, *spectrum, cores=(2,) * 7, in_pairs=in_pairs
     )
-    return unknown_where(lost, divided(turns, np.where(lost, 1.0, gaps), closed & ~lost))
+    ratios = unknown_where(lost, divided(turns, np.where(lost, 1.0, gaps), closed & ~lost))
+    if current_mode().recording and ((flags := known(spared)) is None or flags.any()):
+        return UnknownSlope.apply(spared, spectrum.values, ratios)
+    return ratios
 
 
 def _closed_gaps(
@@ -86,14 +115,17 @@ def _closed_gaps(
     sizes: Array,
     reads_value: Array,
     reads_vector: Array,
+    fixed: Array,
     in_pairs: bool,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
+    """Which gaps close, which limits are lost, and which matrices lose one only at second order."""
     eps, turns, gaps, values = np.finfo(values.dtype).eps, abs(turns), abs(gaps), abs(values)
     near = gaps <= eps ** (1 - _DIGITS) * values.max(initial=0)
     itself = np.eye(gaps.shape[-1], dtype=bool) & (turns == 0) if in_pairs else False
     if not (near & np.logical_not(itself)).any():
-        shape = np.broadcast(turns, gaps, sizes, reads_value, reads_vector).shape
-        return near | np.zeros(shape, bool), np.zeros(shape, bool)
+        shape = np.broadcast(turns, gaps, sizes, reads_value, reads_vector, fixed).shape
+        none = np.zeros(shape, bool)
+        return near | none, none, np.zeros((*shape[:-2], 1, 1), bool)
     # A loss such as `v @ f(w) @ v.T` has a limit of 0 / 0, which its gradients do not reveal.
     mixed, nearby = reads_value & reads_vector, values
     if in_pairs:
@@ -108,7 +140,8 @@ def _closed_gaps(
         closed = (gaps == 0) | (eps ** (1 - _DIGITS) * sizes > result * gaps)
     tied = gaps <= eps ** (1 - _DIGITS) * nearby
     lost = np.where(mixed, closed, felt & (closed | tied))
-    return closed | np.zeros_like(lost), lost
+    spared = lost & ~felt & (fixed & fixed.mT if in_pairs else False)
+    return closed | spared, lost & ~spared, spared.any(axis=(-2, -1), keepdims=True)
 
 
 def _largest(x: Array) -> Array:

@@ -22,8 +22,7 @@ class Absolute(SavesInputs, Kinked, ufunc=np.absolute):
         in_x = chain(np.where(at := x == 0, 0.0, grad), conj(np.sign(x)))
         if self.reach is None:
             return in_x
-        # On the real line, a loss that keeps the kink has the curvature of its two sides.
-        return self.marked(in_x, at if x.dtype.kind == "c" else at & (grad == 0), x)
+        return self.marked(in_x, at if x.dtype.kind == "c" else self.hides_curvature(at, grad), x)
 
 
 class Fabs(Absolute, ufunc=np.fabs):

@@ -13,12 +13,12 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import known
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import (
+    Decomposition,
     columns_of,
     divided,
     may_repeat,
     over_gaps,
     repeats,
-    spectrum_of,
     unknown_where,
 )
 from parallel_ad.ops.lapack import LapackCall
@@ -32,7 +32,6 @@ from parallel_ad.ops.matrices import (
     on_diagonal,
     square_matrices,
 )
-from parallel_ad.ops.reach import Singular
 from parallel_ad.ops.solving import solve
 
 
@@ -41,18 +40,18 @@ class EigResult(NamedTuple):
     eigenvectors: Value
 
 
-class Diagonalising(Singular):
+class Diagonalising(Decomposition):
     """Gives and saves eigenvalues and eigenvectors."""
 
     def may_be_singular(self, *saved: Value) -> bool:
         return may_repeat(saved[0])
 
-    def _over_gaps(self, turns: Value, w: Value, in_w: Value, in_v: Value) -> Value:
+    def _over_gaps(self, turns: Value, w: Value, v: Value, in_w: Value, in_v: Value) -> Value:
         gaps = w[..., None, :] - w[..., None]
         if self.reach is None and turns.dtype.kind != "c":
             return over_gaps(turns, gaps, None)
         of_w, of_v = (False, False) if self.reach is None or in_w is None else self.reach
-        return over_gaps(turns, gaps, spectrum_of(w, [in_v], (of_w, columns_of(of_v))))
+        return over_gaps(turns, gaps, self.spectrum(w, [v, v], [in_v], (of_w, columns_of(of_v))))
 
 
 class Eigh(LapackCall, Diagonalising):
@@ -75,7 +74,7 @@ class Eigh(LapackCall, Diagonalising):
         if in_v is not None:
             coupling = adjoint(v) @ in_v
             turns = 0.5 * (coupling - adjoint(coupling))
-            left = left + v @ self._over_gaps(turns, w, in_w, in_v)
+            left = left + v @ self._over_gaps(turns, w, v, in_w, in_v)
         grad = conj(left @ adjoint(v))
         return folded_into_lower(grad) if self.lower else folded_into_lower(grad.mT).mT
 
@@ -128,7 +127,7 @@ class Eig(MatrixOperation, Diagonalising):
             phase = divided(1j * along.imag, conj(v), ~real)
             coupling = adjoint(v) @ (in_v - v * along.real - phase)
             turns = coupling - on_diagonal(coupling)
-            core = core + self._over_gaps(turns, conj(w), in_w, in_v)
+            core = core + self._over_gaps(turns, conj(w), v, in_w, in_v)
         return conj(solve(adjoint(v), core @ adjoint(v)))
 
 

@@ -32,17 +32,22 @@ class UnknownSlope(Marker):
         self.save(*inputs)
         return inputs[-1].view()
 
+    def across(self, direction: Value, *arguments: Value) -> Value:
+        """The part of a direction that leaves the kink. It must be a projection."""
+        return direction
+
     def backward(self, grad: Value, at: Value, *saved: Value) -> Value:
         *arguments, value = saved
 
         def in_argument() -> Value:
             zero = np.zeros((), grad.dtype)
+            across = self.across(value if self.transposed else grad, *arguments)
             if self.transposed:  # The value is a tangent, and a `grad` of zero must not win.
-                return grad * np.where(at & (value != 0), np.nan, zero)
-            return chain(grad, np.where(at, np.nan, zero))
+                return np.where(at & (across != 0), grad * np.nan, zero)
+            return self.across(chain(across, np.where(at, np.nan, zero)), *arguments)
 
         def in_value() -> Value:
-            return UnknownSlope.apply(at, *arguments, grad, transposed=not self.transposed)
+            return self.apply(at, *arguments, grad, transposed=not self.transposed)
 
         return None, *[in_argument] * len(arguments), in_value
 
@@ -50,10 +55,18 @@ class UnknownSlope(Marker):
 class Kinked(Singular):
     """It has a kink where the last value that it saved is zero."""
 
-    at_first_order = False
+    #: Whether the result meets a nonlinear function before anything sums it.
+    curved = False
 
     def may_be_singular(self, *saved: Value) -> bool:
         return (values := known(saved[-1])) is None or not values.all()
+
+    def hides_curvature(self, at: Value, grad: Value) -> Value:
+        """For a function with straight sides: the kinks at which the loss may bend all the same.
+
+        A gradient of zero shows a function such as a square even outside this pass's graph.
+        """
+        return at if self.curved else at & (grad == 0)
 
     def marked(self, gradient: Value, at: Value, *arguments: Value) -> Value:
         """Call it only if `reach` is known."""

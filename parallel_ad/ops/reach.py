@@ -4,7 +4,7 @@ It matters where a slope is infinite. Zero times that is zero for a result that 
 discards, and unknown for any other. engine/reach.py works out which is which.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.operation import Builtin
@@ -16,9 +16,6 @@ class Singular(Builtin):
     #: Which elements of the result can reach the loss: a mask, or a bool for all. With several
     #: results, a tuple. None unless `may_be_singular`.
     reach: Any = None
-
-    #: False if only a pass that may itself be differentiated needs it.
-    at_first_order: ClassVar[bool] = True
 
     def may_be_singular(self, *saved: Value) -> bool:
         raise NotImplementedError

@@ -12,12 +12,12 @@ from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import known
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import (
+    Decomposition,
     Spectrum,
     columns_of,
     leading_columns,
     may_repeat,
     over_gaps,
-    spectrum_of,
 )
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
@@ -32,7 +32,6 @@ from parallel_ad.ops.matrices import (
     square_matrices,
     unless_dropped,
 )
-from parallel_ad.ops.reach import Singular
 from parallel_ad.ops.solving import solve_triangular
 
 _PINV_CUTOFF = 1e-15
@@ -53,7 +52,7 @@ def _or_zeros(grad: Value, like: Value) -> Value:
     return np.zeros(like.shape, like.dtype) if grad is None else conj(grad)
 
 
-class Svd(LapackCall, Singular):
+class Svd(LapackCall, Decomposition):
     kernel = kernels.svd
 
     def __init__(self, full: bool) -> None:
@@ -72,7 +71,9 @@ class Svd(LapackCall, Singular):
     def may_be_singular(self, *saved: Value) -> bool:
         return may_repeat(saved[1], or_vanish=True)
 
-    def _spectrum(self, s: Value, in_s: Value, in_u: Value, in_v: Value) -> Spectrum | None:
+    def _spectrum(
+        self, s: Value, vectors: list[Value], in_s: Value, in_u: Value, in_v: Value
+    ) -> Spectrum | None:
         if self.reach is None and in_u.dtype.kind != "c":
             return None
         of_u, of_s, of_vh = (False,) * 3 if self.reach is None or in_s is None else self.reach
@@ -80,7 +81,7 @@ class Svd(LapackCall, Singular):
             x if type(x) is bool else columns_of(x)[..., : s.shape[-1]]
             for x in (of_u, of_vh if type(of_vh) is bool else of_vh.mT)
         )
-        return spectrum_of(s, [in_u, in_v], (of_s, left | right))
+        return self.spectrum(s, vectors, [in_u, in_v], (of_s, left | right))
 
     def backward(self, grads: tuple[Value, Value, Value], u: Value, s: Value, vh: Value) -> Value:
         (in_u, in_s, in_vh), count, row = grads, s.shape[-1], s[..., None, :]
@@ -93,7 +94,7 @@ class Svd(LapackCall, Singular):
         of_u, of_v = adjoint(u) @ in_u, adjoint(v) @ in_v
         turn_u, turn_v = 0.5 * (of_u - adjoint(of_u)), 0.5 * (of_v - adjoint(of_v))
         # Turning U and V together is singular where values repeat, and apart where two are zero.
-        spectrum = self._spectrum(s, in_s, in_u, in_v)
+        spectrum = self._spectrum(s, [u, v], in_s, in_u, in_v)
         turns, gaps = [turn_u + turn_v, turn_u - turn_v], [row - row.mT, row + row.mT]
         left = left + u @ over_gaps(np.stack(turns), np.stack(gaps), spectrum).sum(axis=0)
         if u.shape[-2] > count:

@@ -12,17 +12,18 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor, known, unwrap
 from parallel_ad.kernels.sequences import match_by_value
 from parallel_ad.ops.batching import Batched, Broadcasting, all_batched
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.kinks import Kinked, UnknownSlope
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.reductions import as_rows, axes_of
 from parallel_ad.ops.selection import flat_or_axis
 
 
-class Rearrange(Broadcasting):
+class Rearrange(Broadcasting, Kinked):
     """A function that reorders each row by its values."""
 
     cost = 30.0
@@ -35,8 +36,28 @@ class Rearrange(Broadcasting):
         self.save(x, y)
         return y
 
+    def may_be_singular(self, *saved: Value) -> bool:
+        if (values := known(saved[1])) is None:
+            return True
+        values = np.sort(values)
+        return bool((values[..., 1:] == values[..., :-1]).any())
+
     def backward(self, grad: Value, x: Value, y: Value) -> Value:
-        return MatchByValue.apply(grad, y, x)
+        in_x = MatchByValue.apply(grad, y, x)
+        if self.reach is None or self.reach is False:
+            return in_x
+        at = self.hides_curvature(np.ones(y.shape, bool), grad) & self.reach
+        return UnknownAtTies.apply(MatchByValue.apply(at.astype(y.dtype), y, x) != 0, x, in_x)
+
+
+class UnknownAtTies(UnknownSlope):
+    """Sharing a gradient among equal values loses the curvature in directions that part them."""
+
+    def across(self, direction: Value, *arguments: Value) -> Value:
+        direction, x = np.broadcast_arrays(direction, *arguments)
+        for _ in range(2):  # The second time removes the rounding of the first mean.
+            direction = direction - MatchByValue.apply(direction, x, x)
+        return direction
 
 
 class MatchByValue(Builtin):

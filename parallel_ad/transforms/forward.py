@@ -17,6 +17,7 @@ from parallel_ad.graph.tensor import Tensor, known
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ops.bases import unknown_where
 from parallel_ad.ops.eigen import Eig, Eigh
+from parallel_ad.ops.kinks import Kinked
 from parallel_ad.ops.rectangular import Qr, Svd
 from parallel_ad.transforms.reverse import Function
 
@@ -44,9 +45,12 @@ def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Sequence[Value]]:
         gradients = trees.flatten(tape.pull_back(seeds, retain=True))[0]
         return [gradient for gradient in gradients if gradient is not None]
 
-    # These rules tell from a gradient whether the result depends on an arbitrary basis.
-    decomposes = not kinds_on(tape).isdisjoint({Eig, Eigh, Qr, Svd})
-    seed = partial(_generic, np.random.default_rng(0)) if decomposes else _zeros
+    # Some rules tell from a gradient whether the result depends on an arbitrary basis, or whether
+    # it hides a curvature. Seeds of zero would mislead them.
+    kinds = kinds_on(tape)
+    decomposes = not kinds.isdisjoint({Eig, Eigh, Qr, Svd})
+    kinked = tape.differentiable and any(issubclass(kind, Kinked) for kind in kinds)
+    seed = partial(_generic, np.random.default_rng(0)) if decomposes or kinked else _zeros
     seeds = [seed(y) if y.dtype.kind in "fc" else None for y in tape.outputs]
     transposed = Tape(pullback, seeds, "jvp", has_aux=False)
     # It reaches the first tape's arguments too, but nothing outside can differentiate those.

@@ -110,7 +110,8 @@ def map_over(
         shared: list[Value] = []
     else:
         members = [outline(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
-        graph, shared, draws, result = record(function, members, caller)
+        varied = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+        graph, shared, draws, result = record(function, members, caller, varied)
         inputs, variables = [*inputs, *draws.taken(size)], graph.outputs
         count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
         mode = current_mode()

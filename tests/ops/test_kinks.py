@@ -21,6 +21,7 @@ KINKS = {
     "angle": lambda x: np.arctan2(x[0], x[1]),
     "complex abs": lambda x: abs(x[0] + 1j * x[1]),
     "real abs": lambda x: abs(x[0]),
+    "copysign": lambda x: np.copysign(x[0], 1),
 }
 HESSIANS = {
     "reverse twice": pad.hessian,
@@ -76,6 +77,61 @@ def test_entries_of_zero():
     assert not pad.hessian(lambda x: abs(x).sum())(x).any()
     np.testing.assert_allclose(pad.hessian(lambda x: norm(x, 3))(x), 0, atol=1e-15)
     assert np.isnan(pad.hessian(lambda x: norm(x, 1.5))(x)[0, 0])
+
+
+@both_ways
+@pytest.mark.parametrize("way", HESSIANS)
+def test_a_kink_that_another_cancels_hides_no_curvature(way, compiled):
+    def softplus(x):
+        return (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))).sum()
+
+    assert np.isnan(evaluate(HESSIANS[way](softplus), [np.zeros(2)], compiled)[0, 0])
+
+
+FLAT_AT_ZERO = {
+    "L1 penalty": lambda x: 0.1 * abs(x).mean(),
+    "cube": lambda x: (abs(x) ** 3).sum(),
+    "quartic": lambda x: norm(x) ** 4,
+    "drag": lambda x: (x * abs(x)).sum(),
+    "square times abs": lambda x: (x * x * abs(x)).sum(),
+    "softsign": lambda x: (x / (1 + abs(x))).sum(),
+    "sum of sorted": lambda x: np.sort(x).sum(),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("way", HESSIANS)
+@pytest.mark.parametrize("name", FLAT_AT_ZERO)
+def test_a_kink_with_no_curvature_to_lose_poisons_nothing(name, way, compiled):
+    hessian = HESSIANS[way](lambda x: FLAT_AT_ZERO[name](x) + x @ x)
+    np.testing.assert_array_equal(evaluate(hessian, [np.zeros(2)], compiled), 2 * np.eye(2))
+
+
+@both_ways
+@pytest.mark.parametrize("way", HESSIANS)
+def test_sorting_loses_the_curvature_only_in_directions_that_part_a_tie(way, compiled):
+    hessian = HESSIANS[way](lambda x: (np.sort(x) ** 2).sum())
+    found = evaluate(hessian, [np.array([1.0, 1, 3])], compiled)
+    assert np.isnan(found[:2, :2]).all()
+    assert found[2, 2] == 2
+    data = np.array([0.1, 0.7, 0.1, 0.1])
+    hessian = HESSIANS[way](lambda x: (np.sort(x[0] * data) ** 2).sum())
+    np.testing.assert_allclose(evaluate(hessian, [np.ones(1)], compiled), [[2 * data @ data]])
+
+
+@both_ways
+@pytest.mark.parametrize("way", HESSIANS)
+def test_the_mixed_derivative_of_a_power_of_zero(way, compiled):
+    hessian = HESSIANS[way](lambda x: x[0] ** x[1])
+    found = evaluate(hessian, [np.array([0.0, 1])], compiled)
+    assert np.isnan([found[0, 1], found[1, 0]]).all()
+    np.testing.assert_array_equal(evaluate(hessian, [np.array([0.0, 3])], compiled), 0)
+
+
+def test_a_first_order_trace_holds_nothing_for_the_kinks():
+    gradient = pad.jit(pad.grad(lambda x: (abs(x) ** 2).sum() + norm(x)))
+    assert "UnknownSlope" not in str(gradient.graph(np.ones(2)))
+    assert "UnknownSlope" not in str(pad.jit(pad.vmap(pad.grad(norm))).graph(np.ones((2, 2))))
 
 
 def test_a_compiled_gradient_calls_no_python_for_the_kinks():

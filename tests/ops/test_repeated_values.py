@@ -157,3 +157,39 @@ def test_forward_mode_keeps_what_reverse_mode_does(name):
 def test_a_hessian_of_values_alone_needs_their_vectors():
     assert np.isnan(pad.hessian(lambda a: (la.eigvalsh(a) ** 2).sum())(PAIR)[1, 0, 1, 0])
     assert np.isclose(pad.hessian(lambda a: la.eigvalsh(a)[-1])(PAIR)[2, 0, 2, 0], 1)
+
+
+def whitening_loss(covariance, decompose):
+    def loss(x):
+        w, v = decompose(covariance(x))
+        return ((v / np.sqrt(w + 0.1)) @ v.T * np.cos(np.arange(25.0)).reshape(5, 5)).sum()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "decompose", [np.linalg.eigh, lambda a: np.linalg.svd(a)[1::-1]], ids=["eigh", "svd"]
+)
+@pytest.mark.parametrize(
+    "covariance",
+    [
+        lambda x: x.T @ x / 3 + 0.01 * np.eye(5),
+        lambda x: np.cov(x, rowvar=False),
+        lambda x: 0.5 * ((a := x.T @ x) + a.T),
+    ],
+    ids=["shifted", "cov", "symmetrised"],
+)
+def test_whitening_with_fewer_samples_than_features(covariance, decompose):
+    x, loss = np.random.default_rng(0).normal(size=(3, 5)), whitening_loss(covariance, decompose)
+    steps = 1e-6 * np.eye(15).reshape(15, 3, 5)
+    expected = np.reshape([(loss(x + h) - loss(x - h)) / 2e-6 for h in steps], x.shape)
+    for gradient in pad.grad(loss), pad.jacfwd(loss), pad.jit(pad.grad(loss)):
+        np.testing.assert_allclose(gradient(x), expected, atol=1e-6)
+    np.testing.assert_allclose(pad.vmap(pad.grad(loss))(np.stack([x, x]))[1], expected, atol=1e-6)
+    assert np.isnan(pad.hessian(loss)(x)).any()
+
+
+def test_whitening_is_lost_if_anything_else_moves_the_covariance():
+    x = np.random.default_rng(0).normal(size=(3, 5))
+    loss = whitening_loss(lambda pair: pair[0].T @ pair[0] + pair[1], np.linalg.eigh)
+    assert np.isnan(pad.grad(loss)((x, np.zeros((5, 5))))[1]).any()
