@@ -45,7 +45,7 @@ class SideChannels:
         self._kind: type = type(operation)
         self._settings, self._inputs, self._varied = operation._settings, inputs, varied
         self._attributes = dict(vars(operation))
-        self._reads = reads_of(self._kind)
+        self._reads = reads_of(self._kind)  # type: ignore[arg-type]
         # The values stay alive, so that no new one can take an old one's id.
         self._before = {id(x): (x, self._content(x)) for x in self._shared()}
         #: The positions of inputs that the rule can reach, and what else was left on the instance.

@@ -44,12 +44,12 @@ class Decomposition(Singular):
     ) -> Spectrum:
         """`reach` has masks for the values and the columns, or False where they do not matter."""
         sizes = sum(abs(detached(grad)).sum(axis=-2, keepdims=True) for grad in grads)
-        masks = [np.full((1, 1), x) if type(x) is bool else x[..., None, :] for x in reach]
+        value, vector = (np.full((1, 1), x) if type(x) is bool else x[..., None, :] for x in reach)
         row, fixed = values[..., None, :], np.zeros((1, 1), bool)
         if self.factors and not any(x is False for x in reach):
             arrays = row, *vectors, *self.factors
             fixed = without_gradient(_in_null_spaces, *arrays, cores=(2,) * len(arrays))
-        return Spectrum(row, sizes, *masks, fixed)
+        return Spectrum(row, sizes, value, vector, fixed)
 
 
 def _in_null_spaces(values: Array, left: Array, right: Array, *factors: Array) -> Array:

@@ -96,7 +96,7 @@ def _border(array: Value, axis: int, pair: list[int], side: int, mode: Any, opti
         border = np.take(array, pattern(np.arange(n)), axis)
         if option == "odd" and n > 1:
             # Each element is the mirrored one, with a sign, plus multiples of the two ends.
-            exact = array.dtype if array.dtype.kind in "iu" else real
+            exact = array.dtype if array.dtype.kind in "iu" else np.result_type(real, np.float32)
             is_first, is_last = np.arange(n) == 0, np.arange(n) == n - 1
             mirrored, first, last = (
                 on_axis(pattern(row.astype(int), reflect_type="odd"), exact)

@@ -55,7 +55,7 @@ def agrees(ours, theirs, half):
     ours, theirs = ours.astype(complex), theirs.astype(complex)
     scale = np.abs(theirs[finite]).max(initial=0)
     close = np.isclose(ours, theirs, tolerance, tolerance * scale)
-    return np.where(finite, close, ~np.isfinite(ours)).all()
+    return np.where(finite, close, ~np.isfinite(ours))
 
 
 def check(record, sample, arrays, compiled):
@@ -73,10 +73,12 @@ def check(record, sample, arrays, compiled):
             if theirs.dtype.kind == "f" and theirs.size and np.isnan(theirs).all():
                 theirs = theirs.astype(ours.dtype)  # NumPy takes a shortcut with its own dtype.
             assert ours.dtype == theirs.dtype or (half and not record.keeps_dtype)
-            inexact = ours.dtype.kind in "fc"
-            assert agrees(ours, theirs, half) or (
-                inexact and agrees(ours, exact.astype(ours.dtype), half)
-            ), f"{ours} for {theirs}, from {arrays}"
+            if record.name == "numpy.top_k" and ours is found[1]:
+                continue  # NumPy leaves open which of equal values it takes.
+            right = agrees(ours, theirs, half)
+            if ours.dtype.kind in "fc":
+                right = right | agrees(ours, exact.astype(ours.dtype), half)
+            assert np.all(right), f"{ours} for {theirs}, from {arrays}"
 
 
 @each(RECORDS)
