@@ -30,8 +30,8 @@ from parallel_ad.solvers.ode.runge_kutta import (
 )
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import or_zeros, traced
-from parallel_ad.transforms.reversal import _at, _jump, _put
 from parallel_ad.transforms.scan import scan
+from parallel_ad.transforms.state_stack import StateStack
 from parallel_ad.transforms.while_loop import while_loop
 
 _FEWEST_PLACES, _MOST_PLACES, _STACK_BYTES = 20, 64, 2700
@@ -47,21 +47,9 @@ class Gradients(NamedTuple):
     reach: Value
 
 
-class _Stack(NamedTuple):
-    """Steps of the forward solve, up to the place `top`."""
-
-    top: Value
-    scalars: Value
-    vectors: Value
-
-    def newest(self) -> Progress:
-        begun, ended, count, reach = _at(self.scalars, self.top)
-        step = Step(begun, ended, *_at(self.vectors, self.top))
-        return Progress(step, count.astype(np.int64), reach)
-
-    def pushed(self, progress: Progress, kept: Value) -> "_Stack":
-        pairs = zip((self.scalars, self.vectors), _packed(progress), strict=True)
-        return _Stack(self.top + kept, *(_put(stack, self.top + 1, x) for stack, x in pairs))
+def _newest(stack: StateStack) -> Progress:
+    (begun, ended, count, reach), vectors = stack.newest()
+    return Progress(Step(begun, ended, *vectors), count.astype(np.int64), reach)
 
 
 def _packed(progress: Progress) -> tuple[Value, Value]:
@@ -152,21 +140,17 @@ class Adjoint:
         start: Progress,
         count: Value,
     ) -> Gradients:
-        """Binomial checkpointing, as in transforms/reversal.py, but of whole steps."""
-        packed = _packed(start)
-        places = min(
-            max(_STACK_BYTES // sum(x.nbytes for x in packed), _FEWEST_PLACES), _MOST_PLACES
-        )
+        """Fill the stack with steps and unwind it, by turns, until the interval's start."""
         has_switches = self._crossings.are_possible(Point(start.step.new, interval.start))
 
         def sweep(state: tuple[Value, ...]) -> tuple[Value, ...]:
             position, left, stack, (values, reach) = state
-            stack, arrived = self._fill(stack, places, interval, position, left)
+            stack, arrived = self._fill(stack, interval, position, left)
             gradients = Gradients(values, np.where(arrived, reach, 0.0))
             return self._unwind(stack, position, gradients, floors, interval, has_switches)
 
         position = np.where(count > 0, interval.end - interval.start, 0.0)
-        stack = _Stack(np.int64(0), *(np.broadcast_to(x, (places + 1, *x.shape)) for x in packed))
+        stack = StateStack.holding(_packed(start), _STACK_BYTES, _FEWEST_PLACES, _MOST_PLACES)
         found: Gradients = while_loop(
             lambda state: (state[0] != 0) & (state[-1].reach > _SHORTEST),
             sweep,
@@ -175,51 +159,53 @@ class Adjoint:
         return found
 
     def _fill(
-        self, stack: _Stack, places: int, interval: Interval, position: Value, left: Value
-    ) -> tuple[_Stack, Value]:
+        self, stack: StateStack, interval: Interval, position: Value, left: Value
+    ) -> tuple[StateStack, Value]:
         """Solve forwards until the newest step reaches `position`, at about step number `left`."""
 
         def is_short(progress: Progress) -> Value:
             return abs(progress.step.ended) < abs(position)
 
-        def next_stop(count: Value, top: Value) -> Value:
-            gap, free = left - count, places - top
-            return count + cond(gap <= free, lambda: np.int64(1), lambda: _jump(gap, free))
+        def next_stop(count: Value, stack: StateStack) -> Value:
+            gap = left - count
+            return count + cond(
+                gap <= stack.free(), lambda: np.int64(1), lambda: stack.steps_to_next_push(gap)
+            )
 
         def attempt(state: tuple[Value, ...]) -> tuple[Value, ...]:
             attempts, progress, stop, stack = state
             progress = self._stepper.attempt(progress, interval)
             # The last place waits for the last step, even if the first solve took fewer.
-            kept = ~is_short(progress) | ((progress.count >= stop) & (stack.top + 1 < places))
-            stack = stack.pushed(progress, kept)
+            kept = ~is_short(progress) | ((progress.count >= stop) & (stack.free() > 1))
+            stack = stack.pushed(_packed(progress), kept)
             stop = cond(
-                kept & is_short(progress), next_stop, lambda *_: stop, progress.count, stack.top
+                kept & is_short(progress), lambda: next_stop(progress.count, stack), lambda: stop
             )
             return attempts + 1, progress, stop, stack
 
-        newest = stack.newest()
+        newest = _newest(stack)
         _, progress, _, stack = while_loop(
             lambda s: is_short(s[1]) & self._stepper.may_go_on(s[0], s[1], interval),
             attempt,
-            (np.int64(0), newest, next_stop(newest.count, stack.top), stack),
+            (np.int64(0), newest, next_stop(newest.count, stack), stack),
         )
         return stack, ~is_short(progress)
 
     def _unwind(
         self,
-        stack: _Stack,
+        stack: StateStack,
         position: Value,
         gradients: Gradients,
         floors: list[Value],
         interval: Interval,
         has_switches: bool,
-    ) -> tuple[Value, Value, _Stack, Gradients]:
+    ) -> tuple[Value, Value, StateStack, Gradients]:
         """Cross the steps on the stack, for as long as each ends where the last began."""
         crossings, zero = self._crossings, traced(np.float64(0))
 
         def attempt(state: tuple[Value, ...]) -> tuple[Value, ...]:
             _, top, _, _, piece, gradients = state
-            step, count, _ = stack._replace(top=top).newest()
+            step, count, _ = _newest(stack._replace(top=top))
 
             def bounded() -> _Piece:
                 found, inside, outside = crossings.nearest(step, interval, piece.top, zero)
@@ -240,7 +226,7 @@ class Adjoint:
             share = np.where(popped, 1.0, np.where(done, piece.beyond, share))
             attempts = np.where(done, 0, piece.attempts + 1)
             reach = np.where(attempts < self._stepper.limits.steps, reach, 0.0)
-            below = stack._replace(top=top - 1).newest().step
+            below = _newest(stack._replace(top=top - 1)).step
             return (
                 (reach > _SHORTEST) & (~popped | ((top > 1) & (below.ended == step.begun))),
                 top - popped,
@@ -250,7 +236,7 @@ class Adjoint:
                 Gradients(values, reach),
             )
 
-        step, count, _ = stack.newest()
+        step, count, _ = _newest(stack)
         piece = _Piece((position - step.begun) / (step.ended - step.begun), zero, zero, np.int64(0))
         start = gradients.reach > _SHORTEST, stack.top, position, count, piece, gradients
         _, top, position, left, _, gradients = while_loop(lambda state: state[0], attempt, start)
