@@ -26,7 +26,7 @@ def fixed_point(
     x0: Any,
     args: Any = (),
     xtol: float = 1e-8,
-    maxiter: int = 500,
+    maxiter: int = 2000,
     method: str = "iteration",
 ) -> Any:
     """Repeat `x = func(x, *args)` until each unknown is within `xtol` of its limit, relatively.

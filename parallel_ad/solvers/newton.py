@@ -112,7 +112,9 @@ class _Search:
             )
 
         found = cond(is_short & ~exact, is_root, lambda: np.False_)
-        units = abs(x) + abs(step) + self._tol * self._typical
+        # An unknown that is still at zero may yet move as far as the others do, for their sizes.
+        stride = np.maximum((abs(step) / (abs(x) + self._typical)).max(), self._tol)
+        units = abs(x) + abs(step) + stride * self._typical
 
         def distance(correction: Value) -> Value:
             # The rounding of an unknown that has settled must not hide the progress of another.
@@ -159,10 +161,17 @@ class _Search:
 
         def is_zero() -> Value:
             """A residual that has underflowed is zero all around."""
-            width = self._tol * (abs(x) + self._typical)
-            flat = abs(slopes.matrix).max(axis=1) < self._tiny
-            for offset in -width, width:
-                flat = flat & (self._residual(x + offset) == 0)
+            far = abs(x) + self._typical
+            below, above = (self._residual(x + d * far) == 0 for d in (-self._tol, self._tol))
+            flat = below & above
+
+            def saturates() -> Value:
+                """One that has rounded to its limit stays zero, though its slope says otherwise."""
+                stays = (self._residual(x - far) == 0) | (self._residual(x + far) == 0)
+                return stays & (abs(slopes.matrix @ far) >= abs(slopes.matrix) @ far / 2)
+
+            is_level = abs(slopes.matrix).max(axis=1) < self._tiny
+            flat = flat & (is_level | cond(flat.any(), saturates, lambda: flat))
             return ~flat.any() | (x == self._start).all()
 
         def is_at_rounding() -> Value:

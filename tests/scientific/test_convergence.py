@@ -186,3 +186,26 @@ def test_cg_has_no_gradient_where_it_did_not_converge():
     first = pad.grad(lambda b: cg(np.diag([1.0, 2, 3]), b, maxiter=1)[0][0])
     assert np.isnan(first(np.ones(3))).all()
     assert_close(first(np.eye(3)[1]), np.eye(3)[0])
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1, 1e5])
+def test_root_moves_unknowns_that_the_first_step_leaves_at_zero(scale):
+    rng = np.random.default_rng(0)
+    weights, bias = rng.normal(size=(30, 30)) / 11, scale * rng.normal(size=30)
+
+    def layer(x):
+        return np.maximum(weights @ x + bias, 0)
+
+    found = root(lambda x: x - layer(x), np.zeros(30))
+    assert found.success and found.nit < 8
+    assert np.allclose(found.x, layer(found.x), rtol=0, atol=1e-12 * scale)
+
+
+def test_a_residual_that_rounds_to_its_limit_has_no_root():
+    assert not root(lambda x: 1 / (1 + np.exp(-x)) - 1, np.float32(1)).success
+    # This one is as flat nearby, but only for the rounding of a large term.
+    assert root(lambda x: (x + 1e5) - 100_002, np.float32(1)).success
+
+
+def test_fixed_point_has_steps_enough_for_a_slow_contraction():
+    assert np.isclose(fixed_point(lambda x: 0.97 * x + 3, 1.0), 100, rtol=1e-8)
