@@ -15,6 +15,7 @@ from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.forward import kinds_on, pushforward_of
+from parallel_ad.transforms.implicit import Solution
 from parallel_ad.transforms.reverse import Function, grad, select_arguments
 from parallel_ad.transforms.vmap import map_over
 from parallel_ad.transforms.while_loop import While
@@ -72,8 +73,10 @@ def _jacobian(
 def _forward_is_cheaper(tape: Tape, inputs: Sequence[Value]) -> bool:
     if _FORWARD_HANDICAP * sum(x.size for x in inputs) >= sum(y.size for y in tape.outputs):
         return False
-    kinds = kinds_on(tape)
     # Forward mode differentiates each rule, which a user's may not allow, and a While's makes dear.
+    if any(isinstance(x, Solution) and x.has_user_code for x in tape.operations()):
+        return False
+    kinds = kinds_on(tape)
     return all(kind._builtin for kind in kinds) and kinds.isdisjoint({UserForward, UserCall, While})
 
 

@@ -270,3 +270,74 @@ def test_an_eager_function_that_changes_before_its_gradient_raises():
     settings["gain"] = 2
     with pytest.raises(pad.GraphError, match="changed since the solve"):
         loss.backward()
+
+
+def dosed(*windows):
+    """The end of dy/dt = dose - y / 100, from 1 at time 0 to time 100."""
+    doses = (np.exp((b - 100) / 100) - np.exp((a - 100) / 100) for a, b in windows)
+    return np.exp(-1) + 100 * sum(doses)
+
+
+@pytest.mark.parametrize(
+    ("dose", "windows"),
+    [
+        (lambda t: t % 24 < 0.5, [(t, t + 0.5) for t in range(0, 100, 24)]),
+        (lambda t: abs(t - 50) < 0.1, [(49.9, 50.1)]),
+        (lambda t: (t - 50) ** 2 < 0.01, [(49.9, 50.1)]),
+        (lambda t: np.heaviside(t - 50, 0) - np.heaviside(t - 50.1, 0), [(50, 50.1)]),
+        (
+            lambda t: np.sin(t * np.pi / 20) > np.cos(np.pi / 100),
+            [(t - 0.2, t + 0.2) for t in (10, 50, 90)],
+        ),
+    ],
+)
+def test_a_dose_is_not_missed_when_it_is_off_at_both_ends_of_a_step(dose, windows):
+    found = end(lambda y, t: dose(t) - y / 100, 1.0, [0, 100])
+    assert np.isclose(found, dosed(*windows), rtol=1e-6)
+
+
+def test_derivatives_in_the_middle_and_width_of_a_short_dose():
+    def level(p):
+        return end(lambda y, t: (abs(t - p[0]) < p[1]) - y / 100, 1.0, [0, 100])
+
+    p, (early, late) = np.array([50, 0.1]), np.exp([-0.501, -0.499])
+    for derivative in pad.grad, pad.jacfwd:
+        assert np.allclose(derivative(level)(p), [late - early, late + early], atol=1e-6)
+
+
+def test_a_tangent_at_rest_sees_a_pulse_while_the_state_moves():
+    def level(height):
+        return end(lambda y, t: height * np.exp(-4 * (t - 37) ** 2) - y / 100, 1.0, [0, 100])
+
+    assert np.isclose(pad.jvp(level, (0.0,), (1.0,))[1], np.exp(-0.63) * np.pi**0.5 / 2, rtol=1e-4)
+
+
+def test_a_disturbance_below_the_tolerances_grows_at_its_true_rate():
+    def infected(seed):
+        def spread(y, t):
+            return y[0] * y[1] * np.array([-1, 1])
+
+        return odeint(spread, np.stack([1 - seed, seed]), [0, 28])[-1, 1]
+
+    value, slope = pad.value_and_grad(infected)(1e-12)
+    expected = 1 / (1 + 1e12 * np.exp(-28))
+    assert np.allclose([value, slope / 1e12], [expected, expected * (1 - expected)], rtol=1e-3)
+
+
+def test_a_tiny_atol_suits_a_component_that_starts_at_zero():
+    found = odeint(lambda y, t: y[0] * np.array([-1, 1]), np.array([1.0, 0]), [0, 30], atol=1e-30)
+    assert np.allclose(found[-1], [np.exp(-30), 1], rtol=1e-6, atol=0)
+
+
+def test_jacobian_avoids_forward_mode_through_a_rule_that_takes_only_arrays():
+    class Square(pad.Operation):
+        def forward(self, x):
+            self.save(x)
+            return x * x
+
+        def backward(self, grad, x):
+            return 2 * np.asarray(x) * np.asarray(grad)
+
+    t = np.linspace(0, 1, 5)
+    found = pad.jacobian(lambda p: odeint(lambda y, _: -p * Square.apply(y), 1.0, t)[:, 0])(1.0)
+    assert np.allclose(found, -t / (1 + t) ** 2)

@@ -22,7 +22,7 @@ from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.solvers.ode.adjoint import Adjoint, accuracy_of
 from parallel_ad.solvers.ode.crossings import Crossings
 from parallel_ad.solvers.ode.fields import Field, Point, Tangent
-from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper
+from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper, span_of
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Solution
 from parallel_ad.transforms.scan import scan
@@ -88,18 +88,17 @@ class Flow:
 
     def _stepper(self, problem: Problem) -> Stepper:
         rtol, atol, times, start, parameters = problem
-        span = span_of(times)
         point, varied = Point(start, times[0]), (False,) * len(parameters)
-        crossings = Crossings(self.field, parameters, varied, rtol, atol, span)
+        crossings = Crossings(self.field, parameters, varied, rtol, atol, span_of(times))
         return Stepper(
             lambda y, time: self.field.slope(parameters, Point(y, time)),
             rtol,
             atol,
             self.limits,
-            driven_for=span if self.field.is_driven() else None,
             switches=crossings.are_possible(point),
             cut=crossings.cut if crossings.may_cut(point) else None,
-        )
+            has_tangent=isinstance(self.field, Tangent),
+        ).watching(start, times, self.field.is_driven())
 
     def _pull_back(self, wanted: Mask, grad: Value, later: Value, *saved: Value) -> list[Value]:
         (counts, reaches, *arrays), (in_times, in_start), varied = saved, wanted[4:6], wanted[6:]
@@ -167,10 +166,6 @@ class Flow:
         tape = Tape(tangents, chosen(arrays, wanted[1:]), "odeint", has_aux=False)
         in_arrays = tape.gradients([grad], retain=True)[0] if any(wanted[1:]) else []
         return [tape.value() if wanted[0] else None, *spread(in_arrays, wanted[1:])]
-
-
-def span_of(times: Value) -> Value:
-    return abs(times - times[0]).max()
 
 
 def _parts(joined: Value, problem: Problem, varied: Mask) -> list[Value]:

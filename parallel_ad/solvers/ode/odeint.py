@@ -13,7 +13,7 @@ from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.logic import Constant, detached
 from parallel_ad.solvers.ode.fields import Recorded, Slope, in_real_parts, taking_real_parts
-from parallel_ad.solvers.ode.flow import Flow, Problem, numerically, span_of
+from parallel_ad.solvers.ode.flow import Flow, Problem, numerically
 from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper
 from parallel_ad.solvers.ode.untraceable import Untraceable, refuse_draws
 from parallel_ad.solvers.vectors import Layout, as_arguments
@@ -112,10 +112,8 @@ def _solve_untraceable(slope: Slope, problem: Problem, limits: Limits) -> Value:
     field = Untraceable(slope, isinstance(times, Tensor) and times.requires_grad)
 
     def values(rtol: Value, atol: Value, times: Value, start: Value) -> Sequence[Value]:
-        stepper = Stepper(
-            field.explore, rtol, atol, limits, span_of(times), switches=True, cut=None
-        )
-        return stepper.solve(start, times)
+        stepper = Stepper(field.explore, rtol, atol, limits, switches=True, cut=None)
+        return stepper.watching(start, times, is_driven=True).solve(start, times)
 
     found = numerically(values, *problem.arrays())
     parameters = in_real_parts(list(field.captured.values()))

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -121,16 +121,37 @@ class Stepper:
     rtol: Value
     atol: Value
     limits: Limits
-    #: The time from the start to the end, if the slope depends on the time.
-    driven_for: Value
     #: Whether the slope may jump.
     switches: bool
     #: Ends a step at the first switch that it crosses, if it may be accepted. Says if it did.
     cut: Callable[[Step, Interval, Value], tuple[Step, Value]] | None
+    #: Whether the second half of the state is a tangent, which may rest by itself.
+    has_tangent: bool = False
+    #: At rest no error shows, so it is this that keeps steps from growing.
+    longest_at_rest: Value = math.inf
 
-    def size(self, x: Value, y: Value) -> Value:
-        """The mean square, in units of the tolerance."""
+    def watching(self, y: Value, times: Value, is_driven: bool) -> "Stepper":
+        """One whose steps at rest are short enough to see what may set the solution moving.
+
+        That is a later pulse, or a first disturbance that is too small for the tolerances.
+        """
+        eps, slope = np.finfo(y.dtype).eps, self.slope(y, times[0])
+        pattern = (np.arange(1, y.size + 1) * 0.618 % 1).astype(y.dtype)
+        nudge = (abs(y) + 1) * pattern * eps**0.5
+        response = self.slope(y + nudge, times[0]) - slope
+        rate = np.sqrt((response * response).sum() / (nudge * nudge).sum()).astype(float)
+        rise = self.size(slope, abs(y))
+        is_disturbed = (slope != 0).any() & (rise < (_RESTING * rate) ** 2) & (rate < math.inf)
+        share = 4 * ((self.rtol + self.atol).mean().astype(float) + eps) ** 0.2
+        longest = np.where(is_disturbed, share / rate, math.inf)
+        if is_driven:
+            longest = np.minimum(longest, span_of(times) / _LOOKS)
+        return replace(self, longest_at_rest=longest)
+
+    def size(self, x: Value, y: Value, first: int = 0) -> Value:
+        """The mean square, in units of the tolerance, of the components from `first` on."""
         scaled = x / (self.atol + self.rtol * y + np.finfo(y.dtype).tiny)
+        scaled = scaled[first:] if first else scaled
         return (scaled * scaled).mean().astype(float)
 
     def attempt(self, progress: Progress, interval: Interval) -> Progress:
@@ -156,12 +177,12 @@ class Stepper:
             error = np.where(is_finest, 0.0, error)
         good, pairs = error <= 1, zip(step, before, strict=True)
         reach = np.minimum(next_reach(reach, abs(length), error), self.limits.longest)
-        if self.driven_for is not None:
-            # At rest there is no error, and steps would grow until they pass over a later pulse.
-            watchful = np.maximum(self.driven_for / _LOOKS, 8 * abs(whole) / self.limits.steps)
-            at_rest = self.size(new - y, abs(y)) <= _RESTING**2
-            reach = np.where(at_rest, np.minimum(reach, watchful), reach)
+        at_rest = self.size(new - y, abs(y), len(y) // 2 * self.has_tangent) <= _RESTING**2
+        reach = np.where(at_rest, np.minimum(reach, self._resting_reach(whole)), reach)
         return Progress(Step(*(np.where(good, *pair) for pair in pairs)), count + good, reach)
+
+    def _resting_reach(self, whole: Value) -> Value:
+        return np.maximum(self.longest_at_rest, 8 * abs(whole) / self.limits.steps)
 
     def may_go_on(self, attempts: Value, progress: Progress, interval: Interval) -> Value:
         shortest = _SHORTEST_SHARE * abs(interval.end - interval.start)
@@ -194,10 +215,16 @@ class Stepper:
         height, rise = self.size(y, abs(y)), self.size(slope, abs(y))
         usable = (height > 1e-10) & (rise > 1e-10) & (rise < math.inf)
         guess = 0.01 * np.sqrt(height / np.where(usable, rise, 1.0))
-        span = abs(times[-1] - times[0]) + abs(times[:2][-1] - times[0])
-        reach = np.where(usable, guess, 1e-6 * np.where(span > 0, span, 1.0))
+        span = np.where(span_of(times) > 0, span_of(times), 1.0)
+        # A component that starts at zero with a tiny `atol` would ask for a step of no length.
+        reach = np.where(usable, np.maximum(guess, 1e3 * _SHORTEST_SHARE * span), 1e-6 * span)
+        reach = np.minimum(reach, self._resting_reach(span))
         first, longest, _ = self.limits
         return np.minimum(np.where(first > 0, first, reach), longest)
+
+
+def span_of(times: Value) -> Value:
+    return abs(times - times[0]).max()
 
 
 def combined(weights: Sequence[float], slopes: Sequence[Value]) -> Value:

@@ -32,7 +32,23 @@ class Switch(NamedTuple):
     level: Value
     #: Whether the state or a varied parameter has a say, and not just the time.
     sensitive: bool
-    is_comparison: bool = False
+    #: Whether it turns something on or off, or parts two such times. A table's rows do not.
+    is_event: bool = False
+
+
+class _Inputs(NamedTuple):
+    """Which inputs of a Graph depend on what."""
+
+    #: On the state or the time.
+    moving: Mask
+    #: On the state or a varied parameter.
+    sensitive: Mask
+    on_state: Mask
+
+    @classmethod
+    def all_of(cls, graph: Graph) -> "_Inputs":
+        every = (True,) * len(graph.inputs)
+        return cls(every, every, every)
 
 
 class Switches(NamedTuple):
@@ -41,7 +57,7 @@ class Switches(NamedTuple):
     graph: Graph
     has_level: Mask
     sensitive: Mask
-    #: The comparisons that only the time moves. Other such switches may be a long table's rows.
+    #: The events that only the time moves.
     scheduled: Mask
 
     def watched(self, only_scheduled: bool) -> Mask:
@@ -65,14 +81,15 @@ def switches_of(graph: Graph, varied: Mask) -> Switches:
         found: list[Switch] = []
 
         def listed(*values: Value) -> list[Value]:
-            moving = (*[False] * len(varied), True, True)
-            found.extend(_find(graph, values, moving, (*varied, True, False)))
+            fixed = (False,) * len(varied)
+            depends = _Inputs((*fixed, True, True), (*varied, True, False), (*fixed, True, False))
+            found.extend(_find(graph, values, depends))
             levels = [x.level.reshape(-1) for x in found if x.level is not None]
             return [*(x.mode.astype(np.int64).reshape(-1) for x in found), *levels]
 
         made, _ = derive(listed, graph.inputs)
         has_level = tuple([x.level is not None for x in found])
-        scheduled = tuple([x.is_comparison and not x.sensitive for x in found])
+        scheduled = tuple([x.is_event and not x.sensitive for x in found])
         return Switches(made, has_level, tuple([x.sensitive for x in found]), scheduled)
 
     return graph.derived(("switches", varied), make)
@@ -113,14 +130,22 @@ _JUMPS: dict[object, Callable[..., tuple[Value, Value]]] = {
     np.floor_divide: lambda result, a, b: (result, a / b),
     **dict.fromkeys([np.remainder, np.fmod], _wrapped),
 }
+# From the operand of a ufunc, a mode that changes where the result turns from rising to falling.
+_TURNS: dict[object, Callable[[Value], Value]] = {
+    **dict.fromkeys([np.absolute, np.fabs, np.square, np.power], np.signbit),
+    np.sin: lambda x: np.rint(x / np.pi),
+    np.cos: lambda x: np.floor(x / np.pi),
+}
 _DIVISIONS = np.divide, np.reciprocal, chain_divide
 
 
-def _find(graph: Graph, inputs: Sequence[Value], moving: Mask, sensitive: Mask) -> list[Switch]:
-    """The switches that depend on the `moving` inputs."""
-    moves = graph.depending_on(chosen(graph.inputs, moving))
-    sensed = graph.depending_on(chosen(graph.inputs, sensitive))
+def _find(graph: Graph, inputs: Sequence[Value], depends: _Inputs) -> list[Switch]:
+    """The switches that depend on the moving inputs."""
+    moves, sensed, on_state = (graph.depending_on(chosen(graph.inputs, x)) for x in depends)
     matters, signs = _sources(graph, graph.outputs), _hidden_signs(graph)
+    # A dose such as `t % 24 < 1` is off at both ends of a long step, but its clock has turned.
+    tests = [x.outputs[0] for x in graph.steps if _is_test(x) and x.outputs[0] not in on_state]
+    clocks = _sources(graph, tests)
     values = dict(zip(graph.inputs, inputs, strict=True))
     # A comparison may be recorded as reading detached values, but its level needs their gradients.
     attached: dict[Var, Value] = {}
@@ -135,14 +160,19 @@ def _find(graph: Graph, inputs: Sequence[Value], moving: Mask, sensitive: Mask) 
         elif not matters.isdisjoint(step.outputs) and any(
             var in moves and var.is_inexact for var in step.inputs
         ):
-            masks = [tuple([var in among for var in step.inputs]) for among in (moves, sensed)]
+            own = _Inputs(
+                *(tuple([v in x for v in step.inputs]) for x in (moves, sensed, on_state))
+            )
             if step.graphs():
-                found += _within(step, operands, *masks)
+                found += _within(step, operands, own)
             else:
-                pairs = _modes_and_levels(step, operands, results, masks[0], masks[1])
-                pairs += [_at_zero(operands[0])] if step.outputs[0] in signs else []
-                compares = _JUMPS.get(_ufunc(step)) is _compared
-                found += [Switch(*pair, any(masks[1]), compares) for pair in pairs]
+                output, ufunc = step.outputs[0], _ufunc(step)
+                pairs = _modes_and_levels(step, operands, results, own.moving, own.sensitive)
+                pairs += [_at_zero(operands[0])] if output in signs else []
+                is_event = output in clocks and (ufunc in _JUMPS or ufunc in _TURNS)
+                if is_event and ufunc in _TURNS and step.inputs[0].dtype.kind == "f":
+                    pairs.append((_TURNS[ufunc](x := traced(operands[0])), x))
+                found += [Switch(*pair, any(own.sensitive), is_event) for pair in pairs]
     return found
 
 
@@ -161,6 +191,12 @@ def _sources(graph: Graph, ends: Sequence[Var]) -> set[Var]:
 
 def _ufunc(step: Step) -> object:
     return getattr(step.kind, "ufunc", None)
+
+
+def _is_test(step: Step) -> bool:
+    ufunc = _ufunc(step)
+    is_test = _JUMPS.get(ufunc) is _compared or ufunc in (np.heaviside, np.sign, np.signbit)
+    return is_test and any(var.is_inexact for var in step.inputs)
 
 
 def _hidden_signs(graph: Graph) -> set[Var]:
@@ -206,28 +242,28 @@ def _modes_and_levels(
     return whole_numbers
 
 
-def _within(step: Step, operands: list[Value], moving: Mask, sensitive: Mask) -> list[Switch]:
+def _within(step: Step, operands: list[Value], depends: _Inputs) -> list[Switch]:
     """The switches in the Graphs of a Step. Those that may not run show as one, with no level."""
     if issubclass(step.kind, Call):
-        return _find(step.settings["graph"], operands, moving, sensitive)
+        return _find(step.settings["graph"], operands, depends)
     if step.kind is Cond:
         found: list[Switch] = []
         for branch, taken in zip(step.graphs(), (operands[0], ~operands[0]), strict=True):
-            find = partial(_find, branch, operands[1:], moving[1:], sensitive[1:])
+            find = partial(_find, branch, operands[1:], _Inputs(*(x[1:] for x in depends)))
             if not can_fail(branch):
                 found += find()
             elif _may_switch(branch):
                 mode = cond(taken, partial(_hash_of, find), lambda: np.int64(0))
-                found.append(Switch(mode, None, any(sensitive)))
+                found.append(Switch(mode, None, any(depends.sensitive)))
         return found
     if step.kind in (Scan, While) and _may_switch(step.settings["body"]):
-        return [Switch(_hash_of_loop(step, operands), None, any(sensitive))]
+        return [Switch(_hash_of_loop(step, operands), None, any(depends.sensitive))]
     return []
 
 
 def _may_switch(graph: Graph) -> bool:
-    every = (True,) * len(graph.inputs)
-    return bool(derive(lambda *x: [s.mode for s in _find(graph, x, every, every)], graph.inputs)[1])
+    every = _Inputs.all_of(graph)
+    return bool(derive(lambda *x: [s.mode for s in _find(graph, x, every)], graph.inputs)[1])
 
 
 def _hash_of(find: Callable[[], list[Switch]]) -> Value:
@@ -237,11 +273,11 @@ def _hash_of(find: Callable[[], list[Switch]]) -> Value:
 def _hash_of_loop(step: Step, operands: list[Value]) -> Value:
     body, settings = step.settings["body"], step.settings
     constants, carries, rows = split(operands, settings["constants"], settings["carries"])
-    every = (True,) * len(body.inputs)
+    every = _Inputs.all_of(body)
 
     def turn(state: tuple[Value, list[Value]], row: Sequence[Value] = ()) -> tuple[Value, ...]:
         inputs = [*constants, *state[1], *row]
-        total = (3 * state[0] + _hash_of(partial(_find, body, inputs, every, every))) % (1 << 59)
+        total = (3 * state[0] + _hash_of(partial(_find, body, inputs, every))) % (1 << 59)
         return total, [traced(y) for y in replay(body, inputs)[: len(carries)]]
 
     start = np.int64(0), [traced(x) for x in carries]
