@@ -284,6 +284,7 @@ def dosed(*windows):
         (lambda t: t % 24 < 0.5, [(t, t + 0.5) for t in range(0, 100, 24)]),
         (lambda t: abs(t - 50) < 0.1, [(49.9, 50.1)]),
         (lambda t: (t - 50) ** 2 < 0.01, [(49.9, 50.1)]),
+        (lambda t: 2.0**t < 1024, [(0, 10)]),
         (lambda t: np.heaviside(t - 50, 0) - np.heaviside(t - 50.1, 0), [(50, 50.1)]),
         (
             lambda t: np.sin(t * np.pi / 20) > np.cos(np.pi / 100),
@@ -303,6 +304,13 @@ def test_derivatives_in_the_middle_and_width_of_a_short_dose():
     p, (early, late) = np.array([50, 0.1]), np.exp([-0.501, -0.499])
     for derivative in pad.grad, pad.jacfwd:
         assert np.allclose(derivative(level)(p), [late - early, late + early], atol=1e-6)
+
+
+def test_a_switch_may_fall_where_another_dose_is_at_its_middle():
+    def level(stop):
+        return end(lambda y, t: (t < stop) * (abs(t - 5) < 2) - y / 100, 1.0, [0, 100])
+
+    assert np.isclose(pad.grad(level)(5.0), np.exp(-0.95))
 
 
 def test_a_tangent_at_rest_sees_a_pulse_while_the_state_moves():

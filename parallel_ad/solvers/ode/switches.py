@@ -145,7 +145,8 @@ def _find(graph: Graph, inputs: Sequence[Value], depends: _Inputs) -> list[Switc
     matters, signs = _sources(graph, graph.outputs), _hidden_signs(graph)
     # A dose such as `t % 24 < 1` is off at both ends of a long step, but its clock has turned.
     tests = [x.outputs[0] for x in graph.steps if _is_test(x) and x.outputs[0] not in on_state]
-    clocks = _sources(graph, tests)
+    known = {*_JUMPS, *_TURNS}
+    events = _sources(graph, tests) & {x.outputs[0] for x in graph.steps if _ufunc(x) in known}
     values = dict(zip(graph.inputs, inputs, strict=True))
     # A comparison may be recorded as reading detached values, but its level needs their gradients.
     attached: dict[Var, Value] = {}
@@ -169,10 +170,10 @@ def _find(graph: Graph, inputs: Sequence[Value], depends: _Inputs) -> list[Switc
                 output, ufunc = step.outputs[0], _ufunc(step)
                 pairs = _modes_and_levels(step, operands, results, own.moving, own.sensitive)
                 pairs += [_at_zero(operands[0])] if output in signs else []
-                is_event = output in clocks and (ufunc in _JUMPS or ufunc in _TURNS)
-                if is_event and ufunc in _TURNS and step.inputs[0].dtype.kind == "f":
-                    pairs.append((_TURNS[ufunc](x := traced(operands[0])), x))
-                found += [Switch(*pair, any(own.sensitive), is_event) for pair in pairs]
+                found += [Switch(*pair, any(own.sensitive), output in events) for pair in pairs]
+                if output in events and ufunc in _TURNS and own.moving[0]:
+                    # Nothing jumps at a turn, so it does not matter what moves it.
+                    found.append(Switch(_TURNS[ufunc](operands[0].real), None, False, True))
     return found
 
 
