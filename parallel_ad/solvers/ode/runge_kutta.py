@@ -143,7 +143,7 @@ class Stepper:
         rise = self.size(slope, abs(y))
         is_disturbed = (slope != 0).any() & (rise < (_RESTING * rate) ** 2) & (rate < math.inf)
         share = 4 * ((self.rtol + self.atol).mean().astype(float) + eps) ** 0.2
-        longest = np.where(is_disturbed, share / rate, math.inf)
+        longest = np.where(is_disturbed, share / np.where(is_disturbed, rate, 1.0), math.inf)
         if is_driven:
             longest = np.minimum(longest, span_of(times) / _LOOKS)
         return replace(self, longest_at_rest=longest)
