@@ -388,7 +388,12 @@ def operand(array: Array) -> Value:
 
 def known(value: Value) -> Array | None:
     """The values, if they are the only ones that this stands for, so that Python may use them."""
-    return None if getattr(value, "_slot", None) is not None else np.asarray(unwrap(value))
+    if isinstance(value, Tensor):
+        # `jit` reads a closed-over Tensor again at every call.
+        tracer = current_mode().tracer
+        if value._slot is not None or (tracer is not None and tracer.compiling):
+            return None
+    return np.asarray(unwrap(value))
 
 
 def visible_data(tensor: Tensor) -> Array:

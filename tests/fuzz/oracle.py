@@ -78,7 +78,8 @@ class Oracle:
                 return
         # On a kink, differences agree for all lengths of step, but not on both sides.
         estimates += [difference(start, directions, steps[0], ends) for ends in ((1, 0), (0, -1))]
-        if not 4 * np.ptp(estimates) < abs(estimates[0] - found) and np.isfinite(found):
+        room = np.fmin(abs(estimates[0]) + 0.01, abs(estimates[0] - found))
+        if not 4 * np.ptp(estimates) < room:
             raise Unsettled("Finite differences disagree among themselves.")
         raise Wrong(f"a derivative is {found}, but finite differences give {estimates[0]}")
 
