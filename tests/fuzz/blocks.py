@@ -10,8 +10,9 @@ _MOST_REPEATS = 64
 
 
 def _inner(s, repeats=1):
-    if s.depth >= _DEEPEST or s.repeats * repeats > _MOST_REPEATS:
+    if s.depth >= _DEEPEST or s.repeats * repeats > _MOST_REPEATS or s.draft.room <= 0:
         raise Rejected
+    s.draft.room -= 2
     return Scope(s.draft, s, repeats)
 
 

@@ -21,6 +21,8 @@ _WORKERS = 1, 3
 class Mode(NamedTuple):
     check: Callable
     weight: float
+    #: Roughly the most that a program has, which bounds the time to compile it.
+    statements: int
     differentiates: bool = True
     compiles: bool = True
 
@@ -250,13 +252,13 @@ def _batch_of_gradients(run):
 
 
 MODES = {
-    "values": Mode(_values, 26, differentiates=False),
-    "eager values": Mode(_eager_values, 2, differentiates=False, compiles=False),
-    "gradients": Mode(_gradients, 36),
-    "eager gradients": Mode(_eager_gradients, 2, compiles=False),
-    "gradients of jit": Mode(_gradients_of_jit, 5),
-    "backward": Mode(_backward, 6),
-    "forward mode": Mode(_forward_mode, 5),
-    "second order": Mode(_second_order, 10),
-    "batch of gradients": Mode(_batch_of_gradients, 8),
+    "values": Mode(_values, 26, 18, differentiates=False),
+    "eager values": Mode(_eager_values, 2, 18, differentiates=False, compiles=False),
+    "gradients": Mode(_gradients, 36, 10),
+    "eager gradients": Mode(_eager_gradients, 2, 12, compiles=False),
+    "gradients of jit": Mode(_gradients_of_jit, 5, 8),
+    "backward": Mode(_backward, 6, 8),
+    "forward mode": Mode(_forward_mode, 5, 7),
+    "second order": Mode(_second_order, 10, 6),
+    "batch of gradients": Mode(_batch_of_gradients, 8, 7),
 }

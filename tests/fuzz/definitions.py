@@ -169,6 +169,7 @@ nn = SimpleNamespace(
     layer_norm=lambda x, weight, bias, eps: _standardized(x, -1, eps) * weight + bias,
     group_norm=group_norm,
     linear=lambda x, weight, bias: x @ weight + bias,
+    dropout=lambda x, p: x / (1 - p),
     embedding=lambda indices, weight: weight[indices],
     conv2d=conv2d,
     conv_transpose2d=conv_transpose2d,

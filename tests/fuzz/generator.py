@@ -7,16 +7,22 @@ each other, and the same kind comes several times in a row, which is where passe
 import numpy as np
 from fuzz import blocks, layers, statements
 from fuzz.checks import MODES
-from fuzz.namespaces import DTYPES
+from fuzz.namespaces import DTYPES, RECORDS
 from fuzz.program import Program
 from fuzz.scope import NAME, Draft, Scope, is_inexact
 from fuzz.thresholds import drawn_settings, length_near_a_threshold
+
+FUNCTIONS = list(RECORDS.values())
 
 
 def generate(seed):
     rng = np.random.default_rng(seed)
     weights = np.array([mode.weight for mode in MODES.values()])
     name = str(rng.choice(list(MODES), p=weights / weights.sum()))
+    # Every third program takes the next function, so that a short run meets them all.
+    featured = None if seed % 3 else FUNCTIONS[seed // 3 % len(FUNCTIONS)]
+    if featured and not featured.jit:
+        name = "eager gradients"
     mode = MODES[name]
     finite = mode.differentiates or rng.random() < 0.85
     # Which infinities a layer turns into NaN depends on its formula.
@@ -27,8 +33,7 @@ def generate(seed):
         _lengths(rng),
         _dtypes(rng, mode.differentiates),
         {statements.unary: 1, statements.binary: 1} | makers,
-        compiled=mode.compiles,
-        differentiated=mode.differentiates,
+        mode=mode,
         finite=finite,
     )
     s = Scope(draft)
@@ -37,7 +42,11 @@ def generate(seed):
     shape = s.choice(*[x for x in shapes if np.prod(x) <= draft.most_elements])
     first, *others = [s.input(shape, dtype) for dtype in draft.dtypes]
     s.variables += [*others, first]
-    s.grow(s.choice(1, 2, 3, 3, 4, 5, 7))
+    count = s.choice(1, 2, 3, 3, 4, 5, 7)
+    s.grow(before := s.below(count + 1))
+    if featured:
+        s.grow(1, {lambda s: statements.any_function(s, featured): 1})
+    s.grow(count - before)
 
     results = s.unused()[:4] or s.variables[-1:]
     shown = [y for y in results if not mode.differentiates or s.chance(0.3)]
@@ -75,7 +84,7 @@ def _loss(s, results, first):
     is_used = any(first.name in NAME.findall(line) for line in s.lines)
     for y in results + [first] * (not results or not is_used):
         real = f"{y}.real" if y.dtype.kind == "c" else y.name
-        options = [f"{real}.sum()", f"{real}.mean()", f"np.sin({y}).real.sum()"]
+        options = [f"{real}.sum()", f"{real}.mean()", f"np.sin({real}).sum()"]
         options += [f"({y} * {s.input(y.shape, y.dtype)}).real.sum()"] * 2
         terms.append(s.choice(*options))
     return " + ".join(terms)

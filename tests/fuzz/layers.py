@@ -73,6 +73,14 @@ def losses(s):
     s.let(f"nn.cross_entropy({x}, {labels}, reduction={reduction!r})")
 
 
+def dropout(s):
+    """Whatever the mask, what is kept is doubled. A loop of unknown length refuses to draw."""
+    if s.depth:
+        raise Rejected
+    x = s.real()
+    s.let(f"(lambda kept: np.where(kept == 0, {x}, kept / 2))(nn.dropout({x}, 0.5))")
+
+
 def embedding(s):
     table = s.pick(lambda x: x.ndim == 2 and x.size and x.dtype.kind == "f")
     s.let(f"nn.embedding({s.indices(s.choice((), (5,), (2, 9)), table.shape[0], False)}, {table})")
@@ -92,5 +100,5 @@ def recurrent(s):
 MAKERS = {
     row_wise: 2,
     **dict.fromkeys([convolution, normalization, losses], 1),
-    **dict.fromkeys([pooling, attention, embedding, recurrent], 0.5),
+    **dict.fromkeys([pooling, attention, dropout, embedding, recurrent], 0.5),
 }

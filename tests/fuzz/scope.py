@@ -54,9 +54,11 @@ def broadcasts(shape, to):
 class Draft:
     """What all the scopes of one program share."""
 
-    def __init__(self, rng, lengths, dtypes, makers, *, compiled, differentiated, finite):
+    def __init__(self, rng, lengths, dtypes, makers, *, mode, finite):
         self.rng, self.lengths, self.dtypes, self.makers = rng, lengths, dtypes, makers
-        self.compiled, self.differentiated, self.finite = compiled, differentiated, finite
+        self.mode, self.finite = mode, finite
+        #: How many more statements it may get before it opens no more functions.
+        self.room = mode.statements
         self.most_elements = max(2000, 3 * math.prod(sorted(lengths)[-2:]))
         #: Names are unique, so one namespace holds the example values of all scopes.
         self.values = dict(PLAIN)
@@ -136,7 +138,7 @@ class Scope:
         return Variable(name, value.shape, dtype)
 
     def weights(self, *shape, dtype):
-        frozen = self.chance(0.03 if self.draft.differentiated else 0.3)
+        frozen = self.chance(0.03 if self.draft.mode.differentiates else 0.3)
         return self.input(shape, dtype, max(shape[0], 1) ** -0.5, role="frozen" * frozen)
 
     def indices(self, shape, length, negative=True):
@@ -207,9 +209,9 @@ class Scope:
         self.variables.append(made := Variable(name, value.shape, value.dtype))
         return made
 
-    def grow(self, count):
-        """Add this many statements, of the kinds that the program draws on."""
-        makers, weights = zip(*self.draft.makers.items(), strict=True)
+    def grow(self, count, makers=None):
+        """Add this many statements, by default of the kinds that the program draws on."""
+        makers, weights = zip(*(makers or self.draft.makers).items(), strict=True)
         for _ in range(8 * count):
             before = len(self.lines), len(self.variables), self.draft.tolerance
             try:
@@ -218,6 +220,7 @@ class Scope:
                 del self.lines[before[0] :], self.variables[before[1] :]
                 self.draft.tolerance = before[2]
             else:
+                self.draft.room -= 1
                 if not (count := count - 1):
                     return
 

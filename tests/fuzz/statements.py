@@ -12,7 +12,7 @@ _SMOOTH = (
 )
 _OF_REALS = (
     *("np.log(1 + {0} ** 2)", "np.log1p(abs({0}))", "np.sqrt(1 + {0} * {0})", "abs({0})"),
-    *("(1 + {0} ** 2) ** -1.5", "(1 + {0} ** 2) ** 0.3", "np.arctan({0})", "np.floor({0} * 3)"),
+    *("(1 + {0} ** 2) ** -1.5", "(1 + {0} ** 2) ** 0.3", "np.arctan({0})", "np.floor({0} + 0.4)"),
     *("np.clip({0}, -0.5, 0.7)", "np.maximum({0}, 0.1)", "nn.relu({0})", "nn.sigmoid({0})"),
     *("nn.silu({0})", "nn.gelu({0}, 'tanh')", "nn.gelu({0}, 'none')", "nn.leaky_relu({0}, 0.1)"),
 )
@@ -288,8 +288,8 @@ def small_matrices(s):
 
 
 def _within(x, spec):
-    """An expression for `x`, brought into the range of a record's input."""
-    return f"(np.sin({x}) * {(spec.high - spec.low) / 2} + {(spec.high + spec.low) / 2})"
+    """An expression for `x`, brought into a record's range. Zero, often singular, moves away."""
+    return f"(np.sin({x} + 0.3) * {(spec.high - spec.low) / 2} + {(spec.high + spec.low) / 2})"
 
 
 def any_ufunc(s):
@@ -302,10 +302,10 @@ def any_ufunc(s):
     _call_sample(s, record, 0, list(map(_within, operands, inputs)))
 
 
-def any_function(s):
+def any_function(s, record=None):
     """One of the samples that every function has. Its inputs move with a Variable in scope."""
-    record, x = s.choice(*RECORDS.values()), s.real()
-    if not record.jit and (s.draft.compiled or s.depth):
+    record, x = record or s.choice(*RECORDS.values()), s.real()
+    if not record.jit and (s.draft.mode.compiles or s.depth):
         raise Rejected
     number = s.below(len(record.calls))
     dtype = np.result_type(x.dtype, 1j) if record.complex and s.chance(0.15) else x.dtype

@@ -1,13 +1,23 @@
-"""Has every Graph verified before and after each pass that rewrites it."""
+"""Has every Graph, and every program of instructions, verified at each pass that rewrites it."""
 
 import functools
 
 from parallel_ad.compiler import graph_passes
+from parallel_ad.compiler.buffers import plan
 from parallel_ad.ir import bodies
 from parallel_ad.ir.verify import InvalidGraph, verify
 
 
-def _verifying(rewrite):
+def verify_program(program):
+    """What an instruction reads has been written. Otherwise it gets whatever the memory held."""
+    written = set()
+    for step in program:
+        if not all(x.buffer in written or x.buffer.external or not x.size for x in step.inputs):
+            raise InvalidGraph(f"{step} reads memory that nothing has written.")
+        written.update(x.buffer for x in step.outputs)
+
+
+def _verifying(rewrite, verify=verify):
     @functools.wraps(rewrite)
     def checked(graph, *args):
         for moment in "before", "after":
@@ -27,3 +37,6 @@ def verify_every_pass():
     for name in "simplified", "drop_markers", "fuse_activations":
         setattr(graph_passes, name, _verifying(getattr(graph_passes, name)))
     bodies.simplified = _verifying(bodies.simplified)
+    plan.generate_kernels = _verifying(plan.generate_kernels, verify_program)
+    for name in "EARLY_PASSES", "PASSES":
+        setattr(plan, name, tuple(_verifying(x, verify_program) for x in getattr(plan, name)))

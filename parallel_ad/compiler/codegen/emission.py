@@ -62,12 +62,10 @@ def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel | None:
 def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> Nest | None:
     """The loop that has all the items, if there is one. Around it, totals start and end."""
 
-    forms = [item.form for item in items if isinstance(item, Statement)]
-
     def count(node: Node) -> int:
         if isinstance(node, Nest):
             return sum(map(count, node.body))
-        return isinstance(node, Statement) and node.form in forms
+        return isinstance(node, Statement) and not node.is_extra
 
     loops = (node for node in nodes if isinstance(node, Nest) and node.length > node.lanes)
     return next((loop for loop in loops if count(loop) == len(items)), None)

@@ -242,10 +242,11 @@ def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Stat
         value = value.folded(reduction.combine, lanes)
         return reduction.combine(earlier[0], value.astype(out.dtype)) if earlier else value
 
+    handed = (total, out) if statement.accumulates else (total,)
     return (
-        Statement(same, shape, (identity,), (total,)),
+        Statement(same, shape, (identity,), (total,), is_extra=True),
         statement._replace(outputs=(total,), accumulates=True, by_lanes=lanes > 1),
-        Statement(hand_on, shape, (total, out) if statement.accumulates else (total,), (out,)),
+        Statement(hand_on, shape, handed, (out,), is_extra=True),
     )
 
 

@@ -63,6 +63,8 @@ class Statement(NamedTuple):
     accumulates: bool = False
     #: Whether it accumulates across a vector's lanes, of which the last turn repeats some.
     by_lanes: bool = False
+    #: Whether it only starts a total or hands one on, and so stands for no instruction.
+    is_extra: bool = False
 
     @property
     def size(self) -> int:
