@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+from fuzz.verifying import verify_every_pass
 
 from parallel_ad.compiler.codegen import fusion
 
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A background job is started with Ctrl-C ignored, and the tests of Ctrl-C would never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    verify_every_pass()
     if config.getoption("--always-generate"):
         fusion.REPAYING_CALLS = 1e30
 

@@ -54,13 +54,23 @@ class Follower(Tensor):
     __slots__ = ()
 
     def _taken(self) -> tuple[Array, Node | None, Array, Node | None]:
+        """From the Parameter down, each once: a loop may take a view of a view again and again."""
+        views = [self]
+        while type(base := views[-1]._link.base) is Follower and not _is_pinned(base):
+            views.append(base)
+        array, source = visible_data(base), base._node
+        for view in views[:0:-1]:
+            array, source = view._taken_from(array, source)[2:]
+        return self._taken_from(array, source)
+
+    def _taken_from(
+        self, array: Array, source: Node | None
+    ) -> tuple[Array, Node | None, Array, Node | None]:
         link = self._link
-        base, (old_array, old_node, _, node) = link.base, (taken := link.taken)
-        array = visible_data(base)
-        if array is old_array and base._node is old_node:
+        old_array, old_node, _, node = taken = link.taken
+        if array is old_array and source is old_node:
             return taken  # type: ignore[no-any-return]
         # In an empty context, where nothing is traced, watched or pinned.
-        source = base._node
         wanted = source if node is not None or old_node is None else None
         view = Context().run(link.kind.take, wrap(array, wanted), link.argument)
         if source is not old_node or (array.shape, array.dtype) != (
@@ -102,6 +112,10 @@ class Follower(Tensor):
 
     def __repr__(self) -> str:
         return repr(wrap(self._data, self._node))
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    return id(tensor) in (current_mode().pinned or ())
 
 
 def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """A Graph is a pure function: a list of Steps, each of which applies one Operation to Vars."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -172,8 +173,19 @@ class Graph:
 def in_dependency_order(steps: Sequence[Step]) -> list[Step]:
     """Each Step after those that make its inputs."""
     places = {var: k for k, step in enumerate(steps) for var in step.outputs}
-    needs = {k: [places[x] for x in step.inputs if x in places] for k, step in enumerate(steps)}
-    return [steps[k] for k in TopologicalSorter(needs).static_order()]
+    return delayed(steps, [[places[x] for x in step.inputs if x in places] for step in steps])
+
+
+def delayed(items: Sequence[T], needs: Sequence[Iterable[int]]) -> list[T]:
+    """Each item after those at the places that it needs, and otherwise in the same order."""
+    sorter, ready, ordered = TopologicalSorter(dict(enumerate(needs))), list[int](), []
+    sorter.prepare()
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        sorter.done(place := heapq.heappop(ready))
+        ordered.append(items[place])
+    return ordered
 
 
 def chosen(items: Iterable[T], mask: Iterable[object]) -> list[T]:

@@ -17,9 +17,12 @@ from fuzz.shrink import failure_of, shrunk
 from fuzz.verifying import verify_every_pass
 
 _CHUNK = 100
+# A program that takes longer hangs, and ends the run with a traceback.
+_LONGEST_SECONDS = 120
 
 
 def _verdict(seed, seconds):
+    faulthandler.dump_traceback_later(_LONGEST_SECONDS + seconds, exit=True)
     program = generate(seed)
     try:
         check(program)

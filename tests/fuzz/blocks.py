@@ -103,7 +103,11 @@ def recurrence(s):
             if inner.chance(0.3):
                 inner.grow(1)
 
-    x, length, shape = s.real(), s.choice(2, 3, 5), (*s.choice((), (1,), (4,)), s.choice(15, 16, 20))
+    x, length, shape = (
+        s.real(),
+        s.choice(2, 3, 5),
+        (*s.choice((), (1,), (4,)), s.choice(15, 16, 20)),
+    )
     first = s.let(s.fitted(x, shape, x.dtype))
     _scan(s, length, [first], [s.input((length, *shape), x.dtype).name], fill)
 

@@ -85,7 +85,9 @@ class Oracle:
 
 
 def _moved(point, direction, h):
-    return [x + h * direction[k].astype(x.dtype) if k in direction else x for k, x in enumerate(point)]
+    return [
+        x + h * direction[k].astype(x.dtype) if k in direction else x for k, x in enumerate(point)
+    ]
 
 
 class _Shaking(ast.NodeTransformer):
@@ -118,7 +120,9 @@ def compare(what, found, expected, tolerance, again):
     for k, (ours, theirs) in enumerate(zip(found, map(np.asarray, expected), strict=True)):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             layouts = [f"{x.dtype}{list(x.shape)}" for x in (ours, theirs)]
-            raise Wrong(f"{what} has another shape or dtype: result {k} is {', not '.join(layouts)}")
+            raise Wrong(
+                f"{what} has another shape or dtype: result {k} is {', not '.join(layouts)}"
+            )
         if (gap := distance(ours, theirs)) <= tolerance:
             continue
         for trial in range(_TRIALS):

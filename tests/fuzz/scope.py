@@ -203,7 +203,9 @@ class Scope:
             raise Rejected
         if is_inexact(value):
             finite = np.isfinite(value)
-            if (self.draft.finite and not finite.all()) or (abs(value[finite]) > _LARGEST_VALUE).any():
+            if (self.draft.finite and not finite.all()) or (
+                abs(value[finite]) > _LARGEST_VALUE
+            ).any():
                 raise Rejected
         self.draft.note_precision(value.dtype)
         self.variables.append(made := Variable(name, value.shape, value.dtype))

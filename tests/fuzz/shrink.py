@@ -82,7 +82,9 @@ def _tidied(program):
 def _is_dead(statement, read):
     if isinstance(statement, ast.FunctionDef):
         return statement.name not in read
-    binds = isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Subscript)
+    binds = isinstance(statement, ast.Assign) and not isinstance(
+        statement.targets[0], ast.Subscript
+    )
     return binds and read.isdisjoint(_names(statement, ast.Store))
 
 

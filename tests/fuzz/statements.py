@@ -30,9 +30,7 @@ _OF_INTEGERS = (
     *("np.sign({0})", "np.logical_and({0}, {1})", "np.logical_xor({0}, {1})", "{0} / 4"),
 )
 _LARGE_INTS = (-(2**63) - 1, -129, -1, 0, 3, 255, 256, 2**31, 2**63, 2**64)
-_UFUNCS = [
-    x for x in RECORDS.values() if isinstance(x.key, np.ufunc) and x.key.signature is None
-]
+_UFUNCS = [x for x in RECORDS.values() if isinstance(x.key, np.ufunc) and x.key.signature is None]
 
 
 def unary(s):
@@ -265,7 +263,9 @@ def all_pairs(s):
     points = f"{x}[:, :3]" if x.ndim == 2 else f"{x}[:, None]"
     count = s.below(s.draft.most_elements // len(s.value(points)) // 3 + 1, 1)
     gaps = s.let(f"{points}[:, None] - {points}[::-1][:{count}]")
-    s.let(s.choice(f"np.exp(-({gaps} ** 2).sum(-1)).mean(1)", f"{gaps} / (1 + ({gaps} ** 2).sum())"))
+    s.let(
+        s.choice(f"np.exp(-({gaps} ** 2).sum(-1)).mean(1)", f"{gaps} / (1 + ({gaps} ** 2).sum())")
+    )
 
 
 def small_matrices(s):

@@ -73,3 +73,13 @@ def test_grad_by_a_parameter_counts_its_kept_views(view, gradient):
     kept = view(w)
     expected = pad.grad(lambda w: np.sin(view(w) @ w).sum())(W)
     assert_allclose(gradient(lambda _: np.sin(kept @ w).sum())(w).data, expected)
+
+
+def test_a_long_chain_of_views_follows_its_parameter():
+    w = pad.Parameter(np.arange(3.0))
+    view = w
+    for _ in range(1001):
+        view = view[::-1]
+    w.data = np.array([4.0, 5.0, 6.0])
+    (view * [1, 2, 3]).sum().backward()
+    assert (view.tolist(), w.grad.tolist()) == ([6, 5, 4], [3, 2, 1])

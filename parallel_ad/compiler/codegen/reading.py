@@ -15,6 +15,7 @@ from parallel_ad.compiler.buffers.program import (
     Instruction,
     Program,
     PythonCall,
+    Routine,
     Window,
 )
 from parallel_ad.compiler.buffers.views import Buffer, View
@@ -183,7 +184,7 @@ class Reader:
         if not isinstance(constants := letters.buffer, Constants):
             return None
         text = constants.read(letters.offset, np.dtype((np.bytes_, letters.shape[-1]))).decode()
-        form = _unless(_CHECKS[step.routine], text)
+        form = _unless(step.routine, text)
         return Statement(form, out.shape, tuple(map(self._access, values)), (self._access(out),))
 
     def _window(self, window: Window, source: View, otherwise: View, out: View) -> Statement:
@@ -294,9 +295,9 @@ def _power(x: Scalar, exponent: Scalar) -> Scalar:
 
 
 @functools.cache
-def _unless(error: type[Exception], message: str) -> elementwise.Form:
+def _unless(check: Routine, message: str) -> elementwise.Form:
     def form(x: Scalar, failed: Scalar) -> Scalar:
-        failed.code.fail_if(failed.any().line, error, message.replace("%", "%%"))
+        failed.code.fail_if(failed.any().line, _CHECKS[check], message.replace("%", "%%"))
         return x
 
     return form

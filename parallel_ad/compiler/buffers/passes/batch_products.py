@@ -7,12 +7,12 @@ c = w @ tanh(b)       a, b = ys; c = w @ tanh(b)
 This lifts a recurrent layer's input products out of its loop over time.
 """
 
-import heapq
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from parallel_ad.compiler.buffers.program import Instruction, Program
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
+from parallel_ad.ir.graph import delayed
 from parallel_ad.kernels.elementwise import copy
 from parallel_ad.kernels.products import BARE, WITH_ADDEND
 
@@ -115,22 +115,10 @@ def _in_dependency_order(steps: Program) -> Program:
             if view.buffer in last_writer:
                 needs[number].add(last_writer[view.buffer])
             last_writer[view.buffer] = number
-    followers: list[list[int]] = [[] for _ in steps]
     for number, step in enumerate(steps):
         # What it changes in place, as a loop does its carries, it has waited for above.
         changed = {view.buffer for view in step.outputs}
         for view in step.inputs:
             if view.buffer in last_writer and view.buffer not in changed:
                 needs[number].add(last_writer[view.buffer])
-        for needed in needs[number]:
-            followers[needed].append(number)
-    ready = [number for number, needed in enumerate(needs) if not needed]
-    ordered = []
-    while ready:
-        ordered.append(steps[number := heapq.heappop(ready)])
-        for follower in followers[number]:
-            needs[follower].remove(number)
-            if not needs[follower]:
-                heapq.heappush(ready, follower)
-    assert len(ordered) == len(steps)
-    return ordered
+    return delayed(steps, needs)
