@@ -13,6 +13,8 @@ from fuzz.scope import NAME, Draft, Scope, is_inexact
 from fuzz.thresholds import drawn_settings, length_near_a_threshold
 
 FUNCTIONS = list(RECORDS.values())
+#: Those that the tests check.
+USUAL_SEEDS = range(max(1500, 3 * len(FUNCTIONS)))
 
 
 def generate(seed):

@@ -3,6 +3,7 @@
 import ast
 import copy
 import dataclasses
+import re
 import time
 import traceback
 
@@ -68,7 +69,10 @@ def _tidied(program):
     """Without the statements and inputs that nothing reads."""
     if program is None:
         return None
-    tree, changed = ast.parse(program.body), True
+    try:
+        tree, changed = ast.parse(program.body), True
+    except SyntaxError:  # A loop has lost its only line.
+        return None
     while changed:
         read, changed = set(_names(tree)), False
         for block in _blocks(tree):
@@ -124,6 +128,43 @@ def _statements_as_inputs(program):
             yield lambda place=place: make(place)
 
 
+def _without_second_names(program):
+    """After `b = a`, the program says `a`."""
+    for new, old in re.findall(r"^ *(v\d+) = ([av]\d+)$", program.body, re.MULTILINE):
+        body = re.sub(rf"^ *{new} = {old}\n", "", program.body, flags=re.MULTILINE)
+        body = re.sub(rf"\b{new}\b", old, body)
+        yield lambda body=body: dataclasses.replace(program, body=body)
+
+
+def _inner_functions_alone(program):
+    """A function's body becomes the program, on the values of its first call."""
+    for function in [x for x in ast.parse(program.body).body if isinstance(x, ast.FunctionDef)]:
+        yield lambda function=function: _body_alone(program, function)
+
+
+def _body_alone(program, function):
+    values = PLAIN | {name: x.value for name, x in program.inputs.items()}
+    *statements, last = function.body
+    tree = ast.parse(program.body)
+    twin = next(x for x in tree.body if getattr(x, "name", None) == function.name)
+    twin.body[:] = ast.parse("raise StopIteration(locals())").body
+    try:
+        exec(ast.unparse(ast.Module(tree.body[:-1], [])), values)
+    except StopIteration as called:
+        given = {
+            name: Input(*[np.array(x)] * 2) for name, x in called.value.items() if name[0] == "v"
+        }
+    except Exception:
+        return None
+    else:
+        return None
+    before = tree.body[: tree.body.index(twin)]
+    results = last.value.elts if isinstance(last.value, ast.Tuple) else [last.value]
+    returning = ast.parse(f"return [({ast.unparse(results[0])}).sum()]").body
+    inner = dataclasses.replace(program, inputs=program.inputs | given)
+    return _with_tree(inner, ast.Module([*before, *statements, *returning], []))
+
+
 def _edits(program, edits_of):
     """`edits_of` gives functions, each of which changes the node that it is given."""
     tree = ast.parse(program.body)
@@ -175,6 +216,8 @@ _SIMPLIFICATIONS = (
     _fewer_settings,
     lambda program: _edits(program, _without_a_part),
     _statements_as_inputs,
+    _inner_functions_alone,
     lambda program: _edits(program, _with_a_simpler_part),
+    _without_second_names,
     _plainer_inputs,
 )

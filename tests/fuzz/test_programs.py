@@ -1,0 +1,102 @@
+"""Random programs are right, and between them reach every Operation and most of the compiler."""
+
+import importlib
+import pkgutil
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import coverage
+import pytest
+from fuzz.checks import check
+from fuzz.definitions import Unsettled
+from fuzz.generator import USUAL_SEEDS, generate
+from fuzz.shrink import failure_of, shrunk
+
+import parallel_ad as pad
+from parallel_ad import compiler
+from parallel_ad.compiler.buffers import translation
+from parallel_ad.compiler.codegen import machine
+from parallel_ad.graph.operation import Builtin
+
+pytestmark = pytest.mark.timeout(1200)
+MEASURED = {
+    "passes": ["graph_passes", "buffers/passes"],
+    "lowering": ["buffers"],
+    "code generator": ["codegen"],
+}
+NEVER_COMPILED = {
+    "eager mode has these in one piece": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
+    "a pass drops them": "Detach Recompute",
+    "their gradients are no derivatives, or no arrays": "Stretch SparseLookup",
+}
+
+
+@pytest.fixture(scope="module")
+def run():
+    root = Path(compiler.__file__).parent
+    files = {
+        name: [str(path) for folder in folders for path in (root / folder).glob("*.py")]
+        for name, folders in MEASURED.items()
+    }
+    measure = coverage.Coverage(data_file=None, branch=True, include=f"{root}/*", config_file=False)
+    found = SimpleNamespace(wrong=[], unsettled=[], lowered=set(), branches={})
+    lowering_of = translation.lowering_of
+
+    def noting(kind):
+        found.lowered.add(kind)
+        return lowering_of(kind)
+
+    with measure.collect(), mock.patch.object(translation, "lowering_of", noting):
+        for program in map(generate, USUAL_SEEDS):
+            try:
+                check(program)
+            except Unsettled:
+                found.unsettled.append(program.seed)
+            except Exception:
+                found.wrong.append(program)
+    for name, paths in files.items():
+        found.branches[name] = counts = Counter()
+        for exits, taken in (x for path in paths for x in measure.branch_stats(path).values()):
+            counts.update(all=exits, taken=taken)
+    return found
+
+
+def test_every_program_is_right(run):
+    if run.wrong:
+        small = shrunk(run.wrong[0])
+        seeds = [program.seed for program in run.wrong]
+        raise AssertionError(f"Seeds {seeds} fail. The first:\n{small}") from failure_of(small)
+
+
+def test_the_oracle_settles_nearly_every_program(run):
+    assert len(run.unsettled) < len(USUAL_SEEDS) / 100
+
+
+@pytest.mark.skipif(not machine.is_available(), reason="llvmlite or the C extension is missing")
+@pytest.mark.parametrize("part", MEASURED)
+def test_the_programs_take_nine_in_ten_branches(part, run):
+    print(part, run.branches[part])
+    assert run.branches[part]["taken"] >= 0.9 * run.branches[part]["all"]
+
+
+def families(kind):
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from families(subclass)
+
+
+def test_the_programs_compile_every_operation(run):
+    packages = [f"{pad.__name__}.{name}" for name in ("ops", "nn", "transforms", "solvers", "ir")]
+    for package in map(importlib.import_module, packages):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    missing = {
+        kind.__name__
+        for kind in families(Builtin)
+        if kind.__module__.startswith(tuple(packages)) and not kind.__subclasses__()
+        if kind not in run.lowered
+    }
+    expected = {name for names in NEVER_COMPILED.values() for name in names.split()}
+    assert missing <= expected, "Give each a record, or a statement in the generator."
