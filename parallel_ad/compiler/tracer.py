@@ -3,7 +3,7 @@
 Effects are recorded but not performed: the first call replays its plan like any other.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -15,11 +15,11 @@ from parallel_ad.compiler.segments import Effect, Segment, Source, TableRead
 from parallel_ad.engine.backward import Receiver
 from parallel_ad.engine.tape import Argument
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor, alias, escaped_trace, unwrap, wrap
-from parallel_ad.graph.views import forbid_writes
+from parallel_ad.graph.views import base_of, forbid_writes
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ir.numbers import Formulas, Number
 from parallel_ad.ir.recorder import Recorder
@@ -43,12 +43,17 @@ class Tracer(Recorder):
         self.sources: dict[Node, Source] = {}
         self._arrays: dict[int, Var] = {}
         self._stand_ins: dict[int, Tensor] = {}
+        # After an effect: the views of Parameters and Buffers that were taken again since.
+        self._views: dict[Var, Tensor] | None = None
         self._leaves: dict[int, Leaf] = {}
         #: The tables of its sparse lookups, with their shapes and dtypes.
         self.tables: list[tuple[Tensor, Shape, DType]] = []
         # For the leaf of each lookup: its indices, and its table's shape and padding row.
         self._taken: dict[Leaf, tuple[Tensor, tuple[Shape, int | None]]] = {}
         self._positions: dict[Var, int] = {}
+        # Each Tensor argument's stand-in, itself and its position; and those that were changed.
+        self._given: list[tuple[Tensor, Tensor, int]] = []
+        self._changed: dict[int, tuple[Tensor, int]] = {}
 
     def argument(self, example: Value, position: int) -> Tensor:
         stand_in = self._stand_in(example, position)
@@ -56,6 +61,8 @@ class Tracer(Recorder):
         if type(stand_in) is Number:  # `x += 1` changes nothing that the caller can see.
             stand_in.formula = self.formulas, self.formulas.argument(position)
             return stand_in
+        if isinstance(example, Tensor):
+            self._given.append((stand_in, example, position))
         return forbid_writes(stand_in, _NO_WRITES)
 
     def _stand_in(self, example: Value, source: Source) -> Tensor:
@@ -68,6 +75,35 @@ class Tracer(Recorder):
             leaf = self._leaves.setdefault(id(example), leaf)
         leaf.frozen, self.sources[leaf] = example._node.frozen, source
         return self.input(example, leaf)
+
+    def adopt(self, value: Value) -> Tensor:
+        """As in eager mode, arguments and views such as `w.T` show what an effect changed."""
+        tensor = super().adopt(value)
+        if self._views is None or tensor is not value:
+            return tensor
+        base = base_of(tensor)
+        if (changed := self._changed.get(id(base))) is not None:
+            base, position = changed
+            # It is read again like a closed-over Tensor, so the trace serves no other.
+            self.formulas.assume_same(position, base)
+            if id(tensor) in self._changed:
+                return self.capture(base)
+        is_shared = type(base) is not Tensor and base._slot is None
+        return self._taken_again(tensor, self._views) if is_shared else tensor
+
+    def _taken_again(self, view: Tensor, taken: dict[Var, Tensor]) -> Tensor:
+        if current_mode().stand_ins:
+            taken = {}  # The base may have a stand-in, which does not outlive its transform.
+        if view._slot not in taken:
+            with changed_mode(tracer=self, recording=view._node is not None):
+                taken[view._slot] = view._link.kind.take(view._link.base, view._link.argument)
+        return taken[view._slot]
+
+    def note_changes(self, tensors: Iterable[Tensor]) -> None:
+        changed = set(map(id, tensors))
+        for stand_in, given, position in self._given:
+            if id(base_of(given)) in changed:
+                self._changed[id(stand_in)] = given, position
 
     def capture(self, value: Tensor | Array) -> Tensor:
         if isinstance(value, Tensor):
@@ -115,7 +151,7 @@ class Tracer(Recorder):
         self.segments[-1].leaving = leaving
         self.segments[-1].effect = Effect(action, operands, sources)
         self._begin_segment()
-        self._stand_ins = {}  # The effect may have changed any Tensor's data.
+        self._stand_ins, self._views = {}, {}  # The effect may have changed any Tensor's data.
 
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor:
         indices = self.adopt(indices)

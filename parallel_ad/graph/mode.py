@@ -1,6 +1,6 @@
 """What the calling context wants of each operation: recording, tracing, watching, pinning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
@@ -40,6 +40,9 @@ class Tracer(Protocol):
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
         """Have every replay call `action` with the arrays of `values`, at this point."""
+
+    def note_changes(self, tensors: Iterable[Value]) -> None:
+        """The last effect may have given these Tensors new arrays."""
 
     def read(self, source: Callable[[], Value], example: Value) -> Value:
         """A traced value that every replay gets from `source`, in program order."""

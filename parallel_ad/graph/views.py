@@ -153,6 +153,13 @@ def read_only_view(base: Value, take: Callable[[Value], Value]) -> Value:
     return as_view(alias(kind.take(base, None)), base, kind)
 
 
+def base_of(value: Value) -> Value:
+    """The Tensor that a view, or a view of a view, was taken from. Anything else is its own."""
+    while type(link := getattr(value, "_link", None)) is Link:
+        value = link.base
+    return value
+
+
 def links_to(base: Tensor) -> list[Link]:
     return [link for link in weakref.getweakrefs(base) if type(link) is Link]
 

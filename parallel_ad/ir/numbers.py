@@ -41,6 +41,10 @@ class Formulas:
     def assume(self, place: int, value: object) -> None:
         self._assumed[place] = repr(value)
 
+    def assume_same(self, position: int, argument: object) -> None:
+        """The caller keeps `argument` alive, so that no other takes its id."""
+        self.assume(self.add(id, [self.argument(position)]), id(argument))
+
     @property
     def matter(self) -> bool:
         return bool(self._assumed)
@@ -79,7 +83,9 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
     keeps_bools = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
     def method(*given: Value) -> Value:
-        operands = given[::-1] if reflected else given
+        operands = (given[1], given[0], *given[2:]) if reflected else given
+        if len(operands) == 3:  # `pow` with a modulus, which NumPy does not have.
+            return pow(*[x._value() if type(x) is Number else x for x in operands])
         if not all(map(is_number, operands)):
             return IMPLEMENTATIONS[ufunc](*operands)
         formula = _formula(python, operands)
@@ -87,12 +93,19 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         if ufunc is np.divide or _gives_bools(ufunc) or not all(map(_is_int, widened)):
             return number(IMPLEMENTATIONS[ufunc](*widened), formula)
         bounds = list(map(bounds_of, widened))
-        if ufunc is np.power and bounds[1].low < 0 and bounds[1].high <= 0:
+        if ufunc is np.power and _is_negative(widened[1], bounds[1]):
             return number(IMPLEMENTATIONS[ufunc](widened[0] * 1.0, widened[1]), formula)
         result, within = exact(ufunc, list(map(_as_array, widened)), bounds)
         return number(result, formula, within)
 
     return method
+
+
+def _is_negative(exponent: Value, bounds: Bounds) -> bool:
+    """Whether a power of ints is a float. Where the sign can be looked at, it decides."""
+    if bounds.low >= 0:
+        return False
+    return bool(exponent < 0) if getattr(exponent, "formula", None) else bounds.high <= 0
 
 
 def _is_int(x: Value) -> bool:

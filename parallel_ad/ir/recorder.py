@@ -4,7 +4,7 @@ The Graph lets a gradient through exactly where the function did, so replaying i
 differentiates it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -89,6 +89,9 @@ class Recorder:
 
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor | None:
         return None
+
+    def note_changes(self, tensors: Iterable[Tensor]) -> None:
+        """Only `jit` replays effects."""
 
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)

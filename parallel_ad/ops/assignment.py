@@ -20,7 +20,7 @@ from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.pieces import become, first_part
 from parallel_ad.graph.statements import Part, callers_part
 from parallel_ad.graph.tensor import Tensor, alias, guard_of, resolved
-from parallel_ad.graph.views import Link, links_to
+from parallel_ad.graph.views import Link, base_of, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
@@ -150,7 +150,7 @@ def _as_assigned(value: Any, target: Tensor) -> Value:
         return np.asarray(value, target.dtype)
     # A traced Python int checks that it fits as it is converted.
     is_traced_int = isinstance(value, Tensor) and isinstance(value, int)
-    return as_value(value).astype(target.dtype) if is_traced_int else as_value(value)
+    return as_value(value.astype(target.dtype) if is_traced_int else value)
 
 
 @implements("__setitem__")
@@ -163,7 +163,7 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
         return
     if is_own_view and link.argument == template and not guard_of(target):
         return  # The end of `t[i] += v`, which has written through the view already.
-    if guard_of(owner := _base_of(target)) and _base_of(value) is owner and callers_part():
+    if guard_of(owner := base_of(target)) and base_of(value) is owner and callers_part():
         return  # Likewise, and storing the view would undo a step that came in between.
     value = _as_assigned(value, target)
     if template == (ARRAY,) and not value.ndim and _is_mask(arrays[0], target):
@@ -183,14 +183,8 @@ def _change_behind(value: Any, target: Tensor) -> Change | None:
     if pending is None or pending[0] is not value:
         return None
     _pending.update = None
-    is_end = guard_of(_base_of(target)) and callers_part() is Part.ITEM_UPDATE
+    is_end = guard_of(base_of(target)) and callers_part() is Part.ITEM_UPDATE
     return pending[1] if is_end else None
-
-
-def _base_of(value: Any) -> Any:
-    while type(link := getattr(value, "_link", None)) is Link:
-        value = link.base
-    return value
 
 
 def _is_mask(index: Value, target: Tensor) -> bool:
