@@ -111,7 +111,7 @@ class SparseArray(_Entries):
         return self + -_as_sparse(other, "A SparseArray is added to")
 
     def _at_entries(self, dense: Value) -> Value:
-        if type(dense) in (int, float, complex) or not (dense := as_value(dense)).ndim:
+        if isinstance(dense, int | float | complex) or not (dense := as_value(dense)).ndim:
             return dense
         if dense.ndim > 2 or np.broadcast_shapes(dense.shape, self.shape) != self.shape:
             raise ValueError(f"Shape {dense.shape} does not broadcast to {self.shape}.")

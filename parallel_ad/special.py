@@ -33,7 +33,7 @@ def logsumexp(
     """
     a = as_inexact(a)
     if b is not None:
-        b = b if type(b) in (int, float) else as_value(b)
+        b = b if isinstance(b, int | float) else as_value(b)
         a = np.broadcast_to(a, np.broadcast_shapes(a.shape, np.shape(b)))
     axes = axes_of(a, axis if a.ndim else None)
     heights = detached(a).real if b is None else np.where(b == 0, -math.inf, detached(a).real)

@@ -15,7 +15,7 @@ from parallel_ad.ops.joining import as_value
 
 def array(values: Any, dtype: Any = None) -> Tensor:
     """`np.array` for nested lists that hold Tensors. The result is a new Tensor in their graph."""
-    value = as_value(values)
+    value = values if isinstance(values, Tensor) else as_value(values)
     if not isinstance(value, Tensor):
         return Tensor(np.array(unmasked(value, "pad.array"), dtype))
     return value.astype(value.dtype if dtype is None else dtype)  # type: ignore[no-any-return]
@@ -41,7 +41,8 @@ _filled_like(np.empty_like, np.zeros_like)
 
 @implements(np.full_like)
 def full_like(a: Value, fill_value: Value, *args: Any, **options: Any) -> Value:
-    if not isinstance(fill_value := as_value(fill_value), Tensor):
+    fill_value = fill_value if isinstance(fill_value, Tensor) else as_value(fill_value)
+    if not isinstance(fill_value, Tensor):
         return constant(np.full_like(outline(a), fill_value, *args, **options))
     model = np.empty_like(outline(a), *args, **options)
     return np.broadcast_to(fill_value.astype(model.dtype), model.shape).copy()
@@ -64,7 +65,9 @@ def full(shape: Any, fill_value: Value, dtype: Any = None, order: Any = "C", **_
 
 
 def _ends(start: Value, stop: Value) -> tuple[Value, ...]:
-    start, stop = (x if type(x) in (int, float, complex) else as_value(x) for x in (start, stop))
+    start, stop = (
+        x if isinstance(x, int | float | complex) else as_value(x) for x in (start, stop)
+    )
     dtype = np.result_type(start * 1.0 + stop)  # Computed, as jit knows which are Python floats.
     return np.broadcast_arrays(*(as_value(x).astype(dtype) for x in (start, stop)))
 

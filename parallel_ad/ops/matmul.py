@@ -234,7 +234,8 @@ def outer(a: Value, b: Value) -> Value:
 
 def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
-    x, w, b = as_value(x), as_value(w), b if b is None or type(b) in (int, float) else as_value(b)
+    x, w = as_value(x), as_value(w)
+    b = b if b is None or isinstance(b, (Tensor, int, float)) else as_value(b)
     if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
         raise ValueError(
             f"linear: shape mismatch between x {x.shape} and w {w.shape}, which must be "

@@ -96,7 +96,7 @@ def delete(arr: Value, obj: Any, axis: int | None = None) -> Value:
 
 @implements(np.insert)
 def insert(arr: Value, obj: Any, values: Value, axis: int | None = None) -> Value:
-    arr, values = as_value(arr), as_value(values)
+    arr, values = as_value(arr), values if isinstance(values, Tensor) else as_value(values)
     old = np.arange(arr.size).reshape(arr.shape)
     new = np.arange(arr.size, arr.size + values.size).reshape(values.shape)
     positions = np.insert(old, np.asarray(obj) if isinstance(obj, Tensor) else obj, new, axis)

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.pieces import Sharded
 from parallel_ad.graph.tensor import Tensor, unwrap
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.nested import Nested
-from parallel_ad.ir.numbers import is_number
+from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
-from parallel_ad.ops.shapes import Cast
 from parallel_ad.transforms.batching import as_batch, batched_graph, widened
 from parallel_ad.transforms.containers import (
     Nest,
@@ -72,8 +72,10 @@ def cond(
     ]
     either = taken[0] | taken[1]
     graphs = [
-        _fitted(branch.graph, [mine.get(key) or either[key].twin() for key in inputs], models)
-        for mine, branch in zip(taken, (first, second), strict=True)
+        _fitted(branch.graph, [mine.get(key) or either[key].twin() for key in inputs], ys, models)
+        for mine, branch, ys in zip(
+            taken, (first, second), (nest.arrays, second.result), strict=True
+        )
     ]
     results = Cond.apply(predicate, *inputs.values(), **_settings(graphs))
     return nest.of(map(as_given, results, models))
@@ -95,13 +97,20 @@ def _agreed(nest: Nest, position: int, a: Value, b: Value) -> Value:
     return a
 
 
-def _fitted(graph: Graph, inputs: list[Var], models: list[Value]) -> Graph:
+def _fitted(graph: Graph, inputs: list[Var], results: list[Value], models: list[Value]) -> Graph:
+    """With the inputs of both branches, and its Python numbers in the dtypes agreed on."""
     steps, outputs = list(graph.steps), list(graph.outputs)
     for position, (var, model) in enumerate(zip(graph.outputs, models, strict=True)):
         if var.dtype != (dtype := np.result_type(unwrap(model))):
-            outputs[position] = Var(var.shape, dtype)
-            steps.append(Step(Cast, {"dtype": dtype}, (var,), (outputs[position],)))
+            cast = _conversion(var, bounds_of(results[position]), dtype)
+            steps += [step.reading({cast.inputs[0]: var}) for step in cast.steps]
+            outputs[position] = cast.outputs[0]
     return Graph(inputs, steps, outputs)
+
+
+def _conversion(var: Var, bounds: Bounds, dtype: DType) -> Graph:
+    """An int that may not fit is checked, and only when its branch is taken."""
+    return derive(lambda x: [number(x, bounds=bounds).astype(dtype)], [Var((), var.dtype)])[0]
 
 
 class Cond(Nested):

@@ -50,6 +50,7 @@ REFUSED_BY_PYTHON = {
     "shift": (counted(lambda i: 7 >> (3 - i)), ValueError),
     "narrow array": (counted(lambda i: (pad.array(BYTES) + 100 * i).sum()), OverflowError),
     "assignment": (counted(stored), OverflowError),
+    "new array": (counted(lambda i: pad.array(100 * i, np.uint8)), OverflowError),
 }
 
 
@@ -133,3 +134,46 @@ def test_integers_are_compared_with_any_int_and_clipped_to_any(dtype, number):
 def test_statistics_of_large_integers(mean):
     x = np.array([2**62, 2**62 + 2**40, 2**62 + 2**41, 2**62 + 2**43])
     np.testing.assert_allclose(pad.jit(mean)(x), mean(x))
+
+
+@pytest.mark.parametrize(
+    "function", [np.dot, np.inner, np.multiply.outer, lambda x, i: np.polyval([i, i], x)]
+)
+def test_a_counter_widens_bytes_where_numpy_makes_an_array_of_it(function):
+    def looped(x):
+        return pad.scan(lambda i, _: (i + 1, function(x, i)), 200, length=2)[1]
+
+    expected = np.stack([function(BYTES, i) for i in (200, 201)])
+    np.testing.assert_array_equal(pad.jit(looped)(BYTES), expected, strict=True)
+
+
+def test_an_int_from_a_branch_never_wraps_to_the_dtype_of_the_other():
+    def function(x):
+        return pad.cond(x > 1, lambda: 300, lambda: x)
+
+    assert [pad.jit(function)(x) for x in BYTES] == [0, 1, 300]
+    assert pad.vmap(function)(BYTES[:2]).tolist() == [0, 1]
+    with pytest.raises(pad.TraceError, match="does not fit the uint8"):
+        pad.vmap(function)(BYTES)
+    assert "Unless" not in pad.jit(lambda x: pad.cond(x > 1, lambda: 9, lambda: x)).graph(BYTES[0])
+
+
+@pytest.mark.parametrize("rate", [lambda n: 2**-n, lambda n: 3 ** (2 - n), lambda n: pow(n, 3, 5)])
+@pytest.mark.filterwarnings("ignore:.*eagerly:RuntimeWarning")
+def test_powers_of_a_modules_counter(rate):
+    class Schedule(pad.nn.Module):
+        def __init__(self):
+            self.count = 0
+
+        def forward(self, x):
+            self.count += 1
+            return x * rate(self.count)
+
+    compiled = pad.jit(Schedule())
+    for count in range(1, 7):
+        np.testing.assert_allclose(compiled(ONES), rate(count))
+
+
+def test_a_power_of_a_counter_with_a_modulus_is_refused():
+    with pytest.raises(pad.TraceError, match="Python number"):
+        pad.jit(counted(lambda i: pow(i, 2, 5)))(ONES)
