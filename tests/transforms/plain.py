@@ -75,6 +75,13 @@ def jacrev(function):
     return jacobian
 
 
+def checkpoint(function):
+    return function
+
+
+jacfwd, jit = jacrev, checkpoint
+
+
 class Wave(pad.Operation):
     """A user's Operation: `a * sin(x)`."""
 
