@@ -29,10 +29,16 @@ def walks_members(method: F) -> F:
     return method
 
 
-def effect(action: Callable[..., object], *values: Value) -> None:
-    """Call `action` with the values' arrays: now, or under `jit` at this point of every replay."""
+def effect(
+    action: Callable[..., object], *values: Value, changes: Callable[[], Iterable[Tensor]] = tuple
+) -> None:
+    """Call `action` with the values' arrays: now, or under `jit` at this point of every replay.
+
+    `changes` lists the Tensors that it updates, in case they are arguments of the compiled call.
+    """
     if (tracer := current_mode().tracer) is not None:
         tracer.effect(action, values)
+        tracer.note_changes(changes())
     else:
         action(*(value.data if isinstance(value, Tensor) else value for value in values))
 

@@ -15,7 +15,7 @@ from parallel_ad.ops.joining import as_value
 
 def array(values: Any, dtype: Any = None) -> Tensor:
     """`np.array` for nested lists that hold Tensors. The result is a new Tensor in their graph."""
-    value = values if isinstance(values, Tensor) else as_value(values)
+    value = as_value(values)
     if not isinstance(value, Tensor):
         return Tensor(np.array(unmasked(value, "pad.array"), dtype))
     return value.astype(value.dtype if dtype is None else dtype)  # type: ignore[no-any-return]

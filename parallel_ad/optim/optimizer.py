@@ -10,7 +10,6 @@ import numpy as np
 from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.effects import effect, refuse_replay
 from parallel_ad.graph.layouts import as_array, converted, is_torch_layout
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.row_store import Queue, finish
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
@@ -132,9 +131,7 @@ class Optimizer(ABC):
         Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
         A Parameter without a gradient is left alone. If this raises, nothing has changed.
         """
-        effect(self._step, clip_norm, clip_value)
-        if (tracer := current_mode().tracer) is not None:
-            tracer.note_changes(slot.parameter for slot in self._slots())
+        effect(self._step, clip_norm, clip_value, changes=self._trained)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""
@@ -161,6 +158,9 @@ class Optimizer(ABC):
 
     def _slots(self) -> list[Slot]:
         return [slot for group in self._groups for slot in group._slots]
+
+    def _trained(self) -> list[Tensor]:
+        return [slot.parameter for slot in self._slots()]
 
     def _locks(self) -> list[Leaf]:
         return [self._guard] + [x.parameter._node for group in self._groups for x in group._slots]

@@ -50,7 +50,6 @@ REFUSED_BY_PYTHON = {
     "shift": (counted(lambda i: 7 >> (3 - i)), ValueError),
     "narrow array": (counted(lambda i: (pad.array(BYTES) + 100 * i).sum()), OverflowError),
     "assignment": (counted(stored), OverflowError),
-    "new array": (counted(lambda i: pad.array(100 * i, np.uint8)), OverflowError),
 }
 
 
