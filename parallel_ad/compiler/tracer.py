@@ -19,7 +19,7 @@ from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor, alias, escaped_trace, unwrap, wrap
-from parallel_ad.graph.views import base_of, forbid_writes
+from parallel_ad.graph.views import base_of, forbid_writes, is_followed
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ir.numbers import Formulas, Number
 from parallel_ad.ir.recorder import Recorder
@@ -88,8 +88,7 @@ class Tracer(Recorder):
             self.formulas.assume_same(position, base)
             if id(tensor) in self._changed:
                 return self.capture(base)
-        is_shared = type(base) is not Tensor and base._slot is None
-        return self._taken_again(tensor, self._views) if is_shared else tensor
+        return self._taken_again(tensor, self._views) if is_followed(base) else tensor
 
     def _taken_again(self, view: Tensor, taken: dict[Var, Tensor]) -> Tensor:
         if current_mode().stand_ins:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.errors import NumberError
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor, alias, outline, wrap
 from parallel_ad.ir.bodies import Recording, record
@@ -77,7 +78,7 @@ class Carry:
         while True:
             recording = record(flat, [*self.values, *others], self.caller)
             settled = [
-                converted(old, new) if is_number(old) and _kind(old) != _kind(new) else old
+                self._first(old, new) if is_number(old) and _kind(old) != _kind(new) else old
                 for old, new in zip(self.values, recording.result[0], strict=True)
             ]
             if all(a is b for a, b in zip(settled, self.values, strict=True)):
@@ -87,6 +88,15 @@ class Carry:
         olds = graph.inputs[len(recording.captured) :]
         carries = zip(self.values, olds, graph.outputs, strict=False)
         return recording._replace(graph=without_checks_of_counts(graph, carries))
+
+    def _first(self, number: Value, like: Value) -> Value:
+        try:
+            return converted(number, like)
+        except OverflowError:
+            raise NumberError(
+                f"{self.caller}: the carry starts from the Python int {number}, which does not fit "
+                f"the {describe(like)} that the body makes of it. Return a wider dtype."
+            ) from None
 
     def final(self, values: Sequence[Value]) -> Any:
         return self.nest.of(map(as_given, values, self.values))

@@ -97,3 +97,19 @@ def test_other_arguments_share_one_trace():
     for _ in range(3):
         step(pad.Tensor(START, requires_grad=True))
     assert len(traces) == 1
+
+
+def test_two_losses_share_a_view():
+    def run(compiled):
+        w = pad.Parameter(START)
+
+        @compiled
+        def step():
+            tied = w.T[::-1]
+            for loss in [(tied**2).sum(), np.tanh(tied).sum()]:
+                loss.backward()
+
+        step()
+        return [w.grad]
+
+    assert_agrees(run)

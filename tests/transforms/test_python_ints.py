@@ -176,3 +176,13 @@ def test_powers_of_a_modules_counter(rate):
 def test_a_power_of_a_counter_with_a_modulus_is_refused():
     with pytest.raises(pad.TraceError, match="Python number"):
         pad.jit(counted(lambda i: pow(i, 2, 5)))(ONES)
+
+
+def test_a_first_carry_that_does_not_fit_the_later_ones():
+    def changes(x):
+        return pad.scan(lambda previous, value: (value, value != previous), -1, x)[1]
+
+    x = np.array([255, 255, 3], np.uint8)
+    assert pad.jit(changes)(x).tolist() == [True, False, True]
+    with pytest.raises(pad.TraceError, match="starts from the Python int -1"):
+        pad.vmap(changes)(x[None])
