@@ -1,5 +1,6 @@
 """What gets fused, each against eager, and what generated code does about bad input."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -308,3 +309,21 @@ def test_a_check_runs_within_a_generated_loop(always):
     assert kernel.startswith("fused(") and "unless_failed" in kernel
     with pytest.raises(RuntimeError, match='"100%" too large'):
         pad.jit(doubling)(np.ones(3))
+
+
+def test_a_row_whose_second_half_is_stored_first():
+    text = """define void @kernel(ptr %a, ptr %b, ptr %out) {
+        %row = alloca [64 x i8], align 64
+        %half = getelementptr i8, ptr %row, i64 20
+        %x = load <5 x float>, ptr %a, align 1
+        store <5 x float> %x, ptr %half, align 1
+        %y = load <5 x float>, ptr %b, align 1
+        store <5 x float> %y, ptr %row, align 1
+        %both = load <10 x float>, ptr %row, align 1
+        store <10 x float> %both, ptr %out, align 1
+        ret void
+    }"""
+    code, out = machine.machine_code(text), np.zeros(10, np.float32)
+    arrays = *np.arange(10, dtype=np.float32).reshape(2, 5), out
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(code.address)(*[x.ctypes.data for x in arrays])
+    assert out.tolist() == [5, 6, 7, 8, 9, 0, 1, 2, 3, 4]

@@ -58,10 +58,12 @@ def main():
     chunks = [seeds[k : k + _CHUNK] for k in range(0, len(seeds), _CHUNK)]
     total, start = Counter(right=0, unsettled=0, wrong=0), time.monotonic()
     with ProcessPoolExecutor(min(options.jobs, len(chunks))) as pool:
-        for verdicts in pool.map(_verdicts, chunks, [options.shrink] * len(chunks)):
+        results = pool.map(_verdicts, chunks, [options.shrink] * len(chunks))
+        for chunk, verdicts in zip(chunks, results, strict=True):
             total.update(verdicts)
             counts = ", ".join(f"{count} {verdict}" for verdict, count in total.items())
-            print(f"{counts}, in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+            seconds = time.monotonic() - start
+            print(f"Up to seed {chunk[-1]}: {counts}, in {seconds:.0f} s", file=sys.stderr)
     return int(total["wrong"] > 0)
 
 

@@ -94,6 +94,15 @@ def _compiler() -> "_Compiler":
         raise UnavailableError from error
 
 
+def _is_valid(module: Any) -> bool:
+    """LLVM 22's SROA may join vectors before it has loaded them, and emitting that aborts."""
+    try:
+        module.verify()
+    except RuntimeError:
+        return False
+    return True
+
+
 class _Compiler:
     def __init__(self) -> None:
         import llvmlite.binding
@@ -126,8 +135,9 @@ class _Compiler:
             module.triple = self._machine.triple
             module.data_layout = str(self._machine.target_data)
             module.verify()
-            self._passes.run(module, self._builder)
-            code = self._machine.emit_object(module)
+            with module.clone() as promoted:
+                self._passes.run(promoted, self._builder)
+                code = self._machine.emit_object(promoted if _is_valid(promoted) else module)
         # A process can lose this right at any time, and the linker would then abort it.
         try:
             llvm.check_jit_execution()
