@@ -442,3 +442,11 @@ def test_a_thread_local_value_makes_it_run_eagerly():
 def test_a_float_argument_has_a_floats_text():
     scaled = pad.jit(lambda x, rate: x * {"0.5": 2, "0.25": 3}[f"{rate}"] * len(str(rate)))
     assert [scaled(1.0, rate) for rate in (0.5, 0.25)] == [6, 12]
+
+
+def test_a_layer_that_is_read_by_name_may_be_replaced():
+    model = nn.Sequential({"body": nn.ReLU(), "head": nn.Identity()})
+    compiled = pad.jit(lambda x: model.head(x))
+    assert compiled(-np.ones(1)) == -1
+    model.head = nn.ReLU()
+    assert compiled(-np.ones(1)) == 0

@@ -48,10 +48,11 @@ def generate(seed):
     s.grow(before := s.below(count + 1))
     if featured:
         s.grow(1, {lambda s: statements.any_function(s, featured): 1})
+    kept = s.variables[-1:] if featured else []
     s.grow(count - before)
 
-    results = s.unused()[:4] or s.variables[-1:]
-    shown = [y for y in results if not mode.differentiates or s.chance(0.3)]
+    results = list(dict.fromkeys([*kept, *s.unused()[:4]])) or s.variables[-1:]
+    shown = [y for y in results if not mode.differentiates or y in kept or s.chance(0.3)]
     loss = _loss(s, results, first) if mode.differentiates else first
     body = "\n".join([*s.lines, f"return [{', '.join(map(str, [loss, *shown]))}]"])
     used = set(NAME.findall(body))

@@ -12,7 +12,8 @@ def verify_program(program):
     """What an instruction reads has been written. Otherwise it gets whatever the memory held."""
     written = set()
     for step in program:
-        read = step.inputs[getattr(step.routine, "awaited", 0) :]
+        # A loop also lists what its body no longer reads, and a kernel what it only waits for.
+        read = () if step.stands_alone else step.inputs[getattr(step.routine, "awaited", 0) :]
         if not all(x.buffer in written or x.buffer.external or not x.size for x in read):
             raise InvalidGraph(f"{step} reads memory that nothing has written.")
         written.update(x.buffer for x in step.outputs)

@@ -75,8 +75,6 @@ class _Frame:
         constants = self._outer.constants
         self.share(View(constants, 0, (constants.nbytes,), (1,), BYTE))
         programs = [drop_dead_code(builder.cut()) for builder in self.builders]
-        if not any(programs) and "counter" not in control:  # As when a scan only hands carries on.
-            return
         bodies = [
             Body(program, [*externals[:-1], constants], sum(map(cost_of, program)))
             for program, externals in zip(programs, self._externals, strict=True)

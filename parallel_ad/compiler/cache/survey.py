@@ -456,7 +456,10 @@ class Survey:
                 self._attribute(value, name, (), Use.READ, route)
         elif callable(value):  # Such as a compiled or cached function.
             self._loosen(attributes.get("__wrapped__"), route)
-        if "__getattr__" in members or (isinstance(value, Mapping) and not isinstance(value, dict)):
+        # Our own containers look up only their layers, which `_attribute` follows.
+        hook = members.get("__getattr__")
+        looks_up = hook is not None and not (isinstance(hook, FunctionType) and is_ours(hook))
+        if looks_up or (isinstance(value, Mapping) and not isinstance(value, dict)):
             self._every_attribute(value, Use.INSPECT, route)
         self._objects.append((value, route))
         for name, paths in list(self._rootless.items()):
