@@ -327,3 +327,22 @@ def test_a_row_whose_second_half_is_stored_first():
     arrays = *np.arange(10, dtype=np.float32).reshape(2, 5), out
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(code.address)(*[x.ctypes.data for x in arrays])
     assert out.tolist() == [5, 6, 7, 8, 9, 0, 1, 2, 3, 4]
+
+
+def test_a_repeated_stretch_may_go_on_from_what_the_one_before_wrote(always):
+    def function(places, x, table):
+        for _ in range(16):
+            filled = table.copy()
+            filled[places] = x[np.arange(1)]
+            x = x + np.clip(filled, -0.5, 0.7) / 8
+        return x
+
+    planned(function, np.array([2]), LINE[:5], LINE[5:10])
+
+
+def test_a_loop_that_leaves_some_work_outside_is_not_tiled():
+    def loss(points):
+        gaps = points[:, :3][:, None] - points[:, :3][::-1][:96]
+        return np.float_power(0.7, np.exp(-(gaps**2).sum(-1)).mean(1)).sum()
+
+    planned(pad.vmap(pad.grad(loss)), RNG.standard_normal((3, 510, 159)))

@@ -148,3 +148,13 @@ def test_blocks_that_one_instruction_reads_together_stay_in_one_buffer(s):
     plan = s.plan(s.in_python(s.apply(np.negative, s.input(1024, 64))))
     blocks = [step.outputs[0] for step in steps(plan, "negative")]
     assert len(blocks) > 1 and len({view.buffer for view in blocks}) == 1
+
+
+def test_products_are_batched_beside_a_loop_with_several_carries():
+    def function(xs, w):
+        products = [np.tanh(x @ w) for x in xs]
+        return pad.fori_loop(0, 3, lambda _, c: (c[1], c[0] + c[1]), tuple(products[:2])), products
+
+    xs, w = np.sin(np.arange(768.0)).reshape(3, 2, 128), np.cos(np.arange(2**14)).reshape(128, -1)
+    for found, expected in zip(pad.jit(function)(xs, w), function(xs, w), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)

@@ -60,12 +60,12 @@ def slope(how, function, x, direction):
     """Of the scalar `function`, by differences of the fourth order with two lengths of step."""
     if x.dtype != np.float64:
         raise Unsettled("Differences need float64.")
-    one, two, four = (
-        (function(x + h * direction) - function(x - h * direction)) / (2 * h)
-        for h in (2e-4, 4e-4, 8e-4)
-    )
-    fine, coarse = (4 * one - two) / 3, (4 * two - four) / 3
-    if not abs(fine - coarse) <= 1e-8 * (1 + abs(fine)):
+    steps, middle = np.array([2e-4, 4e-4, 8e-4]), function(x)
+    after, before = (np.array([function(x + h * direction) for h in hs]) for hs in (steps, -steps))
+    slopes, bends = (after - before) / (2 * steps), (after + before - 2 * middle) / steps
+    fine, coarse = (4 * slopes[:2] - slopes[1:]) / 3
+    # A kink right at x moves no central difference, but its bend does not shrink with the step.
+    if not max(abs(fine - coarse), abs(2 * bends[0] - bends[1]) / 10) <= 1e-8 * (1 + abs(fine)):
         raise Unsettled("The function has a kink here.")
     return fine
 

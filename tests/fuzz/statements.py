@@ -280,6 +280,7 @@ def small_matrices(s):
             *[f"np.linalg.solve({regular}, {b})"] * 2,
             f"np.linalg.inv({regular})",
             f"np.linalg.det({regular})",
+            f"np.linalg.qr({regular})[1] ** 2",
             f"np.linalg.slogdet({regular})[1]",
             f"np.linalg.cholesky({definite})",
             f"pad.linalg.solve_triangular({definite}, {b}, lower={s.chance(0.5)})",

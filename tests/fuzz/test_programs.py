@@ -28,7 +28,8 @@ MEASURED = {
 }
 NEVER_COMPILED = {
     "eager mode has these in one piece": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
-    "a pass drops them": "Detach Recompute",
+    "a pass drops them": "Detach Length Recompute",
+    "it stands for a node that ran eagerly": "RecordedRule",
     "their gradients are no derivatives, or no arrays": "Stretch SparseLookup",
 }
 

@@ -576,3 +576,40 @@ def test_threads_share_a_compiled_loop():
     for thread in threads:
         thread.join()
     assert_same([found[k] for k in range(4)], [function(k * X) for k in range(4)], 0)
+
+
+def assigning(_, carry):
+    first, second = carry
+    first[0] += 1
+    return second, second
+
+
+@pytest.mark.parametrize("given", [np.array, pad.array, pad.Parameter])
+@pytest.mark.parametrize("wrap", [lambda f: f, pad.jit, lambda f: pad.no_grad(pad.jit(f))])
+def test_an_assignment_to_a_carry_shows_nowhere_else(given, wrap):
+    x = given(np.zeros(2))
+    first, second = wrap(lambda x: pad.fori_loop(0, 3, assigning, (x, x)))(x)
+    assert first.tolist() == second.tolist() == x.tolist() == [0, 0]
+
+
+def test_the_gradient_of_a_masked_assignment_in_nested_loops():
+    def function(x):
+        def inner(y):
+            y[np.arange(4) % 2 == 1] = np.sin(y[:2])
+            return y + 1
+
+        def outer(y):
+            return pad.while_loop(lambda z: z[0] < y[0] + 2, inner, y)
+
+        return pad.while_loop(lambda y: y[0] < 3, outer, x).sum()
+
+    x = np.arange(4.0) / 3
+    np.testing.assert_allclose(pad.jit(pad.grad(function))(x), pad.grad(function)(x))
+
+
+def test_a_closed_over_integer_tensor_is_an_index_under_jit():
+    place = pad.Tensor(np.array(1))
+    compiled = pad.jit(lambda x: x[place])
+    assert compiled(np.arange(3.0)) == 1
+    place.data = np.array(2)
+    assert compiled(np.arange(3.0)) == 2

@@ -57,7 +57,8 @@ def _with_kernels(program: Program, repeats: int) -> Program:
     if not is_available() or (saved := saving(program) * runs) < KERNEL_NS:
         return program
     rewritten = fuse_repeats(program, runs)
-    saved = saved if rewritten is program else saving(rewritten) * runs
+    if rewritten is not program:
+        rewritten, saved = with_turns_taken(rewritten), saving(rewritten) * runs
     if saved >= KERNEL_NS + READING_NS * len(rewritten):
         rewritten = read_through_windows(with_addends_apart(rewritten), repeats)
         rewritten = _fuse_groups(repeat_expansions(drop_dead_code(rewritten)), runs)

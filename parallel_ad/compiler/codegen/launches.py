@@ -131,7 +131,10 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
 
 
 def with_turns_taken(program: Program) -> Program:
-    """Has each kernel wait for those that wrote where it writes, by listing that as an input."""
+    """Has each kernel wait for those that wrote where it writes, by listing that as an input.
+
+    It may also read what they wrote, so other passes may see kernels only after this one.
+    """
     steps: Program = []
     written, own = set[Buffer](), set[Buffer]()
     for step in program:
@@ -141,9 +144,10 @@ def with_turns_taken(program: Program) -> Program:
             own = set()
         again = [x for x in step.outputs if x.buffer in written]
         own.update([x.buffer for x in step.outputs])
-        if again and type(code := step.routine) is Generated:
+        if type(code := step.routine) is Generated and (again or code.awaited):
+            inputs = (*again, *step.inputs[code.awaited :])
             code = dataclasses.replace(code, awaited=len(again))
-            step = Instruction(code, (*again, *step.inputs), step.outputs, step.tile)
+            step = Instruction(code, inputs, step.outputs, step.tile)
         steps.append(step)
     return steps
 
