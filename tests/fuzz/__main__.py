@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import os
 import sys
 import time
@@ -40,6 +41,7 @@ def _verdict(seed, seconds):
 def _verdicts(seeds, seconds):
     faulthandler.enable()
     verify_every_pass()
+    gc.freeze()  # Or else every collection goes through all of SciPy.
     return Counter(_verdict(seed, seconds) for seed in seeds)
 
 

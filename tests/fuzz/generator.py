@@ -10,7 +10,7 @@ from fuzz.checks import MODES
 from fuzz.namespaces import DTYPES, RECORDS
 from fuzz.program import Program
 from fuzz.scope import NAME, Draft, Scope, is_inexact
-from fuzz.thresholds import drawn_settings, length_near_a_threshold
+from fuzz.thresholds import ALWAYS_GENERATE, drawn_settings, length_near_a_threshold
 
 FUNCTIONS = list(RECORDS.values())
 #: Those that the tests check.
@@ -45,6 +45,8 @@ def generate(seed):
     first, *others = [s.input(shape, dtype) for dtype in draft.dtypes]
     s.variables += [*others, first]
     count = s.choice(1, 2, 3, 3, 4, 5, 7)
+    if (settings := drawn_settings(rng)).get(ALWAYS_GENERATE):  # Each kernel takes 30 ms.
+        count, draft.room = min(count, 3), draft.room // 2
     s.grow(before := s.below(count + 1))
     if featured:
         s.grow(1, {lambda s: statements.any_function(s, featured): 1})
@@ -57,7 +59,7 @@ def generate(seed):
     body = "\n".join([*s.lines, f"return [{', '.join(map(str, [loss, *shown]))}]"])
     used = set(NAME.findall(body))
     inputs = {name: x for name, x in draft.inputs.items() if name in used}
-    return Program(seed, body, inputs, name, draft.tolerance, drawn_settings(rng))
+    return Program(seed, body, inputs, name, draft.tolerance, settings)
 
 
 def _lengths(rng):

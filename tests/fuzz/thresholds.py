@@ -61,8 +61,8 @@ def length_near_a_threshold(rng, most, other=1):
 
 
 def drawn_settings(rng):
-    """Half of all programs run as users' do."""
-    kind, settings = rng.choice(["usual", "generated", "lowered"], p=[0.5, 0.22, 0.28]), {}
+    """Most programs run as users' do."""
+    kind, settings = rng.choice(["usual", "generated", "lowered"], p=[0.6, 0.2, 0.2]), {}
     if kind == "lowered":
         factor = int(rng.choice([8, 64, 1024]))
         for name, value in THRESHOLDS.items():
@@ -72,7 +72,7 @@ def drawn_settings(rng):
         for name in _OPTIONAL_PASSES:
             if rng.random() < 0.15:
                 settings[name] = tuple(x for x in _value_of(name) if rng.random() < 0.5)
-        settings[ALWAYS_GENERATE] = float(rng.choice([0, 0, 2000, 1e30, 1e30]))
+        settings[ALWAYS_GENERATE] = float(rng.choice([0, 0, 0, 2000, 1e30]))
         if not settings[ALWAYS_GENERATE] and rng.random() < 0.3:
             settings |= dict.fromkeys(_NATIVE_RUNNER)
     elif kind == "generated":
