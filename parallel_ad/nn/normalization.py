@@ -167,7 +167,7 @@ class _BatchNorm(Module):
         else:
             mean, variance = pooled(Moments.apply(blocks), axis=0)
             if self.track_running_stats:
-                effect(self._track, mean, variance * (count / (count - 1)))
+                self._observe(mean, variance * (count / (count - 1)))
         y = standardized(blocks, mean, variance, weight, bias, self.eps)
         return y.reshape(samples.shape).swapaxes(0, 1) if joined else y.reshape(x.shape)
 
@@ -186,6 +186,10 @@ class _BatchNorm(Module):
             return both.astype(np.float32)
 
         return read(statistics)
+
+    def _observe(self, mean: Value, variance: Value) -> None:
+        buffers = self.running_mean, self.running_var, self.num_batches_tracked
+        effect(self._track, mean, variance, changes=lambda: buffers)
 
     def _track(self, mean: Array, variance: Array) -> None:
         averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
@@ -249,7 +253,7 @@ class _InstanceNorm(_BatchNorm):
         else:
             mean, variance = Moments.apply(blocks)
             if self.track_running_stats:
-                effect(self._track, mean.mean(0), variance.mean(0) * (places / (places - 1)))
+                self._observe(mean.mean(0), variance.mean(0) * (places / (places - 1)))
         y = standardized(blocks, mean, variance, weight, bias, self.eps)
         return y.reshape(x.shape)
 

@@ -21,10 +21,15 @@ def generate(seed):
     rng = np.random.default_rng(seed)
     weights = np.array([mode.weight for mode in MODES.values()])
     name = str(rng.choice(list(MODES), p=weights / weights.sum()))
-    # Every third program takes the next function, so that a short run meets them all.
+    # Every third program takes the next function, so that a short run meets them all. Each round
+    # takes their next samples.
     featured = None if seed % 3 else FUNCTIONS[seed // 3 % len(FUNCTIONS)]
     if featured and not featured.jit:
         name = "eager gradients"
+    elif featured and name.startswith(("eager", "values")) and featured.gradient:
+        name = "gradients"
+    elif featured and name.startswith("eager"):
+        name = "values"
     mode = MODES[name]
     finite = mode.differentiates or rng.random() < 0.85
     # Which infinities a layer turns into NaN depends on its formula.
@@ -48,9 +53,10 @@ def generate(seed):
     if (settings := drawn_settings(rng)).get(ALWAYS_GENERATE):  # Each kernel takes 30 ms.
         count, draft.room = min(count, 3), draft.room // 2
     s.grow(before := s.below(count + 1))
+    known = len(s.variables)
     if featured:
-        s.grow(1, {lambda s: statements.any_function(s, featured): 1})
-    kept = s.variables[-1:] if featured else []
+        s.grow(1, {lambda s: statements.any_function(s, featured, seed // 3 // len(FUNCTIONS)): 1})
+    kept = s.variables[known + 1 :]
     s.grow(count - before)
 
     results = list(dict.fromkeys([*kept, *s.unused()[:4]])) or s.variables[-1:]

@@ -303,12 +303,12 @@ def any_ufunc(s):
     _call_sample(s, record, 0, list(map(_within, operands, inputs)))
 
 
-def any_function(s, record=None):
+def any_function(s, record=None, number=None):
     """One of the samples that every function has. Its inputs move with a Variable in scope."""
     record, x = record or s.choice(*RECORDS.values()), s.real()
     if not record.jit and (s.draft.mode.compiles or s.depth):
         raise Rejected
-    number = s.below(len(record.calls))
+    number = s.below(len(record.calls)) if number is None else number % len(record.calls)
     dtype = np.result_type(x.dtype, 1j) if record.complex and s.chance(0.15) else x.dtype
     shift, operands = s.let(f"np.sin({x}.mean()) / 64"), []
     for spec in record.calls[number].inputs:

@@ -26,9 +26,10 @@ MEASURED = {
     "lowering": ["buffers"],
     "code generator": ["codegen"],
 }
-NEVER_COMPILED = {
+NOT_EXPECTED = {
     "eager mode has these in one piece": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
     "a pass drops them": "Detach Length Recompute",
+    "only the second derivatives of one function have each": "CofactorSlope UnknownAtTies",
     "it stands for a node that ran eagerly": "RecordedRule",
     "their gradients are no derivatives, or no arrays": "Stretch SparseLookup",
 }
@@ -99,5 +100,5 @@ def test_the_programs_compile_every_operation(run):
         if kind.__module__.startswith(tuple(packages)) and not kind.__subclasses__()
         if kind not in run.lowered
     }
-    expected = {name for names in NEVER_COMPILED.values() for name in names.split()}
+    expected = {name for names in NOT_EXPECTED.values() for name in names.split()}
     assert missing <= expected, "Give each a record, or a statement in the generator."

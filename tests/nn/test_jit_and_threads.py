@@ -170,3 +170,14 @@ def test_shards_update_running_statistics_as_one_batch(compiled, frequent_switch
             step(x)
             serial(x)
     np.testing.assert_allclose(sharded.running_mean.data, serial.running_mean.data, rtol=1e-10)
+
+
+def test_running_statistics_that_are_an_argument_show_their_update():
+    layer, x = nn.BatchNorm1d(1, momentum=0.5), np.float32([[1], [3]])
+
+    @pad.jit
+    def step(mean):
+        layer(x)
+        return mean * 1
+
+    assert [step(layer.running_mean).item() for _ in range(2)] == [1, 1.5]
