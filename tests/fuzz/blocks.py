@@ -153,7 +153,9 @@ def while_loop(s):
     inner.lines.append(f"{counter}, {listed(olds)} = carry")
     _written_first(inner, olds)
     _fill(inner)
-    body = s.define("carry", inner, f"{counter} + 1, {listed(_following(inner, olds)[0])}")
+    # The second may pass 64 bits for all that the compiler knows, and so is checked.
+    count = s.choice(f"{counter} + 1", f"{counter} + 1", f"({counter} * 3 + 3) // 3")
+    body = s.define("carry", inner, f"{count}, {listed(_following(inner, olds)[0])}")
     going = s.choice(
         f"carry[0] < {steps}",
         f"carry[0] < {_small_integer(s, steps)}",

@@ -5,7 +5,6 @@ import pkgutil
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import coverage
 import pytest
@@ -19,6 +18,7 @@ from parallel_ad import compiler
 from parallel_ad.compiler.buffers import translation
 from parallel_ad.compiler.codegen import machine
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.ir.recorder import Recorder
 
 pytestmark = pytest.mark.timeout(1200)
 MEASURED = {
@@ -26,9 +26,10 @@ MEASURED = {
     "lowering": ["buffers"],
     "code generator": ["codegen"],
 }
+MEASURED_PROGRAMS = 500  # Measuring doubles their time.
 NOT_EXPECTED = {
     "eager mode has these in one piece": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
-    "a pass drops them": "Detach Length Recompute",
+    "it only marks a value": "Detach",
     "only the second derivatives of one function have each": "CofactorSlope UnknownAtTies",
     "it stands for a node that ran eagerly": "RecordedRule",
     "their gradients are no derivatives, or no arrays": "Stretch SparseLookup",
@@ -43,21 +44,32 @@ def run():
         for name, folders in MEASURED.items()
     }
     measure = coverage.Coverage(data_file=None, branch=True, include=f"{root}/*", config_file=False)
-    found = SimpleNamespace(wrong=[], unsettled=[], lowered=set(), branches={})
-    lowering_of = translation.lowering_of
+    found = SimpleNamespace(wrong=[], unsettled=[], reached=set(), branches={})
+    record, lowering_of = Recorder._record, translation.lowering_of
 
-    def noting(kind):
-        found.lowered.add(kind)
+    def recording(self, operation, *rest):
+        found.reached.add(type(operation))
+        return record(self, operation, *rest)
+
+    def lowering(kind):
+        found.reached.add(kind)
         return lowering_of(kind)
 
-    with measure.collect(), mock.patch.object(translation, "lowering_of", noting):
-        for program in map(generate, USUAL_SEEDS):
+    def check_all(seeds):
+        for program in map(generate, seeds):
             try:
                 check(program)
             except Unsettled:
                 found.unsettled.append(program.seed)
             except Exception:
                 found.wrong.append(program)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Recorder, "_record", recording)
+        patch.setattr(translation, "lowering_of", lowering)
+        with measure.collect():
+            check_all(USUAL_SEEDS[:MEASURED_PROGRAMS])
+        check_all(USUAL_SEEDS[MEASURED_PROGRAMS:])
     for name, paths in files.items():
         found.branches[name] = counts = Counter()
         for exits, taken in (x for path in paths for x in measure.branch_stats(path).values()):
@@ -89,7 +101,7 @@ def families(kind):
         yield from families(subclass)
 
 
-def test_the_programs_compile_every_operation(run):
+def test_the_programs_trace_every_operation(run):
     packages = [f"{pad.__name__}.{name}" for name in ("ops", "nn", "transforms", "solvers", "ir")]
     for package in map(importlib.import_module, packages):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
@@ -98,7 +110,7 @@ def test_the_programs_compile_every_operation(run):
         kind.__name__
         for kind in families(Builtin)
         if kind.__module__.startswith(tuple(packages)) and not kind.__subclasses__()
-        if kind not in run.lowered
+        if kind not in run.reached
     }
     expected = {name for names in NOT_EXPECTED.values() for name in names.split()}
     assert missing <= expected, "Give each a record, or a statement in the generator."
