@@ -102,6 +102,10 @@ class Checked(Builtin):
 
     def forward(self, *arrays: Array) -> Array:
         self.check(*arrays)
+        return self.sketch(*arrays)
+
+    def sketch(self, *arrays: Array) -> Array:
+        """While recording, the values may be placeholders."""
         self.others = len(arrays) - 1
         return arrays[0].view()
 

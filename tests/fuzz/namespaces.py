@@ -57,6 +57,7 @@ def _giving_tensors(transform):
 
 
 def _slope(how, function, x, direction):
+    x = +x  # A Parameter itself would be varied wherever the function reads it.
     if how == "jvp":
         return pad.jvp(function, (x,), (direction,))[1]
     if how == "grad":

@@ -269,6 +269,8 @@ def all_pairs(s):
 
 
 def small_matrices(s):
+    if not s.draft.finite:  # How far a NaN spreads depends on the algorithm.
+        raise Rejected
     x, size = s.real(), s.choice(1, 2, 3, 3, 4, 5, 6, 7, 20)
     batch = s.choice((), (), (3,), (s.length(),))
     a = s.let(f"np.sin({s.fitted(x, (*batch, size, size), x.dtype)})")

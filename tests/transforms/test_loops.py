@@ -613,3 +613,13 @@ def test_a_closed_over_integer_tensor_is_an_index_under_jit():
     assert compiled(np.arange(3.0)) == 1
     place.data = np.array(2)
     assert compiled(np.arange(3.0)) == 2
+
+
+def test_a_check_of_values_waits_for_the_real_ones():
+    def function(xs):
+        return pad.scan(lambda c, x: (c + pad.special.multigammaln(c + x, 5), None), 3.0, xs)[0]
+
+    xs, compiled = np.array([1.0, 2.0]), pad.jit(pad.grad(function))
+    np.testing.assert_allclose(compiled(xs), pad.grad(function)(xs))
+    with pytest.raises(ValueError, match="must be above"):
+        compiled(-xs)
