@@ -77,3 +77,12 @@ def test_positions_and_truths_with_ties_and_nans(function, dtype):
 def test_negation_of_short_strided_rows(dtype, width):
     x = np.arange(9 * width, dtype=dtype).reshape(9, width)
     np.testing.assert_array_equal(pad.jit(lambda x: -x[:, :3])(x), -x[:, :3].copy())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("ufunc", [np.isnan, np.isinf, np.isfinite, np.signbit, np.negative])
+def test_a_loop_whose_result_is_strided(ufunc, dtype, no_generated_code):
+    """Short rows make the long axis the inner one."""
+    x = np.random.default_rng(0).choice([np.nan, np.inf, -np.inf, -0.0, 0.0, 1, -2], (60, 6))
+    x, compiled = x.astype(dtype), pad.jit(lambda x: ufunc(x[:, :5]))
+    np.testing.assert_array_equal(compiled(x), ufunc(x[:, :5].copy()))

@@ -89,10 +89,28 @@ def _elementwise(
     elif not isinstance(ufunc, Kernel):
         return None
     operands = [_as(builder, x, dtype) for x, dtype in zip(inputs, dtypes, strict=False)]
-    if ufunc is np.negative and y.dtype.kind != "c":
-        # NumPy 2.4's loop reads the wrong elements for some strides, if the result is strided too.
-        ufunc, operands = np.multiply, [*operands, builder.scalar(-1, y.dtype)]
-    return builder.elementwise(ufunc, operands, y.shape, y.dtype)
+    return _without_faulty_loops(builder, ufunc, operands, y)
+
+
+def _without_faulty_loops(builder: Builder, ufunc: Any, operands: list[View], y: Var) -> View:
+    """Some of NumPy 2.4's loops go wrong if their result is strided, as a plan's may be."""
+    x = operands[0]
+
+    def call(routine: Any, *inputs: View | float, dtype: DType = y.dtype) -> View:
+        views = [v if isinstance(v, View) else builder.scalar(v, x.dtype) for v in inputs]
+        return builder.elementwise(routine, views, y.shape, dtype)
+
+    if ufunc is np.negative and x.dtype.kind != "c":
+        return call(np.multiply, x, -1)
+    if x.dtype.kind == "f":
+        if ufunc is np.isnan:
+            return call(np.not_equal, x, x)
+        if ufunc in (np.isinf, np.isfinite):
+            size = call(np.absolute, x, dtype=x.dtype)
+            return call(np.equal if ufunc is np.isinf else np.less, size, math.inf)
+        if ufunc is np.signbit:
+            return call(np.less, call(np.copysign, 1, x, dtype=x.dtype), 0)
+    return call(ufunc, *operands)
 
 
 @lowers(activations.Rectifier)

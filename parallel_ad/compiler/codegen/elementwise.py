@@ -1,7 +1,6 @@
 """The elementwise routines that the generator knows itself. Operations give the others' forms."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -97,9 +96,6 @@ _OF_INTEGERS: dict[object, Form] = {
 }
 _OF_FLOATS: dict[object, Form] = {
     np.divide: operator.truediv,
-    np.isinf: lambda x: abs(x) == math.inf,
-    np.isfinite: lambda x: abs(x) < math.inf,
-    np.signbit: lambda x: x.like(1).intrinsic("copysign", x) < 0,
     **{ufunc: _intrinsic(ufunc.__name__) for ufunc in (np.sqrt, np.copysign, np.rint)},
     **{ufunc: _intrinsic(ufunc.__name__) for ufunc in (np.floor, np.ceil, np.trunc)},
     np.exp: maths.exp,
