@@ -1,5 +1,6 @@
 """Runs a program in the library, eagerly and compiled, and holds the results against the oracle."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -7,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 from fuzz.definitions import Unsettled
-from fuzz.namespaces import library_for
-from fuzz.oracle import Oracle, Wrong, compare
-from fuzz.program import defined
+from fuzz.namespaces import library_for, widened
+from fuzz.oracle import Oracle, Wrong, WrongSlope, compare
+from fuzz.program import Input, defined
 from fuzz.thresholds import applied
 
 import parallel_ad as pad
@@ -32,7 +33,26 @@ def check(program):
     with applied(program.settings), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "jit: ")  # Then eager mode would be tested twice.
-        MODES[program.mode].check(_Run(program))
+        try:
+            MODES[program.mode].check(_Run(program))
+        except WrongSlope:
+            # The differences are those of the float64 program, which may take another branch.
+            if (wide := _in_double_precision(program)) is None:
+                raise
+            MODES[program.mode].check(_Run(wide))
+            raise Unsettled("Single precision decides a derivative.") from None
+
+
+def _in_double_precision(program):
+    """None if it has no other."""
+    body = program.body.replace("float32", "float64").replace("complex64", "complex128")
+    if body == program.body and all(x.dtype == widened(x.dtype) for x in program.values):
+        return None
+    inputs = {
+        name: Input(*[array.astype(widened(array.dtype)) for array in x[:2]], x.role)
+        for name, x in program.inputs.items()
+    }
+    return dataclasses.replace(program, body=body, inputs=inputs)
 
 
 @functools.cache

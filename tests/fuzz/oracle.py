@@ -16,6 +16,10 @@ class Wrong(AssertionError):
     """The library's result is not the right one."""
 
 
+class WrongSlope(Wrong):
+    """A derivative differs from the finite differences."""
+
+
 class Oracle:
     def __init__(self, program):
         self._program, self._rng = program, np.random.default_rng(program.seed)
@@ -81,7 +85,7 @@ class Oracle:
         room = np.fmin(abs(estimates[0]) + 0.01, abs(estimates[0] - found))
         if not 4 * np.ptp(estimates) < room:
             raise Unsettled("Finite differences disagree among themselves.")
-        raise Wrong(f"a derivative is {found}, but finite differences give {estimates[0]}")
+        raise WrongSlope(f"a derivative is {found}, but finite differences give {estimates[0]}")
 
 
 def _moved(point, direction, h):
