@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler.codegen import machine
+from parallel_ad.compiler.codegen import fusion, machine
 from parallel_ad.ops.failures import unless
 
 RNG = np.random.default_rng(0)
@@ -346,3 +346,8 @@ def test_a_loop_that_leaves_some_work_outside_is_not_tiled():
         return np.float_power(0.7, np.exp(-(gaps**2).sum(-1)).mean(1)).sum()
 
     planned(pad.vmap(pad.grad(loss)), RNG.standard_normal((3, 510, 159)))
+
+
+def test_a_loop_that_writes_nothing(always, monkeypatch):
+    monkeypatch.setattr(fusion, "_SHORT_NS", 0)
+    planned(lambda x: pad.fori_loop(0, 3, lambda _, y: y, x) @ x.T, GRID)

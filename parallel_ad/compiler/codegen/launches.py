@@ -109,7 +109,9 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
         views = [(x, view(x, number, cut)) for x in kernel.operands]
         inputs = [v for x, v in views if not x.written]
         outputs = [v for x, v in views if x.written]
-        workspace = [fresh((kernel.workspace_bytes,), BYTE)] if kernel.workspace_bytes else []
+        # Every instruction has an output, also a loop that only hands its carries on.
+        needed = kernel.workspace_bytes or not outputs
+        workspace = [fresh((kernel.workspace_bytes,), BYTE)] if needed else []
         count = cut.stop - cut.start
         share = cost * count / kernel.turns
         code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded)
