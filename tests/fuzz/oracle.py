@@ -23,14 +23,14 @@ class WrongSlope(Wrong):
 class Oracle:
     def __init__(self, program):
         self._program, self._rng = program, np.random.default_rng(program.seed)
-        self._plain = defined(program.source, PLAIN)
+        self._plain = defined(_parsed(program), PLAIN)
 
     def results(self, values):
         return self._plain(*values)
 
     def rounded_otherwise(self, values):
         """The results if every operation were off by a few units in the last place."""
-        tree = _Shaking().visit(ast.parse(self._program.source))
+        tree = _Shaking().visit(_parsed(self._program))
         function = defined(ast.fix_missing_locations(tree), PLAIN | {"shaken": self._shaken_if_new})
         return function(*map(self.shaken, values))
 
@@ -61,7 +61,7 @@ class Oracle:
 
     def check_slope(self, found, size, values, *directions):
         """`found` is the loss's derivative along each direction in turn, a sum of this `size`."""
-        function = defined(self._program.source, WIDE)
+        function = defined(_parsed(self._program), WIDE)
         start = [x.astype(widened(x.dtype)) for x in values]
 
         def difference(point, remaining, h, ends=(1, -1)):
@@ -86,6 +86,16 @@ class Oracle:
         if not 4 * np.ptp(estimates) < room:
             raise Unsettled("Finite differences disagree among themselves.")
         raise WrongSlope(f"a derivative is {found}, but finite differences give {estimates[0]}")
+
+
+def _parsed(program):
+    """What is assigned is copied first. NumPy may read a vector that it has half overwritten."""
+    tree = ast.parse(program.source)
+    for node in ast.walk(tree):
+        is_write = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
+        if is_write and not isinstance(node.value, ast.Constant):
+            node.value = ast.Call(ast.parse("np.copy", mode="eval").body, [node.value], [])
+    return ast.fix_missing_locations(tree)
 
 
 def _moved(point, direction, h):

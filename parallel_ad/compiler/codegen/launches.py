@@ -110,8 +110,8 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
         inputs = [v for x, v in views if not x.written]
         outputs = [v for x, v in views if x.written]
         # Every instruction has an output, also a loop that only hands its carries on.
-        needed = kernel.workspace_bytes or not outputs
-        workspace = [fresh((kernel.workspace_bytes,), BYTE)] if needed else []
+        room = kernel.workspace_bytes or int(not outputs)
+        workspace = [fresh((room,), BYTE)] if room else []
         count = cut.stop - cut.start
         share = cost * count / kernel.turns
         code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded)
