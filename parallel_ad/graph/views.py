@@ -144,7 +144,7 @@ def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) ->
             array = visible_data(base)
             link.taken = array, source, result._data, _made_lasting(result._node, source)
             result.__class__ = Follower
-        elif result._slot is not None and is_followed(base_of(base)):
+        elif type(result) is Tensor and result._slot is not None and is_followed(base_of(base)):
             _made_lasting(result._node, base._node)  # `jit` takes it again (compiler/tracer.py).
     return result
 
@@ -157,7 +157,7 @@ def read_only_view(base: Value, take: Callable[[Value], Value]) -> Value:
 
 def is_followed(base: Tensor) -> bool:
     """Whether its views show the arrays that a step or a load gives it."""
-    return type(base) is not Tensor and base._slot is None
+    return type(base) is not Tensor and not base._in_pieces and base._slot is None
 
 
 def base_of(value: Value) -> Value:
