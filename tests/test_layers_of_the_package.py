@@ -12,6 +12,7 @@ LAYERS = [
     "runtime",
     "kernels",
     "graph",
+    "observation",
     "ops",
     "engine",
     "ir",

@@ -1,0 +1,112 @@
+"""How the instances of a class keep their state, and so whether all of it can be seen."""
+
+import collections
+import datetime
+import enum
+import functools
+import logging
+import operator
+import re
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.observation.records import CONTAINERS, PLAIN, namespace_of
+from parallel_ad.observation.trust import is_ours, is_trusted
+
+_DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_ITEM = type(vars(collections.namedtuple("Pair", "first")).get("first"))
+#: For the classes in C whose state is in plain view: the fields that lead further, and never change.
+FIELDS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((*PLAIN, *CONTAINERS, *_DESCRIPTORS, object, tuple, frozenset, _ITEM), ()),
+    **dict.fromkeys((types.SimpleNamespace, types.MappingProxyType, re.Pattern, np.ndarray), ()),
+    **dict.fromkeys((types.GetSetDescriptorType, types.MemberDescriptorType, np.ufunc), ()),
+    **dict.fromkeys((types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType), ()),
+    **dict.fromkeys((operator.itemgetter, operator.attrgetter, datetime.timedelta), ()),
+    collections.defaultdict: ("default_factory",),
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    type(np.sum): ("_implementation",),
+}
+# The library reads the state of these anew for every replay, or it is of no consequence.
+_OPAQUE = (Tensor, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
+
+
+def home_of(kind: type) -> str:
+    module = type.__dict__["__module__"].__get__(kind)
+    return module if type(module) is str else ""
+
+
+def _is_native(kind: type) -> bool:
+    return not kind.__flags__ & 1 << 9 or any(  # Py_TPFLAGS_HEAPTYPE
+        (type(x) in _DESCRIPTORS and x.__objclass__ is kind)
+        or (type(x) is types.BuiltinFunctionType and x.__self__ is kind)
+        for x in list(namespace_of(kind).values())
+    )
+
+
+class Layout:
+    """It refers to no class of the user's, so that the cache below keeps none alive."""
+
+    def __init__(self, kind: type) -> None:
+        bases, home = kind.__mro__, home_of(kind)
+        self.is_native = _is_native(kind)
+        self.is_trusted = is_trusted(home) or kind in CONTAINERS or kind is collections.defaultdict
+        natives = [base for base in bases if _is_native(base) and home_of(base) != "typing"]
+        #: The class in C that it is built on.
+        self.base: Any = natives[0]
+        self.is_opaque = issubclass(kind, _OPAQUE) or any(
+            home_of(base).startswith("parallel_ad.optim.") and base.__name__ != "Slot"
+            for base in bases
+        )
+        self.is_hidden = not self.is_opaque and (
+            self.base not in FIELDS or home.startswith("parallel_ad.storage.")
+        )
+        #: Whether trusted code, which is not watched, made its attributes and may read any.
+        self.is_whole = not self.is_opaque and any(
+            is_trusted(home_of(base)) and (base is kind or "__init__" in namespace_of(base))
+            for base in bases
+            if base not in natives and home_of(base) != "typing"
+        )
+        self.is_group = kind.__name__ == "Group" and is_ours(home)
+        self.has_dict = bool(kind.__dictoffset__) and not (self.is_native and self.is_fixed(kind))
+        #: The names of the slots, each with the place in the MRO of the class that has it.
+        self.slots = {
+            name: k
+            for k, base in enumerate(bases)
+            if base not in natives and not (self.is_opaque and is_trusted(home_of(base)))
+            for name, x in list(namespace_of(base).items())
+            if type(x) is types.MemberDescriptorType
+        }
+        if self.base is np.ndarray:
+            self.slots["base"] = bases.index(np.ndarray)
+        #: What trusted base classes give defaults for, and so read: `_training`, `_hooks`.
+        self.defaults = frozenset(
+            name
+            for base in bases
+            if is_ours(home_of(base)) and not self.is_opaque
+            for name, x in list(namespace_of(base).items())
+            if not name.startswith("__") and not hasattr(type(x), "__get__")
+        ) | ({"_member_map_"} if issubclass(kind, enum.Enum) else set())
+
+    @staticmethod
+    def is_fixed(kind: type) -> bool:
+        """Whether its `__dict__` holds only names and documentation."""
+        return kind in (np.ufunc, type(np.sum), staticmethod, classmethod)
+
+
+_layouts: dict[int, tuple[Layout, object]] = {}
+
+
+def layout_of(kind: type) -> Layout:
+    if (known := _layouts.get(key := id(kind))) is None:
+        forget = weakref.ref(kind, functools.partial(_layouts.pop, key))
+        known = _layouts[key] = Layout(kind), forget
+    return known[0]

@@ -1,0 +1,455 @@
+"""A snapshot of all that the code which has run so far could get hold of.
+
+It starts from the roots, and grows before each new piece of code runs. Containers and arrays are
+taken whole. Of an object, a class or a module it takes the attributes that any of that code names,
+so data that the function leaves alone cost nothing.
+"""
+
+import gc
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from importlib.util import resolve_name
+from operator import attrgetter, itemgetter
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodWrapperType,
+    ModuleType,
+)
+from typing import Any, TypeVar
+
+import numpy as np
+
+from parallel_ad.observation import trust
+from parallel_ad.observation.classes import FIELDS, Layout, home_of, layout_of
+from parallel_ad.observation.code import Summary, Use, summary_of
+from parallel_ad.observation.obstacles import Obstacle, place_in
+from parallel_ad.observation.records import (
+    CONTAINERS,
+    MISSING,
+    PLAIN,
+    Attributes,
+    Elements,
+    Fields,
+    Items,
+    Members,
+    Record,
+    Settings,
+    namespace_of,
+)
+from parallel_ad.observation.trust import is_trusted, module_of
+
+R = TypeVar("R", bound=Record)
+#: Guards over more than this would cost more than they save.
+MOST_VALUES, MOST_BYTES = 200_000, 64 << 20
+
+# What Python, NumPy and the library look up without being told the name.
+_IMPLIED = frozenset(
+    {name for kind in (int, dict, list, np.ndarray, property) for name in dir(kind) if "__" in name}
+    | {"__call__", "__getattr__", "__missing__", "__next__", "__enter__", "__exit__", "__del__"}
+    | {"__post_init__", "forward", "shape", "dtype", "ndim", "size"}
+) - {"__doc__", "__class__", "__module__", "__name__", "__dict__"}
+_METHODS = (FunctionType, property, staticmethod, classmethod)
+_DRAWS = frozenset(name for name in dir(np.random.Generator) if name[0] != "_")
+_CONTENTS = vars(CellType)["cell_contents"]
+_CODE, *_DEFAULTS = (vars(FunctionType)[f"__{x}__"] for x in ("code", "defaults", "kwdefaults"))
+
+
+class Blocked(Exception):
+    """The first obstacle ends the walk."""
+
+
+class Reach:
+    #: Whether the records are to become guards, and so must be complete and of bounded size.
+    is_for_guards = True
+
+    def __init__(self) -> None:
+        self.records: dict[tuple[int, type], Record] = {}
+        #: By id: all that was reached, and what was reached other than as a root.
+        self.things: dict[int, object] = {}
+        self.within: set[int] = set()
+        #: The ids of the code that may run as the function's own, with the functions that have it.
+        self.functions: defaultdict[int, list[FunctionType]] = defaultdict(list)
+        self.entered: dict[int, CodeType] = {}
+        self.namespaces: set[int] = set()
+        self.names = set(_IMPLIED)
+        #: Where each name was first met.
+        self.lines: dict[str, tuple[CodeType, int]] = {}
+        #: Whether code that ran could change a container or an array, or an attribute.
+        self.writes = self.stores = False
+        self._is_reflective = False
+        # Each takes names, or None for all, and reaches what one object has under them.
+        self._openers: dict[int, Callable[[set[str] | None], None]] = {}
+        self._pending: deque[tuple[object, str]] = deque()
+        self._values = self._bytes = 0
+        self._where: tuple[CodeType, int] | None = None
+
+    def start(self, roots: Iterable[object]) -> None:
+        for root in roots:
+            self._visit(root, "self" if type(root) is not FunctionType else root.__name__)
+        self._drain()
+
+    def enter(self, frame: FrameType) -> None:
+        """Add what this frame's code can reach. It has not run before."""
+        code = self.entered[id(frame.f_code)] = frame.f_code
+        summary, self._where = summary_of(code), (code, code.co_firstlineno)
+        for inner in summary.nested:
+            self.functions.setdefault(inner, [])
+        self.stores |= bool(summary.stores)
+        if summary.writes:
+            self._allow_writes()
+        for function in list(self.functions[id(code)]):
+            self._visit(function, function.__name__)
+            self._open_function(function)
+        self._read_globals(code, summary, frame.f_globals, frame.f_builtins)
+        self._drain()
+        for name, line in summary.attributes.items():
+            if name not in self.lines:
+                self.lines[name] = code, line
+        self._name(summary.attributes, code)
+        self._drain()
+
+    def open_whole(self, thing: object) -> None:
+        if opener := self._openers.pop(id(thing), None):
+            opener(None)
+            self._drain()
+
+    def block(self, reason: str, name: str = "") -> Blocked:
+        where = self.lines.get(name.partition("[")[0].rpartition(".")[2], self._where)
+        return Blocked(Obstacle(reason, place_in(*where) if where else ""))
+
+    def name_of(self, thing: object) -> str:
+        names = (record.name for record in self.records.values() if record.holder is thing)
+        return next(names, type(thing).__name__)
+
+    def changes(self) -> Iterable[tuple[Record, object]]:
+        for record in self.records.values():
+            for key in record.changes(record.holder, record.found):
+                yield record, key
+
+    def _allow_writes(self) -> None:
+        self.writes = True
+
+    def _record(self, kind: type[R], holder: object, name: str, *more: object) -> R:
+        if (record := self.records.get(key := (id(holder), kind))) is None:
+            record = self.records[key] = kind(holder, name, *more)
+        return record  # type: ignore[return-value]
+
+    def _add(self, thing: object, name: str) -> None:
+        if type(thing) not in PLAIN and thing is not MISSING:
+            self.within.add(id(thing))
+            if id(thing) not in self.things:
+                self._pending.append((thing, name))
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._visit(*self._pending.popleft())
+
+    def _count(self, values: int, name: str, size: int = 0) -> None:
+        self._values, self._bytes = self._values + values, self._bytes + size
+        if self.is_for_guards and (self._values > MOST_VALUES or self._bytes > MOST_BYTES):
+            raise self.block(f"reads `{name}`, which is too much to check at every call", name)
+
+    def _name(self, names: Iterable[str], code: CodeType | None = None) -> None:
+        """Code names these attributes, of any object."""
+        names = set(names)
+        for name in names & trust.BACK_DOORS:
+            raise self.block(f"uses `{name}`", name)
+        if code and "__setattr__" in names and code.co_name in ("__init__", "__post_init__"):
+            # As a frozen dataclass does, with literal names.
+            names = names - {"__setattr__"} | {x for x in code.co_consts if type(x) is str}
+            self.stores = True
+        if names & trust.REFLECTIVE & _DUNDERS or names & {"format", "format_map"}:
+            self._reflect()
+        if "param_groups" in names:
+            names.add("_groups")
+        if new := names - self.names:
+            self.names |= new
+            for opener in list(self._openers.values()):
+                opener(new)
+
+    def _reflect(self) -> None:
+        """Code computes the names of attributes, so it could read any."""
+        self._is_reflective = self.stores = True
+        while self._openers:
+            self._openers.popitem()[1](None)
+
+    def _offer(self, thing: object, opener: Callable[[set[str] | None], None], whole: bool) -> None:
+        if whole or self._is_reflective:
+            opener(None)
+        else:
+            self._openers[id(thing)] = opener
+            opener(self.names)
+
+    def _read_globals(
+        self, code: CodeType, summary: Summary, scope: dict[str, Any], builtins: dict[str, Any]
+    ) -> None:
+        self.namespaces.add(id(scope))
+        for use in summary.globals.values():
+            if (value := self._record(Items, scope, "").take(use.variable)) is MISSING:
+                value = self._record(Items, builtins, "").take(use.variable)
+            self._follow(value, use, code)
+        for name, level, is_from, line in summary.imports:
+            with suppress(ImportError):
+                name = resolve_name("." * level + name, scope.get("__package__"))  # type: ignore[operator]
+            self.lines.setdefault(name.rpartition(".")[2], (code, line))
+            if name not in sys.modules:
+                raise self.block(f"imports `{name}`", name)
+            modules = self._record(Items, sys.modules, "")
+            for imported in (name,) if is_from else (name, name.partition(".")[0]):
+                self._add(modules.take(imported), imported)
+
+    def _follow(self, value: object, use: Use, code: CodeType) -> None:
+        """`np.tanh` reaches one function, and not all that `np` has under any name in use."""
+        name, attributes, line = use
+        self.lines.setdefault(name, (code, line))
+        for attribute in attributes:
+            self.lines.setdefault(attribute, (code, line))
+        while attributes and type(value) is ModuleType:
+            if (inner := self._of_module(value, attributes[0], name)) is MISSING:
+                break
+            value, name, attributes = inner, f"{name}.{attributes[0]}", attributes[1:]
+        self._add(value, name)
+        if attributes:
+            self._name(attributes, code)
+
+    def _of_module(self, module: ModuleType, attribute: str, name: str) -> object:
+        scope = vars(module)
+        if attribute not in scope and is_trusted(module_of(scope)):
+            with suppress(Exception):  # It may be imported on first use, and must be seen before.
+                return getattr(module, attribute)
+        return self._record(Items, scope, name).take(attribute)
+
+    def _open_function(self, function: FunctionType) -> None:
+        """Reach its defaults and its closure."""
+        code, fields = function.__code__, self._record(Fields, function, function.__name__)
+        if _CODE in fields.found:
+            return
+        fields.take(_CODE)
+        for defaults in _DEFAULTS:
+            self._add(fields.take(defaults), f"{function.__name__}.{defaults.__name__}")
+        is_watched = id(code) in self.entered
+        uses = summary_of(code).free.values() if is_watched else ()
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            value = self._record(Fields, cell, name).take(_CONTENTS)
+            own = [use for use in uses if use.variable == name]
+            for use in own:
+                self._follow(value, use, code)
+            # An inner function may use a module in other ways.
+            if not own or (type(value) is ModuleType and name in summary_of(code).handed_on):
+                self._add(value, name)
+        if is_watched and id(function.__globals__) not in self.namespaces:
+            builtins = function.__builtins__  # type: ignore[attr-defined]
+            self._read_globals(code, summary_of(code), function.__globals__, builtins)
+
+    def _visit(self, thing: Any, name: str) -> None:
+        kind = type(thing)
+        if kind in PLAIN or id(thing) in self.things:
+            return
+        self.things[id(thing)] = thing
+        self._count(1, name)
+        if kind is FunctionType:
+            self._visit_function(thing, name)
+        elif kind is BuiltinFunctionType or kind is MethodWrapperType:
+            self._visit_builtin(thing, name)
+        elif kind is ModuleType:
+            self._visit_module(thing, name)
+        elif issubclass(kind, type):
+            self._visit_class(thing, name)
+        elif kind is np.random.Generator:
+            self._visit_generator(thing, name)
+        else:
+            self._visit_instance(thing, name, layout_of(kind))
+
+    def _visit_function(self, function: FunctionType, name: str) -> None:
+        if is_trusted(module_of(function.__globals__)):
+            self._note_callable(function.__name__)
+            if function.__closure__:  # As that of `grad(f)`.
+                self._open_function(function)
+        else:
+            self._expect(function)
+            self._visit_attributes(function, name, None)
+
+    def _expect(self, function: FunctionType) -> None:
+        """What it can reach counts once it runs. Frames tell only the code that they run."""
+        self.functions[id(function.__code__)].append(function)
+        if id(function.__code__) in self.entered:
+            self._open_function(function)
+
+    def _note_callable(self, name: str) -> None:
+        if name in trust.WRITERS:
+            self._allow_writes()
+        if name in trust.REFLECTIVE:
+            self._reflect()
+
+    def _visit_builtin(self, function: Any, name: str) -> None:
+        owner = function.__self__
+        if owner is None or type(owner) is ModuleType:
+            home = getattr(function, "__module__", None) or getattr(owner, "__name__", "")
+            is_pure = is_trusted(home) or function is str.maketrans
+        else:
+            is_pure = True
+            self._add(owner, name)
+            self._name([function.__name__])
+        if not is_pure or function.__name__ in trust.IMPURE:
+            raise self.block(f"calls `{name}`", name)
+        self._note_callable(function.__name__)
+
+    def _visit_module(self, module: ModuleType, name: str) -> None:
+        scope = vars(module)
+        if not is_trusted(module_of(scope)):
+            return self._visit_attributes(module, name, None)
+
+        def opener(names: set[str] | None) -> None:
+            if names is None:
+                raise self.block(f"could take anything from `{name}`", name)
+            present = scope.keys() & names
+            if "__getattr__" in scope:
+                present |= names.intersection(scope.get("__all__", ()))
+            for key in present - _IMPLIED:
+                self._add(self._of_module(module, key, name), f"{name}.{key}")
+
+        self._offer(module, opener, whole=False)
+
+    def _visit_generator(self, generator: object, name: str) -> None:
+        """The library's own draws, as in dropout, are made anew by every replay."""
+
+        def opener(names: set[str] | None) -> None:
+            if names is None or names & _DRAWS:
+                raise self.block(f"draws from `{name}`", name)
+
+        self._offer(generator, opener, whole=False)
+
+    def _visit_class(self, kind: type, name: str) -> None:
+        layout = layout_of(kind)
+        if layout.is_trusted and kind.__name__ not in trust.IMPURE:
+            self._note_callable(kind.__name__)
+        elif layout.is_native or layout.is_trusted:
+            raise self.block(f"uses `{name}`, whose code cannot be watched", name)
+        if layout.is_native or (layout.is_trusted and not self.is_for_guards):
+            return
+        for base in (type(kind), *kind.__mro__[1:]):
+            if base is not type and base not in FIELDS:
+                self._add(base, base.__name__)
+        self._name(layout.defaults)
+        record = self._record(Attributes, kind, kind.__name__, self.names)
+        for key, value in record.before.items():
+            if type(value) in _METHODS:  # Trusted code may call any, as `forward` or `backward`.
+                record.found[key] = value
+                if type(value) is FunctionType and not is_trusted(module_of(value.__globals__)):
+                    self._expect(value)
+                elif not layout.is_trusted:
+                    self._add(value, record.name_of(key))
+
+        def opener(names: set[str] | None) -> None:
+            if names is None:
+                self._open_all(record)
+            for key in record.before.keys() & (self.names if names is None else names):
+                value = record.found[key] = record.before[key]
+                if key == "__match_args__" and type(value) is tuple:
+                    self._name(value)
+                if not layout.is_trusted and (key not in _IMPLIED or type(value) not in _METHODS):
+                    self._add(value, record.name_of(key))
+
+        if layout.is_trusted:
+            record.found.update({k: record.before[k] for k in record.before.keys() & self.names})
+            record.names = record.found.keys()
+        else:
+            self._offer(kind, opener, whole=False)
+
+    def _open_all(self, record: Attributes) -> None:
+        is_class = issubclass(type(record.holder), type)
+        record.names = None
+        for key, value in record.before.items():
+            record.found[key] = value
+            if key not in _BOOKKEEPING and not (is_class and key in _OF_CLASSES):
+                self._add(value, record.name_of(key))
+
+    def _visit_instance(self, thing: Any, name: str, layout: Layout) -> None:
+        kind, base = type(thing), layout.base
+        if layout.is_hidden or (kind is np.ufunc and all("O" in x for x in thing.types)):
+            verb = "calls" if callable(thing) else "uses"
+            raise self.block(f"{verb} `{name}`, a {kind.__name__} whose state is hidden", name)
+        if trust.is_ours(home_of(kind)) and layout.has_dict and "__wrapped__" in vars(thing):
+            return self._add(thing.__wrapped__, name)  # What `jit` returns.
+        if not layout.is_native and not (layout.is_opaque and layout.is_trusted):
+            self._add(kind, kind.__name__)
+        for field in FIELDS.get(base, ()):
+            value = vars(base)[field].__get__(thing)
+            self._add(value, name)
+            if field == "keywords" and value.keys() & trust.WRITING_KEYWORDS:
+                self._allow_writes()
+        if base is np.ndarray:
+            self._visit_array(thing, name)
+        elif issubclass(base, CONTAINERS):
+            if base is defaultdict:
+                self._allow_writes()
+            self._count(base.__len__(thing), name)
+            self._add_all(self._record(Members, thing, name).take(...), name)
+        elif base is tuple or base is frozenset:
+            self._count(base.__len__(thing), name)
+            self._add_all(tuple(base.__iter__(thing)), name)
+        elif base is MappingProxyType or base is itemgetter:
+            self._add_all([x for x in gc.get_referents(thing) if x is not kind], name)
+        elif base is attrgetter:
+            self._reflect()
+        elif layout.is_group and self.is_for_guards:
+            self._record(Settings, thing, name).take(...)
+        elif hasattr(base, "__objclass__"):  # As `list.append`.
+            self._name([thing.__name__])
+            self._note_callable(thing.__name__)
+        if layout.has_dict or layout.slots:
+            self._visit_attributes(thing, name, layout)
+
+    def _add_all(self, members: Any, name: str) -> None:
+        if not PLAIN.issuperset(map(type, members)):
+            name += "[...]"
+            for member in members:
+                self._add(member, name)
+
+    def _visit_array(self, array: Any, name: str) -> None:
+        if (plain := np.asarray(array)).dtype == object:
+            self._count(plain.size, name)
+            self._add_all(self._record(Members, array, name).take(...), name)
+        elif plain.dtype.hasobject:
+            raise self.block(f"uses `{name}`, an array whose elements are kept elsewhere", name)
+        else:
+            self._keep_elements(array, name)
+
+    def _keep_elements(self, array: Any, name: str) -> None:
+        self._count(0, name, array.nbytes)
+        self._record(Elements, array, name).take(...)
+
+    def _visit_attributes(self, thing: object, name: str, layout: Layout | None) -> None:
+        has_dict, slots = (layout.has_dict, layout.slots) if layout else (True, {})
+        record = self._record(Attributes, thing, name, self.names) if has_dict else None
+        is_opaque = layout is not None and layout.is_opaque
+
+        def opener(names: set[str] | None) -> None:
+            if record is not None:
+                if names is None and is_opaque:
+                    names = self.names | {key for key in record.before if key[0] != "_"}
+                if names is None:
+                    self._open_all(record)
+                for key in record.before.keys() & (names or ()):
+                    record.found[key] = record.before[key]
+                    self._add(record.before[key], f"{name}.{key}")
+            for key in slots if names is None else slots.keys() & names:
+                slot = namespace_of(type(thing).__mro__[slots[key]])[key]
+                self._add(self._record(Fields, thing, name).take(slot), f"{name}.{key}")
+
+        self._offer(thing, opener, whole=layout is not None and layout.is_whole)
+
+
+_DUNDERS = frozenset(name for name in trust.REFLECTIVE if name.startswith("__"))
+_BOOKKEEPING = ("_as_built", "__builtins__", "__loader__", "__spec__", "__orig_class__")
+_OF_CLASSES = frozenset(
+    {"_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__"}
+    | {"__orig_bases__", "__parameters__", "__annotations_cache__", "__type_params__"}
+)

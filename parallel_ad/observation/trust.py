@@ -1,0 +1,78 @@
+"""The code that is taken to be pure without being watched. It is known by name, never by path.
+
+Trusted code depends on its arguments alone, and changes nothing but them. The library's own state
+is an exception, which goes through graph/effects.py. Python code of any other module is watched
+like the user's, and compiled code of any other module is an obstacle.
+"""
+
+import functools
+from collections.abc import Mapping
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TRUSTED = _words("""
+    parallel_ad numpy scipy.special scipy.linalg scipy.sparse scipy.fft scipy._lib ml_dtypes
+    builtins math cmath operator _operator itertools functools _functools _collections _bisect
+    _heapq abc _abc enum types typing _typing numbers contextlib copy dataclasses reprlib
+    logging warnings _warnings _py_warnings
+""")
+_EXCEPT = _words("""
+    numpy.random numpy.testing numpy.ctypeslib numpy.f2py numpy.matlib numpy._core.memmap
+    numpy._core.records numpy.lib._npyio_impl numpy.lib._datasource numpy.lib.format
+    numpy.lib._format_impl scipy.sparse.linalg scipy.sparse._matrix_io scipy.linalg.interpolative
+    scipy.linalg._sketches logging.config logging.handlers
+""")
+#: The parts of the library that draw numbers or use files, with no effect that could be replayed.
+IMPURE_PARTS = ("parallel_ad.storage.", "parallel_ad.nn.init")
+#: Functions, methods and classes of trusted modules that use the world, or a global setting.
+IMPURE = _words("""
+    open input eval exec compile globals locals breakpoint __import__ memoryview
+    fromfile tofile dump memmap datetime64 seterr geterr seterrcall geterrcall setbufsize
+    set_printoptions get_printoptions seed set_workers get_workers rand random random_array
+    redirect_stdout redirect_stderr chdir catch_warnings simplefilter filterwarnings resetwarnings
+    basicConfig setLevel addHandler removeHandler disable getEffectiveLevel register
+""")
+#: Trusted functions and methods that change an argument.
+WRITERS = _words("""
+    add append appendleft extend extendleft insert remove pop popleft popitem clear reverse rotate sort
+    update setdefault move_to_end discard difference_update intersection_update
+    symmetric_difference_update fill put partition resize setfield setflags byteswap at copyto place
+    putmask put_along_axis fill_diagonal nan_to_num nditer setdiag eliminate_zeros
+    heappush heappop heapify heapreplace heappushpop insort insort_left insort_right
+    setitem delitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor iconcat
+    ilshift irshift __setitem__ __delitem__ __iadd__ __isub__ __imul__ __itruediv__ __ior__
+    __iand__ __ixor__ __ipow__ __setattr__ __delattr__ __setstate__ setattr delattr
+""")
+#: Keywords that let a trusted function change an argument.
+WRITING_KEYWORDS = _words("out overwrite_a overwrite_b overwrite_x overwrite_input")
+#: What reads attributes whose names are computed.
+REFLECTIVE = _words("""
+    getattr hasattr setattr delattr vars dir attrgetter methodcaller __dict__ __getattribute__
+    __getstate__ __reduce__ __reduce_ex__ __setattr__ __delattr__
+""")
+#: By these a trusted function reads all the attributes of an argument.
+READS_WHOLE = _words("vars __dict__ __reduce_ex__ __dataclass_fields__ _FIELDS fields")
+#: Attributes that lead to the interpreter's state or to raw memory.
+BACK_DOORS = _words("""
+    __globals__ __closure__ __builtins__ __subclasses__ __defaults__ __kwdefaults__ f_back f_globals
+    f_locals gi_frame tb_frame ctypes tofile
+""")
+
+
+def module_of(namespace: Mapping[str, object]) -> str:
+    name = namespace.get("__name__")
+    return name if type(name) is str else ""
+
+
+@functools.cache
+def is_trusted(module: str) -> bool:
+    if not module or module in _EXCEPT:
+        return False
+    return module in _TRUSTED or is_trusted(module.rpartition(".")[0])
+
+
+def is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "parallel_ad"

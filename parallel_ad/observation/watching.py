@@ -1,0 +1,173 @@
+"""Follows the frames of one run, and decides whether it was pure."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any, TypeVar
+
+from parallel_ad.observation import hook, trust
+from parallel_ad.observation.code import summary_of
+from parallel_ad.observation.guards import Guards
+from parallel_ad.observation.obstacles import Obstacle, place_in
+from parallel_ad.observation.reach import Blocked, Reach
+
+T = TypeVar("T")
+_CATCHERS = ("suppress.__enter__", "_BaseExitStack.__init__")
+
+
+class Watch:
+    """A frame is the function's own if its code was reached, or was made by code that ran.
+
+    Other frames are the business of trusted code, or of the interpreter, as finalizers are.
+    """
+
+    def __init__(self, reach: Reach, roots: Sequence[object]) -> None:
+        self.obstacle: Obstacle | None = None
+        #: Whether the user's code that ran could catch an exception.
+        self.catches = False
+        self._reach, self._roots = reach, roots
+        self._scaffolding: set[int] = set()
+
+    def see(self, frame: FrameType, builtin: object) -> None:
+        try:
+            if builtin is None:
+                self._see_frame(frame)
+            elif id(frame.f_code) in self._reach.entered:
+                self._see_builtin(frame, builtin)
+        except Blocked as blocked:
+            self._meet(blocked.args[0])
+        except RuntimeError as error:  # Too deep, or another thread resized a container.
+            self._meet(Obstacle(f"could not be observed: {error}", place_in(frame.f_code)))
+
+    def lose_sight(self) -> None:
+        self.catches = True
+        self.obstacle = self.obstacle or Obstacle("runs where its calls cannot be watched", "")
+
+    def _begin(self, work: Callable[[], object]) -> None:
+        self._scaffolding = _with_inner(getattr(work, "__code__", None))
+        try:
+            self._reach.start(self._roots)
+        except Blocked as blocked:
+            self.obstacle = blocked.args[0]
+        except RuntimeError as error:
+            self.obstacle = Obstacle(f"could not be observed: {error}", "")
+
+    def _meet(self, obstacle: Obstacle) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def _see_frame(self, frame: FrameType) -> None:
+        code, reach, module = frame.f_code, self._reach, trust.module_of(frame.f_globals)
+        if trust.is_trusted(module):
+            self._see_trusted(frame, module)
+        elif id(code) in reach.functions and self.obstacle is None:
+            self._see_own(frame)
+        elif id(code) in self._scaffolding or code.co_name == "__del__":
+            pass
+        elif self.obstacle is not None:
+            self._see_after_obstacle(frame, module)
+        elif id(frame.f_globals) in reach.namespaces and not _is_standard(module):
+            self.catches |= summary_of(code).catches
+            raise Blocked(Obstacle(f"runs `{code.co_name}` by a hidden route", place_in(code)))
+
+    def _see_own(self, frame: FrameType) -> None:
+        if id(frame.f_code) not in self._reach.entered:
+            self.catches |= summary_of(frame.f_code).catches
+            self._reach.enter(frame)
+
+    def _see_after_obstacle(self, frame: FrameType, module: str) -> None:
+        if not self.catches and not _is_standard(module):
+            self.catches = summary_of(frame.f_code).catches
+
+    def _see_trusted(self, frame: FrameType, module: str) -> None:
+        code, caller = frame.f_code, frame.f_back
+        if code.co_qualname in _CATCHERS:
+            self.catches |= caller is not None and not trust.is_trusted(
+                trust.module_of(caller.f_globals)
+            )
+        elif code.co_name in trust.IMPURE or module.startswith(trust.IMPURE_PARTS):
+            if trust.is_ours(module) and (module + ".").startswith("parallel_ad.random."):
+                return
+            while caller and module.startswith(trust.IMPURE_PARTS) and not self._owns(caller):
+                caller = caller.f_back
+            if caller and self._owns(caller) and code.co_name != "<module>":
+                place = place_in(caller.f_code, caller.f_lineno)
+                raise Blocked(Obstacle(f"calls `{code.co_qualname}`", place))
+        elif _reads_whole(code, module):
+            if self.obstacle is None:
+                for argument in list(frame.f_locals.values()):
+                    self._reach.open_whole(argument)
+        elif code is not hook.probe.__code__ and code.co_name != "<module>":
+            hook.IGNORED[id(code)] = code
+
+    def _owns(self, frame: FrameType) -> bool:
+        return id(frame.f_code) in self._reach.entered
+
+    def _see_builtin(self, frame: FrameType, builtin: Any) -> None:
+        owner, name = getattr(builtin, "__self__", None), getattr(builtin, "__name__", "")
+        if name in trust.WRITERS or name == "dump":
+            if type(owner) is ModuleType or id(owner) not in self._reach.things:
+                if name != "dump":
+                    return
+            known = self._reach.name_of(owner)
+            place = place_in(frame.f_code, frame.f_lineno)
+            raise Blocked(Obstacle(f"calls `{known}.{name}`", place))
+
+
+def _with_inner(code: object) -> set[int]:
+    if not isinstance(code, CodeType):
+        return set()
+    return {id(code)}.union(*map(_with_inner, code.co_consts))
+
+
+def _is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names or module.startswith("namedtuple_")
+
+
+def _reads_whole(code: CodeType, module: str) -> bool:
+    if module.startswith("parallel_ad.observation") or code.co_name in _BY_ONE_NAME:
+        return False
+    return not trust.READS_WHOLE.isdisjoint(code.co_names)
+
+
+# These use a `__dict__` only for a name that the user's code gave, or that is reached anyway.
+_BY_ONE_NAME = ("training", "_keep", "__get__", "update_wrapper", "<module>")
+
+
+class Observation(Watch):
+    """One real run of a function. `roots` are the function, and its arguments other than arrays."""
+
+    def __init__(self, roots: Sequence[object]) -> None:
+        super().__init__(Reach(), roots)
+
+    def run(self, work: Callable[[], T]) -> T:
+        hook.unobserved(lambda: self._begin(work))
+        try:
+            result = hook.watched(work, self)
+        except BaseException as error:
+            self._meet(Obstacle(f"raises {type(error).__name__}", ""))
+            raise
+        if self.obstacle is None:
+            self.obstacle = hook.unobserved(self._first_change)
+        return result
+
+    def _first_change(self) -> Obstacle | None:
+        try:
+            for record, key in self._reach.changes():
+                name = record.name_of(key)
+                obstacle: Obstacle = self._reach.block(f"changes `{name}`", name).args[0]
+                return obstacle
+        except RuntimeError as error:
+            return Obstacle(f"could not be observed: {error}", "")
+        return None
+
+    def reached(self, thing: object) -> bool:
+        """Whether the function could get hold of it, other than by being given it as a root."""
+        return id(thing) in self._reach.within
+
+    @property
+    def guard_nanoseconds(self) -> float:
+        return sum(record.nanoseconds() for record in self._reach.records.values())
+
+    def guards(self, expire: Callable[[], object]) -> Guards:
+        """Of the state as the run found it. `expire` is called when they can never hold again."""
+        return Guards(self._reach.records.values(), expire)
