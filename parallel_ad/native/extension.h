@@ -19,4 +19,4 @@ int start_access(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
 PyObject *checksum(PyObject *module, PyObject *arguments);
 PyObject *use_lapack(PyObject *module, PyObject *args);
-extern PyTypeObject GuardsType, PlanType, TeamType;
+extern PyTypeObject GuardsType, PlanType, ProfileHookType, TeamType;

@@ -115,7 +115,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
         return Py_DECREF(module), NULL;
     if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
         start_access(module) < 0 || start_sequences() < 0 || start_lookups() < 0 ||
-        PyModule_AddType(module, &GuardsType) < 0 ||
+        PyModule_AddType(module, &GuardsType) < 0 || PyModule_AddType(module, &ProfileHookType) < 0 ||
         PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &TeamType) < 0)
         Py_CLEAR(module);
     return module;

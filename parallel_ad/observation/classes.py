@@ -7,19 +7,20 @@ import functools
 import logging
 import operator
 import re
+import sys
 import types
-import weakref
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.observation.code import cached_by_identity
 from parallel_ad.observation.records import CONTAINERS, PLAIN, namespace_of
 from parallel_ad.observation.trust import is_ours, is_trusted
 
 _DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _ITEM = type(vars(collections.namedtuple("Pair", "first")).get("first"))
-#: For the classes in C whose state is in plain view: the fields that lead further, and never change.
+#: The classes in C whose state is in plain view, with the fixed fields that lead further.
 FIELDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((*PLAIN, *CONTAINERS, *_DESCRIPTORS, object, tuple, frozenset, _ITEM), ()),
     **dict.fromkeys((types.SimpleNamespace, types.MappingProxyType, re.Pattern, np.ndarray), ()),
@@ -37,11 +38,21 @@ FIELDS: dict[type, tuple[str, ...]] = {
 }
 # The library reads the state of these anew for every replay, or it is of no consequence.
 _OPAQUE = (Tensor, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
+# Their `__dict__` holds only names and documentation.
+_ONLY_NAMED = (np.ufunc, type(np.sum), staticmethod, classmethod)
 
 
 def home_of(kind: type) -> str:
     module = type.__dict__["__module__"].__get__(kind)
     return module if type(module) is str else ""
+
+
+def _is_trusted(kind: type) -> bool:
+    """A class that `types` or `abc` made for the user has their name for its module."""
+    home = home_of(kind)
+    if is_ours(home) or _is_native(kind):
+        return is_trusted(home) or kind in (*CONTAINERS, collections.defaultdict)
+    return is_trusted(home) and getattr(sys.modules.get(home), kind.__name__, None) is kind
 
 
 def _is_native(kind: type) -> bool:
@@ -58,7 +69,7 @@ class Layout:
     def __init__(self, kind: type) -> None:
         bases, home = kind.__mro__, home_of(kind)
         self.is_native = _is_native(kind)
-        self.is_trusted = is_trusted(home) or kind in CONTAINERS or kind is collections.defaultdict
+        self.is_trusted = _is_trusted(kind)
         natives = [base for base in bases if _is_native(base) and home_of(base) != "typing"]
         #: The class in C that it is built on.
         self.base: Any = natives[0]
@@ -71,17 +82,17 @@ class Layout:
         )
         #: Whether trusted code, which is not watched, made its attributes and may read any.
         self.is_whole = not self.is_opaque and any(
-            is_trusted(home_of(base)) and (base is kind or "__init__" in namespace_of(base))
+            _is_trusted(base) and (base is kind or "__init__" in namespace_of(base))
             for base in bases
             if base not in natives and home_of(base) != "typing"
         )
         self.is_group = kind.__name__ == "Group" and is_ours(home)
-        self.has_dict = bool(kind.__dictoffset__) and not (self.is_native and self.is_fixed(kind))
+        self.has_dict = bool(kind.__dictoffset__) and kind not in _ONLY_NAMED
         #: The names of the slots, each with the place in the MRO of the class that has it.
         self.slots = {
             name: k
             for k, base in enumerate(bases)
-            if base not in natives and not (self.is_opaque and is_trusted(home_of(base)))
+            if base not in natives and not (self.is_opaque and _is_trusted(base))
             for name, x in list(namespace_of(base).items())
             if type(x) is types.MemberDescriptorType
         }
@@ -96,17 +107,5 @@ class Layout:
             if not name.startswith("__") and not hasattr(type(x), "__get__")
         ) | ({"_member_map_"} if issubclass(kind, enum.Enum) else set())
 
-    @staticmethod
-    def is_fixed(kind: type) -> bool:
-        """Whether its `__dict__` holds only names and documentation."""
-        return kind in (np.ufunc, type(np.sum), staticmethod, classmethod)
 
-
-_layouts: dict[int, tuple[Layout, object]] = {}
-
-
-def layout_of(kind: type) -> Layout:
-    if (known := _layouts.get(key := id(kind))) is None:
-        forget = weakref.ref(kind, functools.partial(_layouts.pop, key))
-        known = _layouts[key] = Layout(kind), forget
-    return known[0]
+layout_of = cached_by_identity(Layout)

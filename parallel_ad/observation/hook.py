@@ -9,9 +9,13 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
+from parallel_ad.native import extension
+
 T = TypeVar("T")
 #: By id, the trusted code whose calls are of no interest to anybody.
 IGNORED: dict[int, CodeType] = {}
+#: Python removes a hook of its own when that raises.
+SURVIVES_ERRORS = extension is not None
 
 
 class Watcher(Protocol):
@@ -23,15 +27,17 @@ class Watcher(Protocol):
 
 
 class _Hook:
-    """native/profile.c does the same faster. Python removes this one when it raises."""
+    """native/profile.c does the same faster."""
 
-    def __init__(self, ignored: dict[int, CodeType], watchers: list[Watcher]) -> None:
-        self._ignored, self.watchers, self.paused = ignored, watchers, False
+    def __init__(self, ignored: dict[int, CodeType]) -> None:
+        self.watchers: tuple[Watcher, ...] = ()
+        self.events, self._ignored = 0, ignored
         self._previous: Any = None
 
     def install(self) -> None:
-        self._previous = previous = sys.getprofile()
-        # One in C can be put back only by its own `enable`, as cProfile's up to Python 3.11.
+        if (previous := sys.getprofile()) is not self:
+            self._previous = previous
+        # One in C can be put back only by its own `enable`, as cProfile's on Python 3.11.
         if previous is None or callable(previous) or hasattr(previous, "enable"):
             sys.setprofile(self)
 
@@ -46,20 +52,12 @@ class _Hook:
                 self._previous.enable()
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        if callable(self._previous):
-            self._previous(frame, event, argument)
-        if (
-            event in ("call", "c_call")
-            and not self.paused
-            and id(frame.f_code) not in self._ignored
-        ):
+        self.events += 1
+        if event in ("call", "c_call") and id(frame.f_code) not in self._ignored:
             for watcher in self.watchers:
                 watcher.see(frame, argument if event == "c_call" else None)
-
-
-#: Whether the hook stays when a watcher raises.
-SURVIVES_ERRORS = False
-_make_hook: Callable[[dict[int, CodeType], list[Watcher]], _Hook] = _Hook
+        if callable(self._previous):
+            self._previous(frame, event, argument)
 
 
 class _State(threading.local):
@@ -67,70 +65,56 @@ class _State(threading.local):
 
 
 _state = _State()
+_make_hook: type[_Hook] = extension.ProfileHook if extension else _Hook
 
 
 def is_observing() -> bool:
-    return (hook := _state.hook) is not None and not hook.paused
+    return _state.hook is not None
 
 
 def unobserved(work: Callable[[], T]) -> T:
     """Run `work`, whose calls and reads are no part of the function that is being observed."""
-    if (hook := _state.hook) is None or hook.paused:
+    if (hook := _state.hook) is None:
         return work()
     try:
-        hook.paused = True
+        _stop(hook)
         return work()
     finally:
-        hook.paused = False
+        _start(hook)
 
 
 def watched(work: Callable[[], T], watcher: Watcher) -> T:
     """Run `work`, and show its calls to `watcher`, after those who were watching already."""
-    outer = _state.hook
-    others = [] if outer is None or outer.paused else outer.watchers
-    hook = _make_hook(IGNORED, [*others, watcher])
-    was_paused = outer is None or outer.paused
-    if outer is not None and not outer.is_installed():
-        for other in outer.watchers:
-            other.lose_sight()
+    hook = _state.hook or _make_hook(IGNORED)
+    others = hook.watchers
     try:
-        if outer is not None:
-            outer.paused = True
-        _state.hook = hook
-        hook.install()
-        if not hook.is_installed() or not _is_heard(hook):
-            watcher.lose_sight()
+        hook.watchers = (*others, watcher)
+        _check(hook) if others else _start(hook)
         return work()
     finally:
         try:
-            if not hook.is_installed():
-                for each in hook.watchers:
-                    each.lose_sight()
+            _check(hook) if others else _stop(hook)
         finally:
-            hook.remove()
-            _state.hook = outer
-            if outer is not None:
-                outer.paused = was_paused
+            hook.watchers = others
 
 
-class _Listener:
-    heard = False
-
-    def see(self, frame: FrameType, builtin: object) -> None:
-        self.heard = True
-
-    def lose_sight(self) -> None:
-        pass
+def _start(hook: _Hook) -> None:
+    _state.hook = hook
+    hook.install()
+    _check(hook)
 
 
-def _is_heard(hook: _Hook) -> bool:
-    """No hook is called within a tracer's own call, as at a debugger's prompt."""
-    watchers, listener = hook.watchers, _Listener()
-    hook.watchers = [listener]
-    probe()
-    hook.watchers = watchers
-    return listener.heard
+def _stop(hook: _Hook) -> None:
+    try:
+        _check(hook)
+    finally:
+        _state.hook = None
+        hook.remove()
 
 
-def probe() -> None:
-    """The one function of this package that is never ignored."""
+def _check(hook: _Hook) -> None:
+    """The watched code may have replaced the hook. At a debugger's prompt, none is called."""
+    events = hook.events
+    if not hook.is_installed() or hook.events == events:  # That call is an event.
+        for watcher in hook.watchers:
+            watcher.lose_sight()

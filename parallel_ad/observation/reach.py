@@ -5,10 +5,12 @@ taken whole. Of an object, a class or a module it takes the attributes that any 
 so data that the function leaves alone cost nothing.
 """
 
+import functools
 import gc
+import logging
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.util import resolve_name
 from operator import attrgetter, itemgetter
@@ -43,7 +45,7 @@ from parallel_ad.observation.records import (
     Settings,
     namespace_of,
 )
-from parallel_ad.observation.trust import is_trusted, module_of
+from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 
 R = TypeVar("R", bound=Record)
 #: Guards over more than this would cost more than they save.
@@ -59,6 +61,12 @@ _METHODS = (FunctionType, property, staticmethod, classmethod)
 _DRAWS = frozenset(name for name in dir(np.random.Generator) if name[0] != "_")
 _CONTENTS = vars(CellType)["cell_contents"]
 _CODE, *_DEFAULTS = (vars(FunctionType)[f"__{x}__"] for x in ("code", "defaults", "kwdefaults"))
+# What even code that takes all attributes is taken to leave alone.
+_BOOKKEEPING = ("_as_built", "__builtins__", "__loader__", "__spec__", "__orig_class__")
+_OF_CLASSES = frozenset(
+    {"_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__"}
+    | {"__orig_bases__", "__parameters__", "__annotations_cache__", "__type_params__"}
+)
 
 
 class Blocked(Exception):
@@ -81,8 +89,13 @@ class Reach:
         self.names = set(_IMPLIED)
         #: Where each name was first met.
         self.lines: dict[str, tuple[CodeType, int]] = {}
-        #: Whether code that ran could change a container or an array, or an attribute.
-        self.writes = self.stores = False
+        #: Whether trusted code that was reached could change a container or an array, or any
+        #: attribute, and the attributes that could be stored besides.
+        self.writes = self.stores_any = False
+        self.stored: set[str] = set()
+        #: By the name that reached it, how many arguments a function takes before its `out`.
+        self.inputs: dict[str, int] = {}
+        self._scopes: set[tuple[int, int]] = set()
         self._is_reflective = False
         # Each takes names, or None for all, and reaches what one object has under them.
         self._openers: dict[int, Callable[[set[str] | None], None]] = {}
@@ -101,9 +114,6 @@ class Reach:
         summary, self._where = summary_of(code), (code, code.co_firstlineno)
         for inner in summary.nested:
             self.functions.setdefault(inner, [])
-        self.stores |= bool(summary.stores)
-        if summary.writes:
-            self._allow_writes()
         for function in list(self.functions[id(code)]):
             self._visit(function, function.__name__)
             self._open_function(function)
@@ -124,6 +134,10 @@ class Reach:
         where = self.lines.get(name.partition("[")[0].rpartition(".")[2], self._where)
         return Blocked(Obstacle(reason, place_in(*where) if where else ""))
 
+    def changing(self, name: str) -> Obstacle:
+        obstacle: Obstacle = self.block(f"changes `{name}`", name).args[0]
+        return obstacle
+
     def name_of(self, thing: object) -> str:
         names = (record.name for record in self.records.values() if record.holder is thing)
         return next(names, type(thing).__name__)
@@ -132,9 +146,6 @@ class Reach:
         for record in self.records.values():
             for key in record.changes(record.holder, record.found):
                 yield record, key
-
-    def _allow_writes(self) -> None:
-        self.writes = True
 
     def _record(self, kind: type[R], holder: object, name: str, *more: object) -> R:
         if (record := self.records.get(key := (id(holder), kind))) is None:
@@ -163,10 +174,13 @@ class Reach:
             raise self.block(f"uses `{name}`", name)
         if code and "__setattr__" in names and code.co_name in ("__init__", "__post_init__"):
             # As a frozen dataclass does, with literal names.
-            names = names - {"__setattr__"} | {x for x in code.co_consts if type(x) is str}
-            self.stores = True
-        if names & trust.REFLECTIVE & _DUNDERS or names & {"format", "format_map"}:
+            self.stored |= (literals := {x for x in code.co_consts if type(x) is str})
+            names = names - {"__setattr__"} | literals
+        if names & trust.REFLECTIVE_ATTRIBUTES:
+            self.stores_any |= bool(names & trust.STORES_ANY)
             self._reflect()
+        for name in trust.INPUTS.keys() & names:  # As a method.
+            self.inputs[name] = trust.INPUTS[name] - 1
         if "param_groups" in names:
             names.add("_groups")
         if new := names - self.names:
@@ -176,7 +190,7 @@ class Reach:
 
     def _reflect(self) -> None:
         """Code computes the names of attributes, so it could read any."""
-        self._is_reflective = self.stores = True
+        self._is_reflective = True
         while self._openers:
             self._openers.popitem()[1](None)
 
@@ -190,24 +204,27 @@ class Reach:
     def _read_globals(
         self, code: CodeType, summary: Summary, scope: dict[str, Any], builtins: dict[str, Any]
     ) -> None:
+        if (id(code), id(scope)) in self._scopes:
+            return
+        self._scopes.add((id(code), id(scope)))
         self.namespaces.add(id(scope))
-        for use in summary.globals.values():
+        for use, line in summary.globals.items():
             if (value := self._record(Items, scope, "").take(use.variable)) is MISSING:
                 value = self._record(Items, builtins, "").take(use.variable)
-            self._follow(value, use, code)
-        for name, level, is_from, line in summary.imports:
+            self._follow(value, use, code, line)
+        for name, taken, line in summary.imports:
             with suppress(ImportError):
-                name = resolve_name("." * level + name, scope.get("__package__"))  # type: ignore[operator]
+                name = resolve_name(name, scope.get("__package__"))
             self.lines.setdefault(name.rpartition(".")[2], (code, line))
-            if name not in sys.modules:
+            if name not in sys.modules or not all(x in vars(sys.modules[name]) for x in taken):
                 raise self.block(f"imports `{name}`", name)
             modules = self._record(Items, sys.modules, "")
-            for imported in (name,) if is_from else (name, name.partition(".")[0]):
+            for imported in (name,) if taken else (name, name.partition(".")[0]):
                 self._add(modules.take(imported), imported)
 
-    def _follow(self, value: object, use: Use, code: CodeType) -> None:
+    def _follow(self, value: object, use: Use, code: CodeType, line: int) -> None:
         """`np.tanh` reaches one function, and not all that `np` has under any name in use."""
-        name, attributes, line = use
+        name, attributes = use
         self.lines.setdefault(name, (code, line))
         for attribute in attributes:
             self.lines.setdefault(attribute, (code, line))
@@ -218,6 +235,7 @@ class Reach:
         self._add(value, name)
         if attributes:
             self._name(attributes, code)
+            self.writes |= not trust.WRITING_METHODS.isdisjoint(attributes)
 
     def _of_module(self, module: ModuleType, attribute: str, name: str) -> object:
         scope = vars(module)
@@ -234,17 +252,9 @@ class Reach:
         fields.take(_CODE)
         for defaults in _DEFAULTS:
             self._add(fields.take(defaults), f"{function.__name__}.{defaults.__name__}")
-        is_watched = id(code) in self.entered
-        uses = summary_of(code).free.values() if is_watched else ()
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            value = self._record(Fields, cell, name).take(_CONTENTS)
-            own = [use for use in uses if use.variable == name]
-            for use in own:
-                self._follow(value, use, code)
-            # An inner function may use a module in other ways.
-            if not own or (type(value) is ModuleType and name in summary_of(code).handed_on):
-                self._add(value, name)
-        if is_watched and id(function.__globals__) not in self.namespaces:
+            self._add(self._record(Fields, cell, name).take(_CONTENTS), name)
+        if id(code) in self.entered:
             builtins = function.__builtins__  # type: ignore[attr-defined]
             self._read_globals(code, summary_of(code), function.__globals__, builtins)
 
@@ -268,8 +278,8 @@ class Reach:
             self._visit_instance(thing, name, layout_of(kind))
 
     def _visit_function(self, function: FunctionType, name: str) -> None:
-        if is_trusted(module_of(function.__globals__)):
-            self._note_callable(function.__name__)
+        if is_trusted_code(function.__code__, function.__globals__):
+            self._note_function(function.__name__, name)
             if function.__closure__:  # As that of `grad(f)`.
                 self._open_function(function)
         else:
@@ -282,24 +292,29 @@ class Reach:
         if id(function.__code__) in self.entered:
             self._open_function(function)
 
-    def _note_callable(self, name: str) -> None:
-        if name in trust.WRITERS:
-            self._allow_writes()
-        if name in trust.REFLECTIVE:
+    def _note_function(self, own_name: str, name: str) -> None:
+        self.writes |= own_name in trust.WRITING_FUNCTIONS
+        if own_name in trust.INPUTS:
+            self.inputs.setdefault(name.rpartition(".")[2], trust.INPUTS[own_name])
+        if own_name in trust.REFLECTIVE_FUNCTIONS:
+            self.stores_any |= own_name in trust.STORES_ANY
             self._reflect()
 
+    def _note_method(self, own_name: str) -> None:
+        self.writes |= own_name in trust.WRITING_METHODS
+        self._name([own_name])
+
     def _visit_builtin(self, function: Any, name: str) -> None:
-        owner = function.__self__
-        if owner is None or type(owner) is ModuleType:
-            home = getattr(function, "__module__", None) or getattr(owner, "__name__", "")
-            is_pure = is_trusted(home) or function is str.maketrans
-        else:
-            is_pure = True
-            self._add(owner, name)
-            self._name([function.__name__])
-        if not is_pure or function.__name__ in trust.IMPURE:
+        owner, own_name = function.__self__, function.__name__
+        is_method = owner is not None and type(owner) is not ModuleType
+        home = getattr(function, "__module__", None) or getattr(owner, "__name__", "")
+        if own_name in trust.IMPURE or not (is_method or is_trusted(home)):
             raise self.block(f"calls `{name}`", name)
-        self._note_callable(function.__name__)
+        if is_method:
+            self._add(owner, name)
+            self._note_method(own_name)
+        elif home != "builtins" or own_name not in trust.INPUTS:
+            self._note_function(own_name, name)
 
     def _visit_module(self, module: ModuleType, name: str) -> None:
         scope = vars(module)
@@ -329,11 +344,13 @@ class Reach:
     def _visit_class(self, kind: type, name: str) -> None:
         layout = layout_of(kind)
         if layout.is_trusted and kind.__name__ not in trust.IMPURE:
-            self._note_callable(kind.__name__)
+            self._note_function(kind.__name__, name)
         elif layout.is_native or layout.is_trusted:
             raise self.block(f"uses `{name}`, whose code cannot be watched", name)
         if layout.is_native or (layout.is_trusted and not self.is_for_guards):
             return
+        if not self.is_for_guards and "__del__" in namespace_of(kind):  # It cannot be stopped.
+            raise self.block(f"uses `{name}`, which has a finalizer", name)
         for base in (type(kind), *kind.__mro__[1:]):
             if base is not type and base not in FIELDS:
                 self._add(base, base.__name__)
@@ -342,7 +359,9 @@ class Reach:
         for key, value in record.before.items():
             if type(value) in _METHODS:  # Trusted code may call any, as `forward` or `backward`.
                 record.found[key] = value
-                if type(value) is FunctionType and not is_trusted(module_of(value.__globals__)):
+                if type(value) is FunctionType and not is_trusted_code(
+                    value.__code__, value.__globals__
+                ):
                     self._expect(value)
                 elif not layout.is_trusted:
                     self._add(value, record.name_of(key))
@@ -359,7 +378,7 @@ class Reach:
 
         if layout.is_trusted:
             record.found.update({k: record.before[k] for k in record.before.keys() & self.names})
-            record.names = record.found.keys()
+            record.names = set()
         else:
             self._offer(kind, opener, whole=False)
 
@@ -378,18 +397,21 @@ class Reach:
             raise self.block(f"{verb} `{name}`, a {kind.__name__} whose state is hidden", name)
         if trust.is_ours(home_of(kind)) and layout.has_dict and "__wrapped__" in vars(thing):
             return self._add(thing.__wrapped__, name)  # What `jit` returns.
+        if kind is functools.cached_property:
+            self.stored.add(thing.attrname)
+            return self._add(thing.func, name)
         if not layout.is_native and not (layout.is_opaque and layout.is_trusted):
             self._add(kind, kind.__name__)
         for field in FIELDS.get(base, ()):
             value = vars(base)[field].__get__(thing)
             self._add(value, name)
             if field == "keywords" and value.keys() & trust.WRITING_KEYWORDS:
-                self._allow_writes()
+                self.writes = True
         if base is np.ndarray:
             self._visit_array(thing, name)
         elif issubclass(base, CONTAINERS):
             if base is defaultdict:
-                self._allow_writes()
+                self.writes = True
             self._count(base.__len__(thing), name)
             self._add_all(self._record(Members, thing, name).take(...), name)
         elif base is tuple or base is frozenset:
@@ -402,8 +424,9 @@ class Reach:
         elif layout.is_group and self.is_for_guards:
             self._record(Settings, thing, name).take(...)
         elif hasattr(base, "__objclass__"):  # As `list.append`.
-            self._name([thing.__name__])
-            self._note_callable(thing.__name__)
+            self._note_method(thing.__name__)
+        elif base is np.ufunc:
+            self.inputs[name.rpartition(".")[2]] = thing.nin
         if layout.has_dict or layout.slots:
             self._visit_attributes(thing, name, layout)
 
@@ -434,7 +457,8 @@ class Reach:
         def opener(names: set[str] | None) -> None:
             if record is not None:
                 if names is None and is_opaque:
-                    names = self.names | {key for key in record.before if key[0] != "_"}
+                    public = () if issubclass(type(thing), logging.Logger) else record.before
+                    names = self.names | {key for key in public if key[0] != "_"}
                 if names is None:
                     self._open_all(record)
                 for key in record.before.keys() & (names or ()):
@@ -445,11 +469,3 @@ class Reach:
                 self._add(self._record(Fields, thing, name).take(slot), f"{name}.{key}")
 
         self._offer(thing, opener, whole=layout is not None and layout.is_whole)
-
-
-_DUNDERS = frozenset(name for name in trust.REFLECTIVE if name.startswith("__"))
-_BOOKKEEPING = ("_as_built", "__builtins__", "__loader__", "__spec__", "__orig_class__")
-_OF_CLASSES = frozenset(
-    {"_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__"}
-    | {"__orig_bases__", "__parameters__", "__annotations_cache__", "__type_params__"}
-)

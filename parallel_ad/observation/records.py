@@ -1,14 +1,14 @@
 """What some part of one object held when it was first reached. No user's code runs to read it.
 
 `holder` is passed to the methods, since guards keep it only weakly. native/guards.c has a check for
-each of these classes, by its `kind`.
+each of these classes.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -53,8 +53,6 @@ def namespace_of(holder: object) -> Any:
 
 
 class Record:
-    kind: ClassVar[int]
-
     def __init__(self, holder: Any, name: str) -> None:
         self.holder, self.name = holder, name
         self.found: dict[Any, Any] = {}
@@ -87,8 +85,6 @@ class Record:
 class Items(Record):
     """Some names in the globals of a module."""
 
-    kind = 0
-
     def get(self, holder: Any, key: Any) -> object:
         return dict.get(holder, key, MISSING)
 
@@ -98,8 +94,6 @@ class Items(Record):
 
 class Fields(Record):
     """What descriptors in C give: slots, the contents of a cell, the code of a function."""
-
-    kind = 1
 
     def get(self, holder: Any, key: Any) -> object:
         try:
@@ -117,13 +111,11 @@ class Fields(Record):
 class Attributes(Record):
     """The class of an object, and the part of its `__dict__` that code names, absent or not."""
 
-    kind = 2
-
-    def __init__(self, holder: object, name: str, names: Collection[str]) -> None:
+    def __init__(self, holder: object, name: str, names: set[str]) -> None:
         super().__init__(holder, name)
         self.before: dict[str, object] = namespace_of(holder).copy()
         #: No attribute may be added under one of these, or at all if this is None.
-        self.names: Collection[str] | None = names
+        self.names: set[str] | None = names
         self.found["__class__"] = type(holder)
 
     def get(self, holder: Any, key: Any) -> object:
@@ -131,9 +123,10 @@ class Attributes(Record):
 
     def put(self, key: Any, value: object) -> None:
         if issubclass(type(holder := self.holder), type):
-            type.__delattr__(holder, key) if value is MISSING else type.__setattr__(
-                holder, key, value
-            )
+            if value is MISSING:
+                type.__delattr__(holder, key)
+            else:
+                type.__setattr__(holder, key, value)
         elif key == "__class__":
             object.__setattr__(holder, key, value)
         else:
@@ -158,8 +151,6 @@ class Attributes(Record):
 
 class Members(Record):
     """All of a container in its order: for a dict, each key and then its value."""
-
-    kind = 3
 
     def get(self, holder: Any, key: Any) -> tuple[object, ...]:
         if issubclass(type(holder), np.ndarray):
@@ -192,7 +183,6 @@ class Members(Record):
 class Elements(Record):
     """An array's layout, and its bytes or their checksum. Only the bytes can be put back."""
 
-    kind = 4
     compared_bytes: float = COMPARED_BYTES
 
     def get(self, holder: Array, key: Any) -> tuple[object, ...]:
@@ -219,11 +209,9 @@ class Elements(Record):
 class Settings(Record):
     """What a group of an optimizer gives directly. Its floats are read by every replay."""
 
-    kind = 5
-
     def get(self, holder: Any, key: Any) -> tuple[object, ...]:
         settings = namespace_of(holder)["_settings"].items()
-        return tuple((k, ... if k == "betas" or isinstance(x, float) else x) for k, x in settings)
+        return tuple(k if k == "betas" or isinstance(x, float) else (k, x) for k, x in settings)
 
     def name_of(self, key: Any) -> str:
         return self.name

@@ -2,20 +2,30 @@
 
 The run is stopped before code that could reach hidden state or that stores under a name, and before
 a method that would change a container. Item stores and in-place operators give no notice, so those
-are undone from the snapshot.
+are undone from the snapshot. A change that the body cannot have made is another thread's: it stays.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any, TypeVar
 
+import numpy as np
+
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.observation import hook
-from parallel_ad.observation.code import Store, summary_of
 from parallel_ad.observation.obstacles import Impure, Obstacle, place_in
 from parallel_ad.observation.reach import Blocked, Reach
-from parallel_ad.observation.records import Attributes, Elements, Fields, Members
+from parallel_ad.observation.records import (
+    PLAIN,
+    Attributes,
+    Elements,
+    Fields,
+    Members,
+    Record,
+)
 from parallel_ad.observation.watching import Watch
+from parallel_ad.observation.writes import UNKNOWN, Store, Writes, writes_of
 
 T = TypeVar("T")
 
@@ -35,85 +45,91 @@ class _Undoable(Reach):
 
     def __init__(self) -> None:
         super().__init__()
-        self._arrays: list[tuple[Any, str]] = []
+        self._arrays: list[Any] = []
+        self._uncopied: list[tuple[Any, str]] = []
+        self._arguments: dict[str, int] = {}
+        #: The variables that may have led to a write. Their frames keep their last values.
+        self._doubts: list[tuple[FrameType, str]] = []
 
-    def _keep_elements(self, array: Any, name: str) -> None:
-        if not self.writes:
-            self._arrays.append((array, name))
-        elif array.flags.writeable:
-            self._record(_Copy, array, name).take(...)
+    def prepare(self, frame: FrameType, writes: Writes) -> None:
+        """Copy what this frame could overwrite."""
+        for name, count in writes.arguments.items():
+            self._arguments[name] = max(count, self._arguments.get(name, 0))
+        for name, inputs in self.inputs.items():
+            self.writes |= self._arguments.get(name, self._arguments.get(UNKNOWN, 0)) > inputs
+        for target in () if self.writes else writes.targets:
+            if not all(self._is_own(frame, name) for name in writes.origins(target)):
+                self._doubts.append((frame, target))
+                self.writes |= target in writes.unsteady or target == UNKNOWN
+        self.copy_arrays()
 
-    def _allow_writes(self) -> None:
-        self.writes = True
-        while self._arrays:
-            self._keep_elements(*self._arrays.pop())
+    def copy_arrays(self) -> None:
+        while self._uncopied and (self.writes or self._doubts):
+            self._record(_Copy, *self._uncopied.pop()).take(...)
 
     def undo(self) -> Obstacle | None:
-        """What the code that ran could not have changed is another thread's doing, and stays."""
         first = None
-        for record in reversed(self.records.values()) if self.writes or self.stores else ():
-            if self.writes if isinstance(record, Members | Elements) else self.stores:
-                for key in list(record.changes(record.holder, record.found)):
-                    record.undo(key)
-                    first = self.block(f"changes `{(name := record.name_of(key))}`", name).args[0]
+        if self.writes or self._doubts or self.stored or self.stores_any:
+            changes = [change for change in self.changes() if self._could_change(*change)]
+            for record, key in changes:
+                record.undo(key)
+                first = first or self.changing(record.name_of(key))
         return first
+
+    def open_whole(self, thing: object) -> None:
+        super().open_whole(thing)
+        self.copy_arrays()
+
+    def _keep_elements(self, array: Any, name: str) -> None:
+        self._arrays.append(array)
+        if array.flags.writeable:
+            self._uncopied.append((array, name))
+
+    def _could_change(self, record: Record, key: object) -> bool:
+        if not isinstance(record, Members | Elements):
+            if self.stores_any or record.name_of(key).rpartition(".")[2] in self.stored:
+                return True
+            # Trusted code may have stored it, as a sparse matrix's `__setitem__` does.
+            if not (isinstance(record, Attributes) and record.names is None):
+                return False
+        return self.writes or not all(self._is_own(*doubt) for doubt in self._doubts)
+
+    def _is_own(self, frame: FrameType, variable: str) -> bool:
+        return variable in frame.f_locals and self._is_new(frame.f_locals[variable], 4)
+
+    def _is_new(self, value: Any, depth: int) -> bool:
+        """Whether it leads to nothing in the snapshot. The recorder answers for Tensors."""
+        if (kind := type(value)) in PLAIN or issubclass(kind, Tensor):
+            return True
+        if id(value) in self.things or not depth:
+            return False
+        if kind is np.ndarray and not value.dtype.hasobject:
+            return not any(np.may_share_memory(value, np.asarray(x)) for x in self._arrays)
+        if not issubclass(kind, list | tuple | dict | set):
+            return False
+        parts = dict.values(value) if issubclass(kind, dict) else value
+        return all(self._is_new(part, depth - 1) for part in parts)
 
 
 class _Speculation(Watch):
     _reach: _Undoable
 
-    def _meet(self, obstacle: Obstacle) -> None:
-        super()._meet(obstacle)
-        raise _Stop
-
-    def _see_own(self, frame: FrameType) -> None:
-        super()._see_own(frame)
-        code = frame.f_code
-        for store in summary_of(code).stores:
-            if self._is_outside(store, frame):
-                name = ".".join(part for part in store[:2] if part not in ("", "?"))
-                raise Blocked(Obstacle(f"changes `{name}`", place_in(code, store.line)))
-        if self.catches and not hook.SURVIVES_ERRORS:  # It could go on unwatched after a stop.
-            raise Blocked(Obstacle("could catch an exception", place_in(code)))
-
-    def _is_outside(self, store: Store, frame: FrameType) -> bool:
-        """Whether it is likely to change what was there before. If this errs, that is undone."""
-        code, reach, (variable, attribute, _) = frame.f_code, self._reach, store
-        if not attribute:
-            return variable not in code.co_freevars or bool(reach.functions[id(code)])
-        if variable in frame.f_locals and variable not in summary_of(code).rebound:
-            return id(frame.f_locals[variable]) in reach.things
-        if variable != "?" and variable not in (*code.co_varnames, *code.co_cellvars):
-            return True
-        return any(
-            attribute in record.before
-            if isinstance(record, Attributes)
-            else isinstance(record, Fields) and any(k.__name__ == attribute for k in record.found)
-            for record in reach.records.values()
-            if not issubclass(type(record.holder), type)
-        )
-
-    def _see_after_obstacle(self, frame: FrameType, module: str) -> None:
-        if id(frame.f_code) in self._reach.functions:
-            raise _Stop
-
-    def _see_builtin(self, frame: FrameType, builtin: Any) -> None:
-        if self.obstacle is not None:
-            raise _Stop
-        super()._see_builtin(frame, builtin)
-
     def run(self, work: Callable[[], T]) -> T:
-        def unless_blind() -> T:
+        def unless_blocked() -> T:
             if self.obstacle is not None:
                 raise _Stop
             return work()
 
-        hook.unobserved(lambda: self._begin(work))
+        def undo() -> None:
+            changed = self._reach.undo()
+            self.obstacle = self.obstacle or changed
+
         try:
             try:
-                result = hook.watched(unless_blind, self)
+                hook.unobserved(lambda: self._begin(work))
+                result = hook.watched(unless_blocked, self)
             finally:
-                self.obstacle = self._undo()
+                hook.unobserved(undo)
         except (_Stop, Exception):
             if self.obstacle is None:
                 raise
@@ -121,9 +137,52 @@ class _Speculation(Watch):
             raise Impure(self.obstacle) from None
         return result
 
-    def _undo(self) -> Obstacle | None:
-        changed = hook.unobserved(self._reach.undo)
-        return self.obstacle or changed
+    def _begin(self, work: Callable[[], object]) -> None:
+        super()._begin(work)
+        self._reach.copy_arrays()  # A root may itself be trusted code that writes.
+
+    def _meet(self, obstacle: Obstacle) -> None:
+        super()._meet(obstacle)
+        raise _Stop
+
+    def _see_own(self, frame: FrameType) -> None:
+        super()._see_own(frame)
+        writes = writes_of(code := frame.f_code)
+        for store in writes.stores:
+            if self._is_outside(store, writes, frame):
+                name = ".".join(part for part in store[:2] if part not in ("", UNKNOWN))
+                raise Blocked(Obstacle(f"changes `{name}`", place_in(code, store.line)))
+        if self.catches and not hook.SURVIVES_ERRORS:  # It could go on unwatched after a stop.
+            raise Blocked(Obstacle("could catch an exception", place_in(code)))
+        self._reach.prepare(frame, writes)
+
+    def _is_outside(self, store: Store, writes: Writes, frame: FrameType) -> bool:
+        """Whether it is likely to change what was there before. If this errs, that is undone."""
+        code, reach, (variable, attribute, _) = frame.f_code, self._reach, store
+        if variable not in (UNKNOWN, *code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            return True
+        records = reach.records.values()
+        if not attribute:
+            return any(type(x.holder) is CellType and x.name == variable for x in records)
+        if variable in frame.f_locals and variable not in writes.sources:
+            return id(frame.f_locals[variable]) in reach.things
+        reach.stored.add(attribute)
+        return any(
+            attribute in record.before
+            if isinstance(record, Attributes)
+            else isinstance(record, Fields) and any(k.__name__ == attribute for k in record.found)
+            for record in records
+            if not issubclass(type(record.holder), type)
+        )
+
+    def _see_after_obstacle(self, frame: FrameType, module: str) -> None:
+        if id(frame.f_code) in self._reach.functions:
+            raise _Stop
+
+    def _see_builtin(self, frame: FrameType, builtin: object) -> None:
+        if self.obstacle is not None:
+            raise _Stop
+        super()._see_builtin(frame, builtin)
 
 
 def speculate(work: Callable[[], T], roots: Sequence[object]) -> tuple[T, bool]:

@@ -7,6 +7,7 @@ like the user's, and compiled code of any other module is an obstacle.
 
 import functools
 from collections.abc import Mapping
+from types import CodeType
 
 
 def _words(text: str) -> frozenset[str]:
@@ -29,29 +30,40 @@ _EXCEPT = _words("""
 IMPURE_PARTS = ("parallel_ad.storage.", "parallel_ad.nn.init")
 #: Functions, methods and classes of trusted modules that use the world, or a global setting.
 IMPURE = _words("""
-    open input eval exec compile globals locals breakpoint __import__ memoryview
+    open input eval exec compile globals locals breakpoint __import__ memoryview get_type_hints
     fromfile tofile dump memmap datetime64 seterr geterr seterrcall geterrcall setbufsize
     set_printoptions get_printoptions seed set_workers get_workers rand random random_array
     redirect_stdout redirect_stderr chdir catch_warnings simplefilter filterwarnings resetwarnings
     basicConfig setLevel addHandler removeHandler disable getEffectiveLevel register
 """)
-#: Trusted functions and methods that change an argument.
-WRITERS = _words("""
-    add append appendleft extend extendleft insert remove pop popleft popitem clear reverse rotate sort
-    update setdefault move_to_end discard difference_update intersection_update
-    symmetric_difference_update fill put partition resize setfield setflags byteswap at copyto place
-    putmask put_along_axis fill_diagonal nan_to_num nditer setdiag eliminate_zeros
-    heappush heappop heapify heapreplace heappushpop insort insort_left insort_right
-    setitem delitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor iconcat
-    ilshift irshift __setitem__ __delitem__ __iadd__ __isub__ __imul__ __itruediv__ __ior__
-    __iand__ __ixor__ __ipow__ __setattr__ __delattr__ __setstate__ setattr delattr
+#: Trusted methods that change their object, and functions that change an argument.
+WRITING_METHODS = _words("""
+    add append appendleft extend extendleft insert remove pop popleft popitem clear reverse rotate
+    sort update setdefault move_to_end discard difference_update intersection_update
+    symmetric_difference_update fill put partition resize setfield setflags byteswap at setdiag
+    eliminate_zeros __setitem__ __delitem__ __iadd__ __isub__ __imul__ __itruediv__ __ior__
+    __iand__ __ixor__ __ipow__ __setstate__
 """)
+WRITING_FUNCTIONS = _words("""
+    copyto put place putmask put_along_axis fill_diagonal nan_to_num nditer heappush heappop heapify
+    heapreplace heappushpop insort insort_left insort_right setitem delitem iadd isub imul itruediv
+    ifloordiv imod ipow imatmul iand ior ixor iconcat ilshift irshift methodcaller
+""")
+#: How many arguments come before `out`, for NumPy's functions other than ufuncs.
+INPUTS = {
+    **dict.fromkeys(_words("dot outer round around max min amax amin argmax argmin any all"), 2),
+    **dict.fromkeys(_words("choose concatenate stack median ptp"), 2),
+    **dict.fromkeys(_words("clip take compress sum prod mean std var cumsum cumprod"), 3),
+}
 #: Keywords that let a trusted function change an argument.
 WRITING_KEYWORDS = _words("out overwrite_a overwrite_b overwrite_x overwrite_input")
-#: What reads attributes whose names are computed.
-REFLECTIVE = _words("""
-    getattr hasattr setattr delattr vars dir attrgetter methodcaller __dict__ __getattribute__
-    __getstate__ __reduce__ __reduce_ex__ __setattr__ __delattr__
+#: What takes attributes whose names are computed: functions and attributes that could also store
+#: them, and those that only read.
+STORES_ANY = _words("setattr delattr vars __dict__ __setattr__ __delattr__")
+REFLECTIVE_FUNCTIONS = _words("setattr delattr vars getattr hasattr dir attrgetter methodcaller")
+REFLECTIVE_ATTRIBUTES = _words("""
+    __dict__ __setattr__ __delattr__ __getattribute__ __getstate__ __reduce__ __reduce_ex__ __dir__
+    format format_map
 """)
 #: By these a trusted function reads all the attributes of an argument.
 READS_WHOLE = _words("vars __dict__ __reduce_ex__ __dataclass_fields__ _FIELDS fields")
@@ -72,6 +84,12 @@ def is_trusted(module: str) -> bool:
     if not module or module in _EXCEPT:
         return False
     return module in _TRUSTED or is_trusted(module.rpartition(".")[0])
+
+
+def is_trusted_code(code: CodeType, scope: Mapping[str, object]) -> bool:
+    """The methods of a class from `make_dataclass` may have the globals of `types`."""
+    module = module_of(scope)
+    return is_trusted(module) and (code.co_filename != "<string>" or is_ours(module))
 
 
 def is_ours(module: str) -> bool:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from parallel_ad.observation import hook, trust
 from parallel_ad.observation.code import summary_of
@@ -12,6 +12,8 @@ from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.reach import Blocked, Reach
 
 T = TypeVar("T")
+# The stack is too deep, another thread resized a container, or an object is very odd.
+_MISHAPS = (RuntimeError, TypeError, AttributeError, LookupError, ValueError, MemoryError)
 _CATCHERS = ("suppress.__enter__", "_BaseExitStack.__init__")
 
 
@@ -36,7 +38,7 @@ class Watch:
                 self._see_builtin(frame, builtin)
         except Blocked as blocked:
             self._meet(blocked.args[0])
-        except RuntimeError as error:  # Too deep, or another thread resized a container.
+        except _MISHAPS as error:
             self._meet(Obstacle(f"could not be observed: {error}", place_in(frame.f_code)))
 
     def lose_sight(self) -> None:
@@ -49,7 +51,7 @@ class Watch:
             self._reach.start(self._roots)
         except Blocked as blocked:
             self.obstacle = blocked.args[0]
-        except RuntimeError as error:
+        except _MISHAPS as error:
             self.obstacle = Obstacle(f"could not be observed: {error}", "")
 
     def _meet(self, obstacle: Obstacle) -> None:
@@ -57,7 +59,7 @@ class Watch:
 
     def _see_frame(self, frame: FrameType) -> None:
         code, reach, module = frame.f_code, self._reach, trust.module_of(frame.f_globals)
-        if trust.is_trusted(module):
+        if trust.is_trusted_code(code, frame.f_globals):
             self._see_trusted(frame, module)
         elif id(code) in reach.functions and self.obstacle is None:
             self._see_own(frame)
@@ -96,21 +98,18 @@ class Watch:
             if self.obstacle is None:
                 for argument in list(frame.f_locals.values()):
                     self._reach.open_whole(argument)
-        elif code is not hook.probe.__code__ and code.co_name != "<module>":
+        elif code.co_name != "<module>":
             hook.IGNORED[id(code)] = code
 
     def _owns(self, frame: FrameType) -> bool:
         return id(frame.f_code) in self._reach.entered
 
-    def _see_builtin(self, frame: FrameType, builtin: Any) -> None:
+    def _see_builtin(self, frame: FrameType, builtin: object) -> None:
         owner, name = getattr(builtin, "__self__", None), getattr(builtin, "__name__", "")
-        if name in trust.WRITERS or name == "dump":
-            if type(owner) is ModuleType or id(owner) not in self._reach.things:
-                if name != "dump":
-                    return
-            known = self._reach.name_of(owner)
+        writes = name in trust.WRITING_METHODS and id(owner) in self._reach.things
+        if (writes or name == "dump") and type(owner) is not ModuleType:
             place = place_in(frame.f_code, frame.f_lineno)
-            raise Blocked(Obstacle(f"calls `{known}.{name}`", place))
+            raise Blocked(Obstacle(f"calls `{self._reach.name_of(owner)}.{name}`", place))
 
 
 def _with_inner(code: object) -> set[int]:
@@ -153,10 +152,8 @@ class Observation(Watch):
     def _first_change(self) -> Obstacle | None:
         try:
             for record, key in self._reach.changes():
-                name = record.name_of(key)
-                obstacle: Obstacle = self._reach.block(f"changes `{name}`", name).args[0]
-                return obstacle
-        except RuntimeError as error:
+                return self._reach.changing(record.name_of(key))
+        except _MISHAPS as error:
             return Obstacle(f"could not be observed: {error}", "")
         return None
 

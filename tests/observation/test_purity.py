@@ -318,6 +318,25 @@ w.array[1:].fill(1)
 w.array.flat[0] = 1
 np.add(w.array, 1, out=w.array)
 np.add(w.array, 1, w.array)
+np.exp(w.array, w.array)
+X.clip(0, 2, w.array)
+np.dot(np.eye(3), X, w.array)
+f = np.exp; f(X, w.array)
+functools.partial(np.exp, out=w.array)(X)
+a, b = 0.0, w.array; b += 1
+a, b = w.array, 0.0; a += 1
+a, b, c, d = w.array, 0.0, 1, 2 * RATE; a += 1
+a = b = w.array; a += 1
+a = w.array if RATE else 0.0; a += 1
+a = w.array or 0.0 if 0 else w.array; a += 1; a = 0
+a = [w.array]; a[0] += 1
+a = {"k": w.items}; a["k"][0] = 9
+a = w.array.reshape(3, 1); a[1:, 0] -= 1
+[a.fill(2) for a in (w.array, np.zeros(2))]
+(lambda a: a.__iadd__(1))(w.array[:2])
+(lambda *a: operator.iadd(*a))(w.array, 1)
+w.array[1:] = 1
+w.array[0 if RATE else 1] = 1
 np.add.at(w.array, [0], 1)
 np.copyto(w.array, X)
 w.large[5000] = 1
@@ -375,6 +394,8 @@ def things():
 READS = """
 config.rate | config.rate = 3.0
 config.rate | del config.rate
+(lambda: config.rate)() | config.rate = 3.0
+[module.GRAVITY for _ in "a"] | module.GRAVITY = 1.6
 config.rate | config.__dict__ = {"rate": 3.0}
 config.rate | config.__class__ = Base
 getattr(config, "absent", 0) | config.absent = 1

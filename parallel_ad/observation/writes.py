@@ -1,0 +1,164 @@
+"""Where a piece of code could write, for the writes that give a profile hook no event.
+
+A speculative run needs this to know what to copy first, and whether a change that it finds
+afterwards could be its own or must be another thread's. Where this cannot tell, it could be.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from types import CodeType
+from typing import NamedTuple
+
+from parallel_ad.observation import trust
+from parallel_ad.observation.code import (
+    ATTRIBUTE_LOADS,
+    ATTRIBUTE_STORES,
+    Op,
+    cached_by_identity,
+    ops_of,
+)
+
+#: In place of a variable: any object at all.
+UNKNOWN = "?"
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
+_CALLS = ("CALL", "CALL_KW")
+_ITEM_STORES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}
+_MAKERS = {"zeros", "ones", "full", "empty", "eye"}
+_MAKERS |= {f"{name}_like" for name in _MAKERS}
+
+
+class Store(NamedTuple):
+    """`variable.attribute = ...`, or with no attribute, to a global or a free variable."""
+
+    variable: str
+    attribute: str
+    line: int
+
+
+class Writes:
+    def __init__(self, code: CodeType) -> None:
+        self.stores: list[Store] = []
+        #: The variables that lead to what is changed in place: `x[i] = v`, `x += v`, `x.fill(v)`.
+        self.targets: set[str] = set()
+        #: For each variable that is assigned to, those whose objects it may be given.
+        self.sources: defaultdict[str, set[str]] = defaultdict(set)
+        #: The variables that may be given one object after another.
+        self.unsteady: set[str] = set()
+        #: The most positional arguments that each name is called with. One could be an `out`.
+        self.arguments: dict[str, int] = {}
+        self._inputs = set(code.co_varnames[: _count_of_parameters(code)] + code.co_freevars)
+        ops = list(ops_of(code))
+        # Only what lies between the first target and the last jump back can run twice.
+        first = next((k for k, op in enumerate(ops) if op.is_target), 0)
+        last = max((k for k, op in enumerate(ops) if "BACKWARD" in op.name), default=0)
+        for k, op in enumerate(ops):
+            if op.name in ("STORE_FAST", "STORE_DEREF") and not _is_in_place(ops[k - 1]):
+                variable = str(op.argument)
+                if variable in self.sources or variable in self._inputs or first <= k < last:
+                    self.unsteady.add(variable)
+                self.sources[variable] |= _sources_of(ops, k)
+            self._note(code, ops, k)
+
+    def origins(self, variable: str) -> set[str]:
+        """The parameters and free variables whose objects it may hold, or parts of them."""
+        found, pending = set(), [variable]
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += self.sources.get(name, ())
+        return {name for name in found if name in self._inputs or name not in self.sources}
+
+    def _note(self, code: CodeType, ops: Sequence[Op], k: int) -> None:
+        kind, argument, line, *_ = op = ops[k]
+        if kind in ATTRIBUTE_STORES:
+            self.stores.append(Store(_owner_at(ops, k), str(argument), line))
+        elif kind in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
+            kind in ("STORE_DEREF", "DELETE_DEREF") and argument in code.co_freevars
+        ):
+            self.stores.append(Store(str(argument), "", line))
+        elif _is_in_place(op):
+            start = _start_of(ops, k, 2)
+            if start and ops[start].name == "COPY":  # Of the `x` and `i` in `x[i] += v`.
+                start = _start_of(ops, start, int(str(ops[start].argument)))
+            self.targets.add(_variable_at(ops, start))
+        elif kind in _ITEM_STORES and ops[k - 1].name != "SWAP":  # Else it ends `x[i] += v`.
+            self.targets.add(_variable_at(ops, _start_of(ops, k, _ITEM_STORES[kind])))
+        elif kind in ATTRIBUTE_LOADS and argument in trust.WRITING_METHODS:
+            if ops[k - 1].name != "LOAD_GLOBAL":  # It may be `np.sort`, which Reach can tell.
+                self.targets.add(_variable_at(ops, _start_of(ops, k, 1)))
+        elif kind in ("LOAD_CONST", "KW_NAMES"):
+            words = argument if type(argument) is tuple else (argument,)
+            if any(type(word) is str and word in trust.WRITING_KEYWORDS for word in words):
+                self.targets.add(UNKNOWN)
+        elif kind.startswith("CALL") and "INTRINSIC" not in kind:
+            keywords = (
+                ops[k - 1].argument if kind == "CALL_KW" or ops[k - 1].name == "KW_NAMES" else ()
+            )
+            count = argument if kind in _CALLS and isinstance(argument, int) else 99
+            count -= len(keywords) if isinstance(keywords, tuple) else 0
+            name = _callee_of(ops, k)
+            self.arguments[name] = max(count, self.arguments.get(name, 0))
+
+
+writes_of = cached_by_identity(Writes)
+
+
+def _count_of_parameters(code: CodeType) -> int:
+    starred = (code.co_flags & 0b1100).bit_count()  # CO_VARARGS, CO_VARKEYWORDS
+    return code.co_argcount + code.co_kwonlyargcount + starred
+
+
+def _is_in_place(op: Op) -> bool:
+    return op.name == "BINARY_OP" and str(op.argument).endswith("=")
+
+
+def _start_of(ops: Sequence[Op], k: int, operands: int) -> int | None:
+    """Where the last `operands` expressions before instruction `k` begin, if they do not branch."""
+    while operands > 0 and k > 0 and not ops[k].is_target:
+        k -= 1
+        operands -= ops[k].growth
+    return None if operands else k
+
+
+def _variable_at(ops: Sequence[Op], k: int | None) -> str:
+    return str(ops[k].argument) if k is not None and ops[k].name in _VARIABLES else UNKNOWN
+
+
+def _owner_at(ops: Sequence[Op], k: int) -> str:
+    """The `x` of the `x.a = v` or `x.a += v` that instruction `k` ends."""
+    if ops[k - 1].name == "SWAP" and ops[start := _start_of(ops, k - 1, 1) or 0].name == "COPY":
+        k = start
+    is_variable = ops[k - 1].name in (*_VARIABLES, "LOAD_GLOBAL") and not ops[k].is_target
+    return str(ops[k - 1].argument) if is_variable else UNKNOWN
+
+
+def _callee_of(ops: Sequence[Op], k: int) -> str:
+    """The global, free variable or attribute that instruction `k` calls."""
+    count = ops[k].argument
+    if ops[k].name not in _CALLS or not isinstance(count, int):
+        return UNKNOWN
+    if not (start := _start_of(ops, k, count + (ops[k].name == "CALL_KW"))):
+        return UNKNOWN
+    op = ops[start - 2 if ops[start - 1].name == "PUSH_NULL" else start - 1]
+    is_named = op.name in (*ATTRIBUTE_LOADS, "LOAD_GLOBAL", "LOAD_DEREF")
+    return str(op.argument) if is_named and not ops[start].is_target else UNKNOWN
+
+
+def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
+    """For the store at `k`. There are none if its value is new: `0.0`, `a * b`, `np.zeros(3)`."""
+    while (
+        ops[k - 1].name in ("STORE_FAST", "STORE_DEREF", "UNPACK_SEQUENCE") and not ops[k].is_target
+    ):
+        k -= 1
+        if ops[k].name == "UNPACK_SEQUENCE" and ops[k - 1].name in _VARIABLES:
+            break
+    last = ops[k - 1]
+    is_first = ops[k].name == "UNPACK_SEQUENCE" or not ops[k + 1].name.startswith("STORE")
+    if ops[k].is_target or not is_first:
+        return {UNKNOWN}
+    if last.name in _VARIABLES:
+        return {str(last.argument)}
+    if last.name == "BINARY_SUBSCR" or (last.name, last.argument) == ("BINARY_OP", "[]"):
+        return {_variable_at(ops, _start_of(ops, k, 1))}
+    is_new = last.name in ("LOAD_CONST", "LOAD_SMALL_INT", "BINARY_OP", "UNARY_NEGATIVE")
+    return set() if is_new or _callee_of(ops, k - 1) in _MAKERS else {UNKNOWN}
