@@ -9,10 +9,13 @@ from itertools import takewhile
 from types import CodeType
 from typing import NamedTuple, TypeVar
 
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 _ATTRIBUTES = ("LOAD_SUPER_ATTR", "IMPORT_FROM", *ATTRIBUTE_LOADS, *ATTRIBUTE_STORES)
+#: It counts among the attributes of code that could compare two objects, or turn one into text.
+COMPARES_OR_PRINTS = "=="
 _GLOBALS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _NOISE = ("EXTENDED_ARG", "PRECALL", "NOP", "NOT_TAKEN")
 # The arguments of `getattr(a.b, "name")` and `getattr(a.b, "name", default)`.
@@ -61,7 +64,7 @@ class Summary:
         #: The attributes of anything else.
         self.attributes: dict[str, int] = {}
         self.imports: list[Import] = []
-        self.catches = code.co_name == "__exit__"
+        self.catches = False
         self.nested = [id(inner) for inner in code.co_consts if type(inner) is CodeType]
         ops, k = list(ops_of(code)), 0
         while k < len(ops):
@@ -71,6 +74,11 @@ class Summary:
         """Returns how many of the next instructions it has dealt with too."""
         kind, argument, line, is_target, _ = ops[k]
         name, before = argument if isinstance(argument, str) else "", ops[k - 1].argument
+        compares = kind == "CONTAINS_OP" or (kind == "COMPARE_OP" and argument in ("==", "!="))
+        after_literal = ops[k - 1].name in ("LOAD_CONST", "LOAD_SMALL_INT") and not is_target
+        prints = kind.startswith("FORMAT_") or (kind == "LOAD_GLOBAL" and name in ("str", "repr"))
+        if prints or (compares and not after_literal):
+            self.attributes.setdefault(COMPARES_OR_PRINTS, line)
         if kind.endswith("_GLOBAL") or kind in _GLOBALS:
             if name in ("getattr", "hasattr") and (literal := _literal_name(ops[k + 1 : k + 12])):
                 self.attributes.setdefault(literal, line)
@@ -80,8 +88,7 @@ class Summary:
             self.globals.setdefault(Use(name, chain), line)
             return len(chain)
         if kind in _ATTRIBUTES:
-            is_of_literal = ops[k - 1].name == "LOAD_CONST" and not is_target
-            if name != "format" or not is_of_literal or _FIELD_WITH_ATTRIBUTE.search(str(before)):
+            if name != "format" or not after_literal or _FIELD_WITH_ATTRIBUTE.search(str(before)):
                 self.attributes.setdefault(name, line)
         elif kind == "IMPORT_NAME" and isinstance(level := ops[k - 2].argument, int):
             names = before if isinstance(before, tuple) else ()

@@ -33,10 +33,12 @@ class _Hook:
         self.watchers: tuple[Watcher, ...] = ()
         self.events, self._ignored = 0, ignored
         self._previous: Any = None
+        self._is_due = False  # Whether `_previous` has yet to be put back.
 
     def install(self) -> None:
-        if (previous := sys.getprofile()) is not self:
-            self._previous = previous
+        if not self._is_due:
+            self._previous, self._is_due = sys.getprofile(), True
+        previous = self._previous
         # One in C can be put back only by its own `enable`, as cProfile's on Python 3.11.
         if previous is None or callable(previous) or hasattr(previous, "enable"):
             sys.setprofile(self)
@@ -45,6 +47,7 @@ class _Hook:
         return sys.getprofile() is self
 
     def remove(self) -> None:
+        self._is_due = False
         if sys.getprofile() in (self, None):
             if self._previous is None or callable(self._previous):
                 sys.setprofile(self._previous)
@@ -96,6 +99,8 @@ def watched(work: Callable[[], T], watcher: Watcher) -> T:
             _check(hook) if others else _stop(hook)
         finally:
             hook.watchers = others
+            if others and not hook.is_installed():
+                hook.install()
 
 
 def _start(hook: _Hook) -> None:

@@ -23,6 +23,7 @@ from types import (
     MappingProxyType,
     MethodWrapperType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any, TypeVar
 
@@ -30,7 +31,7 @@ import numpy as np
 
 from parallel_ad.observation import trust
 from parallel_ad.observation.classes import FIELDS, Layout, home_of, layout_of
-from parallel_ad.observation.code import Summary, Use, summary_of
+from parallel_ad.observation.code import COMPARES_OR_PRINTS, Summary, Use, summary_of
 from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.records import (
     CONTAINERS,
@@ -55,7 +56,7 @@ MOST_VALUES, MOST_BYTES = 200_000, 64 << 20
 _IMPLIED = frozenset(
     {name for kind in (int, dict, list, np.ndarray, property) for name in dir(kind) if "__" in name}
     | {"__call__", "__getattr__", "__missing__", "__next__", "__enter__", "__exit__", "__del__"}
-    | {"__post_init__", "forward", "shape", "dtype", "ndim", "size"}
+    | {"__post_init__", "forward", "backward", "shape", "dtype", "ndim", "size"}
 ) - {"__doc__", "__class__", "__module__", "__name__", "__dict__"}
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _DRAWS = frozenset(name for name in dir(np.random.Generator) if name[0] != "_")
@@ -91,7 +92,7 @@ class Reach:
         self.lines: dict[str, tuple[CodeType, int]] = {}
         #: Whether trusted code that was reached could change a container or an array, or any
         #: attribute, and the attributes that could be stored besides.
-        self.writes = self.stores_any = False
+        self.writes = self.stores_any = self.has_ufuncs = False
         self.stored: set[str] = set()
         #: By the name that reached it, how many arguments a function takes before its `out`.
         self.inputs: dict[str, int] = {}
@@ -129,6 +130,10 @@ class Reach:
         if opener := self._openers.pop(id(thing), None):
             opener(None)
             self._drain()
+
+    def close(self) -> None:
+        """No more code will run. Without this, only the garbage collector would free it all."""
+        self._openers.clear()
 
     def block(self, reason: str, name: str = "") -> Blocked:
         where = self.lines.get(name.partition("[")[0].rpartition(".")[2], self._where)
@@ -255,8 +260,7 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._add(self._record(Fields, cell, name).take(_CONTENTS), name)
         if id(code) in self.entered:
-            builtins = function.__builtins__  # type: ignore[attr-defined]
-            self._read_globals(code, summary_of(code), function.__globals__, builtins)
+            self._read_globals(code, summary_of(code), function.__globals__, function.__builtins__)
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -367,20 +371,19 @@ class Reach:
                     self._add(value, record.name_of(key))
 
         def opener(names: set[str] | None) -> None:
-            if names is None:
+            if names is None and not layout.is_trusted:
                 self._open_all(record)
-            for key in record.before.keys() & (self.names if names is None else names):
+            for key in record.before.keys() & (record.before if names is None else names):
                 value = record.found[key] = record.before[key]
                 if key == "__match_args__" and type(value) is tuple:
                     self._name(value)
-                if not layout.is_trusted and (key not in _IMPLIED or type(value) not in _METHODS):
+                is_idle = key in _IMPLIED and type(value) in _METHODS
+                if names is not None and not layout.is_trusted and not is_idle:
                     self._add(value, record.name_of(key))
 
         if layout.is_trusted:
-            record.found.update({k: record.before[k] for k in record.before.keys() & self.names})
             record.names = set()
-        else:
-            self._offer(kind, opener, whole=False)
+        self._offer(kind, opener, whole=False)
 
     def _open_all(self, record: Attributes) -> None:
         is_class = issubclass(type(record.holder), type)
@@ -427,6 +430,7 @@ class Reach:
             self._note_method(thing.__name__)
         elif base is np.ufunc:
             self.inputs[name.rpartition(".")[2]] = thing.nin
+            self.has_ufuncs = True
         if layout.has_dict or layout.slots:
             self._visit_attributes(thing, name, layout)
 
@@ -454,11 +458,16 @@ class Reach:
         record = self._record(Attributes, thing, name, self.names) if has_dict else None
         is_opaque = layout is not None and layout.is_opaque
 
+        # A namespace's `==` and `repr` read all of it, and in C.
+        shows_all = self.is_for_guards and layout is not None and layout.base is SimpleNamespace
+
         def opener(names: set[str] | None) -> None:
+            if shows_all and names is not None and COMPARES_OR_PRINTS in names:
+                names = None
             if record is not None:
                 if names is None and is_opaque:
                     public = () if issubclass(type(thing), logging.Logger) else record.before
-                    names = self.names | {key for key in public if key[0] != "_"}
+                    names = self.names | {key for key in public if key[0] != "_"} | {"_groups"}
                 if names is None:
                     self._open_all(record)
                 for key in record.before.keys() & (names or ()):

@@ -40,7 +40,7 @@ def same(old: Any, new: Any) -> bool:
     if kind not in PLAIN:
         return False
     if isinstance(old, np.generic):
-        return old.dtype == new.dtype and old.tobytes() == new.tobytes()
+        return bool(old.dtype == new.dtype and old.tobytes() == new.tobytes())
     # NaN is the same as NaN, and -0.0 is not 0.0.
     return repr(old) == repr(new) if kind in (float, complex, range) else bool(old == new)
 

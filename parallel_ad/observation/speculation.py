@@ -5,9 +5,11 @@ a method that would change a container. Item stores and in-place operators give 
 are undone from the snapshot. A change that the body cannot have made is another thread's: it stays.
 """
 
+import dis
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from types import CellType, FrameType
+from types import CellType, FrameType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,10 +26,13 @@ from parallel_ad.observation.records import (
     Members,
     Record,
 )
+from parallel_ad.observation.trust import is_trusted, module_of
 from parallel_ad.observation.watching import Watch
 from parallel_ad.observation.writes import UNKNOWN, Store, Writes, writes_of
 
 T = TypeVar("T")
+_GENERATORS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_RESUME = dis.opmap["RESUME"]
 
 
 class _Stop(BaseException):
@@ -47,6 +52,7 @@ class _Undoable(Reach):
         super().__init__()
         self._arrays: list[Any] = []
         self._uncopied: list[tuple[Any, str]] = []
+        self._needs_copies = False
         self._arguments: dict[str, int] = {}
         #: The variables that may have led to a write. Their frames keep their last values.
         self._doubts: list[tuple[FrameType, str]] = []
@@ -57,23 +63,28 @@ class _Undoable(Reach):
             self._arguments[name] = max(count, self._arguments.get(name, 0))
         for name, inputs in self.inputs.items():
             self.writes |= self._arguments.get(name, self._arguments.get(UNKNOWN, 0)) > inputs
-        for target in () if self.writes else writes.targets:
+        self.writes |= "at" in self.names and self.has_ufuncs
+        for target in () if self.writes else writes.targets | writes.containers:
             if not all(self._is_own(frame, name) for name in writes.origins(target)):
-                self._doubts.append((frame, target))
-                self.writes |= target in writes.unsteady or target == UNKNOWN
+                self._doubts.append((frame, UNKNOWN if target in writes.unsteady else target))
+                self._needs_copies |= target in writes.targets
         self.copy_arrays()
 
     def copy_arrays(self) -> None:
-        while self._uncopied and (self.writes or self._doubts):
+        while self._uncopied and (self.writes or self._needs_copies):
             self._record(_Copy, *self._uncopied.pop()).take(...)
+
+    def close(self) -> None:
+        super().close()
+        self._doubts.clear()
 
     def undo(self) -> Obstacle | None:
         first = None
         if self.writes or self._doubts or self.stored or self.stores_any:
             changes = [change for change in self.changes() if self._could_change(*change)]
-            for record, key in changes:
+            for record, key in reversed(changes):  # A later copy of a view may hold a write.
                 record.undo(key)
-                first = first or self.changing(record.name_of(key))
+                first = self.changing(record.name_of(key))
         return first
 
     def open_whole(self, thing: object) -> None:
@@ -101,6 +112,8 @@ class _Undoable(Reach):
         """Whether it leads to nothing in the snapshot. The recorder answers for Tensors."""
         if (kind := type(value)) in PLAIN or issubclass(kind, Tensor):
             return True
+        if kind is ModuleType:  # As in `xp.sort(x)`. What its functions write is known by name.
+            return is_trusted(module_of(vars(value)))
         if id(value) in self.things or not depth:
             return False
         if kind is np.ndarray and not value.dtype.hasobject:
@@ -123,6 +136,7 @@ class _Speculation(Watch):
         def undo() -> None:
             changed = self._reach.undo()
             self.obstacle = self.obstacle or changed
+            self._reach.close()
 
         try:
             try:
@@ -146,6 +160,8 @@ class _Speculation(Watch):
         raise _Stop
 
     def _see_own(self, frame: FrameType) -> None:
+        if _is_resumed(frame):
+            return
         super()._see_own(frame)
         writes = writes_of(code := frame.f_code)
         for store in writes.stores:
@@ -175,14 +191,22 @@ class _Speculation(Watch):
             if not issubclass(type(record.holder), type)
         )
 
-    def _see_after_obstacle(self, frame: FrameType, module: str) -> None:
-        if id(frame.f_code) in self._reach.functions:
+    def _see_after_obstacle(self, frame: FrameType) -> None:
+        if id(frame.f_code) in self._reach.functions and not _is_resumed(frame):
             raise _Stop
 
     def _see_builtin(self, frame: FrameType, builtin: object) -> None:
         if self.obstacle is not None:
             raise _Stop
         super()._see_builtin(frame, builtin)
+
+
+def _is_resumed(frame: FrameType) -> bool:
+    """A generator that goes on has been checked, and one that is being closed cannot be stopped."""
+    code = frame.f_code
+    return bool(code.co_flags & _GENERATORS) and frame.f_lasti != 2 * code.co_code[::2].find(
+        _RESUME
+    )
 
 
 def speculate(work: Callable[[], T], roots: Sequence[object]) -> tuple[T, bool]:

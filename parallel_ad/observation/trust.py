@@ -32,17 +32,21 @@ IMPURE_PARTS = ("parallel_ad.storage.", "parallel_ad.nn.init")
 IMPURE = _words("""
     open input eval exec compile globals locals breakpoint __import__ memoryview get_type_hints
     fromfile tofile dump memmap datetime64 seterr geterr seterrcall geterrcall setbufsize
-    set_printoptions get_printoptions seed set_workers get_workers rand random random_array
+    set_printoptions get_printoptions rand random random_array
     redirect_stdout redirect_stderr chdir catch_warnings simplefilter filterwarnings resetwarnings
     basicConfig setLevel addHandler removeHandler disable getEffectiveLevel register
 """)
+_OUR_SETTINGS = _words("seed set_workers get_workers")
 #: Trusted methods that change their object, and functions that change an argument.
-WRITING_METHODS = _words("""
+CONTAINER_METHODS = _words("""
     add append appendleft extend extendleft insert remove pop popleft popitem clear reverse rotate
-    sort update setdefault move_to_end discard difference_update intersection_update
-    symmetric_difference_update fill put partition resize setfield setflags byteswap at setdiag
-    eliminate_zeros __setitem__ __delitem__ __iadd__ __isub__ __imul__ __itruediv__ __ior__
-    __iand__ __ixor__ __ipow__ __setstate__
+    update setdefault move_to_end discard difference_update intersection_update
+    symmetric_difference_update __delitem__
+""")
+WRITING_METHODS = CONTAINER_METHODS | _words("""
+    sort fill put partition resize setfield setflags byteswap at setdiag eliminate_zeros __setitem__
+    __iadd__ __isub__ __imul__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __imatmul__ __ior__
+    __iand__ __ixor__ __ilshift__ __irshift__ __setstate__
 """)
 WRITING_FUNCTIONS = _words("""
     copyto put place putmask put_along_axis fill_diagonal nan_to_num nditer heappush heappop heapify
@@ -90,6 +94,13 @@ def is_trusted_code(code: CodeType, scope: Mapping[str, object]) -> bool:
     """The methods of a class from `make_dataclass` may have the globals of `types`."""
     module = module_of(scope)
     return is_trusted(module) and (code.co_filename != "<string>" or is_ours(module))
+
+
+def is_impure(code: CodeType, module: str) -> bool:
+    """For trusted code."""
+    if module.startswith(IMPURE_PARTS):
+        return code.co_name != "<module>"
+    return code.co_name in (_OUR_SETTINGS if is_ours(module) else IMPURE)
 
 
 def is_ours(module: str) -> bool:

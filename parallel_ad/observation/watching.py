@@ -15,6 +15,8 @@ T = TypeVar("T")
 # The stack is too deep, another thread resized a container, or an object is very odd.
 _MISHAPS = (RuntimeError, TypeError, AttributeError, LookupError, ValueError, MemoryError)
 _CATCHERS = ("suppress.__enter__", "_BaseExitStack.__init__")
+# These use a `__dict__` only for a name that the user's code gave, or that is reached anyway.
+_BY_ONE_NAME = ("training", "_keep", "__get__", "update_wrapper", "<module>")
 
 
 class Watch:
@@ -66,32 +68,28 @@ class Watch:
         elif id(code) in self._scaffolding or code.co_name == "__del__":
             pass
         elif self.obstacle is not None:
-            self._see_after_obstacle(frame, module)
+            self._see_after_obstacle(frame)
         elif id(frame.f_globals) in reach.namespaces and not _is_standard(module):
-            self.catches |= summary_of(code).catches
+            self.catches |= _catches(frame)
             raise Blocked(Obstacle(f"runs `{code.co_name}` by a hidden route", place_in(code)))
 
     def _see_own(self, frame: FrameType) -> None:
         if id(frame.f_code) not in self._reach.entered:
-            self.catches |= summary_of(frame.f_code).catches
+            self.catches |= _catches(frame)
             self._reach.enter(frame)
 
-    def _see_after_obstacle(self, frame: FrameType, module: str) -> None:
-        if not self.catches and not _is_standard(module):
-            self.catches = summary_of(frame.f_code).catches
+    def _see_after_obstacle(self, frame: FrameType) -> None:
+        self.catches = self.catches or _catches(frame)
 
     def _see_trusted(self, frame: FrameType, module: str) -> None:
         code, caller = frame.f_code, frame.f_back
         if code.co_qualname in _CATCHERS:
-            self.catches |= caller is not None and not trust.is_trusted(
-                trust.module_of(caller.f_globals)
-            )
-        elif code.co_name in trust.IMPURE or module.startswith(trust.IMPURE_PARTS):
-            if trust.is_ours(module) and (module + ".").startswith("parallel_ad.random."):
-                return
+            home = trust.module_of(caller.f_globals) if caller else module
+            self.catches |= not trust.is_trusted(home)
+        elif trust.is_impure(code, module):
             while caller and module.startswith(trust.IMPURE_PARTS) and not self._owns(caller):
                 caller = caller.f_back
-            if caller and self._owns(caller) and code.co_name != "<module>":
+            if caller and self._owns(caller):
                 place = place_in(caller.f_code, caller.f_lineno)
                 raise Blocked(Obstacle(f"calls `{code.co_qualname}`", place))
         elif _reads_whole(code, module):
@@ -122,14 +120,19 @@ def _is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names or module.startswith("namedtuple_")
 
 
+def _catches(frame: FrameType) -> bool:
+    """The `try` blocks of the standard library are around its own work, as in `Mapping.get`."""
+    if frame.f_code.co_name == "__exit__":
+        return True
+    return not _is_standard(trust.module_of(frame.f_globals)) and summary_of(frame.f_code).catches
+
+
 def _reads_whole(code: CodeType, module: str) -> bool:
     if module.startswith("parallel_ad.observation") or code.co_name in _BY_ONE_NAME:
         return False
+    if module == "parallel_ad.graph.trees" and "getattr" in code.co_names:
+        return True
     return not trust.READS_WHOLE.isdisjoint(code.co_names)
-
-
-# These use a `__dict__` only for a name that the user's code gave, or that is reached anyway.
-_BY_ONE_NAME = ("training", "_keep", "__get__", "update_wrapper", "<module>")
 
 
 class Observation(Watch):
@@ -145,6 +148,8 @@ class Observation(Watch):
         except BaseException as error:
             self._meet(Obstacle(f"raises {type(error).__name__}", ""))
             raise
+        finally:
+            self._reach.close()
         if self.obstacle is None:
             self.obstacle = hook.unobserved(self._first_change)
         return result

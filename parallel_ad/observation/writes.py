@@ -40,6 +40,8 @@ class Writes:
         self.stores: list[Store] = []
         #: The variables that lead to what is changed in place: `x[i] = v`, `x += v`, `x.fill(v)`.
         self.targets: set[str] = set()
+        #: Those that lead to what only a container could be: `x.append(v)`.
+        self.containers: set[str] = set()
         #: For each variable that is assigned to, those whose objects it may be given.
         self.sources: defaultdict[str, set[str]] = defaultdict(set)
         #: The variables that may be given one object after another.
@@ -72,6 +74,8 @@ class Writes:
         kind, argument, line, *_ = op = ops[k]
         if kind in ATTRIBUTE_STORES:
             self.stores.append(Store(_owner_at(ops, k), str(argument), line))
+            if argument in ("flat", "real", "imag", "shape"):
+                self.targets.add(_variable_at(ops, _start_of(ops, k, 1)))
         elif kind in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
             kind in ("STORE_DEREF", "DELETE_DEREF") and argument in code.co_freevars
         ):
@@ -84,8 +88,9 @@ class Writes:
         elif kind in _ITEM_STORES and ops[k - 1].name != "SWAP":  # Else it ends `x[i] += v`.
             self.targets.add(_variable_at(ops, _start_of(ops, k, _ITEM_STORES[kind])))
         elif kind in ATTRIBUTE_LOADS and argument in trust.WRITING_METHODS:
+            targets = self.containers if argument in trust.CONTAINER_METHODS else self.targets
             if ops[k - 1].name != "LOAD_GLOBAL":  # It may be `np.sort`, which Reach can tell.
-                self.targets.add(_variable_at(ops, _start_of(ops, k, 1)))
+                targets.add(_variable_at(ops, _start_of(ops, k, 1)))
         elif kind in ("LOAD_CONST", "KW_NAMES"):
             words = argument if type(argument) is tuple else (argument,)
             if any(type(word) is str and word in trust.WRITING_KEYWORDS for word in words):

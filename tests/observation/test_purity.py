@@ -238,6 +238,7 @@ def hidden_state(folder):
         "queue": lambda: box.put(1),
         "context variable": lambda: variable.get(),
         "thread local": lambda: getattr(local, "x", 1),
+        "clock in a generator": lambda: sum(time.time() for _ in "ab"),
         "process": lambda: os.getpid(),
         "cache": lambda: cached(),
         "clock": lambda: time.monotonic(),
@@ -336,6 +337,12 @@ a = w.array.reshape(3, 1); a[1:, 0] -= 1
 (lambda a: a.__iadd__(1))(w.array[:2])
 (lambda *a: operator.iadd(*a))(w.array, 1)
 w.array[1:] = 1
+list(w.items.append(k) for k in "ab")
+next(setattr(w, "steps", k) for k in "ab")
+w.array.flat = 1
+xp = np; xp.add.at(w.array, [0], 1)
+xp = np; xp.put(w.array, 0, 1)
+add = w.items.append; list(map(add, [1]))
 w.array[0 if RATE else 1] = 1
 np.add.at(w.array, [0], 1)
 np.copyto(w.array, X)
@@ -380,6 +387,7 @@ def things():
     return {
         "w": World(),
         "config": Config(),
+        "space": types.SimpleNamespace(a=1),
         "slotted": slotted,
         "base": base,
         "thing": type("Thing", (base,), {})(),
@@ -407,6 +415,8 @@ copy.deepcopy([config]) | config.other = 3.0
 config == Config() | config.other = 3.0
 "{0.other}".format(config) | config.other = 3.0
 len(vars(config)) | config.more = 3.0
+space == types.SimpleNamespace(a=1) | space.a = 2
+len(f"{space}") | space.a = 10
 slotted.rate | slotted.rate = -1.0
 hasattr(slotted, "unset") | slotted.unset = 1
 thing.rate | base.rate = 3.0

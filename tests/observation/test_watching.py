@@ -325,7 +325,10 @@ def test_guards_keep_no_model_alive():
 
     net, expired = Net(), []
     reference = weakref.ref(net)
-    guards = guards_of(lambda m: m.method(np.ones(2)), net, expire=lambda: expired.append(1))
+    guards = guards_of(
+        call := lambda m: m.method(np.ones(2)), net, expire=lambda: expired.append(1)
+    )
+    assert guards.hold() and call and not expired
     del net
     gc.collect()
     assert reference() is None and expired and not guards.hold()
@@ -351,7 +354,8 @@ def test_a_class_made_by_the_standard_library_is_the_users():
     kind = dataclasses.make_dataclass("Settings", ["rate"], namespace={"factor": [1]})
     first, second = kind(1.0), kind(1.0)
     for change in lambda: kind.factor.append(2), lambda: setattr(first, "rate", 2.0):
-        guards = guards_of(lambda: (first == second, first.factor))
+        guards = guards_of(read := lambda: (first == second, first.factor))
+        assert guards.hold() and read
         change()
         assert not guards.hold()
 
@@ -359,8 +363,8 @@ def test_a_class_made_by_the_standard_library_is_the_users():
 def test_state_that_python_keeps_in_plain_view_is_guarded(monkeypatch):
     stop = threading.Event()
     for change in stop.set, lambda: monkeypatch.setenv("PARALLEL_AD_TEST_RATE", "2"):
-        guards = guards_of(lambda: (stop.is_set(), os.environ.get("PARALLEL_AD_TEST_RATE")))
-        assert guards.hold()
+        guards = guards_of(read := lambda: (stop.is_set(), os.getenv("PARALLEL_AD_TEST_RATE")))
+        assert guards.hold() and read
         change()
         assert not guards.hold()
 
@@ -384,3 +388,69 @@ def test_a_compiled_function_is_transparent():
     observation = Observation([compiled])
     observation.run(inner)
     assert observation.obstacle is None and observation.reached(config)
+
+
+def test_a_run_leaves_nothing_for_the_garbage_collector():
+    class Holder:
+        rate = 1.0
+
+    def body(holder):
+        h = pure()
+        h += holder.rate
+
+    gc.disable()
+    try:
+        for run in observe, lambda f, x: speculate(lambda: f(x), [f, x]):
+            reference = weakref.ref(holder := Holder())
+            run(body, holder)
+            del holder
+            assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_stop_closes_generators_quietly(monkeypatch):
+    def body():
+        for _ in zip(
+            (k for k in "ab"), (time.time() for _ in "ab"), (k for k in "ab"), strict=True
+        ):
+            pass
+
+    monkeypatch.setattr(sys, "unraisablehook", (errors := []).append)
+    with pytest.raises(Impure):
+        speculate(body, [body])
+    assert errors == []
+
+
+def test_writes_through_overlapping_arrays_are_undone():
+    array = np.zeros(2)
+    holder = types.SimpleNamespace(view=array[:])
+
+    def later():
+        holder.view[1] = 2
+
+    def body():
+        array[0] = 1
+        later()
+
+    with pytest.raises(Impure):
+        speculate(body, [body])
+    assert not array.any()
+
+
+def test_threads_observe_and_check_independently():
+    net, x, results = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), np.ones(2), []
+    shared = guards_of(function := lambda: net(x))
+
+    def work(k):
+        for _ in range(20):
+            net[0].__dict__["bias"] = net[0].bias
+            chosen = function if k % 2 else lambda: time.time()
+            results.append((observe(chosen).obstacle is None) == k % 2 and shared.hold())
+
+    threads = [threading.Thread(target=work, args=(k,)) for k in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [True] * 80
