@@ -80,7 +80,7 @@ __all__ = [
 
 # These are imported on first use, since few programs need them all. So are the submodules.
 _HOMES = {
-    "compiler.cache.jit": "jit",
+    "compiler.jit": "jit",
     "drawing": "draw",
     "profiling.profile": "profile",
     "sharding.data_parallel": "data_parallel",
@@ -108,7 +108,7 @@ if TYPE_CHECKING:
         stats,
         testing,
     )
-    from parallel_ad.compiler.cache.jit import jit
+    from parallel_ad.compiler.jit import jit
     from parallel_ad.drawing import draw
     from parallel_ad.profiling.profile import profile
     from parallel_ad.sharding.data_parallel import data_parallel

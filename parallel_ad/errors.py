@@ -10,7 +10,11 @@ class GraphFreedError(GraphError):
 
 
 class TraceError(RuntimeError):
-    """A function did something that `jit` cannot replay."""
+    """A function did something that a recording of it cannot stand for."""
+
+
+class ShapeError(TraceError):
+    """A shape that depends on values is not the one that was recorded."""
 
 
 class NumberError(TraceError):

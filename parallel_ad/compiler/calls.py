@@ -8,7 +8,7 @@ from parallel_ad.arrays import Array, Value, packed
 from parallel_ad.compiler.buffers.plan import Values
 from parallel_ad.compiler.buffers.sources import external
 from parallel_ad.compiler.buffers.views import Buffer, View
-from parallel_ad.compiler.cache.collector import without_collector
+from parallel_ad.compiler.collector import without_collector
 from parallel_ad.compiler.graph_passes import optimized
 from parallel_ad.compiler.stages import Piece, compile_stages, key_of
 from parallel_ad.graph.mode import changed_mode, current_mode
@@ -17,14 +17,14 @@ from parallel_ad.ir.graph import Graph, Mask, Var, chosen, split, spread
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.transforms.call import Call
-from parallel_ad.transforms.pullbacks import derive, pull_back
+from parallel_ad.transforms.pullbacks import derive, present, pull_back, pullback_of
 
 
-def call_compiled(graph: Graph, inputs: Sequence[Value]) -> Sequence[Value]:
-    """If a backward pass may follow, the call also keeps what that will need."""
+def call_compiled(graph: Graph, inputs: Sequence[Value], prepares: bool) -> Sequence[Value]:
+    """If it `prepares` for a backward pass that may follow, it keeps what that will need."""
     mode = current_mode()
     varied = tuple([isinstance(x, Tensor) and x.requires_grad for x in inputs])
-    expected = varied if mode.recording and mode.tracer is None and any(varied) else None
+    expected = varied if prepares and mode.recording and any(varied) else None
     results: Sequence[Value] = CompiledCall.apply(*inputs, graph=graph, expected=expected)
     return results
 
@@ -121,4 +121,9 @@ class CompiledCall(Call):
             np.zeros(y.shape, y.dtype) if grad is None else np.asarray(grad)
             for y, grad in chosen(zip(self.graph.outputs, grads, strict=True), compiled.seeded)
         ]
-        return spread(compiled.backward(self._kept, inputs, seeds), compiled.reached)
+        found = spread(compiled.backward(self._kept, inputs, seeds), compiled.reached)
+        if (used := present(grads)) == compiled.seeded:
+            return found
+        # What only unused results depend on gets no gradient, which an optimizer tells from zero.
+        reached = pullback_of(self.graph, self._varied, used).reached
+        return [x if is_reached else None for x, is_reached in zip(found, reached, strict=True)]

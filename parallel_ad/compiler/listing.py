@@ -1,35 +1,38 @@
-"""A trace's Graphs and plans, as text for people."""
+"""A call's Graphs and plans, as text for people."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from parallel_ad.compiler.buffers.plan import Plan
-from parallel_ad.compiler.segments import optimized_pieces
-from parallel_ad.compiler.trace import Trace
-from parallel_ad.ir.graph import Graph
+from parallel_ad.compiler.following.stretches import compiled_alone
+from parallel_ad.compiler.graph_passes import optimized
+from parallel_ad.compiler.plans import CompiledGraph
+from parallel_ad.compiler.replaying.journal import Journal
 from parallel_ad.ir.printing import show
 
 
-def list_graphs(trace: Trace) -> str:
-    def both(before: Graph, after: Graph) -> list[str]:
-        return [show(before, "recorded"), show(after, "optimised")] if before.outputs else []
+def list_graphs(journal: Journal) -> str:
+    def both(plan: CompiledGraph) -> list[str]:
+        graph = plan.graph
+        return [show(graph, "recorded"), show(optimized(graph), "optimised")] if graph.steps else []
 
-    pairs = zip(trace.pieces, optimized_pieces(trace.pieces), strict=True)
-    return _with_effects(trace, [both(before.graph, after.graph) for before, after in pairs])
-
-
-def list_trace(trace: Trace) -> str:
-    plans = [stage.plan for stage in trace.stages()]
-    return _with_effects(trace, [_list_plan(plan, "segment") if plan else [] for plan in plans])
+    return _with_effects(journal, both)
 
 
-def _with_effects(trace: Trace, texts: list[Iterable[str]]) -> str:
+def list_plans(journal: Journal) -> str:
+    return _with_effects(journal, lambda x: _list_plan(x.stage.plan, "segment") if x.stage.plan else [])
+
+
+def _with_effects(journal: Journal, describe: Callable[[CompiledGraph], Iterable[str]]) -> str:
     lines: list[str] = []
-    for segment, text in zip(trace.segments, texts, strict=True):
-        lines += text
+    for segment in journal.segments():
+        if segment.plan is not None:
+            lines += describe(segment.plan)
         if segment.effect is not None:
             action = getattr(segment.effect.action, "func", segment.effect.action)
             lines.append(f"effect: {getattr(action, '__qualname__', type(action).__name__)}")
+    if journal.ending is not None:
+        lines += describe(compiled_alone(journal.ending.graph))
     return "\n".join(lines)
 
 

@@ -127,7 +127,7 @@ def mean(value: Value, weight: Value = 1.0) -> Value:
     if value.dtype.kind not in "biufc":
         raise TypeError(f"mean needs numbers, not values of dtype {value.dtype}.")
     dtype = value.dtype if value.dtype.kind in "fc" else np.dtype(float)
-    latest = SimpleNamespace(mean=np.array(unwrap(value), dtype))  # What `jit` traces with.
+    latest = SimpleNamespace(mean=np.zeros(value.shape, dtype))
 
     def exchange(array: Array, weight: Any) -> None:
         total = np.zeros(np.shape(array), wire_dtype(dtype))

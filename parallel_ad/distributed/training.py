@@ -29,7 +29,7 @@ from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed
 from parallel_ad.sharding.batches import batch_in, runs_of
-from parallel_ad.sharding.data_parallel import Sharding, as_one_call
+from parallel_ad.sharding.data_parallel import Sharding, as_one_call, compiled_like
 from parallel_ad.sharding.data_parallel import data_parallel as over_threads
 
 
@@ -81,7 +81,7 @@ def data_parallel(
                 world.report(error)
             raise
 
-    return sharded
+    return compiled_like(loss, sharded)
 
 
 class _Model:

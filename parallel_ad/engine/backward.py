@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.pending import realised
 from parallel_ad.graph.pieces import whole
 from parallel_ad.graph.sparse_gradient import SparseGradient, of_parts
 from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
@@ -27,6 +29,7 @@ from parallel_ad.threads import blas
 
 #: Takes the gradients of a pass, by leaf. None says that a leaf has none.
 Receiver = Callable[[dict[Leaf, Any]], object]
+_entry_of = attrgetter("_entry")
 
 
 def seed_for(output: Value, grad: Any, caller: str) -> Value:
@@ -58,13 +61,36 @@ def run_pass(
 
     They are Tensors if the pass is `differentiable` or traced, and otherwise arrays of their own.
     """
+    tracer: Any = current_mode().tracer
+    if tracer is not None and tracer.is_real:
+        found: dict[Node, Value] = tracer.run_pass(traversal, seeds, retain, differentiable)
+        return found
+    return visit_nodes(traversal, seeds, partial(claim, traversal, retain), differentiable, tap)
+
+
+def claim(traversal: Traversal, retain: bool) -> dict[Node, Any]:
+    """The operations of one pass, ready for their rules."""
+    operations = traversal.claim(retain or current_mode().recording)
+    if any(map(_entry_of, operations.values())):
+        operations |= {node: realised(x) for node, x in operations.items() if x._entry}
+    return operations
+
+
+def visit_nodes(
+    traversal: Traversal,
+    seeds: Sequence[Value],
+    claimed: Callable[[], dict[Node, Any]],
+    differentiable: bool,
+    tap: Tap | None = None,
+) -> dict[Node, Value]:
+    """`run_pass`, with every rule called, on the operations that `claimed` gives."""
     crew, mode = current_crew(), current_mode()
     traced = mode.tracer is not None
 
     def visit() -> dict[Node, Value]:
         # Rules are written as for reals, which is right for the conjugates of the gradients.
         start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
-        operations = traversal.claim(retain or differentiable)
+        operations = claimed()
         check_saved(operations.values())
         kinds = set(map(type, operations.values()))
         operations |= with_reach(traversal.roots, operations, kinds)

@@ -17,6 +17,7 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.stand_ins import as_plain
 from parallel_ad.graph.tensor import Parameter, Tensor, alias, resolved, wrap
 from parallel_ad.kernels.memory import recycling
 
@@ -91,9 +92,9 @@ class Tape:
             )
         if leaf._node is None or not current_mode().recording:
             node = Node(None, (), leaf.shape, leaf.dtype, self._level)
-            return wrap(leaf._data, node, leaf._slot and leaf.detach()._slot)
+            return (leaf if leaf._slot is None else leaf.detach())._with_node(node)
         node = Node(Argument(), (leaf._node,), leaf.shape, leaf.dtype, self._level)
-        return wrap(leaf._data.view(), node, leaf._slot)
+        return wrap(leaf._data.view(), node) if leaf._slot is None else leaf._with_node(node)
 
     def _as_output(self, leaf: Any) -> Tensor:
         if isinstance(leaf, Tensor):
@@ -131,7 +132,7 @@ class Tape:
             if keep_graph:
                 return alias(value)
             if value._slot is not None:
-                return value.detach()
+                return as_plain(value.detach())
             value = value._data
         if keep_graph:
             return wrap(np.asarray(value), None)

@@ -5,46 +5,24 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.tables import Table, results_of
 from parallel_ad.graph.tensor import Tensor, visible_data
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., object])
 
 
-class Stateful:
-    """The base of Module. `jit` replays what a function keeps on one, even counts and lists."""
-
-    def _keep(self, name: str, value: object) -> None:
-        """Store an attribute. A replay calls this, and no `__setattr__` of a subclass."""
-        raise NotImplementedError
-
-
-def walks_members(method: F) -> F:
-    """Tell `jit` that a method reads which Modules and Tensors are within this Module, no more."""
-    vars(method)["walks_members"] = True
-    return method
-
-
-def effect(
-    action: Callable[..., object], *values: Value, changes: Callable[[], Iterable[Tensor]] = tuple
-) -> None:
-    """Call `action` with the values' arrays: now, or under `jit` at this point of every replay.
-
-    `changes` lists the Tensors that it updates, in case they are arguments of the compiled call.
-    """
+def effect(action: Callable[..., object], *values: Value) -> None:
+    """Call `action` with the values' arrays: now, and under `jit` at this point of every replay."""
     if (tracer := current_mode().tracer) is not None:
         tracer.effect(action, values)
-        tracer.note_changes(changes())
     else:
         action(*(value.data if isinstance(value, Tensor) else value for value in values))
 
 
 def read(source: Callable[[], Value]) -> Value:
-    """`source()`: now, or under `jit` at this point of every replay. It must change nothing."""
+    """`source()`: now, and under `jit` at this point of every replay. It must change nothing."""
     tracer = current_mode().tracer
     return source() if tracer is None else tracer.read_once(source)
 
@@ -62,22 +40,28 @@ def in_one_piece(whole: Callable[[], T], in_steps: Callable[[], T]) -> T:
     return whole() if current_mode().tracer is None else in_steps()
 
 
-def follow(source: Callable[[], object]) -> None:
-    """`guard`, for a value that only `jit` needs."""
-    if (tracer := current_mode().tracer) is not None:
-        tracer.guard(source)
-
-
 def guard(source: Callable[[], T]) -> T:
-    """`source()`. Under `jit`, a later call for which it gives another value is traced again."""
+    """`source()`. Under `jit`, no call for which it gives another value is replayed."""
     tracer = current_mode().tracer
     return source() if tracer is None else tracer.guard(source)
 
 
-def refuse_replay(what: str) -> None:
-    """Raise under `jit`, for a use of outside state that cannot be an effect or a read."""
-    if current_mode().tracer is not None:
-        raise TraceError(f"jit cannot replay {what}. Do it outside the compiled function.")
+@contextmanager
+def eagerly(why: str) -> Iterator[None]:
+    """Run a block as if `jit` were not there. In the body of a loop this raises TraceError."""
+    if (tracer := current_mode().tracer) is None:
+        yield
+        return
+    tracer.not_replayed(why)
+    tracer.flush()  # The block may take locks, under which no plan should wait for a permit.
+    with changed_mode(tracer=None):
+        yield
+
+
+def is_from_outside(tensor: Tensor) -> bool:
+    """In a recording: whether it is no value that this one has made."""
+    tracer = current_mode().tracer
+    return tracer is not None and not tracer.owns(tensor)
 
 
 def note_use(tensors: Sequence[Tensor]) -> None:

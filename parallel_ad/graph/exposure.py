@@ -20,6 +20,8 @@ Checksums = dict[object, bytes]
 #: By the id of an array that owns memory: its checksum as it was exposed, if a graph might have
 #: held it then, and the weak reference that removes the entry.
 EXPOSED: dict[int, tuple[bytes | None, object]] = {}
+#: For each call of a compiled function that is under way, and may have yet to read the array.
+BEFORE_EXPOSING: set[Callable[[Array], None]] = set()
 
 
 def _crc(array: Array, known: Checksums | None = None, /) -> bytes:
@@ -45,6 +47,8 @@ def owner_of(array: Array) -> Array:
 
 def expose(array: Array, may_be_saved: bool = True) -> Array:
     key = id(owner := owner_of(array))
+    for warn in list(BEFORE_EXPOSING):
+        warn(owner)
     if key not in EXPOSED:
         # Memory that NumPy did not allocate, such as a mapped file, was never the library's.
         before = checksum(owner) if may_be_saved and owner.base is None else None

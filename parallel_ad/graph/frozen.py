@@ -81,13 +81,14 @@ class StayPacked:
     """The guard of a plan that reads these Parameters' panels. It fails once those do not last."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
+        self._parameters = list(map(weakref.ref, parameters))
         self._calls_since_packing = FEWEST_USES
 
     def __call__(self) -> bool:
-        if not all(is_frozen(w) and id(w) not in _RESTLESS for w in self._parameters):
+        parameters: list[Value] = [reference() for reference in self._parameters]
+        if not all(is_frozen(w) and id(w) not in _RESTLESS for w in parameters):
             return False
-        entries = [(w, KEPT.get(id(w._data))) for w in self._parameters]
+        entries = [(w, KEPT.get(id(w._data))) for w in parameters]
         if not (new := [w for w, entry in entries if entry is None or entry.panels is None]):
             self._calls_since_packing += 1
         elif self._calls_since_packing < FEWEST_USES:

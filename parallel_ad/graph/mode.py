@@ -19,6 +19,8 @@ class Tracer(Protocol):
 
     #: Whether the Graph will be compiled, or is part of one that will.
     compiling: bool
+    #: Whether the function really runs, as under `jit`, and is no body that stands for many runs.
+    is_real: bool
 
     def apply(self, operation: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
         """Run and record one operation."""
@@ -29,8 +31,23 @@ class Tracer(Protocol):
     def repeat(self, step: Any, operands: Sequence[Value]) -> Sequence[Value]:
         """Record a Step that has no gradient again, without running it."""
 
-    def detached(self, slot: Any) -> Any:
-        """The slot of the same value, through which no gradient flows."""
+    def detach(self, tensor: Any) -> Value:
+        """The same value, through which no gradient flows."""
+
+    def share(self, new: Any, tensor: Any) -> None:
+        """Give a new Tensor the value of another."""
+
+    def not_replayed(self, why: str) -> None:
+        """The function does what only its Python can. A body's recorder raises TraceError."""
+
+    def flush(self) -> None:
+        """Compute what is pending."""
+
+    def owns(self, tensor: Any) -> bool:
+        """Whether it is a value of this recording, so that an assignment to it is one too."""
+
+    def note_leaf(self, leaf: Any) -> None:
+        """The function has asked whether it is frozen."""
 
     def value_of(self, tensor: Any, how: str) -> Array:
         """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
@@ -40,9 +57,6 @@ class Tracer(Protocol):
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
         """Have every replay call `action` with the arrays of `values`, at this point."""
-
-    def note_changes(self, tensors: Iterable[Value]) -> None:
-        """The last effect may have given these Tensors new arrays."""
 
     def read(self, source: Callable[[], Value], example: Value) -> Value:
         """A traced value that every replay gets from `source`, in program order."""
@@ -59,7 +73,7 @@ class Tracer(Protocol):
         """A sparse lookup that every replay makes, or None if it can only be a dense one."""
 
     def guard(self, read: Callable[[], T]) -> T:
-        """`read()`. A later call for which it gives another value is traced again."""
+        """`read()`. No call for which it gives another value is replayed."""
 
     def backward(
         self,

@@ -45,6 +45,9 @@ class Operation:
     _settings: dict[str, Any]  # What it was made with, for a Watcher, `again` or another run.
     _side_channels: SideChannels | None = None  # If a user's `forward` left anything in one.
     _origin_line = ""
+    #: Under `jit`: what recorded it, and the Cells of what it saves (graph/pending.py).
+    _entry: Any = None
+    _cells: Sequence[Any] = ()
 
     def save(self, *values: Any) -> None:
         """Keep values for `backward`, which receives them after the gradient."""

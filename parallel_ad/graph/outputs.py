@@ -28,8 +28,9 @@ class Output:
     """Stands where an Operation would, in the node of one output."""
 
     _builtin = True
-    _saved = _origins = _fingerprints = _outputs = ()
+    _saved = _origins = _fingerprints = _outputs = _cells = _varied = ()
     _origin_line = ""
+    _entry = None
 
     def __init__(self, index: int) -> None:
         self.index = index

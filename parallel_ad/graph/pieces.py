@@ -5,6 +5,7 @@ code that knows nothing of shards is right with it, and only pays for joining th
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +13,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.mode import Tracer, current_mode
-from parallel_ad.graph.tensor import Tensor, alias, wrap
+from parallel_ad.graph.pending import Pending, set_class
+from parallel_ad.graph.tensor import Tensor, alias
 
 
 class Cut(NamedTuple):
@@ -124,7 +126,10 @@ class Sharded(Tensor):
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     def _memory(self) -> Array:
-        return self.pieces.parts[0]._data
+        return self.pieces.parts[0]._memory()
+
+    def _with_node(self, node: Any) -> Tensor:
+        return self.pieces.whole()._with_node(node)
 
     def _read(self, how: str) -> Array:
         return self.join()._read(how)  # The caller may write to it, which pieces would not show.
@@ -133,8 +138,7 @@ class Sharded(Tensor):
         return self.join().__reduce__()
 
     def __repr__(self) -> str:
-        whole = self.pieces.whole()
-        return repr(wrap(whole._data, whole._node, whole._slot))
+        return repr(self.pieces.whole())
 
 
 def whole(value: Value) -> Value:
@@ -148,12 +152,24 @@ def first_part(value: Value) -> Value:
 
 def become(tensor: Tensor, value: Tensor) -> None:
     """Give `tensor` the array of `value` and its place in the graph, in pieces if it has them."""
-    if type(tensor) is Sharded or (type(value) is Sharded and type(tensor) is Tensor):
-        tensor.__class__ = Tensor
-        if type(value) is Sharded:
-            tensor._data, tensor._node, tensor._slot = value._outline(), None, value.pieces
-            tensor.__class__ = Sharded
+    if type(tensor) is Tensor or tensor._in_pieces or tensor._is_pending:
+        if value._in_pieces:
+            pieces = value.pieces  # type: ignore[attr-defined]
+            set_class(tensor, Tensor)
+            tensor._data, tensor._node, tensor._slot = value._outline(), None, pieces
+            set_class(tensor, Sharded)
             return
+        if isinstance(value, Pending):
+            # What stands for an array still does, unless it is given a graph.
+            is_plain = type(tensor) is not Pending and tensor._is_pending and value._node is None
+            cell, node, kind = value._cell, value._node, type(tensor) if is_plain else Pending
+            if not tensor._is_pending:
+                cell.call.tensors.append(weakref.ref(tensor))  # type: ignore[arg-type]
+            link = getattr(tensor, "_link", None)
+            set_class(tensor, kind)
+            tensor._cell, tensor._node, tensor._backing, tensor._link = cell, node, None, link  # type: ignore[attr-defined]
+            return
+        set_class(tensor, Tensor)
     tensor._data, tensor._node, tensor._slot = value._data, value._node, value._slot
 
 

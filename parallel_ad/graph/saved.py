@@ -12,7 +12,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.exposure import EXPOSED, Checksums, checksum, owner_of
 from parallel_ad.graph.node import Borrowed, Node
 from parallel_ad.graph.outputs import output_node
-from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.graph.tensor import Tensor, outline, wrap
 from parallel_ad.native import extension
 
 # The user may refill an input before backward. Up to this size we keep a copy. Of a larger array
@@ -100,12 +100,14 @@ def reconnected(node: Node, operation: Any) -> list[Value]:
     """The saved values, with inputs and outputs as Tensors in their places in the graph."""
     values = []
     for value, origin in zip(operation._saved, operation._origins, strict=True):
-        data, slot = (value._data, value._slot) if isinstance(value, Tensor) else (value, None)
         if origin is None:
             place = None
         elif origin >= 0:
             place = node.edges[origin]
         else:
-            place = output_node(node, ~origin, np.asarray(data)) if operation._outputs else node
-        values.append(value if place is None else wrap(np.asarray(data), place, slot))
+            place = output_node(node, ~origin, np.asarray(outline(value))) if operation._outputs else node
+        if place is not None:
+            value = value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
+            value = value._with_node(place)
+        values.append(value)
     return values

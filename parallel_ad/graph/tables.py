@@ -45,7 +45,7 @@ class Table(Tensor):
     _node: Leaf
     _plain_class: type[Tensor]
 
-    def _lend(self) -> Array:
+    def _lent(self) -> Array:
         """While anything holds the array that this gives, no step will write to it."""
         store = self._node.store
         with store.lock:
@@ -54,7 +54,7 @@ class Table(Tensor):
         return whole
 
     # The setter is the slot's own, so that `sync.assign_all` stays one C call.
-    _data = property(_lend, _slot.__set__)
+    _data = property(_lent, _slot.__set__)
 
     # These must not lend the array, or a step on another thread would have to copy it.
     @property

@@ -24,7 +24,7 @@ from parallel_ad.graph.statements import Part, callers_part
 class Tensor(NumPyMethods):
     """An array whose NumPy calls are recorded, so that `backward` can differentiate them."""
 
-    # `_slot` is None, except while `jit` traces: then it stands for the value in the program.
+    # `_slot` is None, except in a recording: then it stands for the value in the program.
     # `_link` is unset, except in a view or a Tensor that refuses assignment (graph/views.py).
     __slots__ = ("__weakref__", "_data", "_link", "_node", "_slot")
     _data: Array
@@ -32,16 +32,21 @@ class Tensor(NumPyMethods):
     _node: Node | None
     _slot: Any
     _in_pieces = False  # See graph/pieces.py.
+    _is_pending = False  # See graph/pending.py.
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
         self._slot = None
-        if not requires_grad and current_mode().tracer is not None:
-            if not isinstance(data, Tensor):
-                data = constant(_numeric(data, "Tensor", False))
-            data = resolved(data)
-        if isinstance(data, Tensor) and data._slot is not None:
-            if data._node is not None and not requires_grad and current_mode().recording:
+        tracer = current_mode().tracer
+        if tracer is not None and not requires_grad and type(self) is Tensor:
+            value = data if isinstance(data, Tensor) else tracer.adopt(_numeric(data, "Tensor"))
+            if (same := resolved(value))._node is not None and current_mode().recording:
                 raise _drops_graph("Tensor(tensor)")
+            self._node = None
+            tracer.share(self, value if value._is_pending else same)
+            return
+        if tracer is not None and tracer.is_real:
+            tracer.not_replayed("makes a Tensor with `requires_grad`")
+        if isinstance(data, Tensor) and data._slot is not None and not data._is_pending:
             self._data, self._slot = data._data, data.detach()._slot
         else:
             self._data = _numeric(data, type(self).__name__, requires_grad)
@@ -68,7 +73,9 @@ class Tensor(NumPyMethods):
     @property
     def requires_grad(self) -> bool:
         """Set it to False to freeze a Parameter: passes that commit later leave `.grad` alone."""
-        return self._node is not None and not self._node.frozen
+        if type(node := self._node) is Leaf and (tracer := current_mode().tracer) is not None:
+            tracer.note_leaf(node)
+        return node is not None and not node.frozen
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -78,9 +85,8 @@ class Tensor(NumPyMethods):
                     "Only a Parameter, or a Tensor made with requires_grad, can change it. Use "
                     "`Tensor(data, requires_grad=True)` or `.detach()` to make another Tensor."
                 )
-        elif self._slot is not None or current_mode().tracer is not None:
-            raise TraceError("Set `requires_grad` outside the function that jit compiles.")
         else:
+            not_replayed("sets `requires_grad`")
             leaf.frozen = not wanted
 
     @property
@@ -89,7 +95,7 @@ class Tensor(NumPyMethods):
         array, guard = self._read("`.data`"), guard_of(self)
         if guard is not None and callers_part() is Part.WRITTEN_DATA:
             return cast(Array, DataWriter(self, guard))
-        return expose(array)
+        return self._lend(array)
 
     @data.setter
     def data(self, value: Any) -> None:
@@ -97,11 +103,7 @@ class Tensor(NumPyMethods):
             self._replace_data(value, is_users=True)
 
     def _replace_data(self, value: Any, is_users: bool = False) -> None:
-        if self._slot is not None or current_mode().tracer is not None:
-            raise TraceError(
-                "jit cannot replay an assignment to `.data`. Update Parameters with an "
-                "optimizer's `step()`, or outside the compiled function."
-            )
+        not_replayed("assigns to `.data`")
         leaf = self._node
         array = _numeric(value, "Tensor.data", leaf is not None)
         if is_users:
@@ -126,11 +128,7 @@ class Tensor(NumPyMethods):
 
         It is an ndarray, or a `SparseGradient` if only sparse lookups have added to it.
         """
-        if current_mode().tracer is not None:
-            raise TraceError(
-                "jit cannot read `.grad`, which changes from call to call. Use an optimizer's "
-                "`step()`, or get gradients as values from `pad.grad`."
-            )
+        not_replayed("reads `.grad`")
         if not isinstance(leaf := self._node, Leaf):
             return None
         with leaf.lock:
@@ -178,7 +176,7 @@ class Tensor(NumPyMethods):
     def detach(self) -> "Tensor":
         """The same values, with no graph."""
         tensor, tracer = resolved(self), current_mode().tracer
-        return wrap(tensor._data, None, tracer.detached(tensor._slot) if tracer else tensor._slot)
+        return tensor._with_node(None) if tracer is None else tracer.detach(tensor)  # type: ignore[no-any-return]
 
     def _outline(self) -> Array:
         """An array of this shape and dtype, whose values may be any."""
@@ -187,6 +185,18 @@ class Tensor(NumPyMethods):
     def _memory(self) -> Array:
         """An array that lies in memory as this does, whose lengths may be any."""
         return self._data
+
+    def _shares_memory_with(self, operand: "Tensor") -> bool:
+        """For the result of an operation."""
+        return np.may_share_memory(self._memory(), operand._memory())
+
+    def _with_node(self, node: Node | None) -> "Tensor":
+        """The same value, at this place in the graph."""
+        return wrap(self._data, node, self._slot)
+
+    def _lend(self, array: Array) -> Array:
+        """Its `array`, for the user to keep and write to."""
+        return expose(array)
 
     def item(self, *index: Any) -> Any:
         return self._read("`.item()`").item(*index)
@@ -224,7 +234,7 @@ class Tensor(NumPyMethods):
             return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
         array = self._convert("Conversion to an ndarray")
         converted = np.array(array, dtype=dtype, copy=copy)
-        return expose(array) if converted is array else converted
+        return self._lend(array) if converted is array else converted
 
     def __dlpack__(
         self,
@@ -237,7 +247,7 @@ class Tensor(NumPyMethods):
         given = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
         # NumPy 2.0 knows only the first.
         options = {name: value for name, value in given.items() if value is not None}
-        return expose(self._convert("Export through DLPack")).__dlpack__(**options)
+        return self._lend(self._convert("Export through DLPack")).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._data.__dlpack_device__()
@@ -301,8 +311,7 @@ class Parameter(Tensor):
     _node: Leaf
 
     def __init__(self, data: Any) -> None:
-        if current_mode().tracer is not None:
-            raise TraceError("Make Parameters outside the function that jit compiles.")
+        not_replayed("makes a Parameter")
         array = data._read("Parameter") if isinstance(data, Tensor) else unmasked(data, "Parameter")
         super().__init__(np.array(array, order="C"), requires_grad=True)
 
@@ -322,7 +331,7 @@ def _restore(
 
 def escaped_trace() -> TraceError:
     return TraceError(
-        "This Tensor was made while jit, vmap or a loop traced a function, and is used outside "
+        "This Tensor was made while vmap or a loop traced a function, and is used outside "
         "that trace or on another thread. Return it from the function instead of storing it."
     )
 
@@ -336,7 +345,7 @@ def _drops_graph(how: str) -> TypeError:
     )
 
 
-def _numeric(data: Any, owner: str, differentiable: bool) -> Array:
+def _numeric(data: Any, owner: str, differentiable: bool = False) -> Array:
     array = np.asarray(unmasked(data, owner))
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{owner} needs numbers, not values of dtype {array.dtype}.")
@@ -371,13 +380,28 @@ def alias(value: Value) -> Value:
     if value._in_pieces and (same := value._in_the_same_pieces()) is not None:  # type: ignore[attr-defined]
         return same
     value = resolved(value)
-    return wrap(value._data, value._node, value._slot)
+    return value._with_node(value._node)
 
 
-def constant(array: Array) -> Tensor:
-    """A new Tensor with no graph, which is a value of the program if `jit` is tracing."""
-    tracer = current_mode().tracer
-    return wrap(array, None) if tracer is None else tracer.adopt(array).detach()
+def constant(array: Array, like: Value = None) -> Tensor:
+    """A new Tensor with no graph, which is a value of the program if `jit` is tracing.
+
+    It stands for a plain array if `like` does.
+    """
+    if current_mode().tracer is None:
+        return wrap(array, None)
+    return operand(array).detach() if hasattr(like, "_settled") else Tensor(array)  # type: ignore[no-any-return]
+
+
+def settled(value: Value) -> Value:
+    """The real ndarray or NumPy scalar, if this is what stands for one under `jit`."""
+    return value._settled() if hasattr(type(value), "_settled") else value
+
+
+def not_replayed(why: str) -> None:
+    """For a use of outside state that is no effect or read. The function's Python must run."""
+    if (tracer := current_mode().tracer) is not None:
+        tracer.not_replayed(why)
 
 
 def operand(array: Array) -> Value:
@@ -415,7 +439,7 @@ def resolved(tensor: Tensor) -> Tensor:
 
 def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | None:
     """For a kept view of a Parameter, such as a tied `w.T`, that view of the Parameter's."""
-    if id(tensor) in stand_ins or type(tensor) is Tensor:
+    if id(tensor) in stand_ins or type(tensor) is Tensor or tensor._is_pending:
         return stand_ins.get(id(tensor))
     link: Any = getattr(tensor, "_link", None)
     if not hasattr(link, "taken") or tensor._node is None:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
+from parallel_ad.graph.pending import set_class
 from parallel_ad.graph.tensor import Tensor, alias, unwrap, visible_data, wrap
 
 
@@ -77,7 +78,7 @@ class Follower(Tensor):
             old_array.shape,
             old_array.dtype,
         ):
-            node = _made_lasting(view._node, source)
+            node = made_lasting(view._node, source)
         link.taken = taken = array, source, unwrap(view), node
         return taken
 
@@ -125,11 +126,19 @@ def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool)
     return Context().run(as_view, view, base, found, argument)  # type: ignore[no-any-return]
 
 
-def _made_lasting(node: Node | None, end: Node | None) -> Node | None:
+def become_follower(view: Tensor) -> None:
+    """For a new view of a Parameter or a Buffer, whose value was left to `jit`."""
+    link = view._link
+    link.taken = _view_of(link.base, link.kind, link.argument, view._node is not None)._link.taken
+    set_class(view, Follower)
+    view._slot = None
+
+
+def made_lasting(node: Node | None, end: Node | None) -> Node | None:
     if node is not None and node is not end and type(node) is Node:
         node.__class__ = _Lasting
         for edge in node.edges:
-            _made_lasting(edge, end)
+            made_lasting(edge, end)
     return node
 
 
@@ -138,14 +147,14 @@ def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) ->
     if isinstance(base, Tensor):
         link = result._link = Link(base)
         link.base, link.kind, link.argument, link.view = base, kind, argument, weakref.ref(result)
-        if type(base) is not Tensor and type(result) is Tensor and current_mode().tracer is None:
+        if result._is_pending:
+            result._cell.call.note_view(result)
+        elif type(result) is Tensor and is_followed(base) and current_mode().tracer is None:
             source = base._node
             # Inside a snapshot, the view is not of the array that the base has now.
             array = visible_data(base)
-            link.taken = array, source, result._data, _made_lasting(result._node, source)
+            link.taken = array, source, result._data, made_lasting(result._node, source)
             result.__class__ = Follower
-        elif type(result) is Tensor and result._slot is not None and is_followed(base_of(base)):
-            _made_lasting(result._node, base._node)  # `jit` takes it again (compiler/tracer.py).
     return result
 
 
@@ -157,7 +166,8 @@ def read_only_view(base: Value, take: Callable[[Value], Value]) -> Value:
 
 def is_followed(base: Tensor) -> bool:
     """Whether its views show the arrays that a step or a load gives it."""
-    return type(base) is not Tensor and not base._in_pieces and base._slot is None
+    is_result = type(base) is Tensor or base._in_pieces or base._is_pending
+    return not is_result and base._slot is None
 
 
 def base_of(value: Value) -> Value:
@@ -169,9 +179,3 @@ def base_of(value: Value) -> Value:
 
 def links_to(base: Tensor) -> list[Link]:
     return [link for link in weakref.getweakrefs(base) if type(link) is Link]
-
-
-def forbid_writes(tensor: Tensor, reason: str) -> Tensor:
-    """Make an assignment to `tensor`, or to a view of it, raise TraceError with this message."""
-    tensor._link = reason
-    return tensor

@@ -9,10 +9,10 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import Tracer, changed_mode, current_mode, restoring_mode
-from parallel_ad.graph.node import Node
+from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.pieces import Sharded
-from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
 from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.ir.integers import ANY
@@ -64,7 +64,7 @@ class _Body(Recorder):
     """Records a function for a transform. What it closes over becomes an input."""
 
     def __init__(self, caller: str, outer: Tracer | None) -> None:
-        super().__init__(exact=False)
+        super().__init__()
         self._caller, self._outer = caller, outer
         self.compiling = outer is not None and outer.compiling
         self.captured: dict[Var, Tensor | WatchedArray] = {}
@@ -105,7 +105,7 @@ class _Body(Recorder):
         return stand_in if type(stand_in) is Number else _alias_of(stand_in)
 
     def value_of(self, tensor: Tensor, how: str) -> Array:
-        if tensor._slot is not None:
+        if tensor._slot is not None and not tensor._is_pending:
             raise TraceError(
                 f"{how} reads a value that {self._caller} is tracing, for which one run stands "
                 "for many, as under jit. Use pad.cond or np.where to choose, pad.while_loop to "
@@ -126,6 +126,13 @@ class _Body(Recorder):
     def guard(self, read: Callable[[], T]) -> T:
         return read() if self._outer is None else self._outer.guard(read)
 
+    def note_leaf(self, leaf: Leaf) -> None:
+        if self._outer is not None:
+            self._outer.note_leaf(leaf)
+
+    def not_replayed(self, why: str) -> None:
+        raise TraceError(f"{self._caller} cannot trace a function that {why}.")
+
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
         raise TraceError(
             f"{self._caller} cannot replay an effect, such as a backward(), an optimizer's step "
@@ -138,12 +145,12 @@ class _Body(Recorder):
 
 
 def _alias_of(tensor: Tensor) -> Tensor:
-    return wrap(tensor._data, tensor._node, tensor._slot)
+    return tensor._with_node(tensor._node)
 
 
 def _unchanging(tensor: Tensor) -> Tensor:
     """A later assignment must not show. But a Parameter is known by its identity."""
-    return tensor if type(tensor) is not Tensor else _alias_of(tensor)
+    return _alias_of(tensor) if type(tensor) is Tensor or tensor._is_pending else tensor
 
 
 def is_array(leaf: object) -> bool:

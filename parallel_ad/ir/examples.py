@@ -7,7 +7,7 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.operation import Operation, run, run_in_c
-from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, outline, wrap
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.indexing import Assign, Index, Scatter
@@ -20,7 +20,7 @@ def note_masks(step: Step, operands: Sequence[Value]) -> None:
     if step.kind in _TAKE_MASKS:
         for var, x in zip(step.inputs[1:], operands[1:], strict=True):
             if var.dtype.kind == "b":
-                var.sample = np.asarray(unwrap(x))
+                var.sample = np.asarray(outline(x))
 
 
 def with_noted_mask(var: Var, x: Value) -> Value:
@@ -31,11 +31,9 @@ def with_noted_mask(var: Var, x: Value) -> Value:
     return x if same or x._slot is None else wrap(var.sample, None, x._slot)
 
 
-def run_on_examples(operation: Operation, operands: Sequence[Value], exact: bool) -> Value:
-    """Unless the examples are `exact`, they may be made up, or meant for another branch."""
+def run_on_examples(operation: Operation, operands: Sequence[Value]) -> Value:
+    """The examples may be made up, or meant for another branch."""
     plain = tuple([wrap(x._data, x._node) if isinstance(x, Tensor) else x for x in operands])
-    if exact:
-        return _run(operation, plain)
     with np.errstate(all="ignore"):
         try:
             return _run(operation, plain)
@@ -52,7 +50,7 @@ def _run(operation: Operation, inputs: tuple[Value, ...]) -> Value:
         if result is not NotImplemented:
             return result
     # Any other `forward` may use the library itself, as it will at a replay.
-    with changed_mode(tracer=None, watcher=None, pinned=None, stand_ins=None):
+    with changed_mode(tracer=None, watcher=None, pinned=None, stand_ins=None, partition=None):
         return run(operation, inputs, current_mode())
 
 

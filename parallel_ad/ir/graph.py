@@ -133,6 +133,11 @@ class Graph:
         steps = [step.reading(fixed) for step in self.steps]
         return Graph(self.inputs[len(fixed) :], steps, [fixed.get(y, y) for y in self.outputs])
 
+    @property
+    def calls_users(self) -> bool:
+        """Whether it runs the `forward` or the rule of a user's Operation."""
+        return any(hasattr(step.kind, "calls_users") for step in self.all_steps())
+
     def __repr__(self) -> str:
         return f"<Graph of {len(self.steps)} steps>"
 

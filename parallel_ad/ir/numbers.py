@@ -209,7 +209,7 @@ def settled(operands: list[Value], operation: Operation) -> list[Value]:
     if all(type(kind) in PYTHON_SCALARS for kind in kinds):
         return operands
     ufunc = getattr(operation, "ufunc", None)
-    dtypes = _loop_dtypes(ufunc, kinds) or [np.result_type(*kinds)] * len(operands)
+    dtypes = loop_dtypes(ufunc, kinds) or [np.result_type(*kinds)] * len(operands)
 
     def cast(x: Value, dtype: DType) -> Value:
         # A truth value widens nothing, and NumPy compares integers with any Python int.
@@ -220,7 +220,7 @@ def settled(operands: list[Value], operation: Operation) -> list[Value]:
     return list(map(cast, operands, dtypes))
 
 
-def _loop_dtypes(ufunc: object, kinds: Sequence[Value]) -> Sequence[DType]:
+def loop_dtypes(ufunc: object, kinds: Sequence[Value]) -> Sequence[DType]:
     if not isinstance(ufunc, np.ufunc) or ufunc.nin != len(kinds):
         return ()
     weak = [type(x) if type(x) in (int, float, complex) else np.result_type(x) for x in kinds]

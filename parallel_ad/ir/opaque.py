@@ -4,7 +4,7 @@ Its forward gives one more result, a *handle* to the fresh node. Its rule become
 the handle, and so are ordered after the forward.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -40,6 +40,20 @@ class Seen(NamedTuple):
     #: For each saved array that the rule depends on: an input's position, or `~` an output's.
     origins: Sequence[int]
 
+    def key(self) -> Hashable:
+        return self.rule._key(), *self.origins
+
+
+def seen_in(user: Operation, inputs: Sequence[Value], result: Value) -> Seen:
+    """For a user's Operation that has run eagerly."""
+    results = result if isinstance(result, tuple) else (result,)
+    layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+    origins = user._origins or [None] * len(user._saved)
+    known, outputs = [k is not None for k in origins], [(y.shape, y.dtype) for y in results]
+    kept = () if user._side_channels is None else user._side_channels.sources
+    rule = Rule(user, layouts, outputs, isinstance(result, tuple), known, kept)
+    return Seen(rule, [k for place in rule.connected if (k := origins[place]) is not None])
+
 
 class UserForward(Builtin):
     """The inputs at the positions `numbers` reach the user's `forward` as Python numbers.
@@ -48,7 +62,7 @@ class UserForward(Builtin):
     """
 
     cost = None  # type: ignore[assignment]
-    _uses_blas = _takes_scalars = runs_unused = True
+    _uses_blas = _takes_scalars = runs_unused = calls_users = True
     seen: Seen
 
     def __init__(
@@ -114,6 +128,7 @@ class RecordedRule(Builtin):
 
     def __init__(self, node: Node, user: Operation) -> None:
         self._name, self._handle, self._edges = name_of(user), boxed(user), node.edges
+        self._handle = vars(user).get("_handle", self._handle)  # Under `jit` it is an input.
         self._saved, self._origins = user._saved, user._origins
         self._outputs = user._outputs
         layouts = [None if edge is None else (edge.shape, edge.dtype) for edge in node.edges]
@@ -136,7 +151,7 @@ class UserCall(Builtin):
     """
 
     cost = None  # type: ignore[assignment]
-    _uses_blas = True
+    _uses_blas = calls_users = True
 
     def __init__(
         self, function: Callable[..., Value], name: str, gives: Layout, taken: int
@@ -200,6 +215,10 @@ class Rule:
         self.kept = kept
         #: Those of all the inputs on which the rule may depend in an unknown way.
         self.hidden = range(len(inputs)) if sum(inexact) > len(self.connected) else sorted(kept)
+
+    def _key(self) -> Hashable:
+        layouts = tuple(self._inputs), tuple(self.outputs)
+        return self._name, *layouts, self.several, tuple(self.connected), tuple(self.hidden)
 
     def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Entry]:
         """An entry for each input. `saved` is the connected values, then any that it may use."""

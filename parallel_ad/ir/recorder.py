@@ -4,7 +4,7 @@ The Graph lets a gradient through exactly where the function did, so replaying i
 differentiates it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -29,12 +29,12 @@ _NO_SETTINGS: Settings = {}
 
 
 class Recorder:
-    """What `jit` and the recording of a body have in common. They differ in what lies outside."""
+    """Its subclasses say how to treat what lies outside the function."""
 
-    def __init__(self, exact: bool) -> None:
+    is_real = False
+
+    def __init__(self) -> None:
         self.steps: list[Step] = []
-        #: Whether the example values are those that the function would really see.
-        self.exact = exact
         # Each Var of ours: itself if no gradient can reach it, else its Detach, once that is made.
         self._detached: dict[Var, Var | None] = {}
 
@@ -56,8 +56,7 @@ class Recorder:
 
     def adopt(self, value: Value) -> Tensor:
         if isinstance(value, Tensor):
-            own = value._slot in self._detached or type(value._slot) is Literal
-            return value if own else self.capture(value)
+            return value if self.owns(value) else self.capture(value)
         if isinstance(value, np.ndarray):
             return self.capture(value)
         data = np.asarray(value)
@@ -69,6 +68,19 @@ class Recorder:
             self._detached[found] = found
             self.steps.append(Step(Detach, _NO_SETTINGS, (var,), (found,)))
         return found
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return wrap(tensor._data, None, self.detached(tensor._slot))
+
+    def share(self, new: Tensor, tensor: Tensor) -> None:
+        tensor = self.detach(self.adopt(tensor))
+        new._data, new._slot = tensor._data, tensor._slot
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor._slot in self._detached or type(tensor._slot) is Literal
+
+    def flush(self) -> None:
+        """Nothing is pending, since nothing really runs."""
 
     def is_live(self, var: Var) -> bool:
         """Whether a gradient can flow from it to an input."""
@@ -90,14 +102,10 @@ class Recorder:
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor | None:
         return None
 
-    def note_changes(self, tensors: Iterable[Tensor]) -> None:
-        """Only `jit` replays effects."""
-
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)
 
     def repeat(self, step: Step, operands: Sequence[Value]) -> list[Tensor]:
-        self.exact = False
         operation = step.operation()
         values = [x if type(x) in PYTHON_SCALARS else self._operand(x, operation) for x in operands]
         inputs = [self.detached(x._slot) if isinstance(x, Tensor) else Literal(x) for x in values]
@@ -137,8 +145,8 @@ class Recorder:
 
     def _record(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
         if sketch := getattr(operation, "sketch", None):
-            operation.forward, self.exact = sketch, False
-        result = run_on_examples(operation, operands, self.exact)
+            operation.forward = sketch
+        result = run_on_examples(operation, operands)
         if sketch:
             del operation.forward
         several = isinstance(result, tuple)

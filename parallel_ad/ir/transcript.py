@@ -27,6 +27,11 @@ class _Made(NamedTuple):
     operation: "weakref.ref[Operation] | None"
 
 
+def _value_of(tensor: Value) -> Value:
+    """What its aliases have in common."""
+    return tensor._cell if tensor._is_pending else tensor._data
+
+
 class Transcript:
     """A Watcher. Whatever the Operations use, and none of them made, is an input.
 
@@ -35,6 +40,8 @@ class Transcript:
 
     def __init__(self, outer: Watcher | None) -> None:
         self._outer = outer
+        #: Whether no Watcher around it needs the values of the operations.
+        self.is_only_watcher: bool = outer is None or getattr(outer, "is_only_watcher", False)
         self._steps: list[Step] = []
         self._made: dict[int, _Made] = {}
         self._given: dict[Hashable, tuple[Var, Value]] = {}
@@ -49,7 +56,7 @@ class Transcript:
         for y in results:
             outputs.append(Var(y.shape, y.dtype))
             maker = y._node and weakref.ref(y._node.operation)
-            self._made[id(y._data)] = _Made(outputs[-1], weakref.ref(y._data), maker)
+            self._made[id(_value_of(y))] = _Made(outputs[-1], weakref.ref(_value_of(y)), maker)
         step = Step(type(operation), operation._settings, operands, tuple(outputs))
         note_masks(step, inputs)
         self._steps.append(step)
@@ -59,11 +66,11 @@ class Transcript:
         return run() if self._outer is None else self._outer.backward(operation, grad, run)
 
     def made(self, value: Value) -> Var | None:
-        if not isinstance(value, Tensor) or (made := self._made.get(id(value._data))) is None:
+        if not isinstance(value, Tensor) or (made := self._made.get(id(_value_of(value)))) is None:
             return None
         maker = made.operation and made.operation()
         same_place = value._node is None or (maker is not None and value._node.operation is maker)
-        return made.var if same_place and made.data() is value._data else None
+        return made.var if same_place and made.data() is _value_of(value) else None
 
     def _operand(self, value: Value) -> Var:
         var = self.made(value) or self._input(value)

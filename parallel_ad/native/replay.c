@@ -1,4 +1,4 @@
-/* `Trace.replay` on arrays. compiler/native_replay.py describes a trace to this file.
+/* `Program.run`. compiler/replaying/native_replay.py describes a Program to this file.
 
    A call's values are numbered. Those that no later stage needs are dropped at once, so that a
    step finds that nobody else holds its gradients. */
@@ -348,7 +348,7 @@ static void destroy(Replay *self) {
 
 PyTypeObject ReplayType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Replay",
-    .tp_doc = "A trace's stages. Call it with the flat arguments, and whether a snapshot is open.",
+    .tp_doc = "A Program's stages. Call it with the flat arguments, and whether a snapshot is open.",
     .tp_basicsize = sizeof(Replay),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,

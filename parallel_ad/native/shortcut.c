@@ -1,24 +1,22 @@
-/* The common case of `Compiled.__call__`: a trace fits the arguments, and all its guards hold.
-   On any doubt this does nothing, and Python decides. compiler/cache/shortcuts.py describes one. */
+/* The common case of `Compiled.__call__`: a Program fits the arguments, and all its guards hold.
+   On any doubt this does nothing, and Python decides. compiler/replaying/shortcuts.py describes one. */
 #include "access.h"
 #include "calls.h"
 
 #define NAMES(X) \
-    X(shortcut) X(tracer) X(watcher) X(in_transform) X(recording) X(pinned) X(_data) X(_node) X(frozen)
+    X(shortcut) X(tracer) X(watcher) X(stand_ins) X(partition) X(recording) X(pinned) X(_data) X(_node) X(frozen)
 DECLARE_NAMES;
 
 /* What an argument must be: the tuple (kind, first, second). */
 enum { LAYOUT, TYPE, IDENTICAL, EQUAL };
-enum { ENOUGH_HITS = 1000 };
 
 /* The objects are borrowed from the description. */
 typedef struct {
     PyObject_HEAD
     PyObject *description, *positional, *named, *entries, *guards, *replay;
-    PyObject *layouts, *frozen, *readings; /* As in `Trace.is_current`. */
-    PyObject *complete;                    /* Does that and more in Python. */
-    int recording, needs_python;
-    atomic_int hits;
+    PyObject *layouts, *frozen, *readings, *twins; /* As in `_Conditions`, in variants.py. */
+    int recording;
+    atomic_llong hits;
 } Shortcut;
 
 static PyTypeObject ShortcutType;
@@ -29,7 +27,11 @@ static bool is_expected(PyObject *value, PyObject *entry) {
     case LAYOUT: return has_layout(value, parts[1], parts[2]);
     case TYPE: return (PyObject *)Py_TYPE(value) == parts[1];
     case IDENTICAL: return value == PyLong_AsVoidPtr(parts[1]);
-    default: return (PyObject *)Py_TYPE(value) == parts[1] && PyObject_RichCompareBool(value, parts[2], Py_EQ) > 0;
+    default:
+        if ((PyObject *)Py_TYPE(value) != parts[1]) return false;
+        if (!PyFloat_CheckExact(value)) return PyObject_RichCompareBool(value, parts[2], Py_EQ) > 0;
+        const double given = PyFloat_AS_DOUBLE(value), expected = PyFloat_AsDouble(parts[2]);
+        return !memcmp(&given, &expected, sizeof given);
     }
 }
 
@@ -60,14 +62,17 @@ static bool matches(const Shortcut *self, PyObject *value, PyObject *structure, 
 
 static bool is_surely_current(const Shortcut *self, PyObject *flat) {
     FOR_EACH(parts, self->layouts) {
-        OWNED *data = is_plain_tensor(parts[0]) ? PyObject_GetAttr(parts[0], name._data) : NULL;
-        if (!(data ? has_layout(data, parts[1], parts[2]) : is_table_like(parts[0], parts[1], parts[2])))
-            return false;
+        if (!is_plain_tensor(parts[0]) && is_table_like(parts[0], parts[1], parts[2])) continue;
+        OWNED *data = PyObject_GetAttr(parts[0], name._data);
+        if (!data || !has_layout(data, parts[1], parts[2])) return false;
     }
     FOR_EACH(parts, self->frozen) {
-        PyObject *tensor = PyLong_CheckExact(parts[0]) ? PyList_GetItem(flat, PyLong_AsSsize_t(parts[0])) : parts[0];
-        OWNED *node = tensor ? PyObject_GetAttr(tensor, name._node) : NULL;
+        OWNED *node = PyObject_GetAttr(parts[0], name._node);
         if (!node || truth_of(node, name.frozen) != (parts[1] == Py_True)) return false;
+    }
+    FOR_EACH(parts, self->twins) {
+        PyObject *first = PyList_GetItem(flat, PyLong_AsSsize_t(parts[0]));
+        if (!first || first != PyList_GetItem(flat, PyLong_AsSsize_t(parts[1]))) return false;
     }
     FOR_EACH(parts, self->readings) {
         OWNED *value = PyObject_CallNoArgs(parts[0]);
@@ -82,9 +87,7 @@ static PyObject *arguments_for(const Shortcut *self, PyObject *args, PyObject *k
     if (!flat || !matches(self, args, self->positional, flat) || !matches(self, kwargs, self->named, flat) ||
         !guards_hold(self->guards))
         return NULL;
-    if (!self->needs_python && is_surely_current(self, flat)) return Py_NewRef(flat);
-    OWNED *completed = PyErr_Occurred() ? NULL : PyObject_CallOneArg(self->complete, flat);
-    return completed && PyList_CheckExact(completed) ? Py_NewRef(completed) : NULL;
+    return is_surely_current(self, flat) ? Py_NewRef(flat) : NULL;
 }
 
 /* take_shortcut(variants, mode, args, kwargs), or NotImplemented before it has done anything. */
@@ -93,7 +96,9 @@ static PyObject *take_shortcut(PyObject *module, PyObject *const *given, Py_ssiz
     PyObject *variants = given[0], *mode = given[1];
     OWNED *tracer = PyObject_GetAttr(mode, name.tracer), *watcher = tracer ? PyObject_GetAttr(mode, name.watcher) : NULL;
     if (!watcher) return NULL;
-    if (tracer != Py_None || watcher != Py_None || truth_of(mode, name.in_transform)) Py_RETURN_NOTIMPLEMENTED;
+    if (tracer != Py_None || watcher != Py_None || truth_of(mode, name.stand_ins) ||
+        truth_of(mode, name.partition))
+        Py_RETURN_NOTIMPLEMENTED;
     const int recording = truth_of(mode, name.recording);
     for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(variants); k++) {
         PyObject *variant = PyTuple_GET_ITEM(variants, k);
@@ -106,14 +111,14 @@ static PyObject *take_shortcut(PyObject *module, PyObject *const *given, Py_ssiz
         OWNED *still = arguments ? PyObject_GetAttr(variant, name.shortcut) : NULL;
         if (PyErr_Occurred()) return NULL;
         if (still != found) continue;
-        if (PEEK(self->hits) < ENOUGH_HITS) self->hits++;
+        atomic_fetch_add_explicit(&self->hits, 1, memory_order_relaxed);
         return replay(self->replay, arguments, truth_of(mode, name.pinned));
     }
     Py_RETURN_NOTIMPLEMENTED;
 }
 
 static PyObject *take_hits(Shortcut *self, PyObject *unused) {
-    return PyLong_FromLong(atomic_exchange(&self->hits, 0));
+    return PyLong_FromLongLong(atomic_exchange(&self->hits, 0));
 }
 
 static bool are_tuples_of(PyObject *tuple, Py_ssize_t length) {
@@ -127,11 +132,12 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     Shortcut *self = (Shortcut *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->description = Py_NewRef(arguments);
-    if (PyArg_ParseTuple(arguments, "OOpOO!OOOpOO!", &self->positional, &self->named, &self->recording,
+    if (PyArg_ParseTuple(arguments, "OOpOO!OOOOO!", &self->positional, &self->named, &self->recording,
                          &self->entries, &GuardsType, &self->guards, &self->layouts, &self->frozen,
-                         &self->readings, &self->needs_python, &self->complete, &ReplayType, &self->replay) &&
+                         &self->readings, &self->twins, &ReplayType, &self->replay) &&
         are_tuples_of(self->entries, 3) && are_tuples_of(self->layouts, 3) &&
-        are_tuples_of(self->frozen, 2) && are_tuples_of(self->readings, 2))
+        are_tuples_of(self->frozen, 2) && are_tuples_of(self->readings, 2) &&
+        are_tuples_of(self->twins, 2))
         return (PyObject *)self;
     refuse("not a shortcut");
     return Py_DECREF(self), NULL;
@@ -149,13 +155,13 @@ static void destroy(Shortcut *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"take_hits", (PyCFunction)take_hits, METH_NOARGS, "The calls that it has served since, up to a limit."},
+    {"take_hits", (PyCFunction)take_hits, METH_NOARGS, "The calls that it has served since."},
     {NULL},
 };
 
 static PyTypeObject ShortcutType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Shortcut",
-    .tp_doc = "A signature, the guards of one trace for it, and that trace's Replay.",
+    .tp_doc = "A signature, the guards of one Program for it, and that Program's Replay.",
     .tp_basicsize = sizeof(Shortcut),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,

@@ -22,7 +22,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from parallel_ad.compiler.cache.origins import is_users
+from parallel_ad.nn.origins import is_users
 from parallel_ad.graph.layouts import as_array, is_torch_tensor
 from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.graph.views import Follower

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from parallel_ad.arrays import Value
-from parallel_ad.graph.effects import refuse_replay
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.threads import sync
 
 # Guards the replacement of any Module's `_hooks`. A call reads that tuple without it.
@@ -12,8 +12,6 @@ _lock = sync.make_lock()
 
 
 class Hook(NamedTuple):
-    """A tuple, which `jit` looks into for functions to follow."""
-
     function: Callable[..., Any]
     before: bool
     with_kwargs: bool
@@ -40,7 +38,7 @@ class HookHandle:
         self.remove()
 
     def _change(self, change: Callable[[tuple[Hook, ...]], tuple[Hook, ...]]) -> None:
-        refuse_replay("adding or removing a forward hook")
+        not_replayed("adds or removes a forward hook")
         attributes = vars(self._module)
         with _lock:
             attributes["_hooks"] = change(attributes.get("_hooks", ()))

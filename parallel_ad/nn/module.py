@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.effects import Stateful, guard, refuse_replay, walks_members
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import (
     TorchState,
     as_foreign,
@@ -46,7 +46,7 @@ from parallel_ad.nn.state import (
     read_state,
     swap_state,
 )
-from parallel_ad.nn.strays import Stray, beside_attributes, reached_from, strays_in
+from parallel_ad.nn.strays import Searched, Stray, beside_attributes, reached_from, strays_in
 from parallel_ad.threads import sync
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ _BOOKKEEPING = {
 }
 
 
-class Module(Stateful):
+class Module(Searched):
     """A model or a part of one: subclass it, set attributes in `__init__`, and write `forward`.
 
     Its Parameters, Buffers and Modules are found among its attributes, and inside the lists,
@@ -99,14 +99,10 @@ class Module(Stateful):
             return call_with_hooks(self, hooks, args, options)
         return self.forward(*args, **options)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._keep(name, value)
-
     @property
     def training(self) -> bool:
-        """False after `eval()`. A compiled function that read this follows its changes."""
-        # Through the attributes, so that a trace does not keep this Module alive.
-        return bool(guard(partial(vars(self).get, "_training", type(self)._training)))
+        """False after `eval()`."""
+        return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:
@@ -187,7 +183,7 @@ class Module(Stateful):
 
     def astype(self, dtype: DTypeLike) -> Self:
         """Convert the floating-point Parameters and Buffers in place, dropping any gradients."""
-        refuse_replay("astype")
+        not_replayed("calls a Module's `astype`")
         if (dtype := np.dtype(dtype)).kind != "f":
             raise TypeError(f"astype: a Module needs a floating-point dtype, not {dtype}.")
         tensors = [t for t in self._named_state(whole=True).values() if t.dtype.kind == "f"]
@@ -209,7 +205,7 @@ class Module(Stateful):
 
         With `layout="torch"`, the matrices of layers are transposed to suit PyTorch's.
         """
-        refuse_replay("state_dict")
+        not_replayed("calls `state_dict`")
         tensors = self._named_state(whole=True)
         arrays = read_state(list(tensors.values()))
         for_torch = is_torch_layout(layout)
@@ -228,7 +224,7 @@ class Module(Stateful):
         `layout` says whether the matrices of layers are given as PyTorch stores them, "torch", or
         as we do, "native". By default their origin decides.
         """
-        refuse_replay("load_state_dict")
+        not_replayed("calls `load_state_dict`")
         if not isinstance(state_dict, Mapping):
             raise TypeError(
                 f"load_state_dict needs a dict of arrays, not {type(state_dict).__name__}. "
@@ -268,14 +264,14 @@ class Module(Stateful):
             storing(twin, name, value)()
         return twin
 
-    def _keep(self, name: str, value: object) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         """What is assigned in a Buffer's place is a Buffer too, and so stays in the state."""
         if isinstance(vars(self).get(name), Buffer) or name in self._empty_buffers:
             if value is None:
                 vars(self)["_empty_buffers"] = self._empty_buffers | {name}
             value = as_buffer(value)
         self._note_layout(name, value)
-        super(Stateful, self).__setattr__(name, value)
+        super().__setattr__(name, value)
 
     def _note_layout(self, name: str, value: object) -> None:
         """The Parameter carries this, since an optimizer knows nothing of its layer."""
@@ -330,7 +326,6 @@ class Module(Stateful):
             for item in contents_of(part)
         )
 
-    @walks_members
     def _search(self) -> tuple[list[tuple[str, "Module | State"]], list[Stray]]:
         """The members by dotted name, and those that are held where the search does not go."""
         walk = _Walk(self, (id(self),), deep=True)
@@ -381,7 +376,6 @@ class Module(Stateful):
                 raise ValueError(f"Two Tensors of this Module are named {name!r}; rename one.")
         return named
 
-    @walks_members
     def _distinct(self, kind: type[T], whole: bool) -> list[tuple[str, T]]:
         found: dict[int, tuple[str, T]] = {}
         for name, member in self._found(whole):
@@ -389,7 +383,6 @@ class Module(Stateful):
                 found.setdefault(id(member), (name, member))
         return list(found.values())
 
-    @walks_members
     def _children(self, ancestors: tuple[int, ...]) -> list[tuple[str, "Module"]]:
         members = _Walk(self, ancestors, deep=False).members
         return [(name, member) for name, member in members if isinstance(member, Module)]
@@ -461,7 +454,7 @@ class _Walk:
 
 
 def _set_training(modules: Iterable[Module], mode: bool) -> None:
-    refuse_replay("switching between train() and eval()")
+    not_replayed("calls `train` or `eval`")
     if not isinstance(mode, bool | np.bool):
         raise TypeError(f"train: mode must be True or False, not {type(mode).__name__}.")
     # One C call, so that an interrupt finds all of them set or none.

@@ -188,12 +188,10 @@ class _BatchNorm(Module):
         return read(statistics)
 
     def _observe(self, mean: Value, variance: Value) -> None:
-        buffers = self.running_mean, self.running_var, self.num_batches_tracked
-        effect(self._track, mean, variance, changes=lambda: buffers)
+        effect(self._track, mean, variance)
 
     def _track(self, mean: Array, variance: Array) -> None:
         averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
-        note_use(averages)  # A compiled loss replays this, and not `forward`.
 
         def update() -> None:
             seen = np.asarray(batches._data + 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, unmasked
 from parallel_ad.graph import trails
-from parallel_ad.graph.effects import refuse_replay
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import (
     ForeignState,
     as_array,
@@ -29,7 +29,7 @@ class Buffer(Tensor):
     __slots__ = ("_guard", "_trail")
 
     def __init__(self, data: Any) -> None:
-        refuse_replay("making a Buffer")
+        not_replayed("makes a Buffer")
         array = data._read("Buffer") if isinstance(data, Tensor) else unmasked(data, "Buffer")
         super().__init__(np.array(array, order="C"))
         # Outside the graph. It lends its lock, and a place in the order that locks are taken in.
@@ -65,8 +65,9 @@ def as_buffer(value: Any) -> Any:
     ):
         return value
     tensor = value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
-    if tensor._slot is not None or tensor.dtype.kind not in "biufc":
-        return value  # A traced value comes here again, as an array, at each replay.
+    if tensor.dtype.kind not in "biufc":
+        return value
+    not_replayed("makes a Buffer")
     buffer = object.__new__(Buffer)
     buffer._data, buffer._node, buffer._slot = tensor._data, tensor._node, None
     buffer._guard = Leaf(tensor.shape, tensor.dtype)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.graph.effects import Stateful
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.nn.attributes import (
     CONTAINERS,
@@ -28,6 +27,10 @@ from parallel_ad.nn.attributes import (
 from parallel_ad.nn.state import State
 
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
+
+
+class Searched:
+    """The base of Module, whose members are found by name."""
 
 
 class Stray(NamedTuple):
@@ -97,7 +100,7 @@ def reached_from(value: object) -> Iterator[object]:
 
 
 def _is_member(value: object) -> bool:
-    return issubclass(type(value), Stateful | Tensor) or is_of_pytorch(value)
+    return issubclass(type(value), Searched | Tensor) or is_of_pytorch(value)
 
 
 def _reached(

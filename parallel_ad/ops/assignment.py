@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from parallel_ad.arrays import Value
-from parallel_ad.errors import GraphError, TraceError
+from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implementation_of, implements
-from parallel_ad.graph.effects import refuse_replay
+from parallel_ad.graph.effects import eagerly, is_from_outside
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.pieces import become, first_part
 from parallel_ad.graph.statements import Part, callers_part
-from parallel_ad.graph.tensor import Tensor, alias, guard_of, resolved
+from parallel_ad.graph.tensor import Tensor, alias, guard_of
 from parallel_ad.graph.views import Link, base_of, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
@@ -27,6 +27,7 @@ from parallel_ad.ops.selection import index_along_axis, within_bounds
 
 T = TypeVar("T")
 Change = Callable[[Value], Value]
+_OUTSIDE = "assigns to a Tensor from outside"
 
 
 class _Pending(threading.local):
@@ -39,6 +40,9 @@ _pending = _Pending()
 
 def update(target: Tensor, change: Change) -> None:
     """Give `target` the value `change(old)`, and bring its base and all their views in line."""
+    if is_from_outside(first_part(base_of(target))):
+        with eagerly(_OUTSIDE):
+            return update(target, change)
     owner, path = _owner_of(target)
 
     def write() -> None:
@@ -61,7 +65,11 @@ def update(target: Tensor, change: Change) -> None:
 @implements("updating")
 def updating(targets: Sequence[Any], work: Callable[[], T]) -> T:
     """Run `work`, which may read `targets` and then assigns to them, as one atomic act."""
-    owners = [_owner_of(target)[0] for target in targets if isinstance(target, Tensor)]
+    targets = [target for target in targets if isinstance(target, Tensor)]
+    if any(is_from_outside(first_part(base_of(target))) for target in targets):
+        with eagerly(_OUTSIDE):
+            return updating(targets, work)
+    owners = [_owner_of(target)[0] for target in targets]
     shared = [owner for owner in owners if guard_of(owner)]
 
     def on_current_values() -> T:
@@ -92,21 +100,14 @@ def _owner_of(target: Tensor) -> tuple[Tensor, list[tuple[Any, Any, Any]]]:
             raise ValueError("This Tensor is a read-only view, as in NumPy. Assign to a `.copy()`.")
         path.append((link.kind.take, link.kind.put, link.argument))
         owner = link.base
-    _check_writable(first_part(owner), link)
+    _check_writable(first_part(owner))
     return owner, path
 
 
-def _check_writable(owner: Tensor, refusal: str | None) -> None:
+def _check_writable(owner: Tensor) -> None:
     mode = current_mode()
-    if refusal is not None:
-        raise TraceError(refusal)
-    if owner._slot is None or isinstance(owner._node, Leaf):
-        refuse_replay("an assignment to a Tensor from outside the function, only to its `.copy()`")
-    elif resolved(owner)._slot is not owner._slot:
-        raise TraceError(
-            "The body of a loop, a branch or vmap cannot assign to a Tensor from outside it. "
-            "Pass that in as a carry or an operand, or assign to its `.copy()`."
-        )
+    if hasattr(owner, "_settled") and (owner._backing or owner._slot is None):  # type: ignore[attr-defined]
+        raise TypeError("Only NumPy can write to this array, since it has real memory.")
     if isinstance(owner._node, Leaf):
         if mode.recording:
             raise GraphError(
@@ -210,7 +211,8 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
         result = target
     else:
         result = compute(target, other)  # Like NumPy's scalars, which never change.
-    is_plain_copy = not is_view and (own := first_part(result))._node is None and own._slot is None
+    is_plain_copy = not is_view and (own := first_part(result))._node is None
+    is_plain_copy = is_plain_copy and (own._is_pending or own._slot is None)
     if is_plain_copy and callers_part() is Part.ITEM_UPDATE:
         _pending.update = result, change
     return result

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, alias, constant, outline, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, constant, outline
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 
@@ -18,7 +18,8 @@ def array(values: Any, dtype: Any = None) -> Tensor:
     value = as_value(values)
     if not isinstance(value, Tensor):
         return Tensor(np.array(unmasked(value, "pad.array"), dtype))
-    return value.astype(value.dtype if dtype is None else dtype)  # type: ignore[no-any-return]
+    new: Tensor = value.astype(value.dtype if dtype is None else dtype)
+    return Tensor(new) if hasattr(new, "_settled") else new
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -31,7 +32,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 def _filled_like(function: Callable[..., Any], fill: Callable[..., Any]) -> None:
     @implements(function)
     def like(a: Value, *args: Any, **options: Any) -> Tensor:
-        return constant(fill(outline(a), *args, **options))
+        return constant(fill(outline(a), *args, **options), a)
 
 
 _filled_like(np.zeros_like, np.zeros_like)
@@ -43,7 +44,7 @@ _filled_like(np.empty_like, np.zeros_like)
 def full_like(a: Value, fill_value: Value, *args: Any, **options: Any) -> Value:
     fill_value = fill_value if isinstance(fill_value, Tensor) else as_value(fill_value)
     if not isinstance(fill_value, Tensor):
-        return constant(np.full_like(outline(a), fill_value, *args, **options))
+        return constant(np.full_like(outline(a), fill_value, *args, **options), a)
     model = np.empty_like(outline(a), *args, **options)
     return np.broadcast_to(fill_value.astype(model.dtype), model.shape).copy()
 

@@ -41,11 +41,6 @@ def split_index(index: Any) -> tuple[Template, list[Value]]:
             template.append(slice(*(n if n is None else operator.index(n) for n in bounds)))
         elif isinstance(item, np.integer) or (_is_integer(item) and known(item) is not None):
             template.append(int(item))
-        elif isinstance(item, str):
-            raise TypeError(
-                f"A Tensor has no column {item!r}. Under jit a DataFrame argument becomes an "
-                "array: pass `dict(frame)` to keep its labels."
-            )
         else:
             array = item if isinstance(item, Tensor | np.ndarray) else np.asarray(item)
             template.append(ARRAY)
@@ -87,7 +82,7 @@ def getitem(x: Value, index: Any) -> Value:
         if arrays:
             y = Index.apply(x, *arrays, template=template)
             if all(map(_is_integer, arrays)) and y.ndim:
-                as_view(y, x, _SLICED_AT_TRACED, (template, [alias(k) for k in arrays]))
+                as_view(y, x, SLICED_AT_TRACED, (template, [alias(k) for k in arrays]))
             return y
     y = Index.apply(x, template=template)
     # A single element is a scalar in NumPy, and no view.
@@ -188,7 +183,7 @@ SLICED = ViewKind(
     lambda base, template: Index.apply(base, template=template),
     lambda base, template, new: Assign.apply(base, new, template=template),
 )
-_SLICED_AT_TRACED = ViewKind(
+SLICED_AT_TRACED = ViewKind(
     lambda base, index: Index.apply(base, *index[1], template=index[0]),
     lambda base, index, new: Assign.apply(base, new, *index[1], template=index[0]),
 )

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from parallel_ad.arrays import Array, Value, unmasked
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, operand, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, operand, outline
 from parallel_ad.ops.batching import Batched, all_batched, shifted
 from parallel_ad.ops.indexing import along
 
@@ -132,7 +132,7 @@ def column_stack(tup: Sequence[Value]) -> Value:
 @implements(np.block)
 def block(arrays: Any) -> Value:
     def examples(nested: Any) -> Any:
-        return [examples(item) for item in nested] if type(nested) is list else unwrap(nested)
+        return [examples(item) for item in nested] if type(nested) is list else outline(nested)
 
     def join(nested: Any) -> tuple[Value, int]:
         """The joined blocks, and how deep their lists nest."""

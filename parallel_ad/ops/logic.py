@@ -131,7 +131,7 @@ def allclose(*args: Value, **options: Value) -> Value:
 @implements(np.array_equal)
 def array_equal(a1: Value, a2: Value, equal_nan: bool = False) -> Value:
     if np.shape(a1) != np.shape(a2):
-        return constant(np.array(False))
+        return constant(np.array(False), a1)
     same = np.equal(a1, a2)
     return np.all(same | (np.isnan(a1) & np.isnan(a2)) if equal_nan else same)
 
@@ -141,7 +141,7 @@ def array_equiv(a1: Value, a2: Value) -> Value:
     try:
         np.broadcast_shapes(np.shape(a1), np.shape(a2))
     except ValueError:
-        return constant(np.array(False))
+        return constant(np.array(False), a1)
     return np.all(np.equal(a1, a2))
 
 

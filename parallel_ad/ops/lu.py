@@ -9,6 +9,8 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.outputs import output_node
+from parallel_ad.graph.pending import realised
+from parallel_ad.graph.tensor import outline
 from parallel_ad.graph.tensor import Tensor, known, wrap
 from parallel_ad.kernels import lu as kernels
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
@@ -197,10 +199,11 @@ def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     hub = factors._node.edges[0]
     if hub is None or not isinstance(hub.operation, LuFactor):
         return None
-    _, own_pivots, again = hub.operation._saved
     if (values := known(pivots)) is None:
+        operation = hub.operation if hub.operation._entry is None else realised(hub.operation)
+        _, own_pivots, again = operation._saved
         same = pivots._slot is getattr(own_pivots, "_slot", None)
     else:
-        same = known(factors) is not None and np.array_equal(values, hub.operation.pivots)
-    node = output_node(hub, 2, factors._data)
-    return wrap(factors._data, node, getattr(again, "_slot", None)) if same else None
+        same = known(factors) is not None and hub.operation._entry is None
+        same, again = same and np.array_equal(values, hub.operation.pivots), factors
+    return again._with_node(output_node(hub, 2, outline(factors))) if same else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor, outline
 from parallel_ad.ops.indexing import ARRAY, Scatter
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached, without_gradient
@@ -126,7 +126,7 @@ for _function in np.nonzero, np.flatnonzero, np.argwhere:
 
 
 def _of_shape(function: Callable[..., Any]) -> None:
-    implements(function)(lambda arr, *args, **options: function(unwrap(arr), *args, **options))
+    implements(function)(lambda arr, *args, **options: function(outline(arr), *args, **options))
 
 
 for _query in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):

@@ -98,7 +98,7 @@ def piecewise(x: Value, condlist: Any, funclist: Sequence[Any], *args: Any, **kw
         masks.append(~np.stack(masks).any(0))
     if len(funclist) != len(masks):
         raise ValueError("piecewise needs one function for each condition, or one more.")
-    y = constant(np.zeros(x.shape, x.dtype))
+    y = constant(np.zeros(x.shape, x.dtype), x)
     for mask, piece in zip(masks, funclist, strict=True):
         y[mask] = piece(getitem(x, mask), *args, **kw) if callable(piece) else piece
     return y

@@ -9,6 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.errors import TraceError
+from parallel_ad.graph.pieces import first_part
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
@@ -111,9 +113,9 @@ _VIEW_OR_COPY = ViewKind(_refuse_assignment, _refuse_assignment)
 def _is_fortran(x: Value, order: str | None) -> bool:
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
-    flags = unwrap(x).flags
-    if order in ("A", "K") and x._slot is not None and x.ndim > 1:
-        raise TraceError(f"jit chooses its own memory layout; use order 'C' or 'F', not {order!r}.")
+    if order in ("A", "K") and x.ndim > 1:
+        not_replayed(f"reshapes in the order {order!r}, which depends on the layout of memory")
+    flags = x._memory().flags
     return order == "F" or (order == "A" and flags.f_contiguous and not flags.c_contiguous)
 
 
@@ -129,14 +131,11 @@ def reshape(
         if _is_fortran(x, order):
             return reshape(x.T, tuple(np.atleast_1d(shape).tolist())[::-1], copy=copy).T
         if order == "K":  # The order of the elements in memory.
-            x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(x._data.strides[k])))
+            x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(x._memory().strides[k])))
     y = Reshape.apply(x, shape=shape)
-    if not x._in_pieces:
-        if x._data.flags.c_contiguous or np.may_share_memory(x._data, y._data):
-            return as_view(y, x, _RESHAPED, y._data.shape)
-    elif y._in_pieces and y.pieces.may_be_a_copy_of(x.pieces):
+    if x._in_pieces and y._in_pieces and y.pieces.may_be_a_copy_of(x.pieces):
         return as_view(y, x, _VIEW_OR_COPY)
-    elif (memory := x._memory()).flags.c_contiguous or np.may_share_memory(memory, y._memory()):
+    if x._memory().flags.c_contiguous or first_part(y)._shares_memory_with(first_part(x)):
         return as_view(y, x, _RESHAPED, y.shape)
     if copy is False:
         raise ValueError("reshape cannot avoid a copy of this Tensor, but copy is False.")

@@ -12,7 +12,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import GraphError
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, known, unwrap
+from parallel_ad.graph.tensor import Tensor, known, outline
 from parallel_ad.kernels.sequences import match_by_value
 from parallel_ad.ops.batching import Batched, Broadcasting, all_batched
 from parallel_ad.ops.elementwise import chain
@@ -195,7 +195,7 @@ def _quantile(
     q = as_value(q) if isinstance(q, list | tuple) else q
     # A float that jit traces is a Tensor, which must not widen float32 any more than a float does.
     is_float = isinstance(q, Tensor) and not q.ndim and (q * np.float32(1)).dtype == np.float32
-    example = unwrap(q).item() if is_float else unwrap(q)
+    example = outline(q).item() if is_float else outline(q)
     dtype = find(np.zeros(1, a.dtype), example, method=method).dtype
     q, axes = as_value(q), axes_of(a, axis)
     rows = as_rows(a, axes)

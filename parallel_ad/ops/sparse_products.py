@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.effects import follow
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.kernels import sparse_products as kernels
 from parallel_ad.kernels.lu import load_lapack
@@ -128,10 +127,9 @@ def is_scipy_sparse(value: object) -> bool:
 
 
 def entries_of(matrix: Any) -> tuple[Array, Pattern]:
-    """The stored values and the pattern of a SciPy matrix. A compiled function follows both."""
+    """The stored values and the pattern of a SciPy matrix."""
     if matrix.ndim != 2:
         raise ValueError(f"A sparse operand must have two axes, not shape {matrix.shape}.")
-    follow(partial(_identity_of, matrix))
     return _entries(matrix if matrix.format in _READ_IN_PLACE else matrix.tocsr())
 
 
@@ -142,13 +140,6 @@ def _entries(matrix: Any) -> tuple[Array, Pattern]:
     form = matrix.format
     indices = (matrix.row, matrix.col) if form == "coo" else (matrix.indices, matrix.indptr)
     return matrix.data, pattern_of(form, *indices, matrix.shape)
-
-
-def _identity_of(matrix: Any) -> object:
-    if matrix.format not in _READ_IN_PLACE:
-        return pickle.dumps(matrix)
-    values, pattern = _entries(matrix)
-    return id(values), pattern
 
 
 def sparse_matmul(values: Value, pattern: Pattern, dense: Value, dense_first: bool) -> Value:

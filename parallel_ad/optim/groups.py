@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array, read_only
-from parallel_ad.graph.effects import effect, read
+from parallel_ad.graph.effects import effect, guard
 from parallel_ad.graph.layouts import as_array, as_foreign, needs_transposing
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.tables import Table
@@ -57,7 +57,7 @@ class Slot:
         """Needs the Parameter's lock. The history, in views that no later step writes through."""
         count, buffers = self.history
         if isinstance(self.parameter, Table):
-            self.parameter._lend()  # Updates under way must end first.
+            self.parameter._lent()  # Updates under way must end first.
         return count, {name: read_only(array) for name, array in buffers.items()}
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
@@ -66,7 +66,7 @@ class Slot:
 
 
 class Group(MutableMapping[str, Any]):
-    """An entry of `param_groups`. Under `jit`, its numbers are read and written at every call."""
+    """An entry of `param_groups`. A setting holds from the next step."""
 
     def __init__(self, parameters: Sequence[Parameter], settings: Settings, guard: Guard) -> None:
         self._slots = tuple(map(Slot, parameters))
@@ -77,10 +77,7 @@ class Group(MutableMapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key == "params":
             return tuple(slot.parameter for slot in self._slots)
-        value = self._settings[key]
-        if key == "betas":
-            return tuple(read(lambda: self._settings[key]))
-        return read(lambda: self._settings[key]) if isinstance(value, float) else value
+        return guard(lambda: self._settings[key])
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":

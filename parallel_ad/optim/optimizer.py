@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Value
-from parallel_ad.graph.effects import effect, refuse_replay
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import as_array, converted, is_torch_layout
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.row_store import Queue, finish
@@ -100,12 +101,12 @@ class Optimizer(ABC):
     @property
     def grad_norm(self) -> float | None:
         """The gradients' 2-norm before scaling, at the latest step that was given `clip_norm`."""
-        refuse_replay("reading grad_norm")
+        not_replayed("reads `grad_norm`")
         return self._grad_norm
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Optimize `param_group["params"]` too, with its other entries in place of the defaults."""
-        refuse_replay("making an optimizer or adding a group to one")
+        not_replayed("makes an optimizer or adds a group to one")
         settings = {**self.defaults, **param_group}
         if "params" not in settings:
             raise ValueError(f'A parameter group needs "params"; this has {list(param_group)}.')
@@ -131,7 +132,7 @@ class Optimizer(ABC):
         Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
         A Parameter without a gradient is left alone. If this raises, nothing has changed.
         """
-        effect(self._step, clip_norm, clip_value, changes=self._trained)
+        effect(self._step, clip_norm, clip_value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""
@@ -142,13 +143,13 @@ class Optimizer(ABC):
 
         With `layout="torch"`, the arrays that belong to the matrices of layers are transposed.
         """
-        refuse_replay("state_dict()")
+        not_replayed("calls `state_dict`")
         state = with_leaves_locked(self._locks(), self._state)
         return transposed_state(state, self._groups, layout) if is_torch_layout(layout) else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, layout: str | None = None) -> None:
         """Restore all of what `state_dict` gave, or raise and restore nothing."""
-        refuse_replay("load_state_dict()")
+        not_replayed("calls `load_state_dict`")
         is_torch_layout(layout)  # Refuses any other word.
         swaps = self._restoring(transposed_state(state_dict, self._groups, layout))
         with_leaves_locked(self._locks(), partial(sync.assign_all, swaps))
@@ -158,9 +159,6 @@ class Optimizer(ABC):
 
     def _slots(self) -> list[Slot]:
         return [slot for group in self._groups for slot in group._slots]
-
-    def _trained(self) -> list[Tensor]:
-        return [slot.parameter for slot in self._slots()]
 
     def _locks(self) -> list[Leaf]:
         return [self._guard] + [x.parameter._node for group in self._groups for x in group._slots]

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parallel_ad.graph.effects import effect, refuse_replay
+from parallel_ad.graph.effects import effect
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.optim.groups import Assignment, Settings, checked
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.threads import sync
@@ -17,7 +18,7 @@ class Schedule:
     _governed: tuple[str, ...] = ("lr", "initial_lr", "first_cycle_lr")
 
     def __init__(self, optimizer: Optimizer, **progress: float) -> None:
-        refuse_replay("making a schedule")
+        not_replayed("makes a schedule")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"{type(self).__name__} needs an optimizer first, not {type(optimizer).__name__}."
@@ -33,7 +34,7 @@ class Schedule:
     @property
     def last_epoch(self) -> int:
         """How many times `step` has been called."""
-        refuse_replay("reading last_epoch")
+        not_replayed("reads `last_epoch`")
         return int(self._progress["last_epoch"])
 
     def get_last_lr(self) -> list[float]:
@@ -42,7 +43,7 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """The schedule's progress, and for each setting that it governs a list over the groups."""
-        refuse_replay("state_dict()")
+        not_replayed("calls `state_dict`")
         with self.optimizer._guard.lock:
             progress, groups = self._progress, self._settings()
         shared = [key for key in self._governed if all(key in group for group in groups)]
@@ -50,7 +51,7 @@ class Schedule:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore the progress and the rates, before or after the optimizer's own state."""
-        refuse_replay("load_state_dict()")
+        not_replayed("calls `load_state_dict`")
         progress = self._progress_in(state_dict)
         saved = {key: state_dict[key] for key in self._governed if key in state_dict}
         count = len(self.optimizer.param_groups)

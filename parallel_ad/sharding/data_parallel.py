@@ -10,19 +10,22 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from parallel_ad.arrays import Value
+from parallel_ad.compiler.jit import Compiled
 from parallel_ad.engine.backward import deliver, leaf_gradients
+from parallel_ad.compiler.jit import Compiled
 from parallel_ad.engine.visitor import Tap
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import snapshot
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.pieces import whole
+from parallel_ad.graph.stand_ins import as_plain
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
 from parallel_ad.sharding.batches import Batch, batch_in, check_axes, runs_of
-from parallel_ad.sharding.calls import LossPartition
+from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import AddOthers, Shards
 
 T = TypeVar("T")
@@ -55,7 +58,12 @@ def data_parallel(
 
         return as_one_call(work)
 
-    return sharded
+    return compiled_like(loss, sharded)
+
+
+def compiled_like(loss: Callable[..., Value], step: Callable[..., Value]) -> Callable[..., Value]:
+    """A compiled loss is compiled with its shards and its backward pass. Its bits never vary."""
+    return Compiled(step, loss._check, always=True) if isinstance(loss, Compiled) else step
 
 
 def as_one_call(work: Callable[[], T]) -> T:
@@ -104,10 +112,10 @@ class Sharding:
         # A shard of one sample would not show how the whole value lies in memory.
         runs = runs_of(own, max(min(self._count, len(own) // 2), 1))
         traced = current_mode().tracer is not None
-        with snapshot([] if traced else self._weights), recycling():
+        with snapshot(self._weights), recycling():
             shards = Shards(batch.samples, runs, add_others, 1 < ranks <= batch.samples < 2 * ranks)
             is_cut = len(runs[0]) < batch.samples
-            partition = LossPartition(shards, batch.arrays if is_cut else None)
+            partition = Partition(shards, batch.arrays if is_cut else None)
             with changed_mode(partition=partition):
                 value = whole(_checked(self._loss(*arguments, **settings)))
             outputs, seeds = [value], [np.full(value.shape, 1 / ranks, value.dtype)]
@@ -117,7 +125,7 @@ class Sharding:
                 outputs, seeds = [value, token], [*seeds, np.zeros(())]
             gradients = leaf_gradients(outputs, seeds, False, "data_parallel", tap)
             loss = value.detach().reshape(())
-        return Pass(loss if traced else loss.data[()], gradients, partition.state)
+        return Pass(as_plain(loss) if traced else loss.data[()], gradients, partition.state)
 
 
 def _tensors_in(parameters: Tree) -> list[Tensor]:

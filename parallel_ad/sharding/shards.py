@@ -99,11 +99,11 @@ def as_tensor(value: Value) -> Tensor:
 
 def _laid_out_like(piece: Tensor, value: Tensor) -> Tensor:
     """The order of the axes in memory decides whether a reshape is a view."""
-    strides = piece._data.strides
-    if piece._data.flags.c_contiguous or not all(strides):
+    strides = piece._memory().strides
+    if piece._memory().flags.c_contiguous or not all(strides):
         return value
     order = sorted(range(piece.ndim), key=lambda axis: -abs(strides[axis]))
-    if value._data.transpose(order).flags.c_contiguous:
+    if value._memory().transpose(order).flags.c_contiguous:
         return value
     packed = Copy.apply(Transpose.apply(value, axes=tuple(order)))
     restored: Tensor = Transpose.apply(packed, axes=tuple(np.argsort(order).tolist()))

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.cache.origins import is_users
+from parallel_ad.nn.origins import is_users
 from parallel_ad.graph.layouts import converted
 from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.graph.tensor import Tensor, guard_of, unwrap

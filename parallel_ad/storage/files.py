@@ -20,7 +20,8 @@ from safetensors.numpy import save_file
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
-from parallel_ad.graph.effects import read_together, refuse_replay
+from parallel_ad.graph.effects import read_together
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import (
     ForeignState,
     TorchState,
@@ -47,7 +48,7 @@ _READABLE = {"BOOL", "BF16", "F16", "F32", "F64", "C64"} | {
 
 def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
     """Write a dict of arrays, numbers or Tensors. A failure leaves the previous file whole."""
-    refuse_replay("save")
+    not_replayed("saves a file")
     if not isinstance(arrays, Mapping):
         raise TypeError(
             f"save takes a path and then a dict of arrays, not {type(arrays).__name__}. "

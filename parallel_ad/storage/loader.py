@@ -14,7 +14,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
-from parallel_ad.graph.effects import refuse_replay
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.randomness import key_stream, next_key, state_of
 from parallel_ad.nn.settings import whole
 from parallel_ad.storage.attributes import Store, rewinding
@@ -69,7 +69,7 @@ class DataLoader:
         return whole_batches + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_replay("an epoch of a DataLoader")
+        not_replayed("starts an epoch of a DataLoader")
         samples, size = self._samples(), self.batch_size
         epoch = self._resumed or _Epoch(next_key(self.generator).tolist())
         self._latest, self._resumed = epoch, None

@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trails, trees
-from parallel_ad.graph.effects import refuse_replay
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.nn.attributes import SCALARS, items_of
@@ -52,7 +52,7 @@ class Run:
         generators: Generators,
         loader: Loaders = None,
     ) -> None:
-        refuse_replay("saving, loading or broadcasting a model")
+        not_replayed("saves, loads or broadcasts a model")
         self._model = model
         self.tensors: dict[str, State] = {}
         self._modules: dict[str, Module] = {}  # By the prefix of their attributes' names.

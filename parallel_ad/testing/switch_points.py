@@ -38,7 +38,7 @@ _SHARING = tuple(
         *(
             "graph/effects",
             "graph/randomness",
-            "compiler/cache/jit",
+            "compiler/jit",
             "compiler/buffers/plan",
             "compiler/buffers/sources",
         ),

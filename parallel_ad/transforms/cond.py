@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.pieces import Sharded
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor, outline
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.integers import Bounds
@@ -101,7 +101,7 @@ def _fitted(graph: Graph, inputs: list[Var], results: list[Value], models: list[
     """With the inputs of both branches, and its Python numbers in the dtypes agreed on."""
     steps, outputs = list(graph.steps), list(graph.outputs)
     for position, (var, model) in enumerate(zip(graph.outputs, models, strict=True)):
-        if var.dtype != (dtype := np.result_type(unwrap(model))):
+        if var.dtype != (dtype := np.result_type(outline(model))):
             cast = _conversion(var, bounds_of(results[position]), dtype)
             steps += [step.reading({cast.inputs[0]: var}) for step in cast.steps]
             outputs[position] = cast.outputs[0]

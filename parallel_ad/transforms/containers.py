@@ -11,7 +11,7 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.pieces import Sharded, first_part
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, outline
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
 from parallel_ad.ir.numbers import is_number, number
@@ -70,7 +70,7 @@ def _array(leaf: Any, what: str) -> Value:
 
 
 def describe(value: Value) -> str:
-    return f"{np.result_type(unwrap(value))}{list(np.shape(value))}"
+    return f"{np.result_type(outline(value))}{list(np.shape(value))}"
 
 
 def traced(value: Value) -> Value:
@@ -98,13 +98,13 @@ def takes_dtype(value: Value, other: Value) -> bool:
     """Whether `value` is a Python number that NumPy would give the dtype of `other`."""
     if not is_number(value) or np.ndim(other):
         return False
-    dtype = np.result_type(unwrap(other))
-    return bool(np.result_type(np.asarray(unwrap(value)).item(), dtype) == dtype)
+    dtype = np.result_type(outline(other))
+    return bool(np.result_type(np.asarray(outline(value)).item(), dtype) == dtype)
 
 
 def converted(value: Value, like: Value) -> Value:
     """A Python number in the dtype of `like`, and a Python number again only if that is one."""
-    dtype = np.result_type(unwrap(like))
+    dtype = np.result_type(outline(like))
     if isinstance(value, Tensor):
         value = value.astype(dtype)
         return number(value) if is_number(like) else value

@@ -11,7 +11,7 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.engine.tape import Tape
 from parallel_ad.graph import trees
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor, outline
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.forward import kinds_on, pushforward_of
@@ -51,7 +51,7 @@ def _jacobian(
         of_chosen, chosen = select_arguments(function, argnums, args, kwargs, caller)
         tape = Tape(of_chosen, chosen, caller, has_aux=False)
         leaves, structure = trees.flatten(tuple(chosen))
-        inputs = [np.asarray(unwrap(x)) for x in leaves if x is not None]
+        inputs = [np.asarray(outline(x)) for x in leaves if x is not None]
         if any(map(np.iscomplexobj, inputs)) and any(map(np.iscomplexobj, tape.outputs)):
             raise TypeError(
                 f"{caller}: a complex result of a complex argument has no single Jacobian unless "

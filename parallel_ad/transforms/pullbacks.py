@@ -38,13 +38,15 @@ def present(values: Sequence[object]) -> Mask:
     return tuple([value is not None for value in values])
 
 
-def derive(function: Callable[..., Sequence[Value]], inputs: Sequence[Var]) -> tuple[Graph, Mask]:
+def derive(
+    function: Callable[..., Sequence[Value]], inputs: Sequence[Value], varied: bool = True
+) -> tuple[Graph, Mask]:
     """The Graph of a function of the library, and which of its results are not None.
 
     The function must close over no array, so that its Graph can be kept and used again.
     """
     with changed_mode(recording=True, tracer=None, pinned=None, stand_ins=None, partition=None):
-        graph, made, _, results = record(function, inputs, "a transform")
+        graph, made, _, results = record(function, inputs, "a transform", varied)
     return graph.with_constants(made), present(results)
 
 

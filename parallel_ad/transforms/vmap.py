@@ -12,7 +12,7 @@ from parallel_ad.engine.anomaly import is_detecting
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.pieces import Sharded, first_part
-from parallel_ad.graph.tensor import Tensor, alias, constant, outline, unwrap
+from parallel_ad.graph.tensor import Tensor, alias, constant, outline
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.kernels.memory import recycling
@@ -122,7 +122,7 @@ def map_over(
     leaves, structure = trees.flatten(result)
     axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
     remaining = zip(outputs, variables, strict=True)
-    in_use = {_memory_of(unwrap(first_part(x))) for x in (*shared, *inputs)}
+    in_use = {_memory_of(outline(first_part(x))) for x in (*shared, *inputs)}
 
     def placed(leaf: Any, axis: int | None, path: str) -> Any:
         if leaf is None or (axis is None and not is_array(leaf)):

@@ -28,7 +28,7 @@ from parallel_ad.compiler.buffers.schedule import Task, schedule
 from parallel_ad.compiler.buffers.trial import Trial, is_fine_grained
 from parallel_ad.compiler.buffers.views import Buffer, View, fresh
 from parallel_ad.compiler.codegen.fusion import generate_kernels
-from parallel_ad.errors import TraceError
+from parallel_ad.errors import ShapeError
 from parallel_ad.graph.frozen import kept_panels
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.kernels.panels import packed_panels
@@ -263,7 +263,7 @@ def _store(
             continue
         result = np.asarray(result)
         if (result.shape, result.dtype) != (view.shape, view.dtype):
-            raise TraceError(
+            raise ShapeError(
                 f"jit needs shapes that do not depend on values, but {step.routine.__name__} gave "
                 f"{result.dtype}{list(result.shape)} where it had given "
                 f"{view.dtype}{list(view.shape)}. Instead of a boolean index, use np.where."

@@ -28,7 +28,7 @@ class _OnePoint(Recorder):
     compiling = False
 
     def __init__(self) -> None:
-        super().__init__(exact=True)
+        super().__init__()
         #: What the function closes over and has a gradient, each with its stand-in's Var.
         self.captured: dict[Node, tuple[Tensor, Var]] = {}
         self.constants: dict[Var, Array] = {}

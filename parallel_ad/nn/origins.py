@@ -1,4 +1,4 @@
-"""Whose code a function or class is, which decides how far `survey` looks into it."""
+"""Whose code a function or class is, which decides whether a checkpoint looks into it."""
 
 import functools
 import os
@@ -8,13 +8,9 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 
 _PACKAGE = __name__.partition(".")[0]
-_LIBRARY = f"{Path(__file__).parents[2]}{os.sep}"
+_LIBRARY = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD = ("<frozen", sysconfig.get_path("stdlib") + os.sep)
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-
-
-def is_ours(function: FunctionType) -> bool:
-    return function.__code__.co_filename.startswith(_LIBRARY)
 
 
 def is_users(thing: FunctionType | type) -> bool:

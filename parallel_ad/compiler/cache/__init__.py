@@ -1,1 +1,0 @@
-"""The entry point of `jit`: signatures, guards, and the traces that they choose between."""

@@ -1,0 +1,1 @@
+"""Following: the function runs, and its operations are matched against recordings."""

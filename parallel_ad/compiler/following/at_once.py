@@ -1,0 +1,134 @@
+"""Operations that cannot be put off: a user's, and those whose shapes depend on values."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.compiler.following.entries import Entry, entry_for
+from parallel_ad.compiler.following.keys import key_of
+from parallel_ad.graph.exposure import owner_of
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.operation import Operation, run
+from parallel_ad.graph.pending import Cell, Pending, pending
+from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.tensor import Tensor, settled, wrap
+from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
+from parallel_ad.ir.opaque import UserForward, boxed, seen_in
+
+if TYPE_CHECKING:
+    from parallel_ad.compiler.following.follower import Following
+
+
+def _run(operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    operation._settings = settings
+    # Its `forward` may use the library itself.
+    with changed_mode(tracer=None, pinned=None, stand_ins=None):
+        work = partial(run, operation, inputs, mode := current_mode())
+        return work() if mode.watcher is None else mode.watcher.forward(operation, inputs, work)
+
+
+def _each(result: Value) -> Sequence[Value]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def eagerly(call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    """As if `jit` were not there, but with stand-ins for arrays, which the library expects."""
+    is_plain = all(type(x) is PendingArray or not isinstance(x, Tensor) for x in inputs)
+    result = _run(operation, inputs, settings)
+    if not is_plain or not any(type(x) is PendingArray for x in inputs):
+        return result
+    cells = [Cell(call, y.shape, y.dtype, _own(y._data)) for y in _each(result)]
+    outputs = tuple([pending(PendingArray, cell, None) for cell in cells])
+    return outputs if isinstance(result, tuple) else outputs[0]
+
+
+def _own(array: Array) -> Array:
+    """A Cell's value must not change when the user writes to what it was taken from."""
+    return array if array.base is None else array.copy("K")
+
+
+def recorded(call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    """It runs now, and has an entry apart from any stretch for replays and backward passes."""
+    operands = [_operand(call, x, operation) for x in inputs]
+    if not any(isinstance(x, Pending) for x in operands):
+        call.not_replayed("applies an Operation to no array")
+        return _run(operation, list(map(settled, inputs)), settings)
+    real = [_real(x, operation) if isinstance(x, Pending) else x for x in operands]
+    given = [x._cell for x in operands if isinstance(x, Pending)]
+    result = _run(operation, real, settings)
+    results = _each(result)
+    arrays = [y._data if operation._builtin and _is_new(y._data, real) else y._data.copy("K") for y in results]
+    cells = [Cell(call, y.shape, y.dtype, y) for y in arrays]
+    edges = [isinstance(x, Tensor) and x._node is not None for x in real]
+    key = (
+        *(type(operation), key_of(settings), current_mode().recording, *edges),
+        *[(x.shape, x.dtype) if isinstance(x, Pending) else (key_of(x),) for x in operands],
+        *[(y.shape, y.dtype) for y in cells],
+        None if operation._builtin else seen_in(operation, real, result).key(),
+    )
+    if (entry := call.tree.apart.get(key)) is None and call.thread and call.may_record():
+        entry = _record(operation, settings, operands, real, result)
+        entry = call.tree.apart.setdefault(key, entry)
+        call.new_entries, call.tree.entries = call.new_entries + 1, call.tree.entries + 1
+    if entry is not None:
+        handle = [] if operation._builtin else [Cell(call, (), np.dtype(object), boxed(None))]
+        if entry.has_node:
+            operation._entry, operation._cells = entry, [*entry.pick(given + cells), *handle]
+            for cell in handle:
+                cell.array = boxed(_without_cells(operation))
+        if call.journal is not None:
+            call.journal.at_once(entry.graph, given, cells + handle)
+    made = Pending if Pending in map(type, operands) else PendingArray
+    outputs = tuple([pending(made, cell, y._node) for cell, y in zip(cells, results, strict=True)])
+    return outputs if isinstance(result, tuple) else outputs[0]
+
+
+def _without_cells(operation: Operation) -> Operation:
+    """The same instance to its rule, but one whose handle makes no cycle."""
+    twin = object.__new__(type(operation))
+    vars(twin).update(vars(operation), _cells=(), _entry=None)
+    return twin
+
+
+def _operand(call: "Following", value: Value, operation: Operation) -> Value:
+    is_array = isinstance(value, np.ndarray | Tensor) and value.dtype.kind in "biufc"
+    if not is_array or hasattr(value, "mask"):
+        return value
+    tensor = call.own(value)
+    if not operation._builtin or isinstance(tensor._cell.source, np.generic) or (
+        tensor._backing is not None and tensor._backing.copy is not None
+    ):
+        tensor = call.adopt(tensor)
+    if isinstance(tensor._cell.source, np.generic):
+        return pending(type(tensor), call.inputs.constant(tensor._cell.value()), tensor._node)
+    return tensor
+
+
+def _real(x: Pending, operation: Operation) -> Tensor:
+    # A user's `forward` may keep its inputs, or write to them.
+    array = x._cell.value()
+    return wrap(array if operation._builtin else array.copy("K"), x._node)
+
+
+def _is_new(array: Array, inputs: Sequence[Value]) -> bool:
+    return all(owner_of(array) is not owner_of(x._data) for x in inputs if isinstance(x, Tensor))
+
+
+def _record(
+    operation: Operation, settings: Settings, operands: list[Any], real: list[Value], result: Value
+) -> Entry:
+    given = [x._cell if isinstance(x, Pending) else Literal(x) for x in operands]
+    entry = entry_for(None, operation, settings, given, (), result, None)
+    entry.has_run, entry.state, entry._strides = True, {}, ()
+    if not operation._builtin:
+        assert entry.graph is not None
+        (step,) = entry.graph.steps
+        seen = seen_in(operation, real, result)
+        wrapped = {"kind": type(operation), "settings": settings, "numbers": (), "seen": seen}
+        outputs = (*step.outputs, Var((), np.dtype(object)))
+        steps = [Step(UserForward, wrapped, step.inputs, outputs)]
+        entry.graph = Graph(entry.graph.inputs, steps, outputs)
+    return entry

@@ -1,0 +1,246 @@
+"""The state of one followed call: its pending stretch, and how that gets computed."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
+from threading import get_ident
+from typing import Any, TypeVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.compiler.following.checking import compare
+from parallel_ad.compiler.following.entries import Entry, graph_of
+from parallel_ad.compiler.following.inputs import Inputs
+from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
+from parallel_ad.compiler.following.stretches import Stretch
+from parallel_ad.compiler.plans import CompiledGraph
+from parallel_ad.compiler.replaying.journal import Journal
+from parallel_ad.compiler.replaying.native_replay import native_plan
+from parallel_ad.graph.exposure import BEFORE_EXPOSING
+from parallel_ad.graph.frozen import is_frozen
+from parallel_ad.graph.mode import Mode, changed_mode, current_mode
+from parallel_ad.graph.pending import Cell, Pending
+from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.tensor import Parameter
+from parallel_ad.ir.graph import Var
+from parallel_ad.observation import Obstacle, unobserved, users_line
+from parallel_ad.threads import sync
+
+T = TypeVar("T")
+
+
+def _numpys_error_state() -> ContextVar[object]:
+    before = copy_context()
+    with np.errstate(over="print"):
+        return next(x for x, value in copy_context().items() if before.get(x) is not value)
+
+
+#: Gives an object that is replaced whenever `np.errstate` changes. `np.geterr` takes much longer.
+error_state = _numpys_error_state().get
+_harmless_state = [error_state()]
+
+
+def raises_on_errors() -> bool:
+    """Whether NumPy is to do more than warn of a floating-point error. A plan notices none."""
+    if (state := error_state()) is _harmless_state[0]:
+        return False
+    if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+        return True
+    _harmless_state[0] = state
+    return False
+
+
+class Call:
+    """With `may_record`, it may record whatever its function has recorded before."""
+
+    compiling = is_real = True
+    #: A rehearsal leaves out the library's effects and draws.
+    rehearsal = is_checked = has_second_order = False
+
+    def __init__(self, recordings: Recordings, journal: Journal | None, may_record: bool) -> None:
+        self.recordings, self.tree, self.journal = recordings, recordings.tree, journal
+        self.stretch, self.inputs = Stretch(self.tree.root), Inputs(self)
+        self.tensors: list[weakref.ref[Pending]] = []
+        self.is_open = True
+        #: The calling thread, until the call has ended or has gone on eagerly.
+        self.thread: int | None = get_ident()
+        self.outer_mode: Mode = current_mode()
+        #: The first thing that it did which a replay could not.
+        self.obstacle: Obstacle | None = None
+        self.has_given_up = False
+        self.new_entries = self.value_count = 0
+        self.new_plans: list[CompiledGraph] = []
+        self._may_record = may_record
+        # Held while a plan reads the inputs, so that no other thread is handed one of them.
+        self._running = sync.make_lock()
+        BEFORE_EXPOSING.add(self._protect)
+
+    def is_following(self) -> bool:
+        return self.thread == get_ident() and current_mode().tracer is not None
+
+    def not_replayed(self, why: str) -> None:
+        if self.obstacle is None and self.is_open:
+            self.obstacle = Obstacle(why, users_line())
+            self.journal = self.journal if self.rehearsal else None
+
+    def may_record(self) -> bool:
+        """If not, what is pending has been computed, and the rest of the call runs eagerly."""
+        self._may_record = self._may_record or self.recordings.may_record()
+        if self._may_record and (len(self.new_plans) < MOST_PLANS_A_CALL or self.recordings.always):
+            return True
+        self.obstacle = None
+        self.not_replayed("keeps taking new paths")
+        self.has_given_up, self.thread = True, None
+        self.compute_eagerly()
+        return False
+
+    def added(self, key: Hashable, entry: Entry) -> Entry:
+        """Threads may race to add it, and then go on with the same one."""
+        assert entry.parent is not None
+        self.new_entries += 1
+        self.tree.entries += 1
+        return entry.parent.children.setdefault(key, entry)
+
+    def enter(self, cell: Cell) -> bool:
+        """Make a computed value an input of the stretch. False if the call has given up."""
+        stretch, key = self.stretch, (cell.shape, cell.dtype)
+        if cell.array is None:  # Its own stretch has failed.
+            self.compute(cell)
+        if (entry := stretch.entry.children.get(key)) is None:
+            if not self.may_record():
+                return False
+            entry = self.added(key, Entry(stretch.entry, [Var(*key)]))
+        source, cell.index = cell.source, len(stretch.cells)
+        if type(source) is Parameter and source._node.frozen and is_frozen(source):
+            stretch.frozen[cell.index] = source
+        stretch.cells.append(cell)
+        cell.stretch, stretch.entry = stretch, entry
+        return True
+
+    def compute(self, cell: Cell) -> Array:
+        stretch, number = cell.stretch, cell.index
+        if cell.array is None and stretch is self.stretch and self.thread == get_ident():
+            self.flush()
+        if cell.array is not None:
+            return cell.array
+        # Another thread must not cut the stretch, or the caller's bits would depend on its timing.
+        (array,) = unobserved(partial(stretch.preview, [number], {}))
+        if stretch is not self.stretch:
+            cell.array = array
+        return array  # type: ignore[no-any-return]
+
+    def flush(self) -> None:
+        if self.stretch.entry.depth and self.thread == get_ident():
+            self.inputs.before_flush()
+            self.run(self.stretch.held())
+
+    def run(self, wanted: tuple[int, ...]) -> None:
+        """End the stretch, and give the Cells with these numbers their arrays."""
+        stretch = self.stretch
+        key = (wanted, *map(id, stretch.frozen.values())) if stretch.frozen else wanted
+        plan: CompiledGraph | None = stretch.entry.plans.get(key)
+        if plan is None or (plan.stays_packed and not plan.stays_packed()):
+            if not self.may_record():
+                return
+            plan = stretch.entry.plans[key] = unobserved(partial(self._compile, wanted))
+        cells = stretch.cells
+        inputs = [cells[k] for k in stretch.entry.numbers()[0]]
+        # If the plan raises, what is pending can still be computed one value at a time.
+        self.stretch = Stretch(self.tree.root)
+        self.value_count += len(cells)
+        results = unobserved(partial(self._run_plan, plan, inputs))
+        if self.is_checked and not plan.graph.calls_users:
+            compare(results, stretch.preview(wanted))
+        for number, array in zip(wanted, results, strict=False):
+            cells[number].array = array
+        if self.journal is not None:
+            self.journal.plan(plan, inputs, [cells[k] for k in wanted])
+        _release(stretch)
+
+    def _compile(self, wanted: Sequence[int]) -> CompiledGraph:
+        stretch = self.stretch
+        positions = {number: k for k, number in enumerate(stretch.entry.numbers()[0])}
+        frozen = {positions[number]: w for number, w in stretch.frozen.items()}
+        plan = CompiledGraph(graph_of(stretch.entry, wanted), frozen)
+        plan.native = native_plan(plan)
+        self.tree.plans += 1
+        self.new_plans.append(plan)
+        return plan
+
+    def _run_plan(self, plan: CompiledGraph, inputs: list[Cell]) -> list[Array]:
+        if plan.is_native and self.outer_mode.watcher is None:
+            with self._running:
+                return plan.native([cell.array for cell in inputs], False)  # type: ignore[no-any-return]
+        arrays = [cell.value() for cell in inputs]
+        return self.outside(partial(plan.run, arrays), pinned=None, stand_ins=None, partition=None)
+
+    def outside(self, work: Callable[[], T], **changes: Any) -> T:
+        """Run the library's own `work` as the caller of the compiled function would."""
+        with changed_mode(tracer=None, watcher=self.outer_mode.watcher, **changes):
+            return work()
+
+    def compute_eagerly(self) -> None:
+        """End the stretch without a plan."""
+        stretch = self.stretch
+        self.inputs.before_flush()
+        wanted, self.stretch = stretch.held(), Stretch(self.tree.root)
+        for number, array in zip(wanted, unobserved(partial(stretch.preview, wanted)), strict=True):
+            stretch.cells[number].array = array
+        _release(stretch)
+
+    def end_stretch(self) -> None:
+        """Nothing needs its values any more."""
+        self.value_count += len(self.stretch.cells)
+        _release(self.stretch)
+        self.stretch = Stretch(self.tree.root)
+
+    def _protect(self, owner: Array) -> None:
+        with self._running:
+            if (inputs := self.inputs) is not None:
+                inputs.protect(owner)
+
+    def kept_tensors(self) -> list[Pending]:
+        """Those that something still holds."""
+        self.inputs.before_flush()
+        return [x for x in map(_target, self.tensors) if x is not None and x._is_pending]
+
+    def kept_tensors_matter(self) -> bool:
+        """Whether any of those has yet to be computed, or has a graph."""
+        return any(x._cell.array is None or x._node is not None for x in self.kept_tensors())
+
+    def abort(self) -> None:
+        """After an exception. What the function has stored still gets its values."""
+        self.thread = None
+        with suppress(Exception):  # Then whoever asks for such a value gets the error.
+            self.compute_eagerly()
+
+    def close(self, has_live_graph: bool) -> None:
+        """It is safe to repeat this."""
+        kept = self.kept_tensors()
+        self.inputs.close(has_live_graph or bool(kept))
+        self.is_open, self.thread, self.tensors = False, None, []
+        for tensor in kept:
+            if type(tensor) is PendingArray:
+                tensor.keep()
+        BEFORE_EXPOSING.discard(self._protect)
+        if not self.stretch.entry.depth:
+            self.end_stretch()
+
+    def forget(self) -> None:
+        """Kept Cells hold the call, which must not hold anything of theirs or of the function's."""
+        self.journal, self.new_plans = None, []
+        self.stretch = self.tree = self.recordings = self.outer_mode = self.inputs = None  # type: ignore[assignment]
+
+    def note_view(self, view: Value) -> None:
+        raise NotImplementedError
+
+
+_target = weakref.ref.__call__
+
+
+def _release(stretch: Stretch) -> None:
+    for cell in stretch.cells:
+        cell.stretch = None

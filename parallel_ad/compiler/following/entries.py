@@ -1,0 +1,168 @@
+"""The tree of a function's recordings. A path from its root is one stretch of operations.
+
+The values of a stretch are numbered as they come. An operand's *code* is that number if it has no
+place in the graph, and the number's complement if it has. A scalar is a Literal.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.pending import Cell
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ir import fallible
+from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
+from parallel_ad.ir.replay import Detach
+from parallel_ad.ir.simplify import drop_dead_work
+
+Code: TypeAlias = int | Literal
+
+
+class Entry:
+    """One input or one operation of a stretch. Only its dicts and sets change once it is shared.
+
+    `graph` makes its `outputs` from those operands that are no Literals.
+    """
+
+    #: Whether its operation really ran, so that what that saved is real.
+    has_run = False
+    is_view = may_raise = calls_users = has_node = False
+    graph: Graph | None = None
+    codes: Sequence[int] = ()
+    #: If only a bad index can make it raise: positions in `codes`, each with its safe range.
+    ranges: Sequence[tuple[int, int, int]] | None = None
+    #: What `forward` leaves on the operation, with None at the `places` of the saved values.
+    state: dict[str, Any]
+    places: Sequence[int] = ()
+    #: Picks the saved values from the operands that are no Literals, followed by the outputs.
+    pick: Callable[[Sequence[Cell]], Sequence[Cell]]
+    cost = 0.0
+    several = False
+
+    def __init__(self, parent: "Entry | None", outputs: Sequence[Var]) -> None:
+        self.parent, self.outputs = parent, outputs
+        #: The number of its first output, and how many operations lead to it.
+        self.start: int = parent.start + len(parent.outputs) if parent else 0
+        self.depth: int = parent.depth if parent else 0
+        self.children: dict[Hashable, Entry] = {}
+        #: The operands of the next operation, as its class and a position, whose scalars vary.
+        self.varying: set[tuple[type, int]] = set()
+        #: For a stretch that ends here: its plans, by what is wanted of it.
+        self.plans: dict[Hashable, Any] = {}
+        self._numbers: tuple[list[int], list[int]] | None = None
+        self._strides: Sequence[tuple[int, ...] | None] = ()
+
+    def strides_of(self, cell: Cell) -> tuple[int, ...] | None:
+        return self._strides[cell.output] if self._strides else None
+
+    def compute_by(self, graph: Graph, codes: Sequence[int]) -> None:
+        self.graph, self.codes, self.depth = graph, codes, self.depth + 1
+        self.calls_users = graph.calls_users
+
+    def path(self) -> "list[Entry]":
+        entries = [self]
+        while (parent := entries[-1].parent) is not None:
+            entries.append(parent)
+        return entries[-2::-1]
+
+    def numbers(self) -> tuple[list[int], list[int]]:
+        """Those of the stretch's inputs, and those of the values that it makes."""
+        if self._numbers is None:
+            found: tuple[list[int], list[int]] = [], []
+            for x in self.path():
+                found[x.graph is not None].extend(range(x.start, x.start + len(x.outputs)))
+            self._numbers = found
+        return self._numbers
+
+
+def entry_for(
+    parent: Entry | None,
+    operation: Operation,
+    settings: Settings,
+    operands: Sequence[Cell | Literal],
+    codes: Sequence[int],
+    result: Value,
+    first: Value,
+) -> Entry:
+    """For an operation that has just given `result`, on arrays of which `first` was one."""
+    results: Sequence[Tensor] = result if isinstance(result, tuple) else (result,)
+    entry = Entry(parent, [Var(y.shape, y.dtype) for y in results])
+    inputs = [x if isinstance(x, Literal) else Var(x.shape, x.dtype) for x in operands]
+    step = Step(type(operation), settings, tuple(inputs), tuple(entry.outputs))
+    given = [k for k, x in enumerate(inputs) if not isinstance(x, Literal)]
+    for k in fallible.masks_of(step):
+        if isinstance(mask := operands[k], Cell):
+            inputs[k].sample = mask.array
+    entry.compute_by(Graph([inputs[k] for k in given], [step], entry.outputs), codes)
+    entry.several, entry.may_raise = isinstance(result, tuple), fallible.may_raise(step)
+    if entry.may_raise and (ranges := fallible.index_ranges(step)) is not None:
+        if all(k in given for k, _, _ in ranges):
+            entry.ranges = [(given.index(k), low, high) for k, low, high in ranges]
+    arrays: list[Array] = [y._data for y in results]
+    if not all(y.flags.c_contiguous for y in arrays):
+        entry._strides = [None if y.flags.c_contiguous else y.strides for y in arrays]
+    entry.is_view = isinstance(first, Tensor) and np.may_share_memory(first._data, arrays[0])
+    entry.has_node = any(y._node is not None for y in results)
+    if entry.has_node:
+        cost = operation.cost
+        entry.cost = math.inf if cost is None else cost * sum(y.size for y in arrays)
+        _note_saved(entry, operation, given)
+    return entry
+
+
+def _note_saved(entry: Entry, operation: Operation, given: list[int]) -> None:
+    saved, picks, places = list(operation._saved), [], []
+    for place, origin in enumerate(operation._origins):
+        if origin is not None and (origin < 0 or origin in given):
+            picks.append(len(given) + ~origin if origin < 0 else given.index(origin))
+            places.append(place)
+            saved[place] = None
+    state = vars(operation) if operation._builtin else {}
+    entry.state = {**state, "_saved": tuple(saved)} if operation._builtin else {}
+    for name in "_varied", "_settings":  # They are each call's own.
+        entry.state.pop(name, None)
+    start = picks[0] if picks else 0
+    entry.places = places
+    entry.pick = itemgetter(*picks) if len(picks) > 1 else itemgetter(slice(start, start + len(picks)))
+
+
+def graph_of(last: Entry, wanted: Sequence[int], marked: bool = False) -> Graph:
+    """The Graph of a stretch. If it is `marked`, gradients flow through it as they would eagerly.
+
+    After the `wanted` values come any that are only there so that the errors of unused work are.
+    """
+    values: list[Var] = []
+    inputs: list[Var] = []
+    steps: list[Step] = []
+    risky: list[Sequence[Var]] = []
+    stopped: dict[Var, Var] = {}
+
+    def operand(code: int) -> Var:
+        var = values[code if code >= 0 else ~code]
+        if code < 0 or not marked or not var.is_inexact:
+            return var
+        if var not in stopped:
+            stopped[var] = var.twin()
+            steps.append(Step(Detach, {}, (var,), (stopped[var],)))
+        return stopped[var]
+
+    for entry in last.path():
+        if entry.graph is None:
+            inputs += (made := [var.twin() for var in entry.outputs])
+        else:
+            made = entry.graph.inlined(list(map(operand, entry.codes)), steps)
+        values += made
+        if entry.may_raise:
+            risky.append(made)
+    outputs = list(map(operand, wanted))
+    graph = drop_dead_work(Graph(inputs, steps, outputs))
+    if not risky:
+        return graph
+    made_anyway = {var for step in graph.steps for var in step.outputs}
+    unused = [made[0] for made in risky if made and made_anyway.isdisjoint(made)]
+    return drop_dead_work(Graph(inputs, steps, [*outputs, *unused])) if unused else graph

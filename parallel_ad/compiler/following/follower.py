@@ -1,0 +1,179 @@
+"""The tracer of a compiled function. Its Python really runs, and its operations are put off."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from threading import get_ident
+from typing import Any, TypeVar
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.compiler.following import at_once, passes
+from parallel_ad.compiler.following.calls import Call, raises_on_errors
+from parallel_ad.compiler.following.inputs import copy_of
+from parallel_ad.compiler.following.operations import put_off
+from parallel_ad.engine.backward import Receiver
+from parallel_ad.engine.traversal import Traversal
+from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.pending import Cell, Pending, pending
+from parallel_ad.graph.pieces import become, whole
+from parallel_ad.graph.stand_ins import PendingArray, share_backing
+from parallel_ad.graph.tables import Table
+from parallel_ad.graph.tensor import Tensor, settled, visible_data
+from parallel_ad.graph.views import Follower, become_follower, is_followed
+from parallel_ad.ir.graph import Settings, Step
+from parallel_ad.ir.opaque import RecordedRule
+from parallel_ad.ir.replay import Detach
+from parallel_ad.ir.transcript import Transcript
+from parallel_ad.observation import unobserved
+from parallel_ad.ops.indexing import SLICED_AT_TRACED
+from parallel_ad.ops.sparse_lookup import as_rows, joined_to
+
+T = TypeVar("T")
+_SETTINGS = (type(None), bool, int, float, str)
+
+
+class Following(Call):
+    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+        mode = current_mode()
+        if mode.watcher is None and self.thread == get_ident() and not raises_on_errors():
+            return put_off(self, operation, inputs, settings, mode.recording)
+        operation._settings = settings
+        if type(mode.watcher) is Transcript and self.thread == get_ident():
+            if mode.watcher.is_only_watcher and not raises_on_errors():
+                inputs = [self.adopt(x) if type(x) is np.ndarray else x for x in inputs]
+                work = partial(put_off, self, operation, inputs, settings, mode.recording)
+                return mode.watcher.forward(operation, inputs, work)
+        self.not_replayed("has NumPy raise its errors, or has its operations watched")
+        return at_once.eagerly(self, operation, inputs, settings)
+
+    def repeat(self, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+        results = step.kind.apply(*operands, **step.settings)
+        return results if isinstance(results, tuple) else (results,)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Pending) and tensor._cell.call is self and self.is_open
+
+    def adopt(self, value: Value) -> Pending:
+        """What is returned has a Cell of this call, which holds the value as it is now."""
+        if (tensor := self.own(value))._backing is not None:
+            self.inputs.refresh(tensor)
+        return tensor
+
+    def own(self, value: Value) -> Pending:
+        """`adopt`, but its real memory may have changed since its Cell was made."""
+        kind = type(value)
+        if (kind is Pending or kind is PendingArray) and value._cell.call is self:
+            return value  # type: ignore[no-any-return]
+        if kind is np.ndarray:
+            return self.inputs.of_array(value)
+        if kind is Follower:
+            return self.inputs.of_view(value)
+        if hasattr(kind, "_settled"):
+            return self.own(settled(value))
+        if not issubclass(kind, Tensor):
+            if (array := np.asarray(value)).ndim:
+                return self.own(array)
+            (cell := Cell(self, (), array.dtype, array)).source = array[()]
+            return pending(PendingArray, cell, None)
+        if value._in_pieces:
+            return self.own(whole(value))
+        return pending(Pending, self.inputs.of_tensor(value), value._node)
+
+    def detach(self, tensor: Pending) -> Tensor:
+        cell = tensor._cell
+        if tensor._node is None or (cell.array is not None and cell.source is None):
+            return tensor._with_node(None)
+        # Its Cell is also that of a value in the graph, and a transform may give it a node again.
+        with changed_mode(recording=False):
+            return self.apply(Detach(), [tensor], {})  # type: ignore[no-any-return]
+
+    def share(self, new: Any, tensor: Tensor) -> None:
+        become(new, self.detach(source := self.adopt(tensor)))
+        new._backing = source._backing
+
+    def note_view(self, view: Value) -> None:
+        base, stand_ins = view._link.base, current_mode().stand_ins or ()
+        if view._link.kind is SLICED_AT_TRACED:
+            return
+        if base._is_pending:
+            share_backing(view)
+        elif is_followed(base) and id(base) not in stand_ins:
+            become_follower(view)
+
+    def note_leaf(self, leaf: Leaf) -> None:
+        if self.journal is not None:
+            self.journal.leaves[leaf] = leaf.frozen
+
+    def value_of(self, tensor: Tensor, how: str) -> Array:
+        self.not_replayed(f"reads a value ({how})")
+        return visible_data(tensor)
+
+    def guard(self, read: Callable[[], T]) -> T:
+        value = read()
+        if (journal := self.journal) is not None:
+            parts = value if type(value) is tuple else (value,)
+            if journal.has_effects or not all(type(x) in _SETTINGS for x in parts):
+                self.not_replayed("reads a setting that an earlier effect may have changed")
+            else:
+                journal.guards.append((read, value))
+        return value
+
+    def read(self, source: Callable[[], Value], example: Value) -> Value:
+        return self.read_all(lambda: [source()], [example])[0]
+
+    def read_all(
+        self, source: Callable[[], Sequence[Array]], examples: Sequence[Value], draws: bool = True
+    ) -> list[Any]:
+        values = examples if self.rehearsal and draws else self.perform(source)
+        cells = [Cell(self, x.shape, x.dtype, x) for x in map(copy_of, map(np.asarray, values))]
+        if self.journal is not None:
+            self.journal.read(source, cells, draws)
+        return [pending(PendingArray, cell, None) for cell in cells]
+
+    def read_once(self, source: Callable[[], Value]) -> Value:
+        return self.read_all(lambda: [source()], (), draws=False)[0]
+
+    def perform(self, work: Callable[[], T]) -> T:
+        return unobserved(partial(self.outside, work))
+
+    def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
+        self.effect_on(action, [self.adopt(x)._cell if isinstance(x, Tensor) else x for x in values])
+
+    def effect_on(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
+        """Each Cell among the operands stands for its array."""
+        self.flush()
+        arrays = [x.value() if type(x) is Cell else x for x in operands]
+        if self.journal is not None:
+            self.journal.effect(action, operands, current_mode().pinned)
+        try:
+            if not self.rehearsal:
+                self.perform(partial(action, *arrays))
+        finally:
+            self.inputs.after_effect()
+
+    def take_rows(self, table: Table, indices: Value, padding: int | None) -> Value:
+        cell = self.adopt(indices)._cell
+        rows = as_rows(cell.value())
+        taken = joined_to(table, rows, table._begin_read(rows).result(), padding)
+        (values := Cell(self, taken.shape, taken.dtype, taken._data)).source = taken
+        if taken._node is not None:
+            taken._node.operation._cells = (cell,)
+        if self.journal is not None:
+            self.journal.lookup(table, padding, cell, values)
+        return pending(Pending, values, taken._node)
+
+    def rule_of(self, node: Node, operation: Operation) -> Operation:
+        return RecordedRule(node, operation)
+
+    def run_pass(
+        self, traversal: Traversal, seeds: Sequence[Value], retain: bool, differentiable: bool
+    ) -> dict[Node, Value]:
+        return passes.run_pass(self, traversal, seeds, retain, differentiable)
+
+    def backward(
+        self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
+    ) -> None:
+        passes.deliver(self, gradients, receive, groups)

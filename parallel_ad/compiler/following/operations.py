@@ -1,0 +1,272 @@
+"""Puts one operation off: finds its entry in the tree, or records it, and makes its Tensors."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parallel_ad.arrays import DType, Value
+from parallel_ad.compiler.following import at_once
+from parallel_ad.compiler.following.entries import Entry, entry_for
+from parallel_ad.compiler.following.keys import key_of
+from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.node import Node
+from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
+from parallel_ad.graph.outputs import output_node
+from parallel_ad.graph.pending import Cell, Pending, example_of, pending
+from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.tensor import Parameter, Tensor, wrap
+from parallel_ad.ir.examples import run_on_examples
+from parallel_ad.ir.fallible import INDEXING, selects
+from parallel_ad.ir.graph import Literal, Settings
+from parallel_ad.ir.numbers import loop_dtypes
+from parallel_ad.observation import unobserved
+from parallel_ad.ops.arithmetic import Power
+from parallel_ad.ops.indexing import Index, Lookup
+from parallel_ad.ops.logic import Constant
+
+if TYPE_CHECKING:
+    from parallel_ad.compiler.following.follower import Following
+
+#: A longer stretch is computed, so that a loop with no end in sight needs no more and more memory.
+MOST_OPERATIONS = 50_000
+# To pick a part of a larger array of the user's, it is not copied: the operation runs at once.
+_COPIED_FOR_ROWS, _COPIED_FOR_SLICES = 256 << 10, 32 << 20
+_SPECIAL = frozenset({*INDEXING, Lookup, Constant})
+
+
+def put_off(
+    call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings, recording: bool
+) -> Value:
+    kind, part, counts = type(operation), None, ()
+    if not operation._builtin:
+        return at_once.recorded(call, operation, inputs, settings)
+    if kind in _SPECIAL:
+        if selects(kind, settings) or _picks_from_much(call, kind, inputs):
+            return at_once.recorded(call, operation, inputs, settings)
+        if kind is Index and len(inputs) == 1:
+            part = settings["template"]
+        elif kind in INDEXING:
+            counts = _counts_of_masks(call, kind, inputs, settings)
+
+    operands: list[Any] = []
+    edges: list[Node | None] = []
+    level, made, has_scalars = -1, PendingArray, False
+    for x in inputs:
+        node = None
+        if type(x) is Parameter:
+            node, x, made = x._node, call.inputs.of_tensor(x), Pending
+        else:
+            if not (type(x) is Pending or type(x) is PendingArray) or x._cell.call is not call:
+                x = _operand(call, x, operation)
+            if type(x) is not Pending and type(x) is not PendingArray:
+                has_scalars = True
+            else:
+                if x._backing is not None:
+                    call.inputs.refresh(x, part)
+                if type(x) is Pending:
+                    made = Pending
+                node, x = x._node, x._cell
+                if isinstance(x.source, np.generic):
+                    x, has_scalars = (x.source, True) if node is None else (_numbered(call, x), False or has_scalars)
+        if not recording:
+            node = None
+        elif node is not None and node.level > level:
+            level = node.level
+        operands.append(x)
+        edges.append(node)
+
+    stretch = call.stretch
+    for x in operands:
+        if type(x) is Cell and x.stretch is not stretch and not call.enter(x):
+            return at_once.eagerly(call, operation, inputs, settings)
+    start = stretch.entry
+    while True:
+        if has_scalars and start.varying and not _enter_scalars(call, start, operation, operands):
+            return at_once.eagerly(call, operation, inputs, settings)
+        codes = [
+            (x.index if edge is None else ~x.index) if type(x) is Cell else (key_of(x),)
+            for x, edge in zip(operands, edges, strict=True)
+        ]
+        key = kind, key_of(settings) if settings else None, *codes, *counts
+        if (entry := stretch.entry.children.get(key)) is not None:
+            break
+        if not call.may_record():
+            return at_once.eagerly(call, operation, inputs, settings)
+        if not (has_scalars and _note_scalars(call, start, operation, operands)):
+            record = partial(_record, stretch.entry, kind, settings, operands, edges, codes)
+            entry = call.added(key, unobserved(record))
+            break
+
+    if entry.may_raise and not entry.calls_users:
+        unobserved(partial(stretch.check, entry))
+    cells = append(call, entry)
+    node = None
+    if entry.has_node:
+        given = [x for x in operands if type(x) is Cell] if has_scalars else operands
+        operation._entry, operation._cells = entry, entry.pick(given + cells)
+        operation._settings, operation._stretch = settings, stretch.token  # type: ignore[attr-defined]
+        if not entry.several:
+            node = Node(operation, edges, cells[0].shape, cells[0].dtype, level, entry.cost, False)
+    if not entry.several:
+        result: Value = pending(made, cells[0], node)
+    elif not entry.has_node:
+        result = tuple([pending(made, cell, None) for cell in cells])
+    else:
+        operation._varied = tuple([edge is not None and not edge.frozen for edge in edges])
+        hub = Node(operation, edges, (), np.dtype(object), level, entry.cost, False)
+        result = tuple([pending(made, y, output_node(hub, k, y)) for k, y in enumerate(cells)])  # type: ignore[arg-type]
+    # A user's code may do anything, so it runs where the function has it.
+    if entry.calls_users or entry.depth > MOST_OPERATIONS:
+        call.flush()
+    return result
+
+
+def append(call: "Following", entry: Entry) -> list[Cell]:
+    """The Cells of its outputs."""
+    stretch, cells = call.stretch, []
+    for output, var in enumerate(entry.outputs):
+        cell = Cell(call, var.shape, var.dtype, None)
+        cell.stretch, cell.index, cell.entry, cell.output = stretch, entry.start + output, entry, output
+        cells.append(cell)
+    stretch.cells += cells
+    stretch.entry = entry
+    return cells
+
+
+def _numbered(call: "Following", scalar: Cell) -> Cell:
+    """A scalar that a transform differentiates is an input like any array."""
+    return call.inputs.constant(scalar.value())
+
+
+def _operand(call: "Following", value: Value, operation: Operation) -> Value:
+    """A Tensor of this call, or else a scalar or None."""
+    if not isinstance(value, Tensor):
+        if issubclass(type(value), np.generic) and value.dtype.kind in "biufc":
+            return value
+        if type(value) is np.ndarray and value.dtype.hasobject and operation._uses_blas:
+            return value  # The handle of a user's Operation that ran before the call.
+        was_scalar, value = type(value) in PYTHON_SCALARS, as_operand(value, operation)
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.dtype.kind not in "biufc":
+            as_operand(value.tolist() or [None], operation)
+        if was_scalar:
+            return value[()]
+    return call.own(value)
+
+
+def _picks_from_much(call: "Following", kind: type, inputs: Sequence[Value]) -> bool:
+    if kind is not Index and kind is not Lookup:
+        return False
+    x = inputs[0]
+    backing = x._backing if type(x) is PendingArray or type(x) is Pending else None
+    array = x if backing is None else backing.array
+    limit = _COPIED_FOR_SLICES if len(inputs) == 1 else _COPIED_FOR_ROWS
+    return type(array) is np.ndarray and array.nbytes > limit
+
+
+def _counts_of_masks(
+    call: "Following", kind: type, inputs: Sequence[Value], settings: Settings
+) -> tuple[Hashable, ...]:
+    """The shapes depend on them."""
+    templates = settings.get("templates")
+    first = len(templates) if templates else {"Index": 1, "Assign": 2}.get(kind.__name__, 0)
+    masks = [x for x in inputs[first:] if x.dtype.kind == "b"]
+    return tuple([("mask", np.count_nonzero(call.adopt(x)._cell.value())) for x in masks])
+
+
+def _enter_scalars(call: "Following", start: Entry, operation: Operation, operands: list[Any]) -> bool:
+    """Make inputs of the scalars that differ from call to call."""
+    for k, x in enumerate(operands):
+        if (type(operation), k) in start.varying and type(x) is not Cell:
+            if (array := _as_input(operation, operands, k)) is not None:
+                operands[k] = call.inputs.constant(array)
+                if not call.enter(operands[k]):
+                    return False
+    return True
+
+
+def _note_scalars(call: "Following", start: Entry, operation: Operation, operands: list[Any]) -> bool:
+    """Whether any has turned out to vary. Its bits are the same as an input and as a Literal."""
+    found = False
+    for k, x in enumerate(operands):
+        place = type(operation), k
+        if type(x) is Cell or place in start.varying or _as_input(operation, operands, k) is None:
+            continue
+        if call.tree.scalars.setdefault((start.depth, place), key := key_of(x)) != key:
+            start.varying.add(place)
+            found = True
+    return found
+
+
+def _as_input(operation: Operation, operands: list[Any], position: int) -> Value:
+    """A scalar in the dtype in which it is used, or None if it must stay a Literal."""
+    x = operands[position]
+    if type(operation) is Power and position:  # Some exponents have ways of their own.
+        return None
+    if isinstance(x, np.generic):
+        return np.asarray(x)
+    if type(x) not in (int, float):
+        return None
+    kinds = tuple([getattr(y, "dtype", type(y)) for y in operands])
+    if (dtype := _dtype_in(getattr(operation, "ufunc", None), kinds, position)) is None:
+        return None
+    if dtype.kind in "iu":
+        return np.asarray(x, dtype) if np.iinfo(dtype).min <= x <= np.iinfo(dtype).max else None
+    return np.asarray(x, dtype) if x != x or abs(x) <= _largest(dtype) else None
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _largest(dtype: DType) -> float:
+    return float(np.finfo(dtype).max)
+
+
+def _dtype_in(ufunc: object, kinds: tuple[Any, ...], position: int) -> DType | None:
+    # By their texts, since `np.dtype(float) == float`.
+    key = ufunc, position, *[x if type(x) is type else x.str for x in kinds]
+    if key not in _DTYPES:
+        examples = [x() if type(x) is type else x for x in kinds if x is not type(None)]
+        if len(examples) < len(kinds) or all(type(x) is type for x in kinds):
+            _DTYPES[key] = None
+        else:
+            dtypes = loop_dtypes(ufunc, examples)
+            dtype = dtypes[position] if dtypes else np.result_type(*examples)
+            _DTYPES[key] = dtype if dtype.kind in "iufc" else None
+    return _DTYPES[key]
+
+
+_DTYPES: dict[Hashable, DType | None] = {}
+
+
+def _record(
+    parent: Entry,
+    kind: type[Operation],
+    settings: Settings,
+    operands: list[Any],
+    edges: list[Node | None],
+    codes: list[Any],
+) -> Entry:
+    """Run a twin of the operation on examples, to learn its shapes and what it saves."""
+    twin = kind(**settings)
+    examples = list(map(_example, operands, edges))
+    if not any(isinstance(x, Tensor) for x in examples):
+        examples = [wrap(np.asarray(examples[0]), None), *examples[1:]] if examples else []
+    if sketch := getattr(twin, "sketch", None):
+        twin.forward = sketch
+    with changed_mode(recording=True):
+        result = run_on_examples(twin, examples)
+    vars(twin).pop("forward", None)
+    if not examples:
+        result = tuple(wrap(y, None) for y in result) if type(result) is tuple else wrap(result, None)
+    given = [x if type(x) is Cell else Literal(x) for x in operands]
+    numbers = [code for code in codes if type(code) is int]
+    return entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])
+
+
+def _example(x: Value, edge: Node | None) -> Value:
+    if type(x) is not Cell:
+        return x
+    return wrap(example_of(x), edge and Node(None, (edge,), x.shape, x.dtype, 0, borrowed=False))

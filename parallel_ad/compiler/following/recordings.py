@@ -1,0 +1,99 @@
+"""All that one function has recorded, and whether a call may record more.
+
+Decisions count calls and never time, so the same sequence of calls gets the same answers. Threads
+may race over the counts, which only decide what is worth trying.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.plans import CompiledGraph, saves_little
+
+#: This many calls in quick succession may each take a new path, or bring new shapes.
+PATIENCE = 8
+#: For new shapes, this many are enough once their plans hold `_COSTLY_STEPS` Operations.
+LEAST_PATIENCE = 3
+#: A recording that serves this many calls was worth making.
+WORTHWHILE_CALLS = 20
+MOST_PLANS, MOST_ENTRIES, MOST_SHAPES = 256, 100_000, 64
+MOST_PLANS_A_CALL = 64
+_COSTLY_STEPS = 400
+# Recording fewer takes only some tens of milliseconds.
+_NOTICEABLE_STEPS = 100
+# So few shapes can come `WORTHWHILE_CALLS` times in this many calls that all of them are kept.
+_WINDOW = 1024
+_LONGEST_WAIT = 4096
+
+
+class Tree:
+    """It is dropped whole when it has grown too large. A call keeps the one that it began with."""
+
+    def __init__(self) -> None:
+        self.root = Entry(None, ())
+        #: What was recorded apart from a stretch: backward passes, and operations that run at once.
+        self.apart: dict[Hashable, Any] = {}
+        #: The first scalar that was met at each place of a stretch.
+        self.scalars: dict[Hashable, Hashable] = {}
+        self.shapes: set[Hashable] = set()
+        self.entries = self.plans = 0
+
+
+class Recordings:
+    def __init__(self, always: bool) -> None:
+        self.tree, self.always = Tree(), always
+        self._largest_call = 0
+        # For new paths: how many more calls may take one, and how long to wait when none may.
+        self._credit, self._wait = 2.0 * PATIENCE, WORTHWHILE_CALLS
+        # For new shapes.
+        self._sightings: dict[int, int] = {}
+        self._cheap_eagerly: set[Hashable] = set()
+        self._missed = self._misses = self._hits = self._steps = 0
+
+    def may_record(self) -> bool:
+        """For a call with known shapes that has left the known paths."""
+        if self.always or self._credit >= 1:
+            self._credit = max(self._credit - 1, 0)
+            return True
+        self._credit += 1 / self._wait
+        if self._credit >= 1:
+            self._wait = min(2 * self._wait, _LONGEST_WAIT)
+        return False
+
+    def note_hits(self, count: int) -> None:
+        """So many calls have needed nothing new."""
+        self._hits += count
+        self._credit = min(self._credit + count / 4, 2 * PATIENCE)
+        if self._credit >= PATIENCE:
+            self._wait = WORTHWHILE_CALLS
+
+    def are_worth_recording(self, shapes: Hashable, ranks: Hashable) -> bool:
+        """For arguments with new shapes. `ranks` is the same without the lengths of their axes."""
+        hits, self._hits = self._hits, 0
+        if hits >= WORTHWHILE_CALLS:
+            self._misses = self._steps = 0
+        is_cheap = ranks in self._cheap_eagerly
+        # A last short batch is not even counted, so that a resumed run treats it the same.
+        if hits > 1 and is_cheap:
+            return False
+        if self._missed % _WINDOW == 0:
+            self._sightings = {}
+        self._missed += 1
+        sightings = self._sightings.get(hash(shapes), 0) % WORTHWHILE_CALLS + 1
+        self._sightings[hash(shapes)] = sightings
+        self._misses += sightings == 1
+        patience = PATIENCE if self._steps < _COSTLY_STEPS else LEAST_PATIENCE
+        return sightings == WORTHWHILE_CALLS or (not is_cheap and self._misses <= patience)
+
+    def note_new_shapes(self, ranks: Hashable, plans: Sequence[CompiledGraph]) -> None:
+        self._steps += (steps := sum(len(plan.graph.steps) for plan in plans))
+        if steps >= _NOTICEABLE_STEPS and saves_little(plans):
+            self._cheap_eagerly = {*list(self._cheap_eagerly)[-MOST_SHAPES:], ranks}
+
+    def note_growth(self, entries: int) -> None:
+        """A call has added so many entries. One function may need any number, but not each path."""
+        self._largest_call = max(self._largest_call, entries)
+        tree = self.tree
+        too_large = tree.entries > max(MOST_ENTRIES, 4 * self._largest_call)
+        if too_large or tree.plans > MOST_PLANS or len(tree.shapes) > MOST_SHAPES:
+            self.tree = Tree()

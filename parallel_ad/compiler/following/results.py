@@ -1,0 +1,158 @@
+"""Ends a followed call: computes what it returns, as arrays or as Tensors with their graphs."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Value
+from parallel_ad.compiler.calls import call_compiled
+from parallel_ad.compiler.containers import replaced
+from parallel_ad.compiler.following.entries import graph_of
+from parallel_ad.compiler.following.follower import Following
+from parallel_ad.compiler.replaying.journal import Output
+from parallel_ad.engine.tape import Argument
+from parallel_ad.engine.traversal import Traversal
+from parallel_ad.graph import outputs
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.pending import Cell, Pending, pending
+from parallel_ad.graph.stand_ins import STAND_INS
+from parallel_ad.graph.tensor import Tensor, resolved, settled, wrap
+from parallel_ad.observation import unobserved
+
+
+class Results:
+    """It holds none of the Tensors that were returned, so that the others can be told from them."""
+
+    def __init__(self, call: Following, result: Any) -> None:
+        self._call = call
+        self._cells: list[Cell] = []
+        self._nodes: list[Node | None] = []
+        self._objects: list[object] = []
+        self._outline = replaced(result, self._take)
+        self.has_live_graph = False
+
+    def _take(self, leaf: Value) -> Value:
+        if not isinstance(leaf, Tensor):
+            if not isinstance(leaf, np.ndarray) or type(settled(leaf)) is not np.ndarray:
+                self._objects += [leaf] * dataclasses.is_dataclass(type(leaf))
+                return settled(leaf)
+            if leaf.dtype.kind not in "biufc":
+                return leaf
+        elif not leaf._is_pending and not leaf._in_pieces and _keeps_its_identity(leaf):
+            return leaf
+        tensor = self._call.adopt(resolved(leaf) if isinstance(leaf, Tensor) else leaf)
+        cell = tensor._cell
+        if isinstance(cell.source, np.generic):
+            cell = self._call.inputs.constant(cell.value())
+        self._cells.append(cell)
+        self._nodes.append(tensor._node if current_mode().recording else None)
+        return Output(len(self._cells) - 1)
+
+    def compute(self) -> Any:
+        call = self._call
+        self._drop_freed_graphs()
+        self.has_live_graph = any(self._nodes)
+        if self.has_live_graph and self._is_one_operation() and (values := self._as_one_operation()):
+            return replaced(self._outline, lambda x: values[x] if type(x) is Output else x)
+        if self.has_live_graph:
+            call.not_replayed("returns a graph that is not that of one plan")
+        call.flush()
+        if call.journal is not None:
+            call.journal.results(self._outline, self._cells)
+        cells, self._cells = self._cells[::-1], []
+        values = [_array_of(cells) if x is None else pending(Pending, cells.pop(), x) for x in self._nodes]
+        return replaced(self._outline, lambda x: values[x] if type(x) is Output else x)
+
+    def settle_fields(self) -> None:
+        """A dataclass that is returned holds real arrays."""
+        for result in self._objects:
+            for field in dataclasses.fields(result):  # type: ignore[arg-type]
+                value = getattr(result, field.name, None)
+                if (real := replaced(value, _settled)) is not value:
+                    object.__setattr__(result, field.name, real)
+
+    def _sources(self) -> list[Node]:
+        sources = [cell.source for cell in self._call.stretch.cells]
+        return [x._node for x in sources if isinstance(x, Tensor) and x._node is not None]
+
+    def _drop_freed_graphs(self) -> None:
+        self._graphs: list[Traversal] = []
+        if not any(self._nodes):
+            return
+        self._nodes = [None if x and x.edges and x.operation is None else x for x in self._nodes]
+        sources = self._sources()
+        for k, node in enumerate(self._nodes):
+            if node is not None:
+                graph = Traversal([node], sources)
+                if any(x.operation is None for x in graph.inner):
+                    self._nodes[k] = None
+                else:
+                    self._graphs.append(graph)
+
+    def _is_one_operation(self) -> bool:
+        """Whether one node for the whole stretch is freed, and raises, just as many would."""
+        call, sources = self._call, set(self._sources())
+        shared = set(self._graphs[0].inner).intersection(*(x.inner for x in self._graphs[1:]))
+        if not shared or not call.is_following() or call.kept_tensors_matter():
+            return False
+        inner = {node for graph in self._graphs for node in graph.inner}
+        return all(
+            getattr(node.operation, "_stretch", None) is call.stretch.token
+            or type(node.operation) in (Argument, outputs.Output)
+            for node in inner
+        ) and all(x in sources or not isinstance(x, Leaf) for g in self._graphs for x in g.ends)
+
+    def _as_one_operation(self) -> Sequence[Value] | None:
+        """Its backward pass is then compiled too. None if the call has given up recording."""
+        call, stretch = self._call, self._call.stretch
+        if not all(cell.stretch is stretch or call.enter(cell) for cell in self._cells):
+            return None
+        pairs = list(zip(self._cells, self._nodes, strict=True))
+        wanted = tuple([cell.index if node is None else ~cell.index for cell, node in pairs])
+        if (graph := stretch.entry.plans.get(key := ("with a graph", wanted))) is None:
+            if not call.may_record():
+                return None
+            graph = unobserved(partial(graph_of, stretch.entry, wanted, marked=True))
+            graph = stretch.entry.plans.setdefault(key, graph)
+            call.tree.plans += 1
+            call.new_entries += 1
+        cells = [stretch.cells[k] for k in stretch.entry.numbers()[0]]
+        inputs = [wrap(x.value(), getattr(x.source, "_node", None)) for x in cells]
+        # A second derivative may never be wanted, and so is not prepared.
+        prepares = not call.has_second_order
+        run = partial(call_compiled, graph, inputs, prepares)
+        results = unobserved(partial(call.outside, run, pinned=None, stand_ins=None))
+        call.end_stretch()
+        if call.journal is not None:
+            live = [node is not None for node in self._nodes]
+            call.journal.results_with_graph(self._outline, graph, cells, live, prepares)
+        return [y if node else y._data[()] for y, node in zip(results, self._nodes, strict=False)]
+
+
+def _keeps_its_identity(tensor: Tensor) -> bool:
+    return isinstance(tensor._node, Leaf) and current_mode().recording
+
+
+def _settled(leaf: Value) -> Value:
+    return settled(leaf) if type(leaf) in STAND_INS else leaf
+
+
+def _counts(cells: list[Cell]) -> tuple[int, int]:
+    return sys.getrefcount(cells[-1]), sys.getrefcount(cells[-1].array)
+
+
+_UNSHARED = _counts([Cell(None, (), np.dtype(bool), np.empty(1))])  # type: ignore[arg-type]
+
+
+def _array_of(cells: list[Cell]) -> Value:
+    """Takes the last one. The caller gets an array that is its own."""
+    is_unshared = _counts(cells) == _UNSHARED
+    array = cells.pop().value()
+    if not array.ndim:
+        return array[()]
+    return array if is_unshared and array.flags.owndata and array.flags.carray else array.copy()

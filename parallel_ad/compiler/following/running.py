@@ -1,0 +1,50 @@
+"""Runs a function under a follower, from its arguments to its results."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from parallel_ad.compiler.following.arguments import Arguments
+from parallel_ad.compiler.following.follower import Following
+from parallel_ad.compiler.following.results import Results
+from parallel_ad.graph.mode import changed_mode, restoring_mode
+from parallel_ad.observation import Observation
+from parallel_ad.threads import sync
+
+
+def follow(
+    call: Following,
+    function: Callable[..., Any],
+    given: tuple[tuple[Any, ...], dict[str, Any]],
+    leaves: list[Any],
+    observation: Observation | None = None,
+) -> Any:
+    """`given` is the positional and the keyword arguments, and `leaves` the same, flat."""
+    arguments, results = Arguments(call, given, leaves), None
+
+    def run() -> Any:
+        return function(*arguments.args, **arguments.kwargs)
+
+    def work() -> Any:
+        nonlocal results
+        changed_mode(tracer=call, watcher=None).__enter__()
+        try:
+            try:
+                results = Results(call, observation.run(run) if observation else run())
+            finally:
+                arguments.note_changes()
+            return results.compute()
+        except Exception:
+            call.abort()
+            raise
+
+    def close() -> None:
+        call.close(results is None or results.has_live_graph)
+
+    try:
+        result = sync.with_cleanup(partial(restoring_mode, work), close)
+    finally:
+        arguments.copy_back()
+    assert results is not None
+    results.settle_fields()
+    return result

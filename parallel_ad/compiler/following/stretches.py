@@ -1,0 +1,87 @@
+"""The operations that a call has met since it last computed anything."""
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.plans import CompiledGraph
+from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.pending import Cell
+from parallel_ad.graph.tensor import Tensor
+from parallel_ad.ir.graph import Graph
+from parallel_ad.ir.replay import replay
+
+# The references to an item that only its list holds.
+(_UNHELD,) = map(sys.getrefcount, [object()])
+
+
+class Stretch:
+    """Only the calling thread changes it, and only by appending, so any thread may read it."""
+
+    __slots__ = ("cells", "entry", "frozen", "previews", "token")
+
+    def __init__(self, root: Entry) -> None:
+        self.entry = root
+        self.cells: list[Cell] = []
+        #: The inputs that are frozen Parameters, by their numbers.
+        self.frozen: dict[int, Tensor] = {}
+        #: Values that were computed ahead of the plan, by their numbers.
+        self.previews: dict[int, Array] = {}
+        #: Marks its operations, which must not keep its Cells alive.
+        self.token = object()
+
+    def held(self) -> tuple[int, ...]:
+        """The numbers of the values that it makes, and that a Tensor or a node still holds."""
+        counts = list(map(sys.getrefcount, self.cells))
+        return tuple([k for k in self.entry.numbers()[1] if counts[k] > _UNHELD])
+
+    def preview(self, numbers: Sequence[int], known: dict[int, Array] | None = None) -> list[Array]:
+        """These values, computed eagerly. The plan is not cut, so its bits stay as they would be."""
+        cells, known = self.cells, self.previews if known is None else known
+        needed: dict[int, Entry] = {}
+        waiting = list(numbers)
+        while waiting:
+            cell = cells[number := waiting.pop()]
+            if number not in known and cell.array is None and cell.entry.start not in needed:
+                needed[cell.entry.start] = cell.entry
+                waiting += [code if code >= 0 else ~code for code in cell.entry.codes]
+
+        def value(code: int) -> Array:
+            number = code if code >= 0 else ~code
+            return known[number] if (array := cells[number].array) is None else array
+
+        for start in sorted(needed):
+            entry = needed[start]
+            known.update(enumerate(evaluate(entry, list(map(value, entry.codes))), start))
+        return list(map(value, numbers))
+
+    def check(self, entry: Entry) -> None:
+        """Raise now what the operation of this new entry would raise in the plan."""
+        numbers = [code if code >= 0 else ~code for code in entry.codes]
+        if entry.ranges is not None:
+            indices = self.preview([numbers[k] for k, _, _ in entry.ranges])
+            pairs = zip(indices, entry.ranges, strict=True)
+            if all(not x.size or low <= x.min() <= x.max() < high for x, (_, low, high) in pairs):
+                return
+        self.previews.update(enumerate(evaluate(entry, self.preview(numbers)), entry.start))
+
+
+def evaluate(entry: Entry, operands: list[Array]) -> list[Array]:
+    graph = entry.graph
+    assert graph is not None
+    with _ALONE, np.errstate(all="ignore"):
+        if graph.derived("has loops", lambda: any(step.graphs() for step in graph.steps)):
+            return compiled_alone(graph).run(operands)
+        results = replay(graph, operands)
+    # Those of a backward pass may be one array twice, and whoever gets them writes to them.
+    return list(map(np.asarray if len(graph.steps) == 1 and entry.has_node else np.array, results))
+
+
+_ALONE = changed_mode(tracer=None, watcher=None, pinned=None, stand_ins=None, partition=None)
+
+
+def compiled_alone(graph: Graph) -> CompiledGraph:
+    return graph.derived("compiled alone", lambda: CompiledGraph(graph))

@@ -1,0 +1,84 @@
+"""A compiled function's Variants, and which of its calls are watched in order to make one.
+
+A call is observed when the one before it with the same signature has left a journal. After each
+attempt the next waits twice as long, until replays have shown that attempts pay.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from parallel_ad.compiler.following.recordings import WORTHWHILE_CALLS
+from parallel_ad.compiler.replaying.variants import Variant
+from parallel_ad.threads import sync
+
+MOST_VARIANTS = 64
+_FOR_ONE_SIGNATURE = 8
+_REMEMBERED = 1024
+# With more signatures than this, most never come back, and a first call keeps no journal.
+_FEW_SIGNATURES = 16
+_FREE_ATTEMPTS, _LONGEST_WAIT = 3, 4096
+_MOST_MISSES = 64
+
+
+@dataclass(slots=True)
+class Candidate:
+    """One signature. Threads may race over it, since it only decides what is worth trying."""
+
+    #: How many calls are to pass before the next journal.
+    wait: int = 0
+    attempts: int = 0
+    #: That of the last call, if this kept a journal.
+    fingerprint: Hashable = None
+    #: What the last attempt ran into.
+    obstacle: object = None
+
+    def note_attempt(self, obstacle: object) -> None:
+        self.obstacle = obstacle
+        self.attempts += 1
+        self.wait = min(2 ** max(self.attempts - _FREE_ATTEMPTS + 1, 0) - 1, _LONGEST_WAIT)
+        self.fingerprint = None
+
+
+class Replays:
+    def __init__(self) -> None:
+        # Guards changes to _variants, whose oldest entry is first.
+        self._lock = sync.make_lock()
+        self._variants: dict[Hashable, tuple[Variant, ...]] = {}
+        #: All of those, the newest first.
+        self.newest_first: tuple[Variant, ...] = ()
+        self._candidates: dict[int, Candidate] = {}
+        self._hits = 0
+
+    def variants_for(self, key: Hashable) -> tuple[Variant, ...]:
+        return self._variants.get(key, ()) if self._variants else ()
+
+    def candidate_for(self, key: Hashable) -> Candidate:
+        """For a call that no Variant could serve."""
+        for variant in self.variants_for(key):
+            variant.misses += 1
+            if variant.misses > _MOST_MISSES:
+                variant.spend()
+        if (candidate := self._candidates.get(hash(key))) is None:
+            if len(self._candidates) >= _REMEMBERED:
+                self._candidates = {}
+            candidate = Candidate(wait=len(self._candidates) >= _FEW_SIGNATURES)
+            self._candidates[hash(key)] = candidate
+        elif self._hits >= WORTHWHILE_CALLS:
+            candidate.wait = candidate.attempts = self._hits = 0
+        return candidate
+
+    def take_hits(self) -> int:
+        total = 0
+        for variant in self.newest_first:
+            if hits := variant.take_hits():
+                total, variant.misses = total + hits, 0
+        self._hits += total
+        return total
+
+    def keep(self, key: Hashable, variant: Variant) -> None:
+        with self._lock:
+            others = [x for x in self._variants.pop(key, ()) if not x.is_spent]
+            self._variants[key] = (variant, *others)[:_FOR_ONE_SIGNATURE]
+            while sum(map(len, self._variants.values())) > MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            self.newest_first = tuple([x for own in reversed(self._variants.values()) for x in own])

@@ -1,0 +1,44 @@
+"""Describes a signature and its Program to native/shortcut.c, which serves calls without Python."""
+
+from collections.abc import Hashable, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.compiler.signatures import Identical, Signature
+from parallel_ad.graph import trees
+from parallel_ad.native import extension
+
+
+class _Kind(IntEnum):
+    """As in native/shortcut.c."""
+
+    LAYOUT = 0
+    TYPE = 1
+    IDENTICAL = 2
+    EQUAL = 3
+
+
+def shortcut_for(signature: Signature, guards: Any, conditions: Sequence[Any], replay: Any) -> Any:
+    """None if only Python can tell that a call has this signature, or can replay it."""
+    structure: Any = signature.structure
+    expected = tuple(map(_expected, signature.key[2:], signature.arguments))
+    if not (guards and replay) or None in expected or not trees.is_plain(structure):
+        return None
+    return extension.Shortcut(
+        *structure[2], signature.key[1], expected, guards, *conditions, replay
+    )
+
+
+def _expected(entry: Hashable, argument: object) -> tuple[_Kind, object, object] | None:
+    match entry:
+        case Identical():
+            return _Kind.IDENTICAL, entry, None
+        case type():
+            return _Kind.TYPE, entry, None
+        case (tuple() as shape, np.dtype() as dtype):
+            return _Kind.LAYOUT, shape, dtype
+        case (kind, _) if kind is not complex:
+            return _Kind.EQUAL, kind, argument
+    return None

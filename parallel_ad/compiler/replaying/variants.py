@@ -1,0 +1,109 @@
+"""A Program, and the state of Python in which it does what its function would."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.compiler.following.calls import raises_on_errors
+from parallel_ad.compiler.replaying.journal import Journal
+from parallel_ad.compiler.replaying.native_replay import native_replay
+from parallel_ad.compiler.replaying.programs import Program
+from parallel_ad.compiler.replaying.shortcuts import shortcut_for
+from parallel_ad.compiler.signatures import Signature
+from parallel_ad.errors import ShapeError
+from parallel_ad.graph.tensor import wrap
+from parallel_ad.observation import Guards, Observation
+
+_MOST_FAILURES = 2
+
+
+class _Conditions:
+    """What a Program needs of the library's own state, and of the arguments."""
+
+    def __init__(self, journal: Journal, program: Program, signature: Signature) -> None:
+        segments, given = program.segments, signature.tensors()
+        self.layouts = (
+            *((x, slot.shape, slot.dtype) for s in segments for slot, x in s.tensors),
+            *((x.table, x.table_shape, x.rows.dtype) for s in segments for x in s.lookups),
+        )
+        own = {signature.arguments[position]._node for position in given.values()}
+        leaves = [(leaf, flag) for leaf, flag in journal.leaves.items() if leaf not in own]
+        self.frozen = tuple([(wrap(np.empty(0), leaf), flag) for leaf, flag in leaves])
+        packed = [x.plan.stays_packed for x in segments if x.plan and x.plan.stays_packed]
+        self.readings: tuple[tuple[Callable[[], object], object], ...] = (
+            (raises_on_errors, False),
+            *journal.guards,
+            *((guard, True) for guard in packed),
+        )
+        same = [(given[id(x)], k) for k, x in enumerate(signature.arguments) if id(x) in given]
+        self.twins = [*journal.twins, *((a, b) for a, b in same if a != b)]
+
+    def hold(self, arguments: Sequence[Any]) -> bool:
+        return (
+            all(x.shape == shape and x.dtype == dtype for x, shape, dtype in self.layouts)
+            and all(x._node.frozen == flag for x, flag in self.frozen)  # type: ignore[union-attr]
+            and all(read() == value for read, value in self.readings)
+            and all(arguments[a] is arguments[b] for a, b in self.twins)
+        )
+
+
+class Variant:
+    def __init__(self, signature: Signature, journal: Journal, observation: Observation) -> None:
+        expire = partial(_expire, weakref.ref(self))
+        program = journal.program()
+        program.native = native_replay(program)
+        conditions, guards = _Conditions(journal, program, signature), observation.guards(expire)
+        self._held: tuple[Program, _Conditions, Guards] | None = program, conditions, guards
+        self._changes_nothing = not (journal.has_effects or journal.has_draws)
+        self._objects = [_watched(x, expire) for x in signature.objects()]
+        #: The calls that it has served in Python, and those in a row that it could not serve.
+        self.hits = self.misses = self._failures = 0
+        native = conditions.layouts, conditions.frozen, conditions.readings, tuple(conditions.twins)
+        #: What native/shortcut.c needs to serve a call, if it can.
+        self.shortcut = shortcut_for(signature, guards.native, native, program.native)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._held is None
+
+    def program_for(self, arguments: Sequence[Any]) -> Program | None:
+        if (held := self._held) is None:
+            return None
+        program, conditions, guards = held
+        return program if conditions.hold(arguments) and guards.hold() and self._held else None
+
+    def first_change(self) -> str | None:
+        return self._held and self._held[2].first_change()
+
+    def may_start_again(self, error: Exception) -> bool:
+        """Whether the replay that raised this has left no trace, so that the function can run."""
+        return self._changes_nothing or isinstance(error, ShapeError)
+
+    def note_failure(self) -> None:
+        """Each costs a replay on top of following."""
+        self._failures += 1
+        if self._failures > _MOST_FAILURES:
+            self.spend()
+
+    def take_hits(self) -> int:
+        """How many calls it has served since this was last asked."""
+        hits, self.hits, shortcut = self.hits, 0, self.shortcut
+        return hits + (shortcut.take_hits() if shortcut else 0)
+
+    def spend(self) -> None:
+        """Let go of the Program, and so of the models that it keeps alive."""
+        self.hits = self.take_hits()
+        self.shortcut = self._held = None
+
+
+def _watched(value: object, expire: Callable[[], None]) -> object:
+    """Its id is in a key, and must not come to mean another object."""
+    return weakref.ref(value, lambda _: expire()) if type(value).__weakrefoffset__ else value
+
+
+def _expire(variant: "weakref.ref[Variant]") -> None:
+    if (alive := variant()) is not None:
+        alive.spend()

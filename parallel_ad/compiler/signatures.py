@@ -1,0 +1,63 @@
+"""What must be equal for two calls to share a replay."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_ad.compiler import containers
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.pending import Pending
+from parallel_ad.graph.tensor import Tensor, settled
+from parallel_ad.graph.trees import Structure
+
+_BY_VALUE = frozenset({type(None), bool, int, str, bytes})
+
+
+class Identical(int):
+    """In a key, an object's id. Whoever keeps the key must hold or watch the object."""
+
+
+class Signature(NamedTuple):
+    #: The leaves of the positional and the keyword arguments.
+    arguments: list[Any]
+    structure: Structure
+    #: The structure, whether a graph is recorded, and then an entry for each argument.
+    key: tuple[Hashable, ...]
+    #: The shapes and dtypes of those that are arrays or Tensors.
+    layouts: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+
+    def objects(self) -> list[Any]:
+        """The arguments that go by their identity."""
+        return [x for x, k in zip(self.arguments, self.key[2:], strict=True) if type(k) is Identical]
+
+    def tensors(self) -> dict[int, int]:
+        """By id, the positions of the Tensors that any other like them may replace."""
+        return {id(x): k for k, x in enumerate(self.arguments) if type(x) in (Tensor, Pending)}
+
+
+def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+    arguments: list[Any] = []
+    structure = containers.flatten((args, kwargs), arguments)
+    key: list[Hashable] = [structure, current_mode().recording]
+    layouts = []
+    entry: Hashable
+    for position, x in enumerate(arguments):
+        if hasattr(kind := type(x), "_settled"):
+            kind = type(x := settled(x))
+            arguments[position] = x
+        if kind is np.ndarray and x.dtype.kind in "biufc":
+            layouts.append(entry := (x.shape, x.dtype))
+        elif kind in _BY_VALUE:
+            entry = kind, x
+        elif kind is float or kind is complex:
+            entry = kind, repr(x)  # Unlike the value, its text tells -0.0 from 0.0.
+        elif kind is Tensor or kind is Pending:
+            layouts.append((x.shape, x.dtype))
+            entry = Tensor, x.shape, x.dtype, x._node is None or x._node.frozen and "frozen"
+        elif issubclass(kind, np.generic) and x.dtype.kind in "biufc":
+            entry = kind
+        else:
+            entry = Identical(id(x))
+        key.append(entry)
+    return Signature(arguments, structure, tuple(key), tuple(layouts))

@@ -1,0 +1,270 @@
+"""What stands for an ndarray or a NumPy scalar inside a compiled function.
+
+To the library it is a Tensor, so that NumPy calls on it are compiled. To the function it is the
+array: whatever a Tensor cannot do, or would do otherwise, is done by NumPy on the real values.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import Context
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.conversions import is_sparse_product
+from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.numpy_methods import NumPyMethods
+from parallel_ad.graph.pending import Backing, Cell, Pending, set_class
+from parallel_ad.graph.tensor import Tensor, settled
+from parallel_ad.graph.views import Link, links_to
+
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OPERATORS = [*_BINARY.split(), "lt", "le", "gt", "ge", "eq", "ne"]
+_UNARY = "neg pos abs invert len iter contains getitem setitem"
+_READS = "bool int float complex index repr str format hash round trunc"
+# With any other operand, such as a Series or a masked array, NumPy's result is no plain array.
+_ORDINARY = (Tensor, np.generic, int, float, complex, list, tuple, range)
+
+
+def _take(link: Link, array: Array) -> Array:
+    """In an empty context, where nothing is traced."""
+    view: Array = Context().run(link.kind.take, array, link.argument)
+    return view
+
+
+def share_backing(view: Pending) -> None:
+    """For a new view of memory that the user can write to."""
+    link = view._link
+    if (backing := link.base._backing) is not None:
+        copy = view._cell.array if backing.copy is None else _take(link, backing.copy)
+        view._backing = Backing(_take(link, backing.array), copy)
+
+
+def memory_of(x: Value) -> Array:
+    """The real array. From now on it is the value, so the user may keep it and write to it."""
+    if x._backing is None:
+        x._cell.call.not_replayed("hands an array to code that is not compiled")
+        if type(link := x._link) is Link and type(link.base) in STAND_INS:
+            x._backing = Backing(_take(link, memory_of(link.base)))
+        else:
+            value = x._cell.value()
+            x._backing = Backing(np.array(value, order="K"), value)
+        for other in links_to(x):
+            if hasattr(other, "view") and type(view := other.view()) in STAND_INS:
+                memory_of(view)
+    array: Array = x._backing.array
+    return array
+
+
+def _is_scalar(x: Value) -> bool:
+    return not x._cell.shape and x._backing is None and x._link is None
+
+
+def _real(x: Value) -> Value:
+    x._cell.call.not_replayed("hands an array to code that is not compiled")
+    return x._cell.value()[()] if _is_scalar(x) else memory_of(x)
+
+
+def _value(x: Value, how: str) -> Value:
+    """For a caller that keeps no reference to it."""
+    x._cell.call.not_replayed(f"reads a value ({how})")
+    return x._cell.value()[()] if _is_scalar(x) else x._data
+
+
+def _all_real(value: Value) -> Value:
+    if type(value) in (tuple, list):
+        return type(value)(map(_all_real, value))
+    return {k: _all_real(x) for k, x in value.items()} if type(value) is dict else settled(value)
+
+
+def _on_real(function: Callable[..., Value], x: Value, *args: Value, **options: Value) -> Value:
+    result = function(real := _real(x), *_all_real(args), **_all_real(options))
+    return x if result is real and x._backing is not None and type(x) is PendingArray else result
+
+
+class _ArrayLike:
+    """The part that is the same during the call and after it."""
+
+    __slots__ = ()
+    _settled = _real
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` holds. SciPy would hand what it takes for an ndarray to C."""
+        x: Value = self
+        if type(x) is PendingArray and is_sparse_product(sys._getframe().f_back):
+            return PendingArray
+        return x._cell.dtype.type if _is_scalar(x) else np.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        # Code that only probes for a protocol must not have the value computed.
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return getattr(_real(self), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        x: Value = self
+        if x._cell.call.is_following() and is_sparse_product(sys._getframe().f_back):
+            return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
+        if copy or _is_scalar(x):
+            return np.array(_value(x, "`np.array`"), dtype)
+        return np.array(_real(x), dtype, copy=copy)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(_real(self))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(_real(self)).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _value(self, "Pickling").__reduce_ex__(protocol)
+
+    def item(self, *index: Any) -> Any:
+        return _value(self, "`.item()`").item(*index)
+
+    def tolist(self) -> Any:
+        return _value(self, "`.tolist()`").tolist()
+
+
+def _reader(name: str) -> Callable[..., Value]:
+    function = {"index": operator.index, "trunc": lambda x: x.__trunc__()}.get(name)
+    function = function or __builtins__[name]  # type: ignore[index]
+    return lambda self, *args: function(_value(self, f"`{name}`"), *args)
+
+
+for _name in _READS.split():
+    setattr(_ArrayLike, f"__{_name}__", _reader(_name))
+
+
+class PendingArray(_ArrayLike, Pending):  # type: ignore[misc]
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Value]:
+        return super().__iter__() if self._cell.call.is_following() else iter(_real(self))
+
+    def _lend(self, array: Array) -> Array:
+        return memory_of(self)
+
+    def __copy__(self) -> Value:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Value:
+        return self.copy("K")
+
+    def keep(self) -> None:
+        """At the end of its call, which has not returned it. From here on it is no Tensor."""
+        set_class(self, KeptArray)
+
+
+class _Slots(NumPyMethods):
+    __slots__ = Tensor.__slots__
+
+
+class KeptArray(_ArrayLike, _Slots):  # type: ignore[misc]
+    """A stand-in that the function has stored. It passes everything on to the real array."""
+
+    __slots__ = ()
+    _cell: Cell = vars(_Slots)["_slot"]
+    _backing: Backing | None = vars(_Slots)["_data"]
+    # Another thread may be in the middle of using it as a Tensor.
+    _data, _slot, _is_pending, _in_pieces = property(vars(Pending)["_data"].fget), None, True, False
+    shape, dtype, ndim, size = (vars(Pending)[x] for x in ("shape", "dtype", "ndim", "size"))
+
+    def __copy__(self) -> Value:
+        return _real(self).copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Value:
+        return _real(self).copy("K")
+
+
+STAND_INS = (PendingArray, KeptArray)
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """For a new Tensor with no graph, in a place where eager mode gives an array."""
+    if type(tensor) is Pending:
+        set_class(tensor, PendingArray)
+    return tensor
+
+
+def _install(name: str, on_array: Callable[..., Value], has_operand: bool = False) -> None:
+    on_tensor = getattr(Tensor, name)
+    on_tensor = on_tensor.fget if isinstance(on_tensor, property) else on_tensor
+
+    def kept(self: Value, *args: Value, **options: Value) -> Value:
+        return _on_real(on_array, self, *args, **options)
+
+    def during(self: Value, *args: Value, **options: Value) -> Value:
+        if self._cell.call.is_following() and (not has_operand or _is_ordinary(args[0])):
+            try:
+                return on_tensor(self, *args, **options)
+            except Exception:  # NumPy can do it, or else raises the error that eager mode would.
+                if not getattr(current_mode().tracer, "is_real", True):
+                    raise
+        return _on_real(on_array, self, *args, **options)
+
+    for kind, method in (KeptArray, kept), (PendingArray, during):
+        if isinstance(getattr(Tensor, name), property):
+            setattr(kind, name, property(method, lambda x, new: setattr(_real(x), name, new)))
+        elif name not in vars(kind):
+            setattr(kind, name, method)
+
+
+def _is_ordinary(x: Value) -> bool:
+    return type(x) in (np.ndarray, KeptArray) or issubclass(type(x), _ORDINARY) or hasattr(x, "nnz")
+
+
+def _in_place(name: str) -> None:
+    _install(name, getattr(operator, name), has_operand=True)
+    during = getattr(PendingArray, name)
+
+    def method(self: Value, other: Value) -> Value:
+        if self._backing is None:
+            return during(self, other)
+        return _on_real(getattr(operator, name), self, other)
+
+    setattr(PendingArray, name, method)
+
+
+def _ufunc(_: Value, ufunc: np.ufunc, method: str, *inputs: Value, **options: Value) -> Value:
+    return getattr(ufunc, method)(*inputs, **options)
+
+
+def _function(_: Value, function: Any, types: Any, args: Any, options: Any) -> Value:
+    # A stand-in inside a container of another kind would bring the call back here.
+    return getattr(function, "_implementation", function)(*args, **options) if (
+        not any(issubclass(kind, Tensor) and kind is not PendingArray for kind in types)
+    ) else function(*args, **options)
+
+
+def _reflected(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, other: function(other, x)
+
+
+def _method(name: str) -> Callable[..., Value]:
+    if isinstance(vars(NumPyMethods)[name], property):
+        return operator.attrgetter(name)
+    return lambda x, *args, **options: getattr(x, name)(*args, **options)
+
+
+for _name in _OPERATORS:
+    _install(f"__{_name}__", getattr(operator, f"__{_name}__"), has_operand=True)
+for _name in _BINARY.split():
+    _install(f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")), has_operand=True)
+    _in_place(f"__i{_name}__")
+for _name in _UNARY.split():
+    _plain = getattr(operator, f"__{_name}__", None) or {"len": len, "iter": iter}[_name]
+    _install(f"__{_name}__", _plain)
+_install("__divmod__", divmod, has_operand=True)
+_install("__rdivmod__", _reflected(divmod), has_operand=True)
+_install("__array_ufunc__", _ufunc)
+_install("__array_function__", _function)
+for _name, _member in vars(NumPyMethods).items():
+    if not _name.startswith("_") and _name not in ("device", "itemsize", "nbytes"):
+        _install(_name, _method(_name))
+PendingArray.__len__ = KeptArray.__len__ = NumPyMethods.__len__  # type: ignore[method-assign]

@@ -1,0 +1,112 @@
+"""Which Steps may raise on some values, and which give shapes that depend on values."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from parallel_ad.graph.randomness import DerivedKey
+from parallel_ad.ir.graph import Graph, Step
+from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.replay import Detach
+from parallel_ad.ops import (
+    complex_parts,
+    fourier,
+    indexing,
+    joining,
+    kinks,
+    logic,
+    matmul,
+    normalization,
+    piecewise,
+    polynomials,
+    reductions,
+    scans,
+    searching,
+    segments,
+    shapes,
+    sorting,
+    sparse_products,
+)
+from parallel_ad.ops.arithmetic import Power
+from parallel_ad.ops.blocked import Blocked
+from parallel_ad.ops.elementwise import Elementwise
+
+# Whatever is not listed may raise.
+_SAFE = (
+    *(Elementwise, Blocked, Detach, DerivedKey, kinks.Marker, logic.Where, normalization.RowWise),
+    *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
+    *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
+    *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
+    *(complex_parts.Real, complex_parts.Imag, fourier.Fourier, piecewise.Round, sorting.Rearrange),
+    *(scans.Cumsum, scans.Cumprod, scans.Prod, scans.RunningExtreme, polynomials.Convolve),
+    *(sparse_products.SparseProduct, sparse_products.EntryDots),
+)
+_SAFE_FUNCTIONS = {"argsort", "dropout_scale", "isclose", "searchsorted"}
+INDEXING = (indexing.Index, indexing.Assign, indexing.Scatter, indexing.IsLast)
+
+
+def all_steps(step: Step) -> Iterator[Step]:
+    yield step
+    for graph in step.graphs():
+        yield from graph.all_steps()
+
+
+def may_raise(step: Step) -> bool:
+    return any(map(_may_raise, all_steps(step)))
+
+
+def _may_raise(step: Step) -> bool:
+    kind = step.kind
+    if issubclass(kind, Nested):
+        return step.settings.get("max_steps") is not None
+    if kind in INDEXING:
+        return any(var.dtype.kind in "iu" for var in step.inputs[_first_index(step) :])
+    if kind is logic.Constant:
+        return step.settings["function"].__name__ not in _SAFE_FUNCTIONS
+    if kind is Power:  # An integer has no negative powers.
+        return step.outputs[0].dtype.kind == "i"
+    return not issubclass(kind, _SAFE)
+
+
+def _first_index(step: Step) -> int:
+    if step.kind is indexing.Scatter:
+        return len(step.settings["templates"])
+    return {indexing.Index: 1, indexing.Assign: 2}.get(step.kind, 0)
+
+
+def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
+    """For a Step that only a bad index can fail: inputs, each with a range that is safe for it."""
+    if step.kind is indexing.Lookup:
+        return [(1, 0, step.inputs[0].shape[0])]
+    if issubclass(step.kind, segments.Segments):
+        return [(1, 0, step.settings["count"])]
+    if step.kind not in (indexing.Index, indexing.Assign):
+        return None
+    first, template, shape = _first_index(step), step.settings["template"], step.inputs[0].shape
+    if any(var.dtype.kind not in "iu" for var in step.inputs[first:]):
+        return None
+    items = [item for item in template if item is not None]
+    gap = next((k for k, item in enumerate(items) if item is Ellipsis), len(items))
+    axes = [k if k < gap else k - len(items) for k, x in enumerate(items) if x is indexing.ARRAY]
+    return [(first + k, -shape[axis], shape[axis]) for k, axis in enumerate(axes)]
+
+
+def selects(kind: type, settings: dict[str, object]) -> bool:
+    """Whether it is one of NumPy's functions such as `nonzero`, `unique` and `repeat`."""
+    if kind is not logic.Constant or any(x is not None for x in settings["cores"]):  # type: ignore[attr-defined]
+        return False
+    return hasattr(np, settings["function"].__name__)  # type: ignore[attr-defined]
+
+
+def masks_of(step: Step) -> list[int]:
+    """The positions of the inputs that are boolean indices."""
+    first = _first_index(step) if step.kind in INDEXING else len(step.inputs)
+    return [k for k in range(first, len(step.inputs)) if step.inputs[k].dtype.kind == "b"]
+
+
+def has_varying_shapes(graph: Graph) -> bool:
+    """Nothing is known of a user's Operation, so it counts too."""
+    return any(
+        step.runs_unused or selects(step.kind, step.settings) or masks_of(step)
+        for step in graph.all_steps()
+    )
