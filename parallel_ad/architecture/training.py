@@ -13,7 +13,7 @@ from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.loading import Examination
 from parallel_ad.architecture.samples import Samples, Task
 from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.cache.jit import jit
+from parallel_ad.compiler.jit import jit
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.storage import load_checkpoint, save_checkpoint
 

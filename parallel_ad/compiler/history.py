@@ -33,7 +33,9 @@ class History:
         for way, count in ways.items():
             lines.append(f"  {way}: {count}")
             lines += [f"    {n} because it {why}" for (own, why), n in reasons if own == way]
-        lines.append(f"  recorded: {_counted(self._recorded, 'call')}, {_counted(self._plans, 'plan')}")
+        lines.append(
+            f"  recorded: {_counted(self._recorded, 'call')}, {_counted(self._plans, 'plan')}"
+        )
         return "\n".join(lines)
 
 

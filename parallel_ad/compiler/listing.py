@@ -20,7 +20,9 @@ def list_graphs(journal: Journal) -> str:
 
 
 def list_plans(journal: Journal) -> str:
-    return _with_effects(journal, lambda x: _list_plan(x.stage.plan, "segment") if x.stage.plan else [])
+    return _with_effects(
+        journal, lambda x: _list_plan(x.stage.plan, "segment") if x.stage.plan else []
+    )
 
 
 def _with_effects(journal: Journal, describe: Callable[[CompiledGraph], Iterable[str]]) -> str:

@@ -16,7 +16,6 @@ from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.fallible import has_varying_shapes
 from parallel_ad.ir.graph import Graph
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.native import extension
 from parallel_ad.runtime.pool import current_crew
 
 
@@ -46,8 +45,7 @@ class CompiledGraph:
         given = dict(zip(graph.inputs, views, strict=True))
         (self.stage,), self.fixed = compile_stages([Piece(graph)], given, keep if frozen else None)
         self.inputs = list(map(key_of, views))
-        self.is_native = bool(extension) and not (self.stage.plan and self.stage.plan._calls_python)
-        self.is_native &= not self.has_objects
+        self.calls_python = bool(self.stage.plan and self.stage.plan._calls_python)
         #: If it reads the kept panels of frozen matrices: whether it still should.
         self.stays_packed = StayPacked(kept) if kept else None
 

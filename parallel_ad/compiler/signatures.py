@@ -29,7 +29,9 @@ class Signature(NamedTuple):
 
     def objects(self) -> list[Any]:
         """The arguments that go by their identity."""
-        return [x for x, k in zip(self.arguments, self.key[2:], strict=True) if type(k) is Identical]
+        return [
+            x for x, k in zip(self.arguments, self.key[2:], strict=True) if type(k) is Identical
+        ]
 
     def tensors(self) -> dict[int, int]:
         """By id, the positions of the Tensors that any other like them may replace."""
@@ -54,7 +56,7 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
             entry = kind, repr(x)  # Unlike the value, its text tells -0.0 from 0.0.
         elif kind is Tensor or kind is Pending:
             layouts.append((x.shape, x.dtype))
-            entry = Tensor, x.shape, x.dtype, x._node is None or x._node.frozen and "frozen"
+            entry = Tensor, x.shape, x.dtype, x._node is None or (x._node.frozen and "frozen")
         elif issubclass(kind, np.generic) and x.dtype.kind in "biufc":
             entry = kind
         else:

@@ -15,7 +15,7 @@ from parallel_ad.distributed.exchange import Exchange
 from parallel_ad.distributed.world import World, current_world
 from parallel_ad.graph.effects import effect, read, read_together
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed, number
 from parallel_ad.storage.files import to_json

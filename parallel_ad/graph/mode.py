@@ -1,6 +1,6 @@
 """What the calling context wants of each operation: recording, tracing, watching, pinning."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload

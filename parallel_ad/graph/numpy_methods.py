@@ -57,7 +57,7 @@ def _sequence(arguments: tuple[Any, ...]) -> Any:
 
 
 class NumPyMethods:
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
     shape: Shape
     dtype: DType
     device = "cpu"

@@ -105,7 +105,11 @@ def reconnected(node: Node, operation: Any) -> list[Value]:
         elif origin >= 0:
             place = node.edges[origin]
         else:
-            place = output_node(node, ~origin, np.asarray(outline(value))) if operation._outputs else node
+            place = (
+                output_node(node, ~origin, np.asarray(outline(value)))
+                if operation._outputs
+                else node
+            )
         if place is not None:
             value = value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
             value = value._with_node(place)

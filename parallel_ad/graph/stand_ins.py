@@ -237,9 +237,11 @@ def _ufunc(_: Value, ufunc: np.ufunc, method: str, *inputs: Value, **options: Va
 
 def _function(_: Value, function: Any, types: Any, args: Any, options: Any) -> Value:
     # A stand-in inside a container of another kind would bring the call back here.
-    return getattr(function, "_implementation", function)(*args, **options) if (
-        not any(issubclass(kind, Tensor) and kind is not PendingArray for kind in types)
-    ) else function(*args, **options)
+    return (
+        getattr(function, "_implementation", function)(*args, **options)
+        if (not any(issubclass(kind, Tensor) and kind is not PendingArray for kind in types))
+        else function(*args, **options)
+    )
 
 
 def _reflected(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:

@@ -26,7 +26,7 @@ class Tensor(NumPyMethods):
 
     # `_slot` is None, except in a recording: then it stands for the value in the program.
     # `_link` is unset, except in a view or a Tensor that refuses assignment (graph/views.py).
-    __slots__ = ("__weakref__", "_data", "_link", "_node", "_slot")
+    __slots__ = ("_data", "_link", "_node", "_slot")
     _data: Array
     _link: Any
     _node: Node | None

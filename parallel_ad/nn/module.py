@@ -4,7 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import partial, wraps
+from functools import wraps
 from itertools import repeat
 from types import FunctionType, MappingProxyType
 from typing import Any, ClassVar, Self, TypeVar
@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import (
     TorchState,
     as_foreign,
@@ -21,7 +20,7 @@ from parallel_ad.graph.layouts import (
     is_transposed_in_torch,
 )
 from parallel_ad.graph.node import with_leaves_locked
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.graph.tensor import Parameter, not_replayed
 from parallel_ad.graph.trees import MAX_DEPTH
 from parallel_ad.nn.attributes import (
     SCALARS,

@@ -8,7 +8,6 @@ import numpy as np
 
 from parallel_ad.arrays import Array, unmasked
 from parallel_ad.graph import trails
-from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import (
     ForeignState,
     as_array,
@@ -17,7 +16,7 @@ from parallel_ad.graph.layouts import (
     needs_transposing,
 )
 from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Parameter, Tensor, visible_data, wrap
+from parallel_ad.graph.tensor import Parameter, Tensor, not_replayed, visible_data, wrap
 from parallel_ad.threads import sync
 
 _NAMES_SHOWN = 8

@@ -139,7 +139,7 @@ def meshgrid(
     *xi: Value, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[Value, ...]:
     vectors = [as_value(x) for x in xi]
-    models = np.meshgrid(*map(unwrap, vectors), copy=False, sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    models = np.meshgrid(*map(outline, vectors), copy=False, sparse=True, indexing=indexing)  # type: ignore[call-overload]
     grids = tuple(x.reshape(model.shape) for x, model in zip(vectors, models, strict=True))
     if not sparse:
         grids = np.broadcast_arrays(*grids)

@@ -10,8 +10,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.pending import realised
-from parallel_ad.graph.tensor import outline
-from parallel_ad.graph.tensor import Tensor, known, wrap
+from parallel_ad.graph.tensor import Tensor, known, outline
 from parallel_ad.kernels import lu as kernels
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
 from parallel_ad.ops.joining import as_value

@@ -8,12 +8,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.errors import TraceError
-from parallel_ad.graph.pieces import first_part
-from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
+from parallel_ad.graph.pieces import first_part
+from parallel_ad.graph.tensor import Tensor, alias, not_replayed, outline
 from parallel_ad.graph.views import ViewKind, as_view
 from parallel_ad.ops.batching import Batched, Broadcasting, shifted, with_rank
 

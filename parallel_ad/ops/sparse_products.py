@@ -1,6 +1,5 @@
 """A sparse matrix times a dense one, and sparse systems. The stored values are an input."""
 
-import pickle
 import sys
 from functools import partial
 from typing import Any

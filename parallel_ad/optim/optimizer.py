@@ -9,12 +9,11 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph.effects import effect
-from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import as_array, converted, is_torch_layout
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.row_store import Queue, finish
 from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, not_replayed
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.native import extension
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm

@@ -12,7 +12,6 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.compiler.jit import Compiled
 from parallel_ad.engine.backward import deliver, leaf_gradients
-from parallel_ad.compiler.jit import Compiled
 from parallel_ad.engine.visitor import Tap
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import snapshot

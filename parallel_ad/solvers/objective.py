@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.cache.jit import jit
+from parallel_ad.compiler.jit import jit
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode, no_grad
 from parallel_ad.graph.tensor import Parameter, alias, unwrap

@@ -17,7 +17,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.nn.origins import is_users
 from parallel_ad.graph.layouts import converted
 from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.graph.tensor import Tensor, guard_of, unwrap
@@ -37,6 +36,7 @@ from parallel_ad.nn.attributes import (
     storing,
 )
 from parallel_ad.nn.module import Module
+from parallel_ad.nn.origins import is_users
 
 Node: TypeAlias = Any
 #: A call into C that cannot fail, so that all of them can be made in one act.

@@ -21,7 +21,6 @@ from safetensors.numpy import save_file
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import read_together
-from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.layouts import (
     ForeignState,
     TorchState,
@@ -29,7 +28,7 @@ from parallel_ad.graph.layouts import (
     is_torch_tensor,
     layout_of,
 )
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.graph.tensor import Tensor, not_replayed
 from parallel_ad.storage import shards
 from parallel_ad.storage.replacing import PathLike as PathLike
 from parallel_ad.storage.replacing import replacing

@@ -12,9 +12,9 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.graph import trails, trees
-from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.randomness import default_generator, state_of
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.nn.attributes import SCALARS, items_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import Buffer, State, as_buffer, checked_state, guards_of

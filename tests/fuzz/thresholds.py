@@ -19,7 +19,7 @@ _FIXED = {
 }
 ALWAYS_GENERATE = "compiler.codegen.fusion.REPAYING_CALLS"
 # Without these, plans run in Python.
-_NATIVE_RUNNER = "compiler.buffers.plan.extension", "compiler.trace.extension"
+_NATIVE_RUNNER = "compiler.buffers.plan.extension", "compiler.replaying.native_replay.extension"
 _OPTIONAL_PASSES = (
     "compiler.graph_passes.PASSES",
     "compiler.buffers.plan.EARLY_PASSES",

@@ -34,7 +34,9 @@ def _each(result: Value) -> Sequence[Value]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def eagerly(call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+def eagerly(
+    call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings
+) -> Value:
     """As if `jit` were not there, but with stand-ins for arrays, which the library expects."""
     is_plain = all(type(x) is PendingArray or not isinstance(x, Tensor) for x in inputs)
     result = _run(operation, inputs, settings)
@@ -50,7 +52,9 @@ def _own(array: Array) -> Array:
     return array if array.base is None else array.copy("K")
 
 
-def recorded(call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+def recorded(
+    call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings
+) -> Value:
     """It runs now, and has an entry apart from any stretch for replays and backward passes."""
     operands = [_operand(call, x, operation) for x in inputs]
     if not any(isinstance(x, Pending) for x in operands):
@@ -60,7 +64,10 @@ def recorded(call: "Following", operation: Operation, inputs: Sequence[Value], s
     given = [x._cell for x in operands if isinstance(x, Pending)]
     result = _run(operation, real, settings)
     results = _each(result)
-    arrays = [y._data if operation._builtin and _is_new(y._data, real) else y._data.copy("K") for y in results]
+    arrays = [
+        y._data if operation._builtin and _is_new(y._data, real) else y._data.copy("K")
+        for y in results
+    ]
     cells = [Cell(call, y.shape, y.dtype, y) for y in arrays]
     edges = [isinstance(x, Tensor) and x._node is not None for x in real]
     key = (
@@ -98,8 +105,10 @@ def _operand(call: "Following", value: Value, operation: Operation) -> Value:
     if not is_array or hasattr(value, "mask"):
         return value
     tensor = call.own(value)
-    if not operation._builtin or isinstance(tensor._cell.source, np.generic) or (
-        tensor._backing is not None and tensor._backing.copy is not None
+    if (
+        not operation._builtin
+        or isinstance(tensor._cell.source, np.generic)
+        or (tensor._backing is not None and tensor._backing.copy is not None)
     ):
         tensor = call.adopt(tensor)
     if isinstance(tensor._cell.source, np.generic):

@@ -171,7 +171,7 @@ class Call:
         return plan
 
     def _run_plan(self, plan: CompiledGraph, inputs: list[Cell]) -> list[Array]:
-        if plan.is_native and self.outer_mode.watcher is None:
+        if plan.native and not plan.calls_python and self.outer_mode.watcher is None:
             with self._running:
                 return plan.native([cell.array for cell in inputs], False)  # type: ignore[no-any-return]
         arrays = [cell.value() for cell in inputs]

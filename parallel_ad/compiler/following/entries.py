@@ -128,7 +128,9 @@ def _note_saved(entry: Entry, operation: Operation, given: list[int]) -> None:
         entry.state.pop(name, None)
     start = picks[0] if picks else 0
     entry.places = places
-    entry.pick = itemgetter(*picks) if len(picks) > 1 else itemgetter(slice(start, start + len(picks)))
+    entry.pick = (
+        itemgetter(*picks) if len(picks) > 1 else itemgetter(slice(start, start + len(picks)))
+    )
 
 
 def graph_of(last: Entry, wanted: Sequence[int], marked: bool = False) -> Graph:

@@ -140,7 +140,9 @@ class Following(Call):
         return unobserved(partial(self.outside, work))
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
-        self.effect_on(action, [self.adopt(x)._cell if isinstance(x, Tensor) else x for x in values])
+        self.effect_on(
+            action, [self.adopt(x)._cell if isinstance(x, Tensor) else x for x in values]
+        )
 
     def effect_on(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
         """Each Cell among the operands stands for its array."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.exposure import EXPOSED, owner_of
-from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.pending import Backing, Cell, Pending, pending
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES
 from parallel_ad.graph.stand_ins import PendingArray

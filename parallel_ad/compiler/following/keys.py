@@ -57,7 +57,9 @@ def _key_of_graph(graph: Graph) -> Hashable:
             [(key_of(x.value),) if isinstance(x, Literal) else numbers[x] for x in variables]
         )
 
-    steps = [(x.kind, x.settings and key_of(x.settings) or None, names(x.inputs)) for x in graph.steps]
+    steps = [
+        (x.kind, (x.settings and key_of(x.settings)) or None, names(x.inputs)) for x in graph.steps
+    ]
     layouts = [(var.shape, var.dtype) for var in made]
     return _Hashed((tuple(layouts), tuple(steps), names(graph.outputs)))
 

@@ -38,7 +38,11 @@ _SPECIAL = frozenset({*INDEXING, Lookup, Constant})
 
 
 def put_off(
-    call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings, recording: bool
+    call: "Following",
+    operation: Operation,
+    inputs: Sequence[Value],
+    settings: Settings,
+    recording: bool,
 ) -> Value:
     kind, part, counts = type(operation), None, ()
     if not operation._builtin:
@@ -70,7 +74,11 @@ def put_off(
                     made = Pending
                 node, x = x._node, x._cell
                 if isinstance(x.source, np.generic):
-                    x, has_scalars = (x.source, True) if node is None else (_numbered(call, x), False or has_scalars)
+                    x, has_scalars = (
+                        (x.source, True)
+                        if node is None
+                        else (_numbered(call, x), False or has_scalars)
+                    )
         if not recording:
             node = None
         elif node is not None and node.level > level:
@@ -129,7 +137,12 @@ def append(call: "Following", entry: Entry) -> list[Cell]:
     stretch, cells = call.stretch, []
     for output, var in enumerate(entry.outputs):
         cell = Cell(call, var.shape, var.dtype, None)
-        cell.stretch, cell.index, cell.entry, cell.output = stretch, entry.start + output, entry, output
+        cell.stretch, cell.index, cell.entry, cell.output = (
+            stretch,
+            entry.start + output,
+            entry,
+            output,
+        )
         cells.append(cell)
     stretch.cells += cells
     stretch.entry = entry
@@ -178,7 +191,9 @@ def _counts_of_masks(
     return tuple([("mask", np.count_nonzero(call.adopt(x)._cell.value())) for x in masks])
 
 
-def _enter_scalars(call: "Following", start: Entry, operation: Operation, operands: list[Any]) -> bool:
+def _enter_scalars(
+    call: "Following", start: Entry, operation: Operation, operands: list[Any]
+) -> bool:
     """Make inputs of the scalars that differ from call to call."""
     for k, x in enumerate(operands):
         if (type(operation), k) in start.varying and type(x) is not Cell:
@@ -189,7 +204,9 @@ def _enter_scalars(call: "Following", start: Entry, operation: Operation, operan
     return True
 
 
-def _note_scalars(call: "Following", start: Entry, operation: Operation, operands: list[Any]) -> bool:
+def _note_scalars(
+    call: "Following", start: Entry, operation: Operation, operands: list[Any]
+) -> bool:
     """Whether any has turned out to vary. Its bits are the same as an input and as a Literal."""
     found = False
     for k, x in enumerate(operands):
@@ -260,7 +277,9 @@ def _record(
         result = run_on_examples(twin, examples)
     vars(twin).pop("forward", None)
     if not examples:
-        result = tuple(wrap(y, None) for y in result) if type(result) is tuple else wrap(result, None)
+        result = (
+            tuple(wrap(y, None) for y in result) if type(result) is tuple else wrap(result, None)
+        )
     given = [x if type(x) is Cell else Literal(x) for x in operands]
     numbers = [code for code in codes if type(code) is int]
     return entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])

@@ -36,7 +36,11 @@ class Rows(NamedTuple):
 
 
 def run_pass(
-    call: "Following", traversal: Traversal, seeds: Sequence[Value], retain: bool, differentiable: bool
+    call: "Following",
+    traversal: Traversal,
+    seeds: Sequence[Value],
+    retain: bool,
+    differentiable: bool,
 ) -> dict[Node, Value]:
     claimed = partial(claim, traversal, retain)
     if call.inputs.has_outside_graph and any(type(end) is Leaf for end in traversal.ends):
@@ -76,7 +80,9 @@ def _as_one_entry(
     traversal = Traversal(whole.roots, lookups) if lookups else whole
     numbers: dict[Node | None, int] = {node: k for k, node in enumerate(traversal.children)}
     cells = [call.adopt(seed)._cell for seed in seeds]
-    cells = [call.inputs.constant(x.value()) if isinstance(x.source, np.generic) else x for x in cells]
+    cells = [
+        call.inputs.constant(x.value()) if isinstance(x.source, np.generic) else x for x in cells
+    ]
     key: list[Hashable] = [*map(numbers.get, traversal.roots)]
     for node in traversal.inner:
         operation = node.operation
@@ -143,7 +149,10 @@ def _record(traversal: Traversal, distinct: list[Cell], cells: list[Cell]) -> tu
 
 
 def deliver(
-    call: "Following", gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
+    call: "Following",
+    gradients: Mapping[Leaf, Value],
+    receive: Receiver,
+    groups: Sequence[Sequence[Leaf]],
 ) -> None:
     left = dict(gradients)
     for group in map(dict.fromkeys, groups):
@@ -165,7 +174,9 @@ def _deliver(
             dense[leaf] = gradient._cell if isinstance(gradient, Pending) else gradient
     if any(isinstance(x, Tensor) for x in dense.values()):  # A rule has given one in an eager pass.
         dense = {k: x._data.copy() if isinstance(x, Tensor) else x for k, x in dense.items()}
-    call.effect_on(partial(commit_gradients, receive, absent, list(dense), lookups), [*dense.values(), *parts])
+    call.effect_on(
+        partial(commit_gradients, receive, absent, list(dense), lookups), [*dense.values(), *parts]
+    )
 
 
 def commit_gradients(
@@ -182,7 +193,9 @@ def commit_gradients(
     found: dict[Leaf, Any] = dict(zip(leaves, arrays, strict=False))
     if lookups:
         _, rest = split(arrays, len(leaves))
-        for (leaf, shape, padding), indices, part in zip(lookups, rest[::2], rest[1::2], strict=True):
+        for (leaf, shape, padding), indices, part in zip(
+            lookups, rest[::2], rest[1::2], strict=True
+        ):
             pair = as_rows(indices), part
             gradient = of_parts((pair if padding is None else of_lookup(*pair, padding),), shape)
             found[leaf] = added(found[leaf], gradient) if leaf in found else gradient

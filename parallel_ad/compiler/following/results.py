@@ -57,7 +57,11 @@ class Results:
         call = self._call
         self._drop_freed_graphs()
         self.has_live_graph = any(self._nodes)
-        if self.has_live_graph and self._is_one_operation() and (values := self._as_one_operation()):
+        if (
+            self.has_live_graph
+            and self._is_one_operation()
+            and (values := self._as_one_operation())
+        ):
             return replaced(self._outline, lambda x: values[x] if type(x) is Output else x)
         if self.has_live_graph:
             call.not_replayed("returns a graph that is not that of one plan")
@@ -65,7 +69,9 @@ class Results:
         if call.journal is not None:
             call.journal.results(self._outline, self._cells)
         cells, self._cells = self._cells[::-1], []
-        values = [_array_of(cells) if x is None else pending(Pending, cells.pop(), x) for x in self._nodes]
+        values = [
+            _array_of(cells) if x is None else pending(Pending, cells.pop(), x) for x in self._nodes
+        ]
         return replaced(self._outline, lambda x: values[x] if type(x) is Output else x)
 
     def settle_fields(self) -> None:

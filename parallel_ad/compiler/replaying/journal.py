@@ -105,7 +105,9 @@ class Journal:
         read = TableRead(table, table.shape, padding, number, self._slot(rows))
         self._add(Segment(lookups=[read]), (id(table), number))
 
-    def read(self, source: Callable[[], Sequence[Array]], cells: Sequence[Cell], draws: bool) -> None:
+    def read(
+        self, source: Callable[[], Sequence[Array]], cells: Sequence[Cell], draws: bool
+    ) -> None:
         self.has_draws |= draws
         self._add(Segment(reads=[(source, list(map(self._slot, cells)))]), len(cells))
 
@@ -116,14 +118,19 @@ class Journal:
         """It is compiled only if there is to be a replay."""
         self._compute(graph, has_varying_shapes(graph), inputs, outputs)
 
-    def _compute(self, plan: Any, varies: bool, inputs: Sequence[Cell], outputs: Sequence[Cell]) -> None:
+    def _compute(
+        self, plan: Any, varies: bool, inputs: Sequence[Cell], outputs: Sequence[Cell]
+    ) -> None:
         if varies and (self.has_effects or self.has_draws):
             self.obstacle = "has a shape that depends on values, after an effect or a draw"
         given, made = self._numbers(inputs), list(map(self._new, outputs))
         self._add(Segment(plan=plan, inputs=given, outputs=made), plan)
 
     def effect(
-        self, action: Callable[..., object], operands: Sequence[Value], pins: Mapping[int, object] | None
+        self,
+        action: Callable[..., object],
+        operands: Sequence[Value],
+        pins: Mapping[int, object] | None,
     ) -> None:
         leaving = self._numbers([x for x in operands if type(x) is Cell])
         effect = Effect(action, [Var if type(x) is Cell else x for x in operands])
@@ -135,11 +142,15 @@ class Journal:
     def results(self, outline: Any, cells: Sequence[Cell]) -> None:
         numbers = self._numbers(cells)
         segments = [segment for _, own in self._spans for segment in own]
-        private = {k for x in segments for k in x.outputs} - {k for x in segments for k in x.leaving}
+        private = {k for x in segments for k in x.outputs} - {
+            k for x in segments for k in x.leaving
+        }
         shared = [k for k, x in enumerate(numbers) if x not in private or x in numbers[:k]]
         if shared:  # The caller gets new arrays.
             variables = [Var(cells[k].shape, cells[k].dtype) for k in shared]
-            copies = Segment(plan=Graph(variables, [], variables), inputs=[numbers[k] for k in shared])
+            copies = Segment(
+                plan=Graph(variables, [], variables), inputs=[numbers[k] for k in shared]
+            )
             for k in shared:
                 copies.outputs.append(number := self._new())
                 numbers[k] = number
@@ -148,13 +159,20 @@ class Journal:
         self._end(outline, [not cell.shape for cell in cells])
 
     def results_with_graph(
-        self, outline: Any, graph: Graph, inputs: Sequence[Cell], live: Sequence[bool], prepares: bool
+        self,
+        outline: Any,
+        graph: Graph,
+        inputs: Sequence[Cell],
+        live: Sequence[bool],
+        prepares: bool,
     ) -> None:
         if has_varying_shapes(graph) and (self.has_effects or self.has_draws):
             self.obstacle = "has a shape that depends on values, after an effect or a draw"
         self._add(Segment(leaving=self._numbers(inputs)), graph)
         self._ending = Ending(graph, live, prepares)
-        self._end(outline, [not (y.shape or kept) for y, kept in zip(graph.outputs, live, strict=False)])
+        self._end(
+            outline, [not (y.shape or kept) for y, kept in zip(graph.outputs, live, strict=False)]
+        )
 
     def _end(self, outline: Any, scalars: Sequence[bool]) -> None:
         leaves: list[Any] = []
@@ -163,12 +181,16 @@ class Journal:
         constants = [None if type(x) is Output else x for x in leaves]
         if other := [x for x in constants if not isinstance(x, _IMMUTABLE)]:
             self.obstacle = f"returns a {type(other[0]).__name__}"
-        self._result = Result(structure, constants, places, [k for k, x in zip(places, scalars, strict=True) if x])
+        self._result = Result(
+            structure, constants, places, [k for k, x in zip(places, scalars, strict=True) if x]
+        )
         self._marks.append((structure, key_of(constants)))
 
     def fingerprint(self) -> Hashable:
         """Equal for two calls that did the same, on the same constants."""
-        constants = [key_of(x.array) if x.value().nbytes < _COMPARED else None for x in self._constants]
+        constants = [
+            key_of(x.array) if x.value().nbytes < _COMPARED else None for x in self._constants
+        ]
         return hash((*self._marks, *constants))
 
     def constant_bytes(self) -> int:
@@ -192,7 +214,9 @@ class Journal:
         assert self._result is not None
         constants = {cell.number: cell.value() for cell in self._constants}
         segments = self.segments()
-        return Program(self._count, self._arguments, constants, segments, self._result, self._ending)
+        return Program(
+            self._count, self._arguments, constants, segments, self._result, self._ending
+        )
 
 
 # Of a larger constant, only the guards tell whether it is the same.
