@@ -96,7 +96,9 @@ class Layout:
             for name, x in list(namespace_of(base).items())
             if type(x) is types.MemberDescriptorType
         }
-        if self.base is np.ndarray:
+        if kind is types.FunctionType:
+            self.slots = dict.fromkeys(("__name__", "__qualname__", "__doc__"), 0)
+        elif self.base is np.ndarray:
             self.slots["base"] = bases.index(np.ndarray)
         #: What trusted base classes give defaults for, and so read: `_training`, `_hooks`.
         self.defaults = frozenset(
@@ -105,7 +107,7 @@ class Layout:
             if is_ours(home_of(base)) and not self.is_opaque
             for name, x in list(namespace_of(base).items())
             if not name.startswith("__") and not hasattr(type(x), "__get__")
-        ) | ({"_member_map_"} if issubclass(kind, enum.Enum) else set())
+        ) | ({"_member_map_", "_value_"} if issubclass(kind, enum.Enum) else set())
 
 
 layout_of = cached_by_identity(Layout)

@@ -76,8 +76,7 @@ class Summary:
         name, before = argument if isinstance(argument, str) else "", ops[k - 1].argument
         compares = kind == "CONTAINS_OP" or (kind == "COMPARE_OP" and argument in ("==", "!="))
         after_literal = ops[k - 1].name in ("LOAD_CONST", "LOAD_SMALL_INT") and not is_target
-        prints = kind.startswith("FORMAT_") or (kind == "LOAD_GLOBAL" and name in ("str", "repr"))
-        if prints or (compares and not after_literal):
+        if kind.startswith("FORMAT_") or (compares and not after_literal):
             self.attributes.setdefault(COMPARES_OR_PRINTS, line)
         if kind.endswith("_GLOBAL") or kind in _GLOBALS:
             if name in ("getattr", "hasattr") and (literal := _literal_name(ops[k + 1 : k + 12])):
@@ -88,8 +87,9 @@ class Summary:
             self.globals.setdefault(Use(name, chain), line)
             return len(chain)
         if kind in _ATTRIBUTES:
-            if name != "format" or not after_literal or _FIELD_WITH_ATTRIBUTE.search(str(before)):
-                self.attributes.setdefault(name, line)
+            if name == "format" and after_literal and not _FIELD_WITH_ATTRIBUTE.search(str(before)):
+                name = COMPARES_OR_PRINTS
+            self.attributes.setdefault(name, line)
         elif kind == "IMPORT_NAME" and isinstance(level := ops[k - 2].argument, int):
             names = before if isinstance(before, tuple) else ()
             self.imports.append(Import("." * level + name, names, line))

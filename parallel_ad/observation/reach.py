@@ -61,6 +61,7 @@ _IMPLIED = frozenset(
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _DRAWS = frozenset(name for name in dir(np.random.Generator) if name[0] != "_")
 _CONTENTS = vars(CellType)["cell_contents"]
+_CLASS, _OF_TYPES = vars(object)["__class__"], (vars(type)["__bases__"], vars(type)["__name__"])
 _CODE, *_DEFAULTS = (vars(FunctionType)[f"__{x}__"] for x in ("code", "defaults", "kwdefaults"))
 # What even code that takes all attributes is taken to leave alone.
 _BOOKKEEPING = ("_as_built", "__builtins__", "__loader__", "__spec__", "__orig_class__")
@@ -186,6 +187,8 @@ class Reach:
             self._reflect()
         for name in trust.INPUTS.keys() & names:  # As a method.
             self.inputs[name] = trust.INPUTS[name] - 1
+        if names & trust.COMPARING:
+            names.add(COMPARES_OR_PRINTS)
         if "param_groups" in names:
             names.add("_groups")
         if new := names - self.names:
@@ -260,7 +263,8 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._add(self._record(Fields, cell, name).take(_CONTENTS), name)
         if id(code) in self.entered:
-            self._read_globals(code, summary_of(code), function.__globals__, function.__builtins__)
+            builtins = vars(FunctionType)["__builtins__"].__get__(function)
+            self._read_globals(code, summary_of(code), function.__globals__, builtins)
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -286,9 +290,10 @@ class Reach:
             self._note_function(function.__name__, name)
             if function.__closure__:  # As that of `grad(f)`.
                 self._open_function(function)
+                self._visit_attributes(function, name, layout_of(FunctionType), is_opaque=True)
         else:
             self._expect(function)
-            self._visit_attributes(function, name, None)
+            self._visit_attributes(function, name, layout_of(FunctionType))
 
     def _expect(self, function: FunctionType) -> None:
         """What it can reach counts once it runs. Frames tell only the code that they run."""
@@ -298,6 +303,8 @@ class Reach:
 
     def _note_function(self, own_name: str, name: str) -> None:
         self.writes |= own_name in trust.WRITING_FUNCTIONS
+        if own_name in trust.COMPARING:
+            self._name([COMPARES_OR_PRINTS])
         if own_name in trust.INPUTS:
             self.inputs.setdefault(name.rpartition(".")[2], trust.INPUTS[own_name])
         if own_name in trust.REFLECTIVE_FUNCTIONS:
@@ -323,7 +330,7 @@ class Reach:
     def _visit_module(self, module: ModuleType, name: str) -> None:
         scope = vars(module)
         if not is_trusted(module_of(scope)):
-            return self._visit_attributes(module, name, None)
+            return self._visit_attributes(module, name, layout_of(ModuleType))
 
         def opener(names: set[str] | None) -> None:
             if names is None:
@@ -383,6 +390,9 @@ class Reach:
 
         if layout.is_trusted:
             record.names = set()
+        else:
+            for field in _OF_TYPES:
+                self._record(Fields, kind, kind.__name__).take(field)
         self._offer(kind, opener, whole=False)
 
     def _open_all(self, record: Attributes) -> None:
@@ -399,7 +409,8 @@ class Reach:
             verb = "calls" if callable(thing) else "uses"
             raise self.block(f"{verb} `{name}`, a {kind.__name__} whose state is hidden", name)
         if trust.is_ours(home_of(kind)) and layout.has_dict and "__wrapped__" in vars(thing):
-            return self._add(thing.__wrapped__, name)  # What `jit` returns.
+            self._add(thing.__wrapped__, name)  # This is what `jit` returns.
+            return self._visit_attributes(thing, name, layout, is_opaque=True)
         if kind is functools.cached_property:
             self.stored.add(thing.attrname)
             return self._add(thing.func, name)
@@ -432,7 +443,9 @@ class Reach:
             self.inputs[name.rpartition(".")[2]] = thing.nin
             self.has_ufuncs = True
         if layout.has_dict or layout.slots:
-            self._visit_attributes(thing, name, layout)
+            self._visit_attributes(thing, name, layout, layout.is_opaque)
+        if not (layout.has_dict or layout.is_trusted or layout.is_native):
+            self._record(Fields, thing, name).take(_CLASS)
 
     def _add_all(self, members: Any, name: str) -> None:
         if not PLAIN.issuperset(map(type, members)):
@@ -453,13 +466,14 @@ class Reach:
         self._count(0, name, array.nbytes)
         self._record(Elements, array, name).take(...)
 
-    def _visit_attributes(self, thing: object, name: str, layout: Layout | None) -> None:
-        has_dict, slots = (layout.has_dict, layout.slots) if layout else (True, {})
-        record = self._record(Attributes, thing, name, self.names) if has_dict else None
-        is_opaque = layout is not None and layout.is_opaque
-
+    def _visit_attributes(
+        self, thing: object, name: str, layout: Layout, is_opaque: bool = False
+    ) -> None:
+        """What trusted code keeps in an opaque object is left out, unless it is named."""
+        record = self._record(Attributes, thing, name, self.names) if layout.has_dict else None
+        slots = layout.slots
         # A namespace's `==` and `repr` read all of it, and in C.
-        shows_all = self.is_for_guards and layout is not None and layout.base is SimpleNamespace
+        shows_all = self.is_for_guards and layout.base is SimpleNamespace
 
         def opener(names: set[str] | None) -> None:
             if shows_all and names is not None and COMPARES_OR_PRINTS in names:
@@ -477,4 +491,4 @@ class Reach:
                 slot = namespace_of(type(thing).__mro__[slots[key]])[key]
                 self._add(self._record(Fields, thing, name).take(slot), f"{name}.{key}")
 
-        self._offer(thing, opener, whole=layout is not None and layout.is_whole)
+        self._offer(thing, opener, whole=layout.is_whole and not is_opaque)

@@ -34,8 +34,9 @@ IMPURE = _words("""
     fromfile tofile dump memmap datetime64 seterr geterr seterrcall geterrcall setbufsize
     set_printoptions get_printoptions rand random random_array
     redirect_stdout redirect_stderr chdir catch_warnings simplefilter filterwarnings resetwarnings
-    basicConfig setLevel addHandler removeHandler disable getEffectiveLevel register
+    register
 """)
+_LOGGING = _words("debug info warning warn error exception critical log getLogger getChild")
 _OUR_SETTINGS = _words("seed set_workers get_workers")
 #: Trusted methods that change their object, and functions that change an argument.
 CONTAINER_METHODS = _words("""
@@ -69,6 +70,10 @@ REFLECTIVE_ATTRIBUTES = _words("""
     __dict__ __setattr__ __delattr__ __getattribute__ __getstate__ __reduce__ __reduce_ex__ __dir__
     format format_map
 """)
+#: Functions and methods that compare their arguments, or turn them into text.
+COMPARING = _words(
+    "str repr ascii format eq ne contains count index __eq__ __ne__ __repr__ __str__"
+)
 #: By these a trusted function reads all the attributes of an argument.
 READS_WHOLE = _words("vars __dict__ __reduce_ex__ __dataclass_fields__ _FIELDS fields")
 #: Attributes that lead to the interpreter's state or to raw memory.
@@ -100,6 +105,8 @@ def is_impure(code: CodeType, module: str) -> bool:
     """For trusted code."""
     if module.startswith(IMPURE_PARTS):
         return code.co_name != "<module>"
+    if module == "logging":
+        return code.co_name not in (*_LOGGING, "<module>")
     return code.co_name in (_OUR_SETTINGS if is_ours(module) else IMPURE)
 
 

@@ -239,6 +239,7 @@ def hidden_state(folder):
         "context variable": lambda: variable.get(),
         "thread local": lambda: getattr(local, "x", 1),
         "clock in a generator": lambda: sum(time.time() for _ in "ab"),
+        "log level": lambda: LOG.isEnabledFor(logging.DEBUG),
         "process": lambda: os.getpid(),
         "cache": lambda: cached(),
         "clock": lambda: time.monotonic(),
@@ -384,7 +385,11 @@ def things():
     exec("GRAVITY = 9.8\ndef weight(m=1, *, k=2): return abs(m) * GRAVITY * k", vars(module))
     net = Net()
     del net.unrelated
+    compiled, gradient = pad.jit(np.sum), pad.grad(np.sum)
+    compiled.rate = gradient.rate = 2.0
     return {
+        "compiled": compiled,
+        "gradient": gradient,
         "w": World(),
         "config": Config(),
         "space": types.SimpleNamespace(a=1),
@@ -417,6 +422,12 @@ config == Config() | config.other = 3.0
 len(vars(config)) | config.more = 3.0
 space == types.SimpleNamespace(a=1) | space.a = 2
 len(f"{space}") | space.a = 10
+"{}".format(space) | space.a = 2
+operator.eq(space, 1) | space.a = 2
+thing.rate | type(thing).__bases__ = (Base,)
+module.weight.__name__ | module.weight.__name__ = "mass"
+compiled.rate | compiled.rate = 3.0
+gradient.rate | gradient.rate = 3.0
 slotted.rate | slotted.rate = -1.0
 hasattr(slotted, "unset") | slotted.unset = 1
 thing.rate | base.rate = 3.0
