@@ -156,7 +156,6 @@ static PyObject *holder_of(const Guards *self, const Record *record) {
 }
 
 static bool holds(const Guards *self, Record *record) {
-    if (record->kind < 0) return false;
     OWNED *holder = holder_of(self, record);
     if (!holder) return false;
     if (record->kind == FIELDS) return same_places(self, record, holder);
@@ -211,9 +210,9 @@ static PyObject *suspects(Guards *self, PyObject *unused) {
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    PyObject *records, *missing, *anything = NULL;
-    PyTypeObject *weak = NULL, *parts = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O|OO!O!", &PyTuple_Type, &records, &missing, &anything,
+    PyObject *records, *missing, *anything;
+    PyTypeObject *weak, *parts;
+    if (!PyArg_ParseTuple(arguments, "O!OOO!O!", &PyTuple_Type, &records, &missing, &anything,
                           &PyType_Type, &weak, &PyType_Type, &parts))
         return NULL;
     Guards *self = (Guards *)type->tp_alloc(type, 0);
@@ -224,10 +223,6 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     if (!self->table) PyErr_NoMemory();
     for (; self->table && self->count < PyTuple_GET_SIZE(records); self->count++) {
         Record *record = &self->table[self->count];
-        if (!parts) {
-            record->kind = -1;
-            continue;
-        }
         if (!PyArg_ParseTuple(ITEM(records, self->count), "iOO!O!O", &record->kind, &record->holder,
                               &PyTuple_Type, &record->keys, &PyTuple_Type, &record->values,
                               &record->more))
