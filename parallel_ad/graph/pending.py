@@ -26,6 +26,8 @@ class Call(Protocol):
     """The call of a compiled function that a Cell belongs to."""
 
     is_open: bool
+    #: Whether any of its Cells is a Python number.
+    has_numbers: bool
     #: Its Tensors, so that it can tell at its end which have been kept.
     tensors: "list[weakref.ref[Pending]]"
 
@@ -44,7 +46,7 @@ class Cell:
 
     __slots__ = (
         *("__weakref__", "array", "call", "dtype", "entry", "index", "number", "output", "shape"),
-        *("source", "stretch"),
+        *("is_number", "source", "stretch"),
     )
 
     def __init__(self, call: Call, shape: Shape, dtype: DType, array: Array | None) -> None:
@@ -59,6 +61,8 @@ class Cell:
         self.number = -1
         #: The Tensor or the NumPy scalar that it was taken from.
         self.source: Value = None
+        #: Whether eager mode has a Python number here, as for the count that a loop gives.
+        self.is_number = False
 
     def value(self) -> Array:
         return self.call.compute(self) if self.array is None else self.array

@@ -62,15 +62,19 @@ def _is_scalar(x: Value) -> bool:
     return not x._cell.shape and x._backing is None and x._link is None
 
 
+def _scalar_in(cell: Cell) -> Value:
+    return cell.value().item() if cell.is_number else cell.value()[()]
+
+
 def _real(x: Value) -> Value:
     x._cell.call.not_replayed("hands an array to code that is not compiled")
-    return x._cell.value()[()] if _is_scalar(x) else memory_of(x)
+    return _scalar_in(x._cell) if _is_scalar(x) else memory_of(x)
 
 
 def _value(x: Value, how: str) -> Value:
     """For a caller that keeps no reference to it."""
     x._cell.call.not_replayed(f"reads a value ({how})")
-    return x._cell.value()[()] if _is_scalar(x) else x._data
+    return _scalar_in(x._cell) if _is_scalar(x) else x._data
 
 
 def _all_real(value: Value) -> Value:
@@ -96,6 +100,8 @@ class _ArrayLike:
         x: Value = self
         if type(x) is PendingArray and is_sparse_product(sys._getframe().f_back):
             return PendingArray
+        if x._cell.is_number:
+            return type(x._outline().item() if type(x) is PendingArray else _real(x))
         return x._cell.dtype.type if _is_scalar(x) else np.ndarray
 
     def __getattr__(self, name: str) -> Any:
@@ -125,7 +131,7 @@ class _ArrayLike:
         return _value(self, "Pickling").__reduce_ex__(protocol)
 
     def item(self, *index: Any) -> Any:
-        return _value(self, "`.item()`").item(*index)
+        return np.asarray(_value(self, "`.item()`")).item(*index)
 
     def tolist(self) -> Any:
         return _value(self, "`.tolist()`").tolist()
@@ -196,10 +202,17 @@ def _install(name: str, on_array: Callable[..., Value], has_operand: bool = Fals
     on_tensor = getattr(Tensor, name)
     on_tensor = on_tensor.fget if isinstance(on_tensor, property) else on_tensor
 
+    is_operator = name.startswith("__") and not name.startswith("__array")
+
     def kept(self: Value, *args: Value, **options: Value) -> Value:
         return _on_real(on_array, self, *args, **options)
 
     def during(self: Value, *args: Value, **options: Value) -> Value:
+        if self._cell.is_number and is_operator:
+            if all(map(_is_python_number, args)):
+                return _on_real(on_array, self, *args)  # Its result is Python's, of any size.
+            if hasattr(args[0], "bounds"):  # A body's Number, whose own operator serves.
+                return NotImplemented
         if self._cell.call.is_following() and (not has_operand or _is_ordinary(args[0])):
             try:
                 return on_tensor(self, *args, **options)
@@ -213,6 +226,10 @@ def _install(name: str, on_array: Callable[..., Value], has_operand: bool = Fals
             setattr(kind, name, property(method, lambda x, new: setattr(_real(x), name, new)))
         elif name not in vars(kind):
             setattr(kind, name, method)
+
+
+def _is_python_number(x: Value) -> bool:
+    return x._cell.is_number if type(x) in STAND_INS else type(x) in (bool, int, float, complex)
 
 
 def _is_ordinary(x: Value) -> bool:

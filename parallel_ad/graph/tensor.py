@@ -32,6 +32,7 @@ class Tensor(NumPyMethods):
     _node: Node | None
     _slot: Any
     _in_pieces = False  # See graph/pieces.py.
+    _is_plain = False  # See graph/traced_arrays.py.
     _is_pending = False  # See graph/pending.py.
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
@@ -296,6 +297,8 @@ class Tensor(NumPyMethods):
 
     def __repr__(self) -> str:
         name = type(self).__name__
+        if self._slot is not None and current_mode().tracer is not None:
+            return repr(wrap(self._read("Printing a Tensor"), self._node))
         if self._slot is not None:
             return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
         text = np.array2string(self._data, separator=", ", prefix=f"{name}(")
@@ -390,7 +393,8 @@ def constant(array: Array, like: Value = None) -> Tensor:
     """
     if current_mode().tracer is None:
         return wrap(array, None)
-    return operand(array).detach() if hasattr(like, "_settled") else Tensor(array)  # type: ignore[no-any-return]
+    is_plain = hasattr(like, "_settled") or (isinstance(like, Tensor) and like._is_plain)
+    return operand(array).detach() if is_plain else Tensor(array)  # type: ignore[no-any-return]
 
 
 def settled(value: Value) -> Value:

@@ -117,6 +117,22 @@ def flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
     return [leaf for child, part in pairs for leaf in flatten_like(child, part, what)]
 
 
+def pruned(structure: Structure, wanted: Iterable[bool]) -> tuple[Structure, list[bool]]:
+    """The structure in which a container with no wanted leaf is a leaf, and which are wanted."""
+    remaining = iter(wanted)
+
+    def visit(node: Any) -> tuple[Structure, list[bool]]:
+        if node is None:
+            return None, [next(remaining)]
+        children = list(map(visit, node[2]))
+        flags = [flag for _, own in children for flag in own]
+        if not any(flags):
+            return None, [False]
+        return (*node[:2], tuple([child for child, _ in children])), flags
+
+    return visit(structure)
+
+
 def broadcast_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
     """For each leaf of `tree`, the leaf of `prefix` that stands at or above its place."""
     if not isinstance(prefix, dict | list | tuple):

@@ -1,23 +1,27 @@
 """Records the body of a loop, a branch or a transform as a Graph of its own."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
+from parallel_ad.graph.error_state import error_state, raises_on_errors
 from parallel_ad.graph.mode import Tracer, changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import PYTHON_SCALARS
+from parallel_ad.graph.operation import PYTHON_SCALARS, Operation
 from parallel_ad.graph.pieces import Sharded
 from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
+from parallel_ad.graph.traced_arrays import TracedArray, is_plain, marked_plain
 from parallel_ad.graph.trees import Tree
-from parallel_ad.ir.graph import Graph, Var
+from parallel_ad.ir.fallible import sizing
+from parallel_ad.ir.graph import Graph, Literal, Settings, Var
 from parallel_ad.ir.integers import ANY
 from parallel_ad.ir.numbers import Number, is_number
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
+from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import simplified
 from parallel_ad.ir.watching import WatchedArray
 
@@ -63,9 +67,14 @@ class Recording(NamedTuple):
 class _Body(Recorder):
     """Records a function for a transform. What it closes over becomes an input."""
 
-    def __init__(self, caller: str, outer: Tracer | None) -> None:
+    def __init__(self, caller: str, outer: Tracer | None, is_derived: bool) -> None:
         super().__init__()
-        self._caller, self._outer = caller, outer
+        self._caller, self._outer, self._is_derived = caller, outer, is_derived
+        #: Why it cannot be traced. The function may have caught this.
+        self.refusal: TraceError | None = None
+        # For each captured value, what the function really used.
+        self._originals: dict[Var, Value] = {}
+        self._error_state = error_state()
         self.compiling = outer is not None and outer.compiling
         self.captured: dict[Var, Tensor | WatchedArray] = {}
         self.drawn: list[Var] = []
@@ -73,12 +82,12 @@ class _Body(Recorder):
         self._stand_ins: dict[Hashable, Tensor] = {}
 
     def argument(self, example: Value, differentiable: bool) -> Tensor:
-        example = example if is_number(example) else outline(example)
-        data = np.asarray(unwrap(example))
-        differentiable = differentiable and current_mode().recording
-        differentiable = differentiable and data.dtype.kind in "fc" and not is_number(example)
-        node = Node(None, (), data.shape, data.dtype, level=0) if differentiable else None
-        return self.input(example, node)
+        differentiable = differentiable and current_mode().recording and not is_number(example)
+        data = np.asarray(outline(example))
+        has_node = differentiable and data.dtype.kind in "fc"
+        node = Node(None, (), data.shape, data.dtype, level=0) if has_node else None
+        stand_in = self.input(example, node)
+        return marked_plain(stand_in) if is_plain(example) else stand_in
 
     def adopt(self, value: Value) -> Tensor:
         if type(value) is not Sharded:
@@ -89,6 +98,7 @@ class _Body(Recorder):
         return _alias_of(stand_in)
 
     def capture(self, value: Tensor | Array) -> Tensor:
+        original = value
         if self._outer is not None:
             value = self._outer.adopt(value)
         if isinstance(value, Tensor):
@@ -102,15 +112,47 @@ class _Body(Recorder):
             stand_in = self._stand_ins[key] = self.argument(value, differentiable)
             kept = _unchanging(value) if isinstance(value, Tensor) else WatchedArray(value)
             self.captured[stand_in._slot] = kept
+            self._originals[stand_in._slot] = original if type(original) is np.ndarray else kept
         return stand_in if type(stand_in) is Number else _alias_of(stand_in)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.refusal = TraceError(f"{self._caller} cannot trace a function that {reason}.")
+        raise self.refusal
+
+    def _record(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
+        if error_state() is not self._error_state and raises_on_errors():
+            self._refuse("has NumPy raise its errors")
+        for k in () if self._is_derived else sizing(type(operation), settings, operands):
+            if isinstance(x := operands[k], Tensor):
+                operands[k] = x._with_node(x._node)
+                operands[k]._data = self._value_in_every_run(x._slot)
+        return super()._record(operation, operands, settings)
+
+    def _value_in_every_run(self, var: Var) -> Array:
+        """A shape depends on it, so it must follow from what the body closes over alone."""
+        needed, steps = {var}, []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                needed = needed.difference(step.outputs).union(step.inputs)
+                steps.append(step)
+        inputs = [x for x in needed if type(x) is not Literal]
+        if not all(x in self._originals for x in inputs):
+            self._refuse("has a shape that depends on traced values")
+        values = [self._outside_value(self._originals[x]) for x in inputs]
+        with changed_mode(tracer=None, watcher=None, partition=None):
+            return np.asarray(replay(Graph(inputs, steps[::-1], [var]), values)[0])
+
+    def _outside_value(self, x: Value) -> Array:
+        outer = self._outer
+        if not isinstance(x, Tensor) or outer is None:
+            return np.asarray(unwrap(x))
+        if not isinstance(outer, _Body):
+            return outer.value_of(x, "A mask or a count in a loop")
+        return x._data if outer._is_derived else outer._value_in_every_run(x._slot)
 
     def value_of(self, tensor: Tensor, how: str) -> Array:
         if tensor._slot is not None and not tensor._is_pending:
-            raise TraceError(
-                f"{how} reads a value that {self._caller} is tracing, for which one run stands "
-                "for many, as under jit. Use pad.cond or np.where to choose, pad.while_loop to "
-                "repeat, and `pad.array(table)[index]` to index a plain array."
-            )
+            self._refuse(f"reads a traced value ({how})")
         return tensor._data if self._outer is None else self._outer.value_of(tensor, how)
 
     def read_all(self, source: Source, examples: Sequence[Value]) -> list[Tensor]:
@@ -131,14 +173,10 @@ class _Body(Recorder):
             self._outer.note_leaf(leaf)
 
     def not_replayed(self, why: str) -> None:
-        raise TraceError(f"{self._caller} cannot trace a function that {why}.")
+        self._refuse(why)
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
-        raise TraceError(
-            f"{self._caller} cannot replay an effect, such as a backward(), an optimizer's step "
-            "or an update of running statistics. Return the values and do that outside, or put "
-            "the model in eval() mode."
-        )
+        self._refuse("has an effect, such as a backward(), a step or an update of statistics")
 
     def backward(self, gradients: object, receive: object, groups: object) -> None:
         self.effect(print, ())
@@ -150,7 +188,9 @@ def _alias_of(tensor: Tensor) -> Tensor:
 
 def _unchanging(tensor: Tensor) -> Tensor:
     """A later assignment must not show. But a Parameter is known by its identity."""
-    return _alias_of(tensor) if type(tensor) is Tensor or tensor._is_pending else tensor
+    return (
+        _alias_of(tensor) if type(tensor) in (Tensor, TracedArray) or tensor._is_pending else tensor
+    )
 
 
 def is_array(leaf: object) -> bool:
@@ -158,18 +198,23 @@ def is_array(leaf: object) -> bool:
 
 
 def record(
-    function: Callable[..., Tree], examples: Sequence[Value], caller: str, varied: bool = True
+    function: Callable[..., Tree],
+    examples: Sequence[Value],
+    caller: str,
+    varied: bool = True,
+    is_derived: bool = False,
 ) -> Recording:
     """Record `function(*examples)`. A Var among the examples stands for any such array.
 
-    Without `varied`, no replay will need a gradient in the arguments.
+    Without `varied`, no replay will need a gradient in the arguments. A function that `is_derived`
+    from a Graph is given the masks that the Graph was recorded with.
     """
-    recorder = _Body(caller, current_mode().tracer)
+    recorder = _Body(caller, current_mode().tracer, is_derived)
     examples = [x.placeholder() if isinstance(x, Var) else x for x in examples]
     stand_ins = [recorder.argument(example, differentiable=varied) for example in examples]
     for stand_in in stand_ins:
         if type(stand_in) is Number:
-            stand_in.formula, stand_in.bounds = None, ANY  # It is another number at each step.
+            stand_in.bounds = ANY  # It is another number at each step.
     arguments = slots_of(stand_ins)
 
     def traced() -> tuple[Tree, list[Var]]:
@@ -179,6 +224,8 @@ def record(
             return result, [recorder.var_of(recorder.adopt(alias(leaf))) for leaf in leaves]
 
     result, outputs = restoring_mode(traced)
+    if recorder.refusal is not None:
+        raise recorder.refusal
     for value in recorder.captured.values():
         if isinstance(value, WatchedArray):
             value.freeze_if_changed()

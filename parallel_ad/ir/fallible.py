@@ -1,9 +1,10 @@
 """Which Steps may raise on some values, and which give shapes that depend on values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from parallel_ad.arrays import Value
 from parallel_ad.graph.randomness import DerivedKey
 from parallel_ad.ir.graph import Graph, Step
 from parallel_ad.ir.nested import Nested
@@ -102,6 +103,20 @@ def masks_of(step: Step) -> list[int]:
     """The positions of the inputs that are boolean indices."""
     first = _first_index(step) if step.kind in INDEXING else len(step.inputs)
     return [k for k in range(first, len(step.inputs)) if step.inputs[k].dtype.kind == "b"]
+
+
+def sizing(kind: type, settings: dict[str, object], operands: Sequence[Value]) -> list[int]:
+    """The positions of the operands on whose values a shape depends, here or in a gradient."""
+    if kind is not indexing.Index and kind is not indexing.Assign:
+        return list(range(len(operands))) if selects(kind, settings) else []
+    if kind is indexing.Assign and not np.ndim(operands[1]) and not _has_node(operands[1]):
+        return []  # As in `x[x < 0] = 0`.
+    first = 1 if kind is indexing.Index else 2
+    return [k for k in range(first, len(operands)) if operands[k].dtype.kind == "b"]
+
+
+def _has_node(x: Value) -> bool:
+    return getattr(x, "_node", None) is not None
 
 
 def has_varying_shapes(graph: Graph) -> bool:

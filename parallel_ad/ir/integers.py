@@ -36,7 +36,7 @@ ANY = Bounds(-(2**63), 2**63 - 1)
 _LARGEST_START, _LARGEST_STEP = 2**62, 256
 _WHAT = "A Python int in a traced function, such as a loop's counter or carry,"
 _TOO_LARGE = f"{_WHAT} has passed 64 bits. Make it a float, as by starting from 1.0."
-_BY_ZERO = f"{_WHAT} was divided by zero."
+_BY_ZERO = "A Python number in a traced function, such as a loop's counter, was divided by zero."
 _NEGATIVE = f"{_WHAT} is a negative exponent or shift of an int. For a power, write 2.0 ** n."
 # The same on floats, which do not wrap.
 _ESTIMATES: dict[np.ufunc, Callable[..., Value]] = {
@@ -66,7 +66,7 @@ def exact(
     """What Python's operator gives, and its bounds. The operands are int64 Tensors and ints."""
     *others, last = operands
     if ufunc in (np.floor_divide, np.remainder) and bounds[1].low <= 0 <= bounds[1].high:
-        last = _unless(last == 0, last, _BY_ZERO)
+        last = nonzero(last)
     if ufunc in (np.power, np.left_shift, np.right_shift) and bounds[1].low < 0:
         last = _unless(last < 0, last, _NEGATIVE)
     result, found = ufunc(*others, last), _bounds_of(ufunc, *bounds)
@@ -78,6 +78,10 @@ def exact(
     with np.errstate(all="ignore"):
         error = _ESTIMATES[ufunc](*[x * 1.0 for x in (*others, last)]) - result
     return _unless(abs(error) > 2.0**62, result, _TOO_LARGE), ANY
+
+
+def nonzero(divisor: Value) -> Tensor:
+    return _unless(divisor == 0, divisor, _BY_ZERO)
 
 
 def fitting(x: Tensor, bounds: Bounds, dtype: DType) -> Tensor:

@@ -1,76 +1,37 @@
 """Stand-ins for Python's numbers, which unlike arrays take on the dtype of what they meet."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.arrays import DType, Value
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation
-from parallel_ad.graph.tensor import Tensor, wrap
-from parallel_ad.ir.integers import ANY, Bounds, checked_literal, exact, fitting
+from parallel_ad.graph.pending import Pending, pending
+from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.tensor import Tensor, outline, resolved, settled, wrap
+from parallel_ad.graph.traced_arrays import marked_plain
+from parallel_ad.ir.integers import ANY, Bounds, checked_literal, exact, fitting, nonzero
+from parallel_ad.ops.shapes import Cast
 
-#: A function of Python's numbers.
-Arithmetic: TypeAlias = Callable[..., Value]
-#: Where a Number stands among the Formulas.
-Formula: TypeAlias = tuple["Formulas", int]
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 
 
-class Formulas:
-    """How each Number follows from a call's arguments, and which the function looked at.
-
-    A trace serves only the calls in which those come out the same.
-    """
-
-    def __init__(self) -> None:
-        # A function, and the places of its operands. With None for those, it takes the arguments.
-        self._program: list[tuple[Arithmetic, Sequence[int] | None]] = []
-        self._assumed: dict[int, str] = {}
-
-    def argument(self, position: int) -> int:
-        return self.add(operator.itemgetter(position), None)
-
-    def add(self, function: Arithmetic, operands: Sequence[int] | None) -> int:
-        self._program.append((function, operands))
-        return len(self._program) - 1
-
-    def assume(self, place: int, value: object) -> None:
-        self._assumed[place] = repr(value)
-
-    def assume_same(self, position: int, argument: object) -> None:
-        """The caller keeps `argument` alive, so that no other takes its id."""
-        self.assume(self.add(id, [self.argument(position)]), id(argument))
-
-    @property
-    def matter(self) -> bool:
-        return bool(self._assumed)
-
-    def hold_for(self, arguments: Sequence[object]) -> bool:
-        values: list[object] = []
-        for place, assumed in self._assumed.items():
-            for function, operands in self._program[len(values) : place + 1]:
-                given = [arguments] if operands is None else [values[k] for k in operands]
-                try:
-                    values.append(function(*given))
-                except (ArithmeticError, ValueError):
-                    return False
-            if repr(values[place]) != assumed:
-                return False
-        return True
-
-
 def is_number(value: Value) -> bool:
-    return type(value) in PYTHON_SCALARS or type(value) is Number
+    kind = type(value)
+    return (
+        kind in PYTHON_SCALARS or kind is Number or (kind is PendingArray and value._cell.is_number)
+    )
 
 
-def number(tensor: Tensor, formula: Formula | None = None, bounds: Bounds = ANY) -> "Number":
+def number(tensor: Tensor, bounds: Bounds = ANY) -> Tensor:
+    """The Python number that a new result stands for."""
+    if isinstance(tensor, Pending):
+        tensor._cell.is_number = tensor._cell.call.has_numbers = True
+        return pending(PendingArray, tensor._cell, None)
     made = object.__new__(Number)
-    made._data, made._node, made._slot = tensor._data, None, tensor._slot
-    made.formula, made.bounds = formula, bounds
+    made._data, made._node, made._slot, made.bounds = tensor._data, None, tensor._slot, bounds
     return made
 
 
@@ -78,34 +39,41 @@ def bounds_of(x: Value) -> Bounds:
     return x.bounds if type(x) is Number else checked_literal(x) if type(x) is int else ANY
 
 
-def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
-    python = getattr(operator, name)
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
     keeps_bools = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
     def method(*given: Value) -> Value:
+        given = tuple([_in_body(x) for x in given])
         operands = (given[1], given[0], *given[2:]) if reflected else given
         if len(operands) == 3:  # `pow` with a modulus, which NumPy does not have.
-            return pow(*[x._value() if type(x) is Number else x for x in operands])
+            return pow(*[x.item() if type(x) is Number else x for x in operands])
         if not all(map(is_number, operands)):
             return IMPLEMENTATIONS[ufunc](*operands)
-        formula = _formula(python, operands)
         widened = operands if keeps_bools else list(map(_bool_as_int, operands))
-        if ufunc is np.divide or _gives_bools(ufunc) or not all(map(_is_int, widened)):
-            return number(IMPLEMENTATIONS[ufunc](*widened), formula)
+        are_ints = all(map(_is_int, widened))
+        if ufunc is np.divide or (not are_ints and ufunc in (np.floor_divide, np.remainder)):
+            widened = [widened[0], _divisor(widened[1])]
+        if ufunc is np.divide or _gives_bools(ufunc) or not are_ints:
+            return number(IMPLEMENTATIONS[ufunc](*widened))
         bounds = list(map(bounds_of, widened))
-        if ufunc is np.power and _is_negative(widened[1], bounds[1]):
-            return number(IMPLEMENTATIONS[ufunc](widened[0] * 1.0, widened[1]), formula)
+        if ufunc is np.power and bounds[1].low < 0 and bounds[1].high <= 0:
+            return number(IMPLEMENTATIONS[ufunc](widened[0] * 1.0, widened[1]))
         result, within = exact(ufunc, list(map(_as_array, widened)), bounds)
-        return number(result, formula, within)
+        return number(result, within)
 
     return method
 
 
-def _is_negative(exponent: Value, bounds: Bounds) -> bool:
-    """Whether a power of ints is a float. Where the sign can be looked at, it decides."""
-    if bounds.low >= 0:
-        return False
-    return bool(exponent < 0) if getattr(exponent, "formula", None) else bounds.high <= 0
+def _divisor(x: Value) -> Value:
+    """Python raises where NumPy would give an infinity."""
+    low, high = bounds_of(x)
+    is_safe = (low > 0 or high < 0) if type(x) is Number else x != 0
+    return x if is_safe else number(nonzero(_as_array(x)))
+
+
+def _in_body(x: Value) -> Value:
+    """A number that is pending under `jit`, as the body's Number."""
+    return resolved(x) if type(x) is PendingArray and x._cell.is_number else x
 
 
 def _is_int(x: Value) -> bool:
@@ -113,7 +81,7 @@ def _is_int(x: Value) -> bool:
 
 
 def _as_array(x: Value) -> Value:
-    return wrap(x._data, None, x._slot) if type(x) is Number else x
+    return marked_plain(wrap(x._data, None, x._slot)) if type(x) is Number else x
 
 
 def _bool_as_int(x: Value) -> Value:
@@ -122,36 +90,15 @@ def _bool_as_int(x: Value) -> Value:
     return int(x) if type(x) is bool else x
 
 
-def _formula(function: Arithmetic, operands: Sequence[Value]) -> Formula | None:
-    found = {id(x): x.formula for x in operands if type(x) is Number}
-    known = {key: formula for key, formula in found.items() if formula is not None}
-    if len(known) < len(found):
-        return None
-    formulas = next(iter(known.values()))[0]
-
-    def place(x: Value) -> int:
-        return known[id(x)][1] if id(x) in known else formulas.add(lambda: x, ())
-
-    return formulas, formulas.add(function, [place(x) for x in operands])
-
-
-def _looked_at(function: Arithmetic) -> Arithmetic:
-    def method(self: "Number", *options: object) -> Value:
-        if self.formula is None:
-            return function(super(Number, self)._read("Using a Python number").item(), *options)
-        formulas, place = self.formula
-        value = function(self._data.item(), *options)
-        formulas.assume(formulas.add(lambda x: function(x, *options), [place]), value)
-        return value
-
-    return method
+def _looked_at(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda self, *options: function(self._read("Using a Python number").item(), *options)
 
 
 class Number(Tensor):
-    """A traced Python number. One with a `formula` can be branched on; a loop's counter cannot."""
+    """A Python number in a traced body, such as a loop's counter."""
 
-    __slots__ = ("bounds", "formula")
-    formula: Formula | None
+    __slots__ = ("bounds",)
+    _is_plain = True
     #: For an int, what is known of its value at every replay.
     bounds: Bounds
 
@@ -164,19 +111,7 @@ class Number(Tensor):
         """So that `isinstance(x, float)` and `np.isscalar(x)` hold."""
         return _PYTHON_TYPES[self.dtype.kind]
 
-    def _read(self, how: str) -> Array:
-        return super()._read(how) if self.formula is None else np.asarray(self._value())
-
-    def __format__(self, specification: str) -> str:
-        if self.formula is None:
-            return super().__format__(specification)
-        return format(self._value(), specification)
-
-    def __str__(self) -> str:
-        return format(self)
-
-    _value = _looked_at(lambda x: x)
-    __bool__, __int__, __hash__ = _looked_at(bool), _looked_at(int), _looked_at(hash)
+    __hash__ = _looked_at(hash)
     __round__, __trunc__ = _looked_at(round), _looked_at(math.trunc)
     __floor__, __ceil__ = _looked_at(math.floor), _looked_at(math.ceil)
     is_integer = _looked_at(lambda x: x == int(x) if math.isfinite(x) else False)
@@ -188,18 +123,18 @@ for _name, _ufunc in {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
     **{"lshift": np.left_shift, "rshift": np.right_shift},
 }.items():
-    setattr(Number, f"__{_name}__", _operator(f"__{_name}__", _ufunc))
-    setattr(Number, f"__i{_name}__", _operator(f"__{_name}__", _ufunc))
-    setattr(Number, f"__r{_name}__", _operator(f"__{_name}__", _ufunc, reflected=True))
+    setattr(Number, f"__{_name}__", _operator(_ufunc))
+    setattr(Number, f"__i{_name}__", _operator(_ufunc))
+    setattr(Number, f"__r{_name}__", _operator(_ufunc, reflected=True))
 for _name, _plain in {
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal},
     **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
 }.items():
-    setattr(Number, f"__{_name}__", _operator(f"__{_name}__", _plain))
+    setattr(Number, f"__{_name}__", _operator(_plain))
 
 
-def settled(operands: list[Value], operation: Operation) -> list[Value]:
+def in_loop_dtypes(operands: list[Value], operation: Operation) -> list[Value]:
     """Give Numbers the dtype that NumPy would give Python's, so that float32 stays float32."""
     kinds = [
         x._data.item() if type(x) is Number else getattr(x, "dtype", x)
@@ -218,6 +153,26 @@ def settled(operands: list[Value], operation: Operation) -> list[Value]:
         return x if stays else x.astype(dtype, copy=False)
 
     return list(map(cast, operands, dtypes))
+
+
+def with_weak_numbers(operands: Sequence[Value], operation: Operation) -> list[Value]:
+    """`in_loop_dtypes` under `jit`. A pending number is computed if a cast might not be exact."""
+    pending_numbers = [type(x) is PendingArray and x._cell.is_number for x in operands]
+    if not any(pending_numbers) or (operation._builtin and not operation._takes_scalars):
+        return list(operands)
+    kinds = [
+        outline(x).item() if flag else getattr(x, "dtype", x)
+        for x, flag in zip(operands, pending_numbers, strict=True)
+    ]
+    dtypes = loop_dtypes(getattr(operation, "ufunc", None), kinds) or [None] * len(operands)
+
+    def weak(x: Value, dtype: DType | None) -> Value:
+        if dtype is None or (dtype != x.dtype and dtype.kind not in "fc"):
+            return settled(x)
+        return x if dtype == x.dtype else Cast.apply(x, dtype=dtype)
+
+    pairs = zip(operands, dtypes, pending_numbers, strict=False)
+    return [weak(x, dtype) if flag else x for x, dtype, flag in pairs]
 
 
 def loop_dtypes(ufunc: object, kinds: Sequence[Value]) -> Sequence[DType]:

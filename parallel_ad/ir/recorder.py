@@ -14,11 +14,12 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.graph.tables import Table
-from parallel_ad.graph.tensor import Tensor, unwrap, wrap
+from parallel_ad.graph.tensor import Tensor, outline, wrap
+from parallel_ad.graph.traced_arrays import is_plain, marked_plain
 from parallel_ad.ir.examples import note_masks, run_on_examples
 from parallel_ad.ir.graph import Literal, Settings, Step, Var
 from parallel_ad.ir.integers import checked_literal
-from parallel_ad.ir.numbers import Number, is_number, number, settled
+from parallel_ad.ir.numbers import Number, in_loop_dtypes, is_number, number
 from parallel_ad.ir.opaque import RecordedRule, UserCall, UserForward
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
@@ -40,12 +41,12 @@ class Recorder:
 
     def input(self, example: Value, node: Node | None = None) -> Tensor:
         """A stand-in for a value that each replay supplies."""
-        data = np.asarray(unwrap(example))
+        data = np.asarray(outline(example))
         var = Var(data.shape, data.dtype if data.dtype.isnative else data.dtype.newbyteorder("="))
         self._detached[var] = var if node is None else None
         stand_in = wrap(data.astype(var.dtype, copy=False), node, var)
         if type(example) is Number:
-            return number(stand_in, example.formula, example.bounds)
+            return number(stand_in, example.bounds)
         if type(example) is int:
             checked_literal(example)
         return number(stand_in) if is_number(example) else stand_in
@@ -60,7 +61,7 @@ class Recorder:
         if isinstance(value, np.ndarray):
             return self.capture(value)
         data = np.asarray(value)
-        return wrap(data, None, Literal(data[()]))
+        return marked_plain(wrap(data, None, Literal(data[()])))
 
     def detached(self, var: Var) -> Var:
         if (found := self._detached.get(var, var)) is None:
@@ -70,7 +71,8 @@ class Recorder:
         return found
 
     def detach(self, tensor: Tensor) -> Tensor:
-        return wrap(tensor._data, None, self.detached(tensor._slot))
+        stopped = wrap(tensor._data, None, self.detached(tensor._slot))
+        return marked_plain(stopped) if tensor._is_plain else stopped
 
     def share(self, new: Tensor, tensor: Tensor) -> None:
         tensor = self.detach(self.adopt(tensor))
@@ -123,7 +125,7 @@ class Recorder:
             wrapped["seen"] = forward.seen
             return tuple(results) if forward.seen.rule.several else results[0]
         if operation._takes_scalars and Number in map(type, operands):
-            operands = settled(operands, operation)
+            operands = in_loop_dtypes(operands, operation)
         return self._watched(operation, operands, settings)
 
     def _watched(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
@@ -156,7 +158,8 @@ class Recorder:
         ]
         inputs = tuple([self.var_of(x) for x in operands])
         live = any(map(self.is_live, inputs))
-        for y in outputs:
+        are_plain = all(map(is_plain, operands))
+        for y in map(marked_plain, outputs) if are_plain else outputs:
             y._slot = var = Var(y._data.shape, y._data.dtype)
             self._detached[var] = None if live and y._node is not None else var
         self.steps.append(step := Step(type(operation), settings, inputs, slots_of(outputs)))

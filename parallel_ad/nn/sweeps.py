@@ -22,6 +22,7 @@ from parallel_ad.ops.activations import sigmoid
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.reductions import summed
 from parallel_ad.transforms.reverse import vjp
+from parallel_ad.transforms.fallback import trusted
 from parallel_ad.transforms.scan import scan
 
 #: What one step hands to the next: the hidden state, and for an LSTM the cell.
@@ -72,7 +73,9 @@ class Sweep(Builtin):
 
         dtype = np.result_type(driven, weight_hh, *carry)
         carry = tuple(state.astype(dtype, copy=False) for state in carry)
-        carry, hidden = scan(step, carry, (driven, idle)[: 1 + self.padded], reverse=self.reverse)
+        with trusted():
+            rows = (driven, idle)[: 1 + self.padded]
+            carry, hidden = scan(step, carry, rows, reverse=self.reverse)
         return hidden, *carry
 
     def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:

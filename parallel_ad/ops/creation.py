@@ -9,6 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.tensor import Tensor, alias, constant, outline
+from parallel_ad.graph.traced_arrays import as_tensor
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 
@@ -19,7 +20,7 @@ def array(values: Any, dtype: Any = None) -> Tensor:
     if not isinstance(value, Tensor):
         return Tensor(np.array(unmasked(value, "pad.array"), dtype))
     new: Tensor = value.astype(value.dtype if dtype is None else dtype)
-    return Tensor(new) if hasattr(new, "_settled") else new
+    return Tensor(new) if hasattr(new, "_settled") else as_tensor(new)  # type: ignore[no-any-return]
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:

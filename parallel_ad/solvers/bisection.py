@@ -1,6 +1,7 @@
 """A root of one unknown, by halving an interval."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from parallel_ad.graph.mode import no_grad
 from parallel_ad.ops.failures import unless
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.dense import solve_densely
-from parallel_ad.solvers.vectors import Layout, on_vectors, real_layout
-from parallel_ad.transforms.implicit import with_implicit_gradient
+from parallel_ad.solvers.purity import traced_if_pure
+from parallel_ad.solvers.vectors import Layout, as_arguments, like_start, on_vectors, real_layout
+from parallel_ad.transforms.implicit import may_be_differentiated, with_implicit_gradient
 from parallel_ad.transforms.reverse import grad
 from parallel_ad.transforms.while_loop import while_loop
 
@@ -50,6 +52,20 @@ def bisect(
     """
     if np.ndim(a) or np.ndim(b):
         raise ValueError("bisect takes scalar ends. For many equations, use pad.vmap.")
+    args = as_arguments(args)
+    solve = partial(_bisect, f, a, b, args, xtol, rtol, maxiter)
+    return traced_if_pure("bisect", [f, *args], lambda: f(like_start([a, b])[0], *args), solve)
+
+
+def _bisect(
+    f: Callable[..., Value],
+    a: Value,
+    b: Value,
+    args: tuple[Any, ...],
+    xtol: float | None,
+    rtol: float,
+    maxiter: int,
+) -> Value:
     ends = real_layout({"a": a, "b": b}, "bisect")
     with no_grad():
         a, b = detached(ends.start)[:1], detached(ends.start)[1:]
@@ -101,6 +117,9 @@ def bisect(
             x,
             "bisect found a jump or a pole, where f changes its sign but has no root.",
         )
+    if not may_be_differentiated(x):
+        return x[0]
+    with no_grad():
         # At a multiple root, the slope changes by its own size within what is left of the error.
         slope = grad(lambda x: function(x).sum())
         with np.errstate(all="ignore"):

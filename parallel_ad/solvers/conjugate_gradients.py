@@ -9,11 +9,13 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import no_grad
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops.failures import unless
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import conj, lapack_dtype
-from parallel_ad.solvers.vectors import largest_response, squared
+from parallel_ad.solvers.purity import traced_if_pure
+from parallel_ad.solvers.vectors import largest_response, like_start, squared
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Map, size_of, with_implicit_gradient
@@ -43,6 +45,16 @@ def cg(
     NaN, unless only rounding was in the way. It is a second solve, which raises RuntimeError if it
     does not converge.
     """
+    functions = [x for x in (A, M) if callable(x)]
+    solve = partial(_cg, A, b, x0, rtol, atol, maxiter, M)
+    return traced_if_pure(
+        "cg", functions, lambda: [f(like_start(as_value(b))) for f in functions], solve
+    )
+
+
+def _cg(
+    A: Any, b: Value, x0: Value, rtol: float, atol: float, maxiter: int | None, M: Any
+) -> tuple[Value, Value]:
     b = traced(as_value(b))
     if not b.size or (maxiter is not None and operator.index(maxiter) < 1):
         raise ValueError("cg needs a b that is not empty, and a maxiter of at least 1.")
@@ -138,6 +150,8 @@ def _solve(
             return rounds + 1, count, x, b - product(x)
 
         x = 0 * b if x0 is None else np.where(size == 0, 0.0, x0.astype(b.dtype) / scale)
+        if isinstance(rows, Tensor) and not isinstance(x, Tensor):
+            x = Tensor(x)  # It depends on the matrix, even if it takes no step.
         _, count, x, r = while_loop(
             lambda state: (excess(state[3]) > 1) & (state[0] < _ROUNDS) & (state[1] < limit),
             one_round,

@@ -8,7 +8,7 @@ from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Map
-from parallel_ad.transforms.vmap import vmap
+from parallel_ad.transforms.vmap import Batch, map_over
 
 
 def _row_sizes(matrix: Value) -> Value:
@@ -41,7 +41,10 @@ class Factored:
 def solve_densely(product: Map, b: Value, _: Map) -> Value:
     """NaN where the matrix is singular to rounding, or not finite."""
     identity = traced(np.eye(b.size, dtype=b.dtype))
-    matrix = product(identity[0])[None] if b.size == 1 else vmap(product, out_axes=1)(identity)
+    if b.size == 1:
+        matrix = product(identity[0])[None]
+    else:
+        matrix = map_over(product, [Batch(identity)], "a solver", out_axes=1)
     with np.errstate(all="ignore"):
         regular = Factored(detached(matrix)).is_regular()
     matrix = np.where(regular, matrix, identity)

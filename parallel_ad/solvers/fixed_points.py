@@ -10,7 +10,14 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.ops.failures import unless
 from parallel_ad.ops.logic import detached
-from parallel_ad.solvers.vectors import Layout, largest_response, on_vectors
+from parallel_ad.solvers.purity import traced_if_pure
+from parallel_ad.solvers.vectors import (
+    Layout,
+    as_arguments,
+    largest_response,
+    like_start,
+    on_vectors,
+)
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.implicit import Map, size_of, with_implicit_gradient
 from parallel_ad.transforms.while_loop import while_loop
@@ -35,10 +42,15 @@ def fixed_point(
     """
     if method != "iteration":
         raise ValueError(f"fixed_point has only the method 'iteration', not {method!r}. Use root.")
-    layout = Layout(x0, "fixed_point: x0")
-    function = on_vectors(func, layout, args, "fixed_point")
-    xtol = max(float(xtol), 4 * float(np.finfo(layout.dtype).eps))
-    return layout.nested(_settled(function, layout.start, xtol, int(maxiter)))
+    args = as_arguments(args)
+
+    def solve() -> Any:
+        layout = Layout(x0, "fixed_point: x0")
+        function = on_vectors(func, layout, args, "fixed_point")
+        tolerance = max(float(xtol), 4 * float(np.finfo(layout.dtype).eps))
+        return layout.nested(_settled(function, layout.start, tolerance, int(maxiter)))
+
+    return traced_if_pure("fixed_point", [func, *args], lambda: func(like_start(x0), *args), solve)
 
 
 class _Iterate(NamedTuple):

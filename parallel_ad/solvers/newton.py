@@ -1,6 +1,7 @@
 """Newton's method. A root is found outside the graph, and then given implicit gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import no_grad
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.dense import Factored, solve_densely
-from parallel_ad.solvers.vectors import as_arguments, joined, real_layout
+from parallel_ad.solvers.purity import traced_if_pure
+from parallel_ad.solvers.vectors import as_arguments, joined, like_start, real_layout
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Map, with_implicit_gradient
@@ -33,11 +35,17 @@ def root(
     unknown is within `tol` of a root, relative to itself, or as near as rounding allows. Without
     success the gradient is NaN. The one option is "maxiter", 100 by default.
     """
-    from scipy.optimize import OptimizeResult
-
     if unknown := set(options or ()) - {"maxiter"}:
         raise TypeError(f"root has the option 'maxiter', but not {min(unknown)!r}.")
-    layout, args = real_layout(x0, "root"), as_arguments(args)
+    args = as_arguments(args)
+    solve = partial(_root, fun, x0, args, tol, (options or {}).get("maxiter", 100))
+    return traced_if_pure("root", [fun, *args], lambda: fun(like_start(x0), *args), solve)
+
+
+def _root(fun: Callable[..., Any], x0: Any, args: tuple[Any, ...], tol: Value, limit: int) -> Any:
+    from scipy.optimize import OptimizeResult
+
+    layout = real_layout(x0, "root")
     eps = float(np.finfo(layout.dtype).eps)
 
     def residual(x: Value) -> Value:
@@ -52,7 +60,7 @@ def root(
     with no_grad(), np.errstate(all="ignore"):
         tol = eps**0.5 if tol is None else np.maximum(tol, 4 * eps).astype(layout.dtype)
         search = _Search(residual, detached(layout.start), tol)
-        last = search.run((options or {}).get("maxiter", 100))
+        last = search.run(limit)
         found, is_simple = search.verdict(last)
     x = with_implicit_gradient(last.x, residual, solve_densely, "root", found & is_simple)
     result: Any = OptimizeResult()

@@ -70,8 +70,15 @@ def real_layout(x0: Any, caller: str) -> Layout:
     return layout
 
 
-def on_vectors(function: Callable[..., Any], layout: Layout, args: Any, caller: str) -> Map:
-    args = as_arguments(args)
+def like_start(x0: Any) -> Any:
+    """What the user's function gets at the start."""
+    layout = Layout(x0, "The start")
+    return layout.nested(layout.start.copy())
+
+
+def on_vectors(
+    function: Callable[..., Any], layout: Layout, args: tuple[Any, ...], caller: str
+) -> Map:
     return lambda x: layout.vector(
         function(layout.nested(x.copy()), *args), f"{caller}: the result"
     )

@@ -1,6 +1,7 @@
 """What a loop hands from each step to the next, which must keep its nesting, shapes and dtypes."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.errors import NumberError
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, outline, wrap
+from parallel_ad.graph.tensor import alias, outline, settled, wrap
+from parallel_ad.graph.traced_arrays import as_tensor, is_plain
 from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ir.integers import without_checks_of_counts
 from parallel_ad.ir.numbers import is_number
@@ -27,16 +29,20 @@ class Carry:
     def __init__(self, init: Any, caller: str) -> None:
         self.caller = caller
         self.nest = Nest(init, f"{caller}: the carry")
-        self.values = [traced(x) for x in self.nest.arrays]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """What a traced loop starts with."""
+        values = [traced(x) for x in self.nest.arrays]
+        return [
+            as_tensor(x) if flag else x for x, flag in zip(values, _as_tensors(values), strict=True)
+        ]
 
     def own_copies(self) -> list[Value]:
         """What an eager loop starts with. Its body may assign to them, as a traced one may."""
-        tensors = current_mode().in_transform or any(isinstance(x, Tensor) for x in self.values)
-
-        return [
-            wrap(x, None) if tensors and isinstance(x, np.ndarray) and x.dtype.kind in "fc" else x
-            for x in map(own, self.values)
-        ]
+        values = [own(settled(x)) for x in self.nest.arrays]
+        pairs = zip(values, _as_tensors(values), strict=True)
+        return [wrap(x, None) if flag and isinstance(x, np.ndarray) else x for x, flag in pairs]
 
     def following(self, old: Sequence[Value], result: Any) -> list[Value]:
         """The arrays of what the body returned, checked against those that it was given."""
@@ -77,13 +83,13 @@ class Carry:
 
         while True:
             recording = record(flat, [*self.values, *others], self.caller)
-            settled = [
+            firsts = [
                 self._first(old, new) if is_number(old) and _kind(old) != _kind(new) else old
                 for old, new in zip(self.values, recording.result[0], strict=True)
             ]
-            if all(a is b for a, b in zip(settled, self.values, strict=True)):
+            if all(a is b for a, b in zip(firsts, self.values, strict=True)):
                 break
-            self.values = settled
+            self.values = firsts
         graph = recording.graph
         olds = graph.inputs[len(recording.captured) :]
         carries = zip(self.values, olds, graph.outputs, strict=False)
@@ -100,6 +106,12 @@ class Carry:
 
     def final(self, values: Sequence[Value]) -> Any:
         return self.nest.of(map(as_given, values, self.values))
+
+
+def _as_tensors(values: Sequence[Value]) -> list[bool]:
+    """Which the body gets as Tensors, so that it can assign Tensors to their elements."""
+    tensors = current_mode().in_transform or not all(map(is_plain, values))
+    return [tensors and not is_number(x) and x.dtype.kind in "fc" for x in values]
 
 
 def _layout(value: Value) -> tuple[object, object]:

@@ -9,6 +9,7 @@ from parallel_ad.ir.graph import Graph, Step
 from parallel_ad.ops.matmul import Linear, MatMul, MatVec
 from parallel_ad.transforms.batching import batched_among, replay_batched
 from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.fallback import trusted
 from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.scan import scan
 
@@ -72,7 +73,8 @@ def replay_in_chunks(
         batched[:] = batched_among(outputs, graph.outputs)
         return None, list(map(traced, outputs))
 
-    stacks = scan(of_chunk, None, [x.reshape(count, chunk, *x.shape[1:]) for x in inputs])[1]
+    with trusted():
+        stacks = scan(of_chunk, None, [x.reshape(count, chunk, *x.shape[1:]) for x in inputs])[1]
     return [
         y.reshape(count * chunk, *y.shape[2:])[:size] if flag else y[0]
         for y, flag in zip(stacks, batched, strict=True)

@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.pieces import Sharded
-from parallel_ad.graph.tensor import Tensor, outline
+from parallel_ad.graph.tensor import Tensor, outline, settled
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.integers import Bounds
@@ -31,6 +31,7 @@ from parallel_ad.transforms.containers import (
     takes_dtype,
     traced,
 )
+from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
 from parallel_ad.transforms.masking import can_fail, per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present, pullback_of
 
@@ -43,9 +44,23 @@ def cond(
     Both branches must return the same containers, shapes and dtypes. Only the chosen one runs.
     """
     predicate = as_predicate(predicate, "cond: the predicate")
-    if current_mode().tracer is None or not isinstance(predicate, Tensor):
+
+    def choose() -> Any:
         return (if_true if predicate else if_false)(*trees.map_leaves(_own, operands))
 
+    if current_mode().tracer is None or not isinstance(predicate, Tensor):
+        return choose()
+    roots = [if_true, if_false, *(x for x in trees.flatten(operands)[0] if not is_array(x))]
+    trace = partial(_record, predicate, if_true, if_false, operands)
+    return traced_or_looped("cond", roots, trace, choose)
+
+
+def _record(
+    predicate: Value,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    operands: Sequence[Any],
+) -> Callable[[], Any]:
     def call(branch: Callable[..., Any]) -> Any:
         return branch(*trees.map_leaves(_own, operands))
 
@@ -57,9 +72,9 @@ def cond(
         _agreed(nest, k, *pair)
         for k, pair in enumerate(zip(nest.arrays, second.result, strict=True))
     ]
-    values = [
-        [*branch.captured, *(x[0] for x in branch.draws.taken(1))] for branch in (first, second)
-    ]
+    for branch in first, second:
+        refuse_draws(branch.draws, "cond")
+    values = first.captured, second.captured
     # Both take all the inputs, and each of those once.
     keys = [
         [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in xs]
@@ -77,11 +92,17 @@ def cond(
             taken, (first, second), (nest.arrays, second.result), strict=True
         )
     ]
-    results = Cond.apply(predicate, *inputs.values(), **_settings(graphs))
-    return nest.of(map(as_given, results, models))
+
+    def apply() -> Any:
+        results = Cond.apply(predicate, *inputs.values(), **_settings(graphs))
+        return nest.of(map(as_given, results, models))
+
+    return apply
 
 
 def _own(leaf: Any) -> Any:
+    if current_mode().tracer is None:
+        leaf = settled(leaf)
     return own(traced(leaf)) if is_array(leaf) and not is_number(leaf) else leaf
 
 
@@ -195,5 +216,6 @@ def _for_members(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Val
         results = widened(graph.outputs, [True] * len(graph.outputs), len(mask))
         return [or_zeros(None, var) for var in results]
 
-    results: list[Value] = cond(np.any(mask), taken, skipped) if can_fail(graph) else taken()
+    with trusted():
+        results: list[Value] = cond(np.any(mask), taken, skipped) if can_fail(graph) else taken()
     return results

@@ -11,7 +11,7 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf
 from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.pieces import Sharded, first_part
-from parallel_ad.graph.tensor import Tensor, alias, outline
+from parallel_ad.graph.tensor import Tensor, alias, outline, settled
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
 from parallel_ad.ir.numbers import is_number, number
@@ -105,6 +105,8 @@ def takes_dtype(value: Value, other: Value) -> bool:
 def converted(value: Value, like: Value) -> Value:
     """A Python number in the dtype of `like`, and a Python number again only if that is one."""
     dtype = np.result_type(outline(like))
+    if getattr(value, "_is_pending", False) and dtype.kind in "iu":
+        value = settled(value)  # It may not fit.
     if isinstance(value, Tensor):
         value = value.astype(dtype)
         return number(value) if is_number(like) else value

@@ -10,19 +10,22 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.errors import TraceError
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Mask, chosen, spread
+from parallel_ad.ir.one_point import OnePoint
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.ir.replay import replay
-from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ir.simplify import drop_dead_work, simplified
 from parallel_ad.ops.batching import Batched
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.logic import detached
 from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.fallback import refuse_draws, trusted
 from parallel_ad.transforms.pullbacks import pullback_of
-from parallel_ad.transforms.vmap import vmap
+from parallel_ad.transforms.vmap import Batch, map_over
 
 Map: TypeAlias = Callable[[Value], Value]
 #: From a linear map, a vector and a preconditioner, the u that the map turns into the vector.
@@ -34,21 +37,20 @@ def with_implicit_gradient(
     residual: Map,
     solve: LinearSolver,
     caller: str,
-    trusted: Value = np.True_,
+    is_sound: Value = np.True_,
     preconditioner: Map = lambda v: v,
 ) -> Value:
-    """The solution `x`, with gradients in all that `residual` closes over, or NaN if not `trusted`.
+    """The solution `x`, with gradients in all that `residual` closes over: NaN unless `is_sound`.
 
     `solve` must be differentiable and close over no array, since it may run in another recording.
     """
-    x = detached(x)
-    both, captured, draws, _ = record(lambda x: (residual(x), preconditioner(x)), [x], caller)
-    if draws.sources:
-        raise TraceError(f"{caller} cannot solve an equation that draws random numbers.")
+    if not may_be_differentiated(x := detached(x)):
+        return x
+    both, captured = _record_at(x, lambda x: (residual(x), preconditioner(x)), caller)
     graph, inverse = (drop_dead_work(both.giving([y])) for y in both.outputs)
 
     def rule(
-        varied: Mask, grad: Value, x: Value, trusted: Value, *parameters: Value
+        varied: Mask, grad: Value, x: Value, is_sound: Value, *parameters: Value
     ) -> list[Value]:
         def pulled(wanted: Mask, u: Value) -> list[Value]:
             pullback = pullback_of(graph, wanted, (True,))
@@ -61,12 +63,35 @@ def with_implicit_gradient(
         u = solve(transposed, traced(grad), lambda v: replay(inverse, [*parameters, v])[0])
         # Zero or NaN, but zero where `grad` is, so that a masked failure spoils no other member.
         # It reads x, so higher orders are NaN too, and a solver's own check is never dead work.
-        lost = chain(traced(grad), x * np.where(traced(trusted), 0.0, np.nan).astype(x.dtype)).sum()
+        lost = chain(
+            traced(grad), x * np.where(traced(is_sound), 0.0, np.nan).astype(x.dtype)
+        ).sum()
         found = pulled((*varied[1:], False), -u)[:-1]
         return [None, *(y if y is None else y + lost.real.astype(y.dtype) for y in found)]
 
-    inputs = x, traced(trusted), *captured
+    inputs = x, traced(is_sound), *captured
     return Solution.apply(*inputs, rule=rule, has_user_code=has_user_code(graph))[0]
+
+
+def may_be_differentiated(solution: Value) -> bool:
+    """In eager mode, a solution is a plain array only if no Tensor has had a part in it."""
+    mode = current_mode()
+    return mode.tracer is not None or (mode.recording and isinstance(solution, Tensor))
+
+
+def _record_at(
+    x: Value, function: Callable[[Value], Sequence[Value]], caller: str
+) -> tuple[Graph, list[Value]]:
+    """A Graph that holds at `x`, and the values of its inputs before that."""
+    if current_mode().tracer is not None:
+        graph, captured, draws, _ = record(function, [x], caller)
+        refuse_draws(draws, caller)
+        return graph, captured
+    recorder = OnePoint()
+    own = (given := recorder.argument(x, differentiable=True))._slot
+    outputs = recorder.outputs_of(lambda: function(given))
+    inputs = recorder.constants() | {var: tensor for tensor, var in recorder.captured.values()}
+    return simplified(Graph([*inputs, own], recorder.steps, outputs)), list(inputs.values())
 
 
 def has_user_code(graph: Graph) -> bool:
@@ -93,15 +118,20 @@ class Solution(Builtin):
         return (solution,)
 
     def backward(self, grads: Sequence[Value], *saved: Value) -> list[Value]:
-        return [None, *self.rule(self._varied[1:], *grads, *saved)]
+        with trusted():
+            return [None, *self.rule(self._varied[1:], *grads, *saved)]
 
     def batch(self, batched: Batched, x: Value, *parameters: Value) -> Any:
         if not batched[0]:
             x = np.broadcast_to(x, (len(chosen(parameters, batched[1:])[0]), *x.shape))
-        axes = (None, 0, 0, *[0 if flag else None for flag in batched[1:]])
+        mapped = (True, True, *batched[1:])
 
         def rule(varied: Mask, *values: Value) -> list[Value]:
-            found = vmap(self.rule, axes)(varied, *values)
+            def of_member(*members: Value) -> list[Value]:
+                pairs = zip(spread(members, mapped), values, strict=True)
+                return self.rule(varied, *[traced(x) if own is None else own for own, x in pairs])
+
+            found = map_over(of_member, list(map(Batch, chosen(values, mapped))), "vmap")
             pairs = zip(found, batched[1:], strict=True)
             return [y if flag or y is None else y.sum(axis=0) for y, flag in pairs]
 

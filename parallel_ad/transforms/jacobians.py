@@ -13,11 +13,10 @@ from parallel_ad.engine.tape import Tape
 from parallel_ad.graph import trees
 from parallel_ad.graph.tensor import Tensor, outline
 from parallel_ad.ir.opaque import UserCall, UserForward
-from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.forward import kinds_on, pushforward_of
 from parallel_ad.transforms.implicit import Solution
 from parallel_ad.transforms.reverse import Function, grad, select_arguments
-from parallel_ad.transforms.vmap import map_over
+from parallel_ad.transforms.vmap import Batch, map_over
 from parallel_ad.transforms.while_loop import While
 
 # Forward mode has a pass more to prepare, so it must be the cheaper by this factor.
@@ -128,7 +127,7 @@ def _images_of_units(
         imaginary = linear([x * 1j if np.iscomplexobj(x) else x * False for x in units])
         return [a + 1j * b for a, b in zip(real, imaginary, strict=True)]
 
-    stacks = map_over(image, [traced(np.arange(starts[-1]))], caller, in_chunks=True)
+    stacks = map_over(image, [Batch(np.arange(starts[-1]))], caller, in_chunks=True)
 
     def block(start: int, x: Value, y: Value, stack: Value) -> Value:
         part = stack[start : start + math.prod(x.shape)].reshape((*x.shape, *y.shape))

@@ -7,12 +7,9 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Value
-from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
-from parallel_ad.graph.tensor import alias
-from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.reverse import Function, grad
-from parallel_ad.transforms.vmap import map_over
+from parallel_ad.transforms.vmap import Batch, map_over
 
 
 def per_sample_grad(
@@ -23,8 +20,8 @@ def per_sample_grad(
     """Make a function that returns each sample's gradient, stacked along a new first axis.
 
     `function` is the loss of one sample. The arguments at `batch_argnums`, by default all that are
-    not differentiated, hold the samples along their first axis. They take one batched pass, unless
-    the function looks at their values in Python.
+    not differentiated, hold the samples along their first axis. As in `vmap`, they take one batched
+    pass if the function is pure and can be traced.
     """
     gradient = grad(function, argnums)
 
@@ -35,7 +32,7 @@ def per_sample_grad(
         else:
             batched = sorted(_positions(batch_argnums, len(args)))
         arrays, structure = trees.flatten([args[position] for position in batched])
-        count = _sample_count(arrays)
+        _check_samples(arrays)
 
         def of_sample(*sample: Value) -> Any:
             complete = list(args)
@@ -43,17 +40,10 @@ def per_sample_grad(
                 complete[position] = value
             return gradient(*complete, **kwargs)
 
-        try:
-            return map_over(of_sample, list(map(traced, arrays)), "per_sample_grad", in_chunks=True)
-        except (TraceError, TypeError, AttributeError):
-            pass  # It needs real arrays. If the fault is another, the first sample raises it again.
-        samples = [
-            trees.flatten(of_sample(*(alias(array[index]) for array in arrays)))
-            for index in range(count)
-        ]
-        columns = zip(*(leaves for leaves, _ in samples), strict=True)
-        stacked = (None if column[0] is None else np.stack(column) for column in columns)
-        return trees.unflatten(samples[0][1], stacked)
+        shared = [x for k, x in enumerate(args) if k not in batched]
+        roots = [function, *shared, *kwargs.values()]
+        inputs = list(map(Batch, arrays))
+        return map_over(of_sample, inputs, "per_sample_grad", roots, in_chunks=True)
 
     return differentiated
 
@@ -68,7 +58,7 @@ def _positions(numbers: int | Sequence[int], count: int) -> set[int]:
     return {position % count for position in positions}
 
 
-def _sample_count(arrays: list[Any]) -> int:
+def _check_samples(arrays: list[Any]) -> None:
     shapes = [np.shape(array) for array in arrays]
     lengths = {shape[0] if shape else 0 for shape in shapes}
     if len(lengths) != 1 or 0 in lengths:
@@ -76,4 +66,3 @@ def _sample_count(arrays: list[Any]) -> int:
             "per_sample_grad needs batched arrays with one first axis that is not empty, but they "
             f"have the shapes {shapes}. Name the batched arguments in `batch_argnums`."
         )
-    return lengths.pop()

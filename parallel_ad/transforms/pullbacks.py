@@ -46,7 +46,7 @@ def derive(
     The function must close over no array, so that its Graph can be kept and used again.
     """
     with changed_mode(recording=True, tracer=None, pinned=None, stand_ins=None, partition=None):
-        graph, made, _, results = record(function, inputs, "a transform", varied)
+        graph, made, _, results = record(function, inputs, "a transform", varied, is_derived=True)
     return graph.with_constants(made), present(results)
 
 

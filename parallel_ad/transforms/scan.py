@@ -2,19 +2,21 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, outline
+from parallel_ad.graph.tensor import Tensor, alias, outline, settled
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import as_batch, widened
 from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import Nest, describe, or_zeros, traced
+from parallel_ad.transforms.fallback import check_draws, traced_or_looped
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop, worth_saving
 from parallel_ad.transforms.pullbacks import derive, present
@@ -45,9 +47,13 @@ def scan(
             raise TypeError("scan: the step must return a pair, (carry, y). y may be None.")
         return result[0], result[1]
 
-    if length and current_mode().tracer is None:
+    def loop() -> tuple[Any, Any]:
         return _run_eagerly(pair, carry, inputs.arrays, range(length)[:: -1 if reverse else 1])
-    return record_scan(pair, carry, inputs.arrays, length, bool(reverse))
+
+    if length and current_mode().tracer is None:
+        return loop()
+    trace = partial(record_scan, pair, carry, inputs.arrays, length, bool(reverse))
+    return traced_or_looped("scan", [step], trace, loop)
 
 
 def record_scan(
@@ -56,25 +62,31 @@ def record_scan(
     sequences: Sequence[Value],
     length: int,
     reverse: bool,
-) -> tuple[Any, Any]:
+) -> Callable[[], tuple[Any, Any]]:
+    """Trace the step, and give the function that applies the loop."""
     sequences = [traced(x) for x in sequences]
     rows = [outline(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
     graph, captured, draws, (_, y) = carry.record(lambda state, *x: step(state, x), rows)
-    graph, captured = before_the_loop(graph, captured, sure_to_run=length > 0)
+    check_draws(graph, draws, carry.caller)
     ys = Nest(y, "scan: y")
-    results = Scan.apply(
-        *captured,
-        *carry.values,
-        *sequences,
-        *(x[::-1] if reverse else x for x in draws.taken(length)),
-        body=graph,
-        constants=len(captured),
-        carries=len(carry.values),
-        length=length,
-        reverse=reverse,
-    )
-    final, stacked = split(results, len(carry.values))
-    return carry.final(final), ys.of(stacked)
+
+    def apply() -> tuple[Any, Any]:
+        body, constants = before_the_loop(graph, captured, sure_to_run=length > 0)
+        results = Scan.apply(
+            *constants,
+            *carry.values,
+            *sequences,
+            *(x[::-1] if reverse else x for x in draws.taken(length)),
+            body=body,
+            constants=len(constants),
+            carries=len(carry.values),
+            length=length,
+            reverse=reverse,
+        )
+        final, stacked = split(results, len(carry.values))
+        return carry.final(final), ys.of(stacked)
+
+    return apply
 
 
 def _length(inputs: Nest, length: int | None) -> int:
@@ -99,7 +111,7 @@ def _run_eagerly(
     order: range,
 ) -> tuple[Any, Any]:
     # An assignment to a row must not reach the caller's sequence.
-    sequences = [x if isinstance(x, Tensor) else read_only(x) for x in sequences]
+    sequences = [x if isinstance(x, Tensor) else read_only(x) for x in map(settled, sequences)]
     values, rows, ys = carry.own_copies(), [], None
     for index in order:
         result, y = step(carry.nest.of(values), [alias(x[index]) for x in sequences])
@@ -108,7 +120,8 @@ def _run_eagerly(
         # Copies, since the next step may assign to what this one returned.
         row = ys.arrays_in(y, "scan: y")
         rows.append([x.copy() if isinstance(x, np.ndarray) else alias(x) for x in row])
-    assert ys is not None
+    if ys is None:  # Only a step could have shown how `y` is nested.
+        return carry.nest.of(values), None
     columns = list(zip(*rows[:: order.step], strict=True))
     for position, column in enumerate(columns):
         if other := [y for y in column if np.shape(y) != np.shape(column[0])]:

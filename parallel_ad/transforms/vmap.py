@@ -2,23 +2,26 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.engine.anomaly import is_detecting
+from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.pieces import Sharded, first_part
-from parallel_ad.graph.tensor import Tensor, alias, constant, outline
+from parallel_ad.graph.tensor import Tensor, alias, constant, outline, settled
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
-from parallel_ad.transforms.containers import Nest, traced
+from parallel_ad.transforms.containers import Nest, own, traced
+from parallel_ad.transforms.fallback import check_draws, traced_or_looped
 from parallel_ad.transforms.reverse import Function
 
 
@@ -46,29 +49,60 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             ("args" if path.startswith("[0]") else "kwargs") + path[3:]
             for path in trees.paths(structure)
         ]
-        inputs = list(map(_axis_first, *(chosen(items, mapped) for items in (leaves, axes, names))))
+        inputs = list(map(_batch, *(chosen(items, mapped) for items in (leaves, axes, names))))
         _check_sizes(inputs, chosen(names, mapped))
+        structure, mapped = trees.pruned(structure, mapped)
+        parts = trees.flatten_like(structure, (args, kwargs), "vmap: the arguments")
+        shared = [part for part, flag in zip(parts, mapped, strict=True) if not flag]
 
-        def of_member(*members: Value) -> Any:
-            remaining = iter(members)
-            given = [
-                next(remaining) if m else _shared(x) for x, m in zip(leaves, mapped, strict=True)
-            ]
-            positional, named = trees.unflatten(structure, given)
+        def call(members: Iterable[Value], others: Iterable[Any]) -> Any:
+            sources = iter(others), iter(members)
+            positional, named = trees.unflatten(structure, [next(sources[m]) for m in mapped])
             return function(*positional, **named)
 
-        return map_over(of_member, inputs, "vmap", out_axes)
+        def of_member(*members: Value) -> Any:
+            if current_mode().tracer is None:
+                return call(members, shared)
+            return _with_stand_ins(shared, partial(call, members))
+
+        objects = [x for x in trees.flatten(shared)[0] if not _is_numeric(x)]
+        return map_over(of_member, inputs, "vmap", [function, *objects], out_axes)
 
     return batched
 
 
-def _shared(leaf: Any) -> Any:
-    """An array becomes a Tensor, so that a batched index can select from it."""
-    return (
-        traced(leaf)
-        if isinstance(leaf, np.ndarray | Tensor) and leaf.dtype.kind in "biufc"
-        else leaf
-    )
+class Batch(NamedTuple):
+    array: Value
+    axis: int = 0
+
+    @property
+    def size(self) -> int:
+        return int(np.shape(self.array)[self.axis])
+
+    def axis_first(self) -> Value:
+        x = traced(self.array) if current_mode().tracer else settled(self.array)
+        return np.moveaxis(x, self.axis, 0) if self.axis else x
+
+
+def _with_stand_ins(shared: list[Any], call: Callable[[list[Any]], Any]) -> Any:
+    """`call` with each shared array as a Tensor, so that a batched index can select from it.
+
+    In a loop, later members and the caller would see a change to one, or to its container.
+    """
+
+    originals, structure = trees.flatten(shared)
+    before = [traced(x) if type(x) is np.ndarray and _is_numeric(x) else x for x in originals]
+    slots = [(x, x._slot) for x, old in zip(before, originals, strict=True) if x is not old]
+    result = call(given := trees.unflatten(structure, before))
+    after, structure_after = trees.flatten(given)
+    is_same = structure_after == structure and all(map(operator.is_, before, after))
+    if not is_same or any(x._slot is not slot for x, slot in slots):
+        raise TraceError("vmap cannot trace a function that changes an argument that is shared.")
+    return result
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 
 def _as_axis(axis: Any) -> int:
@@ -77,18 +111,18 @@ def _as_axis(axis: Any) -> int:
     return operator.index(axis)
 
 
-def _axis_first(leaf: Any, axis: Any, name: str) -> Value:
+def _batch(leaf: Any, axis: Any, name: str) -> Batch:
     (x,) = Nest(leaf, f"vmap: {name}").arrays
     if not -np.ndim(x) <= (axis := _as_axis(axis)) < np.ndim(x):
         raise ValueError(
             f"vmap: {name} has shape {np.shape(x)}, and so no axis {axis} to batch along. Give "
             "None in in_axes for an argument that all members share."
         )
-    return np.moveaxis(traced(x), axis, 0) if axis else traced(x)
+    return Batch(x, axis)
 
 
-def _check_sizes(inputs: Sequence[Value], names: Sequence[str]) -> None:
-    sizes = {len(x): name for x, name in zip(inputs[::-1], names[::-1], strict=True)}
+def _check_sizes(inputs: Sequence[Batch], names: Sequence[str]) -> None:
+    sizes = {x.size: name for x, name in zip(inputs[::-1], names[::-1], strict=True)}
     if not sizes:
         raise ValueError("vmap needs at least one array whose entry in in_axes is not None.")
     if len(sizes) > 1:
@@ -96,33 +130,105 @@ def _check_sizes(inputs: Sequence[Value], names: Sequence[str]) -> None:
         raise ValueError(f"vmap needs one batch size, but {found}.")
 
 
+class _Results(NamedTuple):
+    #: One member's result, and a Var for each of its arrays.
+    example: Any
+    variables: Sequence[Var]
+    #: Those arrays for the whole batch, but without its axis where they are the same for all.
+    arrays: Sequence[Value]
+    #: What they may share memory with.
+    sources: Sequence[Value]
+
+
 def map_over(
     function: Callable[..., Any],
-    inputs: Sequence[Value],
+    inputs: Sequence[Batch],
     caller: str,
+    roots: Sequence[object] | None = None,
     out_axes: Any = 0,
     in_chunks: bool = False,
 ) -> Any:
-    """`function` for each member of the inputs, whose batch axes come first."""
+    """`function` for each member of the inputs. `roots` are as for `traced_or_looped`."""
+    size = inputs[0].size
+
+    def trace() -> Callable[[], _Results]:
+        return _record(function, [x.axis_first() for x in inputs], caller, in_chunks)
+
+    def loop() -> _Results:
+        return _in_turn(function, [x.axis_first() for x in inputs], caller, out_axes)
+
+    # A batch also runs the branches that a member does not take, whose NaNs are no anomaly.
+    results = loop() if size and is_detecting() else traced_or_looped(caller, roots, trace, loop)
+    return _placed(results, size, caller, out_axes)
+
+
+def _record(
+    function: Callable[..., Any], inputs: Sequence[Value], caller: str, in_chunks: bool
+) -> Callable[[], _Results]:
     size = len(inputs[0])
-    if size and is_detecting():
-        result, variables, outputs = _in_turn(function, inputs, caller, out_axes)
-        shared: list[Value] = []
-    else:
-        members = [outline(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
-        varied = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
-        graph, shared, draws, result = record(function, members, caller, varied)
-        inputs, variables = [*inputs, *draws.taken(size)], graph.outputs
+    members = [outline(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
+    varied = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    graph, shared, draws, result = record(function, members, caller, varied)
+    check_draws(graph, draws, caller)
+
+    def replay() -> _Results:
+        given = [*inputs, *draws.taken(size)]
         count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
         mode = current_mode()
         if mode.tracer is not None and mode.tracer.compiling and mode.partition is None:
             count = max(count, chunks_for_workers(graph, len(shared), size))
         with recycling():
-            outputs = replay_in_chunks(graph, shared, inputs, count)
-    leaves, structure = trees.flatten(result)
-    axes = trees.broadcast_prefix(out_axes, result, f"{caller}: out_axes")
-    remaining = zip(outputs, variables, strict=True)
-    in_use = {_memory_of(outline(first_part(x))) for x in (*shared, *inputs)}
+            outputs = replay_in_chunks(graph, shared, given, count)
+        return _Results(result, graph.outputs, outputs, [*shared, *given])
+
+    return replay
+
+
+def _in_turn(
+    function: Callable[..., Any], inputs: Sequence[Value], caller: str, out_axes: Any
+) -> _Results:
+    if not (size := len(inputs[0])):
+        raise ValueError(
+            f"{caller} has no member to call the function on, and cannot trace it to learn the "
+            "shapes of its results: it raises, reads values or has a side effect."
+        )
+    if is_detecting():  # It sees only the operations on Tensors.
+        inputs = [x if isinstance(x, Tensor) else constant(x) for x in inputs]
+    rows, structure = list[list[Any]](), None
+    for index in range(size):
+        result = function(*[own(x[index]) for x in inputs])
+        if not rows:
+            structure = trees.flatten(result)[1]
+        leaves = trees.flatten_like(structure, result, f"{caller}: the result of member {index}")
+        # Copies, since the next member may assign to what this one returned.
+        rows.append([y.copy() if isinstance(y, np.ndarray) else alias(y) for y in leaves])
+    example = trees.unflatten(structure, rows[0])
+    axes = trees.broadcast_prefix(out_axes, example, f"{caller}: out_axes")
+    variables, arrays = [], []
+    for ys, axis, path in zip(zip(*rows, strict=True), axes, trees.paths(structure), strict=True):
+        layouts = [np.shape(y) if is_array(y) else type(y).__name__ for y in ys]
+        if other := [x for x in layouts if x != layouts[0]]:
+            raise ValueError(
+                f"{caller}: the result{path} is {layouts[0]} for one member and {other[0]} for "
+                "another, so they cannot be stacked. Instead of a boolean index, use np.where."
+            )
+        if is_array(ys[0]):
+            variables.append(Var(np.shape(ys[0]), np.result_type(ys[0])))
+            is_shared = axis is None and (current_mode().tracer is not None or _all_equal(ys))
+            arrays.append(ys[0] if is_shared else np.stack(ys))
+    return _Results(example, variables, arrays, ())
+
+
+def _all_equal(ys: Sequence[Value]) -> bool:
+    return all(np.array_equal(y, ys[0], equal_nan=True) for y in ys[1:])
+
+
+def _placed(results: _Results, size: int, caller: str, out_axes: Any) -> Any:
+    """The result, with the batch's axis where `out_axes` wants it."""
+    leaves, structure = trees.flatten(results.example)
+    axes = trees.broadcast_prefix(out_axes, results.example, f"{caller}: out_axes")
+    remaining = zip(results.arrays, results.variables, strict=True)
+    in_use = {_memory_of(outline(first_part(x))) for x in results.sources}
 
     def placed(leaf: Any, axis: int | None, path: str) -> Any:
         if leaf is None or (axis is None and not is_array(leaf)):
@@ -143,22 +249,6 @@ def map_over(
         return _finished(y, in_use)
 
     return trees.unflatten(structure, map(placed, leaves, axes, trees.paths(structure)))
-
-
-def _in_turn(
-    function: Callable[..., Any], inputs: Sequence[Value], caller: str, out_axes: Any
-) -> tuple[Any, Sequence[Var], list[Value]]:
-    """The first member's result, its arrays' Vars, and those arrays for the whole batch.
-
-    A batch also runs the branches that a member does not take, whose NaNs are no anomaly.
-    """
-    tensors = [x if isinstance(x, Tensor) else constant(x) for x in inputs]
-    results = [function(*[alias(x[k]) for x in tensors]) for k in range(len(inputs[0]))]
-    axes = trees.broadcast_prefix(out_axes, results[0], f"{caller}: out_axes")
-    leaves = zip(*[trees.flatten(result)[0] for result in results], strict=True)
-    columns = [(ys, axis) for ys, axis in zip(leaves, axes, strict=True) if is_array(ys[0])]
-    variables = [Var(np.shape(ys[0]), np.result_type(ys[0])) for ys, _ in columns]
-    return results[0], variables, [ys[0] if axis is None else np.stack(ys) for ys, axis in columns]
 
 
 def _memory_of(x: Value) -> int:

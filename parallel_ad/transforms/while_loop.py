@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.errors import TraceError
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
@@ -18,7 +18,8 @@ from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
 from parallel_ad.transforms.batching import as_batch, widened
 from parallel_ad.transforms.carries import Carry
-from parallel_ad.transforms.containers import as_predicate, traced
+from parallel_ad.transforms.containers import as_predicate, own, traced
+from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.masking import per_member, replay_masked
@@ -46,14 +47,18 @@ def while_loop(
     def going(values: Sequence[Value]) -> Value:
         return as_predicate(keep_going(carry.nest.of(values)), "while_loop: keep_going's result")
 
-    if current_mode().tracer is not None:
-        return _record_while(going, body, carry, max_steps)
-    values, count = carry.own_copies(), 0
-    while going(values):
-        if count == max_steps:
-            raise too_many_steps(count)
-        values, count = carry.after(values, body(carry.nest.of(values))), count + 1
-    return carry.nest.of(values)
+    def loop() -> Any:
+        values, count = carry.own_copies(), 0
+        while going(values):
+            if count == max_steps:
+                raise too_many_steps(count)
+            values, count = carry.after(values, body(carry.nest.of(values))), count + 1
+        return carry.nest.of(values)
+
+    if current_mode().tracer is None:
+        return loop()
+    trace = partial(_record_while, going, body, carry, max_steps)
+    return traced_or_looped("while_loop", [keep_going, body], trace, loop)
 
 
 def _record_while(
@@ -61,32 +66,31 @@ def _record_while(
     body: Callable[[Any], Any],
     carry: Carry,
     max_steps: int | None,
-) -> Any:
+) -> Callable[[], Any]:
     def step(state: Any) -> tuple[Any, Value]:
         given = carry.nest.arrays_in(state, "the carry")
         values = carry.following(given, body(state))
         return carry.nest.of(values), going(values)
 
     graph, captured, draws, _ = carry.record(step, [])
-    if draws.sources:
-        raise TraceError(
-            f"{carry.caller} cannot replay a random draw, since the number of steps is not known. "
-            "Draw the numbers beforehand and index them, or use scan."
+    refuse_draws(draws, carry.caller)
+
+    def apply() -> Any:
+        step, constants = before_the_loop(graph, captured, sure_to_run=False)
+        fixed, carries = split(step.inputs, len(constants))
+        *outputs, flag = step.outputs
+        _, *final, _ = While.apply(
+            *constants,
+            going(carry.values),
+            *carry.values,
+            body=Graph([*fixed, flag.twin(), *carries], step.steps, [flag, *outputs]),
+            constants=len(constants),
+            carries=1 + len(carries),
+            max_steps=max_steps,
         )
-    graph, captured = before_the_loop(graph, captured, sure_to_run=False)
-    constants, carries = split(graph.inputs, len(captured))
-    flag = graph.outputs[-1]
-    graph = Graph([*constants, flag.twin(), *carries], graph.steps, [flag, *graph.outputs[:-1]])
-    _, *final, _ = While.apply(
-        *captured,
-        going(carry.values),
-        *carry.values,
-        body=graph,
-        constants=len(captured),
-        carries=1 + len(carries),
-        max_steps=max_steps,
-    )
-    return carry.final(final)
+        return carry.final(final)
+
+    return apply
 
 
 def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init: Any) -> Any:
@@ -94,14 +98,23 @@ def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init:
     for end in lower, upper:
         if np.ndim(end) or np.result_type(end).kind not in "iu":
             raise TypeError(f"fori_loop: lower and upper must be integers, not {end!r}.")
-
     carry = Carry(init, "fori_loop")
-    if current_mode().tracer is None:
+
+    def loop() -> Any:
         values = carry.own_copies()
         for index in range(lower, upper):
             values = carry.after(values, body(index, carry.nest.of(values)))
         return carry.nest.of(values)
 
+    if current_mode().tracer is None:
+        return loop()
+    trace = partial(_record_counted, lower, upper, body, carry)
+    return traced_or_looped("fori_loop", [body], trace, loop)
+
+
+def _record_counted(
+    lower: Value, upper: Value, body: Callable[[Any, Any], Any], carry: Carry
+) -> Callable[[], Any]:
     def step(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
         index, values = number(state[0], bounds=bounds), state[1]
         return index + 1, carry.following(values, body(index, carry.nest.of(values)))
@@ -111,12 +124,12 @@ def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init:
     bounds = Bounds(bounds_of(first).low, bounds_of(end).high - 1)
     counted = Carry((first, carry.values), "fori_loop")
     if isinstance(first, Tensor) or isinstance(end, Tensor):
-        _, values = _record_while(lambda x: np.less(traced(x[0]), end), step, counted, None)
-    elif first < end:
-        (_, values), _ = record_scan(lambda x, _: (step(x), None), counted, [], end - first, False)
-    else:
-        values = carry.own_copies()
-    return carry.nest.of(values)
+        repeat = _record_while(lambda x: np.less(traced(x[0]), end), step, counted, None)
+        return lambda: carry.nest.of(repeat()[1])
+    if first >= end:
+        return lambda: carry.nest.of(map(own, carry.values))
+    sweep = record_scan(lambda x, _: (step(x), None), counted, [], end - first, False)
+    return lambda: carry.nest.of(sweep()[0][1])
 
 
 def _as_int(x: Value) -> Value:
@@ -166,7 +179,8 @@ class While(Loop):
     def backward(self, grads: Sequence[Value], *saved: Value) -> list[Value]:
         *inputs, count = saved
         pullback, flowing = self.step_pullback(present(grads[:-1]), ())
-        return pull_back_through(self, pullback, flowing, inputs, count, grads[:-1], while_loop)
+        with trusted():
+            return pull_back_through(self, pullback, flowing, inputs, count, grads[:-1], while_loop)
 
     def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
         size = batch_size(batched, inputs)

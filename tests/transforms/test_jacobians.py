@@ -87,12 +87,11 @@ class Meeting(pad.Operation):
         return grad
 
 
-def test_rows_and_samples_run_on_several_threads():
+def test_rows_run_on_several_threads():
     barrier = threading.Barrier(2)
     with pad.Engine(workers=2):
         found = pad.jacobian(lambda x: Meeting.apply(x, barrier=barrier))(np.ones(2))
-        each = pad.per_sample_grad(lambda w, x: Meeting.apply(w, barrier=barrier) * x)(1.0, V[:2])
-    assert (found.tolist(), each.tolist()) == ([[1, 0], [0, 1]], [1, 2])
+    assert found.tolist() == [[1, 0], [0, 1]]
 
 
 def test_same_bits_for_any_number_of_workers():

@@ -189,6 +189,7 @@ def value_and_slope(program, lib):
     return pad.value_and_grad(lambda x: np.sin(program(lib, x)).sum())
 
 
+@pytest.mark.usefixtures("only_traced")
 @pytest.mark.parametrize("program", PROGRAMS)
 @both_ways
 def test_values_and_gradients(program, way):
@@ -198,6 +199,7 @@ def test_values_and_gradients(program, way):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.usefixtures("only_traced")
 def test_on_plain_arrays_and_in_single_precision(program):
     for x in X, X.astype(np.float32):
         expected = program(plain, pad.array(x)).data
@@ -207,6 +209,7 @@ def test_on_plain_arrays_and_in_single_precision(program):
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # From the branch that a member does not take.
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.usefixtures("only_traced")
 def test_batches(program):
     xs = np.stack([X, -1.3 * X, X[::-1]])
     values, slopes = plain.vmap(value_and_slope(program, plain))(xs)
@@ -216,11 +219,44 @@ def test_batches(program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.usefixtures("only_traced")
 def test_second_derivatives(program):
     def curvature(lib):
         return lambda x: pad.hvp(lambda x: np.sin(program(lib, x)).sum())(x, X[::-1])
 
     assert_same(pad.jit(curvature(pad))(X), curvature(plain)(X))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_pure_program_is_replayed_from_its_third_call(program):
+    for function in value_and_slope(program, pad), pad.vmap(lambda x: program(pad, x * X)):
+        compiled = pad.jit(function)
+        for scale in 1, 1.1, 1.2:
+            found = compiled(scale * X)
+        assert "replayed: 1" in compiled.explain()
+        assert_same(found, function(1.2 * X))
+
+
+@both_ways
+def test_a_number_that_a_loop_gives_acts_as_a_python_number(way):
+    def count_of(x):
+        return pad.while_loop(lambda s: s[1].sum() < 9, lambda s: (s[0] + 1, s[1] + 1), (0, x))[0]
+
+    def scaled(x):
+        count = count_of(x)
+        again = pad.fori_loop(0, count, lambda i, y: y + x * (count + i), x)
+        return x / count, again, pad.scan(lambda n, z: (n + 1, z * n), count, x)[1]
+
+    def looked_at(x):
+        count = count_of(x)
+        return float(count**50), isinstance(count, int), np.where(x > 0, x, count), [7] * count
+
+    x, compiled = X.astype(np.float32), pad.jit(scaled)
+    for _ in range(3):
+        assert_same(compiled(x), (x / 3, 13 * x, x * np.float32([3, 4, 5])), 1e-6)
+        assert_same(way(looked_at)(x), (3.0**50, True, np.where(x > 0, x, 3), [7] * 3))
+    assert "replayed: 1" in compiled.explain()
 
 
 def test_a_third_derivative_through_both_loops():
@@ -393,16 +429,6 @@ def test_draws_come_in_the_order_of_a_python_loop(source):
     assert_same(results[2], results[0])
 
 
-def test_a_compiled_branch_draws_whether_or_not_it_runs():
-    function = pad.jit(lambda x: pad.cond(x[0] > 0, pad.nn.dropout, np.sin, x))
-    pad.seed(0)
-    first, second = (pad.nn.dropout(np.ones(64)) for _ in range(2))
-    pad.seed(0)
-    assert_same([function(np.ones(64)), function(np.ones(64))], [first, second])
-    pad.seed(0)
-    assert_same([function(-np.ones(64)), function(np.ones(64))], [np.sin(-np.ones(64)), second])
-
-
 def looping(body, init):
     return {
         "scan": lambda: pad.scan(lambda s, _: (body(s), None), init, length=2),
@@ -466,76 +492,13 @@ def test_a_loop_may_take_exactly_max_steps(way):
     assert count(np.array([1.0, 1.0])).tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("way", [pad.jit, pad.vmap])
 @pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        (lambda x: (x, x[:1]), r"result\[1\] is float64\[3\] from if_true, but float64\[1\]"),
-        (lambda x: (x, x > 0), r"but bool\[3\] from if_false"),
-        (lambda x: x, "nested differently"),
-        (lambda x: (x, None), "must be an array, not NoneType"),
-    ],
+    "other", [lambda x: (x, x[:1]), lambda x: (x, x > 0), lambda x: x, lambda x: (x, None)]
 )
-def test_branches_must_agree(way, other, message):
-    with pytest.raises(TypeError, match=f"branches disagree.*{message}"):
-        way(lambda x: pad.cond(x.sum() > 0, lambda x: (x, x), other, x))(
-            X if way is pad.jit else X[None]
-        )
-
-
-@pytest.mark.parametrize("construct", ["scan", "while_loop", "fori_loop", "cond", "vmap"])
-@pytest.mark.parametrize("effect", ["backward", "step", "statistics"])
-def test_effects_in_a_traced_body_are_refused_and_change_nothing(construct, effect):
-    norm, w = pad.nn.BatchNorm1d(1), pad.Parameter(X)
-    optimizer, before = pad.optim.SGD([w], lr=1.0), norm.state_dict()
-    w.grad = X
-
-    def body(y):
-        {
-            "backward": lambda: (w * y).sum().backward(),
-            "step": optimizer.step,
-            "statistics": lambda: norm(y[:, None].astype(norm.weight.dtype)),
-        }[effect]()
-        return y
-
-    def function(x):
-        others = {"cond": lambda: pad.cond(x[0] > 0, body, body, x)}
-        return (looping(body, x) | others | {"vmap": lambda: pad.vmap(body)(x[None])})[construct]()
-
-    with pytest.raises(pad.TraceError, match=f"{construct} cannot replay an effect"):
-        pad.jit(function)(X)
-    assert_same([w.data, w.grad, norm.state_dict()], [X, X, before], 0)
-
-
-def test_a_draw_in_a_traced_while_loop_is_refused():
-    with pytest.raises(pad.TraceError, match="while_loop cannot replay a random draw"):
-        pad.jit(lambda x: pad.while_loop(np.any, pad.nn.dropout, x))(X)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        pad.jit(lambda x: x if x[0] > 0 else -x),
-        pad.vmap(lambda z: z if z > 0 else -z),
-        pad.jit(lambda x: pad.fori_loop(0, 3, lambda i, y: y if i else -y, x)),
-    ],
-)
-def test_the_error_for_if_on_a_traced_value_points_to_cond(function):
-    with pytest.raises(pad.TraceError, match=r"pad\.cond"):
-        function(X)
-
-
-def test_a_value_that_escapes_from_a_body_is_refused():
-    kept = []
-
-    def function(x):
-        pad.scan(lambda y, z: (kept.append(y * z) or y, None), x, x)
-        return kept[0] + 1
-
-    for way in pad.jit, lambda f: lambda x: pad.vmap(f)(x[None]):
-        kept.clear()
-        with pytest.raises(pad.TraceError, match="Return it from the function"):
-            way(function)(X)
+def test_branches_that_disagree_give_the_result_of_the_one_taken(other):
+    function = pad.jit(lambda x: pad.cond(x.sum() > 0, lambda x: (x, x), other, x))
+    assert_same([function(x) for x in (X, -X, -X, X)], [(X, X), other(-X), other(-X), (X, X)])
+    assert "the branches disagree" in function.explain()
 
 
 @pytest.mark.parametrize("body", ["small", "parallel", "python", "nested", "beside"])

@@ -1,4 +1,4 @@
-"""Python's ints in traced code give what Python gives, or a TraceError that names the cause."""
+"""Python's ints in traced code give what Python gives."""
 
 import operator
 
@@ -46,6 +46,8 @@ BEYOND_INT64 = {
 }
 REFUSED_BY_PYTHON = {
     "quotient": (counted(lambda i: 7 // (3 - i)), ZeroDivisionError),
+    "true quotient": (counted(lambda i: 7 / (3 - i)), ZeroDivisionError),
+    "quotient of floats": (counted(lambda i: 7.0 // (0.5 * i)), ZeroDivisionError),
     "remainder": (counted(lambda i: 7 % (3 - i)), ZeroDivisionError),
     "shift": (counted(lambda i: 7 >> (3 - i)), ValueError),
     "narrow array": (counted(lambda i: (pad.array(BYTES) + 100 * i).sum()), OverflowError),
@@ -58,14 +60,14 @@ def back_end(request, monkeypatch):
     monkeypatch.setattr(fusion, "REPAYING_CALLS", request.param)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("function", BEYOND_INT64.values(), ids=BEYOND_INT64)
-def test_jit_gives_what_python_gives_and_vmap_refuses(function, back_end):
+def test_jit_and_vmap_give_what_python_gives(function, back_end):
     compiled = pad.jit(function)
     for _ in range(2):
         np.testing.assert_allclose(compiled(ONES), function(ONES))
     for mapped in pad.vmap(function), pad.jit(pad.vmap(function)):
-        with pytest.raises(pad.TraceError, match="Python int"):
-            mapped(np.ones((2, 2)))
+        np.testing.assert_allclose(mapped(np.ones((2, 2)))[1], function(ONES))
 
 
 @pytest.mark.parametrize(("function", "error"), REFUSED_BY_PYTHON.values(), ids=REFUSED_BY_PYTHON)
@@ -83,9 +85,9 @@ def test_a_call_with_effects_is_never_run_twice():
         (w * 2).backward()
         return BEYOND_INT64["product"](x)
 
-    with pytest.raises(pad.TraceError, match="64 bits"):
-        step(ONES)
-    assert w.grad == 2
+    for _ in range(3):
+        np.testing.assert_allclose(step(ONES), BEYOND_INT64["product"](ONES))
+    assert w.grad == 6
 
 
 WITHIN_INT64 = {
@@ -101,6 +103,7 @@ WITHIN_INT64 = {
 
 
 @pytest.mark.parametrize("function", WITHIN_INT64.values(), ids=WITHIN_INT64)
+@pytest.mark.usefixtures("only_traced")
 def test_what_fits_stays_traced(function, back_end):
     found = pad.jit(pad.vmap(function))(np.ones((3, 2)))
     np.testing.assert_allclose(found[0], function(ONES), rtol=1e-14)
@@ -112,7 +115,7 @@ def test_what_cannot_overflow_is_not_checked():
         return pad.while_loop(lambda s: s[1].sum() < 9, lambda s: (s[0] + 1, s[1] + s[0]), (0, x))
 
     assert "Unless" not in pad.jit(function).graph(ONES)
-    assert "Unless" in pad.jit(BEYOND_INT64["product"]).graph(ONES)
+    assert "Unless" in pad.jit(carried(lambda n: n * 3, 1, steps=9)).graph(ONES)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "i4", "u8", "i8"])
@@ -152,13 +155,11 @@ def test_an_int_from_a_branch_never_wraps_to_the_dtype_of_the_other():
 
     assert [pad.jit(function)(x) for x in BYTES] == [0, 1, 300]
     assert pad.vmap(function)(BYTES[:2]).tolist() == [0, 1]
-    with pytest.raises(pad.TraceError, match="does not fit the uint8"):
-        pad.vmap(function)(BYTES)
+    assert pad.vmap(function)(BYTES).tolist() == [0, 1, 300]
     assert "Unless" not in pad.jit(lambda x: pad.cond(x > 1, lambda: 9, lambda: x)).graph(BYTES[0])
 
 
 @pytest.mark.parametrize("rate", [lambda n: 2**-n, lambda n: 3 ** (2 - n), lambda n: pow(n, 3, 5)])
-@pytest.mark.filterwarnings("ignore:.*eagerly:RuntimeWarning")
 def test_powers_of_a_modules_counter(rate):
     class Schedule(pad.nn.Module):
         def __init__(self):
@@ -173,9 +174,8 @@ def test_powers_of_a_modules_counter(rate):
         np.testing.assert_allclose(compiled(ONES), rate(count))
 
 
-def test_a_power_of_a_counter_with_a_modulus_is_refused():
-    with pytest.raises(pad.TraceError, match="Python number"):
-        pad.jit(counted(lambda i: pow(i, 2, 5)))(ONES)
+def test_a_power_of_a_counter_with_a_modulus():
+    assert pad.jit(counted(lambda i: pow(i, 2, 5), 5))(ONES).tolist() == [11, 11]
 
 
 def test_a_first_carry_that_does_not_fit_the_later_ones():
@@ -184,5 +184,4 @@ def test_a_first_carry_that_does_not_fit_the_later_ones():
 
     x = np.array([255, 255, 3], np.uint8)
     assert pad.jit(changes)(x).tolist() == [True, False, True]
-    with pytest.raises(pad.TraceError, match="starts from the Python int -1"):
-        pad.vmap(changes)(x[None])
+    assert pad.vmap(changes)(x[None]).tolist() == [[True, False, True]]

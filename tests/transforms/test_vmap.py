@@ -15,6 +15,7 @@ A, B, V = rng.standard_normal((4, 3)), rng.standard_normal((3, 4)), rng.standard
 
 
 @both_ways
+@pytest.mark.usefixtures("only_traced")
 def test_axes_in_containers(way):
     def function(p, scale, *, shift):
         return {"y": p["a"] * p["b"][0] * scale + shift, "same": (p["b"][1], None, 2.0)}
@@ -32,6 +33,7 @@ def test_nested_over_different_arguments(way):
 
 @both_ways
 @pytest.mark.parametrize("size", [0, 1])
+@pytest.mark.usefixtures("only_traced")
 def test_tiny_batches(way, size):
     def function(a):
         y = pad.while_loop(lambda y: y @ y < 9, lambda y: 2 * Wave.apply(0.5, y) * 2, a + 0.1)
@@ -52,6 +54,7 @@ def test_results_are_new_arrays_that_can_be_written():
 
 
 @both_ways
+@pytest.mark.usefixtures("only_traced")
 def test_members_index_shared_tables_and_assign_to_their_own_copies(way):
     def function(index, table):
         row = table[index].copy()
@@ -64,6 +67,7 @@ def test_members_index_shared_tables_and_assign_to_their_own_copies(way):
 
 
 @both_ways
+@pytest.mark.usefixtures("only_traced")
 def test_a_module_and_its_parameters(way):
     model = pad.nn.Sequential(pad.nn.Linear(3, 5), pad.nn.LayerNorm(5), pad.nn.Linear(5, 2))
     x, found = A.astype(np.float32), []
@@ -81,7 +85,8 @@ class Split(pad.Operation):
         self.power = power
 
     def forward(self, x, scale):
-        assert x.shape == (3,) and x.all()
+        if x.shape != (3,):  # What pytest makes of an `assert` is not pure.
+            raise ValueError("This is no single member.")
         self.save(x, scale)
         return x**self.power * scale, x.argmax(), x.sum()
 
@@ -102,23 +107,23 @@ class Split(pad.Operation):
     ],
 )
 @both_ways
-def test_a_users_operation_sees_one_member_at_a_time_and_no_made_up_values(transform, way):
-    seen = []
-
-    class Noted(Split):
+@pytest.mark.usefixtures("only_traced")
+def test_a_users_operation_sees_one_member_at_a_time(transform, way):
+    class Choosy(Split):
         def forward(self, x, scale):
-            seen.append(x)
+            if not np.isin(x, [A, 2 * A]).all():
+                raise ValueError("The values are made up.")
             return super().forward(x, scale)
 
     def function(x):
-        y, largest, total = Noted.apply(x, np.cos(x[0]), power=3)
-        return np.sin(y[largest] * total) + Noted.apply(x, 2.0, power=2)[0].sum()
+        y, largest, total = Choosy.apply(x, np.cos(x[0]), power=3)
+        return np.sin(y[largest] * total) + Choosy.apply(x, 2.0, power=2)[0].sum()
 
     assert_same(way(transform(function, pad.vmap))(A), transform(function, plain.vmap)(A))
-    assert np.isin(seen, [A, 2 * A]).all()
 
 
 @both_ways
+@pytest.mark.usefixtures("only_traced")
 def test_each_member_draws_what_it_would_in_a_loop(way):
     found = []
     for function in way(pad.vmap(pad.nn.dropout)), plain.vmap(pad.nn.dropout):
@@ -145,7 +150,7 @@ def test_each_member_draws_what_it_would_in_a_loop(way):
         (lambda: pad.vmap(abs, 0, 2)(A), ValueError, "out_axes is 2"),
         (lambda: pad.vmap(abs, 0, "0")(A), TypeError, "integer or None"),
         (lambda: pad.vmap(lambda a: "text")(A), TypeError, "no array but str"),
-        (lambda: pad.vmap(lambda a: a[a > 0])(A), pad.TraceError, "np.where"),
+        (lambda: pad.vmap(lambda a: a[a > 0])(A), ValueError, "np.where"),
         (lambda: pad.vmap(3), TypeError, "needs a function"),
     ],
 )
@@ -154,17 +159,17 @@ def test_mistakes_are_named(way, call, error, message):
         way(call)()
 
 
+@pytest.mark.usefixtures("only_traced")
 @pytest.mark.parametrize("transform", [pad.grad, pad.vmap, pad.jacrev, pad.jacfwd, pad.hessian])
 def test_a_compiled_function_stays_compiled_inside_a_transform(transform):
-    traces = []
-
     def function(x):
         return pad.fori_loop(0, 3, lambda i, y: np.sin(y * x), x).sum()
 
-    compiled = pad.jit(lambda x: traces.append(1) or function(x))
+    compiled = pad.jit(function)
     for x in A, 2 * A, 3 * A:
         assert_same(transform(compiled)(x), transform(function)(x))
-    assert len(traces) == 1
+    # vmap traces it as part of the body.
+    assert transform is pad.vmap or "replayed: 1" in compiled.explain()
 
 
 def test_what_cannot_be_compiled_runs_eagerly_inside_a_transform():
@@ -175,7 +180,7 @@ def test_what_cannot_be_compiled_runs_eagerly_inside_a_transform():
 def test_the_gradient_of_a_compiled_function_is_one_program_that_follows_its_state(monkeypatch):
     scale = [2.0]
     compiled = pad.jit(lambda x, y: (np.sum(x * x * y) * scale[0], x))
-    for factor in 2.0, 3.0:
+    for factor in 2.0, 3.0, 3.0, 3.0:
         scale[0] = factor
         assert_same(pad.grad(compiled, has_aux=True)(V, A), (2 * V * A.sum(0) * factor, V))
         assert_same(pad.grad(compiled, [1], True)(V, A)[0], (np.tile(V * V, (4, 1)) * factor,))
@@ -185,13 +190,14 @@ def test_the_gradient_of_a_compiled_function_is_one_program_that_follows_its_sta
 
 @pytest.mark.parametrize("transform", [pad.grad, pad.jacrev])
 def test_an_error_in_one_call_leaves_the_function_compiled(transform):
-    traces = []
-    slope = transform(pad.jit(lambda x, index: traces.append(1) or x[index] ** 2))
+    compiled = pad.jit(lambda x, index: x[index] ** 2)
+    slope = transform(compiled)
     for _ in range(2):
-        assert_same(slope(V, np.array(1)), 2 * V * [0, 1, 0])
+        for _ in range(3):
+            assert_same(slope(V, np.array(1)), 2 * V * [0, 1, 0])
         with pytest.raises(IndexError):
             slope(V, np.array(3))
-    assert len(traces) == 1
+    assert "replayed: 4" in compiled.explain()
 
 
 @pytest.mark.parametrize("transform", [pad.grad, pad.jacrev])
@@ -227,6 +233,7 @@ POINT = {"w": A[:3], "h": V, "s": 0.7}
 
 @both_ways
 @pytest.mark.parametrize("jacobian", [pad.jacobian, pad.jacfwd, pad.jacrev])
+@pytest.mark.usefixtures("only_traced")
 def test_jacobians_of_containers(way, jacobian, chunks):
     def blocks(pick):
         return {
@@ -243,6 +250,7 @@ def loss(w, x):
 
 
 @both_ways
+@pytest.mark.usefixtures("only_traced")
 def test_hessians_and_per_sample_gradients(way, chunks):
     expected = plain.jacrev(lambda w: pad.grad(loss)(w, V))(A[:3])
     assert_same(way(pad.hessian(loss))(A[:3], V), expected)

@@ -3,12 +3,9 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
 from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar
-
-import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following.checking import compare
@@ -32,33 +29,12 @@ from parallel_ad.threads import sync
 T = TypeVar("T")
 
 
-def _numpys_error_state() -> ContextVar[object]:
-    before = copy_context()
-    with np.errstate(over="print"):
-        return next(x for x, value in copy_context().items() if before.get(x) is not value)
-
-
-#: Gives an object that is replaced whenever `np.errstate` changes. `np.geterr` takes much longer.
-error_state = _numpys_error_state().get
-_harmless_state = [error_state()]
-
-
-def raises_on_errors() -> bool:
-    """Whether NumPy is to do more than warn of a floating-point error. A plan notices none."""
-    if (state := error_state()) is _harmless_state[0]:
-        return False
-    if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
-        return True
-    _harmless_state[0] = state
-    return False
-
-
 class Call:
     """With `may_record`, it may record whatever its function has recorded before."""
 
     compiling = is_real = True
     #: A rehearsal leaves out the library's effects and draws.
-    rehearsal = is_checked = has_second_order = False
+    rehearsal = is_checked = has_second_order = has_numbers = False
 
     def __init__(self, recordings: Recordings, journal: Journal | None, may_record: bool) -> None:
         self.recordings, self.tree, self.journal = recordings, recordings.tree, journal

@@ -9,11 +9,12 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following import at_once, passes
-from parallel_ad.compiler.following.calls import Call, raises_on_errors
+from parallel_ad.compiler.following.calls import Call
 from parallel_ad.compiler.following.inputs import copy_of
 from parallel_ad.compiler.following.operations import put_off
 from parallel_ad.engine.backward import Receiver
 from parallel_ad.engine.traversal import Traversal
+from parallel_ad.graph.error_state import raises_on_errors
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Operation
@@ -24,6 +25,7 @@ from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor, settled, visible_data
 from parallel_ad.graph.views import Follower, become_follower, is_followed
 from parallel_ad.ir.graph import Settings, Step
+from parallel_ad.ir.numbers import with_weak_numbers
 from parallel_ad.ir.opaque import RecordedRule
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
@@ -38,6 +40,8 @@ _SETTINGS = (type(None), bool, int, float, str)
 class Following(Call):
     def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
         mode = current_mode()
+        if self.has_numbers:
+            inputs = with_weak_numbers(inputs, operation)
         if mode.watcher is None and self.thread == get_ident() and not raises_on_errors():
             return put_off(self, operation, inputs, settings, mode.recording)
         operation._settings = settings

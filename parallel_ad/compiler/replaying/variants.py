@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.compiler.following.calls import raises_on_errors
 from parallel_ad.compiler.replaying.journal import Journal
 from parallel_ad.compiler.replaying.native_replay import native_replay
 from parallel_ad.compiler.replaying.programs import Program
 from parallel_ad.compiler.replaying.shortcuts import shortcut_for
 from parallel_ad.compiler.signatures import Signature
 from parallel_ad.errors import ShapeError
+from parallel_ad.graph.error_state import raises_on_errors
 from parallel_ad.graph.tensor import wrap
 from parallel_ad.observation import Guards, Observation
 

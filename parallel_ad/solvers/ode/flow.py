@@ -15,10 +15,11 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.engine.tape import Tape
+from parallel_ad.graph.effects import eagerly
 from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.tensor import unwrap
+from parallel_ad.graph.tensor import settled, unwrap
 from parallel_ad.ir.graph import Mask, chosen, spread
-from parallel_ad.ops.logic import detached, without_gradient
+from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.adjoint import Adjoint, accuracy_of
 from parallel_ad.solvers.ode.crossings import Crossings
 from parallel_ad.solvers.ode.fields import Field, Point, Tangent
@@ -66,25 +67,22 @@ class Flow:
             given = _problem(arrays)
             return self._stepper(given).solve(given.start, given.times)
 
-        return self.differentiable(problem, *self._run(values, problem.arrays()))
+        return self.differentiable(problem, *numerically(values, *problem.arrays()))
 
     def differentiable(
         self, problem: Problem, later: Value, counts: Value, reaches: Value
     ) -> Value:
         """The results of `Stepper.solve`, as states that have gradients."""
         inputs, is_opaque = (later, counts, reaches, *problem.arrays()), self.field.has_user_code()
-        return Solution.apply(*inputs, rule=self._pull_back, has_user_code=is_opaque)[0]
+        rule = partial(self._run, self._pull_back)
+        return Solution.apply(*inputs, rule=rule, has_user_code=is_opaque)[0]
 
-    def _run(self, function: Callable[..., Sequence[Value]], values: Sequence[Value]) -> Value:
+    def _run(self, rule: Callable[..., list[Value]], wanted: Mask, *values: Value) -> list[Value]:
         if self.field.is_fixed:
-            return numerically(function, *values)
-
-        def odeint(*arrays: Value) -> tuple[Value, ...]:
+            return rule(wanted, *values)
+        with eagerly("differentiates odeint in Python, since its func is not traced"):
             self.field.check_unchanged()
-            return tuple(numerically(function, *arrays))
-
-        # It is then called on arrays, even while a transform records.
-        return without_gradient(odeint, *values)
+            return rule(wanted, *map(settled, values))
 
     def _stepper(self, problem: Problem) -> Stepper:
         rtol, atol, times, start, parameters = problem
@@ -114,8 +112,8 @@ class Flow:
             )
             return [np.concatenate([x.reshape(-1) for x in found])]
 
-        (joined,) = self._run(gradients, [grad, later, counts, reaches, *arrays])
-        rule = partial(self._pull_back_gradient, varied)
+        (joined,) = numerically(gradients, grad, later, counts, reaches, *arrays)
+        rule = partial(self._run, partial(self._pull_back_gradient, varied))
         (joined,) = Solution.apply(joined, grad, *arrays, rule=rule)
         *totals, adjoint = _parts(joined, problem, varied)
         by_time = self._in_times(problem, later, grad, adjoint) if in_times else None
@@ -124,9 +122,8 @@ class Flow:
     def _in_times(self, problem: Problem, later: Value, grad: Value, adjoint: Value) -> Value:
         """A later time moves its own state along the slope, and the first time moves all."""
         slope = partial(self.field.slope, problem.parameters)
-        with changed_mode(tracer=current_mode().tracer if self.field.is_fixed else None):
-            points = Point(np.concatenate([traced(problem.start)[None], later]), problem.times)
-            slopes = scan(lambda _, point: (None, slope(point)), None, points)[1]
+        points = Point(np.concatenate([traced(problem.start)[None], later]), problem.times)
+        slopes = scan(lambda _, point: (None, slope(point)), None, points)[1]
         return (np.concatenate([-adjoint[None], grad]) * slopes).sum(axis=1).astype(float)
 
     def _tangents(self, varied: Mask, problem: Problem, direction: Value) -> Value:

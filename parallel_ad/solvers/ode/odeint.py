@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Value
-from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ops.activations import as_real
-from parallel_ad.ops.logic import Constant, detached
+from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.fields import Recorded, Slope, in_real_parts, taking_real_parts
 from parallel_ad.solvers.ode.flow import Flow, Problem, numerically
 from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper
-from parallel_ad.solvers.ode.untraceable import Untraceable, refuse_draws
+from parallel_ad.solvers.ode.untraceable import Untraceable
 from parallel_ad.solvers.vectors import Layout, as_arguments
 from parallel_ad.transforms.containers import traced
+from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
 
 _TOLERANCE, _MOST_STEPS = 1.49012e-8, 10_000
 
@@ -41,40 +42,64 @@ def odeint(
     raises RuntimeError after `mxstep` steps between two times, or 10,000 if that is 0. The
     tolerances also hold for derivatives, in `y0`, `t` and all that `func` uses.
     """
-    times, args = traced(as_real(t, "odeint")), as_arguments(args)
-    if times.ndim != 1 or not len(times):
-        raise ValueError(f"odeint: t must be a vector of times, not of shape {times.shape}.")
     if min(h0, hmax, mxstep) < 0:
         raise ValueError("odeint: h0, hmax and mxstep must not be negative.")
-    alone = not isinstance(y0, dict | list | tuple) and not np.ndim(y0)
-    layout = Layout([y0] if alone else y0, "odeint: y0")
-    clock = np.result_type(times.dtype, np.finfo(layout.dtype).dtype)
-    is_complex, size = layout.dtype.kind == "c", len(layout.start)
-
-    def to_real(y: Value) -> Value:
-        return np.concatenate([y.real, y.imag]) if is_complex else y
-
-    def from_real(y: Value) -> Value:
-        return y[..., :size] + 1j * y[..., size:] if is_complex else y
-
-    def slope(y: Value, time: Value) -> Value:
-        given = layout.nested(from_real(y).copy()), time.astype(clock)[()]
-        result = func(*given[:: -1 if tfirst else 1], *args)
-        return to_real(layout.vector(result, "odeint: func's result"))
-
-    start = to_real(layout.start)
-    rtol, atol = (np.tile(_tolerance(x, layout), 1 + is_complex) for x in (rtol, atol))
-    problem = Problem(rtol, atol, times.astype(float), start, ())
+    args = as_arguments(args)
     limits = Limits(float(h0), float(hmax) or math.inf, int(mxstep) or _MOST_STEPS)
-    recording = _record(slope, problem)
-    if len(times) == 1:
-        return layout.nested(layout.start[None].copy())
-    if recording is None:
-        later = _solve_untraceable(slope, problem, limits)
-    else:
-        flow = Flow(Recorded(taking_real_parts(recording.graph)), limits)
-        later = flow.solve(problem._replace(parameters=in_real_parts(recording.captured)))
-    return layout.nested(from_real(np.concatenate([start[None], later])))
+
+    def equation() -> _Equation:
+        return _Equation(
+            lambda *given: func(*given[:: -1 if tfirst else 1], *args), y0, t, rtol, atol
+        )
+
+    def trace() -> Callable[[], Any]:
+        posed = equation()
+        recording = record(posed.slope, [posed.problem.start, posed.problem.times[0]], "odeint")
+        refuse_draws(recording.draws, "odeint")
+        return partial(posed.solved, partial(_solve_recorded, recording, limits))
+
+    def loop() -> Any:
+        posed = equation()
+        return posed.solved(partial(_solve_untraceable, posed.slope, limits))
+
+    return traced_or_looped("odeint", [func, *args], trace, loop)
+
+
+class _Equation:
+    """The user's equation, for a state that is one real vector."""
+
+    def __init__(
+        self, func: Callable[[Any, Value], Any], y0: Any, t: Value, rtol: Value, atol: Value
+    ) -> None:
+        times = traced(as_real(t, "odeint"))
+        if times.ndim != 1 or not len(times):
+            raise ValueError(f"odeint: t must be a vector of times, not of shape {times.shape}.")
+        alone = not isinstance(y0, dict | list | tuple) and not np.ndim(y0)
+        self._func = func
+        self._layout = layout = Layout([y0] if alone else y0, "odeint: y0")
+        self._clock = np.result_type(times.dtype, np.finfo(layout.dtype).dtype)
+        self._is_complex = layout.dtype.kind == "c"
+        rtol, atol = (np.tile(_tolerance(x, layout), 1 + self._is_complex) for x in (rtol, atol))
+        self.problem = Problem(rtol, atol, times.astype(float), self._to_real(layout.start), ())
+
+    def _to_real(self, y: Value) -> Value:
+        return np.concatenate([y.real, y.imag]) if self._is_complex else y
+
+    def _from_real(self, y: Value) -> Value:
+        size = len(self._layout.start)
+        return y[..., :size] + 1j * y[..., size:] if self._is_complex else y
+
+    def slope(self, y: Value, time: Value) -> Value:
+        state = self._layout.nested(self._from_real(y).copy())
+        result = self._func(state, time.astype(self._clock)[()])
+        return self._to_real(self._layout.vector(result, "odeint: func's result"))
+
+    def solved(self, solve: Callable[[Problem], Value]) -> Any:
+        """The states at all the times, of which `solve` gives those after the first."""
+        if len(self.problem.times) == 1:
+            return self._layout.nested(self._layout.start[None].copy())
+        states = np.concatenate([self.problem.start[None], solve(self.problem)])
+        return self._layout.nested(self._from_real(states))
 
 
 def _tolerance(given: Value, layout: Layout) -> Value:
@@ -88,26 +113,13 @@ def _tolerance(given: Value, layout: Layout) -> Value:
     return np.broadcast_to(traced(precision.dtype.type(given)), layout.start.shape)
 
 
-def _record(slope: Slope, problem: Problem) -> Recording | None:
-    """None if the function needs real values, and this is eager mode, where it can have them."""
-    is_eager = current_mode().tracer is None
-    try:
-        recording = record(slope, [problem.start, problem.times[0]], "odeint")
-    except Exception:  # One that is not about tracing comes again from the first plain call.
-        if is_eager:
-            return None
-        raise
-    if recording.draws.sources:
-        refuse_draws()
-    shapes_may_change = any(
-        (step.kind is Constant and not step.settings["cores"])
-        or any(var.sample is not None for var in step.inputs)
-        for step in recording.graph.all_steps()
-    )
-    return None if is_eager and shapes_may_change else recording
+def _solve_recorded(recording: Recording, limits: Limits, problem: Problem) -> Value:
+    flow = Flow(Recorded(taking_real_parts(recording.graph)), limits)
+    with trusted():
+        return flow.solve(problem._replace(parameters=in_real_parts(recording.captured)))
 
 
-def _solve_untraceable(slope: Slope, problem: Problem, limits: Limits) -> Value:
+def _solve_untraceable(slope: Slope, limits: Limits, problem: Problem) -> Value:
     times = problem.times
     field = Untraceable(slope, isinstance(times, Tensor) and times.requires_grad)
 

@@ -1,0 +1,26 @@
+"""What `np.errstate` asks of a floating-point error, which recorded operations cannot honour."""
+
+from contextvars import ContextVar, copy_context
+
+import numpy as np
+
+
+def _numpys_error_state() -> ContextVar[object]:
+    before = copy_context()
+    with np.errstate(over="print"):
+        return next(x for x, value in copy_context().items() if before.get(x) is not value)
+
+
+#: Gives an object that is replaced whenever `np.errstate` changes. `np.geterr` takes much longer.
+error_state = _numpys_error_state().get
+_harmless_state = [error_state()]
+
+
+def raises_on_errors() -> bool:
+    """Whether NumPy is to do more than warn of a floating-point error. A plan notices none."""
+    if (state := error_state()) is _harmless_state[0]:
+        return False
+    if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+        return True
+    _harmless_state[0] = state
+    return False

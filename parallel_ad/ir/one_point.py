@@ -1,0 +1,110 @@
+"""Records a real, eager call, whose Graph is used at its own arguments only.
+
+So the function may read values and have side effects. The Graph gives the derivatives there.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.mode import changed_mode, restoring_mode
+from parallel_ad.graph.node import Leaf, Node
+from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.pending import set_class
+from parallel_ad.graph.tensor import Tensor, alias, wrap
+from parallel_ad.ir.graph import Settings, Var
+from parallel_ad.ir.recorder import Recorder, Source
+from parallel_ad.ir.watching import WatchedArray
+
+T = TypeVar("T")
+
+
+class OnePoint(Recorder):
+    compiling = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: What the function closes over and has a gradient, each with its stand-in's Var.
+        self.captured: dict[Node, tuple[Tensor, Var]] = {}
+        #: The truth values and integers that Python has read.
+        self.conditions: list[Var] = []
+        self._constants: dict[Var, WatchedArray] = {}
+        self._latest: dict[int, Tensor] = {}
+        self._made: list[weakref.ref[Tensor]] = []
+
+    def argument(self, value: Value, differentiable: bool) -> Tensor:
+        node = Node(None, (), value.shape, value.dtype, level=0) if differentiable else None
+        return self.input(value, node)
+
+    def outputs_of(self, call: Callable[[], Sequence[Value]]) -> list[Var]:
+        def recorded() -> list[Var]:
+            with changed_mode(tracer=self, watcher=None, recording=True):
+                return [self.var_of(self.adopt(alias(y))) for y in call()]
+
+        try:
+            return restoring_mode(recorded)
+        finally:  # What the function has stored, as in a log, becomes a Tensor like any other.
+            for tensor in filter(partial(operator.is_not, None), map(operator.call, self._made)):
+                set_class(tensor, Tensor)
+                tensor._node = tensor._slot = None
+
+    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+        result = super().apply(operation, inputs, settings)
+        self._made += map(weakref.ref, result if isinstance(result, tuple) else [result])
+        return result
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        self._made.append(weakref.ref(stopped := super().detach(tensor)))
+        return stopped
+
+    def constants(self) -> dict[Var, Array]:
+        """The other arrays that the function used, as they were then."""
+        for watched in self._constants.values():
+            watched.freeze_if_changed()
+        return {var: watched.array for var, watched in self._constants.items()}
+
+    def capture(self, value: Tensor | Array) -> Tensor:
+        if not isinstance(value, Tensor) or value._node is None or not value.requires_grad:
+            array = value._data if isinstance(value, Tensor) else value
+            known = self._latest.get(id(array))
+            if known is None or self._constants[known._slot].freeze_if_changed():
+                known = self._latest[id(array)] = self.input(array)
+                self._constants[known._slot] = WatchedArray(array)
+            return wrap(known._data, None, known._slot)
+        if value._node not in self.captured:
+            is_result = type(value) is Tensor or value._is_pending
+            kept = wrap(value._data, value._node) if is_result else value
+            self.captured[value._node] = kept, self.argument(value, True)._slot
+        node = Node(None, (), value.shape, value.dtype, level=0)
+        return wrap(value._data, node, self.captured[value._node][1])
+
+    def value_of(self, tensor: Tensor, how: str) -> Array:
+        if self.owns(tensor) and tensor.dtype.kind in "biu":
+            self.conditions.append(tensor._slot)
+        return tensor._data
+
+    def read_all(self, source: Source, examples: Sequence[Value]) -> list[Tensor]:
+        with changed_mode(tracer=None):
+            return list(map(self.capture, source()))
+
+    def read_once(self, source: Callable[[], Value]) -> Value:
+        return source()
+
+    def guard(self, read: Callable[[], T]) -> T:
+        return read()
+
+    def note_leaf(self, leaf: Leaf) -> None:
+        """Only `jit` guards which Parameters are frozen."""
+
+    def not_replayed(self, why: str) -> None:
+        """The function runs at every point."""
+
+    def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
+        with changed_mode(tracer=None):
+            action(*(x._data if isinstance(x, Tensor) else x for x in values))
+
+    def backward(self, gradients: object, receive: object, groups: object) -> None:
+        """The solver's plain calls add to `.grad`. This one is only there for derivatives."""

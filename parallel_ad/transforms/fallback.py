@@ -1,0 +1,81 @@
+"""Chooses between tracing a body, where one run stands for all, and the loop that it stands for.
+
+The outermost body is traced speculatively. If it is impure, or cannot be traced, nothing has
+happened yet, and the Python loop runs instead. That also raises the true error, if there is one.
+A body inside another is simply recorded, so any trouble in it reaches the outermost.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.effects import eagerly
+from parallel_ad.graph.mode import Tracer, current_mode
+from parallel_ad.ir.bodies import Draws
+from parallel_ad.ir.graph import Graph
+from parallel_ad.ir.one_point import OnePoint
+from parallel_ad.observation import Impure, speculate, users_line
+from parallel_ad.ops.failures import UnlessUnlikePython
+from parallel_ad.threads.context import context_variable
+
+T = TypeVar("T")
+#: Records a body, and gives the function that applies what it recorded.
+Trace = Callable[[], Callable[[], T]]
+_trusted_under: ContextVar[Tracer | None] = context_variable("trusted_under", default=None)
+
+
+@contextmanager
+def trusted() -> Iterator[None]:
+    """Under `jit`, the block's bodies are known to be pure, as the library's own are."""
+    token = _trusted_under.set(current_mode().tracer)
+    try:
+        yield
+    finally:
+        _trusted_under.reset(token)
+
+
+def refuse_draws(draws: Draws, caller: str) -> None:
+    """For a body that runs an unknown number of times, since numbers are drawn beforehand."""
+    if draws.sources:
+        raise TraceError(f"{caller} cannot trace a function that draws random numbers.")
+
+
+def check_draws(body: Graph, draws: Draws, caller: str) -> None:
+    """If a traced int fails, the Python loop takes over, and must find nothing drawn yet."""
+    if draws.sources and any(step.kind is UnlessUnlikePython for step in body.all_steps()):
+        raise TraceError(f"{caller} cannot trace a function that draws and may overflow an int.")
+
+
+def traced_or_looped(
+    caller: str, roots: Sequence[object] | None, trace: Trace[T], loop: Callable[[], T]
+) -> T:
+    """`trace()()` if that gives what `loop()` would, and otherwise `loop()`.
+
+    `roots` are the user's functions and whatever they are given besides arrays. None stands for a
+    body of the library, which is not observed.
+    """
+    tracer = current_mode().tracer
+    is_outermost = tracer is None or tracer.is_real or type(tracer) is OnePoint
+    if not is_outermost or (tracer is not None and tracer is _trusted_under.get()):
+        return trace()()
+    # Once it is traced, most errors are the loop's own, and would only take long to come again.
+    excusable: tuple[type[Exception], ...] = (Exception,)
+    try:
+        apply, catches = (trace(), False) if roots is None else speculate(trace, roots)
+        if not catches:
+            excusable = TraceError, FloatingPointError, Warning
+            return apply()
+        # What it would catch depends on values, and it may have caught a refusal to trace.
+        cause = "its body can catch an exception"
+    except Impure as impure:
+        cause = f"its body {impure.obstacle}"
+    except excusable as error:
+        cause = str(error).partition(". ")[0].removesuffix(".")
+        if not isinstance(error, TraceError):
+            cause = f"tracing it raised {type(error).__name__}: {cause}"
+    if type(tracer) is OnePoint:  # It records a loop as it does any other Python.
+        return loop()
+    with eagerly(f"runs {caller} at {users_line()} as a Python loop, since {cause}"):
+        return loop()
