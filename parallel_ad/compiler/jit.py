@@ -22,7 +22,7 @@ from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.randomness import in_key_stream
 from parallel_ad.graph.tensor import Tensor, resolved
 from parallel_ad.native import extension
-from parallel_ad.observation import Observation, is_observing
+from parallel_ad.observation import Observation
 
 _take_shortcut = extension.take_shortcut if extension else lambda *_: NotImplemented
 # Following costs about this much for each value of a call, and to copy a byte of its constants.
@@ -64,7 +64,7 @@ class Compiled:
         return self._call(mode, args, kwargs)
 
     def _call(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if mode.tracer or mode.partition or _must_see_operations(mode.watcher) or is_observing():
+        if mode.tracer or mode.partition or _must_see_operations(mode.watcher):
             return self._function(*args, **kwargs)
         signature, why = signature_of(args, kwargs), None
         if self._check or mode.stand_ins:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from parallel_ad.arrays import Array, packed
 from parallel_ad.compiler.buffers.costs import is_mostly_shared
 from parallel_ad.compiler.buffers.sources import external
@@ -45,6 +47,9 @@ class CompiledGraph:
         given = dict(zip(graph.inputs, views, strict=True))
         (self.stage,), self.fixed = compile_stages([Piece(graph)], given, keep if frozen else None)
         self.inputs = list(map(key_of, views))
+        # An object is known by its view. The memory of that is never used, but a plan lists it.
+        objects = [x for x in (*self.inputs, *self.stage.leaving) if type(x) is View]
+        self.fixed |= {x.buffer: np.empty(x.buffer.nbytes, np.uint8) for x in objects}
         self.calls_python = bool(self.stage.plan and self.stage.plan._calls_python)
         #: If it reads the kept panels of frozen matrices: whether it still should.
         self.stays_packed = StayPacked(kept) if kept else None

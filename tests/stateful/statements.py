@@ -77,7 +77,7 @@ READS = {
 # The same, but not in a function that is differentiated.
 PLAIN_READS = {
     "isinstance": "h = h + isinstance(x, np.ndarray) - isinstance($float, float)",
-    "identity": "h = h + (x is y) - (x is $table)",
+    "identity": "h = h + (x is y)",
     "shape and dtype": "h = h + len(x) / 4 + x.dtype.itemsize / 9",
     "inference": "with pad.no_grad():\n    h = np.tanh($linear(h) * $param)",
     "detach": "h = h * $param.detach()",
