@@ -27,6 +27,8 @@ _levels = itertools.count(1)
 class Argument(Builtin):
     """Joins a transform's argument to the graph that it came from."""
 
+    index = None  # As an Output has.
+
     def backward(self, grad: Value) -> Value:
         return grad
 

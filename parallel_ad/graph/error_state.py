@@ -11,16 +11,17 @@ def _numpys_error_state() -> ContextVar[object]:
         return next(x for x, value in copy_context().items() if before.get(x) is not value)
 
 
-#: Gives an object that is replaced whenever `np.errstate` changes. `np.geterr` takes much longer.
-error_state = _numpys_error_state().get
-_harmless_state = [error_state()]
+#: Holds an object that is replaced whenever `np.errstate` changes. `np.geterr` takes much longer.
+error_state = _numpys_error_state()
+#: The last such object that was found to ask for no more than warnings.
+harmless_state: list[object] = [None]
 
 
 def raises_on_errors() -> bool:
     """Whether NumPy is to do more than warn of a floating-point error. A plan notices none."""
-    if (state := error_state()) is _harmless_state[0]:
+    if (state := error_state.get()) is harmless_state[0]:
         return False
     if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
         return True
-    _harmless_state[0] = state
+    harmless_state[0] = state
     return False

@@ -130,7 +130,7 @@ class Mode:
     block: "changed_mode | None" = None  # What made it from `outer`.
 
 
-_mode = context_variable("mode", default=Mode())
+mode_variable = _mode = context_variable("mode", default=Mode())
 current_mode = _mode.get
 
 

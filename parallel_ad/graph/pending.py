@@ -46,7 +46,7 @@ class Cell:
 
     __slots__ = (
         *("__weakref__", "array", "call", "dtype", "entry", "index", "number", "output", "shape"),
-        *("is_number", "source", "stretch"),
+        *("is_number", "source", "stretch", "taken"),
     )
 
     def __init__(self, call: Call, shape: Shape, dtype: DType, array: Array | None) -> None:
@@ -63,6 +63,8 @@ class Cell:
         self.source: Value = None
         #: Whether eager mode has a Python number here, as for the count that a loop gives.
         self.is_number = False
+        #: That Tensor's array at the time. Its own may be a copy.
+        self.taken: Array | None = None
 
     def value(self) -> Array:
         return self.call.compute(self) if self.array is None else self.array

@@ -12,6 +12,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
+from parallel_ad.graph.tensor import not_replayed
 from parallel_ad.threads import sync
 from parallel_ad.threads.context import context_variable
 
@@ -25,6 +26,7 @@ _stream = context_variable("random_stream", default=None)
 
 def seed(value: int | None) -> None:
     """Restart the generator that dropout and the initialisers use when they are given none."""
+    not_replayed("calls `seed`")
     state = np.random.default_rng(value).bit_generator.state
     _between_draws(_generator, partial(setattr, _generator.bit_generator, "state", state))
 

@@ -164,9 +164,11 @@ class Tensor(NumPyMethods):
                 "Hooks go on Parameters, and on Tensors made with requires_grad. To see the "
                 "gradient of an intermediate result, pass it through a pad.Operation."
             )
+        not_replayed("adds a gradient hook")
         registered = partial(hook)  # A new object, so that one function can be added twice.
 
         def remove() -> None:
+            not_replayed("removes a gradient hook")
             with leaf.lock:
                 leaf.hooks = tuple(other for other in leaf.hooks if other is not registered)
 

@@ -15,6 +15,7 @@ int start_memory(PyObject *module);
 int start_sequences(void);
 int start_lookups(void);
 int start_eager(PyObject *module);
+int start_following(PyObject *module);
 int start_access(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
 PyObject *checksum(PyObject *module, PyObject *arguments);

@@ -113,7 +113,8 @@ PyMODINIT_FUNC PyInit__extension(void) {
         PyModule_AddFunctions(module, tile_functions) < 0 ||
         PyModule_AddFunctions(module, elementwise_functions) < 0 || start_calls(module) < 0)
         return Py_DECREF(module), NULL;
-    if (start_memory(module) < 0 || start_eager(module) < 0 || add_ufuncs(module) < 0 ||
+    if (start_memory(module) < 0 || start_eager(module) < 0 || start_following(module) < 0 ||
+        add_ufuncs(module) < 0 ||
         start_access(module) < 0 || start_sequences() < 0 || start_lookups() < 0 ||
         PyModule_AddType(module, &GuardsType) < 0 || PyModule_AddType(module, &ProfileHookType) < 0 ||
         PyModule_AddType(module, &PlanType) < 0 || PyModule_AddType(module, &TeamType) < 0)

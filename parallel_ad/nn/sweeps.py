@@ -21,8 +21,8 @@ from parallel_ad.kernels.products import chain_matmul, product
 from parallel_ad.ops.activations import sigmoid
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.reductions import summed
-from parallel_ad.transforms.reverse import vjp
 from parallel_ad.transforms.fallback import trusted
+from parallel_ad.transforms.reverse import vjp
 from parallel_ad.transforms.scan import scan
 
 #: What one step hands to the next: the hidden state, and for an LSTM the cell.

@@ -49,6 +49,8 @@ def joined_to(table: Table, rows: Array, values: Array, padding: int | None) -> 
 
 
 class SparseLookup(Builtin):
+    index = None  # As an Output has.
+
     def __init__(self, rows: Array, padding: int | None, shape: Shape) -> None:
         self.rows, self.padding, self.shape = rows, padding, shape
 

@@ -83,7 +83,7 @@ def recorded(
     if entry is not None:
         handle = [] if operation._builtin else [Cell(call, (), np.dtype(object), boxed(None))]
         if entry.has_node:
-            operation._entry, operation._cells = entry, [*entry.pick(given + cells), *handle]
+            operation._entry, operation._cells = entry, (*entry.saved_among(given + cells), *handle)
             for cell in handle:
                 cell.array = boxed(_without_cells(operation))
         if call.journal is not None:

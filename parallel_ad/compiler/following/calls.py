@@ -23,6 +23,7 @@ from parallel_ad.graph.pending import Cell, Pending
 from parallel_ad.graph.stand_ins import PendingArray
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.ir.graph import Var
+from parallel_ad.native import extension
 from parallel_ad.observation import Obstacle, unobserved, users_line
 from parallel_ad.threads import sync
 
@@ -32,6 +33,8 @@ T = TypeVar("T")
 class Call:
     """With `may_record`, it may record whatever its function has recorded before."""
 
+    # native/following.c reads these.
+    __slots__ = ("__dict__", "__weakref__", "inputs", "journal", "stretch", "tensors", "thread")
     compiling = is_real = True
     #: A rehearsal leaves out the library's effects and draws.
     rehearsal = is_checked = has_second_order = has_numbers = False
@@ -95,6 +98,14 @@ class Call:
         stretch.cells.append(cell)
         cell.stretch, stretch.entry = stretch, entry
         return True
+
+    def enter_all(self, cells: list[Cell]) -> list[int] | None:
+        """Their numbers in the stretch, or None if the call has given up."""
+        if extension:
+            return extension.enter_all(self, cells)  # type: ignore[no-any-return]
+        if not all(cell.stretch is self.stretch or self.enter(cell) for cell in cells):
+            return None
+        return [cell.index for cell in cells]
 
     def compute(self, cell: Cell) -> Array:
         stretch, number = cell.stretch, cell.index

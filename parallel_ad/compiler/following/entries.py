@@ -5,9 +5,8 @@ place in the graph, and the number's complement if it has. A scalar is a Literal
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,9 @@ from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
 
-Code: TypeAlias = int | Literal
+#: A longer stretch is computed, so that a loop with no end in sight needs no more and more memory.
+MOST_OPERATIONS = 50_000
+_NO_STATE: dict[str, Any] = {}
 
 
 class Entry:
@@ -29,23 +30,30 @@ class Entry:
     `graph` makes its `outputs` from those operands that are no Literals.
     """
 
-    #: Whether its operation really ran, so that what that saved is real.
-    has_run = False
-    is_view = may_raise = calls_users = has_node = False
-    graph: Graph | None = None
-    codes: Sequence[int] = ()
-    #: If only a bad index can make it raise: positions in `codes`, each with its safe range.
-    ranges: Sequence[tuple[int, int, int]] | None = None
-    #: What `forward` leaves on the operation, with None at the `places` of the saved values.
-    state: dict[str, Any]
-    places: Sequence[int] = ()
-    #: Picks the saved values from the operands that are no Literals, followed by the outputs.
-    pick: Callable[[Sequence[Cell]], Sequence[Cell]]
-    cost = 0.0
-    several = False
+    __slots__ = (
+        *("_numbers", "_strides", "calls_users", "children", "codes", "cost", "depth", "graph"),
+        *("has_node", "has_run", "is_usual", "is_view", "layouts", "may_raise", "outputs"),
+        *("parent", "picks", "places", "plans", "ranges", "several", "start", "state", "varying"),
+    )
 
     def __init__(self, parent: "Entry | None", outputs: Sequence[Var]) -> None:
         self.parent, self.outputs = parent, outputs
+        self.layouts = tuple([(y.shape, y.dtype) for y in outputs])
+        self.graph: Graph | None = None
+        self.codes: Sequence[int] = ()
+        self.is_view = self.may_raise = self.calls_users = self.has_node = self.several = False
+        #: Whether native/following.c can put its operation off.
+        self.is_usual = False
+        #: Whether its operation really ran, so that what that saved is real.
+        self.has_run = False
+        #: If only a bad index can make it raise: positions in `codes`, each with its safe range.
+        self.ranges: Sequence[tuple[int, int, int]] | None = None
+        #: What `forward` leaves on the operation, with None at the `places` of the saved values.
+        self.state: dict[str, Any] = _NO_STATE
+        self.places: Sequence[int] = ()
+        #: Where those values are among the operands that are no Literals, and then the outputs.
+        self.picks: tuple[int, ...] = ()
+        self.cost = 0.0
         #: The number of its first output, and how many operations lead to it.
         self.start: int = parent.start + len(parent.outputs) if parent else 0
         self.depth: int = parent.depth if parent else 0
@@ -63,6 +71,9 @@ class Entry:
     def compute_by(self, graph: Graph, codes: Sequence[int]) -> None:
         self.graph, self.codes, self.depth = graph, codes, self.depth + 1
         self.calls_users = graph.calls_users
+
+    def saved_among(self, values: Sequence[Cell]) -> tuple[Cell, ...]:
+        return tuple([values[k] for k in self.picks])
 
     def path(self) -> "list[Entry]":
         entries = [self]
@@ -100,9 +111,9 @@ def entry_for(
             inputs[k].sample = mask.array
     entry.compute_by(Graph([inputs[k] for k in given], [step], entry.outputs), codes)
     entry.several, entry.may_raise = isinstance(result, tuple), fallible.may_raise(step)
-    if entry.may_raise and (ranges := fallible.index_ranges(step)) is not None:
-        if all(k in given for k, _, _ in ranges):
-            entry.ranges = [(given.index(k), low, high) for k, low, high in ranges]
+    ranges = fallible.index_ranges(step) if entry.may_raise else None
+    if ranges is not None and all(k in given for k, _, _ in ranges):
+        entry.ranges = [(given.index(k), low, high) for k, low, high in ranges]
     arrays: list[Array] = [y._data for y in results]
     if not all(y.flags.c_contiguous for y in arrays):
         entry._strides = [None if y.flags.c_contiguous else y.strides for y in arrays]
@@ -111,26 +122,21 @@ def entry_for(
     if entry.has_node:
         cost = operation.cost
         entry.cost = math.inf if cost is None else cost * sum(y.size for y in arrays)
-        _note_saved(entry, operation, given)
+        _note_saved(entry, operation, settings, given)
+    entry.is_usual = not (entry.several or entry.calls_users or entry.depth > MOST_OPERATIONS)
     return entry
 
 
-def _note_saved(entry: Entry, operation: Operation, given: list[int]) -> None:
+def _note_saved(entry: Entry, operation: Operation, settings: Settings, given: list[int]) -> None:
     saved, picks, places = list(operation._saved), [], []
     for place, origin in enumerate(operation._origins):
         if origin is not None and (origin < 0 or origin in given):
             picks.append(len(given) + ~origin if origin < 0 else given.index(origin))
             places.append(place)
             saved[place] = None
-    state = vars(operation) if operation._builtin else {}
-    entry.state = {**state, "_saved": tuple(saved)} if operation._builtin else {}
-    for name in "_varied", "_settings":  # They are each call's own.
-        entry.state.pop(name, None)
-    start = picks[0] if picks else 0
-    entry.places = places
-    entry.pick = (
-        itemgetter(*picks) if len(picks) > 1 else itemgetter(slice(start, start + len(picks)))
-    )
+    entry.places, entry.picks = places, tuple(picks)
+    entry.state = {**vars(operation), "_saved": tuple(saved), "_settings": settings}
+    entry.state.pop("_varied", None)  # It is each call's own.
 
 
 def graph_of(last: Entry, wanted: Sequence[int], marked: bool = False) -> Graph:

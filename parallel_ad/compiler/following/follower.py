@@ -10,25 +10,28 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following import at_once, passes
 from parallel_ad.compiler.following.calls import Call
-from parallel_ad.compiler.following.inputs import copy_of
-from parallel_ad.compiler.following.operations import put_off
+from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.following.inputs import Inputs, copy_of
+from parallel_ad.compiler.following.operations import SPECIAL, put_off
+from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.engine.backward import Receiver
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.graph.error_state import raises_on_errors
-from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.error_state import error_state, harmless_state, raises_on_errors
+from parallel_ad.graph.mode import changed_mode, current_mode, mode_variable
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.pending import Cell, Pending, pending
 from parallel_ad.graph.pieces import become, whole
 from parallel_ad.graph.stand_ins import PendingArray, share_backing
 from parallel_ad.graph.tables import Table
-from parallel_ad.graph.tensor import Tensor, settled, visible_data
+from parallel_ad.graph.tensor import Parameter, Tensor, settled, visible_data
 from parallel_ad.graph.views import Follower, become_follower, is_followed
 from parallel_ad.ir.graph import Settings, Step
 from parallel_ad.ir.numbers import with_weak_numbers
 from parallel_ad.ir.opaque import RecordedRule
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
+from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.indexing import SLICED_AT_TRACED
 from parallel_ad.ops.sparse_lookup import as_rows, joined_to
@@ -38,20 +41,24 @@ _SETTINGS = (type(None), bool, int, float, str)
 
 
 class Following(Call):
-    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    def apply_in_python(
+        self, operation: Operation, inputs: Sequence[Value], settings: Settings
+    ) -> Value:
         mode = current_mode()
         if self.has_numbers:
             inputs = with_weak_numbers(inputs, operation)
-        if mode.watcher is None and self.thread == get_ident() and not raises_on_errors():
-            return put_off(self, operation, inputs, settings, mode.recording)
-        operation._settings = settings
-        if type(mode.watcher) is Transcript and self.thread == get_ident():
-            if mode.watcher.is_only_watcher and not raises_on_errors():
+        if self.thread == get_ident() and not raises_on_errors():
+            if (watcher := mode.watcher) is None:
+                return put_off(self, operation, inputs, settings, mode.recording)
+            if type(watcher) is Transcript and watcher.is_only_watcher:
+                operation._settings = settings
                 inputs = [self.adopt(x) if type(x) is np.ndarray else x for x in inputs]
                 work = partial(put_off, self, operation, inputs, settings, mode.recording)
-                return mode.watcher.forward(operation, inputs, work)
+                return watcher.forward(operation, inputs, work)
         self.not_replayed("has NumPy raise its errors, or has its operations watched")
         return at_once.eagerly(self, operation, inputs, settings)
+
+    apply = extension.follow if extension else apply_in_python
 
     def repeat(self, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
         results = step.kind.apply(*operands, **step.settings)
@@ -183,3 +190,10 @@ class Following(Call):
         self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
     ) -> None:
         passes.deliver(self, gradients, receive, groups)
+
+
+if extension:
+    extension.use_following(
+        [Cell, Pending, PendingArray, Parameter, Tensor, Node, Stretch, Entry, Inputs, Call],
+        *(mode_variable, error_state, harmless_state, SPECIAL, passes.LINKING),
+    )

@@ -6,11 +6,13 @@ The library's own arrays never change, until `.data` hands one out.
 """
 
 import sys
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.compiler.following.stretches import UNHELD
 from parallel_ad.graph.exposure import EXPOSED, owner_of
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.pending import Backing, Cell, Pending, pending
@@ -47,13 +49,16 @@ def same_bytes(array: Array, copy: Array) -> bool:
 
 
 class Inputs:
+    __slots__ = ("_arrays", "_call", "_earlier", "_views", "has_outside_graph", "tensors")
+
     def __init__(self, call: "Call") -> None:
         self._call = call
         # By id. Each holds the array or the Tensor, so that no other takes that id.
         self._arrays: dict[int, PendingArray] = {}
-        self._tensors: dict[int, tuple[Array, Cell]] = {}
         self._views: dict[int, tuple[Tensor, Cell, Pending]] = {}
-        # From before the last effect, those whose arrays that did not replace.
+        #: The Tensors that it has met since the last effect.
+        self.tensors: dict[Tensor, Cell] = {}
+        # From before that, the Cells that are still needed.
         self._earlier: list[Cell] = []
         #: Whether any Tensor was the result of operations from before the call.
         self.has_outside_graph = False
@@ -105,20 +110,20 @@ class Inputs:
 
     def of_tensor(self, tensor: Tensor) -> Cell:
         """For a Tensor that this call has not made."""
-        known = self._tensors.get(id(tensor))
+        known = self.tensors.get(tensor)
         is_alone = known is None and _holders(tensor) <= _ONLY_ITS_TENSOR
         array, node = visible_data(tensor), tensor._node
-        if known is not None and known[0] is array:
-            cell = known[1]
-            if cell.array is array or same_bytes(array, cell.value()):
-                return cell
+        is_same = known is not None and known.taken is array
+        if known and is_same and (known.array is array or same_bytes(array, known.value())):
+            return known
         if tensor._slot is not None and not tensor._is_pending:
             raise escaped_trace()
         is_safe = (is_alone and array.base is None) or not (
             node is None or node.borrowed is not False or id(owner_of(array)) in EXPOSED
         )
         cell = Cell(self._call, array.shape, array.dtype, array if is_safe else copy_of(array))
-        cell.source, self._tensors[id(tensor)] = tensor, (array, cell)
+        cell.source, cell.taken, self.tensors[tensor] = tensor, array, cell
+        self._earlier += [known] if known else []
         if node is not None and node.edges:
             self.has_outside_graph = True
         if (journal := self._call.journal) is not None:
@@ -147,7 +152,7 @@ class Inputs:
                 cell.array = copy_of(array)
 
     def _shared(self) -> list[Cell]:
-        return [*self._earlier, *(cell for _, cell in self._tensors.copy().values())]
+        return [*self._earlier, *self.tensors.copy().values()]
 
     def before_flush(self) -> None:
         """What is only kept here must not count as wanted."""
@@ -157,8 +162,9 @@ class Inputs:
     def after_effect(self) -> None:
         """It may have changed any Tensor, so a replay must read them again."""
         cells = self._shared()
-        self._earlier = [x for x in cells if x.array is _stored(x.source)]
-        self._tensors = {}
+        # Held by that list and by one of ours, a Cell is no more use.
+        self._earlier = list(compress(cells, map((UNHELD + 1).__lt__, map(sys.getrefcount, cells))))
+        self.tensors = {}
 
     def close(self, are_needed: bool) -> None:
         """If a graph outlives the call, it gets copies where eager mode would have made them."""
@@ -166,11 +172,6 @@ class Inputs:
             array = cell.value()
             if array.nbytes <= COPY_LIMIT_BYTES or id(owner_of(array)) in EXPOSED:
                 cell.array = copy_of(array)
-            cell.source = None
-        self._tensors, self._earlier = {}, []
+            cell.source = cell.taken = None
+        self.tensors, self._earlier = {}, []
         self.before_flush()
-
-
-def _stored(tensor: Tensor) -> object:
-    """Its array, without asking a Table to lend it."""
-    return tensor._cell.array if tensor._is_pending else vars(Tensor)["_data"].__get__(tensor)  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """When two settings of an Operation, from different calls, are sure to mean the same."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import FunctionType, MethodType
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from parallel_ad.graph.exposure import checksum
 from parallel_ad.ir.graph import Graph, Literal, Var
+from parallel_ad.native import extension
 
 _AS_THEY_ARE = frozenset({int, str, bytes, type(None), type(...), type})
-_DEEPEST = 12
+_DEEPEST = 16
 
 
-def key_of(value: object, depth: int = _DEEPEST) -> Hashable:
+def _key_of(value: object, depth: int = _DEEPEST) -> Hashable:
     """An unknown object goes by its id, so whoever keeps the key must keep the value too."""
     kind = type(value)
     if kind in _AS_THEY_ARE:
@@ -32,11 +33,17 @@ def key_of(value: object, depth: int = _DEEPEST) -> Hashable:
     return kind, *[key_of(part, depth - 1) for part in parts]
 
 
+#: native/following.c takes the common kinds of value itself. Its keys are others, but as good.
+key_of: Callable[..., Hashable] = extension.key_of if extension else _key_of
+if extension:
+    extension.use_keys(_key_of)
+
+
 def _parts_of(value: object) -> Iterable[object] | None:
     if isinstance(value, tuple | list | range):
         return value
     if type(value) is dict:
-        return [*value, *value.values()]
+        return value.items()
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, MethodType):

@@ -1,7 +1,7 @@
 """Puts one operation off: finds its entry in the tree, or records it, and makes its Tensors."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import DType, Value
 from parallel_ad.compiler.following import at_once
-from parallel_ad.compiler.following.entries import Entry, entry_for
+from parallel_ad.compiler.following.entries import MOST_OPERATIONS, Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Node
@@ -17,11 +17,13 @@ from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.pending import Cell, Pending, example_of, pending
 from parallel_ad.graph.stand_ins import PendingArray
-from parallel_ad.graph.tensor import Parameter, Tensor, wrap
+from parallel_ad.graph.tensor import Tensor, wrap
 from parallel_ad.ir.examples import run_on_examples
 from parallel_ad.ir.fallible import INDEXING, selects
 from parallel_ad.ir.graph import Literal, Settings
 from parallel_ad.ir.numbers import loop_dtypes
+from parallel_ad.ir.opaque import UserCall
+from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.arithmetic import Power
 from parallel_ad.ops.indexing import Index, Lookup
@@ -30,11 +32,9 @@ from parallel_ad.ops.logic import Constant
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
 
-#: A longer stretch is computed, so that a loop with no end in sight needs no more and more memory.
-MOST_OPERATIONS = 50_000
 # To pick a part of a larger array of the user's, it is not copied: the operation runs at once.
 _COPIED_FOR_ROWS, _COPIED_FOR_SLICES = 256 << 10, 32 << 20
-_SPECIAL = frozenset({*INDEXING, Lookup, Constant})
+SPECIAL = frozenset({*INDEXING, Lookup, Constant})
 
 
 def put_off(
@@ -44,10 +44,11 @@ def put_off(
     settings: Settings,
     recording: bool,
 ) -> Value:
+    """native/following.c does the same, faster, for a usual operation that has its entry."""
     kind, part, counts = type(operation), None, ()
     if not operation._builtin:
         return at_once.recorded(call, operation, inputs, settings)
-    if kind in _SPECIAL:
+    if kind in SPECIAL:
         if selects(kind, settings) or _picks_from_much(call, kind, inputs):
             return at_once.recorded(call, operation, inputs, settings)
         if kind is Index and len(inputs) == 1:
@@ -57,34 +58,20 @@ def put_off(
 
     operands: list[Any] = []
     edges: list[Node | None] = []
-    level, made, has_scalars = -1, PendingArray, False
-    for x in inputs:
-        node = None
-        if type(x) is Parameter:
-            node, x, made = x._node, call.inputs.of_tensor(x), Pending
-        else:
-            if not (type(x) is Pending or type(x) is PendingArray) or x._cell.call is not call:
-                x = _operand(call, x, operation)
-            if type(x) is not Pending and type(x) is not PendingArray:
-                has_scalars = True
-            else:
-                if x._backing is not None:
-                    call.inputs.refresh(x, part)
-                if type(x) is Pending:
-                    made = Pending
-                node, x = x._node, x._cell
-                if isinstance(x.source, np.generic):
-                    x, has_scalars = (
-                        (x.source, True)
-                        if node is None
-                        else (_numbered(call, x), False or has_scalars)
-                    )
-        if not recording:
-            node = None
-        elif node is not None and node.level > level:
-            level = node.level
+    made: type[Pending] = PendingArray
+    for value in inputs:
+        x, node = _operand(call, value, operation), None
+        if isinstance(x, Pending):
+            if x._backing is not None:
+                call.inputs.refresh(x, part)
+            made = Pending if type(x) is Pending else made
+            x, node = x._cell, x._node if recording else None
+            if isinstance(x.source, np.generic):  # A transform may differentiate a scalar.
+                x = x.source if node is None else call.inputs.constant(x.value())
         operands.append(x)
         edges.append(node)
+    level = max([node.level for node in edges if node is not None], default=0)
+    has_scalars = not all(type(x) is Cell for x in operands)
 
     stretch = call.stretch
     for x in operands:
@@ -114,8 +101,8 @@ def put_off(
     node = None
     if entry.has_node:
         given = [x for x in operands if type(x) is Cell] if has_scalars else operands
-        operation._entry, operation._cells = entry, entry.pick(given + cells)
-        operation._settings, operation._stretch = settings, stretch.token  # type: ignore[attr-defined]
+        operation._entry, operation._cells = entry, entry.saved_among(given + cells)
+        operation._stretch = stretch.token  # type: ignore[attr-defined]
         if not entry.several:
             node = Node(operation, edges, cells[0].shape, cells[0].dtype, level, entry.cost, False)
     if not entry.several:
@@ -132,7 +119,7 @@ def put_off(
     return result
 
 
-def append(call: "Following", entry: Entry) -> list[Cell]:
+def _append(call: "Following", entry: Entry) -> list[Cell]:
     """The Cells of its outputs."""
     stretch, cells = call.stretch, []
     for output, var in enumerate(entry.outputs):
@@ -149,25 +136,19 @@ def append(call: "Following", entry: Entry) -> list[Cell]:
     return cells
 
 
-def _numbered(call: "Following", scalar: Cell) -> Cell:
-    """A scalar that a transform differentiates is an input like any array."""
-    return call.inputs.constant(scalar.value())
+append: Callable[["Following", Entry], list[Cell]]
+append = extension.append_outputs if extension else _append
 
 
 def _operand(call: "Following", value: Value, operation: Operation) -> Value:
     """A Tensor of this call, or else a scalar or None."""
     if not isinstance(value, Tensor):
-        if issubclass(type(value), np.generic) and value.dtype.kind in "biufc":
+        if type(value) in PYTHON_SCALARS or issubclass(type(value), np.number | np.bool):
             return value
-        if type(value) is np.ndarray and value.dtype.hasobject and operation._uses_blas:
+        if type(operation) is UserCall and getattr(value, "dtype", None) == np.dtype(object):
             return value  # The handle of a user's Operation that ran before the call.
-        was_scalar, value = type(value) in PYTHON_SCALARS, as_operand(value, operation)
-        if not isinstance(value, np.ndarray):
-            return value
-        if value.dtype.kind not in "biufc":
-            as_operand(value.tolist() or [None], operation)
-        if was_scalar:
-            return value[()]
+        if (value := as_operand(value, operation)) is None:
+            return None
     return call.own(value)
 
 
@@ -196,11 +177,11 @@ def _enter_scalars(
 ) -> bool:
     """Make inputs of the scalars that differ from call to call."""
     for k, x in enumerate(operands):
-        if (type(operation), k) in start.varying and type(x) is not Cell:
-            if (array := _as_input(operation, operands, k)) is not None:
-                operands[k] = call.inputs.constant(array)
-                if not call.enter(operands[k]):
-                    return False
+        varies = (type(operation), k) in start.varying and type(x) is not Cell
+        if varies and (array := _as_input(operation, operands, k)) is not None:
+            operands[k] = call.inputs.constant(array)
+            if not call.enter(operands[k]):
+                return False
     return True
 
 
@@ -224,8 +205,8 @@ def _as_input(operation: Operation, operands: list[Any], position: int) -> Value
     x = operands[position]
     if type(operation) is Power and position:  # Some exponents have ways of their own.
         return None
-    if isinstance(x, np.generic):
-        return np.asarray(x)
+    if isinstance(x, np.generic) or (type(x) in (int, float) and not operation._takes_scalars):
+        return array if (array := np.asarray(x)).dtype.kind in "biufc" else None
     if type(x) not in (int, float):
         return None
     kinds = tuple([getattr(y, "dtype", type(y)) for y in operands])
@@ -268,6 +249,8 @@ def _record(
 ) -> Entry:
     """Run a twin of the operation on examples, to learn its shapes and what it saves."""
     twin = kind(**settings)
+    if not twin._takes_scalars:
+        operands = [np.asarray(x)[()] if type(x) in PYTHON_SCALARS else x for x in operands]
     examples = list(map(_example, operands, edges))
     if not any(isinstance(x, Tensor) for x in examples):
         examples = [wrap(np.asarray(examples[0]), None), *examples[1:]] if examples else []

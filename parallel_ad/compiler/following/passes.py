@@ -20,12 +20,16 @@ from parallel_ad.graph.pending import Cell, Pending, example_of, pending, realis
 from parallel_ad.graph.sparse_gradient import added, of_lookup, of_parts
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, chosen, split
+from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.sparse_lookup import SparseLookup, as_rows
 from parallel_ad.transforms.pullbacks import derive
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
+
+#: These are in graphs, but are not applied.
+LINKING = frozenset({Argument, Output, SparseLookup})
 
 
 class Rows(NamedTuple):
@@ -45,12 +49,18 @@ def run_pass(
     claimed = partial(claim, traversal, retain)
     if call.inputs.has_outside_graph and any(type(end) is Leaf for end in traversal.ends):
         call.not_replayed("differentiates a graph from before the call")
-    lookups = [x for x in traversal.inner if type(x.operation) is SparseLookup]
-    if call.is_following() and not (lookups and differentiable) and _is_known(call, traversal):
-        if differentiable:  # Its operations need nodes of their own.
-            call.has_second_order = True
+    if call.is_following():
+        if (
+            differentiable
+            and _structure(call, traversal.inner, {}, {}) is not None
+            and not _lookups(traversal)
+        ):
+            call.has_second_order = True  # Its operations need nodes of their own.
             return visit_nodes(traversal, seeds, claimed, differentiable)
-        if (found := _as_one_entry(call, traversal, lookups, seeds, retain)) is not None:
+        if (
+            not differentiable
+            and (found := _as_one_entry(call, traversal, seeds, retain)) is not None
+        ):
             return found
     call.not_replayed("differentiates operations that ran eagerly")
     call.flush()
@@ -58,57 +68,70 @@ def run_pass(
         return visit_nodes(traversal, seeds, claimed, differentiable)
 
 
-def _is_known(call: "Following", traversal: Traversal) -> bool:
-    """Whether the call has recorded all the operations. A freed one is left for eager mode."""
-    for node in traversal.inner:
-        operation = node.operation
-        if type(operation) is Output or type(operation) is Argument:
+def _lookups(traversal: Traversal) -> list[Node]:
+    return [x for x in traversal.inner if type(x.operation) is SparseLookup]
+
+
+def _structure_in_python(
+    call: "Following", nodes: list[Node], visited: dict[Node, int], cells: dict[Cell, int]
+) -> list[Hashable] | None:
+    """Equal for graphs with the same pass. The Cells that they saved are numbered in `cells`.
+
+    None if an operation is not one that the call has recorded, or has been freed.
+    """
+    key: list[Hashable] = []
+    numbers: dict[Node | None, int] = {}
+    for node in nodes:
+        key.append(numbers.setdefault(node, len(numbers)))
+        if (operation := node.operation) is None and not node.edges:
+            key += node.shape, node.dtype
             continue
-        if operation is None or not (operation._entry or operation._cells):
-            return False
+        if operation is None or not (operation._entry or type(operation) in LINKING):
+            return None
         if any(cell.call is not call for cell in operation._cells):
-            return False
-    return True
+            return None
+        key += operation._entry or operation.index, operation._varied
+        key += [cells.setdefault(cell, len(cells)) for cell in operation._cells]
+        key += [numbers.setdefault(x, len(numbers)) if x in visited else None for x in node.edges]
+    return key
+
+
+_structure = extension.structure_of if extension else _structure_in_python
 
 
 def _as_one_entry(
-    call: "Following", whole: Traversal, lookups: list[Node], seeds: Sequence[Value], retain: bool
+    call: "Following", whole: Traversal, seeds: Sequence[Value], retain: bool
 ) -> dict[Node, Value] | None:
-    """None if the call has given up recording, before it has claimed anything."""
+    """None if it must run eagerly. Then nothing has been claimed."""
     # The gradients of lookups go to their tables as rows, outside the plan.
-    lookups = [node for node in lookups if node in whole.children]
+    lookups = [node for node in _lookups(whole) if node in whole.children]
+    if not all(node.operation._cells for node in lookups):
+        return None
     traversal = Traversal(whole.roots, lookups) if lookups else whole
-    numbers: dict[Node | None, int] = {node: k for k, node in enumerate(traversal.children)}
-    cells = [call.adopt(seed)._cell for seed in seeds]
-    cells = [
-        call.inputs.constant(x.value()) if isinstance(x.source, np.generic) else x for x in cells
+    given = [call.adopt(seed)._cell for seed in seeds]
+    given = [
+        call.inputs.constant(x.value()) if isinstance(x.source, np.generic) else x for x in given
     ]
-    key: list[Hashable] = [*map(numbers.get, traversal.roots)]
-    for node in traversal.inner:
-        operation = node.operation
-        cells += getattr(operation, "_cells", ())
-        what = operation._entry or getattr(operation, "index", None)
-        key.append((numbers.get(node), what, operation._varied, *map(numbers.get, node.edges)))
-    key += [(end.shape, end.dtype) for end in traversal.ends]
-    distinct = {cell: k for k, cell in enumerate(dict.fromkeys(cells))}
-    key += map(distinct.__getitem__, cells)
-
+    numbers = {cell: k for k, cell in enumerate(dict.fromkeys(given))}
+    visited = [root in traversal.children for root in traversal.roots]
+    nodes = [*chosen(traversal.roots, visited), *traversal.inner, *traversal.ends]
+    if (key := _structure(call, nodes, traversal.children, numbers)) is None:
+        return None
+    key += len(traversal.inner), *visited, *[(numbers[x], x.shape, x.dtype) for x in given]
     if (known := call.tree.apart.get(name := tuple(key))) is None:
         if not call.may_record():
             return None
-        known = unobserved(partial(_record, traversal, list(distinct), cells))
+        known = unobserved(partial(_record, traversal, list(numbers), given))
         known = call.tree.apart.setdefault(name, known)
         call.tree.entries += len(known[0].steps)
         call.new_entries += len(known[0].steps)
     graph, reached = known
-    stretch = call.stretch
-    if not all(cell.stretch is stretch or call.enter(cell) for cell in distinct):
+    if (codes := call.enter_all(list(numbers))) is None:
         return None
-    codes = [cell.index for cell in distinct]
-    if (entry := stretch.entry.children.get(edge := (graph, *codes))) is None:
+    if (entry := (last := call.stretch.entry).children.get(edge := (graph, *codes))) is None:
         if not call.may_record():
             return None
-        (entry := Entry(stretch.entry, [y.twin() for y in graph.outputs])).compute_by(graph, codes)
+        (entry := Entry(last, [y.twin() for y in graph.outputs])).compute_by(graph, codes)
         entry = call.added(edge, entry)
 
     operations = whole.claim(retain)
@@ -124,17 +147,17 @@ def _as_one_entry(
                 rows = found[table] = Rows(rows, [])
             rows.lookups.append((lookup._cells[0], gradient, lookup.padding))
     if entry.calls_users:
-        del cells, distinct, operations
+        del given, numbers, operations
         call.flush()
     return found
 
 
-def _record(traversal: Traversal, distinct: list[Cell], cells: list[Cell]) -> tuple[Graph, Mask]:
+def _record(traversal: Traversal, distinct: list[Cell], seeded: list[Cell]) -> tuple[Graph, Mask]:
     """The Graph from the distinct Cells to the gradients, and which ends get one."""
 
     def gradients(*given: Value) -> list[Value]:
         values = dict(zip(distinct, given, strict=True))
-        seeds = [values[cell] for cell in cells[: len(traversal.roots)]]
+        seeds = [values[cell] for cell in seeded]
 
         def operations() -> dict[Node, Any]:
             return {

@@ -116,7 +116,7 @@ class Results:
     def _as_one_operation(self) -> Sequence[Value] | None:
         """Its backward pass is then compiled too. None if the call has given up recording."""
         call, stretch = self._call, self._call.stretch
-        if not all(cell.stretch is stretch or call.enter(cell) for cell in self._cells):
+        if call.enter_all(self._cells) is None:
             return None
         pairs = list(zip(self._cells, self._nodes, strict=True))
         wanted = tuple([cell.index if node is None else ~cell.index for cell, node in pairs])

@@ -14,8 +14,8 @@ from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.replay import replay
 
-# The references to an item that only its list holds.
-(_UNHELD,) = map(sys.getrefcount, [object()])
+#: The references to an item that only its list holds.
+(UNHELD,) = map(sys.getrefcount, [object()])
 
 
 class Stretch:
@@ -36,7 +36,7 @@ class Stretch:
     def held(self) -> tuple[int, ...]:
         """The numbers of the values that it makes, and that a Tensor or a node still holds."""
         counts = list(map(sys.getrefcount, self.cells))
-        return tuple([k for k in self.entry.numbers()[1] if counts[k] > _UNHELD])
+        return tuple([k for k in self.entry.numbers()[1] if counts[k] > UNHELD])
 
     def preview(self, numbers: Sequence[int], known: dict[int, Array] | None = None) -> list[Array]:
         """These values, computed eagerly. The plan is not cut, so its bits stay as they would be."""
