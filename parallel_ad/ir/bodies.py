@@ -74,7 +74,7 @@ class _Body(Recorder):
         self.refusal: TraceError | None = None
         # For each captured value, what the function really used.
         self._originals: dict[Var, Value] = {}
-        self._error_state = error_state()
+        self._error_state = error_state.get()
         self.compiling = outer is not None and outer.compiling
         self.captured: dict[Var, Tensor | WatchedArray] = {}
         self.drawn: list[Var] = []
@@ -120,7 +120,7 @@ class _Body(Recorder):
         raise self.refusal
 
     def _record(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
-        if error_state() is not self._error_state and raises_on_errors():
+        if error_state.get() is not self._error_state and raises_on_errors():
             self._refuse("has NumPy raise its errors")
         for k in () if self._is_derived else sizing(type(operation), settings, operands):
             if isinstance(x := operands[k], Tensor):
