@@ -9,11 +9,12 @@ from parallel_ad.graph.trees import Structure
 #: A longer or deeper container is an object like any other, whose items are not looked at.
 MOST_ITEMS, DEEPEST = 10_000, 32
 _MAPPINGS = (dict, OrderedDict)
+_PLAIN = frozenset({tuple, list, *_MAPPINGS})
 
 
 def _is_container(value: Any) -> bool:
     kind = type(value)
-    is_known = kind in (tuple, list, *_MAPPINGS) or (
+    is_known = kind in _PLAIN or (
         issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
     )
     return is_known and len(value) <= MOST_ITEMS

@@ -1,10 +1,13 @@
 """Finds the part of the graph that a pass will visit, and claims it."""
 
 from collections.abc import Collection, Sequence
+from itertools import repeat
+from operator import is_not
 from typing import Any
 
 from parallel_ad.errors import GraphFreedError
 from parallel_ad.graph.node import Node
+from parallel_ad.native import extension
 from parallel_ad.runtime import scheduler
 from parallel_ad.threads import sync
 
@@ -32,7 +35,7 @@ class Traversal:
         self.reaches_outside = False
         #: The nanoseconds of work in nodes that are worth a thread.
         self.costly = 0.0
-        if self._discover(set(targets), floor):
+        if _discover(self, set(targets), floor, scheduler.WORTH_A_THREAD_NS):
             self._skip_what_is_frozen()
 
     @property
@@ -40,10 +43,10 @@ class Traversal:
         """Whether the costly nodes make up for scheduling all the cheap ones as tasks too."""
         return self.costly > len(self.inner) * scheduler.WORTH_A_THREAD_NS * _COST_OF_A_TASK
 
-    def _discover(self, targets: set[Node], floor: int) -> bool:
-        """Returns whether it met a frozen leaf."""
+    def _discover(self, targets: set[Node], floor: int, threshold: float) -> bool:
+        """Returns whether it met a frozen leaf. native/eager.c does the same, faster."""
         met_frozen = False
-        children, inner, threshold = self.children, self.inner, scheduler.WORTH_A_THREAD_NS
+        children, inner = self.children, self.inner
         pending: list[Sequence[Node | None]] = [self.roots]
         while pending:
             for node in pending.pop():
@@ -88,14 +91,17 @@ class Traversal:
 
     def _take_operations(self, retain: bool) -> dict[Node, Any]:
         operations = {node: node.operation for node in self.inner}
-        for node, operation in operations.items():
-            if operation is None:
-                raise GraphFreedError(
-                    f"backward already ran through {node.kind.__name__} and freed what it "
-                    "saved.\nPass retain_graph=True to the first call to run it again."
-                )
+        if not all(map(is_not, operations.values(), repeat(None))):
+            freed = next(node for node, operation in operations.items() if operation is None)
+            raise GraphFreedError(
+                f"backward already ran through {freed.kind.__name__} and freed what it "
+                "saved.\nPass retain_graph=True to the first call to run it again."
+            )
         if not retain:
             for node in self.inner:
                 node.kind = type(node.operation)
                 node.operation = None
         return operations
+
+
+_discover = extension.discover if extension else Traversal._discover

@@ -35,9 +35,9 @@ def read_rows(
     return now() if tracer is None else tracer.take_rows(table, indices, padding)
 
 
-def in_one_piece(whole: Callable[[], T], in_steps: Callable[[], T]) -> T:
-    """`whole()`, or where Operations are being recorded, the same work as ones that passes know."""
-    return whole() if current_mode().tracer is None else in_steps()
+def in_one_piece(whole: Callable[..., T], in_steps: Callable[..., T], *inputs: Value) -> T:
+    """`whole`, or where Operations are being recorded, the same work as ones that passes know."""
+    return whole(*inputs) if current_mode().tracer is None else in_steps(*inputs)
 
 
 def guard(source: Callable[[], T]) -> T:

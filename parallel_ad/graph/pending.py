@@ -8,6 +8,7 @@ import copy
 import math
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from parallel_ad.arrays import Array, DType, Shape, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.tensor import Tensor, visible_data, wrap
+from parallel_ad.native import extension
 
 P = TypeVar("P", bound="Pending")
 set_class = vars(object)["__class__"].__set__
@@ -46,11 +48,12 @@ class Cell:
 
     __slots__ = (
         *("__weakref__", "array", "call", "dtype", "entry", "index", "number", "output", "shape"),
-        *("is_number", "source", "stretch", "taken"),
+        *("is_number", "ndim", "source", "stretch", "taken"),
     )
 
     def __init__(self, call: Call, shape: Shape, dtype: DType, array: Array | None) -> None:
         self.call, self.shape, self.dtype, self.array = call, shape, dtype, array
+        self.ndim = len(shape)
         #: The stretch of operations that makes or reads it, and its place there.
         self.stretch: Any = None
         self.index = 0
@@ -127,17 +130,9 @@ class Pending(Tensor):
         set_class(self, Tensor)
         self._data, self._slot = array, None
 
-    @property
-    def shape(self) -> Shape:  # type: ignore[override]
-        return self._cell.shape
-
-    @property
-    def dtype(self) -> DType:  # type: ignore[override]
-        return self._cell.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self._cell.shape)
+    shape: Shape = property(attrgetter("_cell.shape"))  # type: ignore[assignment]
+    dtype: DType = property(attrgetter("_cell.dtype"))  # type: ignore[assignment]
+    ndim: int = property(attrgetter("_cell.ndim"))  # type: ignore[assignment]
 
     @property
     def size(self) -> int:
@@ -185,6 +180,14 @@ def pending(kind: type[P], cell: Cell, node: Node | None) -> P:
     tensor._cell, tensor._node, tensor._backing, tensor._link = cell, node, None, None
     cell.call.tensors.append(weakref.ref(tensor))
     return tensor
+
+
+def _pending_tensors(cells: Sequence[Cell]) -> list[Pending]:
+    return [pending(Pending, cell, None) for cell in cells]
+
+
+#: A Tensor with no graph for each Cell of a call that is under way.
+pending_tensors = extension.pending_tensors if extension else _pending_tensors
 
 
 def realised(operation: Any, values: Sequence[Value] | None = None) -> Any:

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -33,6 +34,7 @@ class Tensor(NumPyMethods):
     _slot: Any
     _in_pieces = False  # See graph/pieces.py.
     _is_plain = False  # See graph/traced_arrays.py.
+    _is_number = False  # See ir/numbers.py.
     _is_pending = False  # See graph/pending.py.
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
@@ -55,21 +57,11 @@ class Tensor(NumPyMethods):
                 expose(self._data, may_be_saved=False)
         self._node = Leaf(self.shape, self.dtype) if requires_grad else None
 
-    @property
-    def shape(self) -> Shape:  # type: ignore[override]
-        return self._data.shape
-
-    @property
-    def dtype(self) -> DType:  # type: ignore[override]
-        return self._data.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._data.ndim
-
-    @property
-    def size(self) -> int:
-        return self._data.size
+    # Layers ask for these many times a call, and `attrgetter` runs no Python.
+    shape: Shape = property(attrgetter("_data.shape"))  # type: ignore[assignment]
+    dtype: DType = property(attrgetter("_data.dtype"))  # type: ignore[assignment]
+    ndim: int = property(attrgetter("_data.ndim"))  # type: ignore[assignment]
+    size: int = property(attrgetter("_data.size"))  # type: ignore[assignment]
 
     @property
     def requires_grad(self) -> bool:

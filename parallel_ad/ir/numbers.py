@@ -98,6 +98,7 @@ class Number(Tensor):
     """A Python number in a traced body, such as a loop's counter."""
 
     __slots__ = ("bounds",)
+    _is_number = True
     _is_plain = True
     #: For an int, what is known of its value at every replay.
     bounds: Bounds

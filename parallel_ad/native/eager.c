@@ -6,7 +6,8 @@
     X(forward)                                                                                    \
     X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin)            \
         X(_uses_blas) X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) \
-            X(dtype) X(level) X(borrowed)
+            X(dtype) X(level) X(borrowed) X(frozen) X(roots) X(children) X(inner) X(ends)         \
+                X(reaches_outside) X(costly)
 DECLARE_NAMES;
 
 enum { MAX_INPUTS = 8, SMALL_SUM = 512, WORTH_RECYCLING = 16384 };
@@ -211,6 +212,57 @@ static PyObject *at_risk(PyObject *module, PyObject *operations) {
     return Py_XNewRef(found);
 }
 
+/* The state of `Traversal._discover` in engine/traversal.py. */
+typedef struct {
+    PyObject *children, *inner, *ends, *pending, *targets;
+    Py_ssize_t floor;
+    double threshold, costly;
+    bool reaches_outside, met_frozen;
+} Walk;
+
+static bool meet(Walk *walk, PyObject *node) {
+    PyObject *count = PyDict_GetItemWithError(walk->children, node);
+    OWNED *more = PyLong_FromSsize_t(count ? PyLong_AsSsize_t(count) + 1 : 1);
+    if (count) return more && PyDict_SetItem(walk->children, node, more) == 0;
+    OWNED *level = PyErr_Occurred() ? NULL : PyObject_GetAttr(node, name.level);
+    OWNED *edges = level ? PyObject_GetAttr(node, name.edges) : NULL;
+    if (!edges) return false;
+    if (PyLong_AsSsize_t(level) < walk->floor) return walk->reaches_outside = true;
+    const bool has_edges = PyObject_IsTrue(edges) > 0, is_target = PySet_Contains(walk->targets, node) > 0;
+    if (has_edges && !is_target) {
+        OWNED *cost = PyObject_GetAttr(node, name.cost);
+        if (cost && PyFloat_AsDouble(cost) >= walk->threshold) walk->costly += PyFloat_AsDouble(cost);
+        return !PyErr_Occurred() && !PyDict_SetItem(walk->children, node, more) &&
+               !PyList_Append(walk->inner, node) && !PyList_Append(walk->pending, edges);
+    }
+    const bool frozen = truth_of(node, name.frozen) > 0;
+    if (!is_target && (walk->floor || frozen)) return walk->met_frozen |= frozen, !PyErr_Occurred();
+    walk->reaches_outside |= has_edges;
+    return !PyErr_Occurred() && !PyDict_SetItem(walk->children, node, more) && !PyList_Append(walk->ends, node);
+}
+
+static PyObject *discover(PyObject *module, PyObject *arguments) {
+    Walk walk = {0};
+    PyObject *traversal;
+    if (!PyArg_ParseTuple(arguments, "OO!nd", &traversal, &PySet_Type, &walk.targets, &walk.floor, &walk.threshold))
+        return NULL;
+    OWNED *children = PyObject_GetAttr(traversal, name.children);
+    OWNED *inner = children ? PyObject_GetAttr(traversal, name.inner) : NULL;
+    OWNED *ends = inner ? PyObject_GetAttr(traversal, name.ends) : NULL;
+    OWNED *pending = ends ? Py_BuildValue("[N]", PyObject_GetAttr(traversal, name.roots)) : NULL;
+    if (!pending) return NULL;
+    walk.children = children, walk.inner = inner, walk.ends = ends, walk.pending = pending;
+    for (Py_ssize_t count; (count = PyList_GET_SIZE(pending));) {
+        OWNED *nodes = PySequence_Tuple(PyList_GET_ITEM(pending, count - 1));
+        if (!nodes || PyList_SetSlice(pending, count - 1, count, NULL) < 0) return NULL;
+        for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(nodes); k++)
+            if (PyTuple_GET_ITEM(nodes, k) != Py_None && !meet(&walk, PyTuple_GET_ITEM(nodes, k))) return NULL;
+    }
+    const bool noted = give(traversal, name.reaches_outside, PyBool_FromLong(walk.reaches_outside)) &&
+                       give(traversal, name.costly, PyFloat_FromDouble(walk.costly));
+    return noted ? PyBool_FromLong(walk.met_frozen) : NULL;
+}
+
 /* The state of one serial pass, and the Python functions that define its steps. */
 typedef struct {
     PyObject *ready, *waiting, *sums, *operations, *gradients, *mode;
@@ -325,6 +377,7 @@ static PyObject *use_graph(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"use_graph", use_graph, METH_VARARGS,
      "use_graph(Tensor, Node, finish, explain, guarded, copy_limit)"},
+    {"discover", discover, METH_VARARGS, "discover(traversal, targets, floor, threshold)"},
     {"at_risk", at_risk, METH_O, "at_risk(operations)"},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "run(operation, inputs, recording)"},
     {"visit", visit, METH_VARARGS,

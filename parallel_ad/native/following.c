@@ -13,7 +13,7 @@ DECLARE_NAMES;
 #define SLOTS(X)                                                                                   \
     X(Cell, array) X(Cell, call) X(Cell, dtype) X(Cell, entry) X(Cell, index) X(Cell, number)      \
     X(Cell, output) X(Cell, shape) X(Cell, source) X(Cell, stretch) X(Cell, taken)                 \
-    X(Cell, is_number)                                                                             \
+    X(Cell, is_number) X(Cell, ndim) X(Backing, array) X(Backing, copy) X(Inputs, arrays)          \
     X(Pending, _cell) X(Pending, _backing) X(Pending, _link) X(Pending, _node)                     \
     X(Node, borrowed) X(Node, cost) X(Node, dtype) X(Node, edges) X(Node, level)                   \
     X(Node, operation) X(Node, shape) X(Stretch, cells) X(Stretch, entry) X(Stretch, token)        \
@@ -28,7 +28,8 @@ static struct { PyMemberDef SLOTS(DECLARE_SLOT) *end; } slot;
 #define OWN(kind, object, field) (*(PyObject **)((char *)(object) + slot.kind##_##field->offset))
 
 enum { MAX_INPUTS = 8 };
-static PyTypeObject *Cell, *Pending, *PendingArray, *Parameter, *Tensor, *Node, *Stretch, *Entry, *Inputs, *Call;
+static PyTypeObject *Cell, *Pending, *PendingArray, *Parameter, *Tensor, *Node, *Stretch, *Entry, *Inputs, *Call,
+    *Backing;
 static PyObject *mode_variable, *error_variable, *harmless_state, *special, *key_of_other, *linking;
 
 static PyObject *key_of(PyObject *value, long depth) {
@@ -85,7 +86,13 @@ static PyObject *new_cell(PyObject *call, PyObject *shape, PyObject *dtype, PyOb
     OWN(Cell, cell, source) = Py_NewRef(Py_None), OWN(Cell, cell, taken) = Py_NewRef(Py_None);
     OWN(Cell, cell, index) = PyLong_FromLong(0), OWN(Cell, cell, output) = PyLong_FromLong(0);
     OWN(Cell, cell, number) = PyLong_FromLong(-1), OWN(Cell, cell, is_number) = Py_NewRef(Py_False);
+    OWN(Cell, cell, ndim) = PyLong_FromSsize_t(PyTuple_GET_SIZE(shape));
     return cell;
+}
+
+static PyObject *cell_of_array(PyObject *call, PyObject *array) {
+    OWNED *shape = PyArray_IntTupleFromIntp(PyArray_NDIM(ARRAY(array)), PyArray_DIMS(ARRAY(array)));
+    return shape ? new_cell(call, shape, (PyObject *)PyArray_DESCR(ARRAY(array)), array) : NULL;
 }
 
 static PyObject *new_pending(PyObject *call, PyTypeObject *kind, PyObject *cell, PyObject *node) {
@@ -133,11 +140,47 @@ static PyObject *cell_of_parameter(PyObject *call, PyObject *parameter) {
     PyObject *tensors = OWN(Inputs, OWN(Call, call, inputs), tensors);
     OWNED *known = item_of(tensors, parameter), *held = known ? GET(Cell, known, array) : NULL;
     if (known || PyErr_Occurred()) return held == array ? Py_NewRef(known) : NULL;
-    OWNED *shape = PyArray_IntTupleFromIntp(PyArray_NDIM(ARRAY(array)), PyArray_DIMS(ARRAY(array)));
-    OWNED *cell = shape ? new_cell(call, shape, (PyObject *)PyArray_DESCR(ARRAY(array)), array) : NULL;
+    OWNED *cell = cell_of_array(call, array);
     return cell && SET(Cell, cell, source, parameter) && SET(Cell, cell, taken, array) &&
                    PyDict_SetItem(tensors, parameter, cell) == 0
                ? Py_NewRef(cell) : NULL;
+}
+
+static bool is_one_block(PyObject *array) {
+    return PyArray_CheckExact(array) && PyArray_ISCARRAY_RO(ARRAY(array)) && PyArray_ISNUMBER(ARRAY(array));
+}
+
+/* `Inputs.stand_in`, for an ndarray. */
+static PyObject *new_stand_in(PyObject *call, PyObject *array) {
+    OWNED *cell = cell_of_array(call, array), *backing = cell ? Backing->tp_alloc(Backing, 0) : NULL;
+    OWNED *tensor = backing ? new_pending(call, PendingArray, cell, Py_None) : NULL;
+    return tensor && SET(Backing, backing, array, array) && SET(Backing, backing, copy, Py_None) &&
+                   SET(Pending, tensor, _backing, backing)
+               ? Py_NewRef(tensor) : NULL;
+}
+
+/* `Inputs.of_array`, for one block. */
+static PyObject *stand_in_for(PyObject *call, PyObject *array) {
+    PyObject *arrays = OWN(Inputs, OWN(Call, call, inputs), arrays);
+    OWNED *key = PyLong_FromVoidPtr(array), *known = key ? item_of(arrays, key) : NULL;
+    if (known || PyErr_Occurred()) return Py_XNewRef(known);
+    OWNED *tensor = new_stand_in(call, array);
+    return tensor && PyDict_SetItem(arrays, key, tensor) == 0 ? Py_NewRef(tensor) : NULL;
+}
+
+/* `Inputs.refresh`, for a first use or an unchanged block. False leaves it to Python. */
+static bool is_refreshed(PyObject *tensor) {
+    OWNED *backing = GET(Pending, tensor, _backing);
+    if (!backing || backing == Py_None) return backing;
+    OWNED *array = GET(Backing, backing, array), *copy = GET(Backing, backing, copy);
+    if (!array || !copy || !is_one_block(array)) return false;
+    if (copy != Py_None)
+        return is_one_block(copy) && PyArray_DESCR(ARRAY(array)) == PyArray_DESCR(ARRAY(copy)) &&
+               PyArray_SAMESHAPE(ARRAY(array), ARRAY(copy)) &&
+               !memcmp(PyArray_DATA(ARRAY(array)), PyArray_DATA(ARRAY(copy)), PyArray_NBYTES(ARRAY(array)));
+    PyObject *cell = OWN(Pending, tensor, _cell);
+    OWNED *held = GET(Cell, cell, array), *made = held == array ? PyArray_NewCopy(ARRAY(array), NPY_CORDER) : NULL;
+    return made && SET(Backing, backing, copy, made) && SET(Cell, cell, array, made);
 }
 
 static bool is_own(PyObject *call, PyObject *value) {
@@ -159,7 +202,9 @@ static PyObject *operand_of(PyObject *call, PyObject *kind, PyObject *value, PyO
     if (!is_own(call, value) || OWN(Pending, value, _backing) != Py_None) {
         const bool is_array = PyArray_CheckExact(value) && PyArray_ISNUMBER(ARRAY(value));
         if (!(is_array || PyObject_TypeCheck(value, Tensor)) || PySet_Contains(special, kind)) return NULL;
-        Py_SETREF(tensor, PyObject_CallMethodOneArg(call, name.adopt, value));
+        if (is_one_block(value)) Py_SETREF(tensor, stand_in_for(call, value));
+        if (tensor && !(is_own(call, tensor) && is_refreshed(tensor)))
+            Py_SETREF(tensor, PyErr_Occurred() ? NULL : PyObject_CallMethodOneArg(call, name.adopt, tensor));
         if (!tensor || !is_own(call, tensor)) return NULL;
     }
     PyObject *cell = OWN(Pending, tensor, _cell);
@@ -310,6 +355,18 @@ static PyObject *append(PyObject *module, PyObject *const *given, Py_ssize_t cou
     return stretch && cells && SET(Stretch, stretch, entry, given[1]) ? Py_NewRef(cells) : NULL;
 }
 
+/* `pending_tensors` in graph/pending.py. */
+static PyObject *pending_tensors(PyObject *module, PyObject *cells) {
+    if (!Call || !are_all(cells, Cell)) return PyErr_Format(PyExc_TypeError, "pending_tensors(cells)");
+    OWNED *tensors = PyList_New(0);
+    for (Py_ssize_t k = 0; tensors && k < PyList_GET_SIZE(cells); k++) {
+        PyObject *cell = PyList_GET_ITEM(cells, k);
+        OWNED *tensor = new_pending(OWN(Cell, cell, call), Pending, cell, Py_None);
+        if (!tensor || PyList_Append(tensors, tensor) < 0) return NULL;
+    }
+    return Py_XNewRef(tensors);
+}
+
 /* Appends the number of `key` among those that `numbers` has met. */
 static bool append_number(PyObject *list, PyObject *numbers, PyObject *key) {
     OWNED *next = PyLong_FromSsize_t(PyDict_GET_SIZE(numbers));
@@ -368,14 +425,14 @@ static bool find_slot(PyMemberDef **found, PyTypeObject *kind, const char *field
 }
 
 static PyObject *use_following(PyObject *module, PyObject *arguments) {
-    PyTypeObject **kinds[] = {&Cell, &Pending, &PendingArray, &Parameter, &Tensor, &Node, &Stretch, &Entry, &Inputs, &Call};
+    PyTypeObject **kinds[] = {&Cell, &Pending, &PendingArray, &Parameter, &Tensor, &Node, &Stretch, &Entry, &Inputs, &Call, &Backing};
     PyObject *classes;
     if (!PyArg_ParseTuple(arguments, "O!O!O!O!O!O!", &PyList_Type, &classes, &PyContextVar_Type, &mode_variable,
                           &PyContextVar_Type, &error_variable, &PyList_Type, &harmless_state, &PyFrozenSet_Type, &special,
                           &PyFrozenSet_Type, &linking))
         return NULL;
     if (!are_all(classes, &PyType_Type) || PyList_GET_SIZE(classes) != sizeof kinds / sizeof *kinds)
-        return PyErr_Format(PyExc_TypeError, "use_following needs ten classes");
+        return PyErr_Format(PyExc_TypeError, "use_following needs eleven classes");
     for (size_t k = 0; k < sizeof kinds / sizeof *kinds; k++) *kinds[k] = (PyTypeObject *)Py_NewRef(PyList_GET_ITEM(classes, k));
 #define FIND_SLOT(kind, field) if (!find_slot(&slot.kind##_##field, kind, #field)) return Call = NULL, NULL;
     SLOTS(FIND_SLOT)
@@ -395,6 +452,7 @@ static PyMethodDef functions[] = {
     {"key_of", FAST(call_key_of), "key_of(value, depth=16)"},
     {"enter_all", FAST(enter_all), "enter_all(call, cells)"},
     {"append_outputs", FAST(append), "append_outputs(call, entry)"},
+    {"pending_tensors", pending_tensors, METH_O, "pending_tensors(cells)"},
     {"structure_of", structure_of, METH_VARARGS, "structure_of(call, nodes, children, cells)"},
     {NULL},
 };

@@ -19,9 +19,9 @@ def as_inexact(x: Value) -> Value:
 
 
 def as_real(x: Value, caller: str) -> Value:
-    if (x := as_inexact(x)).dtype.kind == "c":
+    if (kind := (x := as_value(x)).dtype.kind) == "c":
         raise TypeError(f"{caller} needs real numbers, not {x.dtype}.")
-    return x
+    return x if kind == "f" else x.astype(np.float64)
 
 
 def _sigmoid_slope(negative: Value) -> Value:

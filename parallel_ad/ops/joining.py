@@ -60,8 +60,7 @@ def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
     """`np.asarray`, except that Tensors stay Tensors, even inside lists."""
     if isinstance(nested, Tensor):
         # Like a Python number, a traced one stops taking on the dtype of what it meets.
-        is_number = type(nested) is not Tensor and isinstance(nested, int | float | complex)
-        return alias(nested) if is_number else nested
+        return alias(nested) if nested._is_number else nested
     if isinstance(nested, np.ndarray):
         return operand(nested)
     if hasattr(nested, "toarray"):

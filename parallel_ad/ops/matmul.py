@@ -234,7 +234,17 @@ def outer(a: Value, b: Value) -> Value:
 
 def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
-    x, w = as_value(x), as_value(w)
+    x = as_value(x)
+    is_layer = type(w) is Parameter and type(b) is Parameter and type(alpha) is float and alpha == 1
+    if (
+        is_layer
+        and x.ndim == 2
+        and b.ndim == 1
+        and w.shape == x.shape[1:] + b.shape
+        and not w._node.frozen
+    ):
+        return Linear.apply(x, w, b)  # The rest takes longer than a small product does.
+    w = as_value(w)
     b = b if b is None or isinstance(b, (Tensor, int, float)) else as_value(b)
     if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:
         raise ValueError(

@@ -154,20 +154,24 @@ def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 
     x = as_real(x, "layer_norm")
     if not x.ndim:
         raise ValueError("layer_norm needs an array with at least one axis.")
+    return in_one_piece(_fused_layer_norm, _layer_norm_in_steps, x, weight, bias, eps)
 
-    def in_steps() -> Value:
-        own = eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps)
-        if getattr(own, "_node", None) is None:
-            y = Normalize.apply(x, own)
-        else:  # The kernel's rule has no gradient for `eps`.
-            y = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + own)
-        y = y if weight is None else y * weight
-        return y if bias is None else y + bias
 
+def _layer_norm_in_steps(x: Value, weight: Value, bias: Value, eps: Value) -> Value:
+    own = eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps)
+    if type(eps) is float or getattr(own, "_node", None) is None:
+        y = Normalize.apply(x, own)
+    else:  # The kernel's rule has no gradient for `eps`.
+        y = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + own)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _fused_layer_norm(x: Value, weight: Value, bias: Value, eps: Value) -> Value:
     layouts = {(getattr(z, "shape", None), getattr(z, "dtype", None)) for z in (weight, bias)}
     if layouts != {(x.shape[-1:], x.dtype)} or not _suits_the_kernel(x, eps):
-        return in_steps()
-    return in_one_piece(lambda: LayerNorm.apply(x, weight, bias, eps=eps), in_steps)
+        return _layer_norm_in_steps(x, weight, bias, eps)
+    return LayerNorm.apply(x, weight, bias, eps=eps)
 
 
 def _suits_the_kernel(x: Value, eps: Value) -> bool:

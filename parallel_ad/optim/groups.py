@@ -91,7 +91,7 @@ class Group(MutableMapping[str, Any]):
 
     def _set(self, key: str, value: Any) -> None:
         with self._guard.lock:
-            self._settings = checked({**self._settings, key: value})
+            self._settings = {**self._settings, **checked({key: value})}
 
     def __delitem__(self, key: str) -> None:
         raise TypeError(f"A group's settings can be changed but not removed, as {key!r} was.")
@@ -136,7 +136,7 @@ def checked(settings: Settings) -> dict[str, Any]:
 
 
 def number(name: str, value: Any, limit: float = math.inf) -> float:
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+    if type(value) is not float and (np.ndim(value) or np.asarray(value).dtype.kind not in "iuf"):
         raise TypeError(f"{name} must be a real number, not {value!r}.")
     if not 0 <= value < limit:
         bound = "finite" if limit == math.inf else f"below {limit:g}"

@@ -20,7 +20,7 @@ def is_array(value: object) -> bool:
 
 
 class Arguments:
-    """A container that holds arrays is copied, and what the function does to the copy is copied back."""
+    """A container that holds arrays is copied. What is done to the copy is copied back."""
 
     def __init__(self, call: Following, given: Any, leaves: Sequence[Value]) -> None:
         self._call = call
@@ -33,6 +33,11 @@ class Arguments:
                     self._originals[id(stand_in)] = leaf
                 if call.journal is not None:
                     call.journal.argument(stand_in._cell, position)
+        args, kwargs = given
+        if not kwargs and len(args) == len(leaves) and all(map(is_, args, leaves)):
+            self.args, self.kwargs = [self._stand_ins.get(id(x), x) for x in args], kwargs
+            self._copies: list[tuple[Any, Any, Any]] = []
+            return
         copies: dict[int, tuple[Any, Any]] = {}
         self.args, self.kwargs = replaced(given, self._stand_in, copies)
         self._copies = [

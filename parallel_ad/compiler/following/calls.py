@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import is_not
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from parallel_ad.compiler.replaying.journal import Journal
 from parallel_ad.compiler.replaying.native_replay import native_plan
 from parallel_ad.graph.exposure import BEFORE_EXPOSING
 from parallel_ad.graph.frozen import is_frozen
-from parallel_ad.graph.mode import Mode, changed_mode, current_mode
+from parallel_ad.graph.mode import Mode, changed_mode, current_mode, mode_variable
 from parallel_ad.graph.pending import Cell, Pending
 from parallel_ad.graph.stand_ins import PendingArray
 from parallel_ad.graph.tensor import Parameter
@@ -109,12 +110,13 @@ class Call:
 
     def compute(self, cell: Cell) -> Array:
         stretch, number = cell.stretch, cell.index
+        own = stretch and stretch.copy()
         if cell.array is None and stretch is self.stretch and self.thread == get_ident():
             self.flush()
         if cell.array is not None:
             return cell.array
         # Another thread must not cut the stretch, or the caller's bits would depend on its timing.
-        (array,) = unobserved(partial(stretch.preview, [number], {}))
+        (array,) = unobserved(partial(own.preview, [number]))
         if stretch is not self.stretch:
             cell.array = array
         return array  # type: ignore[no-any-return]
@@ -145,7 +147,7 @@ class Call:
             cells[number].array = array
         if self.journal is not None:
             self.journal.plan(plan, inputs, [cells[k] for k in wanted])
-        _release(stretch)
+        stretch.release()
 
     def _compile(self, wanted: Sequence[int]) -> CompiledGraph:
         stretch = self.stretch
@@ -166,8 +168,15 @@ class Call:
 
     def outside(self, work: Callable[[], T], **changes: Any) -> T:
         """Run the library's own `work` as the caller of the compiled function would."""
-        with changed_mode(tracer=None, watcher=self.outer_mode.watcher, **changes):
+        mode = current_mode()
+        if mode.outer is not self.outer_mode or changes:
+            with changed_mode(tracer=None, watcher=self.outer_mode.watcher, **changes):
+                return work()
+        try:
+            mode_variable.set(self.outer_mode)
             return work()
+        finally:
+            mode_variable.set(mode)
 
     def compute_eagerly(self) -> None:
         """End the stretch without a plan."""
@@ -176,12 +185,12 @@ class Call:
         wanted, self.stretch = stretch.held(), Stretch(self.tree.root)
         for number, array in zip(wanted, unobserved(partial(stretch.preview, wanted)), strict=True):
             stretch.cells[number].array = array
-        _release(stretch)
+        stretch.release()
 
     def end_stretch(self) -> None:
         """Nothing needs its values any more."""
         self.value_count += len(self.stretch.cells)
-        _release(self.stretch)
+        self.stretch.release()
         self.stretch = Stretch(self.tree.root)
 
     def _protect(self, owner: Array) -> None:
@@ -192,7 +201,7 @@ class Call:
     def kept_tensors(self) -> list[Pending]:
         """Those that something still holds."""
         self.inputs.before_flush()
-        return [x for x in map(_target, self.tensors) if x is not None and x._is_pending]
+        return [x for x in filter(_is_alive, map(_target, self.tensors)) if x._is_pending]
 
     def kept_tensors_matter(self) -> bool:
         """Whether any of those has yet to be computed, or has a graph."""
@@ -214,7 +223,7 @@ class Call:
                 tensor.keep()
         BEFORE_EXPOSING.discard(self._protect)
         if not self.stretch.entry.depth:
-            self.end_stretch()
+            self.stretch.release()
 
     def forget(self) -> None:
         """Kept Cells hold the call, which must not hold anything of theirs or of the function's."""
@@ -225,9 +234,4 @@ class Call:
         raise NotImplementedError
 
 
-_target = weakref.ref.__call__
-
-
-def _release(stretch: Stretch) -> None:
-    for cell in stretch.cells:
-        cell.stretch = None
+_target, _is_alive = weakref.ref.__call__, partial(is_not, None)

@@ -33,7 +33,18 @@ class Entry:
     __slots__ = (
         *("_numbers", "_strides", "calls_users", "children", "codes", "cost", "depth", "graph"),
         *("has_node", "has_run", "is_usual", "is_view", "layouts", "may_raise", "outputs"),
-        *("parent", "picks", "places", "plans", "ranges", "several", "start", "state", "varying"),
+        *(
+            "parent",
+            "picks",
+            "places",
+            "plans",
+            "ranges",
+            "several",
+            "start",
+            "state",
+            "step",
+            "varying",
+        ),
     )
 
     def __init__(self, parent: "Entry | None", outputs: Sequence[Var]) -> None:
@@ -41,6 +52,8 @@ class Entry:
         self.layouts = tuple([(y.shape, y.dtype) for y in outputs])
         self.graph: Graph | None = None
         self.codes: Sequence[int] = ()
+        #: The Graph's one Step, unless it is a backward pass.
+        self.step: Step | None = None
         self.is_view = self.may_raise = self.calls_users = self.has_node = self.several = False
         #: Whether native/following.c can put its operation off.
         self.is_usual = False
@@ -110,6 +123,7 @@ def entry_for(
         if isinstance(mask := operands[k], Cell):
             inputs[k].sample = mask.array
     entry.compute_by(Graph([inputs[k] for k in given], [step], entry.outputs), codes)
+    entry.step = step
     entry.several, entry.may_raise = isinstance(result, tuple), fallible.may_raise(step)
     ranges = fallible.index_ranges(step) if entry.may_raise else None
     if ranges is not None and all(k in given for k, _, _ in ranges):

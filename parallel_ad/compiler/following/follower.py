@@ -12,7 +12,7 @@ from parallel_ad.compiler.following import at_once, passes
 from parallel_ad.compiler.following.calls import Call
 from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.following.inputs import Inputs, copy_of
-from parallel_ad.compiler.following.operations import SPECIAL, put_off
+from parallel_ad.compiler.following.operations import PICKING, put_off
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.engine.backward import Receiver
 from parallel_ad.engine.traversal import Traversal
@@ -20,7 +20,7 @@ from parallel_ad.graph.error_state import error_state, harmless_state, raises_on
 from parallel_ad.graph.mode import changed_mode, current_mode, mode_variable
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import Cell, Pending, pending
+from parallel_ad.graph.pending import Backing, Cell, Pending, pending
 from parallel_ad.graph.pieces import become, whole
 from parallel_ad.graph.stand_ins import PendingArray, share_backing
 from parallel_ad.graph.tables import Table
@@ -194,6 +194,18 @@ class Following(Call):
 
 if extension:
     extension.use_following(
-        [Cell, Pending, PendingArray, Parameter, Tensor, Node, Stretch, Entry, Inputs, Call],
-        *(mode_variable, error_state, harmless_state, SPECIAL, passes.LINKING),
+        [
+            Cell,
+            Pending,
+            PendingArray,
+            Parameter,
+            Tensor,
+            Node,
+            Stretch,
+            Entry,
+            Inputs,
+            Call,
+            Backing,
+        ],
+        *(mode_variable, error_state, harmless_state, PICKING, passes.LINKING),
     )

@@ -49,12 +49,12 @@ def same_bytes(array: Array, copy: Array) -> bool:
 
 
 class Inputs:
-    __slots__ = ("_arrays", "_call", "_earlier", "_views", "has_outside_graph", "tensors")
+    __slots__ = ("_call", "_earlier", "_views", "arrays", "has_outside_graph", "tensors")
 
     def __init__(self, call: "Call") -> None:
         self._call = call
         # By id. Each holds the array or the Tensor, so that no other takes that id.
-        self._arrays: dict[int, PendingArray] = {}
+        self.arrays: dict[int, PendingArray] = {}
         self._views: dict[int, tuple[Tensor, Cell, Pending]] = {}
         #: The Tensors that it has met since the last effect.
         self.tensors: dict[Tensor, Cell] = {}
@@ -73,14 +73,14 @@ class Inputs:
         return stand_in
 
     def of_array(self, array: Array) -> Pending:
-        if (known := self._arrays.get(id(array))) is not None:
+        if (known := self.arrays.get(id(array))) is not None:
             return known
         if 0 in array.strides and array.size > 1:  # A copy would be as large as the broadcast.
             core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
             if core.size < array.size:
                 with changed_mode(tracer=self._call, partition=None, watcher=None):
                     return BroadcastTo.apply(core, shape=array.shape)  # type: ignore[no-any-return]
-        self._arrays[id(array)] = stand_in = self.stand_in(array)
+        self.arrays[id(array)] = stand_in = self.stand_in(array)
         if (journal := self._call.journal) is not None:
             journal.constant(stand_in._cell)
         return stand_in
@@ -157,7 +157,7 @@ class Inputs:
     def before_flush(self) -> None:
         """What is only kept here must not count as wanted."""
         self._views.clear()
-        self._arrays.clear()
+        self.arrays.clear()
 
     def after_effect(self) -> None:
         """It may have changed any Tensor, so a replay must read them again."""

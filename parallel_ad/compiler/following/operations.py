@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # To pick a part of a larger array of the user's, it is not copied: the operation runs at once.
 _COPIED_FOR_ROWS, _COPIED_FOR_SLICES = 256 << 10, 32 << 20
-SPECIAL = frozenset({*INDEXING, Lookup, Constant})
+PICKING = frozenset({*INDEXING, Lookup})
 
 
 def put_off(
@@ -48,7 +48,7 @@ def put_off(
     kind, part, counts = type(operation), None, ()
     if not operation._builtin:
         return at_once.recorded(call, operation, inputs, settings)
-    if kind in SPECIAL:
+    if kind in PICKING or kind is Constant:
         if selects(kind, settings) or _picks_from_much(call, kind, inputs):
             return at_once.recorded(call, operation, inputs, settings)
         if kind is Index and len(inputs) == 1:

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,10 @@ from parallel_ad.engine.traversal import Traversal
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.outputs import Output
-from parallel_ad.graph.pending import Cell, Pending, example_of, pending, realised
+from parallel_ad.graph.pending import Cell, Pending, example_of, pending_tensors, realised
 from parallel_ad.graph.sparse_gradient import added, of_lookup, of_parts
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.ir.graph import Graph, Mask, chosen, split
+from parallel_ad.ir.graph import Graph, Mask, split
 from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.sparse_lookup import SparseLookup, as_rows
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 #: These are in graphs, but are not applied.
 LINKING = frozenset({Argument, Output, SparseLookup})
+_cell_of = attrgetter("_cell")
 
 
 class Rows(NamedTuple):
@@ -114,7 +117,7 @@ def _as_one_entry(
     ]
     numbers = {cell: k for k, cell in enumerate(dict.fromkeys(given))}
     visited = [root in traversal.children for root in traversal.roots]
-    nodes = [*chosen(traversal.roots, visited), *traversal.inner, *traversal.ends]
+    nodes = [*compress(traversal.roots, visited), *traversal.inner, *traversal.ends]
     if (key := _structure(call, nodes, traversal.children, numbers)) is None:
         return None
     key += len(traversal.inner), *visited, *[(numbers[x], x.shape, x.dtype) for x in given]
@@ -137,8 +140,8 @@ def _as_one_entry(
     operations = whole.claim(retain)
     if entry.calls_users:
         check_saved([x for x in operations.values() if not x._builtin])
-    gradients = [pending(Pending, cell, None) for cell in append(call, entry)]
-    found: dict[Node, Value] = dict(zip(chosen(traversal.ends, reached), gradients, strict=True))
+    gradients = pending_tensors(append(call, entry))
+    found: dict[Node, Value] = dict(zip(compress(traversal.ends, reached), gradients, strict=True))
     for node in lookups:
         if (gradient := found.pop(node, None)) is not None:
             table, lookup = node.edges[0], operations[node]
@@ -186,6 +189,9 @@ def deliver(
 def _deliver(
     call: "Following", gradients: dict[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]
 ) -> None:
+    if {Pending}.issuperset(map(type, gradients.values())):
+        action = partial(commit_gradients, receive, absent, list(gradients), ())
+        return call.effect_on(action, list(map(_cell_of, gradients.values())))
     dense, lookups, parts = {}, [], []
     for leaf, gradient in gradients.items():
         if type(gradient) is Rows:

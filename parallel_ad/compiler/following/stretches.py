@@ -2,20 +2,25 @@
 
 import sys
 from collections.abc import Sequence
+from contextvars import copy_context
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.plans import CompiledGraph
-from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.error_state import error_state
+from parallel_ad.graph.mode import Mode, mode_variable
 from parallel_ad.graph.pending import Cell
 from parallel_ad.graph.tensor import Tensor
-from parallel_ad.ir.graph import Graph
+from parallel_ad.ir.graph import Graph, Literal
 from parallel_ad.ir.replay import replay
 
 #: The references to an item that only its list holds.
 (UNHELD,) = map(sys.getrefcount, [object()])
+_PLAIN_MODE = Mode()
+with np.errstate(all="ignore"):
+    _IGNORING = error_state.get()
 
 
 class Stretch:
@@ -33,14 +38,26 @@ class Stretch:
         #: Marks its operations, which must not keep its Cells alive.
         self.token = object()
 
+    def copy(self) -> "Stretch":
+        """For another thread, which must see the same Cells however the call goes on."""
+        twin = Stretch(self.entry)
+        twin.cells = self.cells
+        return twin
+
+    def release(self) -> None:
+        """Its Cells point to it, which must not keep the others alive."""
+        self.cells, self.frozen, self.previews = [], {}, {}
+
     def held(self) -> tuple[int, ...]:
         """The numbers of the values that it makes, and that a Tensor or a node still holds."""
         counts = list(map(sys.getrefcount, self.cells))
         return tuple([k for k in self.entry.numbers()[1] if counts[k] > UNHELD])
 
-    def preview(self, numbers: Sequence[int], known: dict[int, Array] | None = None) -> list[Array]:
+    def preview(self, numbers: Sequence[int]) -> list[Array]:
         """These values, computed eagerly. The plan is not cut, so its bits stay as they would be."""
-        cells, known = self.cells, self.previews if known is None else known
+        cells, known = self.cells, self.previews
+        if all(cells[k].array is not None for k in numbers):
+            return [cells[k].value() for k in numbers]
         needed: dict[int, Entry] = {}
         waiting = list(numbers)
         while waiting:
@@ -70,17 +87,23 @@ class Stretch:
 
 
 def evaluate(entry: Entry, operands: list[Array]) -> list[Array]:
+    return copy_context().run(_evaluate, entry, operands)
+
+
+def _evaluate(entry: Entry, operands: list[Array]) -> list[Array]:
+    mode_variable.set(_PLAIN_MODE)
+    error_state.set(_IGNORING)
     graph = entry.graph
     assert graph is not None
-    with _ALONE, np.errstate(all="ignore"):
-        if graph.derived("has loops", lambda: any(step.graphs() for step in graph.steps)):
-            return compiled_alone(graph).run(operands)
-        results = replay(graph, operands)
-    # Those of a backward pass may be one array twice, and whoever gets them writes to them.
-    return list(map(np.asarray if len(graph.steps) == 1 and entry.has_node else np.array, results))
-
-
-_ALONE = changed_mode(tracer=None, watcher=None, pinned=None, stand_ins=None, partition=None)
+    if graph.derived("has loops", lambda: any(step.graphs() for step in graph.steps)):
+        return compiled_alone(graph).run(operands)
+    if (step := entry.step) is None:
+        # The gradients of a backward pass may be one array twice, and will be written to.
+        return list(map(np.array, replay(graph, operands)))
+    remaining = iter(operands)
+    given = [x.value if isinstance(x, Literal) else next(remaining) for x in step.inputs]
+    results = step.kind.apply(*given, **step.settings)
+    return list(map(np.asarray, results)) if entry.several else [np.asarray(results)]
 
 
 def compiled_alone(graph: Graph) -> CompiledGraph:
