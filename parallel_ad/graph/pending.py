@@ -203,7 +203,7 @@ def realised(operation: Any, values: Sequence[Value] | None = None) -> Any:
         for cell in cells:
             cell.call.not_replayed("differentiates eagerly")
         if entry.has_run:
-            return operation
+            return operation if operation._builtin else cells[-1].value()[()]
         values = [cell.value() for cell in cells]
     twin = copy.copy(operation)
     vars(twin).update(entry.state, _entry=None, _fingerprints=())

@@ -206,9 +206,7 @@ class Rule:
     ) -> None:
         self._name = f"{name_of(user)}.backward"
         self._inputs, self.outputs, self.several = inputs, outputs, several
-        inexact = [
-            isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc" for x in user._saved
-        ]
+        inexact = [_is_array(x) and x.dtype.kind in "fc" for x in user._saved]
         #: The positions of the saved arrays that are inputs or outputs.
         self.connected = [k for k, is_known in enumerate(known) if is_known and inexact[k]]
         #: The positions of the inputs behind what `forward` left in a side channel.

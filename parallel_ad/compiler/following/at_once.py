@@ -83,9 +83,9 @@ def recorded(
     if entry is not None:
         handle = [] if operation._builtin else [Cell(call, (), np.dtype(object), boxed(None))]
         if entry.has_node:
+            if handle:
+                handle[0].array, operation = boxed(operation), _twin_in_graph(operation, results)
             operation._entry, operation._cells = entry, (*entry.saved_among(given + cells), *handle)
-            for cell in handle:
-                cell.array = boxed(_without_cells(operation))
         if call.journal is not None:
             call.journal.at_once(entry.graph, given, cells + handle)
     made = Pending if Pending in map(type, operands) else PendingArray
@@ -93,10 +93,12 @@ def recorded(
     return outputs if isinstance(result, tuple) else outputs[0]
 
 
-def _without_cells(operation: Operation) -> Operation:
-    """The same instance to its rule, but one whose handle makes no cycle."""
-    twin = object.__new__(type(operation))
-    vars(twin).update(vars(operation), _cells=(), _entry=None)
+def _twin_in_graph(user: Operation, results: Sequence[Value]) -> Operation:
+    """It holds the handle, so that the user's own instance, which gets the rule, is in no cycle."""
+    twin = object.__new__(type(user))
+    vars(twin).update(vars(user))
+    node = next(y._node for y in results if y._node is not None)
+    (node.edges[0] if user._outputs else node).operation = twin
     return twin
 
 

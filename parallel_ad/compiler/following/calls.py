@@ -142,7 +142,7 @@ class Call:
         self.value_count += len(cells)
         results = unobserved(partial(self._run_plan, plan, inputs))
         if self.is_checked and not plan.graph.calls_users:
-            compare(results, stretch.preview(wanted))
+            compare(results, stretch.preview(wanted), stretch.previews.values())
         for number, array in zip(wanted, results, strict=False):
             cells[number].array = array
         if self.journal is not None:
