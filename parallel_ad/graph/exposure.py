@@ -47,10 +47,10 @@ def owner_of(array: Array) -> Array:
 
 def expose(array: Array, may_be_saved: bool = True) -> Array:
     key = id(owner := owner_of(array))
-    for warn in list(BEFORE_EXPOSING):
-        warn(owner)
     if key not in EXPOSED:
         # Memory that NumPy did not allocate, such as a mapped file, was never the library's.
         before = checksum(owner) if may_be_saved and owner.base is None else None
         EXPOSED.setdefault(key, (before, weakref.ref(owner, partial(EXPOSED.pop, key))))
+    for warn in BEFORE_EXPOSING.copy():
+        warn(owner)
     return array

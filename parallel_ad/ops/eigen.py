@@ -10,7 +10,6 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import known
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import (
     Decomposition,
@@ -22,7 +21,7 @@ from parallel_ad.ops.bases import (
     unknown_where,
 )
 from parallel_ad.ops.lapack import LapackCall
-from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.logic import decided, detached, without_gradient
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -140,9 +139,7 @@ def _numpy_narrows() -> bool:
 @implements(np.linalg.eig)
 def eig(a: Value) -> EigResult:
     w, v = Eig.apply(square_matrices(a, "eig"))
-    # A compiled function cannot narrow: its next call may have complex results.
-    values = known(w) if a.dtype.kind != "c" and _numpy_narrows() else None
-    if values is not None and not values.imag.any():
+    if a.dtype.kind != "c" and _numpy_narrows() and decided((detached(w).imag == 0).all()):
         return EigResult(w.real, v.real)
     return EigResult(w, v)
 

@@ -9,7 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.dispatch import implements
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, constant, outline
+from parallel_ad.graph.tensor import Tensor, constant, known, outline
 from parallel_ad.kernels.elementwise import select
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned
 from parallel_ad.ops.elementwise import Elementwise
@@ -84,6 +84,13 @@ def without_gradient(
 ) -> Value:
     """`function(*arrays, **options)`, outside the graph."""
     return Constant.apply(*map(detached, arrays), function=function, options=options, cores=cores)
+
+
+def decided(flag: Value) -> bool | None:
+    """A truth value on which a shape or a dtype depends. None in a body, where it has no one value."""
+    if isinstance(flag, Tensor) and flag._is_pending:
+        return bool(np.flatnonzero(flag).size)  # A replay checks shapes, and would not see a read.
+    return None if (value := known(flag)) is None else bool(value)
 
 
 def detached(x: Value) -> Value:

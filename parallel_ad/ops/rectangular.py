@@ -9,7 +9,6 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import known
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import (
     Decomposition,
@@ -21,7 +20,7 @@ from parallel_ad.ops.bases import (
 )
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
-from parallel_ad.ops.logic import detached
+from parallel_ad.ops.logic import decided, detached
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
@@ -235,6 +234,6 @@ def lstsq(a: Value, b: Value, rcond: Value = None) -> tuple[Value, Value, Value,
     misfit = a @ x - b
     residuals = (misfit * conj(misfit)).real.sum(axis=0).reshape(-1)
     rows, columns = a.shape
-    # NumPy gives none for a matrix of low rank, but no shape in a Graph can depend on values.
-    given = rows > columns and (known(rank) is None or rank == columns)
+    # NumPy gives none for a matrix of low rank, but no shape in a traced body can depend on values.
+    given = rows > columns and decided(rank == columns) is not False
     return x, residuals if given else residuals[:0], rank, s

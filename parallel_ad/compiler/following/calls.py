@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following.checking import compare
 from parallel_ad.compiler.following.entries import Entry, graph_of
-from parallel_ad.compiler.following.inputs import Inputs
+from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.compiler.plans import CompiledGraph
@@ -39,6 +39,7 @@ class Call:
     compiling = is_real = True
     #: A rehearsal leaves out the library's effects and draws.
     rehearsal = is_checked = has_second_order = has_numbers = False
+    _most_tensors = 4096
 
     def __init__(self, recordings: Recordings, journal: Journal | None, may_record: bool) -> None:
         self.recordings, self.tree, self.journal = recordings, recordings.tree, journal
@@ -148,6 +149,17 @@ class Call:
         if self.journal is not None:
             self.journal.plan(plan, inputs, [cells[k] for k in wanted])
         stretch.release()
+        if len(self.tensors) > self._most_tensors:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        """A call may be a whole training run, and must not remember all of it."""
+        self.tensors = [x for x in self.tensors if x() is not None]
+        self._most_tensors = max(self._most_tensors, 2 * len(self.tensors))
+        if self.journal is not None and self.journal.is_too_long():
+            self.not_replayed("is too long")
+        if self.journal is None:
+            self.inputs.after_effect()
 
     def _compile(self, wanted: Sequence[int]) -> CompiledGraph:
         stretch = self.stretch
@@ -194,9 +206,11 @@ class Call:
         self.stretch = Stretch(self.tree.root)
 
     def _protect(self, owner: Array) -> None:
-        with self._running:
-            if (inputs := self.inputs) is not None:
-                inputs.protect(owner)
+        """The user is about to get this array. Any thread may call this."""
+        if (inputs := self.inputs) is not None and (cells := inputs.cells_in(owner)):
+            with self._running:
+                for cell in cells:
+                    cell.array = copy_of(cell.value())
 
     def kept_tensors(self) -> list[Pending]:
         """Those that something still holds."""

@@ -145,11 +145,9 @@ class Inputs:
         self._views[id(view)] = view, cell, taken
         return taken
 
-    def protect(self, owner: Array) -> None:
-        """The user is about to get this array. Any thread may call this."""
-        for cell in self._shared():
-            if (array := cell.array) is not None and owner_of(array) is owner:
-                cell.array = copy_of(array)
+    def cells_in(self, owner: Array) -> list[Cell]:
+        """Those that use this memory. Any thread may ask."""
+        return [cell for cell in self._shared() if owner_of(cell.value()) is owner]
 
     def _shared(self) -> list[Cell]:
         return [*self._earlier, *self.tensors.copy().values()]

@@ -193,6 +193,9 @@ class Journal:
         ]
         return hash((*self._marks, *constants))
 
+    def is_too_long(self) -> bool:
+        return self._count > _MOST_VALUES or self.constant_bytes() > _MOST_CONSTANT_BYTES
+
     def constant_bytes(self) -> int:
         return sum(cell.value().nbytes for cell in self._constants)
 
@@ -221,6 +224,7 @@ class Journal:
 
 # Of a larger constant, only the guards tell whether it is the same.
 _COMPARED = 1 << 20
+_MOST_VALUES, _MOST_CONSTANT_BYTES = 100_000, 256 << 20
 
 
 def _at_one_instant(
