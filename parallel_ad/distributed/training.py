@@ -62,10 +62,8 @@ def data_parallel(
         own, others = range(batch.samples), None
         if batch.samples >= world.size:  # Or else every rank computes all of it.
             own, others = runs_of(own, world.size)[world.rank], add_others
-        tracer = current_mode().tracer
-        tap = None if tracer else joint.tap
-        done = local.run(arguments, settings, batch, own, others, world.size, tap)
-        if tracer is None:
+        done = local.run(arguments, settings, batch, own, others, world.size, joint.tap)
+        if (tracer := current_mode().tracer) is None:
             joint.receive(done.gradients)
         else:
             tracer.backward(done.gradients, joint.receive, planned_groups(model.leaves))

@@ -63,7 +63,9 @@ def run_pass(
     """
     tracer: Any = current_mode().tracer
     if tracer is not None and tracer.is_real:
-        found: dict[Node, Value] = tracer.run_pass(traversal, seeds, retain, differentiable)
+        found: dict[Node, Value] = tracer.run_pass(
+            traversal, seeds, retain, differentiable, tap is not None
+        )
         return found
     return visit_nodes(traversal, seeds, partial(claim, traversal, retain), differentiable, tap)
 

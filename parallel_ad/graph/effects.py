@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import changed_mode, current_mode
@@ -19,6 +19,19 @@ def effect(action: Callable[..., object], *values: Value) -> None:
         tracer.effect(action, values)
     else:
         action(*(value.data if isinstance(value, Tensor) else value for value in values))
+
+
+def update(state: Sequence[Tensor], action: Callable[..., object], *values: Value) -> None:
+    """An effect that only replaces the arrays of `state`, and reads no setting.
+
+    So that it need not cut a plan in two, `jit` puts it off until the values have been computed for
+    another reason, or `state` is read.
+    """
+    tracer: Any = current_mode().tracer
+    if tracer is not None and tracer.is_real:
+        tracer.update(state, action, values)
+    else:
+        effect(action, *values)
 
 
 def read(source: Callable[[], Value]) -> Value:
@@ -87,6 +100,13 @@ def read_together(
     return arrays + results_of(readings) if readings else arrays
 
 
+def _catch_up() -> None:
+    """Take the updates that have been put off."""
+    tracer: Any = current_mode().tracer
+    if tracer is not None and tracer.is_real:
+        tracer.catch_up()
+
+
 @contextmanager
 def snapshot(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Compute with the weights of one instant, while other threads go on stepping.
@@ -96,6 +116,7 @@ def snapshot(parameters: Iterable[Tensor]) -> Iterator[None]:
     """
     outer = current_mode().pinned or {}
     tensors = [tensor for tensor in parameters if id(tensor) not in outer]
+    _catch_up()
     pinned = at_one_instant(
         tensors, lambda: {id(x): x._pin() if isinstance(x, Table) else x._data for x in tensors}
     )

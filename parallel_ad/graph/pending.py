@@ -144,7 +144,11 @@ class Pending(Tensor):
 
     def _memory(self) -> Array:
         cell = self._cell
-        return np.empty((1,) * self.ndim, cell.dtype) if not cell.strides() else example_of(cell)
+        return (
+            example_of(cell)
+            if cell.strides()
+            else np.empty([min(n, 2) for n in cell.shape], cell.dtype)
+        )
 
     def _shares_memory_with(self, operand: Tensor) -> bool:
         entry = self._cell.entry

@@ -295,6 +295,8 @@ class Tensor(NumPyMethods):
             return repr(wrap(self._read("Printing a Tensor"), self._node))
         if self._slot is not None:
             return f"{name}(traced, shape={self.shape}, dtype={self.dtype})"
+        if (tracer := current_mode().tracer) is not None and tracer.is_real:
+            tracer.not_replayed("prints a Tensor")
         text = np.array2string(self._data, separator=", ", prefix=f"{name}(")
         dtype = "" if self.dtype == np.float64 else f", dtype={self.dtype}"
         flag = ", requires_grad=True" if self.requires_grad and name == "Tensor" else ""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.effects import effect, note_use, read
+from parallel_ad.graph.effects import note_use, read, update
 from parallel_ad.graph.node import with_leaves_locked
 from parallel_ad.graph.tensor import Parameter
 from parallel_ad.nn.halves import without_halves
@@ -188,22 +188,24 @@ class _BatchNorm(Module):
         return read(statistics)
 
     def _observe(self, mean: Value, variance: Value) -> None:
-        effect(self._track, mean, variance)
+        state = self.running_mean, self.running_var, self.num_batches_tracked
+        update(state, partial(_track, state, self.momentum), mean, variance)
 
-    def _track(self, mean: Array, variance: Array) -> None:
-        averages, batches = (self.running_mean, self.running_var), self.num_batches_tracked
 
-        def update() -> None:
-            seen = np.asarray(batches._data + 1)
-            rate = 1 / int(seen) if self.momentum is None else self.momentum
-            changes = batches._updating(seen)
-            for average, latest in zip(averages, (mean, variance), strict=True):
-                old = average._data.astype(np.result_type(average.dtype, latest), copy=False)
-                blended = (1 - rate) * old + rate * latest
-                changes += average._updating(blended.astype(average.dtype, copy=False))
-            sync.assign_all(changes)
+def _track(state: Sequence[Buffer], momentum: float | None, mean: Array, variance: Array) -> None:
+    *averages, batches = state
 
-        with_leaves_locked(guards_of([*averages, batches]), update)
+    def locked() -> None:
+        seen = np.asarray(batches._data + 1)
+        rate = 1 / int(seen) if momentum is None else momentum
+        changes = batches._updating(seen)
+        for average, latest in zip(averages, (mean, variance), strict=True):
+            old = average._data.astype(np.result_type(average.dtype, latest), copy=False)
+            blended = (1 - rate) * old + rate * latest
+            changes += average._updating(blended.astype(average.dtype, copy=False))
+        sync.assign_all(changes)
+
+    with_leaves_locked(guards_of(state), locked)
 
 
 class BatchNorm1d(_BatchNorm):

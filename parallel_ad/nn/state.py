@@ -41,10 +41,10 @@ class Buffer(Tensor):
         return [(self, "_data", array), (self, "_trail", trail)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Buffer, (self._data,)
+        return Buffer, (self._read("Pickling"),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Buffer":
-        return Buffer(self._data)
+        return Buffer(self)
 
 
 State = Parameter | Buffer

@@ -17,6 +17,7 @@ from parallel_ad.arrays import Value
 from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.pending import Pending
 from parallel_ad.graph.pieces import Cut, Sharded, whole
 from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.ir.graph import Settings
@@ -29,6 +30,7 @@ from parallel_ad.sharding.rules import Combined, Lead, Placement, random_placeme
 from parallel_ad.sharding.shards import Shards, as_tensor
 
 _VIEWS = (Reshape, Transpose, BroadcastTo)
+_RESULTS = (Tensor, Pending)
 # The elements of one shard's inputs, from which an operation repays waking a helper.
 _WORTH_A_THREAD = 1 << 16
 
@@ -121,14 +123,14 @@ class Partition:
         return cut if cut.shape(x.shape, self.shards.samples) == x.shape else None
 
     def may_hold_samples(self, x: Value) -> bool:
-        if type(x) is Tensor and x.ndim:
+        if type(x) in _RESULTS and x.ndim:
             is_weight = isinstance(x._node, Leaf) or x._node in self._without_samples
             return not is_weight or self.known_cut(x) is not None
         return type(x) is Sharded or (isinstance(x, np.ndarray) and x.ndim > 0)
 
     def note_no_samples(self, results: Value) -> None:
         for y in results if type(results) is tuple else (results,):
-            if type(y) is Tensor and y._node is not None and y.ndim:
+            if type(y) in _RESULTS and y._node is not None and y.ndim:
                 self._without_samples.add(y._node)
 
     def _in_shards(

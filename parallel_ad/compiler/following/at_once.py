@@ -60,6 +60,8 @@ def recorded(
     if not any(isinstance(x, Pending) for x in operands):
         call.not_replayed("applies an Operation to no array")
         return _run(operation, list(map(settled, inputs)), settings)
+    if not operation._builtin:
+        call.catch_up()
     real = [_real(x, operation) if isinstance(x, Pending) else x for x in operands]
     given = [x._cell for x in operands if isinstance(x, Pending)]
     result = _run(operation, real, settings)

@@ -1,7 +1,7 @@
 """The state of one followed call: its pending stretch, and how that gets computed."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import is_not
@@ -22,8 +22,8 @@ from parallel_ad.graph.frozen import is_frozen
 from parallel_ad.graph.mode import Mode, changed_mode, current_mode, mode_variable
 from parallel_ad.graph.pending import Cell, Pending
 from parallel_ad.graph.stand_ins import PendingArray
-from parallel_ad.graph.tensor import Parameter
-from parallel_ad.ir.graph import Var
+from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.native import extension
 from parallel_ad.observation import Obstacle, unobserved, users_line
 from parallel_ad.threads import sync
@@ -54,6 +54,9 @@ class Call:
         self.has_given_up = False
         self.new_entries = self.value_count = 0
         self.new_plans: list[CompiledGraph] = []
+        #: Effects that wait for the stretch to end, and the ids of the Tensors that they replace.
+        self.updates: list[tuple[Callable[..., object], list[Cell]]] = []
+        self.outdated: set[int] = set()
         self._may_record = may_record
         # Held while a plan reads the inputs, so that no other thread is handed one of them.
         self._running = sync.make_lock()
@@ -63,6 +66,15 @@ class Call:
         return self.thread == get_ident() and current_mode().tracer is not None
 
     def not_replayed(self, why: str) -> None:
+        """What the caller goes on to do may read any Tensor."""
+        self.note_obstacle(why)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        if self.updates:
+            self.flush()
+
+    def note_obstacle(self, why: str) -> None:
         if self.obstacle is None and self.is_open:
             self.obstacle = Obstacle(why, users_line())
             self.journal = self.journal if self.rehearsal else None
@@ -73,7 +85,7 @@ class Call:
         if self._may_record and (len(self.new_plans) < MOST_PLANS_A_CALL or self.recordings.always):
             return True
         self.obstacle = None
-        self.not_replayed("keeps taking new paths")
+        self.note_obstacle("keeps taking new paths")
         self.has_given_up, self.thread = True, None
         self.compute_eagerly()
         return False
@@ -126,6 +138,27 @@ class Call:
         if self.stretch.entry.depth and self.thread == get_ident():
             self.inputs.before_flush()
             self.run(self.stretch.held())
+        if self.updates and self.thread == get_ident():
+            self._take_updates()
+
+    def _take_updates(self) -> None:
+        updates, self.updates, self.outdated = self.updates, [], set()
+        for action, cells in updates:
+            self.take_effect(action, cells)
+
+    def take_effect(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
+        """Each Cell among the operands stands for its array."""
+        arrays = [x.value() if type(x) is Cell else x for x in operands]
+        if self.journal is not None:
+            self.journal.effect(action, operands, current_mode().pinned)
+        try:
+            if not self.rehearsal:
+                self.perform(partial(action, *arrays))
+        finally:
+            self.inputs.after_effect()
+
+    def perform(self, work: Callable[[], T]) -> T:
+        return unobserved(partial(self.outside, work))
 
     def run(self, wanted: tuple[int, ...]) -> None:
         """End the stretch, and give the Cells with these numbers their arrays."""
@@ -141,7 +174,7 @@ class Call:
         # If the plan raises, what is pending can still be computed one value at a time.
         self.stretch = Stretch(self.tree.root)
         self.value_count += len(cells)
-        results = unobserved(partial(self._run_plan, plan, inputs))
+        results = unobserved(partial(self.run_plan, plan, inputs))
         if self.is_checked and not plan.graph.calls_users:
             compare(results, stretch.preview(wanted), stretch.previews.values())
         for number, array in zip(wanted, results, strict=False):
@@ -165,13 +198,16 @@ class Call:
         stretch = self.stretch
         positions = {number: k for k, number in enumerate(stretch.entry.numbers()[0])}
         frozen = {positions[number]: w for number, w in stretch.frozen.items()}
-        plan = CompiledGraph(graph_of(stretch.entry, wanted), frozen)
+        return self.compile(graph_of(stretch.entry, wanted), frozen)
+
+    def compile(self, graph: Graph, frozen: Mapping[int, Tensor]) -> CompiledGraph:
+        plan = CompiledGraph(graph, frozen)
         plan.native = native_plan(plan)
         self.tree.plans += 1
         self.new_plans.append(plan)
         return plan
 
-    def _run_plan(self, plan: CompiledGraph, inputs: list[Cell]) -> list[Array]:
+    def run_plan(self, plan: CompiledGraph, inputs: list[Cell]) -> list[Array]:
         if plan.native and not plan.calls_python and self.outer_mode.watcher is None:
             with self._running:
                 return plan.native([cell.array for cell in inputs], False)  # type: ignore[no-any-return]
@@ -198,6 +234,7 @@ class Call:
         for number, array in zip(wanted, unobserved(partial(stretch.preview, wanted)), strict=True):
             stretch.cells[number].array = array
         stretch.release()
+        self._take_updates()
 
     def end_stretch(self) -> None:
         """Nothing needs its values any more."""

@@ -32,7 +32,6 @@ from parallel_ad.ir.opaque import RecordedRule
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
 from parallel_ad.native import extension
-from parallel_ad.observation import unobserved
 from parallel_ad.ops.indexing import SLICED_AT_TRACED
 from parallel_ad.ops.sparse_lookup import as_rows, joined_to
 
@@ -127,16 +126,22 @@ class Following(Call):
         if (journal := self.journal) is not None:
             parts = value if type(value) is tuple else (value,)
             if journal.has_effects or not all(type(x) in _SETTINGS for x in parts):
-                self.not_replayed("reads a setting that an earlier effect may have changed")
+                self.note_obstacle("reads a setting that an earlier effect may have changed")
             else:
                 journal.guards.append((read, value))
         return value
 
     def read(self, source: Callable[[], Value], example: Value) -> Value:
-        return self.read_all(lambda: [source()], [example])[0]
+        return self._read(lambda: [source()], [example], draws=True)[0]
 
     def read_all(
         self, source: Callable[[], Sequence[Array]], examples: Sequence[Value], draws: bool = True
+    ) -> list[Any]:
+        self.catch_up()
+        return self._read(source, examples, draws)
+
+    def _read(
+        self, source: Callable[[], Sequence[Array]], examples: Sequence[Value], draws: bool
     ) -> list[Any]:
         values = examples if self.rehearsal and draws else self.perform(source)
         cells = [Cell(self, x.shape, x.dtype, x) for x in map(copy_of, map(np.asarray, values))]
@@ -147,25 +152,19 @@ class Following(Call):
     def read_once(self, source: Callable[[], Value]) -> Value:
         return self.read_all(lambda: [source()], (), draws=False)[0]
 
-    def perform(self, work: Callable[[], T]) -> T:
-        return unobserved(partial(self.outside, work))
-
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
-        self.effect_on(
-            action, [self.adopt(x)._cell if isinstance(x, Tensor) else x for x in values]
-        )
-
-    def effect_on(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
-        """Each Cell among the operands stands for its array."""
+        operands = [self.adopt(x)._cell if isinstance(x, Tensor) else x for x in values]
         self.flush()
-        arrays = [x.value() if type(x) is Cell else x for x in operands]
-        if self.journal is not None:
-            self.journal.effect(action, operands, current_mode().pinned)
-        try:
-            if not self.rehearsal:
-                self.perform(partial(action, *arrays))
-        finally:
-            self.inputs.after_effect()
+        self.take_effect(action, operands)
+
+    def update(
+        self, state: Sequence[Tensor], action: Callable[..., object], values: Sequence[Value]
+    ) -> None:
+        if self.thread != get_ident():
+            return self.effect(action, values)
+        cells = [self.adopt(x)._cell for x in values]
+        self.updates.append((action, cells))
+        self.outdated.update(map(id, state))
 
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Value:
         cell = self.adopt(indices)._cell
@@ -182,9 +181,14 @@ class Following(Call):
         return RecordedRule(node, operation)
 
     def run_pass(
-        self, traversal: Traversal, seeds: Sequence[Value], retain: bool, differentiable: bool
+        self,
+        traversal: Traversal,
+        seeds: Sequence[Value],
+        retain: bool,
+        differentiable: bool,
+        in_groups: bool,
     ) -> dict[Node, Value]:
-        return passes.run_pass(self, traversal, seeds, retain, differentiable)
+        return passes.run_pass(self, traversal, seeds, retain, differentiable, in_groups)
 
     def backward(
         self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]

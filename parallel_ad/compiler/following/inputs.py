@@ -110,6 +110,8 @@ class Inputs:
 
     def of_tensor(self, tensor: Tensor) -> Cell:
         """For a Tensor that this call has not made."""
+        if id(tensor) in self._call.outdated:
+            self._call.flush()
         known = self.tensors.get(tensor)
         is_alone = known is None and _holders(tensor) <= _ONLY_ITS_TENSOR
         array, node = visible_data(tensor), tensor._node

@@ -11,6 +11,7 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape, Value
 from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.following.operations import append
+from parallel_ad.compiler.following.turns import Effect, in_turns
 from parallel_ad.engine.backward import Receiver, claim, visit_nodes
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.tape import Argument
@@ -36,7 +37,7 @@ _cell_of = attrgetter("_cell")
 
 
 class Rows(NamedTuple):
-    """A table's gradient: from dense uses if there are any, and the indices and part of each lookup."""
+    """A table's gradient: from any dense uses, and the indices and part of each lookup."""
 
     dense: Value
     lookups: list[tuple[Cell, Value, int | None]]
@@ -48,7 +49,9 @@ def run_pass(
     seeds: Sequence[Value],
     retain: bool,
     differentiable: bool,
+    in_groups: bool,
 ) -> dict[Node, Value]:
+    """With `in_groups`, the gradients go straight to `deliver`, which decides what runs when."""
     claimed = partial(claim, traversal, retain)
     if call.inputs.has_outside_graph and any(type(end) is Leaf for end in traversal.ends):
         call.not_replayed("differentiates a graph from before the call")
@@ -64,6 +67,8 @@ def run_pass(
             not differentiable
             and (found := _as_one_entry(call, traversal, seeds, retain)) is not None
         ):
+            if call.stretch.entry.calls_users and not in_groups:
+                call.flush()
             return found
     call.not_replayed("differentiates operations that ran eagerly")
     call.flush()
@@ -149,9 +154,6 @@ def _as_one_entry(
             if not isinstance(rows := found.get(table), Rows):
                 rows = found[table] = Rows(rows, [])
             rows.lookups.append((lookup._cells[0], gradient, lookup.padding))
-    if entry.calls_users:
-        del given, numbers, operations
-        call.flush()
     return found
 
 
@@ -180,18 +182,22 @@ def deliver(
     receive: Receiver,
     groups: Sequence[Sequence[Leaf]],
 ) -> None:
-    left = dict(gradients)
+    """Each group is handed on before the work that only later ones need."""
+    left, shares = dict(gradients), []
     for group in map(dict.fromkeys, groups):
-        _deliver(call, {x: left.pop(x) for x in group if x in left}, receive, group)
-    _deliver(call, left, receive, {})
+        shares.append(_share({x: left.pop(x) for x in group if x in left}, receive, group))
+    shares.append(_share(left, receive, {}))
+    if groups:
+        in_turns(call, shares)
+    else:
+        call.flush()
+        call.take_effect(*shares[0])
 
 
-def _deliver(
-    call: "Following", gradients: dict[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]
-) -> None:
+def _share(gradients: dict[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]) -> Effect:
     if {Pending}.issuperset(map(type, gradients.values())):
         action = partial(commit_gradients, receive, absent, list(gradients), ())
-        return call.effect_on(action, list(map(_cell_of, gradients.values())))
+        return action, list(map(_cell_of, gradients.values()))
     dense, lookups, parts = {}, [], []
     for leaf, gradient in gradients.items():
         if type(gradient) is Rows:
@@ -203,9 +209,8 @@ def _deliver(
             dense[leaf] = gradient._cell if isinstance(gradient, Pending) else gradient
     if any(isinstance(x, Tensor) for x in dense.values()):  # A rule has given one in an eager pass.
         dense = {k: x._data.copy() if isinstance(x, Tensor) else x for k, x in dense.items()}
-    call.effect_on(
-        partial(commit_gradients, receive, absent, list(dense), lookups), [*dense.values(), *parts]
-    )
+    action = partial(commit_gradients, receive, absent, list(dense), lookups)
+    return action, [*dense.values(), *parts]
 
 
 def commit_gradients(

@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,8 @@ class Results:
         call, stretch = self._call, self._call.stretch
         if call.enter_all(self._cells) is None:
             return None
-        pairs = list(zip(self._cells, self._nodes, strict=True))
+        updating = [cell for _, cells in call.updates for cell in cells if cell.array is None]
+        pairs = zip_longest([*self._cells, *updating], self._nodes)
         wanted = tuple([cell.index if node is None else ~cell.index for cell, node in pairs])
         if (graph := stretch.entry.plans.get(key := ("with a graph", wanted))) is None:
             if not call.may_record():
@@ -134,6 +136,10 @@ class Results:
         run = partial(call_compiled, graph, inputs, prepares)
         results = unobserved(partial(call.outside, run, pinned=None, stand_ins=None))
         call.end_stretch()
+        if call.updates:
+            for cell, y in zip(updating, results[len(self._cells) :], strict=False):
+                cell.array = y._data
+            call.not_replayed("updates running statistics, and returns a graph")
         if call.journal is not None:
             live = [node is not None for node in self._nodes]
             call.journal.results_with_graph(self._outline, graph, cells, live, prepares)
