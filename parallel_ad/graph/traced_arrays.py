@@ -15,6 +15,12 @@ from parallel_ad.graph.tensor import Tensor, alias, wrap
 _KNOWING = ("parallel_ad.", "numpy.", "scipy.")
 
 
+def _user_asks() -> bool:
+    caller = sys._getframe(2)
+    knows = caller.f_globals.get("__name__", "").startswith(_KNOWING)
+    return not knows or caller.f_code.co_name == "isscalar"
+
+
 class TracedArray(Tensor):
     """It may have a node, since the body's Graph may be differentiated later."""
 
@@ -24,11 +30,19 @@ class TracedArray(Tensor):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """So that the user's `isinstance(x, np.ndarray)` and `np.isscalar(x)` are the loop's."""
-        caller = sys._getframe(1)
-        knows = caller.f_globals.get("__name__", "").startswith(_KNOWING)
-        if knows and caller.f_code.co_name != "isscalar":
+        if not _user_asks():
             return TracedArray
         return np.ndarray if self._data.ndim else self._data.dtype.type
+
+    def __getattr__(self, name: str) -> Any:
+        """Only the real array can say what `hasattr(x, "flags")` is."""
+        if not name.startswith("_") and hasattr(np.ndarray, name) and _user_asks():
+            return getattr(self._read(f"`.{name}`"), name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    def __hash__(self) -> int:
+        """A NumPy scalar is a key by its value."""
+        return hash(self._read("`hash`")[()]) if _user_asks() else object.__hash__(self)
 
     def _with_node(self, node: Node | None) -> Tensor:
         same = wrap(self._data, node, self._slot)

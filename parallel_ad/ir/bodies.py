@@ -1,6 +1,7 @@
 """Records the body of a loop, a branch or a transform as a Graph of its own."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -20,10 +21,12 @@ from parallel_ad.ir.fallible import sizing
 from parallel_ad.ir.graph import Graph, Literal, Settings, Var
 from parallel_ad.ir.integers import ANY
 from parallel_ad.ir.numbers import Number, is_number
+from parallel_ad.ir.opaque import UserForward
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import simplified
 from parallel_ad.ir.watching import WatchedArray
+from parallel_ad.observation import unobserved
 
 T = TypeVar("T")
 
@@ -126,7 +129,9 @@ class _Body(Recorder):
             if isinstance(x := operands[k], Tensor):
                 operands[k] = x._with_node(x._node)
                 operands[k]._data = self._value_in_every_run(x._slot)
-        return super()._record(operation, operands, settings)
+        work = partial(super()._record, operation, operands, settings)
+        # Watching slows each call down, and the library's own operations have nothing to show.
+        return work() if type(operation) is UserForward else unobserved(work)
 
     def _value_in_every_run(self, var: Var) -> Array:
         """A shape depends on it, so it must follow from what the body closes over alone."""
@@ -231,4 +236,4 @@ def record(
             value.freeze_if_changed()
     captured = [getattr(value, "array", value) for value in recorder.captured.values()]
     graph = Graph([*recorder.captured, *arguments, *recorder.drawn], recorder.steps, outputs)
-    return Recording(simplified(graph), captured, recorder.draws, result)
+    return Recording(unobserved(partial(simplified, graph)), captured, recorder.draws, result)

@@ -84,6 +84,11 @@ def nonzero(divisor: Value) -> Tensor:
     return _unless(divisor == 0, divisor, _BY_ZERO)
 
 
+def with_real_power(base: Value, exponent: Value) -> Tensor:
+    failed = ((base < 0) & (exponent % 1 != 0)) | ((base == 0) & (exponent < 0))
+    return _unless(failed, base, "A power of Python numbers in a traced function is not real.")
+
+
 def fitting(x: Tensor, bounds: Bounds, dtype: DType) -> Tensor:
     """`x`, which is about to take an array's dtype. NumPy refuses an int that it cannot hold."""
     if dtype.kind not in "iu" or bounds.within(dtype):

@@ -12,7 +12,15 @@ from parallel_ad.graph.pending import Pending, pending
 from parallel_ad.graph.stand_ins import PendingArray
 from parallel_ad.graph.tensor import Tensor, outline, resolved, settled, wrap
 from parallel_ad.graph.traced_arrays import marked_plain
-from parallel_ad.ir.integers import ANY, Bounds, checked_literal, exact, fitting, nonzero
+from parallel_ad.ir.integers import (
+    ANY,
+    Bounds,
+    checked_literal,
+    exact,
+    fitting,
+    nonzero,
+    with_real_power,
+)
 from parallel_ad.ops.shapes import Cast
 
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
@@ -53,6 +61,8 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
         are_ints = all(map(_is_int, widened))
         if ufunc is np.divide or (not are_ints and ufunc in (np.floor_divide, np.remainder)):
             widened = [widened[0], _divisor(widened[1])]
+        if ufunc is np.power and not _is_int(widened[1]):
+            widened = [_base(*widened), widened[1]]
         if ufunc is np.divide or _gives_bools(ufunc) or not are_ints:
             return number(IMPLEMENTATIONS[ufunc](*widened))
         bounds = list(map(bounds_of, widened))
@@ -69,6 +79,17 @@ def _divisor(x: Value) -> Value:
     low, high = bounds_of(x)
     is_safe = (low > 0 or high < 0) if type(x) is Number else x != 0
     return x if is_safe else number(nonzero(_as_array(x)))
+
+
+def _base(x: Value, exponent: Value) -> Value:
+    """Where NumPy would give a NaN or an infinity, Python gives a complex number or raises."""
+    if type(x) is Number:
+        is_safe = x.dtype.kind == "c" or x.bounds.low > 0
+    else:
+        is_safe = type(x) is complex or x > 0
+    if is_safe or np.iscomplexobj(exponent):
+        return x
+    return number(with_real_power(_as_array(x), _as_array(exponent)))
 
 
 def _in_body(x: Value) -> Value:
@@ -165,6 +186,9 @@ def with_weak_numbers(operands: Sequence[Value], operation: Operation) -> list[V
         outline(x).item() if flag else getattr(x, "dtype", x)
         for x, flag in zip(operands, pending_numbers, strict=True)
     ]
+    if operation._builtin and all(type(kind) in PYTHON_SCALARS for kind in kinds):
+        return list(operands)
+    dtypes: Sequence[DType | None]
     dtypes = loop_dtypes(getattr(operation, "ufunc", None), kinds) or [None] * len(operands)
 
     def weak(x: Value, dtype: DType | None) -> Value:

@@ -3,10 +3,8 @@
 So the function may read values and have side effects. The Graph gives the derivatives there.
 """
 
-import operator
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeVar
 
 from parallel_ad.arrays import Array, Value
@@ -37,7 +35,8 @@ class OnePoint(Recorder):
 
     def argument(self, value: Value, differentiable: bool) -> Tensor:
         node = Node(None, (), value.shape, value.dtype, level=0) if differentiable else None
-        return self.input(value, node)
+        self._made.append(weakref.ref(stand_in := self.input(value, node)))
+        return stand_in
 
     def outputs_of(self, call: Callable[[], Sequence[Value]]) -> list[Var]:
         def recorded() -> list[Var]:
@@ -47,9 +46,10 @@ class OnePoint(Recorder):
         try:
             return restoring_mode(recorded)
         finally:  # What the function has stored, as in a log, becomes a Tensor like any other.
-            for tensor in filter(partial(operator.is_not, None), map(operator.call, self._made)):
-                set_class(tensor, Tensor)
-                tensor._node = tensor._slot = None
+            for made in self._made:
+                if (tensor := made()) is not None:
+                    set_class(tensor, Tensor)
+                    tensor._node = tensor._slot = None
 
     def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
         result = super().apply(operation, inputs, settings)

@@ -38,6 +38,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
 }
 # The library reads the state of these anew for every replay, or it is of no consequence.
 _OPAQUE = (Tensor, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
+_OPAQUE_PARTS = ("parallel_ad.optim.", "parallel_ad.ops.patterns")
 # Their `__dict__` holds only names and documentation.
 _ONLY_NAMED = (np.ufunc, type(np.sum), staticmethod, classmethod)
 
@@ -74,8 +75,7 @@ class Layout:
         #: The class in C that it is built on.
         self.base: Any = natives[0]
         self.is_opaque = issubclass(kind, _OPAQUE) or any(
-            home_of(base).startswith("parallel_ad.optim.") and base.__name__ != "Slot"
-            for base in bases
+            home_of(base).startswith(_OPAQUE_PARTS) and base.__name__ != "Slot" for base in bases
         )
         self.is_hidden = not self.is_opaque and (
             self.base not in FIELDS or home.startswith("parallel_ad.storage.")

@@ -20,7 +20,7 @@ def array(values: Any, dtype: Any = None) -> Tensor:
     if not isinstance(value, Tensor):
         return Tensor(np.array(unmasked(value, "pad.array"), dtype))
     new: Tensor = value.astype(value.dtype if dtype is None else dtype)
-    return Tensor(new) if hasattr(new, "_settled") else as_tensor(new)  # type: ignore[no-any-return]
+    return Tensor(new) if hasattr(new, "_settled") else as_tensor(new)
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:

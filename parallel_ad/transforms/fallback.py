@@ -16,7 +16,7 @@ from parallel_ad.graph.mode import Tracer, current_mode
 from parallel_ad.ir.bodies import Draws
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.one_point import OnePoint
-from parallel_ad.observation import Impure, speculate, users_line
+from parallel_ad.observation import Impure, speculate
 from parallel_ad.ops.failures import UnlessUnlikePython
 from parallel_ad.threads.context import context_variable
 
@@ -70,12 +70,13 @@ def traced_or_looped(
         # What it would catch depends on values, and it may have caught a refusal to trace.
         cause = "its body can catch an exception"
     except Impure as impure:
-        cause = f"its body {impure.obstacle}"
+        reason, place = impure.obstacle
+        cause = f"its body {reason}" + f" at {place}" * bool(place)
     except excusable as error:
         cause = str(error).partition(". ")[0].removesuffix(".")
         if not isinstance(error, TraceError):
             cause = f"tracing it raised {type(error).__name__}: {cause}"
     if type(tracer) is OnePoint:  # It records a loop as it does any other Python.
         return loop()
-    with eagerly(f"runs {caller} at {users_line()} as a Python loop, since {cause}"):
+    with eagerly(f"runs {caller} as a Python loop, since {cause}"):
         return loop()

@@ -124,12 +124,13 @@ class Solution(Builtin):
     def batch(self, batched: Batched, x: Value, *parameters: Value) -> Any:
         if not batched[0]:
             x = np.broadcast_to(x, (len(chosen(parameters, batched[1:])[0]), *x.shape))
-        mapped = (True, True, *batched[1:])
+        # The rule must not close over this operation, or `jit` could not match it to another.
+        own_rule, mapped = self.rule, (True, True, *batched[1:])
 
         def rule(varied: Mask, *values: Value) -> list[Value]:
             def of_member(*members: Value) -> list[Value]:
                 pairs = zip(spread(members, mapped), values, strict=True)
-                return self.rule(varied, *[traced(x) if own is None else own for own, x in pairs])
+                return own_rule(varied, *[traced(x) if own is None else own for own, x in pairs])
 
             found = map_over(of_member, list(map(Batch, chosen(values, mapped))), "vmap")
             pairs = zip(found, batched[1:], strict=True)

@@ -1,6 +1,7 @@
 """The Graph of a Graph's gradients: replay it on Tensors, and record the backward pass."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from parallel_ad.arrays import Value, conjugated
@@ -10,6 +11,7 @@ from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.replay import Interpreter, apply_step, replay
 from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.observation import unobserved
 
 
 def pull_back(
@@ -46,7 +48,8 @@ def derive(
     The function must close over no array, so that its Graph can be kept and used again.
     """
     with changed_mode(recording=True, tracer=None, pinned=None, stand_ins=None, partition=None):
-        graph, made, _, results = record(function, inputs, "a transform", varied, is_derived=True)
+        work = partial(record, function, inputs, "a transform", varied, is_derived=True)
+        graph, made, _, results = unobserved(work)
     return graph.with_constants(made), present(results)
 
 

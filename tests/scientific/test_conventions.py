@@ -51,8 +51,7 @@ def test_a_compiled_function_follows_a_frame():
     assert list(scaled(X)) == [9, 4, 9]
     frame["a"] = [0, 1, 0]
     assert list(scaled(X)) == [0, 2, 0]
-    with pytest.raises(TypeError, match=r"dict\(frame\)"):
-        pad.jit(lambda f: f["a"])(frame[["a"]])
+    assert list(pad.jit(lambda f: f["a"])(frame)) == [0, 1, 0]
 
 
 @pytest.mark.parametrize(

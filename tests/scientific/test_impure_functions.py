@@ -1,5 +1,7 @@
 """Solvers, with functions that count, log, draw, branch or read what changes."""
 
+import math
+
 import numpy as np
 import pytest
 from scientific.checks import assert_close, both_ways
@@ -81,7 +83,9 @@ def test_an_equation_that_draws_takes_new_numbers_at_each_point(source):
         def noise():
             return rng.random() if source == "generator" else pad.nn.dropout(np.ones(9), rng=rng)
 
-        return odeint(lambda y, t: rate * np.mean(noise()), 0.0, [0, 1], atol=0.05, hmax=0.1)[1, 0]
+        return odeint(
+            lambda y, t: rate * np.mean(noise()), 1.0, [0, 1], h0=1, atol=0.05, mxstep=40
+        )[1, 0]
 
     first, second = np.random.default_rng(0), np.random.default_rng(0)
     compiled = pad.jit(function)
@@ -104,3 +108,14 @@ def test_a_function_may_refill_an_array_and_run_an_impure_loop():
 
     assert_close(pad.value_and_grad(lambda c: root(residual, 0.0, (c,)).x)(6.0), (2, 1 / 3))
     assert steps == [0, 1] * (len(steps) // 2)
+
+
+@both_ways
+def test_a_function_of_plain_numbers_needs_no_tensor(run):
+    found = run(lambda a: (fixed_point(math.cos, a), bisect(lambda x: math.cos(x) - x, 0, a)))(1.0)
+    assert_close(found, [0.7390851332] * 2, 1e-7)
+
+
+def test_a_solve_of_no_step_still_has_a_gradient_in_its_matrix():
+    assert pad.grad(lambda c: pad.linalg.cg(lambda v: c * v, np.zeros(2))[0].sum())(2.0) == 0
+    assert pad.linalg.cg(pad.Parameter(np.eye(2)), np.zeros(2))[0].requires_grad

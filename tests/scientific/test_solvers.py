@@ -164,3 +164,20 @@ def test_an_objective_reaches_parameters_through_a_module():
 def test_odeint_has_a_gradient_at_an_equilibrium():
     gradient = pad.grad(lambda y0: odeint(lambda y, _: 5 - 5 * y, y0, [0, 0.5], h0=1)[-1, 0])
     assert_close(gradient(1.0), np.exp(-2.5), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", SOLVED)
+def test_a_solver_is_replayed_from_its_third_call(name):
+    solved, closed = SOLVED[name]
+    compiled = pad.jit(pad.vmap(pad.grad(solved)))
+    for points in np.array([[0.5, 2.0], [1.0, 3.0], [2.0, 0.7]]):
+        assert_close(compiled(points), pad.vmap(pad.grad(closed))(points), 1e-6)
+    assert "replayed: 1" in compiled.explain()
+
+
+def test_a_matrix_that_keeps_its_factors_leaves_a_function_pure():
+    matrix = pad.sparse.csr_array(LAPLACIAN)
+    compiled = pad.jit(pad.vmap(lambda b: pad.sparse.spsolve(matrix, b)))
+    for _ in range(3):
+        assert_close(compiled(np.eye(3)), np.linalg.inv(LAPLACIAN.toarray()))
+    assert "replayed: 1" in compiled.explain()

@@ -114,6 +114,15 @@ def plain_table(log):
     return lambda y: y * table[np.argmax(y)]
 
 
+def key_of_a_dict(log):
+    factors = {0: 2.0, 2: 3.0}
+    return lambda y: y * factors.get(np.argmax(y), 5.0)
+
+
+def attribute_of_an_ndarray(log):
+    return lambda y: y * (2 if hasattr(y, "flags") else 3)
+
+
 def caught_failure(log):
     def body(y):
         try:
@@ -139,6 +148,7 @@ BODIES = [
     *(assigned_tensor, dropout, branch, count_of_a_mask, masked_update, count_of_values),
     *(plain_table, caught_failure, caught_refusal),
 ]
+OF_PLAIN_ARRAYS = [key_of_a_dict, attribute_of_an_ndarray]
 
 
 def agree(program, make_body, way):
@@ -153,7 +163,7 @@ def agree(program, make_body, way):
 
 @both_ways
 @pytest.mark.parametrize("construct", CONSTRUCTS)
-@pytest.mark.parametrize("make_body", BODIES)
+@pytest.mark.parametrize("make_body", [*BODIES, *OF_PLAIN_ARRAYS])
 def test_results_and_side_effects(make_body, construct, way):
     agree(CONSTRUCTS[construct], make_body, way)
 
@@ -388,4 +398,4 @@ def test_explain_names_the_line_and_the_cause(construct):
     for _ in range(3):
         compiled(X)
     text = compiled.explain()
-    assert f"runs {construct} at test_impure_bodies.py:" in text and "draws from `rng`" in text
+    assert f"runs {construct} as a Python loop, since its body draws from `rng` at test_imp" in text

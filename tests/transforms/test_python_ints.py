@@ -42,6 +42,7 @@ BEYOND_INT64 = {
     "power": counted(lambda i: 3**i / 1),
     "shift": counted(lambda i: (1 << i) / 1),
     "large literal": counted(lambda i: (i * 10**30) / 1),
+    "root of a negative number": counted(lambda i: abs((i - 1.5) ** 0.5)),
     "power that turns negative": counted(lambda i: 2 ** (3 - i)),
 }
 REFUSED_BY_PYTHON = {
@@ -92,6 +93,7 @@ def test_a_call_with_effects_is_never_run_twice():
 
 WITHIN_INT64 = {
     "negative power": counted(lambda i: 2**-i),
+    "root": counted(lambda i: (0.5 * i) ** 0.5),
     "largest power": counted(lambda i: 2**i / 1, 63),
     "up to the edge": carried(lambda n: n + 1, 2**63 - 71),
     "congruence": carried(lambda n: (1103515245 * n + 12345) % 2**31, 1),

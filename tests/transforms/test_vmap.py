@@ -111,7 +111,8 @@ class Split(pad.Operation):
 def test_a_users_operation_sees_one_member_at_a_time(transform, way):
     class Choosy(Split):
         def forward(self, x, scale):
-            if not np.isin(x, [A, 2 * A]).all():
+            # Under jit, a value may not have been computed yet when the function is traced.
+            if way is not pad.jit and not np.isin(x, [A, 2 * A]).all():
                 raise ValueError("The values are made up.")
             return super().forward(x, scale)
 

@@ -1,6 +1,6 @@
 """The right-hand side of an equation, as a function of the state, the time and its parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -62,6 +62,9 @@ class Recorded(Field):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
+    def _key(self) -> Hashable:
+        return self._graph
+
     def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
         return self._graph
 
@@ -77,6 +80,9 @@ class Tangent(Field):
 
     def __init__(self, base: Field, varied: Mask) -> None:
         self.base, self.varied, self.is_fixed = base, varied, base.is_fixed
+
+    def _key(self) -> Hashable:
+        return self.base, self.varied
 
     def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
         own = parameters[: len(self.varied)]

@@ -6,7 +6,7 @@ seed, and its own derivatives are those of the tangent equation, which is solved
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -59,6 +59,10 @@ class Flow:
 
     field: Field
     limits: Limits
+
+    def _key(self) -> Hashable:
+        """By this `jit` knows the rules of one call in the next."""
+        return self.field, self.limits
 
     def solve(self, problem: Problem) -> Value:
         """The states at all the times but the first."""
