@@ -18,6 +18,9 @@ class SumOverRanks(Builtin):
     The job's loss is the sum of a share of each rank's, so the rule is the same sum of gradients.
     """
 
+    # As for a user's code, `jit` runs it exactly once and at once, however each rank runs the call.
+    calls_users = True
+
     def forward(self, own: Array, *_: Array) -> tuple[Array, Array]:
         wire = {"b": np.uint8, "i": np.int64, "u": np.uint64}.get(own.dtype.kind)
         total, world = np.array(own, wire or wire_dtype(own.dtype), order="C"), current_world()

@@ -23,6 +23,7 @@ from parallel_ad.graph.tensor import Tensor
 from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.pool import current_crew
+from parallel_ad.sharding import loops  # noqa: F401  It registers its rules.
 from parallel_ad.sharding.batches import Batch, batch_in, check_axes, runs_of
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import AddOthers, Shards

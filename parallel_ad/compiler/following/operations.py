@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
+from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.compiler.following import at_once
 from parallel_ad.compiler.following.entries import MOST_OPERATIONS, Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
+from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
@@ -91,7 +92,7 @@ def put_off(
         if not call.may_record():
             return at_once.eagerly(call, operation, inputs, settings)
         if not (has_scalars and _note_scalars(call, start, operation, operands)):
-            record = partial(_record, stretch.entry, kind, settings, operands, edges, codes)
+            record = partial(_record, stretch, kind, settings, operands, edges, codes)
             entry = call.added(key, unobserved(record))
             break
 
@@ -240,20 +241,47 @@ _DTYPES: dict[Hashable, DType | None] = {}
 
 
 def _record(
-    parent: Entry,
+    stretch: Stretch,
     kind: type[Operation],
     settings: Settings,
     operands: list[Any],
     edges: list[Node | None],
     codes: list[Any],
 ) -> Entry:
+    """If made-up values do not suit the operation, the real ones decide whether it raises."""
+    record = partial(_record_on, stretch.entry, kind, settings, operands, edges, codes)
+    with suppress(Exception):
+        return record(example_of)
+
+    def real(cell: Cell) -> Array:
+        (array,) = stretch.preview([cell.index])
+        if cell.strides() is None:
+            return array.copy()
+        example = example_of(cell)
+        example[...] = array
+        return example
+
+    return record(real)
+
+
+def _record_on(
+    parent: Entry,
+    kind: type[Operation],
+    settings: Settings,
+    operands: list[Any],
+    edges: list[Node | None],
+    codes: list[Any],
+    array_for: Callable[[Cell], Array],
+) -> Entry:
     """Run a twin of the operation on examples, to learn its shapes and what it saves."""
     twin = kind(**settings)
     if not twin._takes_scalars:
         operands = [np.asarray(x)[()] if type(x) in PYTHON_SCALARS else x for x in operands]
-    examples = list(map(_example, operands, edges))
-    if not any(isinstance(x, Tensor) for x in examples):
-        examples = [wrap(np.asarray(examples[0]), None), *examples[1:]] if examples else []
+    examples = list(map(partial(_example, array_for), operands, edges))
+    if examples and not any(isinstance(x, Tensor) for x in examples):
+        # A Python number must stay one, since it takes the dtype of the others.
+        k = next((k for k, x in enumerate(examples) if isinstance(x, np.generic)), 0)
+        examples[k] = wrap(np.asarray(examples[k]), None)
     if sketch := getattr(twin, "sketch", None):
         twin.forward = sketch
     with changed_mode(recording=True):
@@ -268,7 +296,7 @@ def _record(
     return entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])
 
 
-def _example(x: Value, edge: Node | None) -> Value:
+def _example(array_for: Callable[[Cell], Array], x: Value, edge: Node | None) -> Value:
     if type(x) is not Cell:
         return x
-    return wrap(example_of(x), edge and Node(None, (edge,), x.shape, x.dtype, 0, borrowed=False))
+    return wrap(array_for(x), edge and Node(None, (edge,), x.shape, x.dtype, 0, borrowed=False))

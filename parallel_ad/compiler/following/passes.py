@@ -16,7 +16,7 @@ from parallel_ad.engine.backward import Receiver, claim, visit_nodes
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.tape import Argument
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.graph.mode import changed_mode
+from parallel_ad.graph.mode import changed_mode, current_mode
 from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.outputs import Output
 from parallel_ad.graph.pending import Cell, Pending, example_of, pending_tensors, realised
@@ -55,21 +55,18 @@ def run_pass(
     claimed = partial(claim, traversal, retain)
     if call.inputs.has_outside_graph and any(type(end) is Leaf for end in traversal.ends):
         call.not_replayed("differentiates a graph from before the call")
-    if call.is_following():
-        if (
-            differentiable
-            and _structure(call, traversal.inner, {}, {}) is not None
-            and not _lookups(traversal)
-        ):
-            call.has_second_order = True  # Its operations need nodes of their own.
+    # A differentiable pass needs nodes of its own, and a rule may ask whether it is inside a loss.
+    calls_rules = differentiable or current_mode().partition is not None
+    if call.is_following() and calls_rules:
+        if _structure(call, traversal.inner, {}, {}) is not None and not _lookups(traversal):
+            call.has_second_order |= differentiable
             return visit_nodes(traversal, seeds, claimed, differentiable)
-        if (
-            not differentiable
-            and (found := _as_one_entry(call, traversal, seeds, retain)) is not None
-        ):
-            if call.stretch.entry.calls_users and not in_groups:
-                call.flush()
-            return found
+    elif (
+        call.is_following() and (found := _as_one_entry(call, traversal, seeds, retain)) is not None
+    ):
+        if call.stretch.entry.calls_users and not in_groups:
+            call.flush()
+        return found
     call.not_replayed("differentiates operations that ran eagerly")
     call.flush()
     with changed_mode(tracer=None):
