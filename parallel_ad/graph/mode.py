@@ -28,6 +28,9 @@ class Tracer(Protocol):
     def adopt(self, value: Value) -> Value:
         """The traced stand-in for a Tensor or array from outside the function."""
 
+    def scalar_operand(self, operation: Any, operands: Sequence[Value], position: int) -> Value:
+        """For a body or a checkpoint: that scalar, or a Tensor if it differs from call to call."""
+
     def repeat(self, step: Any, operands: Sequence[Value]) -> Sequence[Value]:
         """Record a Step that has no gradient again, without running it."""
 

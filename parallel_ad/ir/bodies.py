@@ -20,10 +20,10 @@ from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.fallible import sizing
 from parallel_ad.ir.graph import Graph, Literal, Settings, Var
 from parallel_ad.ir.integers import ANY
-from parallel_ad.ir.numbers import Number, is_number
+from parallel_ad.ir.numbers import Number, is_number, with_scalar_inputs
 from parallel_ad.ir.opaque import UserForward
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
-from parallel_ad.ir.replay import replay
+from parallel_ad.ir.replay import Detach, replay
 from parallel_ad.ir.simplify import simplified
 from parallel_ad.ir.watching import WatchedArray
 from parallel_ad.observation import unobserved
@@ -117,6 +117,21 @@ class _Body(Recorder):
             self.captured[stand_in._slot] = kept
             self._originals[stand_in._slot] = original if type(original) is np.ndarray else kept
         return stand_in if type(stand_in) is Number else _alias_of(stand_in)
+
+    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+        if self.compiling:
+            inputs = with_scalar_inputs(self, operation, inputs)
+        return super().apply(operation, inputs, settings)
+
+    def scalar_operand(
+        self, operation: Operation, operands: Sequence[Value], position: int
+    ) -> Value:
+        return (self._outer or super()).scalar_operand(operation, operands, position)
+
+    def output(self, leaf: Value) -> Var:
+        if self.compiling:
+            (leaf,) = with_scalar_inputs(self, Detach(), [leaf])
+        return self.var_of(self.adopt(alias(leaf)))
 
     def _refuse(self, reason: str) -> NoReturn:
         self.refusal = TraceError(f"{self._caller} cannot trace a function that {reason}.")
@@ -226,7 +241,7 @@ def record(
         with changed_mode(tracer=recorder, watcher=None):
             result = function(*stand_ins)
             leaves = filter(is_array, trees.flatten(result)[0])
-            return result, [recorder.var_of(recorder.adopt(alias(leaf))) for leaf in leaves]
+            return result, list(map(recorder.output, leaves))
 
     result, outputs = restoring_mode(traced)
     if recorder.refusal is not None:

@@ -7,7 +7,8 @@ import numpy as np
 
 from parallel_ad.arrays import DType, Value
 from parallel_ad.graph.dispatch import IMPLEMENTATIONS
-from parallel_ad.graph.operation import PYTHON_SCALARS, Operation
+from parallel_ad.graph.mode import Tracer
+from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.graph.pending import Pending, pending
 from parallel_ad.graph.stand_ins import PendingArray
 from parallel_ad.graph.tensor import Tensor, outline, resolved, settled, wrap
@@ -24,6 +25,7 @@ from parallel_ad.ir.integers import (
 from parallel_ad.ops.shapes import Cast
 
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+_FLOATS = (float, np.floating)
 
 
 def is_number(value: Value) -> bool:
@@ -198,6 +200,41 @@ def with_weak_numbers(operands: Sequence[Value], operation: Operation) -> list[V
 
     pairs = zip(operands, dtypes, pending_numbers, strict=False)
     return [weak(x, dtype) if flag else x for x, dtype, flag in pairs]
+
+
+def with_scalar_inputs(
+    tracer: Tracer, operation: Operation, inputs: Sequence[Value]
+) -> Sequence[Value]:
+    """With Tensors for the scalars that `jit` has seen to vary, so that one Graph serves all."""
+    operands = list(map(_as_scalar, inputs))
+    # Elsewhere, an integer may decide a shape.
+    kinds = (float, np.floating, int, np.integer) if operation._takes_scalars else _FLOATS
+    places = [k for k, x in enumerate(operands) if is_scalar(x) and isinstance(x, kinds)]
+    if not (places and operation._builtin):
+        return inputs
+    are_weak = not all(map(is_number, operands))
+    for k, x in enumerate(operands):
+        if not isinstance(x, Tensor):
+            operands[k] = x if is_scalar(x) else as_operand(x, operation)
+        elif is_number(x) and are_weak:
+            operands[k] = outline(x).item()
+    result = list(inputs)
+    for k in places:
+        if (x := tracer.scalar_operand(operation, operands, k)) is not operands[k]:
+            result[k] = x
+    return result
+
+
+def _as_scalar(x: Value) -> Value:
+    """The scalar that a Tensor was adopted from, if it was, and otherwise `x`."""
+    if not isinstance(x, Tensor) or x._in_pieces or x._node is not None:
+        return x
+    source = x._cell.source if isinstance(x, Pending) else getattr(x._slot, "value", None)
+    return source if issubclass(type(source), np.generic) and type(x) is not Number else x
+
+
+def is_scalar(x: Value) -> bool:
+    return not isinstance(x, Tensor) and isinstance(x, int | float | complex | np.generic)
 
 
 def loop_dtypes(ufunc: object, kinds: Sequence[Value]) -> Sequence[DType]:

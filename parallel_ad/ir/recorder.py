@@ -63,6 +63,11 @@ class Recorder:
         data = np.asarray(value)
         return marked_plain(wrap(data, None, Literal(data[()])))
 
+    def scalar_operand(
+        self, operation: Operation, operands: Sequence[Value], position: int
+    ) -> Value:
+        return operands[position]
+
     def detached(self, var: Var) -> Var:
         if (found := self._detached.get(var, var)) is None:
             found = self._detached[var] = var.twin()

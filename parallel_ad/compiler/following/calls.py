@@ -13,6 +13,7 @@ from parallel_ad.compiler.following.checking import compare
 from parallel_ad.compiler.following.entries import Entry, graph_of
 from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
+from parallel_ad.compiler.following.scalars import InnerScalars
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.compiler.plans import CompiledGraph
 from parallel_ad.compiler.replaying.journal import Journal
@@ -40,6 +41,7 @@ class Call:
     #: A rehearsal leaves out the library's effects and draws.
     rehearsal = is_checked = has_second_order = has_numbers = False
     _most_tensors = 4096
+    inner_scalars: InnerScalars | None = None
 
     def __init__(self, recordings: Recordings, journal: Journal | None, may_record: bool) -> None:
         self.recordings, self.tree, self.journal = recordings, recordings.tree, journal
@@ -278,7 +280,7 @@ class Call:
 
     def forget(self) -> None:
         """Kept Cells hold the call, which must not hold anything of theirs or of the function's."""
-        self.journal, self.new_plans = None, []
+        self.journal, self.inner_scalars, self.new_plans = None, None, []
         self.stretch = self.tree = self.recordings = self.outer_mode = self.inputs = None  # type: ignore[assignment]
 
     def note_view(self, view: Value) -> None:

@@ -13,6 +13,7 @@ from parallel_ad.compiler.following.calls import Call
 from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.operations import PICKING, put_off
+from parallel_ad.compiler.following.scalars import InnerScalars
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.engine.backward import Receiver
 from parallel_ad.engine.traversal import Traversal
@@ -27,7 +28,7 @@ from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Parameter, Tensor, settled, visible_data
 from parallel_ad.graph.views import Follower, become_follower, is_followed
 from parallel_ad.ir.graph import Settings, Step
-from parallel_ad.ir.numbers import with_weak_numbers
+from parallel_ad.ir.numbers import with_scalar_inputs, with_weak_numbers
 from parallel_ad.ir.opaque import RecordedRule
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
@@ -52,12 +53,26 @@ class Following(Call):
             if type(watcher) is Transcript and watcher.is_only_watcher:
                 operation._settings = settings
                 inputs = [self.adopt(x) if type(x) is np.ndarray else x for x in inputs]
+                inputs = with_scalar_inputs(self, operation, inputs)
                 work = partial(put_off, self, operation, inputs, settings, mode.recording)
                 return watcher.forward(operation, inputs, work)
         self.not_replayed("has NumPy raise its errors, or has its operations watched")
         return at_once.eagerly(self, operation, inputs, settings)
 
     apply = extension.follow if extension else apply_in_python
+
+    def scalar_operand(
+        self, operation: Operation, operands: Sequence[Value], position: int
+    ) -> Value:
+        self.inner_scalars = self.inner_scalars or InnerScalars()
+        return self.inner_scalars.operand(self, operation, operands, position)
+
+    def scalar_input(self, scalar: Value, array: Array) -> Cell:
+        """`array` holds the scalar, in the dtype in which it is used."""
+        return self.inputs.constant(array)
+
+    def note_equal(self, scalar: Value, earlier: Value) -> None:
+        """A scalar shares the input of an earlier one."""
 
     def repeat(self, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
         results = step.kind.apply(*operands, **step.settings)

@@ -1,6 +1,5 @@
 """Puts one operation off: finds its entry in the tree, or records it, and makes its Tensors."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following import at_once
 from parallel_ad.compiler.following.entries import MOST_OPERATIONS, Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
+from parallel_ad.compiler.following.scalars import as_input
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Node
@@ -23,11 +23,9 @@ from parallel_ad.graph.tensor import Tensor, wrap
 from parallel_ad.ir.examples import run_on_examples
 from parallel_ad.ir.fallible import INDEXING, selects
 from parallel_ad.ir.graph import Literal, Settings
-from parallel_ad.ir.numbers import loop_dtypes
 from parallel_ad.ir.opaque import UserCall
 from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
-from parallel_ad.ops.arithmetic import Power
 from parallel_ad.ops.indexing import Index, Lookup
 from parallel_ad.ops.logic import Constant
 
@@ -180,8 +178,8 @@ def _enter_scalars(
     """Make inputs of the scalars that differ from call to call."""
     for k, x in enumerate(operands):
         varies = (type(operation), k) in start.varying and type(x) is not Cell
-        if varies and (array := _as_input(operation, operands, k)) is not None:
-            operands[k] = call.inputs.constant(array)
+        if varies and (array := as_input(operation, operands, k)) is not None:
+            operands[k] = call.scalar_input(x, array)
             if not call.enter(operands[k]):
                 return False
     return True
@@ -194,51 +192,12 @@ def _note_scalars(
     found = False
     for k, x in enumerate(operands):
         place = type(operation), k
-        if type(x) is Cell or place in start.varying or _as_input(operation, operands, k) is None:
+        if type(x) is Cell or place in start.varying or as_input(operation, operands, k) is None:
             continue
         if call.tree.scalars.setdefault((start.depth, place), key := key_of(x)) != key:
             start.varying.add(place)
             found = True
     return found
-
-
-def _as_input(operation: Operation, operands: list[Any], position: int) -> Value:
-    """A scalar in the dtype in which it is used, or None if it must stay a Literal."""
-    x = operands[position]
-    if type(operation) is Power and position:  # Some exponents have ways of their own.
-        return None
-    if isinstance(x, np.generic) or (type(x) in (int, float) and not operation._takes_scalars):
-        return array if (array := np.asarray(x)).dtype.kind in "biufc" else None
-    if type(x) not in (int, float):
-        return None
-    kinds = tuple([getattr(y, "dtype", type(y)) for y in operands])
-    if (dtype := _dtype_in(getattr(operation, "ufunc", None), kinds, position)) is None:
-        return None
-    if dtype.kind in "iu":
-        return np.asarray(x, dtype) if np.iinfo(dtype).min <= x <= np.iinfo(dtype).max else None
-    return np.asarray(x, dtype) if x != x or abs(x) <= _largest(dtype) else None
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _largest(dtype: DType) -> float:
-    return float(np.finfo(dtype).max)
-
-
-def _dtype_in(ufunc: object, kinds: tuple[Any, ...], position: int) -> DType | None:
-    # By their texts, since `np.dtype(float) == float`.
-    key = ufunc, position, *[x if type(x) is type else x.str for x in kinds]
-    if key not in _DTYPES:
-        examples = [x() if type(x) is type else x for x in kinds if x is not type(None)]
-        if len(examples) < len(kinds) or all(type(x) is type for x in kinds):
-            _DTYPES[key] = None
-        else:
-            dtypes = loop_dtypes(ufunc, examples)
-            dtype = dtypes[position] if dtypes else np.result_type(*examples)
-            _DTYPES[key] = dtype if dtype.kind in "iufc" else None
-    return _DTYPES[key]
-
-
-_DTYPES: dict[Hashable, DType | None] = {}
 
 
 def _record(

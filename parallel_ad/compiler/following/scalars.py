@@ -1,0 +1,89 @@
+"""A scalar is a Literal until it has been seen to differ from call to call, and then an input."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from parallel_ad.arrays import DType, Value
+from parallel_ad.compiler.following.keys import key_of
+from parallel_ad.graph.operation import Operation
+from parallel_ad.graph.pending import Cell, pending
+from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.ir.numbers import loop_dtypes
+from parallel_ad.ops.arithmetic import Power
+from parallel_ad.ops.logic import Where
+
+if TYPE_CHECKING:
+    from parallel_ad.compiler.following.follower import Following
+
+
+class InnerScalars:
+    """Those of the Graphs that a call records inside operations: bodies and checkpoints."""
+
+    def __init__(self) -> None:
+        # A scalar's place is the point in a stretch, and how many have been met there before it.
+        self._point: tuple[object, int] = None, 0
+        self._count = 0
+        self._inputs: dict[Hashable, tuple[Value, Cell]] = {}
+
+    def operand(
+        self, call: "Following", operation: Operation, operands: Sequence[Value], position: int
+    ) -> Value:
+        x, depth, seen = operands[position], call.stretch.entry.depth, call.tree.scalars
+        point = call.stretch.token, depth
+        self._point, self._count = point, self._count + 1 if point == self._point else 0
+        place, key = (depth, self._count, type(operation), position), key_of(x)
+        if seen.setdefault(place, key) == key:
+            return x
+        seen[place] = None
+        if (array := as_input(operation, operands, position)) is None:
+            return x
+        # Work on equal Literals is done once, which decides the order of sums in its gradient.
+        if (known := self._inputs.get((key, array.dtype))) is None:
+            known = self._inputs[key, array.dtype] = x, call.scalar_input(x, array)
+        else:
+            call.note_equal(x, known[0])
+        return pending(PendingArray, known[1], None)
+
+
+def as_input(operation: Operation, operands: Sequence[Value], position: int) -> Value:
+    """A scalar in the dtype in which it is used, or None if it must stay a Literal."""
+    x = operands[position]
+    if type(operation) is Power and position:  # Some exponents have ways of their own.
+        return None
+    if isinstance(x, np.generic) or (type(x) in (int, float) and not operation._takes_scalars):
+        return array if (array := np.asarray(x)).dtype.kind in "biufc" else None
+    if type(x) not in (int, float):
+        return None
+    kinds = tuple([getattr(y, "dtype", type(y)) for y in operands])
+    if type(operation) is Where and position:  # The condition has no say in the dtype.
+        kinds = np.dtype(bool), *kinds[1:]
+    if (dtype := _dtype_in(getattr(operation, "ufunc", None), kinds, position)) is None:
+        return None
+    if dtype.kind in "iu":
+        return np.asarray(x, dtype) if np.iinfo(dtype).min <= x <= np.iinfo(dtype).max else None
+    return np.asarray(x, dtype) if x != x or abs(x) <= _largest(dtype) else None
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _largest(dtype: DType) -> float:
+    return float(np.finfo(dtype).max)
+
+
+def _dtype_in(ufunc: object, kinds: tuple[Any, ...], position: int) -> DType | None:
+    # By their texts, since `np.dtype(float) == float`.
+    key = ufunc, position, *[x if type(x) is type else x.str for x in kinds]
+    if key not in _DTYPES:
+        examples = [x() if type(x) is type else x for x in kinds if x is not type(None)]
+        if len(examples) < len(kinds) or all(type(x) is type for x in kinds):
+            _DTYPES[key] = None
+        else:
+            dtypes = loop_dtypes(ufunc, examples)
+            dtype = dtypes[position] if dtypes else np.result_type(*examples)
+            _DTYPES[key] = dtype if dtype.kind in "iufc" else None
+    return _DTYPES[key]
+
+
+_DTYPES: dict[Hashable, DType | None] = {}
