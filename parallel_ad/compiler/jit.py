@@ -14,7 +14,9 @@ from parallel_ad.compiler.following.recordings import Recordings
 from parallel_ad.compiler.following.running import follow
 from parallel_ad.compiler.history import History
 from parallel_ad.compiler.listing import list_graphs, list_plans
+from parallel_ad.compiler.replaying.formulas import Abandoned
 from parallel_ad.compiler.replaying.journal import Journal
+from parallel_ad.compiler.replaying.rehearsals import rehearse
 from parallel_ad.compiler.replaying.replays import Candidate, Replays
 from parallel_ad.compiler.replaying.variants import Variant
 from parallel_ad.compiler.signatures import Signature, signature_of
@@ -56,8 +58,8 @@ class Compiled:
                 return result
         except Exception as error:
             signature = signature_of(args, kwargs)
-            variants = self._replays.variants_for(signature.key)
-            variant = next((x for x in variants if x.program_for(signature.arguments)), None)
+            variants = self._replays.variants_for(signature, self._replays.widened(signature))
+            variant = next((x for x in variants if x.replay_for(signature.arguments)), None)
             if variant is None or not self._starts_again(variant, error):
                 raise
             return self._follow(signature, args, kwargs, None, "raised an error when replayed")
@@ -70,20 +72,23 @@ class Compiled:
         if self._check or mode.stand_ins:
             why = "is checked" if self._check else "runs in a transform of a Parameter"
             return self._follow(signature, args, kwargs, None, why)
-        for variant in self._replays.variants_for(signature.key):
-            if (program := variant.program_for(signature.arguments)) is None:
+        wide = self._replays.widened(signature)
+        for variant in (variants := self._replays.variants_for(signature, wide)):
+            if (replay := variant.replay_for(signature.arguments)) is None:
                 why = why or variant.first_change()
                 continue
             try:
                 variant.hits += 1
-                return program.run(signature.arguments)
+                return replay()
             except Exception as error:
                 if not self._starts_again(variant, error):
                     raise
             return self._follow(signature, args, kwargs, None, "raised an error when replayed")
         self._count_replays()
-        candidate = self._replays.candidate_for(signature.key)
-        return self._follow(signature, args, kwargs, candidate, why and f"found `{why}` changed")
+        candidate = self._replays.candidate_for(signature, wide, variants)
+        why = (why and f"found `{why}` changed") or (wide and wide.candidate.obstacle)
+        widened = wide.signature if wide and candidate is wide.candidate else None
+        return self._follow(signature, args, kwargs, candidate, why, widened)
 
     def _starts_again(self, variant: Variant, error: Exception) -> bool:
         """The function may catch the error, or may have none."""
@@ -105,6 +110,7 @@ class Compiled:
         kwargs: dict[str, Any],
         candidate: Candidate | None,
         why: object,
+        widened: Signature | None = None,
     ) -> Any:
         recordings, layouts = self._recordings, signature.layouts
         # The bits of such work must not depend on what other threads have called.
@@ -130,7 +136,7 @@ class Compiled:
             if journal is not None and candidate is not None:
                 if call.journal is not None and signature_of(args, kwargs).key != signature.key:
                     journal.obstacle = "changes a container among its arguments"
-                self._consider(candidate, signature, call, observation)
+                self._consider(candidate, (args, kwargs), widened or signature, call, observation)
             return result
         finally:
             if call.new_entries or call.new_plans:
@@ -145,7 +151,12 @@ class Compiled:
             call.forget()
 
     def _consider(
-        self, candidate: Candidate, signature: Signature, call: Following, seen: Observation | None
+        self,
+        candidate: Candidate,
+        given: tuple[tuple[Any, ...], dict[str, Any]],
+        signature: Signature,
+        call: Following,
+        seen: Observation | None,
     ) -> None:
         """After a call that kept a journal: make a Variant of it, or note why not."""
         journal = call.journal
@@ -155,11 +166,18 @@ class Compiled:
             candidate.fingerprint = journal.fingerprint()
         elif obstacle := seen.obstacle or _obstacle(signature, journal, seen, call.value_count):
             candidate.note_attempt(obstacle)
-        elif journal.fingerprint() != candidate.fingerprint:
+        elif signature.has_open_floats and not (call.new_entries or call.new_plans):
+            try:
+                derivation = rehearse(self._function, given, signature, call, seen)
+            except Abandoned as abandoned:
+                return candidate.note_attempt(str(abandoned))
+            candidate.note_attempt(None)
+            self._replays.keep(signature.key, Variant(signature, journal, seen, derivation))
+        elif signature.has_open_floats or journal.fingerprint() != candidate.fingerprint:
             candidate.note_attempt("does other arithmetic from one call to the next")
         else:
             candidate.note_attempt(None)
-            self._replays.keep(signature.key, Variant(signature, journal, seen))
+            self._replays.keep(signature.key, Variant(signature, journal, seen, None))
 
     def _run_transformed(
         self,

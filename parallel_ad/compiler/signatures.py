@@ -1,6 +1,6 @@
 """What must be equal for two calls to share a replay."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,18 @@ class Signature(NamedTuple):
         return [
             x for x, k in zip(self.arguments, self.key[2:], strict=True) if type(k) is Identical
         ]
+
+    def floats(self) -> dict[int, Hashable]:
+        """By their positions, the entries of the Python floats."""
+        return {k: self.key[2 + k] for k, x in enumerate(self.arguments) if type(x) is float}
+
+    @property
+    def has_open_floats(self) -> bool:
+        return any(entry is float for entry in self.key)
+
+    def with_any_floats(self, positions: Container[int]) -> "Signature":
+        key = [float if k in positions else entry for k, entry in enumerate(self.key, -2)]
+        return self._replace(key=tuple(key))
 
     def tensors(self) -> dict[int, int]:
         """By id, the positions of the Tensors that any other like them may replace."""

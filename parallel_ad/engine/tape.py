@@ -17,7 +17,7 @@ from parallel_ad.graph import trees
 from parallel_ad.graph.mode import changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.stand_ins import as_plain
+from parallel_ad.graph.stand_ins import TracedFloat, as_plain
 from parallel_ad.graph.tensor import Parameter, Tensor, alias, resolved, wrap
 from parallel_ad.kernels.memory import recycling
 
@@ -82,7 +82,9 @@ class Tape:
         if leaf is None:
             return None
         tracer = current_mode().tracer
-        if not isinstance(leaf, Tensor):
+        if tracer is not None and isinstance(leaf, TracedFloat):
+            leaf = tracer.adopt(leaf)
+        elif not isinstance(leaf, Tensor):
             array = np.asarray(unmasked(leaf, self._caller))
             leaf = wrap(array, None) if tracer is None else tracer.adopt(array)
         leaf = resolved(leaf)

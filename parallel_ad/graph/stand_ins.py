@@ -24,8 +24,16 @@ _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OPERATORS = [*_BINARY.split(), "lt", "le", "gt", "ge", "eq", "ne"]
 _UNARY = "neg pos abs invert len iter contains getitem setitem"
 _READS = "bool int float complex index repr str format hash round trunc"
+
+
+class TracedFloat:
+    """The base of what stands for a float argument in a rehearsal. See compiler/replaying/."""
+
+    __slots__ = ()
+
+
 # With any other operand, such as a Series or a masked array, NumPy's result is no plain array.
-_ORDINARY = (Tensor, np.generic, int, float, complex, list, tuple, range)
+_ORDINARY = (Tensor, TracedFloat, np.generic, int, float, complex, list, tuple, range)
 
 
 def _take(link: Link, array: Array) -> Array:

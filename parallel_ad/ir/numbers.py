@@ -10,7 +10,7 @@ from parallel_ad.graph.dispatch import IMPLEMENTATIONS
 from parallel_ad.graph.mode import Tracer
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.graph.pending import Pending, pending
-from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.stand_ins import PendingArray, TracedFloat
 from parallel_ad.graph.tensor import Tensor, outline, resolved, settled, wrap
 from parallel_ad.graph.traced_arrays import marked_plain
 from parallel_ad.ir.integers import (
@@ -29,7 +29,7 @@ _FLOATS = (float, np.floating)
 
 
 def is_number(value: Value) -> bool:
-    kind = type(value)
+    kind = value.__class__ if issubclass(type(value), TracedFloat) else type(value)
     return (
         kind in PYTHON_SCALARS or kind is Number or (kind is PendingArray and value._cell.is_number)
     )
@@ -215,7 +215,8 @@ def with_scalar_inputs(
     are_weak = not all(map(is_number, operands))
     for k, x in enumerate(operands):
         if not isinstance(x, Tensor):
-            operands[k] = x if is_scalar(x) else as_operand(x, operation)
+            is_kept = is_scalar(x) or isinstance(x, TracedFloat)
+            operands[k] = x if is_kept else as_operand(x, operation)
         elif is_number(x) and are_weak:
             operands[k] = outline(x).item()
     result = list(inputs)

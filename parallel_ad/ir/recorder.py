@@ -13,6 +13,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
+from parallel_ad.graph.stand_ins import TracedFloat
 from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Tensor, outline, wrap
 from parallel_ad.graph.traced_arrays import is_plain, marked_plain
@@ -58,7 +59,7 @@ class Recorder:
     def adopt(self, value: Value) -> Tensor:
         if isinstance(value, Tensor):
             return value if self.owns(value) else self.capture(value)
-        if isinstance(value, np.ndarray):
+        if isinstance(value, TracedFloat | np.ndarray):
             return self.capture(value)
         data = np.asarray(value)
         return marked_plain(wrap(data, None, Literal(data[()])))

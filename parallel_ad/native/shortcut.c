@@ -15,6 +15,8 @@ typedef struct {
     PyObject_HEAD
     PyObject *description, *positional, *named, *entries, *guards, *replay;
     PyObject *layouts, *frozen, *readings, *twins; /* As in `_Conditions`, in variants.py. */
+    PyObject *evaluate, *casts;                    /* As in `Derivation`, in formulas.py. The first may be None. */
+    PyObject *finish;                              /* Of the result and the arguments, or None. */
     int recording;
     atomic_llong hits;
 } Shortcut;
@@ -81,13 +83,27 @@ static bool is_surely_current(const Shortcut *self, PyObject *flat) {
     return true;
 }
 
+/* `Derivation.extended`, in place. */
+static bool extend(const Shortcut *self, PyObject *flat) {
+    OWNED *holds = self->evaluate == Py_None ? Py_NewRef(Py_True) : PyObject_CallOneArg(self->evaluate, flat);
+    if (holds != Py_True) return false;
+    FOR_EACH(parts, self->casts) {
+        PyObject *value = PyList_GetItem(flat, PyLong_AsSsize_t(parts[0]));
+        if (!value || !PyArray_DescrCheck(parts[1])) return false;
+        OWNED *array = PyArray_FromAny(value, (PyArray_Descr *)Py_NewRef(parts[1]), 0, 0, NPY_ARRAY_FORCECAST, NULL);
+        if (!array && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear(); /* An overflow may be an error. */
+        if (!array || PyList_Append(flat, array) < 0) return false;
+    }
+    return true;
+}
+
 /* The program's arguments, or NULL, with an exception only if that is to be raised. */
 static PyObject *arguments_for(const Shortcut *self, PyObject *args, PyObject *kwargs) {
     OWNED *flat = PyList_New(0);
     if (!flat || !matches(self, args, self->positional, flat) || !matches(self, kwargs, self->named, flat) ||
         !guards_hold(self->guards))
         return NULL;
-    return is_surely_current(self, flat) ? Py_NewRef(flat) : NULL;
+    return is_surely_current(self, flat) && extend(self, flat) ? Py_NewRef(flat) : NULL;
 }
 
 /* take_shortcut(variants, mode, args, kwargs), or NotImplemented before it has done anything. */
@@ -112,7 +128,9 @@ static PyObject *take_shortcut(PyObject *module, PyObject *const *given, Py_ssiz
         if (PyErr_Occurred()) return NULL;
         if (still != found) continue;
         atomic_fetch_add_explicit(&self->hits, 1, memory_order_relaxed);
-        return replay(self->replay, arguments, truth_of(mode, name.pinned));
+        OWNED *result = replay(self->replay, arguments, truth_of(mode, name.pinned));
+        if (!result || self->finish == Py_None) return Py_XNewRef(result);
+        return PyObject_CallFunctionObjArgs(self->finish, result, arguments, NULL);
     }
     Py_RETURN_NOTIMPLEMENTED;
 }
@@ -132,12 +150,13 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     Shortcut *self = (Shortcut *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->description = Py_NewRef(arguments);
-    if (PyArg_ParseTuple(arguments, "OOpOO!OOOOO!", &self->positional, &self->named, &self->recording,
+    if (PyArg_ParseTuple(arguments, "OOpOO!OOOOOOO!O", &self->positional, &self->named, &self->recording,
                          &self->entries, &GuardsType, &self->guards, &self->layouts, &self->frozen,
-                         &self->readings, &self->twins, &ReplayType, &self->replay) &&
+                         &self->readings, &self->twins, &self->evaluate, &self->casts, &ReplayType,
+                         &self->replay, &self->finish) &&
         are_tuples_of(self->entries, 3) && are_tuples_of(self->layouts, 3) &&
         are_tuples_of(self->frozen, 2) && are_tuples_of(self->readings, 2) &&
-        are_tuples_of(self->twins, 2))
+        are_tuples_of(self->twins, 2) && are_tuples_of(self->casts, 2))
         return (PyObject *)self;
     refuse("not a shortcut");
     return Py_DECREF(self), NULL;

@@ -36,7 +36,7 @@ IMPURE = _words("""
     redirect_stdout redirect_stderr chdir catch_warnings simplefilter filterwarnings resetwarnings
     register
 """)
-_LOGGING = _words("debug info warning warn error exception critical log getLogger getChild")
+LOGGING = _words("debug info warning warn error exception critical log getLogger getChild")
 _OUR_SETTINGS = _words("seed set_workers get_workers")
 #: Trusted methods that change their object, and functions that change an argument.
 CONTAINER_METHODS = _words("""
@@ -106,7 +106,7 @@ def is_impure(code: CodeType, module: str) -> bool:
     if module.startswith(IMPURE_PARTS):
         return code.co_name != "<module>"
     if module == "logging":
-        return code.co_name not in (*_LOGGING, "<module>")
+        return code.co_name not in (*LOGGING, "<module>")
     return code.co_name in (_OUR_SETTINGS if is_ours(module) else IMPURE)
 
 

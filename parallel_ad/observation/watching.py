@@ -1,7 +1,11 @@
 """Follows the frames of one run, and decides whether it was pure."""
 
+import dis
+import operator
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import TypeVar
 
@@ -165,6 +169,23 @@ class Observation(Watch):
     def reached(self, thing: object) -> bool:
         """Whether the function could get hold of it, other than by being given it as a root."""
         return id(thing) in self._reach.within
+
+    @property
+    def tests_identity(self) -> bool:
+        """Whether it could tell a value from a proxy: by `type`, `id`, or `is` and no literal."""
+        if any(map(self.reached, (type, id, operator.is_, operator.is_not))):
+            return True
+        return any(
+            b.opname == "IS_OP" and a.opname != "LOAD_CONST"
+            for code in self._reach.entered.values()
+            for a, b in pairwise(dis.get_instructions(code))
+        )
+
+    @property
+    def prints(self) -> bool:
+        """Whether the function could print, log or warn, which counts as pure."""
+        reaches = self.reached(print) or self.reached(warnings.warn)
+        return reaches or not self._reach.names.isdisjoint(trust.LOGGING - {"log"})
 
     @property
     def guard_nanoseconds(self) -> float:

@@ -71,7 +71,7 @@ class Following(Call):
         """`array` holds the scalar, in the dtype in which it is used."""
         return self.inputs.constant(array)
 
-    def note_equal(self, scalar: Value, earlier: Value) -> None:
+    def note_equal(self, scalar: Value, earlier: Cell) -> None:
         """A scalar shares the input of an earlier one."""
 
     def repeat(self, step: Step, operands: Sequence[Value]) -> Sequence[Value]:

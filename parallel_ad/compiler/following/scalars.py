@@ -26,7 +26,7 @@ class InnerScalars:
         # A scalar's place is the point in a stretch, and how many have been met there before it.
         self._point: tuple[object, int] = None, 0
         self._count = 0
-        self._inputs: dict[Hashable, tuple[Value, Cell]] = {}
+        self._inputs: dict[Hashable, Cell] = {}
 
     def operand(
         self, call: "Following", operation: Operation, operands: Sequence[Value], position: int
@@ -42,10 +42,10 @@ class InnerScalars:
             return x
         # Work on equal Literals is done once, which decides the order of sums in its gradient.
         if (known := self._inputs.get((key, array.dtype))) is None:
-            known = self._inputs[key, array.dtype] = x, call.scalar_input(x, array)
+            known = self._inputs[key, array.dtype] = call.scalar_input(x, array)
         else:
-            call.note_equal(x, known[0])
-        return pending(PendingArray, known[1], None)
+            call.note_equal(x, known)
+        return pending(PendingArray, known, None)
 
 
 def as_input(operation: Operation, operands: Sequence[Value], position: int) -> Value:

@@ -14,6 +14,7 @@ from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.compiler.following.stretches import compiled_alone
 from parallel_ad.compiler.plans import CompiledGraph
 from parallel_ad.compiler.replaying.programs import (
+    Argument,
     Effect,
     Ending,
     Program,
@@ -185,6 +186,22 @@ class Journal:
             structure, constants, places, [k for k, x in zip(places, scalars, strict=True) if x]
         )
         self._marks.append((structure, key_of(constants)))
+
+    def take_from_arguments(self, constants: Mapping[int, int], leaves: Mapping[int, int]) -> None:
+        """By their numbers and places: the positions of what varies, though it seemed constant."""
+        assert self._result is not None
+        self._arguments |= constants
+        self._constants = [cell for cell in self._constants if cell.number not in constants]
+        given = enumerate(self._result.constants)
+        self._result = self._result._replace(
+            constants=[Argument(leaves[k]) if k in leaves else x for k, x in given]
+        )
+
+    @property
+    def calls_users(self) -> bool:
+        plans = [x.plan for _, segments in self._spans for x in segments if x.plan]
+        graphs = [*plans, *([self._ending.graph] if self._ending else [])]
+        return any(getattr(x, "graph", x).calls_users for x in graphs)
 
     def fingerprint(self) -> Hashable:
         """Equal for two calls that did the same, on the same constants."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, Value, packed
 from parallel_ad.compiler.calls import call_compiled
+from parallel_ad.compiler.containers import replaced
 from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.effects import read_together
@@ -91,6 +92,14 @@ class Segment:
         return arrays
 
 
+class Argument(int):
+    """Among a Result's constants, the position of a value that comes with the arguments."""
+
+
+def with_arguments(result: Any, arguments: Sequence[Value]) -> Any:
+    return replaced(result, lambda x: arguments[x] if type(x) is Argument else x)
+
+
 class Result(NamedTuple):
     """What a function returns: its leaves with None for each array, and the places of those."""
 
@@ -133,8 +142,13 @@ class Program:
             used = {*(slot.number for slot in x.slots()), *x.inputs, *x.outputs, *x.leaving}
             self.dying.insert(0, list(used - later))
             later |= used
+        self.returns_arguments = Argument in map(type, self.result.constants)
 
     def run(self, arguments: list[Value]) -> Any:
+        result = self._run(arguments)
+        return with_arguments(result, arguments) if self.returns_arguments else result
+
+    def _run(self, arguments: list[Value]) -> Any:
         mode = current_mode()
         if self.native and mode.watcher is None:
             return self.native(arguments, bool(mode.pinned))

@@ -4,11 +4,13 @@ A call is observed when the one before it with the same signature has left a jou
 attempt the next waits twice as long, until replays have shown that attempts pay.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from parallel_ad.compiler.following.recordings import WORTHWHILE_CALLS
 from parallel_ad.compiler.replaying.variants import Variant
+from parallel_ad.compiler.signatures import Signature
 from parallel_ad.threads import sync
 
 MOST_VARIANTS = 64
@@ -39,6 +41,13 @@ class Candidate:
         self.fingerprint = None
 
 
+class Widened(NamedTuple):
+    """A signature that takes any float in place of those that vary."""
+
+    signature: Signature
+    candidate: Candidate
+
+
 class Replays:
     def __init__(self) -> None:
         # Guards changes to _variants, whose oldest entry is first.
@@ -47,23 +56,48 @@ class Replays:
         #: All of those, the newest first.
         self.newest_first: tuple[Variant, ...] = ()
         self._candidates: dict[int, Candidate] = {}
+        # For calls that differ in their floats alone: the first ones, with None where they vary.
+        self._floats: dict[int, tuple[dict[int, Hashable], Candidate]] = {}
         self._hits = 0
 
-    def variants_for(self, key: Hashable) -> tuple[Variant, ...]:
-        return self._variants.get(key, ()) if self._variants else ()
+    def widened(self, signature: Signature) -> Widened | None:
+        """None unless some of its floats have been seen to vary."""
+        if not (floats := signature.floats()):
+            return None
+        if (known := self._floats.get(key := hash(signature.with_any_floats(floats).key))) is None:
+            if len(self._floats) >= _REMEMBERED:
+                self._floats = {}
+            known = self._floats[key] = floats, Candidate()
+        first, candidate = known
+        varying = {k: None for k, entry in floats.items() if first.get(k) != entry}
+        first.update(varying)
+        return Widened(signature.with_any_floats(varying), candidate) if varying else None
 
-    def candidate_for(self, key: Hashable) -> Candidate:
-        """For a call that no Variant could serve."""
-        for variant in self.variants_for(key):
+    def variants_for(self, signature: Signature, wide: Widened | None) -> tuple[Variant, ...]:
+        if not self._variants:
+            return ()
+        exact = self._variants.get(signature.key, ())
+        return exact + self._variants.get(wide.signature.key, ()) if wide else exact
+
+    def candidate_for(
+        self, signature: Signature, wide: Widened | None, missed: Sequence[Variant]
+    ) -> Candidate:
+        """For a call that none of its Variants could serve."""
+        for variant in missed:
             variant.misses += 1
             if variant.misses > _MOST_MISSES:
                 variant.spend()
-        if (candidate := self._candidates.get(hash(key))) is None:
+        candidate = self._candidates.get(key := hash(signature.key))
+        if is_new := candidate is None:
             if len(self._candidates) >= _REMEMBERED:
                 self._candidates = {}
             candidate = Candidate(wait=len(self._candidates) >= _FEW_SIGNATURES)
-            self._candidates[hash(key)] = candidate
-        elif self._hits >= WORTHWHILE_CALLS:
+            self._candidates[key] = candidate
+        # Where no replay can take any float, one may still take those that come again.
+        if wide and (is_new or wide.candidate.obstacle is None):
+            candidate, is_new = wide.candidate, False
+        assert candidate is not None
+        if not is_new and self._hits >= WORTHWHILE_CALLS:
             candidate.wait = candidate.attempts = self._hits = 0
         return candidate
 

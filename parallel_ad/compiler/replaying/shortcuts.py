@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.compiler.replaying.formulas import Derivation
+from parallel_ad.compiler.replaying.programs import Program, with_arguments
 from parallel_ad.compiler.signatures import Identical, Signature
 from parallel_ad.graph import trees
 from parallel_ad.native import extension
@@ -20,14 +22,23 @@ class _Kind(IntEnum):
     EQUAL = 3
 
 
-def shortcut_for(signature: Signature, guards: Any, conditions: Sequence[Any], replay: Any) -> Any:
+def shortcut_for(
+    signature: Signature,
+    guards: Any,
+    conditions: Sequence[Any],
+    derivation: Derivation | None,
+    program: Program,
+) -> Any:
     """None if only Python can tell that a call has this signature, or can replay it."""
     structure: Any = signature.structure
     expected = tuple(map(_expected, signature.key[2:], signature.arguments))
-    if not (guards and replay) or None in expected or not trees.is_plain(structure):
+    if not (guards and program.native) or None in expected or not trees.is_plain(structure):
         return None
+    evaluate = derivation.evaluate if derivation and derivation.constants else None
     return extension.Shortcut(
-        *structure[2], signature.key[1], expected, guards, *conditions, replay
+        *(*structure[2], signature.key[1], expected, guards, *conditions),
+        *(evaluate, derivation.casts if derivation else (), program.native),
+        with_arguments if program.returns_arguments else None,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.compiler.replaying.formulas import Derivation
 from parallel_ad.compiler.replaying.journal import Journal
 from parallel_ad.compiler.replaying.native_replay import native_replay
 from parallel_ad.compiler.replaying.programs import Program
@@ -51,7 +52,14 @@ class _Conditions:
 
 
 class Variant:
-    def __init__(self, signature: Signature, journal: Journal, observation: Observation) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        journal: Journal,
+        observation: Observation,
+        derivation: Derivation | None,
+    ) -> None:
+        self._derivation = derivation
         expire = partial(_expire, weakref.ref(self))
         program = journal.program()
         program.native = native_replay(program)
@@ -63,17 +71,21 @@ class Variant:
         self.hits = self.misses = self._failures = 0
         native = conditions.layouts, conditions.frozen, conditions.readings, tuple(conditions.twins)
         #: What native/shortcut.c needs to serve a call, if it can.
-        self.shortcut = shortcut_for(signature, guards.native, native, program.native)
+        self.shortcut = shortcut_for(signature, guards.native, native, derivation, program)
 
     @property
     def is_spent(self) -> bool:
         return self._held is None
 
-    def program_for(self, arguments: Sequence[Any]) -> Program | None:
+    def replay_for(self, arguments: list[Any]) -> Callable[[], Any] | None:
+        """None unless it would do what the function does."""
         if (held := self._held) is None:
             return None
         program, conditions, guards = held
-        return program if conditions.hold(arguments) and guards.hold() and self._held else None
+        if not (conditions.hold(arguments) and guards.hold()):
+            return None
+        values = self._derivation.extended(arguments) if self._derivation else arguments
+        return partial(program.run, values) if values is not None and self._held else None
 
     def first_change(self) -> str | None:
         return self._held and self._held[2].first_change()
