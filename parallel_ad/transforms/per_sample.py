@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph import trees
-from parallel_ad.transforms.reverse import Function, grad
+from parallel_ad.transforms.reverse import Function, grad, whole_if_compiled
 from parallel_ad.transforms.vmap import Batch, map_over
 
 
@@ -45,7 +45,7 @@ def per_sample_grad(
         inputs = list(map(Batch, arrays))
         return map_over(of_sample, inputs, "per_sample_grad", roots, in_chunks=True)
 
-    return differentiated
+    return whole_if_compiled(differentiated, per_sample_grad, function, argnums, batch_argnums)
 
 
 def _positions(numbers: int | Sequence[int], count: int) -> set[int]:

@@ -12,6 +12,21 @@ from parallel_ad.graph import trees
 Function = Callable[..., Any]
 
 
+def whole_if_compiled(
+    transformed: Function, transform: Callable[..., Function], function: Function, *options: object
+) -> Function:
+    """`transformed` is `transform(function, *options)`. A compiled function takes it over."""
+    if not hasattr(type(function), "_run_transformed"):
+        return transformed
+
+    @functools.wraps(function, updated=())
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        result = function._run_transformed(transform, options, args, kwargs)  # type: ignore[attr-defined]
+        return transformed(*args, **kwargs) if result is NotImplemented else result
+
+    return whole
+
+
 def select_arguments(
     function: Function,
     argnums: int | Sequence[int],
@@ -48,18 +63,13 @@ def value_and_grad(
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        # What `jit` returns can compile this whole call, which spares it all the Python below.
-        if run_compiled := getattr(type(function), "_run_transformed", None):
-            result = run_compiled(function, value_and_grad, (argnums, has_aux), args, kwargs)
-            if result is not NotImplemented:
-                return result
         tape = Tape(*select_arguments(function, argnums, args, kwargs, "grad"), "grad", has_aux)
         _check_real_scalar(tape)
         value = (tape.value(), tape.aux()) if has_aux else tape.value()
         gradients = tape.pull_back([None], retain=False)
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
-    return differentiated
+    return whole_if_compiled(differentiated, value_and_grad, function, argnums, has_aux)
 
 
 def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:

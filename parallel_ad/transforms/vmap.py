@@ -22,7 +22,7 @@ from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
 from parallel_ad.transforms.containers import Nest, own, traced
 from parallel_ad.transforms.fallback import check_draws, traced_or_looped
-from parallel_ad.transforms.reverse import Function
+from parallel_ad.transforms.reverse import Function, whole_if_compiled
 
 
 def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -68,7 +68,7 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
         objects = [x for x in trees.flatten(shared)[0] if not _is_numeric(x)]
         return map_over(of_member, inputs, "vmap", [function, *objects], out_axes)
 
-    return batched
+    return whole_if_compiled(batched, vmap, function, in_axes, out_axes)
 
 
 class Batch(NamedTuple):

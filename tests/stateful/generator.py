@@ -33,6 +33,7 @@ class _Generator:
         family = self.random.random()
         self.pure, self.concurrent = family < 0.4, family > 0.93
         self.under_grad = family < 0.04
+        self.sliding = 0.28 < family < 0.46
         self.new_arguments = self.random.choice([0, 0.3, 0.8])
         self.usual_way = self.random.choice(_WAYS) if self.chance(0.2) else "plainly"
         # Reading a value prevents replay, so most pure programs read none.
@@ -44,6 +45,8 @@ class _Generator:
     def program(self):
         position = _Position(differentiated=self.under_grad, pure=self.pure or self.concurrent)
         body = [self.statement(position) for _ in range(self.random.randint(1, 4))]
+        if self.sliding:
+            body.append(self.one_of("SLIDING", position))
         if self.concurrent:
             # First, so that a failure later on does not decide how many of them happen.
             body[:0] = [
@@ -76,6 +79,9 @@ class _Generator:
             found.append(self.expand("new arguments", "x, y = $vector, $vector"))
         if self.chance(0.15 if late or not index else 0.03):
             found.append(self.one_of("ARGUMENTS", _Position()))
+        for variable in self.variables if self.sliding else ():
+            if variable.kind == "float":
+                found.append(self.expand("float: $it <- $c", "$it <- $c", it=variable))
         changeable = [x for x in self.variables if KINDS[x.kind].changes]
         while changeable and self.chance(0.4 if late else 0.03):
             variable = self.random.choice(changeable)
@@ -89,6 +95,7 @@ class _Generator:
         nests = (2.5, 0.7, 0)[position.depth]
         weights = {
             "READS": 6 if position.pure else 3,
+            "SLIDING": self.sliding * 6,
             "PLAIN_READS": plain * 0.8,
             "RESULTS": (plain and not position.in_body) * 0.9,
             "BRANCHES": self.branches * 1.2,
@@ -190,6 +197,8 @@ class _Generator:
         }
         holder = self.random.choices(list(weights), weights.values())[0]
         place = self.random.choice([x for x in _PLACES if not (assigned and _is_local(holder, x))])
+        if self.sliding and kind == "float" and not assigned and self.chance(0.7):
+            holder, place = "name", self.random.choice(["argument", "keyword"])
         initial = self.expand(kind, self.random.choice(KINDS[kind].initial))
         name = f"{kind}{len(self.variables)}"
         root = _root(name, place)

@@ -74,6 +74,22 @@ READS = {
     "operation that reads state": "h = Weighted.apply(h, table=$dict)",
 }
 
+# The same, for programs whose floats are new at every call.
+SLIDING = {
+    "operand": "h = np.where(h > $float, $float, h / $float)",
+    "arithmetic": "h = h * (1 - $float / 3) + round($float, 2) % 0.3071713",
+    "NumPy": "h = h * np.exp(-$float) + np.sin($vector * $float)",
+    "math": "h = h * math.hypot($float, $c) - math.floor($float + 0.0137)",
+    "conditions": "h = h * min($float, 0.9037) + ($float > 0.7037)",
+    "division": "h = h + 0.01 / ($float > 0.6037) / $float",
+    "converted": "h = h * float($float) + np.array([$float, 0, 1])",
+    "exponent": "h = (h * h + 1) ** $float / 3",
+    "loop": "h = pad.fori_loop(0, 2, lambda k, v: np.sin(v + k * $float) * $float, h)",
+    "branch": "h = pad.cond(h[$i] > $t, lambda v: v * $float, lambda v: v - $float, h)",
+    "checkpoint": "h = pad.grad(lambda v: pad.checkpoint(np.multiply)(v * v, $float).sum())(h) / 3",
+    "differentiated": "h = h * pad.grad(lambda s: np.sin(s * h).sum())($float * 1.0) / 3",
+}
+
 # The same, but not in a function that is differentiated.
 PLAIN_READS = {
     "isinstance": "h = h + isinstance(x, np.ndarray) - isinstance($float, float)",

@@ -301,3 +301,16 @@ def test_detect_anomaly_sees_only_what_each_member_runs():
         with pytest.raises(pad.AnomalyError, match="Sqrt"), np.errstate(invalid="ignore"):
             pad.vmap(np.sqrt)(xs)
     assert slopes.tolist() == [[[0.25, -1], [-1, 0.5]]]
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: pad.vmap(f, (None, 1)), pad.per_sample_grad], ids=["vmap", "per sample"]
+)
+def test_an_outermost_batch_of_a_compiled_function_is_compiled_whole(transform):
+    def loss(w, x):
+        return np.sin(w * x).sum()
+
+    compiled, w, xs = pad.jit(loss), np.arange(3.0), np.arange(9.0).reshape(3, 3)
+    for _ in range(4):
+        np.testing.assert_allclose(transform(compiled)(w, xs), transform(loss)(w, xs))
+    assert "replayed: 2" in compiled.explain()
