@@ -88,16 +88,14 @@ def test_scan_gives_what_unrolling_gives(name, batch, compiled, monkeypatch):
 
 
 def test_the_first_compiled_call_does_not_grow_with_the_window():
-    calls = []
-    register("Counted", vectorized=True)(lambda x: calls.append(1) or np.tanh(x))
-    network = wired(architecture("s = MatrixAdd x p", "y = Counted s"), p=previous("y"))
+    register("Squashed", vectorized=True)(lambda x: np.tanh(x))
+    network = wired(architecture("s = MatrixAdd x p", "y = Squashed s"), p=previous("y"))
 
     def traced(steps):
-        calls.clear()
-        pad.jit(lambda x: network(x=x)["y"].detach())(np.ones((steps, *ROW)))
-        return len(calls)
+        compiled = pad.jit(lambda x: network(x=x)["y"].detach())
+        return compiled.graph(np.ones((steps, *ROW))).count("Tanh(")
 
-    assert traced(50) == traced(500) < 10
+    assert 0 < traced(50) == traced(500) < 10
 
 
 def test_a_state_that_grows_is_unrolled():

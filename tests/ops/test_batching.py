@@ -94,8 +94,8 @@ def test_values_and_gradients_match_a_loop(record, looped):
             with naming((sample, batched), dtype):
                 try:
                     check(sample.bind(record.run), stacks, batched, varied, number % 2, dtype)
-                except pad.TraceError:
-                    if record.jit:
+                except ValueError as error:
+                    if record.jit or "cannot be stacked" not in str(error):
                         raise
     assert not looped or record.name.removeprefix("numpy.") in MAY_LOOP
 
