@@ -9,6 +9,8 @@ from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import TypeVar
 
+import numpy as np
+
 from parallel_ad.observation import hook, trust
 from parallel_ad.observation.code import summary_of
 from parallel_ad.observation.guards import Guards
@@ -109,7 +111,8 @@ class Watch:
     def _see_builtin(self, frame: FrameType, builtin: object) -> None:
         owner, name = getattr(builtin, "__self__", None), getattr(builtin, "__name__", "")
         writes = name in trust.WRITING_METHODS and id(owner) in self._reach.things
-        if (writes or name == "dump") and type(owner) is not ModuleType:
+        # A module's function and a ufunc's `at` write to an argument, which the records show.
+        if (writes or name == "dump") and type(owner) not in (ModuleType, np.ufunc):
             place = place_in(frame.f_code, frame.f_lineno)
             raise Blocked(Obstacle(f"calls `{self._reach.name_of(owner)}.{name}`", place))
 

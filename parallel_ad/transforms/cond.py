@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.errors import TraceError
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.pending import Pending
 from parallel_ad.graph.pieces import Sharded
+from parallel_ad.graph.stand_ins import as_plain
 from parallel_ad.graph.tensor import Tensor, outline, settled
+from parallel_ad.graph.traced_arrays import is_plain
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.numbers import bounds_of, is_number, number
-from parallel_ad.ir.replay import replay
+from parallel_ad.ir.replay import Detach, replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
@@ -31,7 +35,12 @@ from parallel_ad.transforms.containers import (
     takes_dtype,
     traced,
 )
-from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
+from parallel_ad.transforms.fallback import (
+    may_commit_gradients,
+    refuse_draws,
+    traced_or_looped,
+    trusted,
+)
 from parallel_ad.transforms.masking import can_fail, per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present, pullback_of
 
@@ -52,7 +61,7 @@ def cond(
         return choose()
     roots = [if_true, if_false, *(x for x in trees.flatten(operands)[0] if not is_array(x))]
     trace = partial(_record, predicate, if_true, if_false, operands)
-    return traced_or_looped("cond", roots, trace, choose)
+    return traced_or_looped("cond", roots, trace, choose, runs_once=True)
 
 
 def _record(
@@ -92,12 +101,32 @@ def _record(
             taken, (first, second), (nest.arrays, second.result), strict=True
         )
     ]
+    live = [x.requires_grad for x in inputs.values()]
+    sources = [_gradient_sources(graph, live) for graph in graphs]
+    if sources[0] != sources[1] and may_commit_gradients():
+        # What only the other branch uses would get a gradient of zero, on which an optimizer acts.
+        raise TraceError("its branches give gradients to different Tensors.")
+    plain = [is_plain(a) and is_plain(b) for a, b in zip(nest.arrays, second.result, strict=True)]
 
     def apply() -> Any:
-        results = Cond.apply(predicate, *inputs.values(), **_settings(graphs))
+        results = list(Cond.apply(predicate, *inputs.values(), **_settings(graphs)))
+        for k, y in enumerate(results):
+            if isinstance(y, Pending) and not (sources[0][k] or sources[1][k]):
+                results[k] = as_plain(y.detach()) if plain[k] else y.detach()
         return nest.of(map(as_given, results, models))
 
     return apply
+
+
+def _gradient_sources(graph: Graph, live: Sequence[bool]) -> list[frozenset[int]]:
+    """For each output, the positions of the `live` inputs that its gradient would reach."""
+    none = frozenset[int]()
+    found = {var: frozenset([k]) for k, var in enumerate(graph.inputs) if live[k]}
+    for step in graph.steps:
+        if step.kind is not Detach:
+            reached = none.union(*(found.get(x, none) for x in step.inputs))
+            found.update((y, reached) for y in step.outputs if y.is_inexact)
+    return [found.get(y, none) for y in graph.outputs]
 
 
 def _own(leaf: Any) -> Any:

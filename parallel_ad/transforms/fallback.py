@@ -48,13 +48,26 @@ def check_draws(body: Graph, draws: Draws, caller: str) -> None:
         raise TraceError(f"{caller} cannot trace a function that draws and may overflow an int.")
 
 
+def may_commit_gradients() -> bool:
+    """Whether this is a user's outermost body under `jit`, which a `backward()` may go through."""
+    mode = current_mode()
+    is_followed = mode.tracer is not None and mode.tracer.is_real
+    is_users = mode.tracer is not _trusted_under.get()
+    return is_followed and is_users and mode.recording and not mode.in_transform
+
+
 def traced_or_looped(
-    caller: str, roots: Sequence[object] | None, trace: Trace[T], loop: Callable[[], T]
+    caller: str,
+    roots: Sequence[object] | None,
+    trace: Trace[T],
+    loop: Callable[[], T],
+    runs_once: bool = False,
 ) -> T:
     """`trace()()` if that gives what `loop()` would, and otherwise `loop()`.
 
     `roots` are the user's functions and whatever they are given besides arrays. None stands for a
-    body of the library, which is not observed.
+    body of the library, which is not observed. `jit` goes on following a body that `runs_once`,
+    but would record a loop step by step, so that runs eagerly.
     """
     tracer = current_mode().tracer
     is_outermost = tracer is None or tracer.is_real or type(tracer) is OnePoint
@@ -76,7 +89,12 @@ def traced_or_looped(
         cause = str(error).partition(". ")[0].removesuffix(".")
         if not isinstance(error, TraceError):
             cause = f"tracing it raised {type(error).__name__}: {cause}"
-    if type(tracer) is OnePoint:  # It records a loop as it does any other Python.
+    return _in_python(f"runs {caller} in Python, since {cause}", loop, runs_once)
+
+
+def _in_python(why: str, loop: Callable[[], T], runs_once: bool) -> T:
+    if (tracer := current_mode().tracer) is not None and (runs_once or type(tracer) is OnePoint):
+        tracer.not_replayed(why)
         return loop()
-    with eagerly(f"runs {caller} as a Python loop, since {cause}"):
+    with eagerly(why):
         return loop()

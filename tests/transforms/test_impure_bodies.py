@@ -73,6 +73,11 @@ def refilled_array(log):
     return body
 
 
+def counted_at(log):
+    table = np.zeros(3)
+    return lambda y: np.add.at(table, [0, 0], 1) or y * table[0]
+
+
 def assigned_tensor(log):
     total = pad.Tensor(np.zeros(3))
 
@@ -145,7 +150,15 @@ def caught_refusal(log):
 
 BODIES = [
     *(counter, logger, generator, random_module, iterator, producer, refilled_array),
-    *(assigned_tensor, dropout, branch, count_of_a_mask, masked_update, count_of_values),
+    *(
+        counted_at,
+        assigned_tensor,
+        dropout,
+        branch,
+        count_of_a_mask,
+        masked_update,
+        count_of_values,
+    ),
     *(plain_table, caught_failure, caught_refusal),
 ]
 OF_PLAIN_ARRAYS = [key_of_a_dict, attribute_of_an_ndarray]
@@ -353,6 +366,33 @@ def test_a_body_prints_values(way, capsys):
     assert capsys.readouterr().out.split() == ["0.3", "-0.7", "1.1"]
 
 
+@both_ways
+def test_an_optimizer_leaves_alone_what_only_the_other_branch_uses(way):
+    first, second = pad.Parameter(1.0), pad.Parameter(1.0)
+    optimizer = pad.optim.SGD([first, second], lr=0.1, weight_decay=1.0)
+
+    @way
+    def step(x):
+        pad.cond(x > 0, lambda: first * x, lambda: second * x).backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step(np.float64(1))
+    assert_same([first, second], [0.458, 1.0])
+
+
+@both_ways
+def test_a_branch_that_lets_no_gradient_through_gives_no_graph(way):
+    w = pad.Parameter(X)
+
+    def function(x):
+        live, plain = pad.cond(x[0] > 0, lambda: (w * x, x), lambda: (w + x, -x))
+        return live.requires_grad, isinstance(plain, np.ndarray), plain
+
+    assert_same(way(function)(X), (True, True, X))
+    assert type(way(function)(X)[2]) is np.ndarray
+
+
 def test_a_refusal_counts_even_if_trusted_code_swallows_it():
     def function(x):
         return x * np.array_equal(Wrapped(x), X)
@@ -398,4 +438,4 @@ def test_explain_names_the_line_and_the_cause(construct):
     for _ in range(3):
         compiled(X)
     text = compiled.explain()
-    assert f"runs {construct} as a Python loop, since its body draws from `rng` at test_imp" in text
+    assert f"runs {construct} in Python, since its body draws from `rng` at test_imp" in text

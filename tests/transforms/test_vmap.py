@@ -68,6 +68,19 @@ def test_members_index_shared_tables_and_assign_to_their_own_copies(way):
 
 @both_ways
 @pytest.mark.usefixtures("only_traced")
+def test_members_count_into_arrays_of_their_own(way):
+    def counts(indices):
+        np.add.at(found := np.zeros_like(indices), indices, 1)
+        return found
+
+    assert way(pad.vmap(counts))(np.array([[0, 0, 1], [2, 2, 2]])).tolist() == [
+        [2, 1, 0],
+        [0, 0, 3],
+    ]
+
+
+@both_ways
+@pytest.mark.usefixtures("only_traced")
 def test_a_module_and_its_parameters(way):
     model = pad.nn.Sequential(pad.nn.Linear(3, 5), pad.nn.LayerNorm(5), pad.nn.Linear(5, 2))
     x, found = A.astype(np.float32), []
