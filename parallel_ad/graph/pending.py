@@ -80,10 +80,12 @@ class Cell:
 class Backing:
     """Memory that the user can write to, and the copy of it that the Tensor's Cell stands for."""
 
-    __slots__ = ("array", "copy")
+    __slots__ = ("array", "copy", "is_lent")
 
     def __init__(self, array: Array, copy: Array | None = None) -> None:
         self.array, self.copy = array, copy
+        #: Whether a stand-in has handed it out, after which all the views of that have memory too.
+        self.is_lent = False
 
 
 def outline_of(shape: Shape, dtype: DType) -> Array:

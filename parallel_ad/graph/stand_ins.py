@@ -18,7 +18,7 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.numpy_methods import NumPyMethods
 from parallel_ad.graph.pending import Backing, Cell, Pending, set_class
 from parallel_ad.graph.tensor import Tensor, settled
-from parallel_ad.graph.views import Link, links_to
+from parallel_ad.graph.views import Link, base_of, links_to
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OPERATORS = [*_BINARY.split(), "lt", "le", "gt", "ge", "eq", "ne"]
@@ -59,11 +59,25 @@ def memory_of(x: Value) -> Array:
         else:
             value = x._cell.value()
             x._backing = Backing(np.array(value, order="K"), value)
-        for other in links_to(x):
-            if hasattr(other, "view") and type(view := other.view()) in STAND_INS:
-                memory_of(view)
+    if (backing := getattr(owner := base_of(x), "_backing", None)) and not backing.is_lent:
+        backing.is_lent = True
+        _give_memory_to_views(owner)
     array: Array = x._backing.array
     return array
+
+
+def _give_memory_to_views(base: Value) -> None:
+    for link in links_to(base):
+        if hasattr(link, "view") and type(view := link.view()) in STAND_INS:
+            memory_of(view)
+            _give_memory_to_views(view)
+
+
+def share_backing_if_lent(view: Pending) -> None:
+    """For a new view at a pending index, which is worth computing only if a write may follow."""
+    backing = getattr(base_of(view), "_backing", None)
+    if type(view) is PendingArray and backing and backing.is_lent:
+        memory_of(view)
 
 
 def _is_scalar(x: Value) -> bool:

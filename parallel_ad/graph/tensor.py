@@ -132,7 +132,7 @@ class Tensor(NumPyMethods):
         if not isinstance(leaf := self._node, Leaf):
             raise GraphError("Only a Parameter, or a Tensor made with requires_grad, has `.grad`.")
         if (tracer := current_mode().tracer) is not None:
-            tracer.effect(partial(setattr, self, "grad"), [value])
+            tracer.effect(partial(_assign_gradient, self), [value])
             return
         if value is not None:
             value = converted(unmasked(value, "`.grad`"), leaf.dtype)
@@ -391,6 +391,11 @@ def constant(array: Array, like: Value = None) -> Tensor:
         return wrap(array, None)
     is_plain = hasattr(like, "_settled") or (isinstance(like, Tensor) and like._is_plain)
     return operand(array).detach() if is_plain else Tensor(array)  # type: ignore[no-any-return]
+
+
+def _assign_gradient(tensor: Tensor, value: Value) -> None:
+    """A copy, since every replay may give the same array."""
+    tensor.grad = value.copy() if type(value) is np.ndarray else value
 
 
 def settled(value: Value) -> Value:

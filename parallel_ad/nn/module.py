@@ -246,6 +246,7 @@ class Module(Searched):
         return self._describe(())
 
     def __getstate__(self) -> tuple[dict[str, Any], list[tuple[State, Array]]]:
+        not_replayed("copies a Module")
         # Pickle and deepcopy reach the Tensors one by one, so a step could land between two.
         tensors = list(self._named_state(whole=False).values())
         return attributes_of(self), list(zip(tensors, read_state(tensors), strict=True))

@@ -26,8 +26,11 @@ _EXCEPT = _words("""
     numpy.lib._format_impl scipy.sparse.linalg scipy.sparse._matrix_io scipy.linalg.interpolative
     scipy.linalg._sketches logging.config logging.handlers
 """)
-#: The parts of the library that draw numbers or use files, with no effect that could be replayed.
-IMPURE_PARTS = ("parallel_ad.storage.", "parallel_ad.nn.init")
+#: The parts of the library that draw, or use files, clocks or threads, which no replay repeats.
+IMPURE_PARTS = tuple(
+    f"parallel_ad.{part}"
+    for part in _words("storage. nn.init architecture.documents drawing profiling.profile testing.")
+)
 #: Functions, methods and classes of trusted modules that use the world, or a global setting.
 IMPURE = _words("""
     open input eval exec compile globals locals breakpoint __import__ memoryview get_type_hints
@@ -37,7 +40,9 @@ IMPURE = _words("""
     register
 """)
 LOGGING = _words("debug info warning warn error exception critical log getLogger getChild")
-_OUR_SETTINGS = _words("seed set_workers get_workers")
+_OUR_SETTINGS = _words("""
+    seed set_workers get_workers Engine.__init__ Engine.activate Engine.close init register
+""")
 #: Trusted methods that change their object, and functions that change an argument.
 CONTAINER_METHODS = _words("""
     add append appendleft extend extendleft insert remove pop popleft popitem clear reverse rotate
@@ -107,7 +112,7 @@ def is_impure(code: CodeType, module: str) -> bool:
         return code.co_name != "<module>"
     if module == "logging":
         return code.co_name not in (*LOGGING, "<module>")
-    return code.co_name in (_OUR_SETTINGS if is_ours(module) else IMPURE)
+    return code.co_qualname in _OUR_SETTINGS if is_ours(module) else code.co_name in IMPURE
 
 
 def is_ours(module: str) -> bool:

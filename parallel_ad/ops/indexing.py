@@ -39,7 +39,7 @@ def split_index(index: Any) -> tuple[Template, list[Value]]:
         elif isinstance(item, slice):
             bounds = item.start, item.stop, item.step
             template.append(slice(*(n if n is None else operator.index(n) for n in bounds)))
-        elif isinstance(item, np.integer) or (_is_integer(item) and known(item) is not None):
+        elif known(item) is not None if _is_integer(item) else isinstance(item, np.integer):
             template.append(int(item))
         else:
             array = item if isinstance(item, Tensor | np.ndarray) else np.asarray(item)
@@ -179,12 +179,19 @@ class IsLast(Builtin):
         return index.in_order(self.again(*index.arrays, shape=shape, template=index.template))
 
 
+def _at_traced(base: Value, index: tuple[Template, list[Value]]) -> Value:
+    template, integers = index
+    if type(base) is np.ndarray:  # NumPy gives a view for an int, but a copy for a 0-d array.
+        return base[join_index(template, map(int, integers))]
+    return Index.apply(base, *integers, template=template)
+
+
 SLICED = ViewKind(
     lambda base, template: Index.apply(base, template=template),
     lambda base, template, new: Assign.apply(base, new, template=template),
 )
 SLICED_AT_TRACED = ViewKind(
-    lambda base, index: Index.apply(base, *index[1], template=index[0]),
+    _at_traced,
     lambda base, index, new: Assign.apply(base, new, *index[1], template=index[0]),
 )
 

@@ -23,7 +23,7 @@ from parallel_ad.graph.node import Leaf, Node
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.pending import Backing, Cell, Pending, pending
 from parallel_ad.graph.pieces import become, whole
-from parallel_ad.graph.stand_ins import PendingArray, share_backing
+from parallel_ad.graph.stand_ins import PendingArray, share_backing, share_backing_if_lent
 from parallel_ad.graph.tables import Table
 from parallel_ad.graph.tensor import Parameter, Tensor, settled, visible_data
 from parallel_ad.graph.views import Follower, become_follower, is_followed
@@ -122,8 +122,8 @@ class Following(Call):
     def note_view(self, view: Value) -> None:
         base, stand_ins = view._link.base, current_mode().stand_ins or ()
         if view._link.kind is SLICED_AT_TRACED:
-            return
-        if base._is_pending:
+            share_backing_if_lent(view)
+        elif base._is_pending:
             share_backing(view)
         elif is_followed(base) and id(base) not in stand_ins:
             become_follower(view)
@@ -168,7 +168,7 @@ class Following(Call):
         return self.read_all(lambda: [source()], (), draws=False)[0]
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
-        operands = [self.adopt(x)._cell if isinstance(x, Tensor) else x for x in values]
+        operands = [self.adopt(x)._cell if _is_numeric(x) else x for x in values]
         self.flush()
         self.take_effect(action, operands)
 
@@ -209,6 +209,10 @@ class Following(Call):
         self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
     ) -> None:
         passes.deliver(self, gradients, receive, groups)
+
+
+def _is_numeric(x: object) -> bool:
+    return isinstance(x, Tensor) or (type(x) is np.ndarray and x.dtype.kind in "biufc")
 
 
 if extension:
