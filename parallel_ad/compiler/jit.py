@@ -25,6 +25,7 @@ from parallel_ad.graph.randomness import in_key_stream
 from parallel_ad.graph.tensor import Tensor, resolved
 from parallel_ad.native import extension
 from parallel_ad.observation import Observation
+from parallel_ad.threads.signals import raise_if_signalled
 
 _take_shortcut = extension.take_shortcut if extension else lambda *_: NotImplemented
 # Following costs about this much for each value of a call, and to copy a byte of its constants.
@@ -92,6 +93,7 @@ class Compiled:
 
     def _starts_again(self, variant: Variant, error: Exception) -> bool:
         """The function may catch the error, or may have none."""
+        raise_if_signalled(error)
         if not variant.may_start_again(error):
             return False
         variant.hits -= 1

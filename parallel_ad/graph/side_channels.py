@@ -18,6 +18,7 @@ from parallel_ad.graph.exposure import checksum, owner_of
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.rule_code import reads_of
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.threads.signals import raise_if_signalled
 
 if TYPE_CHECKING:
     from parallel_ad.graph.operation import Operation
@@ -92,7 +93,8 @@ class SideChannels:
             attributes = dict(vars(twin))
             with changed_mode(tracer=None, watcher=None), np.errstate(all="ignore"):
                 twin.forward(*inputs)
-        except Exception:
+        except Exception as error:
+            raise_if_signalled(error)
             return True
         again = [x for x in self._left_on(twin, attributes) if not _places(x, inputs)]
         return len(again) != len(self._computed) or not all(map(_same, again, self._computed))

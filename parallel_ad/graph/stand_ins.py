@@ -19,6 +19,7 @@ from parallel_ad.graph.numpy_methods import NumPyMethods
 from parallel_ad.graph.pending import Backing, Cell, Pending, set_class
 from parallel_ad.graph.tensor import Tensor, settled
 from parallel_ad.graph.views import Link, base_of, links_to
+from parallel_ad.threads.signals import raise_if_signalled
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OPERATORS = [*_BINARY.split(), "lt", "le", "gt", "ge", "eq", "ne"]
@@ -238,7 +239,9 @@ def _install(name: str, on_array: Callable[..., Value], has_operand: bool = Fals
         if self._cell.call.is_following() and (not has_operand or _is_ordinary(args[0])):
             try:
                 return on_tensor(self, *args, **options)
-            except Exception:  # NumPy can do it, or else raises the error that eager mode would.
+            except Exception as error:
+                # NumPy can do it, or else raises the error that eager mode would.
+                raise_if_signalled(error)
                 if not getattr(current_mode().tracer, "is_real", True):
                     raise
         return _on_real(on_array, self, *args, **options)

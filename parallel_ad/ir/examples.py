@@ -11,6 +11,7 @@ from parallel_ad.graph.tensor import Tensor, outline, wrap
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.indexing import Assign, Index, Scatter
+from parallel_ad.threads.signals import raise_if_signalled
 
 _TAKE_MASKS = frozenset({Index, Assign, Scatter})
 
@@ -38,9 +39,11 @@ def run_on_examples(operation: Operation, operands: Sequence[Value]) -> Value:
         try:
             return _run(operation, plain)
         except Exception as error:
+            raise_if_signalled(error)
             try:  # Only a wrong shape is an error.
                 return _run(operation, tuple(map(_harmless, plain)))
-            except Exception:
+            except Exception as second:
+                raise_if_signalled(second)
                 raise error from None
 
 

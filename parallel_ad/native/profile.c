@@ -1,6 +1,7 @@
 /* `_Hook` of observation/hook.py. It drops the library's own events without entering Python, passes
    all events on to any profiler that was there before, and stays when a watcher raises. */
 #include "references.h"
+#include "team.h"
 
 #include <structmember.h>
 
@@ -23,12 +24,34 @@ static int show(Hook *self, PyFrameObject *frame, PyObject *builtin) {
     return watchers ? 0 : -1;
 }
 
+static int raise_again(void *kept) {
+    PyObject *error = kept;
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+    return -1;
+}
+
+/* A signal's handler has raised inside a watcher. Python would run none just before a call in C, which
+   may be the release of a lock, so the exception waits for a place where it would. Only the watchers'
+   own way of stopping a run is meant for now. */
+static bool put_off_interrupt(void) {
+    if (PyThread_get_thread_ident() != main_thread) return false;
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    PyErr_NormalizeException(&kind, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    if (PyObject_HasAttrString(kind, "stops_a_run") || Py_AddPendingCall(raise_again, error) < 0)
+        return PyErr_Restore(kind, error, traceback), false;
+    Py_DECREF(kind);
+    Py_XDECREF(traceback);
+    return true;
+}
+
 static int on_event(PyObject *hook, PyFrameObject *frame, int event, PyObject *argument) {
     OWNED *kept = Py_NewRef(hook); /* What it calls may replace it. */
     Hook *self = (Hook *)kept;
     self->events++;
     if (event == PyTrace_CALL && show(self, frame, Py_None) < 0) return -1;
-    if (event == PyTrace_C_CALL && show(self, frame, argument) < 0) return -1;
+    if (event == PyTrace_C_CALL && show(self, frame, argument) < 0 && !put_off_interrupt()) return -1;
     if (!self->previous_function) return 0;
     return self->previous_function(self->previous, frame, event, argument);
 }

@@ -29,6 +29,7 @@ from parallel_ad.observation.records import (
 from parallel_ad.observation.trust import is_trusted, module_of
 from parallel_ad.observation.watching import Watch
 from parallel_ad.observation.writes import UNKNOWN, Store, Writes, writes_of
+from parallel_ad.threads.signals import raise_if_signalled
 
 T = TypeVar("T")
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -37,6 +38,8 @@ _RESUME = dis.opmap["RESUME"]
 
 class _Stop(BaseException):
     """Unwinds the body. It passes `except Exception`."""
+
+    stops_a_run = True  # For native/profile.c.
 
 
 class _Copy(Elements):
@@ -144,7 +147,8 @@ class _Speculation(Watch):
                 result = hook.watched(unless_blocked, self)
             finally:
                 hook.unobserved(undo)
-        except (_Stop, Exception):
+        except (_Stop, Exception) as error:
+            raise_if_signalled(error)
             if self.obstacle is None:
                 raise
         if self.obstacle is not None:

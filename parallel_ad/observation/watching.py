@@ -16,6 +16,7 @@ from parallel_ad.observation.code import summary_of
 from parallel_ad.observation.guards import Guards
 from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.reach import Blocked, Reach
+from parallel_ad.threads.signals import raise_if_signalled
 
 T = TypeVar("T")
 # The stack is too deep, another thread resized a container, or an object is very odd.
@@ -47,6 +48,7 @@ class Watch:
         except Blocked as blocked:
             self._meet(blocked.args[0])
         except _MISHAPS as error:
+            raise_if_signalled(error)
             self._meet(Obstacle(f"could not be observed: {error}", place_in(frame.f_code)))
 
     def lose_sight(self) -> None:
@@ -60,6 +62,7 @@ class Watch:
         except Blocked as blocked:
             self.obstacle = blocked.args[0]
         except _MISHAPS as error:
+            raise_if_signalled(error)
             self.obstacle = Obstacle(f"could not be observed: {error}", "")
 
     def _meet(self, obstacle: Obstacle) -> None:
@@ -166,6 +169,7 @@ class Observation(Watch):
             for record, key in self._reach.changes():
                 return self._reach.changing(record.name_of(key))
         except _MISHAPS as error:
+            raise_if_signalled(error)
             return Obstacle(f"could not be observed: {error}", "")
         return None
 

@@ -19,6 +19,7 @@ from parallel_ad.ir.one_point import OnePoint
 from parallel_ad.observation import Impure, speculate
 from parallel_ad.ops.failures import UnlessUnlikePython
 from parallel_ad.threads.context import context_variable
+from parallel_ad.threads.signals import raise_if_signalled
 
 T = TypeVar("T")
 #: Records a body, and gives the function that applies what it recorded.
@@ -86,6 +87,7 @@ def traced_or_looped(
         reason, place = impure.obstacle
         cause = f"its body {reason}" + f" at {place}" * bool(place)
     except excusable as error:
+        raise_if_signalled(error)
         cause = str(error).partition(". ")[0].removesuffix(".")
         if not isinstance(error, TraceError):
             cause = f"tracing it raised {type(error).__name__}: {cause}"

@@ -1,7 +1,6 @@
 """Puts one operation off: finds its entry in the tree, or records it, and makes its Tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +27,7 @@ from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.indexing import Index, Lookup
 from parallel_ad.ops.logic import Constant
+from parallel_ad.threads.signals import raise_if_signalled
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
@@ -210,8 +210,10 @@ def _record(
 ) -> Entry:
     """If made-up values do not suit the operation, the real ones decide whether it raises."""
     record = partial(_record_on, stretch.entry, kind, settings, operands, edges, codes)
-    with suppress(Exception):
+    try:
         return record(example_of)
+    except Exception as error:
+        raise_if_signalled(error)
 
     def real(cell: Cell) -> Array:
         (array,) = stretch.preview([cell.index])

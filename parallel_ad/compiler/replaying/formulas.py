@@ -14,6 +14,7 @@ from parallel_ad.arrays import DType, Value
 from parallel_ad.graph.error_state import error_state
 from parallel_ad.graph.stand_ins import TracedFloat
 from parallel_ad.graph.tensor import Tensor
+from parallel_ad.threads.signals import raise_if_signalled
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool)
 
@@ -50,7 +51,8 @@ class Derivation(NamedTuple):
                 values[place] = y = function(*operands(values))
                 if type(y) is not kind or (fits and not fits(y)):
                     return False
-        except Exception:
+        except Exception as error:
+            raise_if_signalled(error)
             return False
         return True
 

@@ -26,6 +26,7 @@ from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.pending import Cell, Pending
 from parallel_ad.ir.graph import Settings
 from parallel_ad.observation import Observation, speculate
+from parallel_ad.threads.signals import raise_if_signalled
 
 _SUM_IS_COMPENSATED = sys.version_info >= (3, 12)
 
@@ -142,6 +143,7 @@ def rehearse(
     try:
         follow(call, run, given, signature.arguments)
     except Exception as error:
+        raise_if_signalled(error)
         formulas.obstacle = formulas.obstacle or f"raised {type(error).__name__} in a rehearsal"
     finally:
         derived, call.derived = call.derived, {}

@@ -1,0 +1,25 @@
+"""Tells what a signal's handler raised, such as a timeout, from a failure of the work."""
+
+import signal
+from traceback import walk_tb
+
+_LIBRARIES = ("parallel_ad.", "numpy.")
+
+
+def raise_if_signalled(error: BaseException) -> None:
+    """For code that answers a failure by trying another way, and so would swallow the exception."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    codes = [
+        x.f_code for x in frames if not str(x.f_globals.get("__name__")).startswith(_LIBRARIES)
+    ]
+    if codes and any(_code_of(signal.getsignal(x)) in codes for x in signal.valid_signals()):
+        raise error
+
+
+def _code_of(handler: object) -> object:
+    """That of a function, a method, a `partial` or an object that can be called."""
+    while hasattr(handler, "func"):
+        handler = handler.func
+    if not hasattr(handler, "__code__") and callable(handler):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
