@@ -29,14 +29,12 @@ assert found == [getattr(pad, name) for name in names]
 """)
 
 
-def test_a_first_use_inside_a_compiled_function_costs_no_second_trace():
+def test_a_first_use_inside_a_compiled_function_does_not_delay_its_replay():
     run("""
 import numpy as np, parallel_ad as pad
-from parallel_ad.compiler.cache.traces import Traces
-traced, compile = [], Traces._compile
-Traces._compile = lambda *arguments: (traced.append(1), compile(*arguments))[1]
 function = pad.jit(lambda x: pad.stats.norm.logpdf(x))
-assert function(np.ones(2))[0] == function(np.ones(2))[0] and traced == [1]
+assert len({function(np.ones(2))[0] for _ in range(3)}) == 1
+assert "replayed: 1" in function.explain()
 """)
 
 

@@ -6,11 +6,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from parallel_ad.compiler.containers import replaced
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.following.recordings import Recordings
+from parallel_ad.compiler.following.results import eager_results
 from parallel_ad.compiler.following.running import follow
 from parallel_ad.compiler.history import History
 from parallel_ad.compiler.listing import list_graphs, list_plans
@@ -22,7 +20,6 @@ from parallel_ad.compiler.replaying.variants import Variant
 from parallel_ad.compiler.signatures import Signature, signature_of
 from parallel_ad.graph.mode import Mode, current_mode
 from parallel_ad.graph.randomness import in_key_stream
-from parallel_ad.graph.tensor import Tensor, resolved
 from parallel_ad.native import extension
 from parallel_ad.observation import Observation
 from parallel_ad.threads.signals import raise_if_signalled
@@ -121,7 +118,7 @@ class Compiled:
             ranks = tuple([(len(shape), dtype) for shape, dtype in layouts])
             if not (must_record or recordings.are_worth_recording(layouts, ranks)):
                 self._history.note("eager", "has arguments of shapes that seldom come")
-                return replaced(self._function(*args, **kwargs), _as_result)
+                return eager_results(self._function, args, kwargs)
             recordings.tree.shapes.add(layouts)
 
         journal = observation = None
@@ -205,7 +202,7 @@ class Compiled:
         return self._history.text(getattr(self, "__qualname__", type(self._function).__name__))
 
     def plan(self, *args: Any, **kwargs: Any) -> str:
-        """The tasks and instructions of a call. The function runs, without the library's effects."""
+        """A call's tasks and instructions. The function runs, without the library's effects."""
         return list_plans(self._rehearse(args, kwargs))
 
     def graph(self, *args: Any, **kwargs: Any) -> str:
@@ -236,18 +233,6 @@ def _obstacle(signature: Signature, journal: Journal, seen: Observation, values:
 
 def _must_see_operations(watcher: object) -> bool:
     return watcher is not None and not hasattr(watcher, "replayed")
-
-
-def _as_result(leaf: Any) -> Any:
-    """What a followed call would give: a new array, unless it is a Tensor that has a graph."""
-    if isinstance(leaf, Tensor):
-        node = leaf._node
-        if node and current_mode().recording and (node.operation is not None or not node.edges):
-            return leaf
-        leaf = resolved(leaf)._data
-    if type(leaf) is not np.ndarray or leaf.dtype.kind not in "biufc":
-        return leaf
-    return leaf.copy() if leaf.ndim else leaf[()]
 
 
 def jit(

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.compiler.codegen import fusion, machine
@@ -155,9 +156,9 @@ def test_layers_that_are_alike_share_their_code():
 def test_an_index_out_of_range_is_named(bad):
     index = np.zeros(len(LINE), int)
     function = pad.jit(lambda table, k: np.exp(table[k]))
-    function(LINE[:50], index)
+    replayed(function, LINE[:50], index)
     index[77_777] = bad
-    with pytest.raises(IndexError, match=f"index {bad} is not from -50 to 49"):
+    with pytest.raises(IndexError, match=f"index {bad} is out of bounds"):
         function(LINE[:50], index)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from ways import ways
 
 import parallel_ad as pad
 
@@ -34,7 +35,7 @@ def test_a_view_follows_the_steps(view, given):
         w = pad.Parameter(START)
         optimizer, argument = pad.optim.SGD([w], lr=0.02), given(w)
         step = compiled(lambda x: descend(view(x), optimizer))
-        return [step(argument), step(argument), step(w.T), w]
+        return [*(step(argument) for _ in range(3)), step(w.T), w]
 
     assert_agrees(run)
 
@@ -54,7 +55,7 @@ def test_copies_keep_the_old_values_and_a_view_without_a_graph_gains_none():
             optimizer.step()
             return copy, detached, row * 1
 
-        return [*step(), *step(), w]
+        return [*step(), *step(), *step(), w]
 
     assert_agrees(run)
 
@@ -69,7 +70,7 @@ def test_a_view_follows_running_statistics():
             layer(x)
             return first * 1
 
-        return [step(START), step(START)]
+        return [step(START) for _ in range(3)]
 
     assert_agrees(run)
 
@@ -79,24 +80,23 @@ def test_an_argument_that_the_optimizer_trains_is_read_again():
         a, b = (pad.Tensor(k * START, requires_grad=True) for k in (1, 2))
         optimizer = pad.optim.SGD([a, b], lr=0.02)
         step = compiled(lambda x: descend(x, optimizer))
-        return [*(step(x) for x in (a, a, b, a, b)), a, b]
+        return [*(step(x) for x in (a, a, a, b, a, b)), a, b]
 
     assert_agrees(run)
 
 
-def test_other_arguments_share_one_trace():
-    w, traces = pad.Parameter(START), []
+def test_other_arguments_share_one_recording():
+    w = pad.Parameter(START)
     optimizer = pad.optim.SGD([w], lr=0.02)
 
     @pad.jit
     def step(x):
-        traces.append(1)
         descend(w, optimizer)
         return x * 2
 
     for _ in range(3):
         step(pad.Tensor(START, requires_grad=True))
-    assert len(traces) == 1
+    assert ways(step).recorded == 1
 
 
 def test_two_losses_share_a_view():
@@ -109,7 +109,7 @@ def test_two_losses_share_a_view():
             for loss in [(tied**2).sum(), np.tanh(tied).sum()]:
                 loss.backward()
 
-        step()
+        step(), step(), step()
         return [w.grad]
 
     assert_agrees(run)

@@ -1,47 +1,47 @@
 import gc
 import os
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import parallel_ad as pad
+from parallel_ad.compiler import plans
+
+
+def while_compiling(monkeypatch, action):
+    optimized = plans.optimized
+    monkeypatch.setattr(plans, "optimized", lambda graph: (action(), optimized(graph))[1])
 
 
 @pytest.mark.parametrize("enabled", [True, False])
 @pytest.mark.parametrize("fails", [True, False])
-def test_the_collector_is_paused_for_a_trace_and_then_as_it_was(enabled, fails):
+def test_the_collector_is_paused_only_while_a_plan_compiles(enabled, fails, monkeypatch):
     seen = []
 
-    @pad.jit
-    def function(x):
+    def note():
         seen.append(gc.isenabled())
-        return x.item() if fails else -x
+        if fails:
+            raise MemoryError
 
+    while_compiling(monkeypatch, note)
     gc.enable() if enabled else gc.disable()
     try:
-        try:
-            function(np.ones(()))
-        except pad.TraceError:
-            assert fails
-        assert (seen, gc.isenabled()) == ([False], enabled)
+        with pytest.raises(MemoryError) if fails else nullcontext():
+            pad.jit(lambda x: seen.append(gc.isenabled()) or -x)(np.ones(2))
+        assert (seen, gc.isenabled()) == ([enabled, False], enabled)
     finally:
         gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_forked_during_another_threads_trace_collects():
-    tracing, forked = threading.Event(), threading.Event()
-
-    @pad.jit
-    def function(x):
-        tracing.set()
-        forked.wait(60)
-        return -x
-
-    thread = threading.Thread(target=function, args=(np.ones(2),))
+def test_a_child_forked_while_another_thread_compiles_collects(monkeypatch):
+    compiling, forked = threading.Event(), threading.Event()
+    while_compiling(monkeypatch, lambda: (compiling.set(), forked.wait(60)))
+    thread = threading.Thread(target=pad.jit(np.negative), args=(np.ones(2),))
     thread.start()
-    assert tracing.wait(60)
+    assert compiling.wait(60)
     if (child := os.fork()) == 0:
         os._exit(0 if gc.isenabled() else 1)
     forked.set()

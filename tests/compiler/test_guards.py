@@ -1,8 +1,9 @@
-"""A compiled function follows the Python values that it reads, and no others."""
+"""A replay depends on the Python values that its function reads, and on no others."""
 
 import argparse
 import array
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -10,31 +11,20 @@ import gc
 import pickle
 import threading
 import types
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from ways import replayed, ways
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.compiler.cache.traces import MAX_TRACES, PATIENCE
+from parallel_ad.compiler.replaying.replays import MOST_VARIANTS
 
-pytestmark = pytest.mark.filterwarnings("error:jit")
 X = np.linspace(1, 2, 3)
 SCALE = 2
-
-
-def compiled_with_count(function):
-    runs = []
-
-    def counting(*args, **kwargs):
-        runs.append(1)
-        return function(*args, **kwargs)
-
-    return pad.jit(counting), runs
 
 
 def plain(value):
@@ -195,53 +185,50 @@ def cases():
 
 
 @pytest.mark.parametrize("name", [name for name, *_ in cases()])
-def test_a_change_is_followed_and_an_equal_value_is_no_change(name):
+def test_a_change_is_noticed_and_then_replayed_in_turn(name):
     function, change = next(case[1:] for case in cases() if case[0] == name)
-    compiled, runs = compiled_with_count(function)
+    compiled = pad.jit(function)
     for value in (2, 1000, 1001):
         change(value)
         assert_allclose(plain(compiled(X)), plain(function(X)))
-        traces = len(runs)
-        assert_allclose(plain(compiled(X + 1)), plain(function(X + 1)))
-        assert len(runs) == traces
+        assert_allclose(plain(replayed(compiled, X + 1)), plain(function(X + 1)))
 
 
-def test_fresh_but_equal_values_do_not_trace_again():
+def test_fresh_but_equal_values_are_no_change():
     model = Gain()
-    compiled, runs = compiled_with_count(lambda x: model(x) * len(model.label) * model.pair[0])
-    for _ in range(3):
+    compiled = pad.jit(lambda x: model(x) * len(model.label) * model.pair[0])
+    for _ in range(5):
         model.gain, model.label, model.pair = int("1000"), "ab".upper(), (float("1.5"), np.nan)
         assert_allclose(compiled(X), X * 3000)
-    assert len(runs) == 1
+    assert ways(compiled).replayed == 3
 
 
 def test_objects_passed_as_arguments_are_guarded():
-    compiled, runs = compiled_with_count(lambda x, config, model: model(x) * config.scale)
+    compiled = pad.jit(lambda x, config, model: model(x) * config.scale)
     for config in (Config(), types.SimpleNamespace(scale=2)):
         model = Gain()
-        assert_allclose(compiled(X, config, model), X * 4)
+        assert_allclose(replayed(compiled, X, config, model), X * 4)
         config.scale, model.gain = 3, 5
-        assert_allclose([compiled(X, config, model), compiled(X, config, model)], [X * 15] * 2)
-    assert len(runs) == 4
+        assert_allclose(compiled(X, config, model), X * 15)
 
 
-def test_what_is_never_read_causes_no_trace():
-    model, log = nn.Sequential(Gain(), nn.Linear(3, 1)), {"scale": 2, "step": 0}
-    optimizer, model.step = pad.optim.SGD(model.parameters(), lr=0.01), 0
+def test_what_is_never_read_does_not_end_a_replay():
+    model, config = nn.Sequential(Gain(), nn.Linear(3, 1)), Config()
+    optimizer, config.epoch = pad.optim.SGD(model.parameters(), lr=0.01), 0
 
+    @pad.jit
     def step(x):
-        (model(x).sum() * log["scale"] + sum((p * p).sum() for p in model.parameters())).backward()
+        (model(x).sum() * config.scale).backward()
         optimizer.step()
 
-    compiled, runs = compiled_with_count(step)
-    for k in range(1, 5):
-        compiled(X)
-        model.step = model[0].steps = log["step"] = k
+    for k in range(1, 6):
+        step(X)
+        config.epoch = model[0].steps = k
         model[0].history.append(k)
-    assert len(runs) == 1
+    assert ways(step).replayed == 3
 
 
-def test_counting_calls_counts_traces():
+def test_counting_calls_counts_calls():
     calls, counts, n, state, notes = [], {"f": 0}, 0, Config(0), []
 
     def note(log):
@@ -257,37 +244,37 @@ def test_counting_calls_counts_traces():
         note(notes)
         return x
 
-    for _ in range(3):
+    for _ in range(5):
         function(X)
-    assert (len(calls), counts["f"], n, state.scale, len(notes)) == (1, 1, 1, 1, 1)
+    assert (len(calls), counts["f"], n, state.scale, len(notes)) == (5, 5, 5, 5, 5)
 
 
 def test_floats_and_arrays_that_are_always_new_become_inputs():
     model, batch = Gain(), X
-    compiled, runs = compiled_with_count(lambda x: model(x) + np.exp(batch))
+    compiled = pad.jit(lambda x: model(x) + np.exp(batch))
     for k in range(20):
         model.gain, batch = k / 7, (X + k / 9).astype("f4")
         result = compiled(X.astype("f4"))
         assert_allclose(result, X * model.gain + np.exp(batch), rtol=1e-5)
         assert result.dtype == np.float32
-    assert len(runs) == 2
+    assert ways(compiled).recorded == 2
 
 
 @pytest.mark.parametrize("size", [3, 300_000])
 @pytest.mark.parametrize("pack", [lambda a: a, lambda a: a[::-1]])
 def test_numpy_calls_on_an_array_that_changes_in_place(size, pack):
     tables = (pack(np.zeros(size)),)
-    compiled, runs = compiled_with_count(lambda x: x * np.exp(tables[0]).sum())
+    compiled = pad.jit(lambda x: x * np.exp(tables[0]).sum())
     for k in range(12):
-        tables[0][1] = k
+        tables[0][1] = k // 3
         assert_allclose(compiled(X), X * np.exp(tables[0]).sum())
-    assert len(runs) <= 2
+    assert ways(compiled).recorded == 2
 
 
 def test_a_branch_on_an_array_that_changes_in_place():
     flags = np.zeros(2)
     compiled = pad.jit(lambda x: x * 2 if flags.tolist()[0] else x)
-    for flag in (0, 1, 0, 1):
+    for flag in (0, 0, 0, 1, 1, 1, 0, 1):
         flags[0] = flag
         assert_allclose(compiled(X), X * (1 + flag))
 
@@ -307,50 +294,33 @@ def test_another_thread_never_sees_a_stand_in():
     assert list(map(type, seen)) == [float] * 3
 
 
-def test_tracing_again_and_again_warns_once_and_then_runs_eagerly():
-    model = Gain()
-    compiled, runs = compiled_with_count(lambda x: model(x) * isinstance(x, pad.Tensor))
-    with pytest.warns(RuntimeWarning, match="`model.gain` keeps changing") as caught:
-        for model.gain in range(1, 30):
-            assert_allclose(compiled(X), X * model.gain * (model.gain <= PATIENCE))
-    assert len(caught) == 1 and caught[0].filename == __file__
-    assert_allclose([compiled(X), compiled(X)], [X * 29] * 2)
-    assert len(runs) == 30
-
-
-def test_the_warning_names_an_argument():
-    compiled = pad.jit(lambda x, power: x**power)
-    with pytest.warns(RuntimeWarning, match="argument `power`"):
-        for power in range(PATIENCE + 1):
-            compiled(X, power)
-
-
-def test_a_new_model_for_each_long_fold_gives_no_warning():
+def test_a_new_model_for_each_long_fold_is_replayed():
     compiled = pad.jit(lambda x: model(x))
-    for fold in range(2 * PATIENCE):
+    for fold in range(16):
         model = Gain(fold)
         assert_allclose([compiled(X) for _ in range(30)], [X * fold] * 30)
+    assert ways(compiled).replayed >= 16 * 27
 
 
 @pytest.mark.parametrize("as_argument", [False, True])
-def test_a_dead_models_trace_goes_with_it(as_argument):
+def test_a_dead_models_replay_goes_with_it(as_argument):
     compiled = pad.jit((lambda m: m(X)) if as_argument else lambda _: model(X))
     model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
     weight = weakref.ref(model[0].weight)
-    compiled(model if as_argument else None)
+    replayed(compiled, model if as_argument else None)
     model = None
     gc.collect()
     assert weight() is None
 
 
-def test_stale_traces_are_bounded():
-    warnings.filterwarnings("ignore", "jit")
-    compiled, weights = pad.jit(lambda: (w * 2).sum().backward()), []
-    for _ in range(MAX_TRACES + 10):
-        w = pad.Parameter(X)
-        weights.append(weakref.ref(w))
-        compiled(), compiled()
+def test_stale_replays_are_bounded():
+    compiled, weights = pad.jit(lambda w: (w * 2).sum().backward()), []
+    for _ in range(MOST_VARIANTS + 10):
+        weights.append(weakref.ref(w := pad.Parameter(X)))
+        for _ in range(4):
+            compiled(w)
     gc.collect()
+    assert ways(compiled).replayed > MOST_VARIANTS
     assert weights[0]() is None
 
 
@@ -362,38 +332,29 @@ class Protocol:
         return self.values
 
 
-class Packed:
-    def __init__(self, values):
-        self.values = values
-
-    def __dlpack__(self, **options):
-        return self.values.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.values.__dlpack_device__()
-
-
 @pytest.mark.parametrize(
     "foreign",
     [
         Protocol,
-        Packed,
         lambda x: array.array("d", x),
         memoryview,
         lambda x: pytest.importorskip("torch").from_numpy(x),
         lambda x: pytest.importorskip("pandas").Series(x),
     ],
 )
-def test_foreign_arrays_are_inputs(foreign):
-    compiled, runs = compiled_with_count(lambda batch: np.sin(batch["x"]))
-    for k in range(3):
-        assert_allclose(compiled({"x": foreign(X + k)}), np.sin(X + k))
-    assert len(runs) == 1
+def test_foreign_arrays_become_inputs_where_they_meet_a_tensor(foreign):
+    w = pad.Parameter(X)
+    compiled = pad.jit(lambda batch: np.sin(w * batch["x"]).detach())
+    for k in range(4):
+        assert_allclose(compiled({"x": foreign(X + k)}), np.sin(X * (X + k)))
+    assert ways(compiled).recorded == 1
 
 
-def test_an_argument_that_cannot_be_watched_is_refused():
-    with pytest.raises(TypeError, match="type set"):
-        pad.jit(len)({1})
+def test_any_object_may_be_an_argument():
+    compiled, members = pad.jit(lambda x, members: x * len(members)), {1}
+    assert_allclose(replayed(compiled, X, members), X)
+    members.add(2)
+    assert_allclose(compiled(X, members), 2 * X)
 
 
 @pad.jit
@@ -405,7 +366,7 @@ def decorated(x):
 def test_a_module_that_holds_compiled_functions_can_be_copied(duplicate):
     model = Gain()
     model.fast, model.other = pad.jit(model.forward), decorated
-    model.fast(X)
+    replayed(model.fast, X)
     twin = duplicate(model)
     twin.gain = 5
     assert_allclose([twin.fast(X), model.fast(X), copy.copy(model).fast(X)], [X * 5, X * 2, X * 2])
@@ -431,12 +392,15 @@ def test_guards_hold_while_other_threads_change_the_rest():
     assert_allclose(results, [X * 2] * 50)
 
 
-def test_a_thread_local_value_makes_it_run_eagerly():
-    local = threading.local()
-    scaled = pad.jit(lambda x: x * local.scale)
-    with pytest.warns(RuntimeWarning, match="each thread has its own `local.scale`"):
-        for local.scale in 2, 3:
-            assert_allclose(scaled(X), X * local.scale)
+def test_thread_locals_and_context_variables_are_read_at_every_call():
+    local, variable = threading.local(), contextvars.ContextVar("variable")
+    by_thread, by_context = (
+        pad.jit(lambda x: x * local.scale),
+        pad.jit(lambda x: x * variable.get()),
+    )
+    for local.scale in 2, 2, 2, 3:
+        variable.set(local.scale)
+        assert_allclose([by_thread(X), by_context(X)], [X * local.scale] * 2)
 
 
 def test_a_float_argument_has_a_floats_text():
@@ -447,6 +411,6 @@ def test_a_float_argument_has_a_floats_text():
 def test_a_layer_that_is_read_by_name_may_be_replaced():
     model = nn.Sequential({"body": nn.ReLU(), "head": nn.Identity()})
     compiled = pad.jit(lambda x: model.head(x))
-    assert compiled(-np.ones(1)) == -1
+    assert replayed(compiled, -np.ones(1)) == -1
     model.head = nn.ReLU()
     assert compiled(-np.ones(1)) == 0

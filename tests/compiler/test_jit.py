@@ -1,48 +1,28 @@
-"""What a compiled function reads at each call, what it freezes, and what it refuses."""
+"""What a compiled function reads at each call, and what it gives, followed and replayed."""
 
-import contextvars
-import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from ways import replayed, ways
 
 import parallel_ad as pad
-from parallel_ad.compiler.cache.traces import MAX_TRACES
+from parallel_ad.compiler import plans
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 
 
-def counted(function):
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        wrapper.traces += 1
-        return function(*args, **kwargs)
-
-    wrapper.traces = 0
-    return wrapper
-
-
-def test_traces_again_only_for_a_new_signature():
-    function = counted(lambda x, scale, power=1: (x * scale) ** power)
-    compiled = pad.jit(function)
-    for scale in (1.0, 2.0):
+def test_it_records_again_only_for_other_arithmetic():
+    compiled = pad.jit(lambda x, scale, power=1: (x * scale) ** power)
+    for scale in np.arange(4.0):
         assert_allclose(compiled(X + scale, scale), (X + scale) * scale)
-    assert function.traces == 1
+    assert (ways(compiled).recorded, ways(compiled).replayed) == (1, 2)
     assert compiled(X.astype("f4"), 2.0).dtype == np.float32
     assert_allclose(compiled(X[0], 2.0), X[0] * 2)
     assert_allclose(compiled(X, 2.0, power=3), (X * 2) ** 3)
-    assert function.traces == 4
-
-
-def test_the_cache_is_bounded():
-    function = counted(lambda x, n: x + n)
-    compiled = pad.jit(function, always=True)
-    for n in [*range(MAX_TRACES + 1), MAX_TRACES, 0]:
-        assert compiled(1.0, n) == n + 1
-    assert function.traces == MAX_TRACES + 2
+    assert ways(compiled).recorded == 4
 
 
 def test_floats_keep_numpys_promotion():
@@ -66,7 +46,7 @@ def test_closed_over_arrays_are_read_at_every_call(view):
     array = X.copy()
     seen = view(array)
     compiled = pad.jit(lambda s: s * seen + pad.nn.sigmoid(seen))
-    compiled(1.0)
+    replayed(compiled, 2.0)
     array += 5
     assert_allclose(compiled(2.0), 2 * seen + pad.nn.sigmoid(seen))
 
@@ -74,13 +54,13 @@ def test_closed_over_arrays_are_read_at_every_call(view):
 def test_closed_over_arrays_given_to_linalg_are_read_at_every_call():
     a = np.eye(2)
     compiled = pad.jit(lambda b: pad.linalg.solve_triangular(a, b) * np.broadcast_to(2.0, 3))
-    compiled(X)
+    replayed(compiled, X)
     a *= 2
     assert_allclose(compiled(X), X)
 
 
 def test_a_view_of_a_float_is_an_array():
-    assert_allclose(pad.jit(lambda x, s: x * np.broadcast_to(s, 3))(X, 2.0), 2 * X)
+    assert_allclose(replayed(pad.jit(lambda x, s: x * np.broadcast_to(s, 3)), X, 2.0), 2 * X)
 
 
 def test_an_array_that_the_function_refills():
@@ -91,13 +71,13 @@ def test_an_array_that_the_function_refills():
             total = total + (k + 1) * (x @ picker)
         return total
 
-    assert_allclose(pad.jit(function)(X), function(X))
+    assert_allclose([compiled(X) for compiled in [pad.jit(function)] * 3], [function(X)] * 3)
 
 
 def test_parameters_are_read_at_every_call_even_with_a_new_shape():
     w = pad.Parameter(np.ones(3))
-    compiled = pad.no_grad()(pad.jit(lambda s: (w * s).sum()))
-    assert compiled(2.0) == 6
+    compiled = pad.jit(pad.no_grad()(lambda s: (w * s).sum()))
+    assert replayed(compiled, 2.0) == 6
     w.data = np.full(3, 2.0)
     assert compiled(2.0) == 12
     w.data = np.ones(5, "f4")
@@ -108,7 +88,7 @@ def test_arguments_of_any_layout():
     compiled = pad.jit(lambda x: np.tanh(x) @ x.T)
     unaligned = np.frombuffer(b"\0" + X.tobytes(), offset=1).reshape(2, 3)
     for x in (X, np.asfortranarray(X), X[::-1], X.astype(">f8"), unaligned, X[:0]):
-        assert_allclose(compiled(x), np.tanh(x) @ x.T)
+        assert_allclose([compiled(x), replayed(compiled, x)], [np.tanh(x) @ x.T] * 2)
 
 
 def test_outputs_are_fresh_arrays():
@@ -119,7 +99,7 @@ def test_outputs_are_fresh_arrays():
         y = x + 1
         return [x, y, y, y.T, y[0], closed]
 
-    arrays = [X, closed, *compiled(X), *compiled(X)]
+    arrays = [X, closed, *compiled(X), *replayed(compiled, X), *compiled(X)]
     for k, array in enumerate(arrays):
         assert type(array) is np.ndarray and array.flags.writeable
         assert not any(np.shares_memory(array, other) for other in arrays[:k])
@@ -128,43 +108,44 @@ def test_outputs_are_fresh_arrays():
 @pytest.mark.parametrize(
     "read",
     [
-        lambda x, w: x.data,
+        lambda x, w: (x * w).data,
         lambda x, w: x.sum().item(),
         lambda x, w: 1 if x.sum() > 0 else 0,
         lambda x, w: np.asarray(x),
         lambda x, w: w.data,
         lambda x, w: w.grad,
-        lambda x, w: object(),
     ],
 )
-def test_reading_a_traced_value_is_refused(read):
-    with pytest.raises(pad.TraceError, match="jit"):
-        pad.jit(read)(X, pad.Parameter(X))
+def test_a_function_that_reads_a_value_is_followed(read):
+    compiled, w = pad.jit(read), pad.Parameter(X)
+    for k in 1, 2, 3, -4:
+        w.data, w.grad = X * k, X - k
+        assert_array_equal(compiled(X + k, w), read(X + k, w))
+    assert ways(compiled).followed == 4
 
 
-def test_traced_values_cannot_escape():
+def test_a_value_that_the_function_keeps_can_be_used_later():
     kept = []
-    pad.jit(lambda x: kept.append(x * 2))(X)
-    for use in (lambda: kept[0] + 1, lambda: pad.jit(lambda x: x + kept[0])(X)):
-        with pytest.raises(pad.TraceError, match="jit"):
-            use()
+    keep = pad.jit(lambda x: kept.append(x * 2))
+    for k in range(3):
+        keep(X + k)
+        assert_array_equal(kept[k] + 1, (X + k) * 2 + 1)
+    assert_array_equal(pad.jit(lambda x: x + kept[0])(X), 3 * X)
 
 
-def test_a_shape_that_depends_on_values_is_right_or_an_error():
+def test_a_shape_may_depend_on_values():
     compiled = pad.jit(lambda x: x[x > 0].mean())
-    assert_allclose(compiled(X), 0.6)
-    assert_allclose(compiled(-2 * X), 1.2)
-    with pytest.raises(pad.TraceError, match="jit"):
-        compiled(X + 5)
+    for x in X, X, X, -2 * X, X + 5, X:
+        assert_allclose(compiled(x), x[x > 0].mean())
 
 
 def test_bad_indices_and_pivots_are_refused_at_replay():
     pick = pad.jit(lambda x, index: x[index])
-    pick(X, np.array([0]))
+    replayed(pick, X, np.array([0]))
     with pytest.raises(IndexError):
         pick(X, np.array([10**9]))
     solve = pad.jit(lambda pivots: pad.linalg.lu_solve((np.eye(2), pivots), X))
-    assert_allclose(solve(np.array([0, 1])), X)
+    assert_allclose(replayed(solve, np.array([0, 1])), X)
     with pytest.raises(ValueError, match="pivots"):
         solve(np.array([0, 10**6]))
 
@@ -176,9 +157,9 @@ def test_dropout_draws_what_eager_would():
     x, masks = np.ones(200), []
     for run in (function, pad.jit(function)):
         pad.seed(3)
-        masks.append([run(x), run(x)])
+        masks.append([run(x) for _ in range(4)])
     assert_array_equal(*masks)
-    assert not np.array_equal(*masks[1])
+    assert not np.array_equal(*masks[1][2:])
 
 
 def test_a_training_step_follows_eager():
@@ -221,6 +202,7 @@ def test_a_result_keeps_its_graph(unit):
     for run in (function, pad.jit(function)):
         w = pad.Parameter(X.T * unit)
         batch = X.copy()
+        run(batch), run(batch)
         first, _, _ = run(batch)
         batch += 1
         second, penalty, _ = run(batch)
@@ -254,8 +236,6 @@ class Scaled(pad.Operation):
 def test_a_users_operation_gets_a_fresh_node_and_ndarrays():
     log = []
     compiled = pad.jit(pad.grad(lambda x, scale: Scaled.apply(x, scale, log=log)[0].sum()))
-    compiled(X, 1.0)
-    log.clear()
     for scale in (2.0, 3.0):
         assert_allclose(compiled(X + 1, scale), scale * np.exp((X + 1) * scale))
     nodes = [entry[0] for entry in log]
@@ -284,36 +264,45 @@ class SavesSlope(pad.Operation):
 def test_other_saved_arrays_are_fresh_but_cannot_be_differentiated():
     first = pad.grad(SavesSlope.apply)
     compiled = pad.jit(first)
-    assert_allclose([compiled(0.1), compiled(0.7)], np.cos([0.1, 0.7]))
+    assert_allclose(list(map(compiled, X[0])), np.cos(X[0]))
     with pytest.raises(pad.GraphError, match="SavesSlope"):
         pad.jit(pad.grad(first))(0.1)
 
 
-def test_users_operations_overlap():
-    barrier, armed = threading.Barrier(2, timeout=20), []
+def test_the_rules_of_users_operations_overlap():
+    barrier = threading.Barrier(2, timeout=20)
 
     class Meets(pad.Operation):
         def forward(self, x):
-            if armed:
-                barrier.wait()
             return x + 1
 
-    compiled = pad.jit(lambda x: Meets.apply(x) + Meets.apply(2 * x))
+        def backward(self, grad):
+            barrier.wait()
+            return grad
+
+    compiled = pad.jit(pad.grad(lambda x: (Meets.apply(x) + Meets.apply(2 * x)).sum()))
     with pad.Engine(2):
+        assert_allclose([compiled(X) for _ in range(3)], 3)
+
+
+def test_check_finds_a_plan_that_differs_from_eager_mode(monkeypatch):
+    compiled = pad.jit(lambda x: np.sin(x) + 1, check=True)
+    for _ in range(3):
         compiled(X)
-        armed.append(True)
-        assert_allclose(compiled(X), 3 * X + 2)
-
-
-@pytest.mark.parametrize("value", [2.0, np.ones(3)])
-def test_check_finds_what_was_frozen(value):
-    hidden = contextvars.ContextVar("hidden", default=value)
-    compiled = pad.jit(lambda x: pad.nn.dropout(x) + hidden.get(), check=True)
-    compiled(X)
-    compiled(X + 1)
-    hidden.set(value * 3)
+    assert ways(compiled).followed == 3
+    monkeypatch.setattr(plans, "optimized", lambda graph: graph.giving(graph.steps[0].outputs))
     with pytest.raises(pad.TraceError, match="check=True"):
-        compiled(X)
+        compiled(X[0])
+
+
+def test_an_operation_that_rejects_made_up_values_is_recorded_on_real_ones():
+    def function(x, weights):
+        return np.quantile(x, 0.5, 1, method="inverted_cdf", weights=weights + 0)
+
+    weights = np.array([1, 0, 3])
+    assert_array_equal(replayed(pad.jit(function), X, weights), function(X, weights))
+    with pytest.raises(ValueError, match="eights"):
+        pad.jit(function)(X, -weights)
 
 
 def test_check_applies_effects_once():

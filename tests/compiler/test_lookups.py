@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.native import extension
@@ -44,7 +45,7 @@ def test_any_index_gives_numpys_values_and_their_gradient(seed):
             y = x.transpose(axes)[index]
             return (y * weights).sum(), y
 
-        (_, y), gradient = pad.jit(pad.value_and_grad(loss, has_aux=True))(x, weights)
+        (_, y), gradient = replayed(pad.jit(pad.value_and_grad(loss, has_aux=True)), x, weights)
         expected = np.zeros_like(x)
         np.add.at(expected.transpose(axes), index, weights)
         np.testing.assert_array_equal(y, picked, strict=True, err_msg=str(index))
@@ -79,8 +80,8 @@ def test_an_index_out_of_range_is_named_and_changes_no_gradient(bad, count):
     table, rows = pad.Parameter(np.ones((40, 16))), np.zeros(count, np.int64)
     step = pad.jit(lambda rows: table[rows].sum().backward())
     with pad.Engine(2):
-        step(rows)
-        with pytest.raises(IndexError, match=f"index {bad} is not from -40 to 39"):
-            step(np.append(rows[1:], bad))
-        step(rows)
-    assert table.grad.sum() == 2 * count * 16
+        for message in "out of bounds", "not from -40 to 39":  # Followed, and then replayed.
+            with pytest.raises(IndexError, match=f"index {bad} is {message}"):
+                step(np.append(rows[1:], bad))
+            replayed(step, rows)
+    assert table.grad.sum() == 6 * count * 16

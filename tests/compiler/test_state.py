@@ -1,22 +1,21 @@
-"""What a compiled function writes and draws is replayed, and comes out as in eager mode."""
+"""What a compiled function writes and draws comes out as in eager mode."""
 
 import collections
 import dataclasses
 import functools
 import random
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import scipy.stats
 from numpy.testing import assert_allclose
+from ways import ways
 
 import parallel_ad as pad
 from parallel_ad import nn
 from parallel_ad.graph import trees
 
-pytestmark = pytest.mark.filterwarnings("error:jit")
 X = np.linspace(1, 2, 3, dtype=np.float32)
 
 
@@ -172,14 +171,8 @@ def state_of(model):
 
 
 def compare(forward, calls=6):
-    """Returns how often the compiled function's Python ran."""
-    ours, theirs, runs = Keeper(), Keeper(), []
-
-    @pad.jit
-    def compiled(x):
-        runs.append(1)
-        return forward(ours, x)
-
+    ours, theirs = Keeper(), Keeper()
+    compiled = pad.jit(functools.partial(forward, ours))
     for k in range(calls):
         got, expected = plain(compiled(X + k)), plain(forward(theirs, X + k))
         assert_allclose(got, expected, rtol=1e-5)
@@ -189,7 +182,7 @@ def compare(forward, calls=6):
         for ours_now, theirs_now in zip(got, expected, strict=True):
             assert_allclose(ours_now, theirs_now, rtol=1e-5)
     assert (type(ours.count), type(ours.total), type(ours.buffer)) == (int, float, nn.Buffer)
-    return len(runs)
+    return ways(compiled)
 
 
 @pytest.mark.parametrize(
@@ -200,8 +193,9 @@ def compare(forward, calls=6):
         *(draws, draws_around_values),
     ],
 )
-def test_state_is_replayed(forward):
-    assert compare(forward) <= 3
+def test_changing_state_needs_few_recordings(forward):
+    found = compare(forward, calls=8)
+    assert found.recorded <= 4 and not found.eager
 
 
 @pytest.mark.parametrize(
@@ -211,10 +205,8 @@ def test_state_is_replayed(forward):
         *(branches_on_a_draw, shuffles),
     ],
 )
-def test_what_cannot_be_replayed_is_right_and_warns_once(forward):
-    with pytest.warns(RuntimeWarning, match="jit.*`(self|ours)") as caught:
-        compare(forward, calls=12)
-    assert len(caught) == 1
+def test_state_that_steers_the_function_is_followed(forward):
+    assert compare(forward, calls=12).followed == 12
 
 
 def test_an_update_in_place_keeps_the_array():
@@ -250,16 +242,15 @@ def test_state_in_a_cell():
     assert_allclose([mean(X * k) for k in (1, 3, 5)], [X, X * 2, X * 3])
 
 
-def test_a_failed_call_and_a_plan_leave_the_state_alone():
+def test_a_failed_call_leaves_the_state_as_eager_mode_would():
     model = Keeper()
-    pad.jit(functools.partial(counters, model)).plan(X)
     with pytest.raises(ValueError, match="shape"):
-        pad.jit(functools.partial(assigned, model))(np.ones(4))
-    assert type(model.count) is int and model.count == 0
+        pad.jit(lambda x: only_written(model, x) + assigned(model, x))(np.ones(4))
     assert type(model.array) is np.ndarray and not model.array.any()
+    assert_allclose(model.hidden, np.full(4, 2))
 
 
-def test_threads_that_trace_together_meet_no_stand_ins():
+def test_threads_may_share_state():
     model = Keeper()
     compiled = pad.jit(lambda x: only_written(model, x) + assigned(model, x) * 0)
     with ThreadPoolExecutor(6) as pool:
@@ -283,13 +274,13 @@ GLOBAL_RNG = np.random.default_rng()
 )
 @pytest.mark.parametrize("check", [False, True])
 def test_draws_come_from_each_calls_generator(function, check):
-    results, runs = [], []
-    for run in (function, pad.jit(lambda *args: runs.append(1) or function(*args), check=check)):
+    results = []
+    for run in (function, pad.jit(function, check=check)):
         np.random.seed(1)
         GLOBAL_RNG.bit_generator.state = np.random.PCG64(2).state
         results.append([run(X, np.random.default_rng(seed)) for seed in range(4)])
     assert_allclose(*results, rtol=1e-6)
-    assert len(runs) == (5 if check else 1)
+    assert not ways(run).replayed
 
 
 def test_draws_from_a_random_state():
@@ -307,21 +298,19 @@ def reseeds(x):
     "function",
     [lambda x: x * random.random(), lambda x: x * scipy.stats.norm.rvs(size=3), reseeds],
 )
-def test_other_draws_run_eagerly(function):
+def test_other_draws_are_made_at_every_call(function):
     results = []
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):
-        for run in (function, pad.jit(function)):
-            random.seed(0), np.random.seed(0)
-            results.append([run(X) for _ in range(3)])
-    assert_allclose(*results)
+    for run in (function, pad.jit(function)):
+        random.seed(0), np.random.seed(0)
+        results.append([[*run(X), np.random.rand()] for _ in range(4)])
+    assert_allclose(*results, rtol=1e-6)
 
 
-def test_an_iterator_and_an_unseeded_generator_run_eagerly():
+def test_an_iterator_and_an_unseeded_generator_move_on():
     batches = iter(range(9))
     for function in (lambda: X * next(batches), lambda: X * np.random.default_rng().random()):
         compiled = pad.jit(function)
-        with pytest.warns(RuntimeWarning, match="runs eagerly"):
-            assert len({compiled()[0] for _ in range(3)}) == 3
+        assert len({compiled()[0] for _ in range(5)}) == 5
 
 
 def world():
@@ -376,5 +365,4 @@ def test_random_changes_between_calls(seed):
                 changes[r.integers(len(changes))](r)
             yield plain(step(r.random(3)))
 
-    warnings.filterwarnings("ignore", "jit")
     assert_allclose(list(losses(pad.jit)), list(losses(lambda step: step)), rtol=1e-5)

@@ -4,21 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from ways import ways
 
 import parallel_ad as pad
-from parallel_ad.compiler.cache.recurrence import WORTHWHILE_CALLS
-from parallel_ad.compiler.cache.traces import LEAST_PATIENCE, PATIENCE
-from parallel_ad.compiler.trace import Trace
-
-pytestmark = pytest.mark.filterwarnings("ignore:jit")
+from parallel_ad.compiler import plans
+from parallel_ad.compiler.following.recordings import LEAST_PATIENCE, PATIENCE, WORTHWHILE_CALLS
 
 
 def summing(depth=1, **options):
-    """A compiled function, and the lengths that it has been traced for."""
+    """A compiled function, and the lengths for which it did not run eagerly."""
     traced = []
 
     def function(x):
-        if isinstance(x, pad.Tensor):
+        if isinstance(x, pad.Tensor) and len(x) not in traced:
             traced.append(len(x))
         for _ in range(depth):
             x = x + 1
@@ -35,7 +33,7 @@ def test_lengths_that_pass_by_run_eagerly(depth, traces):
     assert traced == list(range(1, traces + 1))
 
 
-def test_a_length_that_stays_is_traced_and_then_a_last_short_batch_at_once():
+def test_a_length_that_stays_is_compiled_and_then_a_last_short_batch_at_once():
     compiled, traced = summing()
     for n in [*range(1, 30), *[50] * (2 * WORTHWHILE_CALLS), 40]:
         compiled(np.zeros(n))
@@ -47,7 +45,7 @@ def multiplying():
     traced, w = [], np.eye(128, dtype=np.float32)
 
     def function(x):
-        if isinstance(x, pad.Tensor):
+        if isinstance(x, pad.Tensor) and len(x) not in traced:
             traced.append(len(x))
         for _ in range(110):
             x = x @ w
@@ -56,8 +54,7 @@ def multiplying():
     return pad.jit(function), traced
 
 
-@pytest.mark.filterwarnings("error:jit")
-def test_where_a_trace_saves_little_a_second_shape_waits_until_it_has_come_often():
+def test_where_compiling_saves_little_a_second_shape_waits_until_it_has_come_often():
     compiled, traced = multiplying()
     for n in [64, *[40] * (WORTHWHILE_CALLS - 1)]:
         assert compiled(np.ones((n, 128), "f")) == n * 128
@@ -66,7 +63,6 @@ def test_where_a_trace_saves_little_a_second_shape_waits_until_it_has_come_often
     assert traced == [64, 40, 41]
 
 
-@pytest.mark.filterwarnings("error:jit")
 def test_such_a_function_runs_every_last_short_batch_eagerly():
     compiled, traced = multiplying()
     for n in [64, 64, 64, 40] * (WORTHWHILE_CALLS + 2):
@@ -74,19 +70,19 @@ def test_such_a_function_runs_every_last_short_batch_eagerly():
     assert traced == [64]
 
 
-def test_more_lengths_than_the_cache_holds_are_never_traced_in_turn():
+def test_more_lengths_than_the_cache_holds_are_never_compiled_in_turn():
     compiled, traced = summing()
     for n in [*range(1, 100)] * (WORTHWHILE_CALLS + 2):
         compiled(np.zeros(n))
     assert len(traced) == PATIENCE
 
 
-def test_always_and_plan_and_shards_trace_every_length():
+def test_always_and_plan_and_shards_compile_every_length():
     always, for_always = summing(always=True)
     planned, for_plan = summing()
     loss, for_shards = summing()
     w = pad.Parameter(1.0)
-    sharded = pad.data_parallel(lambda x: w * loss(x), [w], shards=1)
+    sharded = pad.data_parallel(pad.jit(lambda x: w * loss(x)), [w], shards=1)
     for n in (lengths := list(range(1, PATIENCE + 3))):
         always(np.zeros(n)), planned.plan(np.zeros(n)), sharded(np.zeros(n))
     assert for_always == for_plan == for_shards == lengths
@@ -128,25 +124,23 @@ def test_an_eager_call_copies_only_the_results_that_another_holds():
         assert not np.shares_memory(a, b)
 
 
-@pytest.mark.filterwarnings("error:jit")
 def test_threads_that_meet_one_signature_together_are_not_a_changing_argument(monkeypatch):
     compiled, traced = summing()
-    prepare, others_have_ended = Trace.prepare, threading.Event()
+    optimized, others_have_ended = plans.optimized, threading.Event()
 
-    def slow(trace):
+    def slow(graph):
         started.release()
         others_have_ended.wait(60)
-        prepare(trace)
+        return optimized(graph)
 
-    monkeypatch.setattr(Trace, "prepare", slow)
+    monkeypatch.setattr(plans, "optimized", slow)
     started = threading.Semaphore(0)
     with ThreadPoolExecutor(PATIENCE) as pool:
         try:
             first = [pool.submit(compiled, np.ones(3)) for _ in range(PATIENCE)]
             assert all(started.acquire(timeout=60) for _ in first)
-            assert [compiled(np.ones(3)) for _ in range(3)] == [6] * 3
         finally:
             others_have_ended.set()
         assert [call.result() for call in first] == [6] * PATIENCE
     compiled(np.ones(4))
-    assert traced == [3] * PATIENCE + [4]
+    assert traced == [3, 4] and not ways(compiled).eager

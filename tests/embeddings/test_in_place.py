@@ -294,7 +294,7 @@ def test_a_compiled_step_finds_its_rows_and_queues_its_update_in_c(name, monkeyp
             optimizer.step()
 
         step = pad.jit(step) if in_c else step
-        step(rows := np.array([1, 7, 1], np.int32))
+        step(rows := np.array([1, 7, 1], np.int32)), step(rows)
         if in_c:
             monkeypatch.delattr(Table, "_begin_read"), monkeypatch.delattr(Table, "_writable")
         else:

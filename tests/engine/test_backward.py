@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 import pytest
+from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.engine import accumulation
@@ -199,13 +200,12 @@ def test_recomputation_draws_the_same_mask():
 def test_a_replay_is_never_stale():
     w, shift = pad.Parameter(np.ones(64)), np.zeros(64)
     compiled = pad.jit(lambda scale: ((w * scale + shift).detach(), pad.nn.dropout(w).detach()))
-    first, first_mask = compiled(1.0)
-    w.data, shift[:] = np.full(64, 2.0), 10
-    second, second_mask = compiled(3.0)
-    assert (first == 1).all() and (second == 16).all()
+    first, first_mask = replayed(compiled, np.float64(1))
+    w.data = np.full(64, 2.0)
+    second, second_mask = compiled(np.float64(3))
+    shift[:] = 10
+    assert (first == 1).all() and (second == 6).all() and (compiled(np.float64(3))[0] == 16).all()
     assert ((first_mask == 0) != (second_mask == 0)).any()
-    with pytest.raises(pad.TraceError, match="jit"):
-        pad.jit(lambda x: x.sum().item())(shift)
 
 
 def test_python_scalars_keep_float32():

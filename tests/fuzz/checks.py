@@ -12,6 +12,7 @@ from fuzz.namespaces import library_for, widened
 from fuzz.oracle import Oracle, Wrong, WrongSlope, compare
 from fuzz.program import Input, defined
 from fuzz.thresholds import applied
+from ways import ways
 
 import parallel_ad as pad
 from parallel_ad.graph import trees
@@ -32,7 +33,6 @@ def check(program):
     """Raises Wrong, or what the library raises. Unsettled means that the oracle cannot tell."""
     with applied(program.settings), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "jit: ")  # Then eager mode would be tested twice.
         try:
             MODES[program.mode].check(_Run(program))
         except WrongSlope:
@@ -125,18 +125,24 @@ class _Run:
         terms = np.concatenate([(np.conj(a) * b).real.astype(float).ravel() for a, b in pairs])
         self.oracle.check_slope(terms.sum(), np.linalg.norm(terms), self.values, *earlier, by_place)
 
-    def compiled(self, function, arguments=None, decoys=None):
-        """The results of a replay on other values than were traced, at several worker counts."""
+    def compiled(self, function, arguments=None, decoys=None, around=lambda function: function):
+        """The results on other values than were recorded, which must have the same bits in a
+        followed call and in replays at several worker counts."""
         if decoys is None:
             arguments, decoys = self.arguments, self.decoys
+        function = around(compiled := pad.jit(function))
+        results = [_arrays(function(*arguments))]
         function(*decoys)
-        results = []
         for workers in _WORKERS:
             with _engine(workers).activate():
                 results.append(_arrays(function(*arguments)))
-        for first, other in zip(*results, strict=True):
+        if not ways(compiled).replayed or ways(compiled).eager:
+            raise Wrong(f"it was not replayed: {compiled.explain()}")
+        for followed, first, other in zip(*results, strict=True):
             if not np.array_equal(first, other, equal_nan=True):
                 raise Wrong("the bits depend on the workers: 1 and 3 differ")
+            if not np.array_equal(followed, first, equal_nan=True):
+                raise Wrong("the bits depend on the way: a followed call and a replay differ")
         if [x.tobytes() for x in self.values] != self._before:
             raise Wrong("an input has changed: the call wrote to it")
         return results[0]
@@ -155,7 +161,7 @@ class _Run:
         """The eager results, once the compiled ones are known to be the same."""
         arguments = arguments_and_decoys[0] if arguments_and_decoys else self.arguments
         eager = _arrays(function(*arguments))
-        found = self.compiled(pad.jit(function), *arguments_and_decoys)
+        found = self.compiled(function, *arguments_and_decoys)
         self.check_like_eager(found, function, eager, arguments)
         return eager
 
@@ -173,7 +179,7 @@ def _eager_values(run):
 def _values(run):
     _eager_values(run)
     with pad.no_grad():  # Or else a frozen weight would give the results a graph.
-        run.check_values("compiled code", run.compiled(pad.jit(run.function)))
+        run.check_values("compiled code", run.compiled(run.function))
 
 
 def _with_gradients(function, varied):
@@ -204,7 +210,7 @@ def _gradients_of_jit(run):
     run.direction()
     eager = _with_gradients(run.function, run.varied)
     expected = _arrays(eager(*run.arguments))
-    found = run.compiled(_with_gradients(pad.jit(run.function), run.varied))
+    found = run.compiled(run.function, around=functools.partial(_with_gradients, varied=run.varied))
     run.check_like_eager(found, eager, expected)
     _check_both(run, expected)
 
@@ -228,7 +234,7 @@ def _backward(run):
         (with_varied(loss, arguments)(*parameters) + 0 * parameters[0].real.sum()).backward()
 
     eager = _arrays(training(step)(*run.arguments))
-    run.check_like_eager(run.compiled(training(pad.jit(step))), training(step), eager)
+    run.check_like_eager(run.compiled(step, around=training), training(step), eager)
     run.check_gradients(eager)
 
 

@@ -274,20 +274,37 @@ def test_a_refused_write_changes_nothing(write, error, message):
     assert (p.tolist(), y.tolist(), p.grad.tolist()) == ([1, 2, 3], [2, 4, 6], [2, 2, 2])
 
 
-def test_jit_refuses_writes_that_would_outlast_the_call():
-    outside, p = pad.Tensor(np.ones(3)), pad.Parameter(np.ones(3))
-    writes = [
-        lambda x: x.fill(0),
-        lambda x: x[1:].__iadd__(1),
-        lambda x: outside.__iadd__(x),
-        lambda x: outside[1:].fill(x[0]),
-        pad.no_grad()(lambda x: p.__isub__(x)),
-    ]
-    for write in writes:
-        for argument in (np.ones(3), pad.Tensor(np.ones(3))):
-            with pytest.raises(pad.TraceError, match="jit"):
-                pad.jit(write)(argument)
-    assert outside.tolist() == p.tolist() == [1, 1, 1]
+def at_a_computed_index(x, *_):
+    row = x[np.argmax(x[:, 0])]
+    x[np.argmin(x[:, 0])][1] = 9
+    x *= 2
+    row += 1
+    later = x[np.argmax(x[:, 1])]
+    x -= 1
+    return row * later
+
+
+@pytest.mark.parametrize("kind", [np.array, pad.Tensor])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, outside, p: x.fill(0),
+        lambda x, outside, p: x[1:].__iadd__(1),
+        lambda x, outside, p: outside.__iadd__(x),
+        lambda x, outside, p: outside[1:].fill(x[0, 1]),
+        pad.no_grad()(lambda x, outside, p: p.__isub__(x)),
+        at_a_computed_index,
+    ],
+)
+def test_writes_under_jit_outlast_the_call(write, kind):
+    def states(wrap):
+        outside, p = pad.Tensor(np.ones((3, 2))), pad.Parameter(np.ones((3, 2)))
+        function = wrap(lambda x: write(x, outside, p))
+        for k in range(4):
+            result = function(x := kind(np.sin(np.arange(6.0) + k).reshape(3, 2)))
+            yield [y is not None and y.tolist() for y in (result, x, outside, p)]
+
+    assert list(states(pad.jit)) == list(states(lambda function: function))
 
 
 def test_jit_starts_each_call_from_a_fresh_buffer():

@@ -23,7 +23,6 @@ USES = [
     "(w * 2).__setitem__(..., m)",
     "pad.grad(lambda x: (x * x).sum())(m)",
     "pad.jvp(np.sin, (w.data,), (m,))[1]",
-    "pad.jit(lambda x: x.sum())(m)",
     "pad.jit(lambda x: x * m)(w)",
     "pad.vmap(lambda x: x * 2)(m)",
     "pad.scan(lambda c, x: (c + x, None), 0.0, m)[0]",
@@ -57,3 +56,10 @@ def test_numpy_ma_cannot_drop_a_graph(source):
         run(source, m)
     with pad.no_grad():
         assert isinstance(run(source, m), np.ma.MaskedArray)
+
+
+def test_a_compiled_function_gets_a_masked_array_as_it_is():
+    m, total = np.ma.array([1.0, 2.0, 3.0], mask=[False, True, False]), pad.jit(lambda x: x.sum())
+    assert [total(m) for _ in range(3)] == [4] * 3
+    m.mask[0] = True
+    assert total(m) == 3

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.graph import exposure, saved
@@ -18,7 +19,7 @@ FORWARDS = {
     "Tensor": lambda x, w: pad.Tensor(x).reshape(-1) * w.ravel(),
     "leaf": lambda x, w: pad.Tensor(x, requires_grad=True).T * w.T,
     "checkpoint": lambda x, w: pad.checkpoint(lambda w: np.sin(x * w))(w),
-    "jit": lambda x, w: pad.jit(lambda x, w: np.sin(x * w))(x, w),
+    "jit": lambda x, w: replayed(pad.jit(lambda x, w: np.sin(x * w)), np.asarray(x), w),
 }
 CHANGES = {
     "one element": lambda x: x.__setitem__((3, 1), 9),
@@ -52,6 +53,14 @@ def test_a_small_input_may_change(forward):
     FORWARDS[forward](x, w).backward()
     expected, w.grad = w.grad, None
     y = FORWARDS[forward](x, w)
+    x[...] = 7
+    y.backward()
+    np.testing.assert_array_equal(w.grad, expected)
+
+
+def test_a_followed_call_copies_even_a_large_input():
+    x, w = random(LARGE), pad.Parameter(random(LARGE, 1))
+    y, expected = pad.jit(np.multiply)(x, w), x.copy()
     x[...] = 7
     y.backward()
     np.testing.assert_array_equal(w.grad, expected)

@@ -64,9 +64,7 @@ def test_a_copy_is_frozen_too(twin):
     assert other.grad == 1 and not w.requires_grad
 
 
-def test_only_a_leaf_outside_jit_can_be_frozen():
+def test_only_a_leaf_can_be_frozen():
     w = pad.Parameter([1.0])
     with pytest.raises(pad.GraphError, match="detach"):
         (w * 2).requires_grad = False
-    with pytest.raises(pad.TraceError, match="outside"):
-        pad.jit(lambda: setattr(w, "requires_grad", False))()

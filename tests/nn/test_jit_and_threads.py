@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from ways import replayed, ways
 
 import parallel_ad as pad
 from parallel_ad import nn
@@ -21,22 +22,16 @@ def frequent_switches():
     sys.setswitchinterval(interval)
 
 
-def test_a_compiled_model_follows_the_mode_and_traces_each_once():
-    model, traces = nn.Sequential(nn.Dropout()), []
-
-    @pad.jit
-    def predict(x):
-        traces.append(model.training)
-        return model(x)
-
-    x = np.ones(200)
+def test_a_compiled_model_follows_the_mode_and_has_a_replay_for_each():
+    model, x = nn.Sequential(nn.Dropout()), np.ones(200)
+    predict = pad.jit(model)
     for _ in range(2):
         model.train()
-        assert set(predict(x)) == {0, 2}
+        assert set(replayed(predict, x)) == {0, 2}
         assert (predict(x) != predict(x)).any()
         model.eval()
-        assert (predict(x) == 1).all()
-    assert traces == [True, False]
+        assert (replayed(predict, x) == 1).all()
+    assert ways(predict).followed == 4
 
 
 def test_compiled_evaluation_sees_the_latest_statistics():
@@ -54,7 +49,7 @@ def test_a_compiled_model_reads_its_buffers_at_every_call():
     model = nn.Module()
     model.scale = nn.Buffer(2.0)
     scaled = pad.jit(lambda x: x * model.scale)
-    assert scaled(np.ones(1)) == 2
+    assert replayed(scaled, np.ones(1)) == 2
     model.load_state_dict({"scale": 3.0})
     assert scaled(np.ones(1)) == 3
 
@@ -67,7 +62,7 @@ def test_a_compiled_model_reads_its_buffers_at_every_call():
 def test_a_refilled_batch_is_read_at_every_call(function):
     batch = np.empty((2, 3, 4))
     compiled = pad.jit(lambda: function(batch))
-    for _ in range(2):
+    for _ in range(4):
         batch[...] = rng.normal(size=batch.shape)
         with pad.no_grad():
             np.testing.assert_allclose(compiled(), function(batch))
@@ -77,20 +72,12 @@ def test_a_replay_checks_labels_and_changes_no_gradient():
     table = nn.Embedding(3, 3)
     step = pad.jit(lambda tokens, labels: nn.cross_entropy(table(tokens), labels).backward())
     good = np.array([0, 1])
-    step(good, good)
+    replayed(step, good, good)
     before = table.weight.grad.copy()
     for tokens, labels in (good - 1, good), (good, good + 2):
         with pytest.raises(IndexError, match="from 0 to 2"):
             step(tokens, labels)
     np.testing.assert_array_equal(table.weight.grad, before)
-
-
-@pytest.mark.parametrize(
-    "act", [nn.Module.eval, nn.Module.state_dict, lambda m: m.load_state_dict({})]
-)
-def test_what_jit_cannot_replay_is_refused(act):
-    with pytest.raises(pad.TraceError, match="jit"):
-        pad.jit(lambda: act(nn.Identity()))()
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "jit"])

@@ -137,7 +137,7 @@ def record(
     then: applied to both results, to remove what is arbitrary, such as an eigenvector's sign.
     complex: whether it takes complex input.
     gradient: False if the result is not floating-point, or its gradient is always zero.
-    jit: False if the result's shape or type depends on values, which `jit` must refuse.
+    jit: False if the result's shape or type depends on values, so that `jit` may not replay it.
     keeps_dtype: False if the reference's dtype is not ours, as where it widens float32.
     varied: a Hypothesis strategy of further calls.
     aliases: other keys for the same function, which the table of functions counts once.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from ops.records import all_records
+from ways import ways
 
 import parallel_ad as pad
 from parallel_ad.graph import trees
@@ -147,7 +148,8 @@ def test_jit_replays_on_fresh_values(record, request):
     generating = request.config.getoption("--always-generate")
     if not generating:
         request.getfixturevalue("no_generated_code")
-    dtypes = dtypes_of(record)
+    # What `empty` holds differs from call to call.
+    dtypes, is_replayed = dtypes_of(record), record.jit and record.key is not np.empty
     # The first sample runs in every dtype, and the others take turns.
     turns = [(sample, dtypes[k % len(dtypes)]) for k, sample in enumerate(record.calls)]
     turns += [(record.calls[0], dtype) for dtype in dtypes[1:]]
@@ -158,14 +160,12 @@ def test_jit_replays_on_fresh_values(record, request):
         compiled = pad.jit(function)
         for seed in range(3):
             with naming(sample, dtype):
-                try:
-                    found = compiled(*sample.draw(dtype, seed))
-                except pad.TraceError:
-                    if record.jit:
-                        raise
-                    break
+                found = compiled(*sample.draw(dtype, seed))
                 expected = function(*map(pad.Tensor, sample.draw(dtype, seed)))
                 assert_close(found, expected, dtype)
+        with naming(sample, dtype):
+            assert not ways(compiled).eager, compiled.explain()
+            assert ways(compiled).replayed == 1 or not is_replayed, compiled.explain()
         if extension and record.jit and not generating and not turn:
             in_python = "in Python" in compiled.plan(*sample.draw(dtype))
             assert in_python == (short_name(record) in LEFT_TO_PYTHON), "Update the manual."

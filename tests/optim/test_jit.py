@@ -1,20 +1,20 @@
-"""A compiled step runs the same optimizer code, and sees changed settings without a new trace."""
+"""A compiled step runs the same optimizer code, and one recording serves all settings."""
 
 import numpy as np
 import pytest
+from ways import ways
 
 import parallel_ad as pad
 from parallel_ad.optim import lr_scheduler
 
 
 def run(wrap, inside, outside=lambda optimizer: None, schedule=lambda optimizer: None):
-    w, traces = pad.Parameter(np.array([1.0, -2.0, 3.0])), []
+    w = pad.Parameter(np.array([1.0, -2.0, 3.0]))
     optimizer = pad.optim.AdamW([w], lr=0.1)
     scheduler = schedule(optimizer)
 
     @wrap
     def step(x, number):
-        traces.append(None)
         optimizer.zero_grad()
         loss = ((w * x) ** 2).sum()
         loss.backward()
@@ -22,10 +22,10 @@ def run(wrap, inside, outside=lambda optimizer: None, schedule=lambda optimizer:
 
     for k in range(6):
         w.grad = np.full(3, 100.0)
-        step(np.arange(3.0) + k, 0.5 / (k + 1))
+        step(np.arange(3.0) + k, np.float64(0.5 / (k + 1)))
         outside(optimizer)
     group = optimizer.param_groups[0]
-    return [*w.data, group["lr"], *group["betas"]], len(traces)
+    return [*w.data, group["lr"], *group["betas"]], step
 
 
 def halve(optimizer):
@@ -61,11 +61,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_compiled_equals_eager_with_one_trace(case):
+def test_compiled_equals_eager_with_one_recording(case):
     expected, _ = run(lambda step: step, **CASES[case])
-    found, traces = run(pad.jit, **CASES[case])
+    found, step = run(pad.jit, **CASES[case])
     np.testing.assert_allclose(found, expected, rtol=1e-12)
-    assert traces == 1
+    assert ways(step).recorded == 1
+    # These read a setting, and so are followed.
+    assert ways(step).replayed == (0 if case in ("rate scaled inside", "betas") else 4)
 
 
 def test_a_checked_call_reads_the_rate_that_its_schedule_has_just_set():
@@ -82,13 +84,15 @@ def test_a_checked_call_reads_the_rate_that_its_schedule_has_just_set():
     "action",
     [
         lambda o, s: o.state_dict(),
-        lambda o, s: o.load_state_dict({}),
+        lambda o, s: s.load_state_dict({"last_epoch": 0}),
         lambda o, s: o.add_param_group({"params": []}),
         lambda o, s: o.grad_norm,
         lambda o, s: s.last_epoch,
         lambda o, s: lr_scheduler.StepLR(o, 1),
     ],
 )
-def test_what_cannot_be_replayed_is_refused(action):
-    with pytest.raises(pad.TraceError, match="jit"):
-        run(pad.jit, lambda o, s, *_: action(o, s), schedule=lambda o: lr_scheduler.StepLR(o, 1))
+def test_what_cannot_be_replayed_is_followed(action):
+    _, step = run(
+        pad.jit, lambda o, s, *_: action(o, s), schedule=lambda o: lr_scheduler.StepLR(o, 1)
+    )
+    assert ways(step).followed == 6

@@ -1,6 +1,7 @@
 """Large work is cut by shape alone, shared out, and gives NumPy's results and errors."""
 
 import operator
+import re
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -108,9 +109,8 @@ def test_a_large_product_is_cut_both_ways():
 def test_a_large_plan_has_work_for_dozens_of_cores(name, rows):
     params, batch, loss = WORKLOADS[name](rows=rows)
     compiled = pad.jit(pad.value_and_grad(partial(loss, OPS)))
-    compiled.plan(params, batch)
-    tasks = compiled._traces.newest_first[0].program.trace.stages()[0].plan.tasks
-    assert sum(task.cost for task in tasks) > 48 * tasks[0].urgency
+    (times,) = re.findall(r"work (\d+) us, critical path (\d+) us", compiled.plan(params, batch))
+    assert int(times[0]) > 48 * int(times[1])
 
 
 @pytest.mark.skipif(not extension or not gil_enabled(), reason="needs the extension and a GIL")

@@ -16,15 +16,17 @@ from parallel_ad.scaling import callers, measure, steps, workloads
 QUICK = ["--turns", "2", "--seconds", "0", "--workers", "2"]
 MODULE = """
 import numpy as np, parallel_ad as pad
-w, calls = pad.Parameter(np.ones(3)), []
+from parallel_ad.graph.mode import current_mode
+w, calls, compiled = pad.Parameter(np.ones(3)), [], []
 def step():
     calls.append(pad.get_workers())
+    compiled.append(current_mode().tracer is not None)
     (w * w).sum().backward()
 def set_up():
     calls.append("set up")
     return step
-def reads():
-    return (w * w).sum().item()
+def fails_compiled():
+    assert current_mode().tracer is None
 def needs(argument): ...
 """
 
@@ -70,16 +72,19 @@ def test_a_users_function_that_sets_up_its_step(folder):
     assert (calls.count("set up"), calls.count(1), calls.count(2)) == (1, 7, 7)
 
 
-def test_jit_traces_a_users_step_once_and_replays_it(folder):
+def test_jit_compiles_a_users_step(folder):
     assert main(["bench", "users_model:set_up", "--mode", "jit", *QUICK]) == 0
     module = sys.modules["users_model"]
-    assert len(module.calls) == 2
+    assert module.compiled == [True] * 14
     assert module.w.grad.tolist() == [2 * 14] * 3
 
 
 def test_a_failure_under_jit_keeps_the_other_figures(folder, capsys):
-    assert main(["bench", "users_model:reads", "--mode", "both", "--json", "out", *QUICK]) == 1
-    assert "TraceError" in capsys.readouterr().err
+    assert (
+        main(["bench", "users_model:fails_compiled", "--mode", "both", "--json", "out", *QUICK])
+        == 1
+    )
+    assert "AssertionError" in capsys.readouterr().err
     assert [c["mode"] for c in json.loads((folder / "out").read_text())["results"]] == ["eager"]
 
 

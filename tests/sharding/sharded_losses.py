@@ -200,7 +200,7 @@ WAYS = {
 }
 
 
-def assert_like_unsharded(name, shard, inner=plain, outer=plain, sizes=(9, 9)):
+def assert_like_unsharded(name, shard, inner=plain, outer=plain, sizes=(9, 9, 9)):
     """`shard(loss, parameters)` makes the function under test."""
     model, reference = Model(), Model()
     sharded = outer(shard(inner(lambda *arrays: LOSSES[name](*arrays, model)), model.parameters()))

@@ -130,7 +130,7 @@ def test_a_matrix_that_was_transposed_by_hand_is_not_transposed_back(path):
 def test_a_foreign_square_computes_as_any_array(path):
     plain = np.arange(4.0).reshape(2, 2)
     square = bare_file({"w": torch.tensor(plain)}, path)["w"]
-    for function in np.sum, np.linalg.det, lambda w: w @ w[0], pad.jit(lambda w: w.T @ w):
+    for function in np.sum, np.linalg.det, lambda w: w @ w[0], pad.jit(lambda w: w.T @ w[0]):
         assert type(function(square)) is type(function(plain))
         np.testing.assert_array_equal(function(square), function(plain))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -168,3 +168,23 @@ def _array_of(cells: list[Cell]) -> Value:
     if not array.ndim:
         return array[()]
     return array if is_unshared and array.flags.owndata and array.flags.carray else array.copy()
+
+
+def eager_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    """What a followed call would give: new arrays, and Tensors that have a graph."""
+    cells: list[Cell] = []
+
+    def take(leaf: Value) -> Value:
+        if isinstance(leaf, Tensor):
+            node = leaf._node
+            if node and current_mode().recording and (node.operation is not None or not node.edges):
+                return leaf
+            leaf = resolved(leaf)._data
+        if type(leaf) is not np.ndarray or leaf.dtype.kind not in "biufc":
+            return leaf
+        cells.append(Cell(None, leaf.shape, leaf.dtype, leaf))  # type: ignore[arg-type]
+        return Output(len(cells) - 1)
+
+    outline = replaced(function(*args, **kwargs), take)
+    arrays = [_array_of(cells) for _ in range(len(cells))][::-1]
+    return replaced(outline, lambda x: arrays[x] if type(x) is Output else x)

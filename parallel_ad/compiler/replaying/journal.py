@@ -46,6 +46,7 @@ class Journal:
         self._count = 0
         self._arguments: dict[int, int] = {}
         self._constants: list[Cell] = []
+        self._read_in_place: set[int] = set()
         # For each stretch between effects: its Tensors, and its other events in order.
         self._spans: list[tuple[list[tuple[Slot, Tensor]], list[Segment]]] = [([], [])]
         self._pins: Mapping[int, object] = {}
@@ -118,6 +119,8 @@ class Journal:
     def at_once(self, graph: Graph, inputs: Sequence[Cell], outputs: Sequence[Cell]) -> None:
         """It is compiled only if there is to be a replay."""
         self._compute(graph, has_varying_shapes(graph), inputs, outputs)
+        if not graph.calls_users:
+            self._read_in_place.update(cell.number for cell in inputs)
 
     def _compute(
         self, plan: Any, varies: bool, inputs: Sequence[Cell], outputs: Sequence[Cell]
@@ -214,7 +217,8 @@ class Journal:
         return self._count > _MOST_VALUES or self.constant_bytes() > _MOST_CONSTANT_BYTES
 
     def constant_bytes(self) -> int:
-        return sum(cell.value().nbytes for cell in self._constants)
+        """Of those that following copies. It picks rows from a large array where that lies."""
+        return sum(x.value().nbytes for x in self._constants if x.number not in self._read_in_place)
 
     @property
     def ending(self) -> Ending | None:

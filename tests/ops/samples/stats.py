@@ -36,7 +36,8 @@ for name, sample in SAMPLES.items():
 
 def of_vectors(name, method, *calls, prepare=lambda *args: args):
     def using(module):
-        return lambda *args: getattr(getattr(module, name), method)(*prepare(*args))
+        function = getattr(getattr(module, name), method)
+        return lambda *args: function(*prepare(*args))
 
     options = {"run": using(pad.stats), "reference": using(scipy.stats), "keeps_dtype": False}
     record(f"stats.{name}", *calls, **options)
