@@ -455,7 +455,7 @@ def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | No
 
 def outline(value: Value) -> Value:
     """`unwrap`, for a caller that wants only the shape and dtype. It joins no shards."""
-    return value._outline() if isinstance(value, Tensor) else value
+    return value._outline() if hasattr(type(value), "_outline") else value
 
 
 def unwrap(value: Value) -> Value:

@@ -9,7 +9,6 @@ from parallel_ad.arrays import Value, unmasked
 from parallel_ad.graph import trees
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.operation import PYTHON_SCALARS
 from parallel_ad.graph.pieces import Sharded, first_part
 from parallel_ad.graph.tensor import Tensor, alias, outline, settled
 from parallel_ad.ir.bodies import is_array
@@ -58,7 +57,7 @@ class Nest:
 
 
 def _array(leaf: Any, what: str) -> Value:
-    if type(leaf) is np.ndarray or isinstance(leaf, Tensor) or type(leaf) in PYTHON_SCALARS:
+    if type(leaf) is np.ndarray or isinstance(leaf, Tensor) or is_number(leaf):
         return leaf
     leaf = unmasked(leaf, f"Taking apart {what}")
     if (array := np.asarray(leaf)).dtype.kind not in "biufc":

@@ -32,6 +32,7 @@ REPLAYED = {
     "where": lambda t, x: np.where(x > t, t, x),
     "its gradient": lambda t, x: pad.grad(lambda s: np.sin(s * x).sum() * s)(t * 2),
     "a loop": lambda t, x: pad.fori_loop(0, 3, lambda k, h: h + t * np.sin(h + k * t) * (t / 2), x),
+    "a carry": lambda t, x: pad.scan(lambda c, _: (c * 0.9 + 1, c * x), t, length=3)[1],
     "a branch": lambda t, x: pad.cond(x[0] > t, lambda h: h * t, lambda h: h - t, x),
     "a batch": lambda t, x: pad.vmap(lambda v, s: v * s, (0, None))(x, t),
     "a checkpoint": lambda t, x: pad.grad(lambda v: pad.checkpoint(lambda u: u * u * t)(v).sum())(

@@ -65,3 +65,46 @@ def test_the_condition_of_where_does_not_widen_a_scalar():
     compiled = pad.jit(lambda flags, x, fill: np.where(flags, x, fill))
     for fill in 0.1, 0.2, 0.3:
         assert compiled(np.arange(2), np.ones(2, np.float32), fill).dtype == np.float32
+
+
+PICKS = {
+    "slice": lambda x, k: x[k * 3 : (k + 1) * 3],
+    "int": lambda x, k: x[-k, :],
+    "int and slice": lambda x, k: x[k, k % 3 : k % 3 + 2, ...],
+    "element": lambda x, k: x[k, k % 4],
+}
+
+
+@pytest.mark.parametrize("rows", [200, 20_000])
+@pytest.mark.parametrize("name", PICKS)
+def test_an_int_that_picks_rows_makes_no_new_path(name, rows):
+    data = np.random.default_rng(0).standard_normal((rows, 4))
+
+    def function(k, data, w):
+        return pad.value_and_grad(lambda v: (PICKS[name](data, k) * PICKS[name](v, k)).sum())(w)
+
+    compiled = pad.jit(function)
+    for k in range(1, 40):
+        for got, expected in zip(
+            *(f(k, data, data[:150]) for f in (compiled, function)), strict=True
+        ):
+            np.testing.assert_allclose(got, expected, rtol=1e-12, strict=True)
+    assert ways(compiled).recorded <= 4 and not ways(compiled).eager
+
+
+@pytest.mark.parametrize("rows", [20, 20_000])
+def test_rows_that_vary_are_still_a_view_and_still_checked(rows):
+    def function(k, data):
+        before, batch = data[0] * 1, data[k : k + 2]
+        batch *= 2
+        data[k + 1] += 1
+        local = data[:9] + before
+        local[k][1:] = 7
+        return batch + local.sum() + data[k + 3].sum()
+
+    compiled, ours, theirs = pad.jit(function), np.ones((rows, 4)), np.ones((rows, 4))
+    for k in range(6):
+        np.testing.assert_array_equal(compiled(k, ours), function(k, theirs))
+        np.testing.assert_array_equal(ours, theirs)
+    with pytest.raises(IndexError, match="9"):
+        compiled(9, ours)

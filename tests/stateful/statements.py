@@ -27,6 +27,7 @@ READS = {
     "sign of zero": "h = h * math.copysign($c, $zero)",
     "int": "h = h + $int / 4",
     "int as an index": "h = h - h[$int] * $c",
+    "int as a bound": "h = h + np.tile(h, 2)[$int : $int + 3] * $c",
     "int as a shape": "h = h + h[: $int + 1].mean()",
     "int as a setting": "h = np.roll(h, $int)",
     "flag": "h = h * $c if $flag else np.cos(h)",

@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following import at_once
 from parallel_ad.compiler.following.entries import MOST_OPERATIONS, Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
-from parallel_ad.compiler.following.scalars import as_input
+from parallel_ad.compiler.following.scalars import as_input, varying_rows
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Node
@@ -25,7 +25,7 @@ from parallel_ad.ir.graph import Literal, Settings
 from parallel_ad.ir.opaque import UserCall
 from parallel_ad.native import extension
 from parallel_ad.observation import unobserved
-from parallel_ad.ops.indexing import Index, Lookup
+from parallel_ad.ops.indexing import ARRAY, Index, Lookup
 from parallel_ad.ops.logic import Constant
 from parallel_ad.threads.signals import raise_if_signalled
 
@@ -48,6 +48,9 @@ def put_off(
     kind, part, counts = type(operation), None, ()
     if not operation._builtin:
         return at_once.recorded(call, operation, inputs, settings)
+    if kind is Index and len(inputs) == 1 and (rows := varying_rows(call, inputs[0], **settings)):
+        settings = {"template": (ARRAY,) * len(rows)}
+        operation, inputs = Index(**settings), [_uncopied(call, inputs[0]), *rows]
     if kind in PICKING or kind is Constant:
         if selects(kind, settings) or _picks_from_much(call, kind, inputs):
             return at_once.recorded(call, operation, inputs, settings)
@@ -160,6 +163,14 @@ def _picks_from_much(call: "Following", kind: type, inputs: Sequence[Value]) -> 
     array = x if backing is None else backing.array
     limit = _COPIED_FOR_SLICES if len(inputs) == 1 else _COPIED_FOR_ROWS
     return type(array) is np.ndarray and array.nbytes > limit
+
+
+def _uncopied(call: "Following", x: Value) -> Value:
+    """Rows of a large array are picked at once, so all of it need not be compared with its copy."""
+    if type(x) is not PendingArray or x._backing is None or call.journal is not None:
+        return x
+    array = x._backing.array
+    return call.inputs.stand_in(array) if array.nbytes > _COPIED_FOR_ROWS else x
 
 
 def _counts_of_masks(

@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
+from parallel_ad.arrays import Array, DType, Value
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.graph.operation import Operation
 from parallel_ad.graph.pending import Cell, pending
 from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.numbers import loop_dtypes
 from parallel_ad.ops.arithmetic import Power
+from parallel_ad.ops.indexing import Template
 from parallel_ad.ops.logic import Where
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
+
+_WHOLE = slice(None)
 
 
 class InnerScalars:
@@ -46,6 +50,33 @@ class InnerScalars:
         else:
             call.note_equal(x, known)
         return pending(PendingArray, known, None)
+
+
+def varying_rows(call: "Following", x: Value, template: Template) -> list[Array] | None:
+    """Index arrays that pick the same, unless these are the first rows that were picked here.
+
+    It serves only the leading axes, for which a copy lies in memory as the view would.
+    """
+    picks, shape = list(template), x.shape
+    if picks and picks[-1] is Ellipsis:
+        picks.pop()
+    if len(picks) > len(shape):
+        return None
+    while picks and picks[-1] == _WHOLE:
+        picks.pop()
+    if not picks or not all(type(k) is int for k in picks[:-1]):
+        return None
+    if type(last := picks[-1]) is slice and last.step in (None, 1):
+        picks[-1] = last = range(*last.indices(shape[len(picks) - 1]))
+    elif type(last) is not int:
+        return None
+    place = call.stretch.entry.depth, shape, len(picks), type(last) is int or (len(last),)
+    if call.tree.scalars.setdefault(place, key := tuple(picks)) == key:
+        return None
+    is_inside = all(type(k) is range or -n <= k < n for k, n in zip(picks, shape, strict=False))
+    if not (is_inside and isinstance(x, Tensor) and x._memory().flags.c_contiguous):
+        return None
+    return [np.arange(k.start, k.stop) if type(k) is range else np.array(k) for k in picks]
 
 
 def as_input(operation: Operation, operands: Sequence[Value], position: int) -> Value:

@@ -168,6 +168,9 @@ class StandIn(TracedFloat):
     def __class__(self) -> Any:
         return type(self._value)
 
+    def _outline(self) -> Value:
+        return self._value
+
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._value, name)
         if name not in ("dtype", "shape", "ndim", "size"):
