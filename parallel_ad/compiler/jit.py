@@ -66,7 +66,8 @@ class Compiled:
     def _call(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if mode.tracer or mode.partition or _must_see_operations(mode.watcher):
             return self._function(*args, **kwargs)
-        signature, why = signature_of(args, kwargs), None
+        signature = signature_of(args, kwargs)
+        why: object = None
         if self._check or mode.stand_ins:
             why = "is checked" if self._check else "runs in a transform of a Parameter"
             return self._follow(signature, args, kwargs, None, why)

@@ -55,7 +55,7 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
     structure = containers.flatten((args, kwargs), arguments)
     key: list[Hashable] = [structure, current_mode().recording]
     layouts = []
-    entry: Hashable
+    entry: Any
     for position, x in enumerate(arguments):
         if hasattr(kind := type(x), "_settled"):
             kind = type(x := settled(x))

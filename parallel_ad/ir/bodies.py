@@ -126,7 +126,8 @@ class _Body(Recorder):
     def scalar_operand(
         self, operation: Operation, operands: Sequence[Value], position: int
     ) -> Value:
-        return (self._outer or super()).scalar_operand(operation, operands, position)
+        assert self._outer is not None  # It is compiling.
+        return self._outer.scalar_operand(operation, operands, position)
 
     def output(self, leaf: Value) -> Var:
         if self.compiling:

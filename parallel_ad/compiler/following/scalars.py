@@ -38,7 +38,7 @@ class InnerScalars:
         x, depth, seen = operands[position], call.stretch.entry.depth, call.tree.scalars
         point = call.stretch.token, depth
         self._point, self._count = point, self._count + 1 if point == self._point else 0
-        place, key = (depth, self._count, type(operation), position), key_of(x)
+        place, key = (depth, self._count, id(type(operation)), position), key_of(x)
         if seen.setdefault(place, key) == key:
             return x
         seen[place] = None

@@ -39,7 +39,7 @@ class Output(int):
 
 
 class Journal:
-    """`tensors` has the position among the arguments of each Tensor that may be another next time."""
+    """`tensors` has the position among the arguments of each Tensor that may differ next time."""
 
     def __init__(self, tensors: Mapping[int, int]) -> None:
         self._positions, self._outer_pins = tensors, current_mode().pinned

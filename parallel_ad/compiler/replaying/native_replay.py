@@ -80,7 +80,7 @@ def _described(
         if key not in numbers:
             numbers[key] = len(fixed)
             fixed.append(np.empty(0, np.uint8) if key is None else compiled.fixed.get(key))
-        return numbers[key]  # type: ignore[no-any-return]
+        return numbers[key]
 
     written, operands = list(stage.written), []
     runner: tuple[Any, int, float] = None, 1, 0.0

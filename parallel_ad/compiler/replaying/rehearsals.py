@@ -160,7 +160,7 @@ def rehearse(
     places = {}
     for cell, place in derived.items():
         value = formulas.values[place]
-        if type(value) is not np.ndarray and (type(value), cell.dtype) != (float, np.float64):
+        if not (type(value) is np.ndarray or (type(value) is float and cell.dtype == np.float64)):
             place = casts.setdefault((place, cell.dtype), len(formulas.values) + len(casts))
         places[cell.number] = place
     journal.take_from_arguments(places, returned)
