@@ -33,6 +33,10 @@ class Signature(NamedTuple):
             x for x, k in zip(self.arguments, self.key[2:], strict=True) if type(k) is Identical
         ]
 
+    def replaceable(self) -> list[int]:
+        """The positions of the arrays and Tensors, which go by their layout."""
+        return [k for k, x in enumerate(self.arguments) if type(x) in (np.ndarray, Tensor, Pending)]
+
     def floats(self) -> dict[int, Hashable]:
         """By their positions, the entries of the Python floats."""
         return {k: self.key[2 + k] for k, x in enumerate(self.arguments) if type(x) is float}

@@ -14,7 +14,7 @@ enum { LAYOUT, TYPE, IDENTICAL, EQUAL };
 typedef struct {
     PyObject_HEAD
     PyObject *description, *positional, *named, *entries, *guards, *replay;
-    PyObject *layouts, *frozen, *readings, *twins; /* As in `_Conditions`, in variants.py. */
+    PyObject *layouts, *frozen, *readings, *twins, *distinct; /* As in `_Conditions`, in variants.py. */
     PyObject *evaluate, *casts;                    /* As in `Derivation`, in formulas.py. The first may be None. */
     PyObject *finish;                              /* Of the result and the arguments, or None. */
     int recording;
@@ -75,6 +75,11 @@ static bool is_surely_current(const Shortcut *self, PyObject *flat) {
     FOR_EACH(parts, self->twins) {
         PyObject *first = PyList_GetItem(flat, PyLong_AsSsize_t(parts[0]));
         if (!first || first != PyList_GetItem(flat, PyLong_AsSsize_t(parts[1]))) return false;
+    }
+    for (Py_ssize_t k = 1; k < PyTuple_GET_SIZE(self->distinct); k++) {
+        PyObject **positions = PySequence_Fast_ITEMS(self->distinct), *later = PyList_GetItem(flat, PyLong_AsSsize_t(positions[k]));
+        for (Py_ssize_t earlier = 0; earlier < k; earlier++)
+            if (!later || later == PyList_GetItem(flat, PyLong_AsSsize_t(positions[earlier]))) return false;
     }
     FOR_EACH(parts, self->readings) {
         OWNED *value = PyObject_CallNoArgs(parts[0]);
@@ -150,10 +155,10 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     Shortcut *self = (Shortcut *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->description = Py_NewRef(arguments);
-    if (PyArg_ParseTuple(arguments, "OOpOO!OOOOOOO!O", &self->positional, &self->named, &self->recording,
+    if (PyArg_ParseTuple(arguments, "OOpOO!OOOOO!OOO!O", &self->positional, &self->named, &self->recording,
                          &self->entries, &GuardsType, &self->guards, &self->layouts, &self->frozen,
-                         &self->readings, &self->twins, &self->evaluate, &self->casts, &ReplayType,
-                         &self->replay, &self->finish) &&
+                         &self->readings, &self->twins, &PyTuple_Type, &self->distinct, &self->evaluate,
+                         &self->casts, &ReplayType, &self->replay, &self->finish) &&
         are_tuples_of(self->entries, 3) && are_tuples_of(self->layouts, 3) &&
         are_tuples_of(self->frozen, 2) && are_tuples_of(self->readings, 2) &&
         are_tuples_of(self->twins, 2) && are_tuples_of(self->casts, 2))

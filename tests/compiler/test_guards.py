@@ -414,3 +414,12 @@ def test_a_layer_that_is_read_by_name_may_be_replaced():
     assert replayed(compiled, -np.ones(1)) == -1
     model.head = nn.ReLU()
     assert compiled(-np.ones(1)) == 0
+
+
+@pytest.mark.parametrize("kind", [np.array, pad.Tensor])
+def test_arguments_that_were_two_objects_may_become_one(kind):
+    compiled, a, b = pad.jit(lambda x, y: x + y + (x is y)), kind(np.ones(2)), kind(np.ones(2))
+    for _ in range(3):
+        np.testing.assert_array_equal(compiled(a, b), 2)
+    assert "replayed: 1" in compiled.explain()
+    np.testing.assert_array_equal(compiled(a, a), 3)

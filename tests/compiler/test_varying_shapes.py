@@ -144,3 +144,9 @@ def test_threads_that_meet_one_signature_together_are_not_a_changing_argument(mo
         assert [call.result() for call in first] == [6] * PATIENCE
     compiled(np.ones(4))
     assert traced == [3, 4] and not ways(compiled).eager
+
+
+def test_a_replay_checks_a_mask_of_which_only_the_length_is_used():
+    compiled = pad.jit(lambda x: x + len(x[x > 0]))
+    for x, count in [*[(np.array([1.0, -1.0]), 1)] * 3, (np.ones(2), 2)]:
+        np.testing.assert_array_equal(compiled(x), x + count)

@@ -179,7 +179,8 @@ def graph_of(last: Entry, wanted: Sequence[int], marked: bool = False) -> Graph:
         else:
             made = entry.graph.inlined(list(map(operand, entry.codes)), steps)
         values += made
-        if entry.may_raise:
+        # Python may have used only the shape that a mask gave, which a replay must then check.
+        if entry.may_raise or (entry.graph and any(map(fallible.masks_of, entry.graph.steps))):
             risky.append(made)
     outputs = list(map(operand, wanted))
     graph = drop_dead_work(Graph(inputs, steps, outputs))

@@ -24,7 +24,9 @@ _MOST_FAILURES = 2
 class _Conditions:
     """What a Program needs of the library's own state, and of the arguments."""
 
-    def __init__(self, journal: Journal, program: Program, signature: Signature) -> None:
+    def __init__(
+        self, journal: Journal, program: Program, signature: Signature, tests_identity: bool
+    ) -> None:
         segments, given = program.segments, signature.tensors()
         self.layouts = (
             *((x, slot.shape, slot.dtype) for s in segments for slot, x in s.tensors),
@@ -41,6 +43,9 @@ class _Conditions:
         )
         same = [(given[id(x)], k) for k, x in enumerate(signature.arguments) if id(x) in given]
         self.twins = [*journal.twins, *((a, b) for a, b in same if a != b)]
+        replaceable = {id(signature.arguments[k]): k for k in signature.replaceable()}
+        #: The positions of arguments that must be different objects.
+        self.distinct = tuple(replaceable.values()) if tests_identity else ()
 
     def hold(self, arguments: Sequence[Any]) -> bool:
         return (
@@ -48,6 +53,7 @@ class _Conditions:
             and all(x._node.frozen == flag for x, flag in self.frozen)  # type: ignore[union-attr]
             and all(read() == value for read, value in self.readings)
             and all(arguments[a] is arguments[b] for a, b in self.twins)
+            and len({id(arguments[k]) for k in self.distinct}) == len(self.distinct)
         )
 
 
@@ -63,15 +69,19 @@ class Variant:
         expire = partial(_expire, weakref.ref(self))
         program = journal.program()
         program.native = native_replay(program)
-        conditions, guards = _Conditions(journal, program, signature), observation.guards(expire)
+        conditions = _Conditions(journal, program, signature, observation.tests_identity)
+        guards = observation.guards(expire)
         self._held: tuple[Program, _Conditions, Guards] | None = program, conditions, guards
         self._changes_nothing = not (journal.has_effects or journal.has_draws)
         self._objects = [_watched(x, expire) for x in signature.objects()]
         #: The calls that it has served in Python, and those in a row that it could not serve.
         self.hits = self.misses = self._failures = 0
-        native = conditions.layouts, conditions.frozen, conditions.readings, tuple(conditions.twins)
+        native = conditions.layouts, conditions.frozen, conditions.readings
+        pairs = tuple(conditions.twins), conditions.distinct
         #: What native/shortcut.c needs to serve a call, if it can.
-        self.shortcut = shortcut_for(signature, guards.native, native, derivation, program)
+        self.shortcut = shortcut_for(
+            signature, guards.native, (*native, *pairs), derivation, program
+        )
 
     @property
     def is_spent(self) -> bool:
