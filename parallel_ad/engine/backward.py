@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -176,6 +176,8 @@ def leaf_gradients(
         )
     # The other ends are arguments of transforms that have returned.
     found = run_pass(traversal, seeds, retain, tap=tap)
+    if {Leaf}.issuperset(map(type, found)):
+        return cast(dict[Leaf, Value], found)
     return {end: gradient for end, gradient in found.items() if isinstance(end, Leaf)}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from itertools import repeat
-from operator import is_not
+from operator import attrgetter, is_not
 from typing import Any
 
 from parallel_ad.errors import GraphFreedError
@@ -15,6 +15,7 @@ from parallel_ad.threads import sync
 _claim_lock = sync.make_lock()
 # What it costs to visit one node as a task, with waits for the GIL, as a share of waking a helper.
 _COST_OF_A_TASK = 0.3
+_operation_of = attrgetter("operation")
 
 
 class Traversal:
@@ -90,7 +91,8 @@ class Traversal:
             return self._take_operations(retain)
 
     def _take_operations(self, retain: bool) -> dict[Node, Any]:
-        operations = {node: node.operation for node in self.inner}
+        # With `map`, these loops run in C.
+        operations = dict(zip(self.inner, map(_operation_of, self.inner), strict=True))
         if not all(map(is_not, operations.values(), repeat(None))):
             freed = next(node for node, operation in operations.items() if operation is None)
             raise GraphFreedError(
@@ -98,9 +100,8 @@ class Traversal:
                 "saved.\nPass retain_graph=True to the first call to run it again."
             )
         if not retain:
-            for node in self.inner:
-                node.kind = type(node.operation)
-                node.operation = None
+            any(map(setattr, operations, repeat("kind"), map(type, operations.values())))
+            any(map(setattr, operations, repeat("operation"), repeat(None)))
         return operations
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value, unmasked
-from parallel_ad.graph.mode import Mode, current_mode
+from parallel_ad.graph.mode import Mode, current_mode, mode_variable
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.saved import COPY_LIMIT_BYTES, borrowed_from, guarded, keep_saved
@@ -211,5 +211,7 @@ def _explain(error: BaseException, operation: Operation, arrays: Sequence[Any]) 
 
 
 if extension:
-    extension.use_graph(Tensor, Node, _finish, _explain, guarded, COPY_LIMIT_BYTES)
+    _in_python = mode_variable, vars(Operation)["apply"].__func__, run
+    extension.use_graph(Tensor, Node, _finish, _explain, guarded, COPY_LIMIT_BYTES, *_in_python)
+    Builtin.apply = classmethod(extension.apply)  # type: ignore[method-assign, assignment]
 run_in_c = extension.run if extension else lambda *_: NotImplemented

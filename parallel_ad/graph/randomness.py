@@ -43,7 +43,9 @@ def state_of(generator: np.random.Generator) -> Mapping[str, Any]:
 
 
 def _between_draws(generator: np.random.Generator, work: Callable[[], T]) -> T:
-    lock: Any = default_generator(generator).bit_generator.lock
+    lock: Any = (
+        generator if generator is _generator else default_generator(generator)
+    ).bit_generator.lock
     return sync.holding([lock], work)
 
 

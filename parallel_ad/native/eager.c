@@ -7,12 +7,13 @@
     X(backward) X(cost) X(_saved) X(_origins) X(_fingerprints) X(_outputs) X(_builtin)            \
         X(_uses_blas) X(_takes_scalars) X(_data) X(_node) X(_slot) X(operation) X(edges) X(shape) \
             X(dtype) X(level) X(borrowed) X(frozen) X(roots) X(children) X(inner) X(ends)         \
-                X(reaches_outside) X(costly)
+                X(reaches_outside) X(costly) X(partition) X(pinned) X(stand_ins) X(tracer)        \
+                    X(watcher) X(recording) X(apply) X(_settings)
 DECLARE_NAMES;
 
 enum { MAX_INPUTS = 8, SMALL_SUM = 512, WORTH_RECYCLING = 16384 };
 static PyTypeObject *Tensor, *Node;
-static PyObject *finish, *explain, *guarded;
+static PyObject *finish, *explain, *guarded, *mode_variable, *apply_in_python, *run_in_python;
 static Py_ssize_t copy_limit;
 
 /* Sets an attribute to a new reference, which may be NULL after an error. */
@@ -148,7 +149,8 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
         OWNED *slot = is_tensor ? PyObject_GetAttr(value, name._slot) : Py_NewRef(Py_None);
         OWNED *its_level =
             node && node != Py_None ? PyObject_GetAttr(node, name.level) : PyLong_FromLong(-1);
-        if (data && PyArray_IsScalar(data, Number)) Py_SETREF(data, PyArray_FromScalar(data, NULL));
+        if (data && (PyArray_IsScalar(data, Number) || PyArray_IsScalar(data, Bool)))
+            Py_SETREF(data, PyArray_FromScalar(data, NULL));
         bool usual =
             data && node && slot == Py_None && its_level && PyLong_CheckExact(its_level) &&
             (PyArray_CheckExact(data) || ((PyFloat_CheckExact(data) || PyLong_CheckExact(data)) &&
@@ -194,6 +196,34 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
              recorded ? new_node(operation, arrays, edges, ARRAY(data), level)
                       : Py_NewRef(Py_None));
     return made ? Py_NewRef(tensor) : NULL;
+}
+
+/* `Operation.apply`: (class, *inputs, **settings). */
+static PyObject *apply(PyObject *module, PyObject *const *given, Py_ssize_t count, PyObject *names) {
+    OWNED *mode = NULL;
+    if (!count || !Tensor) return PyErr_Format(PyExc_TypeError, "apply(class, *inputs, **settings)");
+    if (PyContextVar_Get(mode_variable, NULL, &mode) < 0) return NULL;
+    OWNED *tracer = PyObject_GetAttr(mode, name.tracer);
+    if (!tracer) return NULL;
+    PyObject *unusual[] = {name.partition, name.pinned, name.stand_ins, name.watcher};
+    for (size_t k = 0; k < sizeof unusual / sizeof *unusual; k++) {
+        OWNED *value = PyObject_GetAttr(mode, unusual[k]);
+        if (value != Py_None && !(value && PyDict_CheckExact(value) && !PyDict_GET_SIZE(value)))
+            return value ? PyObject_Vectorcall(apply_in_python, given, count, names) : NULL;
+    }
+    OWNED *operation = PyObject_Vectorcall(given[0], given + count, 0, names);
+    OWNED *inputs = operation ? PyTuple_New(count - 1) : NULL, *settings = inputs ? PyDict_New() : NULL;
+    if (!settings) return NULL;
+    for (Py_ssize_t k = 1; k < count; k++) PyTuple_SET_ITEM(inputs, k - 1, Py_NewRef(given[k]));
+    for (Py_ssize_t k = 0; names && k < PyTuple_GET_SIZE(names); k++)
+        if (PyDict_SetItem(settings, PyTuple_GET_ITEM(names, k), given[count + k]) < 0) return NULL;
+    if (tracer != Py_None)
+        return PyObject_VectorcallMethod(name.apply, (PyObject *[]){tracer, operation, inputs, settings}, 4, NULL);
+    OWNED *recording = PyObject_GetAttr(mode, name.recording);
+    OWNED *result = recording ? run(module, (PyObject *[]){operation, inputs, recording}, 3) : NULL;
+    if (result != Py_NotImplemented) return Py_XNewRef(result);
+    if (PyObject_SetAttr(operation, name._settings, settings) < 0) return NULL;
+    return PyObject_Vectorcall(run_in_python, (PyObject *[]){operation, inputs, mode}, 3, NULL);
 }
 
 /* at_risk(operations): a list that has all those which saved an array that the user can reach. */
@@ -367,8 +397,9 @@ static PyObject *visit(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *use_graph(PyObject *module, PyObject *arguments) {
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOn", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
-                          &explain, &guarded, &copy_limit))
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOnO!OO", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
+                          &explain, &guarded, &copy_limit, &PyContextVar_Type, &mode_variable,
+                          &apply_in_python, &run_in_python))
         return Tensor = NULL, NULL;
     Py_INCREF(arguments); /* Keeps them for good. */
     Py_RETURN_NONE;
@@ -376,8 +407,10 @@ static PyObject *use_graph(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"use_graph", use_graph, METH_VARARGS,
-     "use_graph(Tensor, Node, finish, explain, guarded, copy_limit)"},
+     "use_graph(Tensor, Node, finish, explain, guarded, copy_limit, mode, apply, run)"},
     {"discover", discover, METH_VARARGS, "discover(traversal, targets, floor, threshold)"},
+    {"apply", (PyCFunction)(void (*)(void))apply, METH_FASTCALL | METH_KEYWORDS,
+     "apply(kind, *inputs, **settings)"},
     {"at_risk", at_risk, METH_O, "at_risk(operations)"},
     {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "run(operation, inputs, recording)"},
     {"visit", visit, METH_VARARGS,

@@ -2,10 +2,11 @@
    compiler/following/ defines both, and whatever is unusual goes back to that code. */
 #include "references.h"
 
+#include <float.h>
 #include <structmember.h>
 
 #define NAMES(X)                                                                                   \
-    X(_builtin) X(_cells) X(_entry) X(_stretch) X(_varied) X(_data) X(_node) X(index) X(frozen)    \
+    X(_takes_scalars) X(_builtin) X(_cells) X(_entry) X(_stretch) X(_varied) X(_data) X(_node) X(index) X(frozen)    \
     X(adopt) X(apply_in_python) X(check) X(enter) X(refresh) X(watcher) X(recording) X(operation)
 DECLARE_NAMES;
 
@@ -18,7 +19,8 @@ DECLARE_NAMES;
     X(Node, borrowed) X(Node, cost) X(Node, dtype) X(Node, edges) X(Node, level)                   \
     X(Node, operation) X(Node, shape) X(Stretch, cells) X(Stretch, entry) X(Stretch, token)        \
     X(Entry, children) X(Entry, cost) X(Entry, has_node) X(Entry, is_usual) X(Entry, layouts)      \
-    X(Entry, may_raise) X(Entry, picks) X(Entry, varying) X(Inputs, tensors) X(Call, inputs)       \
+    X(Entry, may_raise) X(Entry, picks) X(Entry, varying) X(Entry, ranges) X(Inputs, tensors)       \
+    X(Call, inputs)                                                                                \
     X(Call, journal) X(Call, stretch) X(Call, tensors) X(Call, thread)
 #define DECLARE_SLOT(kind, field) *kind##_##field,
 static struct { PyMemberDef SLOTS(DECLARE_SLOT) *end; } slot;
@@ -27,15 +29,15 @@ static struct { PyMemberDef SLOTS(DECLARE_SLOT) *end; } slot;
 /* For an object that no other thread has seen, or a slot that only this thread writes. */
 #define OWN(kind, object, field) (*(PyObject **)((char *)(object) + slot.kind##_##field->offset))
 
-enum { MAX_INPUTS = 8 };
+enum { MAX_INPUTS = 8, SMALL_BYTES = 1 << 16 };
 static PyTypeObject *Cell, *Pending, *PendingArray, *Parameter, *Tensor, *Node, *Stretch, *Entry, *Inputs, *Call,
     *Backing;
-static PyObject *mode_variable, *error_variable, *harmless_state, *special, *key_of_other, *linking;
+static PyObject *mode_variable, *error_variable, *harmless_state, *picking, *key_of_other, *linking;
 
 static PyObject *key_of(PyObject *value, long depth) {
     PyTypeObject *kind = Py_TYPE(value);
     if (kind == &PyLong_Type || kind == &PyUnicode_Type || value == Py_None) return Py_NewRef(value);
-    if (kind == &PyBool_Type) return PyTuple_Pack(2, kind, value);
+    if (kind == &PyBool_Type || kind == &PyBoolArrType_Type) return PyTuple_Pack(2, kind, value);
     if (kind == &PyFloat_Type) {
         const double number = PyFloat_AS_DOUBLE(value);
         return Py_BuildValue("Oy#", kind, &number, (Py_ssize_t)sizeof number);
@@ -45,6 +47,7 @@ static PyObject *key_of(PyObject *value, long depth) {
         PyArray_ScalarAsCtype(value, &bits);
         return Py_BuildValue("OL", kind, (long long)bits);
     }
+    if (PyArray_DescrCheck(value)) return PyTuple_Pack(2, kind, value);
     if (!depth || (kind != &PyTuple_Type && kind != &PyDict_Type))
         return PyObject_CallFunction(key_of_other, "Ol", value, depth);
     OWNED *parts = kind == &PyTuple_Type ? Py_NewRef(value) : PyDict_Items(value);
@@ -188,10 +191,39 @@ static bool is_own(PyObject *call, PyObject *value) {
            OWN(Cell, OWN(Pending, value, _cell), call) == call;
 }
 
+/* Whether to pick a part of the user's array costs no less than to compare all of it. */
+static bool is_small(PyObject *call, PyObject *value) {
+    OWNED *backing = is_own(call, value) ? GET(Pending, value, _backing) : NULL;
+    OWNED *array = backing && backing != Py_None ? GET(Backing, backing, array) : Py_NewRef(value);
+    return array && PyArray_CheckExact(array) && PyArray_NBYTES(ARRAY(array)) <= SMALL_BYTES;
+}
+
+/* `_enter_scalars` in operations.py, for a float beside one array of floats. Otherwise NULL. */
+static PyObject *cell_of_float(PyObject *call, PyObject *scalar, PyObject *other) {
+    if (!PyFloat_CheckExact(scalar) || !Py_IS_TYPE(other, Cell) || !(fabs(PyFloat_AS_DOUBLE(scalar)) <= FLT_MAX)) return NULL;
+    const int type = ((PyArray_Descr *)OWN(Cell, other, dtype))->type_num;
+    OWNED *array = type == NPY_FLOAT || type == NPY_DOUBLE ? PyArray_SimpleNew(0, NULL, type) : NULL;
+    return array && PyArray_SETITEM(ARRAY(array), PyArray_DATA(ARRAY(array)), scalar) == 0 ? cell_of_array(call, array) : NULL;
+}
+
+/* The first part of `Stretch.check`, for indices that have been computed. */
+static bool are_in_range(PyObject *entry, PyObject **values) {
+    PyObject *ranges = OWN(Entry, entry, ranges);
+    for (Py_ssize_t k = 0; ranges != Py_None && k < PyList_GET_SIZE(ranges); k++) {
+        PyObject **range = PySequence_Fast_ITEMS(PyList_GET_ITEM(ranges, k));
+        OWNED *array = GET(Cell, values[PyLong_AsSsize_t(range[0])], array);
+        if (!array || !is_one_block(array) || PyArray_TYPE(ARRAY(array)) != NPY_INT64) return false;
+        const int64_t low = PyLong_AsLongLong(range[1]), high = PyLong_AsLongLong(range[2]), *at = PyArray_DATA(ARRAY(array));
+        for (npy_intp left = PyArray_SIZE(ARRAY(array)); left--; at++)
+            if (*at < low || *at >= high) return false;
+    }
+    return ranges != Py_None;
+}
+
 /* The Cell or the scalar for one input, and its node. NULL with no exception leaves it to Python. */
 static PyObject *operand_of(PyObject *call, PyObject *kind, PyObject *value, PyObject **node, bool *is_tensor) {
     if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value) || value == Py_None ||
-        PyArray_IsScalar(value, Number))
+        PyArray_IsScalar(value, Number) || PyArray_IsScalar(value, Bool))
         return Py_NewRef(value);
     if (Py_IS_TYPE(value, Parameter)) {
         OWNED *cell = cell_of_parameter(call, value);
@@ -201,10 +233,12 @@ static PyObject *operand_of(PyObject *call, PyObject *kind, PyObject *value, PyO
     OWNED *tensor = Py_NewRef(value);
     if (!is_own(call, value) || OWN(Pending, value, _backing) != Py_None) {
         const bool is_array = PyArray_CheckExact(value) && PyArray_ISNUMBER(ARRAY(value));
-        if (!(is_array || PyObject_TypeCheck(value, Tensor)) || PySet_Contains(special, kind)) return NULL;
+        if (!(is_array || PyObject_TypeCheck(value, Tensor))) return NULL;
+        const bool picks = PySet_Contains(picking, kind);
+        if (picks && !is_small(call, value)) return NULL;
         if (is_one_block(value)) Py_SETREF(tensor, stand_in_for(call, value));
         if (tensor && !(is_own(call, tensor) && is_refreshed(tensor)))
-            Py_SETREF(tensor, PyErr_Occurred() ? NULL : PyObject_CallMethodOneArg(call, name.adopt, tensor));
+            Py_SETREF(tensor, PyErr_Occurred() || picks ? NULL : PyObject_CallMethodOneArg(call, name.adopt, tensor));
         if (!tensor || !is_own(call, tensor)) return NULL;
     }
     PyObject *cell = OWN(Pending, tensor, _cell);
@@ -232,6 +266,12 @@ static bool note_saved(PyObject *operation, PyObject *entry, PyObject *stretch, 
            !PyObject_SetAttr(operation, name._stretch, OWN(Stretch, stretch, token));
 }
 
+static Py_ssize_t place_among(PyObject **items, Py_ssize_t count, PyObject *item) {
+    Py_ssize_t place = 0;
+    while (place < count && items[place] != item) place++;
+    return place;
+}
+
 /* `put_off` in operations.py. It changes the stretch only once it has found the entry. */
 static PyObject *put_off(PyObject *call, PyObject *operation, PyObject *inputs, PyObject *settings, bool recording) {
     const Py_ssize_t count = PyTuple_GET_SIZE(inputs);
@@ -239,7 +279,7 @@ static PyObject *put_off(PyObject *call, PyObject *operation, PyObject *inputs, 
     OWNED *operands = PyTuple_New(count), *edges = PyTuple_New(count), *key = PyTuple_New(count + 2);
     if (!operands || !edges || !key) return NULL;
     Py_ssize_t level = -1;
-    bool is_tensor = false, has_scalars = false;
+    bool is_tensor = false;
     for (Py_ssize_t k = 0; k < count; k++) {
         OWNED *node = NULL;
         PyObject *operand = operand_of(call, kind, PyTuple_GET_ITEM(inputs, k), &node, &is_tensor);
@@ -253,31 +293,40 @@ static PyObject *put_off(PyObject *call, PyObject *operation, PyObject *inputs, 
     OWNED *stretch = GET(Call, call, stretch), *entry = stretch ? GET(Stretch, stretch, entry) : NULL;
     if (!entry) return NULL;
     PyObject *values[MAX_INPUTS + 1], *entering[MAX_INPUTS];
-    Py_ssize_t given = 0, entered = 0;
+    Py_ssize_t given = 0, entered = 0, scalar = -1;
+    for (Py_ssize_t k = 0; k < count; k++) {
+        PyObject *operand = PyTuple_GET_ITEM(operands, k);
+        if (!Py_IS_TYPE(operand, Cell))
+            scalar = k;
+        else if (OWN(Cell, operand, stretch) != stretch && place_among(entering, entered, operand) == entered)
+            Py_SETREF(entry, entry_of_input(entry, entering[entered++] = operand));
+        if (!entry) return NULL;
+    }
+    if (scalar >= 0 && PySet_Size(OWN(Entry, entry, varying))) {
+        OWNED *place = count == 2 && truth_of(operation, name._takes_scalars) > 0 ? Py_BuildValue("On", kind, scalar) : NULL;
+        PyObject **pair = &PyTuple_GET_ITEM(operands, 0);
+        PyObject *cell = place && PySet_Contains(OWN(Entry, entry, varying), place) > 0
+                             ? cell_of_float(call, pair[scalar], pair[1 - scalar]) : NULL;
+        if (!cell) return NULL;
+        Py_SETREF(pair[scalar], cell);
+        Py_SETREF(entry, entry_of_input(entry, entering[entered++] = cell));
+        if (!entry) return NULL;
+    }
     for (Py_ssize_t k = 0; k < count; k++) {
         PyObject *operand = PyTuple_GET_ITEM(operands, k), *code;
         if (!Py_IS_TYPE(operand, Cell)) {
             OWNED *literal = key_of(operand, DEEPEST);
-            has_scalars = true, code = literal ? PyTuple_Pack(1, literal) : NULL;
+            code = literal ? PyTuple_Pack(1, literal) : NULL;
         } else {
-            Py_ssize_t index = 0;
-            if (OWN(Cell, operand, stretch) == stretch)
-                index = PyLong_AsSsize_t(OWN(Cell, operand, index));
-            else {
-                while (index < entered && entering[index] != operand) index++;
-                if (index == entered) {
-                    Py_SETREF(entry, entry_of_input(entry, entering[entered++] = operand));
-                    if (!entry) return NULL;
-                }
-                index += PyList_GET_SIZE(OWN(Stretch, stretch, cells));
-            }
+            Py_ssize_t index = place_among(entering, entered, operand);
+            index = index < entered ? index + PyList_GET_SIZE(OWN(Stretch, stretch, cells))
+                                    : PyLong_AsSsize_t(OWN(Cell, operand, index));
             values[given++] = operand;
             code = PyLong_FromSsize_t(PyTuple_GET_ITEM(edges, k) == Py_None ? index : ~index);
         }
         if (!code) return NULL;
         PyTuple_SET_ITEM(key, k + 2, code);
     }
-    if (has_scalars && PySet_Size(OWN(Entry, entry, varying))) return NULL;
     PyTuple_SET_ITEM(key, 0, Py_NewRef(kind));
     PyObject *described = PyDict_GET_SIZE(settings) ? key_of(settings, DEEPEST) : Py_NewRef(Py_None);
     if (!described) return NULL;
@@ -287,7 +336,7 @@ static PyObject *put_off(PyObject *call, PyObject *operation, PyObject *inputs, 
 
     for (Py_ssize_t k = 0; k < entered; k++)
         if (!add_cell(stretch, entering[k])) return NULL;
-    if (OWN(Entry, found, may_raise) == Py_True) {
+    if (OWN(Entry, found, may_raise) == Py_True && !are_in_range(found, values)) {
         OWNED *checked = SET(Stretch, stretch, entry, entry) ? PyObject_CallMethodOneArg(stretch, name.check, found) : NULL;
         if (!checked) return NULL;
     }
@@ -428,7 +477,7 @@ static PyObject *use_following(PyObject *module, PyObject *arguments) {
     PyTypeObject **kinds[] = {&Cell, &Pending, &PendingArray, &Parameter, &Tensor, &Node, &Stretch, &Entry, &Inputs, &Call, &Backing};
     PyObject *classes;
     if (!PyArg_ParseTuple(arguments, "O!O!O!O!O!O!", &PyList_Type, &classes, &PyContextVar_Type, &mode_variable,
-                          &PyContextVar_Type, &error_variable, &PyList_Type, &harmless_state, &PyFrozenSet_Type, &special,
+                          &PyContextVar_Type, &error_variable, &PyList_Type, &harmless_state, &PyFrozenSet_Type, &picking,
                           &PyFrozenSet_Type, &linking))
         return NULL;
     if (!are_all(classes, &PyType_Type) || PyList_GET_SIZE(classes) != sizeof kinds / sizeof *kinds)
@@ -447,7 +496,7 @@ static PyObject *use_keys(PyObject *module, PyObject *function) {
 
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 static PyMethodDef functions[] = {
-    {"use_following", use_following, METH_VARARGS, "use_following(classes, mode, errors, harmless, special, linking)"},
+    {"use_following", use_following, METH_VARARGS, "use_following(classes, mode, errors, harmless, picking, linking)"},
     {"use_keys", use_keys, METH_O, "use_keys(key_of_other)"},
     {"key_of", FAST(call_key_of), "key_of(value, depth=16)"},
     {"enter_all", FAST(enter_all), "enter_all(call, cells)"},

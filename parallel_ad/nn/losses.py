@@ -67,7 +67,10 @@ def cross_entropy(
         else:
             log_p = log_softmax(logits)
         row = np.zeros(log_p.shape[-1], log_p.dtype)
-        settings = label_smoothing, np.int64(ignore_index), reduction == "mean", row
+        smoothing = (
+            np.float64(label_smoothing) if type(label_smoothing) is float else label_smoothing
+        )
+        settings = smoothing, np.int64(ignore_index), np.bool(reduction == "mean"), row
         factors = without_gradient(
             factors_of,
             target if target.ndim == 1 else target.reshape(-1),

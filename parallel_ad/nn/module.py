@@ -92,11 +92,13 @@ class Module(Searched):
         return super().__new__(cls)
 
     def __call__(self, *args: Any, **options: Any) -> Value:
-        if not hasattr(self, "forward"):
-            raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.")
+        try:
+            forward = self.forward
+        except AttributeError:
+            raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.") from None
         if hooks := self._hooks:
             return call_with_hooks(self, hooks, args, options)
-        return self.forward(*args, **options)
+        return forward(*args, **options) if options else forward(*args)
 
     @property
     def training(self) -> bool:

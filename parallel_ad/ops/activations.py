@@ -19,6 +19,8 @@ def as_inexact(x: Value) -> Value:
 
 
 def as_real(x: Value, caller: str) -> Value:
+    if isinstance(x, Tensor) and x.dtype.kind == "f" and not x._is_number:
+        return x
     if (kind := (x := as_value(x)).dtype.kind) == "c":
         raise TypeError(f"{caller} needs real numbers, not {x.dtype}.")
     return x if kind == "f" else x.astype(np.float64)

@@ -83,7 +83,8 @@ def without_gradient(
     function: Callable[..., Any], *arrays: Value, cores: Cores = (), **options: Any
 ) -> Value:
     """`function(*arrays, **options)`, outside the graph."""
-    return Constant.apply(*map(detached, arrays), function=function, options=options, cores=cores)
+    given = [x if getattr(x, "_is_pending", None) and not x._node else detached(x) for x in arrays]
+    return Constant.apply(*given, function=function, options=options, cores=cores)
 
 
 def decided(flag: Value) -> bool | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ from parallel_ad.optim.overwriting import (
 from parallel_ad.optim.rows import RowRule, RowUpdate, swap_and_queue
 from parallel_ad.optim.tiles import Update, run_updates
 from parallel_ad.threads import sync
+
+_leaf_of = attrgetter("parameter._node")
 
 
 class Optimizer(ABC):
@@ -160,7 +163,10 @@ class Optimizer(ABC):
         return [slot for group in self._groups for slot in group._slots]
 
     def _locks(self) -> list[Leaf]:
-        return [self._guard] + [x.parameter._node for group in self._groups for x in group._slots]
+        leaves: list[Leaf] = [self._guard]
+        for group in self._groups:
+            leaves += map(_leaf_of, group._slots)
+        return leaves
 
     def _zero_grad(self, set_to_none: bool) -> None:
         leaves = self._locks()

@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from operator import is_not
+from itertools import repeat
+from operator import attrgetter, is_not
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from parallel_ad.compiler.following.entries import Entry, graph_of
 from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
 from parallel_ad.compiler.following.scalars import InnerScalars
-from parallel_ad.compiler.following.stretches import Stretch
+from parallel_ad.compiler.following.stretches import Stretch, are_computed
 from parallel_ad.compiler.plans import CompiledGraph
 from parallel_ad.compiler.replaying.journal import Journal
 from parallel_ad.compiler.replaying.native_replay import native_plan
@@ -125,10 +126,10 @@ class Call:
 
     def compute(self, cell: Cell) -> Array:
         stretch, number = cell.stretch, cell.index
-        own = stretch and stretch.copy()
         if cell.array is None and stretch is self.stretch and self.thread == get_ident():
             self.flush()
-        if cell.array is not None:
+        # The calling thread may end the stretch at any moment, so the array is asked for again.
+        if cell.array is not None or ((own := stretch.copy()) and cell.array is not None):
             return cell.array
         # Another thread must not cut the stretch, or the caller's bits would depend on its timing.
         (array,) = unobserved(partial(own.preview, [number]))
@@ -150,7 +151,9 @@ class Call:
 
     def take_effect(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
         """Each Cell among the operands stands for its array."""
-        arrays = [x.value() if type(x) is Cell else x for x in operands]
+        are_cells = {Cell}.issuperset(map(type, operands))
+        if not (are_cells and are_computed(arrays := list(map(_array_of, operands)))):
+            arrays = [x.value() if type(x) is Cell else x for x in operands]
         if self.journal is not None:
             self.journal.effect(action, operands, current_mode().pinned)
         try:
@@ -172,17 +175,17 @@ class Call:
                 return
             plan = stretch.entry.plans[key] = unobserved(partial(self._compile, wanted))
         cells = stretch.cells
-        inputs = [cells[k] for k in stretch.entry.numbers()[0]]
+        inputs = list(map(cells.__getitem__, stretch.entry.numbers()[0]))
         # If the plan raises, what is pending can still be computed one value at a time.
         self.stretch = Stretch(self.tree.root)
         self.value_count += len(cells)
         results = unobserved(partial(self.run_plan, plan, inputs))
         if self.is_checked and not plan.graph.calls_users:
             compare(results, stretch.preview(wanted), stretch.previews.values())
-        for number, array in zip(wanted, results, strict=False):
-            cells[number].array = array
+        outputs = list(map(cells.__getitem__, wanted))
+        any(map(setattr, outputs, repeat("array"), results))
         if self.journal is not None:
-            self.journal.plan(plan, inputs, [cells[k] for k in wanted])
+            self.journal.plan(plan, inputs, outputs)
         stretch.release()
         if len(self.tensors) > self._most_tensors:
             self._tidy()
@@ -212,7 +215,7 @@ class Call:
     def run_plan(self, plan: CompiledGraph, inputs: list[Cell]) -> list[Array]:
         if plan.native and not plan.calls_python and self.outer_mode.watcher is None:
             with self._running:
-                return plan.native([cell.array for cell in inputs], False)  # type: ignore[no-any-return]
+                return plan.native(list(map(_array_of, inputs)), False)  # type: ignore[no-any-return]
         arrays = [cell.value() for cell in inputs]
         return self.outside(partial(plan.run, arrays), pinned=None, stand_ins=None, partition=None)
 
@@ -287,4 +290,5 @@ class Call:
         raise NotImplementedError
 
 
+_array_of = attrgetter("array")
 _target, _is_alive = weakref.ref.__call__, partial(is_not, None)

@@ -49,6 +49,8 @@ def _parts_of(value: object) -> Iterable[object] | None:
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, FunctionType) and value.__module__.startswith("parallel_ad."):
+        if value.__closure__ is None and "<" not in value.__qualname__:
+            return None
         # The library makes a new closure for each call, and never changes what that holds.
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return id(value.__code__), value.__defaults__, *[x for x in cells if x is not value]

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 #: These are in graphs, but are not applied.
 LINKING = frozenset({Argument, Output, SparseLookup})
-_cell_of = attrgetter("_cell")
+_cell_of, _operation_of = attrgetter("_cell"), attrgetter("operation")
 
 
 class Rows(NamedTuple):
@@ -74,6 +74,8 @@ def run_pass(
 
 
 def _lookups(traversal: Traversal) -> list[Node]:
+    if SparseLookup not in map(type, map(_operation_of, traversal.inner)):
+        return []
     return [x for x in traversal.inner if type(x.operation) is SparseLookup]
 
 

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Sequence
 from contextvars import copy_context
+from itertools import compress, repeat
+from operator import is_not
 
 import numpy as np
 
@@ -50,14 +52,15 @@ class Stretch:
 
     def held(self) -> tuple[int, ...]:
         """The numbers of the values that it makes, and that a Tensor or a node still holds."""
-        counts = list(map(sys.getrefcount, self.cells))
-        return tuple([k for k in self.entry.numbers()[1] if counts[k] > UNHELD])
+        made = self.entry.numbers()[1]
+        counts = map(sys.getrefcount, map(self.cells.__getitem__, made))
+        return tuple(compress(made, map(UNHELD.__lt__, counts)))
 
     def preview(self, numbers: Sequence[int]) -> list[Array]:
         """These values, computed eagerly. The plan is not cut, so its bits stay as they would be."""
         cells, known = self.cells, self.previews
-        if all(cells[k].array is not None for k in numbers):
-            return [cells[k].value() for k in numbers]
+        if are_computed(arrays := [cells[k].array for k in numbers]):
+            return arrays  # type: ignore[return-value]
         needed: dict[int, Entry] = {}
         waiting = list(numbers)
         while waiting:
@@ -84,6 +87,10 @@ class Stretch:
             if all(not x.size or low <= x.min() <= x.max() < high for x, (_, low, high) in pairs):
                 return
         self.previews.update(enumerate(evaluate(entry, self.preview(numbers)), entry.start))
+
+
+def are_computed(arrays: Sequence[Array | None]) -> bool:
+    return all(map(is_not, arrays, repeat(None)))
 
 
 def evaluate(entry: Entry, operands: list[Array]) -> list[Array]:
