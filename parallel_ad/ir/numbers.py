@@ -25,7 +25,7 @@ from parallel_ad.ir.integers import (
 from parallel_ad.ops.shapes import Cast
 
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
-_FLOATS = (float, np.floating)
+_INEXACT = (float, complex, np.inexact)
 
 
 def is_number(value: Value) -> bool:
@@ -208,7 +208,7 @@ def with_scalar_inputs(
     """With Tensors for the scalars that `jit` has seen to vary, so that one Graph serves all."""
     operands = list(map(_as_scalar, inputs))
     # Elsewhere, an integer may decide a shape.
-    kinds = (float, np.floating, int, np.integer) if operation._takes_scalars else _FLOATS
+    kinds = (*_INEXACT, int, np.integer) if operation._takes_scalars else _INEXACT
     places = [k for k, x in enumerate(operands) if is_scalar(x) and isinstance(x, kinds)]
     if not (places and operation._builtin):
         return inputs

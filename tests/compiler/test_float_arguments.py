@@ -29,6 +29,7 @@ REPLAYED = {
     "a condition that holds": lambda t, x: x * max(t, 0.1) + int(t) + math.floor(t),
     "isinstance": lambda t, x: x * t if isinstance(t, float) and np.ndim(t) == 0 else x,
     "a literal that stays": lambda t, x: x ** np.sign(t) * t,
+    "a complex number": lambda t, x: np.exp(1j * t * x),
     "where": lambda t, x: np.where(x > t, t, x),
     "its gradient": lambda t, x: pad.grad(lambda s: np.sin(s * x).sum() * s)(t * 2),
     "a loop": lambda t, x: pad.fori_loop(0, 3, lambda k, h: h + t * np.sin(h + k * t) * (t / 2), x),

@@ -86,7 +86,7 @@ def as_input(operation: Operation, operands: Sequence[Value], position: int) -> 
         return None
     if isinstance(x, np.generic) or (type(x) in (int, float) and not operation._takes_scalars):
         return array if (array := np.asarray(x)).dtype.kind in "biufc" else None
-    if type(x) not in (int, float):
+    if type(x) not in (int, float, complex):
         return None
     kinds = tuple([getattr(y, "dtype", type(y)) for y in operands])
     if type(operation) is Where and position:  # The condition has no say in the dtype.
@@ -95,7 +95,8 @@ def as_input(operation: Operation, operands: Sequence[Value], position: int) -> 
         return None
     if dtype.kind in "iu":
         return np.asarray(x, dtype) if np.iinfo(dtype).min <= x <= np.iinfo(dtype).max else None
-    return np.asarray(x, dtype) if x != x or abs(x) <= _largest(dtype) else None
+    fits = x != x or max(abs(x.real), abs(x.imag)) <= _largest(dtype)
+    return np.asarray(x, dtype) if fits else None
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -141,7 +141,8 @@ def _has_layout(shape: tuple[int, ...], dtype: DType, array: Value) -> bool:
 
 
 def _same(a: Value, b: Value) -> bool:
-    return bool(a == b) and (a != 0 or repr(a) == repr(b))
+    """Unlike the value, the text tells -0.0 from 0.0."""
+    return bool(a == b) and ((isinstance(a, float) and a != 0) or repr(a) == repr(b))
 
 
 def _added_to(x: Value, other: Value) -> Value:
