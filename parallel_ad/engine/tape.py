@@ -96,7 +96,8 @@ class Tape:
             )
         if leaf._node is None or not current_mode().recording:
             node = Node(None, (), leaf.shape, leaf.dtype, self._level)
-            return (leaf if leaf._slot is None else leaf.detach())._with_node(node)
+            alone: Tensor = leaf if leaf._slot is None else leaf.detach()
+            return alone._with_node(node)
         node = Node(Argument(), (leaf._node,), leaf.shape, leaf.dtype, self._level)
         return wrap(leaf._data.view(), node) if leaf._slot is None else leaf._with_node(node)
 
