@@ -387,10 +387,10 @@ def constant(array: Array, like: Value = None) -> Tensor:
 
     It stands for a plain array if `like` does.
     """
-    if current_mode().tracer is None:
+    if (tracer := current_mode().tracer) is None:
         return wrap(array, None)
     is_plain = hasattr(like, "_settled") or (isinstance(like, Tensor) and like._is_plain)
-    return operand(array).detach() if is_plain else Tensor(array)  # type: ignore[no-any-return]
+    return tracer.adopt(array).detach() if is_plain else Tensor(array)
 
 
 def _assign_gradient(tensor: Tensor, value: Value) -> None:
@@ -411,8 +411,11 @@ def not_replayed(why: str) -> None:
 
 def operand(array: Array) -> Value:
     """An array to compute with. In a recording it is a Tensor, or NumPy calls would be frozen."""
-    tracer = current_mode().tracer
-    return array if tracer is None else tracer.adopt(array)
+    tracer: Any = current_mode().tracer
+    if tracer is None:
+        return array
+    # The follower copies it only if an operation needs all of it.
+    return tracer.own(array) if tracer.is_real else tracer.adopt(array)
 
 
 def known(value: Value) -> Array | None:
