@@ -1,6 +1,6 @@
 """Records the body of a loop, a branch or a transform as a Graph of its own."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
@@ -17,7 +17,7 @@ from parallel_ad.graph.pieces import Sharded
 from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
 from parallel_ad.graph.traced_arrays import TracedArray, is_plain, marked_plain
 from parallel_ad.graph.trees import Tree
-from parallel_ad.ir.fallible import sizing
+from parallel_ad.ir.fallible import may_raise, sizing
 from parallel_ad.ir.graph import Graph, Literal, Settings, Var
 from parallel_ad.ir.integers import ANY
 from parallel_ad.ir.numbers import Number, is_number, with_scalar_inputs
@@ -25,6 +25,7 @@ from parallel_ad.ir.opaque import UserForward
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
 from parallel_ad.ir.replay import Detach, replay
 from parallel_ad.ir.simplify import simplified
+from parallel_ad.ir.unused_errors import depending_on, is_users_call, unused_among
 from parallel_ad.ir.watching import WatchedArray
 from parallel_ad.observation import unobserved
 
@@ -77,7 +78,9 @@ class _Body(Recorder):
         self.refusal: TraceError | None = None
         # For each captured value, what the function really used.
         self._originals: dict[Var, Value] = {}
-        self._error_state = error_state.get()
+        self._error_state, self._mode = error_state.get(), current_mode()
+        # The first result of each operation of the user's that may raise on some values.
+        self._risky: list[Tensor] = []
         self.compiling = outer is not None and outer.compiling
         self.captured: dict[Var, Tensor | WatchedArray] = {}
         self.drawn: list[Var] = []
@@ -85,7 +88,9 @@ class _Body(Recorder):
         self._stand_ins: dict[Hashable, Tensor] = {}
 
     def argument(self, example: Value, differentiable: bool) -> Tensor:
-        differentiable = differentiable and current_mode().recording and not is_number(example)
+        # What is first met in a `no_grad` block is still given to the loop with its graph.
+        recording = self._mode.recording or current_mode().recording
+        differentiable = differentiable and recording and not is_number(example)
         data = np.asarray(outline(example))
         has_node = differentiable and data.dtype.kind in "fc"
         node = Node(None, (), data.shape, data.dtype, level=0) if has_node else None
@@ -129,10 +134,16 @@ class _Body(Recorder):
         assert self._outer is not None  # It is compiling.
         return self._outer.scalar_operand(operation, operands, position)
 
-    def output(self, leaf: Value) -> Var:
+    def outputs(self, leaves: Iterable[Value]) -> list[Var]:
         if self.compiling:
-            (leaf,) = with_scalar_inputs(self, Detach(), [leaf])
-        return self.var_of(self.adopt(alias(leaf)))
+            leaves = [with_scalar_inputs(self, Detach(), [leaf])[0] for leaf in leaves]
+        results = [self.adopt(alias(leaf)) for leaf in leaves]
+        outputs = list(map(self.var_of, results))
+        if not (unused := unused_among(self._risky, self.steps, outputs)):
+            return outputs
+        if not results:
+            self._refuse("may raise, and gives no array")
+        return list(map(self.var_of, depending_on(unused, results)))
 
     def _refuse(self, reason: str) -> NoReturn:
         self.refusal = TraceError(f"{self._caller} cannot trace a function that {reason}.")
@@ -147,7 +158,13 @@ class _Body(Recorder):
                 operands[k]._data = self._value_in_every_run(x._slot)
         work = partial(super()._record, operation, operands, settings)
         # Watching slows each call down, and the library's own operations have nothing to show.
-        return work() if type(operation) is UserForward else unobserved(work)
+        result = work() if type(operation) is UserForward else unobserved(work)
+        # Under the body's own `grad`, the value is unused as a rule, and the gradient raises too.
+        if current_mode().stand_ins is self._mode.stand_ins and not self._is_derived:
+            step = self.steps[-1]
+            if not step.runs_unused and may_raise(step) and is_users_call():
+                self._risky.append(_alias_of(result[0] if isinstance(result, tuple) else result))
+        return result
 
     def _value_in_every_run(self, var: Var) -> Array:
         """A shape depends on it, so it must follow from what the body closes over alone."""
@@ -242,7 +259,7 @@ def record(
         with changed_mode(tracer=recorder, watcher=None):
             result = function(*stand_ins)
             leaves = filter(is_array, trees.flatten(result)[0])
-            return result, list(map(recorder.output, leaves))
+            return result, recorder.outputs(leaves)
 
     result, outputs = restoring_mode(traced)
     if recorder.refusal is not None:

@@ -393,6 +393,38 @@ def test_a_branch_that_lets_no_gradient_through_gives_no_graph(way):
     assert type(way(function)(X)[2]) is np.ndarray
 
 
+@both_ways
+@pytest.mark.usefixtures("only_traced")
+@pytest.mark.parametrize("construct", CONSTRUCTS)
+def test_unused_work_raises_its_errors(construct, way):
+    def body(y):
+        np.linalg.cholesky(np.eye(2) * (50 - y @ y)).sum()
+        return np.sin(y)
+
+    function = way(lambda x: CONSTRUCTS[construct](pad, body, x))
+    for _ in range(3):
+        assert_same(function(X), CONSTRUCTS[construct](plain, body, X))
+    with pytest.raises(np.linalg.LinAlgError):
+        function(X * [1, 30, 1])
+
+
+@both_ways
+@pytest.mark.parametrize("construct", CONSTRUCTS)
+def test_a_parameter_that_is_met_under_no_grad_gets_nothing_from_there(construct, way):
+    found = []
+    for lib, wrap in (pad, way), (plain, lambda f: f):
+        stopped, both = pad.Parameter(X), pad.Parameter(X)
+
+        def body(y, stopped=stopped, both=both):
+            with pad.no_grad():
+                scale = np.cos(y * stopped * both)
+            return y * scale + both
+
+        wrap(lambda x, lib=lib, body=body: CONSTRUCTS[construct](lib, body, x).sum().backward())(X)
+        found.append([stopped.grad, both.grad])
+    assert_same(*found)
+
+
 def test_a_refusal_counts_even_if_trusted_code_swallows_it():
     def function(x):
         return x * np.array_equal(Wrapped(x), X)
