@@ -18,7 +18,7 @@ from parallel_ad.graph.mode import changed_mode, current_mode, restoring_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.stand_ins import TracedFloat, as_plain
-from parallel_ad.graph.tensor import Parameter, Tensor, alias, resolved, wrap
+from parallel_ad.graph.tensor import Parameter, Tensor, alias, constant, resolved, wrap
 from parallel_ad.kernels.memory import recycling
 
 _levels = itertools.count(1)
@@ -108,7 +108,7 @@ class Tape:
             raise TypeError(
                 f"{self._caller}: the function must return arrays, not {type(leaf).__name__}."
             )
-        return resolved(wrap(np.asarray(leaf), None))
+        return constant(np.asarray(leaf))
 
     def _traverse(self, outputs: Sequence[Tensor]) -> Traversal:
         roots = [output._node for output in outputs if output._node is not None]
@@ -140,7 +140,7 @@ class Tape:
                 return as_plain(value.detach())
             value = value._data
         if keep_graph:
-            return wrap(np.asarray(value), None)
+            return constant(np.asarray(value))
         return value[()] if scalar and not value.ndim else value
 
     def gradients(self, grads: Sequence[Any], retain: bool) -> tuple[list[Value], bool]:

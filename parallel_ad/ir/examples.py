@@ -26,7 +26,7 @@ def note_masks(step: Step, operands: Sequence[Value]) -> None:
 
 def with_noted_mask(var: Var, x: Value) -> Value:
     """`x`, for a recording of `var`. A mask's example must pick as many elements as it did."""
-    if var.sample is None or not isinstance(x, Tensor) or x.shape != var.shape:
+    if var.sample is None or not isinstance(x, Tensor) or x.shape != var.shape or x._is_pending:
         return x
     same = np.count_nonzero(x._data) == np.count_nonzero(var.sample)
     return x if same or x._slot is None else wrap(var.sample, None, x._slot)

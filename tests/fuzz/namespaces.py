@@ -23,6 +23,9 @@ DTYPES = {
     for name in (f"{kind}{width}" for width in widths)
 }
 RECORDS = {x.name: x for x in all_records().values() if x.alias_of is None}
+# With `getattr` in a program, `jit` would take it to read anything, and would not replay it.
+_JACOBIANS = {name: getattr(pad, name) for name in ("jacfwd", "jacrev")}
+_SWEEPS = {"LSTM": pad.nn.LSTM._sweep, "GRU": pad.nn.GRU._sweep}
 
 
 def widened(dtype):
@@ -62,7 +65,7 @@ def _slope(how, function, x, direction):
         return pad.jvp(function, (x,), (direction,))[1]
     if how == "grad":
         return (pad.grad(function)(x) * direction).sum()
-    along = getattr(pad, how)(lambda t: function(x + t.sum() * direction))
+    along = _JACOBIANS[how](lambda t: function(x + t.sum() * direction))
     return along(np.zeros_like(x, shape=2)).mean()
 
 
@@ -71,7 +74,7 @@ def _batch_norm(x):
 
 
 def _recurrent(kind, x, *weights):
-    sweep = getattr(pad.nn, kind)._sweep
+    sweep = _SWEEPS[kind]
     weights = [*weights[:2], weights[2] + weights[3]] if kind == "LSTM" else weights
     carry = [np.zeros_like(x, shape=(x.shape[1], len(weights[1])))] * sweep.carries
     return sweep.over(None, x, *carry, *weights, reverse=False)[0]

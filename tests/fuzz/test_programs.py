@@ -17,6 +17,7 @@ import parallel_ad as pad
 from parallel_ad import compiler
 from parallel_ad.compiler.buffers import translation
 from parallel_ad.compiler.codegen import machine
+from parallel_ad.compiler.following.follower import Following
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.ir.recorder import Recorder
 
@@ -46,10 +47,15 @@ def run():
     measure = coverage.Coverage(data_file=None, branch=True, include=f"{root}/*", config_file=False)
     found = SimpleNamespace(wrong=[], unsettled=[], reached=set(), branches={})
     record, lowering_of = Recorder._record, translation.lowering_of
+    follow = Following.apply_in_python
 
     def recording(self, operation, *rest):
         found.reached.add(type(operation))
         return record(self, operation, *rest)
+
+    def following(self, operation, *rest):
+        found.reached.add(type(operation))
+        return follow(self, operation, *rest)
 
     def lowering(kind):
         found.reached.add(kind)
@@ -66,6 +72,7 @@ def run():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Recorder, "_record", recording)
+        patch.setattr(Following, "apply_in_python", following)
         patch.setattr(translation, "lowering_of", lowering)
         with measure.collect():
             check_all(USUAL_SEEDS[:MEASURED_PROGRAMS])
