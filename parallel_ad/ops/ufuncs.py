@@ -9,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.dispatch import implementation_of, implements, name_of, unsupported
+from parallel_ad.graph.tensor import outline
 from parallel_ad.ops.assignment import store, writable
-from parallel_ad.ops.indexing import Scatter, along, split_index
+from parallel_ad.ops.indexing import Scatter, along, join_index, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.reductions import as_rows, axes_of
 from parallel_ad.ops.scans import running_extreme
@@ -118,7 +119,11 @@ def _at(ufunc: Any, a: Value, index: Any, values: Value = None) -> None:
     if type(values) is int:  # It takes the array's dtype, unsigned ones too.
         values = np.asarray(values, np.result_type(a.dtype, values))
     values = as_value(values).astype(a.dtype, casting="same_kind")
-    values = np.broadcast_to(values, a.detach()[index].shape)
+    if all(x.dtype.kind in "iu" for x in arrays):  # A loop would keep an unused lookup.
+        picked = outline(a)[join_index(template, (np.zeros(x.shape, np.intp) for x in arrays))]
+    else:
+        picked = a.detach()[index]
+    values = np.broadcast_to(values, picked.shape)
     sums = Scatter.apply(values, *arrays, templates=[template], shape=a.shape, dtype=a.dtype)
     target[...] = ufunc(target, sums)
 

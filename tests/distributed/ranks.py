@@ -149,14 +149,14 @@ def limit_messages(limit):
 
 def losses(way):
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    from sharding.sharded_losses import EAGER, LOSSES, WAYS, assert_like_unsharded
+    from sharding.sharded_losses import LOSSES, WAYS, assert_like_unsharded
 
     pad.set_workers(2)
     shard = partial(distributed.data_parallel, shards=2)
     for name in LOSSES:
         if way == "eager":
             assert_like_unsharded(name, shard, sizes=(13, 2))
-        elif name not in EAGER:
+        else:
             assert_like_unsharded(name, shard, *WAYS[way])
 
 

@@ -178,15 +178,15 @@ MIXING = {
     "compiled part": lambda x, y, mask, m: (COMPILED(x @ m.w) * x[..., :1]).sum(),
 }
 COMPILED = pad.jit(lambda z: np.tanh(z) / z.std())
-#: They look at values in Python, which jit refuses.
-EAGER = {
+#: They look at values in Python.
+BY_VALUE = {
     "selected": lambda x, y, mask, m: nn.cross_entropy((x @ m.w)[y >= 0], y[y >= 0]),
     "branch": lambda x, y, mask, m: (z := x @ m.w).sum() ** (2 if z.mean() > 0 else 3),
     "item": lambda x, y, mask, m: (z := x @ m.w).sum() / (z * z).sum().item() / z.data.max(),
     "counted": lambda x, y, mask, m: (x @ m.w).sum() / np.bincount(y[y >= 0]).max(),
     "sample by sample": lambda x, y, mask, m: sum(map(tokens, x @ m.w, y)) / len(x),
 }
-LOSSES = APART | MIXING | EAGER
+LOSSES = APART | MIXING | BY_VALUE
 
 
 def plain(function):

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from sharding.sharded_losses import APART, EAGER, LOSSES, WAYS, assert_like_unsharded
+from sharding.sharded_losses import APART, LOSSES, WAYS, assert_like_unsharded
 
 import parallel_ad as pad
 from parallel_ad.sharding.shards import Shards
@@ -16,9 +16,8 @@ def noting(monkeypatch, method):
     return calls
 
 
-@pytest.mark.parametrize(
-    ("name", "way"), [(n, w) for n in LOSSES for w in WAYS if w == "eager" or n not in EAGER]
-)
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", LOSSES)
 def test_the_loss_and_gradients_are_those_of_the_whole_batch(name, way, monkeypatch):
     joins, sums = noting(monkeypatch, "joined"), noting(monkeypatch, "total")
     assert_like_unsharded(name, partial(pad.data_parallel, shards=4), *WAYS[way])
