@@ -169,6 +169,7 @@ class changed_mode:
         while mode.outer is not None:
             if mode.block is self:
                 _mode.set(mode.outer)
+                mode.tracer = None  # A copy of the context may outlive the recording.
                 return
             mode = mode.outer
 

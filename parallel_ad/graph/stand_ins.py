@@ -8,6 +8,9 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import Context
+from fractions import Fraction
+from opcode import opname
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,7 @@ from parallel_ad.arrays import Array, Value
 from parallel_ad.graph.conversions import is_sparse_product
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.numpy_methods import NumPyMethods
-from parallel_ad.graph.pending import Backing, Cell, Pending, set_class
+from parallel_ad.graph.pending import Backing, Cell, Pending, example_of, set_class
 from parallel_ad.graph.tensor import Tensor, settled
 from parallel_ad.graph.views import Link, base_of, links_to
 from parallel_ad.threads.signals import raise_if_signalled
@@ -35,6 +38,9 @@ class TracedFloat:
 
 # With any other operand, such as a Series or a masked array, NumPy's result is no plain array.
 _ORDINARY = (Tensor, TracedFloat, np.generic, int, float, complex, list, tuple, range)
+# Only NumPy itself gives Python's True and False for these.
+_PREDICATES = frozenset({np.allclose, np.array_equal, np.array_equiv})
+_ONLY_A_LINK = 2  # References: the link's, and that of the call which counts them.
 
 
 def _take(link: Link, array: Array) -> Array:
@@ -59,11 +65,20 @@ def memory_of(x: Value) -> Array:
             x._backing = Backing(_take(link, memory_of(link.base)))
         else:
             value = x._cell.value()
-            x._backing = Backing(np.array(value, order="K"), value)
+            x._backing = Backing(_laid_out(x._cell), value)
     if (backing := getattr(owner := base_of(x), "_backing", None)) and not backing.is_lent:
         backing.is_lent = True
         _give_memory_to_views(owner)
     array: Array = x._backing.array
+    return array
+
+
+def _laid_out(cell: Cell) -> Array:
+    """A copy of the value, with its axes in the order in memory that eager mode would give them."""
+    if cell.strides() is None:
+        return np.array(cell.value(), order="K")
+    array = np.empty_like(example_of(cell))
+    array[...] = cell.value()
     return array
 
 
@@ -100,14 +115,14 @@ def _value(x: Value, how: str) -> Value:
     return _scalar_in(x._cell) if _is_scalar(x) else x._data
 
 
-def _all_real(value: Value) -> Value:
+def all_real(value: Value) -> Value:
     if type(value) in (tuple, list):
-        return type(value)(map(_all_real, value))
-    return {k: _all_real(x) for k, x in value.items()} if type(value) is dict else settled(value)
+        return type(value)(map(all_real, value))
+    return {k: all_real(x) for k, x in value.items()} if type(value) is dict else settled(value)
 
 
 def _on_real(function: Callable[..., Value], x: Value, *args: Value, **options: Value) -> Value:
-    result = function(real := _real(x), *_all_real(args), **_all_real(options))
+    result = function(real := _real(x), *all_real(args), **all_real(options))
     return x if result is real and x._backing is not None and type(x) is PendingArray else result
 
 
@@ -116,6 +131,10 @@ class _ArrayLike:
 
     __slots__ = ()
     _settled = _real
+
+    def __new__(cls, value: Value) -> Any:
+        """For code that converts a number with `type(x)(number)`, as `statistics` does."""
+        return np.float64(value) if isinstance(value, Fraction) else np.asarray(value)[()]
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -159,6 +178,17 @@ class _ArrayLike:
     def tolist(self) -> Any:
         return _value(self, "`.tolist()`").tolist()
 
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        # Recorded work may still read the memory, so NumPy must always check who holds it.
+        _reinterpret(self, lambda x: x.resize(*all_real(shape)))
+
+
+def _reinterpret(x: Value, change: Callable[[Array], object]) -> None:
+    """Change the shape or the dtype of the real array in place."""
+    change(array := _real(x))
+    if x._backing is not None:
+        x._cell, x._backing.copy = Cell(x._cell.call, array.shape, array.dtype, array), None
+
 
 def _reader(name: str) -> Callable[..., Value]:
     function = {"index": operator.index, "trunc": lambda x: x.__trunc__()}.get(name)
@@ -174,7 +204,9 @@ class PendingArray(_ArrayLike, Pending):  # type: ignore[misc]
     __slots__ = ()
 
     def __iter__(self) -> Iterator[Value]:
-        return super().__iter__() if self._cell.call.is_following() else iter(_real(self))
+        if not (self._cell.call.is_following() and self._cell.shape):
+            return iter(_real(self))
+        return map(self._item, range(len(self)))
 
     def _lend(self, array: Array) -> Array:
         return memory_of(self)
@@ -202,7 +234,7 @@ class KeptArray(_ArrayLike, _Slots):  # type: ignore[misc]
     _backing: Backing | None = vars(_Slots)["_data"]
     # Another thread may be in the middle of using it as a Tensor.
     _data, _slot, _is_pending, _in_pieces = property(vars(Pending)["_data"].fget), None, True, False
-    shape, dtype, ndim, size = (vars(Pending)[x] for x in ("shape", "dtype", "ndim", "size"))
+    ndim, size = vars(Pending)["ndim"], vars(Pending)["size"]
 
     def __copy__(self) -> Value:
         return _real(self).copy("K")
@@ -221,7 +253,12 @@ def as_plain(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _install(name: str, on_array: Callable[..., Value], has_operand: bool = False) -> None:
+def _install(
+    name: str,
+    on_array: Callable[..., Value],
+    compiles: Callable[[Value, Value], bool] | None = None,
+) -> None:
+    """`compiles` gets the first argument and the stand-in, and may leave the call to NumPy."""
     on_tensor = getattr(Tensor, name)
     on_tensor = on_tensor.fget if isinstance(on_tensor, property) else on_tensor
 
@@ -236,13 +273,16 @@ def _install(name: str, on_array: Callable[..., Value], has_operand: bool = Fals
                 return _on_real(on_array, self, *args)  # Its result is Python's, of any size.
             if hasattr(args[0], "bounds"):  # A body's Number, whose own operator serves.
                 return NotImplemented
-        if self._cell.call.is_following() and (not has_operand or _is_ordinary(args[0])):
+        if self._cell.call.is_following() and (compiles is None or compiles(args[0], self)):
             try:
-                return on_tensor(self, *args, **options)
+                result = on_tensor(self, *args, **options)
+                if type(result) is PendingArray and result._link is not None:
+                    _check_view(result, self)
+                return result
             except Exception as error:
                 # NumPy can do it, or else raises the error that eager mode would.
                 raise_if_signalled(error)
-                if not getattr(current_mode().tracer, "is_real", True):
+                if _is_in_body():
                     raise
         return _on_real(on_array, self, *args, **options)
 
@@ -253,16 +293,33 @@ def _install(name: str, on_array: Callable[..., Value], has_operand: bool = Fals
             setattr(kind, name, method)
 
 
+def _check_view(view: Value, x: Value) -> None:
+    """Cut the link of what `x` has just given, if in NumPy that is no view."""
+    if base_of(view) is base_of(x):
+        is_view = not _is_scalar(x)
+    else:
+        # `a @ b` and `x.std()` end by reshaping an array of their own, where NumPy gives a scalar.
+        is_view = bool(view._cell.shape) or sys.getrefcount(base_of(view)) > _ONLY_A_LINK
+    if not is_view:
+        view._link = view._backing = None
+
+
+def _is_in_body() -> bool:
+    return not getattr(current_mode().tracer, "is_real", True)
+
+
 def _is_python_number(x: Value) -> bool:
     return x._cell.is_number if type(x) in STAND_INS else type(x) in (bool, int, float, complex)
 
 
-def _is_ordinary(x: Value) -> bool:
+def _is_ordinary(x: Value, beside: Value) -> bool:
+    if type(x) is list or type(x) is tuple:  # A scalar times a list repeats the list.
+        return not _is_scalar(beside) or _is_in_body()
     return type(x) in (np.ndarray, KeptArray) or issubclass(type(x), _ORDINARY) or hasattr(x, "nnz")
 
 
 def _in_place(name: str) -> None:
-    _install(name, getattr(operator, name), has_operand=True)
+    _install(name, getattr(operator, name), _is_ordinary)
     during = getattr(PendingArray, name)
 
     def method(self: Value, other: Value) -> Value:
@@ -297,18 +354,47 @@ def _method(name: str) -> Callable[..., Value]:
 
 
 for _name in _OPERATORS:
-    _install(f"__{_name}__", getattr(operator, f"__{_name}__"), has_operand=True)
+    _install(f"__{_name}__", getattr(operator, f"__{_name}__"), _is_ordinary)
 for _name in _BINARY.split():
-    _install(f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")), has_operand=True)
+    _install(f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")), _is_ordinary)
     _in_place(f"__i{_name}__")
 for _name in _UNARY.split():
     _plain = getattr(operator, f"__{_name}__", None) or {"len": len, "iter": iter}[_name]
     _install(f"__{_name}__", _plain)
-_install("__divmod__", divmod, has_operand=True)
-_install("__rdivmod__", _reflected(divmod), has_operand=True)
+_install("__divmod__", divmod, _is_ordinary)
+_install("__rdivmod__", _reflected(divmod), _is_ordinary)
 _install("__array_ufunc__", _ufunc)
-_install("__array_function__", _function)
+_install("__array_function__", _function, lambda f, _: f not in _PREDICATES or _is_in_body())
 for _name, _member in vars(NumPyMethods).items():
     if not _name.startswith("_") and _name not in ("device", "itemsize", "nbytes"):
         _install(_name, _method(_name))
 PendingArray.__len__ = KeptArray.__len__ = NumPyMethods.__len__  # type: ignore[method-assign]
+
+
+def _is_called_to_shuffle(frame: FrameType | None) -> bool:
+    if frame is None or "shuffle" not in frame.f_code.co_names:
+        return False
+    return "CALL" in opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _getitem(self: Value, index: Value) -> Value:
+    """NumPy's `shuffle` swaps the items of what is no real array, so views would lose rows."""
+    item = self._item(index)
+    is_swapped = type(index) is int and _is_called_to_shuffle(sys._getframe().f_back)
+    return item.copy() if is_swapped else item
+
+
+def _settable(name: str) -> property:
+    return vars(Pending)[name].setter(  # type: ignore[no-any-return]
+        lambda x, new: _reinterpret(x, lambda array: setattr(array, name, all_real(new)))
+    )
+
+
+for _kind in STAND_INS:
+    for _name, _member in {
+        "_item": _kind.__getitem__,
+        "__getitem__": _getitem,
+        "shape": _settable("shape"),
+        "dtype": _settable("dtype"),
+    }.items():
+        setattr(_kind, _name, _member)

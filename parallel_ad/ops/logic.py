@@ -1,7 +1,6 @@
 """Comparisons, `where`, and other functions whose results are not floating-point."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -158,6 +157,7 @@ def _of_shape_and_dtype(function: Callable[..., Any]) -> None:
 
 
 for _test in (np.isposinf, np.isneginf, np.isreal, np.iscomplex):
-    implements(_test)(partial(without_gradient, _test, cores=(0,)))
+    # A second argument would be `out`, and must not pass for an operand.
+    implements(_test)(lambda x, *, test=_test: without_gradient(test, x, cores=(0,)))
 for _query in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
     _of_shape_and_dtype(_query)

@@ -217,9 +217,7 @@ def matmul(a: Value, b: Value, /) -> Value:
 @implements(np.dot)
 def dot(a: Value, b: Value) -> Value:
     if not np.ndim(a) or not np.ndim(b):
-        if all(as_value(x).dtype.kind in "biu" for x in (a, b)):
-            return as_value(a) * as_value(b)  # A Python int widens narrow integers, as in NumPy.
-        return a * b
+        return as_value(a) * as_value(b)  # A Python number widens the other, as in NumPy.
     a, b = as_value(a), as_value(b)
     _check_inner("dot", a.shape, b.shape)
     if b.ndim <= 2:

@@ -108,12 +108,17 @@ def _refuse_assignment(*_: Value) -> Value:
 _VIEW_OR_COPY = ViewKind(_refuse_assignment, _refuse_assignment)
 
 
+def _real_memory(x: Value) -> Value:
+    """`jit` computes with a copy of an argument, which is in C order."""
+    return x._backing.array if x._is_pending and x._backing else x._memory()
+
+
 def _is_fortran(x: Value, order: str | None) -> bool:
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
     if order in ("A", "K") and x.ndim > 1:
         not_replayed(f"reshapes in the order {order!r}, which depends on the layout of memory")
-    flags = x._memory().flags
+    flags = _real_memory(x).flags
     return order == "F" or (order == "A" and flags.f_contiguous and not flags.c_contiguous)
 
 
@@ -129,7 +134,7 @@ def reshape(
         if _is_fortran(x, order):
             return reshape(x.T, tuple(np.atleast_1d(shape).tolist())[::-1], copy=copy).T
         if order == "K":  # The order of the elements in memory.
-            x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(x._memory().strides[k])))
+            x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(_real_memory(x).strides[k])))
     y = Reshape.apply(x, shape=shape)
     if x._in_pieces and y._in_pieces and y.pieces.may_be_a_copy_of(x.pieces):
         return as_view(y, x, _VIEW_OR_COPY)

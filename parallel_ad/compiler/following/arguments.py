@@ -67,6 +67,9 @@ class Arguments:
                     original.pop(key, None)
                 new = {k: x for k, x in copy.items() if k not in before or x is not before[k]}
                 original.update({key: self._real(x) for key, x in new.items()})
+                if list(copy) != list(dict.fromkeys([*(k for k in before if k in copy), *new])):
+                    for key in filter(original.__contains__, copy):
+                        original[key] = original.pop(key)
             elif len(copy) >= len(before):
                 for k, (x, old) in enumerate(zip(copy, before, strict=False)):
                     if x is not old:

@@ -17,7 +17,7 @@ from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.graph.outputs import output_node
 from parallel_ad.graph.pending import Cell, Pending, example_of, pending
-from parallel_ad.graph.stand_ins import PendingArray
+from parallel_ad.graph.stand_ins import STAND_INS, PendingArray, all_real
 from parallel_ad.graph.tensor import Tensor, wrap
 from parallel_ad.ir.examples import run_on_examples
 from parallel_ad.ir.fallible import INDEXING, selects
@@ -91,6 +91,8 @@ def put_off(
         key = kind, key_of(settings) if settings else None, *codes, *counts
         if (entry := stretch.entry.children.get(key)) is not None:
             break
+        if _holds_stand_ins(settings):  # Reading one ends the stretch, so it cannot come later.
+            return kind.apply(*inputs, **all_real(settings))
         if not call.may_record():
             return at_once.eagerly(call, operation, inputs, settings)
         if not (has_scalars and _note_scalars(call, start, operation, operands)):
@@ -120,6 +122,14 @@ def put_off(
     if entry.calls_users or entry.depth > MOST_OPERATIONS:
         call.flush()
     return result
+
+
+def _holds_stand_ins(value: object) -> bool:
+    if type(value) is dict:
+        return any(map(_holds_stand_ins, value.values()))
+    if type(value) is tuple or type(value) is list:
+        return any(map(_holds_stand_ins, value))
+    return type(value) in STAND_INS
 
 
 def _append(call: "Following", entry: Entry) -> list[Cell]:

@@ -7,7 +7,7 @@ from typing import Any
 from parallel_ad.compiler.following.arguments import Arguments
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.following.results import Results
-from parallel_ad.graph.mode import changed_mode, restoring_mode
+from parallel_ad.graph.mode import Mode, changed_mode, current_mode, restoring_mode
 from parallel_ad.observation import Observation
 from parallel_ad.threads import sync
 
@@ -21,6 +21,7 @@ def follow(
 ) -> Any:
     """`given` is the positional and the keyword arguments, and `leaves` the same, flat."""
     arguments, results = Arguments(call, given, leaves), None
+    modes: list[Mode] = []
 
     def run() -> Any:
         return function(*arguments.args, **arguments.kwargs)
@@ -28,17 +29,22 @@ def follow(
     def work() -> Any:
         nonlocal results
         changed_mode(tracer=call, watcher=None).__enter__()
+        modes.append(current_mode())
         try:
             try:
                 results = Results(call, observation.run(run) if observation else run())
             finally:
                 arguments.note_changes()
             return results.compute()
-        except Exception:
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
             call.abort()
             raise
 
     def close() -> None:
+        for mode in modes:  # A copy of the context may outlive the call, as a task's does.
+            mode.tracer = None
         call.close(results is None or results.has_live_graph)
 
     try:
