@@ -259,3 +259,22 @@ def test_an_interrupt_of_the_observer_does_not_skip_the_release_of_a_lock():
     with pytest.raises(KeyboardInterrupt):
         hook.watched(work, Interrupted())
     assert not lock.locked()
+
+
+def test_a_whole_training_run_in_one_call_lets_go_of_old_weights():
+    w, sizes = pad.Parameter(np.zeros((3, 10_000))), []
+
+    @pad.jit
+    def train(x):
+        optimizer = pad.optim.SGD([w], lr=0.1)
+        for _ in range(100):
+            np.tanh(x @ w).mean().backward()
+            optimizer.step()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+
+    tracemalloc.start()
+    try:
+        train(X)
+    finally:
+        tracemalloc.stop()
+    assert sizes[-1] - sizes[10] < 5 * w.nbytes

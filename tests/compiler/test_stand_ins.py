@@ -153,3 +153,12 @@ def test_running_statistics_are_updated_before_an_exit():
             wrap(function)(batch(0).astype(np.float32))
         means.append(layer.running_mean.data)
     assert_allclose(*means, rtol=1e-5)
+
+
+def test_a_tensor_of_an_argument_sees_writes_to_it():
+    def function(x):
+        tensor = pad.Tensor(x)
+        x[0] = 5
+        return x * 2, (tensor * 2).data
+
+    assert_as_numpy(function)

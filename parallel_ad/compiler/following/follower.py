@@ -117,7 +117,8 @@ class Following(Call):
 
     def share(self, new: Any, tensor: Tensor) -> None:
         become(new, self.detach(source := self.adopt(tensor)))
-        new._backing = source._backing
+        if (backing := source._backing) is not None:  # Each notices a write for itself.
+            new._backing = Backing(backing.array, backing.copy)
 
     def note_view(self, view: Value) -> None:
         base, stand_ins = view._link.base, current_mode().stand_ins or ()

@@ -162,8 +162,10 @@ class Inputs:
     def after_effect(self) -> None:
         """It may have changed any Tensor, so a replay must read them again."""
         cells = self._shared()
+        # Counted first, since `compress` holds each item while it asks about it.
+        counts = list(map(sys.getrefcount, cells))
         # Held by that list and by one of ours, a Cell is no more use.
-        self._earlier = list(compress(cells, map((UNHELD + 1).__lt__, map(sys.getrefcount, cells))))
+        self._earlier = list(compress(cells, map((UNHELD + 1).__lt__, counts)))
         self.tensors = {}
 
     def close(self, are_needed: bool) -> None:
