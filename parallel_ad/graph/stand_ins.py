@@ -295,7 +295,7 @@ def _install(
 
 def _check_view(view: Value, x: Value) -> None:
     """Cut the link of what `x` has just given, if in NumPy that is no view."""
-    if base_of(view) is base_of(x):
+    if view._link.base is x or base_of(view) is base_of(x):
         is_view = not _is_scalar(x)
     else:
         # `a @ b` and `x.std()` end by reshaping an array of their own, where NumPy gives a scalar.
