@@ -17,8 +17,9 @@ from ways import ways
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.compiler.following import operations, recordings
+from parallel_ad.compiler.following import calls, recordings
 from parallel_ad.compiler.following.follower import Following
+from parallel_ad.compiler.replaying import journal
 from parallel_ad.native import extension
 from parallel_ad.observation import hook
 from parallel_ad.ops.activations import Tanh
@@ -57,7 +58,7 @@ def test_recordings_that_have_grown_too_large_are_dropped(monkeypatch):
 
 
 def test_a_long_stretch_is_cut(monkeypatch):
-    monkeypatch.setattr(operations, "MOST_OPERATIONS", 4)
+    monkeypatch.setattr(calls, "MOST_OPERATIONS", 4)
     compiled = pad.jit(by_the_bits)
     assert_allclose([compiled(X, 1) for _ in range(3)], [by_the_bits(X, 1)] * 3)
     assert ways(compiled).plans == 2
@@ -278,3 +279,27 @@ def test_a_whole_training_run_in_one_call_lets_go_of_old_weights():
     finally:
         tracemalloc.stop()
     assert sizes[-1] - sizes[10] < 5 * w.nbytes
+
+
+@pytest.mark.parametrize("has_effects", [False, True])
+def test_a_loop_over_many_batches_does_not_keep_them_all(monkeypatch, has_effects):
+    monkeypatch.setattr(calls, "MOST_COPIED", 4 << 20)
+    monkeypatch.setattr(journal, "_MOST_CONSTANT_BYTES", 4 << 20)
+    w = pad.Parameter(np.ones(1 << 17))
+
+    def evaluate():
+        total = 0
+        for k in range(100):
+            loss = np.full(w.shape, float(k)) @ w
+            if has_effects:
+                loss.backward()
+            total = total + loss.detach()
+        return total
+
+    tracemalloc.start()
+    try:
+        total, peak = pad.jit(evaluate)(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert total == 4950 * w.size
+    assert peak < 50 * w.nbytes

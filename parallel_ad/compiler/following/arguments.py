@@ -23,7 +23,7 @@ class Arguments:
     """A container that holds arrays is copied. What is done to the copy is copied back."""
 
     def __init__(self, call: Following, given: Any, leaves: Sequence[Value]) -> None:
-        self._call = call
+        self._call, call.arguments = call, leaves
         self._stand_ins: dict[int, PendingArray] = {}
         self._originals: dict[int, Value] = {}
         for position, leaf in enumerate(leaves):

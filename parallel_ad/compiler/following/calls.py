@@ -9,9 +9,11 @@ from operator import attrgetter, is_not
 from threading import get_ident
 from typing import Any, TypeVar
 
+import numpy as np
+
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following.checking import compare
-from parallel_ad.compiler.following.entries import Entry, graph_of
+from parallel_ad.compiler.following.entries import MOST_COPIED, MOST_OPERATIONS, Entry, graph_of
 from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
 from parallel_ad.compiler.following.scalars import InnerScalars
@@ -41,7 +43,8 @@ class Call:
     compiling = is_real = True
     #: A rehearsal leaves out the library's effects and draws.
     rehearsal = is_checked = has_second_order = has_numbers = False
-    _most_tensors = 4096
+    _most_tensors, _copied = 4096, 0
+    arguments: Sequence[object] = ()
     inner_scalars: InnerScalars | None = None
 
     def __init__(self, recordings: Recordings, journal: Journal | None, may_record: bool) -> None:
@@ -96,9 +99,17 @@ class Call:
     def added(self, key: Hashable, entry: Entry) -> Entry:
         """Threads may race to add it, and then go on with the same one."""
         assert entry.parent is not None
+        if entry.step and (entry.depth > MOST_OPERATIONS or self._has_copied_much(entry)):
+            entry.is_last, entry.is_usual = True, False
         self.new_entries += 1
         self.tree.entries += 1
         return entry.parent.children.setdefault(key, entry)
+
+    def _has_copied_much(self, entry: Entry) -> bool:
+        beyond = entry.copied - MOST_COPIED
+        return beyond > 0 and beyond > sum(
+            x.nbytes for x in self.arguments if type(x) is np.ndarray
+        )
 
     def enter(self, cell: Cell) -> bool:
         """Make a computed value an input of the stretch. False if the call has given up."""
@@ -108,7 +119,10 @@ class Call:
         if (entry := stretch.entry.children.get(key)) is None:
             if not self.may_record():
                 return False
-            entry = self.added(key, Entry(stretch.entry, [Var(*key)]))
+            entry = Entry(stretch.entry, [Var(*key)])
+            if cell.source is None and cell.entry is None:
+                entry.copied += cell.value().nbytes
+            entry = self.added(key, entry)
         source, cell.index = cell.source, len(stretch.cells)
         if type(source) is Parameter and source._node.frozen and is_frozen(source):
             stretch.frozen[cell.index] = source
@@ -187,12 +201,13 @@ class Call:
         if self.journal is not None:
             self.journal.plan(plan, inputs, outputs)
         stretch.release()
-        if len(self.tensors) > self._most_tensors:
+        self._copied += stretch.entry.copied
+        if len(self.tensors) > self._most_tensors or self._copied > MOST_COPIED:
             self._tidy()
 
     def _tidy(self) -> None:
         """A call may be a whole training run, and must not remember all of it."""
-        self.tensors = [x for x in self.tensors if x() is not None]
+        self.tensors, self._copied = [x for x in self.tensors if x() is not None], 0
         self._most_tensors = max(self._most_tensors, 2 * len(self.tensors))
         if self.journal is not None and self.journal.is_too_long():
             self.not_replayed("is too long")
@@ -283,7 +298,7 @@ class Call:
 
     def forget(self) -> None:
         """Kept Cells hold the call, which must not hold anything of theirs or of the function's."""
-        self.journal, self.inner_scalars, self.new_plans = None, None, []
+        self.journal, self.inner_scalars, self.new_plans, self.arguments = None, None, [], ()
         self.stretch = self.tree = self.recordings = self.outer_mode = self.inputs = None  # type: ignore[assignment]
 
     def note_view(self, view: Value) -> None:

@@ -21,6 +21,8 @@ from parallel_ad.ir.simplify import drop_dead_work
 
 #: A longer stretch is computed, so that a loop with no end in sight needs no more and more memory.
 MOST_OPERATIONS = 50_000
+#: So is one whose copies of arrays take more bytes, beyond those of the call's arguments.
+MOST_COPIED = 256 << 20
 _NO_STATE: dict[str, Any] = {}
 
 
@@ -33,18 +35,8 @@ class Entry:
     __slots__ = (
         *("_numbers", "_strides", "calls_users", "children", "codes", "cost", "depth", "graph"),
         *("has_node", "has_run", "is_usual", "is_view", "layouts", "may_raise", "outputs"),
-        *(
-            "parent",
-            "picks",
-            "places",
-            "plans",
-            "ranges",
-            "several",
-            "start",
-            "state",
-            "step",
-            "varying",
-        ),
+        *("copied", "parent", "picks", "places", "plans", "ranges", "several", "start", "state"),
+        *("is_last", "step", "varying"),
     )
 
     def __init__(self, parent: "Entry | None", outputs: Sequence[Var]) -> None:
@@ -70,6 +62,10 @@ class Entry:
         #: The number of its first output, and how many operations lead to it.
         self.start: int = parent.start + len(parent.outputs) if parent else 0
         self.depth: int = parent.depth if parent else 0
+        #: The bytes of the inputs so far that are the user's arrays, and so are copied.
+        self.copied: int = parent.copied if parent else 0
+        #: Whether the stretch is computed after it, for having grown too large.
+        self.is_last = False
         self.children: dict[Hashable, Entry] = {}
         #: The operands of the next operation, as its class and a position, whose scalars vary.
         self.varying: set[tuple[type, int]] = set()
@@ -137,7 +133,7 @@ def entry_for(
         cost = operation.cost
         entry.cost = math.inf if cost is None else cost * sum(y.size for y in arrays)
         _note_saved(entry, operation, settings, given)
-    entry.is_usual = not (entry.several or entry.calls_users or entry.depth > MOST_OPERATIONS)
+    entry.is_usual = not (entry.several or entry.calls_users)
     return entry
 
 

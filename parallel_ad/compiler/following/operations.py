@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Value
 from parallel_ad.compiler.following import at_once
-from parallel_ad.compiler.following.entries import MOST_OPERATIONS, Entry, entry_for
+from parallel_ad.compiler.following.entries import Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.compiler.following.scalars import as_input, varying_rows
 from parallel_ad.compiler.following.stretches import Stretch
@@ -119,7 +119,7 @@ def put_off(
         hub = Node(operation, edges, (), np.dtype(object), level, entry.cost, False)
         result = tuple([pending(made, y, output_node(hub, k, y)) for k, y in enumerate(cells)])  # type: ignore[arg-type]
     # A user's code may do anything, so it runs where the function has it.
-    if entry.calls_users or entry.depth > MOST_OPERATIONS:
+    if entry.calls_users or entry.is_last:
         call.flush()
     return result
 
