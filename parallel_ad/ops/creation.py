@@ -50,13 +50,14 @@ def full_like(a: Value, fill_value: Value, *args: Any, **options: Any) -> Value:
     return np.broadcast_to(fill_value.astype(model.dtype), model.shape).copy()
 
 
-def _made_like(function: Callable[..., Any]) -> None:
+def _made_like(function: Callable[..., Any], make: Callable[..., Any]) -> None:
     """`np.zeros(shape, like=tensor)` and its kin make a Tensor."""
-    implements(function)(lambda *args, **options: constant(function(*args, **options)))
+    implements(function)(lambda *args, **options: constant(make(*args, **options)))
 
 
-for _maker in (np.zeros, np.ones, np.empty, np.eye, np.identity, np.arange):
-    _made_like(_maker)
+for _maker in (np.zeros, np.ones, np.eye, np.identity, np.arange):
+    _made_like(_maker, _maker)
+_made_like(np.empty, np.zeros)
 implements(np.array, np.asarray)(array)
 
 

@@ -73,11 +73,11 @@ class Univariate(Distribution):
 
     def __init__(self, name: str, *shapes: str) -> None:
         self.name, self._shapes = name, shapes
-        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-        defaults = dict.fromkeys(shapes, empty) | self._defaults
-        self._signature = inspect.Signature(
-            [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]
-        )
+
+    @property
+    def _signature(self) -> inspect.Signature:
+        """Not an attribute, or `jit` would watch its code as if that were the user's."""
+        return _signature_of(self._shapes, tuple(self._defaults.items()))
 
     def __repr__(self) -> str:
         return f"pad.stats.{self.name}{self._signature}"
@@ -242,3 +242,12 @@ class Discrete(Univariate):
 
     def pmf(self, k: Value, *args: Value, **kwargs: Value) -> Value:
         return self._evaluate(functools.partial(self._at, False), k, args, kwargs, widen=True)
+
+
+@functools.cache
+def _signature_of(shapes: Sequence[str], defaults: Sequence[tuple[str, int]]) -> inspect.Signature:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    required = [inspect.Parameter(name, kind) for name in shapes]
+    return inspect.Signature(
+        required + [inspect.Parameter(x, kind, default=y) for x, y in defaults]
+    )

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from ways import ways
+from ways import replayed, ways
 
 import parallel_ad as pad
 from parallel_ad import nn
@@ -192,3 +192,10 @@ def test_each_replay_assigns_a_gradient_of_its_own():
         compiled()
         assert (w.grad == 1).all()
         w.grad[0] = 7
+
+
+def test_a_distribution_beside_a_module_does_not_prevent_a_replay():
+    def function(x, module=pad.special):
+        return pad.stats.norm.logpdf(module.expit(x), scale=2.0)
+
+    assert_allclose(replayed(pad.jit(function), X), function(X))

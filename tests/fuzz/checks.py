@@ -18,8 +18,14 @@ import parallel_ad as pad
 from parallel_ad.graph import trees
 
 _WORKERS = 1, 3
-# Some samples use `getattr`, and some results have graphs with no node in common.
-_ONLY_FOLLOWED = "could take anything from", "returns a graph that is not that of one plan"
+# The reasons for which a program need not be replayed. None may ever run eagerly.
+_ONLY_FOLLOWED = (
+    "returns a graph that is not that of one plan",
+    "reads more than is worth comparing",
+    "give gradients to different Tensors",
+    "a shape that depends on traced values",
+    "could take anything from",  # Some samples use `getattr`.
+)
 
 
 class Mode(NamedTuple):

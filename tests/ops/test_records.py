@@ -148,8 +148,7 @@ def test_jit_replays_on_fresh_values(record, request):
     generating = request.config.getoption("--always-generate")
     if not generating:
         request.getfixturevalue("no_generated_code")
-    # What `empty` holds differs from call to call.
-    dtypes, is_replayed = dtypes_of(record), record.jit and record.key is not np.empty
+    dtypes = dtypes_of(record)
     # The first sample runs in every dtype, and the others take turns.
     turns = [(sample, dtypes[k % len(dtypes)]) for k, sample in enumerate(record.calls)]
     turns += [(record.calls[0], dtype) for dtype in dtypes[1:]]
@@ -165,7 +164,7 @@ def test_jit_replays_on_fresh_values(record, request):
                 assert_close(found, expected, dtype)
         with naming(sample, dtype):
             assert not ways(compiled).eager, compiled.explain()
-            assert ways(compiled).replayed == 1 or not is_replayed, compiled.explain()
+            assert ways(compiled).replayed == 1 or not record.jit, compiled.explain()
         if extension and record.jit and not generating and not turn:
             in_python = "in Python" in compiled.plan(*sample.draw(dtype))
             assert in_python == (short_name(record) in LEFT_TO_PYTHON), "Update the manual."
