@@ -74,7 +74,7 @@ class Compiled:
         wide = self._replays.widened(signature)
         for variant in (variants := self._replays.variants_for(signature, wide)):
             if (replay := variant.replay_for(signature.arguments)) is None:
-                why = why or variant.first_change()
+                why = why or variant.why_not(signature.arguments)
                 continue
             try:
                 variant.hits += 1
@@ -85,7 +85,7 @@ class Compiled:
             return self._follow(signature, args, kwargs, None, "raised an error when replayed")
         self._count_replays()
         candidate = self._replays.candidate_for(signature, wide, variants)
-        why = (why and f"found `{why}` changed") or (wide and wide.candidate.obstacle)
+        why = why or (wide and wide.candidate.obstacle)
         widened = wide.signature if wide and candidate is wide.candidate else None
         return self._follow(signature, args, kwargs, candidate, why, widened)
 
@@ -226,6 +226,8 @@ def _obstacle(signature: Signature, journal: Journal, seen: Observation, values:
         return "reaches a Tensor both as an argument and by another way"
     if journal.has_effects and any(x._node is not None for x in tensors):
         return "has effects, and an argument with a graph"
+    if obstacle := seen.interference(x for own in journal.hooks.values() for x in own):
+        return str(obstacle)
     if seen.catches and (journal.has_effects or journal.has_draws):
         return "could catch an error, and has effects or draws that a replay cannot take back"
     following = _NS_PER_CALL + _NS_PER_VALUE * values + _NS_PER_BYTE * journal.constant_bytes()

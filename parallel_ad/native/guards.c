@@ -112,11 +112,12 @@ static bool same_members(const Guards *self, PyObject *values, PyObject *holder)
     return same;
 }
 
-/* `values` is the shape, the strides, the dtype, and the bytes or their checksum. */
+/* `values` is the shape, the strides, the dtype, the bytes or their checksum, and `writeable`. */
 static bool same_elements(PyObject *values, PyArrayObject *array) {
     PyObject *shape = ITEM(values, 0), *dtype = ITEM(values, 2), *old = ITEM(values, 3);
     if (PyArray_NDIM(array) != PyTuple_GET_SIZE(shape) || (PyObject *)PyArray_DESCR(array) != dtype)
         return false;
+    if (!PyArray_ISWRITEABLE(array) != (ITEM(values, 4) == Py_False)) return false;
     for (int axis = 0; axis < PyArray_NDIM(array); axis++)
         if (PyArray_DIM(array, axis) != PyLong_AsSsize_t(ITEM(shape, axis)) ||
             PyArray_STRIDE(array, axis) != PyLong_AsSsize_t(ITEM(ITEM(values, 1), axis)))

@@ -28,6 +28,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((types.GetSetDescriptorType, types.MemberDescriptorType, np.ufunc), ()),
     **dict.fromkeys((types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType), ()),
     **dict.fromkeys((operator.itemgetter, operator.attrgetter, datetime.timedelta), ()),
+    **dict.fromkeys((type(sys.float_info), type(sys.version_info)), ()),
     collections.defaultdict: ("default_factory",),
     functools.partial: ("func", "args", "keywords"),
     types.MethodType: ("__func__", "__self__"),
@@ -38,7 +39,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     type(np.sum): ("_implementation",),
 }
 # The library reads the state of these anew for every replay, or it is of no consequence.
-_OPAQUE = (Tensor, TracedFloat, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
+OPAQUE = (Tensor, TracedFloat, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
 _OPAQUE_PARTS = ("parallel_ad.optim.", "parallel_ad.ops.patterns")
 # Their `__dict__` holds only names and documentation.
 _ONLY_NAMED = (np.ufunc, type(np.sum), staticmethod, classmethod)
@@ -75,7 +76,7 @@ class Layout:
         natives = [base for base in bases if _is_native(base) and home_of(base) != "typing"]
         #: The class in C that it is built on.
         self.base: Any = natives[0]
-        self.is_opaque = issubclass(kind, _OPAQUE) or any(
+        self.is_opaque = issubclass(kind, OPAQUE) or any(
             home_of(base).startswith(_OPAQUE_PARTS) and base.__name__ != "Slot" for base in bases
         )
         self.is_hidden = not self.is_opaque and (

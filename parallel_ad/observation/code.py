@@ -76,7 +76,8 @@ class Summary:
         name, before = argument if isinstance(argument, str) else "", ops[k - 1].argument
         compares = kind == "CONTAINS_OP" or (kind == "COMPARE_OP" and argument in ("==", "!="))
         after_literal = ops[k - 1].name in ("LOAD_CONST", "LOAD_SMALL_INT") and not is_target
-        if kind.startswith("FORMAT_") or (compares and not after_literal):
+        is_template = kind == "BINARY_OP" and argument == "%" and not after_literal
+        if kind.startswith("FORMAT_") or is_template or (compares and not after_literal):
             self.attributes.setdefault(COMPARES_OR_PRINTS, line)
         if kind.endswith("_GLOBAL") or kind in _GLOBALS:
             if name in ("getattr", "hasattr") and (literal := _literal_name(ops[k + 1 : k + 12])):
@@ -101,6 +102,13 @@ class Summary:
 
 
 summary_of = cached_by_identity(Summary)
+
+
+def with_inner(code: object) -> list[CodeType]:
+    """With the code of the functions, classes and comprehensions that it makes."""
+    if type(code) is not CodeType:
+        return []
+    return [code, *(inner for constant in code.co_consts for inner in with_inner(constant))]
 
 
 def ops_of(code: CodeType) -> Iterator[Op]:

@@ -5,6 +5,7 @@ taken whole. Of an object, a class or a module it takes the attributes that any 
 so data that the function leaves alone cost nothing.
 """
 
+import abc
 import functools
 import gc
 import logging
@@ -18,7 +19,6 @@ from types import (
     BuiltinFunctionType,
     CellType,
     CodeType,
-    FrameType,
     FunctionType,
     MappingProxyType,
     MethodWrapperType,
@@ -29,8 +29,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from parallel_ad.arrays import DType
+from parallel_ad.graph.tensor import Tensor, guard_of
 from parallel_ad.observation import trust
-from parallel_ad.observation.classes import FIELDS, Layout, home_of, layout_of
+from parallel_ad.observation.classes import FIELDS, OPAQUE, Layout, home_of, layout_of
 from parallel_ad.observation.code import COMPARES_OR_PRINTS, Summary, Use, summary_of
 from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.records import (
@@ -43,20 +45,23 @@ from parallel_ad.observation.records import (
     Items,
     Members,
     Record,
+    Registrations,
     Settings,
     namespace_of,
 )
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 
 R = TypeVar("R", bound=Record)
-#: Guards over more than this would cost more than they save.
+#: A snapshot of more than this would cost more than it saves.
 MOST_VALUES, MOST_BYTES = 200_000, 64 << 20
+# An object has to be looked into, so it counts as this many values.
+_VALUES_PER_OBJECT = 10
 
 # What Python, NumPy and the library look up without being told the name.
 _IMPLIED = frozenset(
     {name for kind in (int, dict, list, np.ndarray, property) for name in dir(kind) if "__" in name}
     | {"__call__", "__getattr__", "__missing__", "__next__", "__enter__", "__exit__", "__del__"}
-    | {"__post_init__", "forward", "backward", "shape", "dtype", "ndim", "size"}
+    | {"__post_init__", "forward", "backward", "shape", "dtype", "ndim", "size", "real", "imag"}
 ) - {"__doc__", "__class__", "__module__", "__name__", "__dict__"}
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _DRAWS = frozenset(name for name in dir(np.random.Generator) if name[0] != "_")
@@ -76,7 +81,7 @@ class Blocked(Exception):
 
 
 class Reach:
-    #: Whether the records are to become guards, and so must be complete and of bounded size.
+    #: Whether the records are to become guards, and so must be complete.
     is_for_guards = True
 
     def __init__(self) -> None:
@@ -87,6 +92,8 @@ class Reach:
         #: The ids of the code that may run as the function's own, with the functions that have it.
         self.functions: defaultdict[int, list[FunctionType]] = defaultdict(list)
         self.entered: dict[int, CodeType] = {}
+        #: The Tensors that can be changed in place, each with the shape and dtype that it had.
+        self.layouts: list[tuple[Tensor, tuple[int, ...], DType]] = []
         self.namespaces: set[int] = set()
         self.names = set(_IMPLIED)
         #: Where each name was first met.
@@ -98,7 +105,7 @@ class Reach:
         #: By the name that reached it, how many arguments a function takes before its `out`.
         self.inputs: dict[str, int] = {}
         self._scopes: set[tuple[int, int]] = set()
-        self._is_reflective = False
+        self._is_reflective = self._has_abstract_classes = False
         # Each takes names, or None for all, and reaches what one object has under them.
         self._openers: dict[int, Callable[[set[str] | None], None]] = {}
         self._pending: deque[tuple[object, str]] = deque()
@@ -110,22 +117,28 @@ class Reach:
             self._visit(root, "self" if type(root) is not FunctionType else root.__name__)
         self._drain()
 
-    def enter(self, frame: FrameType) -> None:
-        """Add what this frame's code can reach. It has not run before."""
-        code = self.entered[id(frame.f_code)] = frame.f_code
+    def enter(self, code: CodeType, scope: dict[str, Any], builtins: dict[str, Any]) -> None:
+        """Add what this code can reach. It has not run before."""
+        self.entered[id(code)] = code
         summary, self._where = summary_of(code), (code, code.co_firstlineno)
         for inner in summary.nested:
             self.functions.setdefault(inner, [])
         for function in list(self.functions[id(code)]):
             self._visit(function, function.__name__)
             self._open_function(function)
-        self._read_globals(code, summary, frame.f_globals, frame.f_builtins)
+        self._read_globals(code, summary, scope, builtins)
         self._drain()
         for name, line in summary.attributes.items():
             if name not in self.lines:
                 self.lines[name] = code, line
         self._name(summary.attributes, code)
         self._drain()
+        asks_for_types = {
+            id(isinstance),
+            id(issubclass),
+        } & self.within or "__match_args__" in self.names
+        if self.is_for_guards and self._has_abstract_classes and asks_for_types:
+            self._record(Registrations, abc, "ABC.register").take(...)
 
     def open_whole(self, thing: object) -> None:
         if opener := self._openers.pop(id(thing), None):
@@ -170,8 +183,8 @@ class Reach:
 
     def _count(self, values: int, name: str, size: int = 0) -> None:
         self._values, self._bytes = self._values + values, self._bytes + size
-        if self.is_for_guards and (self._values > MOST_VALUES or self._bytes > MOST_BYTES):
-            raise self.block(f"reads `{name}`, which is too much to check at every call", name)
+        if self._values > MOST_VALUES or self._bytes > MOST_BYTES:
+            raise self.block(f"reads `{name}`, which is too much to check for changes", name)
 
     def _name(self, names: Iterable[str], code: CodeType | None = None) -> None:
         """Code names these attributes, of any object."""
@@ -271,7 +284,7 @@ class Reach:
         if kind in PLAIN or id(thing) in self.things:
             return
         self.things[id(thing)] = thing
-        self._count(1, name)
+        self._count(_VALUES_PER_OBJECT, name)
         if kind is FunctionType:
             self._visit_function(thing, name)
         elif kind is BuiltinFunctionType or kind is MethodWrapperType:
@@ -354,6 +367,7 @@ class Reach:
 
     def _visit_class(self, kind: type, name: str) -> None:
         layout = layout_of(kind)
+        self._has_abstract_classes |= issubclass(type(kind), abc.ABCMeta)
         if layout.is_trusted and kind.__name__ not in trust.IMPURE:
             self._note_function(kind.__name__, name)
         elif layout.is_native or layout.is_trusted:
@@ -388,9 +402,7 @@ class Reach:
                 if names is not None and not layout.is_trusted and not is_idle:
                     self._add(value, record.name_of(key))
 
-        if layout.is_trusted:
-            record.names = set()
-        else:
+        if not layout.is_trusted:
             for field in _OF_TYPES:
                 self._record(Fields, kind, kind.__name__).take(field)
         self._offer(kind, opener, whole=False)
@@ -414,8 +426,10 @@ class Reach:
         if kind is functools.cached_property:
             self.stored.add(thing.attrname)
             return self._add(thing.func, name)
-        if not layout.is_native and not (layout.is_opaque and layout.is_trusted):
+        if not layout.is_native and not (layout.is_trusted and issubclass(kind, OPAQUE)):
             self._add(kind, kind.__name__)
+        if self.is_for_guards and issubclass(kind, Tensor) and guard_of(thing) is not None:
+            self.layouts.append((thing, thing.shape, thing.dtype))
         for field in FIELDS.get(base, ()):
             value = vars(base)[field].__get__(thing)
             self._add(value, name)
@@ -449,6 +463,7 @@ class Reach:
 
     def _add_all(self, members: Any, name: str) -> None:
         if not PLAIN.issuperset(map(type, members)):
+            self._count(len(members) * (_VALUES_PER_OBJECT - 1), name)  # Before any is queued.
             name += "[...]"
             for member in members:
                 self._add(member, name)

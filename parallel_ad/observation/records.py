@@ -4,6 +4,7 @@
 each of these classes.
 """
 
+import abc
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -188,13 +189,14 @@ class Elements(Record):
     def get(self, holder: Array, key: Any) -> tuple[object, ...]:
         array = np.asarray(holder)
         contents = array.tobytes() if array.nbytes <= self.compared_bytes else checksum(array)
-        return array.shape, array.strides, array.dtype, contents
+        return array.shape, array.strides, array.dtype, contents, array.flags.writeable
 
     def changes(self, holder: Any, found: Mapping[Any, Any]) -> Iterator[Any]:
         return (key for key, old in found.items() if old != self.get(holder, key))
 
     def put(self, key: Any, value: Any) -> None:
-        shape, _, dtype, contents = value
+        shape, _, dtype, contents, _ = value
+        self.holder.flags.writeable = True  # Only such arrays are copied.
         if self.holder.shape != shape:
             np.ndarray.resize(self.holder, shape, refcheck=False)
         np.asarray(self.holder)[...] = np.frombuffer(contents, dtype).reshape(shape)
@@ -218,3 +220,16 @@ class Settings(Record):
 
     def nanoseconds(self) -> float:
         return 5000
+
+
+class Registrations(Record):
+    """Counts the calls of any abstract class's `register`, which changes what `isinstance` says."""
+
+    def get(self, holder: Any, key: Any) -> tuple[object, ...]:
+        return (abc.get_cache_token(),)
+
+    def name_of(self, key: Any) -> str:
+        return self.name
+
+    def nanoseconds(self) -> float:
+        return 100

@@ -8,7 +8,7 @@ are undone from the snapshot. A change that the body cannot have made is another
 import dis
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FrameType, ModuleType
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ import numpy as np
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.observation import hook
 from parallel_ad.observation.obstacles import Impure, Obstacle, place_in
-from parallel_ad.observation.reach import Blocked, Reach
+from parallel_ad.observation.reach import MOST_BYTES, Blocked, Reach
 from parallel_ad.observation.records import (
     PLAIN,
     Attributes,
@@ -60,6 +60,10 @@ class _Undoable(Reach):
         #: The variables that may have led to a write. Their frames keep their last values.
         self._doubts: list[tuple[FrameType, str]] = []
 
+    def start(self, roots: Iterable[object]) -> None:
+        super().start(roots)
+        self.copy_arrays()  # A root may itself be trusted code that writes.
+
     def prepare(self, frame: FrameType, writes: Writes) -> None:
         """Copy what this frame could overwrite."""
         for name, count in writes.arguments.items():
@@ -75,7 +79,11 @@ class _Undoable(Reach):
 
     def copy_arrays(self) -> None:
         while self._uncopied and (self.writes or self._needs_copies):
-            self._record(_Copy, *self._uncopied.pop()).take(...)
+            array, name = self._uncopied.pop()
+            if (size := array.nbytes) > MOST_BYTES:
+                raise self.block(f"might write to `{name}`, which is too large to copy first", name)
+            self._count(0, name, size)
+            self._record(_Copy, array, name).take(...)
 
     def close(self) -> None:
         super().close()
@@ -109,7 +117,10 @@ class _Undoable(Reach):
         return self.writes or not all(self._is_own(*doubt) for doubt in self._doubts)
 
     def _is_own(self, frame: FrameType, variable: str) -> bool:
-        return variable in frame.f_locals and self._is_new(frame.f_locals[variable], 4)
+        code = frame.f_code
+        is_local = variable in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        scope = frame.f_locals if is_local else frame.f_globals
+        return variable in scope and self._is_new(scope[variable], 4)
 
     def _is_new(self, value: Any, depth: int) -> bool:
         """Whether it leads to nothing in the snapshot. The recorder answers for Tensors."""
@@ -154,10 +165,6 @@ class _Speculation(Watch):
         if self.obstacle is not None:
             raise Impure(self.obstacle) from None
         return result
-
-    def _begin(self, work: Callable[[], object]) -> None:
-        super()._begin(work)
-        self._reach.copy_arrays()  # A root may itself be trusted code that writes.
 
     def _meet(self, obstacle: Obstacle) -> None:
         super()._meet(obstacle)

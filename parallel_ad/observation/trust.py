@@ -17,7 +17,7 @@ def _words(text: str) -> frozenset[str]:
 _TRUSTED = _words("""
     parallel_ad numpy scipy.special scipy.linalg scipy.sparse scipy.fft scipy._lib ml_dtypes
     builtins math cmath operator _operator itertools functools _functools _collections _bisect
-    _heapq abc _abc enum types typing _typing numbers contextlib copy dataclasses reprlib
+    _heapq abc _abc enum types typing _typing numbers contextlib copy dataclasses reprlib re
     logging warnings _warnings _py_warnings
 """)
 _EXCEPT = _words("""

@@ -2,17 +2,21 @@
 
 import dis
 import operator
+import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import TypeVar
 
 import numpy as np
 
+from parallel_ad.arrays import DType
+from parallel_ad.graph.tensor import Tensor
 from parallel_ad.observation import hook, trust
-from parallel_ad.observation.code import summary_of
+from parallel_ad.observation.callbacks import interference
+from parallel_ad.observation.code import summary_of, with_inner
 from parallel_ad.observation.guards import Guards
 from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.reach import Blocked, Reach
@@ -46,7 +50,7 @@ class Watch:
             elif id(frame.f_code) in self._reach.entered:
                 self._see_builtin(frame, builtin)
         except Blocked as blocked:
-            self._meet(blocked.args[0])
+            self._meet(self._as_users(blocked.args[0], frame))
         except _MISHAPS as error:
             raise_if_signalled(error)
             self._meet(Obstacle(f"could not be observed: {error}", place_in(frame.f_code)))
@@ -56,7 +60,7 @@ class Watch:
         self.obstacle = self.obstacle or Obstacle("runs where its calls cannot be watched", "")
 
     def _begin(self, work: Callable[[], object]) -> None:
-        self._scaffolding = _with_inner(getattr(work, "__code__", None))
+        self._scaffolding = set(map(id, with_inner(getattr(work, "__code__", None))))
         try:
             self._reach.start(self._roots)
         except Blocked as blocked:
@@ -64,6 +68,16 @@ class Watch:
         except _MISHAPS as error:
             raise_if_signalled(error)
             self.obstacle = Obstacle(f"could not be observed: {error}", "")
+
+    def _as_users(self, obstacle: Obstacle, frame: FrameType) -> Obstacle:
+        """One that lies deep in an installed package is told by the line that calls into that."""
+        callee, caller = frame, frame.f_back
+        while caller is not None and _is_installed(callee.f_code):
+            if self._owns(caller) and not _is_installed(caller.f_code):
+                reason = f"calls `{callee.f_code.co_qualname}`, which {obstacle.reason}"
+                return Obstacle(reason, place_in(caller.f_code, caller.f_lineno))
+            callee, caller = caller, caller.f_back
+        return obstacle
 
     def _meet(self, obstacle: Obstacle) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -85,7 +99,7 @@ class Watch:
     def _see_own(self, frame: FrameType) -> None:
         if id(frame.f_code) not in self._reach.entered:
             self.catches |= _catches(frame)
-            self._reach.enter(frame)
+            self._reach.enter(frame.f_code, frame.f_globals, frame.f_builtins)
 
     def _see_after_obstacle(self, frame: FrameType) -> None:
         self.catches = self.catches or _catches(frame)
@@ -120,10 +134,10 @@ class Watch:
             raise Blocked(Obstacle(f"calls `{self._reach.name_of(owner)}.{name}`", place))
 
 
-def _with_inner(code: object) -> set[int]:
-    if not isinstance(code, CodeType):
-        return set()
-    return {id(code)}.union(*map(_with_inner, code.co_consts))
+def _is_installed(code: CodeType) -> bool:
+    """Only for the wording of an obstacle."""
+    path = code.co_filename
+    return path.startswith((os.path.dirname(dis.__file__), "<frozen")) or "-packages" in path
 
 
 def _is_standard(module: str) -> bool:
@@ -173,9 +187,22 @@ class Observation(Watch):
             return Obstacle(f"could not be observed: {error}", "")
         return None
 
+    def interference(self, hooks: Iterable[object]) -> Obstacle | None:
+        """What these hooks, or its Operations or schedules, could change of all that it reads."""
+        try:
+            return interference(self._reach, hooks)
+        except _MISHAPS as error:
+            raise_if_signalled(error)
+            return Obstacle(f"could not be observed: {error}", "")
+
     def reached(self, thing: object) -> bool:
         """Whether the function could get hold of it, other than by being given it as a root."""
         return id(thing) in self._reach.within
+
+    @property
+    def layouts(self) -> Sequence[tuple[Tensor, tuple[int, ...], DType]]:
+        """Of the Parameters and Buffers that it could ask for theirs. The guards leave them out."""
+        return [x for x in self._reach.layouts if self.reached(x[0])]
 
     @property
     def tests_identity(self) -> bool:

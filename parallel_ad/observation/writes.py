@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
+import numpy as np
+
 from parallel_ad.observation import trust
 from parallel_ad.observation.code import (
     ATTRIBUTE_LOADS,
@@ -23,8 +25,10 @@ UNKNOWN = "?"
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
 _CALLS = ("CALL", "CALL_KW")
 _ITEM_STORES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}
+# These give new arrays, if they are NumPy's.
 _MAKERS = {"zeros", "ones", "full", "empty", "eye"}
-_MAKERS |= {f"{name}_like" for name in _MAKERS}
+_MAKERS |= {f"{name}_like" for name in _MAKERS} | {"where", "stack", "concatenate", "dot", "sum"}
+_MAKERS |= {name for name, x in vars(np).items() if type(x) is np.ufunc}
 
 
 class Store(NamedTuple):
@@ -62,7 +66,7 @@ class Writes:
             self._note(code, ops, k)
 
     def origins(self, variable: str) -> set[str]:
-        """The parameters and free variables whose objects it may hold, or parts of them."""
+        """The variables from outside whose objects it may hold, or parts of them."""
         found, pending = set(), [variable]
         while pending:
             if (name := pending.pop()) not in found:
@@ -150,7 +154,7 @@ def _callee_of(ops: Sequence[Op], k: int) -> str:
 
 
 def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
-    """For the store at `k`. There are none if its value is new: `0.0`, `a * b`, `np.zeros(3)`."""
+    """For the store at `k`. There are none if its value is new: `0.0`, `a * b`."""
     while (
         ops[k - 1].name in ("STORE_FAST", "STORE_DEREF", "UNPACK_SEQUENCE") and not ops[k].is_target
     ):
@@ -165,5 +169,11 @@ def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
         return {str(last.argument)}
     if last.name == "BINARY_SUBSCR" or (last.name, last.argument) == ("BINARY_OP", "[]"):
         return {_variable_at(ops, _start_of(ops, k, 1))}
+    if _callee_of(ops, k - 1) in _MAKERS:  # The value is new if the `np` of `np.zeros` is NumPy.
+        start = _start_of(ops, k, 1) or 0
+        owner, method, *_ = (op for op in ops[start:] if op.name != "PUSH_NULL")
+        is_named = owner.name in (*_VARIABLES, "LOAD_GLOBAL") and method.name in ATTRIBUTE_LOADS
+        if is_named and method.argument in _MAKERS:
+            return {str(owner.argument)}
     is_new = last.name in ("LOAD_CONST", "LOAD_SMALL_INT", "BINARY_OP", "UNARY_NEGATIVE")
-    return set() if is_new or _callee_of(ops, k - 1) in _MAKERS else {UNKNOWN}
+    return set() if is_new else {UNKNOWN}

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import collections.abc
 import contextlib
 import contextvars
 import copy
@@ -423,6 +424,10 @@ len(vars(config)) | config.more = 3.0
 space == types.SimpleNamespace(a=1) | space.a = 2
 len(f"{space}") | space.a = 10
 "{}".format(space) | space.a = 2
+"%s" % space | space.a = 2
+np.real(config) | config.real = 2
+isinstance(thing, collections.abc.Sized) | collections.abc.Sized.register(base)
+w.array.flags.writeable | w.array.flags.writeable = False
 operator.eq(space, 1) | space.a = 2
 thing.rate | type(thing).__bases__ = (Base,)
 module.weight.__name__ | module.weight.__name__ = "mass"

@@ -5,6 +5,7 @@ import cProfile
 import dataclasses
 import functools
 import gc
+import json
 import os
 import pstats
 import sys
@@ -305,7 +306,54 @@ def test_large_data_cost_nothing_unless_they_are_named():
     for function in lambda: trainer.items[0], lambda: trainer.array[0]:
         assert peak_of(functools.partial(observe, function)) < 1 << 20
         assert "too much" in observe(function).obstacle.reason
-        assert speculate(function, [function])[1] is False
+    assert speculate(function, [function])[1] is False
+
+
+@pytest.mark.parametrize("items", [[0] * 1_000_000, [(k, [k]) for k in range(30_000)]])
+def test_a_body_is_not_watched_over_a_long_list(items):
+    with pytest.raises(Impure, match="`items`, which is too much"):
+        speculate(body := lambda: items[0], [body])
+
+
+def test_a_large_array_is_never_copied():
+    large = np.zeros(20_000_000)
+
+    def doubtful():
+        row = abs(large[:2])
+        row += 1
+
+    def plain():
+        row = np.tanh(large[:2])
+        row += 1
+
+    def attempt():
+        with pytest.raises(Impure, match="might write to `large`"):
+            speculate(doubtful, [doubtful])
+        speculate(plain, [plain])
+
+    assert peak_of(attempt) < 1 << 20
+
+
+def test_a_function_with_the_name_of_one_of_numpys_may_give_an_old_array():
+    buffer = np.zeros(2)
+    pool = types.SimpleNamespace(zeros=lambda size: buffer)
+
+    def body():
+        scratch = pool.zeros(2)
+        scratch += 1
+
+    with pytest.raises(Impure, match="changes `buffer`"):
+        speculate(body, [body])
+    assert not buffer.any()
+
+
+def test_an_obstacle_inside_a_package_is_told_by_the_users_line():
+    def function():
+        return json.loads("1")
+
+    reason, place = observe(function).obstacle
+    assert reason.startswith("calls `loads`, which")
+    assert place == f"test_watching.py:{function.__code__.co_firstlineno + 1}"
 
 
 def test_reached():

@@ -4,6 +4,7 @@ Each value gets a number. Between two effects, a replay reads all its Tensors at
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -205,6 +206,12 @@ class Journal:
         plans = [x.plan for _, segments in self._spans for x in segments if x.plan]
         graphs = [*plans, *([self._ending.graph] if self._ending else [])]
         return any(getattr(x, "graph", x).calls_users for x in graphs)
+
+    @cached_property
+    def hooks(self) -> dict[Leaf, tuple[object, ...]]:
+        """After the call: the gradient hooks that a replay could run."""
+        leaves = self.leaves.items() if self.has_effects else ()
+        return {leaf: leaf.hooks for leaf, is_frozen in leaves if not is_frozen}
 
     def fingerprint(self) -> Hashable:
         """Equal for two calls that did the same, on the same constants."""

@@ -25,13 +25,15 @@ class _Conditions:
     """What a Program needs of the library's own state, and of the arguments."""
 
     def __init__(
-        self, journal: Journal, program: Program, signature: Signature, tests_identity: bool
+        self, journal: Journal, program: Program, signature: Signature, seen: Observation
     ) -> None:
         segments, given = program.segments, signature.tensors()
-        self.layouts = (
+        layouts = (
+            *seen.layouts,
             *((x, slot.shape, slot.dtype) for s in segments for slot, x in s.tensors),
             *((x.table, x.table_shape, x.rows.dtype) for s in segments for x in s.lookups),
         )
+        self.layouts = tuple({(id(x[0]), *x[1:]): x for x in layouts}.values())
         own = {signature.arguments[position]._node for position in given.values()}
         leaves = [(leaf, flag) for leaf, flag in journal.leaves.items() if leaf not in own]
         self.frozen = tuple([(wrap(np.empty(0), leaf), flag) for leaf, flag in leaves])
@@ -40,21 +42,25 @@ class _Conditions:
             (raises_on_errors, False),
             *journal.guards,
             *((guard, True) for guard in packed),
+            *((partial(getattr, leaf, "hooks"), own) for leaf, own in journal.hooks.items()),
         )
         same = [(given[id(x)], k) for k, x in enumerate(signature.arguments) if id(x) in given]
         self.twins = [*journal.twins, *((a, b) for a, b in same if a != b)]
         replaceable = {id(signature.arguments[k]): k for k in signature.replaceable()}
         #: The positions of arguments that must be different objects.
-        self.distinct = tuple(replaceable.values()) if tests_identity else ()
+        self.distinct = tuple(replaceable.values()) if seen.tests_identity else ()
 
-    def hold(self, arguments: Sequence[Any]) -> bool:
-        return (
-            all(x.shape == shape and x.dtype == dtype for x, shape, dtype in self.layouts)
-            and all(x._node.frozen == flag for x, flag in self.frozen)  # type: ignore[union-attr]
-            and all(read() == value for read, value in self.readings)
-            and all(arguments[a] is arguments[b] for a, b in self.twins)
-            and len({id(arguments[k]) for k in self.distinct}) == len(self.distinct)
-        )
+    def first_change(self, arguments: Sequence[Any]) -> str | None:
+        if not all(x.shape == shape and x.dtype == dtype for x, shape, dtype in self.layouts):
+            return "a Parameter's shape or dtype"
+        if any(x._node.frozen != flag for x, flag in self.frozen):  # type: ignore[union-attr]
+            return "a Parameter's `requires_grad`"
+        if not all(read() == value for read, value in self.readings):
+            return "an optimizer's setting, a gradient hook or NumPy's error state"
+        is_distinct = len({id(arguments[k]) for k in self.distinct}) == len(self.distinct)
+        if not (is_distinct and all(arguments[a] is arguments[b] for a, b in self.twins)):
+            return "which of its arguments are one array"
+        return None
 
 
 class Variant:
@@ -69,7 +75,7 @@ class Variant:
         expire = partial(_expire, weakref.ref(self))
         program = journal.program()
         program.native = native_replay(program)
-        conditions = _Conditions(journal, program, signature, observation.tests_identity)
+        conditions = _Conditions(journal, program, signature, observation)
         guards = observation.guards(expire)
         self._held: tuple[Program, _Conditions, Guards] | None = program, conditions, guards
         self._changes_nothing = not (journal.has_effects or journal.has_draws)
@@ -92,13 +98,18 @@ class Variant:
         if (held := self._held) is None:
             return None
         program, conditions, guards = held
-        if not (conditions.hold(arguments) and guards.hold()):
+        if conditions.first_change(arguments) or not guards.hold():
             return None
         values = self._derivation.extended(arguments) if self._derivation else arguments
         return partial(program.run, values) if values is not None and self._held else None
 
-    def first_change(self) -> str | None:
-        return self._held and self._held[2].first_change()
+    def why_not(self, arguments: list[Any]) -> str | None:
+        """For a call that it could not serve."""
+        if (held := self._held) is None:
+            return None
+        name = held[2].first_change()
+        change = f"`{name}`" if name else held[1].first_change(arguments)
+        return change and f"found {change} changed"
 
     def may_start_again(self, error: Exception) -> bool:
         """Whether the replay that raised this has left no trace, so that the function can run."""
