@@ -17,7 +17,7 @@ from ways import ways
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.compiler.following import calls, recordings
+from parallel_ad.compiler.following import calls, recordings, running
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.replaying import journal
 from parallel_ad.native import extension
@@ -303,3 +303,17 @@ def test_a_loop_over_many_batches_does_not_keep_them_all(monkeypatch, has_effect
         tracemalloc.stop()
     assert total == 4950 * w.size
     assert peak < 50 * w.nbytes
+
+
+def test_a_call_that_is_interrupted_before_it_begins_is_not_kept(monkeypatch):
+    seen = []
+
+    def interrupted(call, *_):
+        seen.append(weakref.ref(call))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(running, "Arguments", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pad.jit(np.sin)(X)
+    gc.collect()
+    assert seen[0]() is None

@@ -84,6 +84,7 @@ def gives_out_by_position(x):
         lambda x: [(x.T * 2).flags.f_contiguous],
     ],
 )
+@pytest.mark.filterwarnings("ignore:Setting the .* on a NumPy array:DeprecationWarning")
 def test_corners_of_numpy(function):
     assert_as_numpy(function)
 

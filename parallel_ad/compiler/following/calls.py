@@ -66,6 +66,9 @@ class Call:
         self._may_record = may_record
         # Held while a plan reads the inputs, so that no other thread is handed one of them.
         self._running = sync.make_lock()
+
+    def open(self) -> None:
+        """Only where `close` is sure to follow, even after Ctrl-C."""
         BEFORE_EXPOSING.add(self._protect)
 
     def is_following(self) -> bool:

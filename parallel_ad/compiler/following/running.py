@@ -30,6 +30,7 @@ def follow(
         nonlocal results
         changed_mode(tracer=call, watcher=None).__enter__()
         modes.append(current_mode())
+        call.open()
         try:
             try:
                 results = Results(call, observation.run(run) if observation else run())
