@@ -42,13 +42,13 @@ def queued_callers():
 
 
 def reads_during_a_step():
-    """A compiled call reads all its Parameters on one side of a step."""
-    compiled = pad.no_grad()(pad.jit(lambda a, b: a - b, always=True))
+    """A replay reads all its Parameters on one side of a step."""
 
     def scenario():
         a, b = pad.Parameter(0.0), pad.Parameter(0.0)
-        compiled(a, b), (a + b).backward()
-        found = concurrently(partial(compiled, a, b), pad.optim.SGD([a, b]).step)[0]
+        compiled = pad.no_grad()(pad.jit(lambda: a - b))
+        compiled(), compiled(), (a + b).backward()
+        found = concurrently(compiled, pad.optim.SGD([a, b]).step)[0]
         assert found == 0, "A call saw half of a step"
 
     return scenario

@@ -196,6 +196,6 @@ def test_each_replay_assigns_a_gradient_of_its_own():
 
 def test_a_distribution_beside_a_module_does_not_prevent_a_replay():
     def function(x, module=pad.special):
-        return pad.stats.norm.logpdf(module.expit(x), scale=2.0)
+        return pad.stats.norm.logpdf(module.logsumexp(x, axis=0), scale=2.0)
 
     assert_allclose(replayed(pad.jit(function), X), function(X))

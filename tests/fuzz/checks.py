@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -145,7 +146,8 @@ class _Run:
             with _engine(workers).activate():
                 results.append(_arrays(function(*arguments)))
         how, text = ways(compiled), compiled.explain()
-        if how.eager or not (how.replayed or any(x in text for x in _ONLY_FOLLOWED)):
+        gives_bools = re.search("allclose|array_equal|array_equiv", self.program.body)  # Python's.
+        if how.eager or not (how.replayed or gives_bools or any(x in text for x in _ONLY_FOLLOWED)):
             raise Wrong(f"it was not replayed: {text}")
         for followed, first, other in zip(*results, strict=True):
             if not np.array_equal(first, other, equal_nan=True):

@@ -171,10 +171,10 @@ def test_results_whose_type_depends_on_values():
     assert la.cond(pad.Tensor(0 * A), 1).item() == inf
 
 
-def test_compiled_lstsq_gives_the_residuals_at_any_rank():
+def test_compiled_lstsq_gives_residuals_only_at_full_rank_as_numpy_does():
     residuals = pad.jit(lambda a: la.lstsq(a, np.array([0.0, 1, 5]))[1])
     np.testing.assert_allclose(residuals(np.eye(3, 2)), [25])
-    np.testing.assert_allclose(residuals(np.ones((3, 2))), [14])
+    assert residuals(np.ones((3, 2))).shape == (0,)
 
 
 def test_a_compiled_eig_traced_on_real_eigenvalues_keeps_complex_ones():
