@@ -1,6 +1,7 @@
 """What following costs: how much it records, copies and keeps, and how it reports that."""
 
 import gc
+import itertools
 import re
 import signal
 import sys
@@ -134,27 +135,30 @@ def test_explain_counts_the_ways_and_names_the_line_of_an_obstacle():
 
 def python_calls_of_a_followed_step(layers):
     model = nn.Sequential(*(nn.Linear(3, 3, dtype=float) for _ in range(layers)))
+    scales, rows = itertools.count(0.5, 0.001), np.array([0, 2])
 
     @pad.jit
-    def step(x):
-        time.monotonic()
+    def step(x, rows):
         for layer in model:
-            x = np.tanh(layer(x) * 0.5).sum(axis=0, keepdims=True)
+            x = np.tanh(layer(x) * 0.5 * next(scales)).sum(axis=0, keepdims=True)
+            x = x + nn.embedding(rows, layer.weight)
         x.sum().backward()
 
     for _ in range(40):  # By then, few calls keep a journal.
-        step(X)
+        step(X, rows)
     each = []
     for _ in range(3):
         each.append(calls := Counter())
 
         def note(frame, event, _, calls=calls):
-            if event == "call" and "following" in frame.f_code.co_filename:
+            if event == "call" and re.search(
+                "following|pending|operation", frame.f_code.co_filename
+            ):
                 calls[frame.f_code.co_name] += 1
 
         sys.setprofile(note)
         try:
-            step(X)
+            step(X, rows)
         finally:
             sys.setprofile(None)
     return min(each, key=Counter.total)
@@ -163,9 +167,9 @@ def python_calls_of_a_followed_step(layers):
 @pytest.mark.skipif(not extension, reason="the C extension is not built")
 def test_known_operations_and_their_backward_are_matched_in_c():
     calls = python_calls_of_a_followed_step(6)
-    in_python = {"apply_in_python", "_key_of", "enter", "_append", "_structure_in_python"}
+    in_python = {"apply", "apply_in_python", "_key_of", "of_tensor", "enter", "check"}
+    in_python |= {"_append", "_structure_in_python", "_pending_tensors"}
     assert calls["run_pass"] and not in_python & calls.keys()
-    assert "of_tensor" not in calls
 
 
 class Passing(pad.Operation):

@@ -77,11 +77,15 @@ record(np.round, call(ANY), call(ANY, 1), gradient=False, complex=True, aliases=
 record(np.floor_divide, call(ANY, positive(3)), call(3, POSITIVE), gradient=False)
 for function in (
     *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
-    *(np.logical_and, np.logical_or, np.logical_xor, np.array_equal, np.array_equiv),
+    *(np.logical_and, np.logical_or, np.logical_xor),
 ):
     record(function, call(ANY, real(3)), call(ints(4, high=2), 1), gradient=False)
+# On arrays, these and `allclose` give Python's bools, so `jit` needs their values.
+for function in (np.array_equal, np.array_equiv):
+    record(function, call(ANY, real(3)), call(ints(4, high=2), 1), gradient=False, jit=False)
 for function in (np.isclose, np.allclose):
-    record(function, call(ANY, real(3), atol=1.0), call(ANY, 0, 0, 3), gradient=False)
+    calls = call(ANY, real(3), atol=1.0), call(ANY, 0, 0, 3)
+    record(function, *calls, gradient=False, jit=function is np.isclose)
 for function in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift):
     record(function, call(ints(4, high=9), ints(4, high=3)), gradient=False)
 for function in (np.gcd, np.lcm):
