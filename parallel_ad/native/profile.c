@@ -10,6 +10,7 @@ typedef struct {
     PyObject *ignored, *watchers, *previous;
     Py_tracefunc previous_function;
     Py_ssize_t events;
+    long long pause, last; /* In nanoseconds. */
 } Hook;
 
 static int show(Hook *self, PyFrameObject *frame, PyObject *builtin) {
@@ -46,10 +47,24 @@ static bool put_off_interrupt(void) {
     return true;
 }
 
+static int note_pause(Hook *self) {
+    const long long before = self->last;
+    self->last = now();
+    if (self->last - before < self->pause) return 0;
+    OWNED *watchers = self->watchers ? PySequence_Tuple(self->watchers) : PyTuple_New(0);
+    for (Py_ssize_t k = 0; watchers && k < PyTuple_GET_SIZE(watchers); k++) {
+        OWNED *result = PyObject_CallMethod(PyTuple_GET_ITEM(watchers, k), "look_again", NULL);
+        if (!result) return -1;
+    }
+    self->last = now();
+    return watchers ? 0 : -1;
+}
+
 static int on_event(PyObject *hook, PyFrameObject *frame, int event, PyObject *argument) {
     OWNED *kept = Py_NewRef(hook); /* What it calls may replace it. */
     Hook *self = (Hook *)kept;
     self->events++;
+    if (self->pause >= 0 && note_pause(self) < 0 && !put_off_interrupt()) return -1;
     if (event == PyTrace_CALL && show(self, frame, Py_None) < 0) return -1;
     if (event == PyTrace_C_CALL && show(self, frame, argument) < 0 && !put_off_interrupt()) return -1;
     if (!self->previous_function) return 0;
@@ -83,9 +98,10 @@ static PyObject *call(PyObject *self, PyObject *arguments, PyObject *keywords) {
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     PyObject *ignored;
-    if (!PyArg_ParseTuple(arguments, "O!", &PyDict_Type, &ignored)) return NULL;
+    long long pause;
+    if (!PyArg_ParseTuple(arguments, "O!L", &PyDict_Type, &ignored, &pause)) return NULL;
     Hook *self = (Hook *)type->tp_alloc(type, 0);
-    if (self) self->ignored = Py_NewRef(ignored), self->watchers = PyTuple_New(0);
+    if (self) self->ignored = Py_NewRef(ignored), self->watchers = PyTuple_New(0), self->pause = pause;
     return (PyObject *)self;
 }
 
@@ -118,7 +134,7 @@ static PyMemberDef members[] = {
 
 PyTypeObject ProfileHookType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.ProfileHook",
-    .tp_doc = "ProfileHook(ignored), where `ignored` has the ids of code objects as its keys.",
+    .tp_doc = "ProfileHook(ignored, pause), where `ignored` has the ids of code objects as its keys.",
     .tp_basicsize = sizeof(Hook),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,

@@ -5,6 +5,7 @@ A profiler that was there before goes on getting its events, and tracers are not
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
@@ -16,11 +17,16 @@ T = TypeVar("T")
 IGNORED: dict[int, CodeType] = {}
 #: Python removes a hook of its own when that raises.
 SURVIVES_ERRORS = extension is not None
+# To hand the GIL to another thread and get it back takes longer than this many nanoseconds.
+_HANDOVER = 5000 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
 
 
 class Watcher(Protocol):
     def see(self, frame: FrameType, builtin: object) -> None:
         """`frame` is about to run, or if `builtin` is not None, to call that."""
+
+    def look_again(self) -> None:
+        """Another thread may have run since the last event."""
 
     def lose_sight(self) -> None:
         """Some calls may have gone unseen."""
@@ -29,7 +35,9 @@ class Watcher(Protocol):
 class _Hook:
     """native/profile.c does the same faster."""
 
-    def __init__(self, ignored: dict[int, CodeType]) -> None:
+    def __init__(self, ignored: dict[int, CodeType], pause: int) -> None:
+        """Unless `pause` is negative, watchers look again after that long between two events."""
+        self._pause, self._last = pause, 0
         self.watchers: tuple[Watcher, ...] = ()
         self.events, self._ignored = 0, ignored
         self._previous: Any = None
@@ -56,6 +64,11 @@ class _Hook:
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> None:
         self.events += 1
+        before, self._last = self._last, time.monotonic_ns()
+        if 0 <= self._pause <= self._last - before:
+            for watcher in self.watchers:
+                watcher.look_again()
+            self._last = time.monotonic_ns()
         if event in ("call", "c_call") and id(frame.f_code) not in self._ignored:
             for watcher in self.watchers:
                 watcher.see(frame, argument if event == "c_call" else None)
@@ -86,9 +99,10 @@ def unobserved(work: Callable[[], T]) -> T:
         _start(hook)
 
 
-def watched(work: Callable[[], T], watcher: Watcher) -> T:
+def watched(work: Callable[[], T], watcher: Watcher, *, minds_threads: bool = False) -> T:
     """Run `work`, and show its calls to `watcher`, after those who were watching already."""
-    hook = _state.hook or _make_hook(IGNORED)
+    pause = _HANDOVER if minds_threads and threading.active_count() > 1 else -1
+    hook = _state.hook or _make_hook(IGNORED, pause)
     others = hook.watchers
     try:
         hook.watchers = (*others, watcher)

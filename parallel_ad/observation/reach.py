@@ -380,6 +380,7 @@ class Reach:
             if base is not type and base not in FIELDS:
                 self._add(base, base.__name__)
         self._name(layout.defaults)
+        self._name(namespace_of(kind).get("__protocol_attrs__", ()))  # For `isinstance`.
         record = self._record(Attributes, kind, kind.__name__, self.names)
         for key, value in record.before.items():
             if type(value) in _METHODS:  # Trusted code may call any, as `forward` or `backward`.

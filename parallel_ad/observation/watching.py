@@ -4,8 +4,10 @@ import dis
 import operator
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import TypeVar
@@ -20,6 +22,8 @@ from parallel_ad.observation.code import summary_of, with_inner
 from parallel_ad.observation.guards import Guards
 from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.reach import Blocked, Reach
+from parallel_ad.observation.records import Elements, Members, Record
+from parallel_ad.observation.writes import writes_of
 from parallel_ad.threads.signals import raise_if_signalled
 
 T = TypeVar("T")
@@ -54,6 +58,9 @@ class Watch:
         except _MISHAPS as error:
             raise_if_signalled(error)
             self._meet(Obstacle(f"could not be observed: {error}", place_in(frame.f_code)))
+
+    def look_again(self) -> None:
+        """What is traced for one call may read any value that the state has during that call."""
 
     def lose_sight(self) -> None:
         self.catches = True
@@ -164,11 +171,13 @@ class Observation(Watch):
 
     def __init__(self, roots: Sequence[object]) -> None:
         super().__init__(Reach(), roots)
+        # Looking again may take a few milliseconds, and then a quarter of the time.
+        self._next_look = time.monotonic() - 0.02
 
     def run(self, work: Callable[[], T]) -> T:
         hook.unobserved(lambda: self._begin(work))
         try:
-            result = hook.watched(work, self)
+            result = hook.watched(work, self, minds_threads=True)
         except BaseException as error:
             self._meet(Obstacle(f"raises {type(error).__name__}", ""))
             raise
@@ -177,6 +186,32 @@ class Observation(Watch):
         if self.obstacle is None:
             self.obstacle = hook.unobserved(self._first_change)
         return result
+
+    def look_again(self) -> None:
+        """Another thread could change a value and change it back, with a read in between.
+
+        The guards would then hold for the old value, and the replay would use the other.
+        """
+        if self.obstacle is not None or (start := time.monotonic()) < self._next_look:
+            return
+        reach = self._reach
+        with suppress(RuntimeError):  # Another thread is resizing a dict.
+            for record in reach.records.values():
+                is_large = isinstance(record, Elements) and record.nanoseconds() > 2000
+                for key in () if is_large else record.changes(record.holder, record.found):
+                    if not self._could_be_own(record, name := record.name_of(key)):
+                        reason = f"reads `{name}` while another thread changes it"
+                        self._meet(reach.block(reason, name).args[0])
+        self._next_look += 4 * (time.monotonic() - start)
+
+    def _could_be_own(self, record: Record, name: str) -> bool:
+        """The function may change what it likes, if it changes it back."""
+        reach = self._reach
+        writes = list(map(writes_of, reach.entered.values()))
+        if isinstance(record, Members | Elements):
+            return reach.writes or any(x.targets or x.containers for x in writes)
+        stored = {store.attribute or store.variable for x in writes for store in x.stores}
+        return reach.stores_any or name.rpartition(".")[2] in stored | reach.stored
 
     def _first_change(self) -> Obstacle | None:
         try:

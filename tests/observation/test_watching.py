@@ -13,6 +13,7 @@ import threading
 import time
 import tracemalloc
 import types
+import typing
 import weakref
 
 import numpy as np
@@ -502,3 +503,44 @@ def test_threads_observe_and_check_independently():
     for thread in threads:
         thread.join()
     assert results == [True] * 80
+
+
+def test_a_change_that_another_thread_takes_back_is_noticed():
+    config = types.SimpleNamespace(rate=1.0)
+
+    def set_from_a_thread(rate):
+        thread = threading.Thread(target=setattr, args=(config, "rate", rate))
+        thread.start()
+        thread.join()
+
+    def function(change):
+        change(2.0)
+        rate = config.rate
+        change(1.0)
+        return rate
+
+    stop = threading.Event()
+    (other := threading.Thread(target=stop.wait)).start()
+    try:
+        observation = Observation([function])
+        found = observation.run(  # What `work` itself defines is no part of the function.
+            lambda: function(lambda rate: unobserved(lambda: set_from_a_thread(rate)))
+        )
+    finally:
+        stop.set()
+        other.join()
+    assert found == 2.0
+    assert observation.obstacle.reason == "reads `config.rate` while another thread changes it"
+
+
+def test_a_protocol_names_the_attributes_that_isinstance_reads():
+    @typing.runtime_checkable
+    class Scaled(typing.Protocol):
+        scale: float
+
+    thing = type("Thing", (), {})()
+    isinstance(thing, Scaled)
+    guards = guards_of(function := lambda: isinstance(thing, Scaled))
+    assert guards.hold()
+    thing.scale = 2.0
+    assert function() and not guards.hold()
