@@ -64,6 +64,7 @@ INPUTS = {
     **dict.fromkeys(_words("dot outer round around max min amax amin argmax argmin any all"), 2),
     **dict.fromkeys(_words("choose concatenate stack median ptp"), 2),
     **dict.fromkeys(_words("clip take compress sum prod mean std var cumsum cumprod"), 3),
+    **dict.fromkeys(_words("reduce accumulate reduceat"), 4),
 }
 #: Keywords that let a trusted function change an argument.
 WRITING_KEYWORDS = _words("out overwrite_a overwrite_b overwrite_x overwrite_input")

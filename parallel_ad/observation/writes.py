@@ -23,6 +23,7 @@ from parallel_ad.observation.code import (
 #: In place of a variable: any object at all.
 UNKNOWN = "?"
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
+_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("CALL", "CALL_KW")
 _ITEM_STORES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}
 # These give new arrays, if they are NumPy's.
@@ -154,7 +155,7 @@ def _callee_of(ops: Sequence[Op], k: int) -> str:
 
 
 def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
-    """For the store at `k`. There are none if its value is new: `0.0`, `a * b`."""
+    """For the store at `k`. There are none if its value is new: `0.0`, `a @ b`."""
     while (
         ops[k - 1].name in ("STORE_FAST", "STORE_DEREF", "UNPACK_SEQUENCE") and not ops[k].is_target
     ):
@@ -175,5 +176,18 @@ def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
         is_named = owner.name in (*_VARIABLES, "LOAD_GLOBAL") and method.name in ATTRIBUTE_LOADS
         if is_named and method.argument in _MAKERS:
             return {str(owner.argument)}
-    is_new = last.name in ("LOAD_CONST", "LOAD_SMALL_INT", "BINARY_OP", "UNARY_NEGATIVE")
-    return set() if is_new else {UNKNOWN}
+    return set() if last.name in _LITERALS or _is_arithmetic(ops, k - 1) else {UNKNOWN}
+
+
+def _is_arithmetic(ops: Sequence[Op], k: int) -> bool:
+    """Whether instruction `k` gives numbers. A sum of lists is new, but what it holds is not."""
+    if ops[k].name != "BINARY_OP" or ops[k].argument == "[]":
+        return ops[k].name == "UNARY_NEGATIVE" or type(ops[k].argument) is float
+    if (symbol := str(ops[k].argument).rstrip("=")) not in ("+", "*", "|"):
+        return True
+    right = _start_of(ops, k, 1)
+    if not right or ops[right].is_target:
+        return False
+    if symbol == "*":  # The count of a list's repetitions is a number too.
+        return float in (type(ops[k - 1].argument), type(ops[right - 1].argument))
+    return _is_arithmetic(ops, k - 1) or _is_arithmetic(ops, right - 1)

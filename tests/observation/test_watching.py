@@ -326,6 +326,8 @@ def test_a_large_array_is_never_copied():
     def plain():
         row = np.tanh(large[:2])
         row += 1
+        other = row - large[:2] + row
+        other += 1
 
     def attempt():
         with pytest.raises(Impure, match="might write to `large`"):
@@ -346,6 +348,24 @@ def test_a_function_with_the_name_of_one_of_numpys_may_give_an_old_array():
     with pytest.raises(Impure, match="changes `buffer`"):
         speculate(body, [body])
     assert not buffer.any()
+
+
+def test_writes_through_a_sum_of_lists_or_a_ufuncs_method_are_undone():
+    array = np.ones(2)
+    first, second = [array], []
+
+    def joined():
+        both = first + second
+        both[0] += 1
+
+    def repeated():
+        both = first * 2
+        both[0] += 1
+
+    for body in joined, repeated, lambda: np.add.accumulate(array, 0, None, array):
+        with pytest.raises(Impure, match="changes"):
+            speculate(body, [body])
+        assert array.tolist() == [1, 1]
 
 
 def test_an_obstacle_inside_a_package_is_told_by_the_users_line():
