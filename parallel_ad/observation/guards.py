@@ -18,6 +18,7 @@ from parallel_ad.observation.records import (
     Members,
     Record,
 )
+from parallel_ad.threads.signals import raise_if_signalled
 
 _ANYTHING, _DEAD = object(), object()
 # As in native/guards.c.
@@ -85,7 +86,8 @@ class Guards:
             try:
                 for key in record.changes(holder, found):
                     return record.name_of(key)
-            except RuntimeError:  # Another thread is changing it.
+            except RuntimeError as error:  # Another thread is changing it.
+                raise_if_signalled(error)
                 return record.name
         return None
 

@@ -50,6 +50,7 @@ from parallel_ad.observation.records import (
     namespace_of,
 )
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
+from parallel_ad.threads.signals import ignoring
 
 R = TypeVar("R", bound=Record)
 #: A snapshot of more than this would cost more than it saves.
@@ -261,7 +262,7 @@ class Reach:
     def _of_module(self, module: ModuleType, attribute: str, name: str) -> object:
         scope = vars(module)
         if attribute not in scope and is_trusted(module_of(scope)):
-            with suppress(Exception):  # It may be imported on first use, and must be seen before.
+            with ignoring(Exception):  # It may be imported on first use, and must be seen before.
                 return getattr(module, attribute)
         return self._record(Items, scope, name).take(attribute)
 

@@ -7,7 +7,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import TypeVar
@@ -24,7 +23,7 @@ from parallel_ad.observation.obstacles import Obstacle, place_in
 from parallel_ad.observation.reach import Blocked, Reach
 from parallel_ad.observation.records import Elements, Members, Record
 from parallel_ad.observation.writes import writes_of
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.threads.signals import ignoring, raise_if_signalled
 
 T = TypeVar("T")
 # The stack is too deep, another thread resized a container, or an object is very odd.
@@ -195,7 +194,7 @@ class Observation(Watch):
         if self.obstacle is not None or (start := time.monotonic()) < self._next_look:
             return
         reach = self._reach
-        with suppress(RuntimeError):  # Another thread is resizing a dict.
+        with ignoring(RuntimeError):  # Another thread is resizing a dict.
             for record in reach.records.values():
                 is_large = isinstance(record, Elements) and record.nanoseconds() > 2000
                 for key in () if is_large else record.changes(record.holder, record.found):

@@ -25,6 +25,8 @@ def _check_totals(case: Case, found: Sequence[Array], callers: Sequence[int], wh
 def whole_rows(case: Case) -> int:
     """Every thread steps. A lookup sees whole steps, its own thread's among them."""
     tables = case.tables.fresh()
+    for _ in range(2 * case.compiled):  # Only a replay reads both tables at one instant.
+        tables.read(tables.batch(0))
 
     def step(caller: int) -> None:
         rows = tables.batch(caller)

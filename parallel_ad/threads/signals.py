@@ -1,6 +1,8 @@
 """Tells what a signal's handler raised, such as a timeout, from a failure of the work."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from traceback import walk_tb
 
 _LIBRARIES = ("parallel_ad.", "numpy.")
@@ -14,6 +16,15 @@ def raise_if_signalled(error: BaseException) -> None:
     ]
     if codes and any(_code_of(signal.getsignal(x)) in codes for x in signal.valid_signals()):
         raise error
+
+
+@contextmanager
+def ignoring(kind: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, except for what a handler raised."""
+    try:
+        yield
+    except kind as error:
+        raise_if_signalled(error)
 
 
 def _code_of(handler: object) -> object:

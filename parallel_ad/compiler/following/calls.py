@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_not
@@ -31,6 +30,7 @@ from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.native import extension
 from parallel_ad.observation import Obstacle, unobserved, users_line
 from parallel_ad.threads import sync
+from parallel_ad.threads.signals import ignoring
 
 T = TypeVar("T")
 
@@ -284,7 +284,7 @@ class Call:
     def abort(self) -> None:
         """After an exception. What the function has stored still gets its values."""
         self.thread = None
-        with suppress(Exception):  # Then whoever asks for such a value gets the error.
+        with ignoring(Exception):  # Then whoever asks for such a value gets the error.
             self.compute_eagerly()
 
     def close(self, has_live_graph: bool) -> None:
