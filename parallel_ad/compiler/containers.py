@@ -30,7 +30,8 @@ def flatten(tree: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Struc
         leaves.append(tree)
         return None
     keys, within = tuple(tree) if type(tree) in _MAPPINGS else None, (*within, id(tree))
-    return type(tree), keys, tuple([flatten(item, leaves, within) for item in items_of(tree)])
+    kind: Any = type(tree)
+    return kind, keys, tuple([flatten(item, leaves, within) for item in items_of(tree)])
 
 
 def replaced(

@@ -9,7 +9,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -107,7 +107,8 @@ def example_of(cell: Cell) -> Array:
 class Pending(Tensor):
     """It has no slot of its own, so that it can become a plain Tensor when it is assigned to."""
 
-    __slots__ = ()
+    if not TYPE_CHECKING:  # It would refuse assignments to the slots under their other names.
+        __slots__ = ()
     _is_pending = True
     _cell: Cell = vars(Tensor)["_slot"]
     _backing: Backing | None = vars(Tensor)["_data"]

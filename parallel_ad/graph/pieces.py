@@ -98,7 +98,7 @@ class Sharded(Tensor):
         return self.pieces.parts[0].dtype
 
     @property
-    def ndim(self) -> int:
+    def ndim(self) -> int:  # type: ignore[override]
         return len(self.pieces.shape)
 
     @property

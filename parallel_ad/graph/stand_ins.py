@@ -26,7 +26,7 @@ from parallel_ad.threads.signals import raise_if_signalled
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OPERATORS = [*_BINARY.split(), "lt", "le", "gt", "ge", "eq", "ne"]
-_UNARY = "neg pos abs invert len iter contains getitem setitem"
+_UNARY = "neg pos abs invert contains getitem setitem"
 _READS = "bool int float complex index repr str format hash round trunc"
 
 
@@ -200,7 +200,7 @@ for _name in _READS.split():
     setattr(_ArrayLike, f"__{_name}__", _reader(_name))
 
 
-class PendingArray(_ArrayLike, Pending):  # type: ignore[misc]
+class PendingArray(_ArrayLike, Pending):
     __slots__ = ()
 
     def __iter__(self) -> Iterator[Value]:
@@ -226,7 +226,7 @@ class _Slots(NumPyMethods):
     __slots__ = Tensor.__slots__
 
 
-class KeptArray(_ArrayLike, _Slots):  # type: ignore[misc]
+class KeptArray(_ArrayLike, _Slots):
     """A stand-in that the function has stored. It passes everything on to the real array."""
 
     __slots__ = ()
@@ -259,7 +259,7 @@ def _install(
     compiles: Callable[[Value, Value], bool] | None = None,
 ) -> None:
     """`compiles` gets the first argument and the stand-in, and may leave the call to NumPy."""
-    on_tensor = getattr(Tensor, name)
+    on_tensor: Any = getattr(Tensor, name)
     on_tensor = on_tensor.fget if isinstance(on_tensor, property) else on_tensor
 
     is_operator = name.startswith("__") and not name.startswith("__array")
@@ -359,8 +359,9 @@ for _name in _BINARY.split():
     _install(f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")), _is_ordinary)
     _in_place(f"__i{_name}__")
 for _name in _UNARY.split():
-    _plain = getattr(operator, f"__{_name}__", None) or {"len": len, "iter": iter}[_name]
+    _plain = getattr(operator, f"__{_name}__")
     _install(f"__{_name}__", _plain)
+_install("__iter__", iter)
 _install("__divmod__", divmod, _is_ordinary)
 _install("__rdivmod__", _reflected(divmod), _is_ordinary)
 _install("__array_ufunc__", _ufunc)

@@ -66,7 +66,7 @@ class Table(Tensor):
         return self._node.dtype
 
     @property
-    def ndim(self) -> int:
+    def ndim(self) -> int:  # type: ignore[override]
         return len(self._node.shape)
 
     @property

@@ -61,7 +61,10 @@ class Tensor(NumPyMethods):
     shape: Shape = property(attrgetter("_data.shape"))  # type: ignore[assignment]
     dtype: DType = property(attrgetter("_data.dtype"))  # type: ignore[assignment]
     ndim: int = property(attrgetter("_data.ndim"))  # type: ignore[assignment]
-    size: int = property(attrgetter("_data.size"))  # type: ignore[assignment]
+
+    @property
+    def size(self) -> int:
+        return self._data.size
 
     @property
     def requires_grad(self) -> bool:
@@ -171,7 +174,7 @@ class Tensor(NumPyMethods):
     def detach(self) -> "Tensor":
         """The same values, with no graph."""
         tensor, tracer = resolved(self), current_mode().tracer
-        return tensor._with_node(None) if tracer is None else tracer.detach(tensor)  # type: ignore[no-any-return]
+        return tensor._with_node(None) if tracer is None else tracer.detach(tensor)
 
     def _outline(self) -> Array:
         """An array of this shape and dtype, whose values may be any."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.randomness import DerivedKey
-from parallel_ad.ir.graph import Graph, Step
+from parallel_ad.ir.graph import Graph, Settings, Step
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ops import (
@@ -61,7 +61,9 @@ def _may_raise(step: Step) -> bool:
     if issubclass(kind, Nested):
         return step.settings.get("max_steps") is not None
     if kind in INDEXING:
-        return any(var.dtype.kind in "iu" for var in step.inputs[_first_index(step) :])
+        return any(
+            var.dtype.kind in "iu" for var in step.inputs[first_index(step.kind, step.settings) :]
+        )
     if kind is logic.Constant:
         return step.settings["function"].__name__ not in _SAFE_FUNCTIONS
     if kind is Power:  # An integer has no negative powers.
@@ -69,10 +71,11 @@ def _may_raise(step: Step) -> bool:
     return not issubclass(kind, _SAFE)
 
 
-def _first_index(step: Step) -> int:
-    if step.kind is indexing.Scatter:
-        return len(step.settings["templates"])
-    return {indexing.Index: 1, indexing.Assign: 2}.get(step.kind, 0)
+def first_index(kind: type, settings: Settings) -> int:
+    """For a kind of INDEXING: the position of the first input that is an index."""
+    if kind is indexing.Scatter:
+        return len(settings["templates"])
+    return 1 if kind is indexing.Index else 2 if kind is indexing.Assign else 0
 
 
 def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
@@ -83,7 +86,11 @@ def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
         return [(1, 0, step.settings["count"])]
     if step.kind not in (indexing.Index, indexing.Assign):
         return None
-    first, template, shape = _first_index(step), step.settings["template"], step.inputs[0].shape
+    first, template, shape = (
+        first_index(step.kind, step.settings),
+        step.settings["template"],
+        step.inputs[0].shape,
+    )
     if any(var.dtype.kind not in "iu" for var in step.inputs[first:]):
         return None
     items = [item for item in template if item is not None]
@@ -92,20 +99,20 @@ def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
     return [(first + k, -shape[axis], shape[axis]) for k, axis in enumerate(axes)]
 
 
-def selects(kind: type, settings: dict[str, object]) -> bool:
+def selects(kind: type, settings: Settings) -> bool:
     """Whether it is one of NumPy's functions such as `nonzero`, `unique` and `repeat`."""
-    if kind is not logic.Constant or any(x is not None for x in settings["cores"]):  # type: ignore[attr-defined]
+    if kind is not logic.Constant or any(x is not None for x in settings["cores"]):
         return False
-    return hasattr(np, settings["function"].__name__)  # type: ignore[attr-defined]
+    return hasattr(np, settings["function"].__name__)
 
 
 def masks_of(step: Step) -> list[int]:
     """The positions of the inputs that are boolean indices."""
-    first = _first_index(step) if step.kind in INDEXING else len(step.inputs)
+    first = first_index(step.kind, step.settings) if step.kind in INDEXING else len(step.inputs)
     return [k for k in range(first, len(step.inputs)) if step.inputs[k].dtype.kind == "b"]
 
 
-def sizing(kind: type, settings: dict[str, object], operands: Sequence[Value]) -> list[int]:
+def sizing(kind: type, settings: Settings, operands: Sequence[Value]) -> list[int]:
     """The positions of the operands on whose values a shape depends, here or in a gradient."""
     if kind is not indexing.Index and kind is not indexing.Assign:
         return list(range(len(operands))) if selects(kind, settings) else []

@@ -1,7 +1,7 @@
 """The state of one followed call: its pending stretch, and how that gets computed."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_not
@@ -275,7 +275,8 @@ class Call:
     def kept_tensors(self) -> list[Pending]:
         """Those that something still holds."""
         self.inputs.before_flush()
-        return [x for x in filter(_is_alive, map(_target, self.tensors)) if x._is_pending]
+        alive: Iterable[Any] = filter(_is_alive, map(_target, self.tensors))
+        return [x for x in alive if x._is_pending]
 
     def kept_tensors_matter(self) -> bool:
         """Whether any of those has yet to be computed, or has a graph."""

@@ -140,7 +140,7 @@ class Following(Call):
     def guard(self, read: Callable[[], T]) -> T:
         value = read()
         if (journal := self.journal) is not None:
-            parts = value if type(value) is tuple else (value,)
+            parts: Any = value if type(value) is tuple else (value,)
             if journal.has_effects or not all(type(x) in _SETTINGS for x in parts):
                 self.note_obstacle("reads a setting that an earlier effect may have changed")
             else:

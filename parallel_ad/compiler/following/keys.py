@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import FunctionType, MethodType
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ _DEEPEST = 16
 
 def _key_of(value: object, depth: int = _DEEPEST) -> Hashable:
     """An unknown object goes by its id, so whoever keeps the key must keep the value too."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _AS_THEY_ARE:
         return value
     if kind is float or kind is bool or kind is complex or kind is slice:
@@ -78,7 +79,7 @@ class _Hashed:
 
     __slots__ = ("_hash", "_parts")
 
-    def __init__(self, parts: tuple[Hashable, ...]) -> None:
+    def __init__(self, parts: tuple[object, ...]) -> None:
         self._parts, self._hash = parts, hash(parts)
 
     def __hash__(self) -> int:

@@ -20,7 +20,7 @@ from parallel_ad.graph.pending import Cell, Pending, example_of, pending
 from parallel_ad.graph.stand_ins import STAND_INS, PendingArray, all_real
 from parallel_ad.graph.tensor import Tensor, wrap
 from parallel_ad.ir.examples import run_on_examples
-from parallel_ad.ir.fallible import INDEXING, selects
+from parallel_ad.ir.fallible import INDEXING, first_index, selects
 from parallel_ad.ir.graph import Literal, Settings
 from parallel_ad.ir.opaque import UserCall
 from parallel_ad.native import extension
@@ -45,7 +45,8 @@ def put_off(
     recording: bool,
 ) -> Value:
     """native/following.c does the same, faster, for a usual operation that has its entry."""
-    kind, part, counts = type(operation), None, ()
+    kind, part = type(operation), None
+    counts: tuple[Hashable, ...] = ()
     if not operation._builtin:
         return at_once.recorded(call, operation, inputs, settings)
     if kind is Index and len(inputs) == 1 and (rows := varying_rows(call, inputs[0], **settings)):
@@ -68,7 +69,7 @@ def put_off(
             if x._backing is not None:
                 call.inputs.refresh(x, part)
             made = Pending if type(x) is Pending else made
-            x, node = x._cell, x._node if recording else None
+            node, x = x._node if recording else None, x._cell
             if isinstance(x.source, np.generic):  # A transform may differentiate a scalar.
                 x = x.source if node is None else call.inputs.constant(x.value())
         operands.append(x)
@@ -88,7 +89,7 @@ def put_off(
             (x.index if edge is None else ~x.index) if type(x) is Cell else (key_of(x),)
             for x, edge in zip(operands, edges, strict=True)
         ]
-        key = kind, key_of(settings) if settings else None, *codes, *counts
+        key: Any = kind, key_of(settings) if settings else None, *codes, *counts
         if (entry := stretch.entry.children.get(key)) is not None:
             break
         if _holds_stand_ins(settings):  # Reading one ends the stretch, so it cannot come later.
@@ -187,9 +188,7 @@ def _counts_of_masks(
     call: "Following", kind: type, inputs: Sequence[Value], settings: Settings
 ) -> tuple[Hashable, ...]:
     """The shapes depend on them."""
-    templates = settings.get("templates")
-    first = len(templates) if templates else {"Index": 1, "Assign": 2}.get(kind.__name__, 0)
-    masks = [x for x in inputs[first:] if x.dtype.kind == "b"]
+    masks = [x for x in inputs[first_index(kind, settings) :] if x.dtype.kind == "b"]
     return tuple([("mask", np.count_nonzero(call.adopt(x)._cell.value())) for x in masks])
 
 
@@ -212,7 +211,7 @@ def _note_scalars(
     """Whether any has turned out to vary. Its bits are the same as an input and as a Literal."""
     found = False
     for k, x in enumerate(operands):
-        place = type(operation), k
+        place: Any = type(operation), k
         if type(x) is Cell or place in start.varying or as_input(operation, operands, k) is None:
             continue
         if call.tree.scalars.setdefault((start.depth, place), key := key_of(x)) != key:

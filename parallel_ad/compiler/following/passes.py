@@ -124,7 +124,7 @@ def _as_one_entry(
     nodes = [*compress(traversal.roots, visited), *traversal.inner, *traversal.ends]
     if (key := _structure(call, nodes, traversal.children, numbers)) is None:
         return None
-    key += len(traversal.inner), *visited, *[(numbers[x], x.shape, x.dtype) for x in given]
+    key += [len(traversal.inner), *visited, *[(numbers[x], x.shape, x.dtype) for x in given]]
     if (known := call.tree.apart.get(name := tuple(key))) is None:
         if not call.may_record():
             return None
@@ -197,7 +197,7 @@ def _share(gradients: dict[Leaf, Value], receive: Receiver, absent: dict[Leaf, N
     if {Pending}.issuperset(map(type, gradients.values())):
         action = partial(commit_gradients, receive, absent, list(gradients), ())
         return action, list(map(_cell_of, gradients.values()))
-    dense, lookups, parts = {}, [], []
+    dense, lookups, parts = {}, [], list[Cell]()
     for leaf, gradient in gradients.items():
         if type(gradient) is Rows:
             for indices, part, padding in gradient.lookups:
