@@ -1,4 +1,4 @@
-"""The suite of trainers: one small model, trained by steps with the Python that people put around them.
+"""The suite of trainers: one small model, and steps with the Python that people put around them.
 
 A workload is `build(lib, model, optimizer)`, which gives `(step, arguments)`: the function to
 compile, and the arguments of its k-th call. What is compared is the loss of the eleventh call.
@@ -55,7 +55,7 @@ def warm_up(lib, model, optimizer):
 
 
 def guarded(lib, model, optimizer):
-    """Batches are dataclasses, a bad one is skipped, and other threads can pause or stop the updates."""
+    """Batches are dataclasses, a bad one is skipped, and other threads can hold the updates up."""
     Batch = dataclasses.make_dataclass("Batch", ["x", "labels", "name"])
     lock, stop, data = threading.Lock(), threading.Event(), batch_of(lib)
 

@@ -205,7 +205,8 @@ class PendingArray(_ArrayLike, Pending):
 
     def __iter__(self) -> Iterator[Value]:
         if not (self._cell.call.is_following() and self._cell.shape):
-            return iter(_real(self))
+            items: Iterator[Value] = iter(_real(self))
+            return items
         return map(self._item, range(len(self)))
 
     def _lend(self, array: Array) -> Array:

@@ -52,7 +52,7 @@ class Recorder:
             checked_literal(example)
         return number(stand_in) if is_number(example) else stand_in
 
-    def capture(self, value: Tensor | Array) -> Tensor:
+    def capture(self, value: Value) -> Tensor:
         """The stand-in for something that the function closes over."""
         raise NotImplementedError
 

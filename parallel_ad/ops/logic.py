@@ -87,7 +87,7 @@ def without_gradient(
 
 
 def decided(flag: Value) -> bool | None:
-    """A truth value on which a shape or a dtype depends. None in a body, where it has no one value."""
+    """A truth value that a shape or a dtype depends on. None in a body, where it may vary."""
     if isinstance(flag, Tensor) and flag._is_pending:
         return bool(np.flatnonzero(flag).size)  # A replay checks shapes, and would not see a read.
     return None if (value := known(flag)) is None else bool(value)

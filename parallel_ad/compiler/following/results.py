@@ -58,13 +58,9 @@ class Results:
         call = self._call
         self._drop_freed_graphs()
         self.has_live_graph = any(self._nodes)
-        if (
-            self.has_live_graph
-            and self._is_one_operation()
-            and (values := self._as_one_operation())
-        ):
-            return replaced(self._outline, lambda x: values[x] if type(x) is Output else x)
         if self.has_live_graph:
+            if self._is_one_operation() and (values := self._as_one_operation()):
+                return _filled(self._outline, values)
             call.not_replayed("returns a graph that is not that of one plan")
         call.flush()
         if call.journal is not None:
@@ -73,7 +69,7 @@ class Results:
         values = [
             _array_of(cells) if x is None else pending(Pending, cells.pop(), x) for x in self._nodes
         ]
-        return replaced(self._outline, lambda x: values[x] if type(x) is Output else x)
+        return _filled(self._outline, values)
 
     def settle_fields(self) -> None:
         """A dataclass that is returned holds real arrays."""
@@ -146,6 +142,10 @@ class Results:
         return [y if node else y._data[()] for y, node in zip(results, self._nodes, strict=False)]
 
 
+def _filled(outline: Any, values: Sequence[Value]) -> Any:
+    return replaced(outline, lambda x: values[x] if type(x) is Output else x)
+
+
 def _keeps_its_identity(tensor: Tensor) -> bool:
     return isinstance(tensor._node, Leaf) and current_mode().recording
 
@@ -187,4 +187,4 @@ def eager_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Any
 
     outline = replaced(function(*args, **kwargs), take)
     arrays = [_array_of(cells) for _ in range(len(cells))][::-1]
-    return replaced(outline, lambda x: arrays[x] if type(x) is Output else x)
+    return _filled(outline, arrays)

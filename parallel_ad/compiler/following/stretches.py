@@ -57,7 +57,7 @@ class Stretch:
         return tuple(compress(made, map(UNHELD.__lt__, counts)))
 
     def preview(self, numbers: Sequence[int]) -> list[Array]:
-        """These values, computed eagerly. The plan is not cut, so its bits stay as they would be."""
+        """These values, computed eagerly. The plan is not cut, so its bits do not change."""
         cells, known = self.cells, self.previews
         if are_computed(arrays := [cells[k].array for k in numbers]):
             return arrays  # type: ignore[return-value]
