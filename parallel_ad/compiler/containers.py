@@ -2,26 +2,36 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from operator import is_
 from typing import Any
 
+import numpy as np
+
+from parallel_ad.graph.container_views import VIEWS, plain
 from parallel_ad.graph.trees import Structure
 
 #: A longer or deeper container is an object like any other, whose items are not looked at.
 MOST_ITEMS, DEEPEST = 10_000, 32
+#: So is one with more scalars and nothing else, such as a history of losses.
+MOST_SCALARS = 100
 _MAPPINGS = (dict, OrderedDict)
-_PLAIN = frozenset({tuple, list, *_MAPPINGS})
+_PLAIN = frozenset({tuple, list, *_MAPPINGS, *VIEWS})
+_SCALARS = frozenset({type(None), *np.ScalarType})
 
 
 def _is_container(value: Any) -> bool:
     kind = type(value)
-    is_known = kind in _PLAIN or (
+    if kind not in _PLAIN and not (
         issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+    ):
+        return False
+    return len(value) <= MOST_SCALARS or (
+        len(value) <= MOST_ITEMS and not _SCALARS.issuperset(map(type, items_of(value)))
     )
-    return is_known and len(value) <= MOST_ITEMS
 
 
 def items_of(container: Any) -> list[Any]:
-    return list(container.values() if type(container) in _MAPPINGS else container)
+    return list(container.values() if isinstance(container, dict) else container)
 
 
 def flatten(tree: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Structure:
@@ -29,33 +39,32 @@ def flatten(tree: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Struc
     if not _is_container(tree) or id(tree) in within or len(within) > DEEPEST:
         leaves.append(tree)
         return None
-    keys, within = tuple(tree) if type(tree) in _MAPPINGS else None, (*within, id(tree))
-    kind: Any = type(tree)
+    within, kind = (*within, id(tree)), tree.__class__
+    keys = tuple(tree) if kind in _MAPPINGS else None
     return kind, keys, tuple([flatten(item, leaves, within) for item in items_of(tree)])
+
+
+def like(container: Any, items: Iterable[Any]) -> Any:
+    kind = container.__class__
+    if kind in _MAPPINGS:
+        return kind(zip(list(container), items, strict=False))
+    return kind(items) if kind in (tuple, list) else kind._make(items)
+
+
+def _if_changed(container: Any, items: list[Any]) -> Any:
+    if all(map(is_, items_of(container), items)):
+        return plain(container) if type(container) in VIEWS else container
+    return like(container, items)
 
 
 def replaced(
     tree: Any,
     replace: Callable[[Any], Any],
-    copies: dict[int, tuple[Any, Any]] | None = None,
+    rebuild: Callable[[Any, list[Any]], Any] = _if_changed,
     within: tuple[int, ...] = (),
 ) -> Any:
-    """With each leaf replaced. Only the containers around a new leaf are new.
-
-    `copies` gets each of those, after the original, by the original's id.
-    """
+    """With each leaf replaced. `rebuild` gets each container, and its new items."""
     if not _is_container(tree) or id(tree) in within or len(within) > DEEPEST:
         return replace(tree)
-    old, within = items_of(tree), (*within, id(tree))
-    new = [replaced(item, replace, copies, within) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return tree
-    copy = _like(tree, new)
-    return copy if copies is None else copies.setdefault(id(tree), (tree, copy))[1]
-
-
-def _like(container: Any, items: Iterable[Any]) -> Any:
-    kind = type(container)
-    if kind in _MAPPINGS:
-        return kind(zip(list(container), items, strict=False))
-    return kind(items) if kind in (tuple, list) else kind._make(items)
+    within = *within, id(tree)
+    return rebuild(tree, [replaced(item, replace, rebuild, within) for item in items_of(tree)])

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
+from parallel_ad.graph.container_views import VIEWS, plain
 from parallel_ad.graph.conversions import is_sparse_product
 from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.numpy_methods import NumPyMethods
@@ -116,6 +117,7 @@ def _value(x: Value, how: str) -> Value:
 
 
 def all_real(value: Value) -> Value:
+    value = plain(value) if type(value) in VIEWS else value
     if type(value) in (tuple, list):
         return type(value)(map(all_real, value))
     return {k: all_real(x) for k, x in value.items()} if type(value) is dict else settled(value)
@@ -314,7 +316,7 @@ def _is_python_number(x: Value) -> bool:
 
 
 def _is_ordinary(x: Value, beside: Value) -> bool:
-    if type(x) is list or type(x) is tuple:  # A scalar times a list repeats the list.
+    if x.__class__ in (list, tuple):  # A scalar times a list repeats the list.
         return not _is_scalar(beside) or _is_in_body()
     return type(x) in (np.ndarray, KeptArray) or issubclass(type(x), _ORDINARY) or hasattr(x, "nnz")
 

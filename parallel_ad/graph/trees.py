@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.graph.container_views import VIEWS, plain
+
 MAX_DEPTH = 100
 _CONTAINER_FREE = frozenset({np.ndarray, float, int})
 _PLAIN = frozenset({dict, list, tuple})
@@ -53,6 +55,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
         return None
     if not depth:
         raise ValueError(f"Containers nest more than {MAX_DEPTH} deep, or contain themselves.")
+    tree = plain(tree) if type(tree) in VIEWS else tree
     keys, children = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
     kind: Any = type(tree)
     if kind not in _PLAIN and (attributes := _attributes_of(tree)):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.graph.container_views import ContainerView
 from parallel_ad.graph.stand_ins import TracedFloat
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.observation.code import cached_by_identity
@@ -40,7 +41,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
 }
 # The library reads the state of these anew for every replay, or it is of no consequence.
 OPAQUE = (Tensor, TracedFloat, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
-_OPAQUE_PARTS = ("parallel_ad.optim.", "parallel_ad.ops.patterns")
+_OPAQUE_PARTS = "parallel_ad.optim.", "parallel_ad.ops.patterns", ContainerView.__module__
 # Their `__dict__` holds only names and documentation.
 _ONLY_NAMED = (np.ufunc, type(np.sum), staticmethod, classmethod)
 

@@ -131,7 +131,7 @@ def column_stack(tup: Sequence[Value]) -> Value:
 @implements(np.block)
 def block(arrays: Any) -> Value:
     def examples(nested: Any) -> Any:
-        return [examples(item) for item in nested] if type(nested) is list else outline(nested)
+        return [examples(item) for item in nested] if isinstance(nested, list) else outline(nested)
 
     def join(nested: Any) -> tuple[Value, int]:
         """The joined blocks, and how deep their lists nest."""

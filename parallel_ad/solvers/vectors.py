@@ -18,7 +18,9 @@ from parallel_ad.transforms.scan import scan
 
 def _as_nested(tree: Any) -> Any:
     """A list of numbers is one array, as in SciPy."""
-    flat = type(tree) in (list, tuple) and not any(isinstance(x, dict | list | tuple) for x in tree)
+    flat = tree.__class__ in (list, tuple) and not any(
+        isinstance(x, dict | list | tuple) for x in tree
+    )
     return as_value(tree) if flat and all(x is not None and not np.ndim(x) for x in tree) else tree
 
 

@@ -321,3 +321,16 @@ def test_a_call_that_is_interrupted_before_it_begins_is_not_kept(monkeypatch):
         pad.jit(np.sin)(X)
     gc.collect()
     assert seen[0]() is None
+
+
+def test_a_path_through_except_is_not_replayed_for_values_that_raise_nothing():
+    @pad.jit
+    def solved(a, b):
+        try:
+            return np.linalg.solve(a, b)
+        except np.linalg.LinAlgError:
+            return -b
+
+    for _ in range(4):
+        assert solved(np.zeros((2, 2)), np.ones(2)).tolist() == [-1, -1]
+    assert solved(2 * np.eye(2), np.ones(2)).tolist() == [0.5, 0.5]

@@ -154,7 +154,7 @@ KINDS = {
         single=True,
     ),
     # A loss whose graph lives on from one call to the next.
-    "pending": Kind(("[]",), ("$it and $it.pop().backward()",)),
+    "pending": Kind(("[]",), ("$it and $it[-1].requires_grad and $it.pop().backward()",)),
     "pool": Kind(("ThreadPoolExecutor(1)",), (), "None", closing="$it.shutdown()"),
 }
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Value
-from parallel_ad.compiler.containers import items_of, replaced
+from parallel_ad.compiler.containers import items_of, like, replaced
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.graph.stand_ins import STAND_INS, PendingArray
+from parallel_ad.graph.container_views import VIEWS, fill, view_of
 from parallel_ad.graph.tensor import settled
 
 
@@ -20,70 +20,44 @@ def is_array(value: object) -> bool:
 
 
 class Arguments:
-    """A container that holds arrays is copied. What is done to the copy is copied back."""
-
     def __init__(self, call: Following, given: Any, leaves: Sequence[Value]) -> None:
-        self._call, call.arguments = call, leaves
-        self._stand_ins: dict[int, PendingArray] = {}
-        self._originals: dict[int, Value] = {}
+        call.arguments = leaves
+        # By id, what the function gets in place of each leaf and container.
+        self._shown: dict[int, Any] = {}
+        self._met: list[object] = []  # So that no other object takes one of those ids.
         for position, leaf in enumerate(leaves):
             if is_array(leaf):
-                if (stand_in := self._stand_ins.get(id(leaf))) is None:
-                    stand_in = self._stand_ins[id(leaf)] = call.inputs.stand_in(leaf)
-                    self._originals[id(stand_in)] = leaf
+                if (stand_in := self._shown.get(id(leaf))) is None:
+                    stand_in = self._shown[id(leaf)] = call.inputs.stand_in(leaf)
                 if call.journal is not None:
                     call.journal.argument(stand_in._cell, position)
         args, kwargs = given
         if not kwargs and len(args) == len(leaves) and all(map(is_, args, leaves)):
-            self.args, self.kwargs = [self._stand_ins.get(id(x), x) for x in args], kwargs
-            self._copies: list[tuple[Any, Any, Any]] = []
-            return
-        copies: dict[int, tuple[Any, Any]] = {}
-        self.args, self.kwargs = replaced(given, self._stand_in, copies)
-        self._copies = [
-            (original, copy, copy.copy())
-            for original, copy in copies.values()
-            if not isinstance(copy, tuple) and copy is not self.kwargs
-        ]
-        self._originals |= {id(copy): original for original, copy in copies.values()}
-        self._alive = list(copies.values())
-
-    def _stand_in(self, leaf: Value) -> Value:
-        return self._stand_ins.get(id(settled(leaf)), leaf)
-
-    def note_changes(self) -> None:
-        """While the call is open."""
-        self._copies = [x for x in self._copies if not _same(x[1], x[2])]
-        if self._copies:
-            self._call.not_replayed("changes a container among its arguments")
+            self.args, self.kwargs = list(map(self._shown.get, map(id, args), args)), kwargs
         else:
-            self.args = self.kwargs = self._stand_ins = self._alive = self._originals = None  # type: ignore[assignment]
+            self.args, self.kwargs = replaced(given, self._leaf, self._container)
 
-    def copy_back(self) -> None:
-        """Only the changes, since other threads may have made some of their own."""
-        for original, copy, before in self._copies:
-            if isinstance(copy, dict):
-                for key in before.keys() - copy.keys():
-                    original.pop(key, None)
-                new = {k: x for k, x in copy.items() if k not in before or x is not before[k]}
-                original.update({key: self._real(x) for key, x in new.items()})
-                if list(copy) != list(dict.fromkeys([*(k for k in before if k in copy), *new])):
-                    for key in filter(original.__contains__, copy):
-                        original[key] = original.pop(key)
-            elif len(copy) >= len(before):
-                for k, (x, old) in enumerate(zip(copy, before, strict=False)):
-                    if x is not old:
-                        original[k] = self._real(x)
-                original.extend(map(self._real, copy[len(before) :]))
+    def _leaf(self, leaf: Value) -> Value:
+        self._met.append(leaf)
+        return self._shown.setdefault(id(leaf), self._shown.get(id(settled(leaf)), leaf))
+
+    def _container(self, container: Any, items: list[Any]) -> Any:
+        original = container._original if type(container) in VIEWS else container
+        self._met.append(original)
+        if id(original) not in self._shown:
+            if all(map(is_, items_of(original), items)):
+                shown = original
+            elif isinstance(original, tuple):
+                shown = like(original, items)
             else:
-                original[:] = map(self._real, copy)
+                shown = view_of(original, items, self._shown)
+            self._shown[id(original)] = shown
+        return self._shown[id(original)]
 
-    def _real(self, value: Value) -> Value:
-        if id(value) in self._originals:
-            return self._originals[id(value)]
-        return replaced(value, lambda x: settled(x) if type(x) in STAND_INS else x)
-
-
-def _same(a: Any, b: Any) -> bool:
-    same_keys = not isinstance(a, dict) or list(a) == list(b)
-    return len(a) == len(b) and same_keys and all(map(is_, items_of(a), items_of(b)))
+    def release(self) -> None:
+        """Then only the stand-ins that the function has kept are alive."""
+        if self._met:
+            for view in [x for x in self._shown.values() if type(x) in VIEWS]:
+                fill(view, items_of(view._original))
+        self._shown.clear()
+        self.args, self.kwargs = [], {}

@@ -44,6 +44,14 @@ class Following(Call):
     def apply_in_python(
         self, operation: Operation, inputs: Sequence[Value], settings: Settings
     ) -> Value:
+        try:
+            return self._apply(operation, inputs, settings)
+        except Exception:
+            # If the function goes on, its path has depended on values that a replay would not test.
+            self.note_obstacle("catches the error of an operation")
+            raise
+
+    def _apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
         mode = current_mode()
         if self.has_numbers:
             inputs = with_weak_numbers(inputs, operation)

@@ -12,6 +12,7 @@ from parallel_ad.compiler.following.entries import Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.compiler.following.scalars import as_input, varying_rows
 from parallel_ad.compiler.following.stretches import Stretch
+from parallel_ad.graph.container_views import VIEWS
 from parallel_ad.graph.mode import changed_mode
 from parallel_ad.graph.node import Node
 from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
@@ -130,7 +131,7 @@ def _holds_stand_ins(value: object) -> bool:
         return any(map(_holds_stand_ins, value.values()))
     if type(value) is tuple or type(value) is list:
         return any(map(_holds_stand_ins, value))
-    return type(value) in STAND_INS
+    return type(value) in STAND_INS or type(value) in VIEWS
 
 
 def _append(call: "Following", entry: Entry) -> list[Cell]:

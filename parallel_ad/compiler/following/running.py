@@ -35,7 +35,7 @@ def follow(
             try:
                 results = Results(call, observation.run(run) if observation else run())
             finally:
-                arguments.note_changes()
+                arguments.release()
             return results.compute()
         except KeyboardInterrupt:
             raise
@@ -48,10 +48,7 @@ def follow(
             mode.tracer = None
         call.close(results is None or results.has_live_graph)
 
-    try:
-        result = sync.with_cleanup(partial(restoring_mode, work), close)
-    finally:
-        arguments.copy_back()
+    result = sync.with_cleanup(partial(restoring_mode, work), close)
     assert results is not None
     results.settle_fields()
     return result
