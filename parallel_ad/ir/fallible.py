@@ -6,9 +6,10 @@ import numpy as np
 
 from parallel_ad.arrays import Value
 from parallel_ad.graph.randomness import DerivedKey
-from parallel_ad.ir.graph import Graph, Settings, Step
+from parallel_ad.ir.graph import Graph, Literal, Settings, Step
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import Detach
+from parallel_ad.kernels.labels import factors_of
 from parallel_ad.ops import (
     complex_parts,
     fourier,
@@ -34,7 +35,8 @@ from parallel_ad.ops.elementwise import Elementwise
 
 # Whatever is not listed may raise.
 _SAFE = (
-    *(Elementwise, Blocked, Detach, DerivedKey, kinks.Marker, logic.Where, normalization.RowWise),
+    *(Elementwise, Blocked, Detach, DerivedKey, kinks.Marker, logic.Where),
+    *(normalization.RowWise, normalization.LayerNorm),
     *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
     *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
     *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
@@ -84,6 +86,10 @@ def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
         return [(1, 0, step.inputs[0].shape[0])]
     if issubclass(step.kind, segments.Segments):
         return [(1, 0, step.settings["count"])]
+    if step.kind is logic.Constant and step.settings["function"] is factors_of:
+        _, weights, smoothing, *_ = step.inputs
+        # A constant smoothing that is wrong has raised when it was recorded.
+        return [(0, 0, weights.shape[0])] if isinstance(smoothing, Literal) else None
     if step.kind not in (indexing.Index, indexing.Assign):
         return None
     first, template, shape = (

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.effects import in_one_piece
+from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import layer_norm as fused
@@ -107,7 +107,7 @@ class NormalizeGrad(RowWise):
 
 
 class LayerNorm(Builtin):
-    """For eager mode. In a recording, the compiler fuses the steps with their neighbours."""
+    """One kernel in eager mode. A plan has its steps, which are fused with their neighbours."""
 
     cost = RowWise.cost
 
@@ -117,6 +117,9 @@ class LayerNorm(Builtin):
     def forward(self, x: Array, weight: Array, bias: Array) -> Array:
         self.save(x, weight)
         return fused.normalized(x, weight, bias, self.eps)
+
+    def in_steps(self, x: Value, weight: Value, bias: Value) -> Value:
+        return _layer_norm_in_steps(x, weight, bias, self.eps)
 
     def backward(self, grad: Value, x: Value, weight: Value) -> Value:
         if type(grad) is type(x) is type(weight) is np.ndarray:
@@ -154,7 +157,10 @@ def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 
     x = as_real(x, "layer_norm")
     if not x.ndim:
         raise ValueError("layer_norm needs an array with at least one axis.")
-    return in_one_piece(_fused_layer_norm, _layer_norm_in_steps, x, weight, bias, eps)
+    tracer = current_mode().tracer
+    if (tracer is None or tracer.is_real) and _suits_the_kernel(x, weight, bias, eps):
+        return LayerNorm.apply(x, weight, bias, eps=eps)
+    return _layer_norm_in_steps(x, weight, bias, eps)
 
 
 def _layer_norm_in_steps(x: Value, weight: Value, bias: Value, eps: Value) -> Value:
@@ -167,14 +173,11 @@ def _layer_norm_in_steps(x: Value, weight: Value, bias: Value, eps: Value) -> Va
     return y if bias is None else y + bias
 
 
-def _fused_layer_norm(x: Value, weight: Value, bias: Value, eps: Value) -> Value:
-    layouts = {(getattr(z, "shape", None), getattr(z, "dtype", None)) for z in (weight, bias)}
-    if layouts != {(x.shape[-1:], x.dtype)} or not _suits_the_kernel(x, eps):
-        return _layer_norm_in_steps(x, weight, bias, eps)
-    return LayerNorm.apply(x, weight, bias, eps=eps)
-
-
-def _suits_the_kernel(x: Value, eps: Value) -> bool:
-    return (
-        x.dtype in IN_C and x.size > 0 and x.shape[-1] > 1 and type(eps) is float and 0 <= eps < 1
-    )
+def _suits_the_kernel(x: Value, weight: Value, bias: Value, eps: Value) -> bool:
+    shape, dtype = x.shape, x.dtype
+    try:
+        are_alike = weight.shape == bias.shape == shape[-1:] and weight.dtype == bias.dtype == dtype
+    except AttributeError:  # None, or a Python number.
+        return False
+    has_rows = shape[-1] > 1 and 0 not in shape
+    return are_alike and has_rows and dtype in IN_C and type(eps) is float and 0 <= eps < 1

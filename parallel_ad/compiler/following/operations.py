@@ -29,6 +29,7 @@ from parallel_ad.observation import unobserved
 from parallel_ad.ops.indexing import ARRAY, Index, Lookup
 from parallel_ad.ops.logic import Constant
 from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.transforms.pullbacks import derive
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
@@ -276,7 +277,12 @@ def _record_on(
         )
     given = [x if type(x) is Cell else Literal(x) for x in operands]
     numbers = [code for code in codes if type(code) is int]
-    return entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])
+    entry = entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])
+    if in_steps := getattr(twin, "in_steps", None):
+        entry.graph, _ = derive(
+            lambda *inputs: [in_steps(*inputs)], list(map(array_for, operands)), varied=False
+        )
+    return entry
 
 
 def _example(array_for: Callable[[Cell], Array], x: Value, edge: Node | None) -> Value:
