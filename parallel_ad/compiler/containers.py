@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -14,7 +15,7 @@ from parallel_ad.graph.trees import Structure
 MOST_ITEMS, DEEPEST = 10_000, 32
 #: So is one with more scalars and nothing else, such as a history of losses.
 MOST_SCALARS = 100
-_MAPPINGS = (dict, OrderedDict)
+_BASES, _MAPPINGS = (tuple, list, dict), (dict, OrderedDict)
 _PLAIN = frozenset({tuple, list, *_MAPPINGS, *VIEWS})
 _SCALARS = frozenset({type(None), *np.ScalarType})
 
@@ -42,6 +43,14 @@ def flatten(tree: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Struc
     within, kind = (*within, id(tree)), tree.__class__
     keys = tuple(tree) if kind in _MAPPINGS else None
     return kind, keys, tuple([flatten(item, leaves, within) for item in items_of(tree)])
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Structure]:
+    """The leaves and the structure of `(args, kwargs)`."""
+    leaves: list[Any] = []
+    if kwargs or len(args) > MOST_SCALARS or any(map(isinstance, args, repeat(_BASES))):
+        return leaves, flatten((args, kwargs), leaves)
+    return list(args), (tuple, None, ((tuple, None, (None,) * len(args)), (dict, (), ())))
 
 
 def like(container: Any, items: Iterable[Any]) -> Any:

@@ -55,8 +55,7 @@ class Signature(NamedTuple):
 
 
 def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
-    arguments: list[Any] = []
-    structure = containers.flatten((args, kwargs), arguments)
+    arguments, structure = containers.flatten_call(args, kwargs)
     key: list[Hashable] = [structure, current_mode().recording]
     layouts = []
     entry: Any

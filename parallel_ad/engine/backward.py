@@ -35,7 +35,7 @@ _entry_of = attrgetter("_entry")
 def seed_for(output: Value, grad: Any, caller: str) -> Value:
     """Check a seed against its output, and give it the output's dtype. None means ones."""
     if grad is None:
-        return np.ones(output.shape, output.dtype)
+        return np.ones(output.shape, output.dtype) if output.shape else np.array(1, output.dtype)
     tracer = current_mode().tracer
     if not isinstance(grad, Tensor):
         grad = np.asarray(unmasked(grad, caller))
@@ -56,15 +56,17 @@ def run_pass(
     retain: bool,
     differentiable: bool = False,
     tap: Tap | None = None,
+    to_deliver: bool = False,
 ) -> dict[Node, Value]:
     """The gradient at each end of the traversal that any gradient reached.
 
     They are Tensors if the pass is `differentiable` or traced, and otherwise arrays of their own.
+    Those that are only for `deliver` may be in any form that it takes.
     """
     tracer: Any = current_mode().tracer
     if tracer is not None and tracer.is_real:
         found: dict[Node, Value] = tracer.run_pass(
-            traversal, seeds, retain, differentiable, tap is not None
+            traversal, seeds, retain, differentiable, tap is not None, to_deliver
         )
         return found
     return visit_nodes(traversal, seeds, partial(claim, traversal, retain), differentiable, tap)
@@ -158,11 +160,17 @@ def backward(outputs: Any, grads: Any = None, retain_graph: bool = False) -> Non
     grads = [None] * len(outputs) if grads is None else list(grads)
     if len(grads) != len(outputs):
         raise ValueError(f"backward got {len(grads)} seed gradients for {len(outputs)} outputs.")
-    current_crew().run(lambda: deliver(leaf_gradients(outputs, grads, retain_graph, "backward")))
+    gradients = partial(leaf_gradients, outputs, grads, retain_graph, "backward", to_deliver=True)
+    current_crew().run(lambda: deliver(gradients()))
 
 
 def leaf_gradients(
-    outputs: Sequence[Any], grads: Sequence[Any], retain: bool, caller: str, tap: Tap | None = None
+    outputs: Sequence[Any],
+    grads: Sequence[Any],
+    retain: bool,
+    caller: str,
+    tap: Tap | None = None,
+    to_deliver: bool = False,
 ) -> dict[Leaf, Value]:
     """What one pass would add to each `.grad`."""
     mode = current_mode()
@@ -175,7 +183,7 @@ def leaf_gradients(
             "differentiated. Use pad.grad inside it, which nests."
         )
     # The other ends are arguments of transforms that have returned.
-    found = run_pass(traversal, seeds, retain, tap=tap)
+    found = run_pass(traversal, seeds, retain, tap=tap, to_deliver=to_deliver)
     if {Leaf}.issuperset(map(type, found)):
         return cast(dict[Leaf, Value], found)
     return {end: gradient for end, gradient in found.items() if isinstance(end, Leaf)}

@@ -104,6 +104,11 @@ def example_of(cell: Cell) -> Array:
     return example
 
 
+def _from_cell(name: str) -> property:
+    """Layers ask for these many times a call, so no Python runs."""
+    return property(getattr(extension, f"{name}_of") if extension else attrgetter(f"_cell.{name}"))
+
+
 class Pending(Tensor):
     """It has no slot of its own, so that it can become a plain Tensor when it is assigned to."""
 
@@ -133,9 +138,9 @@ class Pending(Tensor):
         set_class(self, Tensor)
         self._data, self._slot = array, None
 
-    shape: Shape = property(attrgetter("_cell.shape"))  # type: ignore[assignment]
-    dtype: DType = property(attrgetter("_cell.dtype"))  # type: ignore[assignment]
-    ndim: int = property(attrgetter("_cell.ndim"))  # type: ignore[assignment]
+    shape: Shape = _from_cell("shape")  # type: ignore[assignment]
+    dtype: DType = _from_cell("dtype")  # type: ignore[assignment]
+    ndim: int = _from_cell("ndim")  # type: ignore[assignment]
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ DECLARE_NAMES;
     X(Node, operation) X(Node, shape) X(Stretch, cells) X(Stretch, entry) X(Stretch, token)        \
     X(Entry, children) X(Entry, cost) X(Entry, has_node) X(Entry, is_usual) X(Entry, layouts)      \
     X(Entry, may_raise) X(Entry, picks) X(Entry, varying) X(Entry, ranges) X(Inputs, tensors)       \
-    X(Call, inputs)                                                                                \
+    X(Call, inputs) X(Entry, picks_from)                                                                     \
     X(Call, journal) X(Call, stretch) X(Call, tensors) X(Call, thread)
 #define DECLARE_SLOT(kind, field) *kind##_##field,
 static struct { PyMemberDef SLOTS(DECLARE_SLOT) *end; } slot;
@@ -47,6 +47,9 @@ static PyObject *key_of(PyObject *value, long depth) {
         PyArray_ScalarAsCtype(value, &bits);
         return Py_BuildValue("OL", kind, (long long)bits);
     }
+    /* A function that is made only once goes by its id. */
+    if (kind == &PyFunction_Type && !(((PyCodeObject *)PyFunction_GET_CODE(value))->co_flags & CO_NESTED))
+        return Py_BuildValue("ON", &PyBaseObject_Type, PyLong_FromVoidPtr(value));
     if (PyArray_DescrCheck(value)) return PyTuple_Pack(2, kind, value);
     if (!depth || (kind != &PyTuple_Type && kind != &PyDict_Type))
         return PyObject_CallFunction(key_of_other, "Ol", value, depth);
@@ -206,12 +209,24 @@ static PyObject *cell_of_float(PyObject *call, PyObject *scalar, PyObject *other
     return array && PyArray_SETITEM(ARRAY(array), PyArray_DATA(ARRAY(array)), scalar) == 0 ? cell_of_array(call, array) : NULL;
 }
 
-/* The first part of `Stretch.check`, for indices that have been computed. */
-static bool are_in_range(PyObject *entry, PyObject **values) {
+/* An array that has all the elements of this Cell, or None. */
+static PyObject *origin_of(PyObject *stretch, PyObject *cell) {
+    PyObject *array;
+    while ((array = GET(Cell, cell, array)) == Py_None && OWN(Cell, cell, stretch) == stretch) {
+        PyObject *number = OWN(Entry, OWN(Cell, cell, entry), picks_from);
+        if (number == Py_None) break;
+        Py_DECREF(array);
+        cell = PyList_GET_ITEM(OWN(Stretch, stretch, cells), PyLong_AsSsize_t(number));
+    }
+    return array;
+}
+
+/* The first part of `Stretch.check`, for indices that have been computed or are picked from such. */
+static bool are_in_range(PyObject *stretch, PyObject *entry, PyObject **values) {
     PyObject *ranges = OWN(Entry, entry, ranges);
     for (Py_ssize_t k = 0; ranges != Py_None && k < PyList_GET_SIZE(ranges); k++) {
         PyObject **range = PySequence_Fast_ITEMS(PyList_GET_ITEM(ranges, k));
-        OWNED *array = GET(Cell, values[PyLong_AsSsize_t(range[0])], array);
+        OWNED *array = origin_of(stretch, values[PyLong_AsSsize_t(range[0])]);
         if (!array || !is_one_block(array) || PyArray_TYPE(ARRAY(array)) != NPY_INT64) return false;
         const int64_t low = PyLong_AsLongLong(range[1]), high = PyLong_AsLongLong(range[2]), *at = PyArray_DATA(ARRAY(array));
         for (npy_intp left = PyArray_SIZE(ARRAY(array)); left--; at++)
@@ -336,7 +351,7 @@ static PyObject *put_off(PyObject *call, PyObject *operation, PyObject *inputs, 
 
     for (Py_ssize_t k = 0; k < entered; k++)
         if (!add_cell(stretch, entering[k])) return NULL;
-    if (OWN(Entry, found, may_raise) == Py_True && !are_in_range(found, values)) {
+    if (OWN(Entry, found, may_raise) == Py_True && !are_in_range(stretch, found, values)) {
         OWNED *checked = SET(Stretch, stretch, entry, entry) ? PyObject_CallMethodOneArg(stretch, name.check, found) : NULL;
         if (!checked) return NULL;
     }
@@ -466,6 +481,16 @@ static PyObject *structure_of(PyObject *module, PyObject *arguments) {
     return key && numbers ? Py_NewRef(key) : NULL;
 }
 
+#define GETTER(field)                                                                              \
+    static PyObject *field##_of(PyObject *module, PyObject *tensor) {                              \
+        if (!Call || !PyObject_TypeCheck(tensor, Pending)) return PyErr_Format(PyExc_TypeError, #field " needs a Tensor"); \
+        OWNED *cell = GET(Pending, tensor, _cell);                                                 \
+        return !cell ? NULL : Py_IS_TYPE(cell, Cell) ? Py_NewRef(OWN(Cell, cell, field)) : PyObject_GetAttrString(cell, #field); \
+    }
+GETTER(shape)
+GETTER(dtype)
+GETTER(ndim)
+
 static bool find_slot(PyMemberDef **found, PyTypeObject *kind, const char *field) {
     OWNED *descriptor = PyObject_GetAttrString((PyObject *)kind, field);
     if (descriptor && !Py_IS_TYPE(descriptor, &PyMemberDescr_Type))
@@ -497,6 +522,9 @@ static PyObject *use_keys(PyObject *module, PyObject *function) {
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 static PyMethodDef functions[] = {
     {"use_following", use_following, METH_VARARGS, "use_following(classes, mode, errors, harmless, picking, linking)"},
+    {"shape_of", shape_of, METH_O, "shape_of(pending)"},
+    {"dtype_of", dtype_of, METH_O, "dtype_of(pending)"},
+    {"ndim_of", ndim_of, METH_O, "ndim_of(pending)"},
     {"use_keys", use_keys, METH_O, "use_keys(key_of_other)"},
     {"key_of", FAST(call_key_of), "key_of(value, depth=16)"},
     {"enter_all", FAST(enter_all), "enter_all(call, cells)"},

@@ -18,8 +18,9 @@ _GELU_FORMS = ("none", "tanh")
 def gelu(x: Value, approximate: str = "none") -> Value:
     """`x` times the normal distribution function at `x`, or its "tanh" approximation."""
     x = as_real(x, "gelu")
-    if one_of("gelu", "approximate", approximate, _GELU_FORMS) == "none":
+    if approximate == "none":
         return Gelu.apply(x)
+    one_of("gelu", "approximate", approximate, _GELU_FORMS)
     # (1 + tanh(u)) / 2 is sigmoid(2u), which takes fewer passes.
     scale = math.sqrt(8 / math.pi)
     return x * sigmoid(x * (scale + scale * 0.044715 * (x * x)))

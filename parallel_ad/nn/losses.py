@@ -1,8 +1,10 @@
 """Loss functions, and the same as layers. `reduction` is "mean", "sum" or "none"."""
 
+import functools
+
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array, Value, read_only
 from parallel_ad.kernels.labels import factors_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, one_of
@@ -27,6 +29,11 @@ def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
     """`(input - target)**2`, for two arrays of one shape."""
     x, target = _paired("mse_loss", input, target)
     return _reduced("mse_loss", np.square(x - target), None, reduction)
+
+
+@functools.lru_cache(maxsize=16)
+def _ones(count: int) -> Array:
+    return read_only(np.ones(count))
 
 
 def cross_entropy(
@@ -74,7 +81,7 @@ def cross_entropy(
         factors = without_gradient(
             factors_of,
             target if target.ndim == 1 else target.reshape(-1),
-            np.ones(classes) if weight is None else weight,
+            _ones(classes) if weight is None else weight,
             *settings,
             cores=(1, *[None] * 5),
         )

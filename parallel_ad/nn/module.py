@@ -98,7 +98,8 @@ class Module(Searched):
             raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.") from None
         if hooks := self._hooks:
             return call_with_hooks(self, hooks, args, options)
-        return forward(*args, **options) if options else forward(*args)
+        # Without `*`, the interpreter need not be entered anew.
+        return forward(args[0]) if len(args) == 1 and not options else forward(*args, **options)
 
     @property
     def training(self) -> bool:

@@ -1,7 +1,7 @@
 """Layer, RMS, batch and instance normalisation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -52,23 +52,22 @@ class _TrailingNorm(Module):
         self.weight = Parameter(np.ones(shape, dtype)) if affine else None
 
     def forward(self, x: Value) -> Value:
-        name, trailing = type(self).__name__, self.normalized_shape
-        x = as_real(x, name)
+        trailing = self.normalized_shape
+        if getattr(x, "shape", ())[-1:] == trailing:
+            return self._normalized(x)
+        x = as_real(x, name := type(self).__name__)
         if x.shape[-len(trailing) :] != trailing:
             raise ValueError(
                 f"{name} needs an input whose shape ends in {trailing}, not {x.shape}."
             )
-        numbers = self._numbers()
-        if len(trailing) == 1:
-            return self._normalized(x, *numbers)
-        rows = x.reshape(*x.shape[: -len(trailing)], length := math.prod(trailing))
-        flat = [y if y is None else np.broadcast_to(y, trailing).reshape(length) for y in numbers]
-        return self._normalized(rows, *flat).reshape(x.shape)
+        rows = x.reshape(*x.shape[: -len(trailing)], math.prod(trailing))
+        return self._normalized(rows, self._as_row).reshape(x.shape)
 
-    def _numbers(self) -> list[Value]:
-        return [self.weight]
+    def _as_row(self, y: Value) -> Value:
+        shape = self.normalized_shape
+        return y if y is None else np.broadcast_to(y, shape).reshape(math.prod(shape))
 
-    def _normalized(self, rows: Value, *numbers: Value) -> Value:
+    def _normalized(self, rows: Value, flat: Callable[[Value], Value] | None = None) -> Value:
         raise NotImplementedError
 
 
@@ -89,11 +88,10 @@ class LayerNorm(_TrailingNorm):
         shifted = elementwise_affine and bias
         self.bias = Parameter(np.zeros(normalized_shape, dtype)) if shifted else None
 
-    def _numbers(self) -> list[Value]:
-        return [self.weight, self.bias]
-
-    def _normalized(self, rows: Value, *numbers: Value) -> Value:
-        return layer_norm(rows, numbers[0], numbers[1], self.eps)
+    def _normalized(self, rows: Value, flat: Callable[[Value], Value] | None = None) -> Value:
+        if flat is None:
+            return layer_norm(rows, self.weight, self.bias, self.eps)
+        return layer_norm(rows, flat(self.weight), flat(self.bias), self.eps)
 
 
 class RMSNorm(_TrailingNorm):
@@ -110,8 +108,8 @@ class RMSNorm(_TrailingNorm):
         super().__init__(normalized_shape, elementwise_affine, dtype)
         self.eps = eps
 
-    def _normalized(self, rows: Value, *numbers: Value) -> Value:
-        return rms_norm(rows, numbers[0], self.eps)
+    def _normalized(self, rows: Value, flat: Callable[[Value], Value] | None = None) -> Value:
+        return rms_norm(rows, flat(self.weight) if flat else self.weight, self.eps)
 
 
 class _BatchNorm(Module):

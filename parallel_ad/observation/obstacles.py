@@ -1,5 +1,6 @@
 """Why a function is not pure, and where."""
 
+import functools
 import os
 import sys
 from types import CodeType, FrameType
@@ -24,8 +25,11 @@ class Impure(Exception):
         self.obstacle = obstacle
 
 
+_file_name = functools.lru_cache(maxsize=256)(os.path.basename)
+
+
 def place_in(code: CodeType, line: int | None = None) -> str:
-    return f"{os.path.basename(code.co_filename)}:{line or code.co_firstlineno}"
+    return f"{_file_name(code.co_filename)}:{line or code.co_firstlineno}"
 
 
 def users_line() -> str:

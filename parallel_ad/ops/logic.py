@@ -82,7 +82,10 @@ def without_gradient(
     function: Callable[..., Any], *arrays: Value, cores: Cores = (), **options: Any
 ) -> Value:
     """`function(*arrays, **options)`, outside the graph."""
-    given = [x if getattr(x, "_is_pending", None) and not x._node else detached(x) for x in arrays]
+    given = [
+        x.detach() if isinstance(x, Tensor) and (x._node or not x._is_pending) else x
+        for x in arrays
+    ]
     return Constant.apply(*given, function=function, options=options, cores=cores)
 
 

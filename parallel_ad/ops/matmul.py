@@ -236,10 +236,9 @@ def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
     is_layer = type(w) is Parameter and type(b) is Parameter and type(alpha) is float and alpha == 1
     if (
         is_layer
-        and x.ndim == 2
-        and b.ndim == 1
-        and w.shape == x.shape[1:] + b.shape
-        and not w._node.frozen
+        and len(shape := x.shape) == 2 == len((leaf := w._node).shape)
+        and leaf.shape == shape[1:] + b._node.shape
+        and not leaf.frozen
     ):
         return Linear.apply(x, w, b)  # The rest takes longer than a small product does.
     w = as_value(w)

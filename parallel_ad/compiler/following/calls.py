@@ -28,7 +28,7 @@ from parallel_ad.graph.stand_ins import PendingArray
 from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.native import extension
-from parallel_ad.observation import Obstacle, unobserved, users_line
+from parallel_ad.observation import Obstacle, is_observing, unobserved, users_line
 from parallel_ad.threads import sync
 from parallel_ad.threads.signals import ignoring
 
@@ -76,8 +76,10 @@ class Call:
 
     def not_replayed(self, why: str) -> None:
         """What the caller goes on to do may read any Tensor."""
-        self.note_obstacle(why)
-        self.catch_up()
+        if self.obstacle is None:
+            self.note_obstacle(why)
+        if self.updates:
+            self.flush()
 
     def catch_up(self) -> None:
         if self.updates:
@@ -168,8 +170,10 @@ class Call:
 
     def take_effect(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
         """Each Cell among the operands stands for its array."""
-        are_cells = {Cell}.issuperset(map(type, operands))
-        if not (are_cells and are_computed(arrays := list(map(_array_of, operands)))):
+        kinds, arrays = set(map(type, operands)), operands
+        if Cell in kinds and not (
+            len(kinds) == 1 and are_computed(arrays := list(map(_array_of, operands)))
+        ):
             arrays = [x.value() if type(x) is Cell else x for x in operands]
         if self.journal is not None:
             self.journal.effect(action, operands, current_mode().pinned)
@@ -180,7 +184,7 @@ class Call:
             self.inputs.after_effect()
 
     def perform(self, work: Callable[[], T]) -> T:
-        return unobserved(partial(self.outside, work))
+        return unobserved(partial(self.outside, work)) if is_observing() else self.outside(work)
 
     def run(self, wanted: tuple[int, ...]) -> None:
         """End the stretch, and give the Cells with these numbers their arrays."""

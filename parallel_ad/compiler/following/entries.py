@@ -18,12 +18,15 @@ from parallel_ad.ir import fallible
 from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ops.indexing import Index
+from parallel_ad.ops.shapes import Reshape, Transpose
 
 #: A longer stretch is computed, so that a loop with no end in sight needs no more and more memory.
 MOST_OPERATIONS = 50_000
 #: So is one whose copies of arrays take more bytes, beyond those of the call's arguments.
 MOST_COPIED = 256 << 20
 _NO_STATE: dict[str, Any] = {}
+_PICKING = frozenset({Index, Reshape, Transpose})
 
 
 class Entry:
@@ -36,7 +39,7 @@ class Entry:
         *("_numbers", "_strides", "calls_users", "children", "codes", "cost", "depth", "graph"),
         *("has_node", "has_run", "is_usual", "is_view", "layouts", "may_raise", "outputs"),
         *("copied", "parent", "picks", "places", "plans", "ranges", "several", "start", "state"),
-        *("is_last", "step", "varying"),
+        *("is_last", "picks_from", "step", "varying"),
     )
 
     def __init__(self, parent: "Entry | None", outputs: Sequence[Var]) -> None:
@@ -53,6 +56,8 @@ class Entry:
         self.has_run = False
         #: If only a bad index can make it raise: positions in `codes`, each with its safe range.
         self.ranges: Sequence[tuple[int, int, int]] | None = None
+        #: If it only picks or rearranges the elements of a value: the number of that.
+        self.picks_from: int | None = None
         #: What `forward` leaves on the operation, with None at the `places` of the saved values.
         self.state: dict[str, Any] = _NO_STATE
         self.places: Sequence[int] = ()
@@ -124,6 +129,8 @@ def entry_for(
     ranges = fallible.index_ranges(step) if entry.may_raise else None
     if ranges is not None and all(k in given for k, _, _ in ranges):
         entry.ranges = [(given.index(k), low, high) for k, low, high in ranges]
+    if step.kind in _PICKING and codes and given[0] == 0:
+        entry.picks_from = max(codes[0], ~codes[0])
     arrays: list[Array] = [y._data for y in results]
     if not all(y.flags.c_contiguous for y in arrays):
         entry._strides = [None if y.flags.c_contiguous else y.strides for y in arrays]

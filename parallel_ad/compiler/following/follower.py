@@ -1,6 +1,6 @@
 """The tracer of a compiled function. Its Python really runs, and its operations are put off."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar
@@ -15,8 +15,6 @@ from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.operations import PICKING, put_off
 from parallel_ad.compiler.following.scalars import InnerScalars
 from parallel_ad.compiler.following.stretches import Stretch
-from parallel_ad.engine.backward import Receiver
-from parallel_ad.engine.traversal import Traversal
 from parallel_ad.graph.error_state import error_state, harmless_state, raises_on_errors
 from parallel_ad.graph.mode import changed_mode, current_mode, mode_variable
 from parallel_ad.graph.node import Leaf, Node
@@ -177,7 +175,7 @@ class Following(Call):
         return self.read_all(lambda: [source()], (), draws=False)[0]
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
-        operands = [self.adopt(x)._cell if _is_numeric(x) else x for x in values]
+        operands = [x if x is None or not _is_numeric(x) else self.adopt(x)._cell for x in values]
         self.flush()
         self.take_effect(action, operands)
 
@@ -204,20 +202,7 @@ class Following(Call):
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)
 
-    def run_pass(
-        self,
-        traversal: Traversal,
-        seeds: Sequence[Value],
-        retain: bool,
-        differentiable: bool,
-        in_groups: bool,
-    ) -> dict[Node, Value]:
-        return passes.run_pass(self, traversal, seeds, retain, differentiable, in_groups)
-
-    def backward(
-        self, gradients: Mapping[Leaf, Value], receive: Receiver, groups: Sequence[Sequence[Leaf]]
-    ) -> None:
-        passes.deliver(self, gradients, receive, groups)
+    run_pass, backward = passes.run_pass, passes.deliver
 
 
 def _is_numeric(x: object) -> bool:

@@ -161,6 +161,8 @@ class Inputs:
 
     def after_effect(self) -> None:
         """It may have changed any Tensor, so a replay must read them again."""
+        if not (self.tensors or self._earlier):
+            return
         cells = self._shared()
         # Counted first, since `compress` holds each item while it asks about it.
         counts = list(map(sys.getrefcount, cells))

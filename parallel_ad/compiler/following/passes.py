@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 #: These are in graphs, but are not applied.
 LINKING = frozenset({Argument, Output, SparseLookup})
-_cell_of, _operation_of = attrgetter("_cell"), attrgetter("operation")
+_operation_of = attrgetter("operation")
 
 
 class Rows(NamedTuple):
@@ -50,6 +50,7 @@ def run_pass(
     retain: bool,
     differentiable: bool,
     in_groups: bool,
+    to_deliver: bool,
 ) -> dict[Node, Value]:
     """With `in_groups`, the gradients go straight to `deliver`, which decides what runs when."""
     claimed = partial(claim, traversal, retain)
@@ -57,13 +58,11 @@ def run_pass(
         call.not_replayed("differentiates a graph from before the call")
     # A differentiable pass needs nodes of its own, and a rule may ask whether it is inside a loss.
     calls_rules = differentiable or current_mode().partition is not None
-    if call.is_following() and calls_rules:
+    if calls_rules and call.is_following():
         if _structure(call, traversal.inner, {}, {}) is not None and not _lookups(traversal):
             call.has_second_order |= differentiable
             return visit_nodes(traversal, seeds, claimed, differentiable)
-    elif (
-        call.is_following() and (found := _as_one_entry(call, traversal, seeds, retain)) is not None
-    ):
+    elif (found := _as_one_entry(call, traversal, seeds, retain, to_deliver)) is not None:
         if call.stretch.entry.calls_users and not in_groups:
             call.flush()
         return found
@@ -107,20 +106,20 @@ _structure = extension.structure_of if extension else _structure_in_python
 
 
 def _as_one_entry(
-    call: "Following", whole: Traversal, seeds: Sequence[Value], retain: bool
+    call: "Following", whole: Traversal, seeds: Sequence[Value], retain: bool, as_cells: bool
 ) -> dict[Node, Value] | None:
     """None if it must run eagerly. Then nothing has been claimed."""
-    # The gradients of lookups go to their tables as rows, outside the plan.
-    lookups = [node for node in _lookups(whole) if node in whole.children]
-    if not all(node.operation._cells for node in lookups):
+    if not call.is_following():
         return None
-    traversal = Traversal(whole.roots, lookups) if lookups else whole
-    given = [call.adopt(seed)._cell for seed in seeds]
-    given = [
-        call.inputs.constant(x.value()) if isinstance(x.source, np.generic) else x for x in given
-    ]
-    numbers = {cell: k for k, cell in enumerate(dict.fromkeys(given))}
-    visited = [root in traversal.children for root in traversal.roots]
+    # The gradients of lookups go to their tables as rows, outside the plan.
+    traversal = whole
+    if lookups := list(filter(whole.children.__contains__, _lookups(whole))):
+        if not all(node.operation._cells for node in lookups):
+            return None
+        traversal = Traversal(whole.roots, lookups)
+    given = list(map(partial(_cell_of_seed, call), seeds))
+    numbers = dict(zip(dict.fromkeys(given), count(), strict=False))
+    visited = list(map(traversal.children.__contains__, traversal.roots))
     nodes = [*compress(traversal.roots, visited), *traversal.inner, *traversal.ends]
     if (key := _structure(call, nodes, traversal.children, numbers)) is None:
         return None
@@ -144,7 +143,8 @@ def _as_one_entry(
     operations = whole.claim(retain)
     if entry.calls_users:
         check_saved([x for x in operations.values() if not x._builtin])
-    gradients = pending_tensors(append(call, entry))
+    cells = append(call, entry)
+    gradients = cells if as_cells and not lookups else pending_tensors(cells)
     found: dict[Node, Value] = dict(zip(compress(traversal.ends, reached), gradients, strict=True))
     for node in lookups:
         if (gradient := found.pop(node, None)) is not None:
@@ -154,6 +154,14 @@ def _as_one_entry(
                 rows = found[table] = Rows(rows, [])
             rows.lookups.append((lookup._cells[0], gradient, lookup.padding))
     return found
+
+
+def _cell_of_seed(call: "Following", seed: Value) -> Cell:
+    """A user's seed is a Tensor by now, so an array is the library's own."""
+    if type(seed) is np.ndarray:
+        return call.inputs.constant(seed)
+    cell = call.adopt(seed)._cell
+    return call.inputs.constant(cell.value()) if isinstance(cell.source, np.generic) else cell
 
 
 def _record(traversal: Traversal, distinct: list[Cell], seeded: list[Cell]) -> tuple[Graph, Mask]:
@@ -182,21 +190,19 @@ def deliver(
     groups: Sequence[Sequence[Leaf]],
 ) -> None:
     """Each group is handed on before the work that only later ones need."""
+    if not groups:
+        share = _share(gradients, receive, {})
+        call.flush()
+        return call.take_effect(*share)
     left, shares = dict(gradients), []
     for group in map(dict.fromkeys, groups):
         shares.append(_share({x: left.pop(x) for x in group if x in left}, receive, group))
-    shares.append(_share(left, receive, {}))
-    if groups:
-        in_turns(call, shares)
-    else:
-        call.flush()
-        call.take_effect(*shares[0])
+    in_turns(call, [*shares, _share(left, receive, {})])
 
 
-def _share(gradients: dict[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]) -> Effect:
-    if {Pending}.issuperset(map(type, gradients.values())):
-        action = partial(commit_gradients, receive, absent, list(gradients), ())
-        return action, list(map(_cell_of, gradients.values()))
+def _share(gradients: Mapping[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]) -> Effect:
+    if {Cell}.issuperset(map(type, values := list(gradients.values()))):
+        return partial(commit_gradients, receive, absent, list(gradients), ()), values
     dense, lookups, parts = {}, [], list[Cell]()
     for leaf, gradient in gradients.items():
         if type(gradient) is Rows:
