@@ -35,7 +35,8 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], check: bool, always: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._check, self._always = function, check, always
-        self._recordings, self._replays, self._history = Recordings(always), Replays(), History()
+        self._recordings = Recordings(function, always)
+        self._replays, self._history = Replays(), History()
         self._transformed: dict[object, Compiled] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

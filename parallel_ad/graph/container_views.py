@@ -67,10 +67,10 @@ class _MappingView(ContainerView):
     def __getitem__(self, key: Any) -> Any:
         return self._show(self._original[key])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(self._original)
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         return reversed(self._original)
 
     def __contains__(self, key: object) -> bool:
@@ -86,16 +86,16 @@ class _MappingView(ContainerView):
         return _Values(self)
 
     def items(self) -> Any:
-        return _Items(self)  # type: ignore[arg-type]
+        return _Items(self)
 
 
 class _Values(ValuesView[Any]):
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         return reversed(list(self))
 
 
 class _Items(ItemsView[Any, Any]):
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         return reversed(list(self))
 
 
@@ -112,7 +112,8 @@ VIEWS = frozenset(_VIEWS.values())
 
 
 def view_of(original: Any, items: Iterable[Any], shown: dict[int, Any]) -> ContainerView:
-    view: ContainerView = (kind := type(original)).__new__(_VIEWS[kind])
+    kind: Any = type(original)
+    view: ContainerView = kind.__new__(_VIEWS[kind])
     view._original, view._shown = original, shown
     fill(view, items)
     return view

@@ -53,6 +53,12 @@ def in_one_piece(whole: Callable[..., T], in_steps: Callable[..., T], *inputs: V
     return whole(*inputs) if current_mode().tracer is None else in_steps(*inputs)
 
 
+def may_be_whole() -> bool:
+    """Whether an operation with `in_steps` may be applied. A body must hold its steps."""
+    tracer = current_mode().tracer
+    return tracer is None or tracer.is_real
+
+
 def guard(source: Callable[[], T]) -> T:
     """`source()`. Under `jit`, no call for which it gives another value is replayed."""
     tracer = current_mode().tracer

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextvars import Context
 from fractions import Fraction
 from opcode import opname
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -22,7 +23,7 @@ from parallel_ad.graph.mode import current_mode
 from parallel_ad.graph.numpy_methods import NumPyMethods
 from parallel_ad.graph.pending import Backing, Cell, Pending, example_of, set_class
 from parallel_ad.graph.tensor import Tensor, settled
-from parallel_ad.graph.views import Link, base_of, links_to
+from parallel_ad.graph.views import Link, base_of, has_visible_base, links_to
 from parallel_ad.threads.signals import raise_if_signalled
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -41,7 +42,6 @@ class TracedFloat:
 _ORDINARY = (Tensor, TracedFloat, np.generic, int, float, complex, list, tuple, range)
 # Only NumPy itself gives Python's True and False for these.
 _PREDICATES = frozenset({np.allclose, np.array_equal, np.array_equiv})
-_ONLY_A_LINK = 2  # References: the link's, and that of the call which counts them.
 
 
 def _take(link: Link, array: Array) -> Array:
@@ -237,7 +237,7 @@ class KeptArray(_ArrayLike, _Slots):
     _backing: Backing | None = vars(_Slots)["_data"]
     # Another thread may be in the middle of using it as a Tensor.
     _data, _slot, _is_pending, _in_pieces = property(vars(Pending)["_data"].fget), None, True, False
-    ndim, size = vars(Pending)["ndim"], vars(Pending)["size"]
+    ndim, size = property(attrgetter("_cell.ndim")), vars(Pending)["size"]
 
     def __copy__(self) -> Value:
         return _real(self).copy("K")
@@ -301,8 +301,7 @@ def _check_view(view: Value, x: Value) -> None:
     if view._link.base is x or base_of(view) is base_of(x):
         is_view = not _is_scalar(x)
     else:
-        # `a @ b` and `x.std()` end by reshaping an array of their own, where NumPy gives a scalar.
-        is_view = bool(view._cell.shape) or sys.getrefcount(base_of(view)) > _ONLY_A_LINK
+        is_view = bool(view._cell.shape) or has_visible_base(view)
     if not is_view:
         view._link = view._backing = None
 
@@ -388,8 +387,10 @@ def _getitem(self: Value, index: Value) -> Value:
     return item.copy() if is_swapped else item
 
 
-def _settable(name: str) -> property:
-    return vars(Pending)[name].setter(  # type: ignore[no-any-return]
+def _settable(kind: type, name: str) -> property:
+    is_pending = kind is PendingArray
+    read: property = vars(Pending)[name] if is_pending else property(attrgetter(f"_cell.{name}"))
+    return read.setter(
         lambda x, new: _reinterpret(x, lambda array: setattr(array, name, all_real(new)))
     )
 
@@ -398,7 +399,7 @@ for _kind in STAND_INS:
     for _name, _member in {
         "_item": _kind.__getitem__,
         "__getitem__": _getitem,
-        "shape": _settable("shape"),
-        "dtype": _settable("dtype"),
+        "shape": _settable(_kind, "shape"),
+        "dtype": _settable(_kind, "dtype"),
     }.items():
         setattr(_kind, _name, _member)

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import Context
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from parallel_ad.arrays import Array, Value
@@ -175,6 +176,22 @@ def base_of(value: Value) -> Value:
     while type(link := getattr(value, "_link", None)) is Link:
         value = link.base
     return value
+
+
+def has_visible_base(view: Tensor) -> bool:
+    """Not so for `a @ b` and `x.std()`, which end by reshaping an array of their own."""
+    while type(link := getattr(view, "_link", None)) is Link:
+        if _holders(link) > _ONLY_ITS_LINK:
+            return True
+        view = link.base
+    return False
+
+
+def _holders(link: Any) -> int:
+    return sys.getrefcount(link.base)
+
+
+_ONLY_ITS_LINK = _holders(SimpleNamespace(base=object()))
 
 
 def links_to(base: Tensor) -> list[Link]:

@@ -6,7 +6,7 @@
 #include <structmember.h>
 
 #define NAMES(X)                                                                                   \
-    X(_takes_scalars) X(_builtin) X(_cells) X(_entry) X(_stretch) X(_varied) X(_data) X(_node) X(index) X(frozen)    \
+    X(_takes_scalars) X(_builtin) X(_cells) X(_entry) X(_stretch) X(_varied) X(index) \
     X(adopt) X(apply_in_python) X(check) X(enter) X(refresh) X(watcher) X(recording) X(operation)
 DECLARE_NAMES;
 
@@ -20,18 +20,35 @@ DECLARE_NAMES;
     X(Node, operation) X(Node, shape) X(Stretch, cells) X(Stretch, entry) X(Stretch, token)        \
     X(Entry, children) X(Entry, cost) X(Entry, has_node) X(Entry, is_usual) X(Entry, layouts)      \
     X(Entry, may_raise) X(Entry, picks) X(Entry, varying) X(Entry, ranges) X(Inputs, tensors)       \
-    X(Call, inputs) X(Entry, picks_from)                                                                     \
+    X(Call, inputs) X(Entry, picks_from) X(Leaf, frozen) X(Tensor, _data)                                                                     \
     X(Call, journal) X(Call, stretch) X(Call, tensors) X(Call, thread)
 #define DECLARE_SLOT(kind, field) *kind##_##field,
 static struct { PyMemberDef SLOTS(DECLARE_SLOT) *end; } slot;
-#define GET(kind, object, field) PyMember_GetOne((char *)(object), slot.kind##_##field)
-#define SET(kind, object, field, value) (PyMember_SetOne((char *)(object), slot.kind##_##field, value) == 0)
+#define GET(kind, object, field) get_slot(object, slot.kind##_##field)
+#define SET(kind, object, field, value) set_slot(object, slot.kind##_##field, value)
 /* For an object that no other thread has seen, or a slot that only this thread writes. */
 #define OWN(kind, object, field) (*(PyObject **)((char *)(object) + slot.kind##_##field->offset))
 
+static inline PyObject *get_slot(PyObject *object, PyMemberDef *member) {
+#ifndef Py_GIL_DISABLED
+    PyObject *value = *(PyObject **)((char *)object + member->offset);
+    if (value) return Py_NewRef(value);
+#endif
+    return PyMember_GetOne((char *)object, member);
+}
+
+static inline bool set_slot(PyObject *object, PyMemberDef *member, PyObject *value) {
+#ifdef Py_GIL_DISABLED
+    return PyMember_SetOne((char *)object, member, value) == 0;
+#else
+    Py_XSETREF(*(PyObject **)((char *)object + member->offset), Py_NewRef(value));
+    return true;
+#endif
+}
+
 enum { MAX_INPUTS = 8, SMALL_BYTES = 1 << 16 };
 static PyTypeObject *Cell, *Pending, *PendingArray, *Parameter, *Tensor, *Node, *Stretch, *Entry, *Inputs, *Call,
-    *Backing;
+    *Backing, *Leaf;
 static PyObject *mode_variable, *error_variable, *harmless_state, *picking, *key_of_other, *linking;
 
 static PyObject *key_of(PyObject *value, long depth) {
@@ -130,8 +147,8 @@ static PyObject *entry_of_input(PyObject *entry, PyObject *cell) {
     OWNED *array = GET(Cell, cell, array), *source = GET(Cell, cell, source);
     if (!array || array == Py_None || !source) return NULL;
     if (Py_IS_TYPE(source, Parameter)) {
-        OWNED *leaf = GET(Pending, source, _node);
-        if (!leaf || truth_of(leaf, name.frozen)) return NULL;
+        OWNED *leaf = GET(Pending, source, _node), *frozen = leaf && Py_IS_TYPE(leaf, Leaf) ? GET(Leaf, leaf, frozen) : NULL;
+        if (frozen != Py_False) return NULL;
     }
     OWNED *key = PyTuple_Pack(2, OWN(Cell, cell, shape), OWN(Cell, cell, dtype));
     return key ? item_of(OWN(Entry, entry, children), key) : NULL;
@@ -139,7 +156,7 @@ static PyObject *entry_of_input(PyObject *entry, PyObject *cell) {
 
 /* `Inputs.of_tensor`, if the Parameter's array is the library's alone. Otherwise NULL. */
 static PyObject *cell_of_parameter(PyObject *call, PyObject *parameter) {
-    OWNED *array = PyObject_GetAttr(parameter, name._data);
+    OWNED *array = GET(Tensor, parameter, _data);
     if (!array || !PyArray_CheckExact(array) || PyArray_BASE(ARRAY(array)) ||
         __atomic_load_n(&((PyArrayObject_fields *)array)->weakreflist, __ATOMIC_RELAXED))
         return NULL;
@@ -499,14 +516,14 @@ static bool find_slot(PyMemberDef **found, PyTypeObject *kind, const char *field
 }
 
 static PyObject *use_following(PyObject *module, PyObject *arguments) {
-    PyTypeObject **kinds[] = {&Cell, &Pending, &PendingArray, &Parameter, &Tensor, &Node, &Stretch, &Entry, &Inputs, &Call, &Backing};
+    PyTypeObject **kinds[] = {&Cell, &Pending, &PendingArray, &Parameter, &Tensor, &Node, &Stretch, &Entry, &Inputs, &Call, &Backing, &Leaf};
     PyObject *classes;
     if (!PyArg_ParseTuple(arguments, "O!O!O!O!O!O!", &PyList_Type, &classes, &PyContextVar_Type, &mode_variable,
                           &PyContextVar_Type, &error_variable, &PyList_Type, &harmless_state, &PyFrozenSet_Type, &picking,
                           &PyFrozenSet_Type, &linking))
         return NULL;
     if (!are_all(classes, &PyType_Type) || PyList_GET_SIZE(classes) != sizeof kinds / sizeof *kinds)
-        return PyErr_Format(PyExc_TypeError, "use_following needs eleven classes");
+        return PyErr_Format(PyExc_TypeError, "use_following needs twelve classes");
     for (size_t k = 0; k < sizeof kinds / sizeof *kinds; k++) *kinds[k] = (PyTypeObject *)Py_NewRef(PyList_GET_ITEM(classes, k));
 #define FIND_SLOT(kind, field) if (!find_slot(&slot.kind##_##field, kind, #field)) return Call = NULL, NULL;
     SLOTS(FIND_SLOT)

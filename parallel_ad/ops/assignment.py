@@ -20,7 +20,7 @@ from parallel_ad.graph.node import Leaf, with_leaves_locked
 from parallel_ad.graph.pieces import become, first_part
 from parallel_ad.graph.statements import Part, callers_part
 from parallel_ad.graph.tensor import Tensor, alias, guard_of
-from parallel_ad.graph.views import Link, base_of, links_to
+from parallel_ad.graph.views import Link, base_of, has_visible_base, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
@@ -221,7 +221,7 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
 def _is_view(scalar: Tensor) -> bool:
     """As `x[0, ...]` is, which NumPy makes a 0-d array."""
     link = getattr(scalar, "_link", None)
-    return type(link) is Link and link.base.ndim > 0
+    return type(link) is Link and link.base.ndim > 0 and has_visible_base(scalar)
 
 
 @implements("out")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.graph.effects import may_be_whole
 from parallel_ad.graph.operation import Builtin
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels import layer_norm as fused
@@ -157,8 +157,7 @@ def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 
     x = as_real(x, "layer_norm")
     if not x.ndim:
         raise ValueError("layer_norm needs an array with at least one axis.")
-    tracer = current_mode().tracer
-    if (tracer is None or tracer.is_real) and _suits_the_kernel(x, weight, bias, eps):
+    if may_be_whole() and _suits_the_kernel(x, weight, bias, eps):
         return LayerNorm.apply(x, weight, bias, eps=eps)
     return _layer_norm_in_steps(x, weight, bias, eps)
 

@@ -120,3 +120,32 @@ def test_a_body_that_writes_to_it_runs_at_every_step():
 def test_a_long_history_is_passed_as_it_is():
     history = [np.float32(k) for k in range(101)]
     assert pad.jit(lambda given: given is history)(history)
+
+
+def first_of(tree):
+    return tree[0] if type(tree) is list else tree
+
+
+class Picker:
+    def pick(self, tree):
+        return self.inner(tree)
+
+    def inner(self, tree):
+        return {list: first_of}[type(tree)](tree)
+
+
+@pytest.mark.parametrize("function", [first_of, lambda x: first_of(x) * 1, Picker().pick])
+def test_a_function_that_asks_for_exact_types_gets_the_container_itself(function):
+    compiled = pad.jit(function)
+    for k in range(4):
+        assert compiled([np.full(2, k)]).tolist() == [k, k]
+    assert "uses `type`" in compiled.explain()
+
+
+def test_a_type_that_is_only_called_or_named_keeps_no_call_from_being_replayed():
+    def doubled(tree):
+        if not isinstance(tree, list):
+            raise TypeError(type(tree).__name__)
+        return type(tree)(2 * x for x in tree)
+
+    assert_equal(replayed(pad.jit(doubled), [np.ones(2)]), [np.full(2, 2.0)])

@@ -334,3 +334,28 @@ def test_a_path_through_except_is_not_replayed_for_values_that_raise_nothing():
     for _ in range(4):
         assert solved(np.zeros((2, 2)), np.ones(2)).tolist() == [-1, -1]
     assert solved(2 * np.eye(2), np.ones(2)).tolist() == [0.5, 0.5]
+
+
+def test_a_layer_norm_is_followed_as_one_operation_and_compiled_in_steps(monkeypatch):
+    layer, applied, apply = nn.LayerNorm(3, dtype=np.float64), [], Following.apply
+
+    def noting(call, operation, *rest):
+        applied.append(type(operation).__name__)
+        return apply(call, operation, *rest)
+
+    monkeypatch.setattr(Following, "apply", noting)
+    graph = pad.jit(layer).graph(X)
+    assert applied == ["LayerNorm"] and "Normalize" in graph and "LayerNorm" not in graph
+
+
+@pytest.mark.skipif(not extension, reason="the C extension is not built")
+def test_labels_that_are_picked_from_good_ones_are_checked_without_being_computed(monkeypatch):
+    calls = itertools.count()
+    loss = pad.jit(lambda y, order: (next(calls), nn.cross_entropy(X, y[order].reshape(-1)))[1])
+    for _ in range(40):
+        loss(np.array([0, 2]), np.array([1, 0]))
+    with pytest.raises(IndexError, match="label 3"):
+        loss(np.array([3, 2]), np.array([1, 0]))
+    assert loss(np.array([3, 2]), np.array([1, 1])) > 0
+    monkeypatch.setattr("parallel_ad.compiler.following.stretches.evaluate", None)
+    assert loss(np.array([0, 1]), np.array([1, 0])) > 0

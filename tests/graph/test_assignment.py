@@ -340,3 +340,10 @@ def test_a_long_chain_of_views_takes_no_recursion():
         view = view[::-1]
     view[0] = 1
     assert base.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("reduce", [lambda a: a @ a, np.std, np.linalg.norm, np.sum])
+def test_adding_to_a_scalar_result_leaves_its_other_names_alone(reduce):
+    first = total = reduce(pad.Parameter(np.arange(3.0)) * 1)
+    total += 1
+    assert (first.item(), total.item()) == (reduce(np.arange(3.0)), reduce(np.arange(3.0)) + 1)

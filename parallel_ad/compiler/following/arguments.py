@@ -21,7 +21,7 @@ def is_array(value: object) -> bool:
 
 class Arguments:
     def __init__(self, call: Following, given: Any, leaves: Sequence[Value]) -> None:
-        call.arguments = leaves
+        self._call, call.arguments = call, leaves
         # By id, what the function gets in place of each leaf and container.
         self._shown: dict[int, Any] = {}
         self._met: list[object] = []  # So that no other object takes one of those ids.
@@ -49,6 +49,9 @@ class Arguments:
                 shown = original
             elif isinstance(original, tuple):
                 shown = like(original, items)
+            elif self._call.recordings.asks_for_exact_types:
+                self._call.note_obstacle("uses `type`, and so gets its dicts and lists as they are")
+                shown = original
             else:
                 shown = view_of(original, items, self._shown)
             self._shown[id(original)] = shown

@@ -223,6 +223,7 @@ if extension:
             Inputs,
             Call,
             Backing,
+            Leaf,
         ],
         *(mode_variable, error_state, harmless_state, PICKING, passes.LINKING),
     )

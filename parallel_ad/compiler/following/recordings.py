@@ -5,10 +5,12 @@ may race over the counts, which only decide what is worth trying.
 """
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.plans import CompiledGraph, saves_little
+from parallel_ad.observation.exact_types import asks_for_exact_types
 
 #: This many calls in quick succession may each take a new path, or bring new shapes.
 PATIENCE = 8
@@ -40,8 +42,8 @@ class Tree:
 
 
 class Recordings:
-    def __init__(self, always: bool) -> None:
-        self.tree, self.always = Tree(), always
+    def __init__(self, function: object, always: bool) -> None:
+        self.tree, self._function, self.always = Tree(), function, always
         self._largest_call = 0
         # For new paths: how many more calls may take one, and how long to wait when none may.
         self._credit, self._wait = 2.0 * PATIENCE, WORTHWHILE_CALLS
@@ -49,6 +51,10 @@ class Recordings:
         self._sightings: dict[int, int] = {}
         self._cheap_eagerly: set[Hashable] = set()
         self._missed = self._misses = self._hits = self._steps = 0
+
+    @cached_property
+    def asks_for_exact_types(self) -> bool:
+        return asks_for_exact_types(self._function)
 
     def may_record(self) -> bool:
         """For a call with known shapes that has left the known paths."""
