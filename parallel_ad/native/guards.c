@@ -49,7 +49,7 @@ static bool matches(const Guards *self, PyObject *expected, PyObject *value) {
         const double old = PyFloat_AS_DOUBLE(expected), new = PyFloat_AS_DOUBLE(value);
         return !memcmp(&old, &new, sizeof old);
     }
-    return (type == &PyLong_Type || type == &PyUnicode_Type) &&
+    return (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBytes_Type) &&
            PyObject_RichCompareBool(expected, value, Py_EQ) > 0;
 }
 

@@ -15,6 +15,7 @@ from parallel_ad.graph.operation import Operation
 from parallel_ad.observation.classes import Layout, home_of, layout_of
 from parallel_ad.observation.code import with_inner
 from parallel_ad.observation.obstacles import Obstacle, place_in
+from parallel_ad.observation.parts import Part
 from parallel_ad.observation.reach import Blocked, Reach
 from parallel_ad.observation.records import Attributes, Elements, Fields, Items, Members, Record
 from parallel_ad.observation.writes import UNKNOWN, writes_of
@@ -78,7 +79,7 @@ def _changes(
     scope = possible.scopes[id(code)]
     writes_in_place = possible.writes or any(scope.get(x) is not np for x in origins)
     for record in records:
-        if isinstance(record, Members | Elements):
+        if isinstance(record, Members | Elements | Part):
             if writes_in_place:
                 yield record.name, 0
             continue

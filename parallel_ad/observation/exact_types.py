@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parallel_ad.observation.classes import home_of
+from parallel_ad.observation.code import with_inner
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 
 _MOST_OBJECTS = 2000
@@ -25,20 +26,13 @@ def asks_for_exact_types(function: object) -> bool:
             continue
         seen[id(thing)] = thing
         if type(thing) is FunctionType and not is_trusted_code(thing.__code__, thing.__globals__):
-            codes = list(_with_inner(thing.__code__))
+            codes = with_inner(thing.__code__)
             if any(map(_keeps_a_type, codes)):
                 return True
             names = {name for code in codes for name in code.co_names}
             waiting += filter(callable, _named(names, thing.__globals__))
         waiting += filter(callable, _parts(thing))
     return False
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _with_inner(constant)
 
 
 def _keeps_a_type(code: CodeType) -> bool:

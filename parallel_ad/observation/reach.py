@@ -1,8 +1,8 @@
 """A snapshot of all that the code which has run so far could get hold of.
 
 It starts from the roots, and grows before each new piece of code runs. Containers and arrays are
-taken whole. Of an object, a class or a module it takes the attributes that any of that code names,
-so data that the function leaves alone cost nothing.
+taken whole, but see parts.py. Of an object, a class or a module it takes the attributes that any of
+that code names, so data that the function leaves alone cost nothing.
 """
 
 import abc
@@ -25,7 +25,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from parallel_ad.observation import trust
 from parallel_ad.observation.classes import FIELDS, OPAQUE, Layout, home_of, layout_of
 from parallel_ad.observation.code import COMPARES_OR_PRINTS, Summary, Use, summary_of
 from parallel_ad.observation.obstacles import Obstacle, place_in
+from parallel_ad.observation.parts import BEYOND_A_VIEW, LENGTH, WHOLE, Part, is_large, parts_of
 from parallel_ad.observation.records import (
     CONTAINERS,
     MISSING,
@@ -86,7 +87,7 @@ class Reach:
     is_for_guards = True
 
     def __init__(self) -> None:
-        self.records: dict[tuple[int, type], Record] = {}
+        self.records: dict[tuple[object, ...], Record] = {}
         #: By id: all that was reached, and what was reached other than as a root.
         self.things: dict[int, object] = {}
         self.within: set[int] = set()
@@ -110,11 +111,17 @@ class Reach:
         # Each takes names, or None for all, and reaches what one object has under them.
         self._openers: dict[int, Callable[[set[str] | None], None]] = {}
         self._pending: deque[tuple[object, str]] = deque()
+        # What the code takes of each name, and by id the names of large things. "" is another way.
+        self._parts = defaultdict[str, list[object]](list, {x: [WHOLE] for x in ("", *_IMPLIED)})
+        self._labels = defaultdict[int, set[str]](set)
+        # Those that are not guarded whole, each with its name for messages.
+        self._in_parts: dict[int, tuple[Any, str]] = {}
         self._values = self._bytes = 0
         self._where: tuple[CodeType, int] | None = None
 
     def start(self, roots: Iterable[object]) -> None:
         for root in roots:
+            self._labels[id(root)].add("")
             self._visit(root, "self" if type(root) is not FunctionType else root.__name__)
         self._drain()
 
@@ -122,6 +129,8 @@ class Reach:
         """Add what this code can reach. It has not run before."""
         self.entered[id(code)] = code
         summary, self._where = summary_of(code), (code, code.co_firstlineno)
+        for name, parts in parts_of(code).items() if self.is_for_guards else ():
+            self._parts[name] += [WHOLE] if LENGTH in parts and "len" in scope else parts
         for inner in summary.nested:
             self.functions.setdefault(inner, [])
         for function in list(self.functions[id(code)]):
@@ -172,15 +181,37 @@ class Reach:
             record = self.records[key] = kind(holder, name, *more)
         return record  # type: ignore[return-value]
 
-    def _add(self, thing: object, name: str) -> None:
+    def _add(self, thing: object, name: str, label: str = "") -> None:
+        """A `label` is the variable or attribute that code must name to get it by this way."""
         if type(thing) not in PLAIN and thing is not MISSING:
             self.within.add(id(thing))
+            if is_large(thing):
+                self._labels[id(thing)].add(label)
             if id(thing) not in self.things:
                 self._pending.append((thing, name))
 
     def _drain(self) -> None:
-        while self._pending:
-            self._visit(*self._pending.popleft())
+        while True:
+            while self._pending:
+                self._visit(*self._pending.popleft())
+            for thing, name in list(self._in_parts.values()):
+                self._take_parts(thing, name)
+            if not self._pending:
+                return
+
+    def _take_parts(self, thing: Any, name: str) -> None:
+        parts = [part for label in self._labels[id(thing)] for part in self._parts[label]]
+        if WHOLE in parts or self._is_reflective or self.names & BEYOND_A_VIEW:
+            del self._in_parts[id(thing)]
+            return self._visit_instance(thing, name, layout_of(type(thing)))
+        for part in parts:
+            if (key := (id(thing), Part, repr(part))) not in self.records:
+                record = Part(thing, name, part)
+                if type(thing) is np.ndarray:
+                    self._count(0, name, getattr(record.pick(thing), "nbytes", 0))
+                self._count(len(found := cast(tuple[object, ...], record.take(...))), name)
+                self.records[key] = record
+                self._add_all(found, name)
 
     def _count(self, values: int, name: str, size: int = 0) -> None:
         self._values, self._bytes = self._values + values, self._bytes + size
@@ -190,6 +221,8 @@ class Reach:
     def _name(self, names: Iterable[str], code: CodeType | None = None) -> None:
         """Code names these attributes, of any object."""
         names = set(names)
+        for name in () if code else names:
+            self._parts[name].append(WHOLE)
         for name in names & trust.BACK_DOORS:
             raise self.block(f"uses `{name}`", name)
         if code and "__setattr__" in names and code.co_name in ("__init__", "__post_init__"):
@@ -254,7 +287,7 @@ class Reach:
             if (inner := self._of_module(value, attributes[0], name)) is MISSING:
                 break
             value, name, attributes = inner, f"{name}.{attributes[0]}", attributes[1:]
-        self._add(value, name)
+        self._add(value, name, name.rpartition(".")[2])
         if attributes:
             self._name(attributes, code)
             self.writes |= not trust.WRITING_METHODS.isdisjoint(attributes)
@@ -274,8 +307,9 @@ class Reach:
         fields.take(_CODE)
         for defaults in _DEFAULTS:
             self._add(fields.take(defaults), f"{function.__name__}.{defaults.__name__}")
+        is_watched = not is_trusted_code(code, function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add(self._record(Fields, cell, name).take(_CONTENTS), name)
+            self._add(self._record(Fields, cell, name).take(_CONTENTS), name, name * is_watched)
         if id(code) in self.entered:
             builtins = vars(FunctionType)["__builtins__"].__get__(function)
             self._read_globals(code, summary_of(code), function.__globals__, builtins)
@@ -296,6 +330,9 @@ class Reach:
             self._visit_class(thing, name)
         elif kind is np.random.Generator:
             self._visit_generator(thing, name)
+        elif self.is_for_guards and is_large(thing):
+            self._labels[id(thing)] = self._labels[id(thing)] or {""}  # It may have just grown.
+            self._in_parts[id(thing)] = thing, name
         else:
             self._visit_instance(thing, name, layout_of(kind))
 
@@ -503,7 +540,7 @@ class Reach:
                     self._open_all(record)
                 for key in record.before.keys() & (names or ()):
                     record.found[key] = record.before[key]
-                    self._add(record.before[key], f"{name}.{key}")
+                    self._add(record.before[key], f"{name}.{key}", key * (not is_opaque))
             for key in slots if names is None else slots.keys() & names:
                 slot = namespace_of(type(thing).__mro__[slots[key]])[key]
                 self._add(self._record(Fields, thing, name).take(slot), f"{name}.{key}")

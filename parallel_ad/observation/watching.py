@@ -20,6 +20,7 @@ from parallel_ad.observation.callbacks import interference
 from parallel_ad.observation.code import summary_of, with_inner
 from parallel_ad.observation.guards import Guards
 from parallel_ad.observation.obstacles import Obstacle, place_in
+from parallel_ad.observation.parts import Part
 from parallel_ad.observation.reach import Blocked, Reach
 from parallel_ad.observation.records import Elements, Members, Record
 from parallel_ad.observation.writes import writes_of
@@ -207,7 +208,7 @@ class Observation(Watch):
         """The function may change what it likes, if it changes it back."""
         reach = self._reach
         writes = list(map(writes_of, reach.entered.values()))
-        if isinstance(record, Members | Elements):
+        if isinstance(record, Members | Elements | Part):
             return reach.writes or any(x.targets or x.containers for x in writes)
         stored = {store.attribute or store.variable for x in writes for store in x.stores}
         return reach.stores_any or name.rpartition(".")[2] in stored | reach.stored

@@ -304,7 +304,7 @@ def test_large_data_cost_nothing_unless_they_are_named():
     trainer = Trainer()
     assert peak_of(lambda: guards_of(lambda: trainer.rate)) < 1 << 20
     assert observe(lambda: trainer.rate).guard_nanoseconds < 1000
-    for function in lambda: trainer.items[0], lambda: trainer.array[0]:
+    for function in lambda k=0: trainer.items[k], lambda k=0: trainer.array[k]:
         assert peak_of(functools.partial(observe, function)) < 1 << 20
         assert "too much" in observe(function).obstacle.reason
     assert speculate(function, [function])[1] is False
