@@ -51,8 +51,9 @@ class Outcome(NamedTuple):
 
 def check(program, subject=COMPILED):
     """Raises Differs if `subject` gives the program another meaning than plain Python does."""
-    code = compiled(str(program))
-    expected, got = run(code, PLAIN), run(code, subject)
+    code, made = compiled(str(program)), []
+    noting = subject._replace(jit=lambda function: made.append(subject.jit(function)) or made[-1])
+    expected, got = run(code, PLAIN), run(code, noting)
     compare(expected, got)
     for index, (plain, other) in enumerate(zip(expected, got, strict=True)):
         if plain.is_array and not other.is_array:
@@ -64,7 +65,9 @@ def check(program, subject=COMPILED):
                     got[index - 1], got[index], 0, f"Call {index}, beside the equal one before"
                 )
     if any(call.resumes for call in program.calls):
-        compare(got, run(code, subject, resumed=True), 0, " of the resumed run")
+        # As docs/jit.md says, shapes that keep changing may then differ by rounding.
+        varies = any("seldom" in getattr(function, "explain", str)() for function in made)
+        compare(got, run(code, subject, resumed=True), _TOLERANCE * varies, " of the resumed run")
 
 
 def compiled(source):
