@@ -40,13 +40,17 @@ def pin(cores):
 
 
 def first_call(suite_name, workload_name, library, sizes):
-    """The step, how long its first call took, and its results. None if the library has no such."""
+    """The step, how long its first two calls took, and its results. None if there is no such.
+
+    The second counts too, since that is where `jit` observes a function.
+    """
     name, cores = library.split(":")
     pin(int(cores))
     suite = importlib.import_module(suite_name)
     if (step := suite.LIBRARIES[name](suite.WORKLOADS[workload_name](**sizes), int(cores))) is None:
         return None
     start = time.perf_counter()
+    step()
     _, grads = step()
     seconds = time.perf_counter() - start
     for _ in range(getattr(suite, "STEPS_BEFORE_COMPARING", 0)):
@@ -232,7 +236,7 @@ def add_context(report, name):
 def main():
     arguments = parse_arguments()
     report = background(arguments.suite, arguments.libraries)
-    print(f"{'workload':18}{'library':16}{'step ms':>10}{'/ first':>9}{'1st call s':>12}{'MiB':>7}")
+    print(f"{'workload':18}{'library':16}{'step ms':>10}{'/ first':>9}{'2 calls s':>12}{'MiB':>7}")
     for name in arguments.workloads:
         rows, failures = measure(
             arguments.suite, name, arguments.libraries, arguments.turns, arguments.patience

@@ -50,7 +50,7 @@ def measures(rows):
         "jit: speed over the fastest peer": cost(PEERS, over="jit"),
         "eager: speed over PyTorch": cost(["torch"], over="eager"),
         "jit: speed of 2 workers over 1": ratio(right.get("jit:1"), right.get("jit:2")),
-        "first call: time over JAX's": cost(["jit"], over="jax", key="first_call_s"),
+        "first two calls: time over JAX's": cost(["jit"], over="jax", key="first_call_s"),
         "peak memory over PyTorch's": cost(["jit"], over="torch", key="peak_mib"),
         "jit: speed over torch.compile": cost(["torch-compile"], over="jit"),
     }
@@ -113,11 +113,11 @@ def sections(report):
         "out the chains of short steps."
     )
     yield summary(report)
-    yield "Seconds for the first call, with any tracing and compiling:"
+    yield "Seconds for the first two calls, with any tracing and compiling:"
     yield by_library(report, lambda _, row: f"{row['first_call_s']:.2f}", key="first_call_s")
     if report["tenfold"]:
         growth = " and ".join(f"{x:.1f} times ({name})" for name, x in report["tenfold"].items())
-        yield f"With a program ten times the size, jit's first call takes {growth} as long."
+        yield f"With a program ten times the size, jit's first two calls take {growth} as long."
     yield "Peak memory of the process, in MiB:"
     yield by_library(report, lambda _, row: f"{row['peak_mib']:.0f}", key="peak_mib")
     if flops := report["flops"]:

@@ -1,7 +1,7 @@
 """The suite of trainers: one small model, and steps with the Python that people put around them.
 
 A workload is `build(lib, model, optimizer)`, which gives `(step, arguments)`: the function to
-compile, and the arguments of its k-th call. What is compared is the loss of the eleventh call.
+compile, and the arguments of its k-th call. What is compared is the loss of the twelfth call.
 """
 
 import dataclasses

@@ -38,7 +38,7 @@ def test_measures_take_each_library_at_its_best_and_leave_out_wrong_ones():
         "| jit: speed over the fastest peer | 2.00 | 8.00 | **4.00** |",
         "| eager: speed over PyTorch | 0.80 | - | **0.80** |",
         "| jit: speed of 2 workers over 1 | 1.80 | 0.50 | **1.80** |",
-        "| first call: time over JAX's | 0.12 | 0.50 | **0.25** |",
+        "| first two calls: time over JAX's | 0.12 | 0.50 | **0.25** |",
         "| peak memory over PyTorch's | 0.50 | - | **0.50** |",
         "| mlp | 60% | 12% | 15% | 30% | - |",
         "| mlp | autograd:2 | gradients differ |",
