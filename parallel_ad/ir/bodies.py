@@ -139,7 +139,9 @@ class _Body(Recorder):
             leaves = [with_scalar_inputs(self, Detach(), [leaf])[0] for leaf in leaves]
         results = [self.adopt(alias(leaf)) for leaf in leaves]
         outputs = list(map(self.var_of, results))
-        if not (unused := unused_among(self._risky, self.steps, outputs)):
+        # Where the body's own `grad` has been, values are unused as a rule, and rules raise too.
+        risky = [x for x in self._risky if x._node is None or x._node.operation is not None]
+        if not (unused := unused_among(risky, self.steps, outputs)):
             return outputs
         if not results:
             self._refuse("may raise, and gives no array")
@@ -159,8 +161,7 @@ class _Body(Recorder):
         work = partial(super()._record, operation, operands, settings)
         # Watching slows each call down, and the library's own operations have nothing to show.
         result = work() if type(operation) is UserForward else unobserved(work)
-        # Under the body's own `grad`, the value is unused as a rule, and the gradient raises too.
-        if current_mode().stand_ins is self._mode.stand_ins and not self._is_derived:
+        if not self._is_derived:
             step = self.steps[-1]
             if not step.runs_unused and may_raise(step) and is_users_call():
                 self._risky.append(_alias_of(result[0] if isinstance(result, tuple) else result))

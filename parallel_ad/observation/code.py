@@ -67,6 +67,9 @@ class Summary:
         self.catches = False
         self.nested = [id(inner) for inner in code.co_consts if type(inner) is CodeType]
         ops, k = list(ops_of(code)), 0
+        #: The free variables that it uses, and does not just declare.
+        self.cells = {x for x in code.co_freevars if any(op.argument == x for op in ops)}
+        self.cells.add("__class__")  # `super()` takes it without naming it.
         while k < len(ops):
             k += 1 + self._note(ops, k)
 

@@ -309,7 +309,9 @@ class Reach:
             self._add(fields.take(defaults), f"{function.__name__}.{defaults.__name__}")
         is_watched = not is_trusted_code(code, function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add(self._record(Fields, cell, name).take(_CONTENTS), name, name * is_watched)
+            held = self._record(Fields, cell, name).take(_CONTENTS)
+            if name in summary_of(code).cells:
+                self._add(held, name, name * is_watched)
         if id(code) in self.entered:
             builtins = vars(FunctionType)["__builtins__"].__get__(function)
             self._read_globals(code, summary_of(code), function.__globals__, builtins)

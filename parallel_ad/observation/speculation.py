@@ -1,14 +1,17 @@
 """Runs a body once to trace it, such that nothing has happened if it turns out to be impure.
 
-The run is stopped before code that could reach hidden state or that stores under a name, and before
-a method that would change a container. Item stores and in-place operators give no notice, so those
-are undone from the snapshot. A change that the body cannot have made is another thread's: it stays.
+The run is stopped before code that could reach hidden state, or that writes to what it was given or
+closes over, and before a method that would change a container. A write through a local alias gives
+no notice, so it is undone from the snapshot. A change that the body cannot have made is another
+thread's: it stays.
 """
 
 import dis
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
 from types import CellType, FrameType, ModuleType
 from typing import Any, TypeVar
 
@@ -16,9 +19,11 @@ import numpy as np
 
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.observation import hook
+from parallel_ad.observation.classes import Layout
 from parallel_ad.observation.obstacles import Impure, Obstacle, place_in
 from parallel_ad.observation.reach import MOST_BYTES, Blocked, Reach
 from parallel_ad.observation.records import (
+    CONTAINERS,
     PLAIN,
     Attributes,
     Elements,
@@ -71,9 +76,12 @@ class _Undoable(Reach):
         for name, inputs in self.inputs.items():
             self.writes |= self._arguments.get(name, self._arguments.get(UNKNOWN, 0)) > inputs
         self.writes |= "at" in self.names and self.has_ufuncs
+        for target in sorted(writes.targets - writes.sources.keys()):
+            if self._is_shared(_scope_of(frame, target).get(target)):
+                raise Blocked(Obstacle(f"changes `{target}`", place_in(frame.f_code)))
         for target in () if self.writes else writes.targets | writes.containers:
             if not all(self._is_own(frame, name) for name in writes.origins(target)):
-                self._doubts.append((frame, UNKNOWN if target in writes.unsteady else target))
+                self._doubts.append((frame, target))
                 self._needs_copies |= target in writes.targets
         self.copy_arrays()
 
@@ -102,6 +110,11 @@ class _Undoable(Reach):
         super().open_whole(thing)
         self.copy_arrays()
 
+    def _visit_instance(self, thing: Any, name: str, layout: Layout) -> None:
+        if layout.base is defaultdict:
+            raise self.block(f"uses `{name}`, which a lookup can change", name)
+        super()._visit_instance(thing, name, layout)
+
     def _keep_elements(self, array: Any, name: str) -> None:
         self._arrays.append(array)
         if array.flags.writeable:
@@ -114,12 +127,22 @@ class _Undoable(Reach):
             # Trusted code may have stored it, as a sparse matrix's `__setitem__` does.
             if not (isinstance(record, Attributes) and record.names is None):
                 return False
-        return self.writes or not all(self._is_own(*doubt) for doubt in self._doubts)
+        return self.writes or any(starmap(self._may_have_written, self._doubts))
+
+    def _may_have_written(self, frame: FrameType, variable: str) -> bool:
+        """Not through a variable that the run never came to assign."""
+        if variable not in _scope_of(frame, variable):
+            return variable == UNKNOWN
+        return variable in writes_of(frame.f_code).unsteady or not self._is_own(frame, variable)
+
+    def _is_shared(self, value: object) -> bool:
+        """Whether it is an array or a container from before the run."""
+        if type(value) is np.ndarray:
+            return not self._is_new(value, 1)
+        return issubclass(type(value), CONTAINERS) and id(value) in self.things
 
     def _is_own(self, frame: FrameType, variable: str) -> bool:
-        code = frame.f_code
-        is_local = variable in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-        scope = frame.f_locals if is_local else frame.f_globals
+        scope = _scope_of(frame, variable)
         return variable in scope and self._is_new(scope[variable], 4)
 
     def _is_new(self, value: Any, depth: int) -> bool:
@@ -210,6 +233,12 @@ class _Speculation(Watch):
         if self.obstacle is not None:
             raise _Stop
         super()._see_builtin(frame, builtin)
+
+
+def _scope_of(frame: FrameType, variable: str) -> Mapping[str, object]:
+    code = frame.f_code
+    is_local = variable in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    return frame.f_locals if is_local else frame.f_globals
 
 
 def _is_resumed(frame: FrameType) -> bool:

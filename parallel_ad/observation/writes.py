@@ -6,6 +6,7 @@ afterwards could be its own or must be another thread's. Where this cannot tell,
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from types import CodeType
 from typing import NamedTuple
 
@@ -65,6 +66,10 @@ class Writes:
                     self.unsteady.add(variable)
                 self.sources[variable] |= _sources_of(ops, k)
             self._note(code, ops, k)
+        if any(op.name in ("DELETE_FAST", "LOAD_FAST_AND_CLEAR") for op in ops):
+            # At the end, such a variable would look as if it had never been assigned.
+            for found in self.targets, self.containers:
+                found.update([UNKNOWN] if found & self.sources.keys() else [])
 
     def origins(self, variable: str) -> set[str]:
         """The variables from outside whose objects it may hold, or parts of them."""
@@ -80,7 +85,7 @@ class Writes:
         if kind in ATTRIBUTE_STORES:
             self.stores.append(Store(_owner_at(ops, k), str(argument), line))
             if argument in ("flat", "real", "imag", "shape"):
-                self.targets.add(_variable_at(ops, _start_of(ops, k, 1)))
+                self.targets.add(_variable_at(ops, _start_of(ops, k, 1), k))
         elif kind in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
             kind in ("STORE_DEREF", "DELETE_DEREF") and argument in code.co_freevars
         ):
@@ -89,13 +94,13 @@ class Writes:
             start = _start_of(ops, k, 2)
             if start and ops[start].name == "COPY":  # Of the `x` and `i` in `x[i] += v`.
                 start = _start_of(ops, start, int(str(ops[start].argument)))
-            self.targets.add(_variable_at(ops, start))
+            self.targets.add(_variable_at(ops, start, k))
         elif kind in _ITEM_STORES and ops[k - 1].name != "SWAP":  # Else it ends `x[i] += v`.
-            self.targets.add(_variable_at(ops, _start_of(ops, k, _ITEM_STORES[kind])))
+            self.targets.add(_variable_at(ops, _start_of(ops, k, _ITEM_STORES[kind]), k))
         elif kind in ATTRIBUTE_LOADS and argument in trust.WRITING_METHODS:
             targets = self.containers if argument in trust.CONTAINER_METHODS else self.targets
             if ops[k - 1].name != "LOAD_GLOBAL":  # It may be `np.sort`, which Reach can tell.
-                targets.add(_variable_at(ops, _start_of(ops, k, 1)))
+                targets.add(_variable_at(ops, _start_of(ops, k, 1), k))
         elif kind in ("LOAD_CONST", "KW_NAMES"):
             words = argument if type(argument) is tuple else (argument,)
             if any(type(word) is str and word in trust.WRITING_KEYWORDS for word in words):
@@ -130,8 +135,14 @@ def _start_of(ops: Sequence[Op], k: int, operands: int) -> int | None:
     return None if operands else k
 
 
-def _variable_at(ops: Sequence[Op], k: int | None) -> str:
-    return str(ops[k].argument) if k is not None and ops[k].name in _VARIABLES else UNKNOWN
+def _variable_at(ops: Sequence[Op], start: int | None, end: int) -> str:
+    """The `x` of an expression such as `x.a[i]`. What a call gives may be anything."""
+    if start is None or ops[start].name not in (*_VARIABLES, "LOAD_GLOBAL"):
+        return UNKNOWN
+    depths = accumulate(op.growth for op in ops[start:end])
+    pairs = zip(ops[start:end], depths, strict=True)
+    is_called = any(op.name.startswith("CALL") and depth <= 1 for op, depth in pairs)
+    return UNKNOWN if is_called else str(ops[start].argument)
 
 
 def _owner_at(ops: Sequence[Op], k: int) -> str:
@@ -169,7 +180,7 @@ def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
     if last.name in _VARIABLES:
         return {str(last.argument)}
     if last.name == "BINARY_SUBSCR" or (last.name, last.argument) == ("BINARY_OP", "[]"):
-        return {_variable_at(ops, _start_of(ops, k, 1))}
+        return {_variable_at(ops, _start_of(ops, k, 1), k)}
     if _callee_of(ops, k - 1) in _MAKERS:  # The value is new if the `np` of `np.zeros` is NumPy.
         start = _start_of(ops, k, 1) or 0
         owner, method, *_ = (op for op in ops[start:] if op.name != "PUSH_NULL")

@@ -315,7 +315,13 @@ list(map(w.members.add, [2]))
 w.recent.append(2)
 w.counts["new"]
 w.array[1] = 1
+np.ravel(w.array)[1] = 1
+operator.itemgetter(0)([w.array])[1] = 1
+row = np.ravel(w.array)[1:]; row += 1
+np.ravel(w.array).fill(1)
+xp = np; xp.ravel(w.array)[1] = 1
 view = w.array[1:]; view += 1
+view = w.array[1:]; view += 1; del view
 w.array.fill(1)
 w.array[1:].fill(1)
 w.array.flat[0] = 1

@@ -274,6 +274,40 @@ def test_another_threads_writes_are_not_undone():
     assert (shared.array[0], shared.rate, shared.items) == (5, 2.0, [1, 2])
 
 
+def test_a_body_that_writes_to_what_it_closes_over_is_stopped_before_it_begins(capsys):
+    counts, total = [0], np.zeros(1)
+
+    def counting():
+        print("begun")
+        counts[0] += 1
+
+    def adding(view):
+        view += 1
+
+    for body, work in (counting, counting), (adding, lambda: adding(total[:1])):
+        with pytest.raises(Impure, match=r"changes `(counts|view)`"):
+            speculate(work, [body, total])
+    assert (counts, total[0], capsys.readouterr().out) == ([0], 0, "")
+
+
+def test_a_write_in_a_branch_that_is_not_taken_undoes_nothing_of_another_threads():
+    items = [1]
+
+    def body():
+        if not items:
+            row = np.asarray(items)
+            row[0] = 1
+
+    def work():
+        body()
+        unobserved(
+            lambda: ((t := threading.Thread(target=items.append, args=[2])).start(), t.join())
+        )
+
+    speculate(work, [body])
+    assert items == [1, 2]
+
+
 def peak_of(work):
     tracemalloc.start()
     try:

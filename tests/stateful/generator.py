@@ -123,7 +123,10 @@ class _Generator:
                 differentiated=position.differentiated or name == "rule",
                 pure=position.pure or self.chance(0.3),
             )
-        return tuple(self.statement(position) for _ in range(1 + self.chance(0.25)))
+        made = tuple(self.statement(position) for _ in range(1 + self.chance(0.25)))
+        # As docs/loops.md says, a traced loop that fails has drawn for its later steps too.
+        is_unlike = name != "block" and ": dropout" in repr(made) and "FAILURES" in repr(made)
+        return self.block(name, position._replace(depth=position.depth - 1)) if is_unlike else made
 
     def expand(self, kind, template, position=None, it=None):
         """The statement that a template stands for. `position` is None outside the step."""

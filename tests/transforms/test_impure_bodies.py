@@ -409,6 +409,19 @@ def test_unused_work_raises_its_errors(construct, way):
 
 
 @both_ways
+@pytest.mark.usefixtures("only_traced")
+def test_unused_work_under_a_gradient_raises_its_errors(way):
+    def loss(w, y):
+        np.linalg.cholesky(np.eye(2) * (50 - (w * y).sum()))
+        return np.sin(w * y).sum()
+
+    function = way(pad.per_sample_grad(loss))
+    assert_same(function(X, X[None]), [X * np.cos(X * X)])
+    with pytest.raises(np.linalg.LinAlgError):
+        function(X, 300 * X[None])
+
+
+@both_ways
 @pytest.mark.parametrize("construct", CONSTRUCTS)
 def test_a_parameter_that_is_met_under_no_grad_gets_nothing_from_there(construct, way):
     found = []
