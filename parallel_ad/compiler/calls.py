@@ -12,6 +12,7 @@ from parallel_ad.compiler.collector import without_collector
 from parallel_ad.compiler.graph_passes import optimized
 from parallel_ad.compiler.stages import Piece, compile_stages, key_of
 from parallel_ad.graph.mode import changed_mode, current_mode
+from parallel_ad.graph.node import Node
 from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, Var, chosen, split, spread
 from parallel_ad.kernels.memory import recycling
@@ -25,7 +26,10 @@ def call_compiled(graph: Graph, inputs: Sequence[Value], prepares: bool) -> Sequ
     mode = current_mode()
     varied = tuple([isinstance(x, Tensor) and x.requires_grad for x in inputs])
     expected = varied if prepares and mode.recording and any(varied) else None
-    results: Sequence[Value] = CompiledCall.apply(*inputs, graph=graph, expected=expected)
+    sources = [getattr(x, "_node", None) for x in inputs]
+    results: Sequence[Value] = CompiledCall.apply(
+        *inputs, graph=graph, expected=expected, sources=sources
+    )
     return results
 
 
@@ -104,8 +108,10 @@ class CompiledCall(Call):
     cost = None  # type: ignore[assignment]
     _kept: Values | None = None
 
-    def __init__(self, graph: Graph, expected: Mask | None = None) -> None:
-        self.graph, self.expected = graph, expected
+    def __init__(
+        self, graph: Graph, expected: Mask | None = None, sources: Sequence[Node | None] = ()
+    ) -> None:
+        self.graph, self.expected, self.sources = graph, expected, sources
 
     def run(self, *inputs: Array) -> Sequence[Array]:
         results, kept = _compiled(self.graph, self.expected).forward(inputs)
@@ -114,6 +120,9 @@ class CompiledCall(Call):
 
     def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
         mode = current_mode()
+        if self.sources:  # As in eager mode, what has been unfrozen since gets its gradient.
+            pairs = zip(self._varied, self.sources, strict=True)
+            self._varied = tuple([was or not (x is None or x.frozen) for was, x in pairs])
         if self._kept is None or self._varied != self.expected or mode.recording or mode.tracer:
             return super().backward(grads, *inputs)
         compiled = _compiled(self.graph, self.expected)

@@ -83,6 +83,8 @@ class _Body(Recorder):
         self._risky: list[Tensor] = []
         self.compiling = outer is not None and outer.compiling
         self.captured: dict[Var, Tensor | WatchedArray] = {}
+        #: Those that need no gradient, and were met outside `no_grad`. A frozen one has a node.
+        self.frozen_in_graph: set[Var] = set()
         self.drawn: list[Var] = []
         self.draws = Draws([], [])
         self._stand_ins: dict[Hashable, Tensor] = {}
@@ -121,6 +123,8 @@ class _Body(Recorder):
             kept = _unchanging(value) if isinstance(value, Tensor) else WatchedArray(value)
             self.captured[stand_in._slot] = kept
             self._originals[stand_in._slot] = original if type(original) is np.ndarray else kept
+        if stand_in._node is None and current_mode().recording:
+            self.frozen_in_graph.add(stand_in._slot)
         return stand_in if type(stand_in) is Number else _alias_of(stand_in)
 
     def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
@@ -225,6 +229,10 @@ def _alias_of(tensor: Tensor) -> Tensor:
     return tensor._with_node(tensor._node)
 
 
+def _without_graph(x: Tensor) -> Tensor:
+    return x.detach() if current_mode().tracer is None or x._in_pieces else x._with_node(None)
+
+
 def _unchanging(tensor: Tensor) -> Tensor:
     """A later assignment must not show. But a Parameter is known by its identity."""
     return (
@@ -270,4 +278,12 @@ def record(
             value.freeze_if_changed()
     captured = [getattr(value, "array", value) for value in recorder.captured.values()]
     graph = Graph([*recorder.captured, *arguments, *recorder.drawn], recorder.steps, outputs)
+    if captured and current_mode().recording:
+        # What it reads only under `no_grad` must not put its results into the graph.
+        read = [x for step in graph.steps if step.kind is not Detach for x in step.inputs]
+        live = recorder.frozen_in_graph.union(filter(recorder.is_live, {*read, *outputs}))
+        captured = [
+            _without_graph(x) if var not in live and getattr(x, "_node", None) else x
+            for var, x in zip(recorder.captured, captured, strict=True)
+        ]
     return Recording(unobserved(partial(simplified, graph)), captured, recorder.draws, result)

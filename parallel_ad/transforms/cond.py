@@ -1,7 +1,9 @@
 """cond: one of two branches, and the Operation that stands for it in a Graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -85,10 +87,7 @@ def _record(
         refuse_draws(branch.draws, "cond")
     values = first.captured, second.captured
     # Both take all the inputs, and each of those once.
-    keys = [
-        [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in xs]
-        for xs in values
-    ]
+    keys = list(map(_keys_of, values))
     inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
     taken = [
         dict(zip(named, branch.graph.inputs, strict=True))
@@ -127,6 +126,13 @@ def _gradient_sources(graph: Graph, live: Sequence[bool]) -> list[frozenset[int]
             reached = none.union(*(found.get(x, none) for x in step.inputs))
             found.update((y, reached) for y in step.outputs if y.is_inexact)
     return [found.get(y, none) for y in graph.outputs]
+
+
+def _keys_of(captured: Sequence[Value]) -> list[Hashable]:
+    """Equal for a value that both branches take. One branch may take it twice."""
+    counts: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
+    keys = [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in captured]
+    return [(key, next(counts[key])) for key in keys]
 
 
 def _own(leaf: Any) -> Any:

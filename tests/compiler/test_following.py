@@ -359,3 +359,13 @@ def test_labels_that_are_picked_from_good_ones_are_checked_without_being_compute
     assert loss(np.array([3, 2]), np.array([1, 1])) > 0
     monkeypatch.setattr("parallel_ad.compiler.following.stretches.evaluate", None)
     assert loss(np.array([0, 1]), np.array([1, 0])) > 0
+
+
+def test_what_is_unfrozen_before_the_backward_of_a_result_gets_its_gradient():
+    w, compiled = pad.Parameter(X), pad.jit(lambda: (w * X).sum())
+    for _ in range(4):
+        w.requires_grad, w.grad = False, None
+        loss = compiled()
+        w.requires_grad = True
+        loss.backward()
+        assert_array_equal(w.grad, X)

@@ -47,13 +47,13 @@ class Outcome(NamedTuple):
     error: Exception | None
     seen: dict
     is_array: bool
+    has_rare_shapes: bool
 
 
 def check(program, subject=COMPILED):
     """Raises Differs if `subject` gives the program another meaning than plain Python does."""
-    code, made = compiled(str(program)), []
-    noting = subject._replace(jit=lambda function: made.append(subject.jit(function)) or made[-1])
-    expected, got = run(code, PLAIN), run(code, noting)
+    code = compiled(str(program))
+    expected, got = run(code, PLAIN), run(code, subject)
     compare(expected, got)
     for index, (plain, other) in enumerate(zip(expected, got, strict=True)):
         if plain.is_array and not other.is_array:
@@ -66,7 +66,7 @@ def check(program, subject=COMPILED):
                 )
     if any(call.resumes for call in program.calls):
         # As docs/jit.md says, shapes that keep changing may then differ by rounding.
-        varies = any("seldom" in getattr(function, "explain", str)() for function in made)
+        varies = any(outcome.has_rare_shapes for outcome in got)
         compare(got, run(code, subject, resumed=True), _TOLERANCE * varies, " of the resumed run")
 
 
@@ -104,9 +104,9 @@ def _outcomes(code, subject, resumed):
             result, error = None, raised
         results.append(result)
         seen = {"result": result, "state": state()}
-        outcomes.append(
-            Outcome(error, _copied(seen), bool(result) and type(result[0]) is np.ndarray)
-        )
+        is_array = bool(result) and type(result[0]) is np.ndarray
+        ways = getattr(calls.gi_frame.f_locals.get("compiled"), "explain", str)()
+        outcomes.append(Outcome(error, _copied(seen), is_array, "seldom" in ways))
     # A later call must not have changed what an earlier one returned.
     outcomes[-1].seen.update(_copied({"results": results, "draws": _draws()}))
     return outcomes

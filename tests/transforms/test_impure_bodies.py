@@ -416,7 +416,7 @@ def test_unused_work_under_a_gradient_raises_its_errors(way):
         return np.sin(w * y).sum()
 
     function = way(pad.per_sample_grad(loss))
-    assert_same(function(X, X[None]), [X * np.cos(X * X)])
+    assert_same(function(X, X[None]), (X * np.cos(X * X))[None])
     with pytest.raises(np.linalg.LinAlgError):
         function(X, 300 * X[None])
 
@@ -484,3 +484,17 @@ def test_explain_names_the_line_and_the_cause(construct):
         compiled(X)
     text = compiled.explain()
     assert f"runs {construct} in Python, since its body draws from `rng` at test_imp" in text
+
+
+@pytest.mark.parametrize("construct", CONSTRUCTS)
+def test_a_body_that_meets_parameters_only_under_no_grad_gives_an_array(construct):
+    w, frozen = pad.Parameter(X), pad.Parameter(X)
+    frozen.requires_grad = False
+
+    def body(y):
+        with pad.no_grad():
+            return np.sin(y * w) + w.detach() * frozen
+
+    found = pad.jit(lambda x: CONSTRUCTS[construct](pad, body, x))(X)
+    assert type(found) is np.ndarray
+    assert_same(found, CONSTRUCTS[construct](plain, body, X))
