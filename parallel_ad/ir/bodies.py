@@ -83,8 +83,6 @@ class _Body(Recorder):
         self._risky: list[Tensor] = []
         self.compiling = outer is not None and outer.compiling
         self.captured: dict[Var, Tensor | WatchedArray] = {}
-        #: Those that need no gradient, and were met outside `no_grad`. A frozen one has a node.
-        self.frozen_in_graph: set[Var] = set()
         self.drawn: list[Var] = []
         self.draws = Draws([], [])
         self._stand_ins: dict[Hashable, Tensor] = {}
@@ -118,13 +116,12 @@ class _Body(Recorder):
             if isinstance(watched, WatchedArray) and watched.freeze_if_changed():
                 del self._stand_ins[key]
         if (stand_in := self._stand_ins.get(key)) is None:
-            differentiable = isinstance(value, Tensor) and value.requires_grad
+            # A frozen Parameter stays in the graph, as it does outside a body.
+            differentiable = isinstance(value, Tensor) and value._node is not None
             stand_in = self._stand_ins[key] = self.argument(value, differentiable)
             kept = _unchanging(value) if isinstance(value, Tensor) else WatchedArray(value)
             self.captured[stand_in._slot] = kept
             self._originals[stand_in._slot] = original if type(original) is np.ndarray else kept
-        if stand_in._node is None and current_mode().recording:
-            self.frozen_in_graph.add(stand_in._slot)
         return stand_in if type(stand_in) is Number else _alias_of(stand_in)
 
     def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
@@ -229,7 +226,7 @@ def _alias_of(tensor: Tensor) -> Tensor:
     return tensor._with_node(tensor._node)
 
 
-def _without_graph(x: Tensor) -> Tensor:
+def _without_graph(x: Value) -> Value:
     return x.detach() if current_mode().tracer is None or x._in_pieces else x._with_node(None)
 
 
@@ -281,7 +278,7 @@ def record(
     if captured and current_mode().recording:
         # What it reads only under `no_grad` must not put its results into the graph.
         read = [x for step in graph.steps if step.kind is not Detach for x in step.inputs]
-        live = recorder.frozen_in_graph.union(filter(recorder.is_live, {*read, *outputs}))
+        live = {*read, *outputs}
         captured = [
             _without_graph(x) if var not in live and getattr(x, "_node", None) else x
             for var, x in zip(recorder.captured, captured, strict=True)

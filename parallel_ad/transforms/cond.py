@@ -131,7 +131,9 @@ def _gradient_sources(graph: Graph, live: Sequence[bool]) -> list[frozenset[int]
 def _keys_of(captured: Sequence[Value]) -> list[Hashable]:
     """Equal for a value that both branches take. One branch may take it twice."""
     counts: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
-    keys = [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in captured]
+    keys: list[Any] = [
+        x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in captured
+    ]
     return [(key, next(counts[key])) for key in keys]
 
 

@@ -369,3 +369,10 @@ def test_what_is_unfrozen_before_the_backward_of_a_result_gets_its_gradient():
         w.requires_grad = True
         loss.backward()
         assert_array_equal(w.grad, X)
+
+
+def test_a_broadcast_array_is_taken_where_numpy_raises_its_errors():
+    layer = nn.Linear(3, 2, dtype=np.float64)
+    with np.errstate(invalid="raise"), pad.no_grad():
+        found = pad.jit(lambda: pad.Tensor(np.broadcast_to(X[0], (4, 3))) @ layer.weight)()
+    assert_allclose(found, np.tile(X[0] @ layer.weight.data, (4, 1)))

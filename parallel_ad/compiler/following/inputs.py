@@ -79,7 +79,7 @@ class Inputs:
             core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
             if core.size < array.size:
                 with changed_mode(tracer=self._call, partition=None, watcher=None):
-                    return BroadcastTo.apply(core, shape=array.shape)  # type: ignore[no-any-return]
+                    return BroadcastTo.apply(self.of_array(core), shape=array.shape)  # type: ignore[no-any-return]
         self.arrays[id(array)] = stand_in = self.stand_in(array)
         if (journal := self._call.journal) is not None:
             journal.constant(stand_in._cell)
