@@ -105,12 +105,15 @@ def _record(
     if sources[0] != sources[1] and may_commit_gradients():
         # What only the other branch uses would get a gradient of zero, on which an optimizer acts.
         raise TraceError("its branches give gradients to different Tensors.")
+    # A frozen Parameter stays in the graph, since it may be unfrozen before the backward pass.
+    in_graph = [x._node is not None for x in inputs.values()]
+    reaching = [_gradient_sources(graph, in_graph) for graph in graphs]
     plain = [is_plain(a) and is_plain(b) for a, b in zip(nest.arrays, second.result, strict=True)]
 
     def apply() -> Any:
         results = list(Cond.apply(predicate, *inputs.values(), **_settings(graphs)))
         for k, y in enumerate(results):
-            if isinstance(y, Pending) and not (sources[0][k] or sources[1][k]):
+            if isinstance(y, Pending) and not (reaching[0][k] or reaching[1][k]):
                 results[k] = as_plain(y.detach()) if plain[k] else y.detach()
         return nest.of(map(as_given, results, models))
 

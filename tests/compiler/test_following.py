@@ -376,3 +376,14 @@ def test_a_broadcast_array_is_taken_where_numpy_raises_its_errors():
     with np.errstate(invalid="raise"), pad.no_grad():
         found = pad.jit(lambda: pad.Tensor(np.broadcast_to(X[0], (4, 3))) @ layer.weight)()
     assert_allclose(found, np.tile(X[0] @ layer.weight.data, (4, 1)))
+
+
+def test_a_frozen_parameter_of_a_branch_can_be_unfrozen_before_the_backward():
+    w = pad.Parameter(np.ones_like(X))
+    compiled = pad.jit(lambda x: pad.cond(x.sum() > -99, lambda: x * w, lambda: x - w).sum())
+    for _ in range(4):
+        w.requires_grad, w.grad = False, None
+        loss = compiled(X)
+        w.requires_grad = True
+        loss.backward()
+        assert_array_equal(w.grad, X)
