@@ -358,6 +358,8 @@ class Reach:
         self.writes |= own_name in trust.WRITING_FUNCTIONS
         if own_name in trust.COMPARING:
             self._name([COMPARES_OR_PRINTS])
+        if own_name in BEYOND_A_VIEW:  # It may have been imported under another name.
+            self._name([own_name])
         if own_name in trust.INPUTS:
             self.inputs.setdefault(name.rpartition(".")[2], trust.INPUTS[own_name])
         if own_name in trust.REFLECTIVE_FUNCTIONS:

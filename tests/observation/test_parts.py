@@ -61,6 +61,8 @@ def test_any_other_use_sees_all_changes(kind, code):
 
 def test_the_ways_round_a_part_are_seen():
     assert compared(np.array, "data[:2].base[5000]", 6000).followed
+    renamed = "from numpy.lib.stride_tricks import as_strided as spread"
+    assert compared(np.array, "spread(data[:2], (6000,), (8,))", 6000, renamed).followed
     assert compared(list, "len(data)", 6000, "def len(x): return x[5000]").followed
 
 
