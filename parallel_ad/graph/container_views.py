@@ -6,6 +6,7 @@ would hide the writes of other threads, so each read and write of a view goes to
 
 from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterable, Iterator, ValuesView
+from operator import is_
 from typing import Any
 
 from parallel_ad.graph.mode import current_mode
@@ -25,6 +26,8 @@ class ContainerView:
     _original: Any
     #: By id, what is shown for each item that the call began with. Empty once it has ended.
     _shown: dict[int, Any]
+    #: What `fill` left in its own storage.
+    _filled: list[Any]
 
     def __new__(cls, *args: Any, **items: Any) -> Any:
         return cls._kind(*args, **items)
@@ -62,6 +65,13 @@ class _ListView(ContainerView, list[Any]):
     def __radd__(self, other: Any) -> Any:
         return [*other, *self] if isinstance(other, list) else NotImplemented
 
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        """Some of NumPy's functions, such as `block`, take a subclass of list for an array."""
+        given = args, tuple(options.values())
+        if (real := _without_views(given)) is given:  # It is in a container of another kind.
+            return function._implementation(*args, **options)
+        return function(*real[0], **dict(zip(options, real[1], strict=True)))
+
 
 class _MappingView(ContainerView):
     def __getitem__(self, key: Any) -> Any:
@@ -93,10 +103,16 @@ class _Values(ValuesView[Any]):
     def __reversed__(self) -> Any:
         return reversed(list(self))
 
+    def __repr__(self) -> str:
+        return repr(plain(self._mapping).values())  # type: ignore[attr-defined]
+
 
 class _Items(ItemsView[Any, Any]):
     def __reversed__(self) -> Any:
         return reversed(list(self))
+
+    def __repr__(self) -> str:
+        return repr(plain(self._mapping).items())  # type: ignore[attr-defined]
 
 
 class _DictView(_MappingView, dict[Any, Any]):
@@ -127,6 +143,19 @@ def fill(view: Any, items: Iterable[Any]) -> None:
         view._kind.clear(view)
         for key, item in zip(list(view._original), items, strict=False):
             view._kind.__setitem__(view, key, item)
+    view._filled = _stored(view)
+
+
+def was_bypassed(view: Any) -> bool:
+    """Whether C code has written to the view's own storage, and so not to the original."""
+    if view._kind is not list and "__builtins__" not in view._original:
+        dict.pop(view, "__builtins__", None)  # `eval` leaves this in the globals that it is given.
+    now = _stored(view)
+    return len(now) != len(view._filled) or not all(map(is_, now, view._filled))
+
+
+def _stored(view: Any) -> list[Any]:
+    return list.copy(view) if view._kind is list else [*dict.keys(view), *dict.values(view)]
 
 
 def plain(view: Any) -> Any:
@@ -135,6 +164,15 @@ def plain(view: Any) -> Any:
     if view._kind is list:
         return list(map(view._show, now))
     return view._kind(zip(now, map(view._show, now.values()), strict=True))
+
+
+def _without_views(value: Any) -> Any:
+    if type(value) is _ListView:
+        return list(map(_without_views, value))
+    if type(value) is list or type(value) is tuple:
+        items = type(value)(map(_without_views, value))
+        return value if all(map(is_, items, value)) else items
+    return value
 
 
 def _not_replayed(why: str) -> None:

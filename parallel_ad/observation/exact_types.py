@@ -1,38 +1,67 @@
-"""Whether a function may ask for an exact type, which is all that tells a view from a container.
+"""Whether a function could tell a view from its container.
 
-No hook sees a call of `type`, and the answer is needed before the first call. So this reads the
-code that the function can reach by name.
+`type` can, and so can C code that goes straight to the storage, as `heapq` and `list.append(x, y)`
+do. The answer is needed before the first call, so this reads the code that the function can reach
+by name.
 """
 
 import dis
 import gc
-from collections import Counter, deque
+import heapq
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from parallel_ad.observation.classes import home_of
-from parallel_ad.observation.code import with_inner
+from parallel_ad.observation.code import ATTRIBUTE_LOADS, ops_of, with_inner
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 
 _MOST_OBJECTS = 2000
+_OF_HEAPS = frozenset(name for name in heapq.__all__ if name.startswith("heap"))
+_VIEWED = {kind.__name__: kind for kind in (list, dict, OrderedDict)}
 
 
-def asks_for_exact_types(function: object) -> bool:
+def way_past_views(function: object) -> str | None:
+    """The name of something that it uses and that could tell, if there is any."""
     waiting, seen = deque[Any]([function]), dict[int, object]()
     while waiting and len(seen) < _MOST_OBJECTS:
         if id(thing := waiting.popleft()) in seen:
             continue
         seen[id(thing)] = thing
+        if type(thing) is BuiltinFunctionType and thing.__name__ in _OF_HEAPS:
+            return thing.__name__
         if type(thing) is FunctionType and not is_trusted_code(thing.__code__, thing.__globals__):
             codes = with_inner(thing.__code__)
             if any(map(_keeps_a_type, codes)):
-                return True
+                return "type"
             names = {name for code in codes for name in code.co_names}
+            for name in filter(None, [*sorted(names & _OF_HEAPS), *map(_unbound_method, codes)]):
+                return name
             waiting += filter(callable, _named(names, thing.__globals__))
         waiting += filter(callable, _parts(thing))
-    return False
+    return None
+
+
+def _unbound_method(code: CodeType) -> str | None:
+    """A subclass's `dict.get(self, key)` is left out, since `self` is no view."""
+    ops = [] if _VIEWED.keys().isdisjoint(code.co_names) else list(ops_of(code))
+    for owner, method, first in zip(ops, ops[1:], ops[2:], strict=False):
+        kind = _VIEWED.get(str(owner.argument)) if owner.name == "LOAD_GLOBAL" else None
+        if kind and method.name in ATTRIBUTE_LOADS and first.argument != "self":
+            found = getattr(kind, str(method.argument), None)
+            if type(found) in (MethodDescriptorType, WrapperDescriptorType):
+                return f"{owner.argument}.{method.argument}"
+    return None
 
 
 def _keeps_a_type(code: CodeType) -> bool:

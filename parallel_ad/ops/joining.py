@@ -135,7 +135,7 @@ def block(arrays: Any) -> Value:
 
     def join(nested: Any) -> tuple[Value, int]:
         """The joined blocks, and how deep their lists nest."""
-        if type(nested) is not list:
+        if not isinstance(nested, list):
             value = as_value(nested)
             return value[(None,) * (ndim - value.ndim)], 0
         parts, depths = zip(*map(join, nested), strict=True)

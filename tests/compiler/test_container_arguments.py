@@ -1,11 +1,13 @@
 """A dict or a list that holds arrays is the caller's own under `jit`, for reads and for writes."""
 
 import copy
+import heapq
 import json
 import pickle
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,12 +52,14 @@ LISTS = """x.append(x[0] * 2); x.extend([x[1], 3]); x.insert(0, -x[1]); x.pop(0)
 x.remove(x[0]); x.clear(); x.sort(key=lambda a: -a[0]); x.__iadd__(x[:1]); x.__imul__(2)
 x.__setitem__(slice(1), [x[1] + 1]); x.__delitem__(-1); x + x; [0] + x; x * 2; x[::-1]; x.copy()
 x.index(x[0]); x[0] in x; x == x; list(reversed(x)); np.stack(x); np.array(x); sum(x); type(x)(x)
-copy.deepcopy(x); pickle.loads(pickle.dumps(x)); repr(x); np.ones((2, 2)) @ x; x[0] + x"""
+copy.deepcopy(x); pickle.loads(pickle.dumps(x)); repr(x); np.ones((2, 2)) @ x; x[0] + x
+np.block(x); np.block([x, x]); np.block([[x[1], x[0]], x]); np.sum(a=x); np.concatenate([x, x])
+list.append(x, 1); list.reverse(x)"""
 DICTS = """x.update(c=x["a"] * 2); x.update([("a", 1)]); x.pop("a"); x.popitem(); x.clear()
 x.setdefault("c", x["b"] + 1); x.setdefault("a"); x.__ior__({"c": x["a"]}); x.__delitem__("a")
 x | {"c": 1}; {"c": 1} | x; {**x}; dict(x); x.copy(); x.get("a"); x.get("c", 5); "a" in x; x == x
 list(reversed(x.items())); list(x.values()); x.keys() & {"a"}; type(x)(x); copy.copy(x); repr(x)
-pickle.loads(pickle.dumps(x)); json.dumps(x, default=len)"""
+pickle.loads(pickle.dumps(x)); json.dumps(x, default=len); repr(x.values()); repr(x.items())"""
 
 
 @pytest.mark.parametrize(
@@ -149,3 +153,42 @@ def test_a_type_that_is_only_called_or_named_keeps_no_call_from_being_replayed()
         return type(tree)(2 * x for x in tree)
 
     assert_equal(replayed(pad.jit(doubled), [np.ones(2)]), [np.full(2, 2.0)])
+
+
+def test_a_list_of_rows_of_blocks_is_joined_as_one():
+    compiled = pad.jit(lambda rows: np.block(rows))
+    rows = [[np.eye(2), np.ones((2, 1))], [np.zeros((1, 2)), np.ones((1, 1))]]
+    assert_equal(replayed(compiled, rows), np.block(rows))
+
+
+@pytest.mark.parametrize("push", [lambda *args: heapq.heappush(*args), heapq.heappush])
+def test_a_heap_is_the_callers_own(push):
+    compiled = pad.jit(lambda heap, k: push(heap, (-k, heap[0][1] * 2)))
+    heap = [(0, np.ones(2))]
+    for k in range(1, 5):
+        compiled(heap, k)
+    assert len(heap) == 5
+    assert_equal(heap[0], (-4, np.full(2, 16.0)))
+
+
+def test_a_write_that_would_be_lost_raises():
+    tools = SimpleNamespace(all=[list.append])
+    compiled = pad.jit(lambda given, tools: tools.all[0](given, 1))
+    with pytest.raises(pad.TraceError, match="C code wrote to a list"):
+        compiled([np.ones(2)], tools)
+
+
+def test_a_dict_of_arrays_serves_as_the_globals_of_a_formula():
+    compiled = pad.jit(lambda names: eval("2 * a", names))
+    for kind in dict, OrderedDict:
+        assert_equal(compiled(kind(a=np.ones(2))), [2, 2])
+
+
+class Settings(dict):
+    def __getattr__(self, name):
+        return dict.__getitem__(self, name)
+
+
+def test_a_subclass_that_calls_its_base_keeps_no_call_from_being_replayed():
+    settings = Settings(rate=2.0)
+    assert_equal(replayed(pad.jit(lambda x: x[0] * settings.rate), [np.ones(2)]), [2, 2])

@@ -9,7 +9,8 @@ import numpy as np
 from parallel_ad.arrays import Value
 from parallel_ad.compiler.containers import items_of, like, replaced
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.graph.container_views import VIEWS, fill, view_of
+from parallel_ad.errors import TraceError
+from parallel_ad.graph.container_views import VIEWS, fill, view_of, was_bypassed
 from parallel_ad.graph.tensor import settled
 
 
@@ -49,8 +50,10 @@ class Arguments:
                 shown = original
             elif isinstance(original, tuple):
                 shown = like(original, items)
-            elif self._call.recordings.asks_for_exact_types:
-                self._call.note_obstacle("uses `type`, and so gets its dicts and lists as they are")
+            elif name := self._call.recordings.way_past_views:
+                self._call.note_obstacle(
+                    f"uses `{name}`, and so gets its dicts and lists as they are"
+                )
                 shown = original
             else:
                 shown = view_of(original, items, self._shown)
@@ -59,8 +62,17 @@ class Arguments:
 
     def release(self) -> None:
         """Then only the stand-ins that the function has kept are alive."""
+        bypassed = None
         if self._met:
             for view in [x for x in self._shown.values() if type(x) in VIEWS]:
+                if was_bypassed(view):
+                    bypassed = view.__class__.__name__
                 fill(view, items_of(view._original))
         self._shown.clear()
         self.args, self.kwargs = [], {}
+        if bypassed:
+            raise TraceError(
+                f"C code wrote to a {bypassed} among the arguments of a compiled function without "
+                f"calling its methods, so the caller's {bypassed} has not changed. Pass it as an "
+                "attribute of an object, or close over it."
+            )

@@ -10,7 +10,7 @@ from typing import Any
 
 from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.plans import CompiledGraph, saves_little
-from parallel_ad.observation.exact_types import asks_for_exact_types
+from parallel_ad.observation.exact_types import way_past_views
 
 #: This many calls in quick succession may each take a new path, or bring new shapes.
 PATIENCE = 8
@@ -53,8 +53,8 @@ class Recordings:
         self._missed = self._misses = self._hits = self._steps = 0
 
     @cached_property
-    def asks_for_exact_types(self) -> bool:
-        return asks_for_exact_types(self._function)
+    def way_past_views(self) -> str | None:
+        return way_past_views(self._function)
 
     def may_record(self) -> bool:
         """For a call with known shapes that has left the known paths."""
