@@ -99,6 +99,7 @@ def visit_nodes(
         kinds = set(map(type, operations.values()))
         operations |= with_reach(traversal.roots, operations, kinds)
         if mode.tracer is not None:
+            mode.tracer.note_pass(traversal.children)
             users = [node for node, operation in operations.items() if not operation._builtin]
             operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
         if traversal.repays_threads and crew.workers > 1 and not traced:

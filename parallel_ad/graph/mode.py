@@ -1,6 +1,6 @@
 """What the calling context wants of each operation: recording, tracing, watching, pinning."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
@@ -54,6 +54,9 @@ class Tracer(Protocol):
 
     def value_of(self, tensor: Any, how: str) -> Array:
         """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
+
+    def note_pass(self, nodes: Iterable[Any]) -> None:
+        """A backward pass is about to call the rules of these nodes."""
 
     def rule_of(self, node: Any, operation: Any) -> Any:
         """What to call for the rule of a user's Operation that ran before the recording."""

@@ -141,7 +141,7 @@ class _Body(Recorder):
         results = [self.adopt(alias(leaf)) for leaf in leaves]
         outputs = list(map(self.var_of, results))
         # Where the body's own `grad` has been, values are unused as a rule, and rules raise too.
-        risky = [x for x in self._risky if x._node is None or x._node.operation is not None]
+        risky = [x for x in self._risky if x._node not in self.visited]
         if not (unused := unused_among(risky, self.steps, outputs)):
             return outputs
         if not results:

@@ -4,7 +4,7 @@ The Graph lets a gradient through exactly where the function did, so replaying i
 differentiates it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -37,6 +37,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        #: The nodes that its backward passes have been through.
+        self.visited: set[Node | None] = set()
         # Each Var of ours: itself if no gradient can reach it, else its Detach, once that is made.
         self._detached: dict[Var, Var | None] = {}
 
@@ -109,6 +111,9 @@ class Recorder:
 
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor | None:
         return None
+
+    def note_pass(self, nodes: Iterable[Node]) -> None:
+        self.visited.update(nodes)
 
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)

@@ -3,6 +3,7 @@
 A profiler that was there before goes on getting its events, and tracers are not involved.
 """
 
+import _thread
 import sys
 import threading
 import time
@@ -101,7 +102,8 @@ def unobserved(work: Callable[[], T]) -> T:
 
 def watched(work: Callable[[], T], watcher: Watcher, *, minds_threads: bool = False) -> T:
     """Run `work`, and show its calls to `watcher`, after those who were watching already."""
-    pause = _HANDOVER if minds_threads and threading.active_count() > 1 else -1
+    # `threading.active_count` takes a lock, which Ctrl-C could leave held.
+    pause = _HANDOVER if minds_threads and _thread._count() else -1
     hook = _state.hook or _make_hook(IGNORED, pause)
     others = hook.watchers
     try:

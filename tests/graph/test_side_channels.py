@@ -51,7 +51,7 @@ def in_a_global():
 
 
 def in_a_workspace():
-    workspace = np.empty(2)
+    workspace = np.zeros(2)
     return square(lambda _, x: np.copyto(workspace, x), lambda _: workspace)
 
 

@@ -1,6 +1,6 @@
 """The tracer of a compiled function. Its Python really runs, and its operations are put off."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar
@@ -198,6 +198,9 @@ class Following(Call):
         if self.journal is not None:
             self.journal.lookup(table, padding, cell, values)
         return pending(Pending, values, taken._node)
+
+    def note_pass(self, nodes: Iterable[Node]) -> None:
+        """Nothing depends on it here."""
 
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)
