@@ -276,9 +276,13 @@ def record(
     captured = [getattr(value, "array", value) for value in recorder.captured.values()]
     graph = Graph([*recorder.captured, *arguments, *recorder.drawn], recorder.steps, outputs)
     if captured and current_mode().recording:
-        # What it reads only under `no_grad` must not put its results into the graph.
-        read = [x for step in graph.steps if step.kind is not Detach for x in step.inputs]
-        live = {*read, *outputs}
+        # What it reads only under `no_grad`, or for nothing, must not put results into the graph.
+        # A later Detach does not count, since `odeint` looks through those for its switches.
+        needed, live = set[object](outputs), set[object](outputs)
+        for step in reversed(graph.steps):
+            if not needed.isdisjoint(step.outputs):
+                needed.update(step.inputs)
+                live.update(() if step.kind is Detach else step.inputs)
         captured = [
             _without_graph(x) if var not in live and getattr(x, "_node", None) else x
             for var, x in zip(recorder.captured, captured, strict=True)

@@ -498,3 +498,14 @@ def test_a_body_that_meets_parameters_only_under_no_grad_gives_an_array(construc
     found = pad.jit(lambda x: CONSTRUCTS[construct](pad, body, x))(X)
     assert type(found) is np.ndarray
     assert_same(found, CONSTRUCTS[construct](plain, body, X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pad.jit])
+def test_what_a_slope_computes_with_but_does_not_depend_on_gets_no_gradient(wrap):
+    w, v = pad.Parameter(np.ones(())), pad.Parameter(np.ones(()))
+
+    def slope(y, t):
+        return {"unused": 2 * w, "rate": 2 * v}["rate"]
+
+    wrap(lambda: pad.integrate.odeint(slope, 0.0, [0, 1]).sum().backward())()
+    assert w.grad is None and v.grad > 0
