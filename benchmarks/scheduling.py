@@ -7,7 +7,7 @@ import numpy as np
 
 import parallel_ad as pad
 from parallel_ad.native import extension
-from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.engine import current_scheduler
 
 TASKS, LAYER = 16_384, 64
 SHAPES = {
@@ -36,7 +36,7 @@ def main():
             with pad.Engine(workers):
                 marks = [time.perf_counter_ns()]
                 for _ in range(101):
-                    plan.run((), current_crew().team, TASKS, 10.0 * TASKS)
+                    plan.run((), current_scheduler(), TASKS, 10.0 * TASKS)
                     marks.append(time.perf_counter_ns())
             print(f"{name}, {workers} workers: {np.median(np.diff(marks)) / TASKS:.0f}")
 

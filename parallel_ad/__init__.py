@@ -2,23 +2,27 @@
 
 from typing import TYPE_CHECKING
 
+from parallel_ad.core.dispatch import implements as _implements
+from parallel_ad.core.mode import no_grad
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.sparse_gradient import SparseGradient
+from parallel_ad.core.tensor import Parameter, Tensor
 from parallel_ad.engine.anomaly import detect_anomaly
 from parallel_ad.engine.backward import backward
 from parallel_ad.errors import AnomalyError, GraphError, GraphFreedError, TraceError
-from parallel_ad.graph.effects import snapshot
-from parallel_ad.graph.mode import no_grad
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.randomness import seed
-from parallel_ad.graph.sparse_gradient import SparseGradient
-from parallel_ad.graph.tensor import Parameter, Tensor
 from parallel_ad.ops.creation import array, from_dlpack
-from parallel_ad.runtime.pool import Engine, get_workers, set_workers
-from parallel_ad.threads.blas import threaded_blas
-from parallel_ad.threads.imports import import_module as _import_module
+from parallel_ad.runtime.blas import threaded_blas
+from parallel_ad.runtime.engine import Engine, get_workers, set_workers
+from parallel_ad.runtime.imports import import_module as _import_module
+from parallel_ad.state.effects import snapshot
+from parallel_ad.state.randomness import seed
 from parallel_ad.transforms.forward import jvp
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
 
 __version__ = "0.1.0"
+
+# The namespace lists the whole library, so Tensors get it from here and do not import it.
+_implements("__array_namespace__")(lambda: _import_module(f"{__name__}.array_api"))
 
 __all__ = [
     "AnomalyError",

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import Tensor, constant
+from parallel_ad.core.tensor import Tensor, Value, constant
 from parallel_ad.ops.creation import array, from_dlpack  # noqa: F401
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.special_ufuncs import registered_special
@@ -88,7 +87,7 @@ def argsort(x: Value, /, *, axis: int = -1, descending: bool = False, stable: bo
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=stable), axis)
 
 
-def clip(x: Value, /, min: Value = None, max: Value = None) -> Value:
+def clip(x: Value, /, min: Value | None = None, max: Value | None = None) -> Value:
     return np.clip(x, min, max).astype(x.dtype, copy=False)
 
 

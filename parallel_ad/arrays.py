@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
-# An ndarray, a scalar or a Tensor. NumPy's stubs cannot say that its functions return Tensors.
-Value: TypeAlias = Any
 
 
 def read_only(array: Array) -> Array:
@@ -24,11 +22,6 @@ def packed(array: Array) -> Array:
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
-
-
-def conjugated(gradient: Value) -> Value:
-    """Rules are written as for reals, which is right for the conjugates of the gradients."""
-    return gradient.conjugate() if gradient.dtype.kind == "c" else gradient
 
 
 def unmasked(value: Any, user: str) -> Any:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import name_of
-from parallel_ad.graph.tensor import Tensor
-from parallel_ad.graph.trees import flatten
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import name_of
+from parallel_ad.core.tensor import Tensor
+from parallel_ad.trees import flatten
 
 #: Past this, `dot` takes many minutes. Source can be written at any size.
 MAX_RENDERED_NODES = 5000

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.arrays import Array, DType
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import check_square, lapack_dtype
 from parallel_ad.ops.patterns import Pattern, pattern_of

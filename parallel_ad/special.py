@@ -8,7 +8,8 @@ import operator
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import as_inexact, as_real
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
@@ -23,7 +24,7 @@ __all__ = ["logsumexp", "multigammaln", "polygamma"]
 def logsumexp(
     a: Value,
     axis: int | tuple[int, ...] | None = None,
-    b: Value = None,
+    b: Value | None = None,
     keepdims: bool = False,
     return_sign: bool = False,
 ) -> Value:

@@ -26,7 +26,7 @@ def compile_one(source: Path, flags: Sequence[str]) -> None:
 
 def link(package: Path, flags: Sequence[str]) -> None:
     library = package / "native" / f"_extension{sysconfig.get_config_var('EXT_SUFFIX')}"
-    objects = package.glob("native/*.o")
+    objects = package.glob("native/**/*.o")
     subprocess.run([*_GCC, *flags, "-shared", *objects, "-o", library], check=True)
 
 
@@ -38,9 +38,9 @@ def instruction_sets() -> list[str]:
 
 def build(package: Path, flags: Sequence[str], every_instruction_set: bool = False) -> None:
     """Kernels that will not run are compiled without the flags, which is quicker."""
-    run = [f"simd_{name}" for name in instruction_sets()[: None if every_instruction_set else 1]]
-    sources = list(package.glob("native/*.c"))
-    own_flags = [flags if x.stem in run or "simd_" not in x.stem else [] for x in sources]
+    run = instruction_sets()[: None if every_instruction_set else 1]
+    sources = list(package.glob("native/**/*.c"))
+    own_flags = [flags if x.stem in run or x.parent.name != "simd" else [] for x in sources]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(compile_one, sources, own_flags))
     link(package, flags)

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.native import extension
-from parallel_ad.runtime import crew
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime import engine as engine_module
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import Case, check_bits
 from parallel_ad.testing.scenarios import SCENARIOS
@@ -97,9 +97,9 @@ def nest_jobs():
 
 
 def main():
-    assert extension, "The C extension did not load."
+    assert IS_BUILT, "The C extension did not load."
     # So that a small machine runs as many threads at once as the engines ask for.
-    crew.available_cores = lambda: 8
+    engine_module.available_cores = lambda: 8
     for workload in train_from_threads, nest_jobs:
         print(workload.__name__, flush=True)
         workload()

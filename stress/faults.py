@@ -16,11 +16,11 @@ import warnings
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.native import extension
-from parallel_ad.runtime.pool import current_crew
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime import blas, sync
+from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.random_graphs import Blend
-from parallel_ad.threads import blas, sync
 
 WORKERS = 3
 
@@ -52,7 +52,7 @@ def check_usable(parameters, step):
 
 def assert_permits_come_back():
     deadline = time.monotonic() + 20  # A helper gives its own back a moment after its last task.
-    while extension and current_crew().team.counts()["permits"]:
+    while IS_BUILT and current_scheduler().counts()["permits"]:
         assert time.monotonic() < deadline
         time.sleep(0)
 

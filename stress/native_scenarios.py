@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import check_bits
 
@@ -38,7 +38,7 @@ def queued_callers():
     def work():
         return None  # A line at which the holder can be preempted.
 
-    return lambda: concurrently(*[partial(current_crew().run, work)] * 3)
+    return lambda: concurrently(*[partial(current_scheduler().with_permit, work)] * 3)
 
 
 def reads_during_a_step():

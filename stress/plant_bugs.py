@@ -30,21 +30,21 @@ class Bug(NamedTuple):
 
 BUGS = {
     "a lost wake-up of a job's leader": Bug(
-        "native/team.c",
+        "native/scheduler/scheduler.c",
         "if (job->unfinished && !(entry = steal(worker, job)))\n",
         "if (true)\n",
         "shared_plan",
         "Deadlock",
     ),
     "a lost wake-up in the queue for permits": Bug(
-        "native/permits.c",
+        "native/scheduler/permits.c",
         "counted = waiter->granted || (first && count_down(shared));",
         "counted = waiter->granted || (first && waiter->alerted && count_down(shared));",
         "queued_callers",
         "Deadlock",
     ),
     "an early release of a task": Bug(
-        "native/team.c",
+        "native/scheduler/scheduler.c",
         "if (successor->waiting != 1 && --successor->waiting) continue;",
         "if (--successor->waiting != (job->edges->predecessors[number_of(successor)] > 1))"
         " continue;",
@@ -52,21 +52,21 @@ BUGS = {
         "A plan differs",
     ),
     "a plan's buffer reused too soon": Bug(
-        "compiler/buffers/arena.py",
+        "backends/cpu/tasks/arena.py",
         "return gap.users & finished >> first - gap.last == gap.users",
         "return gap.last < first",
         "shared_plan",
         "A plan differs",
     ),
     "a gradient reused too soon": Bug(
-        "native/updates.c",
+        "native/python/updates.c",
         "is_unshared(grad, grad_references)",
         "true",
         "held_gradient",
         "A held gradient was overwritten",
     ),
     "a torn read of Parameters": Bug(
-        "native/replay.c",
+        "native/python/replay.c",
         "return end_reading(token);",
         "return true;",
         "reads_during_a_step",

@@ -34,7 +34,7 @@ NATIVE_TESTS = [
     "embeddings/test_in_place.py",
     "engine/test_backward.py",
     "engine/test_thread_settings.py",
-    "graph/test_overwritten.py",
+    "core/test_overwritten.py",
     "scientific/test_lapack.py",
     "scientific/test_sparse.py",
 ]

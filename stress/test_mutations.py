@@ -9,17 +9,17 @@ import pytest
 
 from parallel_ad.engine import commit
 from parallel_ad.engine.visitor import ParallelVisitor
-from parallel_ad.graph.row_store import Block, RowStore
 from parallel_ad.optim import optimizer
+from parallel_ad.runtime import sync
+from parallel_ad.state.row_store import Block, RowStore
 from parallel_ad.testing import ScheduleFailure, explore, replay
 from parallel_ad.testing.cases import Case
 from parallel_ad.testing.scenarios import nothing_lost, same_bits, whole_steps
 from parallel_ad.testing.table_scenarios import held_rows, whole_rows
-from parallel_ad.threads import sync
 
 
 def without_parameter_lock(patch):
-    patch.setattr(commit, "extension", None)  # C's few switch points take far longer to hit.
+    patch.setattr(commit, "IS_BUILT", False)  # C's few switch points take far longer to hit.
     patch.setattr(commit, "with_leaves_locked", lambda leaves, work: work())
 
 

@@ -3,7 +3,7 @@ import signal
 import pytest
 from fuzz.verifying import verify_every_pass
 
-from parallel_ad.compiler.codegen import fusion
+from parallel_ad.backends.cpu.codegen import fusion
 
 
 def pytest_addoption(parser):

@@ -5,7 +5,7 @@ import numpy as np
 from parallel_ad import nn
 from parallel_ad.architecture.operations import side_by_side
 from parallel_ad.architecture.registry import Settings, for_each_item, replaceable
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.matmul import matmul
 
 _CONVOLUTION = "(c,m,n),(f,c,p,q),(f,1)->(f,m+2*{padding}-p+1,n+2*{padding}-q+1)"

@@ -10,8 +10,8 @@ from parallel_ad.architecture.operations import in_one_batch
 from parallel_ad.architecture.plan import Earlier, Instruction, Plan, Read, Repeat, Site, Tap
 from parallel_ad.architecture.registry import Settings
 from parallel_ad.architecture.wiring import Constant
-from parallel_ad.arrays import DType, Shape, Value
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import DType, Shape
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.transforms.scan import scan
 
 #: Values by the number of their instruction.

@@ -15,8 +15,8 @@ from parallel_ad.architecture.plan import Plan
 from parallel_ad.architecture.template import Template
 from parallel_ad.architecture.unrolling import Unroller
 from parallel_ad.architecture.wiring import Weight, Wiring
-from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.nn import Module
 
 _PLANS_KEPT = 8

@@ -18,11 +18,11 @@ from parallel_ad.architecture.registry import (
     replaceable,
 )
 from parallel_ad.architecture.signatures import require_corner
-from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.graph.randomness import next_key
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import matmul
+from parallel_ad.state.randomness import next_key
 
 _PAIR = "(m,n),(m,n)->(m,n)"
 _WITH_SCALAR = "(m,n),()->(m,n)"

@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_ad.architecture.faults import Fault, suggestion
 from parallel_ad.architecture.signatures import Signature
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 FIRST_VERSION, LATER_VERSION = "1.0.8", "1.2.23"

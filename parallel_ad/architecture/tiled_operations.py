@@ -15,7 +15,8 @@ from parallel_ad.architecture.vector_operations import (
     weighted_sums,
     weights_for_upper_rows,
 )
-from parallel_ad.arrays import Array, DType, Shape, Value
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.matmul import matmul
 
 _GRID = 8

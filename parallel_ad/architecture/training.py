@@ -12,9 +12,10 @@ from parallel_ad.architecture.data_files import Reading
 from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.loading import Examination
 from parallel_ad.architecture.samples import Samples, Task
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.jit import jit
-from parallel_ad.graph.mode import no_grad
+from parallel_ad.core.mode import no_grad
+from parallel_ad.core.tensor import Value
 from parallel_ad.storage import load_checkpoint, save_checkpoint
 
 # Raise it when a field changes its meaning, and go on reading the versions before.

@@ -13,8 +13,8 @@ from parallel_ad.architecture.operations import (
 )
 from parallel_ad.architecture.registry import builtin, replaceable
 from parallel_ad.architecture.signatures import require_corner
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matmul import matmul
 

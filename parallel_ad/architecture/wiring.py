@@ -18,7 +18,7 @@ from parallel_ad.architecture.registry import (
 )
 from parallel_ad.architecture.template import NESTED, STAGES, Template, bare
 from parallel_ad.arrays import Array, DType, Shape
-from parallel_ad.graph.randomness import default_generator
+from parallel_ad.state.randomness import default_generator
 
 MAX_SIZE = 2**31 - 1
 AXES = ("step", "layer", "nested")

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from parallel_ad.runtime.pool import MAX_WORKERS
+from parallel_ad.runtime.cores import available_cores
+from parallel_ad.runtime.engine import MAX_WORKERS
 from parallel_ad.scaling import display, steps
 from parallel_ad.scaling.callers import MAX_CALLERS, CallerCurve, measure_callers
 from parallel_ad.scaling.measure import Curve, machine, measure
 from parallel_ad.scaling.workloads import WORKLOADS
-from parallel_ad.threads.cores import available_cores
 
 FORMAT_VERSION = 1
 

@@ -12,8 +12,8 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from parallel_ad.native import extension
-from parallel_ad.runtime.scheduler import gil_enabled
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime.tasks import gil_enabled
 from parallel_ad.testing.rounds import Round
 from parallel_ad.testing.scenarios import SCENARIOS
 
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     tally = _Tally(arguments)
     print(
         f"Python {platform.python_version()}, GIL {'enabled' if gil_enabled() else 'disabled'}, "
-        f"native runner {'in use' if extension else 'not in use'}, seed {arguments.seed}",
+        f"native runner {'in use' if IS_BUILT else 'not in use'}, seed {arguments.seed}",
         flush=True,
     )
     tqdm.monitor_interval = 0  # Its thread would show among the scenario's in a report.

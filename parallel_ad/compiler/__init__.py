@@ -1,1 +1,1 @@
-"""`jit`: trace a function into a flat program, optimise it, schedule it, and replay it."""
+"""`jit`: records Graphs, guards them and optimises them. A back end runs them."""

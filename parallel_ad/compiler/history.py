@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
 
 _MOST_REASONS = 16
 

@@ -7,24 +7,24 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_ad.compiler.following.follower import Following
+from parallel_ad.compiler.following.journal import Journal
 from parallel_ad.compiler.following.recordings import Recordings
 from parallel_ad.compiler.following.results import eager_results
 from parallel_ad.compiler.following.running import follow
 from parallel_ad.compiler.history import History
 from parallel_ad.compiler.listing import list_graphs, list_plans
 from parallel_ad.compiler.replaying.formulas import Abandoned
-from parallel_ad.compiler.replaying.journal import Journal
 from parallel_ad.compiler.replaying.rehearsals import rehearse
 from parallel_ad.compiler.replaying.replays import Candidate, Replays
+from parallel_ad.compiler.replaying.signatures import Signature, signature_of
 from parallel_ad.compiler.replaying.variants import Variant
-from parallel_ad.compiler.signatures import Signature, signature_of
-from parallel_ad.graph.mode import Mode, current_mode
-from parallel_ad.graph.randomness import in_key_stream
+from parallel_ad.core.mode import Mode, current_mode
 from parallel_ad.native import extension
 from parallel_ad.observation import Observation
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.signals import raise_if_signalled
+from parallel_ad.state.randomness import in_key_stream
 
-_take_shortcut = extension.take_shortcut if extension else lambda *_: NotImplemented
+_take_shortcut = extension.take_shortcut
 # Following costs about this much for each value of a call, and to copy a byte of its constants.
 _NS_PER_VALUE, _NS_PER_BYTE, _NS_PER_CALL = 3000.0, 0.2, 30_000.0
 

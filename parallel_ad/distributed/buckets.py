@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from parallel_ad.arrays import Array, DType
-from parallel_ad.graph.node import Leaf
+from parallel_ad.core.node import Leaf
 
 BUCKET_BYTES = 4 << 20
 

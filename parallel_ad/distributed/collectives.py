@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.node import Leaf, with_leaves_locked
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.distributed.agreement import drifted, first_difference
 from parallel_ad.distributed.buckets import wire_dtype
 from parallel_ad.distributed.exchange import Exchange
 from parallel_ad.distributed.world import World, current_world
-from parallel_ad.graph.effects import effect, read, read_together
-from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Tensor
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed, number
+from parallel_ad.runtime import sync
+from parallel_ad.state.effects import effect, read, read_together
 from parallel_ad.storage.files import to_json
 from parallel_ad.storage.run import Generators, Model, Optimizers, Run, Schedules
-from parallel_ad.threads import sync
 
 
 def barrier() -> None:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from parallel_ad.threads.cores import available_cores
+from parallel_ad.runtime.cores import available_cores
 
 Allowance = tuple[set[int], int]  # The cores that a rank may run on, and how many at once.
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.core.node import Leaf
+from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, added, of_parts
 from parallel_ad.distributed.buckets import Bucket, grouped
 from parallel_ad.distributed.world import World
-from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, added, of_parts
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
 
 
 def planned_groups(leaves: Sequence[Leaf]) -> list[list[Leaf]]:

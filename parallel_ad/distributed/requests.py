@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
 
 T = TypeVar("T")
 # MPI moves data only while it is being called.

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Value
 from parallel_ad.distributed.buckets import wire_dtype
 from parallel_ad.distributed.world import current_world
 from parallel_ad.errors import GraphError
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.operation import Builtin
 
 
 class SumOverRanks(Builtin):

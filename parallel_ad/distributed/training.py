@@ -6,7 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value, conjugated
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.sparse_gradient import Gradient
+from parallel_ad.core.tensor import Tensor, Value, conjugated
 from parallel_ad.distributed.agreement import drifted, first_difference
 from parallel_ad.distributed.collectives import (
     broadcast,
@@ -20,17 +24,13 @@ from parallel_ad.distributed.exchange import Exchange, planned_groups
 from parallel_ad.distributed.sums import add_others
 from parallel_ad.distributed.world import World, current_world
 from parallel_ad.engine.backward import deliver
-from parallel_ad.graph.effects import effect, read_together
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.sparse_gradient import Gradient
-from parallel_ad.graph.tensor import Tensor
-from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed
 from parallel_ad.sharding.batches import batch_in, runs_of
 from parallel_ad.sharding.data_parallel import Sharding, as_one_call, compiled_like
 from parallel_ad.sharding.data_parallel import data_parallel as over_threads
+from parallel_ad.state.effects import effect, read_together
+from parallel_ad.trees import Tree
 
 
 def data_parallel(

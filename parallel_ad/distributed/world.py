@@ -23,8 +23,8 @@ from parallel_ad.arrays import Array
 from parallel_ad.distributed.cores import allowance, deal
 from parallel_ad.distributed.launchers import is_from_mpi_launcher, least_size
 from parallel_ad.distributed.requests import Requests
-from parallel_ad.runtime.pool import set_workers
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.runtime.engine import set_workers
 
 _ACTIVITIES = (
     "exit",

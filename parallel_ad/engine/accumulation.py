@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.node import Node
+from parallel_ad.core.sparse_gradient import SparseGradient
+from parallel_ad.core.tensor import Value
 from parallel_ad.engine.rules import fitted
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.sparse_gradient import SparseGradient
 from parallel_ad.kernels.kernel import on_workers
 
 # Below this many elements, a new array is cheaper than keeping track of who owns one.
@@ -26,7 +26,7 @@ class Sum:
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.dense: Value = None
+        self.dense: Value | None = None
         self.owned = False
         self.deferred: dict[type[Deferred], list[Deferred]] = defaultdict(list)
         self.held = 0

@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.mode import Watcher, changed_mode, current_mode
+from parallel_ad.core.operation import name_of
+from parallel_ad.core.sparse_gradient import stored_values
+from parallel_ad.core.tensor import Tensor, Value, unwrap
 from parallel_ad.errors import AnomalyError
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.mode import Watcher, changed_mode, current_mode
-from parallel_ad.graph.operation import name_of
-from parallel_ad.graph.sparse_gradient import stored_values
-from parallel_ad.graph.tensor import Tensor, unwrap
 
 T = TypeVar("T")
 _LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")

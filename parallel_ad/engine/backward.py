@@ -8,7 +8,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_ad.arrays import Value, conjugated, read_only, unmasked
+from parallel_ad.arrays import read_only, unmasked
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.pending import realised
+from parallel_ad.core.sparse_gradient import SparseGradient, of_parts
+from parallel_ad.core.tensor import Tensor, Value, conjugated, escaped_trace, resolved
 from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
 from parallel_ad.engine.reach import with_reach
@@ -16,16 +22,10 @@ from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.engine.visitor import ParallelVisitor, Tap, visit_serially
 from parallel_ad.errors import GraphError
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.pending import realised
-from parallel_ad.graph.pieces import whole
-from parallel_ad.graph.sparse_gradient import SparseGradient, of_parts
-from parallel_ad.graph.tensor import Tensor, escaped_trace, resolved
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
+from parallel_ad.runtime.engine import current_engine, current_scheduler
+from parallel_ad.stand_ins.pieces import whole
 
 #: Takes the gradients of a pass, by leaf. None says that a leaf has none.
 Receiver = Callable[[dict[Leaf, Any]], object]
@@ -88,7 +88,7 @@ def visit_nodes(
     tap: Tap | None = None,
 ) -> dict[Node, Value]:
     """`run_pass`, with every rule called, on the operations that `claimed` gives."""
-    crew, mode = current_crew(), current_mode()
+    engine, mode = current_engine(), current_mode()
     traced = mode.tracer is not None
 
     def visit() -> dict[Node, Value]:
@@ -102,7 +102,7 @@ def visit_nodes(
             mode.tracer.note_pass(traversal.children)
             users = [node for node, operation in operations.items() if not operation._builtin]
             operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
-        if traversal.repays_threads and crew.workers > 1 and not traced:
+        if traversal.repays_threads and engine.workers > 1 and not traced:
             walk = partial(ParallelVisitor(traversal, operations, tap).run, start)
         else:
             walk = partial(visit_serially, traversal, operations, start, tap)
@@ -116,7 +116,7 @@ def visit_nodes(
         # Rules that see Tensors would be cut into shards, and exchange them in any order.
         partition = None if differentiable else mode.partition
         with changed_mode(recording=differentiable, partition=partition), recycling():
-            return crew.run(visit)
+            return engine._scheduler.with_permit(visit)
 
     # In a copy, since Ctrl-C can skip an `__exit__` and would leave the caller under no_grad.
     return copy_context().run(run)
@@ -162,7 +162,7 @@ def backward(outputs: Any, grads: Any = None, retain_graph: bool = False) -> Non
     if len(grads) != len(outputs):
         raise ValueError(f"backward got {len(grads)} seed gradients for {len(outputs)} outputs.")
     gradients = partial(leaf_gradients, outputs, grads, retain_graph, "backward", to_deliver=True)
-    current_crew().run(lambda: deliver(gradients()))
+    current_scheduler().with_permit(lambda: deliver(gradients()))
 
 
 def leaf_gradients(

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.node import Node
+from parallel_ad.core.node import Node
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.arithmetic import Add, Divide, Multiply, Subtract
 from parallel_ad.ops.matmul import MatMul
 from parallel_ad.ops.shapes import Cast, Copy, Reshape, Transpose

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.outputs import Output
+from parallel_ad.core.tensor import Value
 from parallel_ad.engine.accumulation import accumulate, total_of
 from parallel_ad.engine.factors import factors_of
 from parallel_ad.engine.rules import entries_of, gradient_of
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.outputs import Output
 from parallel_ad.ops.activations import Rectifier
 from parallel_ad.ops.arithmetic import Add, Divide, Multiply, Negative, Positive, Power, Subtract
 from parallel_ad.ops.bases import Decomposition

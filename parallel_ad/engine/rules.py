@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value, read_only
+from parallel_ad.arrays import Array, read_only
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.mode import Mode, current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Builtin, Gradients, name_of
+from parallel_ad.core.saved import first_overwritten, reconnected
+from parallel_ad.core.side_channels import SideChannels
+from parallel_ad.core.tensor import Tensor, Value, alias, wrap
 from parallel_ad.errors import GraphError
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.mode import Mode, current_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import Builtin, name_of
-from parallel_ad.graph.saved import first_overwritten, reconnected
-from parallel_ad.graph.side_channels import SideChannels
-from parallel_ad.graph.tensor import Tensor, alias, wrap
 from parallel_ad.ops.reductions import summed
-from parallel_ad.runtime.crew import reclaim_permit
+from parallel_ad.runtime.scheduler import reclaim_permit
 
 
 def check_saved(operations: Collection[Any]) -> None:
@@ -146,7 +146,7 @@ class _Untraceable(Builtin):
     def __init__(self, owner: str, inputs: int, channels: SideChannels | None) -> None:
         self.owner, self.inputs, self.channels = owner, inputs, channels
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         def entry(position: int) -> None:
             if self.channels is None or position in self.channels.sources:
                 raise not_twice_differentiable(self.owner)

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value, unmasked
+from parallel_ad import trees
+from parallel_ad.arrays import unmasked
+from parallel_ad.core.mode import changed_mode, current_mode, restoring_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Parameter, Tensor, Value, alias, constant, resolved, wrap
 from parallel_ad.engine.backward import run_pass, seed_for
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import changed_mode, current_mode, restoring_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.stand_ins import TracedFloat, as_plain
-from parallel_ad.graph.tensor import Parameter, Tensor, alias, constant, resolved, wrap
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.stand_ins.arrays import TracedFloat, as_plain
 
 _levels = itertools.count(1)
 
@@ -29,7 +29,7 @@ class Argument(Builtin):
 
     index = None  # As an Output has.
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad
 
 

@@ -5,11 +5,10 @@ from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
 
+from parallel_ad.core.node import Node
 from parallel_ad.errors import GraphFreedError
-from parallel_ad.graph.node import Node
-from parallel_ad.native import extension
-from parallel_ad.runtime import scheduler
-from parallel_ad.threads import sync
+from parallel_ad.native import twin
+from parallel_ad.runtime import sync, tasks
 
 # Guards the freeing of nodes, so that of two passes over one graph, one gets all of it.
 _claim_lock = sync.make_lock()
@@ -36,16 +35,16 @@ class Traversal:
         self.reaches_outside = False
         #: The nanoseconds of work in nodes that are worth a thread.
         self.costly = 0.0
-        if _discover(self, set(targets), floor, scheduler.WORTH_A_THREAD_NS):
+        if discover(self, set(targets), floor, tasks.WORTH_A_THREAD_NS):
             self._skip_what_is_frozen()
 
     @property
     def repays_threads(self) -> bool:
         """Whether the costly nodes make up for scheduling all the cheap ones as tasks too."""
-        return self.costly > len(self.inner) * scheduler.WORTH_A_THREAD_NS * _COST_OF_A_TASK
+        return self.costly > len(self.inner) * tasks.WORTH_A_THREAD_NS * _COST_OF_A_TASK
 
-    def _discover(self, targets: set[Node], floor: int, threshold: float) -> bool:
-        """Returns whether it met a frozen leaf. native/eager.c does the same, faster."""
+    def discover(self, targets: set[Node], floor: int, threshold: float) -> bool:
+        """Returns whether it met a frozen leaf. native/python/eager.c does the same, faster."""
         met_frozen = False
         children, inner = self.children, self.inner
         pending: list[Sequence[Node | None]] = [self.roots]
@@ -105,4 +104,4 @@ class Traversal:
         return operations
 
 
-_discover = extension.discover if extension else Traversal._discover
+discover = twin(Traversal.discover)

@@ -9,16 +9,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.tensor import Value
 from parallel_ad.engine.accumulation import accumulate, total_of
 from parallel_ad.engine.rules import entries_of, gradient_of, one_entry_each
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.native import extension
-from parallel_ad.runtime import scheduler
-from parallel_ad.runtime.scheduler import Released, Task
-from parallel_ad.threads import sync
+from parallel_ad.native import IS_BUILT, extension
+from parallel_ad.runtime import sync, tasks
+from parallel_ad.runtime.tasks import Released, Task
 
 #: Is given each end's gradient as soon as that is whole, and returns what the pass should keep.
 Tap = Callable[[Node, Value], Value]
@@ -43,7 +42,7 @@ def visit_serially(
             waiting[root] -= 1
             if not waiting[root]:
                 ready.append(root)
-    if extension and not (mode.recording or mode.tracer or mode.watcher or tap):
+    if IS_BUILT and not (mode.recording or mode.tracer or mode.watcher or tap):
         steps = total_of, entries_of, gradient_of, accumulate, one_entry_each
         extension.visit(ready, waiting, sums, operations, gradients, mode, steps)  # The loop below.
     while ready:
@@ -84,7 +83,7 @@ class _Inbox:
         self.early: dict[int, Value] = {}
         # Only the thread that set `adding` touches `so_far`, and it does so outside the lock.
         self.adding = False
-        self.so_far: Value = None
+        self.so_far: Value | None = None
 
 
 class ParallelVisitor:
@@ -102,7 +101,7 @@ class ParallelVisitor:
         released: list[tuple[Task, float]] = []
         for position, inbox, turn in self._plan_turns():
             released += self._report(inbox, turn, seeds[position])
-        scheduler.run_tasks(released)
+        tasks.run_tasks(released)
         return self._gradients
 
     def _plan_turns(self) -> list[tuple[int, _Inbox, int]]:
@@ -140,7 +139,7 @@ class ParallelVisitor:
         for position, parent, turn in routes:
             entry = None if entries is None else entries[position]
             send = partial(self._send, entry, operation, position, parent, turn)
-            if callable(entry) and node.cost >= scheduler.WORTH_A_THREAD_NS:
+            if callable(entry) and node.cost >= tasks.WORTH_A_THREAD_NS:
                 released.append((send, node.cost))
             else:
                 released += send()

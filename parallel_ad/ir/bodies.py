@@ -6,17 +6,14 @@ from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad import trees
+from parallel_ad.arrays import Array
+from parallel_ad.core.error_state import error_state, raises_on_errors
+from parallel_ad.core.mode import Tracer, changed_mode, current_mode, restoring_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.operation import PYTHON_SCALARS, Operation
+from parallel_ad.core.tensor import Tensor, Value, alias, outline, unwrap
 from parallel_ad.errors import TraceError
-from parallel_ad.graph import trees
-from parallel_ad.graph.error_state import error_state, raises_on_errors
-from parallel_ad.graph.mode import Tracer, changed_mode, current_mode, restoring_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import PYTHON_SCALARS, Operation
-from parallel_ad.graph.pieces import Sharded
-from parallel_ad.graph.tensor import Tensor, alias, outline, unwrap
-from parallel_ad.graph.traced_arrays import TracedArray, is_plain, marked_plain
-from parallel_ad.graph.trees import Tree
 from parallel_ad.ir.fallible import may_raise, sizing
 from parallel_ad.ir.graph import Graph, Literal, Settings, Var
 from parallel_ad.ir.integers import ANY
@@ -28,6 +25,9 @@ from parallel_ad.ir.simplify import simplified
 from parallel_ad.ir.unused_errors import depending_on, is_users_call, unused_among
 from parallel_ad.ir.watching import WatchedArray
 from parallel_ad.observation import unobserved
+from parallel_ad.stand_ins.pieces import Sharded
+from parallel_ad.stand_ins.traced_arrays import TracedArray, is_plain, marked_plain
+from parallel_ad.trees import Tree
 
 T = TypeVar("T")
 

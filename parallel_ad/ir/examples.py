@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.operation import Operation, run, run_in_c
-from parallel_ad.graph.tensor import Tensor, outline, wrap
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.operation import Operation, run, run_in_c
+from parallel_ad.core.tensor import Tensor, Value, outline, wrap
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.indexing import Assign, Index, Scatter
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.signals import raise_if_signalled
 
 _TAKE_MASKS = frozenset({Index, Assign, Scatter})
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.randomness import DerivedKey
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Literal, Settings, Step
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import Detach
@@ -32,6 +31,7 @@ from parallel_ad.ops import (
 from parallel_ad.ops.arithmetic import Power
 from parallel_ad.ops.blocked import Blocked
 from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.state.randomness import DerivedKey
 
 # Whatever is not listed may raise.
 _SAFE = (

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.graph.operation import Operation
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.tensor import Value
 
 T = TypeVar("T")
 #: One flag for each input, or for each output.

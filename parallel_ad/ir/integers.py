@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
+from parallel_ad.arrays import DType
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.errors import NumberError
-from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Literal, Var
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.arithmetic import Add, Subtract

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from parallel_ad.arrays import Array
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.core.operation import Builtin
 from parallel_ad.ir.graph import Graph, Mask, Step, Var
 
 

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
-from parallel_ad.graph.dispatch import IMPLEMENTATIONS
-from parallel_ad.graph.mode import Tracer
-from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
-from parallel_ad.graph.pending import Pending, pending
-from parallel_ad.graph.stand_ins import PendingArray, TracedFloat
-from parallel_ad.graph.tensor import Tensor, outline, resolved, settled, wrap
-from parallel_ad.graph.traced_arrays import marked_plain
+from parallel_ad.arrays import DType
+from parallel_ad.core.dispatch import IMPLEMENTATIONS
+from parallel_ad.core.mode import Tracer
+from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
+from parallel_ad.core.pending import Pending, pending
+from parallel_ad.core.tensor import Tensor, Value, outline, resolved, settled, wrap
 from parallel_ad.ir.integers import (
     ANY,
     Bounds,
@@ -23,6 +21,8 @@ from parallel_ad.ir.integers import (
     with_real_power,
 )
 from parallel_ad.ops.shapes import Cast
+from parallel_ad.stand_ins.arrays import PendingArray, TracedFloat
+from parallel_ad.stand_ins.traced_arrays import marked_plain
 
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 _INEXACT = (float, complex, np.inexact)

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import changed_mode, restoring_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import set_class
-from parallel_ad.graph.tensor import Tensor, alias, wrap
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import changed_mode, restoring_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import set_class
+from parallel_ad.core.tensor import Tensor, Value, alias, wrap
 from parallel_ad.ir.graph import Settings, Var
 from parallel_ad.ir.recorder import Recorder, Source
 from parallel_ad.ir.watching import WatchedArray

@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape, Value, conjugated, read_only
+from parallel_ad.arrays import Array, DType, Shape, read_only
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Builtin, Gradients, Operation, name_of
+from parallel_ad.core.side_channels import SideChannels
+from parallel_ad.core.tensor import Tensor, Value, conjugated, unwrap, wrap
 from parallel_ad.engine.rules import fitted, not_twice_differentiable, one_entry_each
 from parallel_ad.engine.tape import Tape
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import Builtin, Operation, name_of
-from parallel_ad.graph.side_channels import SideChannels
-from parallel_ad.graph.tensor import Tensor, unwrap, wrap
 from parallel_ad.ir.graph import Settings
 
 Layout: TypeAlias = tuple[Shape, DType]
@@ -111,7 +111,7 @@ class UserForward(Builtin):
         self.save(handle, *connected, *(inputs[k] for k in self.seen.rule.hidden))
         return *results, handle
 
-    def backward(self, grads: Sequence[Value], handle: Value, *saved: Value) -> Value:
+    def backward(self, grads: Sequence[Value], handle: Value, *saved: Value) -> Gradients:
         return self.seen.rule.apply(handle, grads[:-1], saved)
 
 
@@ -137,7 +137,7 @@ class RecordedRule(Builtin):
         kept = () if user._side_channels is None else user._side_channels.sources
         self._rule = Rule(user, layouts, outputs, bool(user._outputs), known, kept)
 
-    def backward(self, grad: Value, *saved: Value) -> Value:
+    def backward(self, grad: Value, *saved: Value) -> Gradients:
         operands = [saved[k] for k in self._rule.connected]
         edges = (self._edges[k] for k in self._rule.hidden)
         operands += [wrap(np.zeros(e.shape, e.dtype), e) for e in edges if e is not None]
@@ -166,7 +166,7 @@ class UserCall(Builtin):
         self.save(*arrays)
         return np.zeros(*self.gives)
 
-    def backward(self, grad: Value, *inputs: Value) -> Value:
+    def backward(self, grad: Value, *inputs: Value) -> Gradients:
         function = self.function
 
         def pull_back(position: int, grad: Value, *inputs: Value) -> Value:

@@ -9,14 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
-from parallel_ad.graph.stand_ins import TracedFloat
-from parallel_ad.graph.tables import Table
-from parallel_ad.graph.tensor import Tensor, outline, wrap
-from parallel_ad.graph.traced_arrays import is_plain, marked_plain
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
+from parallel_ad.core.tensor import Tensor, Value, outline, wrap
 from parallel_ad.ir.examples import note_masks, run_on_examples
 from parallel_ad.ir.graph import Literal, Settings, Step, Var
 from parallel_ad.ir.integers import checked_literal
@@ -24,6 +21,9 @@ from parallel_ad.ir.numbers import Number, in_loop_dtypes, is_number, number
 from parallel_ad.ir.opaque import RecordedRule, UserCall, UserForward
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.transcript import Transcript
+from parallel_ad.stand_ins.arrays import TracedFloat
+from parallel_ad.stand_ins.traced_arrays import is_plain, marked_plain
+from parallel_ad.state.tables import Table
 
 #: Gives the arrays of one read of outside state, such as a random draw.
 Source = Callable[[], Sequence[Array]]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.examples import with_noted_mask
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.ops.logic import Constant

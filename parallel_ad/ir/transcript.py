@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import Watcher, current_mode
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.saved import COPY_LIMIT_BYTES
-from parallel_ad.graph.tensor import Tensor, alias, unwrap
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import Watcher, current_mode
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.saved import COPY_LIMIT_BYTES
+from parallel_ad.core.tensor import Tensor, Value, alias, unwrap
 from parallel_ad.ir.examples import note_masks
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.ir.replay import Detach

@@ -6,7 +6,7 @@ from types import FrameType
 
 import numpy as np
 
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ops.failures import unless
 

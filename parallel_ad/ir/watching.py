@@ -3,8 +3,8 @@
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.core.exposure import checksum
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.exposure import checksum
 
 _SNAPSHOT_BYTES = 1 << 20
 

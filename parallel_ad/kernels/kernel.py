@@ -1,7 +1,6 @@
 """Joins a routine's NumPy definition to the C ufunc of the same name."""
 
 import functools
-import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.native import extension
 
 #: `on_workers(function, *inputs)` calls it. A plain ufunc on large blocks is shared out in tiles.
-on_workers: Callable[..., Any] = extension.elementwise if extension else operator.call
+on_workers: Callable[..., Any] = extension.elementwise
 KERNELS: dict[str, "Kernel"] = {}
 _NUMBERS = frozenset({float, int})
 _IN_C = frozenset(map(np.dtype, "fd?i"))

@@ -9,7 +9,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.kernel import KERNELS, kernel
 from parallel_ad.native import extension
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 
 
 @functools.cache
@@ -23,7 +23,7 @@ def load_lapack() -> None:
     if '"void (int *' not in repr(routines["dgetrf"]):
         for name in CALLING_LAPACK:
             KERNELS[name].ufunc = None
-    elif extension:
+    else:
         extension.use_lapack(routines, np.linalg.LinAlgError)
     blas.cover_new_libraries()
 

@@ -9,8 +9,7 @@ class recycling:
     __slots__ = ("_previous",)
 
     def __enter__(self) -> None:
-        self._previous = extension and extension.set_allocator(extension.recycling_allocator)
+        self._previous = extension.set_allocator(extension.recycling_allocator)
 
     def __exit__(self, *_: object) -> None:
-        if extension:
-            extension.set_allocator(self._previous)
+        extension.set_allocator(self._previous)

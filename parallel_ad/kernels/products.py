@@ -10,9 +10,9 @@ from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.kernels.kernel import Kernel, kernel
 from parallel_ad.kernels.tiling import CUTS_KEPT, Tiles, boxes_of
 from parallel_ad.native import extension
-from parallel_ad.runtime.scheduler import WORTH_A_THREAD_NS, spread
+from parallel_ad.runtime import blas
+from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS, spread
 from parallel_ad.runtime.tiles import even_slices, product_grid, tile_count
-from parallel_ad.threads import blas
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
@@ -74,7 +74,7 @@ WITH_ADDEND: dict[object, Kernel] = {matmul: matmul_add, chain_matmul: chain_mat
 BARE: dict[object, Any] = {
     form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
 }
-IN_C = frozenset(map(np.dtype, "fd" if extension else ""))
+IN_C = frozenset(map(np.dtype, extension.kernel_dtypes))
 # A smaller product than _TASK_WORK does better to share its tiles in C, if it can.
 _TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if IN_C else NS_PER_MULTIPLY_ADD) / 4
 

@@ -9,7 +9,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.kernels.elementwise import mutual_chain
 from parallel_ad.kernels.kernel import Kernel, core_dimensions, kernel
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.runtime.tiles import MAX_TILES, even_slices
 
 _TILE_NS = 150_000

@@ -15,7 +15,7 @@ from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.native import extension
 from parallel_ad.runtime.observing import spread_observer
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.runtime.tiles import even_slices, power_of_two, tile_count
 
 #: The part of some dimensions that a tile covers. It covers the others whole. A core dimension

@@ -1,7 +1,7 @@
 /* What the C files share. */
 #pragma once
 
-#include "loops.h"
+#include "kernels/loops.h"
 
 extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
     lapack_loops[], decomposition_loops[], sequence_loops[], dropout_loops[];
@@ -20,4 +20,4 @@ int start_access(PyObject *module);
 PyObject *set_allocator(PyObject *module, PyObject *handler);
 PyObject *checksum(PyObject *module, PyObject *arguments);
 PyObject *use_lapack(PyObject *module, PyObject *args);
-extern PyTypeObject GuardsType, PlanType, ProfileHookType, TeamType;
+extern PyTypeObject GuardsType, PlanType, ProfileHookType, SchedulerType;

@@ -1,6 +1,6 @@
 """Building blocks of neural networks. The functions take Tensors or ndarrays."""
 
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.core.tensor import Parameter
 from parallel_ad.nn import init
 from parallel_ad.nn.activations import (
     GELU,

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import one_of
 from parallel_ad.ops.activations import Gelu, Silu, as_real, leaky_relu, relu, sigmoid
@@ -62,7 +63,7 @@ class Stretch(Elementwise):
 
     ufunc = np.multiply  # Set here, since the class keyword would take over `np.multiply`.
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, None
 
 

@@ -22,10 +22,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from parallel_ad.graph.layouts import as_array, is_torch_tensor
-from parallel_ad.graph.tensor import Tensor, guard_of
-from parallel_ad.graph.views import Follower
+from parallel_ad.core.tensor import Tensor, guard_of
+from parallel_ad.core.views import Follower
 from parallel_ad.nn.origins import is_users
+from parallel_ad.state.torch_layouts import as_array, is_torch_tensor
 
 #: A "helper" is an object of the user's own class. A "fixture" holds no state of its own for a
 #: checkpoint: a layer, a function, a lock. "opaque" is anything else, which may.

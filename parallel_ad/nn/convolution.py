@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.layers import fresh_parameter
@@ -29,7 +29,7 @@ _PADDING_MODES = {
 def conv1d(
     input: Value,
     weight: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
@@ -42,7 +42,7 @@ def conv1d(
 def conv2d(
     input: Value,
     weight: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
     dilation: Sizes = 1,

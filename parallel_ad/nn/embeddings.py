@@ -3,10 +3,8 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.randomness import default_generator
-from parallel_ad.graph.tables import as_table
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.arrays import Array
+from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import one_of, whole
@@ -15,6 +13,8 @@ from parallel_ad.ops.indexing import ARRAY, Lookup, Scatter
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.sparse_lookup import sparse_lookup
+from parallel_ad.state.randomness import default_generator
+from parallel_ad.state.tables import as_table
 
 _MODES = ("sum", "mean", "max")
 _DRAWN_AT_ONCE = 1 << 18
@@ -37,11 +37,11 @@ def embedding(
 def embedding_bag(
     input: Value,
     weight: Value,
-    offsets: Value = None,
+    offsets: Value | None = None,
     *,
     mode: str = "mean",
     sparse: bool = False,
-    per_sample_weights: Value = None,
+    per_sample_weights: Value | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Value:
@@ -209,7 +209,7 @@ class EmbeddingBag(_Rows):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
-        self, input: Value, offsets: Value = None, per_sample_weights: Value = None
+        self, input: Value, offsets: Value | None = None, per_sample_weights: Value | None = None
     ) -> Value:
         return embedding_bag(
             input,

@@ -4,9 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.randomness import next_key
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.nn.halves import without_halves
 from parallel_ad.ops.activations import as_inexact
@@ -14,9 +12,12 @@ from parallel_ad.ops.attention import attended
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
+from parallel_ad.state.randomness import next_key
 
 
-def attention(q: Value, k: Value, v: Value, mask: Value = None, causal: bool = False) -> Value:
+def attention(
+    q: Value, k: Value, v: Value, mask: Value | None = None, causal: bool = False
+) -> Value:
     """`softmax(q @ k.T / sqrt(depth)) @ v` over the last two axes.
 
     A boolean `mask` is True where a query may attend, and a floating-point one is added to the

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import whole
@@ -17,7 +16,11 @@ from parallel_ad.ops.joining import as_value
 
 
 def group_norm(
-    input: Value, num_groups: int, weight: Value = None, bias: Value = None, eps: float = 1e-5
+    input: Value,
+    num_groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
 ) -> Value:
     """Normalise each group of channels in each sample of (batch, channels, ...)."""
     x, groups = as_real(input, "group_norm"), whole("group_norm", "num_groups", num_groups)

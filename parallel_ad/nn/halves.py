@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 
 
 def without_halves(function: Callable[..., Value], *inputs: Value) -> Value:

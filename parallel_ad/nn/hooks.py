@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import not_replayed
-from parallel_ad.threads import sync
+from parallel_ad.core.tensor import Value, not_replayed
+from parallel_ad.runtime import sync
 
 # Guards the replacement of any Module's `_hooks`. A call reads that tuple without it.
 _lock = sync.make_lock()

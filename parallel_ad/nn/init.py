@@ -13,12 +13,12 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
-from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.randomness import default_generator
-from parallel_ad.graph.tensor import Tensor, guard_of
-from parallel_ad.graph.views import Follower
+from parallel_ad.core.node import Leaf
+from parallel_ad.core.tensor import Tensor, guard_of
+from parallel_ad.core.views import Follower
 from parallel_ad.nn.settings import one_of
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
+from parallel_ad.state.randomness import default_generator
 
 __all__ = [
     "calculate_gain",

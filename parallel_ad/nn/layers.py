@@ -6,8 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Shape, Value
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.arrays import Shape
+from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn import init
 from parallel_ad.nn.embeddings import Embedding as Embedding  # Pickles may name it here.
 from parallel_ad.nn.functional import dropout

@@ -4,7 +4,9 @@ import functools
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value, read_only
+from parallel_ad.arrays import Array, read_only
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.labels import factors_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, one_of
@@ -39,7 +41,7 @@ def _ones(count: int) -> Array:
 def cross_entropy(
     input: Value,
     target: Value,
-    weight: Value = None,
+    weight: Value | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -113,7 +115,7 @@ class LogLoss(Broadcasting):
         log_p, log_not_p = _bounded_logs(p)
         return -(target * log_p + (1 - target) * log_not_p)
 
-    def backward(self, grad: Value, p: Value, target: Value) -> Value:
+    def backward(self, grad: Value, p: Value, target: Value) -> Gradients:
         def in_target() -> Value:
             log_p, log_not_p = _bounded_logs(p)
             return chain(grad, log_not_p - log_p)
@@ -136,7 +138,7 @@ def _bounded_logs(p: Value) -> tuple[Value, Value]:
 
 
 def binary_cross_entropy(
-    input: Value, target: Value, weight: Value = None, *, reduction: str = "mean"
+    input: Value, target: Value, weight: Value | None = None, *, reduction: str = "mean"
 ) -> Value:
     """`-target * log(input) - (1 - target) * log(1 - input)`, with each log at least -100."""
     name = "binary_cross_entropy"
@@ -146,10 +148,10 @@ def binary_cross_entropy(
 def binary_cross_entropy_with_logits(
     input: Value,
     target: Value,
-    weight: Value = None,
+    weight: Value | None = None,
     *,
     reduction: str = "mean",
-    pos_weight: Value = None,
+    pos_weight: Value | None = None,
 ) -> Value:
     """`binary_cross_entropy(sigmoid(input), target)`, exact for logits of any size."""
     name = "binary_cross_entropy_with_logits"
@@ -198,7 +200,7 @@ class _Loss(Module):
 
 
 class _WeightedLoss(_Loss):
-    def __init__(self, weight: Value = None, *, reduction: str = "mean") -> None:
+    def __init__(self, weight: Value | None = None, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
         self.weight = None if weight is None else Buffer(weight)
 
@@ -215,7 +217,7 @@ class CrossEntropyLoss(_WeightedLoss):
 
     def __init__(
         self,
-        weight: Value = None,
+        weight: Value | None = None,
         *,
         ignore_index: int = -100,
         reduction: str = "mean",
@@ -246,7 +248,11 @@ class BCEWithLogitsLoss(_WeightedLoss):
     """`binary_cross_entropy_with_logits` as a layer."""
 
     def __init__(
-        self, weight: Value = None, *, reduction: str = "mean", pos_weight: Value = None
+        self,
+        weight: Value | None = None,
+        *,
+        reduction: str = "mean",
+        pos_weight: Value | None = None,
     ) -> None:
         super().__init__(weight, reduction=reduction)
         self.pos_weight = None if pos_weight is None else Buffer(pos_weight)

@@ -12,16 +12,9 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.layouts import (
-    TorchState,
-    as_foreign,
-    is_torch_layout,
-    is_transposed_in_torch,
-)
-from parallel_ad.graph.node import with_leaves_locked
-from parallel_ad.graph.tensor import Parameter, not_replayed
-from parallel_ad.graph.trees import MAX_DEPTH
+from parallel_ad.arrays import Array
+from parallel_ad.core.node import with_leaves_locked
+from parallel_ad.core.tensor import Parameter, Value, not_replayed
 from parallel_ad.nn.attributes import (
     SCALARS,
     Fingerprint,
@@ -46,7 +39,14 @@ from parallel_ad.nn.state import (
     swap_state,
 )
 from parallel_ad.nn.strays import Searched, Stray, beside_attributes, reached_from, strays_in
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.state.torch_layouts import (
+    TorchState,
+    as_foreign,
+    is_torch_layout,
+    is_transposed_in_torch,
+)
+from parallel_ad.trees import MAX_DEPTH
 
 T = TypeVar("T")
 _BOOKKEEPING = {

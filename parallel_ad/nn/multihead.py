@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Shape, Value
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.arrays import Shape
+from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn import init
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.halves import without_halves
@@ -68,9 +68,9 @@ class MultiheadAttention(Module):
         query: Value,
         key: Value,
         value: Value,
-        key_padding_mask: Value = None,
+        key_padding_mask: Value | None = None,
         need_weights: bool = True,
-        attn_mask: Value = None,
+        attn_mask: Value | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Value, Value]:

@@ -8,10 +8,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.effects import note_use, read, update
-from parallel_ad.graph.node import with_leaves_locked
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.node import with_leaves_locked
+from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, fraction, whole
@@ -21,12 +20,13 @@ from parallel_ad.ops import reductions
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.channels import Moments, pooled, standardized
 from parallel_ad.ops.normalization import layer_norm
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.state.effects import note_use, read, update
 
 _FEWEST_PLACES = 64
 
 
-def rms_norm(x: Value, weight: Value = None, eps: float | None = None) -> Value:
+def rms_norm(x: Value, weight: Value | None = None, eps: float | None = None) -> Value:
     """Divide the last axis by its root mean square.
 
     `eps` defaults to the dtype's epsilon, and for float16 to float32's, as in PyTorch.

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.halves import without_halves

@@ -5,7 +5,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.tensor import Value
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
@@ -128,7 +129,7 @@ class LSTM(_Recurrent):
     _sweep = LstmSweep
 
     def forward(
-        self, input: Value, hx: Carry | None = None, *, lengths: Value = None
+        self, input: Value, hx: Carry | None = None, *, lengths: Value | None = None
     ) -> tuple[Value, Carry]:
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError("LSTM: the initial state must be a pair (h, c).")
@@ -145,7 +146,7 @@ class GRU(_Recurrent):
     _sweep = GruSweep
 
     def forward(
-        self, input: Value, hx: Value = None, *, lengths: Value = None
+        self, input: Value, hx: Value | None = None, *, lengths: Value | None = None
     ) -> tuple[Value, Value]:
         output, (hidden,) = self._run(input, (hx,), lengths)
         return output, hidden

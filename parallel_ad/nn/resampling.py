@@ -7,7 +7,8 @@ from numbers import Real
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value, read_only
+from parallel_ad.arrays import Array, DType, read_only
+from parallel_ad.core.tensor import Value
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, one_of, per_axis
 from parallel_ad.nn.windows import channels_first, channels_last

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Array, unmasked
-from parallel_ad.graph import trails
-from parallel_ad.graph.layouts import (
+from parallel_ad.core.node import Leaf, with_leaves_locked
+from parallel_ad.core.tensor import Parameter, Tensor, not_replayed, visible_data, wrap
+from parallel_ad.runtime import sync
+from parallel_ad.state import trails
+from parallel_ad.state.torch_layouts import (
     ForeignState,
     as_array,
     converted,
     is_transposed_in_torch,
     needs_transposing,
 )
-from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.tensor import Parameter, Tensor, not_replayed, visible_data, wrap
-from parallel_ad.threads import sync
 
 _NAMES_SHOWN = 8
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.nn.attributes import (
     CONTAINERS,
     HOLDERS,

@@ -10,10 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.effects import in_one_piece
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels import cells
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.kernels.panels import times_matrix
@@ -21,6 +20,7 @@ from parallel_ad.kernels.products import chain_matmul, product
 from parallel_ad.ops.activations import sigmoid
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.reductions import summed
+from parallel_ad.state.effects import in_one_piece
 from parallel_ad.transforms.fallback import trusted
 from parallel_ad.transforms.reverse import vjp
 from parallel_ad.transforms.scan import scan
@@ -116,7 +116,7 @@ class Sweep(Builtin):
             hidden = history[0, :-1] if self.reverse else history[0, 1:]
             return hidden.copy(), *(state.copy() for state in history[:, after])
 
-    def backward(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Value:
+    def backward(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Gradients:
         scanned = functools.partial(self._through_scan, grads, idle, x, *rest)
         if Tensor in map(type, (*grads, x, *rest)):
             return scanned()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.nn.activations import gelu
 from parallel_ad.nn.containers import ModuleList
 from parallel_ad.nn.layers import Dropout, Linear
@@ -91,8 +91,8 @@ class TransformerEncoderLayer(_TransformerLayer):
     def forward(
         self,
         src: Value,
-        src_mask: Value = None,
-        src_key_padding_mask: Value = None,
+        src_mask: Value | None = None,
+        src_key_padding_mask: Value | None = None,
         is_causal: bool = False,
     ) -> Value:
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
@@ -109,10 +109,10 @@ class TransformerDecoderLayer(_TransformerLayer):
         self,
         tgt: Value,
         memory: Value,
-        tgt_mask: Value = None,
-        memory_mask: Value = None,
-        tgt_key_padding_mask: Value = None,
-        memory_key_padding_mask: Value = None,
+        tgt_mask: Value | None = None,
+        memory_mask: Value | None = None,
+        tgt_key_padding_mask: Value | None = None,
+        memory_key_padding_mask: Value | None = None,
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Value:
@@ -151,8 +151,8 @@ class TransformerEncoder(_Stack):
     def forward(
         self,
         src: Value,
-        mask: Value = None,
-        src_key_padding_mask: Value = None,
+        mask: Value | None = None,
+        src_key_padding_mask: Value | None = None,
         is_causal: bool = False,
     ) -> Value:
         return self._through(src, mask, src_key_padding_mask, is_causal)

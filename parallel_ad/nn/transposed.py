@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.convolution import applied, check_groups
@@ -21,7 +21,7 @@ from parallel_ad.ops.joining import as_value
 def conv_transpose1d(
     input: Value,
     weight: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     stride: Sizes = 1,
     padding: Sizes = 0,
     output_padding: Sizes = 0,
@@ -35,7 +35,7 @@ def conv_transpose1d(
 def conv_transpose2d(
     input: Value,
     weight: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     stride: Sizes = 1,
     padding: Sizes = 0,
     output_padding: Sizes = 0,

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from parallel_ad.arrays import Shape, Value
+from parallel_ad.arrays import Shape
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.ops.activations import as_inexact

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.graph.operation import Operation
+from parallel_ad.core.operation import Operation
 from parallel_ad.observation.classes import Layout, home_of, layout_of
 from parallel_ad.observation.code import with_inner
 from parallel_ad.observation.obstacles import Obstacle, place_in

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.graph.container_views import ContainerView
-from parallel_ad.graph.stand_ins import TracedFloat
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.observation.code import cached_by_identity
 from parallel_ad.observation.records import CONTAINERS, PLAIN, namespace_of
 from parallel_ad.observation.trust import is_ours, is_trusted
+from parallel_ad.stand_ins.arrays import TracedFloat
+from parallel_ad.stand_ins.containers import ContainerView
 
 _DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _ITEM = type(vars(collections.namedtuple("Pair", "first")).get("first"))

@@ -18,10 +18,10 @@ from parallel_ad.observation.records import (
     Members,
     Record,
 )
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.signals import raise_if_signalled
 
 _ANYTHING, _DEAD = object(), object()
-# As in native/guards.c.
+# As in native/python/guards.c.
 _ITEMS, _FIELDS, _ATTRIBUTES, _MEMBERS, _ELEMENTS, _OTHER = range(6)
 
 
@@ -69,9 +69,7 @@ class Guards:
             if isinstance(record, Attributes):
                 record.before = dict.fromkeys(record.before)
             checks.append(_check_of(record, type(original.holder)))
-        self.native = extension and extension.Guards(
-            tuple(checks), MISSING, _ANYTHING, _Weak, _Parts
-        )
+        self.native = extension.Guards(tuple(checks), MISSING, _ANYTHING, _Weak, _Parts)
 
     def hold(self) -> bool:
         return self.first_change() is None
@@ -93,7 +91,7 @@ class Guards:
 
 
 def _check_of(record: Record, kind: type) -> tuple[object, ...]:
-    """For native/guards.c: the kind of check, the holder, keys, their values, and one more."""
+    """For native/python/guards.c: the kind of check, the holder, keys, values, and a detail."""
     holder, found = record.holder, record.found
     if isinstance(record, Items | Fields):
         check = _ITEMS if isinstance(record, Items) else _FIELDS

@@ -11,13 +11,11 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
-from parallel_ad.native import extension
+from parallel_ad.native import twin
 
 T = TypeVar("T")
 #: By id, the trusted code whose calls are of no interest to anybody.
 IGNORED: dict[int, CodeType] = {}
-#: Python removes a hook of its own when that raises.
-SURVIVES_ERRORS = extension is not None
 # To hand the GIL to another thread and get it back takes longer than this many nanoseconds.
 _HANDOVER = 5000 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
 
@@ -33,9 +31,8 @@ class Watcher(Protocol):
         """Some calls may have gone unseen."""
 
 
-class _Hook:
-    """native/profile.c does the same faster."""
-
+@twin
+class ProfileHook:
     def __init__(self, ignored: dict[int, CodeType], pause: int) -> None:
         """Unless `pause` is negative, watchers look again after that long between two events."""
         self._pause, self._last = pause, 0
@@ -77,12 +74,15 @@ class _Hook:
             self._previous(frame, event, argument)
 
 
+#: Python removes a hook that is written in Python when that raises.
+SURVIVES_ERRORS = ProfileHook.__module__ != __name__
+
+
 class _State(threading.local):
-    hook: _Hook | None = None
+    hook: ProfileHook | None = None
 
 
 _state = _State()
-_make_hook: type[_Hook] = extension.ProfileHook if extension else _Hook
 
 
 def is_observing() -> bool:
@@ -104,7 +104,7 @@ def watched(work: Callable[[], T], watcher: Watcher, *, minds_threads: bool = Fa
     """Run `work`, and show its calls to `watcher`, after those who were watching already."""
     # `threading.active_count` takes a lock, which Ctrl-C could leave held.
     pause = _HANDOVER if minds_threads and _thread._count() else -1
-    hook = _state.hook or _make_hook(IGNORED, pause)
+    hook = _state.hook or ProfileHook(IGNORED, pause)
     others = hook.watchers
     try:
         hook.watchers = (*others, watcher)
@@ -119,13 +119,13 @@ def watched(work: Callable[[], T], watcher: Watcher, *, minds_threads: bool = Fa
                 hook.install()
 
 
-def _start(hook: _Hook) -> None:
+def _start(hook: ProfileHook) -> None:
     _state.hook = hook
     hook.install()
     _check(hook)
 
 
-def _stop(hook: _Hook) -> None:
+def _stop(hook: ProfileHook) -> None:
     try:
         _check(hook)
     finally:
@@ -133,7 +133,7 @@ def _stop(hook: _Hook) -> None:
         hook.remove()
 
 
-def _check(hook: _Hook) -> None:
+def _check(hook: ProfileHook) -> None:
     """The watched code may have replaced the hook. At a debugger's prompt, none is called."""
     events = hook.events
     if not hook.is_installed() or hook.events == events:  # That call is an event.

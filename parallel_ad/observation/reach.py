@@ -30,7 +30,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.graph.tensor import Tensor, guard_of
+from parallel_ad.core.tensor import Tensor, guard_of
 from parallel_ad.observation import trust
 from parallel_ad.observation.classes import FIELDS, OPAQUE, Layout, home_of, layout_of
 from parallel_ad.observation.code import COMPARES_OR_PRINTS, Summary, Use, summary_of
@@ -51,7 +51,7 @@ from parallel_ad.observation.records import (
     namespace_of,
 )
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
-from parallel_ad.threads.signals import ignoring
+from parallel_ad.runtime.signals import ignoring
 
 R = TypeVar("R", bound=Record)
 #: A snapshot of more than this would cost more than it saves.

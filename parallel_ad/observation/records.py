@@ -1,7 +1,7 @@
 """What some part of one object held when it was first reached. No user's code runs to read it.
 
-`holder` is passed to the methods, since guards keep it only weakly. native/guards.c has a check for
-each of these classes.
+`holder` is passed to the methods, since guards keep it only weakly. native/python/guards.c has a
+check for each of these classes.
 """
 
 import abc
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.graph.exposure import checksum
+from parallel_ad.core.exposure import checksum
 
 #: What an empty place holds.
 MISSING = object()

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.observation import hook
 from parallel_ad.observation.classes import Layout
 from parallel_ad.observation.obstacles import Impure, Obstacle, place_in
@@ -34,7 +34,7 @@ from parallel_ad.observation.records import (
 from parallel_ad.observation.trust import is_trusted, module_of
 from parallel_ad.observation.watching import Watch
 from parallel_ad.observation.writes import UNKNOWN, Store, Writes, writes_of
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.signals import raise_if_signalled
 
 T = TypeVar("T")
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -44,7 +44,7 @@ _RESUME = dis.opmap["RESUME"]
 class _Stop(BaseException):
     """Unwinds the body. It passes `except Exception`."""
 
-    stops_a_run = True  # For native/profile.c.
+    stops_a_run = True  # For native/python/profile.c.
 
 
 class _Copy(Elements):

@@ -1,7 +1,7 @@
 """The code that is taken to be pure without being watched. It is known by name, never by path.
 
 Trusted code depends on its arguments alone, and changes nothing but them. The library's own state
-is an exception, which goes through graph/effects.py. Python code of any other module is watched
+is an exception, which goes through state/effects.py. Python code of any other module is watched
 like the user's, and compiled code of any other module is an obstacle.
 """
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.observation import hook, trust
 from parallel_ad.observation.callbacks import interference
 from parallel_ad.observation.code import summary_of, with_inner
@@ -24,7 +24,7 @@ from parallel_ad.observation.parts import Part
 from parallel_ad.observation.reach import Blocked, Reach
 from parallel_ad.observation.records import Elements, Members, Record
 from parallel_ad.observation.writes import writes_of
-from parallel_ad.threads.signals import ignoring, raise_if_signalled
+from parallel_ad.runtime.signals import ignoring, raise_if_signalled
 
 T = TypeVar("T")
 # The stack is too deep, another thread resized a container, or an object is very odd.
@@ -161,7 +161,7 @@ def _catches(frame: FrameType) -> bool:
 def _reads_whole(code: CodeType, module: str) -> bool:
     if module.startswith("parallel_ad.observation") or code.co_name in _BY_ONE_NAME:
         return False
-    if module == "parallel_ad.graph.trees" and "getattr" in code.co_names:
+    if module == "parallel_ad.trees" and "getattr" in code.co_names:
         return True
     return not trust.READS_WHOLE.isdisjoint(code.co_names)
 

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.elementwise import Chain, Elementwise, SavesInputs, chain, mutual_chain
@@ -32,7 +33,7 @@ def _sigmoid_slope(negative: Value) -> Value:
 
 
 def _normal_cdf(x: Value) -> Value:
-    """For float32, by the fit of native/simd_elementwise.h."""
+    """For float32, by the fit of native/kernels/simd/elementwise.h."""
     fit = [0.111690562, 0.111936829, 0.101356843, 0.0903652038, 0.0573815608]
     fit += [0.0147489794, 0.0752066711, -0.0860348855, 0.0233482661]
     t = 1 / abs(x).times_plus(0.28, 1)
@@ -47,7 +48,7 @@ class SigmoidGrad(SavesInputs, ufunc=kernels.sigmoid_grad):
         """The second derivative over the first."""
         return -np.tanh(0.5 * x)
 
-    def backward(self, grad: Value, factor: Value, x: Value) -> Value:
+    def backward(self, grad: Value, factor: Value, x: Value) -> Gradients:
         return (
             lambda: self.apply(grad, x),
             lambda: chain(self.apply(mutual_chain(grad, factor), x), self.bend(x)),
@@ -70,7 +71,7 @@ class TanhGrad(SigmoidGrad, ufunc=kernels.tanh_grad):
 class Sigmoid(SavesInputs, ufunc=kernels.sigmoid):
     rule: ClassVar[type[SigmoidGrad]] = SigmoidGrad
 
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         if type(grad) is type(x) is np.ndarray:
             return self.rule.ufunc(grad, x)
         return self.rule.apply(grad, x)
@@ -86,7 +87,7 @@ class Tanh(Sigmoid, ufunc=np.tanh):
 
 
 class SiluGrad(SavesInputs, ufunc=kernels.silu_grad):
-    def backward(self, grad: Value, factor: Value, x: Value) -> Value:
+    def backward(self, grad: Value, factor: Value, x: Value) -> Gradients:
         return (
             lambda: self.apply(grad, x),
             lambda: chain(
@@ -100,7 +101,7 @@ class SiluGrad(SavesInputs, ufunc=kernels.silu_grad):
 
 
 class Silu(SavesInputs, ufunc=kernels.silu):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return SiluGrad.apply(grad, x)
 
     @staticmethod
@@ -111,7 +112,7 @@ class Silu(SavesInputs, ufunc=kernels.silu):
 class Gelu(SavesInputs, ufunc=kernels.gelu):
     scalar_dtypes = "f"
 
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return GeluGrad.apply(grad, x)
 
     @staticmethod
@@ -122,7 +123,7 @@ class Gelu(SavesInputs, ufunc=kernels.gelu):
 class GeluGrad(SavesInputs, ufunc=kernels.gelu_grad):
     scalar_dtypes = "f"
 
-    def backward(self, grad: Value, factor: Value, x: Value) -> Value:
+    def backward(self, grad: Value, factor: Value, x: Value) -> Gradients:
         def in_x() -> Value:
             density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
             return chain(mutual_chain(grad, factor), chain(density, 2 - x * x))
@@ -142,7 +143,7 @@ class Gate(Elementwise, ufunc=kernels.gate):
         self.save(*inputs[1:])
         return on_workers(self.ufunc, *inputs)
 
-    def backward(self, grad: Value, x: Value, slope: float) -> Value:
+    def backward(self, grad: Value, x: Value, slope: float) -> Gradients:
         return Gate.apply(grad, x, slope), None, None
 
     @staticmethod
@@ -158,7 +159,7 @@ class Rectifier(Elementwise):
         self.save(y if slope >= 0 else x, slope)
         return y
 
-    def backward(self, grad: Value, signed: Value, slope: float) -> Value:
+    def backward(self, grad: Value, signed: Value, slope: float) -> Gradients:
         return Gate.apply(grad, signed, slope), None
 
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
@@ -23,24 +25,24 @@ class SavesBoth(Elementwise):
 
 
 class Add(Elementwise, ufunc=np.add):
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, grad
 
 
 class Subtract(Elementwise, ufunc=np.subtract):
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, lambda: -grad
 
 
 class Negative(Elementwise, ufunc=np.negative):
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return -grad
 
 
 class Positive(Elementwise, ufunc=np.positive):
     scalar_dtypes = "iufd"
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad
 
     @staticmethod
@@ -49,7 +51,7 @@ class Positive(Elementwise, ufunc=np.positive):
 
 
 class Multiply(SavesInputs, ufunc=np.multiply):
-    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
         return lambda: chain(grad, b), lambda: chain(grad, a)
 
 
@@ -59,7 +61,7 @@ class Divide(Elementwise, ufunc=np.divide):
         self.save(inputs[1], y)
         return y
 
-    def backward(self, grad: Value, b: Value, y: Value) -> Value:
+    def backward(self, grad: Value, b: Value, y: Value) -> Gradients:
         scaled = chain_divide(grad, b)
         return scaled, lambda: -chain(scaled, y)  # Not a / b**2, which overflows sooner.
 
@@ -67,7 +69,7 @@ class Divide(Elementwise, ufunc=np.divide):
 class Square(SavesInputs, ufunc=np.square):
     scalar_dtypes = "iufd"
 
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, 2 * x)
 
     @staticmethod
@@ -83,7 +85,7 @@ class Power(SavesBoth, Kinked, ufunc=np.power):
             return False
         return saved[2].dtype.kind == "f" and super().may_be_singular(saved[0])
 
-    def backward(self, grad: Value, x: Value, p: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, p: Value, y: Value) -> Gradients:
         def marked(gradient: Value, other: Value) -> Value:
             if self.reach is None:
                 return gradient
@@ -119,7 +121,7 @@ def float_power(x: Value, p: Value) -> Value:
 
 
 class Reciprocal(SavesOutput, ufunc=np.reciprocal):
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return -chain(chain(grad, y), y)
 
     @staticmethod
@@ -128,7 +130,7 @@ class Reciprocal(SavesOutput, ufunc=np.reciprocal):
 
 
 class CopySign(SavesBoth, Kinked, ufunc=np.copysign):
-    def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Gradients:
         def in_x() -> Value:
             slope = chain(grad, np.sign(x) * np.sign(y))
             if self.reach is None:
@@ -139,7 +141,7 @@ class CopySign(SavesBoth, Kinked, ufunc=np.copysign):
 
 
 class Ldexp(SavesInputs, ufunc=np.ldexp):
-    def backward(self, grad: Value, _: Value, exponent: Value) -> Value:
+    def backward(self, grad: Value, _: Value, exponent: Value) -> Gradients:
         return np.ldexp(grad, exponent), None
 
 
@@ -150,10 +152,10 @@ class Frexp(Broadcasting):
         self.save(exponent)
         return mantissa, exponent
 
-    def backward(self, grads: tuple[Value, None], exponent: Value) -> Value:
+    def backward(self, grads: tuple[Value, None], exponent: Value) -> Gradients:
         return np.ldexp(grads[0], -exponent)
 
 
 class NextAfter(Elementwise, ufunc=np.nextafter):
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, None

@@ -11,19 +11,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.dispatch import implementation_of, implements
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Leaf, with_leaves_locked
+from parallel_ad.core.statements import Part, callers_part
+from parallel_ad.core.tensor import Tensor, Value, alias, guard_of
+from parallel_ad.core.views import Link, base_of, has_visible_base, links_to
 from parallel_ad.errors import GraphError
-from parallel_ad.graph.dispatch import implementation_of, implements
-from parallel_ad.graph.effects import eagerly, is_from_outside
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.pieces import become, first_part
-from parallel_ad.graph.statements import Part, callers_part
-from parallel_ad.graph.tensor import Tensor, alias, guard_of
-from parallel_ad.graph.views import Link, base_of, has_visible_base, links_to
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.selection import index_along_axis, within_bounds
+from parallel_ad.stand_ins.pieces import become, first_part
+from parallel_ad.state.effects import eagerly, is_from_outside
 
 T = TypeVar("T")
 Change = Callable[[Value], Value]

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Shape, Value
+from parallel_ad.arrays import Shape
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import attention as kernels
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.ops.batching import Batched, all_batched
@@ -73,7 +75,7 @@ class Attention(_OverHeads):
     def compute(self, space: Workspace, *inputs: Block) -> Any:
         return kernels.attention(space, inputs, self.causal)
 
-    def backward(self, grads: tuple[Value, ...], *saved: Value) -> Value:
+    def backward(self, grads: tuple[Value, ...], *saved: Value) -> Gradients:
         grad, (q, k, v, *masks) = grads[0], saved[:5]
         if grad is None:
             return (None,) * 5
@@ -91,7 +93,7 @@ class AttentionGrad(_OverHeads):
     def compute(self, space: Workspace, *inputs: Block) -> Any:
         return kernels.attention_grads(space, inputs, self.causal)
 
-    def backward(self, grads: tuple[Value, ...], *saved: Value) -> Value:
+    def backward(self, grads: tuple[Value, ...], *saved: Value) -> Gradients:
         q, k, v, *masks, grad = saved[:6]
         for_q, for_k, for_v = (
             np.zeros(x.shape, x.dtype) if given is None else given

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import known
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import Value, known
 from parallel_ad.ops.kinks import UnknownSlope
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import adjoint

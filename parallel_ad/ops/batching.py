@@ -10,8 +10,8 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Value
 
 #: Which inputs have the batch's axis.
 Batched: TypeAlias = Sequence[bool]

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import EAGER, Block, Workspace
 from parallel_ad.native import extension
 
@@ -14,7 +15,9 @@ from parallel_ad.native import extension
 class Blocked(Builtin):
     """`compute` serves both `forward` and `jit`. All floating-point inputs have one dtype."""
 
-    cost = 0.0 if extension else 10.0  # The C kernels share their tiles out themselves.
+    cost = (
+        0.0 if extension.kernel_dtypes else 10.0
+    )  # The C kernels share their tiles out themselves.
     saves_outputs: ClassVar[bool] = False
 
     def compute(self, space: Workspace, *inputs: Block) -> Any:

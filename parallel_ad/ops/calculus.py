@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.indexing import along, getitem
 from parallel_ad.ops.joining import as_value
@@ -15,7 +15,7 @@ from parallel_ad.ops.logic import without_gradient
 
 @implements(np.diff)
 def diff(
-    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
+    a: Value, n: int = 1, axis: int = -1, prepend: Value | None = None, append: Value | None = None
 ) -> Value:
     if n < 0:
         raise ValueError(f"diff: the order must not be negative, but is {n}.")
@@ -34,7 +34,7 @@ def diff(
 
 
 @implements(np.ediff1d)
-def ediff1d(ary: Value, to_end: Value = None, to_begin: Value = None) -> Value:
+def ediff1d(ary: Value, to_end: Value | None = None, to_begin: Value | None = None) -> Value:
     steps = diff(np.ravel(ary))
     parts = [x for x in (to_begin, steps, to_end) if x is not None]
     return np.concatenate(parts, axis=None, dtype=steps.dtype)
@@ -80,7 +80,7 @@ def _derivative(f: Value, spacing: Value, edge_order: int) -> Value:
 
 
 @implements(np.trapezoid)
-def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Value:
+def trapezoid(y: Value, x: Value | None = None, dx: Value = 1.0, axis: int = -1) -> Value:
     y = as_value(y)
     axis = normalize_axis_index(axis, y.ndim) - y.ndim
     if x is not None:
@@ -92,7 +92,12 @@ def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Val
 
 @implements(np.interp)
 def interp(
-    x: Value, xp: Value, fp: Value, left: Value = None, right: Value = None, period: Value = None
+    x: Value,
+    xp: Value,
+    fp: Value,
+    left: Value | None = None,
+    right: Value | None = None,
+    period: Value | None = None,
 ) -> Value:
     x, xp, fp = (v.astype(np.result_type(v.dtype, np.float64)) for v in map(as_value, (x, xp, fp)))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:

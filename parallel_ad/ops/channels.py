@@ -11,9 +11,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.node import Node
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import channels as kernels
 from parallel_ad.kernels.blocks import Block, BlockKernel, Workspace
 from parallel_ad.ops import reductions
@@ -50,7 +51,7 @@ class Moments(_OverChannels):
 
     kernel, saves_outputs = kernels.channel_moments, True
 
-    def backward(self, grads: tuple[Value, ...], x: Value, mean: Value, _: Value) -> Value:
+    def backward(self, grads: tuple[Value, ...], x: Value, mean: Value, _: Value) -> Gradients:
         shift, slope = (np.zeros((), x.dtype) if g is None else g / x.shape[2] for g in grads)
         return _Term(x, (mean, slope + slope, shift))
 
@@ -60,7 +61,7 @@ class Affine(_OverChannels):
 
     kernel = kernels.channel_affine
 
-    def backward(self, grad: Value, x: Value, centre: Value, scale: Value, _: Value) -> Value:
+    def backward(self, grad: Value, x: Value, centre: Value, scale: Value, _: Value) -> Gradients:
         sums = functools.cache(lambda: Correlations.apply(grad, x, centre))
         return (
             _Term(grad, (scale,)),
@@ -90,7 +91,7 @@ class Correlations(_OverChannels):
 
     kernel, arrays = kernels.channel_correlations, 2
 
-    def backward(self, grads: tuple[Value, ...], grad: Value, x: Value, centre: Value) -> Value:
+    def backward(self, grads: tuple[Value, ...], grad: Value, x: Value, centre: Value) -> Gradients:
         plain, along = (np.zeros((1, 1, 1), x.dtype) if g is None else g[..., None] for g in grads)
         in_x = mutual_chain(along, grad)
         return chain(along, x - centre[..., None]) + plain, in_x, lambda: -in_x.sum(axis=2)

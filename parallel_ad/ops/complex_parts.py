@@ -5,9 +5,11 @@ These are not holomorphic. A rule must return the `r` with `Re(r * dx) == Re(gra
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.views import ViewKind, as_view
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
+from parallel_ad.core.views import ViewKind, as_view
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
@@ -17,7 +19,7 @@ from parallel_ad.ops.matrices import conj
 
 
 class Absolute(SavesInputs, Kinked, ufunc=np.absolute):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         # Zero at the kink even for an infinite gradient, as in `sqrt(abs(x))`.
         in_x = chain(np.where(at := x == 0, 0.0, grad), conj(np.sign(x)))
         if self.reach is None:
@@ -36,7 +38,7 @@ class Fabs(Absolute, ufunc=np.fabs):
 class Sign(SavesBoth, ufunc=np.sign):
     scalar_dtypes = "iufd"
 
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         if x.dtype.kind != "c":
             return None
         return chain_divide(1j * np.imag(chain(grad, y)), np.where(x == 0, 1, x))
@@ -49,7 +51,7 @@ class Sign(SavesBoth, ufunc=np.sign):
 class Conjugate(Elementwise, ufunc=np.conjugate):
     scalar_dtypes = "iufd"
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return np.conjugate(grad)
 
     @staticmethod
@@ -61,7 +63,7 @@ class Real(Broadcasting):
     def forward(self, x: Array) -> Array:
         return x.real
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad
 
 
@@ -69,7 +71,7 @@ class Imag(Broadcasting):
     def forward(self, x: Array) -> Array:
         return x.imag
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return -1j * grad
 
 

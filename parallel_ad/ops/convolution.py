@@ -4,7 +4,8 @@ are each linear in two inputs, and their gradients are one another."""
 import math
 from typing import Any, ClassVar
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.convolution import Geometry, convolution, filters_grad
 from parallel_ad.ops.batching import Batched, all_batched, batch_size
@@ -35,7 +36,7 @@ class Convolve(Blocked):
         x, w, bias = (*inputs, None)[:3]
         return convolution(space, x, w, bias, self.geometry, self.transposed, self.zeros_win)
 
-    def backward(self, grad: Value, x: Value, w: Value, *bias: Value) -> Value:
+    def backward(self, grad: Value, x: Value, w: Value, *bias: Value) -> Gradients:
         adjoint = Convolve if self.transposed else ConvolveTransposed
         images = (grad, x) if self.transposed else (x, grad)
         return (

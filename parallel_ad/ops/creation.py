@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value, unmasked
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, alias, constant, outline
-from parallel_ad.graph.traced_arrays import as_tensor
+from parallel_ad.arrays import unmasked
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Tensor, Value, alias, constant, outline
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
+from parallel_ad.stand_ins.traced_arrays import as_tensor
 
 
 def array(values: Any, dtype: Any = None) -> Tensor:

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached
@@ -31,7 +33,7 @@ class DefiniteSolve(MatrixOperation):
         self.save(a, factor, x := solution.view())
         return x
 
-    def backward(self, grad: Value, a: Value, factor: Value, x: Value) -> Value:
+    def backward(self, grad: Value, a: Value, factor: Value, x: Value) -> Gradients:
         in_b = _solve(a, factor, grad)
         return lambda: chain_matmul(-in_b, x.mT), None, in_b, None
 
@@ -44,7 +46,7 @@ class DefiniteInverse(LapackCall):
         self.save(y)
         return y
 
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return -(y @ grad @ y), None
 
 
@@ -58,7 +60,7 @@ class DefiniteLogDet(MatrixOperation):
         self.cost = a.shape[-1] ** 3 * 0.03
         return value.view()
 
-    def backward(self, grad: Value, a: Value, factor: Value) -> Value:
+    def backward(self, grad: Value, a: Value, factor: Value) -> Gradients:
         return grad * DefiniteInverse.apply(a, factor), None, None
 
 

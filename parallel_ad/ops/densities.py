@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import known
+from parallel_ad.core.tensor import Value, known
 
 
 class Factor(NamedTuple):

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import lu_slogdet
 from parallel_ad.ops.bases import unknown_where
@@ -50,7 +52,7 @@ class Det(LapackCall):
         self.cost = 50.0 * a.shape[-1] ** 2
         return self.call(a)
 
-    def backward(self, grad: Value, a: Value) -> Value:
+    def backward(self, grad: Value, a: Value) -> Gradients:
         return chain(_as_matrices(grad), Cofactors.apply(a))
 
 
@@ -63,7 +65,7 @@ class Cofactors(LapackCall):
         self.save(a)
         return self.call(a)
 
-    def backward(self, grad: Value, a: Value) -> Value:
+    def backward(self, grad: Value, a: Value) -> Gradients:
         return CofactorSlope.apply(a, grad)
 
 
@@ -81,7 +83,7 @@ class CofactorSlope(MatrixOperation):
         slope = on_diagonal(diagonal(step)[..., None, :] @ minors) - minors * step.mT
         return np.asarray(turn * (conj(u) @ slope @ conj(vh)), a.dtype)
 
-    def backward(self, grad: Value, a: Value, direction: Value) -> Value:
+    def backward(self, grad: Value, a: Value, direction: Value) -> Gradients:
         def in_a() -> Value:
             if not a.size:
                 return None
@@ -115,7 +117,7 @@ class LuSlogdet(Broadcasting):
 
     def backward(
         self, grads: tuple[Value, Value], factors: Value, pivots: Value, sign: Value
-    ) -> Value:
+    ) -> Gradients:
         in_sign, weight = grads
         if in_sign is not None and factors.dtype.kind == "c":
             turn = 1j * np.imag(in_sign * sign)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import (
     Decomposition,
@@ -67,7 +69,7 @@ class Eigh(LapackCall, Diagonalising):
         self.save(w, v)
         return w, v
 
-    def backward(self, grads: tuple[Value, Value], w: Value, v: Value) -> Value:
+    def backward(self, grads: tuple[Value, Value], w: Value, v: Value) -> Gradients:
         in_w, in_v = map(conj, grads)
         left = 0.0 if in_w is None else v * in_w[..., None, :]
         if in_v is not None:
@@ -110,7 +112,7 @@ class Eig(MatrixOperation, Diagonalising):
         self.save(w, v)
         return w, v
 
-    def backward(self, grads: tuple[Value, Value], w: Value, v: Value) -> Value:
+    def backward(self, grads: tuple[Value, Value], w: Value, v: Value) -> Gradients:
         if not w.size:
             return None
         in_w, in_v = map(conj, grads)

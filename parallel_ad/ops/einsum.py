@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.contraction_order import Order, cheapest_order
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import matmul

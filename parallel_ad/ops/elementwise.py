@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy import ndarray
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
@@ -58,7 +60,7 @@ class SavesOutput(Elementwise):
 
 
 class Chain(SavesInputs, ufunc=kernels.chain):
-    def backward(self, grad: Value, factor: Value, slope: Value) -> Value:
+    def backward(self, grad: Value, factor: Value, slope: Value) -> Gradients:
         # The derivative in `factor` is the slope even at zero, or second orders would break there.
         return lambda: chain(grad, slope), lambda: mutual_chain(grad, factor)
 
@@ -68,7 +70,7 @@ class Chain(SavesInputs, ufunc=kernels.chain):
 
 
 class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
-    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
         return lambda: mutual_chain(grad, b), lambda: mutual_chain(grad, a)
 
     @staticmethod
@@ -77,7 +79,7 @@ class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
 
 
 class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
-    def backward(self, grad: Value, factor: Value, divisor: Value) -> Value:
+    def backward(self, grad: Value, factor: Value, divisor: Value) -> Gradients:
         scaled = chain_divide(grad, divisor)
         return scaled, lambda: -mutual_chain(chain_divide(factor, divisor), scaled)
 

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import Sigmoid
 from parallel_ad.ops.elementwise import SavesInputs, SavesOutput, chain, chain_divide
 
@@ -13,44 +14,44 @@ _LN2, _LN10 = math.log(2), math.log(10)
 
 
 class Exp(SavesOutput, ufunc=np.exp):
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return chain(grad, y)
 
 
 class Exp2(SavesOutput, ufunc=np.exp2):
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return chain(grad, _LN2 * y)
 
 
 class Expm1(SavesInputs, ufunc=np.expm1):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, np.exp(x))  # Not y + 1, which rounds to 0 for very negative x.
 
 
 class Log(SavesInputs, ufunc=np.log):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad, x)
 
 
 class Log2(SavesInputs, ufunc=np.log2):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad, _LN2 * x)
 
 
 class Log10(SavesInputs, ufunc=np.log10):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad / _LN10, x)
 
 
 class Log1p(SavesInputs, ufunc=np.log1p):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad, 1 + x)
 
 
 class LogAddExp(SavesInputs, ufunc=np.logaddexp):
     log_of_base: ClassVar[float] = 1.0
 
-    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
         # Equal infinities have no difference. Two of +inf share the gradient; -inf gets none.
         tied = np.isinf(a) & (a == b)
         zero = np.zeros((), grad.dtype)
@@ -69,36 +70,36 @@ class LogAddExp2(LogAddExp, ufunc=np.logaddexp2):
 
 
 class Sqrt(SavesOutput, ufunc=np.sqrt):
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return chain_divide(grad, 2 * y)
 
 
 class Cbrt(SavesOutput, ufunc=np.cbrt):
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return chain_divide(grad, 3 * y * y)
 
 
 class Sinh(SavesInputs, ufunc=np.sinh):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, np.cosh(x))
 
 
 class Cosh(SavesInputs, ufunc=np.cosh):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, np.sinh(x))
 
 
 class ArcSinh(SavesInputs, ufunc=np.arcsinh):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad, np.sqrt(1 + x * x) if x.dtype.kind == "c" else np.hypot(x, 1.0))
 
 
 class ArcCosh(SavesInputs, ufunc=np.arccosh):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         # Two roots keep the branch right for complex x, and do not overflow.
         return chain_divide(grad, np.sqrt(x - 1) * np.sqrt(x + 1))
 
 
 class ArcTanh(SavesInputs, ufunc=np.arctanh):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad, (1 - x) * (1 + x))

@@ -4,7 +4,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.lookup import unless_failed, unless_unlike_python
 from parallel_ad.ops.batching import Broadcasting
@@ -24,7 +26,7 @@ class UnlessFailed(Broadcasting):
         """While recording, the values may be placeholders."""
         return self.kernel.definition(x, np.zeros_like(failed), self.letters)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, None
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.batching import Batched, shifted
 from parallel_ad.ops.matrices import conj
 
@@ -34,7 +35,7 @@ class Fourier(Builtin):
         self.length = x.shape[self.axis]
         return self.function(x, self.n, self.axis, self.norm)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         axis, opposite = self.axis, _opposite(self.norm)
         if self.function is np.fft.rfft:
             n = self.n or self.length

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.tensor import operand
+from parallel_ad.arrays import Array
+from parallel_ad.core.tensor import Value, operand
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.special_tails import betaln_slope, double
 

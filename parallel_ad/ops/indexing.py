@@ -11,13 +11,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, known
-from parallel_ad.graph.views import ViewKind, as_view
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value, alias, known
+from parallel_ad.core.views import ViewKind, as_view
 from parallel_ad.kernels.lookup import add_at, add_rows, place
 from parallel_ad.ops.batched_indices import ARRAY as ARRAY
 from parallel_ad.ops.batched_indices import Template as Template
@@ -62,7 +62,7 @@ class Index(Builtin):
         self.save(*arrays)
         return x[join_index(self.template, iter(arrays))]
 
-    def backward(self, grad: Value, *arrays: Value) -> Value:
+    def backward(self, grad: Value, *arrays: Value) -> Gradients:
         return Scattered(grad, self.template, arrays), *[None] * len(arrays)
 
     def batch(self, batched: Batched, x: Value, *arrays: Value) -> Value:
@@ -103,7 +103,7 @@ class Lookup(Builtin):
         self.save(indices)
         return weight.take(indices, axis=0)
 
-    def backward(self, grad: Value, indices: Value) -> Value:
+    def backward(self, grad: Value, indices: Value) -> Gradients:
         if self.frozen is not None:
             grad = np.where((indices == self.frozen)[..., None], 0.0, grad)
         return Scattered(grad, (ARRAY,), (indices,)), None
@@ -137,7 +137,7 @@ class Assign(Builtin):
         y[join_index(self.template, iter(arrays))] = value
         return y
 
-    def backward(self, grad: Value, *arrays: Value) -> Value:
+    def backward(self, grad: Value, *arrays: Value) -> Gradients:
         def in_value() -> Value:
             picked = Index.apply(grad, *arrays, template=self.template)
             if any(array.dtype.kind != "b" and array.size > 1 for array in arrays):
@@ -213,7 +213,7 @@ class Scatter(Builtin):
                 total[template] += value
         return total
 
-    def backward(self, grad: Value, *arrays: Value) -> Value:
+    def backward(self, grad: Value, *arrays: Value) -> Gradients:
         remaining = iter(arrays)
         picks = [partial(getitem, grad, join_index(t, remaining)) for t in self.templates]
         return *picks, *[None] * len(arrays)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_ad.arrays import Array, Value, unmasked
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, alias, operand, outline
+from parallel_ad.arrays import Array, unmasked
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value, alias, operand, outline
 from parallel_ad.ops.batching import Batched, all_batched, shifted
 from parallel_ad.ops.indexing import along
 
@@ -32,7 +32,7 @@ class Concatenate(Builtin):
         self.bounds = [0, *itertools.accumulate(array.shape[self.axis] for array in arrays)]
         return joined
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         ranges = itertools.pairwise(self.bounds)
         return [partial(_part, grad, self.axis, slice(*bounds)) for bounds in ranges]
 
@@ -49,7 +49,7 @@ class Stack(Builtin):
         self.axis = normalize_axis_index(self.axis, joined.ndim)
         return joined
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return [partial(_part, grad, self.axis, k) for k in range(grad.shape[self.axis])]
 
     def batch(self, batched: Batched, *arrays: Value) -> Value:

@@ -6,8 +6,9 @@ the chain rule sees only zero times an infinite curvature, so that gives NaN.
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.tensor import known
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value, known
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
 from parallel_ad.ops.elementwise import chain, chain_divide
 from parallel_ad.ops.matrices import conj
@@ -36,7 +37,7 @@ class UnknownSlope(Marker):
         """The part of a direction that leaves the kink. It must be a projection."""
         return direction
 
-    def backward(self, grad: Value, at: Value, *saved: Value) -> Value:
+    def backward(self, grad: Value, at: Value, *saved: Value) -> Gradients:
         *arguments, value = saved
 
         def in_argument() -> Value:
@@ -95,7 +96,7 @@ class Length(Marker, Kinked):
         self.save(x, count, y := np.asarray(length).view())
         return y
 
-    def backward(self, grad: Value, x: Value, count: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, count: Value, y: Value) -> Gradients:
         at = y == 0
         grad, y = chain_divide(np.where(at, 0.0, grad), count), np.where(at, 1.0, y)
         if self.order == 2:

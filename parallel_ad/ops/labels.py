@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.labels import over_labels
 from parallel_ad.ops.batching import Batched, all_batched
@@ -19,7 +20,7 @@ class LabelLogProbability(Blocked):
     def compute(self, space: Workspace, *inputs: Block) -> Any:
         return over_labels(space, *inputs)
 
-    def backward(self, grad: Value, x: Value, labels: Value, *_: Value) -> Value:
+    def backward(self, grad: Value, x: Value, labels: Value, *_: Value) -> Gradients:
         return LabelLogProbabilityGrad.apply(x, labels, grad), None
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
@@ -32,7 +33,7 @@ class LabelLogProbability(Blocked):
 class LabelLogProbabilityGrad(LabelLogProbability):
     """A third input, a number for each row, times the slopes in that row's logits."""
 
-    def backward(self, grad: Value, x: Value, labels: Value, *factors: Value) -> Value:
+    def backward(self, grad: Value, x: Value, labels: Value, *factors: Value) -> Gradients:
         def in_factors() -> Value:
             slopes = self.apply(x, labels, np.ones(labels.shape, x.dtype))
             return mutual_chain(grad, slopes).sum(axis=1)

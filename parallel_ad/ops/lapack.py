@@ -12,7 +12,7 @@ from parallel_ad.kernels.factors import MAX_ELEMENTS
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.ops.matrices import MatrixOperation
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 
 
 class LapackCall(MatrixOperation):

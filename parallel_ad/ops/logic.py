@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, constant, known, outline
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value, constant, known, outline
 from parallel_ad.kernels.elementwise import select
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned
 from parallel_ad.ops.elementwise import Elementwise
@@ -37,7 +37,7 @@ class Where(Broadcasting):
             )
         return np.where(condition, chosen, otherwise)
 
-    def backward(self, grad: Value, condition: Value) -> Value:
+    def backward(self, grad: Value, condition: Value) -> Gradients:
         return (
             None,
             lambda: Where.apply(condition, grad, 0.0),
@@ -119,7 +119,7 @@ class Checked(Builtin):
         self.others = len(arrays) - 1
         return arrays[0].view()
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, *[None] * self.others
 
     def batch(self, batched: Batched, *arrays: Value) -> Value:

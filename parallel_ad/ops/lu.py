@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.outputs import output_node
-from parallel_ad.graph.pending import realised
-from parallel_ad.graph.tensor import Tensor, known, outline
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.outputs import output_node
+from parallel_ad.core.pending import realised
+from parallel_ad.core.tensor import Tensor, Value, known, outline
 from parallel_ad.kernels import lu as kernels
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
 from parallel_ad.ops.joining import as_value
@@ -24,7 +24,7 @@ from parallel_ad.ops.matrices import (
     unless_dropped,
     upper,
 )
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 
 
 def _unit_lower(factors: Value) -> Value:
@@ -47,7 +47,7 @@ class Permute(Builtin):
             order[index] = np.argsort(rows) if self.inverse else rows
         return np.take_along_axis(x, np.broadcast_to(order, x.shape[:-1])[..., None], axis=-2)
 
-    def backward(self, grad: Value, pivots: Value) -> Value:
+    def backward(self, grad: Value, pivots: Value) -> Gradients:
         return Permute.apply(grad, pivots, inverse=not self.inverse), None
 
     def batch(self, batched: Batched, x: Value, pivots: Value) -> Value:
@@ -69,7 +69,9 @@ class LuFactor(Broadcasting):
         self.save(factors, pivots, again := factors.view())
         return factors, pivots, again
 
-    def backward(self, grads: tuple[Value, ...], factors: Value, pivots: Value, _: Value) -> Value:
+    def backward(
+        self, grads: tuple[Value, ...], factors: Value, pivots: Value, _: Value
+    ) -> Gradients:
         grad, _, direct = grads
         if grad is None:
             return direct
@@ -103,7 +105,7 @@ class LuSolve(Broadcasting):
         self.save(factors, pivots, x)
         return x
 
-    def backward(self, grad: Value, factors: Value, pivots: Value, x: Value) -> Value:
+    def backward(self, grad: Value, factors: Value, pivots: Value, x: Value) -> Gradients:
         in_b = LuSolve.apply(
             factors, pivots, grad, transposed=not self.transposed, for_matrix=self.for_matrix
         )

@@ -6,13 +6,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.frozen import is_kept_eagerly, kept_panels
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.kernels import products
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.panels import times_panels
@@ -22,6 +21,7 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.reductions import summed
 from parallel_ad.ops.shapes import Reshape
 from parallel_ad.ops.sparse_products import entries_of, is_scipy_sparse, sparse_matmul
+from parallel_ad.state.frozen import is_kept_eagerly, kept_panels
 
 # With fewer columns than this, a batch of right operands is worth rearranging into one.
 _NARROW = 16
@@ -77,7 +77,7 @@ class MatMul(Builtin):
         self.cost = task_cost(a.shape[-1], a.itemsize)
         return product(a, b, None, self.kernel)
 
-    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
         def in_a() -> Value:
             if grad.ndim == 2:
                 return summed_outer(grad.T, b.T)
@@ -112,7 +112,7 @@ class MatVec(Builtin):
         self.cost = len(v) * 0.1
         return product(a, v[:, None])[:, 0]
 
-    def backward(self, grad: Value, a: Value, v: Value) -> Value:
+    def backward(self, grad: Value, a: Value, v: Value) -> Gradients:
         row = grad[None]
         return lambda: summed_outer(row, v[None]), lambda: chain_matmul(row, a)[0]
 
@@ -130,7 +130,7 @@ class Linear(Builtin):
         self.cost = task_cost(len(w), w.itemsize)
         return product(x, w, b)
 
-    def backward(self, grad: Value, x: Value, w: Value) -> Value:
+    def backward(self, grad: Value, x: Value, w: Value) -> Gradients:
         return (
             lambda: chain_matmul(grad, w.T),
             lambda: summed_outer(x, grad),
@@ -230,7 +230,7 @@ def outer(a: Value, b: Value) -> Value:
     return MatMul.apply(as_value(a).reshape(-1, 1), as_value(b).reshape(1, -1))
 
 
-def linear(x: Value, w: Value, b: Value = None, alpha: float = 1.0) -> Value:
+def linear(x: Value, w: Value, b: Value | None = None, alpha: float = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
     x = as_value(x)
     is_layer = type(w) is Parameter and type(b) is Parameter and type(alpha) is float and alpha == 1

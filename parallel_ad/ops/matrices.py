@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
+from parallel_ad.arrays import DType
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned
 from parallel_ad.ops.joining import as_value
 

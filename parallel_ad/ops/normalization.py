@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.effects import may_be_whole
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels import layer_norm as fused
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.kernel import Kernel
@@ -19,6 +18,7 @@ from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.batching import Batched, all_batched
 from parallel_ad.ops.elementwise import chain, mutual_chain
 from parallel_ad.ops.reductions import axes_of, summed
+from parallel_ad.state.effects import may_be_whole
 
 
 def _row_sum(x: Value) -> Value:
@@ -53,14 +53,14 @@ class RowWise(Builtin):
 class Softmax(RowWise):
     kernel, saves_output = rows.softmax, True
 
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return SoftmaxGrad.apply(grad, y)
 
 
 class SoftmaxGrad(RowWise):
     kernel = rows.softmax_grad
 
-    def backward(self, grad: Value, g: Value, y: Value) -> Value:
+    def backward(self, grad: Value, g: Value, y: Value) -> Gradients:
         def in_y() -> Value:
             along, across = _row_sum(mutual_chain(g, y)), _row_sum(mutual_chain(grad, y))
             return mutual_chain(grad, g - along) - mutual_chain(g, across)
@@ -71,14 +71,14 @@ class SoftmaxGrad(RowWise):
 class LogSoftmax(RowWise):
     kernel, saves_output = rows.log_softmax, True
 
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return LogSoftmaxGrad.apply(grad, y)
 
 
 class LogSoftmaxGrad(RowWise):
     kernel = rows.log_softmax_grad
 
-    def backward(self, grad: Value, g: Value, y: Value) -> Value:
+    def backward(self, grad: Value, g: Value, y: Value) -> Gradients:
         weighted = chain(grad, np.exp(y))
         return lambda: grad - _row_sum(weighted), lambda: -mutual_chain(_row_sum(g), weighted)
 
@@ -86,14 +86,14 @@ class LogSoftmaxGrad(RowWise):
 class Normalize(RowWise):
     kernel = rows.normalize
 
-    def backward(self, grad: Value, x: Value, eps: Value) -> Value:
+    def backward(self, grad: Value, x: Value, eps: Value) -> Gradients:
         return NormalizeGrad.apply(grad, x, eps), None
 
 
 class NormalizeGrad(RowWise):
     kernel = rows.normalize_grad
 
-    def backward(self, grad: Value, g: Value, x: Value, eps: Value) -> Value:
+    def backward(self, grad: Value, g: Value, x: Value, eps: Value) -> Gradients:
         def in_x() -> Value:
             y, centred = Normalize.apply(x, eps), x - _row_mean(x)
             u, v = grad - _row_mean(grad), g - _row_mean(g)
@@ -121,7 +121,7 @@ class LayerNorm(Builtin):
     def in_steps(self, x: Value, weight: Value, bias: Value) -> Value:
         return _layer_norm_in_steps(x, weight, bias, self.eps)
 
-    def backward(self, grad: Value, x: Value, weight: Value) -> Value:
+    def backward(self, grad: Value, x: Value, weight: Value) -> Gradients:
         if type(grad) is type(x) is type(weight) is np.ndarray:
             return fused.gradients(grad, x, weight, self.eps)
         eps = x.dtype.type(self.eps)
@@ -152,7 +152,9 @@ def log_softmax(x: Value, axis: int | tuple[int, ...] | None = -1) -> Value:
     return _over_axes(LogSoftmax.apply, as_real(x, "log_softmax"), axis)
 
 
-def layer_norm(x: Value, weight: Value = None, bias: Value = None, eps: float = 1e-5) -> Value:
+def layer_norm(
+    x: Value, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
+) -> Value:
     """Give the last axis mean 0 and variance 1, then multiply by `weight` and add `bias`."""
     x = as_real(x, "layer_norm")
     if not x.ndim:

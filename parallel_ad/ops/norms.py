@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.kinks import Length

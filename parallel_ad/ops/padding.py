@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import alias
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Value, alias
 from parallel_ad.ops.indexing import Scatter, along
 from parallel_ad.ops.joining import as_value
 

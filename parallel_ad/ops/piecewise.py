@@ -4,9 +4,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array, DType
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
@@ -19,7 +20,7 @@ class Choice(SavesBoth):
     def is_chosen(self, x: Value, y: Value) -> Value:
         return x == y
 
-    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Gradients:
         first, second = self.is_chosen(a, y), self.is_chosen(b, y)
         share = np.where(first & second, grad * 0.5, grad)
         return lambda: np.where(first, share, 0.0), lambda: np.where(second, share, 0.0)
@@ -65,7 +66,7 @@ class ClipBelow(SavesBoth):
 
     ufunc: ClassVar[Any] = np.maximum
 
-    def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Gradients:
         kept = (x == y) | (x != x)
         return lambda: np.where(kept, grad, 0.0), lambda: np.where(kept, 0.0, grad)
 
@@ -76,7 +77,12 @@ class ClipAbove(ClipBelow):
 
 @implements(np.clip)
 def clip(
-    a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
+    a: Value,
+    a_min: Value | None = None,
+    a_max: Value | None = None,
+    *,
+    min: Value | None = None,
+    max: Value | None = None,
 ) -> Value:
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ValueError("clip: give each bound once, as a_min and a_max or as min and max.")
@@ -106,7 +112,7 @@ class CapAbove(Elementwise):
 
     ufunc: ClassVar[Any] = np.minimum
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad, None
 
 
@@ -121,7 +127,11 @@ def capped(x: Value) -> Value:
 
 @implements(np.nan_to_num)
 def nan_to_num(
-    x: Value, copy: bool = True, nan: Value = 0.0, posinf: Value = None, neginf: Value = None
+    x: Value,
+    copy: bool = True,
+    nan: Value = 0.0,
+    posinf: Value | None = None,
+    neginf: Value | None = None,
 ) -> Value:
     if not copy:
         raise TypeError("nan_to_num cannot change a Tensor in place. Write `x = nan_to_num(x)`.")
@@ -139,7 +149,7 @@ def nan_to_num(
 class Step(Elementwise):
     """Constant between its jumps, so the gradient is zero."""
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return (None,) * self.ufunc.nin  # type: ignore[attr-defined]
 
 
@@ -169,7 +179,7 @@ def round_(a: Value, decimals: int = 0) -> Value:
 
 
 class Heaviside(SavesInputs, ufunc=np.heaviside):
-    def backward(self, grad: Value, x: Value, _: Value) -> Value:
+    def backward(self, grad: Value, x: Value, _: Value) -> Gradients:
         return None, lambda: np.where(x == 0, grad, 0.0)
 
     @staticmethod
@@ -178,7 +188,7 @@ class Heaviside(SavesInputs, ufunc=np.heaviside):
 
 
 class Remainder(SavesBoth, ufunc=np.remainder):
-    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Gradients:
         # The quotient that the result really used: `a / b` may round across a whole number.
         return grad, lambda: chain(grad, np.rint((y - a) / b))
 

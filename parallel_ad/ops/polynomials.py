@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import conj
@@ -33,7 +35,7 @@ class Convolve(Broadcasting):
         spoilt = slide(~finite_a, v != 0) | slide(a != 0, ~finite_v)
         return np.where(spoilt, y, slide(np.where(finite_a, a, 0), np.where(finite_v, v, 0)))
 
-    def backward(self, grad: Value, a: Value, v: Value) -> Value:
+    def backward(self, grad: Value, a: Value, v: Value) -> Gradients:
         slide = partial(Convolve.apply, mode="valid", zeros_win=True)
         a, v = a[..., ::-1], v[..., ::-1]
         if self.mode == "full":

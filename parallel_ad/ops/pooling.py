@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.pooling import max_pool, max_pool_grad
 from parallel_ad.kernels.windows import Window, grid_of
@@ -31,7 +32,7 @@ class MaxPool(_Pooling):
     def compute(self, space: Workspace, *inputs: Block) -> Any:
         return max_pool(space, inputs[0], self.windows)
 
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         return MaxPoolGrad.apply(grad, x, y, windows=self.windows)
 
 
@@ -40,7 +41,7 @@ class MaxPoolGrad(_Pooling):
         grad, x, y = inputs
         return max_pool_grad(space, grad, x, y, self.windows)
 
-    def backward(self, grad: Value, _: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, _: Value, x: Value, y: Value) -> Gradients:
         values, inside = self._taps(x), self._taps(np.ones((1, 1, *x.shape[2:]), bool))
         chosen = ((values == y) | (values != values)) & inside
         ties = np.maximum(summed(chosen.astype(grad.dtype), (0,)), 1)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.einsum import Labels, Term, contract
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import dot, matmul, outer

@@ -6,8 +6,8 @@ discards, and unknown for any other. engine/reach.py works out which is which.
 
 from typing import Any
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Value
 
 
 class Singular(Builtin):

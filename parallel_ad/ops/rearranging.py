@@ -10,10 +10,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, alias
-from parallel_ad.graph.views import read_only_view
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Tensor, Value, alias
+from parallel_ad.core.views import read_only_view
 from parallel_ad.ops.indexing import along
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.ops.bases import (
     Decomposition,
@@ -82,7 +84,9 @@ class Svd(LapackCall, Decomposition):
         )
         return self.spectrum(s, vectors, [in_u, in_v], (of_s, left | right))
 
-    def backward(self, grads: tuple[Value, Value, Value], u: Value, s: Value, vh: Value) -> Value:
+    def backward(
+        self, grads: tuple[Value, Value, Value], u: Value, s: Value, vh: Value
+    ) -> Gradients:
         (in_u, in_s, in_vh), count, row = grads, s.shape[-1], s[..., None, :]
         u, in_u = leading_columns(u, conj(in_u), count)
         v, in_v = leading_columns(adjoint(vh), None if in_vh is None else in_vh.mT, count)
@@ -136,7 +140,7 @@ class Qr(LapackCall):
         self.save(q, r)
         return q, r
 
-    def backward(self, grads: tuple[Value, Value], q: Value, r: Value) -> Value:
+    def backward(self, grads: tuple[Value, Value], q: Value, r: Value) -> Gradients:
         count = min(r.shape[-2:])
         q, in_q = leading_columns(q, _or_zeros(grads[0], q), count)
         r, in_r = r[..., :count, :], _or_zeros(grads[1], r)[..., :count, :]
@@ -167,7 +171,7 @@ class Pinv(MatrixOperation):
         self.save(a, p)
         return p
 
-    def backward(self, grad: Value, a: Value, p: Value) -> Value:
+    def backward(self, grad: Value, a: Value, p: Value) -> Gradients:
         grad, ph = conj(grad), adjoint(p)
         # The brackets keep every product as small as the matrix itself.
         off_range, off_rows = adjoint(grad) @ (p @ ph), ph @ (p @ adjoint(grad))
@@ -195,7 +199,9 @@ def _rounding_level(a: Value) -> float:
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Value, rcond: Value = None, hermitian: bool = False, *, rtol: Any = ...) -> Value:
+def pinv(
+    a: Value, rcond: Value | None = None, hermitian: bool = False, *, rtol: Any = ...
+) -> Value:
     a = _matrices(a, hermitian, "pinv")
     if rcond is not None and rtol is not ...:
         raise ValueError("pinv: give rcond or rtol, not both.")
@@ -207,7 +213,7 @@ def pinv(a: Value, rcond: Value = None, hermitian: bool = False, *, rtol: Any = 
 
 @implements(np.linalg.matrix_rank)
 def matrix_rank(
-    A: Value, tol: Value = None, hermitian: bool = False, *, rtol: Value = None
+    A: Value, tol: Value | None = None, hermitian: bool = False, *, rtol: Value | None = None
 ) -> Value:
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank: give tol or rtol, not both.")
@@ -221,7 +227,7 @@ def matrix_rank(
 
 
 @implements(np.linalg.lstsq)
-def lstsq(a: Value, b: Value, rcond: Value = None) -> tuple[Value, Value, Value, Value]:
+def lstsq(a: Value, b: Value, rcond: Value | None = None) -> tuple[Value, Value, Value, Value]:
     a, b = as_value(a), as_value(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"lstsq: shape mismatch between a {a.shape} and b {b.shape}.")

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels import rows, sums
 from parallel_ad.kernels.tiling import reduced
 from parallel_ad.ops.batching import Batched, shifted
@@ -56,7 +56,7 @@ class Sum(Reduction):
         self.input_shape = x.shape
         return sums.total(x, self.axes, self.keepdims)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return spread_to(self.with_axes(grad), self.input_shape)
 
 
@@ -82,7 +82,7 @@ class Extreme(Reduction):
         self.save(x, y)
         return y
 
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         # Ties share the gradient evenly. A NaN is the extreme of any row that has one.
         chosen = (x == self.with_axes(y)) | (x != x)
         ties = summed(chosen.astype(grad.dtype), self.axes, keepdims=True)
@@ -98,7 +98,7 @@ class Min(Extreme):
 
 
 class NanExtreme(Extreme):
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         chosen = x == self.with_axes(y)
         ties = summed(chosen.astype(grad.dtype), self.axes, keepdims=True)
         return np.where(chosen, self.with_axes(grad) / np.where(ties == 0, 1, ties), 0.0)
@@ -140,7 +140,7 @@ def sum_(
     dtype: Any = None,
     *,
     keepdims: bool = False,
-    initial: Value = None,
+    initial: Value | None = None,
     where: Value = True,
 ) -> Value:
     if dtype is None and initial is None and where is True:
@@ -169,7 +169,7 @@ def _extreme(operation: type[Extreme], *functions: object) -> Callable[..., Valu
         axis: Any = None,
         *,
         keepdims: bool = False,
-        initial: Value = None,
+        initial: Value | None = None,
         where: Value = True,
     ) -> Value:
         axes = axes_of(a, axis)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.sums import WIDER
 from parallel_ad.ops.batching import Batched, Broadcasting, shifted
 from parallel_ad.ops.elementwise import chain
@@ -30,7 +31,7 @@ class Cumsum(Builtin):
             return np.cumsum(x, self.axis, WIDER[x.dtype.char]).astype(x.dtype)
         return np.cumsum(x, self.axis)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return np.flip(Cumsum.apply(np.flip(grad, self.axis), axis=self.axis), self.axis)
 
     def batch(self, batched: Batched, x: Value) -> Value:
@@ -62,7 +63,7 @@ class Cumprod(Broadcasting):
         self.save(x, y)
         return y
 
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         return chain(_carried_back(grad, x, chain), _after_one(y))
 
 
@@ -74,7 +75,7 @@ class Prod(Broadcasting):
         self.cost = 6.0 * x.shape[-1]
         return np.prod(x, -1)
 
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         before = np.cumprod(_after_one(x), -1)
         after = np.cumprod(_after_one(x[..., ::-1]), -1)[..., ::-1]
         return chain(grad[..., None], before * after)
@@ -87,7 +88,7 @@ def prod(
     dtype: Any = None,
     *,
     keepdims: bool = False,
-    initial: Value = None,
+    initial: Value | None = None,
     where: Value = True,
 ) -> Value:
     axes = axes_of(a, axis)
@@ -140,7 +141,7 @@ class RunningExtreme(Broadcasting):
         self.save(x, y)
         return y
 
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         chosen, continues, ties = without_gradient(_records, x, y, cores=(1, 1))
         # A new extreme cuts the chain, even for an infinite gradient.
         carried = _carried_back(grad / ties, continues, lambda later, link: chain(link, later))

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, outline
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Tensor, Value, outline
 from parallel_ad.ops.indexing import ARRAY, Scatter
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached, without_gradient
@@ -134,7 +134,7 @@ for _query in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from)
 
 
 @implements(np.bincount)
-def bincount(x: Value, /, weights: Value = None, minlength: int = 0) -> Value:
+def bincount(x: Value, /, weights: Value | None = None, minlength: int = 0) -> Value:
     counts = without_gradient(np.bincount, x, minlength=minlength)
     if weights is None:
         return counts

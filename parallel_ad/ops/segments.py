@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import lookup
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.ops.activations import as_inexact, as_real
@@ -52,7 +53,7 @@ class SegmentSum(Segments):
         self.save(ids)
         return self._fold(rows, ids)
 
-    def backward(self, grad: Value, ids: Value) -> Value:
+    def backward(self, grad: Value, ids: Value) -> Gradients:
         return _at(grad, ids), None
 
 
@@ -64,7 +65,7 @@ class SegmentMax(Segments):
         self.save(rows, ids, y)
         return y
 
-    def backward(self, grad: Value, rows: Value, ids: Value, y: Value) -> Value:
+    def backward(self, grad: Value, rows: Value, ids: Value, y: Value) -> Gradients:
         wins = (rows == _at(detached(y), ids)) | np.isnan(rows)
         ties = SegmentSum.apply(wins.astype(y.dtype), ids, count=self.count)
         return np.where(wins, _at(grad / np.maximum(ties, 1), ids), 0.0), None

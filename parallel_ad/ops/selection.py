@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_ad.arrays import Shape, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor, alias, constant
-from parallel_ad.graph.views import read_only_view
+from parallel_ad.arrays import Shape
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Tensor, Value, alias, constant
+from parallel_ad.core.views import read_only_view
 from parallel_ad.ops.indexing import Scatter, along, getitem
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient

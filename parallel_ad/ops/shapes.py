@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from parallel_ad.arrays import Array, DType, Shape, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.pieces import first_part
-from parallel_ad.graph.tensor import Tensor, alias, not_replayed, outline
-from parallel_ad.graph.views import ViewKind, as_view
+from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value, alias, not_replayed, outline
+from parallel_ad.core.views import ViewKind, as_view
 from parallel_ad.ops.batching import Batched, Broadcasting, shifted, with_rank
+from parallel_ad.stand_ins.pieces import first_part
 
 
 class Reshape(Builtin):
@@ -26,7 +26,7 @@ class Reshape(Builtin):
         self.input_shape = x.shape
         return x.reshape(self.shape)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad.reshape(self.input_shape)
 
     def batch(self, batched: Batched, x: Value) -> Value:
@@ -43,7 +43,7 @@ class Transpose(Builtin):
     def forward(self, x: Array) -> Array:
         return x.transpose(self.axes)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad.transpose(sorted(range(len(self.axes)), key=self.axes.__getitem__))
 
     def batch(self, batched: Batched, x: Value) -> Value:
@@ -57,7 +57,7 @@ class BroadcastTo(Builtin):
     def forward(self, x: Array) -> Array:
         return np.broadcast_to(x, self.shape)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad
 
     def batch(self, batched: Batched, x: Value) -> Value:
@@ -72,7 +72,7 @@ class Cast(Broadcasting):
     def forward(self, x: Array) -> Array:
         return x.astype(self.dtype)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad
 
 
@@ -82,7 +82,7 @@ class Copy(Broadcasting):
     def forward(self, x: Array) -> Array:
         return x.copy()
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return grad
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.ops.joining import as_value
@@ -29,7 +31,7 @@ from parallel_ad.ops.matrices import (
     square_matrices,
     unless_dropped,
 )
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
@@ -66,7 +68,7 @@ class TriangularSolve(LapackCall):
         self.save(a, x)
         return x
 
-    def backward(self, grad: Value, a: Value, x: Value) -> Value:
+    def backward(self, grad: Value, a: Value, x: Value) -> Gradients:
         in_b = unless_dropped(TriangularSolve.apply(a.mT, grad, lower=not self.lower), grad)
         read = np.tri(a.shape[-1], dtype=bool)
         read = read if self.lower else read.T
@@ -107,7 +109,7 @@ class Inverse(LapackCall):
         self.save(y)
         return y
 
-    def backward(self, grad: Value, y: Value) -> Value:
+    def backward(self, grad: Value, y: Value) -> Gradients:
         return -chain_matmul(chain_matmul(y.mT, grad), y.mT)
 
 
@@ -154,7 +156,7 @@ class Cholesky(LapackCall):
         self.save(factor)
         return factor
 
-    def backward(self, grad: Value, factor: Value) -> Value:
+    def backward(self, grad: Value, factor: Value) -> Gradients:
         inner = factor.mT @ grad
         half = below_diagonal(inner) + 0.5 * on_diagonal(inner)
         left = solve_triangular(factor, half, "T", lower=True)
@@ -196,7 +198,7 @@ class Expm(MatrixOperation):
         self.save(a)
         return blas.single_threaded(partial(linalg.expm, a)) if a.size else a.copy()
 
-    def backward(self, grad: Value, a: Value) -> Value:
+    def backward(self, grad: Value, a: Value) -> Gradients:
         if not a.size:
             return grad
         # The exponential of [[A, G], [0, A]] has the derivative along G in its corner. A large G

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Tensor, Value, known, outline
 from parallel_ad.errors import GraphError
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor, known, outline
 from parallel_ad.kernels.sequences import match_by_value
 from parallel_ad.ops.batching import Batched, Broadcasting, all_batched
 from parallel_ad.ops.elementwise import chain
@@ -42,7 +42,7 @@ class Rearrange(Broadcasting, Kinked):
         values = np.sort(values)
         return bool((values[..., 1:] == values[..., :-1]).any())
 
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         in_x = MatchByValue.apply(grad, y, x)
         if self.reach is None or self.reach is False:
             return in_x
@@ -69,7 +69,7 @@ class MatchByValue(Builtin):
         self.save(source, target)
         return match_by_value.definition(entries, source, target)
 
-    def backward(self, grad: Value, source: Value, target: Value) -> Value:
+    def backward(self, grad: Value, source: Value, target: Value) -> Gradients:
         return MatchByValue.apply(grad, target, source), None, None
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
@@ -112,7 +112,7 @@ def top_k(
 
 
 def minmax(
-    a: Value, axis: Any = None, *, initial: Value = None, **options: Any
+    a: Value, axis: Any = None, *, initial: Value | None = None, **options: Any
 ) -> tuple[Value, Value]:
     low, high = initial if isinstance(initial, tuple) else (initial, initial)
     return np.min(a, axis, initial=low, **options), np.max(a, axis, initial=high, **options)
@@ -189,7 +189,7 @@ def _quantile(
     overwrite_input: bool = False,
     method: str = "linear",
     keepdims: bool = False,
-    weights: Value = None,
+    weights: Value | None = None,
 ) -> Value:
     a = as_value(a)
     q = as_value(q) if isinstance(q, list | tuple) else q
@@ -242,7 +242,7 @@ class Displacement(Broadcasting):
     def forward(self, q: Array) -> Array:
         return np.zeros_like(q)
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         if self.method != "linear":
             raise GraphError(
                 f"A quantile has no gradient in `q` with the method {self.method!r}. Use the "

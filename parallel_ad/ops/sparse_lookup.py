@@ -5,16 +5,16 @@ from typing import Self
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
-from parallel_ad.graph.deferred import Deferred
-from parallel_ad.graph.effects import read_rows
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.sparse_gradient import of_lookup, of_parts
-from parallel_ad.graph.tables import Table, as_table
-from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.sparse_gradient import of_lookup, of_parts
+from parallel_ad.core.tensor import Tensor, Value, wrap
 from parallel_ad.ops.indexing import Lookup, Scattered
+from parallel_ad.state.effects import read_rows
+from parallel_ad.state.tables import Table, as_table
 
 
 def sparse_lookup(weight: Value, indices: Value, padding: int | None) -> Value:
@@ -54,7 +54,7 @@ class SparseLookup(Builtin):
     def __init__(self, rows: Array, padding: int | None, shape: Shape) -> None:
         self.rows, self.padding, self.shape = rows, padding, shape
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return (_Rows(self, grad),)
 
 

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import sparse_products as kernels
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.ops.batching import Batched, Broadcasting, as_more_columns
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.patterns import Pattern, pattern_of
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 
 
 class SparseProduct(Broadcasting):
@@ -36,7 +37,7 @@ class SparseProduct(Broadcasting):
         inputs = [*shared, bounds[:-1], bounds[1:], np.array(self.zero_wins)]
         return kernels.over_indices(kernels.sparse_row, inputs, out, work)
 
-    def backward(self, grad: Value, values: Value, dense: Value) -> Value:
+    def backward(self, grad: Value, values: Value, dense: Value) -> Gradients:
         left, right = (dense, grad) if self.transposed else (grad, dense)
         return (
             lambda: EntryDots.apply(left, right, pattern=self.pattern),
@@ -72,7 +73,7 @@ class EntryDots(Broadcasting):
         inputs = [_by_rows(a)[..., None, :, :], _by_rows(b)[..., None, :, :], rows, columns]
         return kernels.over_indices(kernels.row_dot, inputs, out, self.cost * out.size)
 
-    def backward(self, grad: Value, a: Value, b: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
         return (
             lambda: _chained(self.pattern, grad, b, transposed=False),
             lambda: _chained(self.pattern, grad, a, transposed=True),
@@ -110,7 +111,7 @@ class SparseSolve(Builtin):
         factors: Any = last[1]
         return np.asarray(factors.solve(b, "T" if self.transposed else "N"))
 
-    def backward(self, grad: Value, values: Value, x: Value) -> Value:
+    def backward(self, grad: Value, values: Value, x: Value) -> Gradients:
         settings = {"pattern": self.pattern, "ordering": self.ordering}
         in_b = SparseSolve.apply(values, grad, transposed=not self.transposed, **settings)
         left, right = (x, in_b) if self.transposed else (in_b, x)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.joining import as_value
 
 ERF_SCALE = 2 / math.sqrt(math.pi)

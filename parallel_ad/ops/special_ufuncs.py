@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import LATE_REGISTRATIONS, implements
-from parallel_ad.graph.tensor import known
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import LATE_REGISTRATIONS, implements
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value, known
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.densities import Density, Factor
@@ -41,7 +42,7 @@ class Special(SavesBoth):
     slopes: ClassVar[tuple[Slope, ...]]
     cost = 30.0
 
-    def backward(self, grad: Value, *saved: Value) -> Value:
+    def backward(self, grad: Value, *saved: Value) -> Gradients:
         def entry(position: int) -> Value:
             if (slope := self.slopes[position]) is None:
                 raise TypeError(
@@ -63,7 +64,7 @@ class Polygamma(Broadcasting):
         y = _complex_polygamma(order, x) if x.dtype.kind == "c" else special.polygamma(order, x)
         return np.asarray(y, np.result_type(x, 1.0))
 
-    def backward(self, grad: Value, order: Value, x: Value) -> Value:
+    def backward(self, grad: Value, order: Value, x: Value) -> Gradients:
         return None, chain(grad, Polygamma.apply(order + 1, x))
 
 
@@ -219,7 +220,7 @@ def registered_special() -> Any:
 
         slopes = (None, lambda v, x, _: _around(special.ive, v, x))
 
-        def backward(self, grad: Value, *saved: Value) -> Value:
+        def backward(self, grad: Value, *saved: Value) -> Gradients:
             (in_order, unscaled), (v, x, y) = super().backward(grad, *saved), saved
 
             def formula(x: Value) -> Value:

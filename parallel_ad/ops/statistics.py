@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ops import reductions, scans
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.kinks import Length
@@ -32,8 +31,8 @@ def _spread(
     ddof: Value = 0,
     keepdims: bool = False,
     where: Value = True,
-    mean: Value = None,
-    correction: Value = None,
+    mean: Value | None = None,
+    correction: Value | None = None,
 ) -> Value:
     """The variance, or with `root` the standard deviation."""
     if correction is not None:
@@ -75,7 +74,7 @@ def std(a: Value, *args: Any, **options: Any) -> Value:
 def average(
     a: Value,
     axis: Any = None,
-    weights: Value = None,
+    weights: Value | None = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
@@ -97,12 +96,12 @@ def average(
 @implements(np.cov)
 def cov(
     m: Value,
-    y: Value = None,
+    y: Value | None = None,
     rowvar: bool = True,
     bias: bool = False,
     ddof: int | None = None,
-    fweights: Value = None,
-    aweights: Value = None,
+    fweights: Value | None = None,
+    aweights: Value | None = None,
     *,
     dtype: Any = None,
 ) -> Value:
@@ -114,7 +113,7 @@ def cov(
     x = np.vstack(parts)
     x = x.astype(np.result_type(x.dtype, np.float64) if dtype is None else dtype, copy=False)
     ddof = int(not bias) if ddof is None else ddof
-    weights: Value = None
+    weights: Value | None = None
     for given in (fweights, aweights):
         if given is not None:
             given = as_value(given).astype(np.float64)
@@ -132,7 +131,7 @@ def cov(
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Value, y: Value = None, rowvar: bool = True, *, dtype: Any = None) -> Value:
+def corrcoef(x: Value, y: Value | None = None, rowvar: bool = True, *, dtype: Any = None) -> Value:
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.ops.elementwise import mutual_chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.matrices import MatrixOperation, lapack_dtype, matrices, square_matrices
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 
 
 class BandedSolve(LapackCall):
@@ -30,7 +32,7 @@ class BandedSolve(LapackCall):
         self.save(bands, x)
         return x
 
-    def backward(self, grad: Value, bands: Value, x: Value) -> Value:
+    def backward(self, grad: Value, bands: Value, x: Value) -> Gradients:
         above = bands.shape[-2] - 1 - self.below
         offsets = range(-above, self.below + 1)
         mirrored = [_shifted(bands[..., above + k, :], -k) for k in reversed(offsets)]
@@ -110,7 +112,7 @@ class Sylvester(MatrixOperation):
         self.save(a, b, x)
         return x
 
-    def backward(self, grad: Value, a: Value, b: Value, x: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value, x: Value) -> Gradients:
         in_q = Sylvester.apply(a.mT, b.mT, grad)
         return lambda: -in_q @ x.mT, lambda: -x.mT @ in_q, in_q
 
@@ -132,7 +134,7 @@ class Sqrtm(MatrixOperation):
         self.save(root)
         return root
 
-    def backward(self, grad: Value, root: Value) -> Value:
+    def backward(self, grad: Value, root: Value) -> Gradients:
         return Sylvester.apply(root.mT, root.mT, grad)
 
 

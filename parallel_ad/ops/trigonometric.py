@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.dispatch import implements
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
+from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import TanhGrad
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched, shifted
@@ -18,17 +19,17 @@ _SERIES_TERMS = 12
 
 
 class Sin(SavesInputs, ufunc=np.sin):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, np.cos(x))
 
 
 class Cos(SavesInputs, ufunc=np.cos):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, -np.sin(x))
 
 
 class Tan(SavesBoth, ufunc=np.tan):
-    def backward(self, grad: Value, x: Value, y: Value) -> Value:
+    def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         # Far from the real axis, y * y is -1.
         return TanhGrad.apply(grad, 1j * x) if x.dtype.kind == "c" else chain(grad, 1 + y * y)
 
@@ -38,17 +39,17 @@ class Tan(SavesBoth, ufunc=np.tan):
 
 
 class ArcSin(SavesInputs, ufunc=np.arcsin):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain_divide(grad, np.sqrt(1 - x) * np.sqrt(1 + x))
 
 
 class ArcCos(ArcSin, ufunc=np.arccos):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return -super().backward(grad, x)
 
 
 class ArcTan(SavesInputs, ufunc=np.arctan):
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         if x.dtype.kind == "c":
             return chain_divide(grad, 1 + x * x)
         root = np.hypot(x, 1.0)  # 1 + x * x would overflow.
@@ -63,7 +64,7 @@ def _cosine(side: Value, hypotenuse: Value) -> Value:
 
 
 class Hypot(SavesBoth, Kinked, ufunc=np.hypot):
-    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Value:
+    def backward(self, grad: Value, a: Value, b: Value, y: Value) -> Gradients:
         grad = np.where(y == 0, 0.0, grad)
 
         def entry(side: Value) -> Value:
@@ -74,7 +75,7 @@ class Hypot(SavesBoth, Kinked, ufunc=np.hypot):
 
 
 class ArcTan2(SavesInputs, Kinked, ufunc=np.arctan2):
-    def backward(self, grad: Value, rise: Value, run: Value) -> Value:
+    def backward(self, grad: Value, rise: Value, run: Value) -> Gradients:
         radius = np.hypot(rise, run)
         scaled = chain_divide(grad, np.where(radius == 0, math.inf, radius))
 
@@ -86,7 +87,7 @@ class ArcTan2(SavesInputs, Kinked, ufunc=np.arctan2):
 
 
 class Radians(Elementwise, ufunc=np.radians):
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return np.radians(grad)
 
     @staticmethod
@@ -95,7 +96,7 @@ class Radians(Elementwise, ufunc=np.radians):
 
 
 class Degrees(Elementwise, ufunc=np.degrees):
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return np.degrees(grad)
 
     @staticmethod
@@ -135,7 +136,7 @@ class Sinc(Broadcasting):
             value = ((sine, cosine, -sine, -cosine)[n % 4] - n * value) / far
         return np.where(small, series, value) * math.pi**self.order
 
-    def backward(self, grad: Value, x: Value) -> Value:
+    def backward(self, grad: Value, x: Value) -> Gradients:
         return chain(grad, Sinc.apply(x, order=self.order + 1))
 
 
@@ -150,7 +151,7 @@ class Unwrap(Builtin):
         self.save(p, period, y)
         return y
 
-    def backward(self, grad: Value, p: Value, period: Value, y: Value) -> Value:
+    def backward(self, grad: Value, p: Value, period: Value, y: Value) -> Gradients:
         return grad, None, lambda: chain(grad, np.rint((y - p) / period))
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
@@ -159,5 +160,7 @@ class Unwrap(Builtin):
 
 
 @implements(np.unwrap)
-def unwrap(p: Value, discont: Value = None, axis: int = -1, *, period: Value = math.tau) -> Value:
+def unwrap(
+    p: Value, discont: Value | None = None, axis: int = -1, *, period: Value = math.tau
+) -> Value:
     return Unwrap.apply(p, discont, period, axis=axis)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.dispatch import implementation_of, implements, name_of, unsupported
-from parallel_ad.graph.tensor import outline
+from parallel_ad.core.dispatch import implementation_of, implements, name_of, unsupported
+from parallel_ad.core.tensor import Value, outline
 from parallel_ad.ops.assignment import store, writable
 from parallel_ad.ops.indexing import Scatter, along, join_index, split_index
 from parallel_ad.ops.joining import as_value
@@ -109,7 +108,7 @@ def _reduceat(ufunc: Any, a: Value, indices: Any, axis: int = 0) -> Value:
     return np.stack([_reduce(ufunc, part, axis) for part in parts], axis)
 
 
-def _at(ufunc: Any, a: Value, index: Any, values: Value = None) -> None:
+def _at(ufunc: Any, a: Value, index: Any, values: Value | None = None) -> None:
     if ufunc not in (np.add, np.subtract):
         raise unsupported(f"{name_of(ufunc)}.at")
     target = writable(f"{name_of(ufunc)}.at", a)

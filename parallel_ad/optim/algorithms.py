@@ -12,7 +12,7 @@ from parallel_ad.optim.groups import Settings
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.rows import Kind, RowRule
 
-_SGD, _ADAM = 1, 2  # As in native/updates.c.
+_SGD, _ADAM = 1, 2  # As in native/python/updates.c.
 
 
 def _add_scaled(base: Array, scale: float, term: Array, out: Array) -> Array:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, stored_values
-from parallel_ad.threads import blas
+from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, stored_values
+from parallel_ad.runtime import blas
 
 # BLAS adds float32 in float32, so a longer sum would lose digits.
 _BLOCK = 1 << 17

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array, read_only
-from parallel_ad.graph.effects import effect, guard
-from parallel_ad.graph.layouts import as_array, as_foreign, needs_transposing
-from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.tables import Table
-from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.core.node import Leaf
+from parallel_ad.core.tensor import Parameter, Tensor
+from parallel_ad.state.effects import effect, guard
+from parallel_ad.state.tables import Table
+from parallel_ad.state.torch_layouts import as_array, as_foreign, needs_transposing
 
 Settings: TypeAlias = Mapping[str, Any]
 Assignment: TypeAlias = tuple[object, str, object]

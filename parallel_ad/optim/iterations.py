@@ -8,9 +8,9 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from parallel_ad.graph import trails
-from parallel_ad.graph.randomness import default_generator, state_of
 from parallel_ad.optim.groups import Assignment
+from parallel_ad.state import trails
+from parallel_ad.state.randomness import default_generator, state_of
 
 Replaced: TypeAlias = tuple[object, str, object, object]  # An owner, an attribute, old and new.
 

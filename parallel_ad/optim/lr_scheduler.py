@@ -4,11 +4,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.effects import effect
+from parallel_ad.core.tensor import Value
 from parallel_ad.optim.groups import Settings, number
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.schedule import LRScheduler, Scaling, Schedule, for_group, whole
+from parallel_ad.state.effects import effect
 
 __all__ = [
     "ConstantLR",

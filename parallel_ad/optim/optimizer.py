@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
-from parallel_ad.graph.effects import effect
-from parallel_ad.graph.layouts import as_array, converted, is_torch_layout
-from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.row_store import Queue, finish
-from parallel_ad.graph.sparse_gradient import Gradient, SparseGradient, no_rows
-from parallel_ad.graph.tensor import Tensor, not_replayed
+from parallel_ad.arrays import Array, DType
+from parallel_ad.core.node import Leaf, with_leaves_locked
+from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, no_rows
+from parallel_ad.core.tensor import Tensor, Value, not_replayed
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT, extension
 from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
 from parallel_ad.optim.groups import (
     Assignment,
@@ -39,7 +36,10 @@ from parallel_ad.optim.overwriting import (
 )
 from parallel_ad.optim.rows import RowRule, RowUpdate, swap_and_queue
 from parallel_ad.optim.tiles import Update, run_updates
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.state.effects import effect
+from parallel_ad.state.row_store import Queue, finish
+from parallel_ad.state.torch_layouts import as_array, converted, is_torch_layout
 
 _leaf_of = attrgetter("parameter._node")
 
@@ -85,7 +85,7 @@ class Optimizer(ABC):
         """
 
     def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...] | None:
-        """`_rule` in the terms of native/updates.c, if that has it."""
+        """`_rule` in the terms of native/python/updates.c, if that has it."""
         return None
 
     def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
@@ -128,7 +128,7 @@ class Optimizer(ABC):
             self._groups += (group,)
             self._elements += sum(parameter.size for parameter in parameters)
 
-    def step(self, *, clip_norm: Value = None, clip_value: Value = None) -> None:
+    def step(self, *, clip_norm: Value | None = None, clip_value: Value | None = None) -> None:
         """Take the gradients, clear them and update the weights, all in one atomic act.
 
         Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
@@ -195,7 +195,7 @@ class Optimizer(ABC):
             return swap_and_queue(swaps, [in_c] if in_c else [], rows, self._row_details)
 
         keeps = self._pace.keeps_next_step()
-        has_rule = extension and clip_value is None and self._native_rule(groups[0]._settings, 1)
+        has_rule = IS_BUILT and clip_value is None and self._native_rule(groups[0]._settings, 1)
         if has_rule and may_run_to_the_end(modes := np.geterr()):
             accesses = step(in_c := extension.DenseStep(keeps), ())
             for mode, kind in in_c.troubles():

@@ -4,29 +4,22 @@ Gradients and running arrays are read only under their Parameter's lock, which t
 one that nothing else refers to can be overwritten unseen: a running array by its next value, and a
 gradient by the next weight. Weights are read with no lock, and are never overwritten.
 
-This is for the rules that run in NumPy. native/updates.c does the same for its own, at any size.
+This is for the rules that run in NumPy. native/python/updates.c does the same for its own,
+at any size.
 """
 
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from parallel_ad.core.ownership import is_donatable
 from parallel_ad.optim.groups import Slot
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
 
 #: Elements. A smaller step would lose more to holding back signals than it gains.
 WORTH_OVERWRITING = 1 << 19
-
-
-def _references(holder: Any, key: str) -> int:
-    return sys.getrefcount(holder[key] if type(holder) is dict else getattr(holder, key))
-
-
-_SOLE = _references(SimpleNamespace(array=np.empty(0)), "array")
 
 
 def may_run_to_the_end(error_modes: Mapping[str, Any]) -> bool:
@@ -45,9 +38,9 @@ def spare_arrays(slots: Iterable[Slot]) -> set[int]:
         if type(leaf.grad) is not np.ndarray:  # Updates of rows may fail after the others ran.
             return set()
         if leaf.dtype.char in "fd":
-            sole = [buffers[name] for name in buffers if _references(buffers, name) == _SOLE]
-            sole += [leaf.grad] if _references(leaf, "grad") == _SOLE else []
-            spare.update(id(x) for x in sole if x.flags.owndata and x.flags.carray)
+            spare.update(id(buffers[name]) for name in buffers if is_donatable(buffers, name))
+            if is_donatable(leaf, "grad"):
+                spare.add(id(leaf.grad))
     return spare
 
 

@@ -8,19 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from parallel_ad.arrays import Array, DType
-from parallel_ad.graph.row_store import Queue, finish, is_private_view
-from parallel_ad.graph.sparse_gradient import SparseGradient
-from parallel_ad.graph.tables import Table, as_table
+from parallel_ad.core.sparse_gradient import SparseGradient
 from parallel_ad.native import extension
 from parallel_ad.optim.groups import Assignment, Settings, Slot
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.state.row_store import Queue, finish, is_private_view
+from parallel_ad.state.tables import Table, as_table
 
 Store = Callable[[], None]
-_NATIVE_DTYPES = "fd" if extension else ""
 
 
 class Kind(IntEnum):
-    """As in native/access.c."""
+    """As in native/python/access.c."""
 
     SGD = 1
     ADAGRAD = 2
@@ -28,7 +27,7 @@ class Kind(IntEnum):
 
 
 class RowRule(NamedTuple):
-    """An optimizer's rule for one step, in the terms of native/access.c."""
+    """An optimizer's rule for one step, in the terms of native/python/access.c."""
 
     kind: Kind
     step_size: float
@@ -61,7 +60,7 @@ def swap_and_queue(
     if not updates:
         sync.assign_all(swaps, stores)
         return ()
-    if extension and (queued := extension.swap_and_queue(swaps, stores, updates)) is not None:
+    if (queued := extension.swap_and_queue(swaps, stores, updates)) is not None:
         return queued  # type: ignore[no-any-return]
     tables = [as_table(update.slot.parameter) for update in updates]
 
@@ -87,7 +86,7 @@ def _prepare(
     swaps += (leaf, "grad", None), (slot, "history", (slot.history[0] + 1, buffers))
     arrays, parts = (block.view, *buffers.values()), gradient._parts
     saving = store.keep_for_pins(block, parts) if store.pins else ()
-    if leaf.dtype.char in _NATIVE_DTYPES:
+    if leaf.dtype.char in extension.kernel_dtypes:
         queue = extension.queue_access(store.queue, arrays, parts, native.kind, native[1:], factor)
         swaps.append((store, "queue", queue))
         return (*saving, queue[-1])

@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parallel_ad.graph.effects import effect
-from parallel_ad.graph.tensor import not_replayed
+from parallel_ad.core.tensor import not_replayed
 from parallel_ad.optim.groups import Assignment, Settings, checked
 from parallel_ad.optim.optimizer import Optimizer
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.state.effects import effect
 
 
 class Schedule:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from parallel_ad.arrays import Array
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.runtime.tasks import spread
 
 # A function, and the arrays of one shape that it takes. Those that it writes are C-contiguous.
 Update: TypeAlias = tuple[Callable[..., None], Sequence[Array]]

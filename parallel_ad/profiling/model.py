@@ -7,9 +7,9 @@ and caches, so it errs on the hopeful side.
 import heapq
 from dataclasses import dataclass, field
 
-from parallel_ad.compiler.buffers.schedule import HANDOVER_NS
+from parallel_ad.backends.cpu import HANDOVER_NS
 from parallel_ad.profiling.recorder import Recording, Span
-from parallel_ad.runtime.scheduler import WORTH_A_THREAD_NS
+from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS
 
 
 @dataclass(eq=False)

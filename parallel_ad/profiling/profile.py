@@ -13,8 +13,8 @@ from typing import Any
 
 from parallel_ad.profiling.model import Model
 from parallel_ad.profiling.recorder import Recording, Span, record
-from parallel_ad.runtime.pool import Engine
-from parallel_ad.threads.cores import available_cores
+from parallel_ad.runtime.cores import available_cores
+from parallel_ad.runtime.engine import Engine
 
 _ROUNDS = 5
 _PREDICTED_FOR = (4, 8, 16, 32, 64)

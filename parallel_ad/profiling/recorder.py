@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.buffers.costs import cost_of
-from parallel_ad.compiler.buffers.schedule import Task
-from parallel_ad.graph.mode import changed_mode
-from parallel_ad.graph.operation import name_of
-from parallel_ad.graph.outputs import Output
+from parallel_ad.arrays import Array
+from parallel_ad.backends.cpu import Task, cost_of
+from parallel_ad.core.mode import changed_mode
+from parallel_ad.core.operation import name_of
+from parallel_ad.core.outputs import Output
+from parallel_ad.core.tensor import Value
+from parallel_ad.runtime.context import context_variable
 from parallel_ad.runtime.observing import Calls, spread_observer
-from parallel_ad.threads.context import context_variable
 
 T = TypeVar("T")
 Kind = Literal["forward", "backward", "tile", "task", "python task"]

@@ -1,1 +1,1 @@
-"""Engines, the one scheduler and the one tiler, for eager and compiled work alike."""
+"""Engines, the scheduler and its pool, locks, tiles and the BLAS limit. It knows no arrays."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from parallel_ad.threads.context import context_variable
+from parallel_ad.runtime.context import context_variable
 
 Calls = Sequence[Callable[[], Any]]
 #: Gets the calls, and returns those to make instead.

@@ -1,95 +1,115 @@
-"""Gives Python's work to the team, whose queues it shares with native tasks.
+"""Stands in for the native Team where there is no extension. It has one queue a job, no permits."""
 
-Whichever thread runs a call, it sees a copy of the caller's context and the caller's settings.
-"""
-
-import contextvars
-import itertools
-import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
-from parallel_ad.runtime.observing import spread_observer
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.threads import blas
-from parallel_ad.threads.settings import ThreadSettings
+from parallel_ad.native import twin
+from parallel_ad.runtime import sync
+from parallel_ad.runtime.worker_pool import WorkerPool
 
 T = TypeVar("T")
-Task: TypeAlias = Callable[[], "Released"]
-Released: TypeAlias = Iterable[tuple[Task, float]]  # Each with its cost in nanoseconds.
-_LAST_NUMBER = 2**31 - 1
 
 
-def gil_enabled() -> bool:
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+class _Job:
+    def __init__(self, function: Callable[[int], object], count: int) -> None:
+        self._mailbox = sync.make_mailbox()
+        # Guards the four fields below.
+        self.lock = sync.make_lock()
+        self._function: Callable[[int], object] | None = function
+        self.ready = list(range(count))[::-1]
+        self._busy: set[int] = set()
+        self.error: BaseException | None = None
 
+    @property
+    def stopped(self) -> bool:
+        return self._function is None
 
-# Waking a helper takes about this long, and with the GIL, handing it back and forth adds more.
-WORTH_A_THREAD_NS = 150_000.0 if gil_enabled() else 40_000.0
-
-
-def _run(team: Any, function: Callable[[int], object], count: int) -> None:
-    caller, context, settings = threading.get_ident(), contextvars.copy_context(), ThreadSettings()
-
-    def as_the_caller(number: int) -> None:
-        if threading.get_ident() == caller:
-            context.copy().run(function, number)
-        else:
-            context.copy().run(settings.run, partial(function, number))
-
-    team.run(as_the_caller, count)
-
-
-def run_tasks(first: Released) -> None:
-    """Run tasks, each a function that returns the tasks it released, until none is left.
-
-    A thread runs the cheap ones itself, keeps one costly successor if it has nothing else to do,
-    and shares the rest. The first error is raised once no task is running.
-    """
-    team = current_crew().team
-    shared: dict[int, Task] = {0: lambda: first}
-    # A lower number is more urgent, and going depth first frees memory soonest.
-    numbers = itertools.count(_LAST_NUMBER, -1)
-
-    def work(number: int) -> None:
-        own = [shared.pop(number)]
-        while own and not team.has_failed():
-            costly: list[Task] = []
-            for task, cost in own.pop()():
-                (costly if cost >= WORTH_A_THREAD_NS else own).append(task)
-            if costly and not own:
-                own.append(costly.pop(0))
-            for task in costly:
-                shared[number := next(numbers)] = task
-                team.add(number)
-
-    _run(team, work, 1)
-
-
-def spread(calls: Sequence[Callable[[], T]]) -> list[T]:
-    """Make independent calls over the pool, and return their results in order.
-
-    If several raise, the error is the earliest call's. Never waits for a permit to begin, so it is
-    safe under a parameter's lock.
-    """
-    if observer := spread_observer.get():
-        calls = observer(calls)
-    results: dict[int, T] = {}
-    errors: dict[int, Exception] = {}
-
-    def call(index: int) -> None:
-        if index < min(errors.copy(), default=len(calls)):
+    def work(self) -> None:
+        while True:
+            with self.lock:
+                if (function := self._function) is None or not self.ready:
+                    return
+                number = self.ready.pop()
+                self._busy.add(threading.get_ident())
             try:
-                results[index] = calls[index]()
-            except Exception as error:
-                errors[index] = error
+                function(number)
+            except BaseException as error:
+                with self.lock:
+                    self._function, self.error = None, self.error or error
+            del function
+            with self.lock:
+                self._busy.discard(threading.get_ident())
+            self.wake_leader()
 
-    try:
-        blas.single_threaded(partial(_run, current_crew().team, call, len(calls)))
-        if errors:
-            raise errors[min(errors)]
-    finally:
-        errors.clear()  # Their tracebacks hold this frame, which would make a cycle.
-    return [results[index] for index in range(len(calls))]
+    def wake_leader(self) -> None:
+        self._mailbox.put(None)
+
+    def lead(self) -> None:
+        while True:
+            self.work()
+            with self.lock:
+                if self.stopped or not (self.ready or self._busy):
+                    return
+            self._mailbox.get()
+
+    def stop(self) -> None:
+        while True:
+            with self.lock:
+                self._function = None
+                self._busy.discard(threading.get_ident())
+                if not self._busy:
+                    return
+            self._mailbox.get()
+
+
+@twin
+class Scheduler:
+    def __init__(self, workers: int, cores: int, pool: WorkerPool) -> None:
+        self._workers, self._submit = workers, pool.submit
+        self._running = threading.local()
+
+    def with_permit(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def run(self, function: Callable[[int], object], count: int) -> None:
+        job = _Job(lambda number: self._as_task_of(job, function, number), count)
+
+        def lead() -> None:
+            self._ask_for_help(job, count - 1)
+            job.lead()
+
+        sync.with_cleanup(lead, job.stop)
+        try:
+            if job.error is not None:
+                raise job.error
+        finally:
+            job.error = None  # Its traceback holds the job, which would make a cycle.
+
+    def add(self, number: int) -> None:
+        job = self._running.job
+        with job.lock:
+            job.ready.append(number)
+        job.wake_leader()
+        self._ask_for_help(job, 1)
+
+    def has_failed(self) -> bool:
+        return bool(self._running.job.stopped)
+
+    def close(self) -> bool:
+        return False
+
+    def _as_task_of(self, job: _Job, function: Callable[[int], object], number: int) -> None:
+        outer = getattr(self._running, "job", None)
+        self._running.job = job
+        sync.with_cleanup(partial(function, number), partial(setattr, self._running, "job", outer))
+
+    def _ask_for_help(self, job: _Job, helpers: int) -> None:
+        for _ in range(min(helpers, self._workers - 1)):
+            sync.uninterrupted(partial(self._submit, job.work))
+
+
+@twin
+def reclaim_permit() -> None:
+    """Call it after a user's code. If that blocked, the thread's permit may have been lent."""

@@ -12,10 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from parallel_ad import Engine, __version__
-from parallel_ad.native import extension
-from parallel_ad.runtime.scheduler import gil_enabled
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime.cores import available_cores
+from parallel_ad.runtime.tasks import gil_enabled
 from parallel_ad.scaling.steps import Step
-from parallel_ad.threads.cores import available_cores
 
 MIN_CALLS = 3
 SETTLE_SECONDS = 0.02  # Lets the last engine's spinning helpers go to sleep.
@@ -99,5 +99,5 @@ def machine() -> dict[str, Any]:
         "gil": gil_enabled(),
         "numpy": np.__version__,
         "parallel_ad": __version__,
-        "native": extension is not None,
+        "native": IS_BUILT,
     }

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph import trees
-from parallel_ad.graph.pieces import Cut
-from parallel_ad.graph.tensor import Tensor
-from parallel_ad.graph.trees import Tree
+from parallel_ad import trees
+from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.stand_ins.pieces import Cut
+from parallel_ad.trees import Tree
 
 
 class Batch(NamedTuple):

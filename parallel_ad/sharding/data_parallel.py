@@ -9,24 +9,23 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad import trees
 from parallel_ad.compiler.jit import Compiled
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Leaf
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.engine.backward import deliver, leaf_gradients
 from parallel_ad.engine.visitor import Tap
-from parallel_ad.graph import trees
-from parallel_ad.graph.effects import snapshot
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.pieces import whole
-from parallel_ad.graph.stand_ins import as_plain
-from parallel_ad.graph.tensor import Tensor
-from parallel_ad.graph.trees import Tree
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.runtime.pool import current_crew
+from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.sharding import loops  # noqa: F401  It registers its rules.
 from parallel_ad.sharding.batches import Batch, batch_in, check_axes, runs_of
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import AddOthers, Shards
+from parallel_ad.stand_ins.arrays import as_plain
+from parallel_ad.stand_ins.pieces import whole
+from parallel_ad.state.effects import snapshot
+from parallel_ad.trees import Tree
 
 T = TypeVar("T")
 
@@ -68,7 +67,7 @@ def compiled_like(loss: Callable[..., Value], step: Callable[..., Value]) -> Cal
 
 def as_one_call(work: Callable[[], T]) -> T:
     """With a permit, and in a context of its own, since Ctrl-C can skip the end of a block."""
-    return current_crew().run(partial(copy_context().run, work))
+    return current_scheduler().with_permit(partial(copy_context().run, work))
 
 
 class Pass(NamedTuple):

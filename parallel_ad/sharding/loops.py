@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.mode import changed_mode
-from parallel_ad.graph.pieces import Cut, Sharded, whole
+from parallel_ad.core.mode import changed_mode
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Step, Var, split
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.rules import Lead, Placement, rule
 from parallel_ad.sharding.shards import Shards
+from parallel_ad.stand_ins.pieces import Cut, Sharded, whole
 from parallel_ad.transforms.checkpoint import Recompute
 from parallel_ad.transforms.cond import Cond
 from parallel_ad.transforms.loops import Loop

@@ -13,21 +13,20 @@ from functools import partial
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import Pending
-from parallel_ad.graph.pieces import Cut, Sharded, whole
-from parallel_ad.graph.tensor import Tensor, guard_of
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import Pending
+from parallel_ad.core.tensor import Tensor, Value, guard_of
 from parallel_ad.ir.graph import Settings
 from parallel_ad.ops.indexing import Index
 from parallel_ad.ops.kinks import Length
 from parallel_ad.ops.logic import Constant
 from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.sharding.rules import Combined, Lead, Placement, random_placement, rule_for
 from parallel_ad.sharding.shards import Shards, as_tensor
+from parallel_ad.stand_ins.pieces import Cut, Sharded, whole
 
 _VIEWS = (Reshape, Transpose, BroadcastTo)
 _RESULTS = (Tensor, Pending)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Shape, Value
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pieces import Cut, first_part
+from parallel_ad.arrays import Shape
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Settings
 from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.nn.losses import LogLoss
@@ -44,6 +44,7 @@ from parallel_ad.ops import (
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.matrices import MatrixOperation
+from parallel_ad.stand_ins.pieces import Cut, first_part
 
 
 class Combined(enum.Enum):

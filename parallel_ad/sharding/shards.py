@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Shape, Value, unmasked
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.pieces import Cut, Pieces, Sharded, whole
-from parallel_ad.graph.tensor import Tensor, operand, wrap
+from parallel_ad.arrays import Shape, unmasked
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.tensor import Tensor, Value, operand, wrap
 from parallel_ad.ops.indexing import Index, along
 from parallel_ad.ops.joining import Concatenate
 from parallel_ad.ops.shapes import Copy, Reshape, Transpose
+from parallel_ad.stand_ins.pieces import Cut, Pieces, Sharded, whole
 
 #: `total, token = add_others(own, token)`. Each call takes the last one's token, which keeps them
 #: in one order in every process, in the backward pass and in compiled code too.

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.mode import no_grad
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.mode import no_grad
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ops.failures import unless
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
@@ -31,7 +30,7 @@ _SLACK = 10
 def cg(
     A: Any,
     b: Value,
-    x0: Value = None,
+    x0: Value | None = None,
     *,
     rtol: float = _RTOL,
     atol: float = 0.0,

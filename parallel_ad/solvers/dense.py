@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.mode import no_grad
+from parallel_ad.core.mode import no_grad
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.failures import unless
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.purity import traced_if_pure

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad import trees
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.jit import jit
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import changed_mode, current_mode, no_grad
-from parallel_ad.graph.tensor import Parameter, alias, unwrap
+from parallel_ad.core.mode import changed_mode, current_mode, no_grad
+from parallel_ad.core.tensor import Parameter, Value, alias, unwrap
 from parallel_ad.solvers.vectors import Layout, as_arguments, joined
 from parallel_ad.transforms.jacobians import hessian, hvp, jacobian
 from parallel_ad.transforms.reverse import value_and_grad

@@ -6,7 +6,7 @@ So a function that counts its calls, logs or draws is called just as it is in ea
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.core.mode import current_mode
 from parallel_ad.ir.bodies import record
 from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph import trees
+from parallel_ad import trees
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.joining import as_value
 from parallel_ad.transforms.containers import Nest, traced

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.densities import Density, Factor, nowhere
 from parallel_ad.ops.special_ufuncs import registered_special as special
 from parallel_ad.stats.families import Continuous

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
-from parallel_ad.graph.tensor import Tensor, known
+from parallel_ad.arrays import DType
+from parallel_ad.core.tensor import Tensor, Value, known
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.densities import Density, nowhere
 from parallel_ad.ops.elementwise import mutual_chain
@@ -115,7 +115,7 @@ class Univariate(Distribution):
             y = formula(z, *scales, *shapes)
             return finished(np.where(self._valid(*shapes), y, math.nan) if shapes else y, dtype)
 
-    def _scaled(self, offset: Value, scale: Value = None) -> Value:
+    def _scaled(self, offset: Value, scale: Value | None = None) -> Value:
         if scale is None:
             return offset
         z = as_value(offset / scale)

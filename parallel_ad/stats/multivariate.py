@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.definite import solve_and_log_determinant
 from parallel_ad.ops.densities import Factor, scaled
 from parallel_ad.ops.joining import as_value
@@ -15,7 +15,7 @@ from parallel_ad.stats.families import Distribution, finished, real_inputs
 
 
 class MultivariateNormal(Distribution):
-    def logpdf(self, x: Value, mean: Value = None, cov: Value = 1) -> Value:
+    def logpdf(self, x: Value, mean: Value | None = None, cov: Value = 1) -> Value:
         """Components lie along the last axis, and leading axes broadcast.
 
         `cov` is a variance, a vector of them, or positive definite matrices.
@@ -45,7 +45,7 @@ class MultivariateNormal(Distribution):
             )
         return finished(-0.5 * (squares.sum(axis=-1) + volume + size * math.log(math.tau)), dtype)
 
-    def pdf(self, x: Value, mean: Value = None, cov: Value = 1) -> Value:
+    def pdf(self, x: Value, mean: Value | None = None, cov: Value = 1) -> Value:
         return np.exp(self.logpdf(x, mean, cov))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.incomplete import Tail, beta_tail, gamma_tail, student_tail
 from parallel_ad.ops.special_ufuncs import registered_special
 

@@ -17,9 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.graph.layouts import converted
-from parallel_ad.graph.randomness import default_generator, state_of
-from parallel_ad.graph.tensor import Tensor, guard_of, unwrap
+from parallel_ad.core.tensor import Tensor, guard_of, unwrap
 from parallel_ad.nn.attributes import (
     BY_NAME,
     MAX_DEPTH,
@@ -37,6 +35,8 @@ from parallel_ad.nn.attributes import (
 )
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.origins import is_users
+from parallel_ad.state.randomness import default_generator, state_of
+from parallel_ad.state.torch_layouts import converted
 
 Node: TypeAlias = Any
 #: A call into C that cannot fail, so that all of them can be made in one act.

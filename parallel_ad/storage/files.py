@@ -18,17 +18,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from parallel_ad import trees
 from parallel_ad.arrays import Array
-from parallel_ad.graph import trees
-from parallel_ad.graph.effects import read_together
-from parallel_ad.graph.layouts import (
+from parallel_ad.core.tensor import Tensor, not_replayed
+from parallel_ad.state.effects import read_together
+from parallel_ad.state.torch_layouts import (
     ForeignState,
     TorchState,
     as_foreign,
     is_torch_tensor,
     layout_of,
 )
-from parallel_ad.graph.tensor import Tensor, not_replayed
 from parallel_ad.storage import shards
 from parallel_ad.storage.replacing import PathLike as PathLike
 from parallel_ad.storage.replacing import replacing

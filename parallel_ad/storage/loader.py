@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad import trees
 from parallel_ad.arrays import Array
-from parallel_ad.graph import trees
-from parallel_ad.graph.randomness import key_stream, next_key, state_of
-from parallel_ad.graph.tensor import not_replayed
+from parallel_ad.core.tensor import not_replayed
 from parallel_ad.nn.settings import whole
+from parallel_ad.state.randomness import key_stream, next_key, state_of
 from parallel_ad.storage.attributes import Store, rewinding
 
 _NAME = "DataLoader"

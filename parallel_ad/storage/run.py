@@ -10,11 +10,10 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from parallel_ad import trees
 from parallel_ad.arrays import Array
-from parallel_ad.graph import trails, trees
-from parallel_ad.graph.node import Leaf, with_leaves_locked
-from parallel_ad.graph.randomness import default_generator, state_of
-from parallel_ad.graph.tensor import not_replayed
+from parallel_ad.core.node import Leaf, with_leaves_locked
+from parallel_ad.core.tensor import not_replayed
 from parallel_ad.nn.attributes import SCALARS, items_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import Buffer, State, as_buffer, checked_state, guards_of
@@ -22,6 +21,8 @@ from parallel_ad.optim.groups import Assignment
 from parallel_ad.optim.iterations import Moment
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.schedule import Schedule
+from parallel_ad.state import trails
+from parallel_ad.state.randomness import default_generator, state_of
 from parallel_ad.storage import attributes
 from parallel_ad.storage.attributes import Store, rewinding
 from parallel_ad.storage.loader import DataLoader

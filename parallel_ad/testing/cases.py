@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.tensor import Parameter
+from parallel_ad.arrays import Array
+from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.testing.random_graphs import Blend, RandomGraph
 from parallel_ad.testing.table_cases import Tables
 from parallel_ad.testing.threads import concurrently

@@ -12,13 +12,12 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from parallel_ad.runtime import scheduler
-from parallel_ad.runtime.pool import Engine
+from parallel_ad.runtime import sync, tasks
+from parallel_ad.runtime.engine import Engine
 from parallel_ad.testing import interleaving
 from parallel_ad.testing.interleaving import Run, Strategy, current
 from parallel_ad.testing.strategies import Branching, Choices, Priorities, Scripted
 from parallel_ad.testing.switch_points import SwitchPoints
-from parallel_ad.threads import sync
 
 Scenario = Callable[[], object]
 # How long a thread may go without reaching a switch point before it is taken to be blocked.
@@ -180,7 +179,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield in_scenario("make_mailbox", interleaving.Mailbox)
     yield in_scenario("make_pool", interleaving.Pool)
     # Tiny arrays then take the parallel paths, unless an operation declares a cost of zero.
-    yield scheduler, "WORTH_A_THREAD_NS", sys.float_info.min
+    yield tasks, "WORTH_A_THREAD_NS", sys.float_info.min
     for name, module in list(sys.modules.items()):
         if name.startswith("parallel_ad."):
             for attribute, value in list(vars(module).items()):

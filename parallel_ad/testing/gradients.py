@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import no_grad
-from parallel_ad.graph.tensor import Tensor, unwrap
+from parallel_ad import trees
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import no_grad
+from parallel_ad.core.tensor import Tensor, Value, unwrap
 from parallel_ad.transforms.reverse import vjp
 
 # Takes the floating-point arguments, and gives the floating-point results.

@@ -88,8 +88,8 @@ class Actor:
         if self.run.stuck:
             raise _Unwind
 
-    # native/explorer.c calls these three. They cannot raise, so when the run is stuck they act as
-    # if a sleep had timed out, and the native code goes on to its end.
+    # native/scheduler/explorer.c calls these three. They cannot raise, so when the run is
+    # stuck they act as if a sleep had timed out, and the native code goes on to its end.
 
     def reach(self, doing: str) -> None:
         self.doing = doing
@@ -128,14 +128,12 @@ class Actor:
 
     def _live(self) -> None:
         current.actor = self
-        if extension:
-            extension.report_to(self)
+        extension.report_to(self)
         try:
             Context().run(self.run.traced, self._work)
         except BaseException as error:
             self.run.error = self.run.error or error
-        if extension:
-            extension.report_to(None)
+        extension.report_to(None)
         current.actor, self.done = None, True
         del self._work
         self.run.wake(self)

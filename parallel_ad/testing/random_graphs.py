@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.operation import Operation
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Gradients, Operation
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import relu
 
 Action = Callable[[], object]
@@ -18,7 +19,7 @@ class Blend(Operation):
     def forward(self, a: Array, b: Array) -> Value:
         return 3 * a - b
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         return lambda: 3 * grad, lambda: -grad
 
 
@@ -28,7 +29,7 @@ class SumAndDifference(Operation):
     def forward(self, a: Array, b: Array) -> Value:
         return a + b, a - b
 
-    def backward(self, grads: tuple[Value, Value]) -> Value:
+    def backward(self, grads: tuple[Value, Value]) -> Gradients:
         return grads[0] + grads[1], grads[0] - grads[1]
 
 
@@ -41,7 +42,7 @@ class Tap(Operation):
     def forward(self, x: Array) -> Array:
         return x.copy()
 
-    def backward(self, grad: Value) -> Value:
+    def backward(self, grad: Value) -> Gradients:
         self.action()
         return grad
 

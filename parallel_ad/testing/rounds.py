@@ -4,7 +4,7 @@ import random
 import sys
 from functools import partial
 
-from parallel_ad.runtime.pool import Engine
+from parallel_ad.runtime.engine import Engine
 from parallel_ad.testing.cases import Case
 from parallel_ad.testing.explorer import explore
 from parallel_ad.testing.scenarios import SCENARIOS, Scenario

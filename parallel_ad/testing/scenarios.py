@@ -12,11 +12,11 @@ import numpy as np
 
 import parallel_ad as pad
 from parallel_ad.arrays import Array
-from parallel_ad.graph.randomness import key_stream
+from parallel_ad.runtime.context import context_variable
+from parallel_ad.state.randomness import key_stream
 from parallel_ad.testing.cases import Case, Mismatch, check_bits, check_equal
 from parallel_ad.testing.table_scenarios import held_rows, rows_add_up, whole_rows
 from parallel_ad.testing.threads import concurrently
-from parallel_ad.threads.context import context_variable
 
 _expected: ContextVar[list[Array]] = context_variable("expected_gradients", default=[])
 

@@ -33,25 +33,12 @@ _INSTALLED = (
 _SHARING = tuple(
     _PACKAGE + part.replace("/", os.sep)
     for part in (
-        *("runtime/crew", "runtime/plain", "runtime/pool", "runtime/scheduler", "threads/sync"),
-        *("engine/accumulation", "engine/commit", "engine/traversal", "engine/visitor"),
-        *(
-            "graph/effects",
-            "graph/randomness",
-            "compiler/jit",
-            "compiler/buffers/plan",
-            "compiler/buffers/sources",
-        ),
-        *(
-            "sharding/data_parallel",
-            "graph/tables",
-            "graph/row_store",
-            "graph/undo",
-            "nn/",
-            "optim/",
-            "testing/scenarios",
-            "testing/table_scenarios",
-        ),
+        *("runtime/engine", "runtime/worker_pool", "runtime/scheduler", "runtime/tasks"),
+        *("runtime/sync", "engine/accumulation", "engine/commit", "engine/traversal"),
+        *("engine/visitor", "state/effects", "state/randomness", "state/tables"),
+        *("state/row_store", "state/undo", "compiler/jit", "backends/cpu/plan"),
+        *("backends/cpu/instructions/sources", "sharding/data_parallel", "nn/", "optim/"),
+        *("testing/scenarios", "testing/table_scenarios"),
     )
 )
 _ACCESSORS = ("Tensor.data", "Tensor._replace_data", "Tensor.grad", "Tensor.register_hook")

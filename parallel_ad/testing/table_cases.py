@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.tensor import Value
 
 _DISTINCT_BATCHES = 5
 

@@ -9,8 +9,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
+from parallel_ad.runtime import sync
 from parallel_ad.testing.interleaving import current
-from parallel_ad.threads import sync
 
 T = TypeVar("T")
 

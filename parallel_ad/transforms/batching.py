@@ -9,16 +9,17 @@ from functools import partial
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import changed_mode
+from parallel_ad.core.operation import name_of
+from parallel_ad.core.tensor import Value
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.mode import changed_mode
-from parallel_ad.graph.operation import name_of
 from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.ops.batching import batch_size
-from parallel_ad.runtime import scheduler
+from parallel_ad.runtime import tasks
 from parallel_ad.transforms.pullbacks import derive, present, pullback_of
 
 
@@ -107,7 +108,7 @@ class Looped(Nested):
         calls = [partial(run_one, index) for index in range(self.size)]
         with changed_mode(watcher=None):
             if self.graph.steps[0].kind in (UserForward, UserCall):
-                scheduler.spread(calls)
+                tasks.spread(calls)
             else:
                 for call in calls:
                     call()

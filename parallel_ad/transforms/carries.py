@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import Value, alias, outline, settled, wrap
 from parallel_ad.errors import NumberError
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import alias, outline, settled, wrap
-from parallel_ad.graph.traced_arrays import as_tensor, is_plain
 from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ir.integers import without_checks_of_counts
 from parallel_ad.ir.numbers import is_number
+from parallel_ad.stand_ins.traced_arrays import as_tensor, is_plain
 from parallel_ad.transforms.containers import (
     Nest,
     as_given,

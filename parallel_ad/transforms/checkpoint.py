@@ -8,14 +8,15 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.pieces import in_parts
+from parallel_ad import trees
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.transcript import Transcript
 from parallel_ad.ops.batching import batch_size
+from parallel_ad.stand_ins.pieces import in_parts
 from parallel_ad.transforms.batching import as_batch, batched_among, batched_graph
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.pullbacks import pull_back

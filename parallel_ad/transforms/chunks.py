@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Step
 from parallel_ad.ops.matmul import Linear, MatMul, MatVec
 from parallel_ad.transforms.batching import batched_among, replay_batched

@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
+from parallel_ad import trees
+from parallel_ad.arrays import Array, DType
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.pending import Pending
+from parallel_ad.core.tensor import Tensor, Value, outline, settled
 from parallel_ad.errors import TraceError
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.pending import Pending
-from parallel_ad.graph.pieces import Sharded
-from parallel_ad.graph.stand_ins import as_plain
-from parallel_ad.graph.tensor import Tensor, outline, settled
-from parallel_ad.graph.traced_arrays import is_plain
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.integers import Bounds
@@ -26,6 +23,9 @@ from parallel_ad.ir.replay import Detach, replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
+from parallel_ad.stand_ins.arrays import as_plain
+from parallel_ad.stand_ins.pieces import Sharded
+from parallel_ad.stand_ins.traced_arrays import is_plain
 from parallel_ad.transforms.batching import as_batch, batched_graph, widened
 from parallel_ad.transforms.containers import (
     Nest,

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value, unmasked
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Leaf
-from parallel_ad.graph.pieces import Sharded, first_part
-from parallel_ad.graph.tensor import Tensor, alias, outline, settled
+from parallel_ad import trees
+from parallel_ad.arrays import unmasked
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Leaf
+from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Var
 from parallel_ad.ir.numbers import is_number, number
 from parallel_ad.ops.shapes import Reshape
+from parallel_ad.stand_ins.pieces import Sharded, first_part
 
 
 class Nest:

@@ -10,16 +10,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+from parallel_ad.core.mode import Tracer, current_mode
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.effects import eagerly
-from parallel_ad.graph.mode import Tracer, current_mode
 from parallel_ad.ir.bodies import Draws
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.one_point import OnePoint
 from parallel_ad.observation import Impure, speculate
 from parallel_ad.ops.failures import UnlessUnlikePython
-from parallel_ad.threads.context import context_variable
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.context import context_variable
+from parallel_ad.runtime.signals import raise_if_signalled
+from parallel_ad.state.effects import eagerly
 
 T = TypeVar("T")
 #: Records a body, and gives the function that applies what it recorded.

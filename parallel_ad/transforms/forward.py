@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad import trees
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.tensor import Tensor, Value, known
 from parallel_ad.engine.tape import Tape
-from parallel_ad.graph import trees
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.tensor import Tensor, known
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ops.bases import unknown_where
 from parallel_ad.ops.eigen import Eig, Eigh

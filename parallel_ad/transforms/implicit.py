@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.operation import Builtin
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Mask, chosen, spread
 from parallel_ad.ir.one_point import OnePoint

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import alias
+from parallel_ad.core.tensor import Value, alias
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.ir.replay import replay
 from parallel_ad.transforms.masking import can_fail

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad import trees
+from parallel_ad.core.tensor import Tensor, Value, outline
 from parallel_ad.engine.tape import Tape
-from parallel_ad.graph import trees
-from parallel_ad.graph.tensor import Tensor, outline
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.transforms.forward import kinds_on, pushforward_of
 from parallel_ad.transforms.implicit import Solution

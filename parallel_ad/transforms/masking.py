@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ops import (

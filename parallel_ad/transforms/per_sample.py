@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph import trees
+from parallel_ad import trees
+from parallel_ad.core.tensor import Value
 from parallel_ad.transforms.reverse import Function, grad, whole_if_compiled
 from parallel_ad.transforms.vmap import Batch, map_over
 

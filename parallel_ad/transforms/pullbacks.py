@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from parallel_ad.arrays import Value, conjugated
+from parallel_ad.core.mode import changed_mode
+from parallel_ad.core.tensor import Value, conjugated
 from parallel_ad.engine.tape import Tape
-from parallel_ad.graph.mode import changed_mode
 from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.replay import Interpreter, apply_step, replay

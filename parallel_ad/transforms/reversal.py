@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Mask, chosen, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.transforms.cond import cond

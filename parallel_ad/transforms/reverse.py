@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad import trees
 from parallel_ad.engine.tape import Tape
-from parallel_ad.graph import trees
 
 Function = Callable[..., Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value, read_only
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor, alias, outline, settled
+from parallel_ad.arrays import Array, read_only
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.indexing import ARRAY, Assign, Index
 from parallel_ad.ops.logic import Where
 from parallel_ad.transforms.containers import traced

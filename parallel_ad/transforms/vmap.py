@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad import trees
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import Tensor, Value, alias, constant, outline, settled
 from parallel_ad.engine.anomaly import is_detecting
 from parallel_ad.errors import TraceError
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.pieces import Sharded, first_part
-from parallel_ad.graph.tensor import Tensor, alias, constant, outline, settled
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
 from parallel_ad.transforms.containers import Nest, own, traced

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
 from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.numbers import bounds_of, is_number, number
@@ -139,7 +139,7 @@ def _as_int(x: Value) -> Value:
 
 
 def too_many_steps(limit: int) -> RuntimeError:
-    """native/control.c says the same."""
+    """native/runner/control.c says the same."""
     return RuntimeError(
         f"while_loop would go on after max_steps={limit}. Raise that, or check keep_going."
     )

@@ -1,6 +1,6 @@
 import pytest
 
-from parallel_ad.compiler.codegen import fusion, machine
+from parallel_ad.backends.cpu.codegen import fusion, machine
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from parallel_ad.compiler.buffers.builder import Builder
-from parallel_ad.compiler.buffers.plan import Plan
-from parallel_ad.compiler.buffers.sources import external
-from parallel_ad.compiler.codegen import elementwise, fusion
+from parallel_ad.backends.cpu.codegen import elementwise, fusion
+from parallel_ad.backends.cpu.instructions.sources import external
+from parallel_ad.backends.cpu.lowering.builder import Builder
+from parallel_ad.backends.cpu.plan import Plan
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 

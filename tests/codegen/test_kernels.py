@@ -13,7 +13,7 @@ import pytest
 from ways import replayed
 
 import parallel_ad as pad
-from parallel_ad.compiler.codegen import fusion, machine
+from parallel_ad.backends.cpu.codegen import fusion, machine
 from parallel_ad.ops.failures import unless
 
 RNG = np.random.default_rng(0)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler.codegen import launches, machine
+from parallel_ad.backends.cpu.codegen import launches, machine
 
 
 def adding(number):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.compiler.buffers.builder import Builder
-from parallel_ad.compiler.buffers.plan import Plan
-from parallel_ad.compiler.buffers.program import PythonCall
-from parallel_ad.compiler.buffers.views import View, fresh
+from parallel_ad.backends.cpu.instructions.program import PythonCall
+from parallel_ad.backends.cpu.instructions.views import View, fresh
+from parallel_ad.backends.cpu.lowering.builder import Builder
+from parallel_ad.backends.cpu.plan import Plan
 from parallel_ad.kernels.rows import row_max
 
 FLOAT = np.dtype(float)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler.buffers import control
+from parallel_ad.backends.cpu.lowering import control
 
 X = np.sin(np.arange(100.0))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler import plans
+from parallel_ad.compiler.programs import plans
 
 
 def while_compiling(monkeypatch, action):

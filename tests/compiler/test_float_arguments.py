@@ -10,7 +10,7 @@ from ways import ways
 
 import parallel_ad as pad
 from parallel_ad.compiler.jit import Compiled
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 
 X = np.linspace(0.2, 1.7, 5)
 TIMES = [0.31 + 0.0713 * k for k in range(9)]
@@ -201,7 +201,7 @@ def test_the_sum_of_floats_has_pythons_rounding():
     assert bool(ways(compiled).replayed) == (sys.version_info < (3, 12))
 
 
-@pytest.mark.skipif(not extension, reason="needs the C extension")
+@pytest.mark.skipif(not IS_BUILT, reason="needs the C extension")
 @pytest.mark.parametrize(
     "function", [pad.grad(lambda t, x: t * np.sin(t)), REPLAYED["directly"], REPLAYED["math"]]
 )

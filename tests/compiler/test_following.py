@@ -18,10 +18,9 @@ from ways import ways
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.compiler.following import calls, recordings, running
+from parallel_ad.compiler.following import calls, journal, recordings, running
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.compiler.replaying import journal
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 from parallel_ad.observation import hook
 from parallel_ad.ops.activations import Tanh
 
@@ -164,7 +163,7 @@ def python_calls_of_a_followed_step(layers):
     return min(each, key=Counter.total)
 
 
-@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 def test_known_operations_and_their_backward_are_matched_in_c():
     calls = python_calls_of_a_followed_step(6)
     in_python = {"apply", "apply_in_python", "_key_of", "of_tensor", "enter", "check"}
@@ -246,7 +245,7 @@ def test_a_timeout_is_not_taken_for_a_failure_that_another_way_avoids(owner, whe
         signal.signal(signal.SIGUSR1, previous)
 
 
-@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 def test_an_interrupt_of_the_observer_does_not_skip_the_release_of_a_lock():
     lock = threading.Lock()
 
@@ -348,7 +347,7 @@ def test_a_layer_norm_is_followed_as_one_operation_and_compiled_in_steps(monkeyp
     assert applied == ["LayerNorm"] and "Normalize" in graph and "LayerNorm" not in graph
 
 
-@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 def test_labels_that_are_picked_from_good_ones_are_checked_without_being_computed(monkeypatch):
     calls = itertools.count()
     loss = pad.jit(lambda y, order: (next(calls), nn.cross_entropy(X, y[order].reshape(-1)))[1])
@@ -387,3 +386,18 @@ def test_a_frozen_parameter_of_a_branch_can_be_unfrozen_before_the_backward():
         w.requires_grad = True
         loss.backward()
         assert_array_equal(w.grad, X)
+
+
+def test_a_large_array_that_backward_does_not_need_may_change_before_it():
+    w = pad.Parameter([1.0, 2.0])
+    compiled = pad.jit(lambda added, factor: (w * added.sum() + (w[0] * factor).sum()).sum())
+    for _ in range(5):
+        added, factor, w.grad = np.ones(5000), np.ones(5000), None
+        loss = compiled(added, factor)
+        added[0] = 7
+        loss.backward()
+        assert w.grad.tolist() == [15000, 5000]
+        loss = compiled(added, factor)
+        factor[0] = 7
+        with pytest.raises(pad.GraphError, match="overwritten"):
+            loss.backward()

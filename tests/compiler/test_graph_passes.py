@@ -5,7 +5,7 @@ import pytest
 from transforms.plain import Wave, assert_same
 
 import parallel_ad as pad
-from parallel_ad.compiler import graph_passes
+from parallel_ad.compiler import passes as graph_passes
 from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Step, Var
 from parallel_ad.ir.printing import show
@@ -24,7 +24,7 @@ def optimised(function, *arguments):
     expected = function(*arguments)
     assert_same(pad.jit(function)(*arguments), expected)
     found = replay(graph, [*captured, *arguments])
-    assert_same(found, pad.graph.trees.flatten(expected)[0])
+    assert_same(found, pad.trees.flatten(expected)[0])
     return graph
 
 

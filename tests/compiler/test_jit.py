@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ways import replayed, ways
 
 import parallel_ad as pad
-from parallel_ad.compiler import plans
+from parallel_ad.compiler.programs import plans
 
 X = np.linspace(-1, 1, 6).reshape(2, 3)
 

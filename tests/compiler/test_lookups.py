@@ -5,7 +5,7 @@ import pytest
 from ways import replayed
 
 import parallel_ad as pad
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 
 ARRAY_SHAPES = [(), (3,), (1,), (2, 1), (2, 3)]
 
@@ -70,7 +70,7 @@ def test_large_lookups_follow_their_indices_with_the_same_bits_on_any_workers():
             ):
                 np.testing.assert_array_equal(many, one)
                 np.testing.assert_allclose(many, wanted, rtol=1e-11)
-    if extension:
+    if IS_BUILT:
         assert "Python" not in compiled.plan(*arguments)
 
 

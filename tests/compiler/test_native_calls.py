@@ -11,12 +11,12 @@ from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.kernels.labels import label_factors
-from parallel_ad.native import extension
-from parallel_ad.runtime.pool import current_crew
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime import sync
+from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.testing import concurrently, explore
-from parallel_ad.threads import sync
 
-pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 X = np.arange(6.0).reshape(2, 3)
 Pair = namedtuple("Pair", "first second")
 
@@ -83,8 +83,8 @@ def test_a_brief_call_needs_no_permit_and_a_long_one_does():
     with pad.Engine(1):
         replayed(compiled, X), replayed(compiled, large)
         for x, waits in (X, 0), (large, 1):
-            current_crew().run(partial(concurrently, partial(compiled, x)))
-            assert current_crew().team.counts()["waits"] == waits
+            current_scheduler().with_permit(partial(concurrently, partial(compiled, x)))
+            assert current_scheduler().counts()["waits"] == waits
 
 
 def test_a_call_that_looks_up_many_rows_needs_a_permit():
@@ -93,8 +93,8 @@ def test_a_call_that_looks_up_many_rows_needs_a_permit():
     with pad.Engine(1):
         for rows, waits in (np.arange(4), 0), (np.arange(2000) % 100, 1):
             replayed(compiled, rows)
-            current_crew().run(partial(concurrently, partial(compiled, rows)))
-            assert current_crew().team.counts()["waits"] == waits
+            current_scheduler().with_permit(partial(concurrently, partial(compiled, rows)))
+            assert current_scheduler().counts()["waits"] == waits
 
 
 def test_parameters_are_read_without_their_locks_yet_at_one_instant():

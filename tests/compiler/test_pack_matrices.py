@@ -7,12 +7,12 @@ import pytest
 from compiler.sketches import Sketch, steps
 
 import parallel_ad as pad
-from parallel_ad.compiler.buffers.passes import pack_matrices
+from parallel_ad.backends.cpu.passes import pack_matrices
 from parallel_ad.kernels import panels
 from parallel_ad.kernels.products import chain_matmul
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 
-pytestmark = pytest.mark.skipif(not extension, reason="only the product in C has panels")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="only the product in C has panels")
 rng = np.random.default_rng(0)
 
 
@@ -30,10 +30,10 @@ def chain(sketch, matrix, rows, uses):
 def packings(function, *arguments):
     """How many there are, once the results are known to be eager mode's at any worker count."""
     compiled, bits = pad.jit(function), set()
-    expected = pad.graph.trees.flatten(function(*arguments))[0]
+    expected = pad.trees.flatten(function(*arguments))[0]
     for workers in 1, 3:
         with pad.Engine(workers):
-            found = pad.graph.trees.flatten(compiled(*arguments))[0]
+            found = pad.trees.flatten(compiled(*arguments))[0]
         for ours, theirs in zip(found, expected, strict=True):
             tolerance = 500 * np.finfo(theirs.dtype).eps * np.abs(theirs).max()
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)

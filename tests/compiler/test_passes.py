@@ -5,8 +5,8 @@ import pytest
 from compiler.sketches import FLOAT, Sketch, names, shapes, steps
 
 import parallel_ad as pad
-from parallel_ad.compiler.buffers.program import PythonCall
-from parallel_ad.compiler.buffers.views import fresh
+from parallel_ad.backends.cpu.instructions.program import PythonCall
+from parallel_ad.backends.cpu.instructions.views import fresh
 
 pytestmark = pytest.mark.usefixtures("no_generated_code")
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT, extension
 
-pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 
 
 def negation(

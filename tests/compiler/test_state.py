@@ -13,8 +13,7 @@ from numpy.testing import assert_allclose
 from ways import ways
 
 import parallel_ad as pad
-from parallel_ad import nn
-from parallel_ad.graph import trees
+from parallel_ad import nn, trees
 
 X = np.linspace(1, 2, 3, dtype=np.float32)
 

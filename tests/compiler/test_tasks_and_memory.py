@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from compiler.sketches import Sketch, names, steps
 
-from parallel_ad.compiler.buffers.arena import Arena
-from parallel_ad.compiler.buffers.memory import ARENA, SCRATCH, plan_memory
-from parallel_ad.compiler.buffers.schedule import Task
+from parallel_ad.backends.cpu.tasks.arena import Arena
+from parallel_ad.backends.cpu.tasks.memory import ARENA, SCRATCH, plan_memory
+from parallel_ad.backends.cpu.tasks.schedule import Task
 
 pytestmark = pytest.mark.usefixtures("no_generated_code")
 

@@ -1,6 +1,6 @@
 """The choice between helpers and going alone, on made-up times."""
 
-from parallel_ad.compiler.buffers.trial import Trial
+from parallel_ad.backends.cpu.tasks.trial import Trial
 
 
 def share_helped(trial, calls, helped_seconds):

@@ -7,8 +7,8 @@ import pytest
 from ways import ways
 
 import parallel_ad as pad
-from parallel_ad.compiler import plans
 from parallel_ad.compiler.following.recordings import LEAST_PATIENCE, PATIENCE, WORTHWHILE_CALLS
+from parallel_ad.compiler.programs import plans
 
 
 def summing(depth=1, **options):

@@ -140,7 +140,7 @@ def limit_messages(limit):
     start = requests.start
 
     def checked(call, *arguments):
-        arrays = [x for x in pad.graph.trees.flatten(arguments)[0] if isinstance(x, np.ndarray)]
+        arrays = [x for x in pad.trees.flatten(arguments)[0] if isinstance(x, np.ndarray)]
         assert max(x.nbytes for x in arrays) <= limit
         return start(call, *arguments)
 

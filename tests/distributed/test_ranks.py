@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
+from parallel_ad.runtime.cores import available_cores
 from parallel_ad.storage import files
-from parallel_ad.threads.cores import available_cores
 
 RANKS = Path(__file__).with_name("ranks.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_machines.py"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph import sparse_gradient
+from parallel_ad.core import sparse_gradient
 
 equal, close = np.testing.assert_array_equal, np.testing.assert_allclose
 ROWS = np.array([[4, 1, 4], [7, 0, 1]])

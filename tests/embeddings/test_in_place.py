@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph import undo
-from parallel_ad.graph.tables import Table
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT, extension
 from parallel_ad.optim import optimizer as stepping
+from parallel_ad.state import undo
+from parallel_ad.state.tables import Table
 
 equal = np.testing.assert_array_equal
 MODES = pytest.mark.parametrize("mode", [lambda f: f, pad.jit], ids=["eager", "jit"])
-native = pytest.mark.skipif(not extension, reason="needs the C extension")
+native = pytest.mark.skipif(not IS_BUILT, reason="needs the C extension")
 
 
 def counter(rows=8, width=3, dtype=float):
@@ -178,7 +178,7 @@ def test_snapshots_keep_their_instants_through_many_steps(dtype, mode):
             elsewhere(train)
             if depth:
                 elsewhere(watch, depth - 1)
-            (pin,) = pad.graph.mode.current_mode().pinned.values()
+            (pin,) = pad.core.mode.current_mode().pinned.values()
             assert 0 < len(pin.undos) <= undo._MOST_RECORDS
             with pad.snapshot(table.parameters()):
                 views.append((then, np.asarray(read(everything))))

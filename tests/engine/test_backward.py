@@ -10,9 +10,9 @@ import pytest
 from ways import replayed
 
 import parallel_ad as pad
+from parallel_ad.core.saved import COPY_LIMIT_BYTES
 from parallel_ad.engine import accumulation
-from parallel_ad.graph.saved import COPY_LIMIT_BYTES
-from parallel_ad.runtime import scheduler
+from parallel_ad.runtime import tasks
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import check_bits
 from parallel_ad.testing.random_graphs import RandomGraph, Tap
@@ -48,7 +48,7 @@ def test_same_bits_on_both_sides_of_the_parallel_threshold(monkeypatch):
     graph = RandomGraph(random.Random(1), 40, 5, whole=False)
     x, results = graph.draw(), []
     for threshold in 0.0, 10.0, math.nan:  # Every node is worth a thread, some are, none is.
-        monkeypatch.setattr(scheduler, "WORTH_A_THREAD_NS", threshold)
+        monkeypatch.setattr(tasks, "WORTH_A_THREAD_NS", threshold)
         with pad.Engine(3):
             results.append(pad.grad(graph.loss)(graph.weights, x))
         check_bits(results[-1], results[0], f"Threshold {threshold}")
@@ -58,11 +58,11 @@ def test_same_bits_on_both_sides_of_the_parallel_threshold(monkeypatch):
 def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(
     cheap_steps, in_parallel, monkeypatch
 ):
-    seen, run_tasks = [], scheduler.run_tasks
-    monkeypatch.setattr(scheduler, "run_tasks", lambda tasks: seen.append(run_tasks(tasks)))
+    seen, run_tasks = [], tasks.run_tasks
+    monkeypatch.setattr(tasks, "run_tasks", lambda tasks: seen.append(run_tasks(tasks)))
 
     class Costly(pad.Operation):
-        cost = 2 * scheduler.WORTH_A_THREAD_NS
+        cost = 2 * tasks.WORTH_A_THREAD_NS
 
         def forward(self, x):
             return x.copy()

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph.randomness import default_generator
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
+from parallel_ad.state.randomness import default_generator
 
 pytestmark = [
     pytest.mark.skipif(os.name != "posix", reason="needs fork and signals"),

@@ -9,9 +9,9 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.kernels import lu, products
-from parallel_ad.native import extension
-from parallel_ad.runtime.scheduler import gil_enabled
-from parallel_ad.threads import blas
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime import blas
+from parallel_ad.runtime.tasks import gil_enabled
 
 
 def releases_the_gil(call):
@@ -38,7 +38,7 @@ def test_heavy_calls_release_the_gil():
         partial(lu.lu_factor, a),
         partial(lu.lu_solve, *lu.lu_factor(a), a, np.False_),
     ]
-    if extension:  # NumPy itself would hold the GIL for a product with so small a result.
+    if IS_BUILT:  # NumPy itself would hold the GIL for a product with so small a result.
         calls.append(partial(pad.jit(np.matmul), np.ones((8, 50_000)), np.ones((50_000, 8))))
 
     def check():

@@ -12,10 +12,10 @@ import pytest
 from threadpoolctl import ThreadpoolController
 
 import parallel_ad as pad
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.runtime import blas, cores
+from parallel_ad.runtime.engine import current_engine
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.testing import concurrently
-from parallel_ad.threads import blas, cores
 
 
 def run_python(code, **settings):
@@ -72,7 +72,7 @@ def test_activation_nests_and_a_closed_engine_says_so():
 def test_the_caller_finishes_alone_when_the_pool_refuses():
     with pad.Engine(4):
         spread([int] * 4)
-        current_crew()._pool._executor.shutdown()
+        current_engine()._pool._executor.shutdown()
         assert spread([partial(int, k) for k in range(9)]) == list(range(9))
 
 
@@ -135,7 +135,7 @@ def test_overlapping_limits_end_with_the_users_setting(blas_threads):
 def test_a_blas_that_loads_later_is_limited_too():
     code = """
 import threadpoolctl
-from parallel_ad.threads import blas
+from parallel_ad.runtime import blas
 blas.single_threaded(int)
 import scipy.linalg
 threadpoolctl.threadpool_limits(3)

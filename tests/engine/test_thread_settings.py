@@ -12,7 +12,7 @@ import scipy.special
 from numpy.testing import assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.runtime.scheduler import run_tasks, spread
+from parallel_ad.runtime.tasks import run_tasks, spread
 
 # Where glibc's fenv_t keeps the control register, in words, and the bits of two modes in it.
 CONTROL = {
@@ -65,7 +65,7 @@ def test_a_helper_takes_the_mode_and_gets_its_own_back(mode, share):
         usual = on_both_threads(share, probe)[0]  # A thread starts in the mode of its maker.
         with float_mode(mode):
             assert on_both_threads(share, probe) == [probe()] * 2 != [usual] * 2
-        assert {engine._crew._pool._executor.submit(probe).result() for _ in range(4)} == {usual}
+        assert {engine._pool._executor.submit(probe).result() for _ in range(4)} == {usual}
 
 
 @modes
@@ -78,13 +78,13 @@ def test_compiled_bits_follow_the_callers_mode(mode):
         usual = on_both_threads(spread, probe)[0]
         # A thread is born with its maker's mode, so both must be there before that changes.
         both = threading.Barrier(2)
-        list(engine._crew._pool._executor.map(lambda _: both.wait(30), range(2)))
+        list(engine._pool._executor.map(lambda _: both.wait(30), range(2)))
         for _ in range(3):
             compiled(x)
         with float_mode(mode):
             expected = np.stack(shrink(x)).tobytes()
             assert all(np.stack(compiled(x)).tobytes() == expected for _ in range(8))
-        assert engine._crew._pool._executor.submit(probe).result() == usual
+        assert engine._pool._executor.submit(probe).result() == usual
         assert np.stack(compiled(x)).tobytes() == np.stack(shrink(x)).tobytes() != expected
 
 

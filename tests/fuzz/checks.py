@@ -16,7 +16,7 @@ from fuzz.thresholds import applied
 from ways import ways
 
 import parallel_ad as pad
-from parallel_ad.graph import trees
+from parallel_ad import trees
 
 _WORKERS = 1, 3
 # The reasons for which a program need not be replayed. None may ever run eagerly.

@@ -9,7 +9,7 @@ from ops.records import all_records
 from transforms.plain import Wave
 
 import parallel_ad as pad
-from parallel_ad.graph import trees
+from parallel_ad import trees
 
 DTYPES = {
     name: np.dtype(name)

@@ -4,9 +4,9 @@ import inspect
 import textwrap
 from unittest import mock
 
-from parallel_ad.compiler.buffers import control
-from parallel_ad.compiler.codegen import nests
-from parallel_ad.compiler.graph_passes import loop_products
+from parallel_ad.backends.cpu.codegen import nests
+from parallel_ad.backends.cpu.lowering import control
+from parallel_ad.compiler.passes import loop_products
 
 
 def _edited(owner, name, right, wrong):

@@ -15,10 +15,10 @@ from fuzz.shrink import failure_of, shrunk
 
 import parallel_ad as pad
 from parallel_ad import compiler
-from parallel_ad.compiler.buffers import translation
-from parallel_ad.compiler.codegen import machine
+from parallel_ad.backends.cpu.codegen import machine
+from parallel_ad.backends.cpu.lowering import translation
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.core.operation import Builtin
 from parallel_ad.ir.recorder import Recorder
 
 pytestmark = pytest.mark.timeout(1200)

@@ -11,7 +11,7 @@ from fuzz.planting import FAULTS
 from fuzz.program import Input, Program
 from fuzz.shrink import failure_of, shrunk
 
-from parallel_ad.compiler.codegen import launches, machine
+from parallel_ad.backends.cpu.codegen import launches, machine
 from parallel_ad.ops.arithmetic import Square
 
 pytestmark = pytest.mark.timeout(1200)

@@ -9,21 +9,23 @@ import pkgutil
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-_PACKAGES = "compiler.buffers", "compiler.codegen", "compiler.graph_passes", "transforms"
-_MODULES = "runtime.tiles", "kernels.panels", "graph.frozen", "ir.simplify"
+_PACKAGES = "backends.cpu", "compiler.passes", "transforms"
+_MODULES = "runtime.tiles", "kernels.panels", "state.frozen", "ir.simplify"
 # Facts of the hardware and of the C code, units of cost, and what makes a vector or a panel one.
 _FIXED = {
     *("SCRATCH", "ARENA", "BASE_BITS", "_ALIGNMENT", "_LINE_BYTES", "_MUST_STOP", "_COMPLAIN"),
     *("_LANES", "_PANEL", "_DROPOUT_ROW", "_WINDOW", "_SHORTEST_VECTOR", "_FEWEST_ROWS"),
     *("_DISPATCH", "_PER_ROW", "_STEP_NS", "_CLEAR_WIN", "_FORWARD_HANDICAP", "REPAYING_CALLS"),
 }
-ALWAYS_GENERATE = "compiler.codegen.fusion.REPAYING_CALLS"
-# Without these, plans run in Python.
-_NATIVE_RUNNER = "compiler.buffers.plan.extension", "compiler.replaying.native_replay.extension"
+ALWAYS_GENERATE = "backends.cpu.codegen.fusion.REPAYING_CALLS"
+_IN_PYTHON = {
+    "backends.cpu.plan.IS_BUILT": False,
+    "compiler.programs.native_replay.IS_BUILT": False,
+}
 _OPTIONAL_PASSES = (
-    "compiler.graph_passes.PASSES",
-    "compiler.buffers.plan.EARLY_PASSES",
-    "compiler.buffers.plan.PASSES",
+    "compiler.passes.PASSES",
+    "backends.cpu.plan.EARLY_PASSES",
+    "backends.cpu.plan.PASSES",
 )
 
 
@@ -41,13 +43,13 @@ THRESHOLDS = {
     for module in [*(x for package in _PACKAGES for x in _modules_in(package)), *_MODULES]
     for name, value in vars(_module(module)).items()
     if name.isupper() and type(value) in (int, float) and value >= 2 and name not in _FIXED
-    if module != "compiler.codegen.maths"
+    if module != "backends.cpu.codegen.maths"
 }
 SIZES = sorted({value for value in THRESHOLDS.values() if type(value) is int})
 # What these remember was worked out from the thresholds.
 _CACHES = [
     value
-    for module in [*_modules_in("kernels"), "compiler.codegen.launches"]
+    for module in [*_modules_in("kernels"), "backends.cpu.codegen.launches"]
     for value in vars(_module(module)).values()
     if hasattr(value, "cache_clear")
 ]
@@ -74,7 +76,7 @@ def drawn_settings(rng):
                 settings[name] = tuple(x for x in _value_of(name) if rng.random() < 0.5)
         settings[ALWAYS_GENERATE] = float(rng.choice([0, 0, 0, 2000, 1e30]))
         if not settings[ALWAYS_GENERATE] and rng.random() < 0.3:
-            settings |= dict.fromkeys(_NATIVE_RUNNER)
+            settings |= _IN_PYTHON
     elif kind == "generated":
         settings[ALWAYS_GENERATE] = 1e30
     return settings

@@ -2,8 +2,8 @@
 
 import functools
 
-from parallel_ad.compiler import graph_passes
-from parallel_ad.compiler.buffers import plan
+from parallel_ad.backends.cpu import plan
+from parallel_ad.compiler import passes as graph_passes
 from parallel_ad.ir import bodies
 from parallel_ad.ir.verify import InvalidGraph, verify
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import parallel_ad as pad
 from parallel_ad import nn
 from parallel_ad.kernels import attention, blocks, channels, convolution, layer_norm, pooling
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 from parallel_ad.ops.attention import attention_weights
+from parallel_ad.runtime.cores import available_cores
 from parallel_ad.testing import check_grads
-from parallel_ad.threads.cores import available_cores
 
 KERNELS = [
     value
@@ -145,7 +145,7 @@ def padded_convolution(x, w):
     return nn.conv2d(x, w, padding=1)
 
 
-@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 @pytest.mark.parametrize("filters", [2, 32])
 def test_a_quick_convolution_leaves_infinities_to_the_direct_one(filters):
     """The two round differently, which shows that the quick one is used."""
@@ -209,7 +209,7 @@ def test_layer_normalisation_with_its_weight_and_bias(shape, dtype, monkeypatch)
         check(nn.layer_norm, arrays, monkeypatch, lambda x, w, b: nn.layer_norm(x) * w + b)
 
 
-@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 def test_an_eager_layer_norm_is_one_operation_and_leaves_out_the_rows_that_nothing_uses():
     layer, x = nn.LayerNorm(4), np.array([[1, 2, 3, 5], [np.nan] * 4], np.float32)
     y = layer(given := pad.Parameter(x))
@@ -295,8 +295,8 @@ def test_large_activations_are_shared_out_and_keep_their_layout(activation):
     x = channels_last(x)
     with pad.Engine(3) as engine:
         y = activation(x)
-        assert bool(engine._crew._pool._executor) == bool(extension and available_cores() > 1)
-    assert y.strides == x.strides or not extension
+        assert bool(engine._pool._executor) == bool(IS_BUILT and available_cores() > 1)
+    assert y.strides == x.strides or not IS_BUILT
     assert_array_equal(y, [activation(sample) for sample in x])
 
 
@@ -349,7 +349,7 @@ def test_batches_of_gradients(name):
         assert_all_close(pad.vmap(run, axes)(*stacks), expected)
 
 
-@pytest.mark.skipif(not extension, reason="the C extension is not built")
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 @pytest.mark.parametrize("settings", [[0, 1, 0, 1, 1, 0, 0], [1, 1, np.nan, 1, 1, 0, 0], [1, 1]])
 def test_a_kernel_refuses_settings_that_would_lead_it_astray(settings):
     x, w, y = (np.ones((1, 1, 1, 3, 3)) for _ in range(3))

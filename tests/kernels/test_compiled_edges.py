@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.compiler.buffers import passes, plan
+from parallel_ad.backends.cpu import passes, plan
 from parallel_ad.kernels import products
 from parallel_ad.ops.matmul import chain_matmul
 

@@ -12,10 +12,10 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.kernels import elementwise, lookup, lu, products, rows, sums, tiling
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 from parallel_ad.scaling import steps, workloads
 
-pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 CHAINS = [
     elementwise.chain,

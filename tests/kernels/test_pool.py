@@ -8,9 +8,9 @@ from numpy._core.multiarray import get_handler_name
 
 import parallel_ad as pad
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 
-pytestmark = pytest.mark.skipif(not extension, reason="needs the C extension")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="needs the C extension")
 
 
 def test_arrays_of_many_sizes_on_many_threads_never_overlap():

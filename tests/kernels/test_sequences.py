@@ -3,7 +3,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.kernels.sequences import dropout_scale
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 
 RNG = np.random.default_rng(0)
 TIED = RNG.integers(-4, 5, (40, 700)).astype(float)
@@ -12,7 +12,7 @@ TIED[::3, 5], TIED[::4, 9] = np.nan, -np.inf
 
 def natively(function, *args):
     compiled = pad.jit(function)
-    assert not extension or "in Python" not in compiled.plan(*args)
+    assert not IS_BUILT or "in Python" not in compiled.plan(*args)
     return compiled(*args)
 
 

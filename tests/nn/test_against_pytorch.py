@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph.trees import flatten, map_leaves, unflatten
+from parallel_ad.trees import flatten, map_leaves, unflatten
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.graph import frozen
 from parallel_ad.kernels import panels
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
+from parallel_ad.state import frozen
 
-pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 BOTH_MODES = pytest.mark.parametrize("wrap", [lambda f: f, pad.jit], ids=["eager", "jit"])
 
 

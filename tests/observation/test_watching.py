@@ -21,7 +21,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 from parallel_ad.observation import (
     Impure,
     Observation,
@@ -32,7 +32,7 @@ from parallel_ad.observation import (
     users_line,
 )
 
-native = pytest.mark.skipif(extension is None, reason="needs the C extension")
+native = pytest.mark.skipif(not IS_BUILT, reason="needs the C extension")
 
 
 def observe(function, *arguments):

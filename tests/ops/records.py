@@ -20,7 +20,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
 
-from parallel_ad.graph import trees
+from parallel_ad import trees
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from transforms import plain
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.graph import randomness
-from parallel_ad.graph.operation import Builtin
+from parallel_ad.core.operation import Builtin
+from parallel_ad.state import randomness
 from parallel_ad.transforms import batching
 
 MAY_LOOP = {

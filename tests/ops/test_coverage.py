@@ -9,7 +9,7 @@ from ops.function_table import PAGE, current_page, names_by_module
 from ops.records import all_records
 
 import parallel_ad as pad
-from parallel_ad.graph.dispatch import IMPLEMENTATIONS
+from parallel_ad.core.dispatch import IMPLEMENTATIONS
 
 PEERS = Path(__file__).parents[3] / "shared" / "peer_functions.json"
 RECORDS = all_records().values()

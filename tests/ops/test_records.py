@@ -11,9 +11,9 @@ from ops.records import all_records
 from ways import ways
 
 import parallel_ad as pad
-from parallel_ad.graph import trees
-from parallel_ad.graph.dispatch import IMPLEMENTATIONS
-from parallel_ad.native import extension
+from parallel_ad import trees
+from parallel_ad.core.dispatch import IMPLEMENTATIONS
+from parallel_ad.native import IS_BUILT
 from parallel_ad.testing import check_grads
 
 RECORDS = list(all_records().values())
@@ -165,7 +165,7 @@ def test_jit_replays_on_fresh_values(record, request):
         with naming(sample, dtype):
             assert not ways(compiled).eager, compiled.explain()
             assert ways(compiled).replayed == 1 or not record.jit, compiled.explain()
-        if extension and record.jit and not generating and not turn:
+        if IS_BUILT and record.jit and not generating and not turn:
             in_python = "in Python" in compiled.plan(*sample.draw(dtype))
             assert in_python == (short_name(record) in LEFT_TO_PYTHON), "Update the manual."
 

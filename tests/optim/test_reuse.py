@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 
-pytestmark = pytest.mark.skipif(not extension, reason="the C extension is not built")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 
 
 def started(size=50_000):

@@ -7,17 +7,17 @@ from functools import partial
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.native import extension
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.runtime.scheduler import spread
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime.engine import current_scheduler
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.testing import concurrently, explore
 from parallel_ad.testing.random_graphs import Tap
 
-pytestmark = pytest.mark.skipif(not extension, reason="without the extension there are no permits")
+pytestmark = pytest.mark.skipif(not IS_BUILT, reason="without the extension there are no permits")
 
 
 def count(name):
-    return current_crew().team.counts()[name]
+    return current_scheduler().counts()[name]
 
 
 def compute(seconds):
@@ -110,5 +110,5 @@ def test_idle_helpers_hold_no_permit():
         spread([meeting.wait] * 3)
         while count("permits"):
             time.sleep(0)
-        concurrently(*[partial(current_crew().run, meeting.wait)] * 3)
+        concurrently(*[partial(current_scheduler().with_permit, meeting.wait)] * 3)
         assert count("waits") == 0

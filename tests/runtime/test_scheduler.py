@@ -1,4 +1,4 @@
-"""Python's tasks and native ones share one team."""
+"""Python's tasks and native ones share one scheduler."""
 
 import threading
 import time
@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.native import extension
-from parallel_ad.runtime import crew
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.runtime.scheduler import run_tasks, spread
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime import engine as engine_module
+from parallel_ad.runtime.engine import current_engine, current_scheduler
+from parallel_ad.runtime.tasks import run_tasks, spread
 from parallel_ad.testing import concurrently, explore
 
-needs_extension = pytest.mark.skipif(not extension, reason="the C extension is not built")
+needs_extension = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 
 
 def test_every_worker_takes_part_and_so_do_the_tasks_that_tasks_release():
@@ -55,19 +55,22 @@ def test_nested_jobs_of_several_callers_run_each_task_once():
         def tree(depth):
             return sum(spread([partial(tree, depth - 1)] * 3)) if depth else 1
 
-        assert concurrently(*[partial(current_crew().run, partial(tree, 2))] * 2) == [9, 9]
+        assert concurrently(*[partial(current_scheduler().with_permit, partial(tree, 2))] * 2) == [
+            9,
+            9,
+        ]
 
     explore(scenario, 15, workers=4, depth=30)
 
 
 @needs_extension
 def test_native_work_wakes_no_more_threads_than_there_are_cores(monkeypatch):
-    monkeypatch.setattr(crew, "available_cores", lambda: 2)
+    monkeypatch.setattr(engine_module, "available_cores", lambda: 2)
     compiled = pad.jit(np.tanh)
     with pad.Engine(64):
         for _ in range(3):
             compiled(np.ones(1_000_000))
-        assert len(current_crew()._pool._executor._threads) <= 3  # One may be on its way back.
+        assert len(current_engine()._pool._executor._threads) <= 3  # One may be on its way back.
 
 
 @needs_extension
@@ -76,5 +79,5 @@ def test_helpers_go_back_to_the_pool_and_come_again():
     with pad.Engine(2):
         for _ in range(2):
             spread([meeting.wait] * 2)
-            while current_crew().team.counts()["helpers"]:
+            while current_scheduler().counts()["helpers"]:
                 time.sleep(0.01)

@@ -13,13 +13,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
 from parallel_ad.kernels.kernel import on_workers
-from parallel_ad.native import extension
-from parallel_ad.runtime.pool import current_crew
-from parallel_ad.runtime.scheduler import gil_enabled
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime.cores import available_cores
+from parallel_ad.runtime.engine import current_engine
+from parallel_ad.runtime.tasks import gil_enabled
 from parallel_ad.runtime.tiles import product_grid
 from parallel_ad.scaling.steps import OPS
 from parallel_ad.scaling.workloads import WORKLOADS
-from parallel_ad.threads.cores import available_cores
 
 X = np.random.default_rng(0).standard_normal((3, 347, 301)).astype(np.float32)
 
@@ -30,8 +30,8 @@ def shared(function):
         alone = function()
     with pad.Engine(3):
         assert_array_equal(function(), alone, strict=True)
-        if extension and available_cores() > 1:
-            assert current_crew()._pool._executor is not None
+        if IS_BUILT and available_cores() > 1:
+            assert current_engine()._pool._executor is not None
     return alone
 
 
@@ -113,7 +113,7 @@ def test_a_large_plan_has_work_for_dozens_of_cores(name, rows):
     assert int(times[0]) > 48 * int(times[1])
 
 
-@pytest.mark.skipif(not extension or not gil_enabled(), reason="needs the extension and a GIL")
+@pytest.mark.skipif(not IS_BUILT or not gil_enabled(), reason="needs the extension and a GIL")
 def test_elementwise_work_on_small_arrays_keeps_the_gil():
     x, turns, stop = X[0, :16].copy(), [], threading.Event()
     assert_array_equal(on_workers(np.multiply, x, x[0]), x * x[0], strict=True)

@@ -16,7 +16,7 @@ from parallel_ad.scaling import callers, measure, steps, workloads
 QUICK = ["--turns", "2", "--seconds", "0", "--workers", "2"]
 MODULE = """
 import numpy as np, parallel_ad as pad
-from parallel_ad.graph.mode import current_mode
+from parallel_ad.core.mode import current_mode
 w, calls, compiled = pad.Parameter(np.ones(3)), [], []
 def step():
     calls.append(pad.get_workers())

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph import trees
-from parallel_ad.native import extension
+from parallel_ad import trees
+from parallel_ad.native import IS_BUILT
 
-needs_extension = pytest.mark.skipif(not extension, reason="the C extension is not in use")
+needs_extension = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not in use")
 both_ways = pytest.mark.parametrize("run", [lambda f: f, pad.jit], ids=["eager", "jit"])
 
 
@@ -20,7 +20,7 @@ def assert_close(found, expected, rtol=1e-9, atol=1e-12):
 def assert_compiles_natively(function, *args, **tolerances):
     compiled = pad.jit(function)
     assert_close(compiled(*args), function(*args), **tolerances)
-    if extension:
+    if IS_BUILT:
         assert "in Python" not in str(compiled.plan(*args))
 
 

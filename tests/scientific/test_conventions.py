@@ -13,7 +13,7 @@ import scipy.stats
 from scientific.checks import assert_close, both_ways
 
 import parallel_ad as pad
-from parallel_ad.graph import conversions
+from parallel_ad.core import conversions
 
 X = np.array([1.0, 2.0, 3.0])
 

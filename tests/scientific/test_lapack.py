@@ -7,7 +7,7 @@ from scientific.checks import assert_batches, assert_close, assert_compiles_nati
 from scipy.linalg import cython_lapack
 
 import parallel_ad as pad
-from parallel_ad.compiler.buffers.encoding import native_loop
+from parallel_ad.backends.cpu.instructions.inner_loops import native_loop
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.kernel import KERNELS
 from parallel_ad.kernels.lu import load_lapack

@@ -3,12 +3,12 @@
 import numpy as np
 from ops.test_records import RECORDS, as_tensors, assert_close, each, is_inexact, naming
 
-from parallel_ad.graph import trees
-from parallel_ad.graph.mode import changed_mode
-from parallel_ad.graph.pieces import Cut
+from parallel_ad import trees
+from parallel_ad.core.mode import changed_mode
 from parallel_ad.sharding.batches import runs_of
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import Shards
+from parallel_ad.stand_ins.pieces import Cut
 
 
 def outcome(function, arrays, position=None, cut=None):

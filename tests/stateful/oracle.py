@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.graph.randomness import default_generator, state_of
+from parallel_ad.state.randomness import default_generator, state_of
 
 _TOLERANCE = 1e-8
 

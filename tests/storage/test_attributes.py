@@ -17,7 +17,7 @@ from numpy.testing import assert_equal
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.graph.randomness import default_generator
+from parallel_ad.state.randomness import default_generator
 
 X = np.array([1.0, 2.0])
 Pair = namedtuple("Pair", "first second")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph.randomness import default_generator
+from parallel_ad.state.randomness import default_generator
 from parallel_ad.storage import files
 
 schedules = pad.optim.lr_scheduler

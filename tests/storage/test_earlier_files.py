@@ -8,7 +8,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.graph.randomness import default_generator
+from parallel_ad.state.randomness import default_generator
 
 FOLDER = Path(__file__).with_name("a0170d9")
 WEIGHT = [[1, 2], [3, 4]]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.graph.trees import map_leaves
+from parallel_ad.trees import map_leaves
 
 torch = pytest.importorskip("torch")
 files = pytest.importorskip("safetensors.torch")

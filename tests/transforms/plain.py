@@ -3,7 +3,7 @@
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.graph import trees
+from parallel_ad import trees
 
 
 def leaves_of(tree):

@@ -11,7 +11,7 @@ from transforms import plain
 from transforms.plain import Wave, assert_same
 
 import parallel_ad as pad
-from parallel_ad.native import extension
+from parallel_ad.native import IS_BUILT
 from parallel_ad.transforms import reversal
 
 State = collections.namedtuple("State", ["position", "steps"])
@@ -348,7 +348,7 @@ def test_a_compiled_loop_has_no_python_and_does_not_grow_with_its_length(
         return pad.jit(pad.grad(loss)).plan(X)
 
     assert len(plan(10).splitlines()) == len(plan(100_000).splitlines())
-    assert not extension or "in Python" not in plan(10)
+    assert not IS_BUILT or "in Python" not in plan(10)
 
 
 class Counted(pad.Operation):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.compiler.codegen import fusion
+from parallel_ad.backends.cpu.codegen import fusion
 
 ONES, BYTES = np.ones(2), np.arange(3, dtype=np.uint8)
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.compiler.containers import items_of, like, replaced
 from parallel_ad.compiler.following.follower import Following
+from parallel_ad.compiler.programs.containers import items_of, like, replaced
+from parallel_ad.core.tensor import Value, settled
 from parallel_ad.errors import TraceError
-from parallel_ad.graph.container_views import VIEWS, fill, view_of, was_bypassed
-from parallel_ad.graph.tensor import settled
+from parallel_ad.stand_ins.containers import VIEWS, fill, view_of, was_bypassed
 
 
 def is_array(value: object) -> bool:

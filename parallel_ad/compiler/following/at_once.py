@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.following.entries import Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
-from parallel_ad.graph.exposure import owner_of
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.operation import Operation, run
-from parallel_ad.graph.pending import Cell, Pending, pending
-from parallel_ad.graph.stand_ins import PendingArray
-from parallel_ad.graph.tensor import Tensor, settled, wrap
+from parallel_ad.core.exposure import owner_of
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.operation import Operation, run
+from parallel_ad.core.pending import Cell, Pending, pending
+from parallel_ad.core.tensor import Tensor, Value, settled, wrap
 from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
 from parallel_ad.ir.opaque import UserForward, boxed, seen_in
+from parallel_ad.stand_ins.arrays import PendingArray
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following

@@ -10,27 +10,27 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.following.checking import compare
 from parallel_ad.compiler.following.entries import MOST_COPIED, MOST_OPERATIONS, Entry, graph_of
 from parallel_ad.compiler.following.inputs import Inputs, copy_of
+from parallel_ad.compiler.following.journal import Journal
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
 from parallel_ad.compiler.following.scalars import InnerScalars
 from parallel_ad.compiler.following.stretches import Stretch, are_computed
-from parallel_ad.compiler.plans import CompiledGraph
-from parallel_ad.compiler.replaying.journal import Journal
-from parallel_ad.compiler.replaying.native_replay import native_plan
-from parallel_ad.graph.exposure import BEFORE_EXPOSING
-from parallel_ad.graph.frozen import is_frozen
-from parallel_ad.graph.mode import Mode, changed_mode, current_mode, mode_variable
-from parallel_ad.graph.pending import Cell, Pending
-from parallel_ad.graph.stand_ins import PendingArray
-from parallel_ad.graph.tensor import Parameter, Tensor
+from parallel_ad.compiler.programs.native_replay import native_plan
+from parallel_ad.compiler.programs.plans import CompiledGraph
+from parallel_ad.core.exposure import BEFORE_EXPOSING
+from parallel_ad.core.mode import Mode, changed_mode, current_mode, mode_variable
+from parallel_ad.core.pending import Cell, Pending
+from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.ir.graph import Graph, Var
-from parallel_ad.native import extension
+from parallel_ad.native import twin
 from parallel_ad.observation import Obstacle, is_observing, unobserved, users_line
-from parallel_ad.threads import sync
-from parallel_ad.threads.signals import ignoring
+from parallel_ad.runtime import sync
+from parallel_ad.runtime.signals import ignoring
+from parallel_ad.stand_ins.arrays import PendingArray
+from parallel_ad.state.frozen import is_frozen
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ T = TypeVar("T")
 class Call:
     """With `may_record`, it may record whatever its function has recorded before."""
 
-    # native/following.c reads these.
+    # native/python/following.c reads these.
     __slots__ = ("__dict__", "__weakref__", "inputs", "journal", "stretch", "tensors", "thread")
     compiling = is_real = True
     #: A rehearsal leaves out the library's effects and draws.
@@ -134,14 +134,6 @@ class Call:
         stretch.cells.append(cell)
         cell.stretch, stretch.entry = stretch, entry
         return True
-
-    def enter_all(self, cells: list[Cell]) -> list[int] | None:
-        """Their numbers in the stretch, or None if the call has given up."""
-        if extension:
-            return extension.enter_all(self, cells)  # type: ignore[no-any-return]
-        if not all(cell.stretch is self.stretch or self.enter(cell) for cell in cells):
-            return None
-        return [cell.index for cell in cells]
 
     def compute(self, cell: Cell) -> Array:
         stretch, number = cell.stretch, cell.index
@@ -315,3 +307,11 @@ class Call:
 
 _array_of = attrgetter("array")
 _target, _is_alive = weakref.ref.__call__, partial(is_not, None)
+
+
+@twin
+def enter_all(call: Call, cells: list[Cell]) -> list[int] | None:
+    """Their numbers in the call's stretch, or None if it has given up."""
+    if not all(cell.stretch is call.stretch or call.enter(cell) for cell in cells):
+        return None
+    return [cell.index for cell in cells]

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import Cell
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.arrays import Array
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import Cell
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir import fallible
 from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
 from parallel_ad.ir.replay import Detach
@@ -50,7 +50,7 @@ class Entry:
         #: The Graph's one Step, unless it is a backward pass.
         self.step: Step | None = None
         self.is_view = self.may_raise = self.calls_users = self.has_node = self.several = False
-        #: Whether native/following.c can put its operation off.
+        #: Whether native/python/following.c can put its operation off.
         self.is_usual = False
         #: Whether its operation really ran, so that what that saved is real.
         self.has_run = False

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.following import at_once, passes
 from parallel_ad.compiler.following.calls import Call
 from parallel_ad.compiler.following.entries import Entry
@@ -15,16 +15,13 @@ from parallel_ad.compiler.following.inputs import Inputs, copy_of
 from parallel_ad.compiler.following.operations import PICKING, put_off
 from parallel_ad.compiler.following.scalars import InnerScalars
 from parallel_ad.compiler.following.stretches import Stretch
-from parallel_ad.graph.error_state import error_state, harmless_state, raises_on_errors
-from parallel_ad.graph.mode import changed_mode, current_mode, mode_variable
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import Backing, Cell, Pending, pending
-from parallel_ad.graph.pieces import become, whole
-from parallel_ad.graph.stand_ins import PendingArray, share_backing, share_backing_if_lent
-from parallel_ad.graph.tables import Table
-from parallel_ad.graph.tensor import Parameter, Tensor, settled, visible_data
-from parallel_ad.graph.views import Follower, become_follower, is_followed
+from parallel_ad.core.error_state import error_state, harmless_state, raises_on_errors
+from parallel_ad.core.mode import changed_mode, current_mode, mode_variable
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import Backing, Cell, Pending, pending
+from parallel_ad.core.tensor import Parameter, Tensor, Value, settled, visible_data
+from parallel_ad.core.views import Follower, become_follower, is_followed
 from parallel_ad.ir.graph import Settings, Step
 from parallel_ad.ir.numbers import with_scalar_inputs, with_weak_numbers
 from parallel_ad.ir.opaque import RecordedRule
@@ -33,6 +30,9 @@ from parallel_ad.ir.transcript import Transcript
 from parallel_ad.native import extension
 from parallel_ad.ops.indexing import SLICED_AT_TRACED
 from parallel_ad.ops.sparse_lookup import as_rows, joined_to
+from parallel_ad.stand_ins.arrays import PendingArray, share_backing, share_backing_if_lent
+from parallel_ad.stand_ins.pieces import become, whole
+from parallel_ad.state.tables import Table
 
 T = TypeVar("T")
 _SETTINGS = (type(None), bool, int, float, str)
@@ -65,7 +65,7 @@ class Following(Call):
         self.not_replayed("has NumPy raise its errors, or has its operations watched")
         return at_once.eagerly(self, operation, inputs, settings)
 
-    apply = extension.follow if extension else apply_in_python
+    apply = getattr(extension, "follow", apply_in_python)
 
     def scalar_operand(
         self, operation: Operation, operands: Sequence[Value], position: int
@@ -212,21 +212,20 @@ def _is_numeric(x: object) -> bool:
     return isinstance(x, Tensor) or (type(x) is np.ndarray and x.dtype.kind in "biufc")
 
 
-if extension:
-    extension.use_following(
-        [
-            Cell,
-            Pending,
-            PendingArray,
-            Parameter,
-            Tensor,
-            Node,
-            Stretch,
-            Entry,
-            Inputs,
-            Call,
-            Backing,
-            Leaf,
-        ],
-        *(mode_variable, error_state, harmless_state, PICKING, passes.LINKING),
-    )
+extension.use_following(
+    [
+        Cell,
+        Pending,
+        PendingArray,
+        Parameter,
+        Tensor,
+        Node,
+        Stretch,
+        Entry,
+        Inputs,
+        Call,
+        Backing,
+        Leaf,
+    ],
+    *(mode_variable, error_state, harmless_state, PICKING, passes.LINKING),
+)

@@ -5,34 +5,26 @@ later. So memory that the user can write to is copied, and compared with the cop
 The library's own arrays never change, until `.data` hands one out.
 """
 
-import sys
 from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
-from parallel_ad.compiler.following.stretches import UNHELD
-from parallel_ad.graph.exposure import EXPOSED, owner_of
-from parallel_ad.graph.mode import changed_mode
-from parallel_ad.graph.pending import Backing, Cell, Pending, pending
-from parallel_ad.graph.saved import COPY_LIMIT_BYTES
-from parallel_ad.graph.stand_ins import PendingArray
-from parallel_ad.graph.tensor import Tensor, escaped_trace, visible_data, wrap
-from parallel_ad.graph.views import Follower, made_lasting
+from parallel_ad.arrays import Array
+from parallel_ad.core.exposure import EXPOSED, owner_of
+from parallel_ad.core.mode import changed_mode
+from parallel_ad.core.ownership import are_held, other_holders
+from parallel_ad.core.pending import Backing, Cell, Pending, pending
+from parallel_ad.core.saved import COPY_LIMIT_BYTES
+from parallel_ad.core.tensor import Tensor, Value, escaped_trace, visible_data
+from parallel_ad.core.views import Follower, made_lasting
 from parallel_ad.ops.shapes import BroadcastTo
+from parallel_ad.stand_ins.arrays import PendingArray
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.calls import Call
 
 _SMALL_BYTES = 1 << 16
-
-
-def _holders(tensor: Tensor) -> int:
-    return sys.getrefcount(tensor._data)
-
-
-_ONLY_ITS_TENSOR = _holders(wrap(np.empty(0), None))
 
 
 def copy_of(array: Array) -> Array:
@@ -92,7 +84,7 @@ class Inputs:
             journal.constant(cell)
         return cell
 
-    def refresh(self, tensor: Pending, part: Value = None) -> None:
+    def refresh(self, tensor: Pending, part: Value | None = None) -> None:
         """Bring its Cell in line with its real memory, or with this part of that."""
         backing = tensor._backing
         assert backing is not None
@@ -113,7 +105,7 @@ class Inputs:
         if id(tensor) in self._call.outdated:
             self._call.flush()
         known = self.tensors.get(tensor)
-        is_alone = known is None and _holders(tensor) <= _ONLY_ITS_TENSOR
+        is_alone = known is None and not other_holders(tensor, "_data")
         array, node = visible_data(tensor), tensor._node
         is_same = known is not None and known.taken is array
         if known and is_same and (known.array is array or same_bytes(array, known.value())):
@@ -164,10 +156,8 @@ class Inputs:
         if not (self.tensors or self._earlier):
             return
         cells = self._shared()
-        # Counted first, since `compress` holds each item while it asks about it.
-        counts = list(map(sys.getrefcount, cells))
-        # Held by that list and by one of ours, a Cell is no more use.
-        self._earlier = list(compress(cells, map((UNHELD + 1).__lt__, counts)))
+        # A Cell that only this list and one of ours hold is no more use.
+        self._earlier = list(compress(cells, are_held(cells, known=2)))
         self.tensors = {}
 
     def close(self, are_needed: bool) -> None:

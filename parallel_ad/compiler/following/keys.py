@@ -1,21 +1,21 @@
 """When two settings of an Operation, from different calls, are sure to mean the same."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from parallel_ad.graph.exposure import checksum
+from parallel_ad.core.exposure import checksum
 from parallel_ad.ir.graph import Graph, Literal, Var
-from parallel_ad.native import extension
+from parallel_ad.native import extension, twin
 
 _AS_THEY_ARE = frozenset({int, str, bytes, type(None), type(...), type})
 _DEEPEST = 16
 
 
-def _key_of(value: object, depth: int = _DEEPEST) -> Hashable:
+def key_of(value: object, depth: int = _DEEPEST) -> Hashable:
     """An unknown object goes by its id, so whoever keeps the key must keep the value too."""
     kind: Any = type(value)
     if kind in _AS_THEY_ARE:
@@ -34,10 +34,9 @@ def _key_of(value: object, depth: int = _DEEPEST) -> Hashable:
     return kind, *[key_of(part, depth - 1) for part in parts]
 
 
-#: native/following.c takes the common kinds of value itself. Its keys are others, but as good.
-key_of: Callable[..., Hashable] = extension.key_of if extension else _key_of
-if extension:
-    extension.use_keys(_key_of)
+# The C takes the common kinds of value itself, and passes the rest to the definition above.
+extension.use_keys(key_of)
+key_of = twin(key_of)
 
 
 def _parts_of(value: object) -> Iterable[object] | None:

@@ -6,29 +6,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
 from parallel_ad.compiler.following import at_once
 from parallel_ad.compiler.following.entries import Entry, entry_for
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.compiler.following.scalars import as_input, varying_rows
 from parallel_ad.compiler.following.stretches import Stretch
-from parallel_ad.graph.container_views import VIEWS
-from parallel_ad.graph.mode import changed_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.operation import PYTHON_SCALARS, Operation, as_operand
-from parallel_ad.graph.outputs import output_node
-from parallel_ad.graph.pending import Cell, Pending, example_of, pending
-from parallel_ad.graph.stand_ins import STAND_INS, PendingArray, all_real
-from parallel_ad.graph.tensor import Tensor, wrap
+from parallel_ad.core.mode import changed_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
+from parallel_ad.core.outputs import output_node
+from parallel_ad.core.pending import Cell, Pending, example_of, pending
+from parallel_ad.core.tensor import Tensor, Value, wrap
 from parallel_ad.ir.examples import run_on_examples
 from parallel_ad.ir.fallible import INDEXING, first_index, selects
 from parallel_ad.ir.graph import Literal, Settings
 from parallel_ad.ir.opaque import UserCall
-from parallel_ad.native import extension
+from parallel_ad.native import twin
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.indexing import ARRAY, Index, Lookup
 from parallel_ad.ops.logic import Constant
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.signals import raise_if_signalled
+from parallel_ad.stand_ins.arrays import STAND_INS, PendingArray, all_real
+from parallel_ad.stand_ins.containers import VIEWS
 from parallel_ad.transforms.pullbacks import derive
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def put_off(
     settings: Settings,
     recording: bool,
 ) -> Value:
-    """native/following.c does the same, faster, for a usual operation that has its entry."""
+    """native/python/following.c does the same, faster, for a usual operation that has its entry."""
     kind, part = type(operation), None
     counts: tuple[Hashable, ...] = ()
     if not operation._builtin:
@@ -105,7 +105,7 @@ def put_off(
 
     if entry.may_raise and not entry.calls_users:
         unobserved(partial(stretch.check, entry))
-    cells = append(call, entry)
+    cells = append_outputs(call, entry)
     node = None
     if entry.has_node:
         given = [x for x in operands if type(x) is Cell] if has_scalars else operands
@@ -135,7 +135,8 @@ def _holds_stand_ins(value: object) -> bool:
     return type(value) in STAND_INS or type(value) in VIEWS
 
 
-def _append(call: "Following", entry: Entry) -> list[Cell]:
+@twin
+def append_outputs(call: "Following", entry: Entry) -> list[Cell]:
     """The Cells of its outputs."""
     stretch, cells = call.stretch, []
     for output, var in enumerate(entry.outputs):
@@ -150,10 +151,6 @@ def _append(call: "Following", entry: Entry) -> list[Cell]:
     stretch.cells += cells
     stretch.entry = entry
     return cells
-
-
-append: Callable[["Following", Entry], list[Cell]]
-append = extension.append_outputs if extension else _append
 
 
 def _operand(call: "Following", value: Value, operation: Operation) -> Value:

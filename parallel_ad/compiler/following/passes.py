@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape, Value
+from parallel_ad.arrays import Array, Shape
+from parallel_ad.compiler.following.calls import enter_all
 from parallel_ad.compiler.following.entries import Entry
-from parallel_ad.compiler.following.operations import append
+from parallel_ad.compiler.following.operations import append_outputs
 from parallel_ad.compiler.following.turns import Effect, in_turns
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.outputs import Output
+from parallel_ad.core.pending import Cell, Pending, example_of, pending_tensors, realised
+from parallel_ad.core.sparse_gradient import added, of_lookup, of_parts
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.engine.backward import Receiver, claim, visit_nodes
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.tape import Argument
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.outputs import Output
-from parallel_ad.graph.pending import Cell, Pending, example_of, pending_tensors, realised
-from parallel_ad.graph.sparse_gradient import added, of_lookup, of_parts
-from parallel_ad.graph.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Mask, split
-from parallel_ad.native import extension
+from parallel_ad.native import twin
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.sparse_lookup import SparseLookup, as_rows
 from parallel_ad.transforms.pullbacks import derive
@@ -59,7 +60,7 @@ def run_pass(
     # A differentiable pass needs nodes of its own, and a rule may ask whether it is inside a loss.
     calls_rules = differentiable or current_mode().partition is not None
     if calls_rules and call.is_following():
-        if _structure(call, traversal.inner, {}, {}) is not None and not _lookups(traversal):
+        if structure_of(call, traversal.inner, {}, {}) is not None and not _lookups(traversal):
             call.has_second_order |= differentiable
             return visit_nodes(traversal, seeds, claimed, differentiable)
     elif (found := _as_one_entry(call, traversal, seeds, retain, to_deliver)) is not None:
@@ -78,7 +79,8 @@ def _lookups(traversal: Traversal) -> list[Node]:
     return [x for x in traversal.inner if type(x.operation) is SparseLookup]
 
 
-def _structure_in_python(
+@twin
+def structure_of(
     call: "Following", nodes: list[Node], visited: dict[Node, int], cells: dict[Cell, int]
 ) -> list[Hashable] | None:
     """Equal for graphs with the same pass. The Cells that they saved are numbered in `cells`.
@@ -102,9 +104,6 @@ def _structure_in_python(
     return key
 
 
-_structure = extension.structure_of if extension else _structure_in_python
-
-
 def _as_one_entry(
     call: "Following", whole: Traversal, seeds: Sequence[Value], retain: bool, as_cells: bool
 ) -> dict[Node, Value] | None:
@@ -121,7 +120,7 @@ def _as_one_entry(
     numbers = dict(zip(dict.fromkeys(given), count(), strict=False))
     visited = list(map(traversal.children.__contains__, traversal.roots))
     nodes = [*compress(traversal.roots, visited), *traversal.inner, *traversal.ends]
-    if (key := _structure(call, nodes, traversal.children, numbers)) is None:
+    if (key := structure_of(call, nodes, traversal.children, numbers)) is None:
         return None
     key += [len(traversal.inner), *visited, *[(numbers[x], x.shape, x.dtype) for x in given]]
     if (known := call.tree.apart.get(name := tuple(key))) is None:
@@ -132,7 +131,7 @@ def _as_one_entry(
         call.tree.entries += len(known[0].steps)
         call.new_entries += len(known[0].steps)
     graph, reached = known
-    if (codes := call.enter_all(list(numbers))) is None:
+    if (codes := enter_all(call, list(numbers))) is None:
         return None
     if (entry := (last := call.stretch.entry).children.get(edge := (graph, *codes))) is None:
         if not call.may_record():
@@ -143,7 +142,7 @@ def _as_one_entry(
     operations = whole.claim(retain)
     if entry.calls_users:
         check_saved([x for x in operations.values() if not x._builtin])
-    cells = append(call, entry)
+    cells = append_outputs(call, entry)
     gradients = cells if as_cells and not lookups else pending_tensors(cells)
     found: dict[Node, Value] = dict(zip(compress(traversal.ends, reached), gradients, strict=True))
     for node in lookups:

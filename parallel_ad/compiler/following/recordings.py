@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from parallel_ad.compiler.following.entries import Entry
-from parallel_ad.compiler.plans import CompiledGraph, saves_little
+from parallel_ad.compiler.programs.plans import CompiledGraph, saves_little
 from parallel_ad.observation.exact_types import way_past_views
 
 #: This many calls in quick succession may each take a new path, or bring new shapes.

@@ -1,7 +1,6 @@
 """Ends a followed call: computes what it returns, as arrays or as Tensors with their graphs."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -9,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.compiler.calls import call_compiled
-from parallel_ad.compiler.containers import replaced
+from parallel_ad.compiler.following.calls import enter_all
 from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.compiler.replaying.journal import Output
+from parallel_ad.compiler.following.journal import Output
+from parallel_ad.compiler.programs.calls import call_compiled
+from parallel_ad.compiler.programs.containers import replaced
+from parallel_ad.core import outputs
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.ownership import are_held, is_donatable
+from parallel_ad.core.pending import Cell, Pending, pending
+from parallel_ad.core.tensor import Tensor, Value, resolved, settled, wrap
 from parallel_ad.engine.tape import Argument
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.graph import outputs
-from parallel_ad.graph.mode import current_mode
-from parallel_ad.graph.node import Leaf, Node
-from parallel_ad.graph.pending import Cell, Pending, pending
-from parallel_ad.graph.stand_ins import STAND_INS
-from parallel_ad.graph.tensor import Tensor, resolved, settled, wrap
 from parallel_ad.observation import unobserved
+from parallel_ad.stand_ins.arrays import STAND_INS
 
 
 class Results:
@@ -113,7 +113,7 @@ class Results:
     def _as_one_operation(self) -> Sequence[Value] | None:
         """Its backward pass is then compiled too. None if the call has given up recording."""
         call, stretch = self._call, self._call.stretch
-        if call.enter_all(self._cells) is None:
+        if enter_all(call, self._cells) is None:
             return None
         updating = [cell for _, cells in call.updates for cell in cells if cell.array is None]
         pairs = zip_longest([*self._cells, *updating], self._nodes)
@@ -154,20 +154,13 @@ def _settled(leaf: Value) -> Value:
     return settled(leaf) if type(leaf) in STAND_INS else leaf
 
 
-def _counts(cells: list[Cell]) -> tuple[int, int]:
-    return sys.getrefcount(cells[-1]), sys.getrefcount(cells[-1].array)
-
-
-_UNSHARED = _counts([Cell(None, (), np.dtype(bool), np.empty(1))])  # type: ignore[arg-type]
-
-
 def _array_of(cells: list[Cell]) -> Value:
     """Takes the last one. The caller gets an array that is its own."""
-    is_unshared = _counts(cells) == _UNSHARED
+    is_unshared = not are_held(cells[-1:], known=2)[0] and is_donatable(cells[-1], "array")
     array = cells.pop().value()
     if not array.ndim:
         return array[()]
-    return array if is_unshared and array.flags.owndata and array.flags.carray else array.copy()
+    return array if is_unshared else array.copy()
 
 
 def eager_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:

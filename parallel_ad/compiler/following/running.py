@@ -7,9 +7,9 @@ from typing import Any
 from parallel_ad.compiler.following.arguments import Arguments
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.following.results import Results
-from parallel_ad.graph.mode import Mode, changed_mode, current_mode, restoring_mode
+from parallel_ad.core.mode import Mode, changed_mode, current_mode, restoring_mode
 from parallel_ad.observation import Observation
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
 
 
 def follow(

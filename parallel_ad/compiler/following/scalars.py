@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
+from parallel_ad.arrays import Array, DType
 from parallel_ad.compiler.following.keys import key_of
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import Cell, pending
-from parallel_ad.graph.stand_ins import PendingArray
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import Cell, pending
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.numbers import loop_dtypes
 from parallel_ad.ops.arithmetic import Power
 from parallel_ad.ops.indexing import Template
 from parallel_ad.ops.logic import Where
+from parallel_ad.stand_ins.arrays import PendingArray
 
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following

@@ -1,6 +1,5 @@
 """The operations that a call has met since it last computed anything."""
 
-import sys
 from collections.abc import Sequence
 from contextvars import copy_context
 from itertools import compress, repeat
@@ -10,16 +9,15 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.following.entries import Entry
-from parallel_ad.compiler.plans import CompiledGraph
-from parallel_ad.graph.error_state import error_state
-from parallel_ad.graph.mode import Mode, mode_variable
-from parallel_ad.graph.pending import Cell
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.compiler.programs.plans import CompiledGraph
+from parallel_ad.core.error_state import error_state
+from parallel_ad.core.mode import Mode, mode_variable
+from parallel_ad.core.ownership import are_held
+from parallel_ad.core.pending import Cell
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.graph import Graph, Literal
 from parallel_ad.ir.replay import replay
 
-#: The references to an item that only its list holds.
-(UNHELD,) = map(sys.getrefcount, [object()])
 _PLAIN_MODE = Mode()
 with np.errstate(all="ignore"):
     _IGNORING = error_state.get()
@@ -53,8 +51,7 @@ class Stretch:
     def held(self) -> tuple[int, ...]:
         """The numbers of the values that it makes, and that a Tensor or a node still holds."""
         made = self.entry.numbers()[1]
-        counts = map(sys.getrefcount, map(self.cells.__getitem__, made))
-        return tuple(compress(made, map(UNHELD.__lt__, counts)))
+        return tuple(compress(made, are_held(map(self.cells.__getitem__, made))))
 
     def preview(self, numbers: Sequence[int]) -> list[Array]:
         """These values, computed eagerly. The plan is not cut, so its bits do not change."""

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from parallel_ad.arrays import Value
 from parallel_ad.compiler.following.calls import Call
 from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.stretches import Stretch
-from parallel_ad.compiler.plans import CompiledGraph
-from parallel_ad.graph.pending import Cell
+from parallel_ad.compiler.programs.plans import CompiledGraph
+from parallel_ad.core.pending import Cell
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.observation import unobserved
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Value
-from parallel_ad.graph.error_state import error_state
-from parallel_ad.graph.stand_ins import TracedFloat
-from parallel_ad.graph.tensor import Tensor
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.arrays import DType
+from parallel_ad.core.error_state import error_state
+from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.runtime.signals import raise_if_signalled
+from parallel_ad.stand_ins.arrays import TracedFloat
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool)
 
@@ -57,7 +57,7 @@ class Derivation(NamedTuple):
         return True
 
     def extended(self, arguments: Sequence[Any]) -> list[Any] | None:
-        """native/shortcut.c does the same."""
+        """native/python/shortcut.c does the same."""
         if not self.evaluate(values := list(arguments)):
             return None
         try:

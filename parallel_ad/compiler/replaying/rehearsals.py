@@ -13,20 +13,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Value
-from parallel_ad.compiler.containers import replaced
+from parallel_ad.arrays import Array, DType
 from parallel_ad.compiler.following.follower import Following
+from parallel_ad.compiler.following.journal import Journal
 from parallel_ad.compiler.following.recordings import Recordings
 from parallel_ad.compiler.following.running import follow
+from parallel_ad.compiler.programs.containers import replaced
 from parallel_ad.compiler.replaying import traced_math
 from parallel_ad.compiler.replaying.formulas import Abandoned, Derivation, Formulas, StandIn
-from parallel_ad.compiler.replaying.journal import Journal
-from parallel_ad.compiler.signatures import Signature
-from parallel_ad.graph.operation import Operation
-from parallel_ad.graph.pending import Cell, Pending
+from parallel_ad.compiler.replaying.signatures import Signature
+from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import Cell, Pending
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Settings
 from parallel_ad.observation import Observation, speculate
-from parallel_ad.threads.signals import raise_if_signalled
+from parallel_ad.runtime.signals import raise_if_signalled
 
 _SUM_IS_COMPENSATED = sys.version_info >= (3, 12)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from parallel_ad.compiler.following.recordings import WORTHWHILE_CALLS
+from parallel_ad.compiler.replaying.signatures import Signature
 from parallel_ad.compiler.replaying.variants import Variant
-from parallel_ad.compiler.signatures import Signature
-from parallel_ad.threads import sync
+from parallel_ad.runtime import sync
 
 MOST_VARIANTS = 64
 _FOR_ONE_SIGNATURE = 8

@@ -1,4 +1,4 @@
-"""Describes a signature and its Program to native/shortcut.c, which serves calls without Python."""
+"""Describes a Program and its signature to native/python/shortcut.c, which calls it from C."""
 
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad import trees
+from parallel_ad.compiler.programs.program import Program, with_arguments
 from parallel_ad.compiler.replaying.formulas import Derivation
-from parallel_ad.compiler.replaying.programs import Program, with_arguments
-from parallel_ad.compiler.signatures import Identical, Signature
-from parallel_ad.graph import trees
+from parallel_ad.compiler.replaying.signatures import Identical, Signature
 from parallel_ad.native import extension
 
 
 class _Kind(IntEnum):
-    """As in native/shortcut.c."""
+    """As in native/python/shortcut.c."""
 
     LAYOUT = 0
     TYPE = 1

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.compiler.following.journal import Journal
+from parallel_ad.compiler.programs.native_replay import native_replay
+from parallel_ad.compiler.programs.program import Program
 from parallel_ad.compiler.replaying.formulas import Derivation
-from parallel_ad.compiler.replaying.journal import Journal
-from parallel_ad.compiler.replaying.native_replay import native_replay
-from parallel_ad.compiler.replaying.programs import Program
 from parallel_ad.compiler.replaying.shortcuts import shortcut_for
-from parallel_ad.compiler.signatures import Signature
+from parallel_ad.compiler.replaying.signatures import Signature
+from parallel_ad.core.error_state import raises_on_errors
+from parallel_ad.core.tensor import wrap
 from parallel_ad.errors import ShapeError
-from parallel_ad.graph.error_state import raises_on_errors
-from parallel_ad.graph.tensor import wrap
 from parallel_ad.observation import Guards, Observation
 
 _MOST_FAILURES = 2
@@ -84,7 +84,7 @@ class Variant:
         self.hits = self.misses = self._failures = 0
         native = conditions.layouts, conditions.frozen, conditions.readings
         pairs = tuple(conditions.twins), conditions.distinct
-        #: What native/shortcut.c needs to serve a call, if it can.
+        #: What native/python/shortcut.c needs to serve a call, if it can.
         self.shortcut = shortcut_for(
             signature, guards.native, (*native, *pairs), derivation, program
         )

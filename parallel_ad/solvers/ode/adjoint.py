@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.ops.failures import unless
 from parallel_ad.solvers.ode.crossings import Crossings

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import Mask, chosen, split, spread
 from parallel_ad.ir.replay import replay

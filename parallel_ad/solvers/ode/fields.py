@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Mask, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.transforms.containers import or_zeros, traced

@@ -13,17 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.tensor import Value, settled, unwrap
 from parallel_ad.engine.tape import Tape
-from parallel_ad.graph.effects import eagerly
-from parallel_ad.graph.mode import changed_mode, current_mode
-from parallel_ad.graph.tensor import settled, unwrap
 from parallel_ad.ir.graph import Mask, chosen, spread
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.adjoint import Adjoint, accuracy_of
 from parallel_ad.solvers.ode.crossings import Crossings
 from parallel_ad.solvers.ode.fields import Field, Point, Tangent
 from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper, span_of
+from parallel_ad.state.effects import eagerly
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Solution
 from parallel_ad.transforms.scan import scan

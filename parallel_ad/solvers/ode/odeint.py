@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Value
-from parallel_ad.graph.tensor import Tensor
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.bodies import Recording, record
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.logic import detached
@@ -29,8 +28,8 @@ def odeint(
     t: Value,
     args: Any = (),
     *,
-    rtol: Value = None,
-    atol: Value = None,
+    rtol: Value | None = None,
+    atol: Value | None = None,
     h0: float = 0.0,
     hmax: float = 0.0,
     mxstep: int = 0,

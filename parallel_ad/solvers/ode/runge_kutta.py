@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops.failures import unless
 from parallel_ad.solvers.ode.fields import Point, Slope
 from parallel_ad.transforms.scan import scan

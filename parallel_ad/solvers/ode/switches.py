@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen, split
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.kernels.elementwise import chain_divide

@@ -8,11 +8,11 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Value
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import Watcher, changed_mode, current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.tensor import Tensor, Value, resolved, unwrap
 from parallel_ad.errors import GraphError
-from parallel_ad.graph.mode import Watcher, changed_mode, current_mode
-from parallel_ad.graph.node import Node
-from parallel_ad.graph.tensor import Tensor, resolved, unwrap
 from parallel_ad.ir.graph import Graph, Literal, Var
 from parallel_ad.ir.one_point import OnePoint
 from parallel_ad.ir.simplify import identity, simplified

@@ -6,7 +6,7 @@ import numpy as np
 from ops.records import bools, call, ints, real, record
 
 import parallel_ad as pad
-from parallel_ad.graph.trees import flatten
+from parallel_ad.trees import flatten
 
 X, V, CUBE = real(2, 3), real(4), real(2, 3, 4)
 s_ = np.s_

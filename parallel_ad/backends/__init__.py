@@ -1,0 +1,1 @@
+"""A back end takes an optimised Graph, and gives something to call."""

@@ -1,0 +1,194 @@
+"""Writes the code of one kernel."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_ad.backends.cpu.codegen.code import Code
+from parallel_ad.backends.cpu.codegen.machine import machine_code
+from parallel_ad.backends.cpu.codegen.memory import Memory
+from parallel_ad.backends.cpu.codegen.nests import Nest, Node, Storage, nests
+from parallel_ad.backends.cpu.codegen.statements import Access, Flow, Item, Reduction, Statement
+from parallel_ad.backends.cpu.codegen.values import INDEX, Scalar, constant, lane_numbers, where
+from parallel_ad.backends.cpu.instructions.program import MachineCode
+from parallel_ad.transforms.while_loop import too_many_steps
+
+_INT32 = np.dtype(np.int32)
+_MOST_OPERANDS = 511  # native/runner/plan.h has room for one more, the workspace.
+
+
+class Operand(NamedTuple):
+    """All that a kernel may touch of a Storage: `low` to `high`, `stride` further at each turn."""
+
+    storage: Storage
+    low: int
+    high: int
+    stride: int
+    read: bool
+    written: bool
+
+
+class Kernel(NamedTuple):
+    code: MachineCode
+    #: Those that it only reads come first.
+    operands: list[Operand]
+    workspace_bytes: int
+    #: The turns of its outermost loop, which tiles share out, and how many it takes at a time.
+    turns: int
+    lanes: int
+
+
+def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel | None:
+    """With `one_loop` the items are one group, whose loop can be cut into tiles.
+
+    None if it has more operands than a call takes. Only the written code can tell, since one
+    Storage is an operand for each way in which the tiles move through it.
+    """
+    own = {x.memory for item in items for x in item.operands if getattr(x.memory, "local", False)}
+    nodes = nests(items, own)
+    tiled = _shared_loop(nodes, items) if one_loop else None
+    writer = _Writer(tiled)
+    writer.nodes(nodes)
+    regions, workspace = writer.memory.settle()
+    if len(regions) > _MOST_OPERANDS:
+        return None
+    operands = [Operand(x.storage, x.low, x.high, x.stride, x.read, x.written) for x in regions]
+    turns, lanes = (1, 1) if tiled is None else (tiled.length, tiled.lanes)
+    return Kernel(machine_code(writer.code.text()), operands, workspace, turns, lanes)
+
+
+def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> Nest | None:
+    """The loop that has all the items, if there is one. Around it, totals start and end."""
+
+    def count(node: Node) -> int:
+        if isinstance(node, Nest):
+            return sum(map(count, node.body))
+        return isinstance(node, Statement) and not node.is_extra
+
+    loops = (node for node in nodes if isinstance(node, Nest) and node.length > node.lanes)
+    return next((loop for loop in loops if count(loop) == len(items)), None)
+
+
+class _Core:
+    def __init__(self, memory: Memory, access: Access, offset: int) -> None:
+        self._memory, self._access, self._offset = memory, access, offset
+        self.shape = tuple([length for length, _ in access.core])
+
+    def _place(self, index: int | Scalar | tuple[int, ...]) -> tuple[int, Scalar | None]:
+        if isinstance(index, Scalar):
+            return self._offset, index
+        pairs = zip(index if isinstance(index, tuple) else [index], self._access.core, strict=True)
+        return self._offset + sum(k * stride for k, (_, stride) in pairs), None
+
+    def __getitem__(self, index: int | Scalar | tuple[int, ...]) -> Scalar:
+        return self._memory.load(self._access, *self._place(index))
+
+    def __setitem__(self, index: int | Scalar | tuple[int, ...], value: Scalar) -> None:
+        offset, row = self._place(index)
+        self._memory.store(self._access, offset, value, row)
+
+    def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
+        return self._memory.load_where(self._access, self._offset, conditions, otherwise)
+
+
+class _Writer:
+    def __init__(self, tiled: Nest | None) -> None:
+        self.code, self._tiled = Code(), tiled
+        self.memory = Memory(self.code, tiled)
+
+    def nodes(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if isinstance(node, Statement):
+                self._statement(node)
+            elif isinstance(node, Nest):
+                self._nest(node)
+            elif node.branches:
+                self._branch(node)
+            else:
+                self._repeat(node)
+
+    def _number(self, value: int) -> Scalar:
+        return constant(self.code, value, INDEX)
+
+    def _nest(self, nest: Nest) -> None:
+        code, memory = self.code, self.memory
+        if nest.length == nest.lanes:
+            memory.enter(nest, self._number(0), nest.length)
+            return self.nodes(nest.body)
+        stop = self._number(nest.length)
+        if nest is self._tiled:
+            stop = Scalar(code, code.loaded("i64", "%sizes", 0), INDEX, 1)
+        with code.loop(stop.line, nest.lanes) as (count, _), memory.writing(nest.outputs):
+            index = wanted = Scalar(code, count, INDEX, 1)
+            if nest.length % nest.lanes:
+                index = wanted.intrinsic("smin", stop - nest.lanes)
+                repeated = (wanted - index).astype(_INT32)
+                memory.fresh = lane_numbers(code, nest.lanes, _INT32) >= repeated
+                memory.in_place = nest.in_place
+            memory.enter(nest, index, nest.length)
+            self.nodes(nest.body)
+        if nest.lanes > 1:
+            memory.fresh, memory.in_place = None, False
+
+    def _statement(self, statement: Statement) -> None:
+        memory, form = self.memory, statement.form
+        totals: dict[int, Scalar | None] = {}
+        for index in itertools.product(*map(range, statement.shape)):
+
+            def offset(x: Access, index: tuple[int, ...] = index) -> int:
+                return x.offset + sum(map(operator.mul, index, x.strides))
+
+            operands: list[Any] = [
+                _Core(memory, x, offset(x)) if x.core or x.window else memory.load(x, offset(x))
+                for x in statement.inputs
+            ]
+            if isinstance(form, Reduction):
+                (out,) = statement.outputs
+                if (at := offset(out)) not in totals:
+                    totals[at] = memory.load(out, at) if statement.accumulates else None
+                totals[at] = form.step(totals[at], *[x.astype(out.dtype) for x in operands])
+                continue
+            operands += [_Core(memory, x, offset(x)) for x in statement.outputs if x.core]
+            results = form(*operands)
+            plain = [x for x in statement.outputs if not x.core]
+            for x, result in zip(plain, results if len(plain) > 1 else [results], strict=False):
+                memory.store(x, offset(x), result)
+        for at, total in totals.items():
+            assert total is not None
+            if statement.by_lanes and memory.fresh is not None:
+                total = where(memory.fresh, total, memory.load(out, at))
+            memory.store(out, at, total)
+
+    def _flag(self, flow: Flow) -> Scalar:
+        assert flow.flag is not None
+        return self.memory.load(flow.flag, flow.flag.offset)
+
+    def _branch(self, flow: Flow) -> None:
+        flag = self._flag(flow)
+        for body, condition in zip(flow.bodies, (flag, ~flag), strict=True):
+            with self.code.when(condition.line), self.memory.writing(flow.outputs):
+                self.nodes(body)
+
+    def _repeat(self, flow: Flow) -> None:
+        code, memory, counter = self.code, self.memory, flow.counter
+        if counter is not None:
+            memory.store(counter, counter.offset, self._number(0))
+        stop = self._number(flow.limit).line if flow.flag is None else None
+        with code.loop(stop) as (line, end), memory.writing(flow.outputs):
+            count = Scalar(code, line, INDEX, 1)
+            memory.enter(flow.clock, count, flow.limit)
+            if flow.flag is not None:
+                code.leave_if((~self._flag(flow)).line, end)
+            if flow.flag is not None and flow.limit >= 0:
+                error = too_many_steps(flow.limit)
+                code.fail_if((count == flow.limit).line, type(error), str(error))
+            if flow.flag is not None or flow.limit >= flow.patience:
+                with code.when((((count + 1) & (flow.patience - 1)) == 0).line, rarely=True):
+                    code.stop_if_asked()
+            for body in flow.bodies:
+                self.nodes(body)
+            if counter is not None:
+                memory.store(counter, counter.offset, count + 1)

@@ -1,0 +1,28 @@
+"""What a kernel would cost to compile, and save, in nanoseconds. It depends on shapes alone."""
+
+from collections.abc import Sequence
+
+from parallel_ad.backends.cpu.codegen.statements import Item, statements_in
+from parallel_ad.backends.cpu.instructions.costs import cost_of
+from parallel_ad.backends.cpu.instructions.inner_loops import loop_of
+from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, Window
+
+KERNEL_NS, _STATEMENT_NS = 5e6, 4e5
+#: For each instruction, to find out what it can be fused with.
+READING_NS = 3e5
+_PYTHON_CALL_NS = 10_000.0
+#: What is left of the instructions' time.
+FUSED_SHARE = 0.4
+
+
+def saving(steps: Sequence[Instruction]) -> float:
+    steps = [step for step in steps if type(step.routine) is not Generated]
+    in_python = sum(
+        not (step.stands_alone or type(step.routine) is Window or loop_of(step)) for step in steps
+    )
+    return (1 - FUSED_SHARE) * sum(map(cost_of, steps)) + _PYTHON_CALL_NS * in_python
+
+
+def compile_time(items: Sequence[Item]) -> float:
+    work = sum(1 + x.work // 10 for item in items for x in statements_in(item))
+    return KERNEL_NS + _STATEMENT_NS * work

@@ -1,0 +1,181 @@
+"""From the instructions of a group to those that call its kernel."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from parallel_ad.backends.cpu.codegen.emission import Kernel, Operand, compile_kernel
+from parallel_ad.backends.cpu.codegen.estimates import FUSED_SHARE
+from parallel_ad.backends.cpu.codegen.nests import Storage
+from parallel_ad.backends.cpu.codegen.statements import (
+    Access,
+    Item,
+    Reduction,
+    Statement,
+    with_accesses,
+)
+from parallel_ad.backends.cpu.instructions.costs import cost_of
+from parallel_ad.backends.cpu.instructions.program import (
+    Control,
+    Generated,
+    Instruction,
+    Program,
+    Routine,
+)
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
+from parallel_ad.runtime.tiles import TILE_NS, blocks_for, even_slices, tile_count
+
+_compiled = functools.lru_cache(maxsize=1024)(compile_kernel)
+
+
+class Source(NamedTuple):
+    """A kernel's items, with its buffers numbered, and each Storage's buffer and start in that."""
+
+    items: tuple[Item, ...]
+    places: dict[Storage, tuple[Buffer, int]]
+
+
+def numbered(items: Sequence[Item], own: Collection[Hashable]) -> Source:
+    """Equal for groups that do the same to other memory, such as the layers of a network."""
+    offsets: dict[Hashable, set[int]] = {}
+    written = {x.memory: x.terms for item in items for x in item.outputs}
+    for x in (x for item in items for x in item.operands if x.is_stored):
+        offsets.setdefault(x.memory, set()).add(x.offset)
+    storages: dict[Hashable, tuple[Storage, int]] = {}
+    places = {}
+    for number, (memory, found) in enumerate(offsets.items()):
+        assert isinstance(memory, Buffer)
+        # Which slices of written memory are alike is told from where they begin.
+        start = min(found)
+        if memory in written and len(found) > 1:
+            start -= start % abs(written[memory][-1][1]) if written[memory] else start
+        storages[memory] = Storage(number, memory in own), start
+        places[storages[memory][0]] = memory, start
+
+    def renamed(x: Access) -> Access:
+        if not x.is_stored:
+            return x
+        storage, start = storages[x.memory]
+        return x._replace(memory=storage, offset=x.offset - start)
+
+    return Source(tuple([with_accesses(item, renamed) for item in items]), places)
+
+
+def _name(steps: Sequence[Instruction]) -> str:
+    def names(steps: Sequence[Instruction]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(control := step.routine, Control):
+                yield f"{step}: {'; '.join(_counted(names(x.program)) for x in control.bodies)}"
+            else:
+                yield step.routine.__name__
+
+    return f"fused({_counted(names(steps))})"
+
+
+def _counted(names: Iterator[str]) -> str:
+    return ", ".join(f"{n} {name}" if n > 1 else name for name, n in Counter(names).items())
+
+
+def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
+    """What takes the place of `steps`, or None if they have too many operands for one kernel.
+
+    Each tile makes its own part of a total over all.
+    """
+    if (kernel := _compiled(source.items, one_loop)) is None:
+        return None
+    name, cost = _name(steps), FUSED_SHARE * sum(map(cost_of, steps))
+    unbounded = any(x.routine.is_unbounded for x in steps if isinstance(x.routine, Control))
+    totals = {
+        x.storage: step
+        for x in kernel.operands
+        if x.written and not x.stride and kernel.turns > 1
+        for step in steps
+        if step.outputs[0].buffer is source.places[x.storage][0]
+    }
+    # Only floats have a native routine to combine them.
+    divisible = all(step.outputs[0].dtype.kind == "f" for step in totals.values())
+    cuts = _cuts(kernel, cost) if divisible else [slice(0, kernel.turns)]
+    parts = {
+        x.storage: fresh((len(cuts), x.high - x.low), BYTE)
+        for x in kernel.operands
+        if x.storage in totals and len(cuts) > 1
+    }
+
+    def view(x: Operand, number: int, cut: slice) -> View:
+        if x.storage in parts:
+            return parts[x.storage].indexed((number,))
+        buffer, start = source.places[x.storage]
+        shape = cut.stop - cut.start, x.high - x.low
+        return View(buffer, start + x.low + cut.start * x.stride, shape, (x.stride, 1), BYTE)
+
+    tiles = []
+    for number, cut in enumerate(cuts):
+        views = [(x, view(x, number, cut)) for x in kernel.operands]
+        inputs = [v for x, v in views if not x.written]
+        outputs = [v for x, v in views if x.written]
+        # Every instruction has an output, also a loop that only hands its carries on.
+        room = kernel.workspace_bytes or int(not outputs)
+        workspace = [fresh((room,), BYTE)] if room else []
+        count = cut.stop - cut.start
+        share = cost * count / kernel.turns
+        code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded)
+        tile = (number, len(cuts)) if len(cuts) > 1 else None
+        tiles.append(Instruction(code, tuple(inputs), (*outputs, *workspace), tile))
+    for x in kernel.operands:
+        if x.storage in parts:
+            (out,), part = totals[x.storage].outputs, parts[x.storage]
+            start = out.offset - source.places[x.storage][1] - x.low
+            across = View(
+                part.buffer,
+                start,
+                (*out.shape, len(cuts)),
+                (*out.strides, part.strides[0]),
+                out.dtype,
+            )
+            tiles.append(Instruction(_combiner(source, x.storage), (across,), (out,)))
+    return tiles
+
+
+def with_turns_taken(program: Program) -> Program:
+    """Has each kernel wait for those that wrote where it writes, by listing that as an input.
+
+    It may also read what they wrote, so other passes may see kernels only after this one.
+    """
+    steps: Program = []
+    written, own = set[Buffer](), set[Buffer]()
+    for step in program:
+        # The tiles of one kernel do not wait for each other.
+        if step.tile is None or not step.tile[0]:
+            written |= own
+            own = set()
+        again = [x for x in step.outputs if x.buffer in written]
+        own.update([x.buffer for x in step.outputs])
+        if type(code := step.routine) is Generated and (again or code.awaited):
+            inputs = (*again, *step.inputs[code.awaited :])
+            code = dataclasses.replace(code, awaited=len(again))
+            step = Instruction(code, inputs, step.outputs, step.tile)
+        steps.append(step)
+    return steps
+
+
+def _combiner(source: Source, storage: Storage) -> Routine:
+    (reduction,) = [
+        item.form
+        for item in source.items
+        if isinstance(item, Statement) and item.outputs[0].memory == storage
+    ]
+    assert isinstance(reduction, Reduction)
+    return reduction.routine
+
+
+def _cuts(kernel: Kernel, cost: float) -> list[slice]:
+    """As the tiles of other instructions, so that a block of rows can stay with one core."""
+    moved = max([min(abs(x.stride), x.high - x.low) for x in kernel.operands], default=0)
+    wanted = max(blocks_for(moved * kernel.turns), cost / TILE_NS)
+    count = tile_count(min(wanted, kernel.turns // kernel.lanes))
+    cuts = even_slices(kernel.turns, count, kernel.lanes)
+    if cuts[-1].stop - cuts[-1].start < kernel.lanes:
+        cuts[-2:] = [slice(cuts[-2].start, kernel.turns)]
+    return cuts

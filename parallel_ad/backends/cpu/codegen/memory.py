@@ -1,0 +1,302 @@
+"""A kernel's loads and stores. It knows what memory holds, and how far every address reaches."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_ad.backends.cpu.codegen.code import Block, Code, Line
+from parallel_ad.backends.cpu.codegen.machine import vector_bytes
+from parallel_ad.backends.cpu.codegen.nests import Nest, Storage, width_of
+from parallel_ad.backends.cpu.codegen.statements import POSITION, Access, Known
+from parallel_ad.backends.cpu.codegen.values import (
+    BOOL,
+    INDEX,
+    Scalar,
+    constant,
+    lane_numbers,
+    mangled,
+    type_of,
+    where,
+)
+
+_BYTE, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
+# Local memory up to this size is on the stack, from where LLVM can move it to registers.
+_LARGEST_ON_STACK, _MOST_ON_STACK = 1024, 1 << 15
+_ALIGNMENT = 64
+_MOST_APART = 4
+_Terms = tuple[tuple[Hashable, int], ...]
+
+
+@dataclass(eq=False)
+class Region:
+    """The bytes from `low` to `high` of a Storage, and `stride` further for each turn of a tile."""
+
+    storage: Storage
+    stride: int
+    pointer: Line
+    #: Loads use it and it uses the stores, so that stores which nothing loads are dropped.
+    contents: Line
+    low: int = 1 << 62
+    high: int = -(1 << 62)
+    read: bool = False
+    written: bool = False
+    stores: list[Line] = field(default_factory=list)
+
+    @property
+    def is_local(self) -> bool:
+        return self.storage.local and not self.stride
+
+
+class _Turn(NamedTuple):
+    number: Scalar
+    turns: int
+
+
+class _Address(NamedTuple):
+    region: Region
+    pointer: Line
+    lanes: int
+    #: From one lane to the next, in bytes.
+    step: int
+    #: Further bytes for each lane, if they depend on data.
+    apart: Scalar | None
+
+
+class Memory:
+    def __init__(self, code: Code, tiled: Nest | None) -> None:
+        self.code, self._tiled = code, tiled
+        self.turns: dict[Hashable, _Turn] = {}
+        self.regions: dict[tuple[Storage, int], Region] = {}
+        #: If not None, the lanes that have not come before, and whether only they may be stored.
+        self.fresh: Scalar | None = None
+        self.in_place = False
+        self._holds: dict[Hashable, dict[_Terms, dict[int, tuple[Scalar, Block]]]] = {}
+        self._writers: list[tuple[int, set[Hashable]]] = []
+        self._start = Scalar(code, code.loaded("i64", "%sizes", 8), INDEX, 1)
+
+    def enter(self, loop: Hashable, index: Scalar, turns: int) -> None:
+        self.turns[loop] = _Turn(index, turns)
+
+    @contextmanager
+    def writing(self, outputs: Iterable[Access]) -> Iterator[None]:
+        """Around a block that may run many times, or not at all."""
+        written = {x.memory for x in outputs}
+        for memory in written:
+            self._holds.pop(memory, None)
+        self._writers.append((len(self.code.blocks) - 1, written))
+        yield
+        self._writers.pop()
+
+    def load(self, x: Access, offset: int, row: Scalar | None = None) -> Scalar:
+        if type(x.memory) is Known:
+            value = np.frombuffer(x.memory.data, _BYTE if x.dtype == BOOL else x.dtype)[0]
+            return constant(self.code, value, x.dtype)
+        if x.memory is POSITION:
+            return self._position(x, offset)
+        if row is not None:
+            return self._read(x, self._address(x, offset, row))
+        holds = self._holds.setdefault(x.memory, {}).setdefault(x.terms, {})
+        if offset not in holds or not holds[offset][1].is_open or holds[offset][0].dtype != x.dtype:
+            value = self._read(x, self._address(x, offset))
+            holds[offset] = value, value.line.block
+        return holds[offset][0]
+
+    def load_where(
+        self, x: Access, offset: int, conditions: Sequence[Scalar], otherwise: Scalar
+    ) -> Scalar:
+        address = self._address(x, offset)
+        # Where all lanes have one address, the conditions that tell them apart cannot concern it.
+        mask = constant(self.code, True, BOOL)
+        for condition in sorted(conditions, key=lambda flag: flag.line.block.depth):
+            if condition.lanes <= address.lanes:
+                mask = condition if mask.known else mask & condition
+        value = self._read(x, address, mask.spread(address.lanes))
+        for condition in conditions if otherwise.known != 0 or address.lanes == 1 else ():
+            value = where(condition, value, otherwise)
+        return value
+
+    def store(self, x: Access, offset: int, value: Scalar, row: Scalar | None = None) -> None:
+        value, address = value.astype(x.dtype), self._address(x, offset, row)
+        holds = {} if row is not None else self._holds.get(x.memory, {}).get(x.terms, {})
+        self._holds[x.memory] = {x.terms: holds}
+        if row is None:
+            holds[offset] = value, self.code.blocks[-1]
+        value = (value.astype(_BYTE) if x.dtype == BOOL else value).spread(address.lanes)
+        moves = any(type(loop) is Nest and loop.lanes > 1 for loop, _ in x.terms)
+        mask = self.fresh if self.in_place and moves else None
+        if mask is None and vector_bytes() == 64 and (runs := self._runs(x, address)):
+            for run, lanes_at in runs:
+                lane_of = {place: lane for lane, place in lanes_at.items()}
+                places = range(run.lanes)
+                wanted = self.code.literal(
+                    f"<{', '.join(f'i1 {int(k in lane_of)}' for k in places)}>"
+                )
+                part = value.shuffled(value, [lane_of.get(k, 0) for k in places])
+                self._write(x, run, part, Scalar(self.code, wanted, BOOL, run.lanes))
+        else:
+            self._write(x, address, value, mask)
+
+    def _runs(self, x: Access, address: _Address) -> list[tuple[_Address, dict[int, int]]]:
+        """Where lanes lie close together: whole vectors that cover them, and each lane's place."""
+        (apart, rest), lanes = divmod(address.step, x.dtype.itemsize), address.lanes
+        close = 1 < apart <= _MOST_APART and not rest and address.apart is None
+        if not close or x.dtype.kind != "f" or lanes < 4 or lanes & lanes - 1:
+            return []
+        runs = []
+        for first in range(0, lanes * apart, lanes):
+            start = min(first, (lanes - 1) * (apart - 1))  # The last one ends at the last lane.
+            pointer = self._moved(
+                address.pointer, constant(self.code, start * x.dtype.itemsize, INDEX)
+            )
+            held = {
+                k: k * apart - start for k in range(lanes) if first <= k * apart < first + lanes
+            }
+            runs.append((address._replace(pointer=pointer, step=x.dtype.itemsize), held))
+        return runs
+
+    def _write(self, x: Access, address: _Address, value: Scalar, mask: Scalar | None) -> None:
+        if mask is None and _is_one_run(x, address):
+            text, uses = f"store {value.typed}, ptr {address.pointer}, align 1", [address.pointer]
+        else:
+            mask = mask or constant(self.code, True, BOOL, address.lanes)
+            name, kind, pointers = self._masked(x, address, "store", "scatter")
+            self.code.declare("void", name, [value.type, kind, "i32", mask.type])
+            text = f"call void @{name}({value.typed}, {kind} {pointers}, i32 1, {mask.typed})"
+            uses = [pointers, mask.line]
+        (region := address.region).written = True
+        if region.is_local:
+            region.stores.append(self.code.here(text, value.line, *uses))
+        else:
+            self.code.effect(text, value.line, *uses)
+
+    def _read(self, x: Access, address: _Address, mask: Scalar | None = None) -> Scalar:
+        """Lanes outside the mask are 0."""
+        if mask is None and (runs := self._runs(x, address)):
+            value = None
+            for run, lanes_at in runs:
+                part = self._read(x, run)
+                picks = [run.lanes + lanes_at[k] if k in lanes_at else k for k in range(run.lanes)]
+                value = (value or part).shuffled(part, picks)
+            assert value is not None
+            return value
+        dtype, lanes = _BYTE if x.dtype == BOOL else x.dtype, address.lanes
+        result, (region := address.region).read = type_of(dtype, lanes), True
+        if mask is None and _is_one_run(x, address):
+            text, uses = f"%$ = load {result}, ptr {address.pointer}, align 1", [address.pointer]
+        elif mask is not None and lanes == 1:
+            uses = [address.pointer, mask.line]
+            text = (
+                f"br label %$.ask\n$.ask:\nbr {mask.typed}, label %$.load, label %$.done\n$.load:\n"
+                f"%$.x = load {result}, ptr {address.pointer}, align 1\nbr label %$.done\n"
+                f"$.done:\n%$ = phi {result} [zeroinitializer, %$.ask], [%$.x, %$.load]"
+            )
+        else:
+            mask = mask or constant(self.code, True, BOOL, lanes)
+            name, kind, pointers = self._masked(x, address, "load", "gather")
+            self.code.declare(result, name, [kind, "i32", mask.type, result])
+            arguments = f"{kind} {pointers}, i32 1, {mask.typed}, {result} zeroinitializer"
+            text, uses = f"%$ = call {result} @{name}({arguments})", [pointers, mask.line]
+        depth = max([depth for depth, written in self._writers if x.memory in written], default=0)
+        line = self.code.within(depth, text, region.contents, *uses)
+        return Scalar(self.code, line, dtype, lanes).astype(x.dtype)
+
+    def _masked(self, x: Access, address: _Address, run: str, apart: str) -> tuple[str, str, Line]:
+        """The intrinsic's name, and the type and value of its pointer or pointers."""
+        values = mangled(_BYTE if x.dtype == BOOL else x.dtype, address.lanes)
+        if _is_one_run(x, address):
+            return f"llvm.masked.{run}.{values}.p0", "ptr", address.pointer
+        distances = lane_numbers(self.code, address.lanes, step=address.step)
+        distances = distances if address.apart is None else address.apart + distances
+        pointers = self._moved(address.pointer, distances)
+        return (
+            f"llvm.masked.{apart}.{values}.v{address.lanes}p0",
+            f"<{address.lanes} x ptr>",
+            pointers,
+        )
+
+    def _moved(self, pointer: Line, distance: Scalar) -> Line:
+        if distance.known == 0:
+            return pointer
+        text = f"%$ = getelementptr i8, ptr {pointer}, {distance.typed}"
+        return self.code.pure(text, pointer, distance.line)
+
+    def _address(self, x: Access, offset: int, row: Scalar | None = None) -> _Address:
+        assert type(x.memory) is Storage
+        moves = 0 if x.window else sum(stride for loop, stride in x.terms if loop is self._tiled)
+        if (region := self.regions.get((x.memory, moves))) is None:
+            region = Region(x.memory, moves, self.code.at_entry(""), self.code.at_entry(""))
+            region.contents.uses = region.stores
+            self.regions[x.memory, moves] = region
+        pointer, lanes, step, apart = region.pointer, 1, 0, None
+        reaches = [0, x.dtype.itemsize] if x.window is None else list(x.window)
+        spans = []
+        for loop, stride in x.terms:
+            if width_of(loop) > 1:
+                lanes, step = width_of(loop), stride
+            index, turns = self.turns.get(loop) or (None, width_of(loop))
+            if index is not None and index.known != 0:
+                absolute = index + self._start if loop is self._tiled and not moves else index
+                pointer = self._moved(pointer, absolute * stride)
+            # A window holds all that the loops over its own axes may read.
+            if loop is not self._tiled and (x.window is None or type(loop) is int):
+                spans.append((turns - 1) * stride)
+        if row is not None:
+            ((length, stride),) = x.core
+            distance = (
+                row.view(np.dtype(np.uint64)).intrinsic("umin", length - 1).view(INDEX) * stride
+            )
+            spans.append((length - 1) * stride)
+            if distance.lanes > 1:
+                lanes, apart = distance.lanes, distance
+            else:
+                pointer = self._moved(pointer, distance)
+        origin = offset if x.window is None else x.offset
+        region.low = min(region.low, origin + reaches[0] + sum(n for n in spans if n < 0))
+        region.high = max(region.high, origin + reaches[1] + sum(n for n in spans if n > 0))
+        pointer = self._moved(pointer, constant(self.code, offset, INDEX))
+        return _Address(region, pointer, lanes, step, apart)
+
+    def _position(self, x: Access, offset: int) -> Scalar:
+        position = constant(self.code, offset, _INT32)
+        for loop, stride in x.terms:
+            index = self.turns[loop].number
+            index = index + self._start if loop is self._tiled else index
+            position += index.astype(_INT32) * stride
+            if width_of(loop) > 1:
+                position += lane_numbers(self.code, width_of(loop), _INT32, stride)
+        return position
+
+    def settle(self) -> tuple[list[Region], int]:
+        """Give every Region its address. Returns the operands, and the size of one more after them.
+
+        That last one is a workspace, for local memory that is too large for the stack.
+        """
+        regions = self.regions.values()
+        operands = sorted((x for x in regions if not x.is_local), key=lambda x: x.written)
+        on_stack = workspace = 0
+        for region in regions:
+            size = -(-(region.high - region.low) // _ALIGNMENT) * _ALIGNMENT
+            if not region.is_local:
+                position, shift = operands.index(region), 0
+            elif size <= _LARGEST_ON_STACK and on_stack + size <= _MOST_ON_STACK:
+                position, shift, on_stack = -1, 0, on_stack + size
+            else:
+                position, shift, workspace = (
+                    len(operands),
+                    workspace,
+                    workspace + size * region.read,
+                )
+            region.pointer.text = (
+                f"%$.low = alloca [{size} x i8], align {min(size & -size, _ALIGNMENT)}"
+                if position < 0
+                else f"%$.at = getelementptr ptr, ptr %operands, i64 {position}\n"
+                "%$.low = load ptr, ptr %$.at"
+            ) + f"\n%$ = getelementptr i8, ptr %$.low, i64 {shift - region.low}"
+        return operands, workspace
+
+
+def _is_one_run(x: Access, address: _Address) -> bool:
+    return address.apart is None and (address.lanes == 1 or address.step == x.dtype.itemsize)

@@ -1,0 +1,48 @@
+"""Which instructions the C runner can perform, by calling a ufunc's inner loop."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import DType
+from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, Routine
+from parallel_ad.kernels.factors import CALLING_LAPACK
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.products import matmul
+from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime import blas
+
+
+@functools.cache
+def native_loop(routine: Routine, dtypes: tuple[DType, ...]) -> tuple[np.ufunc, int] | None:
+    """The ufunc and the index of its inner loop for these operands, if the runner can call one."""
+    ufunc: Any = routine.ufunc if isinstance(routine, Kernel) else routine
+    if routine is matmul and dtypes[0].kind == "c":
+        ufunc = np.matmul
+    if not IS_BUILT or not isinstance(ufunc, np.ufunc):
+        return None
+    # Only a Python call can limit a BLAS whose setting is per thread.
+    if calls_blas(ufunc) and _blas_is_per_thread():
+        return None
+    for index, types in enumerate(ufunc.types):
+        if tuple(map(np.dtype, types.replace("->", ""))) == dtypes:
+            return ufunc, index
+    return None
+
+
+def _blas_is_per_thread() -> bool:
+    return any(
+        library["internal_api"] == "mkl" or library.get("threading_layer") == "openmp"
+        for library in blas.describe()
+    )
+
+
+def calls_blas(ufunc: np.ufunc) -> bool:
+    return ufunc is np.matmul or ufunc.__name__ in CALLING_LAPACK
+
+
+def loop_of(step: Instruction) -> tuple[np.ufunc, int] | None:
+    if step.stands_alone or type(step.routine) is Generated:
+        return None
+    return native_loop(step.routine, tuple([view.dtype for view in step.operands]))

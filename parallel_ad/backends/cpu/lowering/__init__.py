@@ -1,0 +1,1 @@
+"""Turns a Graph's Steps into instructions."""

@@ -1,0 +1,268 @@
+"""Lowers loops, branches and calls. Each becomes one instruction that runs plans of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from parallel_ad.arrays import DType
+from parallel_ad.backends.cpu.instructions.costs import cost_of
+from parallel_ad.backends.cpu.instructions.program import Body, Control, Slot
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
+from parallel_ad.backends.cpu.lowering.builder import Builder
+from parallel_ad.backends.cpu.lowering.operations import assign_into, lowers, scatter_into
+from parallel_ad.backends.cpu.lowering.translation import translate
+from parallel_ad.backends.cpu.passes.dead_code import drop_dead_code
+from parallel_ad.ir.graph import Graph, Step, Var, split
+from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ops.arithmetic import Add
+from parallel_ad.ops.indexing import Assign, Scatter
+from parallel_ad.transforms.call import Call
+from parallel_ad.transforms.cond import Cond
+from parallel_ad.transforms.loops import Loop
+from parallel_ad.transforms.scan import Scan
+from parallel_ad.transforms.while_loop import COUNT, While
+
+# Up to this size, copying a carry costs less than a second plan that changes it in place.
+_COPIED_BYTES = 512
+
+
+class _Frame:
+    """The memory that an instruction shares with its plans, each of which has its own builder."""
+
+    def __init__(self, outer: Builder, parts: int) -> None:
+        self._outer = outer
+        self.builders = [Builder(outer.constants) for _ in range(parts)]
+        self._externals: list[list[Buffer]] = [[] for _ in range(parts)]
+        self._reads: list[View] = []
+        self._writes: list[View] = []
+        # Whether it is written, its place in the list for that, and the rest of a Slot.
+        self._slots: list[tuple[bool, int, int, int, int, DType]] = []
+        self._partners: dict[int, int] = {}
+
+    def share(
+        self, view: View, count: int = 1, step: int = 0, reads: bool = True, writes: bool = False
+    ) -> tuple[int, View]:
+        """The slot and the inner view for `view`, which moves by `step` bytes `count` times."""
+        (low, high), reach = view.extent, (count - 1) * step if view.size else 0
+        whole = View(view.buffer, low + min(reach, 0), (high - low + abs(reach),), (1,), BYTE)
+        self._reads += [whole] * reads
+        self._writes += [whole] * writes
+        place = len(self._writes if writes else self._reads) - 1
+        start, step = -min(reach, 0), step if reach else 0
+        self._slots.append((writes, place, start, high - low, step, view.dtype))
+        inner = Buffer(high - low)
+        inner.external = True
+        for externals in self._externals:
+            externals.append(inner)
+        return len(self._slots) - 1, view._replace(buffer=inner, offset=view.offset - low)
+
+    def wait_for(self, view: View) -> None:
+        self._reads.append(view)
+
+    def swap(self, first: int, second: int) -> None:
+        self._partners |= {first: second, second: first}
+
+    def deliver(self, part: int, slot: int, target: View, value: View) -> None:
+        """Have a part write `value` to a slot: where it is computed, if its layout allows."""
+        builder = self.builders[part]
+        value = builder.recomputed(value) or value
+        if value.buffer.external or not (value.is_contiguous and value.is_whole and value.size):
+            builder.copy_into(target, value)
+        else:
+            value.buffer.external = True
+            self._externals[part][slot] = value.buffer
+
+    def emit(self, name: str, **control: Any) -> None:
+        constants = self._outer.constants
+        self.share(View(constants, 0, (constants.nbytes,), (1,), BYTE))
+        programs = [drop_dead_code(builder.cut()) for builder in self.builders]
+        bodies = [
+            Body(program, [*externals[:-1], constants], sum(map(cost_of, program)))
+            for program, externals in zip(programs, self._externals, strict=True)
+        ]
+        self.share(fresh((0,), BYTE), reads=False, writes=True)
+        # A plan's arena is the first of its arrays.
+        order = [len(self._slots) - 1, *range(len(self._slots) - 1)]
+        slots = [
+            Slot(place + writes * len(self._reads), start, nbytes, step, partner, dtype)
+            for k in order
+            for writes, place, start, nbytes, step, dtype in [self._slots[k]]
+            for partner in [order.index(self._partners.get(k, k))]
+        ]
+        control |= {key: control[key] + 1 for key in ("flag", "counter") if key in control}
+        self._outer.emit(Control(name, bodies, slots, **control), self._reads, *self._writes)
+
+
+@lowers(Call)
+def _call(builder: Builder, call: Call, inputs: Sequence[View], y: Var) -> list[View]:
+    return _one_of(builder, "call", [call.graph], inputs, None)
+
+
+@lowers(Cond)
+def _cond(builder: Builder, cond: Cond, inputs: Sequence[View], y: Var) -> list[View]:
+    return _one_of(builder, "cond", cond.branches, inputs[1:], inputs[0])
+
+
+def _one_of(
+    builder: Builder, name: str, graphs: Sequence[Graph], inputs: Sequence[View], flag: View | None
+) -> list[View]:
+    frame = _Frame(builder, len(graphs))
+    given = [_given(frame, builder, view) for view in inputs]
+    results = [fresh(y.shape, y.dtype) for y in graphs[0].outputs]
+    targets = [frame.share(view, reads=False, writes=True) for view in results]
+    for part, graph in enumerate(graphs):
+        for target, value in zip(
+            targets, translate(frame.builders[part], graph, given), strict=True
+        ):
+            frame.deliver(part, *target, value)
+    if flag is None:
+        frame.emit(name, limit=1)
+    else:
+        frame.emit(name, limit=1, flag=frame.share(flag)[0], branches=True)
+    return results
+
+
+def _given(frame: _Frame, builder: Builder, view: View) -> View:
+    # Every plan has the constants, and objects are not kept in memory.
+    if view.dtype.hasobject:
+        frame.wait_for(view)
+    elif view.buffer is not builder.constants:
+        view = frame.share(view)[1]
+    return view
+
+
+@lowers(Scan)
+def _scan(builder: Builder, scan: Scan, inputs: Sequence[View], y: Var) -> list[View]:
+    stacks = [fresh(var.shape, var.dtype) for var in scan.results()[scan.carries :]]
+    if not scan.length:
+        return [*scan.parts(inputs)[1], *stacks]
+    loop = _LoopFrame(builder, scan, inputs)
+
+    def row(view: View, writes: bool) -> tuple[int, View]:
+        view = view.indexed((slice(None, None, -1),)) if scan.reverse else view
+        return loop.share(view.indexed((0,)), scan.length, view.strides[0], not writes, writes)
+
+    rows = [row(view, writes=False)[1] for view in scan.parts(inputs)[2]]
+    for stack, value in zip(stacks, loop.translate_body(rows), strict=True):
+        loop.deliver(0, *row(stack, writes=True), value)
+    loop.emit("scan", limit=scan.length, totals=loop.carries if _only_adds(scan) else None)
+    return [*loop.carries, *stacks]
+
+
+def _only_adds(scan: Scan) -> bool:
+    body = scan.body
+    makers, readers = body.makers(), body.readers()
+
+    def is_sum_with(old: Var, var: Var) -> bool:
+        while readers[var] == 1 and var is not old and var in makers and makers[var].kind is Add:
+            var = makers[var].inputs[old is makers[var].inputs[1]]
+        return var is old and readers[old] == 1
+
+    pairs = zip(scan.parts(body.inputs)[1], body.outputs, strict=False)
+    return all(old.is_inexact and old.size and is_sum_with(old, new) for old, new in pairs)
+
+
+@lowers(While)
+def _while(builder: Builder, operation: While, inputs: Sequence[View], y: Var) -> list[View]:
+    loop, count = _LoopFrame(builder, operation, inputs), fresh(COUNT.shape, COUNT.dtype)
+    loop.translate_body([])
+    counter, _ = loop.share(count, reads=False, writes=True)
+    limit = -1 if operation.max_steps is None else operation.max_steps
+    loop.emit("while", limit=limit, flag=loop.current[0][0], counter=counter)
+    return [*loop.carries, count]
+
+
+class _LoopFrame(_Frame):
+    """The first plan is the body. A second changes in place the carries that it changes in part."""
+
+    def __init__(self, outer: Builder, loop: Loop, inputs: Sequence[View]) -> None:
+        self._loop = loop
+        self._updates = _updates_in_place(loop)
+        super().__init__(outer, 1 + bool(self._updates))
+        constants, init, _ = loop.parts(inputs)
+        self._constants = [_given(self, outer, view) for view in constants]
+        self.carries = [fresh(view.shape, view.dtype) for view in init]
+        for carry, view in zip(self.carries, init, strict=True):
+            outer.copy_into(carry, view)
+        self.current = [self.share(carry, writes=True) for carry in self.carries]
+
+    def translate_body(self, rows: Sequence[View]) -> list[View]:
+        """Returns the views of the outputs that follow the carries."""
+        body, count, updates = self._loop.body, self._loop.carries, self._updates
+        current = [view for _, view in self.current]
+        changes = [step for steps in updates.values() for step in steps]
+        operands = [x for step in changes for x in step.inputs[step.kind is Assign :]]
+        outputs = [
+            body.inputs[self._loop.constants + k] if k in updates else y
+            for k, y in enumerate(body.outputs)
+        ]
+        graph = drop_dead_work(body.giving([*outputs, *operands])) if updates else body
+        views = translate(self.builders[0], graph, [*self._constants, *current, *rows])
+        new, others, given = split(views, count, len(outputs) - count)
+        for (slot, view), value in zip(self.current, new, strict=True):
+            if value != view:
+                spare, target = self._spare(view)
+                self.swap(slot, spare)
+                self.deliver(0, spare, target, value)
+        remaining = iter(given)
+        for position, steps in updates.items():
+            for step in steps:
+                taken = [
+                    self._handed_on(next(remaining)) for _ in step.inputs[step.kind is Assign :]
+                ]
+                change = assign_into if step.kind is Assign else scatter_into
+                change(self.builders[1], step.operation(), current[position], taken)
+        return others
+
+    def _spare(self, like: View) -> tuple[int, View]:
+        return self.share(fresh(like.shape, like.dtype), reads=False, writes=True)
+
+    def _handed_on(self, value: View) -> View:
+        slot, target = self._spare(value)
+        self.deliver(0, slot, target, value)
+        return target
+
+
+def _updates_in_place(loop: Loop) -> dict[int, list[Step]]:
+    """For each large carry that only has things assigned or added into it, those Steps.
+
+    Each is an Assign to the carry, or a Scatter that is added to it.
+    """
+    body = loop.body
+    makers, readers = body.makers(), body.readers()
+
+    def only_use(var: Var) -> Step | None:
+        """What makes a value that just one Step reads, and that so need not exist."""
+        return makers.get(var) if readers[var] == 1 else None
+
+    def last_change(new: Var) -> tuple[Var, Step] | None:
+        """The value before the change that made `new`, and that change."""
+        if (step := only_use(new)) is not None and step.kind is Assign:
+            return step.inputs[0], step
+        for before, term in (step.inputs, step.inputs[::-1]) if step and step.kind is Add else ():
+            if (scatter := only_use(term)) is not None and scatter.kind is Scatter:
+                return before, scatter
+        return None
+
+    def changes(old: Var, new: Var) -> list[Step] | None:
+        steps: list[Step] = []
+        while new is not old:
+            if (found := last_change(new)) is None:
+                return None
+            new, step = found
+            (y,) = step.outputs
+            if (y.shape, y.dtype) != (old.shape, old.dtype) or not _is_native(step):
+                return None
+            steps.append(step)
+        return steps[::-1]
+
+    pairs = enumerate(zip(loop.parts(body.inputs)[1], body.outputs, strict=False))
+    return {
+        k: steps for k, (x, y) in pairs if x.nbytes > _COPIED_BYTES and (steps := changes(x, y))
+    }
+
+
+def _is_native(step: Step) -> bool:
+    target, *operands = (fresh(x.shape, x.dtype) for x in (*step.outputs, *step.inputs))
+    if step.kind is Assign:
+        return assign_into(Builder(), step.operation(), target, operands[1:])
+    return scatter_into(Builder(), step.operation(), target, operands)

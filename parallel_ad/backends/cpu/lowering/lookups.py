@@ -1,0 +1,100 @@
+"""Turns indexing with integer arrays into the taking, or adding to, rows of a table."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from parallel_ad.arrays import Shape
+from parallel_ad.backends.cpu.instructions.views import View, merged_axes
+from parallel_ad.backends.cpu.lowering.builder import Builder
+from parallel_ad.kernels import lookup
+from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.ops.indexing import ARRAY, Template
+
+_INDEX = np.dtype(np.int64)
+
+
+class Rows(NamedTuple):
+    """The elements that an index names: `table[..., row, :]` for each of `rows`."""
+
+    table: View
+    rows: View
+    #: The indexed result's shape, and how many of its axes come before those of `rows`.
+    shape: Shape
+    before: int
+
+
+def find_rows(
+    builder: Builder, x: View, template: Template, arrays: Sequence[View], wraps: bool = True
+) -> Rows | None:
+    """None if the index has no such form. Unless it `wraps`, a negative index is an error."""
+    if any(array.dtype.kind not in "iu" for array in arrays):
+        return None
+    x, axes, before = _without_basic_items(x, template)
+    others = [axis for axis in range(len(x.shape)) if axis not in axes]
+    picks = np.broadcast_shapes(*(array.shape for array in arrays))
+    rest = tuple(x.shape[axis] for axis in others)
+    if not x.size or 0 in picks:
+        return None
+
+    # The indexed axes become one, and so do the last axes, as far as memory allows.
+    indexed = sorted(zip(axes, arrays, strict=True), key=lambda pair: -abs(x.strides[pair[0]]))
+    runs = merged_axes(rest[before:], [tuple(x.strides[axis] for axis in others[before:])])
+    *middle, width = [length for length, _ in runs] or [1]
+    x = x.transposed([*(axis for axis, _ in indexed), *others])
+    lengths, outer = x.shape[: len(axes)], (*rest[:before], *middle)
+    if (table := x.reshaped((math.prod(lengths), *outer, width))) is None:
+        return None
+
+    rows = None
+    for length, (_, array) in zip(lengths, indexed, strict=True):
+        lowest, size = (builder.scalar(n, _INDEX) for n in (-length if wraps else 0, length))
+        operands = [builder.cast(array, _INDEX), lowest, size]
+        place = builder.elementwise(lookup.place, operands, array.shape, _INDEX)
+        if rows is not None:
+            rows = builder.elementwise(np.multiply, [rows, size], rows.shape, _INDEX)
+            both = np.broadcast_shapes(rows.shape, place.shape)
+            place = builder.elementwise(np.add, [rows, place], both, _INDEX)
+        rows = place
+    assert rows is not None
+    table = table.transposed([*range(1, len(outer) + 1), 0, len(outer) + 1])
+    return Rows(table, rows, (*rest[:before], *picks, *rest[before:]), before)
+
+
+def _without_basic_items(x: View, template: Template) -> tuple[View, list[int], int]:
+    """Apply all but the arrays. Gives their axes, and where NumPy puts the axes they make."""
+    unnamed = len(x.shape) - sum(item is not None and item is not Ellipsis for item in template)
+    axis, axes, advanced = 0, [], []
+    for position, item in enumerate(template):
+        if item is ARRAY or type(item) is int:
+            advanced.append((position, axis))
+        if item is ARRAY:
+            axes.append(axis)
+        axis += unnamed if item is Ellipsis else type(item) is not int
+    adjacent = advanced[-1][0] - advanced[0][0] < len(advanced)
+    basic = [slice(None) if item is ARRAY else item for item in template]
+    return x.indexed(basic), axes, advanced[0][1] if adjacent else 0
+
+
+def take(builder: Builder, found: Rows) -> View:
+    table, rows, shape, before = found
+    outer, count = table.shape[:-2], len(rows.shape)
+    loops = (*outer[:before], *rows.shape, *outer[before:])
+    table = table.indexed((*[slice(None)] * before, *[None] * count))
+    rows = rows.indexed((..., *[None] * (len(outer) - before)))
+    operands = [table.broadcast(loops + table.shape[-2:]), rows.broadcast(loops)]
+    taken = builder.compute(lookup.take_row, operands, (*loops, table.shape[-1]), table.dtype)
+    return builder.reshape(taken, shape)
+
+
+def store(builder: Builder, routine: Kernel, found: Rows, value: View) -> None:
+    """Put or add rows. `value` has the shape of `found`, and its table's dtype."""
+    table, rows, _, before = found
+    outer, count = table.shape[:-2], rows.size
+    value = builder.reshape(value, (*outer[:before], count, *outer[before:], table.shape[-1]))
+    last = len(outer) + 1
+    value = value.transposed([*(axis for axis in range(last) if axis != before), before, last])
+    rows = builder.reshape(rows, (count,)).broadcast((*outer, count))
+    builder.emit(routine, [value, rows, table], table)

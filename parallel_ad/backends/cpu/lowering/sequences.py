@@ -1,0 +1,157 @@
+"""Lowerings of running totals, sorting, Fourier transforms and dropout. See lowering.py."""
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import DType
+from parallel_ad.backends.cpu.instructions.views import View
+from parallel_ad.backends.cpu.lowering.builder import Builder
+from parallel_ad.backends.cpu.lowering.operations import lowers
+from parallel_ad.ir.graph import Var
+from parallel_ad.kernels import sequences
+from parallel_ad.kernels.labels import factors_of, label_factors
+from parallel_ad.ops import complex_parts, fourier, logic, scans, sorting
+
+_BOOL, _WORD, _DOUBLE = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float64)
+_INDEX = np.dtype(np.int64)
+_DROPOUT_ROW = 4096
+
+
+def _to_last(view: View, axis: int) -> tuple[View, list[int]]:
+    """Also gives the transposition that undoes this."""
+    axes = list(range(len(view.shape)))
+    axes[axis], axes[-1] = axes[-1], axes[axis]
+    return view.transposed(axes), axes
+
+
+@lowers(scans.Cumsum)
+def _cumsum(builder: Builder, operation: scans.Cumsum, inputs: Sequence[View], y: Var) -> View:
+    x, back = _to_last(builder.cast(inputs[0], y.dtype), operation.axis)
+    return builder.compute(sequences.running_sum, [x], x.shape, y.dtype, back).transposed(back)
+
+
+@lowers(scans.Cumprod, scans.Prod)
+def _product(
+    builder: Builder, operation: scans.Cumprod | scans.Prod, inputs: Sequence[View], y: Var
+) -> View:
+    routine = sequences.row_product if type(operation) is scans.Prod else sequences.running_product
+    return builder.compute(routine, [builder.cast(inputs[0], y.dtype)], y.shape, y.dtype)
+
+
+@lowers(sorting.Rearrange)
+def _sort(
+    builder: Builder, operation: sorting.Rearrange, inputs: Sequence[View], y: Var
+) -> View | None:
+    if operation.function is not np.sort:
+        return None
+    return builder.compute(sequences.sorted_row, inputs, y.shape, y.dtype)
+
+
+@lowers(sorting.MatchByValue)
+def _match(
+    builder: Builder, operation: sorting.MatchByValue, inputs: Sequence[View], y: Var
+) -> View:
+    return builder.compute(sequences.match_by_value, inputs, y.shape, y.dtype)
+
+
+def _argsort(
+    builder: Builder, inputs: Sequence[View], y: Var, kind: Any, stable: Any = None, **others: Any
+) -> View | None:
+    if any(others.values()) or kind not in (None, "stable", "mergesort", "quicksort"):
+        return None
+    flag = builder.scalar(stable or kind in ("stable", "mergesort"), _BOOL).broadcast(y.shape[:-1])
+    return builder.compute(sequences.row_order, [inputs[0], flag], y.shape, y.dtype)
+
+
+def _searchsorted(
+    builder: Builder, inputs: Sequence[View], y: Var, side: str = "left", sorter: Any = None
+) -> View | None:
+    if len(inputs) != 2 or sorter is not None or not y.size:
+        return None
+    dtype = np.result_type(*(x.dtype for x in inputs))
+    ordered, x = (builder.cast(view, dtype) for view in inputs)
+    right = builder.scalar(side == "right", _BOOL).broadcast(y.shape)
+    operands = [ordered.broadcast((*y.shape, *ordered.shape)), x, right]
+    return builder.compute(sequences.sorted_place, operands, y.shape, y.dtype)
+
+
+def _dropout(
+    builder: Builder, inputs: Sequence[View], y: Var, start: int = 0, **_: Any
+) -> View | None:
+    if not y.size:
+        return None
+    # Rows, so that tiles can share them out.
+    width = max([*y.shape[-1:], math.gcd(y.size, _DROPOUT_ROW)])
+    rows, (key, p) = y.size // width, inputs
+    operands = [
+        key._replace(dtype=_WORD).broadcast((rows, *key.shape)),
+        builder.cast(p, _DOUBLE).broadcast((rows,)),
+        builder.constants.array(start + np.arange(rows, dtype=np.int64) * width),
+        builder.scalar(0, y.dtype).broadcast((rows, width)),
+    ]
+    scale = builder.compute(sequences.dropout_row, operands, (rows, width), y.dtype)
+    return builder.reshape(scale, y.shape)
+
+
+def _label_factors(builder: Builder, inputs: Sequence[View], y: Var) -> View | None:
+    if len(y.shape) != 2:
+        return None
+    dtypes = _INDEX, _DOUBLE, _DOUBLE, _INDEX, _BOOL, y.dtype
+    operands = list(map(builder.cast, inputs, dtypes))
+    return builder.compute(label_factors, operands, y.shape, y.dtype)
+
+
+_WITHOUT_GRADIENT: dict[object, Callable[..., View | None]] = {
+    factors_of: _label_factors,
+    np.argsort: _argsort,
+    np.searchsorted: _searchsorted,
+    sequences.dropout_scale: _dropout,
+}
+
+
+@lowers(logic.Constant)
+def _constant(
+    builder: Builder, operation: logic.Constant, inputs: Sequence[Any], y: Var
+) -> View | None:
+    lowering = _WITHOUT_GRADIENT.get(operation.function)
+    if lowering is None or not all(type(x) is View for x in inputs):
+        return None
+    return lowering(builder, inputs, y, **operation.options)
+
+
+@lowers(fourier.Fourier)
+def _fourier(
+    builder: Builder, operation: fourier.Fourier, inputs: Sequence[View], y: Var
+) -> View | None:
+    # These are the ufuncs that `np.fft` calls. They pad or crop to the length of their output.
+    ufuncs = importlib.import_module("numpy.fft._pocketfft_umath")
+    name, axis = operation.function.__name__, operation.axis
+    real: DType = np.finfo(y.dtype).dtype
+    n = y.shape[axis] if name != "rfft" else operation.n or inputs[0].shape[axis]
+    if not inputs[0].size or real.char not in "fd":
+        return None
+    scaled = "backward" if name.startswith("i") else "forward"
+    scale = {"ortho": n**-0.5, scaled: 1 / n}.get(operation.norm or "backward", 1)
+    x = builder.cast(inputs[0], real if name == "rfft" else np.result_type(real, 1j))
+    x, back = _to_last(x, axis)
+    ufunc = getattr(ufuncs, name + ("_n_odd" if n % 2 else "_n_even") * (name == "rfft"))
+    operands = [x, builder.scalar(scale, real).broadcast(x.shape[:-1])]
+    shape = (*x.shape[:-1], y.shape[axis])
+    return builder.compute(ufunc, operands, shape, y.dtype, back).transposed(back)
+
+
+@lowers(complex_parts.Real, complex_parts.Imag)
+def _part(
+    builder: Builder,
+    operation: complex_parts.Real | complex_parts.Imag,
+    inputs: Sequence[View],
+    y: Var,
+) -> View:
+    (z,), imaginary = inputs, type(operation) is complex_parts.Imag
+    if imaginary and z.dtype.kind != "c":
+        return builder.scalar(0, y.dtype).broadcast(y.shape)
+    return z._replace(offset=z.offset + imaginary * y.itemsize, dtype=y.dtype)

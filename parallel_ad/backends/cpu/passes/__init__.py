@@ -1,0 +1,13 @@
+"""Rewrites of a program, each a function from program to program."""
+
+from parallel_ad.backends.cpu.passes.batch_products import batch_products
+from parallel_ad.backends.cpu.passes.dead_code import drop_dead_code
+from parallel_ad.backends.cpu.passes.fuse_addends import fuse_addends
+from parallel_ad.backends.cpu.passes.pack_matrices import pack_matrices
+from parallel_ad.backends.cpu.passes.regions import separate_regions
+from parallel_ad.backends.cpu.passes.share_loops import share_loops
+from parallel_ad.backends.cpu.passes.tiles import cut_into_tiles
+
+#: Before code is generated, and after.
+EARLY_PASSES = (drop_dead_code, batch_products, pack_matrices, share_loops)
+PASSES = (fuse_addends, cut_into_tiles, separate_regions)

@@ -1,0 +1,1 @@
+"""Groups instructions into tasks, and gives their buffers addresses."""

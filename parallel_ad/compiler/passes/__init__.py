@@ -1,0 +1,27 @@
+"""Rewrites of a Graph that will only be run, never differentiated. Each keeps its inputs."""
+
+from parallel_ad.compiler.passes.fuse_activations import fuse_activations
+from parallel_ad.compiler.passes.fuse_loops import fuse_loops
+from parallel_ad.compiler.passes.hoist import hoist_invariants
+from parallel_ad.compiler.passes.loop_products import batch_loop_products
+from parallel_ad.compiler.passes.markers import drop_markers
+from parallel_ad.ir.graph import Graph
+from parallel_ad.ir.simplify import simplified
+
+PASSES = (fuse_loops, hoist_invariants, batch_loop_products)
+
+
+def optimized(graph: Graph) -> Graph:
+    graph = simplified(fuse_activations(drop_markers(graph), {}))
+    return _with_loops_rewritten(graph)
+
+
+def _with_loops_rewritten(graph: Graph) -> Graph:
+    """From the inside out, so that what leaves an inner loop may leave the next one too."""
+    if not any(step.graphs() for step in graph.steps):
+        return graph
+    steps = [step.with_graphs(_with_loops_rewritten) for step in graph.steps]
+    graph = Graph(graph.inputs, steps, graph.outputs)
+    for rewrite in PASSES:
+        graph = simplified(rewrite(graph))
+    return graph

@@ -1,0 +1,22 @@
+"""Gradients that are cheaper to add up together than one at a time."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+from parallel_ad.core.node import Node
+from parallel_ad.core.tensor import Value
+
+
+class Deferred:
+    """A rule's entry that describes a gradient, of exactly the input's shape, without making it."""
+
+    __slots__ = ()
+
+    #: How many elements this keeps alive until it is added up.
+    size: int
+
+    @classmethod
+    @abstractmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> Value:
+        """The sum of the parts, in order, as a new array or Tensor."""

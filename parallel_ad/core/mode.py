@@ -1,0 +1,216 @@
+"""What the calling context wants of each operation: recording, tracing, watching, pinning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+
+from numpy.typing import ArrayLike
+
+from parallel_ad.arrays import Array
+from parallel_ad.core.decorating import F, decorated
+from parallel_ad.runtime.context import context_variable
+from parallel_ad.runtime.sync import with_cleanup
+
+if TYPE_CHECKING:
+    from parallel_ad.core.tensor import Value
+
+T = TypeVar("T")
+
+
+class Tracer(Protocol):
+    """What a recorder of Graphs offers to the layers beneath it while a function runs."""
+
+    #: Whether the Graph will be compiled, or is part of one that will.
+    compiling: bool
+    #: Whether the function really runs, as under `jit`, and is no body that stands for many runs.
+    is_real: bool
+
+    def apply(self, operation: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
+        """Run and record one operation."""
+
+    def adopt(self, value: Value) -> Value:
+        """The traced stand-in for a Tensor or array from outside the function."""
+
+    def scalar_operand(self, operation: Any, operands: Sequence[Value], position: int) -> Value:
+        """For a body or a checkpoint: that scalar, or a Tensor if it differs from call to call."""
+
+    def repeat(self, step: Any, operands: Sequence[Value]) -> Sequence[Value]:
+        """Record a Step that has no gradient again, without running it."""
+
+    def detach(self, tensor: Any) -> Value:
+        """The same value, through which no gradient flows."""
+
+    def share(self, new: Any, tensor: Any) -> None:
+        """Give a new Tensor the value of another."""
+
+    def not_replayed(self, why: str) -> None:
+        """The function does what only its Python can. A body's recorder raises TraceError."""
+
+    def flush(self) -> None:
+        """Compute what is pending."""
+
+    def owns(self, tensor: Any) -> bool:
+        """Whether it is a value of this recording, so that an assignment to it is one too."""
+
+    def note_leaf(self, leaf: Any) -> None:
+        """The function has asked whether it is frozen."""
+
+    def value_of(self, tensor: Any, how: str) -> Array:
+        """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
+
+    def note_pass(self, nodes: Iterable[Any]) -> None:
+        """A backward pass is about to call the rules of these nodes."""
+
+    def rule_of(self, node: Any, operation: Any) -> Any:
+        """What to call for the rule of a user's Operation that ran before the recording."""
+
+    def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
+        """Have every replay call `action` with the arrays of `values`, at this point."""
+
+    def read(self, source: Callable[[], Value], example: Value) -> Value:
+        """A traced value that every replay gets from `source`, in program order."""
+
+    def read_all(
+        self, source: Callable[[], Sequence[Array]], examples: Sequence[Value]
+    ) -> list[Any]:
+        """`read`, for a source of several values."""
+
+    def read_once(self, source: Callable[[], Value]) -> Value:
+        """`read`, for a source that changes nothing, and so serves all the steps of a loop."""
+
+    def take_rows(self, table: Any, indices: Value, padding: int | None) -> Value:
+        """A sparse lookup that every replay makes, or None if it can only be a dense one."""
+
+    def guard(self, read: Callable[[], T]) -> T:
+        """`read()`. No call for which it gives another value is replayed."""
+
+    def backward(
+        self,
+        gradients: Mapping[Any, Value],
+        receive: Callable[[dict[Any, Any]], object],
+        groups: Sequence[Sequence[Any]],
+    ) -> None:
+        """Have every replay give `receive` these gradients, by the leaves that theirs stand for.
+
+        Those of each group of leaves go in a call of their own, before the rest is computed.
+        """
+
+
+class Watcher(Protocol):
+    """Sees each piece of eager work, on the thread that does it.
+
+    A compiled function runs eagerly, unless the watcher also has a `replayed` method.
+    """
+
+    def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...
+
+    def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T: ...
+
+
+class Partition(Protocol):
+    """Does the operations of a loss in the shards of `data_parallel`."""
+
+    def apply(self, kind: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value: ...
+
+    def note_use(self, values: Sequence[Value]) -> None: ...
+
+    def by_shards(self, function: Callable[[Value], Value], x: Value) -> Value: ...
+
+
+@dataclass(slots=True)
+class Mode:
+    """Never changed while its block is open, so threads can share it."""
+
+    recording: bool = True
+    in_transform: bool = False
+    tracer: Tracer | None = None
+    watcher: Watcher | None = None
+    pinned: Mapping[int, ArrayLike] | None = None  # The data to use for a Parameter, by its id.
+    #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
+    stand_ins: Mapping[int, Any] | None = None
+    partition: Partition | None = None
+    outer: Mode | None = None
+
+    @property
+    def keeps_graph(self) -> bool:
+        """Within a backward pass: whether gradients are Tensors, not plain arrays."""
+        return self.recording or self.tracer is not None
+
+    block: changed_mode | None = None  # What made it from `outer`.
+
+
+mode_variable = _mode = context_variable("mode", default=Mode())
+current_mode = _mode.get
+
+
+class changed_mode:
+    """Change fields of the mode in a block. The state is in the context, so this can be shared."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __call__(self, function: F) -> F:
+        return decorated(function, self)
+
+    def __enter__(self) -> None:
+        outer = _mode.get()
+        mode = Mode(
+            outer.recording,
+            outer.in_transform,
+            outer.tracer,
+            outer.watcher,
+            outer.pinned,
+            outer.stand_ins,
+            outer.partition,
+            outer,
+        )
+        for field, value in self._changes.items():
+            setattr(mode, field, value)
+        mode.block = self
+        _mode.set(mode)
+
+    def __exit__(self, *_: object) -> None:
+        # A suspended generator may have left a block open inside this one, or in another context.
+        mode = _mode.get()
+        while mode.outer is not None:
+            if mode.block is self:
+                _mode.set(mode.outer)
+                mode.tracer = None  # A copy of the context may outlive the recording.
+                return
+            mode = mode.outer
+
+
+def restoring_mode(work: Callable[[], T]) -> T:
+    """Run `work`, and put the mode back even if Ctrl-C makes a `with` block skip its exit."""
+    return with_cleanup(work, partial(_mode.set, _mode.get()))
+
+
+class _NoGrad(changed_mode):
+    def __exit__(self, *_: object) -> None:
+        modes = [_mode.get()]
+        while modes[-1].block is not self and modes[-1].outer is not None:
+            modes.append(modes[-1].outer)
+        if len(modes) == 1:
+            super().__exit__()
+            return
+        # A generator's block has ended inside later ones, which stay open without its change.
+        for mode in reversed(modes):
+            if (block := mode.block) is self:
+                mode.block = block = None
+            if mode.outer and not (block and "recording" in block._changes):
+                mode.recording = mode.outer.recording
+
+
+@overload
+def no_grad() -> changed_mode: ...
+@overload
+def no_grad(function: F, /) -> F: ...
+def no_grad(function: Any = None, /) -> Any:
+    """Record no graph, in a `with` block or a decorated function, on the calling thread only."""
+    if function is not None and not callable(function):
+        raise TypeError(f"no_grad decorates a function, not {type(function).__name__}.")
+    block = _NoGrad(recording=False)
+    return block if function is None else block(function)

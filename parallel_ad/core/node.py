@@ -1,0 +1,89 @@
+"""The vertices of the graph. They point from results to inputs, and never back."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from parallel_ad.arrays import DType, Shape
+from parallel_ad.core.sparse_gradient import Gradient
+from parallel_ad.native import twin
+from parallel_ad.runtime import sync
+
+T = TypeVar("T")
+Hook = Callable[[Any], Gradient | None]
+#: Whether a value lies in memory that the user supplied. For the argument of a transform, and its
+#: views, it is the checksums taken so far: a loop may save one matrix at every step.
+Borrowed = bool | dict[object, bytes]
+
+
+class Node:
+    """Where the gradient of one value goes.
+
+    `edges` has one entry for each input of `operation`: its node, or None if it needs no gradient.
+    `level` is that of the newest transform whose argument the value depends on, and 0 for none.
+    A pass that frees the node sets `operation` to None, and leaves its class in `kind`.
+    """
+
+    __slots__ = ("borrowed", "cost", "dtype", "edges", "kind", "level", "operation", "shape")
+    frozen: bool = False  # Only a Leaf can be.
+    kind: type
+
+    def __init__(
+        self,
+        operation: Any,
+        edges: Sequence["Node | None"],
+        shape: Shape,
+        dtype: DType,
+        level: int,
+        cost: float = 0.0,
+        borrowed: Borrowed | None = None,
+    ) -> None:
+        self.operation = operation
+        self.edges = edges
+        self.shape = shape
+        self.dtype = dtype
+        self.level = level
+        self.cost = cost
+        self.borrowed: Borrowed = ({} if level else True) if borrowed is None else borrowed
+
+
+_creation_order = itertools.count()
+
+
+class Leaf(Node):
+    """The node of a Tensor that the user made, which collects its `.grad`."""
+
+    __slots__ = (
+        "frozen",
+        "grad",
+        "hooks",
+        "lock",
+        "looked_up",
+        "rank",
+        "store",
+        "transposed_in_torch",
+    )
+    #: The RowStore of a Table (state/tables.py). Other leaves have none.
+    store: Any
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        super().__init__(None, (), shape, dtype, level=0, borrowed=False)
+        self.grad: Gradient | None = None
+        #: A frozen leaf stays in graphs, so that traces of `jit` stay valid, but gets no gradient.
+        self.frozen = False
+        #: Whether this is a matrix of a layer that PyTorch stores as (outputs, inputs).
+        self.transposed_in_torch = False
+        #: Whether this is an embedding's table, which is not multiplied as (inputs, outputs).
+        self.looked_up = False
+        self.hooks: tuple[Hook, ...] = ()
+        # Guards `grad`, `hooks` and the replacement of the Tensor's data. Taken in order of
+        # `rank` across leaves, so two commits cannot deadlock.
+        self.lock = sync.make_lock()
+        self.rank = next(_creation_order)
+
+
+@twin
+def with_leaves_locked(leaves: Sequence[Leaf], work: Callable[[], T]) -> T:
+    """Run `work`, which must not call user code, as one atomic act on these leaves."""
+    by_rank = {leaf.rank: leaf.lock for leaf in leaves}
+    return sync.holding([by_rank[rank] for rank in sorted(by_rank)], work)

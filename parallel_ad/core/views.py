@@ -1,0 +1,191 @@
+"""Which Tensors are views of which, so that an assignment shows wherever it would in NumPy.
+
+No array is ever written to. An assignment makes a new value for the Tensor that owns the memory,
+and its live views are then taken again (ops/assignment.py). A step or a load swaps a Parameter's
+array without that, so its views look for themselves.
+"""
+
+import copy
+import pkgutil
+import sys
+import weakref
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, NamedTuple
+
+from parallel_ad.arrays import Array
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.ownership import other_holders
+from parallel_ad.core.pending import set_class
+from parallel_ad.core.tensor import Tensor, Value, alias, unwrap, visible_data, wrap
+
+
+class ViewKind(NamedTuple):
+    #: `take(base, argument)` is the view's value.
+    take: Callable[[Value, Any], Value]
+    #: `put(base, argument, new)` is the base's value once the view holds `new`. None: read-only.
+    put: Callable[[Value, Any, Value], Value] | None
+
+
+class Link(weakref.ref[Tensor]):
+    """Held by a view. As a weak reference to the base, it is on the interpreter's list of those.
+
+    So a base finds its live views, with no list of our own to make, lock or prune.
+    """
+
+    __slots__ = ("argument", "base", "kind", "taken", "view")
+    argument: Any
+    base: Tensor
+    kind: ViewKind
+    view: weakref.ref[Tensor]
+    #: For a Follower: the base's array and node when it was last taken, and its own.
+    taken: tuple[Array, Node | None, Array, Node | None]
+
+
+class _Lasting(Node):
+    """A node that no pass frees. It only says where a view's elements lie, which stays true."""
+
+    __slots__ = ()
+    operation = property(vars(Node)["operation"].__get__, lambda *_: None)
+
+
+class Follower(Tensor):
+    """A view of a Parameter or a Buffer, such as a tied `w.T`, which shows its current array."""
+
+    __slots__ = ()
+
+    def _taken(self) -> tuple[Array, Node | None, Array, Node | None]:
+        """From the Parameter down, each once: a loop may take a view of a view again and again."""
+        views = [self]
+        while type(base := views[-1]._link.base) is Follower and not _is_pinned(base):
+            views.append(base)
+        array, source = visible_data(base), base._node
+        for view in views[:0:-1]:
+            array, source = view._taken_from(array, source)[2:]
+        return self._taken_from(array, source)
+
+    def _taken_from(
+        self, array: Array, source: Node | None
+    ) -> tuple[Array, Node | None, Array, Node | None]:
+        link = self._link
+        old_array, old_node, _, node = taken = link.taken
+        if array is old_array and source is old_node:
+            return taken  # type: ignore[no-any-return]
+        # In an empty context, where nothing is traced, watched or pinned.
+        wanted = source if node is not None or old_node is None else None
+        view = Context().run(link.kind.take, wrap(array, wanted), link.argument)
+        if source is not old_node or (array.shape, array.dtype) != (
+            old_array.shape,
+            old_array.dtype,
+        ):
+            node = made_lasting(view._node, source)
+        link.taken = taken = array, source, unwrap(view), node
+        return taken
+
+    # The base has the values, so the assignments that keep other views in line change nothing.
+    _data = property(lambda self: self._taken()[2], lambda *_: None)
+    _node = property(lambda self: self._taken()[3], lambda *_: None)
+
+    def _replace_data(self, value: Any, is_users: bool = False) -> None:
+        plain = wrap(self._data, self._node)
+        plain._replace_data(value, is_users)
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self._data = plain._data
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        link = self._link
+        return _view_of(
+            copy.deepcopy(link.base, memo), link.kind, link.argument, self._node is not None
+        )
+
+    def __reduce__(self) -> Any:
+        link = self._link
+        module = link.kind.take.__module__
+        for name, kind in vars(sys.modules[module]).items():
+            if kind is link.kind:
+                return _view_of, (
+                    link.base,
+                    f"{module}:{name}",
+                    link.argument,
+                    self._node is not None,
+                )
+        return wrap(self._data, self._node).__reduce__()
+
+    def __repr__(self) -> str:
+        return repr(wrap(self._data, self._node))
+
+
+def _is_pinned(tensor: Tensor) -> bool:
+    return id(tensor) in (current_mode().pinned or ())
+
+
+def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool) -> Tensor:
+    """Pickles name this function, and their kinds of view."""
+    found: ViewKind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+    view = Context().run(found.take, wrap(base._data, base._node if has_graph else None), argument)
+    return Context().run(as_view, view, base, found, argument)  # type: ignore[no-any-return]
+
+
+def become_follower(view: Tensor) -> None:
+    """For a new view of a Parameter or a Buffer, whose value was left to `jit`."""
+    link = view._link
+    link.taken = _view_of(link.base, link.kind, link.argument, view._node is not None)._link.taken
+    set_class(view, Follower)
+    view._slot = None
+
+
+def made_lasting(node: Node | None, end: Node | None) -> Node | None:
+    if node is not None and node is not end and type(node) is Node:
+        node.__class__ = _Lasting
+        for edge in node.edges:
+            made_lasting(edge, end)
+    return node
+
+
+def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) -> Value:
+    """Note that `result` is `kind.take(base, argument)`, which in NumPy shares base's memory."""
+    if isinstance(base, Tensor):
+        link = result._link = Link(base)
+        link.base, link.kind, link.argument, link.view = base, kind, argument, weakref.ref(result)
+        if result._is_pending:
+            result._cell.call.note_view(result)
+        elif type(result) is Tensor and is_followed(base) and current_mode().tracer is None:
+            source = base._node
+            # Inside a snapshot, the view is not of the array that the base has now.
+            array = visible_data(base)
+            link.taken = array, source, result._data, made_lasting(result._node, source)
+            result.__class__ = Follower
+    return result
+
+
+def read_only_view(base: Value, take: Callable[[Value], Value]) -> Value:
+    """`take(base)`, which follows assignments to `base` and refuses any of its own."""
+    kind = ViewKind(lambda value, _: take(alias(value)), None)
+    return as_view(alias(kind.take(base, None)), base, kind)
+
+
+def is_followed(base: Tensor) -> bool:
+    """Whether its views show the arrays that a step or a load gives it."""
+    is_result = type(base) is Tensor or base._in_pieces or base._is_pending
+    return not is_result and base._slot is None
+
+
+def base_of(value: Value) -> Value:
+    """The Tensor that a view, or a view of a view, was taken from. Anything else is its own."""
+    while type(link := getattr(value, "_link", None)) is Link:
+        value = link.base
+    return value
+
+
+def has_visible_base(view: Tensor) -> bool:
+    """Not so for `a @ b` and `x.std()`, which end by reshaping an array of their own."""
+    while type(link := getattr(view, "_link", None)) is Link:
+        if other_holders(link, "base"):
+            return True
+        view = link.base
+    return False
+
+
+def links_to(base: Tensor) -> list[Link]:
+    return [link for link in weakref.getweakrefs(base) if type(link) is Link]

@@ -1,0 +1,155 @@
+/* The one scheduler. docs/threads.md explains it.
+
+   permits.c   who may compute: the semaphore
+   queue.h     each worker's ready tasks, the most urgent first
+   scheduler.c      dependency counters, stealing, sleeping and waking
+   helpers.c   the Scheduler as Python sees it, and jobs whose tasks are Python calls
+   runner/runs.c      jobs whose tasks are those of a Plan
+
+   An atomic is sequentially consistent unless the code says otherwise. Each "announce, then look"
+   on one side meets a "change, then look for who announced" on the other. */
+#pragma once
+#include "explorer.h"
+#include "../float_mode.h"
+#include "../runner/plan.h"
+
+enum { MAX_WORKERS = 1024, SEATS_PER_WORKER = 3, CACHE_LINE = 64 };
+enum {
+    /* Work this short keeps the GIL and takes no permit: handing either over would cost more. */
+    BRIEF_NS = 60 * 1000,
+    /* While callers take turns, they fill the cores better than helpers can with work this short. */
+    CROWDED_JOB_NS = 500 * 1000,
+    CROWD_LASTS_NS = 20 * 1000 * 1000,
+    SIGNAL_CHECK_NS = 20 * 1000 * 1000,
+};
+#define OWN_LINE _Alignas(CACHE_LINE)
+#define PEEK(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
+#define POKE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
+
+/* A task of a running job, with its dependency counter and its place in a queue. */
+typedef struct Entry {
+    Job *job;
+    struct Entry *left, *right;
+    int64_t rank; /* Lower is more urgent: an inner job first, then by the task's number. */
+    atomic_int waiting;
+} Entry;
+
+/* What a thread needs to work with others. Seats outlive jobs, so a thief may always look at one. */
+typedef struct {
+    OWN_LINE atomic_bool locked; /* Guards `top`. Held for nanoseconds. */
+    Entry *top;
+    /* The top's rank, job and outermost job, for thieves to compare without the lock. */
+    _Atomic int64_t rank;
+    _Atomic(Job *) job, family;
+    OWN_LINE atomic_bool taken;
+    atomic_uint bell;
+    _Atomic(Job *) awaited; /* Set while the leader of that job sleeps here. */
+} Seat;
+
+typedef struct {
+    OWN_LINE _Atomic ThreadClock holder; /* Or 0. */
+} Permit;
+
+typedef struct Waiter Waiter;
+typedef struct {
+    PyObject_HEAD
+    PyObject *pool; /* The WorkerPool, whose `summon` sends helpers. */
+    int workers, cores;
+    struct Shared {
+        OWN_LINE atomic_int free;   /* Permits. */
+        atomic_int waiting;         /* Callers in the queue for one. */
+        _Atomic ThreadClock caller; /* The latest to take one, and when that last changed. */
+        _Atomic int64_t crowded_at;
+        OWN_LINE atomic_int searching; /* Helpers that are awake and have no task. */
+        _Atomic uint64_t sleeping[SEATS_PER_WORKER * MAX_WORKERS / 64]; /* A bit for each seat. */
+        OWN_LINE atomic_int demand; /* For helpers, by all jobs. */
+        atomic_int blocking_jobs;
+        OWN_LINE atomic_int seats_used, helpers; /* Those on their way count too. */
+        atomic_bool closed;
+        /* Guards the queue of callers, `expected`, and changes to `helpers`. */
+        OWN_LINE Mutex lock;
+        Waiter *first;
+        int expected;
+        atomic_llong waits, wake_ups, loans;
+    } *shared;
+    Permit *permits;
+    Seat *seats;
+    void *memory;
+} Scheduler;
+
+/* What a job shares with the runs of loop bodies within it. */
+typedef struct {
+    PyObject *error[3];
+    FloatMode float_mode; /* The caller's, which helpers compute under. */
+    atomic_bool failed;
+    bool shielded; /* It cannot fail, and Ctrl-C waits for its end. */
+} Call;
+
+struct Job {
+    void (*perform)(Worker *worker, Job *job, int number);
+    Call *call;
+    int count;
+    const Plan *edges; /* NULL if the tasks are independent. */
+    bool may_block;    /* It calls Python, so more threads than cores may be of use. */
+    double cost;       /* Roughly, in nanoseconds. */
+    void (*prelude)(void *), *prelude_argument; /* As in a Request. */
+    /* The rest is the scheduler's. */
+    Job *outer, *family;
+    int depth;
+    Seat *leader;
+    Entry *entries;
+    atomic_int demand;
+    OWN_LINE atomic_int unfinished;
+};
+
+/* A thread, inside the scheduler. It takes and drops the GIL only when it must. */
+struct Worker {
+    Scheduler *scheduler; /* NULL if it works alone. */
+    Seat *seat;
+    Job *job; /* Whose task it runs. */
+    PyThreadState *thread;
+    bool has_gil, keeps_gil, is_helper, takes_signals;
+    int64_t signals_checked;
+    unsigned victim;
+};
+
+static inline void take_gil(Worker *worker) {
+    if (!worker->has_gil) PyEval_RestoreThread(worker->thread), worker->has_gil = true;
+}
+
+static inline void drop_gil(Worker *worker) {
+    if (worker->has_gil && !worker->keeps_gil) PyEval_SaveThread(), worker->has_gil = false;
+}
+
+/* permits.c. A thread is `admitted` from `admit` to `dismiss`, which do not nest. */
+typedef enum { WAITING, IF_FREE, AS_HELPER } Admission;
+bool is_admitted(void);
+bool has_permit(void);
+/* WAITING needs the GIL, and returns false on an exception. IF_FREE admits with or without one. */
+bool admit(Scheduler *scheduler, Admission admission);
+void dismiss(void);
+bool permit_was_lent(void);
+bool reclaim_permit(void); /* With the GIL. */
+bool is_crowded(const Scheduler *scheduler);
+
+/* scheduler.c. These two need the GIL, and return false on an exception. */
+extern unsigned long main_thread;
+/* Runs a job to its end, with up to `width` threads of the scheduler, which may be NULL. */
+bool run_job(Scheduler *scheduler, Job *job, int width);
+/* From a task: adds one to its job. */
+bool add_task(int number);
+bool current_job_has_failed(void);
+/* Runs a job from within a task. */
+void lead(Worker *worker, Job *job);
+void run_in_order(Worker *worker, Job *job);
+void help(Scheduler *scheduler);
+void offer_permit(Scheduler *scheduler);
+void wake_all_helpers(Scheduler *scheduler);
+/* Keeps the current exception for the caller, unless the call has one already. With the GIL. */
+void fail(Call *call);
+
+/* helpers.c */
+bool summon_helpers(Scheduler *scheduler);
+bool may_leave(Scheduler *scheduler, bool in_any_case);
+/* The scheduler of the calling thread's engine, as a new reference. */
+Scheduler *current_scheduler(void);

@@ -1,0 +1,405 @@
+"""What stands for an ndarray or a NumPy scalar inside a compiled function.
+
+To the library it is a Tensor, so that NumPy calls on it are compiled. To the function it is the
+array: whatever a Tensor cannot do, or would do otherwise, is done by NumPy on the real values.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import Context
+from fractions import Fraction
+from opcode import opname
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.core.conversions import is_sparse_product
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.numpy_methods import NumPyMethods
+from parallel_ad.core.pending import Backing, Cell, Pending, example_of, set_class
+from parallel_ad.core.tensor import Tensor, Value, settled
+from parallel_ad.core.views import Link, base_of, has_visible_base, links_to
+from parallel_ad.runtime.signals import raise_if_signalled
+from parallel_ad.stand_ins.containers import VIEWS, plain
+
+_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OPERATORS = [*_BINARY.split(), "lt", "le", "gt", "ge", "eq", "ne"]
+_UNARY = "neg pos abs invert contains getitem setitem"
+_READS = "bool int float complex index repr str format hash round trunc"
+
+
+class TracedFloat:
+    """The base of what stands for a float argument in a rehearsal. See compiler/replaying/."""
+
+    __slots__ = ()
+
+
+# With any other operand, such as a Series or a masked array, NumPy's result is no plain array.
+_ORDINARY = (Tensor, TracedFloat, np.generic, int, float, complex, list, tuple, range)
+# Only NumPy itself gives Python's True and False for these.
+_PREDICATES = frozenset({np.allclose, np.array_equal, np.array_equiv})
+
+
+def _take(link: Link, array: Array) -> Array:
+    """In an empty context, where nothing is traced."""
+    view: Array = Context().run(link.kind.take, array, link.argument)
+    return view
+
+
+def share_backing(view: Pending) -> None:
+    """For a new view of memory that the user can write to."""
+    link = view._link
+    if (backing := link.base._backing) is not None:
+        copy = view._cell.array if backing.copy is None else _take(link, backing.copy)
+        view._backing = Backing(_take(link, backing.array), copy)
+
+
+def memory_of(x: Value) -> Array:
+    """The real array. From now on it is the value, so the user may keep it and write to it."""
+    if x._backing is None:
+        x._cell.call.not_replayed("hands an array to code that is not compiled")
+        if type(link := x._link) is Link and type(link.base) in STAND_INS:
+            x._backing = Backing(_take(link, memory_of(link.base)))
+        else:
+            value = x._cell.value()
+            x._backing = Backing(_laid_out(x._cell), value)
+    if (backing := getattr(owner := base_of(x), "_backing", None)) and not backing.is_lent:
+        backing.is_lent = True
+        _give_memory_to_views(owner)
+    array: Array = x._backing.array
+    return array
+
+
+def _laid_out(cell: Cell) -> Array:
+    """A copy of the value, with its axes in the order in memory that eager mode would give them."""
+    if cell.strides() is None:
+        return np.array(cell.value(), order="K")
+    array = np.empty_like(example_of(cell))
+    array[...] = cell.value()
+    return array
+
+
+def _give_memory_to_views(base: Value) -> None:
+    for link in links_to(base):
+        if hasattr(link, "view") and type(view := link.view()) in STAND_INS:
+            memory_of(view)
+            _give_memory_to_views(view)
+
+
+def share_backing_if_lent(view: Pending) -> None:
+    """For a new view at a pending index, which is worth computing only if a write may follow."""
+    backing = getattr(base_of(view), "_backing", None)
+    if type(view) is PendingArray and backing and backing.is_lent:
+        memory_of(view)
+
+
+def _is_scalar(x: Value) -> bool:
+    return not x._cell.shape and x._backing is None and x._link is None
+
+
+def _scalar_in(cell: Cell) -> Value:
+    return cell.value().item() if cell.is_number else cell.value()[()]
+
+
+def _real(x: Value) -> Value:
+    x._cell.call.not_replayed("hands an array to code that is not compiled")
+    return _scalar_in(x._cell) if _is_scalar(x) else memory_of(x)
+
+
+def _value(x: Value, how: str) -> Value:
+    """For a caller that keeps no reference to it."""
+    x._cell.call.not_replayed(f"reads a value ({how})")
+    return _scalar_in(x._cell) if _is_scalar(x) else x._data
+
+
+def all_real(value: Value) -> Value:
+    value = plain(value) if type(value) in VIEWS else value
+    if type(value) in (tuple, list):
+        return type(value)(map(all_real, value))
+    return {k: all_real(x) for k, x in value.items()} if type(value) is dict else settled(value)
+
+
+def _on_real(function: Callable[..., Value], x: Value, *args: Value, **options: Value) -> Value:
+    result = function(real := _real(x), *all_real(args), **all_real(options))
+    return x if result is real and x._backing is not None and type(x) is PendingArray else result
+
+
+class _ArrayLike:
+    """The part that is the same during the call and after it."""
+
+    __slots__ = ()
+    _settled = _real
+
+    def __new__(cls, value: Value) -> Any:
+        """For code that converts a number with `type(x)(number)`, as `statistics` does."""
+        return np.float64(value) if isinstance(value, Fraction) else np.asarray(value)[()]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` holds. SciPy would hand what it takes for an ndarray to C."""
+        x: Value = self
+        if type(x) is PendingArray and is_sparse_product(sys._getframe().f_back):
+            return PendingArray
+        if x._cell.is_number:
+            return type(x._outline().item() if type(x) is PendingArray else _real(x))
+        return x._cell.dtype.type if _is_scalar(x) else np.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        # Code that only probes for a protocol must not have the value computed.
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return getattr(_real(self), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        x: Value = self
+        if x._cell.call.is_following() and is_sparse_product(sys._getframe().f_back):
+            return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
+        if copy or _is_scalar(x):
+            return np.array(_value(x, "`np.array`"), dtype)
+        return np.array(_real(x), dtype, copy=copy)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(_real(self))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(_real(self)).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _value(self, "Pickling").__reduce_ex__(protocol)
+
+    def item(self, *index: Any) -> Any:
+        return np.asarray(_value(self, "`.item()`")).item(*index)
+
+    def tolist(self) -> Any:
+        return _value(self, "`.tolist()`").tolist()
+
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        # Recorded work may still read the memory, so NumPy must always check who holds it.
+        _reinterpret(self, lambda x: x.resize(*all_real(shape)))
+
+
+def _reinterpret(x: Value, change: Callable[[Array], object]) -> None:
+    """Change the shape or the dtype of the real array in place."""
+    change(array := _real(x))
+    if x._backing is not None:
+        x._cell, x._backing.copy = Cell(x._cell.call, array.shape, array.dtype, array), None
+
+
+def _reader(name: str) -> Callable[..., Value]:
+    function = {"index": operator.index, "trunc": lambda x: x.__trunc__()}.get(name)
+    function = function or __builtins__[name]  # type: ignore[index]
+    return lambda self, *args: function(_value(self, f"`{name}`"), *args)
+
+
+for _name in _READS.split():
+    setattr(_ArrayLike, f"__{_name}__", _reader(_name))
+
+
+class PendingArray(_ArrayLike, Pending):
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Value]:
+        if not (self._cell.call.is_following() and self._cell.shape):
+            items: Iterator[Value] = iter(_real(self))
+            return items
+        return map(self._item, range(len(self)))
+
+    def _lend(self, array: Array) -> Array:
+        return memory_of(self)
+
+    def __copy__(self) -> Value:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Value:
+        return self.copy("K")
+
+    def keep(self) -> None:
+        """At the end of its call, which has not returned it. From here on it is no Tensor."""
+        set_class(self, KeptArray)
+
+
+class _Slots(NumPyMethods):
+    __slots__ = Tensor.__slots__
+
+
+class KeptArray(_ArrayLike, _Slots):
+    """A stand-in that the function has stored. It passes everything on to the real array."""
+
+    __slots__ = ()
+    _cell: Cell = vars(_Slots)["_slot"]
+    _backing: Backing | None = vars(_Slots)["_data"]
+    # Another thread may be in the middle of using it as a Tensor.
+    _data, _slot, _is_pending, _in_pieces = property(vars(Pending)["_data"].fget), None, True, False
+    ndim, size = property(attrgetter("_cell.ndim")), vars(Pending)["size"]
+
+    def __copy__(self) -> Value:
+        return _real(self).copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Value:
+        return _real(self).copy("K")
+
+
+STAND_INS = (PendingArray, KeptArray)
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """For a new Tensor with no graph, in a place where eager mode gives an array."""
+    if type(tensor) is Pending:
+        set_class(tensor, PendingArray)
+    return tensor
+
+
+def _install(
+    name: str,
+    on_array: Callable[..., Value],
+    compiles: Callable[[Value, Value], bool] | None = None,
+) -> None:
+    """`compiles` gets the first argument and the stand-in, and may leave the call to NumPy."""
+    on_tensor: Any = getattr(Tensor, name)
+    on_tensor = on_tensor.fget if isinstance(on_tensor, property) else on_tensor
+
+    is_operator = name.startswith("__") and not name.startswith("__array")
+
+    def kept(self: Value, *args: Value, **options: Value) -> Value:
+        return _on_real(on_array, self, *args, **options)
+
+    def during(self: Value, *args: Value, **options: Value) -> Value:
+        if self._cell.is_number and is_operator:
+            if all(map(_is_python_number, args)):
+                return _on_real(on_array, self, *args)  # Its result is Python's, of any size.
+            if hasattr(args[0], "bounds"):  # A body's Number, whose own operator serves.
+                return NotImplemented
+        if self._cell.call.is_following() and (compiles is None or compiles(args[0], self)):
+            try:
+                result = on_tensor(self, *args, **options)
+                if type(result) is PendingArray and result._link is not None:
+                    _check_view(result, self)
+                return result
+            except Exception as error:
+                # NumPy can do it, or else raises the error that eager mode would.
+                raise_if_signalled(error)
+                if _is_in_body():
+                    raise
+        return _on_real(on_array, self, *args, **options)
+
+    for kind, method in (KeptArray, kept), (PendingArray, during):
+        if isinstance(getattr(Tensor, name), property):
+            setattr(kind, name, property(method, lambda x, new: setattr(_real(x), name, new)))
+        elif name not in vars(kind):
+            setattr(kind, name, method)
+
+
+def _check_view(view: Value, x: Value) -> None:
+    """Cut the link of what `x` has just given, if in NumPy that is no view."""
+    if view._link.base is x or base_of(view) is base_of(x):
+        is_view = not _is_scalar(x)
+    else:
+        is_view = bool(view._cell.shape) or has_visible_base(view)
+    if not is_view:
+        view._link = view._backing = None
+
+
+def _is_in_body() -> bool:
+    return not getattr(current_mode().tracer, "is_real", True)
+
+
+def _is_python_number(x: Value) -> bool:
+    return x._cell.is_number if type(x) in STAND_INS else type(x) in (bool, int, float, complex)
+
+
+def _is_ordinary(x: Value, beside: Value) -> bool:
+    if x.__class__ in (list, tuple):  # A scalar times a list repeats the list.
+        return not _is_scalar(beside) or _is_in_body()
+    return type(x) in (np.ndarray, KeptArray) or issubclass(type(x), _ORDINARY) or hasattr(x, "nnz")
+
+
+def _in_place(name: str) -> None:
+    _install(name, getattr(operator, name), _is_ordinary)
+    during = getattr(PendingArray, name)
+
+    def method(self: Value, other: Value) -> Value:
+        if self._backing is None:
+            return during(self, other)
+        return _on_real(getattr(operator, name), self, other)
+
+    setattr(PendingArray, name, method)
+
+
+def _ufunc(_: Value, ufunc: np.ufunc, method: str, *inputs: Value, **options: Value) -> Value:
+    return getattr(ufunc, method)(*inputs, **options)
+
+
+def _function(_: Value, function: Any, types: Any, args: Any, options: Any) -> Value:
+    # A stand-in inside a container of another kind would bring the call back here.
+    return (
+        getattr(function, "_implementation", function)(*args, **options)
+        if (not any(issubclass(kind, Tensor) and kind is not PendingArray for kind in types))
+        else function(*args, **options)
+    )
+
+
+def _reflected(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, other: function(other, x)
+
+
+def _method(name: str) -> Callable[..., Value]:
+    if isinstance(vars(NumPyMethods)[name], property):
+        return operator.attrgetter(name)
+    return lambda x, *args, **options: getattr(x, name)(*args, **options)
+
+
+for _name in _OPERATORS:
+    _install(f"__{_name}__", getattr(operator, f"__{_name}__"), _is_ordinary)
+for _name in _BINARY.split():
+    _install(f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")), _is_ordinary)
+    _in_place(f"__i{_name}__")
+for _name in _UNARY.split():
+    _plain = getattr(operator, f"__{_name}__")
+    _install(f"__{_name}__", _plain)
+_install("__iter__", iter)
+_install("__divmod__", divmod, _is_ordinary)
+_install("__rdivmod__", _reflected(divmod), _is_ordinary)
+_install("__array_ufunc__", _ufunc)
+_install("__array_function__", _function, lambda f, _: f not in _PREDICATES or _is_in_body())
+for _name, _member in vars(NumPyMethods).items():
+    if not _name.startswith("_") and _name not in ("device", "itemsize", "nbytes"):
+        _install(_name, _method(_name))
+PendingArray.__len__ = KeptArray.__len__ = NumPyMethods.__len__  # type: ignore[method-assign]
+
+
+def _is_called_to_shuffle(frame: FrameType | None) -> bool:
+    if frame is None or "shuffle" not in frame.f_code.co_names:
+        return False
+    return "CALL" in opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _getitem(self: Value, index: Value) -> Value:
+    """NumPy's `shuffle` swaps the items of what is no real array, so views would lose rows."""
+    item = self._item(index)
+    is_swapped = type(index) is int and _is_called_to_shuffle(sys._getframe().f_back)
+    return item.copy() if is_swapped else item
+
+
+def _settable(kind: type, name: str) -> property:
+    is_pending = kind is PendingArray
+    read: property = vars(Pending)[name] if is_pending else property(attrgetter(f"_cell.{name}"))
+    return read.setter(
+        lambda x, new: _reinterpret(x, lambda array: setattr(array, name, all_real(new)))
+    )
+
+
+for _kind in STAND_INS:
+    for _name, _member in {
+        "_item": _kind.__getitem__,
+        "__getitem__": _getitem,
+        "shape": _settable(_kind, "shape"),
+        "dtype": _settable(_kind, "dtype"),
+    }.items():
+        setattr(_kind, _name, _member)

@@ -1,0 +1,71 @@
+"""What stands for a plain array in a traced body, where the Python loop would have an ndarray."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from parallel_ad.core.node import Node
+from parallel_ad.core.pending import Pending, set_class
+from parallel_ad.core.tensor import Tensor, Value, alias, wrap
+from parallel_ad.stand_ins.arrays import PendingArray
+
+# Their code must take it for the Tensor that it is.
+_KNOWING = ("parallel_ad.", "numpy.", "scipy.")
+
+
+def _user_asks() -> bool:
+    caller = sys._getframe(2)
+    knows = caller.f_globals.get("__name__", "").startswith(_KNOWING)
+    return not knows or caller.f_code.co_name == "isscalar"
+
+
+class TracedArray(Tensor):
+    """It may have a node, since the body's Graph may be differentiated later."""
+
+    __slots__ = ()
+    _is_plain = True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that the user's `isinstance(x, np.ndarray)` and `np.isscalar(x)` are the loop's."""
+        if not _user_asks():
+            return TracedArray
+        return np.ndarray if self._data.ndim else self._data.dtype.type
+
+    def __getattr__(self, name: str) -> Any:
+        """Only the real array can say what `hasattr(x, "flags")` is."""
+        if not name.startswith("_") and hasattr(np.ndarray, name) and _user_asks():
+            return getattr(self._read(f"`.{name}`"), name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    def __hash__(self) -> int:
+        """A NumPy scalar is a key by its value."""
+        return hash(self._read("`hash`")[()]) if _user_asks() else object.__hash__(self)
+
+    def _with_node(self, node: Node | None) -> Tensor:
+        same = wrap(self._data, node, self._slot)
+        return marked_plain(same) if node is None or node is self._node else same
+
+
+TracedArray.__name__ = "Tensor"  # As users' messages should call it.
+
+
+def is_plain(value: Value) -> bool:
+    """Whether it is no Tensor to the user."""
+    kind = type(value)
+    return not issubclass(kind, Tensor) or kind is PendingArray or value._is_plain
+
+
+def marked_plain(tensor: Tensor) -> Tensor:
+    """For a new value of a body."""
+    if type(tensor) is Tensor:
+        set_class(tensor, TracedArray)
+    return tensor
+
+
+def as_tensor(value: Value) -> Value:
+    """The same traced value, where eager mode would have made a Tensor of it."""
+    if type(value) is TracedArray or type(value) is PendingArray:
+        set_class(value := alias(value), Pending if value._is_pending else Tensor)
+    return value

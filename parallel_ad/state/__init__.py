@@ -1,0 +1,1 @@
+"""What threads share: sparse tables, snapshots, generators, and effects on them."""

@@ -1,1 +1,0 @@
-"""Locks, the BLAS limit, and other things that belong to threads. Nothing here knows of arrays."""
