@@ -18,8 +18,7 @@ from parallel_ad.state.effects import snapshot
 from parallel_ad.state.randomness import seed
 from parallel_ad.transforms.forward import jvp
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
-
-__version__ = "0.1.0"
+from parallel_ad.version import __version__ as __version__
 
 # The namespace lists the whole library, so Tensors get it from here and do not import it.
 _implements("__array_namespace__")(lambda: _import_module(f"{__name__}.array_api"))
