@@ -91,7 +91,7 @@ class Compiled:
         return self._follow(signature, args, kwargs, candidate, why, widened)
 
     def _starts_again(self, variant: Variant, error: Exception) -> bool:
-        """The function may catch the error, or may have none."""
+        """Whether to follow a call whose replay raised, since its Python may handle the error."""
         raise_if_signalled(error)
         if not variant.may_start_again(error):
             return False
@@ -114,7 +114,7 @@ class Compiled:
         widened: Signature | None = None,
     ) -> Any:
         recordings, layouts = self._recordings, signature.layouts
-        # The bits of such work must not depend on what other threads have called.
+        # With a seeded stream of keys, the bits must not depend on what other threads have called.
         must_record = self._always or in_key_stream()
         if is_new := layouts not in recordings.tree.shapes:
             ranks = tuple([(len(shape), dtype) for shape, dtype in layouts])

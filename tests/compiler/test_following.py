@@ -37,7 +37,7 @@ def test_a_function_that_always_takes_a_new_path_soon_stops_recording():
     compiled = pad.jit(by_the_bits)
     for path in range(300):
         assert_allclose(compiled(X, path), by_the_bits(X, path))
-    assert ways(compiled).recorded <= 3 * recordings.PATIENCE
+    assert ways(compiled).recorded <= 3 * recordings.MOST_RECORDINGS_IN_A_ROW
     assert "because it keeps taking new paths" in compiled.explain()
     assert_allclose(compiled(X, 0), by_the_bits(X, 0))
 
@@ -397,7 +397,7 @@ def test_a_large_array_that_backward_does_not_need_may_change_before_it():
         added[0] = 7
         loss.backward()
         assert w.grad.tolist() == [15000, 5000]
-        loss = compiled(added, factor)
-        factor[0] = 7
-        with pytest.raises(pad.GraphError, match="overwritten"):
-            loss.backward()
+    loss = compiled(added, factor)  # A replay, which has no copy of its arguments.
+    factor[0] = 7
+    with pytest.raises(pad.GraphError, match="overwritten"):
+        loss.backward()

@@ -7,7 +7,11 @@ import pytest
 from ways import ways
 
 import parallel_ad as pad
-from parallel_ad.compiler.following.recordings import LEAST_PATIENCE, PATIENCE, WORTHWHILE_CALLS
+from parallel_ad.compiler.following.recordings import (
+    MOST_COSTLY_RECORDINGS,
+    MOST_RECORDINGS_IN_A_ROW,
+    WORTHWHILE_CALLS,
+)
 from parallel_ad.compiler.programs import plans
 
 
@@ -25,7 +29,9 @@ def summing(depth=1, **options):
     return pad.jit(function, **options), traced
 
 
-@pytest.mark.parametrize(("depth", "traces"), [(1, PATIENCE), (150, LEAST_PATIENCE)])
+@pytest.mark.parametrize(
+    ("depth", "traces"), [(1, MOST_RECORDINGS_IN_A_ROW), (150, MOST_COSTLY_RECORDINGS)]
+)
 def test_lengths_that_pass_by_run_eagerly(depth, traces):
     compiled, traced = summing(depth)
     for n in [*range(1, 30)] * 2:
@@ -37,7 +43,7 @@ def test_a_length_that_stays_is_compiled_and_then_a_last_short_batch_at_once():
     compiled, traced = summing()
     for n in [*range(1, 30), *[50] * (2 * WORTHWHILE_CALLS), 40]:
         compiled(np.zeros(n))
-    assert traced[PATIENCE:] == [50, 40]
+    assert traced[MOST_RECORDINGS_IN_A_ROW:] == [50, 40]
 
 
 def multiplying():
@@ -74,7 +80,7 @@ def test_more_lengths_than_the_cache_holds_are_never_compiled_in_turn():
     compiled, traced = summing()
     for n in [*range(1, 100)] * (WORTHWHILE_CALLS + 2):
         compiled(np.zeros(n))
-    assert len(traced) == PATIENCE
+    assert len(traced) == MOST_RECORDINGS_IN_A_ROW
 
 
 def test_always_and_plan_and_shards_compile_every_length():
@@ -83,7 +89,7 @@ def test_always_and_plan_and_shards_compile_every_length():
     loss, for_shards = summing()
     w = pad.Parameter(1.0)
     sharded = pad.data_parallel(pad.jit(lambda x: w * loss(x)), [w], shards=1)
-    for n in (lengths := list(range(1, PATIENCE + 3))):
+    for n in (lengths := list(range(1, MOST_RECORDINGS_IN_A_ROW + 3))):
         always(np.zeros(n)), planned.plan(np.zeros(n)), sharded(np.zeros(n))
     assert for_always == for_plan == for_shards == lengths
 
@@ -101,7 +107,7 @@ def test_training_on_many_lengths_matches_eager_mode():
             return loss
 
         rng = np.random.default_rng(0)
-        return [step(rng.random((n, 2), "f")) for n in range(4, 8 + PATIENCE)]
+        return [step(rng.random((n, 2), "f")) for n in range(4, 8 + MOST_RECORDINGS_IN_A_ROW)]
 
     losses = trained(pad.jit)
     assert set(map(type, losses)) == {np.float32}
@@ -117,7 +123,7 @@ def test_an_eager_call_copies_only_the_results_that_another_holds():
         longer, twice = np.concatenate([cache, w]), cache * 2
         return longer, id(longer._data), cache, w.detach(), kept, twice, twice
 
-    for n in range(1, 2 * PATIENCE):
+    for n in range(1, 2 * MOST_RECORDINGS_IN_A_ROW):
         longer, address, *others = grown(cache := np.zeros(n))
     assert id(longer) == address
     for a, b in itertools.combinations([cache, w.data, kept, *others], 2):
@@ -135,13 +141,13 @@ def test_threads_that_meet_one_signature_together_are_not_a_changing_argument(mo
 
     monkeypatch.setattr(plans, "optimized", slow)
     started = threading.Semaphore(0)
-    with ThreadPoolExecutor(PATIENCE) as pool:
+    with ThreadPoolExecutor(MOST_RECORDINGS_IN_A_ROW) as pool:
         try:
-            first = [pool.submit(compiled, np.ones(3)) for _ in range(PATIENCE)]
+            first = [pool.submit(compiled, np.ones(3)) for _ in range(MOST_RECORDINGS_IN_A_ROW)]
             assert all(started.acquire(timeout=60) for _ in first)
         finally:
             others_have_ended.set()
-        assert [call.result() for call in first] == [6] * PATIENCE
+        assert [call.result() for call in first] == [6] * MOST_RECORDINGS_IN_A_ROW
     compiled(np.ones(4))
     assert traced == [3, 4] and not ways(compiled).eager
 

@@ -45,7 +45,7 @@ Values = dict[Buffer | View, Array]
 
 
 class Plan:
-    """One within a loop or a branch is given its `externals`, and runs `repeats` times a call.
+    """The Plan of a loop's body or a branch is given its `externals`, and runs `repeats` times.
 
     `keep` tells which external matrices are frozen Parameters, whose panels it can look up.
     """

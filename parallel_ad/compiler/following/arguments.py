@@ -60,7 +60,7 @@ class Arguments:
         return self._shown[id(original)]
 
     def release(self) -> None:
-        """Then only the stand-ins that the function has kept are alive."""
+        """Drop the stand-ins, so that only those that the function has kept stay alive."""
         bypassed = None
         if self._met:
             for view in [x for x in self._shown.values() if type(x) in VIEWS]:

@@ -37,7 +37,7 @@ def _each(result: Value) -> Sequence[Value]:
 def eagerly(
     call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings
 ) -> Value:
-    """As if `jit` were not there, but with stand-ins for arrays, which the library expects."""
+    """Run an operation unrecorded. Stand-ins for arrays give stand-ins, as callers expect."""
     is_plain = all(type(x) is PendingArray or not isinstance(x, Tensor) for x in inputs)
     result = _run(operation, inputs, settings)
     if not is_plain or not any(type(x) is PendingArray for x in inputs):
@@ -55,7 +55,7 @@ def _own(array: Array) -> Array:
 def recorded(
     call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings
 ) -> Value:
-    """It runs now, and has an entry apart from any stretch for replays and backward passes."""
+    """Run the operation now, and record it outside any stretch, for replays and backward."""
     operands = [_operand(call, x, operation) for x in inputs]
     if not any(isinstance(x, Pending) for x in operands):
         call.not_replayed("applies an Operation to no array")
@@ -96,7 +96,7 @@ def recorded(
 
 
 def _twin_in_graph(user: Operation, results: Sequence[Value]) -> Operation:
-    """It holds the handle, so that the user's own instance, which gets the rule, is in no cycle."""
+    """Put a copy of the operation in the graph. The user's own would be in a reference cycle."""
     twin = object.__new__(type(user))
     vars(twin).update(vars(user))
     node = next(y._node for y in results if y._node is not None)

@@ -13,7 +13,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.following.checking import compare
 from parallel_ad.compiler.following.entries import MOST_COPIED, MOST_OPERATIONS, Entry, graph_of
-from parallel_ad.compiler.following.inputs import Inputs, copy_of
+from parallel_ad.compiler.following.inputs import CallInputs, copy_of
 from parallel_ad.compiler.following.journal import Journal
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
 from parallel_ad.compiler.following.scalars import InnerScalars
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 class Call:
-    """With `may_record`, it may record whatever its function has recorded before."""
+    """With `may_record`, new paths are recorded without asking the budget in recordings.py."""
 
     # native/python/following.c reads these.
     __slots__ = ("__dict__", "__weakref__", "inputs", "journal", "stretch", "tensors", "thread")
@@ -49,7 +49,7 @@ class Call:
 
     def __init__(self, recordings: Recordings, journal: Journal | None, may_record: bool) -> None:
         self.recordings, self.tree, self.journal = recordings, recordings.tree, journal
-        self.stretch, self.inputs = Stretch(self.tree.root), Inputs(self)
+        self.stretch, self.inputs = Stretch(self.tree.root), CallInputs(self)
         self.tensors: list[weakref.ref[Pending]] = []
         self.is_open = True
         #: The calling thread, until the call has ended or has gone on eagerly.
@@ -68,14 +68,14 @@ class Call:
         self._running = sync.make_lock()
 
     def open(self) -> None:
-        """Only where `close` is sure to follow, even after Ctrl-C."""
+        """Call this only where `close` is sure to follow, even after Ctrl-C."""
         BEFORE_EXPOSING.add(self._protect)
 
     def is_following(self) -> bool:
         return self.thread == get_ident() and current_mode().tracer is not None
 
     def not_replayed(self, why: str) -> None:
-        """What the caller goes on to do may read any Tensor."""
+        """Rule out a replay. Waiting effects are applied, since the caller may read any Tensor."""
         if self.obstacle is None:
             self.note_obstacle(why)
         if self.updates:
@@ -91,7 +91,7 @@ class Call:
             self.journal = self.journal if self.rehearsal else None
 
     def may_record(self) -> bool:
-        """If not, what is pending has been computed, and the rest of the call runs eagerly."""
+        """If the budget refuses, this computes what is pending, and the call goes on eagerly."""
         self._may_record = self._may_record or self.recordings.may_record()
         if self._may_record and (len(self.new_plans) < MOST_PLANS_A_CALL or self.recordings.always):
             return True
@@ -102,7 +102,7 @@ class Call:
         return False
 
     def added(self, key: Hashable, entry: Entry) -> Entry:
-        """Threads may race to add it, and then go on with the same one."""
+        """Add an entry to the tree. Threads that race to add it all get the same one back."""
         assert entry.parent is not None
         if entry.step and (entry.depth > MOST_OPERATIONS or self._has_copied_much(entry)):
             entry.is_last, entry.is_usual = True, False
@@ -202,10 +202,10 @@ class Call:
         stretch.release()
         self._copied += stretch.entry.copied
         if len(self.tensors) > self._most_tensors or self._copied > MOST_COPIED:
-            self._tidy()
+            self._trim_memory()
 
-    def _tidy(self) -> None:
-        """A call may be a whole training run, and must not remember all of it."""
+    def _trim_memory(self) -> None:
+        """Drop dead references, since one call may be a whole training run."""
         self.tensors, self._copied = [x for x in self.tensors if x() is not None], 0
         self._most_tensors = max(self._most_tensors, 2 * len(self.tensors))
         if self.journal is not None and self.journal.is_too_long():
@@ -256,26 +256,26 @@ class Call:
         self._take_updates()
 
     def end_stretch(self) -> None:
-        """Nothing needs its values any more."""
+        """Drop the stretch without computing it, when nothing needs its values."""
         self.value_count += len(self.stretch.cells)
         self.stretch.release()
         self.stretch = Stretch(self.tree.root)
 
     def _protect(self, owner: Array) -> None:
-        """The user is about to get this array. Any thread may call this."""
+        """Copy the inputs that lie in an array which `.data` is handing out, on any thread."""
         if (inputs := self.inputs) is not None and (cells := inputs.cells_in(owner)):
             with self._running:
                 for cell in cells:
                     cell.array = copy_of(cell.value())
 
     def kept_tensors(self) -> list[Pending]:
-        """Those that something still holds."""
+        """The pending Tensors of this call that something still holds."""
         self.inputs.before_flush()
         alive: Iterable[Any] = filter(_is_alive, map(_target, self.tensors))
         return [x for x in alive if x._is_pending]
 
     def kept_tensors_matter(self) -> bool:
-        """Whether any of those has yet to be computed, or has a graph."""
+        """Whether a kept Tensor has yet to be computed, or has a graph."""
         return any(x._cell.array is None or x._node is not None for x in self.kept_tensors())
 
     def abort(self) -> None:
@@ -297,7 +297,7 @@ class Call:
             self.stretch.release()
 
     def forget(self) -> None:
-        """Kept Cells hold the call, which must not hold anything of theirs or of the function's."""
+        """Drop all references. A kept Tensor holds the call, and would keep them alive."""
         self.journal, self.inner_scalars, self.new_plans, self.arguments = None, None, [], ()
         self.stretch = self.tree = self.recordings = self.outer_mode = self.inputs = None  # type: ignore[assignment]
 

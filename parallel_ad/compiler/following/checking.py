@@ -11,7 +11,7 @@ _ROUNDINGS = 64
 
 
 def compare(compiled: Sequence[Array], eager: Sequence[Array], terms: Iterable[Array]) -> None:
-    """`terms` are the values on the way. What is left where they cancel is only rounding."""
+    """`terms` are the intermediate values, whose size sets the tolerance where they cancel."""
     largest = max(map(_largest, terms), default=0.0)
     if not all(_agree(a, b, largest) for a, b in zip(compiled, eager, strict=False)):
         raise TraceError(

@@ -21,9 +21,9 @@ from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.indexing import Index
 from parallel_ad.ops.shapes import Reshape, Transpose
 
-#: A longer stretch is computed, so that a loop with no end in sight needs no more and more memory.
+#: A longer stretch is computed at once, which bounds the memory of an endless loop.
 MOST_OPERATIONS = 50_000
-#: So is one whose copies of arrays take more bytes, beyond those of the call's arguments.
+#: The same limit for a stretch's copies of arrays, in bytes beyond the call's arguments.
 MOST_COPIED = 256 << 20
 _NO_STATE: dict[str, Any] = {}
 _PICKING = frozenset({Index, Reshape, Transpose})
@@ -52,11 +52,11 @@ class Entry:
         self.is_view = self.may_raise = self.calls_users = self.has_node = self.several = False
         #: Whether native/python/following.c can put its operation off.
         self.is_usual = False
-        #: Whether its operation really ran, so that what that saved is real.
+        #: Whether the operation ran on real values, so that its saved arrays are valid.
         self.has_run = False
         #: If only a bad index can make it raise: positions in `codes`, each with its safe range.
         self.ranges: Sequence[tuple[int, int, int]] | None = None
-        #: If it only picks or rearranges the elements of a value: the number of that.
+        #: The number of the value whose elements it only picks or rearranges, if any.
         self.picks_from: int | None = None
         #: What `forward` leaves on the operation, with None at the `places` of the saved values.
         self.state: dict[str, Any] = _NO_STATE
@@ -96,7 +96,7 @@ class Entry:
         return entries[-2::-1]
 
     def numbers(self) -> tuple[list[int], list[int]]:
-        """Those of the stretch's inputs, and those of the values that it makes."""
+        """The numbers of the stretch's inputs, and of the values that it makes."""
         if self._numbers is None:
             found: tuple[list[int], list[int]] = [], []
             for x in self.path():
@@ -153,13 +153,13 @@ def _note_saved(entry: Entry, operation: Operation, settings: Settings, given: l
             saved[place] = None
     entry.places, entry.picks = places, tuple(picks)
     entry.state = {**vars(operation), "_saved": tuple(saved), "_settings": settings}
-    entry.state.pop("_varied", None)  # It is each call's own.
+    entry.state.pop("_varied", None)  # This differs from call to call.
 
 
 def graph_of(last: Entry, wanted: Sequence[int], marked: bool = False) -> Graph:
     """The Graph of a stretch. If it is `marked`, gradients flow through it as they would eagerly.
 
-    After the `wanted` values come any that are only there so that the errors of unused work are.
+    Its outputs are the `wanted` values, and then those of unused work that may raise an error.
     """
     values: list[Var] = []
     inputs: list[Var] = []

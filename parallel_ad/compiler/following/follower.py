@@ -11,7 +11,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.compiler.following import at_once, passes
 from parallel_ad.compiler.following.calls import Call
 from parallel_ad.compiler.following.entries import Entry
-from parallel_ad.compiler.following.inputs import Inputs, copy_of
+from parallel_ad.compiler.following.inputs import CallInputs, copy_of
 from parallel_ad.compiler.following.operations import PICKING, put_off
 from parallel_ad.compiler.following.scalars import InnerScalars
 from parallel_ad.compiler.following.stretches import Stretch
@@ -78,7 +78,7 @@ class Following(Call):
         return self.inputs.constant(array)
 
     def note_equal(self, scalar: Value, earlier: Cell) -> None:
-        """A scalar shares the input of an earlier one."""
+        """Tells a rehearsal that a scalar shares the input of an earlier, equal one."""
 
     def repeat(self, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
         results = step.kind.apply(*operands, **step.settings)
@@ -88,13 +88,13 @@ class Following(Call):
         return isinstance(tensor, Pending) and tensor._cell.call is self and self.is_open
 
     def adopt(self, value: Value) -> Pending:
-        """What is returned has a Cell of this call, which holds the value as it is now."""
+        """A Tensor of this call that holds the value as it is now."""
         if (tensor := self.own(value))._backing is not None:
             self.inputs.refresh(tensor)
         return tensor
 
     def own(self, value: Value) -> Pending:
-        """`adopt`, but its real memory may have changed since its Cell was made."""
+        """Like `adopt`, without checking whether the user has written to it since its last use."""
         kind = type(value)
         if (kind is Pending or kind is PendingArray) and value._cell.call is self:
             return value  # type: ignore[no-any-return]
@@ -123,7 +123,7 @@ class Following(Call):
 
     def share(self, new: Any, tensor: Tensor) -> None:
         become(new, self.detach(source := self.adopt(tensor)))
-        if (backing := source._backing) is not None:  # Each notices a write for itself.
+        if (backing := source._backing) is not None:  # Each Tensor detects writes apart.
             new._backing = Backing(backing.array, backing.copy)
 
     def note_view(self, view: Value) -> None:
@@ -200,7 +200,7 @@ class Following(Call):
         return pending(Pending, values, taken._node)
 
     def note_pass(self, nodes: Iterable[Node]) -> None:
-        """Nothing depends on it here."""
+        """Only the recorder of a body needs to know this."""
 
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)
@@ -222,7 +222,7 @@ extension.use_following(
         Node,
         Stretch,
         Entry,
-        Inputs,
+        CallInputs,
         Call,
         Backing,
         Leaf,

@@ -40,7 +40,7 @@ def same_bytes(array: Array, copy: Array) -> bool:
     return np.array_equal(array.view(whole_numbers), copy.view(whole_numbers))
 
 
-class Inputs:
+class CallInputs:
     __slots__ = ("_call", "_earlier", "_views", "arrays", "has_outside_graph", "tensors")
 
     def __init__(self, call: "Call") -> None:
@@ -50,13 +50,13 @@ class Inputs:
         self._views: dict[int, tuple[Tensor, Cell, Pending]] = {}
         #: The Tensors that it has met since the last effect.
         self.tensors: dict[Tensor, Cell] = {}
-        # From before that, the Cells that are still needed.
+        # The Cells from before that effect that are still needed.
         self._earlier: list[Cell] = []
         #: Whether any Tensor was the result of operations from before the call.
         self.has_outside_graph = False
 
     def stand_in(self, array: Array | np.generic) -> PendingArray:
-        """It is copied when it is first used."""
+        """The array is not copied until an operation first uses it."""
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         cell = Cell(self._call, array.shape, dtype, np.asarray(array))
         stand_in = pending(PendingArray, cell, None)
@@ -140,19 +140,19 @@ class Inputs:
         return taken
 
     def cells_in(self, owner: Array) -> list[Cell]:
-        """Those that use this memory. Any thread may ask."""
+        """The Cells that lie in this array's memory. Any thread may ask."""
         return [cell for cell in self._shared() if owner_of(cell.value()) is owner]
 
     def _shared(self) -> list[Cell]:
         return [*self._earlier, *self.tensors.copy().values()]
 
     def before_flush(self) -> None:
-        """What is only kept here must not count as wanted."""
+        """Clear the caches, or the plan would compute values that only they hold."""
         self._views.clear()
         self.arrays.clear()
 
     def after_effect(self) -> None:
-        """It may have changed any Tensor, so a replay must read them again."""
+        """Forget the Tensors read so far, since the effect may have changed any of them."""
         if not (self.tensors or self._earlier):
             return
         cells = self._shared()

@@ -15,13 +15,13 @@ from parallel_ad.compiler.following.stretches import compiled_alone
 from parallel_ad.compiler.programs import containers
 from parallel_ad.compiler.programs.plans import CompiledGraph
 from parallel_ad.compiler.programs.program import (
-    Argument,
+    ArgumentPosition,
     Effect,
     Ending,
+    OutsideValue,
     Program,
     Result,
     Segment,
-    Slot,
     TableRead,
 )
 from parallel_ad.core.mode import current_mode
@@ -35,7 +35,7 @@ from parallel_ad.state.tables import Table
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type, Tensor)
 
 
-class Output(int):
+class ResultPosition(int):
     """Stands in a function's result for the array with this place among those that it returns."""
 
 
@@ -49,7 +49,7 @@ class Journal:
         self._constants: list[Cell] = []
         self._read_in_place: set[int] = set()
         # For each stretch between effects: its Tensors, and its other events in order.
-        self._spans: list[tuple[list[tuple[Slot, Tensor]], list[Segment]]] = [([], [])]
+        self._spans: list[tuple[list[tuple[OutsideValue, Tensor]], list[Segment]]] = [([], [])]
         self._pins: Mapping[int, object] = {}
         self._result: Result | None = None
         self._ending: Ending | None = None
@@ -68,8 +68,8 @@ class Journal:
         self._count += 1
         return self._count - 1
 
-    def _slot(self, cell: Cell) -> Slot:
-        return Slot(self._new(cell), cell.shape, cell.dtype)
+    def _slot(self, cell: Cell) -> OutsideValue:
+        return OutsideValue(self._new(cell), cell.shape, cell.dtype)
 
     def _numbers(self, cells: Sequence[Cell]) -> list[int]:
         for cell in cells:
@@ -118,7 +118,7 @@ class Journal:
         self._compute(plan, plan.has_varying_shapes, inputs, outputs)
 
     def at_once(self, graph: Graph, inputs: Sequence[Cell], outputs: Sequence[Cell]) -> None:
-        """It is compiled only if there is to be a replay."""
+        """Note an operation that ran at once. Its Graph is compiled only for a replay."""
         self._compute(graph, has_varying_shapes(graph), inputs, outputs)
         if not graph.calls_users:
             self._read_in_place.update(cell.number for cell in inputs)
@@ -182,8 +182,8 @@ class Journal:
     def _end(self, outline: Any, scalars: Sequence[bool]) -> None:
         leaves: list[Any] = []
         structure = containers.flatten(outline, leaves)
-        places = [k for k, x in enumerate(leaves) if type(x) is Output]
-        constants = [None if type(x) is Output else x for x in leaves]
+        places = [k for k, x in enumerate(leaves) if type(x) is ResultPosition]
+        constants = [None if type(x) is ResultPosition else x for x in leaves]
         if other := [x for x in constants if not isinstance(x, _IMMUTABLE)]:
             self.obstacle = f"returns a {type(other[0]).__name__}"
         self._result = Result(
@@ -192,13 +192,13 @@ class Journal:
         self._marks.append((structure, key_of(constants)))
 
     def take_from_arguments(self, constants: Mapping[int, int], leaves: Mapping[int, int]) -> None:
-        """By their numbers and places: the positions of what varies, though it seemed constant."""
+        """Take these constants and leaves of the result from these positions of the arguments."""
         assert self._result is not None
         self._arguments |= constants
         self._constants = [cell for cell in self._constants if cell.number not in constants]
         given = enumerate(self._result.constants)
         self._result = self._result._replace(
-            constants=[Argument(leaves[k]) if k in leaves else x for k, x in given]
+            constants=[ArgumentPosition(leaves[k]) if k in leaves else x for k, x in given]
         )
 
     @property
@@ -224,7 +224,7 @@ class Journal:
         return self._count > _MOST_VALUES or self.constant_bytes() > _MOST_CONSTANT_BYTES
 
     def constant_bytes(self) -> int:
-        """Of those that following copies. It picks rows from a large array where that lies."""
+        """The size of the constants that following copies, without those that it reads in place."""
         return sum(x.value().nbytes for x in self._constants if x.number not in self._read_in_place)
 
     @property
@@ -256,7 +256,7 @@ _MOST_VALUES, _MOST_CONSTANT_BYTES = 100_000, 256 << 20
 
 
 def _at_one_instant(
-    tensors: list[tuple[Slot, Tensor]], events: list[Segment], ready: set[int]
+    tensors: list[tuple[OutsideValue, Tensor]], events: list[Segment], ready: set[int]
 ) -> list[Segment]:
     """With all that can be read together in one Segment, after the plans that give its indices."""
     early, later, together = [], [], Segment(tensors=tensors)
@@ -275,7 +275,7 @@ def _at_one_instant(
 
 
 def _append(segments: list[Segment], new: Segment, arguments: Mapping[int, int]) -> None:
-    """Join it to the last one, if that keeps the order of reads, plan and effect."""
+    """Append `new`, or merge it into the last Segment if the order of work stays the same."""
     if new.lookups:
         made = [x.indices for x in new.lookups if x.indices not in arguments]
         if made:  # They are what leaves the Segment before.

@@ -37,7 +37,7 @@ LINKING = frozenset({Argument, Output, SparseLookup})
 _operation_of = attrgetter("operation")
 
 
-class Rows(NamedTuple):
+class TableGradient(NamedTuple):
     """A table's gradient: from any dense uses, and the indices and part of each lookup."""
 
     dense: Value
@@ -149,8 +149,8 @@ def _as_one_entry(
         if (gradient := found.pop(node, None)) is not None:
             table, lookup = node.edges[0], operations[node]
             assert table is not None
-            if not isinstance(rows := found.get(table), Rows):
-                rows = found[table] = Rows(rows, [])
+            if not isinstance(rows := found.get(table), TableGradient):
+                rows = found[table] = TableGradient(rows, [])
             rows.lookups.append((lookup._cells[0], gradient, lookup.padding))
     return found
 
@@ -204,7 +204,7 @@ def _share(gradients: Mapping[Leaf, Value], receive: Receiver, absent: dict[Leaf
         return partial(commit_gradients, receive, absent, list(gradients), ()), values
     dense, lookups, parts = {}, [], list[Cell]()
     for leaf, gradient in gradients.items():
-        if type(gradient) is Rows:
+        if type(gradient) is TableGradient:
             for indices, part, padding in gradient.lookups:
                 lookups.append((leaf, leaf.shape, padding))
                 parts += indices, part._cell

@@ -12,24 +12,24 @@ from parallel_ad.compiler.following.entries import Entry
 from parallel_ad.compiler.programs.plans import CompiledGraph, saves_little
 from parallel_ad.observation.exact_types import way_past_views
 
-#: This many calls in quick succession may each take a new path, or bring new shapes.
-PATIENCE = 8
-#: For new shapes, this many are enough once their plans hold `_COSTLY_STEPS` Operations.
-LEAST_PATIENCE = 3
+#: How many calls in a row may record a new path or new shapes before such calls run eagerly.
+MOST_RECORDINGS_IN_A_ROW = 8
+#: The same limit for new shapes, once their plans hold `_COSTLY_STEPS` Operations.
+MOST_COSTLY_RECORDINGS = 3
 #: A recording that serves this many calls was worth making.
 WORTHWHILE_CALLS = 20
 MOST_PLANS, MOST_ENTRIES, MOST_SHAPES = 256, 100_000, 64
 MOST_PLANS_A_CALL = 64
 _COSTLY_STEPS = 400
-# Recording fewer takes only some tens of milliseconds.
+# Recording fewer Steps takes only some tens of milliseconds.
 _NOTICEABLE_STEPS = 100
-# So few shapes can come `WORTHWHILE_CALLS` times in this many calls that all of them are kept.
+# Shapes are counted over this many calls. Fewer than MOST_SHAPES can be worthwhile in so few.
 _WINDOW = 1024
 _LONGEST_WAIT = 4096
 
 
-class Tree:
-    """It is dropped whole when it has grown too large. A call keeps the one that it began with."""
+class RecordingTree:
+    """A function's recorded paths. One that grows too large is replaced for later calls."""
 
     def __init__(self) -> None:
         self.root = Entry(None, ())
@@ -43,10 +43,10 @@ class Tree:
 
 class Recordings:
     def __init__(self, function: object, always: bool) -> None:
-        self.tree, self._function, self.always = Tree(), function, always
+        self.tree, self._function, self.always = RecordingTree(), function, always
         self._largest_call = 0
         # For new paths: how many more calls may take one, and how long to wait when none may.
-        self._credit, self._wait = 2.0 * PATIENCE, WORTHWHILE_CALLS
+        self._credit, self._wait = 2.0 * MOST_RECORDINGS_IN_A_ROW, WORTHWHILE_CALLS
         # For new shapes.
         self._sightings: dict[int, int] = {}
         self._cheap_eagerly: set[Hashable] = set()
@@ -67,10 +67,10 @@ class Recordings:
         return False
 
     def note_hits(self, count: int) -> None:
-        """So many calls have needed nothing new."""
+        """`count` calls needed no recording, which earns budget for new paths."""
         self._hits += count
-        self._credit = min(self._credit + count / 4, 2 * PATIENCE)
-        if self._credit >= PATIENCE:
+        self._credit = min(self._credit + count / 4, 2 * MOST_RECORDINGS_IN_A_ROW)
+        if self._credit >= MOST_RECORDINGS_IN_A_ROW:
             self._wait = WORTHWHILE_CALLS
 
     def are_worth_recording(self, shapes: Hashable, ranks: Hashable) -> bool:
@@ -88,8 +88,8 @@ class Recordings:
         sightings = self._sightings.get(hash(shapes), 0) % WORTHWHILE_CALLS + 1
         self._sightings[hash(shapes)] = sightings
         self._misses += sightings == 1
-        patience = PATIENCE if self._steps < _COSTLY_STEPS else LEAST_PATIENCE
-        return sightings == WORTHWHILE_CALLS or (not is_cheap and self._misses <= patience)
+        limit = MOST_RECORDINGS_IN_A_ROW if self._steps < _COSTLY_STEPS else MOST_COSTLY_RECORDINGS
+        return sightings == WORTHWHILE_CALLS or (not is_cheap and self._misses <= limit)
 
     def note_new_shapes(self, ranks: Hashable, plans: Sequence[CompiledGraph]) -> None:
         self._steps += (steps := sum(len(plan.graph.steps) for plan in plans))
@@ -97,9 +97,9 @@ class Recordings:
             self._cheap_eagerly = {*list(self._cheap_eagerly)[-MOST_SHAPES:], ranks}
 
     def note_growth(self, entries: int) -> None:
-        """A call has added so many entries. One function may need any number, but not each path."""
+        """Start a new tree if this one has grown to several times the largest call's size."""
         self._largest_call = max(self._largest_call, entries)
         tree = self.tree
         too_large = tree.entries > max(MOST_ENTRIES, 4 * self._largest_call)
         if too_large or tree.plans > MOST_PLANS or len(tree.shapes) > MOST_SHAPES:
-            self.tree = Tree()
+            self.tree = RecordingTree()

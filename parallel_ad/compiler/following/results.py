@@ -11,7 +11,7 @@ import numpy as np
 from parallel_ad.compiler.following.calls import enter_all
 from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.compiler.following.journal import Output
+from parallel_ad.compiler.following.journal import ResultPosition
 from parallel_ad.compiler.programs.calls import call_compiled
 from parallel_ad.compiler.programs.containers import replaced
 from parallel_ad.core import outputs
@@ -26,8 +26,8 @@ from parallel_ad.observation import unobserved
 from parallel_ad.stand_ins.arrays import STAND_INS
 
 
-class Results:
-    """It holds none of the Tensors that were returned, so that the others can be told from them."""
+class CallResults:
+    """Holds Cells, not the returned Tensors, so any Tensor still alive was kept by the function."""
 
     def __init__(self, call: Following, result: Any) -> None:
         self._call = call
@@ -52,7 +52,7 @@ class Results:
             cell = self._call.inputs.constant(cell.value())
         self._cells.append(cell)
         self._nodes.append(tensor._node if current_mode().recording else None)
-        return Output(len(self._cells) - 1)
+        return ResultPosition(len(self._cells) - 1)
 
     def compute(self) -> Any:
         call = self._call
@@ -72,7 +72,7 @@ class Results:
         return _filled(self._outline, values)
 
     def settle_fields(self) -> None:
-        """A dataclass that is returned holds real arrays."""
+        """Replace the stand-ins in returned dataclasses by real arrays."""
         for result in self._objects:
             for field in dataclasses.fields(result):  # type: ignore[arg-type]
                 value = getattr(result, field.name, None)
@@ -111,7 +111,7 @@ class Results:
         ) and all(x in sources or not isinstance(x, Leaf) for g in self._graphs for x in g.ends)
 
     def _as_one_operation(self) -> Sequence[Value] | None:
-        """Its backward pass is then compiled too. None if the call has given up recording."""
+        """Run the stretch as one node, with a compiled backward. None if it may not be recorded."""
         call, stretch = self._call, self._call.stretch
         if enter_all(call, self._cells) is None:
             return None
@@ -143,7 +143,7 @@ class Results:
 
 
 def _filled(outline: Any, values: Sequence[Value]) -> Any:
-    return replaced(outline, lambda x: values[x] if type(x) is Output else x)
+    return replaced(outline, lambda x: values[x] if type(x) is ResultPosition else x)
 
 
 def _keeps_its_identity(tensor: Tensor) -> bool:
@@ -155,7 +155,7 @@ def _settled(leaf: Value) -> Value:
 
 
 def _array_of(cells: list[Cell]) -> Value:
-    """Takes the last one. The caller gets an array that is its own."""
+    """Pop the last Cell, and give its value as an array that nothing else refers to."""
     is_unshared = not are_held(cells[-1:], known=2)[0] and is_donatable(cells[-1], "array")
     array = cells.pop().value()
     if not array.ndim:
@@ -176,7 +176,7 @@ def eager_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Any
         if type(leaf) is not np.ndarray or leaf.dtype.kind not in "biufc":
             return leaf
         cells.append(Cell(None, leaf.shape, leaf.dtype, leaf))  # type: ignore[arg-type]
-        return Output(len(cells) - 1)
+        return ResultPosition(len(cells) - 1)
 
     outline = replaced(function(*args, **kwargs), take)
     arrays = [_array_of(cells) for _ in range(len(cells))][::-1]

@@ -6,7 +6,7 @@ from typing import Any
 
 from parallel_ad.compiler.following.arguments import Arguments
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.compiler.following.results import Results
+from parallel_ad.compiler.following.results import CallResults
 from parallel_ad.core.mode import Mode, changed_mode, current_mode, restoring_mode
 from parallel_ad.observation import Observation
 from parallel_ad.runtime import sync
@@ -33,7 +33,7 @@ def follow(
         call.open()
         try:
             try:
-                results = Results(call, observation.run(run) if observation else run())
+                results = CallResults(call, observation.run(run) if observation else run())
             finally:
                 arguments.release()
             return results.compute()

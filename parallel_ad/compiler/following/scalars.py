@@ -24,7 +24,7 @@ _WHOLE = slice(None)
 
 
 class InnerScalars:
-    """Those of the Graphs that a call records inside operations: bodies and checkpoints."""
+    """The scalars of the Graphs that a call records inside operations: bodies and checkpoints."""
 
     def __init__(self) -> None:
         # A scalar's place is the point in a stretch, and how many have been met there before it.
@@ -82,7 +82,7 @@ def varying_rows(call: "Following", x: Value, template: Template) -> list[Array]
 def as_input(operation: Operation, operands: Sequence[Value], position: int) -> Value:
     """A scalar in the dtype in which it is used, or None if it must stay a Literal."""
     x = operands[position]
-    if type(operation) is Power and position:  # Some exponents have ways of their own.
+    if type(operation) is Power and position:  # Exponents such as 2 have faster kernels.
         return None
     if isinstance(x, np.generic) or (type(x) in (int, float) and not operation._takes_scalars):
         return array if (array := np.asarray(x)).dtype.kind in "biufc" else None

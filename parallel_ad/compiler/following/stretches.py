@@ -45,7 +45,7 @@ class Stretch:
         return twin
 
     def release(self) -> None:
-        """Its Cells point to it, which must not keep the others alive."""
+        """Drop the Cells. Each points here, so one kept Cell would keep all the others alive."""
         self.cells, self.frozen, self.previews = [], {}, {}
 
     def held(self) -> tuple[int, ...]:

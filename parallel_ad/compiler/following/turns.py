@@ -17,7 +17,7 @@ from parallel_ad.observation import unobserved
 Effect: TypeAlias = tuple[Callable[..., object], Sequence[Value]]
 
 
-class _Turn(NamedTuple):
+class _EffectPlan(NamedTuple):
     plan: CompiledGraph
     #: What it reads, and what it leaves for later turns. The effect's values come before those.
     reads: list[Var]
@@ -66,7 +66,9 @@ def _wanted_by(call: Call, effects: Sequence[Effect]) -> tuple[tuple[int, ...], 
     return *wanted, tuple(left)
 
 
-def _compile(call: Call, wanted: Sequence[Sequence[int]]) -> tuple[Sequence[Var], list[_Turn]]:
+def _compile(
+    call: Call, wanted: Sequence[Sequence[int]]
+) -> tuple[Sequence[Var], list[_EffectPlan]]:
     whole = graph_of(call.stretch.entry, [k for numbers in wanted for k in numbers])
     parts, steps, outputs = [], list(whole.steps), list(whole.outputs)
     for numbers in wanted[:-1]:
@@ -81,7 +83,7 @@ def _compile(call: Call, wanted: Sequence[Sequence[int]]) -> tuple[Sequence[Var]
         leaves, own_values = [y for y in made if y in later], set(made)
         reads = [x for x in used if x not in own_values and not isinstance(x, Literal)]
         plan = call.compile(Graph(reads, part.steps, [*part.outputs, *leaves]), {})
-        turns.append(_Turn(plan, reads, leaves))
+        turns.append(_EffectPlan(plan, reads, leaves))
         later |= read
     return whole.inputs, turns[::-1]
 

@@ -23,7 +23,7 @@ from parallel_ad.state.effects import read_together
 from parallel_ad.state.tables import Table
 
 
-class Slot(NamedTuple):
+class OutsideValue(NamedTuple):
     """A value that is read from outside."""
 
     number: int
@@ -51,7 +51,7 @@ class TableRead(NamedTuple):
     table_shape: Shape
     padding: int | None
     indices: int
-    rows: Slot
+    rows: OutsideValue
     #: Where its indices are: among the call's arguments, or else among what left the last segment.
     is_argument: bool = False
     position: int = 0
@@ -60,9 +60,11 @@ class TableRead(NamedTuple):
 @dataclass(eq=False)
 class Segment:
     #: The Tensors and the rows that it reads, all at one instant, and later reads.
-    tensors: list[tuple[Slot, Tensor]] = field(default_factory=list)
+    tensors: list[tuple[OutsideValue, Tensor]] = field(default_factory=list)
     lookups: list[TableRead] = field(default_factory=list)
-    reads: list[tuple[Callable[[], Sequence[Array]], list[Slot]]] = field(default_factory=list)
+    reads: list[tuple[Callable[[], Sequence[Array]], list[OutsideValue]]] = field(
+        default_factory=list
+    )
     #: A CompiledGraph, if it computes anything.
     plan: Any = None
     inputs: list[int] = field(default_factory=list)
@@ -71,7 +73,7 @@ class Segment:
     leaving: list[int] = field(default_factory=list)
     effect: Effect | None = None
 
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[OutsideValue]:
         read = [slot for _, slots in self.reads for slot in slots]
         return [*(slot for slot, _ in self.tensors), *(x.rows for x in self.lookups), *read]
 
@@ -92,12 +94,12 @@ class Segment:
         return arrays
 
 
-class Argument(int):
+class ArgumentPosition(int):
     """Among a Result's constants, the position of a value that comes with the arguments."""
 
 
 def with_arguments(result: Any, arguments: Sequence[Value]) -> Any:
-    return replaced(result, lambda x: arguments[x] if type(x) is Argument else x)
+    return replaced(result, lambda x: arguments[x] if type(x) is ArgumentPosition else x)
 
 
 class Result(NamedTuple):
@@ -142,7 +144,7 @@ class Program:
             used = {*(slot.number for slot in x.slots()), *x.inputs, *x.outputs, *x.leaving}
             self.dying.insert(0, list(used - later))
             later |= used
-        self.returns_arguments = Argument in map(type, self.result.constants)
+        self.returns_arguments = ArgumentPosition in map(type, self.result.constants)
 
     def run(self, arguments: list[Value]) -> Any:
         result = self._run(arguments)

@@ -67,14 +67,14 @@ class Derivation(NamedTuple):
 
 
 class Formulas:
-    """Those of one rehearsal. Each value has a place, and the call's arguments have the first."""
+    """The formulas of one rehearsal. Values are numbered, from the call's arguments on."""
 
     def __init__(self, arguments: Sequence[Any], may_be_summed: bool) -> None:
         self.values = list(arguments)
         self._arguments, self._may_be_summed = len(arguments), may_be_summed
         self._formulas: list[Formula] = []
         self._error_state = error_state.get()
-        #: Why they are no use. The code that was running may have caught the exception.
+        #: Why the rehearsal failed. It is kept because the function may catch Abandoned.
         self.obstacle: str | None = None
         #: How many stand-ins are alive.
         self.alive = 0
@@ -126,7 +126,7 @@ class Formulas:
         self.at(_same, (place, other))
 
     def pin(self, place: int) -> None:
-        """No call in which it has another value is replayed."""
+        """Replay only the calls in which this value is the same."""
         self.require_same(place, self.place_of(self.values[place]))
 
     def derivation(self, casts: Sequence[tuple[int, DType]]) -> Derivation:

@@ -24,12 +24,12 @@ _MOST_MISSES = 64
 
 @dataclass(slots=True)
 class Candidate:
-    """One signature. Threads may race over it, since it only decides what is worth trying."""
+    """The attempts to replay one signature. It has no lock: a race only shifts the next attempt."""
 
     #: How many calls are to pass before the next journal.
     wait: int = 0
     attempts: int = 0
-    #: That of the last call, if this kept a journal.
+    #: The last call's journal's, if it kept one.
     fingerprint: Hashable = None
     #: What the last attempt ran into.
     obstacle: object = None
@@ -86,7 +86,7 @@ class Replays:
         for variant in missed:
             variant.misses += 1
             if variant.misses > _MOST_MISSES:
-                variant.spend()
+                variant.retire()
         candidate = self._candidates.get(key := hash(signature.key))
         if is_new := candidate is None:
             if len(self._candidates) >= _REMEMBERED:
@@ -111,7 +111,7 @@ class Replays:
 
     def keep(self, key: Hashable, variant: Variant) -> None:
         with self._lock:
-            others = [x for x in self._variants.pop(key, ()) if not x.is_spent]
+            others = [x for x in self._variants.pop(key, ()) if not x.is_retired]
             self._variants[key] = (variant, *others)[:_FOR_ONE_SIGNATURE]
             while sum(map(len, self._variants.values())) > MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]

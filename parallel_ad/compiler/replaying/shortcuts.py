@@ -13,7 +13,7 @@ from parallel_ad.compiler.replaying.signatures import Identical, Signature
 from parallel_ad.native import extension
 
 
-class _Kind(IntEnum):
+class _Match(IntEnum):
     """As in native/python/shortcut.c."""
 
     LAYOUT = 0
@@ -42,14 +42,14 @@ def shortcut_for(
     )
 
 
-def _expected(entry: Hashable, argument: object) -> tuple[_Kind, object, object] | None:
+def _expected(entry: Hashable, argument: object) -> tuple[_Match, object, object] | None:
     match entry:
         case Identical():
-            return _Kind.IDENTICAL, entry, None
+            return _Match.IDENTICAL, entry, None
         case type():
-            return _Kind.TYPE, entry, None
+            return _Match.TYPE, entry, None
         case (tuple() as shape, np.dtype() as dtype):
-            return _Kind.LAYOUT, shape, dtype
+            return _Match.LAYOUT, shape, dtype
         case (kind, _) if kind is not complex:
-            return _Kind.EQUAL, kind, argument
+            return _Match.EQUAL, kind, argument
     return None

@@ -31,7 +31,7 @@ vars(_MATH).update(vars(math), **{x.__name__: _traced(x) for x in FUNCTIONS})
 
 
 def with_traced_math(thing: Any, copies: dict[int, FunctionType]) -> Any:
-    """The same goes for the functions that it names. `copies` has those so far, by their ids."""
+    """A copy that calls the wrappers, as do the functions it names. `copies` is a memo, by id."""
     if thing is math:
         return _MATH
     if type(thing) is BuiltinFunctionType and thing.__self__ is math:

@@ -90,7 +90,7 @@ class Variant:
         )
 
     @property
-    def is_spent(self) -> bool:
+    def is_retired(self) -> bool:
         return self._held is None
 
     def replay_for(self, arguments: list[Any]) -> Callable[[], Any] | None:
@@ -116,27 +116,27 @@ class Variant:
         return self._changes_nothing or isinstance(error, ShapeError)
 
     def note_failure(self) -> None:
-        """Each costs a replay on top of following."""
+        """A replay that raises is wasted work, so a few of them retire the Variant."""
         self._failures += 1
         if self._failures > _MOST_FAILURES:
-            self.spend()
+            self.retire()
 
     def take_hits(self) -> int:
         """How many calls it has served since this was last asked."""
         hits, self.hits, shortcut = self.hits, 0, self.shortcut
         return hits + (shortcut.take_hits() if shortcut else 0)
 
-    def spend(self) -> None:
+    def retire(self) -> None:
         """Let go of the Program, and so of the models that it keeps alive."""
         self.hits = self.take_hits()
         self.shortcut = self._held = None
 
 
 def _watched(value: object, expire: Callable[[], None]) -> object:
-    """Its id is in a key, and must not come to mean another object."""
+    """Hold or watch an object whose id is in a key, so that no other object can take that id."""
     return weakref.ref(value, lambda _: expire()) if type(value).__weakrefoffset__ else value
 
 
 def _expire(variant: "weakref.ref[Variant]") -> None:
     if (alive := variant()) is not None:
-        alive.spend()
+        alive.retire()

@@ -1,4 +1,4 @@
-"""The values that a program is born with, all in one buffer."""
+"""A program's constants, all in one buffer."""
 
 from typing import Any
 

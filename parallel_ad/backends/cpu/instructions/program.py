@@ -60,7 +60,7 @@ class Body(NamedTuple):
 class Control:
     """Runs other plans. If it `branches`, the slot `flag` says whether the first or the second.
 
-    Or else all in turn: `limit` times, or while the flag is set and at most that often (-1: any).
+    A loop runs all in turn: `limit` times, or while the flag is set, up to `limit` (-1: none).
     """
 
     name: str
@@ -72,7 +72,7 @@ class Control:
     #: The slot that gets the number of steps.
     counter: int = -1
     branches: bool = False
-    #: For a scan that does nothing with its carries but add to them: those. Else None.
+    #: The carries, if it is a scan that only adds to them.
     totals: list[View] | None = None
     #: How many instructions have these bodies.
     copies: int = 1

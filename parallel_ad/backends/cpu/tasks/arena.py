@@ -1,7 +1,7 @@
 """Places buffers in one call's arena, in the order of their first tasks.
 
-One may take the place of others only if every task that used those is sure to finish before any
-task that uses it starts. A set of tasks is bits that count back, as in `Task.ancestors`.
+A buffer may take the place of others only if every task that used those is sure to finish before
+any task that uses it starts. A set of tasks is a bit mask, as in `Task.ancestors`.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _SAME_SIZE_TRIES, _RUN_TRIES, _WORTH_A_SEARCH = 12, 256, 32 << 10
 class _Gap(NamedTuple):
     offset: int
     size: int
-    #: The number of the last task that used it, and from there, those that it does not imply.
+    #: The last task that used it, and as bits from there, the users that may finish after it.
     last: int
     users: int
 

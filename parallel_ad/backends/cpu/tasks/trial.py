@@ -8,7 +8,7 @@ import math
 from parallel_ad.backends.cpu.tasks.schedule import Task
 
 _SHORT_TASK_NS = 5_000.0
-# Twice as many calls with help, which is slow to wake.
+# Two thirds of a trial's calls use helpers, since those are slow to wake.
 _HELPED_CALLS, _TRIAL_CALLS = 8, 12
 # Going alone by mistake costs far more than needless help, so it takes a clear win, and is soon
 # tried again: the other cores may only have been busy for a moment.
