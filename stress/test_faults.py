@@ -74,7 +74,8 @@ def test_running_out_of_memory_in_the_middle_of_a_commit(mode, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(commit, "added", one_addition_left)
-        patch.setattr(commit, "IS_BUILT", False)  # A commit in C allocates nothing.
+        # A commit in C allocates nothing.
+        patch.setattr(commit.extension, "commit", lambda _: False)
         step()
     assert a.grad.tolist() == b.grad.tolist() == [1, 1, 1]
     step()

@@ -19,7 +19,8 @@ from parallel_ad.testing.table_scenarios import held_rows, whole_rows
 
 
 def without_parameter_lock(patch):
-    patch.setattr(commit, "IS_BUILT", False)  # C's few switch points take far longer to hit.
+    # C's few switch points take far longer to hit.
+    patch.setattr(commit.extension, "commit", lambda _: False)
     patch.setattr(commit, "with_leaves_locked", lambda leaves, work: work())
 
 

@@ -10,14 +10,14 @@ from parallel_ad.arrays import read_only
 from parallel_ad.core.mode import no_grad
 from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, added, converted
-from parallel_ad.native import IS_BUILT, extension
+from parallel_ad.native import extension
 from parallel_ad.runtime import sync
 
 
 def commit(gradients: dict[Leaf, Gradient]) -> None:
     """Nothing else refers to the gradients' arrays."""
     leaves = list(gradients)
-    if not (IS_BUILT and with_leaves_locked(leaves, partial(extension.commit, gradients))):
+    if not with_leaves_locked(leaves, partial(extension.commit, gradients)):
         _commit_any(leaves, list(gradients.values()))
 
 

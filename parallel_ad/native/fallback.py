@@ -1,14 +1,13 @@
 """Stands in for the C extension. Each fast path declines, so its caller goes on in Python."""
 
 import operator
-from typing import Any
 
 
 def _nothing(*_: object) -> None:
     pass
 
 
-def _declined(*_: object) -> Any:
+def _declined(*_: object) -> object:
     return NotImplemented
 
 
@@ -17,8 +16,9 @@ panel_bytes = 0
 elementwise = operator.call
 run = take_shortcut = _declined
 # None is the answer for "this cannot be done in C".
-Guards = swap_and_queue = _nothing
-# There is no allocator of ours, no queue of accesses to rows, and no C to tell about anything.
+Guards = commit = swap_and_queue = _nothing
+DenseStep = None
+# There is no custom allocator, no queue of row accesses, and no C state to set up.
 recycling_allocator = None
 set_allocator = finish_accesses = report_to = before_fork = after_fork = _nothing
 use_following = use_graph = use_keys = use_lapack = use_runtime = _nothing
