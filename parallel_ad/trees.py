@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,10 +13,10 @@ MAX_DEPTH = 100
 _CONTAINER_FREE = frozenset({np.ndarray, float, int})
 _PLAIN = frozenset({dict, list, tuple})
 _BY_VALUE = frozenset({bool, int, float, complex, str, bytes})
-# None for a leaf, or (container type, dict keys or None, the children's structures).
-Structure = Hashable
+#: None for a leaf, or (container type, dict keys or None, the children's structures).
+Structure: TypeAlias = tuple[Any, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
 #: Whatever a user passes or returns: a leaf, or dicts, lists and tuples of them.
-Tree = Any
+Tree: TypeAlias = Any
 
 
 class _WithAttributes:
@@ -44,12 +44,12 @@ def _attributes_of(container: Any) -> dict[str, Any]:
     return attributes
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
     return leaves, _flatten(tree, leaves, MAX_DEPTH)
 
 
-def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
+def _flatten(tree: Tree, leaves: list[Any], depth: int) -> Structure:
     if not isinstance(tree, (dict, list, tuple)):
         leaves.append(tree)
         return None
@@ -66,11 +66,11 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     return kind, keys, tuple([_flatten(child, leaves, depth - 1) for child in children])
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[object]) -> Tree:
     return _unflatten(structure, iter(leaves))
 
 
-def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+def _unflatten(structure: Structure, leaves: Iterator[object]) -> Tree:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
@@ -94,17 +94,17 @@ def _container(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) -> Any
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
-def is_plain(structure: Any) -> bool:
+def is_plain(structure: Structure) -> bool:
     """Whether its containers are dicts, lists and tuples, and none is of a subclass."""
     return structure is None or (structure[0] in _PLAIN and all(map(is_plain, structure[2])))
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], tree: Tree) -> Tree:
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))
 
 
-def flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
+def flatten_like(structure: Structure, tree: Tree, what: str) -> list[Any]:
     """The parts of `tree` at the leaves of `structure`, matching dicts by key."""
     if structure is None:
         return [tree]
@@ -124,7 +124,7 @@ def pruned(structure: Structure, wanted: Iterable[bool]) -> tuple[Structure, lis
     """The structure in which a container with no wanted leaf is a leaf, and which are wanted."""
     remaining = iter(wanted)
 
-    def visit(node: Any) -> tuple[Structure, list[bool]]:
+    def visit(node: Structure) -> tuple[Structure, list[bool]]:
         if node is None:
             return None, [next(remaining)]
         children = list(map(visit, node[2]))
@@ -136,7 +136,7 @@ def pruned(structure: Structure, wanted: Iterable[bool]) -> tuple[Structure, lis
     return visit(structure)
 
 
-def broadcast_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
+def broadcast_prefix(prefix: Tree, tree: Tree, what: str) -> list[Any]:
     """For each leaf of `tree`, the leaf of `prefix` that stands at or above its place."""
     if not isinstance(prefix, dict | list | tuple):
         return [prefix] * len(flatten(tree)[0])
@@ -155,7 +155,7 @@ def broadcast_prefix(prefix: Any, tree: Any, what: str) -> list[Any]:
     return [leaf for entry, part in pairs for leaf in broadcast_prefix(entry, part, what)]
 
 
-def paths(structure: Any) -> list[str]:
+def paths(structure: Structure) -> list[str]:
     """For each leaf, the indexing that reaches it, such as `[0]['w']`."""
     if structure is None:
         return [""]

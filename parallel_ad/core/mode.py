@@ -15,7 +15,9 @@ from parallel_ad.runtime.context import context_variable
 from parallel_ad.runtime.sync import with_cleanup
 
 if TYPE_CHECKING:
-    from parallel_ad.core.tensor import Value
+    from parallel_ad.core.node import Leaf, Node
+    from parallel_ad.core.operation import Operation
+    from parallel_ad.core.tensor import Tensor, Value
 
 T = TypeVar("T")
 
@@ -28,22 +30,26 @@ class Tracer(Protocol):
     #: Whether the function really runs, as under `jit`, and is no body that stands for many runs.
     is_real: bool
 
-    def apply(self, operation: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value:
+    def apply(
+        self, operation: Operation, inputs: Sequence[Value], settings: dict[str, Any]
+    ) -> Value:
         """Run and record one operation."""
 
-    def adopt(self, value: Value) -> Value:
+    def adopt(self, value: Value) -> Tensor:
         """The traced stand-in for a Tensor or array from outside the function."""
 
-    def scalar_operand(self, operation: Any, operands: Sequence[Value], position: int) -> Value:
+    def scalar_operand(
+        self, operation: Operation, operands: Sequence[Value], position: int
+    ) -> Value:
         """For a body or a checkpoint: that scalar, or a Tensor if it differs from call to call."""
 
     def repeat(self, step: Any, operands: Sequence[Value]) -> Sequence[Value]:
         """Record a Step that has no gradient again, without running it."""
 
-    def detach(self, tensor: Any) -> Value:
+    def detach(self, tensor: Tensor) -> Tensor:
         """The same value, through which no gradient flows."""
 
-    def share(self, new: Any, tensor: Any) -> None:
+    def share(self, new: Tensor, tensor: Tensor) -> None:
         """Give a new Tensor the value of another."""
 
     def not_replayed(self, why: str) -> None:
@@ -52,22 +58,22 @@ class Tracer(Protocol):
     def flush(self) -> None:
         """Compute what is pending."""
 
-    def owns(self, tensor: Any) -> bool:
+    def owns(self, tensor: Tensor) -> bool:
         """Whether it is a value of this recording, so that an assignment to it is one too."""
 
-    def note_leaf(self, leaf: Any) -> None:
+    def note_leaf(self, leaf: Leaf) -> None:
         """The function has asked whether it is frozen."""
 
-    def value_of(self, tensor: Any, how: str) -> Array:
+    def value_of(self, tensor: Tensor, how: str) -> Array:
         """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
 
-    def note_pass(self, nodes: Iterable[Any]) -> None:
+    def note_pass(self, nodes: Iterable[Node]) -> None:
         """A backward pass is about to call the rules of these nodes."""
 
-    def rule_of(self, node: Any, operation: Any) -> Any:
+    def rule_of(self, node: Node, operation: Operation) -> Operation:
         """What to call for the rule of a user's Operation that ran before the recording."""
 
-    def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
+    def effect(self, action: Callable[..., object], values: Sequence[Any]) -> None:
         """Have every replay call `action` with the arrays of `values`, at this point."""
 
     def read(self, source: Callable[[], Value], example: Value) -> Value:
@@ -81,7 +87,7 @@ class Tracer(Protocol):
     def read_once(self, source: Callable[[], Value]) -> Value:
         """`read`, for a source that changes nothing, and so serves all the steps of a loop."""
 
-    def take_rows(self, table: Any, indices: Value, padding: int | None) -> Value:
+    def take_rows(self, table: Any, indices: Value, padding: int | None) -> Value | None:
         """A sparse lookup that every replay makes, or None if it can only be a dense one."""
 
     def guard(self, read: Callable[[], T]) -> T:
@@ -105,15 +111,17 @@ class Watcher(Protocol):
     A compiled function runs eagerly, unless the watcher also has a `replayed` method.
     """
 
-    def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...
+    def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...
 
-    def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T: ...
+    def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T: ...
 
 
 class Partition(Protocol):
     """Does the operations of a loss in the shards of `data_parallel`."""
 
-    def apply(self, kind: Any, inputs: Sequence[Value], settings: dict[str, Any]) -> Value: ...
+    def apply(
+        self, kind: type[Operation], inputs: Sequence[Value], settings: dict[str, Any]
+    ) -> Value: ...
 
     def note_use(self, values: Sequence[Value]) -> None: ...
 
@@ -130,7 +138,7 @@ class Mode:
     watcher: Watcher | None = None
     pinned: Mapping[int, ArrayLike] | None = None  # The data to use for a Parameter, by its id.
     #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
-    stand_ins: Mapping[int, Any] | None = None
+    stand_ins: Mapping[int, Tensor] | None = None
     partition: Partition | None = None
     outer: Mode | None = None
 
@@ -149,7 +157,7 @@ current_mode = _mode.get
 class changed_mode:
     """Change fields of the mode in a block. The state is in the context, so this can be shared."""
 
-    def __init__(self, **changes: Any) -> None:
+    def __init__(self, **changes: object) -> None:
         self._changes = changes
 
     def __call__(self, function: F) -> F:

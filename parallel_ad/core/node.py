@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.core.sparse_gradient import Gradient
 from parallel_ad.native import twin
 from parallel_ad.runtime import sync
+
+if TYPE_CHECKING:
+    from parallel_ad.core.operation import Operation
 
 T = TypeVar("T")
 Hook = Callable[[Any], Gradient | None]
@@ -30,7 +33,7 @@ class Node:
 
     def __init__(
         self,
-        operation: Any,
+        operation: "Operation | None",
         edges: Sequence["Node | None"],
         shape: Shape,
         dtype: DType,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,25 +15,56 @@ from parallel_ad.core.dispatch import IMPLEMENTATIONS, call_function, implementa
 if TYPE_CHECKING:
     from parallel_ad.core.tensor import Tensor
 
+T = TypeVar("T")
+Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+# The registry, typed for the entries that return a Tensor.
+_OPERATIONS: dict[object, Callable[..., Tensor]] = IMPLEMENTATIONS
+
+
+class _Reduction(Protocol):
+    """`options` are NumPy's others, such as `where`, `initial` and `ddof`."""
+
+    def __call__(
+        self,
+        axis: Axes | None = None,
+        dtype: DTypeLike | None = None,
+        out: Tensor | None = None,
+        *more: object,
+        keepdims: bool = False,
+        **options: ArrayLike | None,
+    ) -> Tensor: ...
+
+
+class _Selection(Protocol):
+    """A reduction that takes no dtype."""
+
+    def __call__(
+        self,
+        axis: Axes | None = None,
+        out: Tensor | None = None,
+        keepdims: bool = False,
+        **options: ArrayLike | None,
+    ) -> Tensor: ...
+
 
 def _binary(ufunc: object) -> Callable[[Any, ArrayLike], Tensor]:
-    def method(self: Any, other: ArrayLike) -> Tensor:
+    def method(self: Tensor, other: ArrayLike) -> Tensor:
         try:
-            return IMPLEMENTATIONS[ufunc](self, other)
+            return _OPERATIONS[ufunc](self, other)
         except TypeError:
             # NumPy's way for the right operand to claim an operator.
             if getattr(other, "__array_ufunc__", ufunc) is None and ufunc != "__getitem__":
-                return NotImplemented
+                return NotImplemented  # type: ignore[no-any-return]
             raise
 
     return method
 
 
 def _reflected(ufunc: np.ufunc) -> Callable[[Any, ArrayLike], Tensor]:
-    return lambda self, other: IMPLEMENTATIONS[ufunc](other, self)
+    return lambda self, other: _OPERATIONS[ufunc](other, self)
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[[Any, ArrayLike], Tensor]:
+def _in_place(ufunc: np.ufunc) -> Callable[[T, ArrayLike], T]:
     return lambda self, other: IMPLEMENTATIONS["in place"](ufunc, self, other)
 
 
@@ -42,7 +73,7 @@ def _unary(function: object) -> Callable[[Any], Tensor]:
 
 
 def _method(function: object) -> Callable[..., Tensor]:
-    def method(self: Any, *args: Any, **options: Any) -> Tensor:
+    def method(self: Tensor, *args: object, **options: object) -> Any:
         if len(args) > 1 or "out" in options:
             return call_function(function, (self, *args), options)
         return implementation_of(function)(self, *args, **options)
@@ -56,7 +87,7 @@ def _part(function: object) -> property:
     )
 
 
-def _sequence(arguments: tuple[Any, ...]) -> Any:
+def _sequence(arguments: tuple[object, ...]) -> object:
     """Both `reshape(2, 3)` and `reshape((2, 3))` are allowed."""
     return arguments[0] if len(arguments) == 1 else arguments
 
@@ -69,10 +100,11 @@ class NumPyMethods:
     # Above those of pandas' own classes, which then leave `series * tensor` to us.
     __pandas_priority__, __array_priority__ = 5000, 2000
 
-    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+    def to_device(self: Any, device: str, /, *, stream: None = None) -> Tensor:
         if device != self.device:
             raise ValueError(f"A Tensor's only device is 'cpu', not {device!r}.")
-        return self
+        tensor: Tensor = self
+        return tensor
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
@@ -102,11 +134,11 @@ class NumPyMethods:
     __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
     __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
     __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
-    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)
+    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __getitem__: Callable[[Any, Any], Tensor] = _binary("__getitem__")
+    __getitem__: ClassVar[Callable[[Any, Any], Tensor]] = _binary("__getitem__")
 
     __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
     __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
@@ -116,18 +148,25 @@ class NumPyMethods:
     __ixor__ = _in_place(np.bitwise_xor)
     __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
 
-    sum, mean, prod = _method(np.sum), _method(np.mean), _method(np.prod)
-    max, min = _method(np.max), _method(np.min)
-    var, std, trace = _method(np.var), _method(np.std), _method(np.trace)
-    cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
-    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    sum: _Reduction = _method(np.sum)
+    mean: _Reduction = _method(np.mean)
+    prod: _Reduction = _method(np.prod)
+    var: _Reduction = _method(np.var)
+    std: _Reduction = _method(np.std)
+    cumsum: _Reduction = _method(np.cumsum)
+    cumprod: _Reduction = _method(np.cumprod)
+    max: _Selection = _method(np.max)
+    min: _Selection = _method(np.min)
+    argmax: _Selection = _method(np.argmax)
+    argmin: _Selection = _method(np.argmin)
+    any: _Selection = _method(np.any)
+    all: _Selection = _method(np.all)
+    nonzero: Callable[[], tuple[Tensor, ...]] = _method(np.nonzero)  # type: ignore[assignment]
     argsort, argpartition = _method(np.argsort), _method(np.argpartition)
-    nonzero, searchsorted = _method(np.nonzero), _method(np.searchsorted)
-    any, all = _method(np.any), _method(np.all)
-    dot, round = _method(np.dot), _method(np.round)
+    dot, round, trace = _method(np.dot), _method(np.round), _method(np.trace)
     swapaxes, squeeze, ravel = _method(np.swapaxes), _method(np.squeeze), _method(np.ravel)
-    take, put, choose = _method(np.take), _method(np.put), _method(np.choose)
-    repeat, diagonal = _method(np.repeat), _method(np.diagonal)
+    take, choose, searchsorted = _method(np.take), _method(np.choose), _method(np.searchsorted)
+    repeat, diagonal, put = _method(np.repeat), _method(np.diagonal), _method(np.put)
     if TYPE_CHECKING:  # A property that is made by a call has no type.
         real: Tensor
         imag: Tensor
@@ -146,24 +185,24 @@ class NumPyMethods:
         return self.itemsize * math.prod(self.shape)
 
     @property
-    def flat(self) -> Flat:
+    def flat(self: Any) -> Flat:
         return Flat(self)
 
     @flat.setter
-    def flat(self, values: ArrayLike) -> None:
+    def flat(self: Any, values: ArrayLike) -> None:
         Flat(self)[:] = values
 
-    def reshape(self, *shape: Any, **options: Any) -> Tensor:
-        return IMPLEMENTATIONS[np.reshape](self, _sequence(shape), **options)
+    def reshape(self, *shape: Axes, **options: str | bool | None) -> Tensor:
+        return _OPERATIONS[np.reshape](self, _sequence(shape), **options)
 
-    def transpose(self, *axes: Any) -> Tensor:
-        return IMPLEMENTATIONS[np.transpose](self, _sequence(axes) if axes else None)
+    def transpose(self, *axes: Axes | None) -> Tensor:
+        return _OPERATIONS[np.transpose](self, _sequence(axes) if axes else None)
 
     def flatten(self, order: str = "C") -> Tensor:
-        return IMPLEMENTATIONS[np.reshape](self, -1, order, copy=True)
+        return _OPERATIONS[np.reshape](self, -1, order, copy=True)
 
     def copy(self, order: str = "C") -> Tensor:
-        return IMPLEMENTATIONS[np.copy](self, order)
+        return _OPERATIONS[np.copy](self, order)
 
     def astype(
         self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
@@ -172,23 +211,26 @@ class NumPyMethods:
             raise TypeError(
                 f"Cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}."
             )
-        converted = IMPLEMENTATIONS[np.astype](self, dtype, copy=copy)
+        converted = _OPERATIONS[np.astype](self, dtype, copy=copy)
         return converted if order in "KA" else converted.copy(order)
 
-    def conjugate(self) -> Tensor:
-        return IMPLEMENTATIONS[np.conjugate](self) if self.dtype.kind == "c" else self
+    def conjugate(self: Any) -> Tensor:
+        tensor: Tensor = self
+        return _OPERATIONS[np.conjugate](tensor) if tensor.dtype.kind == "c" else tensor
 
     conj = conjugate
 
     def clip(
         self, min: ArrayLike | None = None, max: ArrayLike | None = None, out: Tensor | None = None
     ) -> Tensor:
-        return call_function(np.clip, (self, min, max), {"out": out})
+        clipped: Tensor = call_function(np.clip, (self, min, max), {"out": out})
+        return clipped
 
     def compress(
         self, condition: ArrayLike, axis: int | None = None, out: Tensor | None = None
     ) -> Tensor:
-        return call_function(np.compress, (condition, self, axis), {"out": out})
+        kept: Tensor = call_function(np.compress, (condition, self, axis), {"out": out})
+        return kept
 
     def fill(self, value: ArrayLike) -> None:
         self[...] = value
@@ -196,7 +238,7 @@ class NumPyMethods:
     def sort(self, axis: int = -1, *args: Any, **options: Any) -> None:
         self[...] = IMPLEMENTATIONS[np.sort](self, axis, *args, **options)
 
-    def partition(self, kth: Any, axis: int = -1, *args: Any, **options: Any) -> None:
+    def partition(self, kth: ArrayLike, axis: int = -1, *args: Any, **options: Any) -> None:
         self[...] = IMPLEMENTATIONS[np.partition](self, kth, axis, *args, **options)
 
     def __setitem__(self, index: Any, value: ArrayLike) -> None:

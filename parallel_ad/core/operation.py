@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias, overload
 
 import numpy as np
 
-from parallel_ad.arrays import Array, unmasked
+from parallel_ad.arrays import Array, DType, Shape, unmasked
 from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.mode import Mode, current_mode, mode_variable
 from parallel_ad.core.node import Node
@@ -47,7 +47,7 @@ class Operation:
     _fingerprints: Sequence[tuple[Array, bytes]] = ()
     #: The ids of saved arrays that its rule seldom reads. It checks those itself when it does.
     _unread: Container[int] = ()
-    _outputs: Sequence[Any] = ()
+    _outputs: Sequence[tuple[Shape, DType]] = ()
     _varied: tuple[bool, ...] = ()  # With several outputs: which inputs need a gradient.
     _settings: dict[str, Any]  # What it was made with, for a Watcher, `again` or another run.
     _side_channels: SideChannels | None = None  # If a user's `forward` left anything in one.
@@ -56,7 +56,7 @@ class Operation:
     _entry: Any = None
     _cells: Sequence[Any] = ()
 
-    def save(self, *values: Any) -> None:
+    def save(self, *values: object) -> None:
         """Keep values for `backward`, which receives them after the gradient."""
         self._saved = values
 
@@ -68,9 +68,9 @@ class Operation:
     def apply(cls, first: object, x: Tensor, /, *inputs: object, **settings: object) -> Tensor: ...
     @overload
     @classmethod
-    def apply(cls, *inputs: object, **settings: object) -> Value: ...
+    def apply(cls, /, *inputs: object, **settings: object) -> Value: ...
     @classmethod
-    def apply(cls, *inputs: Any, **settings: Any) -> Any:
+    def apply(cls, /, *inputs: Any, **settings: Any) -> Any:
         """Run a fresh node, made with `settings`. Plain arrays in give plain arrays out."""
         if (mode := current_mode()).partition is not None:
             return mode.partition.apply(cls, inputs, settings)
@@ -103,7 +103,7 @@ class Builtin(Operation):
     _uses_blas = False
     _takes_scalars = False
 
-    def again(self, *inputs: Value, **changes: Any) -> Value:
+    def again(self, *inputs: object, **changes: object) -> Value:
         """In a `batch` method (ops/batching.py): apply this operation, with some other settings."""
         return self.apply(*inputs, **{**self._settings, **changes})
 
@@ -125,7 +125,7 @@ def as_operand(value: Any, operation: Operation) -> Any:
     return array
 
 
-def run(operation: Operation, inputs: Sequence[Value], mode: Mode) -> Value:
+def run(operation: Operation, inputs: Sequence[object], mode: Mode) -> Any:
     """Call `forward`, and make a node for the result if any input needs a gradient.
 
     native/python/eager.c does the same, faster, in the common case.
@@ -175,11 +175,12 @@ def _finish(
     result: Any,
     level: int,
     any_tensor: bool,
-) -> Value:
+) -> Value | tuple[Value, ...]:
     """Wrap what `forward` returned. A negative `level` means that there is no node to make."""
     several = isinstance(result, tuple)
     if not any_tensor:
-        return tuple(result) if several else result
+        plain: Array | tuple[Array, ...] = tuple(result) if several else result
+        return plain
     results = result if several else (result,)
     outputs = [_as_output(value, operation) for value in results]
     if level < 0 or not (several or outputs[0].dtype.kind in "fc"):

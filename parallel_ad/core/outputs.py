@@ -17,7 +17,7 @@ class OutputGradient(Deferred):
         self.index, self.grad = index, grad
 
     @classmethod
-    def total(cls, parts: Sequence[Self], node: Node) -> dict[int, Value]:
+    def total(cls, parts: Sequence[Self], node: Node) -> dict[int, Value]:  # type: ignore[override]
         by_index: dict[int, Value] = {}
         for part in parts:
             earlier = by_index.get(part.index)
@@ -43,4 +43,4 @@ class Output:
 def output_node(hub: Node, index: int, data: Array) -> Node | None:
     if data.dtype.kind not in "fc":
         return None
-    return Node(Output(index), (hub,), data.shape, data.dtype, hub.level, 0.0, hub.borrowed)
+    return Node(Output(index), (hub,), data.shape, data.dtype, hub.level, 0.0, hub.borrowed)  # type: ignore[arg-type]

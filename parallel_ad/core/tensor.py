@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array, DType, Shape, unmasked
 from parallel_ad.core.conversions import counterpart, is_sparse_product
@@ -22,6 +23,8 @@ from parallel_ad.core.numpy_methods import NumPyMethods
 from parallel_ad.core.sparse_gradient import Gradient, converted
 from parallel_ad.core.statements import Part, callers_part
 from parallel_ad.errors import GraphError, TraceError
+
+T = TypeVar("T")
 
 
 class Tensor(NumPyMethods):
@@ -39,7 +42,7 @@ class Tensor(NumPyMethods):
     _is_number = False  # See ir/numbers.py.
     _is_pending = False  # See core/pending.py.
 
-    def __init__(self, data: Any, requires_grad: bool = False) -> None:
+    def __init__(self, data: ArrayLike, requires_grad: bool = False) -> None:
         self._slot = None
         tracer = current_mode().tracer
         if tracer is not None and not requires_grad and type(self) is Tensor:
@@ -96,11 +99,11 @@ class Tensor(NumPyMethods):
         return self._lend(array)
 
     @data.setter
-    def data(self, value: Any) -> None:
-        if type(value) is not DataWriter:  # Else this is the end of `p.data -= v`, which is done.
+    def data(self, value: ArrayLike | DataWriter) -> None:
+        if not isinstance(value, DataWriter):  # `p.data -= v` has already written.
             self._replace_data(value, is_users=True)
 
-    def _replace_data(self, value: Any, is_users: bool = False) -> None:
+    def _replace_data(self, value: ArrayLike, is_users: bool = False) -> None:
         not_replayed("assigns to `.data`")
         leaf = self._node
         array = _numeric(value, "Tensor.data", leaf is not None)
@@ -121,7 +124,7 @@ class Tensor(NumPyMethods):
             raise GraphError("Cannot assign `.data` of an operation's result; `detach()` it first.")
 
     @property
-    def grad(self) -> Any:
+    def grad(self) -> Array | Any:  # `Any` spares users a test for None at every use.
         """The sum of the gradients of all passes since the last step, or None.
 
         It is an ndarray, or a `SparseGradient` if only sparse lookups have added to it.
@@ -133,20 +136,19 @@ class Tensor(NumPyMethods):
             return leaf.grad
 
     @grad.setter
-    def grad(self, value: Any) -> None:
+    def grad(self, value: ArrayLike | None) -> None:
         if not isinstance(leaf := self._node, Leaf):
             raise GraphError("Only a Parameter, or a Tensor made with requires_grad, has `.grad`.")
         if (tracer := current_mode().tracer) is not None:
             tracer.effect(partial(_assign_gradient, self), [value])
             return
-        if value is not None:
-            value = converted(unmasked(value, "`.grad`"), leaf.dtype)
-            if value.shape != leaf.shape:
-                raise ValueError(f"`.grad` must have shape {leaf.shape}, not {value.shape}.")
+        grad = None if value is None else converted(unmasked(value, "`.grad`"), leaf.dtype)
+        if grad is not None and grad.shape != leaf.shape:
+            raise ValueError(f"`.grad` must have shape {leaf.shape}, not {grad.shape}.")
         with leaf.lock:
-            leaf.grad = value
+            leaf.grad = grad
 
-    def backward(self, grad: Any = None, retain_graph: bool = False) -> None:
+    def backward(self, grad: ArrayLike | None = None, retain_graph: bool = False) -> None:
         """Add this Tensor's gradient, seeded with `grad` or ones, to its Parameters' `.grad`."""
         IMPLEMENTATIONS["backward"]([self], [grad], retain_graph)
 
@@ -198,7 +200,7 @@ class Tensor(NumPyMethods):
         """Its `array`, for the user to keep and write to."""
         return expose(array)
 
-    def item(self, *index: Any) -> Any:
+    def item(self, *index: int) -> Any:
         return self._read("`.item()`").item(*index)
 
     def tolist(self) -> Any:
@@ -229,7 +231,7 @@ class Tensor(NumPyMethods):
         self._convert("Computing with a masked array")
         return np.ma.nomask
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if is_sparse_product(sys._getframe().f_back):
             return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
         array = self._convert("Conversion to an ndarray")
@@ -273,7 +275,7 @@ class Tensor(NumPyMethods):
     def __copy__(self) -> Tensor:
         """A leaf becomes a new leaf with its own `.grad`; a result stays in the graph."""
         if not isinstance(self._node, Leaf):
-            return self.copy()  # type: ignore[no-any-return]
+            return self.copy()
         restore, arguments, state = self.__reduce__()
         twin: Tensor = restore(*(x.copy() if type(x) is np.ndarray else x for x in arguments))
         getattr(twin, "__dict__", {}).update(state or {})
@@ -320,7 +322,7 @@ class Parameter(Tensor):
     __slots__ = ()
     _node: Leaf
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: ArrayLike) -> None:
         not_replayed("makes a Parameter")
         array = data._read("Parameter") if isinstance(data, Tensor) else unmasked(data, "Parameter")
         super().__init__(np.array(array, order="C"), requires_grad=True)
@@ -355,7 +357,7 @@ def _drops_graph(how: str) -> TypeError:
     )
 
 
-def _numeric(data: Any, owner: str, differentiable: bool = False) -> Array:
+def _numeric(data: ArrayLike, owner: str, differentiable: bool = False) -> Array:
     array = np.asarray(unmasked(data, owner))
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{owner} needs numbers, not values of dtype {array.dtype}.")
@@ -383,7 +385,11 @@ def guard_of(tensor: Tensor) -> Leaf | None:
     return tensor._node if isinstance(tensor._node, Leaf) else getattr(tensor, "_guard", None)
 
 
-def alias(value: Value) -> Value:
+@overload
+def alias(value: Tensor) -> Tensor: ...
+@overload
+def alias(value: T) -> T: ...
+def alias(value: object) -> object:
     """The same value in the same place of the graph, which no assignment to `value` changes."""
     if not isinstance(value, Tensor):
         return value
@@ -393,7 +399,7 @@ def alias(value: Value) -> Value:
     return value._with_node(value._node)
 
 
-def constant(array: Array, like: Value | None = None) -> Tensor:
+def constant(array: Array, like: object = None) -> Tensor:
     """A new Tensor with no graph, which is a value of the program if `jit` is tracing.
 
     It stands for a plain array if `like` does.
@@ -409,9 +415,9 @@ def _assign_gradient(tensor: Tensor, value: Value) -> None:
     tensor.grad = value.copy() if type(value) is np.ndarray else value
 
 
-def settled(value: Value) -> Value:
+def settled(value: T) -> T:
     """The real ndarray or NumPy scalar, if this is what stands for one under `jit`."""
-    return value._settled() if hasattr(type(value), "_settled") else value
+    return value._settled() if hasattr(type(value), "_settled") else value  # type: ignore[attr-defined]
 
 
 def not_replayed(why: str) -> None:
@@ -422,14 +428,13 @@ def not_replayed(why: str) -> None:
 
 def operand(array: Array) -> Value:
     """An array to compute with. In a recording it is a Tensor, or NumPy calls would be frozen."""
-    tracer: Any = current_mode().tracer
-    if tracer is None:
+    if (tracer := current_mode().tracer) is None:
         return array
     # The follower copies it only if an operation needs all of it.
-    return tracer.own(array) if tracer.is_real else tracer.adopt(array)
+    return tracer.own(array) if tracer.is_real else tracer.adopt(array)  # type: ignore[attr-defined]
 
 
-def known(value: Value) -> Array | None:
+def known(value: object) -> Array | None:
     """The values, if they are the only ones that this stands for, so that Python may use them."""
     if isinstance(value, Tensor):
         # `jit` reads a closed-over Tensor again at every call.
@@ -452,8 +457,7 @@ def resolved(tensor: Tensor) -> Tensor:
         tensor = stand_in
     elif mode.pinned and id(tensor) in mode.pinned and not (mode.tracer and mode.tracer.compiling):
         tensor = wrap(visible_data(tensor), tensor._node)
-    traced: Tensor = tensor if mode.tracer is None else mode.tracer.adopt(tensor)
-    return traced
+    return tensor if mode.tracer is None else mode.tracer.adopt(tensor)
 
 
 def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | None:
@@ -467,12 +471,20 @@ def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | No
     return None if base is None else link.kind.take(base, link.argument)
 
 
-def outline(value: Value) -> Value:
+@overload
+def outline(value: Value) -> Array: ...
+@overload
+def outline(value: T) -> T | Array: ...
+def outline(value: Any) -> object:
     """`unwrap`, for a caller that wants only the shape and dtype. It joins no shards."""
     return value._outline() if hasattr(type(value), "_outline") else value
 
 
-def unwrap(value: Value) -> Value:
+@overload
+def unwrap(value: Value) -> Array: ...
+@overload
+def unwrap(value: T) -> T | Array: ...
+def unwrap(value: object) -> object:
     """A Tensor's array, even a traced one's example, or else the value itself."""
     return value._data if isinstance(value, Tensor) else value
 

@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
@@ -19,6 +19,8 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.ownership import other_holders
 from parallel_ad.core.pending import set_class
 from parallel_ad.core.tensor import Tensor, Value, alias, unwrap, visible_data, wrap
+
+V = TypeVar("V", bound=Value)
 
 
 class ViewKind(NamedTuple):
@@ -124,7 +126,7 @@ def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool)
     """Pickles name this function, and their kinds of view."""
     found: ViewKind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
     view = Context().run(found.take, wrap(base._data, base._node if has_graph else None), argument)
-    return Context().run(as_view, view, base, found, argument)  # type: ignore[no-any-return]
+    return Context().run(as_view, view, base, found, argument)  # type: ignore[return-value]
 
 
 def become_follower(view: Tensor) -> None:
@@ -143,19 +145,20 @@ def made_lasting(node: Node | None, end: Node | None) -> Node | None:
     return node
 
 
-def as_view(result: Value, base: Value, kind: ViewKind, argument: Any = None) -> Value:
+def as_view(result: V, base: object, kind: ViewKind, argument: object = None) -> V:
     """Note that `result` is `kind.take(base, argument)`, which in NumPy shares base's memory."""
     if isinstance(base, Tensor):
-        link = result._link = Link(base)
-        link.base, link.kind, link.argument, link.view = base, kind, argument, weakref.ref(result)
-        if result._is_pending:
-            result._cell.call.note_view(result)
-        elif type(result) is Tensor and is_followed(base) and current_mode().tracer is None:
+        view: Any = result  # A Tensor, since the base is one.
+        link = view._link = Link(base)
+        link.base, link.kind, link.argument, link.view = base, kind, argument, weakref.ref(view)
+        if view._is_pending:
+            view._cell.call.note_view(view)
+        elif type(view) is Tensor and is_followed(base) and current_mode().tracer is None:
             source = base._node
             # Inside a snapshot, the view is not of the array that the base has now.
             array = visible_data(base)
-            link.taken = array, source, result._data, made_lasting(result._node, source)
-            result.__class__ = Follower
+            link.taken = array, source, view._data, made_lasting(view._node, source)
+            set_class(view, Follower)
     return result
 
 
