@@ -1,7 +1,8 @@
-"""What to say when other code turns a Tensor into an ndarray. The call stack tells who that is."""
+"""Advice for when SciPy or pandas converts a Tensor to an ndarray: what to call instead."""
 
-import sys
 from types import FrameType
+
+from parallel_ad.core.introspection import callers, module_name
 
 # For SciPy's functions that cannot take a Tensor: where the differentiable one of that name is.
 _SAME_NAME = {
@@ -40,31 +41,18 @@ _OTHER_NAME = {
 }
 
 
-def is_sparse_product(caller: FrameType | None) -> bool:
-    """Whether SciPy is converting the right operand of `sparse @ tensor`."""
-    if caller is None or caller.f_code.co_name != "_matmul_dispatch":
-        return False
-    return _package(caller) == ["scipy", "sparse"]
-
-
 def counterpart() -> str:
     """A sentence on what to call instead, if a known function of another library is running."""
-    frame: FrameType | None = sys._getframe(1)
     advice = ""
-    while frame is not None:  # The outermost is the one that the user called.
-        library, part = _package(frame)
+    for frame in callers():  # The outermost match is the function that the user called.
+        library, part, *_ = *module_name(frame).split("."), ""
         if library == "scipy":
             advice = _for_scipy(part, frame) or advice
         elif library == "pandas" and frame.f_code.co_name == "dot":
             advice = "pandas cannot take a Tensor in `@`: use `np.dot(frame, tensor)`. "
         elif advice and library not in ("numpy", "parallel_ad"):
             break
-        frame = frame.f_back
     return advice
-
-
-def _package(frame: FrameType) -> list[str]:
-    return [*str(frame.f_globals.get("__name__")).split("."), ""][:2]
 
 
 def _for_scipy(part: str, frame: FrameType) -> str:

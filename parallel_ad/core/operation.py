@@ -51,7 +51,8 @@ class Operation:
     _varied: tuple[bool, ...] = ()  # With several outputs: which inputs need a gradient.
     _settings: dict[str, Any]  # What it was made with, for a Watcher, `again` or another run.
     _side_channels: SideChannels | None = None  # If a user's `forward` left anything in one.
-    _origin_line = ""
+    _origin_line = ""  # This and the next are set by `detect_anomaly`.
+    _constant_inputs: Container[int] = ()
     #: Under `jit`: what recorded it, and the Cells of what it saves (core/pending.py).
     _entry: Any = None
     _cells: Sequence[Any] = ()

@@ -1,20 +1,21 @@
-"""What a user's `backward` may read, as told from its code and that of the methods it calls."""
+"""The names that a user's `backward` may read, found in its code and the methods it calls."""
 
-import dis
 import functools
 import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-# To follow a name with one of these reads none of its values.
-_BLIND = frozenset({"shape", "ndim", "size", "dtype", "append"})
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_SUPER_ATTR", *_ATTRIBUTE_LOADS)
+from parallel_ad.core.introspection import ATTRIBUTE_LOADS, Op, ops_of, with_inner
+
+# Code such as `x.shape` reads none of the values of `x`.
+_VALUE_FREE = frozenset({"shape", "ndim", "size", "dtype", "append"})
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF")
+_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_SUPER_ATTR", *ATTRIBUTE_LOADS)
 
 
 class Reads(NamedTuple):
-    #: Of attributes, globals and free variables alike.
+    #: The names of attributes, globals and free variables.
     names: tuple[str, ...]
     #: The globals and the classes in which to look them up.
     namespaces: tuple[Mapping[str, object], ...]
@@ -25,7 +26,8 @@ class Reads(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def reads_of(kind: type) -> Reads:
-    classes = [x for x in kind.__mro__[:-1] if x.__module__ != "parallel_ad.core.operation"]
+    # Without the library's own base classes, Operation and Builtin.
+    classes = [x for x in kind.__mro__[:-1] if "_builtin" not in vars(x)]
     functions, names, pending, passes_self = [], {"backward": None}, ["backward"], False
     while pending:
         name = pending.pop()
@@ -53,29 +55,17 @@ def reads_of(kind: type) -> Reads:
     return Reads(tuple(names), (*modules.values(), *map(vars, classes)), tuple(cells), passes_self)
 
 
-def _instructions(code: types.CodeType) -> Iterator[tuple[dis.Instruction, str | None]]:
-    """Each, with the attribute that is then taken of its result. Inner functions are included."""
-    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    for step, following in itertools.pairwise(steps):
-        yield step, following.argval if following.opname in _ATTRIBUTE_LOADS else None
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _instructions(inner)
+def _ops(code: types.CodeType) -> Iterator[tuple[Op, str | None]]:
+    """Each instruction, with the attribute that the next one takes of its result, if any."""
+    for inner in with_inner(code):
+        for op, following in itertools.pairwise(ops_of(inner)):
+            yield op, following.argument if following.name in ATTRIBUTE_LOADS else None
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    for step, attribute in _instructions(code):
-        if step.opname in _NAME_LOADS and attribute not in _BLIND:
-            yield step.argval
+def _names_in(code: types.CodeType) -> list[str]:
+    return [op.argument for op, x in _ops(code) if op.name in _NAME_LOADS and x not in _VALUE_FREE]
 
 
 def _passes_self(code: types.CodeType) -> bool:
-    if not code.co_argcount:
-        return True
-    for step, attribute in _instructions(code):
-        if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
-            # From Python 3.13, one instruction may load two variables.
-            loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            if code.co_varnames[0] in (loaded[:-1] if attribute else loaded):
-                return True
-    return False
+    loads = (op for op, x in _ops(code) if op.name.startswith(_VARIABLE_LOADS) and not x)
+    return not code.co_argcount or any(op.argument == code.co_varnames[0] for op in loads)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
@@ -13,10 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array, DType, Shape, unmasked
-from parallel_ad.core.conversions import counterpart, is_sparse_product
+from parallel_ad.core.conversions import counterpart
 from parallel_ad.core.data_writes import DataWriter
 from parallel_ad.core.dispatch import IMPLEMENTATIONS
 from parallel_ad.core.exposure import expose
+from parallel_ad.core.introspection import is_sparse_product
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Hook, Leaf, Node
 from parallel_ad.core.numpy_methods import NumPyMethods
@@ -232,7 +232,7 @@ class Tensor(NumPyMethods):
         return np.ma.nomask
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if is_sparse_product(sys._getframe().f_back):
+        if is_sparse_product():
             return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
         array = self._convert("Conversion to an ndarray")
         converted = np.array(array, dtype=dtype, copy=copy)

@@ -1,26 +1,23 @@
 """Anomaly mode: stop at the operation that first makes a NaN, and name the user's line."""
 
-import inspect
 import linecache
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.introspection import LIBRARIES, callers, module_name
 from parallel_ad.core.mode import Watcher, changed_mode, current_mode
-from parallel_ad.core.operation import name_of
-from parallel_ad.core.sparse_gradient import stored_values
+from parallel_ad.core.operation import Operation, name_of
+from parallel_ad.core.sparse_gradient import Gradient, stored_values
 from parallel_ad.core.tensor import Tensor, Value, unwrap
 from parallel_ad.errors import AnomalyError
 
 T = TypeVar("T")
-_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(np.__file__).parent}{os.sep}")
 
 
-def _has_nan(value: Any) -> bool:
+def _has_nan(value: object) -> bool:
     if isinstance(value, tuple | list):
         return any(map(_has_nan, value))
     if isinstance(value, Deferred):
@@ -33,23 +30,22 @@ def _has_nan(value: Any) -> bool:
 
 
 def _users_line() -> str:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        if frame.f_code is _NanWatcher.backward.__code__:  # One of our rules, perhaps on a helper.
+    for frame in callers():
+        if not module_name(frame).startswith(LIBRARIES):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+            return f"{file}, line {line}\n    {linecache.getline(file, line).strip()}"
+        # A built-in rule may run on a worker, whose stack has none of the user's code.
+        if frame.f_code is _NanWatcher.backward.__code__:
             return _origin(frame.f_locals["operation"])
-        frame = frame.f_back
-    if frame is None:
-        return "an unknown line"
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    return f"{file}, line {line}\n    {linecache.getline(file, line).strip()}"
+    return "an unknown line"
 
 
-def _origin(operation: Any) -> str:
+def _origin(operation: Operation) -> str:
     return operation._origin_line or "a line that ran outside detect_anomaly"
 
 
 class _NanWatcher:
-    def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T:
+    def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T:
         operation._origin_line = _users_line()
         operation._constant_inputs = {
             k for k, x in enumerate(inputs) if not (isinstance(x, Tensor) and x.requires_grad)
@@ -62,7 +58,7 @@ class _NanWatcher:
             )
         return result
 
-    def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T:
+    def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T:
         if _has_nan(grad):
             raise AnomalyError(
                 f"{name_of(operation)}.backward was given a NaN, from the seed or from a sum of "
@@ -70,7 +66,7 @@ class _NanWatcher:
             )
         result = run()
         entries = result if isinstance(result, tuple | list) else [result]
-        # `grad` is None for an entry that was put off, which runs only if it is needed.
+        # `grad` is None for a function that a rule returned, which runs only if it is needed.
         unused = () if grad is None else getattr(operation, "_constant_inputs", ())
         if any(_has_nan(entry) for k, entry in enumerate(entries) if k not in unused):
             raise AnomalyError(
@@ -80,10 +76,10 @@ class _NanWatcher:
         return result
 
 
-def check_totals(watcher: Watcher, gradients: Sequence[Value]) -> None:
+def check_totals(watcher: Watcher, gradients: Sequence[Value | Gradient]) -> None:
     """Infinities can cancel in the last sums of a pass, which no rule sees."""
     if isinstance(watcher, _NanWatcher):
-        for gradient in (x for x in gradients if _has_nan(stored_values(x))):
+        for gradient in (x for x in gradients if _has_nan(stored_values(unwrap(x)))):
             raise AnomalyError(
                 f"Adding up a gradient of shape {gradient.shape} made a NaN, from infinite "
                 f"parts, in the pass started at {_users_line()}"

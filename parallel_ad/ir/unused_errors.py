@@ -1,35 +1,31 @@
-"""Keeps the errors of a body's unused work, as of a `cholesky` that only checks a matrix."""
+"""Keeps unused work in a traced body if it may raise, like a `cholesky` that checks a matrix."""
 
-import sys
 from collections.abc import Sequence
-from types import FrameType
+from typing import Any, cast
 
 import numpy as np
 
+from parallel_ad.core.introspection import LIBRARIES, callers, module_name
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.graph import Step, Var
 from parallel_ad.ops.failures import unless
 
-# These leave much unused that no Python loop would have computed. An assignment takes views again.
+# These derive operations that the Python loop would never have run, so their errors do not count.
 _DERIVING = tuple(f"parallel_ad.{x}" for x in ("transforms", "engine", "solvers", "ops.assignment"))
 
 
 def is_users_call() -> bool:
     """Whether the user's code asked for the operation that is being recorded."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not (module := frame.f_globals.get("__name__", "")).startswith(("parallel_ad", "numpy")):
-            return True
-        if module.startswith(_DERIVING):
-            break
-        frame = frame.f_back
+    for module in map(module_name, callers()):
+        if module.startswith(_DERIVING) or not module.startswith(LIBRARIES):
+            return not module.startswith(_DERIVING)
     return False
 
 
 def unused_among(
     risky: Sequence[Tensor], steps: Sequence[Step], outputs: list[Var]
 ) -> list[Tensor]:
-    """`risky` has the first result of each Step that may raise."""
+    """Those of `risky`, the first results of Steps that may raise, that no output depends on."""
     needed = set(outputs)
     for step in reversed(steps) if risky else ():
         if not needed.isdisjoint(step.outputs):
@@ -38,8 +34,9 @@ def unused_among(
 
 
 def depending_on(unused: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-    """The same results, which now cannot be computed without that work."""
-    never = np.any(np.stack([np.any(x != x) for x in unused])) & False
-    # A plan would call Python to pass an integer on, such as a loop's counter.
+    """The same results, made to depend on `unused`, so that no pass drops it."""
+    never: Any = np.any(np.stack([np.any(x != x) for x in unused])) & False
+    # Floats are preferred, since a plan calls Python to pass on an integer such as a loop counter.
     kinds = "f" if any(y.dtype.kind == "f" for y in results) else "biuc"
-    return [unless(never, y, "Never raised.") if y.dtype.kind in kinds else y for y in results]
+    guarded = (unless(never, y, "Never raised.") if y.dtype.kind in kinds else y for y in results)
+    return cast(list[Tensor], list(guarded))

@@ -1,11 +1,10 @@
 """What kinds of value a Module's attributes hold, and whether they have changed since it was built.
 
-Nothing tells a counter from a setting, except that a setting stays as `__init__` left it. So each
-attribute's fingerprint is taken then, and a checkpoint compares it with the present one.
+The only difference between a setting and state such as a counter is that a setting stays as
+`__init__` left it. So a checkpoint compares each attribute with a fingerprint taken at that time.
 """
 
 import argparse
-import dis
 import enum
 import functools
 import inspect
@@ -22,6 +21,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from parallel_ad.core.introspection import cached_by_identity, ops_of, with_inner
 from parallel_ad.core.tensor import Tensor, guard_of
 from parallel_ad.core.views import Follower
 from parallel_ad.nn.origins import is_users
@@ -32,14 +32,14 @@ from parallel_ad.state.torch_layouts import as_array, is_torch_tensor
 Kind: TypeAlias = Literal[
     "scalar", "enum", "array", "generator", "container", "helper", "fixture", "opaque"
 ]
-#: A checksum of the scalars and shapes, and one of what a checkpoint could not make again, or 0.
+#: Two checksums: of the scalars and shapes, and of what a checkpoint cannot restore (0 if nothing).
 Fingerprint: TypeAlias = tuple[int, int]
 
 MAX_DEPTH = 25
 WAY_OUT = "or name the attribute in its Module's `excluded_attributes`."
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-#: Python's own classes of helper. Its others, such as loggers and threads, lead to anything.
+#: The standard library's classes that count as helpers. Others, like loggers, refer to too much.
 HOLDERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
 #: The containers that can be made by name, and that a defaultdict may have as its factory.
 BY_NAME: dict[str, type] = {
@@ -94,7 +94,7 @@ def is_plain_key(key: object) -> bool:
 
 
 def items_of(container: Any) -> list[tuple[Any, Any]]:
-    """With keys or positions. A set is put in an order that is the same in every process."""
+    """Pairs of key or position, and item. Sets are sorted, so every process has the same order."""
     if isinstance(container, dict):
         return list(container.items())
     unordered = isinstance(container, set | frozenset)
@@ -112,7 +112,7 @@ def slots_of(owner: object) -> dict[str, Any]:
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """As they are stored, with no code of the owner's class run."""
+    """The stored attributes, read without running any code of the owner's class."""
     try:
         return {**object.__getattribute__(owner, "__dict__"), **slots_of(owner)}
     except AttributeError:
@@ -120,14 +120,14 @@ def attributes_of(owner: object) -> dict[str, Any]:
 
 
 def storing(owner: object, key: str, value: object) -> Callable[[], object]:
-    """The C call that sets an attribute, past any `__setattr__` or property."""
+    """A single C call that sets an attribute, bypassing any `__setattr__` or property."""
     if any(isinstance(vars(base).get(key), MemberDescriptorType) for base in type(owner).__mro__):
         return functools.partial(object.__setattr__, owner, key, value)
     return functools.partial(vars(owner).__setitem__, key, value)
 
 
 def contents_of(value: object) -> list[object]:
-    """The items of a container. Anything else stands for itself."""
+    """The items of a container, or else a list of just the value."""
     if not issubclass(type(value), CONTAINERS):
         return [value]
     container: Any = value
@@ -160,7 +160,7 @@ def fingerprint(value: object) -> Fingerprint:
             case "opaque":
                 others.append(_outline(value))
             case "container" | "helper" as kind if id(value) not in seen:
-                if not isinstance(value, tuple):  # Equal tuples are one object only by chance.
+                if not isinstance(value, tuple):  # Python may or may not share equal tuples.
                     seen.add(id(value))
                 if kind == "helper" or not is_made_by_name(value):
                     others.append(type(value).__name__)
@@ -173,7 +173,7 @@ def fingerprint(value: object) -> Fingerprint:
                     visit(key, depth - 1)
                     start = len(plain)
                     visit(item, depth - 1)
-                    if not is_plain_key(key):  # No file can say where this item belongs.
+                    if not is_plain_key(key):  # A checkpoint cannot store this key.
                         others.extend(plain[start:])
 
     visit(value, MAX_DEPTH)
@@ -190,7 +190,7 @@ def _spelling(value: object) -> str:
 
 
 def _outline(value: Any) -> object:
-    """As much of another library's object as shows that it has changed, but for its caches."""
+    """A summary of another library's object that changes when it does, ignoring its caches."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.hasobject:
         return [x if type(x) in SCALARS else None for x in np.ravel(value)]
     if isinstance(value, np.ndarray | np.generic):
@@ -222,24 +222,22 @@ def assigned_by_methods(kinds: Iterable[type]) -> set[str]:
 
 
 def named_by_methods(kinds: Iterable[type]) -> set[str]:
-    """The names that the same code uses, among them those of the classes whose objects it makes."""
+    """The names that those methods use, which include the classes that they instantiate."""
     return {name for code in _methods_of(kinds) for name in code.co_names}
 
 
-def _methods_of(kinds: Iterable[type]) -> Iterator[CodeType]:
-    pending = [
-        plain.__code__
+def _methods_of(kinds: Iterable[type]) -> list[CodeType]:
+    return [
+        code
         for base in {base for kind in kinds for base in kind.__mro__}
         if is_users(base)
         for method, function in list(vars(base).items())
         if method not in ("__init__", "__post_init__") and inspect.isfunction(function)
         if inspect.isfunction(plain := inspect.unwrap(function))
+        for code in with_inner(plain.__code__)
     ]
-    while pending:
-        yield (code := pending.pop())
-        pending += [x for x in code.co_consts if type(x) is CodeType]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_identity
 def _stored_by(code: CodeType) -> frozenset[str]:
-    return frozenset(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR")
+    return frozenset(op.argument for op in ops_of(code) if op.name == "STORE_ATTR")

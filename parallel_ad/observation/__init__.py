@@ -1,7 +1,7 @@
 """Watches a function run, to learn whether running it again could be skipped.
 
-A run is *pure* if it changed nothing that was there before, and all that it could have read can be
-guarded. Whatever is not known to be pure is an obstacle.
+A run is *pure* if it changed no object that existed before, and everything it could have read can
+be guarded. Whatever is not known to be pure is an obstacle.
 """
 
 from parallel_ad.observation.guards import Guards

@@ -11,29 +11,30 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.arrays import Array
+from parallel_ad.core.introspection import with_inner
 from parallel_ad.core.operation import Operation
-from parallel_ad.observation.classes import Layout, home_of, layout_of
-from parallel_ad.observation.code import with_inner
+from parallel_ad.observation.classes import ClassLayout, layout_of
 from parallel_ad.observation.obstacles import Obstacle, place_in
-from parallel_ad.observation.parts import Part
-from parallel_ad.observation.reach import Blocked, Reach
-from parallel_ad.observation.records import Attributes, Elements, Fields, Items, Members, Record
+from parallel_ad.observation.parts import PartialContents
+from parallel_ad.observation.reach import ObstacleFound, Reach
+from parallel_ad.observation.records import Attributes, Elements, Fields, Globals, Members, Record
 from parallel_ad.observation.writes import UNKNOWN, writes_of
 
 
-class _Possible(Reach):
-    """It takes every function that it reaches to run, and goes past hidden state."""
+class _CallbackReach(Reach):
+    """Assumes that every function that it reaches runs, and does not stop at obstacles."""
 
     is_for_guards = False
 
     def __init__(self, callbacks: Iterable[object]) -> None:
         super().__init__()
-        #: By the id of the code, its globals.
+        #: The globals of each code object, by its id.
         self.scopes: dict[int, dict[str, Any]] = {}
         self._due: list[FunctionType] = []
         self._pending.extend((callback, "") for callback in callbacks)
         while self._pending or self._due:
-            with suppress(Blocked):
+            with suppress(ObstacleFound):
                 self._drain()
                 while self._due:
                     function: Any = self._due.pop()
@@ -46,19 +47,19 @@ class _Possible(Reach):
         super()._expect(function)
         self._due.append(function)
 
-    def _keep_elements(self, array: Any, name: str) -> None:
+    def _keep_elements(self, array: Array, name: str) -> None:
         pass
 
-    def _visit_instance(self, thing: Any, name: str, layout: Layout) -> None:
-        if _is_schedule(thing):
+    def _visit_instance(self, thing: Any, name: str, layout: ClassLayout) -> None:
+        if layout.is_schedule:
             self._add_all(list(vars(thing).values()), name)
         super()._visit_instance(thing, name, layout)
 
 
 def interference(guarded: Reach, hooks: Iterable[object]) -> Obstacle | None:
-    """For these hooks, and the Operations and schedules that the function has reached."""
-    callbacks = [x for x in guarded.things.values() if _is_schedule(x) or _is_users_operation(x)]
-    possible = _Possible([*hooks, *callbacks])
+    """A write to guarded state that `hooks`, or a reached Operation or schedule, could make."""
+    callbacks = [x for x in guarded.things.values() if _is_callback(x)]
+    possible = _CallbackReach([*hooks, *callbacks])
     shared = [
         record
         for key, record in guarded.records.items()
@@ -72,14 +73,14 @@ def interference(guarded: Reach, hooks: Iterable[object]) -> Obstacle | None:
 
 
 def _changes(
-    code: CodeType, records: list[Record], possible: _Possible
+    code: CodeType, records: list[Record], possible: _CallbackReach
 ) -> Iterator[tuple[str, int]]:
     writes = writes_of(code)
     origins = {x for target in writes.targets | writes.containers for x in writes.origins(target)}
     scope = possible.scopes[id(code)]
     writes_in_place = possible.writes or any(scope.get(x) is not np for x in origins)
     for record in records:
-        if isinstance(record, Members | Elements | Part):
+        if isinstance(record, Members | Elements | PartialContents):
             if writes_in_place:
                 yield record.name, 0
             continue
@@ -87,7 +88,7 @@ def _changes(
         if possible.stores_any and isinstance(record, Attributes) and not is_class:
             yield record.name, 0
         for variable, attribute, line in writes.stores:
-            # A method's own object is no class, and is new to its `__init__`.
+            # `__init__` writes to a new object, and a method's `self` is never a class.
             if variable in code.co_varnames[:1] and code.co_name == "__init__":
                 continue
             if not (variable == "self" and is_class) and _has(record, variable, attribute):
@@ -102,13 +103,11 @@ def _has(record: Record, variable: str, attribute: str) -> bool:
         return any(key.__name__ == attribute for key in record.found)
     if isinstance(record, Attributes):
         return bool(attribute) and (record.names is None or attribute in record.names)
-    return isinstance(record, Items) and (attribute or variable) in record.found
+    return isinstance(record, Globals) and (attribute or variable) in record.found
 
 
-def _is_schedule(thing: object) -> bool:
-    return any(home_of(base) == "parallel_ad.optim.schedule" for base in type(thing).__mro__)
-
-
-def _is_users_operation(thing: Any) -> bool:
-    is_class = issubclass(type(thing), type)
-    return is_class and issubclass(thing, Operation) and not layout_of(thing).is_trusted
+def _is_callback(thing: Any) -> bool:
+    """Whether it is a schedule, or the class of a user's Operation."""
+    if issubclass(kind := type(thing), type):
+        return issubclass(thing, Operation) and not layout_of(thing).is_trusted
+    return layout_of(kind).is_schedule

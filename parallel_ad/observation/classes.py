@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.core.introspection import cached_by_identity
 from parallel_ad.core.tensor import Tensor
-from parallel_ad.observation.code import cached_by_identity
 from parallel_ad.observation.records import CONTAINERS, PLAIN, namespace_of
 from parallel_ad.observation.trust import is_ours, is_trusted
 from parallel_ad.stand_ins.arrays import TracedFloat
@@ -22,7 +22,7 @@ from parallel_ad.stand_ins.containers import ContainerView
 
 _DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _ITEM = type(vars(collections.namedtuple("Pair", "first")).get("first"))
-#: The classes in C whose state is in plain view, with the fixed fields that lead further.
+#: The C classes whose whole state can be read, each with its fields that refer to other objects.
 FIELDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((*PLAIN, *CONTAINERS, *_DESCRIPTORS, object, tuple, frozenset, _ITEM), ()),
     **dict.fromkeys((types.SimpleNamespace, types.MappingProxyType, re.Pattern, np.ndarray), ()),
@@ -39,9 +39,8 @@ FIELDS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     type(np.sum): ("_implementation",),
 }
-# The library reads the state of these anew for every replay, or it is of no consequence.
+# Their state needs no guard: every replay reads it afresh, or it cannot affect a result.
 OPAQUE = (Tensor, TracedFloat, logging.Logger, logging.LoggerAdapter, np.dtype, np.finfo, np.iinfo)
-_OPAQUE_PARTS = "parallel_ad.optim.", "parallel_ad.ops.patterns", ContainerView.__module__
 # Their `__dict__` holds only names and documentation.
 _ONLY_NAMED = (np.ufunc, type(np.sum), staticmethod, classmethod)
 
@@ -51,8 +50,19 @@ def home_of(kind: type) -> str:
     return module if type(module) is str else ""
 
 
+def _is_in(kind: type, package: str) -> bool:
+    """A public class gives its package as its module, so no more than that can be tested."""
+    return f"{home_of(kind)}.".startswith(f"parallel_ad.{package}.")
+
+
+def _is_opaque(kind: type) -> bool:
+    if _is_in(kind, "optim"):
+        return kind.__name__ != "Slot"
+    return kind is ContainerView or _is_in(kind, "ops.patterns")
+
+
 def _is_trusted(kind: type) -> bool:
-    """A class that `types` or `abc` made for the user has their name for its module."""
+    """The module alone proves nothing: `types` and `abc` give theirs to the classes they make."""
     home = home_of(kind)
     if is_ours(home) or _is_native(kind):
         return is_trusted(home) or kind in (*CONTAINERS, collections.defaultdict)
@@ -67,8 +77,8 @@ def _is_native(kind: type) -> bool:
     )
 
 
-class Layout:
-    """It refers to no class of the user's, so that the cache below keeps none alive."""
+class ClassLayout:
+    """How to read a class's instances. It holds no user's class, so its cache keeps none alive."""
 
     def __init__(self, kind: type) -> None:
         bases, home = kind.__mro__, home_of(kind)
@@ -77,19 +87,17 @@ class Layout:
         natives = [base for base in bases if _is_native(base) and home_of(base) != "typing"]
         #: The class in C that it is built on.
         self.base: Any = natives[0]
-        self.is_opaque = issubclass(kind, OPAQUE) or any(
-            home_of(base).startswith(_OPAQUE_PARTS) and base.__name__ != "Slot" for base in bases
-        )
-        self.is_hidden = not self.is_opaque and (
-            self.base not in FIELDS or home.startswith("parallel_ad.storage.")
-        )
+        self.is_opaque = issubclass(kind, OPAQUE) or any(map(_is_opaque, bases))
+        is_storage = _is_in(kind, "storage") or (is_ours(home) and kind.__name__ == "DataLoader")
+        self.is_hidden = not self.is_opaque and (self.base not in FIELDS or is_storage)
         #: Whether trusted code, which is not watched, made its attributes and may read any.
         self.is_whole = not self.is_opaque and any(
             _is_trusted(base) and (base is kind or "__init__" in namespace_of(base))
             for base in bases
             if base not in natives and home_of(base) != "typing"
         )
-        self.is_group = kind.__name__ == "Group" and is_ours(home)
+        self.is_group = kind.__name__ == "Group" and _is_in(kind, "optim")
+        self.is_schedule = any(x.__name__ == "Schedule" and _is_in(x, "optim") for x in bases)
         self.has_dict = bool(kind.__dictoffset__) and kind not in _ONLY_NAMED
         #: The names of the slots, each with the place in the MRO of the class that has it.
         self.slots = {
@@ -103,7 +111,7 @@ class Layout:
             self.slots = dict.fromkeys(("__name__", "__qualname__", "__doc__"), 0)
         elif self.base is np.ndarray:
             self.slots["base"] = bases.index(np.ndarray)
-        #: What trusted base classes give defaults for, and so read: `_training`, `_hooks`.
+        #: The attributes for which our base classes have defaults, and which they therefore read.
         self.defaults = frozenset(
             name
             for base in bases
@@ -113,4 +121,4 @@ class Layout:
         ) | ({"_member_map_", "_value_"} if issubclass(kind, enum.Enum) else set())
 
 
-layout_of = cached_by_identity(Layout)
+layout_of = cached_by_identity(ClassLayout)

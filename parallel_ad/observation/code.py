@@ -1,47 +1,22 @@
-"""What a piece of code names: all that it could read, whichever branches it takes."""
+"""The globals and attributes that a code object names, and so could read on any branch."""
 
-import dis
 import re
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import takewhile
 from types import CodeType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-K = TypeVar("K")
-V = TypeVar("V")
-ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+from parallel_ad.core.introspection import ATTRIBUTE_LOADS, Op, cached_by_identity, ops_of
+
 ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 _ATTRIBUTES = ("LOAD_SUPER_ATTR", "IMPORT_FROM", *ATTRIBUTE_LOADS, *ATTRIBUTE_STORES)
-#: It counts among the attributes of code that could compare two objects, or turn one into text.
+#: A pseudo-attribute, listed for code that could compare two objects or turn one into text.
 COMPARES_OR_PRINTS = "=="
 _GLOBALS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_NOISE = ("EXTENDED_ARG", "PRECALL", "NOP", "NOT_TAKEN")
 # The arguments of `getattr(a.b, "name")` and `getattr(a.b, "name", default)`.
 _LOAD = r"LOAD_(?:FAST|DEREF|GLOBAL|CONST|SMALL_INT)"
 _LITERAL = re.compile(rf"{_LOAD} (?:LOAD_ATTR )*(LOAD_CONST )({_LOAD} )?CALL ")
 _FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:]*\.")
-
-
-def cached_by_identity(compute: Callable[[K], V]) -> Callable[[K], V]:
-    """For code and classes. It neither hashes them nor keeps them alive."""
-    results: dict[int, tuple[V, object]] = {}
-
-    def cached(thing: K) -> V:
-        if (known := results.get(key := id(thing))) is None:
-            known = results[key] = compute(thing), weakref.ref(thing, partial(results.pop, key))
-        return known[0]
-
-    return cached
-
-
-class Op(NamedTuple):
-    name: str
-    argument: object
-    line: int
-    is_target: bool
-    growth: int  # Of the stack.
 
 
 class Use(NamedTuple):
@@ -59,9 +34,9 @@ class Import(NamedTuple):
 
 class Summary:
     def __init__(self, code: CodeType) -> None:
-        #: Each with the first line that has it.
+        #: The globals that it uses, each with the first line that does.
         self.globals: dict[Use, int] = {}
-        #: The attributes of anything else.
+        #: Likewise the attributes that it takes of anything but a global.
         self.attributes: dict[str, int] = {}
         self.imports: list[Import] = []
         self.catches = False
@@ -74,8 +49,8 @@ class Summary:
             k += 1 + self._note(ops, k)
 
     def _note(self, ops: Sequence[Op], k: int) -> int:
-        """Returns how many of the next instructions it has dealt with too."""
-        kind, argument, line, is_target, _ = ops[k]
+        """Record instruction `k`, and return how many of the following ones that covers."""
+        kind, argument, line, is_target, *_ = ops[k]
         name, before = argument if isinstance(argument, str) else "", ops[k - 1].argument
         compares = kind == "CONTAINS_OP" or (kind == "COMPARE_OP" and argument in ("==", "!="))
         after_literal = ops[k - 1].name in ("LOAD_CONST", "LOAD_SMALL_INT") and not is_target
@@ -87,7 +62,7 @@ class Summary:
                 self.attributes.setdefault(literal, line)
                 return 0
             loads = takewhile(lambda op: op.name in ATTRIBUTE_LOADS, ops[k + 1 : k + 8])
-            chain = tuple(str(op.argument) for op in takewhile(lambda op: not op.is_target, loads))
+            chain = tuple(op.argument for op in takewhile(lambda op: not op.is_target, loads))
             self.globals.setdefault(Use(name, chain), line)
             return len(chain)
         if kind in _ATTRIBUTES:
@@ -105,38 +80,6 @@ class Summary:
 
 
 summary_of = cached_by_identity(Summary)
-
-
-def with_inner(code: object) -> list[CodeType]:
-    """With the code of the functions, classes and comprehensions that it makes."""
-    if type(code) is not CodeType:
-        return []
-    return [code, *(inner for constant in code.co_consts for inner in with_inner(constant))]
-
-
-def ops_of(code: CodeType) -> Iterator[Op]:
-    """Without the variants and pairs that some versions of Python have."""
-    line, is_target, growth = code.co_firstlineno, False, 0
-    for instruction in dis.get_instructions(code):
-        line = (instruction.positions and instruction.positions.lineno) or line
-        name = instruction.opname.replace("_BORROW", "").replace("FAST_CHECK", "FAST")
-        argument, is_target = instruction.argval, is_target or instruction.is_jump_target
-        growth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
-        if name in _NOISE:
-            continue
-        if name == "KW_NAMES":
-            argument = code.co_consts[instruction.arg or 0]
-        elif name == "BINARY_OP":
-            argument = instruction.argrepr
-        elif type(argument) is CodeType:
-            argument = None
-        if name.count("_FAST") == 2:
-            for verb, variable in zip(name.split("_")[::2], argument, strict=True):
-                yield Op(f"{verb}_FAST", variable, line, is_target, 1 if verb == "LOAD" else -1)
-                is_target = False
-        else:
-            yield Op(name, argument, line, is_target, growth)
-        is_target, growth = False, 0
 
 
 def _literal_name(ops: Sequence[Op]) -> str:

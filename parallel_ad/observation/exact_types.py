@@ -1,4 +1,4 @@
-"""Whether a function could tell a view from its container.
+"""Whether a function could tell a ContainerView from the list or dict that it stands for.
 
 `type` can, and so can C code that goes straight to the storage, as `heapq` and `list.append(x, y)`
 do. The answer is needed before the first call, so this reads the code that the function can reach
@@ -22,8 +22,8 @@ from types import (
 )
 from typing import Any
 
+from parallel_ad.core.introspection import ATTRIBUTE_LOADS, ops_of, with_inner
 from parallel_ad.observation.classes import home_of
-from parallel_ad.observation.code import ATTRIBUTE_LOADS, ops_of, with_inner
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 
 _MOST_OBJECTS = 2000
@@ -32,7 +32,7 @@ _VIEWED = {kind.__name__: kind for kind in (list, dict, OrderedDict)}
 
 
 def way_past_views(function: object) -> str | None:
-    """The name of something that it uses and that could tell, if there is any."""
+    """The name of something that it uses which would see through a view, or None."""
     waiting, seen = deque[Any]([function]), dict[int, object]()
     while waiting and len(seen) < _MOST_OBJECTS:
         if id(thing := waiting.popleft()) in seen:
@@ -53,19 +53,22 @@ def way_past_views(function: object) -> str | None:
 
 
 def _unbound_method(code: CodeType) -> str | None:
-    """A subclass's `dict.get(self, key)` is left out, since `self` is no view."""
+    """A call such as `list.append(x, y)`, unless it is on `self`, which is never a view."""
     ops = [] if _VIEWED.keys().isdisjoint(code.co_names) else list(ops_of(code))
     for owner, method, first in zip(ops, ops[1:], ops[2:], strict=False):
-        kind = _VIEWED.get(str(owner.argument)) if owner.name == "LOAD_GLOBAL" else None
+        kind = _VIEWED.get(owner.argument) if owner.name == "LOAD_GLOBAL" else None
         if kind and method.name in ATTRIBUTE_LOADS and first.argument != "self":
-            found = getattr(kind, str(method.argument), None)
+            found = getattr(kind, method.argument, None)
             if type(found) in (MethodDescriptorType, WrapperDescriptorType):
                 return f"{owner.argument}.{method.argument}"
     return None
 
 
 def _keeps_a_type(code: CodeType) -> bool:
-    """In `type(x)(items)` and `type(x).__name__`, two calls or loads start where `type` does."""
+    """Whether it uses `type(x)` other than as in `type(x)(items)` or `type(x).__name__`.
+
+    In those, two calls or loads start at the same place in the source as `type`.
+    """
     if "type" not in code.co_names:
         return False
     starts, uses = [], Counter[object]()

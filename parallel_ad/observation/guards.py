@@ -1,4 +1,4 @@
-"""Checks, before each replay, that all that the function could read is as it was."""
+"""Checks before each replay that nothing that the function could read has changed."""
 
 import copy
 import weakref
@@ -14,7 +14,7 @@ from parallel_ad.observation.records import (
     Attributes,
     Elements,
     Fields,
-    Items,
+    Globals,
     Members,
     Record,
 )
@@ -53,7 +53,7 @@ def _strong(value: Any) -> Any:
 
 
 class Guards:
-    """Whatever allows it is held weakly, and `expire` is called when one such object dies."""
+    """Holds objects weakly where Python allows it, and calls `expire` when one of them dies."""
 
     def __init__(self, records: Iterable[Record], expire: Callable[[], object]) -> None:
         def on_death(_: object) -> None:
@@ -93,8 +93,8 @@ class Guards:
 def _check_of(record: Record, kind: type) -> tuple[object, ...]:
     """For native/python/guards.c: the kind of check, the holder, keys, values, and a detail."""
     holder, found = record.holder, record.found
-    if isinstance(record, Items | Fields):
-        check = _ITEMS if isinstance(record, Items) else _FIELDS
+    if isinstance(record, Globals | Fields):
+        check = _ITEMS if isinstance(record, Globals) else _FIELDS
         return check, holder, tuple(found), tuple(found.values()), None
     if isinstance(record, Attributes):
         watched = {key: found[key] for key in record.before if key in found}

@@ -1,6 +1,6 @@
-"""The profile hook that shows this thread's calls to whoever watches them.
+"""The profile hook that reports this thread's calls to its watchers.
 
-A profiler that was there before goes on getting its events, and tracers are not involved.
+A profiler that was installed earlier still gets its events. `sys.settrace` is left alone.
 """
 
 import _thread
@@ -14,13 +14,13 @@ from typing import Any, Protocol, TypeVar
 from parallel_ad.native import twin
 
 T = TypeVar("T")
-#: By id, the trusted code whose calls are of no interest to anybody.
+#: The trusted code objects whose calls need not be reported, by id.
 IGNORED: dict[int, CodeType] = {}
 # To hand the GIL to another thread and get it back takes longer than this many nanoseconds.
-_HANDOVER = 5000 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
+_GIL_HANDOVER_NS = 5000 if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
 
 
-class Watcher(Protocol):
+class CallWatcher(Protocol):
     def see(self, frame: FrameType, builtin: object) -> None:
         """`frame` is about to run, or if `builtin` is not None, to call that."""
 
@@ -36,7 +36,7 @@ class ProfileHook:
     def __init__(self, ignored: dict[int, CodeType], pause: int) -> None:
         """Unless `pause` is negative, watchers look again after that long between two events."""
         self._pause, self._last = pause, 0
-        self.watchers: tuple[Watcher, ...] = ()
+        self.watchers: tuple[CallWatcher, ...] = ()
         self.events, self._ignored = 0, ignored
         self._previous: Any = None
         self._is_due = False  # Whether `_previous` has yet to be put back.
@@ -45,7 +45,7 @@ class ProfileHook:
         if not self._is_due:
             self._previous, self._is_due = sys.getprofile(), True
         previous = self._previous
-        # One in C can be put back only by its own `enable`, as cProfile's on Python 3.11.
+        # A profiler in C, like cProfile on Python 3.11, can be put back only by its `enable`.
         if previous is None or callable(previous) or hasattr(previous, "enable"):
             sys.setprofile(self)
 
@@ -100,10 +100,10 @@ def unobserved(work: Callable[[], T]) -> T:
         _start(hook)
 
 
-def watched(work: Callable[[], T], watcher: Watcher, *, minds_threads: bool = False) -> T:
-    """Run `work`, and show its calls to `watcher`, after those who were watching already."""
+def watched(work: Callable[[], T], watcher: CallWatcher, *, minds_threads: bool = False) -> T:
+    """Run `work`, and show its calls to `watcher`, after any earlier watchers."""
     # `threading.active_count` takes a lock, which Ctrl-C could leave held.
-    pause = _HANDOVER if minds_threads and _thread._count() else -1
+    pause = _GIL_HANDOVER_NS if minds_threads and _thread._count() else -1
     hook = _state.hook or ProfileHook(IGNORED, pause)
     others = hook.watchers
     try:
@@ -134,8 +134,8 @@ def _stop(hook: ProfileHook) -> None:
 
 
 def _check(hook: ProfileHook) -> None:
-    """The watched code may have replaced the hook. At a debugger's prompt, none is called."""
+    """Tell the watchers if the hook was replaced, or is not called, as at a debugger's prompt."""
     events = hook.events
-    if not hook.is_installed() or hook.events == events:  # That call is an event.
+    if not hook.is_installed() or hook.events == events:  # A working hook counts that call.
         for watcher in hook.watchers:
             watcher.lose_sight()

@@ -2,10 +2,10 @@
 
 import functools
 import os
-import sys
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
+from parallel_ad.core.introspection import callers
 from parallel_ad.observation.trust import is_trusted, module_of
 
 
@@ -17,12 +17,14 @@ class Obstacle(NamedTuple):
         return f"{self.reason} ({self.place})" if self.place else self.reason
 
 
-class Impure(Exception):
-    """A speculative run was given up, and has left no trace."""
-
+class ObstacleFound(Exception):
     def __init__(self, obstacle: Obstacle) -> None:
         super().__init__(obstacle)
         self.obstacle = obstacle
+
+
+class Impure(ObstacleFound):
+    """A speculative run was given up, and has left no side effect."""
 
 
 _file_name = functools.lru_cache(maxsize=256)(os.path.basename)
@@ -33,8 +35,6 @@ def place_in(code: CodeType, line: int | None = None) -> str:
 
 
 def users_line() -> str:
-    """`file:line` of the nearest frame that is not of the library, or of NumPy on its way here."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_trusted(module_of(frame.f_globals)):
-        frame = frame.f_back
-    return "" if frame is None else place_in(frame.f_code, frame.f_lineno)
+    """`file:line` of the nearest frame that is not in trusted code."""
+    frames = (frame for frame in callers() if not is_trusted(module_of(frame.f_globals)))
+    return next((place_in(frame.f_code, frame.f_lineno) for frame in frames), "")

@@ -1,6 +1,6 @@
-"""Code that uses a name only as in `data[:32]`, `len(data)` or `data.shape` can read no more.
+"""Guards only part of a large array or container.
 
-So a large array or container that has no other name need not be guarded whole.
+That is enough if code uses it only as in `data[:32]`, `len(data)` or `data.shape`.
 """
 
 from collections.abc import Sequence
@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.observation.code import ATTRIBUTE_LOADS, Op, cached_by_identity, ops_of, summary_of
+from parallel_ad.core.introspection import ATTRIBUTE_LOADS, Op, cached_by_identity, ops_of
+from parallel_ad.observation.code import summary_of
 from parallel_ad.observation.records import COMPARED_BYTES, MISSING, Record
 
 #: What code takes of a name: a constant index, or one of these.
 WHOLE, LENGTH, LAYOUT = object(), object(), object()
-#: With these, a view leads to the rest of its array.
+#: The names by which code can get from a view to the rest of its array.
 BEYOND_A_VIEW = frozenset({"base", "as_strided"})
 _LONG = 1000
 _LAYOUT = frozenset({"shape", "dtype", "ndim", "size", "nbytes"})
@@ -58,7 +59,7 @@ def _taken_after(ops: Sequence[Op], k: int) -> object:
         if kind in _CONSTANTS:
             stack.append(argument)
         elif kind in ("BUILD_SLICE", "BUILD_TUPLE") and argument in range(1, len(stack) + 1):
-            items = [stack.pop() for _ in range(argument)][::-1]  # type: ignore[call-overload]
+            items = [stack.pop() for _ in range(argument)][::-1]
             stack.append(slice(*items) if kind == "BUILD_SLICE" else tuple(items))
         elif kind == "BINARY_SLICE" and len(stack) == 2:
             return slice(*stack)
@@ -68,7 +69,7 @@ def _taken_after(ops: Sequence[Op], k: int) -> object:
     return WHOLE
 
 
-class Part(Record):
+class PartialContents(Record):
     """The length or layout of a container or an array, and what one index gives of it."""
 
     def __init__(self, holder: object, name: str, index: object) -> None:
@@ -90,9 +91,6 @@ class Part(Record):
             return *holder.shape, *holder.strides, holder.dtype.str, contents
         is_slice = type(self.index) is slice and picked is not MISSING
         return len(holder), *(picked if is_slice else (picked,))
-
-    def name_of(self, key: Any) -> str:
-        return self.name
 
     def nanoseconds(self) -> float:
         found = self.found[...]

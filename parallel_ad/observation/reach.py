@@ -1,8 +1,8 @@
-"""A snapshot of all that the code which has run so far could get hold of.
+"""A snapshot of every object that the code run so far could reach.
 
 It starts from the roots, and grows before each new piece of code runs. Containers and arrays are
-taken whole, but see parts.py. Of an object, a class or a module it takes the attributes that any of
-that code names, so data that the function leaves alone cost nothing.
+taken whole, unless large (parts.py). Of an object, a class or a module it takes only the attributes
+that the code names, so data that the function leaves alone cost nothing.
 """
 
 import abc
@@ -29,13 +29,20 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from parallel_ad.arrays import DType
+from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.tensor import Tensor, guard_of
 from parallel_ad.observation import trust
-from parallel_ad.observation.classes import FIELDS, OPAQUE, Layout, home_of, layout_of
+from parallel_ad.observation.classes import FIELDS, OPAQUE, ClassLayout, home_of, layout_of
 from parallel_ad.observation.code import COMPARES_OR_PRINTS, Summary, Use, summary_of
-from parallel_ad.observation.obstacles import Obstacle, place_in
-from parallel_ad.observation.parts import BEYOND_A_VIEW, LENGTH, WHOLE, Part, is_large, parts_of
+from parallel_ad.observation.obstacles import Obstacle, ObstacleFound, place_in
+from parallel_ad.observation.parts import (
+    BEYOND_A_VIEW,
+    LENGTH,
+    WHOLE,
+    PartialContents,
+    is_large,
+    parts_of,
+)
 from parallel_ad.observation.records import (
     CONTAINERS,
     MISSING,
@@ -43,11 +50,11 @@ from parallel_ad.observation.records import (
     Attributes,
     Elements,
     Fields,
-    Items,
+    Globals,
+    GroupSettings,
     Members,
     Record,
     Registrations,
-    Settings,
     namespace_of,
 )
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
@@ -59,7 +66,7 @@ MOST_VALUES, MOST_BYTES = 200_000, 64 << 20
 # An object has to be looked into, so it counts as this many values.
 _VALUES_PER_OBJECT = 10
 
-# What Python, NumPy and the library look up without being told the name.
+# Attributes that Python, NumPy and the library look up without the user's code naming them.
 _IMPLIED = frozenset(
     {name for kind in (int, dict, list, np.ndarray, property) for name in dir(kind) if "__" in name}
     | {"__call__", "__getattr__", "__missing__", "__next__", "__enter__", "__exit__", "__del__"}
@@ -70,16 +77,12 @@ _DRAWS = frozenset(name for name in dir(np.random.Generator) if name[0] != "_")
 _CONTENTS = vars(CellType)["cell_contents"]
 _CLASS, _OF_TYPES = vars(object)["__class__"], (vars(type)["__bases__"], vars(type)["__name__"])
 _CODE, *_DEFAULTS = (vars(FunctionType)[f"__{x}__"] for x in ("code", "defaults", "kwdefaults"))
-# What even code that takes all attributes is taken to leave alone.
+# Internal attributes, which are not guarded even for code that could read any attribute.
 _BOOKKEEPING = ("_as_built", "__builtins__", "__loader__", "__spec__", "__orig_class__")
 _OF_CLASSES = frozenset(
     {"_abc_impl", "__annotations__", "__dataclass_fields__", "__dataclass_params__"}
     | {"__orig_bases__", "__parameters__", "__annotations_cache__", "__type_params__"}
 )
-
-
-class Blocked(Exception):
-    """The first obstacle ends the walk."""
 
 
 class Reach:
@@ -88,22 +91,21 @@ class Reach:
 
     def __init__(self) -> None:
         self.records: dict[tuple[object, ...], Record] = {}
-        #: By id: all that was reached, and what was reached other than as a root.
+        #: All reached objects by id, and the ids of those reached other than as a root.
         self.things: dict[int, object] = {}
         self.within: set[int] = set()
         #: The ids of the code that may run as the function's own, with the functions that have it.
         self.functions: defaultdict[int, list[FunctionType]] = defaultdict(list)
         self.entered: dict[int, CodeType] = {}
         #: The Tensors that can be changed in place, each with the shape and dtype that it had.
-        self.layouts: list[tuple[Tensor, tuple[int, ...], DType]] = []
+        self.layouts: list[tuple[Tensor, Shape, DType]] = []
         self.namespaces: set[int] = set()
         self.names = set(_IMPLIED)
         #: Where each name was first met.
         self.lines: dict[str, tuple[CodeType, int]] = {}
-        #: Whether trusted code that was reached could change a container or an array, or any
-        #: attribute, and the attributes that could be stored besides.
+        #: Whether reached trusted code could write to a container or array, or to any attribute.
         self.writes = self.stores_any = self.has_ufuncs = False
-        self.stored: set[str] = set()
+        self.stored: set[str] = set()  # Attributes that may be assigned by name.
         #: By the name that reached it, how many arguments a function takes before its `out`.
         self.inputs: dict[str, int] = {}
         self._scopes: set[tuple[int, int]] = set()
@@ -111,10 +113,11 @@ class Reach:
         # Each takes names, or None for all, and reaches what one object has under them.
         self._openers: dict[int, Callable[[set[str] | None], None]] = {}
         self._pending: deque[tuple[object, str]] = deque()
-        # What the code takes of each name, and by id the names of large things. "" is another way.
+        # The parts that code takes of each name, and the names by which each large object is
+        # reached. The name "" means that it is reached without one, and so is read whole.
         self._parts = defaultdict[str, list[object]](list, {x: [WHOLE] for x in ("", *_IMPLIED)})
         self._labels = defaultdict[int, set[str]](set)
-        # Those that are not guarded whole, each with its name for messages.
+        # The large objects that are not guarded whole, each with its name for messages.
         self._in_parts: dict[int, tuple[Any, str]] = {}
         self._values = self._bytes = 0
         self._where: tuple[CodeType, int] | None = None
@@ -143,10 +146,8 @@ class Reach:
                 self.lines[name] = code, line
         self._name(summary.attributes, code)
         self._drain()
-        asks_for_types = {
-            id(isinstance),
-            id(issubclass),
-        } & self.within or "__match_args__" in self.names
+        tests_class = id(isinstance) in self.within or id(issubclass) in self.within
+        asks_for_types = tests_class or "__match_args__" in self.names
         if self.is_for_guards and self._has_abstract_classes and asks_for_types:
             self._record(Registrations, abc, "ABC.register").take(...)
 
@@ -156,16 +157,15 @@ class Reach:
             self._drain()
 
     def close(self) -> None:
-        """No more code will run. Without this, only the garbage collector would free it all."""
+        """Break the reference cycles, once no more code will run."""
         self._openers.clear()
 
-    def block(self, reason: str, name: str = "") -> Blocked:
+    def block(self, reason: str, name: str = "") -> ObstacleFound:
         where = self.lines.get(name.partition("[")[0].rpartition(".")[2], self._where)
-        return Blocked(Obstacle(reason, place_in(*where) if where else ""))
+        return ObstacleFound(Obstacle(reason, place_in(*where) if where else ""))
 
     def changing(self, name: str) -> Obstacle:
-        obstacle: Obstacle = self.block(f"changes `{name}`", name).args[0]
-        return obstacle
+        return self.block(f"changes `{name}`", name).obstacle
 
     def name_of(self, thing: object) -> str:
         names = (record.name for record in self.records.values() if record.holder is thing)
@@ -182,7 +182,7 @@ class Reach:
         return record  # type: ignore[return-value]
 
     def _add(self, thing: object, name: str, label: str = "") -> None:
-        """A `label` is the variable or attribute that code must name to get it by this way."""
+        """Queue an object. `label` is the variable or attribute by which code gets it."""
         if type(thing) not in PLAIN and thing is not MISSING:
             self.within.add(id(thing))
             if is_large(thing):
@@ -205,8 +205,8 @@ class Reach:
             del self._in_parts[id(thing)]
             return self._visit_instance(thing, name, layout_of(type(thing)))
         for part in parts:
-            if (key := (id(thing), Part, repr(part))) not in self.records:
-                record = Part(thing, name, part)
+            if (key := (id(thing), PartialContents, repr(part))) not in self.records:
+                record = PartialContents(thing, name, part)
                 if type(thing) is np.ndarray:
                     self._count(0, name, getattr(record.pick(thing), "nbytes", 0))
                 self._count(len(found := cast(tuple[object, ...], record.take(...))), name)
@@ -219,11 +219,11 @@ class Reach:
             raise self.block(f"reads `{name}`, which is too much to check for changes", name)
 
     def _name(self, names: Iterable[str], code: CodeType | None = None) -> None:
-        """Code names these attributes, of any object."""
+        """Reach these attributes of every object, since code names them."""
         names = set(names)
         for name in () if code else names:
             self._parts[name].append(WHOLE)
-        for name in names & trust.BACK_DOORS:
+        for name in names & trust.UNGUARDABLE:
             raise self.block(f"uses `{name}`", name)
         if code and "__setattr__" in names and code.co_name in ("__init__", "__post_init__"):
             # As a frozen dataclass does, with literal names.
@@ -264,8 +264,8 @@ class Reach:
         self._scopes.add((id(code), id(scope)))
         self.namespaces.add(id(scope))
         for use, line in summary.globals.items():
-            if (value := self._record(Items, scope, "").take(use.variable)) is MISSING:
-                value = self._record(Items, builtins, "").take(use.variable)
+            if (value := self._record(Globals, scope, "").take(use.variable)) is MISSING:
+                value = self._record(Globals, builtins, "").take(use.variable)
             self._follow(value, use, code, line)
         for name, taken, line in summary.imports:
             with suppress(ImportError):
@@ -273,12 +273,12 @@ class Reach:
             self.lines.setdefault(name.rpartition(".")[2], (code, line))
             if name not in sys.modules or not all(x in vars(sys.modules[name]) for x in taken):
                 raise self.block(f"imports `{name}`", name)
-            modules = self._record(Items, sys.modules, "")
+            modules = self._record(Globals, sys.modules, "")
             for imported in (name,) if taken else (name, name.partition(".")[0]):
                 self._add(modules.take(imported), imported)
 
     def _follow(self, value: object, use: Use, code: CodeType, line: int) -> None:
-        """`np.tanh` reaches one function, and not all that `np` has under any name in use."""
+        """Follow a chain such as `np.tanh` to its end, without reaching the rest of the module."""
         name, attributes = use
         self.lines.setdefault(name, (code, line))
         for attribute in attributes:
@@ -295,9 +295,9 @@ class Reach:
     def _of_module(self, module: ModuleType, attribute: str, name: str) -> object:
         scope = vars(module)
         if attribute not in scope and is_trusted(module_of(scope)):
-            with ignoring(Exception):  # It may be imported on first use, and must be seen before.
+            with ignoring(Exception):  # A lazy attribute must be imported before the run.
                 return getattr(module, attribute)
-        return self._record(Items, scope, name).take(attribute)
+        return self._record(Globals, scope, name).take(attribute)
 
     def _open_function(self, function: FunctionType) -> None:
         """Reach its defaults and its closure."""
@@ -341,7 +341,7 @@ class Reach:
     def _visit_function(self, function: FunctionType, name: str) -> None:
         if is_trusted_code(function.__code__, function.__globals__):
             self._note_function(function.__name__, name)
-            if function.__closure__:  # As that of `grad(f)`.
+            if function.__closure__:  # Such as `grad(f)`, which holds `f`.
                 self._open_function(function)
                 self._visit_attributes(function, name, layout_of(FunctionType), is_opaque=True)
         else:
@@ -349,7 +349,7 @@ class Reach:
             self._visit_attributes(function, name, layout_of(FunctionType))
 
     def _expect(self, function: FunctionType) -> None:
-        """What it can reach counts once it runs. Frames tell only the code that they run."""
+        """Remember a function by its code, which is all that its frame will tell when it runs."""
         self.functions[id(function.__code__)].append(function)
         if id(function.__code__) in self.entered:
             self._open_function(function)
@@ -399,7 +399,7 @@ class Reach:
         self._offer(module, opener, whole=False)
 
     def _visit_generator(self, generator: object, name: str) -> None:
-        """The library's own draws, as in dropout, are made anew by every replay."""
+        """Only the user's draws are an obstacle: every replay repeats the library's own."""
 
         def opener(names: set[str] | None) -> None:
             if names is None or names & _DRAWS:
@@ -458,7 +458,7 @@ class Reach:
             if key not in _BOOKKEEPING and not (is_class and key in _OF_CLASSES):
                 self._add(value, record.name_of(key))
 
-    def _visit_instance(self, thing: Any, name: str, layout: Layout) -> None:
+    def _visit_instance(self, thing: Any, name: str, layout: ClassLayout) -> None:
         kind, base = type(thing), layout.base
         if layout.is_hidden or (kind is np.ufunc and all("O" in x for x in thing.types)):
             verb = "calls" if callable(thing) else "uses"
@@ -493,7 +493,7 @@ class Reach:
         elif base is attrgetter:
             self._reflect()
         elif layout.is_group and self.is_for_guards:
-            self._record(Settings, thing, name).take(...)
+            self._record(GroupSettings, thing, name).take(...)
         elif hasattr(base, "__objclass__"):  # As `list.append`.
             self._note_method(thing.__name__)
         elif base is np.ufunc:
@@ -511,7 +511,7 @@ class Reach:
             for member in members:
                 self._add(member, name)
 
-    def _visit_array(self, array: Any, name: str) -> None:
+    def _visit_array(self, array: Array, name: str) -> None:
         if (plain := np.asarray(array)).dtype == object:
             self._count(plain.size, name)
             self._add_all(self._record(Members, array, name).take(...), name)
@@ -520,12 +520,12 @@ class Reach:
         else:
             self._keep_elements(array, name)
 
-    def _keep_elements(self, array: Any, name: str) -> None:
+    def _keep_elements(self, array: Array, name: str) -> None:
         self._count(0, name, array.nbytes)
         self._record(Elements, array, name).take(...)
 
     def _visit_attributes(
-        self, thing: object, name: str, layout: Layout, is_opaque: bool = False
+        self, thing: object, name: str, layout: ClassLayout, is_opaque: bool = False
     ) -> None:
         """What trusted code keeps in an opaque object is left out, unless it is named."""
         record = self._record(Attributes, thing, name, self.names) if layout.has_dict else None

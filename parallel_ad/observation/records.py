@@ -1,4 +1,4 @@
-"""What some part of one object held when it was first reached. No user's code runs to read it.
+"""Records of what part of an object held when it was first reached, read without user's code.
 
 `holder` is passed to the methods, since guards keep it only weakly. native/python/guards.c has a
 check for each of these classes.
@@ -16,7 +16,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.exposure import checksum
 
-#: What an empty place holds.
+#: The value of an attribute, key or cell that does not exist.
 MISSING = object()
 #: Values that never change, and that mean the same whenever they are equal.
 PLAIN = frozenset(
@@ -65,7 +65,8 @@ class Record:
         raise NotImplementedError
 
     def name_of(self, key: Any) -> str:
-        return f"{self.name}.{key}" if self.name else str(key)
+        """For messages. The key `...` stands for the whole holder."""
+        return self.name if key is ... else f"{self.name}.{key}" if self.name else str(key)
 
     def take(self, key: Any) -> object:
         if key not in self.found:
@@ -80,10 +81,11 @@ class Record:
         self.put(key, self.found.get(key, MISSING))
 
     def nanoseconds(self) -> float:
+        """The estimated time of one check."""
         return 5 + 10 * len(self.found)
 
 
-class Items(Record):
+class Globals(Record):
     """Some names in the globals of a module."""
 
     def get(self, holder: Any, key: Any) -> object:
@@ -94,7 +96,7 @@ class Items(Record):
 
 
 class Fields(Record):
-    """What descriptors in C give: slots, the contents of a cell, the code of a function."""
+    """Values read through C descriptors: slots, the contents of a cell, the code of a function."""
 
     def get(self, holder: Any, key: Any) -> object:
         try:
@@ -174,9 +176,6 @@ class Members(Record):
         else:
             (base.update if base is set else base.extend)(holder, value)
 
-    def name_of(self, key: Any) -> str:
-        return self.name
-
     def nanoseconds(self) -> float:
         return 15 + (1 if type(self.holder) is list else 4) * len(self.found[...])
 
@@ -201,22 +200,16 @@ class Elements(Record):
             np.ndarray.resize(self.holder, shape, refcheck=False)
         np.asarray(self.holder)[...] = np.frombuffer(contents, dtype).reshape(shape)
 
-    def name_of(self, key: Any) -> str:
-        return self.name
-
     def nanoseconds(self) -> float:
         return 20 + float(self.holder.nbytes) / 12
 
 
-class Settings(Record):
-    """What a group of an optimizer gives directly. Its floats are read by every replay."""
+class GroupSettings(Record):
+    """The settings of an optimizer's group, except floats, which every replay reads afresh."""
 
     def get(self, holder: Any, key: Any) -> tuple[object, ...]:
         settings = namespace_of(holder)["_settings"].items()
         return tuple(k if k == "betas" or isinstance(x, float) else (k, x) for k, x in settings)
-
-    def name_of(self, key: Any) -> str:
-        return self.name
 
     def nanoseconds(self) -> float:
         return 5000
@@ -227,9 +220,6 @@ class Registrations(Record):
 
     def get(self, holder: Any, key: Any) -> tuple[object, ...]:
         return (abc.get_cache_token(),)
-
-    def name_of(self, key: Any) -> str:
-        return self.name
 
     def nanoseconds(self) -> float:
         return 100

@@ -1,4 +1,4 @@
-"""Runs a body once to trace it, such that nothing has happened if it turns out to be impure.
+"""Runs a body once to trace it, leaving no side effect if it turns out to be impure.
 
 The run is stopped before code that could reach hidden state, or that writes to what it was given or
 closes over, and before a method that would change a container. A write through a local alias gives
@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.observation import hook
-from parallel_ad.observation.classes import Layout
-from parallel_ad.observation.obstacles import Impure, Obstacle, place_in
-from parallel_ad.observation.reach import MOST_BYTES, Blocked, Reach
+from parallel_ad.observation.classes import ClassLayout
+from parallel_ad.observation.obstacles import Impure, Obstacle, ObstacleFound, place_in
+from parallel_ad.observation.reach import MOST_BYTES, Reach
 from parallel_ad.observation.records import (
     CONTAINERS,
     PLAIN,
@@ -32,7 +33,7 @@ from parallel_ad.observation.records import (
     Record,
 )
 from parallel_ad.observation.trust import is_trusted, module_of
-from parallel_ad.observation.watching import Watch
+from parallel_ad.observation.watching import PurityWatcher
 from parallel_ad.observation.writes import UNKNOWN, Store, Writes, writes_of
 from parallel_ad.runtime.signals import raise_if_signalled
 
@@ -42,28 +43,28 @@ _RESUME = dis.opmap["RESUME"]
 
 
 class _Stop(BaseException):
-    """Unwinds the body. It passes `except Exception`."""
+    """Unwinds the body. The user's `except Exception` does not catch it."""
 
     stops_a_run = True  # For native/python/profile.c.
 
 
-class _Copy(Elements):
+class _CopiedElements(Elements):
     compared_bytes = math.inf
 
 
-class _Undoable(Reach):
-    """It reads no array until some code could write to one."""
+class _UndoableReach(Reach):
+    """A snapshot that can be restored. It copies no array until some code could write to one."""
 
     is_for_guards = False
 
     def __init__(self) -> None:
         super().__init__()
-        self._arrays: list[Any] = []
-        self._uncopied: list[tuple[Any, str]] = []
+        self._arrays: list[Array] = []
+        self._uncopied: list[tuple[Array, str]] = []
         self._needs_copies = False
         self._arguments: dict[str, int] = {}
         #: The variables that may have led to a write. Their frames keep their last values.
-        self._doubts: list[tuple[FrameType, str]] = []
+        self._suspects: list[tuple[FrameType, str]] = []
 
     def start(self, roots: Iterable[object]) -> None:
         super().start(roots)
@@ -78,10 +79,10 @@ class _Undoable(Reach):
         self.writes |= "at" in self.names and self.has_ufuncs
         for target in sorted(writes.targets - writes.sources.keys()):
             if self._is_shared(_scope_of(frame, target).get(target)):
-                raise Blocked(Obstacle(f"changes `{target}`", place_in(frame.f_code)))
+                raise ObstacleFound(Obstacle(f"changes `{target}`", place_in(frame.f_code)))
         for target in () if self.writes else writes.targets | writes.containers:
             if not all(self._is_own(frame, name) for name in writes.origins(target)):
-                self._doubts.append((frame, target))
+                self._suspects.append((frame, target))
                 self._needs_copies |= target in writes.targets
         self.copy_arrays()
 
@@ -91,15 +92,15 @@ class _Undoable(Reach):
             if (size := array.nbytes) > MOST_BYTES:
                 raise self.block(f"might write to `{name}`, which is too large to copy first", name)
             self._count(0, name, size)
-            self._record(_Copy, array, name).take(...)
+            self._record(_CopiedElements, array, name).take(...)
 
     def close(self) -> None:
         super().close()
-        self._doubts.clear()
+        self._suspects.clear()
 
     def undo(self) -> Obstacle | None:
         first = None
-        if self.writes or self._doubts or self.stored or self.stores_any:
+        if self.writes or self._suspects or self.stored or self.stores_any:
             changes = [change for change in self.changes() if self._could_change(*change)]
             for record, key in reversed(changes):  # A later copy of a view may hold a write.
                 record.undo(key)
@@ -110,12 +111,12 @@ class _Undoable(Reach):
         super().open_whole(thing)
         self.copy_arrays()
 
-    def _visit_instance(self, thing: Any, name: str, layout: Layout) -> None:
+    def _visit_instance(self, thing: Any, name: str, layout: ClassLayout) -> None:
         if layout.base is defaultdict:
             raise self.block(f"uses `{name}`, which a lookup can change", name)
         super()._visit_instance(thing, name, layout)
 
-    def _keep_elements(self, array: Any, name: str) -> None:
+    def _keep_elements(self, array: Array, name: str) -> None:
         self._arrays.append(array)
         if array.flags.writeable:
             self._uncopied.append((array, name))
@@ -127,10 +128,10 @@ class _Undoable(Reach):
             # Trusted code may have stored it, as a sparse matrix's `__setitem__` does.
             if not (isinstance(record, Attributes) and record.names is None):
                 return False
-        return self.writes or any(starmap(self._may_have_written, self._doubts))
+        return self.writes or any(starmap(self._may_have_written, self._suspects))
 
     def _may_have_written(self, frame: FrameType, variable: str) -> bool:
-        """Not through a variable that the run never came to assign."""
+        """Whether a write through this variable could have reached the snapshot."""
         if variable not in _scope_of(frame, variable):
             return variable == UNKNOWN
         return variable in writes_of(frame.f_code).unsteady or not self._is_own(frame, variable)
@@ -146,7 +147,7 @@ class _Undoable(Reach):
         return variable in scope and self._is_new(scope[variable], 4)
 
     def _is_new(self, value: Any, depth: int) -> bool:
-        """Whether it leads to nothing in the snapshot. The recorder answers for Tensors."""
+        """Whether it leads to nothing in the snapshot. The recorder checks Tensors itself."""
         if (kind := type(value)) in PLAIN or issubclass(kind, Tensor):
             return True
         if kind is ModuleType:  # As in `xp.sort(x)`. What its functions write is known by name.
@@ -161,8 +162,8 @@ class _Undoable(Reach):
         return all(self._is_new(part, depth - 1) for part in parts)
 
 
-class _Speculation(Watch):
-    _reach: _Undoable
+class _Speculation(PurityWatcher):
+    _reach: _UndoableReach
 
     def run(self, work: Callable[[], T]) -> T:
         def unless_blocked() -> T:
@@ -201,13 +202,13 @@ class _Speculation(Watch):
         for store in writes.stores:
             if self._is_outside(store, writes, frame):
                 name = ".".join(part for part in store[:2] if part not in ("", UNKNOWN))
-                raise Blocked(Obstacle(f"changes `{name}`", place_in(code, store.line)))
+                raise ObstacleFound(Obstacle(f"changes `{name}`", place_in(code, store.line)))
         if self.catches and not hook.SURVIVES_ERRORS:  # It could go on unwatched after a stop.
-            raise Blocked(Obstacle("could catch an exception", place_in(code)))
+            raise ObstacleFound(Obstacle("could catch an exception", place_in(code)))
         self._reach.prepare(frame, writes)
 
     def _is_outside(self, store: Store, writes: Writes, frame: FrameType) -> bool:
-        """Whether it is likely to change what was there before. If this errs, that is undone."""
+        """Whether the store is likely to change an older object. One that is missed is undone."""
         code, reach, (variable, attribute, _) = frame.f_code, self._reach, store
         if variable not in (UNKNOWN, *code.co_varnames, *code.co_cellvars, *code.co_freevars):
             return True
@@ -242,7 +243,7 @@ def _scope_of(frame: FrameType, variable: str) -> Mapping[str, object]:
 
 
 def _is_resumed(frame: FrameType) -> bool:
-    """A generator that goes on has been checked, and one that is being closed cannot be stopped."""
+    """Whether a generator is resuming. It was checked at its start, and may now be closing."""
     code = frame.f_code
     return bool(code.co_flags & _GENERATORS) and frame.f_lasti != 2 * code.co_code[::2].find(
         _RESUME
@@ -252,7 +253,7 @@ def _is_resumed(frame: FrameType) -> bool:
 def speculate(work: Callable[[], T], roots: Sequence[object]) -> tuple[T, bool]:
     """The result, and whether the user's code that ran could catch an exception.
 
-    If `work` is impure this raises Impure. Whatever it raises, nothing has happened.
+    If `work` is impure this raises Impure. Whatever it raises, it has left no side effect.
     """
-    speculation = _Speculation(_Undoable(), roots)
+    speculation = _Speculation(_UndoableReach(), roots)
     return speculation.run(work), speculation.catches

@@ -1,7 +1,7 @@
-"""The code that is taken to be pure without being watched. It is known by name, never by path.
+"""The code that is taken to be pure without being watched. It is known by its module's name.
 
 Trusted code depends on its arguments alone, and changes nothing but them. The library's own state
-is an exception, which goes through state/effects.py. Python code of any other module is watched
+is handled apart, by state/effects.py. Python code of any other module is watched
 like the user's, and compiled code of any other module is an obstacle.
 """
 
@@ -26,12 +26,12 @@ _EXCEPT = _words("""
     numpy.lib._format_impl scipy.sparse.linalg scipy.sparse._matrix_io scipy.linalg.interpolative
     scipy.linalg._sketches logging.config logging.handlers
 """)
-#: The parts of the library that draw, or use files, clocks or threads, which no replay repeats.
+#: The parts of the library that use random numbers, files, clocks or threads.
 IMPURE_PARTS = tuple(
     f"parallel_ad.{part}"
     for part in _words("storage. nn.init architecture.documents drawing profiling.profile testing.")
 )
-#: Functions, methods and classes of trusted modules that use the world, or a global setting.
+#: Functions, methods and classes of trusted modules that do I/O or use a global setting.
 IMPURE = _words("""
     open input eval exec compile globals locals breakpoint __import__ memoryview get_type_hints
     fromfile tofile dump memmap datetime64 seterr geterr seterrcall geterrcall setbufsize
@@ -68,8 +68,7 @@ INPUTS = {
 }
 #: Keywords that let a trusted function change an argument.
 WRITING_KEYWORDS = _words("out overwrite_a overwrite_b overwrite_x overwrite_input")
-#: What takes attributes whose names are computed: functions and attributes that could also store
-#: them, and those that only read.
+#: Ways to use attributes by computed names. Those in STORES_ANY can also assign them.
 STORES_ANY = _words("setattr delattr vars __dict__ __setattr__ __delattr__")
 REFLECTIVE_FUNCTIONS = _words("setattr delattr vars getattr hasattr dir attrgetter methodcaller")
 REFLECTIVE_ATTRIBUTES = _words("""
@@ -80,10 +79,10 @@ REFLECTIVE_ATTRIBUTES = _words("""
 COMPARING = _words(
     "str repr ascii format eq ne contains count index __eq__ __ne__ __repr__ __str__"
 )
-#: By these a trusted function reads all the attributes of an argument.
+#: A trusted function that uses one of these names reads all the attributes of its arguments.
 READS_WHOLE = _words("vars __dict__ __reduce_ex__ __dataclass_fields__ _FIELDS fields")
 #: Attributes that lead to the interpreter's state or to raw memory.
-BACK_DOORS = _words("""
+UNGUARDABLE = _words("""
     __globals__ __closure__ __builtins__ __subclasses__ __defaults__ __kwdefaults__ f_back f_globals
     f_locals gi_frame tb_frame ctypes tofile
 """)
@@ -102,13 +101,13 @@ def is_trusted(module: str) -> bool:
 
 
 def is_trusted_code(code: CodeType, scope: Mapping[str, object]) -> bool:
-    """The methods of a class from `make_dataclass` may have the globals of `types`."""
+    """Not generated code: the methods from `make_dataclass` may have the globals of `types`."""
     module = module_of(scope)
     return is_trusted(module) and (code.co_filename != "<string>" or is_ours(module))
 
 
 def is_impure(code: CodeType, module: str) -> bool:
-    """For trusted code."""
+    """Whether code of a trusted module is one of the exceptions."""
     if module.startswith(IMPURE_PARTS):
         return code.co_name != "<module>"
     if module == "logging":

@@ -1,6 +1,5 @@
 """Follows the frames of one run, and decides whether it was pure."""
 
-import dis
 import operator
 import os
 import sys
@@ -13,31 +12,32 @@ from typing import TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import DType
+from parallel_ad.arrays import DType, Shape
+from parallel_ad.core.introspection import ops_of, with_inner
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.observation import hook, trust
 from parallel_ad.observation.callbacks import interference
-from parallel_ad.observation.code import summary_of, with_inner
+from parallel_ad.observation.code import summary_of
 from parallel_ad.observation.guards import Guards
-from parallel_ad.observation.obstacles import Obstacle, place_in
-from parallel_ad.observation.parts import Part
-from parallel_ad.observation.reach import Blocked, Reach
+from parallel_ad.observation.obstacles import Obstacle, ObstacleFound, place_in
+from parallel_ad.observation.parts import PartialContents
+from parallel_ad.observation.reach import Reach
 from parallel_ad.observation.records import Elements, Members, Record
 from parallel_ad.observation.writes import writes_of
 from parallel_ad.runtime.signals import ignoring, raise_if_signalled
 
 T = TypeVar("T")
 # The stack is too deep, another thread resized a container, or an object is very odd.
-_MISHAPS = (RuntimeError, TypeError, AttributeError, LookupError, ValueError, MemoryError)
+_WALK_ERRORS = (RuntimeError, TypeError, AttributeError, LookupError, ValueError, MemoryError)
 _CATCHERS = ("suppress.__enter__", "_BaseExitStack.__init__")
 # These use a `__dict__` only for a name that the user's code gave, or that is reached anyway.
 _BY_ONE_NAME = ("training", "_keep", "__get__", "update_wrapper", "<module>")
 
 
-class Watch:
+class PurityWatcher:
     """A frame is the function's own if its code was reached, or was made by code that ran.
 
-    Other frames are the business of trusted code, or of the interpreter, as finalizers are.
+    Other frames, such as finalizers, were called by trusted code or by the interpreter.
     """
 
     def __init__(self, reach: Reach, roots: Sequence[object]) -> None:
@@ -45,7 +45,7 @@ class Watch:
         #: Whether the user's code that ran could catch an exception.
         self.catches = False
         self._reach, self._roots = reach, roots
-        self._scaffolding: set[int] = set()
+        self._wrappers: set[int] = set()
 
     def see(self, frame: FrameType, builtin: object) -> None:
         try:
@@ -53,31 +53,29 @@ class Watch:
                 self._see_frame(frame)
             elif id(frame.f_code) in self._reach.entered:
                 self._see_builtin(frame, builtin)
-        except Blocked as blocked:
-            self._meet(self._as_users(blocked.args[0], frame))
-        except _MISHAPS as error:
-            raise_if_signalled(error)
-            self._meet(Obstacle(f"could not be observed: {error}", place_in(frame.f_code)))
+        except ObstacleFound as found:
+            self._meet(self._as_users(found.obstacle, frame))
+        except _WALK_ERRORS as error:
+            self._meet(_unobservable(error, place_in(frame.f_code)))
 
     def look_again(self) -> None:
-        """What is traced for one call may read any value that the state has during that call."""
+        """Nothing to do by default: a trace that serves one call may see any value of that call."""
 
     def lose_sight(self) -> None:
         self.catches = True
         self.obstacle = self.obstacle or Obstacle("runs where its calls cannot be watched", "")
 
     def _begin(self, work: Callable[[], object]) -> None:
-        self._scaffolding = set(map(id, with_inner(getattr(work, "__code__", None))))
+        self._wrappers = set(map(id, with_inner(getattr(work, "__code__", None))))
         try:
             self._reach.start(self._roots)
-        except Blocked as blocked:
-            self.obstacle = blocked.args[0]
-        except _MISHAPS as error:
-            raise_if_signalled(error)
-            self.obstacle = Obstacle(f"could not be observed: {error}", "")
+        except ObstacleFound as found:
+            self.obstacle = found.obstacle
+        except _WALK_ERRORS as error:
+            self.obstacle = _unobservable(error)
 
     def _as_users(self, obstacle: Obstacle, frame: FrameType) -> Obstacle:
-        """One that lies deep in an installed package is told by the line that calls into that."""
+        """Report an obstacle inside an installed package at the user's line that calls it."""
         callee, caller = frame, frame.f_back
         while caller is not None and _is_installed(callee.f_code):
             if self._owns(caller) and not _is_installed(caller.f_code):
@@ -95,13 +93,15 @@ class Watch:
             self._see_trusted(frame, module)
         elif id(code) in reach.functions and self.obstacle is None:
             self._see_own(frame)
-        elif id(code) in self._scaffolding or code.co_name == "__del__":
+        elif id(code) in self._wrappers or code.co_name == "__del__":
             pass
         elif self.obstacle is not None:
             self._see_after_obstacle(frame)
         elif id(frame.f_globals) in reach.namespaces and not _is_standard(module):
             self.catches |= _catches(frame)
-            raise Blocked(Obstacle(f"runs `{code.co_name}` by a hidden route", place_in(code)))
+            raise ObstacleFound(
+                Obstacle(f"runs `{code.co_name}` by a hidden route", place_in(code))
+            )
 
     def _see_own(self, frame: FrameType) -> None:
         if id(frame.f_code) not in self._reach.entered:
@@ -121,7 +121,7 @@ class Watch:
                 caller = caller.f_back
             if caller and self._owns(caller):
                 place = place_in(caller.f_code, caller.f_lineno)
-                raise Blocked(Obstacle(f"calls `{code.co_qualname}`", place))
+                raise ObstacleFound(Obstacle(f"calls `{code.co_qualname}`", place))
         elif _reads_whole(code, module):
             if self.obstacle is None:
                 for argument in list(frame.f_locals.values()):
@@ -138,13 +138,18 @@ class Watch:
         # A module's function and a ufunc's `at` write to an argument, which the records show.
         if (writes or name == "dump") and type(owner) not in (ModuleType, np.ufunc):
             place = place_in(frame.f_code, frame.f_lineno)
-            raise Blocked(Obstacle(f"calls `{self._reach.name_of(owner)}.{name}`", place))
+            raise ObstacleFound(Obstacle(f"calls `{self._reach.name_of(owner)}.{name}`", place))
+
+
+def _unobservable(error: Exception, place: str = "") -> Obstacle:
+    raise_if_signalled(error)
+    return Obstacle(f"could not be observed: {error}", place)
 
 
 def _is_installed(code: CodeType) -> bool:
     """Only for the wording of an obstacle."""
     path = code.co_filename
-    return path.startswith((os.path.dirname(dis.__file__), "<frozen")) or "-packages" in path
+    return path.startswith((os.path.dirname(os.__file__), "<frozen")) or "-packages" in path
 
 
 def _is_standard(module: str) -> bool:
@@ -152,7 +157,7 @@ def _is_standard(module: str) -> bool:
 
 
 def _catches(frame: FrameType) -> bool:
-    """The `try` blocks of the standard library are around its own work, as in `Mapping.get`."""
+    """The standard library does not count: it catches only its own errors, as in `Mapping.get`."""
     if frame.f_code.co_name == "__exit__":
         return True
     return not _is_standard(trust.module_of(frame.f_globals)) and summary_of(frame.f_code).catches
@@ -161,12 +166,10 @@ def _catches(frame: FrameType) -> bool:
 def _reads_whole(code: CodeType, module: str) -> bool:
     if module.startswith("parallel_ad.observation") or code.co_name in _BY_ONE_NAME:
         return False
-    if module == "parallel_ad.trees" and "getattr" in code.co_names:
-        return True
     return not trust.READS_WHOLE.isdisjoint(code.co_names)
 
 
-class Observation(Watch):
+class Observation(PurityWatcher):
     """One real run of a function. `roots` are the function, and its arguments other than arrays."""
 
     def __init__(self, roots: Sequence[object]) -> None:
@@ -201,14 +204,14 @@ class Observation(Watch):
                 for key in () if is_large else record.changes(record.holder, record.found):
                     if not self._could_be_own(record, name := record.name_of(key)):
                         reason = f"reads `{name}` while another thread changes it"
-                        self._meet(reach.block(reason, name).args[0])
+                        self._meet(reach.block(reason, name).obstacle)
         self._next_look += 4 * (time.monotonic() - start)
 
     def _could_be_own(self, record: Record, name: str) -> bool:
-        """The function may change what it likes, if it changes it back."""
+        """Whether the function itself may have made the change, which it may yet undo."""
         reach = self._reach
         writes = list(map(writes_of, reach.entered.values()))
-        if isinstance(record, Members | Elements | Part):
+        if isinstance(record, Members | Elements | PartialContents):
             return reach.writes or any(x.targets or x.containers for x in writes)
         stored = {store.attribute or store.variable for x in writes for store in x.stores}
         return reach.stores_any or name.rpartition(".")[2] in stored | reach.stored
@@ -217,26 +220,24 @@ class Observation(Watch):
         try:
             for record, key in self._reach.changes():
                 return self._reach.changing(record.name_of(key))
-        except _MISHAPS as error:
-            raise_if_signalled(error)
-            return Obstacle(f"could not be observed: {error}", "")
+        except _WALK_ERRORS as error:
+            return _unobservable(error)
         return None
 
     def interference(self, hooks: Iterable[object]) -> Obstacle | None:
-        """What these hooks, or its Operations or schedules, could change of all that it reads."""
+        """A change to what it reads that `hooks`, or its Operations or schedules, could make."""
         try:
             return interference(self._reach, hooks)
-        except _MISHAPS as error:
-            raise_if_signalled(error)
-            return Obstacle(f"could not be observed: {error}", "")
+        except _WALK_ERRORS as error:
+            return _unobservable(error)
 
     def reached(self, thing: object) -> bool:
         """Whether the function could get hold of it, other than by being given it as a root."""
         return id(thing) in self._reach.within
 
     @property
-    def layouts(self) -> Sequence[tuple[Tensor, tuple[int, ...], DType]]:
-        """Of the Parameters and Buffers that it could ask for theirs. The guards leave them out."""
+    def layouts(self) -> Sequence[tuple[Tensor, Shape, DType]]:
+        """The Parameters and Buffers within reach. The guards omit their shapes and dtypes."""
         return [x for x in self._reach.layouts if self.reached(x[0])]
 
     @property
@@ -245,9 +246,9 @@ class Observation(Watch):
         if any(map(self.reached, (type, id, operator.is_, operator.is_not))):
             return True
         return any(
-            b.opname == "IS_OP" and a.opname != "LOAD_CONST"
+            b.name == "IS_OP" and a.name != "LOAD_CONST"
             for code in self._reach.entered.values()
-            for a, b in pairwise(dis.get_instructions(code))
+            for a, b in pairwise(ops_of(code))
         )
 
     @property
@@ -261,5 +262,5 @@ class Observation(Watch):
         return sum(record.nanoseconds() for record in self._reach.records.values())
 
     def guards(self, expire: Callable[[], object]) -> Guards:
-        """Of the state as the run found it. `expire` is called when they can never hold again."""
+        """Guards of the state before the run. They call `expire` when they can never hold again."""
         return Guards(self._reach.records.values(), expire)

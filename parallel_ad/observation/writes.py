@@ -1,7 +1,7 @@
 """Where a piece of code could write, for the writes that give a profile hook no event.
 
 A speculative run needs this to know what to copy first, and whether a change that it finds
-afterwards could be its own or must be another thread's. Where this cannot tell, it could be.
+afterwards could be its own or must be another thread's. When in doubt, a write is reported.
 """
 
 from collections import defaultdict
@@ -12,14 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parallel_ad.core.introspection import ATTRIBUTE_LOADS, Op, cached_by_identity, ops_of
 from parallel_ad.observation import trust
-from parallel_ad.observation.code import (
-    ATTRIBUTE_LOADS,
-    ATTRIBUTE_STORES,
-    Op,
-    cached_by_identity,
-    ops_of,
-)
+from parallel_ad.observation.code import ATTRIBUTE_STORES
 
 #: In place of a variable: any object at all.
 UNKNOWN = "?"
@@ -46,7 +41,7 @@ class Writes:
         self.stores: list[Store] = []
         #: The variables that lead to what is changed in place: `x[i] = v`, `x += v`, `x.fill(v)`.
         self.targets: set[str] = set()
-        #: Those that lead to what only a container could be: `x.append(v)`.
+        #: The variables on which a container's method is called: `x.append(v)`.
         self.containers: set[str] = set()
         #: For each variable that is assigned to, those whose objects it may be given.
         self.sources: defaultdict[str, set[str]] = defaultdict(set)
@@ -61,7 +56,7 @@ class Writes:
         last = max((k for k, op in enumerate(ops) if "BACKWARD" in op.name), default=0)
         for k, op in enumerate(ops):
             if op.name in ("STORE_FAST", "STORE_DEREF") and not _is_in_place(ops[k - 1]):
-                variable = str(op.argument)
+                variable = op.argument
                 if variable in self.sources or variable in self._inputs or first <= k < last:
                     self.unsteady.add(variable)
                 self.sources[variable] |= _sources_of(ops, k)
@@ -83,17 +78,17 @@ class Writes:
     def _note(self, code: CodeType, ops: Sequence[Op], k: int) -> None:
         kind, argument, line, *_ = op = ops[k]
         if kind in ATTRIBUTE_STORES:
-            self.stores.append(Store(_owner_at(ops, k), str(argument), line))
+            self.stores.append(Store(_owner_at(ops, k), argument, line))
             if argument in ("flat", "real", "imag", "shape"):
                 self.targets.add(_variable_at(ops, _start_of(ops, k, 1), k))
         elif kind in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
             kind in ("STORE_DEREF", "DELETE_DEREF") and argument in code.co_freevars
         ):
-            self.stores.append(Store(str(argument), "", line))
+            self.stores.append(Store(argument, "", line))
         elif _is_in_place(op):
             start = _start_of(ops, k, 2)
             if start and ops[start].name == "COPY":  # Of the `x` and `i` in `x[i] += v`.
-                start = _start_of(ops, start, int(str(ops[start].argument)))
+                start = _start_of(ops, start, ops[start].argument)
             self.targets.add(_variable_at(ops, start, k))
         elif kind in _ITEM_STORES and ops[k - 1].name != "SWAP":  # Else it ends `x[i] += v`.
             self.targets.add(_variable_at(ops, _start_of(ops, k, _ITEM_STORES[kind]), k))
@@ -166,7 +161,7 @@ def _callee_of(ops: Sequence[Op], k: int) -> str:
 
 
 def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
-    """For the store at `k`. There are none if its value is new: `0.0`, `a @ b`."""
+    """The variables whose objects the store at `k` may assign. None for `0.0` or `a @ b`."""
     while (
         ops[k - 1].name in ("STORE_FAST", "STORE_DEREF", "UNPACK_SEQUENCE") and not ops[k].is_target
     ):
@@ -178,7 +173,7 @@ def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
     if ops[k].is_target or not is_first:
         return {UNKNOWN}
     if last.name in _VARIABLES:
-        return {str(last.argument)}
+        return {last.argument}
     if last.name == "BINARY_SUBSCR" or (last.name, last.argument) == ("BINARY_OP", "[]"):
         return {_variable_at(ops, _start_of(ops, k, 1), k)}
     if _callee_of(ops, k - 1) in _MAKERS:  # The value is new if the `np` of `np.zeros` is NumPy.
@@ -186,7 +181,7 @@ def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
         owner, method, *_ = (op for op in ops[start:] if op.name != "PUSH_NULL")
         is_named = owner.name in (*_VARIABLES, "LOAD_GLOBAL") and method.name in ATTRIBUTE_LOADS
         if is_named and method.argument in _MAKERS:
-            return {str(owner.argument)}
+            return {owner.argument}
     return set() if last.name in _LITERALS or _is_arithmetic(ops, k - 1) else {UNKNOWN}
 
 

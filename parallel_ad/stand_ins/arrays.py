@@ -5,19 +5,16 @@ array: whatever a Tensor cannot do, or would do otherwise, is done by NumPy on t
 """
 
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from fractions import Fraction
-from opcode import opname
 from operator import attrgetter
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.core.conversions import is_sparse_product
+from parallel_ad.core.introspection import is_shuffling, is_sparse_product
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.numpy_methods import NumPyMethods
 from parallel_ad.core.pending import Backing, Cell, Pending, example_of, set_class
@@ -142,7 +139,7 @@ class _ArrayLike:
     def __class__(self) -> Any:
         """So that `isinstance` holds. SciPy would hand what it takes for an ndarray to C."""
         x: Value = self
-        if type(x) is PendingArray and is_sparse_product(sys._getframe().f_back):
+        if type(x) is PendingArray and is_sparse_product():
             return PendingArray
         if x._cell.is_number:
             return type(x._outline().item() if type(x) is PendingArray else _real(x))
@@ -156,7 +153,7 @@ class _ArrayLike:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         x: Value = self
-        if x._cell.call.is_following() and is_sparse_product(sys._getframe().f_back):
+        if x._cell.call.is_following() and is_sparse_product():
             return np.empty((), object)  # SciPy then leaves the product to `__rmatmul__`.
         if copy or _is_scalar(x):
             return np.array(_value(x, "`np.array`"), dtype)
@@ -374,17 +371,10 @@ for _name, _member in vars(NumPyMethods).items():
 PendingArray.__len__ = KeptArray.__len__ = NumPyMethods.__len__  # type: ignore[method-assign]
 
 
-def _is_called_to_shuffle(frame: FrameType | None) -> bool:
-    if frame is None or "shuffle" not in frame.f_code.co_names:
-        return False
-    return "CALL" in opname[frame.f_code.co_code[frame.f_lasti]]
-
-
 def _getitem(self: Value, index: Value) -> Value:
     """NumPy's `shuffle` swaps the items of what is no real array, so views would lose rows."""
     item = self._item(index)
-    is_swapped = type(index) is int and _is_called_to_shuffle(sys._getframe().f_back)
-    return item.copy() if is_swapped else item
+    return item.copy() if type(index) is int and is_shuffling() else item
 
 
 def _settable(kind: type, name: str) -> property:

@@ -1,23 +1,23 @@
 """What stands for a plain array in a traced body, where the Python loop would have an ndarray."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
+from parallel_ad.core.introspection import LIBRARIES, caller, module_name
 from parallel_ad.core.node import Node
 from parallel_ad.core.pending import Pending, set_class
 from parallel_ad.core.tensor import Tensor, Value, alias, wrap
 from parallel_ad.stand_ins.arrays import PendingArray
 
-# Their code must take it for the Tensor that it is.
-_KNOWING = ("parallel_ad.", "numpy.", "scipy.")
+# Code in these packages must see a TracedArray as the Tensor that it is.
+_SEEING_TENSORS = (*LIBRARIES, "scipy.")
 
 
 def _user_asks() -> bool:
-    caller = sys._getframe(2)
-    knows = caller.f_globals.get("__name__", "").startswith(_KNOWING)
-    return not knows or caller.f_code.co_name == "isscalar"
+    """Whether the user's code, or `np.isscalar`, called the method that calls this."""
+    frame = caller(2)
+    return not module_name(frame).startswith(_SEEING_TENSORS) or frame.f_code.co_name == "isscalar"
 
 
 class TracedArray(Tensor):
