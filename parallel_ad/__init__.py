@@ -10,6 +10,7 @@ from parallel_ad.core.tensor import Parameter, Tensor
 from parallel_ad.engine.anomaly import detect_anomaly
 from parallel_ad.engine.backward import backward
 from parallel_ad.errors import AnomalyError, GraphError, GraphFreedError, TraceError
+from parallel_ad.old_names import install as _serve_old_names
 from parallel_ad.ops.creation import array, from_dlpack
 from parallel_ad.runtime.blas import threaded_blas
 from parallel_ad.runtime.engine import Engine, get_workers, set_workers
@@ -22,6 +23,7 @@ from parallel_ad.version import __version__ as __version__
 
 # The namespace lists the whole library, so Tensors get it from here and do not import it.
 _implements("__array_namespace__")(lambda: _import_module(f"{__name__}.array_api"))
+_serve_old_names()
 
 __all__ = [
     "AnomalyError",

@@ -173,8 +173,6 @@ class _Rows(Module):
 class Embedding(_Rows):
     """A table with one trainable row for each integer. Row `padding_idx` stays zero."""
 
-    sparse = False  # For one that was pickled without it.
-
     def __init__(
         self,
         num_embeddings: int,

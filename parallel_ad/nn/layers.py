@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Shape
 from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn import init
-from parallel_ad.nn.embeddings import Embedding as Embedding  # Pickles may name it here.
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole

@@ -1,0 +1,68 @@
+"""Pickles of commit a0170d9 still load, and new ones name only public paths."""
+
+import pickle
+import pkgutil
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+from storage.pickled_objects import used
+
+from parallel_ad.old_names import OLD_NAMES
+
+ARCHIVE = Path(__file__).with_name("a0170d9") / "pickles.zip"  # It is never to be written again.
+with zipfile.ZipFile(ARCHIVE) as archive:
+    STORED = {name: archive.read(name) for name in archive.namelist()}
+
+
+def assert_close(results, expected):
+    for result, number in zip(results, expected, strict=True):
+        assert_allclose(result, number, rtol=2e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("entry", [x for x in STORED if "/" in x and not x.endswith("/results")])
+def test_an_old_pickle_goes_on_as_it_did(entry):
+    name, protocol = entry.split("/")
+    if not protocol.isdigit():
+        pytest.importorskip("cloudpickle")
+        if protocol != sys.implementation.cache_tag:
+            pytest.skip("it holds another Python's bytecode")
+    assert_close(used(name, pickle.loads(STORED[entry])), pickle.loads(STORED[f"{name}/results"]))
+
+
+def test_the_old_path_of_every_public_object_leads_to_it():
+    def is_found(path, stored):
+        now = pkgutil.resolve_name(path)
+        with suppress(AttributeError, ImportError):
+            loaded = pickle.loads(stored)
+            return loaded is now if hasattr(now, "__qualname__") else type(loaded) is type(now)
+
+    lost = [
+        x for x, stored in pickle.loads(STORED["public_objects"]).items() if not is_found(x, stored)
+    ]
+    assert lost == ["parallel_ad.integrate:odeint"]
+
+
+def test_all_that_an_old_network_may_hold_loads():
+    assert all(map(callable, pickle.loads(STORED["network_parts"])))
+
+
+def test_the_table_hides_no_module():
+    package = Path(sys.modules["parallel_ad"].__file__).parent
+    paths = [package.joinpath(*old.split(".")) for old in OLD_NAMES]
+    assert [x for x in paths if x.with_suffix(".py").exists() or any(x.glob("*.py"))] == []
+
+
+def test_a_new_process_needs_only_pickle_and_gains_no_attribute():
+    code = f"""
+import pickle, zipfile
+frozen, *_ = pickle.loads(zipfile.ZipFile({str(ARCHIVE)!r}).read("tensors/0"))
+import parallel_ad, parallel_ad.graph.tensor
+assert type(frozen) is parallel_ad.Parameter and not hasattr(parallel_ad, "graph")
+assert not hasattr(__import__("sys").modules["parallel_ad.graph.tensor"], "wrap")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
