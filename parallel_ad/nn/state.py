@@ -10,9 +10,10 @@ from parallel_ad.arrays import Array, unmasked
 from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.tensor import Parameter, Tensor, not_replayed, visible_data, wrap
 from parallel_ad.runtime import sync
-from parallel_ad.state import trails
+from parallel_ad.state.iterations import Assignment, BufferUpdates
 from parallel_ad.state.torch_layouts import (
     ForeignState,
+    Layout,
     as_array,
     converted,
     is_transposed_in_torch,
@@ -25,20 +26,20 @@ _NAMES_SHOWN = 8
 class Buffer(Tensor):
     """State that a Module saves and loads but does not train, such as a running mean."""
 
-    __slots__ = ("_guard", "_trail")
+    __slots__ = ("_guard", "_updates")
 
     def __init__(self, data: Any) -> None:
         not_replayed("makes a Buffer")
         array = data._read("Buffer") if isinstance(data, Tensor) else unmasked(data, "Buffer")
         super().__init__(np.array(array, order="C"))
-        # Outside the graph. It lends its lock, and a place in the order that locks are taken in.
+        # This Leaf is in no graph. It is only a lock with a place in the Parameters' lock order.
         self._guard = Leaf(self.shape, self.dtype)
-        self._trail: trails.Trail | None = None
+        self._updates = BufferUpdates()
 
-    def _updating(self, array: Array) -> list[tuple[object, str, object]]:
+    def _updating(self, array: Array) -> list[Assignment]:
         """The swaps by which a forward replaces the data. They need the guard."""
-        trail = trails.extended(self._trail, self._data, array)
-        return [(self, "_data", array), (self, "_trail", trail)]
+        updates = self._updates.extended(self._data, array)
+        return [(self, "_data", array), (self, "_updates", updates)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer, (self._read("Pickling"),)
@@ -69,7 +70,7 @@ def as_buffer(value: Any) -> Any:
     not_replayed("makes a Buffer")
     buffer = object.__new__(Buffer)
     buffer._data, buffer._node, buffer._slot = tensor._data, tensor._node, None
-    buffer._guard = Leaf(tensor.shape, tensor.dtype)
+    buffer._guard, buffer._updates = Leaf(tensor.shape, tensor.dtype), BufferUpdates()
     return buffer
 
 
@@ -85,7 +86,7 @@ def _skipped_keys(
 
 
 def guards_of(tensors: Iterable[State]) -> list[Leaf]:
-    """What to pass to `with_leaves_locked`, to hold these Tensors still."""
+    """What to pass to `with_leaves_locked`, to keep these Tensors from changing."""
     return [tensor._guard if isinstance(tensor, Buffer) else tensor._node for tensor in tensors]
 
 
@@ -105,7 +106,7 @@ def checked_state(
     tensors: Mapping[str, State],
     state: Mapping[str, Any],
     strict: bool = True,
-    layout: str | None = None,
+    layout: Layout | None = None,
     optional: Container[int] = (),
 ) -> tuple[list[tuple[State, Array]], SkippedKeys]:
     """Each Tensor with a private copy of its new value, or an error that lists what is wrong.
@@ -117,7 +118,7 @@ def checked_state(
     values.update(state)
     problems = []
     missing, unexpected = skipped = _skipped_keys(tensors, values, optional)
-    # An empty state is what a filter leaves of names that all differ.
+    # An empty state is an error too: the user may have filtered it by names that all differ.
     has_weights = any(isinstance(tensor, Parameter) for tensor in tensors.values())
     if (values or has_weights) and values.keys().isdisjoint(tensors):
         strict = True
@@ -130,16 +131,16 @@ def checked_state(
     for name, tensor in tensors.items():
         if name not in values:
             continue
-        turned = needs_transposing(repr(name), values[name], state, tensor, layout)
+        transposed = needs_transposing(repr(name), values[name], state, tensor, layout)
         array = as_array(values[name])
-        if array.shape != (shape := tensor.shape[::-1] if turned else tensor.shape):
-            hint = _layout_hint(tensor, turned) if array.shape[::-1] == shape else ""
+        if array.shape != (shape := tensor.shape[::-1] if transposed else tensor.shape):
+            hint = _layout_hint(tensor, transposed) if array.shape[::-1] == shape else ""
             problems.append(f"{name!r} has shape {array.shape}, not {shape}{hint}")
             continue
         try:
-            array = converted(array.T if turned else array, tensor.dtype)
-        except ValueError as misfit:
-            problems.append(f"{name!r} {misfit}")
+            array = converted(array.T if transposed else array, tensor.dtype)
+        except ValueError as error:
+            problems.append(f"{name!r} {error}")
             continue
         first, tied = accepted.setdefault(id(tensor), (name, array))
         if first != name and not np.array_equal(tied, array, equal_nan=True):

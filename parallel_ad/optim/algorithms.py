@@ -1,16 +1,15 @@
 """The update rules. An output may be an input too, so each is written after its last use."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType
 from parallel_ad.kernels.elementwise import adam
-from parallel_ad.optim.groups import Settings
+from parallel_ad.optim.groups import Params, Settings
 from parallel_ad.optim.optimizer import Optimizer
-from parallel_ad.optim.rows import Kind, RowRule
+from parallel_ad.optim.rows import RowAlgorithm, RowRule
+from parallel_ad.optim.tiles import Rule
 
 _SGD, _ADAM = 1, 2  # As in native/python/updates.c.
 
@@ -22,7 +21,7 @@ def _add_scaled(base: Array, scale: float, term: Array, out: Array) -> Array:
     return out
 
 
-def _widening_halves(rule: Callable[..., None]) -> Callable[..., None]:
+def _widening_halves(rule: Rule) -> Rule:
     """Runs a rule on float16 in float32, since `eps` and the squares of gradients do not fit."""
 
     def widened(*arrays: Array) -> None:
@@ -50,7 +49,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -74,7 +73,7 @@ class SGD(Optimizer):
     def _buffers(self, settings: Settings) -> tuple[str, ...]:
         return ("momentum_buffer",) if settings["momentum"] else ()
 
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _rule(self, settings: Settings, count: int) -> Rule:
         lr, momentum, decay = settings["lr"], settings["momentum"], settings["weight_decay"]
         dampening, nesterov = settings["dampening"] if count > 1 else 0, settings["nesterov"]
 
@@ -93,14 +92,14 @@ class SGD(Optimizer):
 
         return _widening_halves(with_momentum if momentum else plain)
 
-    def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...]:
+    def _native_rule(self, settings: Settings, count: int) -> tuple[object, ...]:
         push = 1 - settings["dampening"] if count > 1 else 1
         scalars = -settings["lr"], settings["momentum"], push, bool(settings["nesterov"])
         return _SGD, settings["weight_decay"], scalars
 
     def _row_rule(self, settings: Settings, count: int) -> RowRule | None:
         _refuse_decay("SGD", settings)
-        return None if settings["momentum"] else RowRule(Kind.SGD, settings["lr"])
+        return None if settings["momentum"] else RowRule(RowAlgorithm.SGD, settings["lr"])
 
 
 class Adagrad(Optimizer):
@@ -108,7 +107,7 @@ class Adagrad(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -136,7 +135,7 @@ class Adagrad(Optimizer):
     def _step_size(self, settings: Settings, count: int) -> float:
         return float(settings["lr"] / (1 + (count - 1) * settings["lr_decay"]))
 
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _rule(self, settings: Settings, count: int) -> Rule:
         step_size = self._step_size(settings, count)
         decay, eps = settings["weight_decay"], settings["eps"]
 
@@ -151,7 +150,7 @@ class Adagrad(Optimizer):
 
     def _row_rule(self, settings: Settings, count: int) -> RowRule:
         _refuse_decay("Adagrad", settings)
-        return RowRule(Kind.ADAGRAD, self._step_size(settings, count), settings["eps"])
+        return RowRule(RowAlgorithm.ADAGRAD, self._step_size(settings, count), settings["eps"])
 
 
 class Adam(Optimizer):
@@ -161,7 +160,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -184,7 +183,7 @@ class Adam(Optimizer):
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if settings["amsgrad"] else 2]
 
     def _decay_and_scalars(self, settings: Settings, count: int) -> tuple[float, tuple[float, ...]]:
-        """What is added to the gradient for each unit of weight, and what the kernel takes."""
+        """The weight decay that is added to the gradient, and the scalars of the Adam kernel."""
         lr, (beta1, beta2), eps = settings["lr"], settings["betas"], settings["eps"]
         # PyTorch's Adam has this setting, so a group or a state may bring it.
         decoupled = self._decoupled or settings.get("decoupled_weight_decay")
@@ -193,12 +192,12 @@ class Adam(Optimizer):
         step_size, root_scale = lr / (1 - beta1**count), 1 / math.sqrt(1 - beta2**count)
         return decay, (1 - beta1, 1 - beta2, step_size, root_scale, eps, keep)
 
-    def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...] | None:
+    def _native_rule(self, settings: Settings, count: int) -> tuple[object, ...] | None:
         if settings["amsgrad"]:
             return None
         return _ADAM, *self._decay_and_scalars(settings, count), adam.ufunc
 
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _rule(self, settings: Settings, count: int) -> Rule:
         decay, scalars = self._decay_and_scalars(settings, count)
         *_, step_size, root_scale, eps, keep = scalars
         # Converting the scalars costs more than a small update, so it is done once a step.
@@ -231,7 +230,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -250,7 +249,7 @@ class SparseAdam(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -261,7 +260,7 @@ class SparseAdam(Optimizer):
     def _buffers(self, settings: Settings) -> tuple[str, ...]:
         return "exp_avg", "exp_avg_sq"
 
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _rule(self, settings: Settings, count: int) -> Rule:
         _, step_size, eps, *rates = self._row_rule(settings, count)
 
         def rule(grad: Array, weight: Array, mean: Array, square: Array, *new: Array) -> None:
@@ -272,7 +271,7 @@ class SparseAdam(Optimizer):
     def _row_rule(self, settings: Settings, count: int) -> RowRule:
         beta1, beta2 = settings["betas"]
         step_size = settings["lr"] * math.sqrt(1 - beta2**count) / (1 - beta1**count)
-        return RowRule(Kind.ADAM, step_size, settings["eps"], 1 - beta1, 1 - beta2)
+        return RowRule(RowAlgorithm.ADAM, step_size, settings["eps"], 1 - beta1, 1 - beta2)
 
 
 class RMSprop(Optimizer):
@@ -280,7 +279,7 @@ class RMSprop(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: Params,
         lr: float = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -305,7 +304,7 @@ class RMSprop(Optimizer):
         mean = ("grad_avg",) if settings["centered"] else ()
         return ("square_avg", *mean, *(("momentum_buffer",) if settings["momentum"] else ()))
 
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _rule(self, settings: Settings, count: int) -> Rule:
         lr, alpha, eps = settings["lr"], settings["alpha"], settings["eps"]
         decay, momentum = settings["weight_decay"], settings["momentum"]
         centered, kept = settings["centered"], len(self._buffers(settings))

@@ -1,21 +1,23 @@
 """Parameter groups: the Parameters that share settings, and what is remembered about each."""
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, read_only
-from parallel_ad.core.node import Leaf
+from parallel_ad.arrays import Array, DType, read_only
+from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.tensor import Parameter, Tensor
 from parallel_ad.state.effects import effect, guard
 from parallel_ad.state.tables import Table
-from parallel_ad.state.torch_layouts import as_array, as_foreign, needs_transposing
+from parallel_ad.state.torch_layouts import Layout, as_array, as_foreign, needs_transposing
 
 Settings: TypeAlias = Mapping[str, Any]
-Assignment: TypeAlias = tuple[object, str, object]
+#: Parameters, by themselves or by name, or else groups of them with their settings.
+Params: TypeAlias = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | Iterable[Settings]
+History: TypeAlias = tuple[int, dict[str, Array]]  # The count of steps, and running arrays by name.
 
 # Each of these is a number from zero up to, and not including, its limit.
 _LIMITS = {
@@ -39,7 +41,7 @@ class Guard(Leaf):
     def __init__(self) -> None:
         super().__init__((), np.dtype(object))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Guard"], tuple[()]]:
         return Guard, ()
 
 
@@ -48,21 +50,15 @@ class Slot:
 
     __slots__ = ("history", "parameter")
 
-    def __init__(self, parameter: Parameter) -> None:
-        self.parameter = parameter
-        # The count of steps taken, and the running arrays by name.
-        self.history: tuple[int, dict[str, Array]] = (0, {})
+    def __init__(self, parameter: Parameter, history: History | None = None) -> None:
+        self.parameter, self.history = parameter, history or (0, {})
 
-    def lent(self) -> tuple[int, dict[str, Array]]:
+    def lent(self) -> History:
         """Needs the Parameter's lock. The history, in views that no later step writes through."""
         count, buffers = self.history
         if isinstance(self.parameter, Table):
             self.parameter._lent()  # Updates under way must end first.
         return count, {name: read_only(array) for name, array in buffers.items()}
-
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        with self.parameter._node.lock:
-            return None, {"history": self.lent(), "parameter": self.parameter}
 
 
 class Group(MutableMapping[str, Any]):
@@ -105,11 +101,27 @@ class Group(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr({"params": f"<{len(self._slots)} Parameters>", **self._settings})
 
+    def __getstate__(self) -> dict[str, Any]:
+        slots = [
+            (x.parameter, with_leaves_locked([x.parameter._node], x.lent)) for x in self._slots
+        ]
+        return {"_slots": slots, "_settings": self._settings}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        # Commit a0170d9 stored the Slots themselves. The optimizer gives its groups one guard.
+        self._slots = tuple(x if isinstance(x, Slot) else Slot(*x) for x in state["_slots"])
+        self._guard, self._settings = Guard(), state["_settings"]
+
+
+def buffer_dtype(weight: Array | Tensor) -> DType:
+    """The dtype of its running arrays. float16 cannot hold the squares of ordinary gradients."""
+    return weight.dtype if weight.dtype.itemsize > 2 else np.dtype(np.float32)
+
 
 def transposed_state(
-    state_dict: Mapping[str, Any], groups: Sequence[Group], layout: str | None
+    state_dict: Mapping[str, Any], groups: Sequence[Group], layout: Layout | None
 ) -> dict[str, Any]:
-    """An optimizer's state, from our layout to PyTorch's or back. A misfit is refused later.
+    """An optimizer's state, from our layout to PyTorch's or back. It is validated later.
 
     Without a `layout`, only what is known to be PyTorch's is transposed.
     """
@@ -144,7 +156,7 @@ def number(name: str, value: Any, limit: float = math.inf) -> float:
     return float(value)
 
 
-def listed(params: Any) -> list[Any]:
+def listed(params: Params) -> list[Any]:
     """One Parameter, an iterable of them or a dict of them, as a list."""
     if isinstance(params, Tensor | np.ndarray):
         return [params]

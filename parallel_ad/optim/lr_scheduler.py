@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.optim.groups import Settings, number
@@ -164,7 +165,7 @@ class OneCycleLR(LRScheduler):
         total_steps: int,
         *,
         pct_start: float = 0.3,
-        anneal_strategy: str = "cos",
+        anneal_strategy: Literal["cos", "linear"] = "cos",
         cycle_momentum: bool = True,
         base_momentum: float = 0.85,
         max_momentum: float = 0.95,
@@ -175,7 +176,7 @@ class OneCycleLR(LRScheduler):
             raise ValueError(f'anneal_strategy must be "cos" or "linear", not {anneal_strategy!r}.')
         if not min(div_factor, final_div_factor) > 0:
             raise ValueError("div_factor and final_div_factor must be above 0.")
-        self._curve = _cosine if anneal_strategy == "cos" else _linear
+        self._strategy = anneal_strategy
         self._max_lr, self._last = max_lr, whole("total_steps", total_steps) - 1
         self._turn = number("pct_start", pct_start, 1.0) * total_steps - 1
         self._factors = 1 / div_factor, 1.0, 1 / div_factor / final_div_factor
@@ -183,6 +184,9 @@ class OneCycleLR(LRScheduler):
         if cycle_momentum:
             self._governed += ("momentum", "betas")
         super().__init__(optimizer)
+
+    def _curve(self, start: float, end: float, fraction: float) -> float:
+        return (_cosine if self._strategy == "cos" else _linear)(start, end, fraction)
 
     def _through(self, start: float, middle: float, end: float, epoch: int) -> float:
         if epoch < self._turn:
@@ -197,10 +201,10 @@ class OneCycleLR(LRScheduler):
 
     def _start(self, settings: Settings, epoch: int, group: int) -> Settings:
         first = self._peak(group) * self._factors[0]
-        return {**self._alone(settings, epoch, group), "first_cycle_lr": first}
+        return {**self._closed_form(settings, epoch, group), "first_cycle_lr": first}
 
-    def _alone(self, settings: Settings, epoch: int, group: int) -> Settings:
-        change = dict(super()._alone(settings, epoch, group))
+    def _closed_form(self, settings: Settings, epoch: int, group: int) -> Settings:
+        change = dict(super()._closed_form(settings, epoch, group))
         if self._momenta is None:
             return change
         momentum = self._through(*self._momenta, epoch)
@@ -239,9 +243,9 @@ class SequentialLR(LRScheduler):
         part, own_epoch = self._part_at(epoch)
         return part._rate(initial, own_epoch, group)
 
-    def _alone(self, settings: Settings, epoch: int, group: int) -> Settings:
+    def _closed_form(self, settings: Settings, epoch: int, group: int) -> Settings:
         part, own_epoch = self._part_at(epoch)
-        return part._alone(settings, own_epoch, group)
+        return part._closed_form(settings, own_epoch, group)
 
     def _start(self, settings: Settings, epoch: int, group: int) -> Settings:
         part, _ = self._part_at(epoch)  # Making the parts has changed the rate, which is undone.
@@ -249,7 +253,7 @@ class SequentialLR(LRScheduler):
 
     def _next(self, settings: Settings, epoch: int, group: int) -> Settings:
         part, own_epoch = self._part_at(epoch)
-        return (part._next if own_epoch else part._alone)(settings, own_epoch, group)
+        return (part._next if own_epoch else part._closed_form)(settings, own_epoch, group)
 
 
 class ReduceLROnPlateau(Schedule):
@@ -258,11 +262,11 @@ class ReduceLROnPlateau(Schedule):
     def __init__(
         self,
         optimizer: Optimizer,
-        mode: str = "min",
+        mode: Literal["min", "max"] = "min",
         factor: float = 0.1,
         patience: int = 10,
         threshold: float = 1e-4,
-        threshold_mode: str = "rel",
+        threshold_mode: Literal["rel", "abs"] = "rel",
         cooldown: int = 0,
         min_lr: float | Sequence[float] = 0.0,
         eps: float = 1e-8,
@@ -281,7 +285,7 @@ class ReduceLROnPlateau(Schedule):
             optimizer, best=self._sign * math.inf, num_bad_epochs=0, cooldown_counter=0
         )
 
-    def step(self, metrics: Value) -> None:
+    def step(self, metrics: Value | float) -> None:
         """Report the latest value of the metric, such as a validation loss."""
         effect(lambda metric: self._observe(float(metric)), metrics)
 

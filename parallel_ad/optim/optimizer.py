@@ -1,50 +1,44 @@
 """What all optimizers share: groups, the atomic step, and state that can be saved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType
+from parallel_ad.arrays import Array
 from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, no_rows
-from parallel_ad.core.tensor import Tensor, Value, not_replayed
+from parallel_ad.core.tensor import Tensor, not_replayed
 from parallel_ad.kernels.memory import recycling
-from parallel_ad.native import IS_BUILT, extension
-from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
 from parallel_ad.optim.groups import (
-    Assignment,
     Group,
     Guard,
+    Params,
     Settings,
     Slot,
+    buffer_dtype,
     checked,
     listed,
     number,
     transposed_state,
 )
-from parallel_ad.optim.iterations import Pace
-from parallel_ad.optim.overwriting import (
-    WORTH_OVERWRITING,
-    may_run_to_the_end,
-    spare_arrays,
-    to_the_end,
-    warn_of,
-)
-from parallel_ad.optim.rows import RowRule, RowUpdate, swap_and_queue
-from parallel_ad.optim.tiles import Update, run_updates
+from parallel_ad.optim.rows import RowRule
+from parallel_ad.optim.step import take_step
+from parallel_ad.optim.tiles import Rule
 from parallel_ad.runtime import sync
 from parallel_ad.state.effects import effect
-from parallel_ad.state.row_store import Queue, finish
-from parallel_ad.state.torch_layouts import as_array, converted, is_torch_layout
+from parallel_ad.state.iterations import EVERY_STEP, Assignment, StepHistory
+from parallel_ad.state.row_store import finish
+from parallel_ad.state.torch_layouts import Layout, as_array, converted, is_torch_layout
 
 _leaf_of = attrgetter("parameter._node")
+_NOT_COPIED = ("_guard", "_latest_step", "_undo_log")
 
 
-class Optimizer(ABC):
+class Optimizer(StepHistory, ABC):
     """The base of the library's optimizers. Any number of threads may share one.
 
     `params` holds Parameters, or dicts with Parameters under "params" and settings of their own.
@@ -53,13 +47,12 @@ class Optimizer(ABC):
     _takes_dense = True
     _elements = 0
 
-    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+    def __init__(self, params: Params, **defaults: object) -> None:
         self.defaults = checked(defaults)
         self._grad_norm: float | None = None
-        # Guards the replacement of _groups, their settings, _pace, and the state of schedules.
+        # Guards the replacement of _groups, their settings, the step history and schedules' state.
         self._guard = Guard()
         self._groups: tuple[Group, ...] = ()
-        self._pace = Pace()
         entries = listed(params)
         if not entries:
             raise ValueError(
@@ -78,13 +71,13 @@ class Optimizer(ABC):
         return 0.0
 
     @abstractmethod
-    def _rule(self, settings: Settings, count: int) -> Callable[..., None]:
+    def _rule(self, settings: Settings, count: int) -> Rule:
         """Step number `count`, as `rule(grad, weight, *buffers, new_weight, *new_buffers)`.
 
         `new_weight` may be `grad` itself, and each new buffer its old one.
         """
 
-    def _native_rule(self, settings: Settings, count: int) -> tuple[Any, ...] | None:
+    def _native_rule(self, settings: Settings, count: int) -> tuple[object, ...] | None:
         """`_rule` in the terms of native/python/updates.c, if that has it."""
         return None
 
@@ -128,7 +121,9 @@ class Optimizer(ABC):
             self._groups += (group,)
             self._elements += sum(parameter.size for parameter in parameters)
 
-    def step(self, *, clip_norm: Value | None = None, clip_value: Value | None = None) -> None:
+    def step(
+        self, *, clip_norm: Tensor | float | None = None, clip_value: Tensor | float | None = None
+    ) -> None:
         """Take the gradients, clear them and update the weights, all in one atomic act.
 
         Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
@@ -140,7 +135,7 @@ class Optimizer(ABC):
         """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""
         effect(partial(self._zero_grad, set_to_none))
 
-    def state_dict(self, *, layout: str = "native") -> dict[str, Any]:
+    def state_dict(self, *, layout: Layout = "native") -> dict[str, Any]:
         """The settings and running arrays of one instant, under PyTorch's keys.
 
         With `layout="torch"`, the arrays that belong to the matrices of layers are transposed.
@@ -149,15 +144,29 @@ class Optimizer(ABC):
         state = with_leaves_locked(self._locks(), self._state)
         return transposed_state(state, self._groups, layout) if is_torch_layout(layout) else state
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, layout: str | None = None) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, layout: Layout | None = None
+    ) -> None:
         """Restore all of what `state_dict` gave, or raise and restore nothing."""
         not_replayed("calls `load_state_dict`")
-        is_torch_layout(layout)  # Refuses any other word.
+        is_torch_layout(layout)  # Raises for an unknown layout.
         swaps = self._restoring(transposed_state(state_dict, self._groups, layout))
         with_leaves_locked(self._locks(), partial(sync.assign_all, swaps))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self._groups)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has taken no step that a checkpoint could undo, and its groups bring their guard.
+        return {k: x for k, x in vars(self).items() if k not in _NOT_COPIED}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        if pace := vars(self).pop("_pace", None):  # Commit a0170d9 kept its schedules' keys there.
+            self._intervals = dict.fromkeys(pace[3], EVERY_STEP)
+        self._guard = self._groups[0]._guard
+        for group in self._groups:
+            group._guard = self._guard
 
     def _slots(self) -> list[Slot]:
         return [slot for group in self._groups for slot in group._slots]
@@ -180,129 +189,12 @@ class Optimizer(ABC):
 
         with_leaves_locked(leaves, clear)
 
-    def _step(self, clip_norm: Any, clip_value: Any) -> None:
+    def _step(self, clip_norm: SupportsFloat | None, clip_value: SupportsFloat | None) -> None:
         limits = _limit("clip_norm", clip_norm), _limit("clip_value", clip_value)
-        groups = self._groups  # Read before the locks are listed, so they cover all of these.
-        with recycling():
-            accesses = with_leaves_locked(self._locks(), lambda: self._step_locked(groups, *limits))
+        step = partial(take_step, self, self._groups, *limits)
+        with recycling():  # The locks are listed after the groups are read, so they cover those.
+            accesses = with_leaves_locked(self._locks(), step)
         finish(accesses)
-
-    def _step_locked(
-        self, groups: Sequence[Group], clip_norm: float | None, clip_value: float | None
-    ) -> Queue:
-        def step(in_c: Any, spare: Container[int]) -> Queue:
-            swaps, rows = self._stepping(groups, in_c, spare, clip_norm, clip_value)
-            return swap_and_queue(swaps, [in_c] if in_c else [], rows, self._row_details)
-
-        keeps = self._pace.keeps_next_step()
-        has_rule = IS_BUILT and clip_value is None and self._native_rule(groups[0]._settings, 1)
-        if has_rule and may_run_to_the_end(modes := np.geterr()):
-            accesses = step(in_c := extension.DenseStep(keeps), ())
-            for mode, kind in in_c.troubles():
-                if modes.get(mode) == "warn":
-                    warn_of(kind)
-            return accesses
-        overwrites = self._elements >= WORTH_OVERWRITING and not keeps
-        if overwrites and (spare := spare_arrays(x for group in groups for x in group._slots)):
-            to_the_end(partial(step, None, spare))
-            return ()
-        return step(None, ())
-
-    def _stepping(
-        self,
-        groups: Sequence[Group],
-        in_c: Any,
-        spare: Container[int],
-        clip_norm: float | None,
-        clip_value: float | None,
-    ) -> tuple[list[Assignment], list[RowUpdate]]:
-        """The swaps that install new arrays, and rows to update. `in_c` has yet to fill its own."""
-        swaps: list[Assignment] = []
-        scale = 1.0
-        if clip_norm is not None and (norm := _norm(groups, clip_value)) is not None:
-            scale = scale_for(norm, clip_norm)
-            swaps.append((self, "_grad_norm", norm))
-
-        due: list[tuple[Settings, Slot, Any]] = []
-        for group in groups:
-            settings: Settings = group._settings
-            slots = group._slots
-            if in_c:  # It takes the Parameters that it can.
-                factor = -scale if settings["maximize"] else scale
-                rule_at = partial(self._native_rule, settings)
-                slots = in_c.take(slots, self._buffers(settings), rule_at, factor, swaps)
-            if slots:
-                due += [(settings, *pair) for pair in _gradients(slots, clip_value)]
-
-        updates: list[Update] = []
-        row_updates: list[RowUpdate] = []
-        ruled_by, ruled_at = None, 0
-        for settings, slot, grad in due:
-            if isinstance(grad, SparseGradient):
-                by_row = self._row_rule(settings, slot.history[0] + 1)
-                own = self._buffers(settings)
-                if by_row is not None and len(slot.history[1]) <= len(own):
-                    signed = -scale if settings["maximize"] else scale
-                    row_updates.append(RowUpdate(slot, grad, by_row, signed, own, settings))
-                    continue
-                grad = grad.to_dense()
-            elif not self._takes_dense:
-                raise TypeError(
-                    f"{type(self).__name__} takes only sparse gradients, but one of shape "
-                    f"{grad.shape} is dense. Give that Parameter to Adam, or use it only in "
-                    "lookups with sparse=True, outside scan, vmap and the like."
-                )
-            parameter, (count, buffers) = slot.parameter, slot.history
-            weight, count = parameter._data, count + 1
-            shape, dtype = weight.shape, weight.dtype
-            age = count if buffers else 1  # Momentum that is switched on late begins then.
-            if settings is not ruled_by or age != ruled_at:  # Neighbours mostly share a rule.
-                ruled_by, ruled_at, names = settings, age, self._buffers(settings)
-                factor = -scale if settings["maximize"] else scale
-                rule = self._scaled_rule(settings, age, factor)
-            new_weight, new_buffers = grad if id(grad) in spare else np.empty(shape, dtype), {}
-            arrays, kept = [grad, weight], _buffer_dtype(weight)
-            for name in names:
-                old = buffers.get(name)
-                if old is None or old.shape != shape or old.dtype != kept:
-                    old = _fitted(old, parameter, self._start(settings))
-                arrays.append(old)
-                new_buffers[name] = old if id(old) in spare else np.empty(shape, kept)
-            arrays += (new_weight, *new_buffers.values())
-            if dtype.kind == "c":  # As in PyTorch, the two parts are two real weights.
-                arrays = [array.ravel().view(weight.real.dtype) for array in arrays]
-            updates.append((rule, arrays))
-            swaps += (
-                (parameter, "_data", new_weight),
-                (parameter._node, "grad", None),
-                # An array whose setting has been switched off waits for it to come back.
-                (slot, "history", (count, buffers | new_buffers)),
-            )
-        if updates:
-            run_updates(updates)
-        # Rows that are updated in place leave nothing to go back to.
-        swaps.append((self, "_pace", self._pace.stepped(() if row_updates else swaps)))
-        return swaps, row_updates
-
-    def _scaled_rule(self, settings: Settings, count: int, factor: float) -> Callable[..., None]:
-        rule = self._rule(settings, count)
-        return rule if factor == 1 else partial(_scaled, rule, factor)
-
-    def _row_details(self, update: RowUpdate) -> tuple[dict[str, Array], Callable[..., None]]:
-        slot, table, buffers = update.slot, update.slot.parameter, {}
-        count, old = slot.history
-        for name in update.buffer_names:
-            buffer = old.get(name)
-            if (
-                buffer is None
-                or buffer.shape != table.shape
-                or buffer.dtype != _buffer_dtype(table)
-            ):
-                buffer = _fitted(
-                    slot.lent()[1].get(name), table, self._start(update.settings)
-                ).view()
-            buffers[name] = buffer
-        return buffers, self._scaled_rule(update.settings, count + 1, update.factor)
 
     def _described(self, settings: Iterable[Settings]) -> list[dict[str, Any]]:
         """The groups with these settings, and their Parameters as numbers."""
@@ -333,7 +225,8 @@ class Optimizer(ABC):
             raise ValueError(
                 f"The state has groups of {found} Parameters, but this optimizer has {expected}."
             )
-        swaps: list[Assignment] = [(self, "_pace", self._pace.restarted())]
+        swaps: list[Assignment] = [(self, "_latest_step", None), (self, "_undo_log", ())]
+        swaps.append((self, "_intervals", dict.fromkeys(self._intervals, EVERY_STEP)))
         for group, saved in zip(self._groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(
@@ -347,19 +240,6 @@ class Optimizer(ABC):
         return swaps
 
 
-def _gradients(slots: Iterable[Slot], clip_value: float | None) -> list[tuple[Slot, Gradient]]:
-    return [
-        (slot, grad if clip_value is None else clip_values(grad, clip_value))
-        for slot in slots
-        if (grad := slot.parameter._node.grad) is not None
-    ]
-
-
-def _norm(groups: Iterable[Group], clip_value: float | None) -> float | None:
-    grads = [grad for group in groups for _, grad in _gradients(group._slots, clip_value)]
-    return total_norm(grads) if grads else None
-
-
 def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dict[str, Array]]:
     weight, buffers = slot.parameter._data, {}
     for name in (name for name in saved if name != "step"):
@@ -370,16 +250,11 @@ def _history(saved: Mapping[str, Any], slot: Slot, index: int) -> tuple[int, dic
                 f"{array.shape}, but that Parameter is {weight.dtype} of shape {weight.shape}."
             )
         try:
-            buffers[name] = converted(array, _buffer_dtype(weight))
+            buffers[name] = converted(array, buffer_dtype(weight))
         except ValueError as misfit:
             raise ValueError(f"The state's {name} for Parameter {index} {misfit}.") from None
-    # PyTorch's SGD keeps no count, and needs only to know that it has begun.
+    # PyTorch's SGD saves no count. Any count above 0 says that its momentum has begun.
     return int(number("step", saved.get("step", len(buffers)))), buffers
-
-
-def _buffer_dtype(weight: Array | Tensor) -> DType:
-    """float16 cannot hold the squares of ordinary gradients."""
-    return weight.dtype if weight.dtype.itemsize > 2 else np.dtype(np.float32)
 
 
 def _zeros_like(grad: Gradient) -> Gradient:
@@ -387,24 +262,7 @@ def _zeros_like(grad: Gradient) -> Gradient:
     return make(grad.shape, grad.dtype)
 
 
-def _fitted(buffer: Array | None, weight: Tensor, start: float) -> Array:
-    if buffer is None:
-        both_parts = 1 + 1j if weight.dtype.kind == "c" else 1
-        return np.full(weight.shape, start * both_parts, _buffer_dtype(weight))
-    if buffer.shape != weight.shape:
-        raise ValueError(
-            f"A Parameter changed shape from {buffer.shape} to {weight.shape} since the last "
-            "step. Make a new optimizer for it."
-        )
-    return buffer.astype(_buffer_dtype(weight))
-
-
-def _scaled(rule: Callable[..., None], factor: float, grad: Array, *arrays: Array) -> None:
-    # A small factor is zero in float16. The rules compute that in float32 anyway.
-    rule(grad.astype(_buffer_dtype(grad), copy=False) * factor, *arrays)
-
-
-def _limit(name: str, value: Any) -> float | None:
+def _limit(name: str, value: SupportsFloat | None) -> float | None:
     if value is None:
         return None
     if not (limit := float(value)) > 0:

@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType
+from parallel_ad.arrays import Array
 from parallel_ad.core.sparse_gradient import SparseGradient
 from parallel_ad.native import extension
-from parallel_ad.optim.groups import Assignment, Settings, Slot
+from parallel_ad.optim.groups import Settings, Slot
+from parallel_ad.optim.tiles import Rule
 from parallel_ad.runtime import sync
+from parallel_ad.state.iterations import Assignment
 from parallel_ad.state.row_store import Queue, finish, is_private_view
 from parallel_ad.state.tables import Table, as_table
 
 Store = Callable[[], None]
 
 
-class Kind(IntEnum):
+class RowAlgorithm(IntEnum):
     """As in native/python/access.c."""
 
     SGD = 1
@@ -29,7 +31,7 @@ class Kind(IntEnum):
 class RowRule(NamedTuple):
     """An optimizer's rule for one step, in the terms of native/python/access.c."""
 
-    kind: Kind
+    algorithm: RowAlgorithm
     step_size: float
     eps: float = 0.0
     mean_rate: float = 0.0
@@ -47,7 +49,7 @@ class RowUpdate(NamedTuple):
 
 
 #: Gives running arrays that fit the table, and the optimizer's dense rule with the factor in it.
-Details = Callable[[RowUpdate], tuple[dict[str, Array], Callable[..., None]]]
+Details = Callable[[RowUpdate], tuple[dict[str, Array], Rule]]
 
 
 def swap_and_queue(
@@ -61,7 +63,7 @@ def swap_and_queue(
         sync.assign_all(swaps, stores)
         return ()
     if (queued := extension.swap_and_queue(swaps, stores, updates)) is not None:
-        return queued  # type: ignore[no-any-return]
+        return queued
     tables = [as_table(update.slot.parameter) for update in updates]
 
     def locked() -> Queue:
@@ -77,7 +79,7 @@ def swap_and_queue(
 def _prepare(
     table: Table, update: RowUpdate, details: Details, swaps: list[Assignment], stores: list[Store]
 ) -> Queue:
-    (slot, gradient, native, factor, *_), (buffers, definition) = update, details(update)
+    (slot, gradient, rule, factor, *_), (buffers, definition) = update, details(update)
     leaf, block = table._node, table._writable()
     store = leaf.store
     if not all(map(is_private_view, buffers.values())):
@@ -87,21 +89,16 @@ def _prepare(
     arrays, parts = (block.view, *buffers.values()), gradient._parts
     saving = store.keep_for_pins(block, parts) if store.pins else ()
     if leaf.dtype.char in extension.kernel_dtypes:
-        queue = extension.queue_access(store.queue, arrays, parts, native.kind, native[1:], factor)
+        queue = extension.queue_access(store.queue, arrays, parts, rule[0], rule[1:], factor)
         swaps.append((store, "queue", queue))
         return (*saving, queue[-1])
     finish(store.queue)
     rows, values = gradient._merge()
     old = [array[rows] for array in arrays]
     new = [np.empty_like(array) for array in old]
-    definition(*(array.view(_real(array.dtype)) for array in (values, *old, *new)))
+    # As in PyTorch, the two parts of a complex weight are two real ones.
+    definition(*(array.view(array.real.dtype) for array in (values, *old, *new)))
     stores += (
         partial(array.__setitem__, rows, own) for array, own in zip(arrays, new, strict=True)
     )
     return ()
-
-
-def _real(dtype: DType) -> DType:
-    """As in PyTorch, the two parts of a complex weight are two real ones."""
-    real: DType = np.finfo(dtype).dtype
-    return real

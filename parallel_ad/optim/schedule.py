@@ -3,13 +3,16 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from parallel_ad.core.tensor import not_replayed
-from parallel_ad.optim.groups import Assignment, Settings, checked
+from parallel_ad.optim.groups import Settings, checked
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.runtime import sync
 from parallel_ad.state.effects import effect
+from parallel_ad.state.iterations import EVERY_STEP, Assignment
+
+T = TypeVar("T")
 
 
 class Schedule:
@@ -27,9 +30,9 @@ class Schedule:
         # Replaced whole, under the optimizer's guard.
         self._progress: dict[str, Any] = {"last_epoch": 0, **progress}
         self._written: Sequence[Settings] = ()
-        self._key = object()  # A reference from the optimizer to us would make a cycle.
+        self._key = object()  # The optimizer holds this, as holding the schedule makes a cycle.
         with optimizer._guard.lock:
-            optimizer._pace = optimizer._pace.joined(self._key)
+            optimizer._intervals = {**optimizer._intervals, self._key: EVERY_STEP}
 
     @property
     def last_epoch(self) -> int:
@@ -74,7 +77,7 @@ class Schedule:
         return {key: type(value)(state_dict[key]) for key, value in self._progress.items()}
 
     def _inferred(self, epoch: int) -> Sequence[Settings]:
-        """The changes that go with a state that holds no rates."""
+        """The settings to load with a state that holds no rates, as PyTorch's does."""
         return []
 
     def _settings(self) -> list[Settings]:
@@ -87,7 +90,7 @@ class Schedule:
         swaps: list[Assignment] = [(self, "_progress", progress), (self, "_written", written)]
         swaps += [(group, "_settings", new) for (group, _), new in zip(pairs, written, strict=True)]
         if is_step:
-            swaps.append((self.optimizer, "_pace", self.optimizer._pace.followed(self._key, swaps)))
+            self.optimizer._note_schedule_step(swaps, self._key)
         sync.assign_all(swaps)
 
 
@@ -107,7 +110,7 @@ class LRScheduler(Schedule, ABC):
     def _rate(self, initial: float, epoch: int, group: int) -> float:
         """The rate of the group at that position after `epoch` steps, if nothing else sets it."""
 
-    def _alone(self, settings: Settings, epoch: int, group: int) -> Settings:
+    def _closed_form(self, settings: Settings, epoch: int, group: int) -> Settings:
         """All that the schedule has set after `epoch` steps, if nothing else has set anything."""
         rate = self._rate(self._initial(settings), epoch, group)
         return {"initial_lr": settings.get("initial_lr", settings["lr"]), "lr": rate}
@@ -118,7 +121,7 @@ class LRScheduler(Schedule, ABC):
 
     def _next(self, settings: Settings, epoch: int, group: int) -> Settings:
         """What step number `epoch` changes."""
-        return self._alone(settings, epoch, group)
+        return self._closed_form(settings, epoch, group)
 
     def _start(self, settings: Settings, epoch: int, group: int) -> Settings:
         """What making the schedule changes."""
@@ -141,7 +144,7 @@ class LRScheduler(Schedule, ABC):
     def _inferred(self, epoch: int) -> Sequence[Settings]:
         # Rates set after this schedule's, as by loading the optimizer, are the ones meant.
         written = self._written if self._are_current(self._written) else []
-        return [self._alone(old, epoch, group) for group, old in enumerate(written)]
+        return [self._closed_form(old, epoch, group) for group, old in enumerate(written)]
 
     def _are_current(self, settings: Sequence[Settings]) -> bool:
         return all(map(operator.is_, self._settings(), settings))
@@ -163,14 +166,14 @@ class Scaling(LRScheduler):
         initial, rate = self._initial(settings), settings["lr"]
         untouched = rate == (self._rate(initial, epoch - 1, group) if epoch else initial)
         if untouched or "initial_lr" not in settings:  # A group that was added since catches up.
-            return self._alone(settings, epoch, group)  # No rounding piles up this way.
+            return self._closed_form(settings, epoch, group)  # No rounding errors add up.
         return {"lr": self._scaled(rate, initial, epoch)}
 
     def _scaled(self, rate: float, initial: float, epoch: int) -> float:
         before, after = self._factor(epoch - 1) if epoch else 1.0, self._factor(epoch)
         if before == after:
             return rate
-        if before == 0:  # No scaling gets away from zero.
+        if before == 0:  # A rate of zero cannot be scaled up, so the change is added.
             return rate + (initial - self._floor) * after
         # Below its floor, a rate falls as the factor rises. It must stop at zero.
         return max(self._floor + (rate - self._floor) * (after / before), 0.0)
@@ -182,10 +185,10 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
-def for_group(values: Any, group: int, name: str) -> Any:
+def for_group(values: T | Sequence[T], group: int, name: str) -> T:
     """A setting that is either one value for all groups or a list with one for each."""
     if not isinstance(values, list | tuple):
-        return values
+        return cast(T, values)
     if group >= len(values):
         raise ValueError(f"{name} lists {len(values)} values, but the optimizer has more groups.")
-    return values[group]
+    return cast(T, values[group])

@@ -7,8 +7,10 @@ from typing import TypeAlias
 from parallel_ad.arrays import Array
 from parallel_ad.runtime.tasks import spread
 
-# A function, and the arrays of one shape that it takes. Those that it writes are C-contiguous.
-Update: TypeAlias = tuple[Callable[..., None], Sequence[Array]]
+#: Called as `rule(grad, weight, *buffers, new_weight, *new_buffers)`.
+Rule: TypeAlias = Callable[..., None]
+#: A rule and its arrays, which have one shape. Those that it writes are C-contiguous.
+Update: TypeAlias = tuple[Rule, Sequence[Array]]
 
 TILE = 1 << 16  # Elements. A rule's temporaries of this size stay in a core's cache.
 WORTH_THREADS = 4 * TILE

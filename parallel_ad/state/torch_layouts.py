@@ -6,7 +6,7 @@ decides how it is loaded, and a square one whose origin is in doubt is refused.
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -14,6 +14,8 @@ from numpy.lib.npyio import NpzFile
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.node import Leaf
 from parallel_ad.core.tensor import Tensor
+
+Layout: TypeAlias = Literal["native", "torch"]
 
 
 class ForeignState(dict[str, Array]):
@@ -31,7 +33,7 @@ class ForeignSquare(np.ndarray[Any, DType]):
     """A square matrix that may be in PyTorch's layout.
 
     The type follows the matrix into other dicts, and through copies, casts and arithmetic. Its
-    transpose is a plain array, since whoever takes that has seen to the layout.
+    transpose is a plain array, since a user who transposes it has chosen the layout.
     """
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
@@ -61,12 +63,12 @@ def as_foreign(array: Array) -> Array:
     return array.view(ForeignSquare).copy(order="K")
 
 
-def layout_of(value: Any, state: Mapping[str, Any]) -> Literal["native", "torch", "unknown"]:
-    """The layout of one value of `state`, should it be the matrix of a layer."""
+def layout_of(value: Any, state: Mapping[str, Any]) -> Layout | Literal["unknown"]:
+    """The layout of one value of `state`, assuming that it is the matrix of a layer."""
     if is_torch_tensor(value):
         if value.ndim != 2 or value.is_contiguous() or value.stride(0) >= value.stride(1):
             return "torch"
-        # A transposed view: turned by hand to suit us, or a weight that lies so in memory.
+        # Either the user has transposed it to our layout, or the weight is stored column-major.
         return "unknown" if _is_square(value) else "native"
     if not _is_square(value):
         return "torch" if isinstance(state, TorchState) else "native"
@@ -92,7 +94,7 @@ def _is_square(value: Any) -> bool:
 
 
 def needs_transposing(
-    name: str, value: Any, state: Mapping[str, Any], target: Tensor, layout: str | None
+    name: str, value: Any, state: Mapping[str, Any], target: Tensor, layout: Layout | None
 ) -> bool:
     """Whether `value` must be transposed to be loaded for `target`, given the user's `layout`."""
     if not is_transposed_in_torch(target):
@@ -106,7 +108,7 @@ def needs_transposing(
     return found == "torch"
 
 
-def is_torch_layout(layout: str | None) -> bool:
+def is_torch_layout(layout: Layout | None) -> bool:
     if layout not in (None, "native", "torch"):
         raise ValueError(f'layout must be "torch" or "native", not {layout!r}.')
     return layout == "torch"

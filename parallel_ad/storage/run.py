@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from operator import attrgetter, call
+from operator import call
 from time import monotonic, sleep
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,11 +17,9 @@ from parallel_ad.core.tensor import not_replayed
 from parallel_ad.nn.attributes import SCALARS, items_of
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import Buffer, State, as_buffer, checked_state, guards_of
-from parallel_ad.optim.groups import Assignment
-from parallel_ad.optim.iterations import Moment
 from parallel_ad.optim.optimizer import Optimizer
 from parallel_ad.optim.schedule import Schedule
-from parallel_ad.state import trails
+from parallel_ad.state.iterations import Assignment, StepRecord
 from parallel_ad.state.randomness import default_generator, state_of
 from parallel_ad.storage import attributes
 from parallel_ad.storage.attributes import Store, rewinding
@@ -37,7 +35,7 @@ Generators: TypeAlias = Mapping[str, np.random.Generator] | None
 _PATIENCE = 5.0  # Seconds to wait for another thread to step its schedule.
 
 
-class _HalfDoneError(RuntimeError):
+class _UnfinishedIterationError(RuntimeError):
     """Another thread is partway through an iteration, and its step cannot be taken back."""
 
 
@@ -210,13 +208,13 @@ class Run:
         while True:
             try:
                 return with_leaves_locked(self._locks(), self._state)
-            except _HalfDoneError:
+            except _UnfinishedIterationError:
                 if monotonic() > deadline:
                     raise
             sleep(0.001)
 
     def _state(self) -> tuple[dict[str, Array], dict[str, Any]]:
-        step, earlier = self._whole_iteration()
+        step, earlier = self._last_whole_iteration()
 
         def value(owner: object, attribute: str) -> Any:
             return earlier.get((id(owner), attribute), getattr(owner, attribute))
@@ -248,34 +246,29 @@ class Run:
             "generators": {name: state_of(g) for name, g in self._generators.items()},
         }
 
-    def _whole_iteration(self) -> tuple[Moment | None, dict[tuple[int, str], Any]]:
-        """Another thread may be partway through an iteration. This is the step of its last whole
-        one, and what has been replaced since, by owner's id and attribute."""
-        paces = [optimizer._pace for optimizer in self._optimizers]
-        step = max(
-            (pace.latest for pace in paces if pace.latest), key=attrgetter("time"), default=None
-        )
-        own = threading.get_native_id()
-        trainers = {thread.native_id for thread in threading.enumerate()} - {own}
-        if step is not None:  # Before the first, any other thread may be on its way to it.
+    def _last_whole_iteration(self) -> tuple[StepRecord | None, dict[tuple[int, str], Any]]:
+        """If another thread trains: the step of its last whole iteration, and the values that it
+        has replaced since, by owner's id and attribute. state/iterations.py gives the rule."""
+        step = max(filter(None, (x._latest_step for x in self._optimizers)), default=None)
+        trainers = {x.native_id for x in threading.enumerate()} - {threading.get_native_id()}
+        if step is not None:  # Before the first step, any other thread may be training.
             trainers &= {step.thread}
-        if not (paces and trainers):
+        if not (self._optimizers and trainers):
             return None, {}
-        pace, *more = paces  # Several optimizers do not show which steps make up one iteration.
-        due = [x.optimizer._pace for x in self._schedules if x.optimizer._pace.is_due(x._key)]
-        if not all(x.replaced for x in due):
-            raise _HalfDoneError(
+        waiting = [x.optimizer for x in self._schedules if x.optimizer._is_due(x._key)]
+        if not all(optimizer._undo_log for optimizer in waiting):
+            raise _UnfinishedIterationError(
                 "Another thread has stepped a sparse table, which cannot be taken back, and has "
                 "not stepped the schedule since. Save from that thread, or step the schedule first."
             )
-        earlier = pace.earlier_values() if due and not more else {}
-        whole = pace.previous if earlier else step
-        for tensor in self.tensors.values():
-            if isinstance(tensor, Buffer):
-                earlier[id(tensor), "_data"] = trails.as_of(
-                    tensor._trail, tensor._data, trainers, whole.time if whole else 0
-                )
-        return whole, earlier
+        earlier = {}
+        if waiting and len(self._optimizers) == 1:  # Nothing groups the steps of several.
+            earlier = waiting[0]._before_latest_step()
+            step = earlier.get((id(waiting[0]), "_latest_step"), step)
+        for x in self.tensors.values():
+            if isinstance(x, Buffer) and x._updates.are_undone(x._data, trainers, step):
+                earlier[id(x), "_data"] = x._updates.before
+        return step, earlier
 
 
 def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

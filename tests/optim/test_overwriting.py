@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.optim import optimizer as module
+from parallel_ad.optim import step as module
 
 KINDS = [
     ("SGD", {}),
