@@ -26,7 +26,7 @@ SERIAL = ("lstm64", "ode", "long_ode", "kalman", "wave")
 
 
 def best(rows, *names, key="step_s"):
-    """The best row of these libraries at any core count, with that count. A wrong one is out."""
+    """These libraries' best row at any core count, with that count. Wrong results are skipped."""
     candidates = [
         {**row, "cores": library.split(":")[1]}
         for library, row in rows.items()

@@ -1,4 +1,4 @@
-"""MkDocs hooks for the pages that are not in docs/: the README, the reference, and linked files."""
+"""MkDocs hooks that add the navigation, the top-level pages, docstrings and linked files."""
 
 import inspect
 import re
@@ -12,31 +12,48 @@ from mkdocs.structure.files import File, Files, InclusionLevel
 import parallel_ad
 
 ROOT = Path(__file__).resolve().parents[1]
-README = (ROOT / "README.md").read_text(encoding="utf-8")
-OUT_OF_DOCS = re.compile(r"\]\(\.\./([\w./-]+)\)")
+#: The Markdown files beside docs/, with their names in the manual.
+ROOT_PAGES = {file.name: file.name for file in ROOT.glob("*.md")} | {"README.md": "index.md"}
+OUT_OF_DOCS = re.compile(r"\]\(\.\./([\w./-]+)(?=[#)])")
+ROW = re.compile(r"^\| \[(.+?)\]\((?:docs/)?(.+?)\)", re.MULTILINE)
 
 
 def on_config(config: MkDocsConfig) -> None:
-    """The pages come in the order of the README's last table."""
-    listed = re.findall(r"\(docs/([\w-]+\.md)", README.rpartition("\n## Manual")[2])
-    pages = dict.fromkeys([*listed, *sorted(page.name for page in ROOT.glob("docs/*.md"))])
-    reference = [{module.__name__: _page_of(module)} for module in _public_modules(parallel_ad)]
-    config.nav = [{"Overview": "index.md"}, *pages, {"Reference": reference}]
+    """Each table under the README's "Manual" is a section of the navigation."""
+    tables = _read("README.md").rpartition("\n## Manual")[2].strip().split("\n\n")
+    sections = {
+        table.split("|")[1].strip(): [
+            {title.replace("`", ""): page} for title, page in ROW.findall(table)
+        ]
+        for table in tables
+    }
+    sections["Docstrings"] = [{x.__name__: _module_page(x)} for x in _public_modules(parallel_ad)]
+    config.nav = [{"Overview": "index.md"}, *({name: pages} for name, pages in sections.items())]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    overview = re.sub(r"\]\((?!http|#)", "](../", README).replace("](../docs/", "](")
-    files.append(File.generated(config, "index.md", content=overview))
+    for name, page in ROOT_PAGES.items():
+        text = re.sub(r"\]\((?!http|#)", "](../", _read(name)).replace("](../docs/", "](")
+        files.append(File.generated(config, page, content=text))
     texts = (page.content_string for page in files.documentation_pages())
-    for name in {name for text in texts for name in OUT_OF_DOCS.findall(text)} - {"README.md"}:
-        page, unlisted = f"files/{name}.md", InclusionLevel.NOT_IN_NAV
+    for name in {name for text in texts for name in OUT_OF_DOCS.findall(text)} - set(ROOT_PAGES):
+        page, unlisted = _file_page(name), InclusionLevel.NOT_IN_NAV
         files.append(File.generated(config, page, content=_listing(name), inclusion=unlisted))
     for module in _public_modules(parallel_ad):
-        files.append(File.generated(config, _page_of(module), content=_reference(module)))
+        files.append(File.generated(config, _module_page(module), content=_reference(module)))
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    return OUT_OF_DOCS.sub(r"](files/\1.md)", markdown.replace("](../README.md", "](index.md"))
+    return OUT_OF_DOCS.sub(lambda link: f"]({_file_page(link[1])}", markdown)
+
+
+def _read(name: str) -> str:
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def _file_page(name: str) -> str:
+    """The manual's page for a file or folder outside docs/."""
+    return ROOT_PAGES.get(name, f"files/{name.rstrip('/')}.md")
 
 
 def _listing(name: str) -> str:
@@ -54,7 +71,7 @@ def _public_modules(module: ModuleType) -> Iterator[ModuleType]:
             yield from _public_modules(member)
 
 
-def _page_of(module: ModuleType) -> str:
+def _module_page(module: ModuleType) -> str:
     return f"reference/{module.__name__}.md"
 
 

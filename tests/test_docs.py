@@ -24,10 +24,16 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(example, str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([\w./-]+\.\w+)[#)]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page_once():
+    manual = (ROOT / "README.md").read_text("utf-8").rpartition("\n## Manual")[2]
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", manual)
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
 
 
 def test_the_api_page_lists_every_public_name():
