@@ -30,7 +30,7 @@ from parallel_ad.optim.step import take_step
 from parallel_ad.optim.tiles import Rule
 from parallel_ad.runtime import sync
 from parallel_ad.state.effects import effect
-from parallel_ad.state.iterations import EVERY_STEP, Assignment, StepHistory
+from parallel_ad.state.iterations import Assignment, StepHistory
 from parallel_ad.state.row_store import finish
 from parallel_ad.state.torch_layouts import Layout, as_array, converted, is_torch_layout
 
@@ -53,6 +53,7 @@ class Optimizer(StepHistory, ABC):
         # Guards the replacement of _groups, their settings, the step history and schedules' state.
         self._guard = Guard()
         self._groups: tuple[Group, ...] = ()
+        sync.assign_all(self._restarting(()))
         entries = listed(params)
         if not entries:
             raise ValueError(
@@ -162,8 +163,8 @@ class Optimizer(StepHistory, ABC):
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
-        if pace := vars(self).pop("_pace", None):  # Commit a0170d9 kept its schedules' keys there.
-            self._intervals = dict.fromkeys(pace[3], EVERY_STEP)
+        pace = vars(self).pop("_pace", None)  # Commit a0170d9 kept its schedules' keys there.
+        sync.assign_all(self._restarting(pace[3] if pace else self._intervals))
         self._guard = self._groups[0]._guard
         for group in self._groups:
             group._guard = self._guard
@@ -225,8 +226,7 @@ class Optimizer(StepHistory, ABC):
             raise ValueError(
                 f"The state has groups of {found} Parameters, but this optimizer has {expected}."
             )
-        swaps: list[Assignment] = [(self, "_latest_step", None), (self, "_undo_log", ())]
-        swaps.append((self, "_intervals", dict.fromkeys(self._intervals, EVERY_STEP)))
+        swaps = self._restarting(self._intervals)
         for group, saved in zip(self._groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(

@@ -6,7 +6,7 @@ done. So it undoes a step after which a schedule is due, and the forward's updat
 
 import itertools
 import threading
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from parallel_ad.arrays import Array
@@ -29,11 +29,20 @@ class StepRecord(NamedTuple):
 class StepHistory:
     """The part of an optimizer that can undo its latest step. The optimizer's guard guards it."""
 
-    _latest_step: StepRecord | None = None
+    _latest_step: StepRecord | None
     #: By a schedule's key: the optimizer's steps since it last stepped, and in its last interval.
-    _intervals: Mapping[object, tuple[int, int]] = {}
+    _intervals: Mapping[object, tuple[int, int]]
     #: While a schedule is due: each swap since the step began, with the value that it replaced.
-    _undo_log: Sequence[tuple[Assignment, object]] = ()
+    _undo_log: Sequence[tuple[Assignment, object]]
+
+    def _restarting(self, keys: Iterable[object]) -> list[Assignment]:
+        """The swaps that forget all steps, and expect the schedules with these keys after each."""
+        intervals = dict.fromkeys(keys, EVERY_STEP)
+        return [
+            (self, "_latest_step", None),
+            (self, "_intervals", intervals),
+            (self, "_undo_log", ()),
+        ]
 
     def _is_due(self, key: object) -> bool:
         steps, interval = self._intervals[key]
