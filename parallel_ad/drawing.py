@@ -34,7 +34,7 @@ def _label(lines: Iterable[str | None]) -> str:
     return 'label="{}"'.format("\\n".join(line.translate(_ESCAPES) for line in shown))
 
 
-class Graph:
+class DotGraph:
     """Graphviz source in the making. Nodes are numbered, so users' text is only ever a label."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class Graph:
         self._lines.append("}")
 
 
-def finish(graph: Graph, path: str | os.PathLike[str] | None) -> str:
+def finish(graph: DotGraph, path: str | os.PathLike[str] | None) -> str:
     """The graph's source, after writing it to `path` in the format that the suffix names."""
     source = str(graph)
     if path is not None:
@@ -88,7 +88,7 @@ def finish(graph: Graph, path: str | os.PathLike[str] | None) -> str:
     return source
 
 
-def _render(graph: Graph, kind: str) -> bytes:
+def _render(graph: DotGraph, kind: str) -> bytes:
     if len(graph) > MAX_RENDERED_NODES:
         raise ValueError(
             f"The graph has {len(graph):,} nodes, over the limit of {MAX_RENDERED_NODES:,} for a "
@@ -123,7 +123,7 @@ def draw(
         )
     labels = {tensor._node: name for name, tensor in dict(names).items()}
     roots = dict.fromkeys(tensor._node for tensor in tensors)
-    graph, waiting, edges = Graph(), list(roots), []
+    graph, waiting, edges = DotGraph(), list(roots), []
     while waiting:
         if (node := waiting.pop()) not in graph:
             role = "result" if node in roots else "operation" if node.edges else "weight"

@@ -12,17 +12,17 @@ from parallel_ad.architecture.wiring import (
     Wiring,
     parts_of,
 )
-from parallel_ad.drawing import Graph
+from parallel_ad.drawing import DotGraph
 
 
-def diagram(template: Template, wiring: Wiring | None, plan: Plan | None) -> Graph:
+def diagram(template: Template, wiring: Wiring | None, plan: Plan | None) -> DotGraph:
     """Without wiring, the names that it would supply are plain ovals."""
     return _Painter(template, wiring, plan).graph
 
 
 class _Painter:
     def __init__(self, template: Template, wiring: Wiring | None, plan: Plan | None) -> None:
-        self.graph, self.entries = Graph(), template.entries
+        self.graph, self.entries = DotGraph(), template.entries
         self.names = wiring.names if wiring else {}
         self.counts = wiring.counts if wiring else {}
         self.shapes = {

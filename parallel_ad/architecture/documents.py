@@ -13,7 +13,8 @@ import json5
 import jsonschema
 import numpy as np
 
-from parallel_ad.architecture.faults import ArchitectureError, Findings, nearest, suggestion
+from parallel_ad.architecture.faults import ArchitectureError, Findings
+from parallel_ad.suggestions import nearest, suggestion
 
 MAX_FILE_BYTES = 2**20
 MAX_NESTING = 32

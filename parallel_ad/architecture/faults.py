@@ -1,7 +1,6 @@
 """What is wrong with a file, gathered so that one run names all of it."""
 
-import difflib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 MAX_FAULTS = 200
 
@@ -34,15 +33,3 @@ class Findings:
     def raise_faults(self) -> None:
         if self.faults:
             raise ArchitectureError("\n".join(self.faults.values()))
-
-
-def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
-    folded = {candidate.casefold(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.casefold()[:100], folded, 1, cutoff)
-    return folded[matches[0]] if matches else None
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence to end a message with, or nothing."""
-    match = nearest(name, known)
-    return "" if match is None else f" The nearest is {match!r}."

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 
 from parallel_ad.architecture.documents import MAX_NESTING
-from parallel_ad.architecture.faults import ArchitectureError, Fault, suggestion
+from parallel_ad.architecture.faults import ArchitectureError, Fault
 from parallel_ad.architecture.plan import Coordinates, Earlier, Instruction, Plan, Read, Site
 from parallel_ad.architecture.signatures import describe
 from parallel_ad.architecture.template import NESTED, Entry, Template
@@ -19,6 +19,7 @@ from parallel_ad.architecture.wiring import (
     Wiring,
 )
 from parallel_ad.arrays import Shape
+from parallel_ad.suggestions import suggestion
 
 
 class UnknownName(Fault):

@@ -10,7 +10,7 @@ import numpy as np
 from parallel_ad import drawing
 from parallel_ad.architecture.diagram import diagram
 from parallel_ad.architecture.execution import Execution
-from parallel_ad.architecture.faults import ArchitectureError, Findings, suggestion
+from parallel_ad.architecture.faults import ArchitectureError, Findings
 from parallel_ad.architecture.plan import Plan
 from parallel_ad.architecture.template import Template
 from parallel_ad.architecture.unrolling import Unroller
@@ -18,6 +18,7 @@ from parallel_ad.architecture.wiring import Weight, Wiring
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.nn import Module
+from parallel_ad.suggestions import suggestion
 
 _PLANS_KEPT = 8
 

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from parallel_ad.architecture.faults import Fault, suggestion
+from parallel_ad.architecture.faults import Fault
 from parallel_ad.architecture.signatures import Signature
 from parallel_ad.core.tensor import Value
+from parallel_ad.suggestions import suggestion
 
 F = TypeVar("F", bound=Callable[..., Any])
 FIRST_VERSION, LATER_VERSION = "1.0.8", "1.2.23"

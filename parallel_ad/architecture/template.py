@@ -69,7 +69,7 @@ def parse_template(document: Document, findings: Findings) -> Template:
     template = Template(document.name, complete=len(findings.faults) == earlier)
     if content.get("wiring") is not None:
         template.inline_wiring = Document(f"{document.name} (wiring)", content["wiring"])
-    parser = _Parser(template, findings)
+    parser = _TemplateParser(template, findings)
     for step in _items(content, "timeSteps"):
         if step.get("layers") and any(map(step.get, STAGES[1:])):
             findings.fault(f"{document.name}: a step has `layers` or numbered stages, not both.")
@@ -88,7 +88,7 @@ def _items(holder: Json, key: str) -> list[Json]:
 
 
 @dataclass
-class _Parser:
+class _TemplateParser:
     template: Template
     findings: Findings
 

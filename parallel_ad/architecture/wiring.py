@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.architecture.documents import MAX_NESTING, Document, Json, conformed
-from parallel_ad.architecture.faults import Fault, Findings, suggestion
+from parallel_ad.architecture.faults import Fault, Findings
 from parallel_ad.architecture.registry import (
     DEFAULT_PADDING,
     DEFAULT_POOL,
@@ -19,6 +19,7 @@ from parallel_ad.architecture.registry import (
 from parallel_ad.architecture.template import NESTED, STAGES, Template, bare
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.state.randomness import default_generator
+from parallel_ad.suggestions import suggestion
 
 MAX_SIZE = 2**31 - 1
 AXES = ("step", "layer", "nested")
@@ -152,7 +153,7 @@ def parse_wiring(
     earlier = len(findings.faults)
     content = conformed(document, "wiring", findings)
     if len(findings.faults) == earlier:
-        wiring = _Parser(document.name, content, template, findings).parse(sizes)
+        wiring = _WiringParser(document.name, content, template, findings).parse(sizes)
         if len(findings.faults) == earlier:
             return wiring
     return None
@@ -172,7 +173,7 @@ def _calculate(kind: str, values: tuple[int, ...]) -> int:
     return values[0] // values[1]
 
 
-class _Parser:
+class _WiringParser:
     def __init__(self, name: str, content: Json, template: Template, findings: Findings) -> None:
         self.content, self.template, self.findings = content, template, findings
         self.formulas = dict(content.get("sizes", {}))

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from parallel_ad import __version__
+from parallel_ad.version import __version__
 
 _COMMANDS = {
     "info": "show the workers, the BLAS, the GIL and the native runner",

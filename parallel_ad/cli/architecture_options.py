@@ -8,8 +8,8 @@ import sys
 from dataclasses import fields
 from datetime import UTC, datetime
 
-from parallel_ad.architecture.data_files import DataFile, Options, Reading
 from parallel_ad.architecture.loading import Examination
+from parallel_ad.tables.files import DataFile, Options, TableReading
 
 
 def add_architecture(parser: argparse.ArgumentParser) -> None:
@@ -94,9 +94,9 @@ def examine(arguments: argparse.Namespace) -> Examination:
     return Examination(arguments.architecture, arguments.wiring, dict(arguments.size))
 
 
-def data_file(arguments: argparse.Namespace, known: Reading) -> DataFile:
+def data_file(arguments: argparse.Namespace, trained: TableReading) -> DataFile:
     given = {field.name: getattr(arguments, field.name) for field in fields(Options)}
-    return DataFile(arguments.data, Options(**given), known)
+    return DataFile(arguments.data, Options(**given), trained)
 
 
 def refuse_to_replace(path: str | None, *sources: str | None) -> None:

@@ -9,10 +9,10 @@ from typing import TextIO
 
 import numpy as np
 
-from parallel_ad.architecture.samples import Task, read_samples
-from parallel_ad.architecture.training import Run
 from parallel_ad.arrays import Array
 from parallel_ad.cli import architecture_options as options
+from parallel_ad.cli.samples import LearningTask, read_samples
+from parallel_ad.cli.training import TrainingRun
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options.import_types(arguments)
     options.refuse_to_replace(arguments.out, arguments.checkpoint, arguments.data)
-    trained, path = Run.load(arguments.checkpoint), arguments.out
+    trained, path = TrainingRun.load(arguments.checkpoint), arguments.out
     task, to_arrays = trained.task, bool(path) and path.lower().endswith(".npz")
     if arguments.all_steps and (task.features or not to_arrays):
         raise ValueError("--all-steps is for a network trained on arrays, with --out FILE.npz.")
@@ -64,7 +64,7 @@ def _write_arrays(path: str, arrays: dict[str, Array]) -> None:
                 np.save(member, array)
 
 
-def _write_table(file: TextIO, task: Task, values: Array) -> None:
+def _write_table(file: TextIO, task: LearningTask, values: Array) -> None:
     names = task.targets
     if len(names) < values.shape[1]:
         names = [f"{names[0]} {k}" for k in range(values.shape[1])]

@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from parallel_ad import seed
 from parallel_ad.architecture.documents import read
-from parallel_ad.architecture.samples import Samples, Task, output_range, read_samples
-from parallel_ad.architecture.training import LOSSES, Recipe, Run
 from parallel_ad.arrays import Array
 from parallel_ad.cli import architecture_options as options
+from parallel_ad.cli.samples import LearningTask, Samples, output_range, read_samples
+from parallel_ad.cli.training import LOSSES, Recipe, TrainingRun
 
 _FLAGS = {"targets": "--target", "scale": "--no-scaling"}
 
@@ -100,7 +100,7 @@ def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _start(arguments: argparse.Namespace) -> Run:
+def _start(arguments: argparse.Namespace) -> TrainingRun:
     path = arguments.checkpoint
     if os.path.exists(path) and not arguments.overwrite:
         raise ValueError(f"{path} exists. Give --resume to go on from it, or --overwrite.")
@@ -112,18 +112,18 @@ def _start(arguments: argparse.Namespace) -> Run:
         raise ValueError("--order is for a series, so it needs --window.")
     recipe = Recipe(**_given(arguments, Recipe))
     seed(recipe.seed)
-    return Run(
+    return TrainingRun(
         read(arguments.architecture, "architecture"),
         arguments.wiring and read(arguments.wiring, "wiring"),
         dict(arguments.size),
-        Task(**_given(arguments, Task)),
+        LearningTask(**_given(arguments, LearningTask)),
         recipe,
     )
 
 
-def _resume(arguments: argparse.Namespace) -> Run:
+def _resume(arguments: argparse.Namespace) -> TrainingRun:
     """Options that are left out keep their values. Only those of the optimizer may change."""
-    training = Run.load(arguments.checkpoint)
+    training = TrainingRun.load(arguments.checkpoint)
     changed = []
     for name in ("architecture", "wiring"):
         path, stored = getattr(arguments, name), getattr(training, name)
@@ -146,7 +146,7 @@ def _resume(arguments: argparse.Namespace) -> Run:
     return training
 
 
-def _print_errors(training: Run, samples: Samples, held_out: Array) -> None:
+def _print_errors(training: TrainingRun, samples: Samples, held_out: Array) -> None:
     task = training.task
     assert samples.targets is not None
     truth = task.unscaled(samples.targets[held_out])

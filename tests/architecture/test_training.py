@@ -221,8 +221,22 @@ def test_the_only_column_of_a_series_is_its_target(command):
 
 
 def test_pandas_is_imported_only_to_read_a_table():
-    code = "import sys, parallel_ad.cli.train; assert not {'pandas', 'openpyxl'} & set(sys.modules)"
+    code = "import sys, parallel_ad.cli.train; assert not {'pandas', 'babel'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("library", ["pandas", "openpyxl", "babel"])
+def test_without_the_extra_a_table_is_refused_and_arrays_train(command, monkeypatch, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    Path("model").write_text("an earlier checkpoint")
+    options = "--checkpoint", "model", "--overwrite", "--epochs", 1
+    message = command(*FORECAST, *options, status=1)
+    assert f"needs {library}." in message
+    assert 'pip install ".[tables]"' in message
+    assert Path("model").read_text() == "an earlier checkpoint"
+    write_linear()
+    np.savez("data.npz", x=np.ones((4, 2)), y=np.ones(4))
+    command("train", "net.json", "data.npz", *options)
 
 
 def test_a_resumed_run_keeps_to_its_rows(command):

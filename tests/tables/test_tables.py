@@ -3,15 +3,22 @@ import gzip
 import lzma
 import zipfile
 from datetime import date, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pytest
+from babel.dates import format_date
 
-from parallel_ad.architecture import grids
-from parallel_ad.architecture.data_files import DataFile, Options
-from parallel_ad.architecture.tables import Table
+from parallel_ad.tables import grids
+from parallel_ad.tables.files import DataFile, Options
+from parallel_ad.tables.table import Table
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def table(text, target="level", series=True, path="data.csv", **options):
@@ -75,10 +82,11 @@ def test_spellings_of_one_table(text):
         ("level\n1\n2\nthree", "line 4.*not a plain number"),
         ("level\n1\n2\x003", "line 3.*not a plain number"),
         ("level\nabout 1\n2", "line 2.*not a plain number"),
+        ("level\n1.5\n1,23.5", "line 3.*not a plain number"),
         ("level\n1\n1_000", "line 3.*not a plain number"),
         ("day,level\na,1e999", "too large"),
         ("day,level\na,1,5", "line 2 has 3 cells"),
-        ('day,level\na,"1\nb,2', "quote open"),
+        ('day,level\na,"1\nb,2', "quote opens in line 2"),
         ("day;level\na;1.5\nb;2,5", "line 3.*not a plain number"),
         ("level\n12%\n13%\n0.14", "line 4.*not in the unit of '12%'"),
         ("level\n$12\n$13\n€14", "line 4.*not in the unit"),
@@ -110,6 +118,11 @@ def test_the_rest_of_the_file_settles_the_decimal_mark():
     assert read("level\tUmsatz\n1.001\t1.234.567") == [1001]
     assert read("day,level\na,1.001") == read("level\n1.001") == [1.001]
     assert read('level\n"$1,001"') == [1001]
+
+
+def test_digits_are_grouped_as_in_any_country():
+    cells = ["1,234,567.50", "12,34,567.5", "1'234'567.5", "+1 234 567.5", "1.2345675M"]
+    assert read(lines("day;level", [f"a;{cell}" for cell in cells])) == [1234567.5] * 5
 
 
 def test_options_settle_it():
@@ -158,6 +171,17 @@ YEARS = [datetime(1955 + k, 3, 20) for k in range(60)]
         ("season", YEARS, lambda t: f"{t.year}/{(t.year + 1) % 100:02}"),
         ("when", HOURS, "%Y-%m-%dT%H:%M:%S+01:00"),
         ("when", HOURS, "%m/%d/%Y %I:%M %p"),
+        ("when", HOURS, "%m/%d/%Y %H:%M %p"),
+        ("when", HOURS, "%a, %d %b %Y %H:%M GMT-05:00"),
+        ("when", HOURS, lambda t: f"{t:%d.%m.%Y} {t.hour + 1}:00"),
+        *(
+            ("when", MONTHS, partial(format_date, format=form, locale=code))
+            for code in ("en_GB", "de_AT", "fr", "es", "it", "nl")
+            for form in ("full", "EEE d MMM y")
+        ),
+        ("when", MONTHS, partial(format_date, format="long", locale="pt")),
+        ("when", MONTHS, lambda t: format_date(t, "LLL y", "de").replace("Mär", "Mrz")),
+        ("when", MONTHS, lambda t: format_date(t, "LLLL y", "de").replace("ä", "ae")),
         ("when", HOURS, lambda t: f"{t:%d.%m.%Y %H:%M} - {t + timedelta(hours=1):%d.%m.%Y %H:%M}"),
         ("Datum;Uhrzeit", HOURS, "%d.%m.%Y;%H:%M"),
         ("date;hour", HOURS, "%Y-%m-%d;%H"),
@@ -490,7 +514,7 @@ def later(first, second, **options):
     trained = table(first, **options)
     trained.numbers(["level"])
     Path("later.csv").write_text(second)
-    found = Table(DataFile("later.csv", known=trained.reading), ["level"], [], series=True)
+    found = Table(DataFile("later.csv", trained=trained.reading), ["level"], [], series=True)
     return found.numbers(["level"]).ravel().tolist()
 
 

@@ -1,30 +1,28 @@
 """From a data file to a network's inputs and targets."""
 
 import math
+import zipfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from parallel_ad.architecture.data_files import (
-    DataFile,
-    Options,
-    Reading,
-    numeric_array,
-    read_arrays,
-)
-from parallel_ad.architecture.faults import suggestion
 from parallel_ad.architecture.network import Network
 from parallel_ad.arrays import Array, Shape
+from parallel_ad.suggestions import suggestion
+from parallel_ad.tables.files import DataFile, Options, TableReading
 
+MAX_ARRAY_BYTES = 4 * 2**30
 # The ranges of the operations that cannot reach a standardised target.
 _RANGES = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 
 
 @dataclass
-class Task:
-    """What is learnt from what. Checkpoints store these fields by name."""
+class LearningTask:
+    """Which columns or arrays are predicted from which. Checkpoints store these fields by name."""
 
     targets: list[str] = field(default_factory=list)
     #: Empty if the data are arrays named after the network's inputs.
@@ -55,7 +53,7 @@ class Samples:
     #: (samples, 1 or steps, ...): for the last step, or for each.
     targets: Array | None = None
     #: How the file was understood, if it is a table.
-    reading: Reading | None = None
+    reading: TableReading | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -69,8 +67,8 @@ class Samples:
         return batch
 
 
-def choose_output(network: Network, task: Task) -> Shape:
-    """Settle which slot is trained, by default the one written last, and give its shape."""
+def choose_output(network: Network, task: LearningTask) -> Shape:
+    """Choose which slot is trained, by default the one written last, and give its shape."""
     plan, name = network._first_plan, network._template.name
     task.output = task.output or max(plan.results, key=lambda s: max(plan.results[s].values()))
     if task.output not in plan.results:
@@ -81,7 +79,7 @@ def choose_output(network: Network, task: Task) -> Shape:
     return plan.result_shape(task.output)[1]
 
 
-def output_range(network: Network, task: Task) -> tuple[float, float] | None:
+def output_range(network: Network, task: LearningTask) -> tuple[float, float] | None:
     entries = list(network._template.entries.values())
     entry = next((e for e in entries[::-1] if e.result_slot == task.output), entries[-1])
     return next((v for k, v in _RANGES.items() if entry.type.endswith(f"{k}Operation")), None)
@@ -89,7 +87,7 @@ def output_range(network: Network, task: Task) -> tuple[float, float] | None:
 
 def read_samples(
     network: Network,
-    task: Task,
+    task: LearningTask,
     file: DataFile,
     tell: Callable[[str], None],
     holdout: float | None = None,
@@ -100,7 +98,8 @@ def read_samples(
     A first call fills in what `task` leaves open. Without `holdout`, no targets are read.
     What was understood of a table goes to `tell`, line by line.
     """
-    shape, arrays = choose_output(network, task), read_arrays(file) if file.has_arrays else None
+    shape = choose_output(network, task)
+    arrays = _read_arrays(file) if file.path.lower().endswith(".npz") else None
     if arrays is not None and file.options != Options(file.options.encoding, file.options.decimal):
         raise file.error("its arrays are read as they are, so leave out the flags for tables.")
     if not task.features and arrays is not None and arrays.keys() & network._inputs.keys():
@@ -148,10 +147,19 @@ def _scaling(column: Array, bounds: tuple[float, float] | None) -> list[float]:
 
 
 def _table_columns(
-    network: Network, task: Task, file: DataFile, tell: Callable[[str], None], with_targets: bool
-) -> tuple[Array, Reading]:
+    network: Network,
+    task: LearningTask,
+    file: DataFile,
+    tell: Callable[[str], None],
+    with_targets: bool,
+) -> tuple[Array, TableReading]:
     """The features and then the targets, side by side."""
-    from parallel_ad.architecture.tables import Table  # pandas is slow to import.
+    if missing := [name for name in ("pandas", "openpyxl", "babel") if not find_spec(name)]:
+        raise ImportError(
+            f"reading {file.path} needs {', '.join(missing)}. In a clone of parallel_ad, run: "
+            'pip install ".[tables]"'
+        )
+    from parallel_ad.tables.table import Table
 
     targets = task.targets if with_targets else []
     table = Table(file, task.features, targets, series=bool(task.window))
@@ -170,8 +178,30 @@ def _table_columns(
     return values, table.reading
 
 
+def _read_arrays(file: DataFile) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
+                raise ValueError(f"its arrays are over the limit of {MAX_ARRAY_BYTES:,} bytes.")
+        with np.load(file.path, allow_pickle=False) as arrays:
+            return {name: np.asarray(array) for name, array in arrays.items()}
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+        raise file.error(f"cannot be read as a .npz file of numbers: {error}") from None
+
+
+def _numeric_array(file: DataFile, arrays: dict[str, Array], name: str) -> Array:
+    if name not in arrays:
+        raise file.error(f"there is no array {name!r}.{suggestion(name, arrays)}")
+    if (array := arrays[name]).dtype.kind not in "biuf" or not array.ndim or not array.size:
+        raise file.error(f"{name!r} must hold real numbers, not {array.dtype} {array.shape}.")
+    if not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise file.error(f"{name!r} has {array[tuple(index)]} at {index}; fill or drop it.")
+    return array
+
+
 def _array_columns(
-    task: Task, file: DataFile, arrays: dict[str, Array], with_targets: bool
+    task: LearningTask, file: DataFile, arrays: dict[str, Array], with_targets: bool
 ) -> Array:
     if not task.targets:
         raise file.error("name the columns to predict with --target.")
@@ -180,7 +210,7 @@ def _array_columns(
         task.features = list(targets)
     others = [name for name, x in arrays.items() if name not in targets and x.dtype.kind in "biuf"]
     task.features = task.features or others
-    columns = {name: numeric_array(file, arrays, name) for name in task.features + targets}
+    columns = {name: _numeric_array(file, arrays, name) for name in task.features + targets}
     if len({x.shape for x in columns.values()}) > 1 or any(x.ndim > 1 for x in columns.values()):
         found = ", ".join(f"{name} {x.shape}" for name, x in columns.items())
         raise file.error(
@@ -189,7 +219,7 @@ def _array_columns(
     return np.stack([columns[name] for name in task.features + targets], axis=1).astype(float)
 
 
-def _check_widths(network: Network, task: Task, outputs: int) -> None:
+def _check_widths(network: Network, task: LearningTask, outputs: int) -> None:
     place = network._template.name
     if len(network._inputs) > 1:
         names = ", ".join(network._inputs)
@@ -209,13 +239,17 @@ def _check_widths(network: Network, task: Task, outputs: int) -> None:
 
 
 def _from_arrays(
-    network: Network, task: Task, file: DataFile, arrays: dict[str, Array], shape: Shape | None
+    network: Network,
+    task: LearningTask,
+    file: DataFile,
+    arrays: dict[str, Array],
+    shape: Shape | None,
 ) -> Samples:
     if task.window:
         raise file.error("its arrays are whole samples already, so leave out --window.")
     inputs, steps = {}, network.sizes.get("steps", 1)
     for name, form in network._inputs.items():
-        inputs[name] = x = numeric_array(file, arrays, name)
+        inputs[name] = x = _numeric_array(file, arrays, name)
         if x.ndim <= form.per_step or not _fits(x.shape[1 + form.per_step :], form.shape):
             expected = ", ".join(map(str, ["samples", *["steps"] * form.per_step, *form.shape]))
             raise file.error(f"{name!r} has shape {x.shape}, but must be ({expected}).")
@@ -225,7 +259,7 @@ def _from_arrays(
         name, *others = task.targets = task.targets or [str(task.output)]
         if others:
             raise file.error("give one --target, the name of an array.")
-        y = numeric_array(file, arrays, name)
+        y = _numeric_array(file, arrays, name)
         if not _fits(y.shape[1:], shape) and not _fits(y.shape[1:], (steps, *shape)):
             last = ", ".join(map(str, shape))
             raise file.error(

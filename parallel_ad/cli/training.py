@@ -1,4 +1,4 @@
-"""A network being fitted to data, and the checkpoint that holds all of it but the data."""
+"""A network being fitted to data, and its checkpoint, which holds all but the data."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from parallel_ad import optim
-from parallel_ad.architecture.data_files import Reading
 from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.loading import Examination
-from parallel_ad.architecture.samples import Samples, Task
 from parallel_ad.arrays import Array
+from parallel_ad.cli.samples import LearningTask, Samples
 from parallel_ad.compiler.jit import jit
 from parallel_ad.core.mode import no_grad
 from parallel_ad.core.tensor import Value
 from parallel_ad.storage import load_checkpoint, save_checkpoint
+from parallel_ad.tables.files import TableReading
 
 # Raise it when a field changes its meaning, and go on reading the versions before.
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ LOSSES: dict[str, Callable[[Value, Value], Value]] = {
 
 @dataclass
 class Recipe:
-    """How it is learnt. Checkpoints store these fields by name."""
+    """The settings of training. Checkpoints store these fields by name."""
 
     loss: str = "mse"
     holdout: float = 0.2
@@ -44,15 +44,15 @@ class Recipe:
 
 
 @dataclass
-class Run:
+class TrainingRun:
     architecture: Document
     wiring: Document | None
     sizes: Mapping[str, int]
-    task: Task
+    task: LearningTask
     recipe: Recipe
     #: For each finished epoch, the training loss and the held-out loss, if any is held out.
     history: list[list[float | None]] = field(default_factory=list)
-    reading: Reading = field(default_factory=Reading)
+    reading: TableReading = field(default_factory=TableReading)
 
     def __post_init__(self) -> None:
         self.network = Examination(self.architecture, self.wiring, self.sizes).network()
@@ -77,10 +77,10 @@ class Run:
                 Document(**stored["architecture"]),
                 stored["wiring"] and Document(**stored["wiring"]),
                 stored["sizes"],
-                Task(**stored["task"]),
+                LearningTask(**stored["task"]),
                 Recipe(**stored["recipe"]),
                 stored["history"],
-                Reading(**stored.get("reading", {})),
+                TableReading(**stored.get("reading", {})),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path}: its description of the run is damaged: {error}") from None
