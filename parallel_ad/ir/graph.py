@@ -6,19 +6,23 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.operation import Operation
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Tensor, Value
 
 T = TypeVar("T")
 #: One flag for each input, or for each output.
 Mask: TypeAlias = tuple[bool, ...]
 #: The keyword arguments that an Operation is made with.
 Settings: TypeAlias = dict[str, Any]
+#: What an Operation gives in a recording.
+Results: TypeAlias = Tensor | tuple[Tensor, ...]
+#: A gradient for each of several values, where None means zero.
+Grads: TypeAlias = Sequence[Value | None]
 
 
 class Var:
@@ -65,11 +69,11 @@ class Literal(Var):
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: object) -> None:
         known = isinstance(value, np.generic | np.ndarray | int | float | complex)
         array = np.asarray(value if known else None)
         super().__init__(array.shape, array.dtype)
-        self.value = value
+        self.value: Any = value
 
 
 class Step(NamedTuple):
@@ -99,6 +103,7 @@ class Step(NamedTuple):
         return self._replace(settings=self.settings | inner) if inner else self
 
     def reading(self, replaced: Mapping[Var, Var]) -> "Step":
+        """The same Step with some of its inputs replaced."""
         if replaced.keys().isdisjoint(self.inputs):
             return self
         inputs = tuple([replaced.get(var, var) for var in self.inputs])
@@ -118,7 +123,7 @@ class Graph:
     _derived: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, once for each key: this Graph's pullback, say. Threads may race to make it."""
+        """Cache `make()`, such as this Graph's pullback, by key. Racing threads get one result."""
         if key not in self._derived:
             self._derived.setdefault(key, make())
         return cast(T, self._derived[key])
@@ -126,7 +131,7 @@ class Graph:
     def giving(self, outputs: Iterable[Var]) -> "Graph":
         return Graph(self.inputs, self.steps, tuple(outputs))
 
-    def with_constants(self, values: Sequence[Array]) -> "Graph":
+    def with_constants(self, values: Sequence[object]) -> "Graph":
         """The Graph whose first inputs always have these values."""
         fixed: dict[Var, Var] = dict(zip(self.inputs, map(Literal, values), strict=False))
         if not fixed:
@@ -183,7 +188,7 @@ def in_dependency_order(steps: Sequence[Step]) -> list[Step]:
 
 
 def delayed(items: Sequence[T], needs: Sequence[Iterable[int]]) -> list[T]:
-    """Each item after those at the places that it needs, and otherwise in the same order."""
+    """A stable topological sort. `needs[k]` has the positions that must come before item `k`."""
     sorter, ready, ordered = TopologicalSorter(dict(enumerate(needs))), list[int](), []
     sorter.prepare()
     while sorter.is_active():
@@ -192,6 +197,10 @@ def delayed(items: Sequence[T], needs: Sequence[Iterable[int]]) -> list[T]:
         sorter.done(place := heapq.heappop(ready))
         ordered.append(items[place])
     return ordered
+
+
+def is_numeric(x: object) -> TypeGuard[Array]:
+    return isinstance(x, np.ndarray) and x.dtype.kind in "biufc"
 
 
 def chosen(items: Iterable[T], mask: Iterable[object]) -> list[T]:
@@ -205,7 +214,7 @@ def spread(items: Iterable[T], mask: Iterable[object]) -> list[T | None]:
 
 
 def split(items: Sequence[T], *counts: int) -> list[list[T]]:
-    """Runs of these lengths, and then the rest."""
+    """Consecutive parts of these lengths, and then the rest."""
     parts, start = [], 0
     for count in counts:
         parts.append(list(items[start : start + count]))

@@ -1,18 +1,18 @@
 """Python's ints in a recording. They have no limit, while the int64 that stands for one wraps.
 
-So each has bounds, such as the range of a loop's counter. Where those cannot show that a result is
-Python's, the program checks it as it runs.
+So each has bounds, such as the range of a loop's counter. Where the bounds cannot prove that a
+result equals Python's, the Graph checks it at run time.
 """
 
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.errors import NumberError
 from parallel_ad.ir.graph import Graph, Literal, Var
 from parallel_ad.ir.simplify import drop_dead_work
@@ -32,13 +32,13 @@ class Bounds(NamedTuple):
 
 INT64 = np.dtype(np.int64)
 ANY = Bounds(-(2**63), 2**63 - 1)
-# From below the first number, steps of at most the second take 2**54 turns to leave 64 bits.
+# A counter within these limits takes 2**54 steps to overflow 64 bits.
 _LARGEST_START, _LARGEST_STEP = 2**62, 256
 _WHAT = "A Python int in a traced function, such as a loop's counter or carry,"
 _TOO_LARGE = f"{_WHAT} has passed 64 bits. Make it a float, as by starting from 1.0."
 _BY_ZERO = "A Python number in a traced function, such as a loop's counter, was divided by zero."
 _NEGATIVE = f"{_WHAT} is a negative exponent or shift of an int. For a power, write 2.0 ** n."
-# The same on floats, which do not wrap.
+# The same operations on floats, which do not wrap.
 _ESTIMATES: dict[np.ufunc, Callable[..., Value]] = {
     **{x: x for x in (np.add, np.subtract, np.multiply, np.negative, np.absolute, np.power)},
     np.floor_divide: np.divide,
@@ -60,11 +60,9 @@ def checked_literal(value: int) -> Bounds:
     return bounds
 
 
-def exact(
-    ufunc: np.ufunc, operands: Sequence[Value], bounds: Sequence[Bounds]
-) -> tuple[Tensor, Bounds]:
-    """What Python's operator gives, and its bounds. The operands are int64 Tensors and ints."""
-    *others, last = operands
+def exact(ufunc: np.ufunc, args: Sequence[Any], bounds: Sequence[Bounds]) -> tuple[Tensor, Bounds]:
+    """What Python's operator gives, and its bounds. `args` are int64 Tensors and ints."""
+    *others, last = args
     if ufunc in (np.floor_divide, np.remainder) and bounds[1].low <= 0 <= bounds[1].high:
         last = nonzero(last)
     if ufunc in (np.power, np.left_shift, np.right_shift) and bounds[1].low < 0:
@@ -80,17 +78,17 @@ def exact(
     return _unless(abs(error) > 2.0**62, result, _TOO_LARGE), ANY
 
 
-def nonzero(divisor: Value) -> Tensor:
+def nonzero(divisor: Operand) -> Tensor:
     return _unless(divisor == 0, divisor, _BY_ZERO)
 
 
-def with_real_power(base: Value, exponent: Value) -> Tensor:
+def with_real_power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     failed = ((base < 0) & (exponent % 1 != 0)) | ((base == 0) & (exponent < 0))
     return _unless(failed, base, "A power of Python numbers in a traced function is not real.")
 
 
 def fitting(x: Tensor, bounds: Bounds, dtype: DType) -> Tensor:
-    """`x`, which is about to take an array's dtype. NumPy refuses an int that it cannot hold."""
+    """`x`, checked to fit `dtype`, as NumPy checks a Python int that meets an array."""
     if dtype.kind not in "iu" or bounds.within(dtype):
         return x
     low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
@@ -98,9 +96,8 @@ def fitting(x: Tensor, bounds: Bounds, dtype: DType) -> Tensor:
     return _unless((x < low) | (x > high), x, message)
 
 
-def _unless(failed: Value, x: Value, message: str) -> Tensor:
-    checked: Tensor = UnlessUnlikePython.apply(x, failed, message=message)
-    return checked
+def _unless(failed: Operand, x: Operand, message: str) -> Tensor:
+    return cast(Tensor, UnlessUnlikePython.apply(x, failed, message=message))
 
 
 def _bounds_of(ufunc: np.ufunc, a: Bounds, b: Bounds = ANY) -> Bounds | None:
@@ -125,11 +122,11 @@ def _at_corners(function: Callable[..., int], bounds: Sequence[Bounds]) -> Bound
     return Bounds(min(values), max(values))
 
 
-def without_checks_of_counts(body: Graph, carries: Iterable[tuple[Value, Var, Var]]) -> Graph:
-    """A carry that only counts cannot pass 64 bits in any loop that ends.
+def without_checks_of_counts(body: Graph, carries: Iterable[tuple[Operand, Var, Var]]) -> Graph:
+    """Drop the overflow check of each carry that only counts: no loop runs long enough to fail it.
 
-    Each carry is given as its first value, and its Vars before and after a step. A check would
-    make the body one that can fail, for which `vmap` has to mask every member that has ended.
+    Each carry is given as its first value, and its Vars before and after a step. With a check the
+    body could raise, and `vmap` would then have to mask every member that has finished.
     """
     makers, unchecked = body.makers(), dict[Var, Var]()
     for first, old, new in carries:

@@ -1,9 +1,11 @@
 """The base of Operations that hold Graphs, such as loops and branches."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin
+from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Mask, Step, Var
 
 
@@ -11,6 +13,10 @@ class Nested(Builtin):
     """Its Graphs are among its settings. It always gives a tuple, and saves its inputs."""
 
     cost = 1000.0
+    if TYPE_CHECKING:
+
+        @classmethod
+        def apply(cls, *inputs: object, **settings: object) -> tuple[Value, ...]: ...  # type: ignore[override]
 
     def graphs(self) -> list[Graph]:
         return [value for value in vars(self).values() if type(value) is Graph]
@@ -34,7 +40,7 @@ class Nested(Builtin):
         self.save(*inputs)
 
     def forward(self, *inputs: Array) -> tuple[Array, ...]:
-        # New objects, since what is saved is told apart by identity.
+        # New views, since saved arrays are matched to inputs and outputs by identity.
         results = tuple([result[...] for result in self.run(*inputs)])
         self.keep(inputs, results)
         return results

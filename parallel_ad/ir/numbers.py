@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import DType
 from parallel_ad.core.dispatch import IMPLEMENTATIONS
 from parallel_ad.core.mode import Tracer
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.core.pending import Pending, pending
-from parallel_ad.core.tensor import Tensor, Value, outline, resolved, settled, wrap
+from parallel_ad.core.tensor import Operand, Tensor, outline, resolved, settled, wrap
 from parallel_ad.ir.integers import (
     ANY,
     Bounds,
@@ -24,19 +26,23 @@ from parallel_ad.ops.shapes import Cast
 from parallel_ad.stand_ins.arrays import PendingArray, TracedFloat
 from parallel_ad.stand_ins.traced_arrays import marked_plain
 
+T = TypeVar("T")
 _PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 _INEXACT = (float, complex, np.inexact)
 
 
-def is_number(value: Value) -> bool:
+def is_number(value: object) -> bool:
+    """Whether it is a Python number, or stands for one."""
     kind = value.__class__ if issubclass(type(value), TracedFloat) else type(value)
-    return (
-        kind in PYTHON_SCALARS or kind is Number or (kind is PendingArray and value._cell.is_number)
-    )
+    return kind in PYTHON_SCALARS or kind is Number or _is_pending_number(value)
+
+
+def _is_pending_number(x: object) -> bool:
+    return type(x) is PendingArray and x._cell.is_number
 
 
 def number(tensor: Tensor, bounds: Bounds = ANY) -> Tensor:
-    """The Python number that a new result stands for."""
+    """Make a fresh result stand for a Python number."""
     if isinstance(tensor, Pending):
         tensor._cell.is_number = tensor._cell.call.has_numbers = True
         return pending(PendingArray, tensor._cell, None)
@@ -45,15 +51,16 @@ def number(tensor: Tensor, bounds: Bounds = ANY) -> Tensor:
     return made
 
 
-def bounds_of(x: Value) -> Bounds:
+def bounds_of(x: object) -> Bounds:
     return x.bounds if type(x) is Number else checked_literal(x) if type(x) is int else ANY
 
 
-def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Operand]:
     keeps_bools = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
-    def method(*given: Value) -> Value:
-        given = tuple([_in_body(x) for x in given])
+    def method(*given: Any) -> Any:
+        # A number that is pending under `jit` becomes a Number of the body.
+        given = tuple([resolved(x) if _is_pending_number(x) else x for x in given])
         operands = (given[1], given[0], *given[2:]) if reflected else given
         if len(operands) == 3:  # `pow` with a modulus, which NumPy does not have.
             return pow(*[x.item() if type(x) is Number else x for x in operands])
@@ -70,50 +77,41 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Value]:
         bounds = list(map(bounds_of, widened))
         if ufunc is np.power and bounds[1].low < 0 and bounds[1].high <= 0:
             return number(IMPLEMENTATIONS[ufunc](widened[0] * 1.0, widened[1]))
-        result, within = exact(ufunc, list(map(_as_array, widened)), bounds)
-        return number(result, within)
+        return number(*exact(ufunc, list(map(_as_array, widened)), bounds))
 
     return method
 
 
-def _divisor(x: Value) -> Value:
+def _divisor(x: Tensor | float) -> Tensor | float:
     """Python raises where NumPy would give an infinity."""
     low, high = bounds_of(x)
     is_safe = (low > 0 or high < 0) if type(x) is Number else x != 0
     return x if is_safe else number(nonzero(_as_array(x)))
 
 
-def _base(x: Value, exponent: Value) -> Value:
+def _base(x: Tensor | float, exponent: Tensor | float) -> Tensor | float:
     """Where NumPy would give a NaN or an infinity, Python gives a complex number or raises."""
-    if type(x) is Number:
-        is_safe = x.dtype.kind == "c" or x.bounds.low > 0
-    else:
-        is_safe = type(x) is complex or x > 0
+    is_safe = isinstance(x, complex) or (x.bounds.low if type(x) is Number else x) > 0
     if is_safe or np.iscomplexobj(exponent):
         return x
     return number(with_real_power(_as_array(x), _as_array(exponent)))
 
 
-def _in_body(x: Value) -> Value:
-    """A number that is pending under `jit`, as the body's Number."""
-    return resolved(x) if type(x) is PendingArray and x._cell.is_number else x
-
-
-def _is_int(x: Value) -> bool:
+def _is_int(x: object) -> bool:
     return type(x) is int or (type(x) is Number and x.dtype.kind == "i")
 
 
-def _as_array(x: Value) -> Value:
-    return marked_plain(wrap(x._data, None, x._slot)) if type(x) is Number else x
+def _as_array(x: Tensor | float) -> Tensor | float:
+    return x._as_array() if type(x) is Number else x
 
 
-def _bool_as_int(x: Value) -> Value:
+def _bool_as_int(x: Tensor | float) -> Tensor | float:
     if type(x) is Number:
         return number(x.astype(np.int64), bounds=Bounds(0, 1)) if x.dtype.kind == "b" else x
     return int(x) if type(x) is bool else x
 
 
-def _looked_at(function: Callable[..., Value]) -> Callable[..., Value]:
+def _on_value(function: Callable[..., T]) -> Callable[..., T]:
     return lambda self, *options: function(self._read("Using a Python number").item(), *options)
 
 
@@ -126,8 +124,11 @@ class Number(Tensor):
     #: For an int, what is known of its value at every replay.
     bounds: Bounds
 
-    def astype(self, dtype: Value, *args: Value, **options: Value) -> Value:
-        x = fitting(_as_array(self), self.bounds, np.dtype(dtype)) if _is_int(self) else self
+    def _as_array(self) -> Tensor:
+        return marked_plain(wrap(self._data, None, self._slot))
+
+    def astype(self, dtype: DTypeLike, *args: Any, **options: Any) -> Tensor:
+        x = fitting(self._as_array(), self.bounds, np.dtype(dtype)) if _is_int(self) else self
         return Tensor.astype(x, dtype, *args, **options)
 
     @property  # type: ignore[misc]
@@ -135,10 +136,10 @@ class Number(Tensor):
         """So that `isinstance(x, float)` and `np.isscalar(x)` hold."""
         return _PYTHON_TYPES[self.dtype.kind]
 
-    __hash__ = _looked_at(hash)
-    __round__, __trunc__ = _looked_at(round), _looked_at(math.trunc)
-    __floor__, __ceil__ = _looked_at(math.floor), _looked_at(math.ceil)
-    is_integer = _looked_at(lambda x: x == int(x) if math.isfinite(x) else False)
+    __hash__ = _on_value(hash)
+    __round__, __trunc__ = _on_value(round), _on_value(math.trunc)
+    __floor__, __ceil__ = _on_value(math.floor), _on_value(math.ceil)
+    is_integer = _on_value(lambda x: x == int(x) if math.isfinite(x) else False)
 
 
 for _name, _ufunc in {
@@ -158,7 +159,7 @@ for _name, _plain in {
     setattr(Number, f"__{_name}__", _operator(_plain))
 
 
-def in_loop_dtypes(operands: list[Value], operation: Operation) -> list[Value]:
+def in_loop_dtypes(operands: list[Operand], operation: Operation) -> list[Operand]:
     """Give Numbers the dtype that NumPy would give Python's, so that float32 stays float32."""
     kinds = [
         x._data.item() if type(x) is Number else getattr(x, "dtype", x)
@@ -170,16 +171,17 @@ def in_loop_dtypes(operands: list[Value], operation: Operation) -> list[Value]:
     ufunc = getattr(operation, "ufunc", None)
     dtypes = loop_dtypes(ufunc, kinds) or [np.result_type(*kinds)] * len(operands)
 
-    def cast(x: Value, dtype: DType) -> Value:
-        # A truth value widens nothing, and NumPy compares integers with any Python int.
-        compared = dtype.kind in "iu" and _gives_bools(ufunc)
-        stays = type(x) is not Number or x.dtype.kind == "b" or (compared and _is_int(x))
-        return x if stays else x.astype(dtype, copy=False)
+    def cast(x: Operand, dtype: DType) -> Operand:
+        if type(x) is not Number or x.dtype.kind == "b":  # A bool never widens the other operand.
+            return x
+        # NumPy compares integers with a Python int of any size.
+        is_compared = dtype.kind in "iu" and _gives_bools(ufunc) and _is_int(x)
+        return x if is_compared else x.astype(dtype, copy=False)
 
     return list(map(cast, operands, dtypes))
 
 
-def with_weak_numbers(operands: Sequence[Value], operation: Operation) -> list[Value]:
+def with_weak_numbers(operands: Sequence[Any], operation: Operation) -> list[Operand]:
     """`in_loop_dtypes` under `jit`. A pending number is computed if a cast might not be exact."""
     pending_numbers = [type(x) is PendingArray and x._cell.is_number for x in operands]
     if not any(pending_numbers) or (operation._builtin and not operation._takes_scalars):
@@ -193,7 +195,7 @@ def with_weak_numbers(operands: Sequence[Value], operation: Operation) -> list[V
     dtypes: Sequence[DType | None]
     dtypes = loop_dtypes(getattr(operation, "ufunc", None), kinds) or [None] * len(operands)
 
-    def weak(x: Value, dtype: DType | None) -> Value:
+    def weak(x: Tensor, dtype: DType | None) -> Operand:
         if dtype is None or (dtype != x.dtype and dtype.kind not in "fc"):
             return settled(x)
         return x if dtype == x.dtype else Cast.apply(x, dtype=dtype)
@@ -203,11 +205,11 @@ def with_weak_numbers(operands: Sequence[Value], operation: Operation) -> list[V
 
 
 def with_scalar_inputs(
-    tracer: Tracer, operation: Operation, inputs: Sequence[Value]
-) -> Sequence[Value]:
-    """With Tensors for the scalars that `jit` has seen to vary, so that one Graph serves all."""
-    operands = list(map(_as_scalar, inputs))
-    # Elsewhere, an integer may decide a shape.
+    tracer: Tracer, operation: Operation, inputs: Sequence[Operand]
+) -> Sequence[Operand]:
+    """Replace the scalars that `jit` has seen to vary by Tensors, so that one Graph serves all."""
+    operands: list[Any] = list(map(_as_scalar, inputs))
+    # In other operations an integer may decide a shape.
     kinds = (*_INEXACT, int, np.integer) if operation._takes_scalars else _INEXACT
     places = [k for k, x in enumerate(operands) if is_scalar(x) and isinstance(x, kinds)]
     if not (places and operation._builtin):
@@ -226,19 +228,20 @@ def with_scalar_inputs(
     return result
 
 
-def _as_scalar(x: Value) -> Value:
+def _as_scalar(x: Operand) -> Operand:
     """The scalar that a Tensor was adopted from, if it was, and otherwise `x`."""
     if not isinstance(x, Tensor) or x._in_pieces or x._node is not None:
         return x
-    source = x._cell.source if isinstance(x, Pending) else getattr(x._slot, "value", None)
+    source: Any = x._cell.source if isinstance(x, Pending) else getattr(x._slot, "value", None)
     return source if issubclass(type(source), np.generic) and type(x) is not Number else x
 
 
-def is_scalar(x: Value) -> bool:
+def is_scalar(x: object) -> bool:
     return not isinstance(x, Tensor) and isinstance(x, int | float | complex | np.generic)
 
 
-def loop_dtypes(ufunc: object, kinds: Sequence[Value]) -> Sequence[DType]:
+def loop_dtypes(ufunc: object, kinds: Sequence[Any]) -> Sequence[DType]:
+    """The dtypes of the ufunc's inner loop for these dtypes and Python numbers, or else `()`."""
     if not isinstance(ufunc, np.ufunc) or ufunc.nin != len(kinds):
         return ()
     weak = [type(x) if type(x) in (int, float, complex) else np.result_type(x) for x in kinds]

@@ -6,23 +6,21 @@ the handle, and so are ordered after the forward.
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, read_only
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Node
-from parallel_ad.core.operation import Builtin, Gradients, Operation, name_of
+from parallel_ad.core.operation import Builtin, Gradients, InputGradient, Operation, name_of
 from parallel_ad.core.side_channels import SideChannels
-from parallel_ad.core.tensor import Tensor, Value, conjugated, unwrap, wrap
+from parallel_ad.core.tensor import Operand, Tensor, Value, conjugated, unwrap, wrap
 from parallel_ad.engine.rules import fitted, not_twice_differentiable, one_entry_each
 from parallel_ad.engine.tape import Tape
-from parallel_ad.ir.graph import Settings
+from parallel_ad.ir.graph import Grads, Results, Settings, is_numeric
 
 Layout: TypeAlias = tuple[Shape, DType]
-#: What a rule gives for one input: a gradient, a function that computes it, or None.
-Entry: TypeAlias = "Array | Tensor | Callable[[], Value] | None"
 _OBJECT: Layout = ((), np.dtype(object))
 
 
@@ -33,44 +31,45 @@ def boxed(value: object) -> Array:
     return box
 
 
-class Seen(NamedTuple):
-    """What one run of a user's `forward` showed, and is taken to hold for every other."""
+class ForwardSummary(NamedTuple):
+    """What one run of a user's `forward` showed, which is assumed to hold for every run."""
 
-    rule: "Rule"
-    #: For each saved array that the rule depends on: an input's position, or `~` an output's.
+    rule: "UserRule"
+    #: For each saved array that the rule depends on: `k` for input k, or `~k` for output k.
     origins: Sequence[int]
 
     def key(self) -> Hashable:
         return self.rule._key(), *self.origins
 
 
-def seen_in(user: Operation, inputs: Sequence[Value], result: Value) -> Seen:
-    """For a user's Operation that has run eagerly."""
+def seen_in(user: Operation, inputs: Sequence[Operand], result: Results) -> ForwardSummary:
+    """The summary of a user's Operation that has run eagerly."""
     results = result if isinstance(result, tuple) else (result,)
     layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
     origins = user._origins or [None] * len(user._saved)
     known, outputs = [k is not None for k in origins], [(y.shape, y.dtype) for y in results]
-    kept = () if user._side_channels is None else user._side_channels.sources
-    rule = Rule(user, layouts, outputs, isinstance(result, tuple), known, kept)
-    return Seen(rule, [k for place in rule.connected if (k := origins[place]) is not None])
+    rule = UserRule(user, layouts, outputs, isinstance(result, tuple), known)
+    return ForwardSummary(
+        rule, [k for place in rule.connected if (k := origins[place]) is not None]
+    )
 
 
 class UserForward(Builtin):
-    """The inputs at the positions `numbers` reach the user's `forward` as Python numbers.
+    """Runs a user's `forward`. The inputs at the positions `numbers` reach it as Python numbers.
 
     Once it has been `seen`, transforms record it again without running it on made-up values.
     """
 
     cost = None  # type: ignore[assignment]
     _uses_blas = _takes_scalars = runs_unused = calls_users = True
-    seen: Seen
+    seen: ForwardSummary
 
     def __init__(
         self,
         kind: type[Operation],
         settings: Settings,
         numbers: Sequence[int],
-        seen: Seen | None = None,
+        seen: ForwardSummary | None = None,
     ) -> None:
         self._user, self._numbers = kind(**settings), numbers
         self._name, self._user._settings = name_of(self._user), settings
@@ -78,15 +77,15 @@ class UserForward(Builtin):
         if seen is not None:
             self.seen, self.sketch = seen, self._placeholders
 
-    def forward(self, *inputs: Value) -> tuple[Value, ...]:
+    def forward(self, *inputs: Any) -> tuple[Array, ...]:
         # Copies, since it may save them, and a plan will reuse their memory.
         given = [
-            x.item() if k in self._numbers else x.copy() if _is_numeric(x) else x
+            x.item() if k in self._numbers else x.copy() if is_numeric(x) else x
             for k, x in enumerate(inputs)
         ]
         user, kept = self._user, self._kept
         if kept is None:
-            varied = [_is_numeric(x) and x.dtype.kind in "fc" for x in given]
+            varied = [is_numeric(x) and x.dtype.kind in "fc" for x in given]
             channels = SideChannels(user, given, varied)
         result = user.forward(*given)
         if kept is None:
@@ -95,32 +94,26 @@ class UserForward(Builtin):
         results = result if several else (result,)
         origins = {id(y): ~k for k, y in enumerate(results)}
         origins |= {id(x): k for k, x in enumerate(given)}
-        layouts = [(x.shape, x.dtype) if _is_numeric(x) else None for x in inputs]
-        outputs = [(np.shape(y), np.result_type(y)) for y in results if _is_result(y)]
-        saved = self._user._saved
-        rule = Rule(user, layouts, outputs, several, [id(x) in origins for x in saved], kept)
-        self.seen = Seen(rule, [origins[id(saved[k])] for k in rule.connected])
+        layouts = [(x.shape, x.dtype) if is_numeric(x) else None for x in inputs]
+        numbers = (
+            y for y in results if isinstance(y, np.ndarray | np.generic | int | float | complex)
+        )
+        outputs, saved = [(np.shape(y), np.result_type(y)) for y in numbers], user._saved
+        rule = UserRule(user, layouts, outputs, several, [id(x) in origins for x in saved], kept)
+        self.seen = ForwardSummary(rule, [origins[id(saved[k])] for k in rule.connected])
         return self._with_handle(inputs, results)
 
-    def _placeholders(self, *inputs: Value) -> tuple[Value, ...]:
+    def _placeholders(self, *inputs: Array) -> tuple[Array, ...]:
         return self._with_handle(inputs, [np.zeros(*layout) for layout in self.seen.rule.outputs])
 
-    def _with_handle(self, inputs: Sequence[Value], results: Sequence[Value]) -> tuple[Value, ...]:
+    def _with_handle(self, inputs: Sequence[Array], results: Sequence[Array]) -> tuple[Array, ...]:
         handle = boxed(self._user)
         connected = [inputs[k] if k >= 0 else results[~k] for k in self.seen.origins]
         self.save(handle, *connected, *(inputs[k] for k in self.seen.rule.hidden))
         return *results, handle
 
-    def backward(self, grads: Sequence[Value], handle: Value, *saved: Value) -> Gradients:
+    def backward(self, grads: Grads, handle: Value, *saved: Value) -> Gradients:
         return self.seen.rule.apply(handle, grads[:-1], saved)
-
-
-def _is_numeric(x: object) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind in "biufc"
-
-
-def _is_result(y: object) -> bool:
-    return isinstance(y, np.ndarray | np.generic | int | float | complex)
 
 
 class RecordedRule(Builtin):
@@ -134,10 +127,9 @@ class RecordedRule(Builtin):
         layouts = [None if edge is None else (edge.shape, edge.dtype) for edge in node.edges]
         outputs = user._outputs or [(node.shape, node.dtype)]
         known = [origin is not None for origin in user._origins]
-        kept = () if user._side_channels is None else user._side_channels.sources
-        self._rule = Rule(user, layouts, outputs, bool(user._outputs), known, kept)
+        self._rule = UserRule(user, layouts, outputs, bool(user._outputs), known)
 
-    def backward(self, grad: Value, *saved: Value) -> Gradients:
+    def backward(self, grad: Any, *saved: Value) -> Gradients:
         operands = [saved[k] for k in self._rule.connected]
         edges = (self._edges[k] for k in self._rule.hidden)
         operands += [wrap(np.zeros(e.shape, e.dtype), e) for e in edges if e is not None]
@@ -147,7 +139,7 @@ class RecordedRule(Builtin):
 class UserCall(Builtin):
     """Calls `function` on arrays at every replay, and differentiates it the same way.
 
-    The inputs after the first `taken` are what it depends on in ways that are unknown.
+    Only the first `taken` inputs are passed. It depends on the others in ways that are unknown.
     """
 
     cost = None  # type: ignore[assignment]
@@ -180,19 +172,15 @@ class UserCall(Builtin):
             if position >= self.taken:
                 raise not_twice_differentiable(self._name.removesuffix(".backward"))
             gives = inputs[position].shape, inputs[position].dtype
+            part, taken = partial(pull_back, position), self.taken + 1
             return UserCall.apply(
-                grad,
-                *inputs,
-                function=partial(pull_back, position),
-                name=self._name,
-                gives=gives,
-                taken=self.taken + 1,
+                grad, *inputs, function=part, name=self._name, gives=gives, taken=taken
             )
 
         return [partial(entry, position) for position in range(len(inputs))]
 
 
-class Rule:
+class UserRule:
     """How to call a user's rule, given a handle. It holds no array."""
 
     def __init__(
@@ -202,8 +190,10 @@ class Rule:
         outputs: Sequence[Layout],
         several: bool,
         known: Sequence[bool],
-        kept: Collection[int],
+        kept: Collection[int] | None = None,
     ) -> None:
+        if kept is None:
+            kept = () if user._side_channels is None else user._side_channels.sources
         self._name = f"{name_of(user)}.backward"
         self._inputs, self.outputs, self.several = inputs, outputs, several
         inexact = [_is_array(x) and x.dtype.kind in "fc" for x in user._saved]
@@ -211,15 +201,15 @@ class Rule:
         self.connected = [k for k, is_known in enumerate(known) if is_known and inexact[k]]
         #: The positions of the inputs behind what `forward` left in a side channel.
         self.kept = kept
-        #: Those of all the inputs on which the rule may depend in an unknown way.
+        #: The positions of all the inputs on which the rule may depend in an unknown way.
         self.hidden = range(len(inputs)) if sum(inexact) > len(self.connected) else sorted(kept)
 
     def _key(self) -> Hashable:
         layouts = tuple(self._inputs), tuple(self.outputs)
         return self._name, *layouts, self.several, tuple(self.connected), tuple(self.hidden)
 
-    def apply(self, handle: Value, grads: Sequence[Value], saved: Sequence[Value]) -> list[Entry]:
-        """An entry for each input. `saved` is the connected values, then any that it may use."""
+    def apply(self, handle: Value, grads: Grads, saved: Sequence[Value]) -> list[InputGradient]:
+        """An entry for each input. `saved` has the `connected` values, then the `hidden` ones."""
         pairs = zip(grads, self.outputs, strict=True)
         grads = [np.zeros(*output) if grad is None else grad for grad, output in pairs]
         taken = 1 + len(grads)
@@ -238,7 +228,7 @@ class Rule:
             for position, layout in enumerate(self._inputs)
         ]
 
-    def _entries(self, user: Operation, values: Sequence[Value]) -> Sequence[Entry]:
+    def _entries(self, user: Operation, values: Sequence[Value]) -> Sequence[InputGradient]:
         count = len(self.outputs)
         grads = [
             None if g.dtype.kind not in "fc" else g if isinstance(g, Tensor) else read_only(g)
@@ -250,7 +240,7 @@ class Rule:
         entries = user.backward(tuple(grads) if self.several else grads[0], *saved)
         return one_entry_each(entries, len(self._inputs), user)
 
-    def _gradient(self, position: int, user: Operation, entries: Sequence[Entry]) -> Value:
+    def _gradient(self, position: int, user: Operation, entries: Sequence[Any]) -> Value:
         layout, entry = self._inputs[position], entries[position]
         assert layout is not None
         entry = entry() if callable(entry) else entry
@@ -265,9 +255,9 @@ class Rule:
         return self._gradient(position, *entries.item())
 
     def _entry(self, position: int, handle: Value, *values: Value) -> Value:
-        user = unwrap(handle)[()]
+        user = np.asarray(unwrap(handle)).item()
         return self._gradient(position, user, self._entries(user, values))
 
 
-def _is_array(value: Value) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray | np.generic) and value.dtype.kind in "biufc"

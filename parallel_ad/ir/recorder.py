@@ -6,16 +6,17 @@ differentiates it.
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.core.mode import current_mode
-from parallel_ad.core.node import Node
+from parallel_ad.core.mode import Tracer, current_mode
+from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
-from parallel_ad.core.tensor import Tensor, Value, outline, wrap
+from parallel_ad.core.tensor import Operand, Tensor, Value, outline, wrap
 from parallel_ad.ir.examples import note_masks, run_on_examples
-from parallel_ad.ir.graph import Literal, Settings, Step, Var
+from parallel_ad.ir.graph import Literal, Results, Settings, Step, Var, is_numeric
 from parallel_ad.ir.integers import checked_literal
 from parallel_ad.ir.numbers import Number, in_loop_dtypes, is_number, number
 from parallel_ad.ir.opaque import RecordedRule, UserCall, UserForward
@@ -27,22 +28,25 @@ from parallel_ad.state.tables import Table
 
 #: Gives the arrays of one read of outside state, such as a random draw.
 Source = Callable[[], Sequence[Array]]
+T = TypeVar("T")
 _NO_SETTINGS: Settings = {}
 
 
 class Recorder:
-    """Its subclasses say how to treat what lies outside the function."""
+    """The base of Tracers that build a Graph. Subclasses decide how to treat closed-over values."""
 
     is_real = False
 
-    def __init__(self) -> None:
+    def __init__(self, outer: Tracer | None) -> None:
+        self._outer = outer
+        self.compiling = outer is not None and outer.compiling
         self.steps: list[Step] = []
         #: The nodes that its backward passes have been through.
         self.visited: set[Node | None] = set()
-        # Each Var of ours: itself if no gradient can reach it, else its Detach, once that is made.
+        # For each Var made here: itself if it has no gradient, else its Detach's output, or None.
         self._detached: dict[Var, Var | None] = {}
 
-    def input(self, example: Value, node: Node | None = None) -> Tensor:
+    def input(self, example: Operand, node: Node | None = None) -> Tensor:
         """A stand-in for a value that each replay supplies."""
         data = np.asarray(outline(example))
         var = Var(data.shape, data.dtype if data.dtype.isnative else data.dtype.newbyteorder("="))
@@ -58,7 +62,7 @@ class Recorder:
         """The stand-in for something that the function closes over."""
         raise NotImplementedError
 
-    def adopt(self, value: Value) -> Tensor:
+    def adopt(self, value: Operand) -> Tensor:
         if isinstance(value, Tensor):
             return value if self.owns(value) else self.capture(value)
         if isinstance(value, TracedFloat | np.ndarray):
@@ -69,7 +73,8 @@ class Recorder:
     def scalar_operand(
         self, operation: Operation, operands: Sequence[Value], position: int
     ) -> Value:
-        return operands[position]
+        assert self._outer is not None  # Only called while compiling.
+        return self._outer.scalar_operand(operation, operands, position)
 
     def detached(self, var: Var) -> Var:
         if (found := self._detached.get(var, var)) is None:
@@ -96,18 +101,28 @@ class Recorder:
         """Whether a gradient can flow from it to an input."""
         return self._detached.get(var, var) is not var
 
-    def var_of(self, value: Value) -> Var:
-        """What a Step or an output should read, with or without a way for gradients."""
+    def var_of(self, value: Operand) -> Var:
+        """The Var that a Step or an output should read: a detached one if no gradient may flow."""
         if not isinstance(value, Tensor):
             return Literal(value)
         live = value._node is not None and current_mode().recording
         return value._slot if live else self.detached(value._slot)
 
-    def read(self, source: Callable[[], Value], example: Value) -> Tensor:
+    def read(self, source: Callable[[], Array], example: Operand) -> Tensor:
         return self.read_all(lambda: [source()], [example])[0]
 
-    def read_all(self, source: Source, examples: Sequence[Value]) -> list[Tensor]:
+    def read_all(self, source: Source, examples: Sequence[Operand]) -> list[Tensor]:
         raise NotImplementedError
+
+    def read_once(self, source: Callable[[], Array]) -> Value:
+        return source() if self._outer is None else self._outer.read_once(source)
+
+    def guard(self, read: Callable[[], T]) -> T:
+        return read() if self._outer is None else self._outer.guard(read)
+
+    def note_leaf(self, leaf: Leaf) -> None:
+        if self._outer is not None:
+            self._outer.note_leaf(leaf)
 
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor | None:
         return None
@@ -118,7 +133,7 @@ class Recorder:
     def rule_of(self, node: Node, operation: Operation) -> Operation:
         return RecordedRule(node, operation)
 
-    def repeat(self, step: Step, operands: Sequence[Value]) -> list[Tensor]:
+    def repeat(self, step: Step, operands: Sequence[Operand]) -> list[Tensor]:
         operation = step.operation()
         values = [x if type(x) in PYTHON_SCALARS else self._operand(x, operation) for x in operands]
         inputs = [self.detached(x._slot) if isinstance(x, Tensor) else Literal(x) for x in values]
@@ -126,7 +141,7 @@ class Recorder:
         self.steps.append(step._replace(inputs=tuple(inputs), outputs=slots_of(outputs)))
         return outputs
 
-    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    def apply(self, operation: Operation, inputs: Sequence[Operand], settings: Settings) -> Results:
         operands = [self._operand(value, operation) for value in inputs]
         if not operation._builtin:
             numbers = tuple(k for k, x in enumerate(operands) if type(x) is Number)
@@ -139,34 +154,31 @@ class Recorder:
             operands = in_loop_dtypes(operands, operation)
         return self._watched(operation, operands, settings)
 
-    def _watched(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
+    def _watched(self, operation: Operation, operands: list[Any], settings: Settings) -> Results:
         if type(watcher := current_mode().watcher) is not Transcript:
             return self._record(operation, operands, settings)
         operation._settings = settings
         record = partial(self._record, operation, operands, settings)
         return watcher.forward(operation, operands, record)
 
-    def _operand(self, value: Value, operation: Operation) -> Value:
+    def _operand(self, value: Operand, operation: Operation) -> Operand:
         if isinstance(value, Tensor | np.generic):
             return self.adopt(value)
         if type(operation) is UserCall and getattr(value, "dtype", None) == np.dtype(object):
             return value  # The handle of a node that ran eagerly.
-        operand = as_operand(value, operation)
-        if not isinstance(operand, np.ndarray) or operand.dtype.kind not in "biufc":
+        operand: Operand = as_operand(value, operation)
+        if not is_numeric(operand):
             return operand  # A user's Operation may take any object, and gets it as it is.
         return self.adopt(operand[()] if type(value) in PYTHON_SCALARS else operand)
 
-    def _record(self, operation: Operation, operands: list[Value], settings: Settings) -> Value:
+    def _record(self, operation: Operation, operands: list[Any], settings: Settings) -> Results:
         if sketch := getattr(operation, "sketch", None):
             operation.forward = sketch
         result = run_on_examples(operation, operands)
         if sketch:
             del operation.forward
-        several = isinstance(result, tuple)
-        outputs = [
-            y if isinstance(y, Tensor) else wrap(np.asarray(y), None)
-            for y in (result if several else [result])
-        ]
+        results = result if isinstance(result, tuple) else [result]
+        outputs = [y if isinstance(y, Tensor) else wrap(np.asarray(y), None) for y in results]
         inputs = tuple([self.var_of(x) for x in operands])
         live = any(map(self.is_live, inputs))
         are_plain = all(map(is_plain, operands))
@@ -178,7 +190,7 @@ class Recorder:
         if operation._origins:
             operation._saved = _traced_saved(operation, operands, outputs)
         operation._fingerprints = ()
-        return tuple(outputs) if several else outputs[0]
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
 def slots_of(tensors: Sequence[Tensor]) -> tuple[Var, ...]:
@@ -186,8 +198,8 @@ def slots_of(tensors: Sequence[Tensor]) -> tuple[Var, ...]:
 
 
 def _traced_saved(
-    operation: Operation, operands: list[Value], outputs: list[Tensor]
-) -> list[Value]:
+    operation: Operation, operands: list[Operand], outputs: list[Tensor]
+) -> list[object]:
     """What was saved, with inputs and outputs as their stand-ins, so the rule is traced too."""
     saved = list(operation._saved)
     for position, origin in enumerate(operation._origins):

@@ -1,18 +1,19 @@
-"""Writes down the Operations of a run that is really happening, where Python may do as it likes."""
+"""Logs the Operations of an eager run without changing it, so that `checkpoint` can repeat them."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array
 from parallel_ad.core.mode import Watcher, current_mode
 from parallel_ad.core.operation import Operation
+from parallel_ad.core.pending import Pending
 from parallel_ad.core.saved import COPY_LIMIT_BYTES
-from parallel_ad.core.tensor import Tensor, Value, alias, unwrap
+from parallel_ad.core.tensor import Operand, Tensor, Value, alias, unwrap
 from parallel_ad.ir.examples import note_masks
-from parallel_ad.ir.graph import Graph, Literal, Step, Var
+from parallel_ad.ir.graph import Graph, Literal, Step, Var, is_numeric
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
 
@@ -20,22 +21,22 @@ T = TypeVar("T")
 
 
 class _Made(NamedTuple):
-    """Weak, so that writing down a run keeps none of its memory."""
+    """Holds weak references, so that the log keeps none of the run's memory."""
 
     var: Var
-    data: "weakref.ref[Array]"
-    operation: "weakref.ref[Operation] | None"
+    data: "weakref.ref[object]"
+    operation: "weakref.ref[Any] | None"
 
 
-def _value_of(tensor: Value) -> Value:
-    """What its aliases have in common."""
-    return tensor._cell if tensor._is_pending else tensor._data
+def _value_of(tensor: Tensor) -> object:
+    """The object that all aliases of the Tensor share."""
+    return tensor._cell if isinstance(tensor, Pending) else tensor._data
 
 
 class Transcript:
-    """A Watcher. Whatever the Operations use, and none of them made, is an input.
+    """A Watcher that builds a Graph. A value that no logged Operation made is an input.
 
-    Passes inside the function may call it from several threads, and each of its changes is atomic.
+    Backward passes inside the function may call it from several threads, so each change is atomic.
     """
 
     def __init__(self, outer: Watcher | None) -> None:
@@ -47,12 +48,13 @@ class Transcript:
         self._given: dict[Hashable, tuple[Var, Value]] = {}
 
     def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T:
+        if self._outer is not None:
+            run = partial(self._outer.forward, operation, inputs, run)
         if not any(isinstance(x, Tensor) for x in inputs):
-            return run() if self._outer is None else self._outer.forward(operation, inputs, run)
-        operands = tuple([self._operand(x) for x in inputs])
-        result = run() if self._outer is None else self._outer.forward(operation, inputs, run)
-        outputs = []
-        results: tuple[Value, ...] = result if isinstance(result, tuple) else (result,)
+            return run()
+        operands, outputs = tuple([self._operand(x) for x in inputs]), []
+        result = run()
+        results: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
         for y in results:
             outputs.append(Var(y.shape, y.dtype))
             maker = y._node and weakref.ref(y._node.operation)
@@ -65,14 +67,14 @@ class Transcript:
     def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T:
         return run() if self._outer is None else self._outer.backward(operation, grad, run)
 
-    def made(self, value: Value) -> Var | None:
+    def made(self, value: object) -> Var | None:
         if not isinstance(value, Tensor) or (made := self._made.get(id(_value_of(value)))) is None:
             return None
         maker = made.operation and made.operation()
         same_place = value._node is None or (maker is not None and value._node.operation is maker)
         return made.var if same_place and made.data() is _value_of(value) else None
 
-    def _operand(self, value: Value) -> Var:
+    def _operand(self, value: Operand) -> Var:
         var = self.made(value) or self._input(value)
         live = isinstance(value, Tensor) and value._node is not None and current_mode().recording
         if live or type(var) is Literal or not var.is_inexact:
@@ -80,15 +82,15 @@ class Transcript:
         self._steps.append(Step(Detach, {}, (var,), (stopped := var.twin(),)))
         return stopped
 
-    def _input(self, value: Value) -> Var:
+    def _input(self, value: Any) -> Var:
         if isinstance(value, Tensor) and (value._node is not None or value._slot is not None):
             key: Hashable = value._slot or id(value._data), value._node
             value = alias(value)
         else:
             value = np.array(value) if isinstance(value, list) else unwrap(value)
-            if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+            if not is_numeric(value):
                 return Literal(value)
-            # The function may refill an array. The Operation that saves a large one watches it.
+            # The function may overwrite it. A large one is checksummed when it is saved instead.
             if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind in "biu":
                 value = value.copy("K")
             key = id(value)

@@ -5,7 +5,7 @@ from parallel_ad.ir.nested import nested_in
 
 
 class InvalidGraph(AssertionError):
-    """A fault of the library, never of the user."""
+    """A bug in the library, never in the user's code."""
 
 
 def verify(graph: Graph) -> None:

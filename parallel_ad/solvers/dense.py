@@ -8,7 +8,7 @@ from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Map
-from parallel_ad.transforms.vmap import Batch, map_over
+from parallel_ad.transforms.vmap import BatchedInput, map_over
 
 
 def _row_sizes(matrix: Value) -> Value:
@@ -44,7 +44,7 @@ def solve_densely(product: Map, b: Value, _: Map) -> Value:
     if b.size == 1:
         matrix = product(identity[0])[None]
     else:
-        matrix = map_over(product, [Batch(identity)], "a solver", out_axes=1)
+        matrix = map_over(product, [BatchedInput(identity)], "a solver", out_axes=1)
     with np.errstate(all="ignore"):
         regular = Factored(detached(matrix)).is_regular()
     matrix = np.where(regular, matrix, identity)

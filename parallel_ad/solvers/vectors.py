@@ -11,7 +11,7 @@ from parallel_ad import trees
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.joining import as_value
-from parallel_ad.transforms.containers import Nest, traced
+from parallel_ad.transforms.containers import ArrayTree, traced
 from parallel_ad.transforms.implicit import Map
 from parallel_ad.transforms.scan import scan
 
@@ -28,7 +28,7 @@ class Layout:
     """Where each array of a container lies in one vector."""
 
     def __init__(self, tree: Any, what: str) -> None:
-        self._nest = Nest(tree := _as_nested(tree), what)
+        self._nest = ArrayTree(tree := _as_nested(tree), what)
         self._is_array = not isinstance(tree, dict | list | tuple)
         self.shapes = [np.shape(x) for x in self._nest.arrays]
         self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]

@@ -12,15 +12,15 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import changed_mode
 from parallel_ad.core.operation import name_of
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.errors import TraceError
-from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.graph import Grads, Graph, Literal, Mask, Step, Var, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.runtime import tasks
-from parallel_ad.transforms.pullbacks import derive, present, pullback_of
+from parallel_ad.transforms.pullbacks import derive, not_none, present, pullback_of
 
 
 def replay_batched(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
@@ -28,11 +28,11 @@ def replay_batched(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
     return replay(graph, inputs, _apply_batched)
 
 
-def is_batched(value: Value, var: Var) -> bool:
-    return type(var) is not Literal and np.ndim(value) > len(var.shape)
+def is_batched(value: Operand | Var, var: Var) -> bool:
+    return type(var) is not Literal and len(getattr(value, "shape", ())) > len(var.shape)
 
 
-def batched_among(values: Sequence[Value], variables: Sequence[Var]) -> Mask:
+def batched_among(values: Sequence[Operand | Var], variables: Sequence[Var]) -> Mask:
     return tuple(map(is_batched, values, variables))
 
 
@@ -52,10 +52,7 @@ def _apply_batched(step: Step, operands: list[Value]) -> Sequence[Value]:
     values = dict(zip(step.inputs, operands, strict=True))
     given = [values[var] for var in inputs]
     graph, size = Graph(inputs, [step], step.outputs), batch_size(batched, operands)
-    results: Sequence[Value] = Looped.apply(
-        *given, graph=graph, batched=batched_among(given, inputs), size=size
-    )
-    return results
+    return Looped.apply(*given, graph=graph, batched=batched_among(given, inputs), size=size)
 
 
 def batched_graph(graph: Graph, batched: Mask, size: int, forced: Mask) -> tuple[Graph, Mask]:
@@ -73,6 +70,7 @@ def batched_graph(graph: Graph, batched: Mask, size: int, forced: Mask) -> tuple
 
 
 def widened(variables: Iterable[Var], batched: Iterable[bool], size: int) -> list[Var]:
+    """The Vars, with a new first axis of `size` on those that are `batched`."""
     pairs = zip(variables, batched, strict=True)
     return [Var((size, *var.shape), var.dtype) if flag else var for var, flag in pairs]
 
@@ -117,14 +115,13 @@ class Looped(Nested):
     def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         self.save(*inputs, *results)
 
-    def backward(self, grads: Sequence[Value], *saved: Value) -> list[Value]:
+    def backward(self, grads: Grads, *saved: Value) -> Grads:
         graph, used = self.graph, present(grads)
         inputs, results = saved[: len(graph.inputs)], saved[len(graph.inputs) :]
         pullback = pullback_of(graph, self._varied, used)
         backward, needed = pullback.given(lambda step, var: True)
         kept = [results[graph.outputs.index(var)] for var in needed]
-        found = replay_batched(backward, [*inputs, *chosen(grads, used), *kept])
+        found = replay_batched(backward, [*inputs, *not_none(grads), *kept])
         # The engine sums over the batch where the input was shared.
-        return spread(
-            map(partial(as_batch, size=self.size), found, backward.outputs), pullback.reached
-        )
+        stacked = map(partial(as_batch, size=self.size), found, backward.outputs)
+        return spread(stacked, pullback.reached)

@@ -6,17 +6,17 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Value
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import batched_graph
-from parallel_ad.transforms.pullbacks import present, pullback_of
+from parallel_ad.transforms.pullbacks import not_none, present, pullback_of
 
 
 class Call(Nested):
-    """Compiled, it shares no work with the Steps around it, and frees its memory at its end."""
+    """When compiled, it shares no work with the Steps around it, and frees its memory on return."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -44,20 +44,15 @@ class Call(Nested):
         inputs, outputs = chosen(step.inputs, taken), chosen(step.outputs, used)
         return Step(step.kind, {"graph": graph}, tuple(inputs), tuple(outputs))
 
-    def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
+    def backward(self, grads: Grads, *inputs: Value) -> Grads:
         return self.pull_back(self.graph, inputs, self._varied, grads)
 
     @classmethod
-    def pull_back(
-        cls, graph: Graph, inputs: Sequence[Value], varied: Mask, grads: Sequence[Value]
-    ) -> list[Value]:
-        used = present(grads)
-        pullback = pullback_of(graph, varied, used)
-        found = cls.apply(*inputs, *chosen(grads, used), graph=pullback.graph)
-        return spread(found, pullback.reached)
+    def pull_back(cls, graph: Graph, inputs: Sequence[Value], varied: Mask, grads: Grads) -> Grads:
+        pullback = pullback_of(graph, varied, present(grads))
+        return spread(cls.apply(*inputs, *not_none(grads), graph=pullback.graph), pullback.reached)
 
     def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
         none = (False,) * len(self.graph.outputs)
         graph, _ = batched_graph(self.graph, batched, batch_size(batched, inputs), none)
-        results: Sequence[Value] = self.apply(*inputs, graph=graph)
-        return results
+        return self.apply(*inputs, graph=graph)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.tensor import Value, alias, outline, settled, wrap
 from parallel_ad.errors import NumberError
-from parallel_ad.ir.bodies import Recording, record
+from parallel_ad.ir.bodies import RecordedBody, record
+from parallel_ad.ir.graph import Var
 from parallel_ad.ir.integers import without_checks_of_counts
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.stand_ins.traced_arrays import as_tensor, is_plain
 from parallel_ad.transforms.containers import (
-    Nest,
+    ArrayTree,
     as_given,
     converted,
     describe,
@@ -22,20 +22,20 @@ from parallel_ad.transforms.containers import (
     takes_dtype,
     traced,
 )
+from parallel_ad.trees import Tree
 
 
 class Carry:
-    def __init__(self, init: Any, caller: str) -> None:
+    def __init__(self, init: Tree, caller: str) -> None:
         self.caller = caller
-        self.nest = Nest(init, f"{caller}: the carry")
+        self.nest = ArrayTree(init, f"{caller}: the carry")
 
     @cached_property
     def values(self) -> list[Value]:
         """What a traced loop starts with."""
         values = [traced(x) for x in self.nest.arrays]
-        return [
-            as_tensor(x) if flag else x for x, flag in zip(values, _as_tensors(values), strict=True)
-        ]
+        pairs = zip(values, _as_tensors(values), strict=True)
+        return [as_tensor(x) if flag else x for x, flag in pairs]
 
     def own_copies(self) -> list[Value]:
         """What an eager loop starts with. Its body may assign to them, as a traced one may."""
@@ -43,12 +43,12 @@ class Carry:
         pairs = zip(values, _as_tensors(values), strict=True)
         return [wrap(x, None) if flag and isinstance(x, np.ndarray) else x for x, flag in pairs]
 
-    def following(self, old: Sequence[Value], result: Any) -> list[Value]:
+    def checked(self, old: Sequence[Value], result: Tree) -> list[Value]:
         """The arrays of what the body returned, checked against those that it was given."""
         new = self.nest.arrays_in(result, f"{self.caller}: the carry that the body returned")
         for position, (before, after) in enumerate(zip(old, new, strict=True)):
-            if (is_number(after) and not is_number(before) and takes_dtype(after, before)) or (
-                is_number(after) and is_number(before) and not takes_dtype(before, after)
+            if is_number(after) and (
+                not takes_dtype(before, after) if is_number(before) else takes_dtype(after, before)
             ):
                 new[position] = converted(after, before)
             elif _layout(before) != _layout(after) and not takes_dtype(before, after):
@@ -60,25 +60,24 @@ class Carry:
                 )
         return new
 
-    def after(self, old: Sequence[Value], result: Any) -> list[Value]:
-        """`following`, for an eager loop. As in a traced one, each is a value of its own.
-
-        So no assignment to one reaches another, or an array that the body closes over.
-        """
-        pairs = zip(old, self.following(old, result), strict=True)
+    def after_eager_step(self, old: Sequence[Value], result: Tree) -> list[Value]:
+        """`checked`, with copies: as when traced, assigning to one changes no other array."""
+        pairs = zip(old, self.checked(old, result), strict=True)
         return [alias(new) if new is before else own(new) for before, new in pairs]
 
-    def record(self, body: Callable[..., tuple[Any, Any]], others: Sequence[Value]) -> Recording:
+    def record(
+        self, body: Callable[..., tuple[Tree, Tree]], others: Sequence[Value | Var]
+    ) -> RecordedBody:
         """Record `carry, more = body(carry, *others)`. The result is the new values and `more`.
 
-        A Python number takes on the dtype that the body gives it, and then the body runs again.
+        If the body changes the dtype of a Python number, it is recorded again with that dtype.
         """
         count = len(self.values)
 
-        def flat(*values: Value) -> tuple[list[Value], Any]:
+        def flat(*values: Value) -> tuple[list[Value], Tree]:
             given = [x if is_number(x) else alias(x) for x in values[:count]]
             result, more = body(self.nest.of(given), *values[count:])
-            return self.following(values[:count], result), more
+            return self.checked(values[:count], result), more
 
         while True:
             recording = record(flat, [*self.values, *others], self.caller)
@@ -103,12 +102,12 @@ class Carry:
                 f"the {describe(like)} that the body makes of it. Return a wider dtype."
             ) from None
 
-    def final(self, values: Sequence[Value]) -> Any:
+    def final(self, values: Sequence[Value]) -> Tree:
         return self.nest.of(map(as_given, values, self.values))
 
 
 def _as_tensors(values: Sequence[Value]) -> list[bool]:
-    """Which the body gets as Tensors, so that it can assign Tensors to their elements."""
+    """Which values the body gets as Tensors, so that it can assign Tensors to their elements."""
     tensors = current_mode().in_transform or not all(map(is_plain, values))
     return [tensors and not is_number(x) and x.dtype.kind in "fc" for x in values]
 

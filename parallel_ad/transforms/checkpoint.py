@@ -4,15 +4,13 @@ What runs again is the Graph of the Operations that the function applied, not th
 So the second run has the same weights, random draws and branches, and repeats no side effect.
 """
 
-import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from parallel_ad import trees
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import changed_mode, current_mode
-from parallel_ad.core.tensor import Value
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
+from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, split
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.transcript import Transcript
 from parallel_ad.ops.batching import batch_size
@@ -20,17 +18,18 @@ from parallel_ad.stand_ins.pieces import in_parts
 from parallel_ad.transforms.batching import as_batch, batched_among, batched_graph
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.pullbacks import pull_back
-from parallel_ad.transforms.reverse import Function
+from parallel_ad.transforms.signatures import P, R, wraps
+from parallel_ad.trees import Tree
 
 
-def checkpoint(function: Function) -> Function:
+def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
     """Make a function with the same results and gradients that keeps only its inputs for backward.
 
     Parameters and other Tensors that `function` closes over count as inputs.
     """
 
-    @functools.wraps(function, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    @wraps(function)
+    def checkpointed(*args: P.args, **kwargs: P.kwargs) -> Tree:
         mode = current_mode()
         if not mode.recording:
             return function(*args, **kwargs)
@@ -42,11 +41,13 @@ def checkpoint(function: Function) -> Function:
         places = [
             transcript.made(y) if getattr(y, "requires_grad", False) else None for y in leaves
         ]
-        made = {var: y for var, y in zip(places, leaves, strict=True) if var is not None}
+        made = {
+            var: y for var, y in zip(places, leaves, strict=True) if var and isinstance(y, Tensor)
+        }
         if not made:
             return result
         graph, inputs = transcript.graph_for(list(made))
-        with changed_mode(partition=None):  # The Graph is that of the shards already.
+        with changed_mode(partition=None):  # The Graph already works on the shards.
             outputs = Recompute.apply(*inputs, *(y.detach() for y in made.values()), graph=graph)
         replaced = dict(zip(made, outputs, strict=True))
         pairs = zip(places, leaves, strict=True)
@@ -57,7 +58,7 @@ def checkpoint(function: Function) -> Function:
 
 
 class Recompute(Nested):
-    """Inputs: those of the Graph, and then its results, which it hands on."""
+    """Inputs: those of the Graph, and then its results, which it passes through."""
 
     cost = None  # type: ignore[assignment]
     _uses_blas = True
@@ -78,7 +79,7 @@ class Recompute(Nested):
     def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         self.save(*inputs[: len(self.graph.inputs)])
 
-    def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
+    def backward(self, grads: Grads, *inputs: Value) -> Grads:
         varied = self._varied[: len(inputs)]
         if current_mode().tracer is None:
             _, found = pull_back(self.graph, inputs, varied, grads)
@@ -95,5 +96,4 @@ class Recompute(Nested):
             as_batch(y, var, size) if flag else y
             for y, var, flag in zip(results, self.graph.outputs, found, strict=True)
         ]
-        outputs: Sequence[Value] = Recompute.apply(*inputs, *results, graph=graph)
-        return outputs
+        return Recompute.apply(*inputs, *results, graph=graph)

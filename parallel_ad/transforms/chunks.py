@@ -1,4 +1,4 @@
-"""Runs a batch a chunk at a time, as a scan. Sizes depend on shapes alone, as the bits must."""
+"""Runs a batch in chunks, as a scan. Their sizes depend only on shapes, so results repeat."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,11 +15,11 @@ from parallel_ad.transforms.scan import scan
 
 # How much memory the intermediate results of a chunk may take, were all of them alive at once.
 _CHUNK_BYTES = 1 << 28
-# In elements computed: by one step of a chunk's loops, and by all their steps.
+# The fewest elements that a chunk should compute in one step of its loops, and in all steps.
 _STEP_WORK, _CHUNK_WORK = 2048, 1 << 19
 _GUESSED_STEPS = 16
 _MOST_CHUNKS = 16
-# A product with a matrix of at least this size needs this many members to repay reading it.
+# By the size of a shared matrix: how many members a chunk needs to make up for reading it.
 _MEMBERS_FOR_MATRIX = {1 << 10: 4, 1 << 15: 32}
 
 
@@ -29,7 +29,7 @@ def chunks_for_memory(graph: Graph, shared: int, size: int) -> int:
 
 
 def chunks_for_workers(graph: Graph, shared: int, size: int) -> int:
-    """Members that run loops are best shared out once, and not again at every step."""
+    """How many chunks to give workers, so that a batched loop is split once and not every step."""
     varying = graph.depending_on(graph.inputs[shared:])
     loops = [x for x in graph.steps if issubclass(x.kind, Loop) and x.outputs[0] in varying]
     steps = [x for loop in loops for x in loop.settings["body"].all_steps()]
@@ -57,13 +57,13 @@ def _elements(steps: Iterable[Step]) -> int:
 def replay_in_chunks(
     graph: Graph, shared: Sequence[Value], inputs: Sequence[Value], count: int
 ) -> list[Value]:
-    """What `replay_batched` gives."""
+    """`replay_batched`, in about `count` chunks."""
     if count < 2:
         return replay_batched(graph, [*shared, *inputs])
     size = len(inputs[0])
     chunk = -(-size // count)
     count = -(-size // chunk)
-    if count * chunk > size:  # The last chunk is filled up with copies of the last member.
+    if count * chunk > size:  # The last chunk is padded with copies of the last member.
         members = traced(np.minimum(np.arange(count * chunk), size - 1))
         inputs = [traced(x)[members] for x in inputs]
     batched: list[bool] = []

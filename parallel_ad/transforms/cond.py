@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from parallel_ad import trees
 from parallel_ad.arrays import Array, DType
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.pending import Pending
-from parallel_ad.core.tensor import Tensor, Value, outline, settled
+from parallel_ad.core.tensor import Operand, Tensor, Value, outline, settled
 from parallel_ad.errors import TraceError
 from parallel_ad.ir.bodies import is_array, record
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.numbers import bounds_of, is_number, number
@@ -28,7 +28,7 @@ from parallel_ad.stand_ins.pieces import Sharded
 from parallel_ad.stand_ins.traced_arrays import is_plain
 from parallel_ad.transforms.batching import as_batch, batched_graph, widened
 from parallel_ad.transforms.containers import (
-    Nest,
+    ArrayTree,
     as_given,
     as_predicate,
     describe,
@@ -44,49 +44,49 @@ from parallel_ad.transforms.fallback import (
     trusted,
 )
 from parallel_ad.transforms.masking import can_fail, per_member, replay_masked
-from parallel_ad.transforms.pullbacks import derive, present, pullback_of
+from parallel_ad.transforms.pullbacks import derive, not_none, present, pullback_of
+from parallel_ad.transforms.signatures import Function, R
+from parallel_ad.trees import Tree
+
+S = TypeVar("S")
 
 
 def cond(
-    predicate: Value, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
-) -> Any:
+    predicate: Operand, if_true: Callable[..., R], if_false: Callable[..., S], *operands: Tree
+) -> R | S:
     """`if_true(*operands) if predicate else if_false(*operands)`, for a traced predicate too.
 
     Both branches must return the same containers, shapes and dtypes. Only the chosen one runs.
     """
     predicate = as_predicate(predicate, "cond: the predicate")
 
-    def choose() -> Any:
-        return (if_true if predicate else if_false)(*trees.map_leaves(_own, operands))
+    def call(branch: Callable[..., R | S]) -> R | S:
+        return branch(*trees.map_leaves(_own, operands))
+
+    def choose() -> R | S:
+        return call(if_true if predicate else if_false)
 
     if current_mode().tracer is None or not isinstance(predicate, Tensor):
         return choose()
     roots = [if_true, if_false, *(x for x in trees.flatten(operands)[0] if not is_array(x))]
-    trace = partial(_record, predicate, if_true, if_false, operands)
+    trace = partial(_record, predicate, partial(call, if_true), partial(call, if_false))
     return traced_or_looped("cond", roots, trace, choose, runs_once=True)
 
 
-def _record(
-    predicate: Value,
-    if_true: Callable[..., Any],
-    if_false: Callable[..., Any],
-    operands: Sequence[Any],
-) -> Callable[[], Any]:
-    def call(branch: Callable[..., Any]) -> Any:
-        return branch(*trees.map_leaves(_own, operands))
-
-    first = record(partial(call, if_true), [], "cond")
-    nest = Nest(first.result, "cond: the result")
+def _record(predicate: Tensor, if_true: Function, if_false: Function) -> Callable[[], Tree]:
+    first = record(if_true, [], "cond")
+    nest = ArrayTree(first.result, "cond: the result")
     what = "cond: the branches disagree. The result of if_false"
-    second = record(lambda: nest.arrays_in(call(if_false), what), [], "cond")
+    second = record(lambda: nest.arrays_in(if_false(), what), [], "cond")
     models = [
         _agreed(nest, k, *pair)
         for k, pair in enumerate(zip(nest.arrays, second.result, strict=True))
     ]
     for branch in first, second:
         refuse_draws(branch.draws, "cond")
-    values = first.captured, second.captured
-    # Both take all the inputs, and each of those once.
+    # Under a tracer, all that a body captures is a Tensor.
+    values = cast(list[list[Tensor]], [first.captured, second.captured])
+    # Each branch takes the inputs of both, and a shared input only once.
     keys = list(map(_keys_of, values))
     inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
     taken = [
@@ -103,14 +103,14 @@ def _record(
     live = [x.requires_grad for x in inputs.values()]
     sources = [_gradient_sources(graph, live) for graph in graphs]
     if sources[0] != sources[1] and may_commit_gradients():
-        # What only the other branch uses would get a gradient of zero, on which an optimizer acts.
+        # Inputs of the branch not taken would get a zero gradient, on which an optimizer acts.
         raise TraceError("its branches give gradients to different Tensors.")
     # A frozen Parameter stays in the graph, since it may be unfrozen before the backward pass.
     in_graph = [x._node is not None for x in inputs.values()]
     reaching = [_gradient_sources(graph, in_graph) for graph in graphs]
     plain = [is_plain(a) and is_plain(b) for a, b in zip(nest.arrays, second.result, strict=True)]
 
-    def apply() -> Any:
+    def apply() -> Tree:
         results = list(Cond.apply(predicate, *inputs.values(), **_settings(graphs)))
         for k, y in enumerate(results):
             if isinstance(y, Pending) and not (reaching[0][k] or reaching[1][k]):
@@ -131,23 +131,21 @@ def _gradient_sources(graph: Graph, live: Sequence[bool]) -> list[frozenset[int]
     return [found.get(y, none) for y in graph.outputs]
 
 
-def _keys_of(captured: Sequence[Value]) -> list[Hashable]:
-    """Equal for a value that both branches take. One branch may take it twice."""
-    counts: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
-    keys: list[Any] = [
-        x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in captured
-    ]
+def _keys_of(captured: Sequence[Tensor]) -> list[Hashable]:
+    """Keys that match the values which both branches capture. A branch may capture one twice."""
+    counts: defaultdict[object, Iterator[int]] = defaultdict(count)
+    keys = [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in captured]
     return [(key, next(counts[key])) for key in keys]
 
 
-def _own(leaf: Any) -> Any:
+def _own(leaf: Tree) -> Tree:
     if current_mode().tracer is None:
         leaf = settled(leaf)
     return own(traced(leaf)) if is_array(leaf) and not is_number(leaf) else leaf
 
 
-def _agreed(nest: Nest, position: int, a: Value, b: Value) -> Value:
-    """The one of the two results that settles the dtype."""
+def _agreed(nest: ArrayTree, position: int, a: Value, b: Value) -> Value:
+    """Of the two branches' results, the one that decides the dtype."""
     if takes_dtype(a, b):
         return b
     if not takes_dtype(b, a) and describe(a) != describe(b):
@@ -159,7 +157,7 @@ def _agreed(nest: Nest, position: int, a: Value, b: Value) -> Value:
 
 
 def _fitted(graph: Graph, inputs: list[Var], results: list[Value], models: list[Value]) -> Graph:
-    """With the inputs of both branches, and its Python numbers in the dtypes agreed on."""
+    """A branch that takes `inputs`, and converts its Python numbers to the dtypes of `models`."""
     steps, outputs = list(graph.steps), list(graph.outputs)
     for position, (var, model) in enumerate(zip(graph.outputs, models, strict=True)):
         if var.dtype != (dtype := np.result_type(outline(model))):
@@ -170,7 +168,7 @@ def _fitted(graph: Graph, inputs: list[Var], results: list[Value], models: list[
 
 
 def _conversion(var: Var, bounds: Bounds, dtype: DType) -> Graph:
-    """An int that may not fit is checked, and only when its branch is taken."""
+    """A cast for the end of a branch, so that an int's range is checked only if it is taken."""
     return derive(lambda x: [number(x, bounds=bounds).astype(dtype)], [Var((), var.dtype)])[0]
 
 
@@ -201,7 +199,7 @@ class Cond(Nested):
         inputs = tuple(chosen(step.inputs, [True, *taken]))
         return Step(Cond, _settings(graphs), inputs, tuple(chosen(step.outputs, used)))
 
-    def backward(self, grads: Sequence[Value], predicate: Value, *inputs: Value) -> list[Value]:
+    def backward(self, grads: Grads, predicate: Value, *inputs: Value) -> Grads:
         used = present(grads)
         pullbacks = [pullback_of(branch, self._varied[1:], used) for branch in self.branches]
         reached = [a or b for a, b in zip(*(p.reached for p in pullbacks), strict=True)]
@@ -215,7 +213,7 @@ class Cond(Nested):
             return graph if list(found_here) == reached else derive(gradients, graph.inputs)[0]
 
         settings = _settings([padded(p.graph, p.reached) for p in pullbacks])
-        found = Cond.apply(predicate, *inputs, *chosen(grads, used), **settings)
+        found = Cond.apply(predicate, *inputs, *not_none(grads), **settings)
         return [None, *spread(found, reached)]
 
     def batch(self, batched: Mask, predicate: Value, *inputs: Value) -> Sequence[Value]:
@@ -223,7 +221,7 @@ class Cond(Nested):
         if batched[0]:
             masks = predicate, ~predicate
             results = map(partial(_for_members, inputs=inputs), self.branches, masks)
-            # What both branches pass on is the same whichever runs, and may be shared.
+            # An input that both branches return unchanged needs no Where, and may stay unbatched.
             passed = [dict(zip(g.inputs, inputs, strict=True)) for g in self.branches]
             given = [map(xs.get, g.outputs) for xs, g in zip(passed, self.branches, strict=True)]
             return [
@@ -235,10 +233,7 @@ class Cond(Nested):
         if found[0][1] != found[1][1]:
             either = tuple([a or b for a, b in zip(found[0][1], found[1][1], strict=True)])
             found = [batched_graph(graph, batched[1:], size, either) for graph in self.branches]
-        outputs: Sequence[Value] = Cond.apply(
-            predicate, *inputs, **_settings([g for g, _ in found])
-        )
-        return outputs
+        return Cond.apply(predicate, *inputs, **_settings([g for g, _ in found]))
 
 
 def _settings(branches: Sequence[Graph]) -> dict[str, Graph]:
@@ -257,5 +252,4 @@ def _for_members(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Val
         return [or_zeros(None, var) for var in results]
 
     with trusted():
-        results: list[Value] = cond(np.any(mask), taken, skipped) if can_fail(graph) else taken()
-    return results
+        return cond(np.any(mask), taken, skipped) if can_fail(graph) else taken()

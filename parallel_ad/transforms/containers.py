@@ -9,87 +9,84 @@ from parallel_ad import trees
 from parallel_ad.arrays import unmasked
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Leaf
-from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
+from parallel_ad.core.tensor import Operand, Tensor, Value, alias, outline, settled
 from parallel_ad.ir.bodies import is_array
-from parallel_ad.ir.graph import Var
+from parallel_ad.ir.graph import Var, chosen, spread
 from parallel_ad.ir.numbers import is_number, number
 from parallel_ad.ops.shapes import Reshape
 from parallel_ad.stand_ins.pieces import Sharded, first_part
+from parallel_ad.trees import Tree
 
 
-class Nest:
+class ArrayTree:
     """The arrays in a container, and how to put others in their places. None holds no array."""
 
-    def __init__(self, tree: Any, what: str) -> None:
+    def __init__(self, tree: Tree, what: str) -> None:
         leaves, self._structure = trees.flatten(tree)
         self._present = [leaf is not None for leaf in leaves]
         self._dense = all(self._present)
         self.arrays = [_array(leaf, what) for leaf in leaves if leaf is not None]
 
-    def of(self, arrays: Iterable[Value]) -> Any:
-        if not self._dense:
-            remaining = iter(arrays)
-            arrays = [next(remaining) if present else None for present in self._present]
-        return trees.unflatten(self._structure, arrays)
+    def of(self, arrays: Iterable[Operand]) -> Tree:
+        leaves = arrays if self._dense else spread(arrays, self._present)
+        return trees.unflatten(self._structure, leaves)
 
-    def arrays_in(self, tree: Any, what: str) -> list[Value]:
+    def arrays_in(self, tree: Tree, what: str) -> list[Value]:
         """The arrays of a container that must be nested like this one."""
         try:
             leaves = self.parts_of(tree)
         except ValueError as error:
             raise TypeError(f"{what} is nested differently: {error}") from None
-        for leaf, present, place in zip(leaves, self._present, range(len(leaves)), strict=True):
+        for place, (leaf, present) in enumerate(zip(leaves, self._present, strict=True)):
             if present != (leaf is not None) or isinstance(leaf, tuple | list | dict):
                 found, expected = type(leaf).__name__, "an array" if present else "None"
-                raise TypeError(f"{what}{self._paths()[place]} must be {expected}, not {found}.")
+                path = trees.paths(self._structure)[place]
+                raise TypeError(f"{what}{path} must be {expected}, not {found}.")
         return [_array(leaf, what) for leaf in leaves if leaf is not None]
 
-    def parts_of(self, tree: Any) -> list[Any]:
+    def parts_of(self, tree: Tree) -> list[Tree]:
         return trees.flatten_like(self._structure, tree, "it")
 
     def path(self, position: int) -> str:
         """How to index the container for one of its arrays."""
-        pairs = zip(self._paths(), self._present, strict=True)
-        return [path for path, present in pairs if present][position]
-
-    def _paths(self) -> list[str]:
-        return trees.paths(self._structure)
+        return chosen(trees.paths(self._structure), self._present)[position]
 
 
-def _array(leaf: Any, what: str) -> Value:
-    if type(leaf) is np.ndarray or isinstance(leaf, Tensor) or is_number(leaf):
-        return leaf
-    leaf = unmasked(leaf, f"Taking apart {what}")
-    if (array := np.asarray(leaf)).dtype.kind not in "biufc":
-        raise TypeError(
-            f"{what} must hold arrays and numbers, in dicts, lists or tuples, not "
-            f"{type(leaf).__name__}."
-        )
-    return leaf if is_array(leaf) else array
+def _array(leaf: Tree, what: str) -> Value:
+    if not (type(leaf) is np.ndarray or isinstance(leaf, Tensor) or is_number(leaf)):
+        leaf = unmasked(leaf, f"Taking apart {what}")
+        if (array := np.asarray(leaf)).dtype.kind not in "biufc":
+            raise TypeError(
+                f"{what} must hold arrays and numbers, in dicts, lists or tuples, not "
+                f"{type(leaf).__name__}."
+            )
+        if not is_array(leaf):
+            return array
+    return leaf  # type: ignore[no-any-return]
 
 
 def describe(value: Value) -> str:
     return f"{np.result_type(outline(value))}{list(np.shape(value))}"
 
 
-def traced(value: Value) -> Value:
-    """While recording, any array as a Tensor, since NumPy calls on plain ones would be frozen."""
+def traced(value: Any) -> Value:
+    """While recording, any array as a Tensor, since NumPy calls on an ndarray are not recorded."""
     tracer = current_mode().tracer
     if tracer is None or is_number(value):
-        return value
+        return value  # type: ignore[no-any-return]  # Callers treat a scalar as a 0-d array.
     return alias(value if type(value) is Sharded else tracer.adopt(value))
 
 
 def own(value: Value) -> Value:
-    """What an eager body or branch gets. As in a traced one, no assignment to it shows outside."""
+    """A copy for an eager body or branch. As when traced, an assignment to it stays inside."""
     if isinstance(value, np.ndarray):
         return value.copy("K")
     if isinstance(getattr(first_part(value), "_node", None), Leaf) and current_mode().recording:
-        return Reshape.apply(value, shape=value.shape)  # A Parameter's node takes no assignment.
+        return Reshape.apply(value, shape=value.shape)  # A leaf cannot be assigned to.
     return alias(value)
 
 
-def or_zeros(grad: Value, var: Var) -> Value:
+def or_zeros(grad: Value | None, var: Var) -> Value:
     return np.broadcast_to(traced(var.dtype.type(0)), var.shape) if grad is None else grad
 
 
@@ -109,25 +106,25 @@ def converted(value: Value, like: Value) -> Value:
     if isinstance(value, Tensor):
         value = value.astype(dtype)
         return number(value) if is_number(like) else value
-    return dtype.type(value).item() if is_number(like) else dtype.type(value)
+    result: Value = dtype.type(value).item() if is_number(like) else dtype.type(value)
+    return result
 
 
 def as_given(value: Value, like: Value) -> Value:
-    """A result of an Operation as the function gave it: a Python number if `like` is one."""
+    """An Operation's result in the form that the function gave: a Python number if `like` is."""
     if isinstance(value, Tensor):
         return number(value) if is_number(like) and value._slot is not None else value
     return value.item() if is_number(like) else value[()] if not value.ndim else value
 
 
-def as_predicate(value: Value, what: str) -> Value:
+def as_predicate(value: Operand, what: str) -> Tensor | np.bool:
     if not is_array(value) or np.size(value) != 1:
         found = f"shape {np.shape(value)}" if is_array(value) else type(value).__name__
         raise TypeError(
             f"{what} must be a single truth value, not {found}. Use `.any()` or `.all()`, or "
             "np.where or pad.vmap to choose element by element."
         )
-    if not isinstance(value, Tensor):
-        value = traced(value) if isinstance(value, np.ndarray) else value
+    value = traced(value) if isinstance(value, np.ndarray) else value
     if not isinstance(value, Tensor):
         return np.bool(np.asarray(value).item())
     value = value.reshape(()) if value.ndim else value

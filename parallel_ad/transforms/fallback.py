@@ -1,8 +1,8 @@
-"""Chooses between tracing a body, where one run stands for all, and the loop that it stands for.
+"""Chooses between tracing a body once and running its loop in Python.
 
 The outermost body is traced speculatively. If it is impure, or cannot be traced, nothing has
 happened yet, and the Python loop runs instead. That also raises the true error, if there is one.
-A body inside another is simply recorded, so any trouble in it reaches the outermost.
+A body inside another is simply recorded, so its errors reach the outermost one.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +13,8 @@ from typing import TypeVar
 from parallel_ad.core.mode import Tracer, current_mode
 from parallel_ad.errors import TraceError
 from parallel_ad.ir.bodies import Draws
+from parallel_ad.ir.eager_recorder import EagerRecorder
 from parallel_ad.ir.graph import Graph
-from parallel_ad.ir.one_point import OnePoint
 from parallel_ad.observation import Impure, speculate
 from parallel_ad.ops.failures import UnlessUnlikePython
 from parallel_ad.runtime.context import context_variable
@@ -22,8 +22,6 @@ from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.state.effects import eagerly
 
 T = TypeVar("T")
-#: Records a body, and gives the function that applies what it recorded.
-Trace = Callable[[], Callable[[], T]]
 _trusted_under: ContextVar[Tracer | None] = context_variable("trusted_under", default=None)
 
 
@@ -38,13 +36,13 @@ def trusted() -> Iterator[None]:
 
 
 def refuse_draws(draws: Draws, caller: str) -> None:
-    """For a body that runs an unknown number of times, since numbers are drawn beforehand."""
+    """Random numbers are drawn before a loop runs, which needs a known number of runs."""
     if draws.sources:
         raise TraceError(f"{caller} cannot trace a function that draws random numbers.")
 
 
 def check_draws(body: Graph, draws: Draws, caller: str) -> None:
-    """If a traced int fails, the Python loop takes over, and must find nothing drawn yet."""
+    """If a traced int overflows, the Python loop takes over, so nothing may be drawn before."""
     if draws.sources and any(step.kind is UnlessUnlikePython for step in body.all_steps()):
         raise TraceError(f"{caller} cannot trace a function that draws and may overflow an int.")
 
@@ -60,28 +58,29 @@ def may_commit_gradients() -> bool:
 def traced_or_looped(
     caller: str,
     roots: Sequence[object] | None,
-    trace: Trace[T],
+    trace: Callable[[], Callable[[], T]],
     loop: Callable[[], T],
     runs_once: bool = False,
 ) -> T:
     """`trace()()` if that gives what `loop()` would, and otherwise `loop()`.
 
-    `roots` are the user's functions and whatever they are given besides arrays. None stands for a
-    body of the library, which is not observed. `jit` goes on following a body that `runs_once`,
-    but would record a loop step by step, so that runs eagerly.
+    `trace` records the body, and returns a function that applies the recording. `roots` are the
+    user's functions and their arguments other than arrays, or None for a body of the library, whose
+    purity is not checked. If tracing fails, `jit` still follows a body that `runs_once`, but a loop
+    runs eagerly, since following would unroll it.
     """
     tracer = current_mode().tracer
-    is_outermost = tracer is None or tracer.is_real or type(tracer) is OnePoint
+    is_outermost = tracer is None or tracer.is_real or isinstance(tracer, EagerRecorder)
     if not is_outermost or (tracer is not None and tracer is _trusted_under.get()):
         return trace()()
-    # Once it is traced, most errors are the loop's own, and would only take long to come again.
+    # After tracing, most errors are the loop's own, and the Python loop would only repeat them.
     excusable: tuple[type[Exception], ...] = (Exception,)
     try:
         apply, catches = (trace(), False) if roots is None else speculate(trace, roots)
         if not catches:
             excusable = TraceError, FloatingPointError, Warning
             return apply()
-        # What it would catch depends on values, and it may have caught a refusal to trace.
+        # A handler may depend on values, or may have caught a TraceError.
         cause = "its body can catch an exception"
     except Impure as impure:
         reason, place = impure.obstacle
@@ -95,7 +94,8 @@ def traced_or_looped(
 
 
 def _in_python(why: str, loop: Callable[[], T], runs_once: bool) -> T:
-    if (tracer := current_mode().tracer) is not None and (runs_once or type(tracer) is OnePoint):
+    tracer = current_mode().tracer
+    if tracer is not None and (runs_once or isinstance(tracer, EagerRecorder)):
         tracer.not_replayed(why)
         return loop()
     with eagerly(why):

@@ -12,17 +12,20 @@ import numpy as np
 from parallel_ad import trees
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Operation
-from parallel_ad.core.tensor import Tensor, Value, known
+from parallel_ad.core.tensor import Operand, Tensor, Value, known
 from parallel_ad.engine.tape import Tape
+from parallel_ad.ir.graph import Grads
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ops.bases import unknown_where
 from parallel_ad.ops.eigen import Eig, Eigh
 from parallel_ad.ops.kinks import Kinked
 from parallel_ad.ops.rectangular import Qr, Svd
-from parallel_ad.transforms.reverse import Function
+from parallel_ad.transforms.pullbacks import not_none
+from parallel_ad.transforms.signatures import Function
+from parallel_ad.trees import Tree
 
 
-def jvp(function: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
     """Return `function(*args)` and its derivative in the direction `tangents`.
 
     `tangents` is nested like `args`, and the derivative like the value.
@@ -38,31 +41,31 @@ def jvp(function: Function, args: Sequence[Any], tangents: Sequence[Any]) -> tup
     return tape.value(), trees.unflatten(tape.output_structure, results)
 
 
-def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Sequence[Value]]:
+def leaf_gradients(tape: Tape, *seeds: Value | None) -> list[Value]:
+    """The gradient in each array of the tape's arguments."""
+    return not_none(trees.flatten(tape.pull_back(seeds, retain=True))[0])
+
+
+def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Grads]:
     """From a tangent for each array of the arguments, one for each output that can have one."""
-
-    def pullback(*seeds: Value) -> list[Value]:
-        gradients = trees.flatten(tape.pull_back(seeds, retain=True))[0]
-        return [gradient for gradient in gradients if gradient is not None]
-
-    # Some rules tell from a gradient whether the result depends on an arbitrary basis, or whether
-    # it hides a curvature. Seeds of zero would mislead them.
+    # Some rules inspect the gradient: for a dependence on an arbitrary basis, or for the curvature
+    # at a kink. Seeds of zero would hide both.
     kinds = kinds_on(tape)
     decomposes = not kinds.isdisjoint({Eig, Eigh, Qr, Svd})
     kinked = tape.differentiable and any(issubclass(kind, Kinked) for kind in kinds)
     seed = partial(_generic, np.random.default_rng(0)) if decomposes or kinked else _zeros
     seeds = [seed(y) if y.dtype.kind in "fc" else None for y in tape.outputs]
-    transposed = Tape(pullback, seeds, "jvp", has_aux=False)
-    # It reaches the first tape's arguments too, but nothing outside can differentiate those.
+    transposed = Tape(partial(leaf_gradients, tape), seeds, "jvp", has_aux=False)
+    # It also reaches the first tape's arguments, but no outer transform differentiates those.
     transposed.differentiable = tape.differentiable
     push = partial(transposed.pull_back, retain=True)
     if not decomposes:
         return push
 
-    def push_unless_lost(directions: Sequence[Value]) -> list[Value]:
-        # A vector's tangent of NaN could meet a factor of zero on its way, and vanish.
+    def push_unless_lost(directions: Sequence[Value]) -> Grads:
+        # An undefined tangent of an eigenvector is NaN, which a later factor of zero would erase.
         pairs = zip(transposed.outputs, directions, strict=True)
-        lost = sum((np.isnan(gradient) & (x != 0)).any() for gradient, x in pairs) > 0
+        lost: Any = sum((np.isnan(gradient) & (x != 0)).any() for gradient, x in pairs) > 0
         lost = lost if (value := known(lost)) is None else value
         return [x if x is None else unknown_where(lost, x) for x in push(directions)]
 
@@ -70,7 +73,7 @@ def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Sequence[Value]]:
 
 
 def kinds_on(tape: Tape) -> set[type[Operation]]:
-    """The classes of its operations, and of those in their loops and branches."""
+    """The classes of the tape's operations, including those inside loops and branches."""
     operations = tape.operations()
     kinds = set(map(type, operations))
     if any(issubclass(kind, Nested) for kind in kinds):
@@ -88,13 +91,13 @@ def _generic(rng: np.random.Generator, y: Tensor) -> Array:
     return np.asarray(real + 1j * imaginary if y.dtype.kind == "c" else real, y.dtype)
 
 
-def _checked(tangent: Value, x: Value) -> Value:
+def _checked(tangent: Value | None, x: Operand) -> Value:
     if tangent is None or np.shape(tangent) != np.shape(x):
         found = None if tangent is None else np.shape(tangent)
         raise ValueError(f"jvp: an argument has shape {np.shape(x)}, but its tangent {found}.")
     return tangent
 
 
-def _like(output: Tensor, tangent: Value) -> Value:
+def _like(output: Tensor, tangent: Value | None) -> Value:
     tangent = np.zeros(output.shape) if tangent is None else tangent
     return tangent if isinstance(tangent, Tensor) or tangent.ndim else tangent[()]

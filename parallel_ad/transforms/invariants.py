@@ -30,6 +30,6 @@ def split_invariants(body: Graph, constants: int, sure_to_run: bool) -> tuple[Gr
 def before_the_loop(
     body: Graph, constants: Sequence[Value], sure_to_run: bool
 ) -> tuple[Graph, list[Value]]:
-    """Do that work now, so that its gradient is taken once too. Gives the body and constants."""
+    """Do the invariant work now, so that its gradient is taken once too. Gives the new loop."""
     before, body = split_invariants(body, len(constants), sure_to_run)
     return body, replay(before, [alias(x) for x in constants])

@@ -1,28 +1,30 @@
 """jacobian, jacfwd, jacrev, hessian and hvp."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from parallel_ad import trees
 from parallel_ad.core.tensor import Tensor, Value, outline
 from parallel_ad.engine.tape import Tape
+from parallel_ad.ir.graph import spread
 from parallel_ad.ir.opaque import UserCall, UserForward
-from parallel_ad.transforms.forward import kinds_on, pushforward_of
+from parallel_ad.transforms.forward import kinds_on, leaf_gradients, pushforward_of
 from parallel_ad.transforms.implicit import Solution
-from parallel_ad.transforms.reverse import Function, grad, select_arguments
-from parallel_ad.transforms.vmap import Batch, map_over
+from parallel_ad.transforms.pullbacks import not_none, present
+from parallel_ad.transforms.reverse import Argnums, grad, select_arguments
+from parallel_ad.transforms.signatures import Function, P, Transformed, wraps
+from parallel_ad.transforms.vmap import BatchedInput, map_over
 from parallel_ad.transforms.while_loop import While
+from parallel_ad.trees import Tree
 
-# Forward mode has a pass more to prepare, so it must be the cheaper by this factor.
+# Forward mode takes one more pass to set up, so it is chosen only if cheaper by this factor.
 _FORWARD_HANDICAP = 2
 
 
-def jacobian(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+def jacobian(function: Callable[P, Tree], argnums: Argnums = 0) -> Transformed[P, Tree]:
     """Make a function that returns the Jacobian, of shape `output.shape + argument.shape`.
 
     Containers give a container like the output, of containers like the argument. The function
@@ -31,21 +33,21 @@ def jacobian(function: Function, argnums: int | Sequence[int] = 0) -> Function:
     return _jacobian(function, argnums, "jacobian", forward=None)
 
 
-def jacfwd(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+def jacfwd(function: Callable[P, Tree], argnums: Argnums = 0) -> Transformed[P, Tree]:
     """`jacobian` column by column, at a cost that follows the size of the arguments."""
     return _jacobian(function, argnums, "jacfwd", forward=True)
 
 
-def jacrev(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+def jacrev(function: Callable[P, Tree], argnums: Argnums = 0) -> Transformed[P, Tree]:
     """`jacobian` row by row, at a cost that follows the size of the result."""
     return _jacobian(function, argnums, "jacrev", forward=False)
 
 
 def _jacobian(
-    function: Function, argnums: int | Sequence[int], caller: str, forward: bool | None
-) -> Function:
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    function: Callable[P, Tree], argnums: Argnums, caller: str, forward: bool | None
+) -> Transformed[P, Tree]:
+    @wraps(function)
+    def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
         of_chosen, chosen = select_arguments(function, argnums, args, kwargs, caller)
         tape = Tape(of_chosen, chosen, caller, has_aux=False)
         leaves, structure = trees.flatten(tuple(chosen))
@@ -56,12 +58,15 @@ def _jacobian(
                 "it is holomorphic. Take the real and imaginary parts of either, or use jvp or vjp."
             )
         by_columns = _forward_is_cheaper(tape, inputs) if forward is None else forward
-        results = []
-        for blocks in (_by_columns if by_columns else _by_rows)(tape, inputs, caller):
-            remaining = map(_finished, blocks)
-            nested = trees.unflatten(
-                structure, (x if x is None else next(remaining) for x in leaves)
+        if by_columns:
+            rows = _by_columns(tape, inputs, caller)
+        else:
+            rows = _images_of_units(
+                lambda x: leaf_gradients(tape, *x), tape.outputs, inputs, caller
             )
+        results = []
+        for blocks in rows:
+            nested = trees.unflatten(structure, spread(map(_finished, blocks), present(leaves)))
             results.append(nested if isinstance(argnums, Sequence) else nested[0])
         return trees.unflatten(tape.output_structure, results)
 
@@ -71,23 +76,15 @@ def _jacobian(
 def _forward_is_cheaper(tape: Tape, inputs: Sequence[Value]) -> bool:
     if _FORWARD_HANDICAP * sum(x.size for x in inputs) >= sum(y.size for y in tape.outputs):
         return False
-    # Forward mode differentiates each rule, which a user's may not allow, and a While's makes dear.
+    # Forward mode differentiates each rule. A user's may not allow that, and a While's is slow.
     if any(isinstance(x, Solution) and x.has_user_code for x in tape.operations()):
         return False
     kinds = kinds_on(tape)
     return all(kind._builtin for kind in kinds) and kinds.isdisjoint({UserForward, UserCall, While})
 
 
-def _by_rows(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[Value]]:
-    """For each output, its block for each input."""
-
-    def pull(seeds: Sequence[Value]) -> list[Value]:
-        return [x for x in trees.flatten(tape.pull_back(seeds, retain=True))[0] if x is not None]
-
-    return _images_of_units(pull, tape.outputs, inputs, caller)
-
-
 def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[Value]]:
+    """For each output, its block for each input."""
     push = pushforward_of(tape)
 
     def tangents(directions: Sequence[Value]) -> list[Value]:
@@ -96,7 +93,7 @@ def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[V
 
     def block(x: Value, y: Value, images: Value) -> Value:
         dtype = np.result_type(x.dtype, np.complex64) if np.iscomplexobj(y) else x.dtype
-        moved = np.moveaxis(images, range(x.ndim), range(-x.ndim, 0))
+        moved: Value = np.moveaxis(images, range(x.ndim), range(-x.ndim, 0))  # type: ignore[type-var]
         return moved.astype(dtype, copy=False)
 
     columns = _images_of_units(tangents, inputs, tape.outputs, caller)
@@ -112,7 +109,7 @@ def _images_of_units(
     targets: Sequence[Value],
     caller: str,
 ) -> list[list[Value]]:
-    """For each source and target, what `linear` makes of a 1 in each element of the source."""
+    """For each source and target, the block of `linear`'s matrix: its images of unit vectors."""
     starts = [0, *itertools.accumulate(x.size for x in sources)]
 
     def image(index: Value) -> list[Value]:
@@ -126,7 +123,7 @@ def _images_of_units(
         imaginary = linear([x * 1j if np.iscomplexobj(x) else x * False for x in units])
         return [a + 1j * b for a, b in zip(real, imaginary, strict=True)]
 
-    stacks = map_over(image, [Batch(np.arange(starts[-1]))], caller, in_chunks=True)
+    stacks = map_over(image, [BatchedInput(np.arange(starts[-1]))], caller, in_chunks=True)
 
     def block(start: int, x: Value, y: Value, stack: Value) -> Value:
         part = stack[start : start + math.prod(x.shape)].reshape((*x.shape, *y.shape))
@@ -146,7 +143,7 @@ def _finished(block: Value) -> Value:
     return np.require(block, requirements="C") if block.ndim else block[()]
 
 
-def hessian(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+def hessian(function: Callable[P, Tree], argnums: Argnums = 0) -> Transformed[P, Tree]:
     """Make a function that returns the Hessian of a real scalar function of real arguments."""
     return jacrev(grad(function, argnums), argnums)
 
@@ -158,16 +155,15 @@ def hvp(function: Function) -> Function:
     """
     gradient = grad(function)
 
-    def hessp(x: Any, p: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def hessp(x: Tree, p: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
         inputs, structure = trees.flatten(x)
         pairs = zip(inputs, trees.flatten_like(structure, p, "hvp: the vector"), strict=True)
         directions = [direction for leaf, direction in pairs if leaf is not None]
         if any(direction is None for direction in directions):
             raise TypeError("hvp: the vector holds None where `x` has an array.")
 
-        def gradients(point: Any) -> list[Value]:
-            leaves = trees.flatten(gradient(point, *args, **kwargs))[0]
-            return [leaf for leaf in leaves if leaf is not None]
+        def gradients(point: Tree) -> list[Value]:
+            return not_none(trees.flatten(gradient(point, *args, **kwargs))[0])
 
         return Tape(gradients, [x], "hvp", has_aux=False).pull_back(directions, retain=False)[0]
 

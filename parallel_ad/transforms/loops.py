@@ -1,4 +1,4 @@
-"""What Scan and While share: a body whose first inputs are constants, and the next carries."""
+"""What Scan and While share: a body whose inputs are constants and then carries."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -31,7 +31,7 @@ def worth_saving(step: Step, var: Var) -> bool:
 
 
 class Loop(Nested):
-    #: How many of the first carries the loop itself reads.
+    #: How many of the first carries control the loop itself, and so are never pruned.
     controlling = 0
 
     def __init__(self, body: Graph, constants: int, carries: int) -> None:
@@ -80,7 +80,7 @@ class Loop(Nested):
         body = self.body
         constants, varied, rest = self.parts(self._varied)
         pairs = list(zip(self.parts(body.inputs)[1], body.outputs, strict=False))
-        while True:  # A carry varies once a step has mixed anything that varies into it.
+        while True:  # A carry needs a gradient once any step makes it depend on a value that does.
             reached = body.depending_on(chosen(body.inputs, [*constants, *varied, *rest]))
             grown = [x in reached or (y in reached and x.is_inexact) for x, y in pairs]
             if grown == varied:

@@ -1,6 +1,7 @@
 """Runs a Graph for some members of a batch, when each member has its own predicate."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from parallel_ad.ops import (
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.transforms.batching import batched_among, replay_batched
 
-# These end and raise nothing, whatever their values. Indexing is among them without index arrays.
+# These never raise or hang, whatever their values. Nor does indexing without index arrays.
 _SAFE = (
     *(Elementwise, Detach, logic.Where, normalization.RowWise),
     *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
@@ -31,7 +32,7 @@ _INDEXING = (indexing.Index, indexing.Assign, indexing.Scatter)
 
 
 def can_fail(graph: Graph) -> bool:
-    """Whether it may raise, or never end, on values that were not meant for it."""
+    """Whether the Graph may raise, or never end, on values meant for another branch."""
     return not all(
         issubclass(step.kind, _SAFE)
         or (step.kind in _INDEXING and all(x.is_inexact for x in step.inputs))
@@ -44,10 +45,10 @@ def per_member(mask: Value, like: Value) -> Value:
 
 
 def replay_masked(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Value]:
-    """`replay_batched`, of which only the members in `mask` count. There must be one."""
+    """`replay_batched`, right only for the members in `mask`, of which there must be one."""
     if len(mask) and can_fail(graph):
-        # The others take that one's inputs, and so do nothing that the function would not.
-        donor: Value = np.argmax(mask)
+        # The other members get an active member's inputs, so they cannot fail unless it does.
+        donor: Any = np.argmax(mask)
         inputs = [
             np.where(per_member(mask, x), x, indexing.getitem(x, (donor[None],)))
             if batched and not x.dtype.hasobject

@@ -1,22 +1,20 @@
 """per_sample_grad."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from parallel_ad import trees
 from parallel_ad.core.tensor import Value
-from parallel_ad.transforms.reverse import Function, grad, whole_if_compiled
-from parallel_ad.transforms.vmap import Batch, map_over
+from parallel_ad.transforms.reverse import Argnums, grad, select_arguments, whole_if_compiled
+from parallel_ad.transforms.signatures import P, Transformed, wraps
+from parallel_ad.transforms.vmap import BatchedInput, map_over
+from parallel_ad.trees import Tree
 
 
 def per_sample_grad(
-    function: Function,
-    argnums: int | Sequence[int] = 0,
-    batch_argnums: int | Sequence[int] | None = None,
-) -> Function:
+    function: Callable[P, Tree], argnums: Argnums = 0, batch_argnums: Argnums | None = None
+) -> Transformed[P, Tree]:
     """Make a function that returns each sample's gradient, stacked along a new first axis.
 
     `function` is the loss of one sample. The arguments at `batch_argnums`, by default all that are
@@ -25,30 +23,28 @@ def per_sample_grad(
     """
     gradient = grad(function, argnums)
 
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    @wraps(function)
+    def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
         if batch_argnums is None:
             batched = sorted(set(range(len(args))) - _positions(argnums, len(args)))
         else:
             batched = sorted(_positions(batch_argnums, len(args)))
-        arrays, structure = trees.flatten([args[position] for position in batched])
+        of_batched, samples = select_arguments(gradient, batched, args, kwargs, "per_sample_grad")
+        arrays, structure = trees.flatten(samples)
         _check_samples(arrays)
 
-        def of_sample(*sample: Value) -> Any:
-            complete = list(args)
-            for position, value in zip(batched, trees.unflatten(structure, sample), strict=True):
-                complete[position] = value
-            return gradient(*complete, **kwargs)
+        def of_sample(*sample: Value) -> Tree:
+            return of_batched(*trees.unflatten(structure, sample))
 
         shared = [x for k, x in enumerate(args) if k not in batched]
         roots = [function, *shared, *kwargs.values()]
-        inputs = list(map(Batch, arrays))
+        inputs = list(map(BatchedInput, arrays))
         return map_over(of_sample, inputs, "per_sample_grad", roots, in_chunks=True)
 
     return whole_if_compiled(differentiated, per_sample_grad, function, argnums, batch_argnums)
 
 
-def _positions(numbers: int | Sequence[int], count: int) -> set[int]:
+def _positions(numbers: Argnums, count: int) -> set[int]:
     positions = list(numbers) if isinstance(numbers, Sequence) else [numbers]
     if not all(-count <= position < count for position in positions):
         raise TypeError(
@@ -58,7 +54,7 @@ def _positions(numbers: int | Sequence[int], count: int) -> set[int]:
     return {position % count for position in positions}
 
 
-def _check_samples(arrays: list[Any]) -> None:
+def _check_samples(arrays: list[Value]) -> None:
     shapes = [np.shape(array) for array in arrays]
     lengths = {shape[0] if shape else 0 for shape in shapes}
     if len(lengths) != 1 or 0 in lengths:

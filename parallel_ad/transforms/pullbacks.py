@@ -1,27 +1,29 @@
 """The Graph of a Graph's gradients: replay it on Tensors, and record the backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from parallel_ad.core.mode import changed_mode
-from parallel_ad.core.tensor import Value, conjugated
+from parallel_ad.core.tensor import Operand, Value, conjugated
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.bodies import record
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.replay import Interpreter, apply_step, replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.observation import unobserved
+
+T = TypeVar("T")
 
 
 def pull_back(
     graph: Graph,
     inputs: Sequence[Value],
     varied: Mask,
-    grads: Sequence[Value],
+    grads: Grads,
     interpreter: Interpreter = apply_step,
-) -> tuple[list[Value], list[Value]]:
-    """The outputs, and what a rule gives for each input. A gradient of None means zero."""
+) -> tuple[list[Value], Grads]:
+    """The Graph's outputs, and the gradient in each input, as a rule would give it."""
     used, outputs = present(grads), []
 
     def of_varied(*values: Value) -> list[Value]:
@@ -31,8 +33,8 @@ def pull_back(
         return chosen(outputs, used)
 
     tape = Tape(of_varied, chosen(inputs, varied), "backward", has_aux=False)
-    # A rule works on conjugates, which a whole pass does not.
-    found, _ = tape.gradients([conjugated(grad) for grad in chosen(grads, used)], retain=False)
+    # Rules take and give conjugated gradients, while a Tape takes and gives plain ones.
+    found, _ = tape.gradients(list(map(conjugated, not_none(grads))), retain=False)
     return outputs, spread([grad if grad is None else conjugated(grad) for grad in found], varied)
 
 
@@ -40,8 +42,12 @@ def present(values: Sequence[object]) -> Mask:
     return tuple([value is not None for value in values])
 
 
+def not_none(values: Iterable[T | None]) -> list[T]:
+    return [value for value in values if value is not None]
+
+
 def derive(
-    function: Callable[..., Sequence[Value]], inputs: Sequence[Value], varied: bool = True
+    function: Callable[..., Grads], inputs: Sequence[Operand | Var], varied: bool = True
 ) -> tuple[Graph, Mask]:
     """The Graph of a function of the library, and which of its results are not None.
 
@@ -54,16 +60,16 @@ def derive(
 
 
 class Pullback(NamedTuple):
-    """From a Graph's inputs and the seeds of its used outputs, to the gradients that exist."""
+    """A Graph from another's inputs and the seeds of its used outputs, to its nonzero gradients."""
 
     graph: Graph
     #: Which inputs get a gradient.
     reached: Mask
-    #: For the results that it computes again: the original Step and Var of each.
+    #: For each forward result that it computes again: the original Step and Var.
     originals: dict[Var, tuple[Step, Var]]
 
     def given(self, known: Callable[[Step, Var], bool]) -> tuple[Graph, list[Var]]:
-        """The same, but taking results that are `known` as further inputs, and which those are."""
+        """The Graph with the `known` forward results as further inputs, and their original Vars."""
         taken = {
             var: original
             for var, (step, original) in self.originals.items()
@@ -86,12 +92,12 @@ def pullback_of(graph: Graph, varied: Mask, used: Mask) -> Pullback:
         originals: dict[Var, tuple[Step, Var]] = {}
 
         def noting(step: Step, operands: list[Value]) -> Sequence[Value]:
-            results = apply_step(step, operands)
+            results: Sequence[Any] = apply_step(step, operands)  # Tensors, since it is recorded.
             for result, var in zip(results, step.outputs, strict=True):
                 originals.setdefault(result._slot, (step, var))
             return results
 
-        def gradients(*values: Value) -> list[Value]:
+        def gradients(*values: Value) -> Grads:
             inputs, seeds = values[: len(graph.inputs)], values[len(graph.inputs) :]
             return pull_back(graph, inputs, varied, spread(seeds, used), noting)[1]
 

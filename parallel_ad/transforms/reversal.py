@@ -6,21 +6,24 @@ how it is batched, compiled and differentiated again.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from parallel_ad.core.tensor import Value
-from parallel_ad.ir.graph import Graph, Mask, chosen, spread
+from parallel_ad.ir.graph import Grads, Mask, chosen, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import or_zeros, traced
 from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.pullbacks import Pullback
+from parallel_ad.transforms.signatures import Function
 from parallel_ad.transforms.state_stack import StateStack
 
 _FEWEST_PLACES, _MOST_PLACES, _STACK_BYTES = 24, 512, 1 << 15
+#: The sums of the constants' gradients so far, and the gradients of the carries.
+_Gradients: TypeAlias = tuple[list[Value], list[Value]]
 
 
 def pull_back_through(
@@ -29,9 +32,9 @@ def pull_back_through(
     flowing: Mask,
     inputs: Sequence[Value],
     count: Value,
-    grads: Sequence[Value],
-    while_loop: Callable[..., Any],
-) -> list[Value]:
+    grads: Grads,
+    while_loop: Function,
+) -> Grads:
     """The gradient in each input of a While that took at most `count` steps."""
     constants, init, _ = loop.parts([traced(x) for x in inputs])
     fixed, carried, _ = loop.parts(loop.body.inputs)
@@ -40,15 +43,15 @@ def pull_back_through(
 
     def advance(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
         left, values = state
-        return left - 1, _replayed(loop.body, [*constants, *values])
+        return left - 1, list(map(traced, replay(loop.body, [*constants, *values])))
 
-    def pull(state: list[Value], totals: list[Value], flows: list[Value]) -> Any:
-        found = spread(replay(pullback.graph, [*constants, *state, *flows]), pullback.reached)
-        in_constants, in_carries, _ = loop.parts(found)
+    def pull(state: list[Value], totals: list[Value], flows: list[Value]) -> _Gradients:
+        found = replay(pullback.graph, [*constants, *state, *flows])
+        in_constants, in_carries, _ = loop.parts(spread(found, pullback.reached))
         totals = list(map(operator.add, totals, chosen(in_constants, summed)))
         return totals, list(map(or_zeros, chosen(in_carries, flowing), seeds))
 
-    def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def turn(carry: tuple[Value, StateStack, _Gradients]) -> tuple[Value, StateStack, _Gradients]:
         remaining, stack, gradients = carry
         position, *state = stack.newest()
         gap = remaining - 1 - position
@@ -64,18 +67,10 @@ def pull_back_through(
         stack = stack.pushed([position + jump, *state], ~arrived).popped(gap == 0)
         return remaining - arrived, stack, gradients
 
-    first = [traced(np.int64(0)), *init]
-    start = (
-        count,
-        StateStack.holding(first, _STACK_BYTES, _FEWEST_PLACES, _MOST_PLACES),
-        (
-            [or_zeros(None, var) for var in chosen(fixed, summed)],
-            list(map(or_zeros, chosen(grads, flowing), seeds)),
-        ),
+    stack = StateStack.holding(
+        [traced(np.int64(0)), *init], _STACK_BYTES, _FEWEST_PLACES, _MOST_PLACES
     )
+    zeros = [or_zeros(None, var) for var in chosen(fixed, summed)]
+    start = count, stack, (zeros, list(map(or_zeros, chosen(grads, flowing), seeds)))
     totals, flows = while_loop(lambda carry: carry[0] > 0, turn, start)[-1]
     return [*spread(totals, summed), *spread(flows, flowing)]
-
-
-def _replayed(graph: Graph, inputs: list[Value]) -> list[Value]:
-    return [traced(y) for y in replay(graph, inputs)]

@@ -1,26 +1,31 @@
 """grad, value_and_grad and vjp."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from parallel_ad import trees
 from parallel_ad.engine.tape import Tape
+from parallel_ad.transforms.signatures import Function, P, R, Transformed, wraps
+from parallel_ad.trees import Tree
 
-Function = Callable[..., Any]
+#: The position of an argument, or the positions of several.
+Argnums: TypeAlias = int | Sequence[int]
 
 
 def whole_if_compiled(
-    transformed: Function, transform: Callable[..., Function], function: Function, *options: object
-) -> Function:
-    """`transformed` is `transform(function, *options)`. A compiled function takes it over."""
+    transformed: Transformed[P, R],
+    transform: Function,
+    function: Callable[P, Tree],
+    *options: object,
+) -> Transformed[P, R]:
+    """`transformed`, which is `transform(function, *options)`, compiled if `function` is."""
     if not hasattr(type(function), "_run_transformed"):
         return transformed
 
-    @functools.wraps(function, updated=())
-    def whole(*args: Any, **kwargs: Any) -> Any:
+    @wraps(function)
+    def whole(*args: Tree, **kwargs: Tree) -> Tree:
         result = function._run_transformed(transform, options, args, kwargs)  # type: ignore[attr-defined]
         return transformed(*args, **kwargs) if result is NotImplemented else result
 
@@ -28,12 +33,8 @@ def whole_if_compiled(
 
 
 def select_arguments(
-    function: Function,
-    argnums: int | Sequence[int],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    caller: str,
-) -> tuple[Function, list[Any]]:
+    function: Function, argnums: Argnums, args: Sequence[Tree], kwargs: dict[str, Tree], caller: str
+) -> tuple[Function, list[Tree]]:
     """A function of the chosen arguments alone, and those arguments."""
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-len(args) <= position < len(args) for position in positions):
@@ -43,7 +44,7 @@ def select_arguments(
     if len({position % len(args) for position in positions}) != len(positions):
         raise ValueError(f"{caller}: argnums {argnums} names an argument twice.")
 
-    def of_chosen(*chosen: Any) -> Any:
+    def of_chosen(*chosen: Tree) -> Tree:
         complete = list(args)
         for position, argument in zip(positions, chosen, strict=True):
             complete[position] = argument
@@ -53,16 +54,16 @@ def select_arguments(
 
 
 def value_and_grad(
-    function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Function:
+    function: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False
+) -> Transformed[P, tuple[Tree, Tree]]:
     """Make a function that returns `(value, gradient)` of a function with a real scalar result.
 
     The gradient is nested like the argument, and is a tuple if `argnums` is. With `has_aux`,
     `function` returns `(value, aux)` and the result is `((value, aux), gradient)`.
     """
 
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    @wraps(function)
+    def differentiated(*args: Tree, **kwargs: Tree) -> tuple[Tree, Tree]:
         tape = Tape(*select_arguments(function, argnums, args, kwargs, "grad"), "grad", has_aux)
         _check_real_scalar(tape)
         value = (tape.value(), tape.aux()) if has_aux else tape.value()
@@ -72,30 +73,32 @@ def value_and_grad(
     return whole_if_compiled(differentiated, value_and_grad, function, argnums, has_aux)
 
 
-def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+def grad(
+    function: Callable[P, Tree], argnums: Argnums = 0, has_aux: bool = False
+) -> Transformed[P, Tree]:
     """Make a function that returns the gradient, or with `has_aux`, `(gradient, aux)`."""
     both = value_and_grad(function, argnums, has_aux)
 
-    @functools.wraps(function, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    @wraps(function)
+    def gradient(*args: P.args, **kwargs: P.kwargs) -> Tree:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
     return gradient
 
 
-def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(function: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[Tree, ...]]]:
     """Return `function(*args)` and its pullback, which may be called any number of times.
 
     `pullback(g)`, with `g` nested like the value, gives one gradient for each argument.
     """
     tape = Tape(function, args, "vjp", has_aux=False)
 
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
+    def pullback(cotangent: Tree) -> tuple[Tree, ...]:
         seeds = trees.flatten_like(tape.output_structure, cotangent, "vjp: the cotangent")
         return tape.pull_back(seeds, retain=True)
 
-    # The graph may have saved these very arrays, and the caller is free to change what it gets.
+    # Copies, since the graph may have saved these arrays and the caller may overwrite them.
     value = trees.map_leaves(lambda y: y.copy() if type(y) is np.ndarray else y, tape.value())
     return value, pullback
 

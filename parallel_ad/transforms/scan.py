@@ -3,51 +3,63 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias, overload
 
 import numpy as np
 
 from parallel_ad.arrays import Array, read_only
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import as_batch, widened
 from parallel_ad.transforms.carries import Carry
-from parallel_ad.transforms.containers import Nest, describe, or_zeros, traced
+from parallel_ad.transforms.containers import ArrayTree, describe, or_zeros, traced
 from parallel_ad.transforms.fallback import check_draws, traced_or_looped
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop, worth_saving
-from parallel_ad.transforms.pullbacks import derive, present
+from parallel_ad.transforms.pullbacks import Pullback, derive, not_none, present
+from parallel_ad.transforms.signatures import Function, R, Stable
+from parallel_ad.trees import Tree
 
 # Past this, a backward pass keeps only the carries, and computes the rest of each step again.
 _MOST_SAVED_BYTES = 1 << 29
+#: From a carry and a row of the sequences, the next carry and a row of the results.
+ScanStep: TypeAlias = Callable[[Tree, Tree], tuple[R, Tree]]
 
 
+@overload
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
-    length: int | None = None,
-    reverse: bool = False,
-) -> tuple[Any, Any]:
+    step: ScanStep[Stable],
+    init: Stable,
+    xs: Tree = ...,
+    length: int | None = ...,
+    reverse: bool = ...,
+) -> tuple[Stable, Tree]: ...
+@overload
+def scan(
+    step: ScanStep[R], init: Tree, xs: Tree = ..., length: int | None = ..., reverse: bool = ...
+) -> tuple[R, Tree]: ...
+def scan(
+    step: Function, init: Tree, xs: Tree = None, length: int | None = None, reverse: bool = False
+) -> tuple[Tree, Tree]:
     """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
 
     Returns the last carry and the stacked `y`s. Each of the three may be a container of arrays.
     With `xs=None` it takes `length` steps. With `reverse` it goes from the last `x` to the first,
     and each `y` still stands at the place of its `x`.
     """
-    carry, inputs = Carry(init, "scan"), Nest(xs, "scan: xs")
+    carry, inputs = Carry(init, "scan"), ArrayTree(xs, "scan: xs")
     length = _length(inputs, length)
 
-    def pair(state: Any, x: Iterable[Value]) -> tuple[Any, Any]:
+    def pair(state: Tree, x: Iterable[Value]) -> tuple[Tree, Tree]:
         result = step(state, inputs.of(x))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan: the step must return a pair, (carry, y). y may be None.")
         return result[0], result[1]
 
-    def loop() -> tuple[Any, Any]:
+    def loop() -> tuple[Tree, Tree]:
         return _run_eagerly(pair, carry, inputs.arrays, range(length)[:: -1 if reverse else 1])
 
     if length and current_mode().tracer is None:
@@ -57,20 +69,16 @@ def scan(
 
 
 def record_scan(
-    step: Callable[[Any, Iterable[Value]], tuple[Any, Any]],
-    carry: Carry,
-    sequences: Sequence[Value],
-    length: int,
-    reverse: bool,
-) -> Callable[[], tuple[Any, Any]]:
+    step: ScanStep[Tree], carry: Carry, sequences: Sequence[Value], length: int, reverse: bool
+) -> Callable[[], tuple[Tree, Tree]]:
     """Trace the step, and give the function that applies the loop."""
     sequences = [traced(x) for x in sequences]
     rows = [outline(x)[0, ...] if length else Var(x.shape[1:], x.dtype) for x in sequences]
     graph, captured, draws, (_, y) = carry.record(lambda state, *x: step(state, x), rows)
     check_draws(graph, draws, carry.caller)
-    ys = Nest(y, "scan: y")
+    ys = ArrayTree(y, "scan: y")
 
-    def apply() -> tuple[Any, Any]:
+    def apply() -> tuple[Tree, Tree]:
         body, constants = before_the_loop(graph, captured, sure_to_run=length > 0)
         results = Scan.apply(
             *constants,
@@ -89,7 +97,7 @@ def record_scan(
     return apply
 
 
-def _length(inputs: Nest, length: int | None) -> int:
+def _length(inputs: ArrayTree, length: int | None) -> int:
     lengths = {} if length is None else {operator.index(length): "length"}
     for position, x in enumerate(inputs.arrays):
         if not np.ndim(x):
@@ -105,18 +113,15 @@ def _length(inputs: Nest, length: int | None) -> int:
 
 
 def _run_eagerly(
-    step: Callable[[Any, Iterable[Value]], tuple[Any, Any]],
-    carry: Carry,
-    sequences: list[Value],
-    order: range,
-) -> tuple[Any, Any]:
+    step: ScanStep[Tree], carry: Carry, sequences: list[Value], order: range
+) -> tuple[Tree, Tree]:
     # An assignment to a row must not reach the caller's sequence.
     sequences = [x if isinstance(x, Tensor) else read_only(x) for x in map(settled, sequences)]
     values, rows, ys = carry.own_copies(), [], None
     for index in order:
         result, y = step(carry.nest.of(values), [alias(x[index]) for x in sequences])
-        values = carry.after(values, result)
-        ys = ys or Nest(y, "scan: y")
+        values = carry.after_eager_step(values, result)
+        ys = ys or ArrayTree(y, "scan: y")
         # Copies, since the next step may assign to what this one returned.
         row = ys.arrays_in(y, "scan: y")
         rows.append([x.copy() if isinstance(x, np.ndarray) else alias(x) for x in row])
@@ -154,7 +159,7 @@ class Scan(Loop):
         yield step.outputs, self.results()
         yield self.body.outputs[: self.carries], carries
 
-    def run(self, *inputs: Array) -> list[Array]:
+    def run(self, *inputs: Value) -> list[Array]:
         constants, carries, sequences = self.parts(inputs)
         stacks = [np.empty(var.shape, var.dtype) for var in self.results()[self.carries :]]
         for index in range(self.length)[:: -1 if self.reverse else 1]:
@@ -164,11 +169,9 @@ class Scan(Loop):
                 stack[index] = y
         return [*map(np.asarray, carries), *stacks]
 
-    def rerun(self, inputs: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
+    def rerun(self, inputs: Sequence[Value], **changes: object) -> tuple[Value, ...]:
         names = "body", "constants", "carries", "length", "reverse"
-        settings = {name: getattr(self, name) for name in names} | changes
-        results: tuple[Value, ...] = Scan.apply(*inputs, **settings)
-        return results
+        return Scan.apply(*inputs, **{name: getattr(self, name) for name in names} | changes)
 
     def batch(self, batched: Mask, *inputs: Value) -> list[Value]:
         size = batch_size(batched, inputs)
@@ -182,26 +185,21 @@ class Scan(Loop):
         final, ys = split(self.rerun([*constants, *carries, *sequences], body=body), self.carries)
         return [*final, *map(_swapped, ys, stacked)]
 
-    def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
-        """A second scan forward keeps what each step's pullback needs, and a third runs those.
+    def backward(self, grads: Grads, *inputs: Value) -> Grads:
+        """A second forward scan stacks what each step's pullback needs, and a reverse one runs it.
 
-        The compiler makes one loop of the first two.
+        The compiler fuses the two forward scans.
         """
         constants, _, sequences = self.parts(inputs)
         in_carries, in_ys = split(grads, self.carries)
         pullback, flowing = self.step_pullback(present(in_carries), present(in_ys))
-        graph, saved = self._with_saved_values(pullback.given)
-        fixed, carried, rows, seeds, y_seeds, kept = split(
-            graph.inputs,
-            *map(len, self.parts(inputs)),
-            sum(flowing),
-            sum(present(in_ys)),
-        )
+        graph, saved = self._with_saved_values(pullback)
+        counts = *map(len, self.parts(inputs)), sum(flowing), sum(present(in_ys))
+        fixed, carried, rows, seeds, y_seeds, kept = split(graph.inputs, *counts)
         read = graph.read()
         history = dict(zip(carried, self.parts(self.body.inputs)[1], strict=True))
-        history = {k: v for k, v in history.items() if k in read} | dict(
-            zip(kept, saved, strict=True)
-        )
+        history = {k: v for k, v in history.items() if k in read}
+        history.update(zip(kept, saved, strict=True))
         stacks: Sequence[Value] = ()
         if history:
             outputs = [*self.body.outputs[: self.carries], *history.values()]
@@ -219,33 +217,22 @@ class Scan(Loop):
             return [
                 *map(operator.add, so_far, chosen(in_constants, summed)),
                 *map(or_zeros, chosen(in_carry, flowing), seeds),
-                *chosen(in_rows, per_row),
+                *not_none(in_rows),
             ]
 
         body, _ = derive(backward_step, [*fixed, *totals, *taken[len(fixed) :]])
-        results = self.rerun(
-            [
-                *constants,
-                *(or_zeros(None, var) for var in totals),
-                *map(or_zeros, chosen(in_carries, flowing), seeds),
-                *sequences,
-                *chosen(in_ys, present(in_ys)),
-                *stacks,
-            ],
-            body=body,
-            carries=len(totals) + len(seeds),
-            reverse=not self.reverse,
-        )
+        zeros = [or_zeros(None, var) for var in totals]
+        carries = [*zeros, *map(or_zeros, chosen(in_carries, flowing), seeds)]
+        operands = [*constants, *carries, *sequences, *not_none(in_ys), *stacks]
+        results = self.rerun(operands, body=body, carries=len(carries), reverse=not self.reverse)
         in_constants, in_init, in_rows = split(results, len(totals), len(seeds))
         return [*spread(in_constants, summed), *spread(in_init, flowing), *spread(in_rows, per_row)]
 
-    def _with_saved_values(
-        self, given: Callable[[Callable[[Step, Var], bool]], tuple[Graph, list[Var]]]
-    ) -> tuple[Graph, list[Var]]:
+    def _with_saved_values(self, pullback: Pullback) -> tuple[Graph, list[Var]]:
         changing = self.body.depending_on(self.body.inputs[self.constants :])
-        graph, saved = given(lambda step, var: var in changing and worth_saving(step, var))
+        graph, saved = pullback.given(lambda step, var: var in changing and worth_saving(step, var))
         if self.length * sum(var.nbytes for var in saved) > _MOST_SAVED_BYTES:
-            return given(lambda step, var: False)
+            return pullback.given(lambda step, var: False)
         return graph, saved
 
 

@@ -20,7 +20,7 @@ class StateStack(NamedTuple):
     #: The place of the newest state.
     top: Value
     #: Each array of the state, with a leading axis of places.
-    arrays: list[Value]
+    arrays: Sequence[Value]
 
     @classmethod
     def holding(cls, state: Sequence[Value], nbytes: int, fewest: int, most: int) -> "StateStack":
@@ -36,16 +36,16 @@ class StateStack(NamedTuple):
         return [Index.apply(x, self.top, template=(ARRAY,)) for x in self.arrays]
 
     def pushed(self, state: Sequence[Value], kept: Value) -> "StateStack":
-        """It writes without a branch, so it needs a free place even if nothing is `kept`."""
+        """Write `state` above the top, which needs a free place, and push it if it is `kept`."""
         pairs = zip(self.arrays, state, strict=True)
         arrays = [Assign.apply(old, x, self.top + 1, template=(ARRAY,)) for old, x in pairs]
         return StateStack(self.top + kept, arrays)
 
-    def popped(self, count: Value = 1) -> "StateStack":
+    def popped(self, count: Value | int = 1) -> "StateStack":
         return self._replace(top=self.top - count)
 
     def steps_to_next_push(self, gap: Value) -> Value:
-        """With `gap` steps to go, and at least one free place."""
+        """How far to advance when `gap` steps remain. There must be a free place."""
         steps, places = gap.astype(np.float64), self.free().astype(np.float64)
         sweeps = 1 + np.ceil(np.log(np.maximum(steps, 1)) / np.log(places + math.ulp(1e3)))
         spaced = np.ceil(steps * sweeps / (places + sweeps - 1))

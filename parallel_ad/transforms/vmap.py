@@ -1,10 +1,9 @@
 """vmap: records a function on one member of a batch, and replays its Graph on all of them."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,17 +13,21 @@ from parallel_ad.core.tensor import Tensor, Value, alias, constant, outline, set
 from parallel_ad.engine.anomaly import is_detecting
 from parallel_ad.errors import TraceError
 from parallel_ad.ir.bodies import is_array, record
-from parallel_ad.ir.graph import Var, chosen
+from parallel_ad.ir.graph import Var, chosen, is_numeric
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
-from parallel_ad.transforms.containers import Nest, own, traced
+from parallel_ad.transforms.containers import ArrayTree, own, traced
 from parallel_ad.transforms.fallback import check_draws, traced_or_looped
-from parallel_ad.transforms.reverse import Function, whole_if_compiled
+from parallel_ad.transforms.reverse import whole_if_compiled
+from parallel_ad.transforms.signatures import Function, P, Transformed, wraps
+from parallel_ad.trees import Tree
 
 
-def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
+def vmap(
+    function: Callable[P, Tree], in_axes: Tree = 0, out_axes: Tree = 0
+) -> Transformed[P, Tree]:
     """Make a function that does `function` for each member of a batch, in one pass over them all.
 
     `in_axes` is the batch's axis in each positional argument, or None for one that all members
@@ -38,8 +41,8 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             "vmap: in_axes needs an entry for each argument. For one, write `({...},)`."
         )
 
-    @functools.wraps(function, updated=())
-    def batched(*args: Any, **kwargs: Any) -> Any:
+    @wraps(function)
+    def batched(*args: Tree, **kwargs: Tree) -> Tree:
         leaves, structure = trees.flatten((args, kwargs))
         axes = trees.broadcast_prefix(in_axes, args, "vmap: in_axes")
         axes += [0] * (len(leaves) - len(axes))
@@ -54,23 +57,23 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
         parts = trees.flatten_like(structure, (args, kwargs), "vmap: the arguments")
         shared = [part for part, flag in zip(parts, mapped, strict=True) if not flag]
 
-        def call(members: Iterable[Value], others: Iterable[Any]) -> Any:
+        def call(members: Iterable[Value], others: Iterable[Tree]) -> Tree:
             sources = iter(others), iter(members)
             positional, named = trees.unflatten(structure, [next(sources[m]) for m in mapped])
             return function(*positional, **named)
 
-        def of_member(*members: Value) -> Any:
+        def of_member(*members: Value) -> Tree:
             if current_mode().tracer is None:
                 return call(members, shared)
             return _with_stand_ins(shared, partial(call, members))
 
-        objects = [x for x in trees.flatten(shared)[0] if not _is_numeric(x)]
+        objects = [x for x in trees.flatten(shared)[0] if not is_numeric(x)]
         return map_over(of_member, inputs, "vmap", [function, *objects], out_axes)
 
     return whole_if_compiled(batched, vmap, function, in_axes, out_axes)
 
 
-class Batch(NamedTuple):
+class BatchedInput(NamedTuple):
     array: Value
     axis: int = 0
 
@@ -80,17 +83,22 @@ class Batch(NamedTuple):
 
     def axis_first(self) -> Value:
         x = traced(self.array) if current_mode().tracer else settled(self.array)
-        return np.moveaxis(x, self.axis, 0) if self.axis else x
+        return _moved(x, self.axis, 0)
 
 
-def _with_stand_ins(shared: list[Any], call: Callable[[list[Any]], Any]) -> Any:
+def _moved(x: Value, source: int, destination: int) -> Value:
+    return x if source == destination else np.moveaxis(x, source, destination)  # type: ignore[type-var]
+
+
+def _with_stand_ins(shared: list[Tree], call: Callable[[list[Tree]], Tree]) -> Tree:
     """`call` with each shared array as a Tensor, so that a batched index can select from it.
 
-    In a loop, later members and the caller would see a change to one, or to its container.
+    It must not change one, or its container: in a loop, later members and the caller would see it.
     """
-
     originals, structure = trees.flatten(shared)
-    before = [traced(x) if type(x) is np.ndarray and _is_numeric(x) else x for x in originals]
+    before: list[Tree] = [
+        traced(x) if type(x) is np.ndarray and is_numeric(x) else x for x in originals
+    ]
     slots = [(x, x._slot) for x, old in zip(before, originals, strict=True) if x is not old]
     result = call(given := trees.unflatten(structure, before))
     after, structure_after = trees.flatten(given)
@@ -100,27 +108,23 @@ def _with_stand_ins(shared: list[Any], call: Callable[[list[Any]], Any]) -> Any:
     return result
 
 
-def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-
-
-def _as_axis(axis: Any) -> int:
+def _as_axis(axis: object) -> int:
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"vmap: an axis must be an integer or None, not {axis!r}.")
     return operator.index(axis)
 
 
-def _batch(leaf: Any, axis: Any, name: str) -> Batch:
-    (x,) = Nest(leaf, f"vmap: {name}").arrays
+def _batch(leaf: Tree, axis: object, name: str) -> BatchedInput:
+    (x,) = ArrayTree(leaf, f"vmap: {name}").arrays
     if not -np.ndim(x) <= (axis := _as_axis(axis)) < np.ndim(x):
         raise ValueError(
             f"vmap: {name} has shape {np.shape(x)}, and so no axis {axis} to batch along. Give "
             "None in in_axes for an argument that all members share."
         )
-    return Batch(x, axis)
+    return BatchedInput(x, axis)
 
 
-def _check_sizes(inputs: Sequence[Batch], names: Sequence[str]) -> None:
+def _check_sizes(inputs: Sequence[BatchedInput], names: Sequence[str]) -> None:
     sizes = {x.size: name for x, name in zip(inputs[::-1], names[::-1], strict=True)}
     if not sizes:
         raise ValueError("vmap needs at least one array whose entry in in_axes is not None.")
@@ -129,9 +133,9 @@ def _check_sizes(inputs: Sequence[Batch], names: Sequence[str]) -> None:
         raise ValueError(f"vmap needs one batch size, but {found}.")
 
 
-class _Results(NamedTuple):
+class _BatchResults(NamedTuple):
     #: One member's result, and a Var for each of its arrays.
-    example: Any
+    example: Tree
     variables: Sequence[Var]
     #: Those arrays for the whole batch, but without its axis where they are the same for all.
     arrays: Sequence[Value]
@@ -140,37 +144,37 @@ class _Results(NamedTuple):
 
 
 def map_over(
-    function: Callable[..., Any],
-    inputs: Sequence[Batch],
+    function: Function,
+    inputs: Sequence[BatchedInput],
     caller: str,
     roots: Sequence[object] | None = None,
-    out_axes: Any = 0,
+    out_axes: Tree = 0,
     in_chunks: bool = False,
-) -> Any:
+) -> Tree:
     """`function` for each member of the inputs. `roots` are as for `traced_or_looped`."""
     size = inputs[0].size
 
-    def trace() -> Callable[[], _Results]:
+    def trace() -> Callable[[], _BatchResults]:
         return _record(function, [x.axis_first() for x in inputs], caller, in_chunks)
 
-    def loop() -> _Results:
+    def loop() -> _BatchResults:
         return _in_turn(function, [x.axis_first() for x in inputs], caller, out_axes)
 
-    # A batch also runs the branches that a member does not take, whose NaNs are no anomaly.
+    # A batch also runs the branches that a member does not take, whose NaNs must not be reported.
     results = loop() if size and is_detecting() else traced_or_looped(caller, roots, trace, loop)
     return _placed(results, size, caller, out_axes)
 
 
 def _record(
-    function: Callable[..., Any], inputs: Sequence[Value], caller: str, in_chunks: bool
-) -> Callable[[], _Results]:
+    function: Function, inputs: Sequence[Value], caller: str, in_chunks: bool
+) -> Callable[[], _BatchResults]:
     size = len(inputs[0])
     members = [outline(x)[0, ...] if size else Var(x.shape[1:], x.dtype) for x in inputs]
     varied = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
     graph, shared, draws, result = record(function, members, caller, varied)
     check_draws(graph, draws, caller)
 
-    def replay() -> _Results:
+    def replay() -> _BatchResults:
         given = [*inputs, *draws.taken(size)]
         count = chunks_for_memory(graph, len(shared), size) if in_chunks else 1
         mode = current_mode()
@@ -178,22 +182,22 @@ def _record(
             count = max(count, chunks_for_workers(graph, len(shared), size))
         with recycling():
             outputs = replay_in_chunks(graph, shared, given, count)
-        return _Results(result, graph.outputs, outputs, [*shared, *given])
+        return _BatchResults(result, graph.outputs, outputs, [*shared, *given])
 
     return replay
 
 
 def _in_turn(
-    function: Callable[..., Any], inputs: Sequence[Value], caller: str, out_axes: Any
-) -> _Results:
+    function: Function, inputs: Sequence[Value], caller: str, out_axes: Tree
+) -> _BatchResults:
     if not (size := len(inputs[0])):
         raise ValueError(
             f"{caller} has no member to call the function on, and cannot trace it to learn the "
             "shapes of its results: it raises, reads values or has a side effect."
         )
-    if is_detecting():  # It sees only the operations on Tensors.
+    if is_detecting():  # Anomaly detection sees only the operations on Tensors.
         inputs = [x if isinstance(x, Tensor) else constant(x) for x in inputs]
-    rows, structure = list[list[Any]](), None
+    rows, structure = list[list[Tree]](), None
     for index in range(size):
         result = function(*[own(x[index]) for x in inputs])
         if not rows:
@@ -215,21 +219,21 @@ def _in_turn(
             variables.append(Var(np.shape(ys[0]), np.result_type(ys[0])))
             is_shared = axis is None and (current_mode().tracer is not None or _all_equal(ys))
             arrays.append(ys[0] if is_shared else np.stack(ys))
-    return _Results(example, variables, arrays, ())
+    return _BatchResults(example, variables, arrays, ())
 
 
 def _all_equal(ys: Sequence[Value]) -> bool:
     return all(np.array_equal(y, ys[0], equal_nan=True) for y in ys[1:])
 
 
-def _placed(results: _Results, size: int, caller: str, out_axes: Any) -> Any:
+def _placed(results: _BatchResults, size: int, caller: str, out_axes: Tree) -> Tree:
     """The result, with the batch's axis where `out_axes` wants it."""
     leaves, structure = trees.flatten(results.example)
     axes = trees.broadcast_prefix(out_axes, results.example, f"{caller}: out_axes")
     remaining = zip(results.arrays, results.variables, strict=True)
     in_use = {_memory_of(outline(first_part(x))) for x in results.sources}
 
-    def placed(leaf: Any, axis: int | None, path: str) -> Any:
+    def placed(leaf: Tree, axis: int | None, path: str) -> Tree:
         if leaf is None or (axis is None and not is_array(leaf)):
             return leaf
         if not is_array(leaf):
@@ -243,19 +247,18 @@ def _placed(results: _Results, size: int, caller: str, out_axes: Any) -> Any:
                     f"{caller}: out_axes is {axis} for the result{path}, which has shape "
                     f"{var.shape} for each member."
                 )
-            y = as_batch(traced(y), var, size)
-            y = np.moveaxis(y, 0, axis) if axis else y
+            y = _moved(as_batch(traced(y), var, size), 0, axis)
         return _finished(y, in_use)
 
     return trees.unflatten(structure, map(placed, leaves, axes, trees.paths(structure)))
 
 
-def _memory_of(x: Value) -> int:
-    return id(x if getattr(x, "base", None) is None else x.base)
+def _memory_of(x: object) -> int:
+    return id(x if (base := getattr(x, "base", None)) is None else base)
 
 
 def _finished(y: Value, in_use: set[int]) -> Value:
-    """An array shares no memory with the arguments or the other results, as after a loop."""
+    """Copy an ndarray that shares memory with an argument or another result, as a loop would."""
     if isinstance(y, Tensor):
         if type(y) is Sharded or y._slot or y._node or current_mode().in_transform:
             return alias(y)

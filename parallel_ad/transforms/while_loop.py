@@ -3,14 +3,14 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, cast, overload
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
-from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, split
+from parallel_ad.core.tensor import Operand, Tensor, Value
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, split
 from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import replay
@@ -26,16 +26,25 @@ from parallel_ad.transforms.masking import per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present
 from parallel_ad.transforms.reversal import pull_back_through
 from parallel_ad.transforms.scan import record_scan
+from parallel_ad.transforms.signatures import Function, R, Stable
+from parallel_ad.trees import Tree
 
 COUNT = Var((), np.dtype(np.int64))
+Predicate: TypeAlias = Callable[[Tree], Operand]
+Index: TypeAlias = int | np.integer[Any] | Value
 
 
+@overload
 def while_loop(
-    keep_going: Callable[[Any], Value],
-    body: Callable[[Any], Any],
-    init: Any,
-    max_steps: int | None = None,
-) -> Any:
+    keep_going: Predicate, body: Callable[[Tree], Stable], init: Stable, max_steps: int | None = ...
+) -> Stable: ...
+@overload
+def while_loop(
+    keep_going: Predicate, body: Callable[[Tree], R], init: Tree, max_steps: int | None = ...
+) -> R: ...
+def while_loop(
+    keep_going: Predicate, body: Function, init: Tree, max_steps: int | None = None
+) -> Tree:
     """Run `carry = body(carry)` while `keep_going(carry)`, and return the last carry.
 
     It raises RuntimeError if it would need more than `max_steps` steps.
@@ -44,15 +53,15 @@ def while_loop(
         raise ValueError(f"while_loop: max_steps must not be negative, as {max_steps} is.")
     carry = Carry(init, "while_loop")
 
-    def going(values: Sequence[Value]) -> Value:
+    def going(values: Sequence[Value]) -> Operand:
         return as_predicate(keep_going(carry.nest.of(values)), "while_loop: keep_going's result")
 
-    def loop() -> Any:
+    def loop() -> Tree:
         values, count = carry.own_copies(), 0
         while going(values):
             if count == max_steps:
                 raise too_many_steps(count)
-            values, count = carry.after(values, body(carry.nest.of(values))), count + 1
+            values, count = carry.after_eager_step(values, body(carry.nest.of(values))), count + 1
         return carry.nest.of(values)
 
     if current_mode().tracer is None:
@@ -62,20 +71,17 @@ def while_loop(
 
 
 def _record_while(
-    going: Callable[[Sequence[Value]], Value],
-    body: Callable[[Any], Any],
-    carry: Carry,
-    max_steps: int | None,
-) -> Callable[[], Any]:
-    def step(state: Any) -> tuple[Any, Value]:
+    going: Predicate, body: Function, carry: Carry, max_steps: int | None
+) -> Callable[[], Tree]:
+    def step(state: Tree) -> tuple[Tree, Operand]:
         given = carry.nest.arrays_in(state, "the carry")
-        values = carry.following(given, body(state))
+        values = carry.checked(given, body(state))
         return carry.nest.of(values), going(values)
 
     graph, captured, draws, _ = carry.record(step, [])
     refuse_draws(draws, carry.caller)
 
-    def apply() -> Any:
+    def apply() -> Tree:
         step, constants = before_the_loop(graph, captured, sure_to_run=False)
         fixed, carries = split(step.inputs, len(constants))
         *outputs, flag = step.outputs
@@ -93,17 +99,23 @@ def _record_while(
     return apply
 
 
-def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init: Any) -> Any:
+@overload
+def fori_loop(
+    lower: Index, upper: Index, body: Callable[[Any, Tree], Stable], init: Stable
+) -> Stable: ...
+@overload
+def fori_loop(lower: Index, upper: Index, body: Callable[[Any, Tree], R], init: Tree) -> R: ...
+def fori_loop(lower: Index, upper: Index, body: Function, init: Tree) -> Tree:
     """Run `carry = body(i, carry)` for `i` in `range(lower, upper)`, whose ends may be traced."""
     for end in lower, upper:
         if np.ndim(end) or np.result_type(end).kind not in "iu":
             raise TypeError(f"fori_loop: lower and upper must be integers, not {end!r}.")
     carry = Carry(init, "fori_loop")
 
-    def loop() -> Any:
+    def loop() -> Tree:
         values = carry.own_copies()
         for index in range(lower, upper):
-            values = carry.after(values, body(index, carry.nest.of(values)))
+            values = carry.after_eager_step(values, body(index, carry.nest.of(values)))
         return carry.nest.of(values)
 
     if current_mode().tracer is None:
@@ -112,12 +124,10 @@ def fori_loop(lower: Value, upper: Value, body: Callable[[Any, Any], Any], init:
     return traced_or_looped("fori_loop", [body], trace, loop)
 
 
-def _record_counted(
-    lower: Value, upper: Value, body: Callable[[Any, Any], Any], carry: Carry
-) -> Callable[[], Any]:
-    def step(state: tuple[Value, list[Value]]) -> tuple[Value, list[Value]]:
+def _record_counted(lower: Index, upper: Index, body: Function, carry: Carry) -> Callable[[], Tree]:
+    def step(state: tuple[Tensor, list[Value]]) -> tuple[Tensor, list[Value]]:
         index, values = number(state[0], bounds=bounds), state[1]
-        return index + 1, carry.following(values, body(index, carry.nest.of(values)))
+        return index + 1, carry.checked(values, body(index, carry.nest.of(values)))
 
     ends = [traced(end) if isinstance(end, np.ndarray) else end for end in (lower, upper)]
     first, end = map(_as_int, ends)
@@ -132,14 +142,14 @@ def _record_counted(
     return lambda: carry.nest.of(sweep()[0][1])
 
 
-def _as_int(x: Value) -> Value:
+def _as_int(x: Index) -> Tensor | int:
     if not isinstance(x, Tensor):
         return int(x)
     return x if is_number(x) else number(x.astype(np.int64))
 
 
 def too_many_steps(limit: int) -> RuntimeError:
-    """native/runner/control.c says the same."""
+    """native/runner/control.c raises the same message."""
     return RuntimeError(
         f"while_loop would go on after max_steps={limit}. Raise that, or check keep_going."
     )
@@ -165,7 +175,7 @@ class While(Loop):
         yield step.outputs, self.results()
         yield self.body.outputs, self.body.inputs[self.constants :]
 
-    def run(self, *inputs: Array) -> list[Array]:
+    def run(self, *inputs: Value) -> list[Array]:
         (constants, carries, _), count = self.parts(inputs), 0
         while carries[0]:
             if count == self.max_steps:
@@ -176,7 +186,7 @@ class While(Loop):
     def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         self.save(*inputs, results[-1])
 
-    def backward(self, grads: Sequence[Value], *saved: Value) -> list[Value]:
+    def backward(self, grads: Grads, *saved: Value) -> Grads:
         *inputs, count = saved
         pullback, flowing = self.step_pullback(present(grads[:-1]), ())
         with trusted():
@@ -186,32 +196,26 @@ class While(Loop):
         size = batch_size(batched, inputs)
         body, carried, _ = self.batched_body(batched, size)
         constants, carries, _ = self.parts(inputs)
-        in_step = not carried[0]
+        same_count = not carried[0]  # All members take the same number of steps.
         carries = [
-            as_batch(traced(x), var, size) if flag or not in_step else x
+            as_batch(traced(x), var, size) if flag or not same_count else x
             for x, var, flag in zip(carries, self.body.outputs, carried, strict=True)
         ]
-        if not in_step:
+        if not same_count:
             body = self._until_all_end(batched[: self.constants], size)
-            carries = [np.any(carries[0]), *carries]
-        results: Sequence[Value] = While.apply(
-            *constants,
-            *carries,
-            body=body,
-            constants=self.constants,
-            carries=len(carries),
-            max_steps=self.max_steps,
-        )
-        return results if in_step else results[1:]
+            carries = [cast(Value, np.any(carries[0])), *carries]
+        counts = {"constants": self.constants, "carries": len(carries)}
+        results = While.apply(*constants, *carries, body=body, max_steps=self.max_steps, **counts)
+        return results if same_count else results[1:]
 
     def _until_all_end(self, constants: Mask, size: int) -> Graph:
-        """A body with one more carry in front. Members that have ended keep their values."""
+        """The batched body, with a first carry that says if any member goes on. The rest wait."""
 
         def step(*inputs: Value) -> list[Value]:
             fixed, _, old = split(inputs, self.constants, 1)
             new = replay_masked(self.body, old[0], [*fixed, *old])
             kept = [Where.apply(per_member(old[0], x), y, x) for x, y in zip(old, new, strict=True)]
-            return [np.any(kept[0]), *kept]
+            return [cast(Value, np.any(kept[0])), *kept]
 
         wide = widened(self.body.inputs, [*constants, *[True] * self.carries], size)
         fixed, carries = split(wide, self.constants)

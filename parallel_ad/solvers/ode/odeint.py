@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.ir.bodies import Recording, record
+from parallel_ad.ir.bodies import RecordedBody, record
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.fields import Recorded, Slope, in_real_parts, taking_real_parts
@@ -112,7 +112,7 @@ def _tolerance(given: Value, layout: Layout) -> Value:
     return np.broadcast_to(traced(precision.dtype.type(given)), layout.start.shape)
 
 
-def _solve_recorded(recording: Recording, limits: Limits, problem: Problem) -> Value:
+def _solve_recorded(recording: RecordedBody, limits: Limits, problem: Problem) -> Value:
     flow = Flow(Recorded(taking_real_parts(recording.graph)), limits)
     with trusted():
         return flow.solve(problem._replace(parameters=in_real_parts(recording.captured)))

@@ -13,8 +13,8 @@ from parallel_ad.core.mode import Watcher, changed_mode, current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.tensor import Tensor, Value, resolved, unwrap
 from parallel_ad.errors import GraphError
+from parallel_ad.ir.eager_recorder import EagerRecorder
 from parallel_ad.ir.graph import Graph, Literal, Var
-from parallel_ad.ir.one_point import OnePoint
 from parallel_ad.ir.simplify import identity, simplified
 from parallel_ad.solvers.ode.fields import Field, Point, Slope, taking_real_parts
 
@@ -82,8 +82,8 @@ class Untraceable(Field):
         with changed_mode(recording=mode.recording, pinned=mode.pinned, stand_ins=mode.stand_ins):
             return self._function(*point)
 
-    def _record(self, point: Point) -> tuple[OnePoint, list[Var], list[Var]]:
-        recorder = OnePoint()
+    def _record(self, point: Point) -> tuple[EagerRecorder, list[Var], list[Var]]:
+        recorder = EagerRecorder()
         given = Point(*map(recorder.argument, point, (True, self._times_vary)))
         arguments = [x._slot for x in given]
         slope = recorder.outputs_of(lambda: [self._call(given)])

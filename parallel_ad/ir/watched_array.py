@@ -1,4 +1,4 @@
-"""Notices when a function that is being recorded refills an array that it has used."""
+"""Notices when a function that is being recorded overwrites an array that it has used."""
 
 import numpy as np
 
@@ -11,14 +11,19 @@ _SNAPSHOT_BYTES = 1 << 20
 
 class WatchedArray:
     def __init__(self, array: Array) -> None:
-        #: What its uses saw: the array itself, unless the function has refilled it since.
+        #: The values that were used: the array itself, unless the function has overwritten it.
         self.array = array
-        self._original = array  # Keeps its id from being used again.
+        self._original = array  # Keeps its id from being reused.
         self._core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
         self._seen = self._core.copy("K") if self._core.nbytes <= _SNAPSHOT_BYTES else None
         self._checksum = checksum(self._core) if self._seen is None else None
 
+    def as_used(self) -> Array:
+        self.freeze_if_changed()
+        return self.array
+
     def freeze_if_changed(self) -> bool:
+        """Whether the array was overwritten. If so, `array` becomes the snapshot of its values."""
         if self.array is not self._original:
             return True
         if self._seen is None:

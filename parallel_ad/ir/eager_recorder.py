@@ -1,31 +1,26 @@
-"""Records a real, eager call, whose Graph is used at its own arguments only.
+"""Records a real, eager call, for a Graph that is valid only at that call's arguments.
 
-So the function may read values and have side effects. The Graph gives the derivatives there.
+The function may therefore read values and have side effects. The Graph gives its derivatives.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import changed_mode, restoring_mode
-from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import set_class
-from parallel_ad.core.tensor import Tensor, Value, alias, wrap
-from parallel_ad.ir.graph import Settings, Var
+from parallel_ad.core.tensor import Operand, Tensor, Value, alias, unwrap, wrap
+from parallel_ad.ir.graph import Results, Settings, Var
 from parallel_ad.ir.recorder import Recorder, Source
-from parallel_ad.ir.watching import WatchedArray
-
-T = TypeVar("T")
+from parallel_ad.ir.watched_array import WatchedArray
 
 
-class OnePoint(Recorder):
-    compiling = False
-
+class EagerRecorder(Recorder):
     def __init__(self) -> None:
-        super().__init__()
-        #: What the function closes over and has a gradient, each with its stand-in's Var.
+        super().__init__(None)
+        #: The closed-over Tensors that need a gradient, each with its stand-in's Var.
         self.captured: dict[Node, tuple[Tensor, Var]] = {}
         #: The truth values and integers that Python has read.
         self.conditions: list[Var] = []
@@ -51,7 +46,7 @@ class OnePoint(Recorder):
                     set_class(tensor, Tensor)
                     tensor._node = tensor._slot = None
 
-    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    def apply(self, operation: Operation, inputs: Sequence[Operand], settings: Settings) -> Results:
         result = super().apply(operation, inputs, settings)
         self._made += map(weakref.ref, result if isinstance(result, tuple) else [result])
         return result
@@ -62,9 +57,7 @@ class OnePoint(Recorder):
 
     def constants(self) -> dict[Var, Array]:
         """The other arrays that the function used, as they were then."""
-        for watched in self._constants.values():
-            watched.freeze_if_changed()
-        return {var: watched.array for var, watched in self._constants.items()}
+        return {var: watched.as_used() for var, watched in self._constants.items()}
 
     def capture(self, value: Tensor | Array) -> Tensor:
         if not isinstance(value, Tensor) or value._node is None or not value.requires_grad:
@@ -86,25 +79,16 @@ class OnePoint(Recorder):
             self.conditions.append(tensor._slot)
         return tensor._data
 
-    def read_all(self, source: Source, examples: Sequence[Value]) -> list[Tensor]:
+    def read_all(self, source: Source, examples: Sequence[Operand]) -> list[Tensor]:
         with changed_mode(tracer=None):
             return list(map(self.capture, source()))
 
-    def read_once(self, source: Callable[[], Value]) -> Value:
-        return source()
-
-    def guard(self, read: Callable[[], T]) -> T:
-        return read()
-
-    def note_leaf(self, leaf: Leaf) -> None:
-        """Only `jit` guards which Parameters are frozen."""
-
     def not_replayed(self, why: str) -> None:
-        """The function runs at every point."""
+        """Nothing is replayed: the function runs again at every point."""
 
     def effect(self, action: Callable[..., object], values: Sequence[Value]) -> None:
         with changed_mode(tracer=None):
-            action(*(x._data if isinstance(x, Tensor) else x for x in values))
+            action(*map(unwrap, values))
 
     def backward(self, gradients: object, receive: object, groups: object) -> None:
-        """The solver's plain calls add to `.grad`. This one is only there for derivatives."""
+        """Do nothing: the solver's unrecorded calls of the function already add to `.grad`."""
