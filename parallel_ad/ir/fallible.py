@@ -17,7 +17,6 @@ from parallel_ad.ops import (
     kinks,
     logic,
     matmul,
-    normalization,
     piecewise,
     polynomials,
     reductions,
@@ -29,14 +28,14 @@ from parallel_ad.ops import (
     sparse_products,
 )
 from parallel_ad.ops.arithmetic import Power
-from parallel_ad.ops.blocked import Blocked
 from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.ops.fused import Fused
+from parallel_ad.ops.normalization import RowWise
 from parallel_ad.state.randomness import DerivedKey
 
 # Whatever is not listed may raise.
 _SAFE = (
-    *(Elementwise, Blocked, Detach, DerivedKey, kinks.Marker, logic.Where),
-    *(normalization.RowWise, normalization.LayerNorm),
+    *(Elementwise, Fused, Detach, DerivedKey, kinks.Marker, logic.Where, RowWise),
     *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
     *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
     *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),

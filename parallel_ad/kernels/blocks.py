@@ -30,8 +30,10 @@ class BlockKernel(Kernel):
     `work` names the dimensions whose product is its count of multiply-adds.
     """
 
-    def __init__(self, definition: Callable[..., None], signature: str, work: str) -> None:
-        super().__init__(definition, signature)
+    def __init__(
+        self, definition: Callable[..., None], signature: str, work: str = "", name: str = ""
+    ) -> None:
+        super().__init__(definition, signature, name)
         self.work = work
 
     def __call__(self, *arrays: Any, out: Any = None) -> None:

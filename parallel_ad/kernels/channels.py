@@ -4,7 +4,6 @@ They are the passes over memory of batch, group and instance normalisation. Each
 the channels last in memory as with the places last, and keeps the layout that it is given.
 """
 
-import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -22,18 +21,13 @@ from parallel_ad.kernels.blocks import (
     tiles_worth,
     widened,
 )
+from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.tiling import Tiles, boxes_of
 
 CHANNELS_LAST = (0, 2, 1)
 _sum, _chain = sums.row_sum.definition, elementwise.chain.definition
 #: With this many samples, tiles are whole ones, which pass from layer to layer in one core's cache.
 ENOUGH_SAMPLES = 8
-
-
-class Activation(enum.IntEnum):
-    RECTIFIER = 0
-    SILU = 1
-    GELU = 2
 
 
 @block_kernel("(n,c,p)->(n,c),(n,c)")
@@ -53,28 +47,32 @@ def channel_affine(x: Array, centre: Array, scale: Array, shift: Array, out: Arr
     out[...] = (x - centre[..., None]) * scale[..., None] + shift[..., None]
 
 
+def after_affine(activation: Kernel, arrays: int) -> BlockKernel | None:
+    """`channel_affine` and then `activation`. Of two full-sized `arrays`, a gradient is first.
+
+    None if only the first has C, since the two together would then be the slower way.
+    """
+
+    def definition(*operands: Array) -> None:
+        channel_affine.definition(*operands[arrays - 1 :])
+        operands[-1][...] = activation.definition(*operands[: arrays - 1], operands[-1])
+
+    signature = "(n,c,p)," * arrays + "(n,c),(n,c),(n,c)->(n,c,p)"
+    both = BlockKernel(definition, signature, name=f"channel_{activation.__name__}")
+    return both if both.ufunc or not channel_affine.ufunc else None
+
+
 @block_kernel("(n,c,p),(n,c),(n,c),(n,c),(s)->(n,c,p)")
-def channel_activation(*operands: Array) -> None:
-    """Of `channel_affine`. The settings are the `Activation`, and a rectifier's slope."""
-    *inputs, (kind, slope), out = operands
-    channel_affine.definition(*inputs, out)
-    if kind == Activation.RECTIFIER:
-        out[...] = elementwise.gate.definition(out, out, float(slope))
-    else:
-        smooth = elementwise.silu if kind == Activation.SILU else elementwise.gelu
-        out[...] = smooth.definition(out)
+def channel_rectifier(*operands: Array) -> None:
+    """`channel_affine` and then a leaky ReLU, whose slope is the one setting."""
+    channel_rectifier_grad.definition(operands[-1], *operands)
 
 
 @block_kernel("(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(s)->(n,c,p)")
-def channel_activation_grad(grad: Array, *operands: Array) -> None:
-    """The gradient in the activation's input, which it computes again."""
-    *inputs, (kind, slope), out = operands
+def channel_rectifier_grad(grad: Array, *operands: Array) -> None:
+    *inputs, (slope,), out = operands
     channel_affine.definition(*inputs, out)
-    if kind == Activation.RECTIFIER:
-        out[...] = elementwise.gate.definition(grad, out, float(slope))
-    else:
-        smooth = elementwise.silu_grad if kind == Activation.SILU else elementwise.gelu_grad
-        out[...] = smooth.definition(grad, out)
+    out[...] = elementwise.gate.definition(grad, out, float(slope))
 
 
 @block_kernel("(n,c,p),(n,c,p),(n,c),(n,c),(n,c),(n,c)->(n,c,p)")

@@ -1,6 +1,5 @@
 """Elementwise routines."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -49,58 +48,6 @@ class _Copy(Kernel):
 
 
 copy = _Copy(np.copy, None)
-
-
-@kernel()
-def sigmoid(x: Array) -> Array:
-    if np.iscomplexobj(x):
-        return np.asarray(1 / (1 + np.exp(-x)))
-    small = np.exp(-np.abs(x))
-    return np.asarray(np.where(x >= 0, 1, small) / (1 + small))
-
-
-def _sigmoid_slope(x: Array, stretch: int) -> Array:
-    """From `x`, since far out `y * (1 - y)` has nothing left to go on."""
-    small = np.exp(np.where(x.real > 0, -x, x)) ** stretch
-    return np.asarray(stretch**2 * small / np.square(1 + small))
-
-
-@kernel()
-def sigmoid_grad(grad: Array, x: Array) -> Array:
-    return np.asarray(chain.definition(grad, _sigmoid_slope(x, 1)))
-
-
-@kernel()
-def tanh_grad(grad: Array, x: Array) -> Array:
-    return np.asarray(chain.definition(grad, _sigmoid_slope(x, 2)))
-
-
-@kernel()
-def silu(x: Array) -> Array:
-    return np.asarray(chain.definition(sigmoid.definition(x), x))
-
-
-@kernel()
-def silu_grad(grad: Array, x: Array) -> Array:
-    slope = sigmoid.definition(x) + chain.definition(_sigmoid_slope(x, 1), x)
-    return np.asarray(chain.definition(grad, slope))
-
-
-def _normal_cdf(x: Array) -> Array:
-    from scipy.special import erfc
-
-    return np.asarray(0.5 * erfc(x * -math.sqrt(0.5)), np.result_type(x, 1.0))
-
-
-@kernel()
-def gelu(x: Array) -> Array:
-    return np.asarray(chain.definition(_normal_cdf(x), x))
-
-
-@kernel()
-def gelu_grad(grad: Array, x: Array) -> Array:
-    density = np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return np.asarray(chain.definition(grad, _normal_cdf(x) + chain.definition(density, x)))
 
 
 @kernel()

@@ -11,7 +11,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.native import extension
 
 #: `on_workers(function, *inputs)` calls it. A plain ufunc on large blocks is shared out in tiles.
-on_workers: Callable[..., Any] = extension.elementwise
+on_workers = extension.elementwise
 KERNELS: dict[str, "Kernel"] = {}
 _NUMBERS = frozenset({float, int})
 _IN_C = frozenset(map(np.dtype, "fd?i"))
@@ -21,12 +21,20 @@ class Kernel:
     """Runs in C on float32 and float64, and as the decorated function on anything else.
 
     `signature` gives the core dimensions, as for a generalised ufunc. None means elementwise.
+    `ns_per_byte` estimates its arithmetic, for plans. By default they go by its name.
     """
 
-    def __init__(self, definition: Callable[..., Any], signature: str | None) -> None:
+    def __init__(
+        self,
+        definition: Callable[..., Any],
+        signature: str | None,
+        name: str = "",
+        ns_per_byte: float | None = None,
+    ) -> None:
+        self.ns_per_byte = ns_per_byte
         self.definition = definition
         self.signature = signature
-        self.__name__ = definition.__name__
+        self.__name__ = name or definition.__name__
         self.ufunc: np.ufunc | None = getattr(extension, self.__name__, None)
         KERNELS[self.__name__] = self
 

@@ -14,8 +14,8 @@ from parallel_ad.nn.halves import without_halves
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.nn.windows import as_signal, check_fit, make_windows
-from parallel_ad.ops.blocked import in_one_dtype
 from parallel_ad.ops.convolution import Convolve
+from parallel_ad.ops.fused import in_one_dtype
 from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.pooling import MaxPool
 

@@ -1,5 +1,6 @@
 """LSTM and GRU layers."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -50,7 +51,9 @@ class _Recurrent(Module):
                     parameter = fresh_parameter(shape, hidden_size, dtype)
                     setattr(self, f"{kind}_l{layer}{direction}", parameter)
 
-    def _run(self, x: Value, initial: Carry, lengths: Value) -> tuple[Value, Carry]:
+    def _run(
+        self, x: Value, initial: Sequence[Value | None], lengths: Value | None
+    ) -> tuple[Value, Carry]:
         """The last layer's outputs, and the final states. None in `initial` means zeros."""
         name = type(self).__name__
         x = as_real(x, name)
@@ -79,8 +82,9 @@ class _Recurrent(Module):
             x, finals = x[:, 0], tuple(state[:, 0] for state in finals)
         return x.swapaxes(0, 1) if swapped else x, finals
 
-    def _layers(self, x: Value, states: list[Value], idle: Value) -> tuple[Value, Carry]:
+    def _layers(self, x: Value, states: list[Value], idle: Value | None) -> tuple[Value, Carry]:
         x = x if idle is None else np.where(idle, 0, x)  # Padding may hold anything, even NaN.
+        mask = np.False_ if idle is None else idle
         finals: list[Carry] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
@@ -89,8 +93,8 @@ class _Recurrent(Module):
             for direction in self._directions:
                 carry = [state[len(finals)] for state in states]
                 weights = self._weights(f"l{layer}{direction}")
-                hidden, *carry = self._sweep.over(
-                    idle, x, *carry, *weights, reverse=bool(direction)
+                hidden, *carry = self._sweep.call(
+                    mask, x, *carry, *weights, reverse=bool(direction), padded=idle is not None
                 )
                 outputs.append(hidden)
                 finals.append(tuple(carry))

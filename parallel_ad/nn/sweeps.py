@@ -1,32 +1,34 @@
 """One layer's pass over a sequence, in one direction.
 
-`scanned` defines it. Where nothing records, it is instead one Operation, whose steps are a product
-and a kernel each, and whose weights get their gradients in one product for all steps.
+Its plain form is a `scan`. In eager mode it is one Operation, in which each step is a matrix
+product and a kernel, and each weight gets its gradient in one product for all steps.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.kernels import cells
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.kernels.panels import times_matrix
 from parallel_ad.kernels.products import chain_matmul, product
+from parallel_ad.ops import cells
 from parallel_ad.ops.activations import sigmoid
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.reductions import summed
-from parallel_ad.state.effects import in_one_piece
+from parallel_ad.state.effects import is_eager
 from parallel_ad.transforms.fallback import trusted
 from parallel_ad.transforms.reverse import vjp
 from parallel_ad.transforms.scan import scan
 
 #: What one step hands to the next: the hidden state, and for an LSTM the cell.
 Carry = tuple[Value, ...]
+T = TypeVar("T")
 _Times = Callable[..., Array]
 
 
@@ -34,7 +36,7 @@ def _rows(x: Array) -> Array:
     return x.reshape(x.shape[0] * x.shape[1], x.shape[2])
 
 
-class Sweep(Builtin):
+class Sweep(Fused):
     """Inputs: `idle`, x of shape (steps, batch, inputs), the carry, two weights, any biases.
 
     Where `idle`, of shape (steps, batch, 1), is set, the carry passes unchanged. Outputs: the
@@ -43,25 +45,21 @@ class Sweep(Builtin):
 
     gates: ClassVar[int]
     carries: ClassVar[int]
+    keeps_intermediates = True
     cost = 0.0  # The products share their tiles out themselves.
 
     def __init__(self, reverse: bool, padded: bool) -> None:
         self.reverse, self.padded = reverse, padded
 
-    @classmethod
-    def over(cls, idle: Value, *inputs: Value, reverse: bool) -> Sequence[Value]:
-        settings = {"reverse": reverse, "padded": idle is not None}
-        inputs = (np.False_ if idle is None else idle, *inputs)
-        scanned = functools.partial(cls(**settings).scanned, *inputs)
-        if len({x.dtype for x in inputs[1:]}) > 1:
-            return scanned()
-        return in_one_piece(lambda: cls.apply(*inputs, **settings), scanned)
+    def accepts(self, *inputs: Value) -> bool:
+        return len({x.dtype for x in inputs[1:]}) == 1
 
-    def parts(self, rest: Sequence[Value]) -> tuple[Carry, Value, Value, Value, Value]:
-        weight_ih, weight_hh, bias_ih, bias_hh = (*rest[self.carries :], None, None)[:4]
-        return tuple(rest[: self.carries]), weight_ih, weight_hh, bias_ih, bias_hh
+    def parts(self, rest: Sequence[T]) -> tuple[tuple[T, ...], T, T, T | None, T | None]:
+        """The carry, and the weights and the biases for the input and for the hidden state."""
+        n, biases = self.carries, (*rest[self.carries + 2 :], None, None)
+        return tuple(rest[:n]), rest[n], rest[n + 1], biases[0], biases[1]
 
-    def scanned(self, idle: Value, x: Value, *rest: Value) -> tuple[Value, ...]:
+    def plain(self, idle: Value, x: Value, *rest: Value) -> tuple[Value, ...]:
         carry, weight_ih, weight_hh, bias_ih, bias_hh = self.parts(rest)
         driven = linear(x, weight_ih, bias_ih)
 
@@ -81,7 +79,9 @@ class Sweep(Builtin):
     def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
         raise NotImplementedError
 
-    def advance(self, driven: Array, recur: _Times, bias: Value, old: Array, new: Array) -> Any:
+    def advance(
+        self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
+    ) -> Any:
         """`step`, from one stacked carry into another. Returns what `retreat` needs."""
         raise NotImplementedError
 
@@ -98,9 +98,10 @@ class Sweep(Builtin):
             return [(t, t + 1, t) for t in reversed(range(steps))]
         return [(t, t, t + 1) for t in range(steps)]
 
-    def forward(self, idle: Array, x: Array, *rest: Array) -> tuple[Array, ...]:
+    def forward(self, *inputs: Array) -> tuple[Array, ...]:
+        idle, x, *rest = inputs
         carry, weight_ih, weight_hh, bias_ih, bias_hh = self.parts(rest)
-        self.save(idle, x, *rest)
+        self.save(*inputs)
         steps, batch = x.shape[:2]
         with recycling():
             driven = product(_rows(x), weight_ih, bias_ih).reshape(steps, batch, weight_ih.shape[1])
@@ -116,15 +117,10 @@ class Sweep(Builtin):
             hidden = history[0, :-1] if self.reverse else history[0, 1:]
             return hidden.copy(), *(state.copy() for state in history[:, after])
 
-    def backward(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Gradients:
-        scanned = functools.partial(self._through_scan, grads, idle, x, *rest)
-        if Tensor in map(type, (*grads, x, *rest)):
-            return scanned()
-        weights = self.parts(rest)[1:]
-        return in_one_piece(lambda: (None, *self.gradients(grads, idle, x, *weights)), scanned)
-
-    def _through_scan(self, grads: Sequence[Value], idle: Value, x: Value, *rest: Value) -> Value:
-        outputs, pullback = vjp(functools.partial(self.scanned, idle), x, *rest)
+    def backward(self, grads: Sequence[Value | None], idle: Any, x: Any, *rest: Any) -> Gradients:
+        if is_eager() and Tensor not in map(type, (*grads, x, *rest)):
+            return None, *self.gradients(grads, idle, x, *self.parts(rest)[1:])
+        outputs, pullback = vjp(functools.partial(self.plain, idle), x, *rest)
         pairs = zip(grads, outputs, strict=True)
         return None, *pullback(
             tuple(np.zeros(y.shape, y.dtype) if g is None else g for g, y in pairs)
@@ -172,7 +168,9 @@ class LstmSweep(Sweep):
         cell = sigmoid(forget) * carry[1] + sigmoid(admit) * np.tanh(candidate)
         return sigmoid(emit) * np.tanh(cell), cell
 
-    def advance(self, driven: Array, recur: _Times, bias: Value, old: Array, new: Array) -> Any:
+    def advance(
+        self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
+    ) -> Any:
         totals = self.split(recur(old[0], driven))
         cells.lstm_cell(totals, old[1], out=(new[0], new[1]))
         return totals
@@ -191,7 +189,9 @@ class GruSweep(Sweep):
         new = np.tanh(from_input[..., 2 * n :] + gates[..., :n] * from_hidden[..., 2 * n :])
         return (new + gates[..., n:] * (carry[0] - new),)
 
-    def advance(self, driven: Array, recur: _Times, bias: Value, old: Array, new: Array) -> Any:
+    def advance(
+        self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
+    ) -> Any:
         totals = self.split(driven), self.split(recur(old[0], bias))
         cells.gru_cell(*totals, old[0], out=(new[0],))
         return totals

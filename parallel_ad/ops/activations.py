@@ -1,6 +1,8 @@
 """Activation functions."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,9 +10,11 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.kernels import channels
 from parallel_ad.kernels import elementwise as kernels
-from parallel_ad.kernels.kernel import on_workers
-from parallel_ad.ops.elementwise import Chain, Elementwise, SavesInputs, chain, mutual_chain
+from parallel_ad.kernels.blocks import BlockKernel
+from parallel_ad.kernels.kernel import Kernel, on_workers
+from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, mutual_chain, weighted
 from parallel_ad.ops.joining import as_value
 
 
@@ -27,117 +31,160 @@ def as_real(x: Value, caller: str) -> Value:
     return x if kind == "f" else x.astype(np.float64)
 
 
-def _sigmoid_slope(negative: Value) -> Value:
-    small = negative.decay()
-    return small / ((1 + small) * (1 + small))
+class Activation(SavesInputs):
+    """A smooth function of one element. A subclass gives three static methods:
 
+    - `value(x)` and `slope(x)`, written as a `scalar` form is (see Elementwise). They serve as the
+      NumPy definitions, and as generated code.
+    - `second_order(grad, x)`: `grad` times the second derivative, in differentiable operations.
 
-def _normal_cdf(x: Value) -> Value:
-    """For float32, by the fit of native/kernels/simd/elementwise.h."""
-    fit = [0.111690562, 0.111936829, 0.101356843, 0.0903652038, 0.0573815608]
-    fit += [0.0147489794, 0.0752066711, -0.0860348855, 0.0233482661]
-    t = 1 / abs(x).times_plus(0.28, 1)
-    tail = t.polynomial(fit) * t * (x * x * -0.5).decay()
-    return np.where(x > 0, 1 - tail, tail)
+    All else follows from those. The class `Silu` runs the C loops `silu` and `silu_grad`, and fuses
+    with a normalisation by `channel_silu` and `channel_silu_grad`, wherever those exist
+    (native/kernels/simd/activations.h).
+    """
 
+    value: ClassVar[Callable[[Array], Array]]
+    slope: ClassVar[Callable[[Array], Array]]
+    second_order: ClassVar[Callable[[Value, Value], Value]]
+    gradient: ClassVar[type["ActivationGrad"]]
+    #: The kernel for this operation on the result of a normalisation (ops/channels.py).
+    channel_kernel: ClassVar[BlockKernel | None]
 
-class SigmoidGrad(SavesInputs, ufunc=kernels.sigmoid_grad):
-    """A gradient times the slope at `x`. Far out, the function's value no longer tells that."""
+    def __init_subclass__(cls, ufunc: Callable[..., Any] | None = None) -> None:
+        def times_slope(grad: Array, x: Array) -> Array:
+            return weighted(grad, cls.slope(x))
 
-    def bend(self, x: Value) -> Value:
-        """The second derivative over the first."""
-        return -np.tanh(0.5 * x)
-
-    def backward(self, grad: Value, factor: Value, x: Value) -> Gradients:
-        return (
-            lambda: self.apply(grad, x),
-            lambda: chain(self.apply(mutual_chain(grad, factor), x), self.bend(x)),
-        )
-
-    @staticmethod
-    def scalar(grad: Value, x: Value) -> Value:
-        return Chain.scalar(grad, _sigmoid_slope(-abs(x)))
-
-
-class TanhGrad(SigmoidGrad, ufunc=kernels.tanh_grad):
-    def bend(self, x: Value) -> Value:
-        return -2 * np.tanh(x)
-
-    @staticmethod
-    def scalar(grad: Value, x: Value) -> Value:
-        return Chain.scalar(grad, 4 * _sigmoid_slope(abs(x) * -2))
-
-
-class Sigmoid(SavesInputs, ufunc=kernels.sigmoid):
-    rule: ClassVar[type[SigmoidGrad]] = SigmoidGrad
+        name = cls.__name__.lower()
+        forward, backward = _kernel(name, cls.value), _kernel(f"{name}_grad", times_slope)
+        cls.scalar, cls.channel_kernel = cls.value, channels.after_affine(forward, arrays=1)
+        super().__init_subclass__(ufunc or forward)
+        members = {
+            "__module__": cls.__module__,
+            "__qualname__": f"{cls.__qualname__}.gradient",
+            "activation": cls,
+            "scalar": times_slope,
+            "scalar_dtypes": cls.scalar_dtypes,
+            "channel_kernel": channels.after_affine(backward, arrays=2),
+        }
+        cls.gradient = type(f"{cls.__name__}Grad", (ActivationGrad,), members, ufunc=backward)
 
     def backward(self, grad: Value, x: Value) -> Gradients:
         if type(grad) is type(x) is np.ndarray:
-            return self.rule.ufunc(grad, x)
-        return self.rule.apply(grad, x)
-
-    @staticmethod
-    def scalar(x: Value) -> Value:
-        small = (-abs(x)).decay()
-        return np.where(x > 0, 1, small) / (1 + small)
+            in_x: Array = self.gradient.ufunc(grad, x)
+            return in_x
+        return self.gradient.apply(grad, x)
 
 
-class Tanh(Sigmoid, ufunc=np.tanh):
-    rule = TanhGrad
+class ActivationGrad(SavesInputs):
+    """A gradient times the slope at `x`. A saturated value would no longer tell the slope."""
 
+    activation: ClassVar[type[Activation]]
 
-class SiluGrad(SavesInputs, ufunc=kernels.silu_grad):
     def backward(self, grad: Value, factor: Value, x: Value) -> Gradients:
         return (
             lambda: self.apply(grad, x),
-            lambda: chain(
-                SigmoidGrad.apply(mutual_chain(grad, factor), x), 2 - x * np.tanh(0.5 * x)
-            ),
+            lambda: self.activation.second_order(mutual_chain(grad, factor), x),
         )
 
+
+def _kernel(name: str, formula: Callable[..., Array]) -> Kernel:
+    def definition(*inputs: Array) -> Array:
+        with np.errstate(all="ignore"):  # As in C.
+            return np.asarray(formula(*inputs[:-1], np.asarray(inputs[-1])))
+
+    return Kernel(definition, None, name, ns_per_byte=0.08)
+
+
+@functools.singledispatch
+def decay(x: Array) -> Array:
+    """`exp(x)` for `x <= 0`. The code generator registers a cheaper form of this and the next."""
+    return np.asarray(np.exp(x))
+
+
+@functools.singledispatch
+def normal_cdf(x: Array) -> Array:
+    from scipy.special import erfc
+
+    return np.asarray(0.5 * erfc(x * -math.sqrt(0.5)), np.result_type(x, 1.0))
+
+
+def _sigmoid_slope(x: Array, rate: int = 1) -> Array:
+    """At `rate * x`."""
+    if x.dtype.kind == "c":
+        small = np.exp(np.where(x.real > 0, -x, x)) ** rate
+    else:
+        small = decay(abs(x) * -rate)
+    return small / ((1 + small) * (1 + small))
+
+
+class Sigmoid(Activation):
     @staticmethod
-    def scalar(grad: Value, x: Value) -> Value:
-        return Chain.scalar(grad, Sigmoid.scalar(x) + Chain.scalar(_sigmoid_slope(-abs(x)), x))
-
-
-class Silu(SavesInputs, ufunc=kernels.silu):
-    def backward(self, grad: Value, x: Value) -> Gradients:
-        return SiluGrad.apply(grad, x)
+    def value(x: Array) -> Array:
+        if x.dtype.kind == "c":
+            return 1 / (1 + np.exp(-x))
+        small = decay(abs(x) * -1)
+        return np.where(x > 0, 1, small) / (1 + small)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
-        return Chain.scalar(Sigmoid.scalar(x), x)
-
-
-class Gelu(SavesInputs, ufunc=kernels.gelu):
-    scalar_dtypes = "f"
-
-    def backward(self, grad: Value, x: Value) -> Gradients:
-        return GeluGrad.apply(grad, x)
+    def slope(x: Array) -> Array:
+        return _sigmoid_slope(x)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
-        return Chain.scalar(_normal_cdf(x), x)
+    def second_order(grad: Value, x: Value) -> Value:
+        return chain(Sigmoid.gradient.apply(grad, x), -np.tanh(0.5 * x))
 
 
-class GeluGrad(SavesInputs, ufunc=kernels.gelu_grad):
-    scalar_dtypes = "f"
-
-    def backward(self, grad: Value, factor: Value, x: Value) -> Gradients:
-        def in_x() -> Value:
-            density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
-            return chain(mutual_chain(grad, factor), chain(density, 2 - x * x))
-
-        return lambda: self.apply(grad, x), in_x
+class Tanh(Activation, ufunc=np.tanh):
+    value = np.tanh
 
     @staticmethod
-    def scalar(grad: Value, x: Value) -> Value:
-        density = (x * x * -0.5).decay() * (2 * math.pi) ** -0.5
-        return Chain.scalar(grad, _normal_cdf(x) + Chain.scalar(density, x))
+    def slope(x: Array) -> Array:
+        return 4 * _sigmoid_slope(x, 2)
+
+    @staticmethod
+    def second_order(grad: Value, x: Value) -> Value:
+        return chain(TanhGrad.apply(grad, x), -2 * np.tanh(x))
+
+
+TanhGrad = Tanh.gradient
+
+
+class Silu(Activation):
+    @staticmethod
+    def value(x: Array) -> Array:
+        return weighted(Sigmoid.value(x), x)
+
+    @staticmethod
+    def slope(x: Array) -> Array:
+        return Sigmoid.value(x) + weighted(_sigmoid_slope(x), x)
+
+    @staticmethod
+    def second_order(grad: Value, x: Value) -> Value:
+        return chain(Sigmoid.gradient.apply(grad, x), 2 - x * np.tanh(0.5 * x))
+
+
+class Gelu(Activation):
+    scalar_dtypes = "f"  # The generated form of `normal_cdf` is only that accurate.
+
+    @staticmethod
+    def value(x: Array) -> Array:
+        return weighted(normal_cdf(x), x)
+
+    @staticmethod
+    def slope(x: Array) -> Array:
+        density = decay(x * x * -0.5) * (2 * math.pi) ** -0.5
+        return normal_cdf(x) + weighted(density, x)
+
+    @staticmethod
+    def second_order(grad: Value, x: Value) -> Value:
+        density = np.exp(-0.5 * (x * x)) / math.sqrt(2 * math.pi)
+        return chain(grad, chain(density, 2 - x * x))
 
 
 class Gate(Elementwise, ufunc=kernels.gate):
     """`gate(x, x, slope)` is a leaky ReLU, and `gate(grad, x, slope)` is its gradient."""
+
+    channel_kernel = channels.channel_rectifier_grad
 
     def forward(self, *inputs: Array) -> Any:
         self.save(*inputs[1:])
@@ -147,11 +194,13 @@ class Gate(Elementwise, ufunc=kernels.gate):
         return Gate.apply(grad, x, slope), None, None
 
     @staticmethod
-    def scalar(value: Value, x: Value, slope: Value) -> Value:
-        return np.where(x <= 0, Chain.scalar(slope, value), value)
+    def scalar(value: Array, x: Array, slope: Array) -> Array:
+        return np.where(x <= 0, weighted(slope, value), value)
 
 
 class Rectifier(Elementwise):
+    channel_kernel = channels.channel_rectifier
+
     def forward(self, *inputs: Any) -> Any:
         x, slope = inputs
         y = kernels.gate(x, x, slope)

@@ -14,8 +14,8 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import attention as kernels
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.ops.batching import Batched, all_batched
-from parallel_ad.ops.blocked import Blocked
 from parallel_ad.ops.elementwise import mutual_chain
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import chain_matmul, matmul
 from parallel_ad.ops.normalization import SoftmaxGrad, softmax
@@ -50,7 +50,7 @@ def attention_weights(q: Value, k: Value, masks: Sequence[Value], causal: bool) 
     return softmax(scores)
 
 
-class _OverHeads(Blocked):
+class _OverHeads(Fused):
     """The inputs are (batch, heads, ...). They begin with q, k, v, a boolean mask and an additive
     one, and only the masks may broadcast."""
 

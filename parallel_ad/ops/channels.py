@@ -18,20 +18,21 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import channels as kernels
 from parallel_ad.kernels.blocks import Block, BlockKernel, Workspace
 from parallel_ad.ops import reductions
+from parallel_ad.ops.activations import Activation, ActivationGrad, Gate, Rectifier
 from parallel_ad.ops.batching import Batched, all_batched, with_rank
-from parallel_ad.ops.blocked import Blocked, in_one_dtype
 from parallel_ad.ops.elementwise import chain, mutual_chain
+from parallel_ad.ops.fused import Expression, Fused, Match, in_one_dtype
 
 
-class _OverChannels(Blocked):
-    kernel: ClassVar[BlockKernel]
+class _OverChannels(Fused):
+    kernel: BlockKernel
     #: How many of the inputs are full-sized.
     arrays: ClassVar[int] = 1
-    activation: tuple[float, ...] = ()
+    kernel_settings: tuple[float, ...] = ()
 
     def compute(self, space: Workspace, *inputs: Block) -> Any:
         arrays, numbers = inputs[: self.arrays], inputs[self.arrays :]
-        results = kernels.over_channels(space, self.kernel, arrays, numbers, self.activation)
+        results = kernels.over_channels(space, self.kernel, arrays, numbers, self.kernel_settings)
         return results if len(results) > 1 else results[0]
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
@@ -72,18 +73,50 @@ class Affine(_OverChannels):
 
 
 class Activated(_OverChannels):
-    """An activation of an Affine. The compiler makes it, when nothing is left to differentiate."""
+    """An activation of an Affine, in one pass over memory and with nothing stored between.
 
-    kernel = kernels.channel_activation
+    z = Affine(x, *numbers)             y = Activated(x, *numbers)
+    y = Silu(z)                 =>      h = ActivatedGrad(g, x, *numbers)
+    h = SiluGrad(g, z)
+    """
 
-    def __init__(self, activation: tuple[kernels.Activation, float]) -> None:
-        self.activation = activation
+    pattern_start = Affine
+    pattern_ends: ClassVar[tuple[type, ...]] = Activation, Rectifier
+
+    def __init__(self, kernel: BlockKernel, slope: tuple[float, ...]) -> None:
+        self.kernel, self.kernel_settings = kernel, slope
+
+    @classmethod
+    def match(cls, y: Expression) -> Match | None:
+        kernel = getattr(y.kind, "channel_kernel", None)
+        if kernel is None or not issubclass(y.kind, cls.pattern_ends):
+            return None
+        arrays, slope = y.inputs[: cls.arrays], tuple([x.constant for x in y.inputs[cls.arrays :]])
+        *grad, z = arrays
+        if y.kind is Gate and z.kind is Rectifier and _is_slope(z.inputs[1].constant, lowest=0):
+            # The rectifier's result, which is kept anyway, has the signs of the Affine's. To
+            # compute those again saves a read only if the Affine's input is read here in any case.
+            z = z.inputs[0]
+            if z.kind is Affine and (Correlations, 1) not in z.inputs[0].uses:
+                return None
+        if z.kind is not Affine or any((x.shape, x.dtype) != (y.shape, z.dtype) for x in arrays):
+            return None
+        if not all(map(_is_slope, slope)):
+            return None
+        shape = z.inputs[0].shape
+        inputs = [*(x._replace(shape=shape) for x in grad), *z.inputs]
+        return Match(inputs, {"kernel": kernel, "slope": slope}, shape)
 
 
 class ActivatedGrad(Activated):
     """A gradient through that activation, given the Affine's inputs instead of its result."""
 
-    kernel, arrays = kernels.channel_activation_grad, 2
+    pattern_ends, arrays = (ActivationGrad, Gate), 2
+
+
+def _is_slope(value: object, lowest: float = -1) -> bool:
+    """Whether it is a number that a kernel's settings can hold."""
+    return type(value) is float and lowest <= value <= 1
 
 
 class Correlations(_OverChannels):
@@ -102,7 +135,7 @@ class Blend(_OverChannels):
 
     kernel, arrays = kernels.channel_blend, 2
 
-    def backward(self, outer: Value, grad: Value, x: Value, *numbers: Value) -> Value:
+    def backward(self, outer: Value, grad: Value, x: Value, *numbers: Value) -> Gradients:
         scale, centre, slope, _ = numbers
         plain, along = Correlations.apply(outer, x, centre)
         return (
@@ -151,7 +184,7 @@ def pooled(moments: Sequence[Value], axis: int) -> tuple[Value, Value]:
 
 
 def standardized(
-    x: Value, mean: Value, variance: Value, weight: Value, bias: Value, eps: Value
+    x: Value, mean: Value, variance: Value, weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`. The weight and the bias may be None."""
     scale = (1.0 if weight is None else weight) / np.sqrt(variance + eps)

@@ -9,7 +9,7 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.convolution import Geometry, convolution, filters_grad
 from parallel_ad.ops.batching import Batched, all_batched, batch_size
-from parallel_ad.ops.blocked import Blocked
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.reductions import summed
 
 
@@ -24,7 +24,7 @@ def _split(x: Value, axis: int, size: int, length: int) -> Value:
     return x.swapaxes(0, 1) if axis else x
 
 
-class Convolve(Blocked):
+class Convolve(Fused):
     """Of `x` with `w`, plus a bias if one is given. In a gradient, `zeros_win`."""
 
     transposed: ClassVar[bool] = False
@@ -62,7 +62,7 @@ class ConvolveTransposed(Convolve):
     transposed = True
 
 
-class FiltersGrad(Blocked):
+class FiltersGrad(Fused):
     """From a convolution's input and the gradient of its result."""
 
     def __init__(self, geometry: Geometry) -> None:

@@ -14,8 +14,8 @@ from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
 
-#: By their ufunc or Kernel.
-WITH_SCALAR_FORM: dict[object, Any] = {}
+#: The operations that have a `scalar` form, by their ufunc or Kernel.
+WITH_SCALAR_FORM: dict[object, type["Elementwise"]] = {}
 
 
 class Elementwise(Broadcasting):
@@ -23,12 +23,13 @@ class Elementwise(Broadcasting):
 
     `jit` calls the ufunc's own inner loop, so `forward` must give exactly what the ufunc gives.
 
-    `scalar` does the same to single elements, for generated code. It is written in NumPy, with
+    The static method `scalar` does the same in generated code. It is written as for ndarrays, with
     `where` and the ufuncs that the generator knows itself, such as `add` and `exp`. Its operands
-    are of the class `compiler.codegen.values.Scalar`, and of the `scalar_dtypes`.
+    are really Scalars (backends/cpu/codegen/values.py), of the `scalar_dtypes`.
     """
 
     ufunc: ClassVar[Callable[..., Any]]
+    scalar: ClassVar[Callable[..., Any]]
     #: Booleans, signed and unsigned integers, float32 and float64 are b, i, u, f and d.
     scalar_dtypes = "fd"
     cost = 0.3
@@ -59,14 +60,17 @@ class SavesOutput(Elementwise):
         return y
 
 
+def weighted(weight: Array, x: Array) -> Array:
+    """`chain`, for a `scalar` form."""
+    return weight * np.where(weight == 0, 0, x)
+
+
 class Chain(SavesInputs, ufunc=kernels.chain):
     def backward(self, grad: Value, factor: Value, slope: Value) -> Gradients:
         # The derivative in `factor` is the slope even at zero, or second orders would break there.
         return lambda: chain(grad, slope), lambda: mutual_chain(grad, factor)
 
-    @staticmethod
-    def scalar(grad: Value, slope: Value) -> Value:
-        return grad * np.where(grad == 0, 0, slope)
+    scalar = weighted
 
 
 class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
@@ -74,8 +78,8 @@ class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
         return lambda: mutual_chain(grad, b), lambda: mutual_chain(grad, a)
 
     @staticmethod
-    def scalar(a: Value, b: Value) -> Value:
-        return Chain.scalar(np.where(b == 0, 0, a), b)
+    def scalar(a: Array, b: Array) -> Array:
+        return weighted(np.where(b == 0, 0, a), b)
 
 
 class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
@@ -84,12 +88,13 @@ class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
         return scaled, lambda: -mutual_chain(chain_divide(factor, divisor), scaled)
 
     @staticmethod
-    def scalar(grad: Value, divisor: Value) -> Value:
+    def scalar(grad: Array, divisor: Array) -> Array:
         return grad / np.where(grad == 0, 1, divisor)
 
 
 _PLAIN = frozenset({ndarray, float, int})
-_chain = kernels.chain.ufunc or kernels.chain.definition
+_chain: Callable[..., Array] = kernels.chain.ufunc or kernels.chain.definition
+_chain_divide: Callable[..., Array] = kernels.chain_divide
 
 
 def chain(grad: Value, slope: Value) -> Value:
@@ -107,5 +112,5 @@ def mutual_chain(a: Value, b: Value) -> Value:
 def chain_divide(grad: Value, divisor: Value) -> Value:
     """`grad / divisor`, where a zero gradient wins."""
     if type(grad) is ndarray and type(divisor) in _PLAIN:
-        return kernels.chain_divide(grad, divisor)
+        return _chain_divide(grad, divisor)
     return ChainDivide.apply(grad, divisor)

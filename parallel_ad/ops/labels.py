@@ -9,12 +9,12 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.labels import over_labels
 from parallel_ad.ops.batching import Batched, all_batched
-from parallel_ad.ops.blocked import Blocked
 from parallel_ad.ops.elementwise import mutual_chain
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.normalization import Softmax, SoftmaxGrad
 
 
-class LabelLogProbability(Blocked):
+class LabelLogProbability(Fused):
     """For logits (rows, classes), and a label in int64 for each row."""
 
     def compute(self, space: Workspace, *inputs: Block) -> Any:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.kernels import layer_norm as fused
+from parallel_ad.kernels import layer_norm as whole_layer
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import IN_C
@@ -17,8 +17,10 @@ from parallel_ad.kernels.tiling import by_rows
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.batching import Batched, all_batched
 from parallel_ad.ops.elementwise import chain, mutual_chain
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.reductions import axes_of, summed
-from parallel_ad.state.effects import may_be_whole
+
+_Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 def _row_sum(x: Value) -> Value:
@@ -106,24 +108,42 @@ class NormalizeGrad(RowWise):
         return lambda: NormalizeGrad.apply(grad, x, eps), in_x, None
 
 
-class LayerNorm(Builtin):
-    """One kernel in eager mode. A plan has its steps, which are fused with their neighbours."""
+class LayerNorm(Fused):
+    """One kernel in eager mode. A plan has the plain form, which fuses with its neighbours."""
 
     cost = RowWise.cost
 
     def __init__(self, eps: float) -> None:
         self.eps = eps
 
-    def forward(self, x: Array, weight: Array, bias: Array) -> Array:
-        self.save(x, weight)
-        return fused.normalized(x, weight, bias, self.eps)
+    def accepts(self, *inputs: Any) -> bool:
+        x, weight, bias = inputs
+        shape, dtype, eps = x.shape, x.dtype, self.eps
+        try:
+            alike = weight.shape == bias.shape == shape[-1:] and weight.dtype == bias.dtype == dtype
+        except AttributeError:  # None, or a Python number.
+            return False
+        has_rows = shape[-1] > 1 and 0 not in shape
+        return alike and has_rows and dtype in IN_C and type(eps) is float and 0 <= eps < 1
 
-    def in_steps(self, x: Value, weight: Value, bias: Value) -> Value:
-        return _layer_norm_in_steps(x, weight, bias, self.eps)
+    def forward(self, *inputs: Array) -> Array:
+        x, weight, bias = inputs
+        self.save(x, weight)
+        return whole_layer.normalized(x, weight, bias, self.eps)
+
+    def plain(self, x: Value, weight: Value | None, bias: Value | None) -> Value:
+        eps: Tensor | float = self.eps
+        own = eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps)
+        if getattr(own, "_node", None) is None:
+            y = Normalize.apply(x, own)
+        else:  # Normalize has no gradient for `eps`.
+            y = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + own)
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
 
     def backward(self, grad: Value, x: Value, weight: Value) -> Gradients:
         if type(grad) is type(x) is type(weight) is np.ndarray:
-            return fused.gradients(grad, x, weight, self.eps)
+            return whole_layer.gradients(grad, x, weight, self.eps)
         eps = x.dtype.type(self.eps)
         return (
             lambda: NormalizeGrad.apply(chain(grad, weight), x, eps),
@@ -132,7 +152,7 @@ class LayerNorm(Builtin):
         )
 
 
-def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: Any) -> Value:
+def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: _Axes) -> Value:
     if x.ndim and axis in (-1, x.ndim - 1):
         return along_last(x)
     axes = axes_of(x, axis if x.ndim else None)
@@ -142,12 +162,12 @@ def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: Any) -> Val
     return y.reshape(moved.shape).transpose(sorted(range(x.ndim), key=order.__getitem__))
 
 
-def softmax(x: Value, axis: int | tuple[int, ...] | None = -1) -> Value:
+def softmax(x: Value, axis: _Axes = -1) -> Value:
     """`exp(x)`, scaled to sum to 1 over `axis`. A slice that is all -inf gives zeros."""
     return _over_axes(Softmax.apply, as_real(x, "softmax"), axis)
 
 
-def log_softmax(x: Value, axis: int | tuple[int, ...] | None = -1) -> Value:
+def log_softmax(x: Value, axis: _Axes = -1) -> Value:
     """`log(softmax(x))`, without underflow."""
     return _over_axes(LogSoftmax.apply, as_real(x, "log_softmax"), axis)
 
@@ -159,26 +179,5 @@ def layer_norm(
     x = as_real(x, "layer_norm")
     if not x.ndim:
         raise ValueError("layer_norm needs an array with at least one axis.")
-    if may_be_whole() and _suits_the_kernel(x, weight, bias, eps):
-        return LayerNorm.apply(x, weight, bias, eps=eps)
-    return _layer_norm_in_steps(x, weight, bias, eps)
-
-
-def _layer_norm_in_steps(x: Value, weight: Value, bias: Value, eps: Value) -> Value:
-    own = eps.astype(x.dtype) if isinstance(eps, Tensor) else x.dtype.type(eps)
-    if type(eps) is float or getattr(own, "_node", None) is None:
-        y = Normalize.apply(x, own)
-    else:  # The kernel's rule has no gradient for `eps`.
-        y = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + own)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
-
-
-def _suits_the_kernel(x: Value, weight: Value, bias: Value, eps: Value) -> bool:
-    shape, dtype = x.shape, x.dtype
-    try:
-        are_alike = weight.shape == bias.shape == shape[-1:] and weight.dtype == bias.dtype == dtype
-    except AttributeError:  # None, or a Python number.
-        return False
-    has_rows = shape[-1] > 1 and 0 not in shape
-    return are_alike and has_rows and dtype in IN_C and type(eps) is float and 0 <= eps < 1
+    y: Value = LayerNorm.call(x, weight, bias, eps=eps)
+    return y

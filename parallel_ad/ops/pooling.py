@@ -11,11 +11,11 @@ from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.pooling import max_pool, max_pool_grad
 from parallel_ad.kernels.windows import Window, grid_of
 from parallel_ad.ops.batching import Batched, all_batched
-from parallel_ad.ops.blocked import Blocked
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.reductions import summed
 
 
-class _Pooling(Blocked):
+class _Pooling(Fused):
     def __init__(self, windows: tuple[Window, ...]) -> None:
         self.windows = windows
 

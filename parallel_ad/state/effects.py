@@ -48,15 +48,10 @@ def read_rows(
     return now() if tracer is None else tracer.take_rows(table, indices, padding)
 
 
-def in_one_piece(whole: Callable[..., T], in_steps: Callable[..., T], *inputs: Value) -> T:
-    """`whole`, or where Operations are being recorded, the same work as ones that passes know."""
-    return whole(*inputs) if current_mode().tracer is None else in_steps(*inputs)
-
-
-def may_be_whole() -> bool:
-    """Whether an operation with `in_steps` may be applied. A body must hold its steps."""
+def is_eager(or_followed: bool = False) -> bool:
+    """Whether nothing records Operations. `or_followed` allows `jit` to, outside any body."""
     tracer = current_mode().tracer
-    return tracer is None or tracer.is_real
+    return tracer is None or (or_followed and tracer.is_real)
 
 
 def guard(source: Callable[[], T]) -> T:

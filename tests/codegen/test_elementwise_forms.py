@@ -13,7 +13,6 @@ from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 
 ARITY = {"chain": 2, "mutual_chain": 2, "chain_divide": 2, "gate": 3, "select": 3}
-ARITY |= {"sigmoid_grad": 2, "tanh_grad": 2, "silu_grad": 2, "gelu_grad": 2}
 FORMS = [
     (routine, np.dtype(name))
     for name in "dfqbI?"
@@ -67,7 +66,7 @@ def reference(routine, inputs):
 
 @pytest.mark.parametrize(("routine", "dtype"), FORMS, ids=lambda x: getattr(x, "__name__", str(x)))
 def test_edge_values(routine, dtype):
-    count = getattr(routine, "nin", ARITY.get(routine.__name__, 1))
+    count = getattr(routine, "nin", ARITY.get(routine.__name__, 1 + ("_grad" in routine.__name__)))
     inputs = [x.ravel() for x in np.meshgrid(*[edges(dtype)] * count)]
     if routine is kernels.select:
         inputs[0] = inputs[0] > 0

@@ -13,6 +13,7 @@ import pytest
 import parallel_ad as pad
 from parallel_ad.kernels import elementwise, lookup, lu, products, rows, sums, tiling
 from parallel_ad.native import IS_BUILT
+from parallel_ad.ops.activations import Gelu, Sigmoid, Silu, Tanh
 from parallel_ad.scaling import steps, workloads
 
 pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
@@ -21,10 +22,7 @@ CHAINS = [
     elementwise.chain,
     elementwise.mutual_chain,
     elementwise.chain_divide,
-    elementwise.sigmoid_grad,
-    elementwise.tanh_grad,
-    elementwise.silu_grad,
-    elementwise.gelu_grad,
+    *(kind.gradient.ufunc for kind in (Sigmoid, Tanh, Silu, Gelu)),
 ]
 
 
@@ -53,8 +51,9 @@ def test_elementwise_and_row_kernels(dtype, shape):
     first, second = rng.standard_normal((2, *shape)).astype(dtype)
     for x, y in itertools.product(layouts(first), [*layouts(second)[:2], second * 0 + 1]):
         for kernel in (
-            elementwise.sigmoid,
-            elementwise.gelu,
+            Sigmoid.ufunc,
+            Gelu.ufunc,
+            Silu.ufunc,
             rows.softmax,
             rows.log_softmax,
         ):
@@ -78,7 +77,7 @@ def test_special_values(dtype):
     x = np.array([-np.inf, -1e30, -800, -80, -0.0, 0, 3, 800, np.inf, np.nan], dtype)
     a, b = np.meshgrid(x, x)
     with np.errstate(all="ignore"):
-        for kernel in (elementwise.sigmoid, elementwise.gelu):
+        for kernel in (Sigmoid.ufunc, Gelu.ufunc, Silu.ufunc):
             assert_agrees(kernel, x)
         for kernel in CHAINS:
             assert_agrees(kernel, a, b)
@@ -91,7 +90,7 @@ def test_special_values(dtype):
 def test_sigmoid_keeps_its_relative_accuracy_in_the_tail(dtype):
     x = np.linspace(-80, 5, 5001).astype(dtype)
     exact = 1 / (1 + np.exp(-x.astype(np.longdouble)))
-    np.testing.assert_allclose(elementwise.sigmoid(x), exact, rtol=3 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(Sigmoid.ufunc(x), exact, rtol=3 * np.finfo(dtype).eps)
 
 
 def test_long_float32_sums_stay_accurate():

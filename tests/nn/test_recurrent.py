@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import parallel_ad as pad
-from parallel_ad.kernels import cells
 from parallel_ad.nn import sweeps
+from parallel_ad.ops import cells
 from parallel_ad.trees import flatten
 
 rng = np.random.default_rng(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from parallel_ad.ir.graph import Literal, Settings
 from parallel_ad.ir.opaque import UserCall
 from parallel_ad.native import twin
 from parallel_ad.observation import unobserved
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.indexing import ARRAY, Index, Lookup
 from parallel_ad.ops.logic import Constant
 from parallel_ad.runtime.signals import raise_if_signalled
@@ -34,6 +35,7 @@ from parallel_ad.transforms.pullbacks import derive
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
 
+T = TypeVar("T")
 # To pick a part of a larger array of the user's, it is not copied: the operation runs at once.
 _COPIED_FOR_ROWS, _COPIED_FOR_SLICES = 256 << 10, 32 << 20
 PICKING = frozenset({*INDEXING, Lookup})
@@ -275,11 +277,17 @@ def _record_on(
     given = [x if type(x) is Cell else Literal(x) for x in operands]
     numbers = [code for code in codes if type(code) is int]
     entry = entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])
-    if in_steps := getattr(twin, "in_steps", None):
+    if isinstance(twin, Fused) and not hasattr(twin, "compute"):
         entry.graph, _ = derive(
-            lambda *inputs: [in_steps(*inputs)], list(map(array_for, operands)), varied=False
+            lambda *inputs: _as_tuple(twin.plain(*inputs)),
+            list(map(array_for, operands)),
+            varied=False,
         )
     return entry
+
+
+def _as_tuple(result: T | tuple[T, ...]) -> tuple[T, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _example(array_for: Callable[[Cell], Array], x: Value, edge: Node | None) -> Value:

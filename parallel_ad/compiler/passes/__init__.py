@@ -1,7 +1,7 @@
 """Rewrites of a Graph that will only be run, never differentiated. Each keeps its inputs."""
 
-from parallel_ad.compiler.passes.fuse_activations import fuse_activations
 from parallel_ad.compiler.passes.fuse_loops import fuse_loops
+from parallel_ad.compiler.passes.fuse_patterns import fuse_patterns
 from parallel_ad.compiler.passes.hoist import hoist_invariants
 from parallel_ad.compiler.passes.loop_products import batch_loop_products
 from parallel_ad.compiler.passes.markers import drop_markers
@@ -12,7 +12,7 @@ PASSES = (fuse_loops, hoist_invariants, batch_loop_products)
 
 
 def optimized(graph: Graph) -> Graph:
-    graph = simplified(fuse_activations(drop_markers(graph), {}))
+    graph = simplified(fuse_patterns(drop_markers(graph)))
     return _with_loops_rewritten(graph)
 
 

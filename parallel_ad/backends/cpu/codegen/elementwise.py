@@ -13,6 +13,7 @@ from parallel_ad.backends.cpu.codegen.code import Code
 from parallel_ad.backends.cpu.codegen.values import BOOL, FUNCTIONS, Scalar, where
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
+from parallel_ad.ops import activations
 from parallel_ad.ops.elementwise import WITH_SCALAR_FORM
 
 #: From operands to the result, or to a list of results, which are cast as they are stored.
@@ -106,7 +107,9 @@ _OF_FLOATS: dict[object, Form] = {
     np.sin: maths.sin,
     np.cos: maths.cos,
 }
-FUNCTIONS.update({**_OF_FLOATS, np.where: where, Scalar.decay: maths.decay})
+FUNCTIONS.update({**_OF_FLOATS, np.where: where})
+activations.decay.register(Scalar, maths.decay)
+activations.normal_cdf.register(Scalar, maths.normal_cdf)
 _OWN = {
     "b": _OF_ANY | _OF_BITS | _OF_BOOLS,
     **dict.fromkeys("iu", _OF_ANY | _OF_BITS | _OF_NUMBERS | _OF_INTEGERS),

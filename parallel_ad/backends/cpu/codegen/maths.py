@@ -4,13 +4,16 @@ Each reduces its argument to a short interval, and there sums a Taylor series. A
 depends on the other lanes. The tests hold each to a few units in the last place.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
+from importlib import resources
 
 import numpy as np
 
+from parallel_ad import native
 from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen.calls import by_numpy
 from parallel_ad.backends.cpu.codegen.values import FLOAT64, Scalar, where
@@ -90,8 +93,23 @@ def _decayed(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def decay(x: Scalar) -> Scalar:
+    """`exp` for `x <= 0`. It is cheaper, and gives 0 in place of a denormal."""
     scale, q = _decayed(x)
     return q.times_plus(scale, scale)
+
+
+@functools.cache
+def _normal_tail() -> list[float]:
+    text = (resources.files(native) / "kernels/simd/normal_tail.h").read_text("ascii")
+    return [float(number) for number in text.splitlines()[-1].split(",")]
+
+
+def normal_cdf(x: Scalar) -> Scalar:
+    """For float32, by the same fit as in C."""
+    stretch, *fit = _normal_tail()
+    t = 1 / abs(x).times_plus(stretch, 1)
+    tail = t.polynomial(fit[::-1]) * t * decay(x * x * -0.5)
+    return where(x > 0, 1 - tail, tail)
 
 
 def expm1(x: Scalar) -> Scalar:

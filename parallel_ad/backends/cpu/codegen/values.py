@@ -166,10 +166,6 @@ class Scalar:
             total = self.times_plus(total, term)
         return total
 
-    def decay(self) -> "Scalar":
-        """`exp` of what is not positive. It is cheaper, and gives 0 in place of a denormal."""
-        return FUNCTIONS[Scalar.decay](self)
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand) -> "Scalar":
         return FUNCTIONS[ufunc](*[x if isinstance(x, Scalar) else self.like(x) for x in operands])
 

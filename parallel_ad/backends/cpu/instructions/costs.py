@@ -26,8 +26,7 @@ _ARITHMETIC = {
     **dict.fromkeys(
         ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
     ),
-    **dict.fromkeys(("sigmoid", "softmax", "log_softmax", "gelu", "gelu_grad", "sqrt"), 0.08),
-    **dict.fromkeys(("sigmoid_grad", "tanh_grad", "log_softmax_grad", "silu", "silu_grad"), 0.08),
+    **dict.fromkeys(("softmax", "log_softmax", "log_softmax_grad", "sqrt"), 0.08),
     **dict.fromkeys(("mutual_chain", "label_factors"), 0.0),
     **dict.fromkeys(("dropout_row", "fft", "ifft", "irfft", "rfft_n_even", "rfft_n_odd"), 0.5),
     **dict.fromkeys(("sorted_row", "row_order", "match_by_value"), 2.0),
@@ -71,7 +70,8 @@ def cost_of(instruction: Instruction) -> float:
     if name in ("take_row", "add_rows", "put_rows", "max_rows"):  # Only some rows are touched.
         rows = out if name == "take_row" else first
         return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
-    per_byte = _ARITHMETIC.get(name, _OTHER_ARITHMETIC) + _PER_BYTE * (len(instruction.inputs) + 1)
+    arithmetic = getattr(routine, "ns_per_byte", None) or _ARITHMETIC.get(name, _OTHER_ARITHMETIC)
+    per_byte = arithmetic + _PER_BYTE * (len(instruction.inputs) + 1)
     return _DISPATCH + max(first.nbytes, out.nbytes) * per_byte
 
 

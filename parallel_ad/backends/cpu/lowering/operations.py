@@ -30,8 +30,8 @@ from parallel_ad.ops import (
     searching,
     shapes,
 )
-from parallel_ad.ops.blocked import Blocked
 from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.normalization import RowWise
 
@@ -51,7 +51,7 @@ def lowers(*operations: type) -> Callable[[L], L]:
 
 def lowering_of(operation: type) -> Lowering | None:
     # Only these families promise that every subclass computes what its base says.
-    families = Elementwise, RowWise, LapackCall, Blocked
+    families = Elementwise, RowWise, LapackCall, Fused
     family = next(filter(families.__contains__, operation.__mro__), operation)
     return _LOWERINGS.get(operation) or _LOWERINGS.get(family)
 
@@ -351,6 +351,9 @@ def _linear(builder: Builder, operation: matmul.Linear, inputs: Sequence[View], 
     return builder.compute(products.matmul_add, [x, w, b.broadcast(y.shape)], y.shape, y.dtype)
 
 
-@lowers(Blocked)
-def _blocked(builder: Builder, operation: Blocked, inputs: Sequence[View], y: Var) -> Any:
-    return operation.compute(PlanWorkspace(builder), *inputs)
+@lowers(Fused)
+def _fused(
+    builder: Builder, operation: Fused, inputs: Sequence[View], y: Var
+) -> View | Sequence[View] | None:
+    compute = getattr(operation, "compute", None)
+    return compute and compute(PlanWorkspace(builder), *inputs)

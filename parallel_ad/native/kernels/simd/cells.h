@@ -1,4 +1,4 @@
-/* One step of a recurrent layer, but for its products. kernels/cells.py says what each computes. */
+/* One step of a recurrent layer, without its matrix products. ops/cells.py says what each computes. */
 
 #define GATE(row, k) F(load)(row + k * row##_apart + i * row##_step, row##_step, left, 0)
 #define PUT_GATE(row, k, v) F(store)(row + k * row##_apart + i * row##_step, row##_step, left, v)

@@ -109,35 +109,44 @@ BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
 
 BLOCK_LOOP(channel_affine, 3, 2, 2, 2, 3) { EACH_ROW(4, 1, 4, ALONG_ROW(OUT(4, AFFINE(0)))) }
 
-/* One row through an activation. Going `backward`, a gradient comes before the inputs. */
-INLINE void F(activate_row)(const int backward, int kind, V slope, npy_intp n, char **at,
+/* An activation of `channel_affine`. Going `backward`, a gradient comes before the inputs. */
+INLINE void F(rectify_channels)(const int backward, const npy_intp *size, const Operand *operand) {
+    const int count = 4 + backward;
+    double setting;
+    if (!read_settings(operand[count], size[3], 1, &setting)) return;
+    const V slope = F(splat)(setting);
+    EACH_ROW(count, 1 + backward, count + 1,
+             ALONG_ROW(const V z = AFFINE(backward); OUT(count, F(gated)(backward ? IN(0) : z, z, slope))))
+}
+
+BLOCK_LOOP(channel_rectifier, 3, 2, 2, 2, 1, 3) { F(rectify_channels)(0, size, operand); }
+BLOCK_LOOP(channel_rectifier_grad, 3, 3, 2, 2, 2, 1, 3) { F(rectify_channels)(1, size, operand); }
+
+INLINE void F(activate_row)(const int backward, F(Activation) *activate, npy_intp length, char **at,
                             const npy_intp *step) {
     const int out = 4 + backward;
-    const npy_intp length = n;
-    if (kind == RECTIFIER) {
-        ALONG_ROW(const V z = AFFINE(backward); OUT(out, F(gated)(backward ? IN(0) : z, z, slope)));
-        return;
-    }
     EACH_CHUNK(length,
                ALONG_ROW(chunk[i / LANES] = AFFINE(backward);
                          FETCH_LATER(at[backward] + i * SIZE); FETCH_LATER(at[out] + i * SIZE));
-               F(activate)(kind, backward, ceiling(n, LANES), chunk);
+               activate(backward, ceiling(n, LANES), chunk);
                ALONG_ROW(OUT(out, backward ? F(weighted)(IN(0), chunk[i / LANES]) : chunk[i / LANES]));
                UNROLLED for (int k = 0; k <= out; k++) at[k] += n * step[k])
 }
 
-/* The settings are which activation, and a rectifier's slope. */
-INLINE void F(activate_channels)(const int backward, const npy_intp *size, const Operand *operand) {
-    const int count = 4 + backward;
-    double settings[2];
-    if (!read_settings(operand[count], size[3], 2, settings)) return;
-    const int kind = settings[0];
-    const V slope = F(splat)(settings[1]);
-    EACH_ROW(count, 1 + backward, count + 1, F(activate_row)(backward, kind, slope, n, at, step))
+OUTLINED void F(activate_channels)(F(Activation) *activate, const npy_intp *size, const Operand *operand) {
+    EACH_ROW(4, 1, 4, F(activate_row)(0, activate, n, at, step))
 }
 
-BLOCK_LOOP(channel_activation, 3, 2, 2, 2, 1, 3) { F(activate_channels)(0, size, operand); }
-BLOCK_LOOP(channel_activation_grad, 3, 3, 2, 2, 2, 1, 3) { F(activate_channels)(1, size, operand); }
+OUTLINED void F(activate_channels_grad)(F(Activation) *activate, const npy_intp *size, const Operand *operand) {
+    EACH_ROW(5, 2, 5, F(activate_row)(1, activate, n, at, step))
+}
+
+#define CHANNEL_LOOPS(name)                                                                             \
+    BLOCK_LOOP(channel_##name, 3, 2, 2, 2, 3) { F(activate_channels)(F(name##_chunk), size, operand); } \
+    BLOCK_LOOP(channel_##name##_grad, 3, 3, 2, 2, 2, 3) {                                               \
+        F(activate_channels_grad)(F(name##_chunk), size, operand);                                      \
+    }
+ACTIVATIONS(CHANNEL_LOOPS)
 
 BLOCK_LOOP(channel_blend, 3, 3, 2, 2, 2, 2, 3) {
     EACH_ROW(6, 2, 6,

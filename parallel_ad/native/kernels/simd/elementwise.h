@@ -1,4 +1,4 @@
-/* Elementwise kernels. kernels/elementwise.py says what each computes. */
+/* Elementwise kernels. kernels/elementwise.py and ops/activations.py say what each computes. */
 
 /* Runs the statements for each vector, with IN(k) and OUT(k, v) for operand k. The pointers are
    copied so that the compiler knows that no store changes them. The first loop is for the usual

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 import parallel_ad as pad
 from parallel_ad import nn
-from parallel_ad.kernels import channels
+from parallel_ad.kernels.kernel import KERNELS
 
 NORMS = {
     "batch": lambda: nn.BatchNorm2d(140),
@@ -51,8 +51,9 @@ def test_a_normalised_array_is_never_stored(norm, last, activation):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS[1::2] + ACTIVATIONS[4:], ids=range(3))
 def test_the_fused_kernels_agree_with_their_definitions(activation, monkeypatch):
-    for kernel in channels.channel_activation, channels.channel_activation_grad:
-        monkeypatch.setattr(kernel, "ufunc", None)
+    for name in "rectifier", "silu", "gelu":
+        monkeypatch.setattr(KERNELS[f"channel_{name}"], "ufunc", None)
+        monkeypatch.setattr(KERNELS[f"channel_{name}_grad"], "ufunc", None)
     assert_like_eager(gradients_of(NORMS["group"](), activation), images(dtype=np.float64))
 
 

@@ -1,10 +1,19 @@
-"""One step of a recurrent layer, but for its products. Gates have an axis before the last."""
+"""Kernels for one step of a recurrent layer, without its matrix products.
+
+The gates are along the second-last axis.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.kernels.elementwise import chain, sigmoid, sigmoid_grad, tanh_grad
+from parallel_ad.kernels.elementwise import chain
 from parallel_ad.kernels.kernel import kernel
+from parallel_ad.ops.activations import Sigmoid, Tanh
+
+sigmoid: Callable[[Array], Array] = Sigmoid.ufunc
+sigmoid_grad, tanh_grad = Sigmoid.gradient.ufunc, Tanh.gradient.ufunc
 
 
 @kernel("(4,n),(n)->(n),(n)")
