@@ -1,10 +1,11 @@
-"""Names for the kinds of array that the library passes around."""
+"""Type aliases for arrays, and small helpers on plain ndarrays."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -24,7 +25,7 @@ def packed(array: Array) -> Array:
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def unmasked(value: Any, user: str) -> Any:
+def unmasked(value: T, user: str) -> T | Array:
     """The value, unless converting it would bring back elements that a mask hides."""
     if not (hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray)):
         return value

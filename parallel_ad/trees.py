@@ -35,7 +35,7 @@ class _WithAttributes:
 
 
 def _attributes_of(container: Any) -> dict[str, Any]:
-    """Without those that only mirror a dict's items, and so follow them."""
+    """A container's attributes, except those that only mirror a dict's items."""
     own = vars(container) if type(container).__dictoffset__ else {}
     items = container if isinstance(container, dict) else {}
     attributes = {name: x for name, x in own.items() if name not in items or items[name] is not x}
@@ -121,7 +121,7 @@ def flatten_like(structure: Structure, tree: Tree, what: str) -> list[Any]:
 
 
 def pruned(structure: Structure, wanted: Iterable[bool]) -> tuple[Structure, list[bool]]:
-    """The structure in which a container with no wanted leaf is a leaf, and which are wanted."""
+    """Collapse each container without a wanted leaf to one leaf. Also gives the new flags."""
     remaining = iter(wanted)
 
     def visit(node: Structure) -> tuple[Structure, list[bool]]:

@@ -1,4 +1,4 @@
-"""Runs the body of any kind of function in a `with` block, and none of its caller's code."""
+"""Decorates a function, generator or coroutine so that only its own code runs in a `with` block."""
 
 import functools
 import inspect
@@ -8,12 +8,12 @@ from types import GeneratorType
 from typing import Any, TypeAlias, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-#: It can be entered many times, and keeps its state in a context variable.
+#: A context manager that can be entered many times, and keeps its state in a context variable.
 Block: TypeAlias = AbstractContextManager[None]
 
 
 def decorated(function: F, block: Block) -> F:
-    """The result is of the function's own kind, which frameworks look at."""
+    """The wrapper is the same kind of function, since frameworks choose how to call it by that."""
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         with block:

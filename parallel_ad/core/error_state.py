@@ -1,4 +1,4 @@
-"""What `np.errstate` asks of a floating-point error, which recorded operations cannot honour."""
+"""Tells quickly whether `np.errstate` asks for errors, which compiled code cannot raise."""
 
 from contextvars import ContextVar, copy_context
 
@@ -18,7 +18,7 @@ harmless_state: list[object] = [None]
 
 
 def raises_on_errors() -> bool:
-    """Whether NumPy is to do more than warn of a floating-point error. A plan notices none."""
+    """Whether NumPy is set to do more than warn of a floating-point error."""
     if (state := error_state.get()) is harmless_state[0]:
         return False
     if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):

@@ -17,10 +17,10 @@ from parallel_ad.native import twin
 
 #: Checksums, by the place and layout of the array.
 Checksums = dict[object, bytes]
-#: By the id of an array that owns memory: its checksum as it was exposed, if a graph might have
-#: held it then, and the weak reference that removes the entry.
+#: The exposed arrays that own their memory, by id. Each has its checksum at the time, if a graph
+#: might have saved it by then, and the weak reference that removes the entry.
 EXPOSED: dict[int, tuple[bytes | None, object]] = {}
-#: For each call of a compiled function that is under way, and may have yet to read the array.
+#: One callback for each compiled call in progress, which may still have to read the array.
 BEFORE_EXPOSING: set[Callable[[Array], None]] = set()
 
 
@@ -44,6 +44,7 @@ def owner_of(array: Array) -> Array:
 
 
 def expose(array: Array, may_be_saved: bool = True) -> Array:
+    """Record that user code can write to this array from now on."""
     key = id(owner := owner_of(array))
     if key not in EXPOSED:
         # Memory that NumPy did not allocate, such as a mapped file, was never the library's.

@@ -1,4 +1,4 @@
-"""What the calling context wants of each operation: recording, tracing, watching, pinning."""
+"""The mode of the calling context: whether operations are recorded, traced, watched or pinned."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ T = TypeVar("T")
 
 
 class Tracer(Protocol):
-    """What a recorder of Graphs offers to the layers beneath it while a function runs."""
+    """Records a function's operations as a Graph. ir/ and compiler/ implement it."""
 
     #: Whether the Graph will be compiled, or is part of one that will.
     compiling: bool
-    #: Whether the function really runs, as under `jit`, and is no body that stands for many runs.
+    #: True under `jit`, where the function really runs. False for a body that is traced once.
     is_real: bool
 
     def apply(
@@ -41,7 +41,7 @@ class Tracer(Protocol):
     def scalar_operand(
         self, operation: Operation, operands: Sequence[Value], position: int
     ) -> Value:
-        """For a body or a checkpoint: that scalar, or a Tensor if it differs from call to call."""
+        """The scalar at `position`, or a Tensor for it if it differs from call to call."""
 
     def repeat(self, step: Any, operands: Sequence[Value]) -> Sequence[Value]:
         """Record a Step that has no gradient again, without running it."""
@@ -53,16 +53,16 @@ class Tracer(Protocol):
         """Give a new Tensor the value of another."""
 
     def not_replayed(self, why: str) -> None:
-        """The function does what only its Python can. A body's recorder raises TraceError."""
+        """Note that the function's Python cannot be skipped. In a body this raises TraceError."""
 
     def flush(self) -> None:
         """Compute what is pending."""
 
     def owns(self, tensor: Tensor) -> bool:
-        """Whether it is a value of this recording, so that an assignment to it is one too."""
+        """Whether it is a value of this recording, so that an assignment to it is recorded."""
 
     def note_leaf(self, leaf: Leaf) -> None:
-        """The function has asked whether it is frozen."""
+        """Note that the function has asked whether this leaf is frozen."""
 
     def value_of(self, tensor: Tensor, how: str) -> Array:
         """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
@@ -71,7 +71,7 @@ class Tracer(Protocol):
         """A backward pass is about to call the rules of these nodes."""
 
     def rule_of(self, node: Node, operation: Operation) -> Operation:
-        """What to call for the rule of a user's Operation that ran before the recording."""
+        """The operation whose rule to call, for a user's Operation that ran before recording."""
 
     def effect(self, action: Callable[..., object], values: Sequence[Any]) -> None:
         """Have every replay call `action` with the arrays of `values`, at this point."""
@@ -91,7 +91,7 @@ class Tracer(Protocol):
         """A sparse lookup that every replay makes, or None if it can only be a dense one."""
 
     def guard(self, read: Callable[[], T]) -> T:
-        """`read()`. No call for which it gives another value is replayed."""
+        """Return `read()`, and replay only those calls for which it gives the same value."""
 
     def backward(
         self,
@@ -99,9 +99,9 @@ class Tracer(Protocol):
         receive: Callable[[dict[Any, Any]], object],
         groups: Sequence[Sequence[Any]],
     ) -> None:
-        """Have every replay give `receive` these gradients, by the leaves that theirs stand for.
+        """Have every replay pass these gradients to `receive`, keyed by its own leaves.
 
-        Those of each group of leaves go in a call of their own, before the rest is computed.
+        Each of the `groups` of leaves gets a call of its own, before the rest is computed.
         """
 
 
@@ -113,11 +113,11 @@ class Watcher(Protocol):
 
     def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...
 
-    def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T: ...
+    def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T: ...
 
 
 class Partition(Protocol):
-    """Does the operations of a loss in the shards of `data_parallel`."""
+    """Runs each operation on the shards of `data_parallel`."""
 
     def apply(
         self, kind: type[Operation], inputs: Sequence[Value], settings: dict[str, Any]
@@ -141,13 +141,12 @@ class Mode:
     stand_ins: Mapping[int, Tensor] | None = None
     partition: Partition | None = None
     outer: Mode | None = None
+    block: changed_mode | None = None  # What made this from `outer`.
 
     @property
     def keeps_graph(self) -> bool:
         """Within a backward pass: whether gradients are Tensors, not plain arrays."""
         return self.recording or self.tracer is not None
-
-    block: changed_mode | None = None  # What made it from `outer`.
 
 
 mode_variable = _mode = context_variable("mode", default=Mode())
@@ -204,7 +203,7 @@ class _NoGrad(changed_mode):
         if len(modes) == 1:
             super().__exit__()
             return
-        # A generator's block has ended inside later ones, which stay open without its change.
+        # A generator may end its block inside later ones. They stay open, without its change.
         for mode in reversed(modes):
             if (block := mode.block) is self:
                 mode.block = block = None

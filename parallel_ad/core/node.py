@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Hook = Callable[[Any], Gradient | None]
-#: Whether a value lies in memory that the user supplied. For the argument of a transform, and its
-#: views, it is the checksums taken so far: a loop may save one matrix at every step.
+#: Whether a value lies in memory that the user supplied. For a transform's argument and its views
+#: it is a cache of checksums instead of True, since a loop may save one matrix at every step.
 Borrowed = bool | dict[object, bytes]
 
 
@@ -87,6 +87,6 @@ class Leaf(Node):
 
 @twin
 def with_leaves_locked(leaves: Sequence[Leaf], work: Callable[[], T]) -> T:
-    """Run `work`, which must not call user code, as one atomic act on these leaves."""
+    """Run `work`, which must not call user code, holding the locks of these leaves."""
     by_rank = {leaf.rank: leaf.lock for leaf in leaves}
     return sync.holding([by_rank[rank] for rank in sorted(by_rank)], work)

@@ -26,11 +26,11 @@ class OutputGradient(Deferred):
 
 
 class Output:
-    """Stands where an Operation would, in the node of one output."""
+    """The operation in the node of one output. It passes its gradient on to the hub."""
 
     _builtin = True
     _saved = _origins = _fingerprints = _outputs = _cells = _varied = ()
-    _origin_line = ""
+    _origin_line, _constant_inputs = "", ()
     _entry = None
 
     def __init__(self, index: int) -> None:

@@ -1,7 +1,7 @@
 """Tensors whose values `jit` has yet to compute.
 
 Whatever asks one for its array gets it, after the operations that lead to it have run. So code that
-knows nothing of them is right with them, and only pays for computing early.
+knows nothing of them still works, and only pays for computing early.
 """
 
 import copy
@@ -24,7 +24,7 @@ set_class = vars(object)["__class__"].__set__
 _ZEROS = bytes(32)
 
 
-class Call(Protocol):
+class CompiledCall(Protocol):
     """The call of a compiled function that a Cell belongs to."""
 
     is_open: bool
@@ -51,7 +51,7 @@ class Cell:
         *("is_number", "ndim", "source", "stretch", "taken"),
     )
 
-    def __init__(self, call: Call, shape: Shape, dtype: DType, array: Array | None) -> None:
+    def __init__(self, call: CompiledCall, shape: Shape, dtype: DType, array: Array | None) -> None:
         self.call, self.shape, self.dtype, self.array = call, shape, dtype, array
         self.ndim = len(shape)
         #: The stretch of operations that makes or reads it, and its place there.
@@ -66,14 +66,14 @@ class Cell:
         self.source: Value | None = None
         #: Whether eager mode has a Python number here, as for the count that a loop gives.
         self.is_number = False
-        #: That Tensor's array at the time. Its own may be a copy.
+        #: The array that `source` had at the time. `array` may be a copy of it.
         self.taken: Array | None = None
 
     def value(self) -> Array:
         return self.call.compute(self) if self.array is None else self.array
 
     def strides(self) -> tuple[int, ...] | None:
-        """Those that eager mode would give it, or None for C order."""
+        """The strides that eager mode would give it, or None for C order."""
         return None if self.entry is None else self.entry.strides_of(self)
 
 
@@ -84,7 +84,7 @@ class Backing:
 
     def __init__(self, array: Array, copy: Array | None = None) -> None:
         self.array, self.copy = array, copy
-        #: Whether a stand-in has handed it out, after which all the views of that have memory too.
+        #: Whether a stand-in has handed it out. From then on all its views have memory too.
         self.is_lent = False
 
 
@@ -93,7 +93,7 @@ def outline_of(shape: Shape, dtype: DType) -> Array:
 
 
 def example_of(cell: Cell) -> Array:
-    """An array that lies in memory as the value would. It holds zeros, if that is not known."""
+    """An array with the value's shape, dtype and strides. It may hold zeros in its place."""
     if (strides := cell.strides()) is None or not math.prod(cell.shape):
         return np.zeros(cell.shape, cell.dtype) if cell.array is None else cell.array
     spans = [(n - 1) * stride for n, stride in zip(cell.shape, strides, strict=True)]
@@ -105,14 +105,14 @@ def example_of(cell: Cell) -> Array:
 
 
 def _from_cell(name: str) -> property:
-    """Layers ask for these many times a call, so no Python runs."""
+    """A property that runs no Python, since layers read it many times a call."""
     return property(getattr(extension, f"{name}_of", attrgetter(f"_cell.{name}")))
 
 
 class Pending(Tensor):
-    """It has no slot of its own, so that it can become a plain Tensor when it is assigned to."""
+    """It adds no slot, so that an assignment can change its class to Tensor."""
 
-    if not TYPE_CHECKING:  # It would refuse assignments to the slots under their other names.
+    if not TYPE_CHECKING:  # The checker would refuse assignments to the renamed slots.
         __slots__ = ()
     _is_pending = True
     _cell: Cell = vars(Tensor)["_slot"]
@@ -201,10 +201,10 @@ def pending_tensors(cells: Sequence[Cell]) -> list[Pending]:
 
 
 def realised(operation: Any, values: Sequence[Value] | None = None) -> Any:
-    """A copy of an operation that `jit` has met, as its `forward` would have left it.
+    """A copy of an operation that `jit` recorded, in the state that `forward` would have left.
 
-    It holds Cells in place of what it saves. The copy has these `values` for them: by default
-    Tensors in a recording, and else their arrays.
+    The original holds Cells in place of what it saves. The copy has `values` there, which default
+    to Tensors during a recording, and to arrays outside one.
     """
     entry, cells = operation._entry, operation._cells
     if values is None and current_mode().tracer is not None:
@@ -215,12 +215,12 @@ def realised(operation: Any, values: Sequence[Value] | None = None) -> Any:
         if entry.has_run:
             return operation if operation._builtin else cells[-1].value()[()]
         values = [cell.value() for cell in cells]
-    twin = copy.copy(operation)
-    vars(twin).update(entry.state, _entry=None, _fingerprints=())
-    saved = list(twin._saved)
+    ready = copy.copy(operation)
+    vars(ready).update(entry.state, _entry=None, _fingerprints=())
+    saved = list(ready._saved)
     for place, value in zip(entry.places, values, strict=False):
         saved[place] = value
-    twin._saved = tuple(saved)
+    ready._saved = tuple(saved)
     if not operation._builtin:
-        twin._handle = values[-1]
-    return twin
+        ready._handle = values[-1]
+    return ready

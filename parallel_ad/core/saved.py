@@ -4,7 +4,7 @@ An origin is an input's position, `~position` for an output, or None for anythin
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from parallel_ad.core.node import Borrowed, Node
 from parallel_ad.core.outputs import output_node
 from parallel_ad.core.tensor import Tensor, Value, outline, wrap
 from parallel_ad.native import twin
+
+if TYPE_CHECKING:
+    from parallel_ad.core.operation import Operation
 
 # The user may refill an input before backward. Up to this size we keep a copy. Of a larger array
 # we keep a checksum, so that a change gives an error.
@@ -29,7 +32,7 @@ def borrowed_from(array: Array, inputs: Sequence[Any], edges: Sequence[Node | No
     return False
 
 
-def guarded(operation: Any, value: Array, borrowed: Borrowed) -> Array:
+def guarded(operation: "Operation", value: Array, borrowed: Borrowed) -> Array:
     """What to keep of a saved array: itself, with a checksum if need be, or a copy."""
     if borrowed is False and id(owner_of(value)) not in EXPOSED:
         return value
@@ -37,12 +40,15 @@ def guarded(operation: Any, value: Array, borrowed: Borrowed) -> Array:
         return value.copy("K")
     # A read-only flag proves nothing: a file, a buffer or an older view may still be written.
     known = None if isinstance(borrowed, bool) else borrowed
-    operation._fingerprints += ((value, checksum(value, known)),)
+    operation._fingerprints = (*operation._fingerprints, (value, checksum(value, known)))
     return value
 
 
 def keep_saved(
-    operation: Any, inputs: Sequence[Any], edges: Sequence[Node | None], outputs: Sequence[Any]
+    operation: "Operation",
+    inputs: Sequence[Any],
+    edges: Sequence[Node | None],
+    outputs: Sequence[Any],
 ) -> None:
     saved, origins = [], []
     for value in operation._saved:
@@ -102,7 +108,7 @@ def first_overwritten(operations: Collection[Any]) -> tuple[Any, Array] | None:
     return None
 
 
-def reconnected(node: Node, operation: Any) -> list[Value]:
+def reconnected(node: Node, operation: "Operation") -> list[Value]:
     """The saved values, with inputs and outputs as Tensors in their places in the graph."""
     values = []
     for value, origin in zip(operation._saved, operation._origins, strict=True):

@@ -1,7 +1,7 @@
 """Finds values that a user's `forward` leaves for its rule outside the graph.
 
-They may be on `self`, in a closure or a global, or inside an object given to `save`. A first
-derivative is none the worse. A second would take them for constants, and so be wrong.
+They may be on `self`, in a closure or a global, or inside an object given to `save`. That does not
+affect a first derivative, but a second would treat them as constants, and so be wrong.
 """
 
 import collections
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # These keep the search short where a rule can reach a whole model or data set.
 _MOST_OBJECTS, _MOST_MEMBERS = 400, 32
-# A workspace is about as large as the inputs. Reading larger arrays would outlast the operation.
+# A workspace is about as large as the inputs. Larger arrays would take too long to read.
 _WORKSPACE_BYTES, _WORKSPACE_FACTOR = 16 * 1024, 4
 _NUDGE = 2.0**-10
 _ARRAYS = (np.ndarray, np.generic)
@@ -72,31 +72,31 @@ class SideChannels:
     @functools.cached_property
     def sources(self) -> Collection[int]:
         """The positions of the inputs on which it depends, near the values that they had."""
-        return self._all() if self._kind in _WRITERS or self._moves() else self._held
+        return self._all() if self._kind in _WRITERS or self._varies() else self._held
 
     def sources_anywhere(self) -> Collection[int]:
-        """For later values too. An array may be flat near these alone, as a ReLU's result is."""
+        """`sources` at any values. An array may be constant only locally, as a ReLU's result is."""
         has_array = any(isinstance(x, np.ndarray) and x.ndim for x in self._computed)
         return self._all() if has_array else self.sources
 
     def _all(self) -> set[int]:
         return {k for k, varied in enumerate(self._varied) if varied}
 
-    def _moves(self) -> bool:
-        """False if a run on other inputs computes the same, as it does a scale or a mask."""
+    def _varies(self) -> bool:
+        """Whether the values left behind change with the inputs. A scale or a mask does not."""
         if not self._computed:
             return False
         pairs = zip(self._inputs, self._varied, strict=True)
         inputs = [_nudged(x) if varied else x for x, varied in pairs]
         try:
-            twin = self._kind(**self._settings)
-            attributes = dict(vars(twin))
+            fresh = self._kind(**self._settings)
+            attributes = dict(vars(fresh))
             with changed_mode(tracer=None, watcher=None), np.errstate(all="ignore"):
-                twin.forward(*inputs)
+                fresh.forward(*inputs)
         except Exception as error:
             raise_if_signalled(error)
             return True
-        again = [x for x in self._left_on(twin, attributes) if not _places(x, inputs)]
+        again = [x for x in self._left_on(fresh, attributes) if not _places(x, inputs)]
         return len(again) != len(self._computed) or not all(map(_same, again, self._computed))
 
     def _left_on(self, operation: "Operation", before: Mapping[str, object]) -> list[object]:
@@ -176,7 +176,7 @@ def _members(x: object) -> Iterable[object] | None:
 def _nudged(x: object) -> object:
     if not isinstance(x, np.ndarray) or x.dtype.kind not in "fc":
         return x
-    # Uneven, since a function may be blind to a common factor or shift.
+    # The steps differ, since a function may be invariant to a common factor or shift.
     steps = _NUDGE * (2 + np.sin(np.arange(np.size(x)) ** 2.0 + 1)).reshape(np.shape(x))
     if np.iscomplexobj(x):
         steps = steps * (1 + 1j)

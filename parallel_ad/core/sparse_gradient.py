@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array, DType, Shape, read_only
 from parallel_ad.kernels.lookup import add_at, add_rows
 
 #: Row numbers of any shape, as int64, and a row of values for each. Both are blocks in C order.
 Part = tuple[Array, Array]
-# Sums keep their terms apart until those have this many more rows than twice the largest.
+# A sum merges its terms once their rows exceed twice the largest term's by this many.
 _UNMERGED_ROWS = 1 << 14
 
 
@@ -39,7 +39,7 @@ class SparseGradient:
         if len(shape) != 2 or values.shape != (*rows.shape, shape[1]):
             raise ValueError(
                 f"SparseGradient: rows of shape {rows.shape} and values of shape {values.shape} "
-                f"are no part of a matrix of shape {shape}."
+                f"do not fit a matrix of shape {shape}."
             )
         if (outside := (rows < 0) | (rows >= shape[0])).any():
             raise IndexError(
@@ -65,7 +65,7 @@ class SparseGradient:
     def to_dense(self) -> Array:
         return self._added_to(np.zeros(self.shape, self.dtype))
 
-    def clip(self, min: Any = None, max: Any = None, out: Array | None = None) -> Any:
+    def clip(self, min: Any = None, max: Any = None, out: Array | None = None) -> "Gradient":
         """As `np.clip`, which calls this. It is dense if the bounds would move the zeros."""
         if out is not None or np.ndim(min) or np.ndim(max) or np.clip(0, min, max) != 0:
             return self.to_dense().clip(min, max, out=out)
@@ -98,7 +98,7 @@ class SparseGradient:
         dense[rows] += values
         return dense
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("A SparseGradient cannot become an array without a copy.")
         return np.asarray(self.to_dense(), dtype)
@@ -183,7 +183,7 @@ def no_rows(shape: Shape, dtype: DType) -> SparseGradient:
     return of_distinct_rows(np.empty(0, np.int64), np.empty((0, shape[1]), dtype), shape)
 
 
-def converted(gradient: Any, dtype: DType) -> Gradient:
+def converted(gradient: ArrayLike, dtype: DType) -> Gradient:
     """In `dtype`, which must be of the same kind or a wider one. Copies only to convert."""
     if type(gradient) is not SparseGradient:
         return np.asarray(gradient).astype(dtype, casting="same_kind", copy=False)

@@ -181,15 +181,15 @@ class Tensor(NumPyMethods):
         return tensor._with_node(None) if tracer is None else tracer.detach(tensor)
 
     def _outline(self) -> Array:
-        """An array of this shape and dtype, whose values may be any."""
+        """An array of this shape and dtype, with arbitrary values."""
         return self._data
 
     def _memory(self) -> Array:
-        """An array that lies in memory as this does, whose lengths may be any."""
+        """An array with the same order of axes in memory, and arbitrary lengths and values."""
         return self._data
 
     def _shares_memory_with(self, operand: Tensor) -> bool:
-        """For the result of an operation."""
+        """Whether this result of an operation is a view of its `operand`."""
         return np.may_share_memory(self._memory(), operand._memory())
 
     def _with_node(self, node: Node | None) -> Tensor:
@@ -197,7 +197,7 @@ class Tensor(NumPyMethods):
         return wrap(self._data, node, self._slot)
 
     def _lend(self, array: Array) -> Array:
-        """Its `array`, for the user to keep and write to."""
+        """Hand this Tensor's `array` to the user, who may keep it and write to it."""
         return expose(array)
 
     def item(self, *index: int) -> Any:
@@ -411,31 +411,31 @@ def constant(array: Array, like: object = None) -> Tensor:
 
 
 def _assign_gradient(tensor: Tensor, value: Value) -> None:
-    """A copy, since every replay may give the same array."""
+    """Assigns a copy, since every replay may give the same array."""
     tensor.grad = value.copy() if type(value) is np.ndarray else value
 
 
 def settled(value: T) -> T:
-    """The real ndarray or NumPy scalar, if this is what stands for one under `jit`."""
+    """The real ndarray or NumPy scalar for a stand-in under `jit`, or else the value itself."""
     return value._settled() if hasattr(type(value), "_settled") else value  # type: ignore[attr-defined]
 
 
 def not_replayed(why: str) -> None:
-    """For a use of outside state that is no effect or read. The function's Python must run."""
+    """Tell `jit` that the function does something that a replay could not repeat."""
     if (tracer := current_mode().tracer) is not None:
         tracer.not_replayed(why)
 
 
 def operand(array: Array) -> Value:
-    """An array to compute with. In a recording it is a Tensor, or NumPy calls would be frozen."""
+    """An array to compute with. In a recording it is a Tensor, so that NumPy calls are traced."""
     if (tracer := current_mode().tracer) is None:
         return array
-    # The follower copies it only if an operation needs all of it.
+    # `own` copies the array only if an operation needs all of it.
     return tracer.own(array) if tracer.is_real else tracer.adopt(array)  # type: ignore[attr-defined]
 
 
 def known(value: object) -> Array | None:
-    """The values, if they are the only ones that this stands for, so that Python may use them."""
+    """The values, for Python to branch on, or None if a trace must also serve other values."""
     if isinstance(value, Tensor):
         # `jit` reads a closed-over Tensor again at every call.
         tracer = current_mode().tracer
@@ -461,7 +461,7 @@ def resolved(tensor: Tensor) -> Tensor:
 
 
 def stand_in_for(tensor: Tensor, stand_ins: Mapping[int, Tensor]) -> Tensor | None:
-    """For a kept view of a Parameter, such as a tied `w.T`, that view of the Parameter's."""
+    """A Parameter's stand-in, or for a stored view such as `w.T`, that view of the stand-in."""
     if id(tensor) in stand_ins or type(tensor) is Tensor or tensor._is_pending:
         return stand_ins.get(id(tensor))
     link: Any = getattr(tensor, "_link", None)
@@ -476,7 +476,7 @@ def outline(value: Value) -> Array: ...
 @overload
 def outline(value: T) -> T | Array: ...
 def outline(value: Any) -> object:
-    """`unwrap`, for a caller that wants only the shape and dtype. It joins no shards."""
+    """`unwrap`, for a caller that needs only the shape and dtype. It computes nothing."""
     return value._outline() if hasattr(type(value), "_outline") else value
 
 
@@ -490,5 +490,5 @@ def unwrap(value: object) -> object:
 
 
 def conjugated(gradient: Value) -> Value:
-    """Rules are written as for reals, which is right for the conjugates of the gradients."""
+    """Rules use the formulas for real numbers, which hold for the conjugates of gradients."""
     return gradient.conjugate() if gradient.dtype.kind == "c" else gradient

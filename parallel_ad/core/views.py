@@ -1,8 +1,8 @@
 """Which Tensors are views of which, so that an assignment shows wherever it would in NumPy.
 
 No array is ever written to. An assignment makes a new value for the Tensor that owns the memory,
-and its live views are then taken again (ops/assignment.py). A step or a load swaps a Parameter's
-array without that, so its views look for themselves.
+and its live views are then taken again (ops/assignment.py). A step or a load only swaps a
+Parameter's array, so a Parameter's views check for a new array whenever they are used.
 """
 
 import copy
@@ -20,6 +20,7 @@ from parallel_ad.core.ownership import other_holders
 from parallel_ad.core.pending import set_class
 from parallel_ad.core.tensor import Tensor, Value, alias, unwrap, visible_data, wrap
 
+T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
 
@@ -31,9 +32,10 @@ class ViewKind(NamedTuple):
 
 
 class Link(weakref.ref[Tensor]):
-    """Held by a view. As a weak reference to the base, it is on the interpreter's list of those.
+    """From a view to its base.
 
-    So a base finds its live views, with no list of our own to make, lock or prune.
+    It is a weak reference so that `weakref.getweakrefs(base)` finds the live views, with no list
+    of our own to lock or prune.
     """
 
     __slots__ = ("argument", "base", "kind", "taken", "view")
@@ -45,7 +47,7 @@ class Link(weakref.ref[Tensor]):
     taken: tuple[Array, Node | None, Array, Node | None]
 
 
-class _Lasting(Node):
+class _UnfreedNode(Node):
     """A node that no pass frees. It only says where a view's elements lie, which stays true."""
 
     __slots__ = ()
@@ -58,7 +60,7 @@ class Follower(Tensor):
     __slots__ = ()
 
     def _taken(self) -> tuple[Array, Node | None, Array, Node | None]:
-        """From the Parameter down, each once: a loop may take a view of a view again and again."""
+        """Bring the chain of views up to date. It may be too long for recursion."""
         views = [self]
         while type(base := views[-1]._link.base) is Follower and not _is_pinned(base):
             views.append(base)
@@ -77,9 +79,10 @@ class Follower(Tensor):
         # In an empty context, where nothing is traced, watched or pinned.
         wanted = source if node is not None or old_node is None else None
         view = Context().run(link.kind.take, wrap(array, wanted), link.argument)
-        if source is not old_node or (array.shape, array.dtype) != (
-            old_array.shape,
-            old_array.dtype,
+        if (
+            source is not old_node
+            or array.shape != old_array.shape
+            or array.dtype != old_array.dtype
         ):
             node = made_lasting(view._node, source)
         link.taken = taken = array, source, unwrap(view), node
@@ -130,7 +133,7 @@ def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool)
 
 
 def become_follower(view: Tensor) -> None:
-    """For a new view of a Parameter or a Buffer, whose value was left to `jit`."""
+    """Turn a pending view of a Parameter or a Buffer into a Follower."""
     link = view._link
     link.taken = _view_of(link.base, link.kind, link.argument, view._node is not None)._link.taken
     set_class(view, Follower)
@@ -139,7 +142,7 @@ def become_follower(view: Tensor) -> None:
 
 def made_lasting(node: Node | None, end: Node | None) -> Node | None:
     if node is not None and node is not end and type(node) is Node:
-        node.__class__ = _Lasting
+        node.__class__ = _UnfreedNode
         for edge in node.edges:
             made_lasting(edge, end)
     return node
@@ -174,15 +177,15 @@ def is_followed(base: Tensor) -> bool:
     return not is_result and base._slot is None
 
 
-def base_of(value: Value) -> Value:
-    """The Tensor that a view, or a view of a view, was taken from. Anything else is its own."""
+def base_of(value: T | Tensor) -> T | Tensor:
+    """The Tensor that a view, or a view of a view, was taken from. Otherwise `value` itself."""
     while type(link := getattr(value, "_link", None)) is Link:
         value = link.base
     return value
 
 
 def has_visible_base(view: Tensor) -> bool:
-    """Not so for `a @ b` and `x.std()`, which end by reshaping an array of their own."""
+    """Whether anyone else holds a base. `a @ b` and `x.std()` return views of private arrays."""
     while type(link := getattr(view, "_link", None)) is Link:
         if other_holders(link, "base"):
             return True

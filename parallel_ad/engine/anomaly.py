@@ -67,7 +67,7 @@ class _NanWatcher:
         result = run()
         entries = result if isinstance(result, tuple | list) else [result]
         # `grad` is None for a function that a rule returned, which runs only if it is needed.
-        unused = () if grad is None else getattr(operation, "_constant_inputs", ())
+        unused = () if grad is None else operation._constant_inputs
         if any(_has_nan(entry) for k, entry in enumerate(entries) if k not in unused):
             raise AnomalyError(
                 f"{name_of(operation)}.backward made a NaN. Its forward was called at "

@@ -15,9 +15,9 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.introspection import with_inner
 from parallel_ad.core.operation import Operation
 from parallel_ad.observation.classes import ClassLayout, layout_of
-from parallel_ad.observation.obstacles import Obstacle, place_in
+from parallel_ad.observation.obstacles import Obstacle, ObstacleFound, place_in
 from parallel_ad.observation.parts import PartialContents
-from parallel_ad.observation.reach import ObstacleFound, Reach
+from parallel_ad.observation.reach import Reach
 from parallel_ad.observation.records import Attributes, Elements, Fields, Globals, Members, Record
 from parallel_ad.observation.writes import UNKNOWN, writes_of
 

@@ -1,4 +1,4 @@
-"""What a followed function gets for a dict or a list that holds arrays.
+"""Views of the dicts and lists of arrays that a compiled function gets as arguments.
 
 The function must find stand-ins for those, and the user's container must never hold one. A copy
 would hide the writes of other threads, so each read and write of a view goes to the original.
@@ -9,7 +9,7 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, ValuesView
 from operator import is_
 from typing import Any
 
-from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import not_replayed, settled
 
 _READING = "add contains eq ge gt le lt mul ne or repr rmul ror"
 _CHANGING = "delitem iadd imul ior setitem"
@@ -24,7 +24,7 @@ _TAKING_MANY = frozenset({"extend", "update", "__iadd__", "__ior__"})
 class ContainerView:
     _kind: Any
     _original: Any
-    #: By id, what is shown for each item that the call began with. Empty once it has ended.
+    #: The stand-in for each item that the call began with, by its id. Empty after the call.
     _shown: dict[int, Any]
     #: What `fill` left in its own storage.
     _filled: list[Any]
@@ -45,7 +45,7 @@ class ContainerView:
     def _show(self, item: Any) -> Any:
         if id(item) in self._shown:
             return self._shown[id(item)]
-        _not_replayed("reads an argument that has changed since the call began")
+        not_replayed("reads an argument that has changed since the call began")
         return item
 
 
@@ -108,8 +108,7 @@ class _Values(ValuesView[Any]):
 
 
 class _Items(ItemsView[Any, Any]):
-    def __reversed__(self) -> Any:
-        return reversed(list(self))
+    __reversed__ = vars(_Values)["__reversed__"]
 
     def __repr__(self) -> str:
         return repr(plain(self._mapping).items())  # type: ignore[attr-defined]
@@ -136,7 +135,7 @@ def view_of(original: Any, items: Iterable[Any], shown: dict[int, Any]) -> Conta
 
 
 def fill(view: Any, items: Iterable[Any]) -> None:
-    """The view's own storage, which only C code that bypasses its methods reads."""
+    """Fill the view's own storage, for C code that bypasses its methods."""
     if view._kind is list:
         list.__setitem__(view, slice(None), items)
     else:
@@ -175,15 +174,8 @@ def _without_views(value: Any) -> Any:
     return value
 
 
-def _not_replayed(why: str) -> None:
-    if (tracer := current_mode().tracer) is not None:
-        tracer.not_replayed(why)
-
-
 def _real(item: Any) -> Any:
-    if type(item) in VIEWS:
-        return item._original
-    return item._settled() if hasattr(type(item), "_settled") else item
+    return item._original if type(item) in VIEWS else settled(item)
 
 
 def _reader(name: str) -> Callable[..., Any]:
@@ -195,7 +187,7 @@ def _reader(name: str) -> Callable[..., Any]:
 
 def _changer(name: str) -> Callable[..., Any]:
     def change(self: ContainerView, /, *args: Any, **options: Any) -> Any:
-        _not_replayed("changes a container among its arguments")
+        not_replayed("changes a container among its arguments")
         if name in _TAKING_MANY and self._kind is not list:
             args, options = ({k: _real(x) for k, x in dict(*args, **options).items()},), {}
         elif name in _TAKING_MANY or (name == "__setitem__" and type(args[0]) is slice):

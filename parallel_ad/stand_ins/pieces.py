@@ -1,20 +1,23 @@
 """A Tensor that `data_parallel` holds in pieces, one for each shard.
 
 It stands for the whole value, and whatever asks for its array or its node gets the whole one's. So
-code that knows nothing of shards is right with it, and only pays for joining the pieces.
+code that knows nothing of shards still works, and only pays for joining the pieces.
 """
 
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.mode import Tracer, current_mode
+from parallel_ad.core.node import Node
 from parallel_ad.core.pending import Pending, set_class
-from parallel_ad.core.tensor import Tensor, Value, alias
+from parallel_ad.core.tensor import Tensor, alias
+
+T = TypeVar("T")
 
 
 class Cut(NamedTuple):
@@ -25,7 +28,7 @@ class Cut(NamedTuple):
     inner: int = 1
 
     def shape(self, shape: Shape, samples: int) -> Shape:
-        """That of the same value for another number of samples."""
+        """The shape of the same value with another number of samples."""
         return (*shape[: self.axis], self.outer * samples * self.inner, *shape[self.axis + 1 :])
 
     def along(self, axis: int) -> "Cut":
@@ -35,7 +38,7 @@ class Cut(NamedTuple):
 class Joiner(Protocol):
     #: What was recording when the shards were made.
     tracer: Tracer | None
-    #: Whether some process has one sample, which does not show how the whole value lies in memory.
+    #: Whether a process has just one sample, so that its part does not show the whole's strides.
     hides_layout: bool
 
     def joined(self, pieces: Sequence[Tensor], cut: Cut) -> Tensor: ...
@@ -77,7 +80,7 @@ def _of_the_whole(name: str) -> Any:
 
 
 class Sharded(Tensor):
-    """It has no slot of its own, so that it can become a plain Tensor when it is assigned to."""
+    """It adds no slot, so that an assignment can change its class to Tensor."""
 
     __slots__ = ()
     _in_pieces = True
@@ -119,8 +122,7 @@ class Sharded(Tensor):
         return self.pieces.like(part.detach() for part in self.pieces.parts)
 
     def _in_the_same_pieces(self) -> Tensor | None:
-        is_at_home = current_mode().tracer is self.pieces.owner.tracer
-        return self.pieces.tensor() if is_at_home else None
+        return self.pieces.tensor() if current_mode().tracer is self.pieces.owner.tracer else None
 
     def _outline(self) -> Array:
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
@@ -128,7 +130,7 @@ class Sharded(Tensor):
     def _memory(self) -> Array:
         return self.pieces.parts[0]._memory()
 
-    def _with_node(self, node: Any) -> Tensor:
+    def _with_node(self, node: Node | None) -> Tensor:
         return self.pieces.whole()._with_node(node)
 
     def _read(self, how: str) -> Array:
@@ -141,13 +143,13 @@ class Sharded(Tensor):
         return repr(self.pieces.whole())
 
 
-def whole(value: Value) -> Value:
-    return value.pieces.whole() if type(value) is Sharded else value
+def whole(value: T) -> T | Tensor:
+    return value.pieces.whole() if type(value) is Sharded else value  # type: ignore[attr-defined]
 
 
-def first_part(value: Value) -> Value:
+def first_part(value: T) -> T | Tensor:
     """For asking whether a value has a graph, or is traced, without joining it."""
-    return value.pieces.parts[0] if type(value) is Sharded else value
+    return value.pieces.parts[0] if type(value) is Sharded else value  # type: ignore[attr-defined]
 
 
 def become(tensor: Tensor, value: Tensor) -> None:
@@ -160,7 +162,7 @@ def become(tensor: Tensor, value: Tensor) -> None:
             set_class(tensor, Sharded)
             return
         if isinstance(value, Pending):
-            # What stands for an array still does, unless it is given a graph.
+            # A stand-in for an array stays one, unless it is given a graph.
             is_plain = type(tensor) is not Pending and tensor._is_pending and value._node is None
             cell, node, kind = value._cell, value._node, type(tensor) if is_plain else Pending
             if not tensor._is_pending:
@@ -174,13 +176,13 @@ def become(tensor: Tensor, value: Tensor) -> None:
 
 
 def in_parts(
-    values: Sequence[Value],
-) -> tuple[list[Value], Callable[[Iterable[Value]], list[Value]]]:
+    values: Sequence[object],
+) -> tuple[list[Any], Callable[[Iterable[Any]], list[Any]]]:
     """The values with each Sharded one as its parts, and how to put such a list together again."""
     found = [x.pieces if type(x) is Sharded else None for x in values]
     pairs = zip(values, found, strict=True)
 
-    def together(parts: Iterable[Value]) -> list[Value]:
+    def together(parts: Iterable[Any]) -> list[Any]:
         rest = iter(parts)
         return [x.like(alias(next(rest)) for _ in x.parts) if x else next(rest) for x in found]
 

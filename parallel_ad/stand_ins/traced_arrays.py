@@ -1,15 +1,16 @@
-"""What stands for a plain array in a traced body, where the Python loop would have an ndarray."""
+"""The stand-in for an ndarray in the traced body of a loop or a branch."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from parallel_ad.core.introspection import LIBRARIES, caller, module_name
 from parallel_ad.core.node import Node
 from parallel_ad.core.pending import Pending, set_class
-from parallel_ad.core.tensor import Tensor, Value, alias, wrap
+from parallel_ad.core.tensor import Tensor, alias, wrap
 from parallel_ad.stand_ins.arrays import PendingArray
 
+V = TypeVar("V")
 # Code in these packages must see a TracedArray as the Tensor that it is.
 _SEEING_TENSORS = (*LIBRARIES, "scipy.")
 
@@ -28,7 +29,7 @@ class TracedArray(Tensor):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """So that the user's `isinstance(x, np.ndarray)` and `np.isscalar(x)` are the loop's."""
+        """Makes `isinstance(x, np.ndarray)` and `np.isscalar(x)` answer as in the Python loop."""
         if not _user_asks():
             return TracedArray
         return np.ndarray if self._data.ndim else self._data.dtype.type
@@ -40,7 +41,7 @@ class TracedArray(Tensor):
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def __hash__(self) -> int:
-        """A NumPy scalar is a key by its value."""
+        """The user sees a NumPy scalar, which hashes by value."""
         return hash(self._read("`hash`")[()]) if _user_asks() else object.__hash__(self)
 
     def _with_node(self, node: Node | None) -> Tensor:
@@ -51,21 +52,22 @@ class TracedArray(Tensor):
 TracedArray.__name__ = "Tensor"  # As users' messages should call it.
 
 
-def is_plain(value: Value) -> bool:
-    """Whether it is no Tensor to the user."""
+def is_plain(value: Any) -> bool:
+    """Whether the user sees it as something other than a Tensor."""
     kind = type(value)
     return not issubclass(kind, Tensor) or kind is PendingArray or value._is_plain
 
 
 def marked_plain(tensor: Tensor) -> Tensor:
-    """For a new value of a body."""
+    """Make a new value of a body look like an ndarray."""
     if type(tensor) is Tensor:
         set_class(tensor, TracedArray)
     return tensor
 
 
-def as_tensor(value: Value) -> Value:
+def as_tensor(value: V) -> V:
     """The same traced value, where eager mode would have made a Tensor of it."""
     if type(value) is TracedArray or type(value) is PendingArray:
-        set_class(value := alias(value), Pending if value._is_pending else Tensor)
+        same: Any = alias(value)
+        set_class(value := same, Pending if same._is_pending else Tensor)
     return value
