@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.following.journal import Journal
@@ -24,21 +24,31 @@ from parallel_ad.observation import Observation
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.state.randomness import in_key_stream
 
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
 _take_shortcut = extension.take_shortcut
 # Following costs about this much for each value of a call, and to copy a byte of its constants.
 _NS_PER_VALUE, _NS_PER_BYTE, _NS_PER_CALL = 3000.0, 0.2, 30_000.0
 
 
-class Compiled:
+class Compiled(Generic[P, R]):
     """What `jit` returns. Any number of threads may call it."""
 
-    def __init__(self, function: Callable[..., Any], check: bool, always: bool = False) -> None:
+    def __init__(self, function: Callable[P, R], check: bool, always: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._check, self._always = function, check, always
+        self._function: Callable[..., Any] = function
+        self._check, self._always = check, always
         self._recordings = Recordings(function, always)
         self._replays, self._history = Replays(), History()
-        self._transformed: dict[object, Compiled] = {}
+        self._transformed: dict[object, Compiled[..., Any]] = {}
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Compiled[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Compiled[Q, R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -49,10 +59,10 @@ class Compiled:
             found = getattr(found, part, None)
         return name if found is self else (Compiled, (self._function, self._check, self._always))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         mode = current_mode()
         try:
-            result = _take_shortcut(self._replays.newest_first, mode, args, kwargs)
+            result: R = _take_shortcut(self._replays.newest_first, mode, args, kwargs)
             if result is not NotImplemented:
                 return result
         except Exception as error:
@@ -61,8 +71,10 @@ class Compiled:
             variant = next((x for x in variants if x.replay_for(signature.arguments)), None)
             if variant is None or not self._starts_again(variant, error):
                 raise
-            return self._follow(signature, args, kwargs, None, "raised an error when replayed")
-        return self._call(mode, args, kwargs)
+            result = self._follow(signature, args, kwargs, None, "raised an error when replayed")
+        else:
+            result = self._call(mode, args, kwargs)
+        return result
 
     def _call(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if mode.tracer or mode.partition or _must_see_operations(mode.watcher):
@@ -199,7 +211,8 @@ class Compiled:
 
     def explain(self) -> str:
         """How its calls have run, and what kept any of them from the faster way."""
-        for compiled in self, *self._transformed.values():
+        self._count_replays()
+        for compiled in list(self._transformed.values()):
             compiled._count_replays()
         return self._history.text(getattr(self, "__qualname__", type(self._function).__name__))
 
@@ -239,6 +252,10 @@ def _must_see_operations(watcher: object) -> bool:
     return watcher is not None and not hasattr(watcher, "replayed")
 
 
+@overload
+def jit(function: Callable[P, R], *, check: bool = ..., always: bool = ...) -> Compiled[P, R]: ...
+@overload
+def jit(*, check: bool = ..., always: bool = ...) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
 def jit(
     function: Callable[..., Any] | None = None, *, check: bool = False, always: bool = False
 ) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.programs.containers import items_of, like, replaced
-from parallel_ad.core.tensor import Value, settled
+from parallel_ad.core.tensor import settled
 from parallel_ad.errors import TraceError
 from parallel_ad.stand_ins.containers import VIEWS, fill, view_of, was_bypassed
 
@@ -20,7 +20,7 @@ def is_array(value: object) -> bool:
 
 
 class Arguments:
-    def __init__(self, call: Following, given: Any, leaves: Sequence[Value]) -> None:
+    def __init__(self, call: Following, given: Any, leaves: Sequence[Any]) -> None:
         self._call, call.arguments = call, leaves
         # By id, what the function gets in place of each leaf and container.
         self._shown: dict[int, Any] = {}
@@ -37,7 +37,7 @@ class Arguments:
         else:
             self.args, self.kwargs = replaced(given, self._leaf, self._container)
 
-    def _leaf(self, leaf: Value) -> Value:
+    def _leaf(self, leaf: object) -> object:
         self._met.append(leaf)
         return self._shown.setdefault(id(leaf), self._shown.get(id(settled(leaf)), leaf))
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
 
 
-def _run(operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+def _run(operation: Operation, inputs: Sequence[Value], settings: Settings) -> Any:
     operation._settings = settings
     # Its `forward` may use the library itself.
     with changed_mode(tracer=None, pinned=None, stand_ins=None):
@@ -30,18 +30,18 @@ def _run(operation: Operation, inputs: Sequence[Value], settings: Settings) -> V
         return work() if mode.watcher is None else mode.watcher.forward(operation, inputs, work)
 
 
-def _each(result: Value) -> Sequence[Value]:
+def _each(result: Tensor | tuple[Tensor, ...]) -> Sequence[Tensor]:
     return result if isinstance(result, tuple) else (result,)
 
 
 def eagerly(
     call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings
-) -> Value:
+) -> Value | tuple[Value, ...]:
     """Run an operation unrecorded. Stand-ins for arrays give stand-ins, as callers expect."""
     is_plain = all(type(x) is PendingArray or not isinstance(x, Tensor) for x in inputs)
     result = _run(operation, inputs, settings)
     if not is_plain or not any(type(x) is PendingArray for x in inputs):
-        return result
+        return result  # type: ignore[no-any-return]
     cells = [Cell(call, y.shape, y.dtype, _own(y._data)) for y in _each(result)]
     outputs = tuple([pending(PendingArray, cell, None) for cell in cells])
     return outputs if isinstance(result, tuple) else outputs[0]
@@ -54,12 +54,12 @@ def _own(array: Array) -> Array:
 
 def recorded(
     call: "Following", operation: Operation, inputs: Sequence[Value], settings: Settings
-) -> Value:
+) -> Value | tuple[Value, ...]:
     """Run the operation now, and record it outside any stretch, for replays and backward."""
     operands = [_operand(call, x, operation) for x in inputs]
     if not any(isinstance(x, Pending) for x in operands):
         call.not_replayed("applies an Operation to no array")
-        return _run(operation, list(map(settled, inputs)), settings)
+        return _run(operation, list(map(settled, inputs)), settings)  # type: ignore[no-any-return]
     if not operation._builtin:
         call.catch_up()
     real = [_real(x, operation) if isinstance(x, Pending) else x for x in operands]
@@ -95,11 +95,11 @@ def recorded(
     return outputs if isinstance(result, tuple) else outputs[0]
 
 
-def _twin_in_graph(user: Operation, results: Sequence[Value]) -> Operation:
+def _twin_in_graph(user: Operation, results: Sequence[Tensor]) -> Operation:
     """Put a copy of the operation in the graph. The user's own would be in a reference cycle."""
     twin = object.__new__(type(user))
     vars(twin).update(vars(user))
-    node = next(y._node for y in results if y._node is not None)
+    node: Any = next(y._node for y in results if y._node is not None)
     (node.edges[0] if user._outputs else node).operation = twin
     return twin
 
@@ -131,7 +131,7 @@ def _is_new(array: Array, inputs: Sequence[Value]) -> bool:
 
 
 def _record(
-    operation: Operation, settings: Settings, operands: list[Any], real: list[Value], result: Value
+    operation: Operation, settings: Settings, operands: list[Any], real: list[Value], result: Any
 ) -> Entry:
     given = [x._cell if isinstance(x, Pending) else Literal(x) for x in operands]
     entry = entry_for(None, operation, settings, given, (), result, None)

@@ -23,7 +23,7 @@ from parallel_ad.compiler.programs.plans import CompiledGraph
 from parallel_ad.core.exposure import BEFORE_EXPOSING
 from parallel_ad.core.mode import Mode, changed_mode, current_mode, mode_variable
 from parallel_ad.core.pending import Cell, Pending
-from parallel_ad.core.tensor import Parameter, Tensor, Value
+from parallel_ad.core.tensor import Parameter, Tensor
 from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.native import twin
 from parallel_ad.observation import Obstacle, is_observing, unobserved, users_line
@@ -160,7 +160,7 @@ class Call:
         for action, cells in updates:
             self.take_effect(action, cells)
 
-    def take_effect(self, action: Callable[..., object], operands: Sequence[Value]) -> None:
+    def take_effect(self, action: Callable[..., object], operands: Sequence[Any]) -> None:
         """Each Cell among the operands stands for its array."""
         kinds, arrays = set(map(type, operands)), operands
         if Cell in kinds and not (
@@ -229,7 +229,7 @@ class Call:
     def run_plan(self, plan: CompiledGraph, inputs: list[Cell]) -> list[Array]:
         if plan.native and not plan.calls_python and self.outer_mode.watcher is None:
             with self._running:
-                return plan.native(list(map(_array_of, inputs)), False)  # type: ignore[no-any-return]
+                return plan.native(list(map(_array_of, inputs)), False)
         arrays = [cell.value() for cell in inputs]
         return self.outside(partial(plan.run, arrays), pinned=None, stand_ins=None, partition=None)
 
@@ -301,7 +301,7 @@ class Call:
         self.journal, self.inner_scalars, self.new_plans, self.arguments = None, None, [], ()
         self.stretch = self.tree = self.recordings = self.outer_mode = self.inputs = None  # type: ignore[assignment]
 
-    def note_view(self, view: Value) -> None:
+    def note_view(self, view: Pending) -> None:
         raise NotImplementedError
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import Cell
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir import fallible
 from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
 from parallel_ad.ir.replay import Detach
@@ -111,8 +111,8 @@ def entry_for(
     settings: Settings,
     operands: Sequence[Cell | Literal],
     codes: Sequence[int],
-    result: Value,
-    first: Value,
+    result: Tensor | tuple[Tensor, ...],
+    first: object,
 ) -> Entry:
     """For an operation that has just given `result`, on arrays of which `first` was one."""
     results: Sequence[Tensor] = result if isinstance(result, tuple) else (result,)

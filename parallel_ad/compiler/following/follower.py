@@ -40,8 +40,8 @@ _SETTINGS = (type(None), bool, int, float, str)
 
 class Following(Call):
     def apply_in_python(
-        self, operation: Operation, inputs: Sequence[Value], settings: Settings
-    ) -> Value:
+        self, operation: Operation, inputs: Sequence[Any], settings: Settings
+    ) -> Any:
         try:
             return self._apply(operation, inputs, settings)
         except Exception:
@@ -49,7 +49,7 @@ class Following(Call):
             self.note_obstacle("catches the error of an operation")
             raise
 
-    def _apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    def _apply(self, operation: Operation, inputs: Sequence[Any], settings: Settings) -> Any:
         mode = current_mode()
         if self.has_numbers:
             inputs = with_weak_numbers(inputs, operation)
@@ -58,10 +58,10 @@ class Following(Call):
                 return put_off(self, operation, inputs, settings, mode.recording)
             if type(watcher) is Transcript and watcher.is_only_watcher:
                 operation._settings = settings
-                inputs = [self.adopt(x) if type(x) is np.ndarray else x for x in inputs]
-                inputs = with_scalar_inputs(self, operation, inputs)
-                work = partial(put_off, self, operation, inputs, settings, mode.recording)
-                return watcher.forward(operation, inputs, work)
+                adopted = [self.adopt(x) if type(x) is np.ndarray else x for x in inputs]
+                given: Sequence[Any] = with_scalar_inputs(self, operation, adopted)
+                work = partial(put_off, self, operation, given, settings, mode.recording)
+                return watcher.forward(operation, given, work)
         self.not_replayed("has NumPy raise its errors, or has its operations watched")
         return at_once.eagerly(self, operation, inputs, settings)
 
@@ -93,7 +93,7 @@ class Following(Call):
             self.inputs.refresh(tensor)
         return tensor
 
-    def own(self, value: Value) -> Pending:
+    def own(self, value: Any) -> Pending:
         """Like `adopt`, without checking whether the user has written to it since its last use."""
         kind = type(value)
         if (kind is Pending or kind is PendingArray) and value._cell.call is self:
@@ -113,7 +113,8 @@ class Following(Call):
             return self.own(whole(value))
         return pending(Pending, self.inputs.of_tensor(value), value._node)
 
-    def detach(self, tensor: Pending) -> Tensor:
+    def detach(self, tensor: Tensor) -> Tensor:
+        assert isinstance(tensor, Pending)
         cell = tensor._cell
         if tensor._node is None or (cell.array is not None and cell.source is None):
             return tensor._with_node(None)
@@ -126,7 +127,7 @@ class Following(Call):
         if (backing := source._backing) is not None:  # Each Tensor detects writes apart.
             new._backing = Backing(backing.array, backing.copy)
 
-    def note_view(self, view: Value) -> None:
+    def note_view(self, view: Pending) -> None:
         base, stand_ins = view._link.base, current_mode().stand_ins or ()
         if view._link.kind is SLICED_AT_TRACED:
             share_backing_if_lent(view)
@@ -157,14 +158,14 @@ class Following(Call):
         return self._read(lambda: [source()], [example], draws=True)[0]
 
     def read_all(
-        self, source: Callable[[], Sequence[Array]], examples: Sequence[Value], draws: bool = True
-    ) -> list[Any]:
+        self, source: Callable[[], Sequence[Any]], examples: Sequence[Value], draws: bool = True
+    ) -> list[PendingArray]:
         self.catch_up()
         return self._read(source, examples, draws)
 
     def _read(
-        self, source: Callable[[], Sequence[Array]], examples: Sequence[Value], draws: bool
-    ) -> list[Any]:
+        self, source: Callable[[], Sequence[Any]], examples: Sequence[Value], draws: bool
+    ) -> list[PendingArray]:
         values = examples if self.rehearsal and draws else self.perform(source)
         cells = [Cell(self, x.shape, x.dtype, x) for x in map(copy_of, map(np.asarray, values))]
         if self.journal is not None:
@@ -193,7 +194,7 @@ class Following(Call):
         rows = as_rows(cell.value())
         taken = joined_to(table, rows, table._begin_read(rows).result(), padding)
         (values := Cell(self, taken.shape, taken.dtype, taken._data)).source = taken
-        if taken._node is not None:
+        if taken._node is not None and taken._node.operation is not None:
             taken._node.operation._cells = (cell,)
         if self.journal is not None:
             self.journal.lookup(table, padding, cell, values)

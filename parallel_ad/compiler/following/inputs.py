@@ -71,7 +71,7 @@ class CallInputs:
             core = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
             if core.size < array.size:
                 with changed_mode(tracer=self._call, partition=None, watcher=None):
-                    return BroadcastTo.apply(self.of_array(core), shape=array.shape)  # type: ignore[no-any-return]
+                    return BroadcastTo.apply(self.of_array(core), shape=array.shape)  # type: ignore[return-value]
         self.arrays[id(array)] = stand_in = self.stand_in(array)
         if (journal := self._call.journal) is not None:
             journal.constant(stand_in._cell)

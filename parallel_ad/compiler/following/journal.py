@@ -27,7 +27,7 @@ from parallel_ad.compiler.programs.program import (
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Leaf
 from parallel_ad.core.pending import Cell
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.fallible import has_varying_shapes
 from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.state.tables import Table
@@ -134,7 +134,7 @@ class Journal:
     def effect(
         self,
         action: Callable[..., object],
-        operands: Sequence[Value],
+        operands: Sequence[object],
         pins: Mapping[int, object] | None,
     ) -> None:
         leaving = self._numbers([x for x in operands if type(x) is Cell])

@@ -23,7 +23,7 @@ from parallel_ad.engine.backward import Receiver, claim, visit_nodes
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.engine.tape import Argument
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.ir.graph import Graph, Mask, split
+from parallel_ad.ir.graph import Grads, Graph, Mask, split
 from parallel_ad.native import twin
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.sparse_lookup import SparseLookup, as_rows
@@ -40,8 +40,8 @@ _operation_of = attrgetter("operation")
 class TableGradient(NamedTuple):
     """A table's gradient: from any dense uses, and the indices and part of each lookup."""
 
-    dense: Value
-    lookups: list[tuple[Cell, Value, int | None]]
+    dense: Value | None
+    lookups: list[tuple[Cell, Pending, int | None]]
 
 
 def run_pass(
@@ -91,7 +91,8 @@ def structure_of(
     numbers: dict[Node | None, int] = {}
     for node in nodes:
         key.append(numbers.setdefault(node, len(numbers)))
-        if (operation := node.operation) is None and not node.edges:
+        operation: Any = node.operation
+        if operation is None and not node.edges:
             key += node.shape, node.dtype
             continue
         if operation is None or not (operation._entry or type(operation) in LINKING):
@@ -113,7 +114,7 @@ def _as_one_entry(
     # The gradients of lookups go to their tables as rows, outside the plan.
     traversal = whole
     if lookups := list(filter(whole.children.__contains__, _lookups(whole))):
-        if not all(node.operation._cells for node in lookups):
+        if not all(_operation_of(node)._cells for node in lookups):
             return None
         traversal = Traversal(whole.roots, lookups)
     given = list(map(partial(_cell_of_seed, call), seeds))
@@ -144,7 +145,7 @@ def _as_one_entry(
         check_saved([x for x in operations.values() if not x._builtin])
     cells = append_outputs(call, entry)
     gradients = cells if as_cells and not lookups else pending_tensors(cells)
-    found: dict[Node, Value] = dict(zip(compress(traversal.ends, reached), gradients, strict=True))
+    found: dict[Node, Any] = dict(zip(compress(traversal.ends, reached), gradients, strict=True))
     for node in lookups:
         if (gradient := found.pop(node, None)) is not None:
             table, lookup = node.edges[0], operations[node]
@@ -166,7 +167,7 @@ def _cell_of_seed(call: "Following", seed: Value) -> Cell:
 def _record(traversal: Traversal, distinct: list[Cell], seeded: list[Cell]) -> tuple[Graph, Mask]:
     """The Graph from the distinct Cells to the gradients, and which ends get one."""
 
-    def gradients(*given: Value) -> list[Value]:
+    def gradients(*given: Value) -> Grads:
         values = dict(zip(distinct, given, strict=True))
         seeds = [values[cell] for cell in seeded]
 
@@ -199,7 +200,7 @@ def deliver(
     in_turns(call, [*shares, _share(left, receive, {})])
 
 
-def _share(gradients: Mapping[Leaf, Value], receive: Receiver, absent: dict[Leaf, None]) -> Effect:
+def _share(gradients: Mapping[Leaf, Any], receive: Receiver, absent: dict[Leaf, None]) -> Effect:
     if {Cell}.issuperset(map(type, values := list(gradients.values()))):
         return partial(commit_gradients, receive, absent, list(gradients), ()), values
     dense, lookups, parts = {}, [], list[Cell]()

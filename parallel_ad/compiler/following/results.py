@@ -37,7 +37,7 @@ class CallResults:
         self._outline = replaced(result, self._take)
         self.has_live_graph = False
 
-    def _take(self, leaf: Value) -> Value:
+    def _take(self, leaf: Any) -> object:
         if not isinstance(leaf, Tensor):
             if not isinstance(leaf, np.ndarray) or type(settled(leaf)) is not np.ndarray:
                 self._objects += [leaf] * dataclasses.is_dataclass(type(leaf))
@@ -167,7 +167,7 @@ def eager_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Any
     """What a followed call would give: new arrays, and Tensors that have a graph."""
     cells: list[Cell] = []
 
-    def take(leaf: Value) -> Value:
+    def take(leaf: Any) -> object:
         if isinstance(leaf, Tensor):
             node = leaf._node
             if node and current_mode().recording and (node.operation is not None or not node.edges):

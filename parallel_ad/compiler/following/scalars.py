@@ -79,7 +79,7 @@ def varying_rows(call: "Following", x: Value, template: Template) -> list[Array]
     return [np.arange(k.start, k.stop) if type(k) is range else np.array(k) for k in picks]
 
 
-def as_input(operation: Operation, operands: Sequence[Value], position: int) -> Value:
+def as_input(operation: Operation, operands: Sequence[Any], position: int) -> Array | None:
     """A scalar in the dtype in which it is used, or None if it must stay a Literal."""
     x = operands[position]
     if type(operation) is Power and position:  # Exponents such as 2 have faster kernels.

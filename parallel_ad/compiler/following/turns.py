@@ -9,12 +9,11 @@ from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.compiler.programs.plans import CompiledGraph
 from parallel_ad.core.pending import Cell
-from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
 from parallel_ad.observation import unobserved
 
 #: An action and its operands.
-Effect: TypeAlias = tuple[Callable[..., object], Sequence[Value]]
+Effect: TypeAlias = tuple[Callable[..., object], Sequence[object]]
 
 
 class _EffectPlan(NamedTuple):

@@ -14,20 +14,20 @@ from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.engine.rules import check_saved
-from parallel_ad.ir.graph import Graph, Mask, chosen, split, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, chosen, split, spread
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.pullbacks import derive, present, pull_back, pullback_of
 
 T = TypeVar("T")
 
 
-def call_compiled(graph: Graph, inputs: Sequence[Value], prepares: bool) -> Sequence[Value]:
+def call_compiled(graph: Graph, inputs: Sequence[Tensor], prepares: bool) -> Sequence[Tensor]:
     """If it `prepares` for a backward pass that may follow, it keeps what that will need."""
     mode = current_mode()
-    varied = tuple([isinstance(x, Tensor) and x.requires_grad for x in inputs])
+    varied = tuple([x.requires_grad for x in inputs])
     expected = varied if prepares and mode.recording and any(varied) else None
-    sources = [getattr(x, "_node", None) for x in inputs]
-    results: Sequence[Value] = CompiledCall.apply(
+    sources = [x._node for x in inputs]
+    results: Sequence[Tensor] = CompiledCall.apply(  # type: ignore[assignment]
         *inputs, graph=graph, expected=expected, sources=sources
     )
     return results
@@ -40,7 +40,7 @@ class _BothWays:
         #: Which outputs take a seed.
         self.seeded = tuple([y.is_inexact for y in graph.outputs])
 
-        def both(*values: Value) -> list[Value]:
+        def both(*values: Value) -> Grads:
             inputs, seeds = split(values, len(graph.inputs))
             outputs, gradients = pull_back(graph, inputs, varied, spread(seeds, self.seeded))
             return [*outputs, *gradients]
@@ -84,7 +84,7 @@ class CompiledCall(Call):
         self._unread = {id(inputs[k]) for k in executable.unread_late}
         return results
 
-    def backward(self, grads: Sequence[Value], *inputs: Value) -> list[Value]:
+    def backward(self, grads: Grads, *inputs: Any) -> Grads:
         mode = current_mode()
         if self.sources:  # As in eager mode, what has been unfrozen since gets its gradient.
             pairs = zip(self._varied, self.sources, strict=True)

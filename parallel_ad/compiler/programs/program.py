@@ -35,7 +35,7 @@ class Effect(NamedTuple):
     """`action(*operands)`, where `Var` stands for the next array that leaves the segment."""
 
     action: Callable[..., object]
-    operands: Sequence[Value]
+    operands: Sequence[Any]
 
     def take(self, arrays: Sequence[Array], _arguments: object = None) -> None:
         if len(arrays) < len(self.operands):

@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_ad.arrays import DType
 from parallel_ad.core.error_state import error_state
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Tensor
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.stand_ins.arrays import TracedFloat
 
@@ -83,7 +83,7 @@ class Formulas:
         self.obstacle = self.obstacle or why
         raise Abandoned(why)
 
-    def place_of(self, x: Value) -> int:
+    def place_of(self, x: Any) -> int:
         if type(x) is StandIn:
             return x._place
         if type(x) is np.ndarray and x.dtype.kind in "biufc":
@@ -93,10 +93,10 @@ class Formulas:
         self.values.append(x)
         return len(self.values) - 1
 
-    def apply(self, function: Callable[..., Any], *operands: Value) -> Value:
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         return self.at(function, list(map(self.place_of, operands)))
 
-    def at(self, function: Callable[..., Any], places: Sequence[int]) -> Value:
+    def at(self, function: Callable[..., Any], places: Sequence[int]) -> Any:
         """A stand-in for a result of floats. Any other result becomes a condition of the replay."""
         pick: Any = operator.itemgetter(*places)
         if len(places) == 1:
@@ -136,16 +136,16 @@ class Formulas:
         return Derivation(constants, self._formulas, tuple(casts))
 
 
-def _has_layout(shape: tuple[int, ...], dtype: DType, array: Value) -> bool:
+def _has_layout(shape: tuple[int, ...], dtype: DType, array: Any) -> bool:
     return bool(array.shape == shape and array.dtype == dtype)
 
 
-def _same(a: Value, b: Value) -> bool:
+def _same(a: Any, b: Any) -> bool:
     """Unlike the value, the text tells -0.0 from 0.0."""
     return bool(a == b) and ((isinstance(a, float) and a != 0) or repr(a) == repr(b))
 
 
-def _added_to(x: Value, other: Value) -> Value:
+def _added_to(x: Any, other: Any) -> Any:
     return other + x
 
 
@@ -162,14 +162,14 @@ class StandIn(TracedFloat):
         self._formulas.alive -= 1
 
     @property
-    def _value(self) -> Value:
+    def _value(self) -> Any:
         return self._formulas.values[self._place]
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return type(self._value)
 
-    def _outline(self) -> Value:
+    def _outline(self) -> Any:
         return self._value
 
     def __getattr__(self, name: str) -> Any:
@@ -178,7 +178,7 @@ class StandIn(TracedFloat):
             self._formulas.abandon(f"takes `.{name}` of a float that varies")
         return value
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Value, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(issubclass(type(x), Tensor) for x in inputs):
             return NotImplemented
         # This is also how `array ** x` arrives, which rounds otherwise than the ufunc.
@@ -195,12 +195,12 @@ class StandIn(TracedFloat):
         return self._formulas.apply(function, *args)
 
 
-def _unary(function: Callable[..., Any]) -> Callable[..., Value]:
+def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *options: self._formulas.apply(function, self, *options)
 
 
-def _binary(function: Callable[..., Any], is_in_place: bool = False) -> Callable[..., Value]:
-    def method(self: StandIn, other: Value) -> Value:
+def _binary(function: Callable[..., Any], is_in_place: bool = False) -> Callable[..., Any]:
+    def method(self: StandIn, other: Any) -> Any:
         if is_in_place and type(self._value) is np.ndarray:
             self._formulas.abandon("changes an array that it made of a float that varies")
         if issubclass(type(other), Tensor):

@@ -24,7 +24,6 @@ from parallel_ad.compiler.replaying.formulas import Abandoned, Derivation, Formu
 from parallel_ad.compiler.replaying.signatures import Signature
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import Cell, Pending
-from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Settings
 from parallel_ad.observation import Observation, speculate
 from parallel_ad.runtime.signals import raise_if_signalled
@@ -43,7 +42,7 @@ class _Rehearsal(Following):
         #: The Cells that come from formulas, each with the place of its formula.
         self.derived: dict[Cell, int] = {}
         # The scalars of the current operation that have not become inputs, with their places.
-        self._literals: list[tuple[Value, int]] = []
+        self._literals: list[tuple[Any, int]] = []
 
     def note_obstacle(self, why: str) -> NoReturn:
         self.formulas.abandon(f"{why}, given a float that varies")
@@ -51,14 +50,14 @@ class _Rehearsal(Following):
     def may_record(self) -> NoReturn:
         self.formulas.abandon("needs the value of a float that varies")
 
-    def own(self, value: Value) -> Pending:
+    def own(self, value: Any) -> Pending:
         if type(value) is not StandIn:
             return super().own(value)
         tensor = super().own(np.asarray(value._value))
         self.derived[tensor._cell] = value._place
         return tensor
 
-    def apply(self, operation: Operation, inputs: Sequence[Value], settings: Settings) -> Value:
+    def apply(self, operation: Operation, inputs: Sequence[Any], settings: Settings) -> Any:
         self._literals, outer = [], self._literals
         result = self.apply_in_python(operation, self._real(inputs, range(len(inputs))), settings)
         for _, place in self._literals:
@@ -66,15 +65,13 @@ class _Rehearsal(Following):
         self._literals = outer
         return result
 
-    def scalar_operand(
-        self, operation: Operation, operands: Sequence[Value], position: int
-    ) -> Value:
+    def scalar_operand(self, operation: Operation, operands: Sequence[Any], position: int) -> Any:
         result = super().scalar_operand(operation, self._real(operands, [position]), position)
         if (place := self._taken(result)) is not None:
             self.formulas.pin(place)
         return result
 
-    def _real(self, operands: Sequence[Value], used: Sequence[int]) -> list[Value]:
+    def _real(self, operands: Sequence[Any], used: Sequence[int]) -> list[Any]:
         real = [x._value if type(x) is StandIn else x for x in operands]
         for k in used:
             if type(x := operands[k]) is StandIn and type(real[k]) is np.ndarray:
@@ -85,20 +82,20 @@ class _Rehearsal(Following):
                 self._literals.append((real[k], x._place))
         return real
 
-    def _taken(self, scalar: Value) -> int | None:
+    def _taken(self, scalar: Any) -> int | None:
         for k, (x, place) in enumerate(self._literals):
             if x is scalar:
                 del self._literals[k]
                 return place
         return None
 
-    def scalar_input(self, scalar: Value, array: Array) -> Cell:
+    def scalar_input(self, scalar: Any, array: Array) -> Cell:
         cell = super().scalar_input(scalar, array)
         if (place := self._taken(scalar)) is not None:
             self.derived[cell] = place
         return cell
 
-    def note_equal(self, scalar: Value, earlier: Cell) -> None:
+    def note_equal(self, scalar: Any, earlier: Cell) -> None:
         if (place := self._taken(scalar)) != (first := self.derived.get(earlier)):
             places = [self.formulas.place_of(scalar) if k is None else k for k in (place, first)]
             self.formulas.require_same(*places)
@@ -127,10 +124,10 @@ def rehearse(
     call = _Rehearsal(real.recordings, rehearsed := Journal(signature.tensors()), formulas)
     returned: dict[int, int] = {}
 
-    def stand_in(position: int, x: Value) -> Value:
+    def stand_in(position: int, x: Any) -> Any:
         return StandIn(formulas, position) if signature.key[2 + position] is float else x
 
-    def real_result(position: int, y: Value) -> Value:
+    def real_result(position: int, y: Any) -> Any:
         if type(y) is not StandIn or type(y._value) is np.ndarray:
             return call.own(y) if type(y) is StandIn else y
         returned[position] = y._place
