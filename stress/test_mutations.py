@@ -9,9 +9,9 @@ import pytest
 
 from parallel_ad.engine import commit
 from parallel_ad.engine.visitor import ParallelVisitor
-from parallel_ad.optim import optimizer
+from parallel_ad.optim import step
 from parallel_ad.runtime import sync
-from parallel_ad.state.row_store import Block, RowStore
+from parallel_ad.state.row_store import RowStore, TableMemory
 from parallel_ad.testing import ScheduleFailure, explore, replay
 from parallel_ad.testing.cases import Case
 from parallel_ad.testing.scenarios import nothing_lost, same_bits, whole_steps
@@ -61,11 +61,11 @@ def with_torn_rows(patch):
             table[gradient.rows, 1:] += gradient.values[:, 1:]
         return ()
 
-    patch.setattr(optimizer, "swap_and_queue", in_halves)
+    patch.setattr(step, "swap_and_queue", in_halves)
 
 
 def without_copy_when_held(patch):
-    patch.setattr(Block, "is_private", lambda block: True)
+    patch.setattr(TableMemory, "is_private", lambda block: True)
 
 
 def without_saved_rows(patch):

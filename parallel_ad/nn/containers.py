@@ -50,7 +50,7 @@ class ModuleList(Module):
         except KeyError:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.") from None
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         # `model.head = layer` replaces the layer of that name.
         if name in vars(self).get("_layers", ()) and callable(value):
             self._put(name, value)
@@ -68,7 +68,7 @@ class ModuleList(Module):
             )
         self._layers = {**self._layers, name: module}  # A new dict, as a call may be under way.
 
-    def _members(self) -> Iterable[tuple[Any, Any]]:
+    def _members(self) -> Iterable[tuple[str, object]]:
         others = [(name, member) for name, member in super()._members() if name != "_layers"]
         return [*self._layers.items(), *others]
 

@@ -1,7 +1,9 @@
 """Tables with a trainable row for each integer, and sums, means and maxima of their rows."""
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Parameter, Value
@@ -21,7 +23,7 @@ _DRAWN_AT_ONCE = 1 << 18
 
 
 def embedding(
-    input: Value, weight: Value, padding_idx: int | None = None, *, sparse: bool = False
+    input: ArrayLike, weight: Value, padding_idx: int | None = None, *, sparse: bool = False
 ) -> Value:
     """The rows of `weight` that the integers of `input` name. `padding_idx` gets no gradient.
 
@@ -35,9 +37,9 @@ def embedding(
 
 
 def embedding_bag(
-    input: Value,
+    input: ArrayLike,
     weight: Value,
-    offsets: Value | None = None,
+    offsets: ArrayLike | None = None,
     *,
     mode: str = "mean",
     sparse: bool = False,
@@ -69,11 +71,12 @@ def embedding_bag(
     rows = as_inexact(embedding(flat, weight, padding, sparse=sparse))
     if per_sample_weights is not None:
         rows = rows * _factors(per_sample_weights, indices, mode).astype(rows.dtype, copy=False)
-    # What is in no bag goes to a spare one at the end.
+    # Rows that are in no bag go to an extra bag at the end, which is dropped.
     bags = without_gradient(_bags_of, flat, offsets, count=count, padding=padding)
     if mode == "max":
         padded = np.concatenate([rows, np.zeros((1, rows.shape[1]), rows.dtype)])
-        return np.take_along_axis(padded, without_gradient(_largest, rows, bags, count=count), 0)
+        winners: Any = without_gradient(_largest, rows, bags, count=count)
+        return np.take_along_axis(padded, winners, 0)
     return without_halves(lambda rows: _pooled(rows, bags, count, mode), rows)
 
 
@@ -85,7 +88,7 @@ def _pooled(rows: Value, bags: Value, count: int, mode: str) -> Value:
     return sums / without_gradient(_sizes, bags, count=count).astype(rows.dtype)
 
 
-def _integers(owner: str, name: str, given: Value) -> Value:
+def _integers(owner: str, name: str, given: ArrayLike) -> Value:
     if (value := as_value(given)).dtype.kind not in "iu":
         raise TypeError(f"{owner}: {name} must be integers, not {value.dtype}.")
     return value
@@ -145,7 +148,7 @@ def _largest(rows: Array, bags: Array, count: int) -> Array:
     return winners
 
 
-class _Rows(Module):
+class _EmbeddingTable(Module):
     def __init__(
         self, rows: int, width: int, padding_idx: int | None, sparse: bool, dtype: DTypeLike
     ) -> None:
@@ -161,16 +164,16 @@ class _Rows(Module):
         if padding_idx is not None:
             values[padding_idx] = 0
         self.weight._replace_data(values)
-        if sparse:
-            as_table(self.weight)
 
     def _note_layout(self, name: str, value: object) -> None:
         super()._note_layout(name, value)
         if name == "weight" and isinstance(value, Parameter):
             value._node.looked_up = True
+            if vars(self).get("sparse"):
+                as_table(value)
 
 
-class Embedding(_Rows):
+class Embedding(_EmbeddingTable):
     """A table with one trainable row for each integer. Row `padding_idx` stays zero."""
 
     def __init__(
@@ -184,11 +187,11 @@ class Embedding(_Rows):
     ) -> None:
         super().__init__(num_embeddings, embedding_dim, padding_idx, sparse, dtype)
 
-    def forward(self, indices: Value) -> Value:
+    def forward(self, indices: ArrayLike) -> Value:
         return embedding(indices, self.weight, self.padding_idx, sparse=self.sparse)
 
 
-class EmbeddingBag(_Rows):
+class EmbeddingBag(_EmbeddingTable):
     """`embedding_bag` of a trainable table."""
 
     def __init__(
@@ -207,7 +210,10 @@ class EmbeddingBag(_Rows):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
-        self, input: Value, offsets: Value | None = None, per_sample_weights: Value | None = None
+        self,
+        input: ArrayLike,
+        offsets: ArrayLike | None = None,
+        per_sample_weights: Value | None = None,
     ) -> Value:
         return embedding_bag(
             input,

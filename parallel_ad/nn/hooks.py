@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from parallel_ad.core.tensor import Value, not_replayed
+from parallel_ad.core.tensor import not_replayed
 from parallel_ad.runtime import sync
 
 # Guards the replacement of any Module's `_hooks`. A call reads that tuple without it.
@@ -14,6 +14,10 @@ class Hook(NamedTuple):
     function: Callable[..., Any]
     before: bool
     with_kwargs: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain tuple, so that a pickle names no private class."""
+        return tuple, ([*self],)
 
 
 class HookHandle:
@@ -45,17 +49,16 @@ class HookHandle:
 
 def call_with_hooks(
     module: Any, hooks: tuple[Hook, ...], args: tuple[Any, ...], options: dict[str, Any]
-) -> Value:
-    for hook in hooks:
-        if hook.before and hook.with_kwargs:
-            if (changed := hook.function(module, args, options)) is not None:
+) -> object:
+    for hook, before, with_kwargs in hooks:
+        if before and with_kwargs:
+            if (changed := hook(module, args, options)) is not None:
                 args, options = changed
-        elif hook.before and (changed := hook.function(module, args)) is not None:
+        elif before and (changed := hook(module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
     output = module.forward(*args, **options)
-    for hook in hooks:
-        if not hook.before:
-            given = (args, options) if hook.with_kwargs else (args,)
-            if (changed := hook.function(module, *given, output)) is not None:
-                output = changed
+    for hook, before, with_kwargs in hooks:
+        given = (args, options) if with_kwargs else (args,)
+        if not before and (changed := hook(module, *given, output)) is not None:
+            output = changed
     return output

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from parallel_ad.arrays import Array
 from parallel_ad.core.node import Leaf
-from parallel_ad.core.tensor import Tensor, guard_of
+from parallel_ad.core.tensor import Tensor, Value, guard_of
 from parallel_ad.core.views import Follower
 from parallel_ad.nn.settings import one_of
 from parallel_ad.runtime import blas
@@ -35,7 +34,7 @@ __all__ = [
     "zeros_",
 ]
 
-T = TypeVar("T", bound=Tensor | Array)
+T = TypeVar("T", bound=Value)
 
 
 def constant_(tensor: T, val: ArrayLike) -> T:
@@ -43,7 +42,7 @@ def constant_(tensor: T, val: ArrayLike) -> T:
     if not isinstance(tensor, Tensor):
         np.copyto(tensor, val)
     elif isinstance(tensor, Follower) or (tensor._node is None and guard_of(tensor) is None):
-        # A view or a `detach()` of a weight, which is what is meant to change.
+        # A view or a `detach()` of a weight is written through, so that the weight changes.
         np.copyto(tensor.data, val, casting="unsafe")
     else:
         tensor._replace_data(np.full(tensor.shape, val, tensor.dtype))
@@ -137,13 +136,13 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return gains[one_of("calculate_gain", "nonlinearity", nonlinearity, gains)]
 
 
-def _kaiming_std(tensor: Tensor | Array, slope: float, mode: str, nonlinearity: str) -> float:
+def _kaiming_std(tensor: Value, slope: float, mode: str, nonlinearity: str) -> float:
     fans = dict(zip(("fan_in", "fan_out"), _fans(tensor), strict=True))
     fan = fans[one_of("kaiming initialisation", "mode", mode, fans)]
     return calculate_gain(nonlinearity, slope) / math.sqrt(fan)
 
 
-def _fans(tensor: Tensor | Array) -> tuple[int, int]:
+def _fans(tensor: Value) -> tuple[int, int]:
     shape, leaf = tensor.shape, tensor._node if isinstance(tensor, Tensor) else None
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"This initialiser needs a weight with two or more axes, not {shape}.")

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import wraps
 from itertools import repeat
 from types import FunctionType, MappingProxyType
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.node import with_leaves_locked
-from parallel_ad.core.tensor import Parameter, Value, not_replayed
+from parallel_ad.core.tensor import Parameter, Tensor, Value, not_replayed
 from parallel_ad.nn.attributes import (
     SCALARS,
     Fingerprint,
@@ -24,6 +24,7 @@ from parallel_ad.nn.attributes import (
     is_of_pytorch,
     kind_of,
     named_by_methods,
+    package_of,
     slots_of,
     storing,
 )
@@ -41,6 +42,7 @@ from parallel_ad.nn.state import (
 from parallel_ad.nn.strays import Searched, Stray, beside_attributes, reached_from, strays_in
 from parallel_ad.runtime import sync
 from parallel_ad.state.torch_layouts import (
+    Layout,
     TorchState,
     as_foreign,
     is_torch_layout,
@@ -48,7 +50,9 @@ from parallel_ad.state.torch_layouts import (
 )
 from parallel_ad.trees import MAX_DEPTH
 
+P = ParamSpec("P")
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 _BOOKKEEPING = {
     "_as_built",
     "_empty_buffers",
@@ -57,6 +61,10 @@ _BOOKKEEPING = {
     "_training",
     "excluded_attributes",
 }
+
+
+class _HasForward(Protocol[P, T_co]):
+    def forward(self, *args: P.args, **options: P.kwargs) -> T_co: ...
 
 
 class Module(Searched):
@@ -72,18 +80,18 @@ class Module(Searched):
     _training = True
     #: The attributes as `__init__` left them, by which a checkpoint tells state from settings.
     _as_built: Mapping[str, Fingerprint] = MappingProxyType({})
-    #: The attributes that led to a holder of this Module when `__init__` ended.
+    #: The attributes through which `__init__` made an object that refers back to this Module.
     _helpers: frozenset[str] = frozenset()
     _hooks: tuple[Hook, ...] = ()
     _empty_buffers: frozenset[str] = frozenset()
-    #: The attributes that PyTorch's layer stores transposed, by how their names begin.
+    #: The prefixes of the attributes that PyTorch's layer stores transposed.
     _matrices: ClassVar[tuple[str, ...]] = ()
     #: The Buffers that keep their values if a loaded state lacks them.
     _optional: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
-        # Here, since a dataclass gets its `__init__` after `__init_subclass__` has run, and a
-        # metaclass would clash with those of the user's other bases.
+        # `__init__` is wrapped here, since a dataclass gets its own after `__init_subclass__` has
+        # run, and a metaclass would clash with those of the user's other bases.
         init = cls.__init__
         if isinstance(init, FunctionType) and vars(init).get("notes_attributes") is not init:
             _note_attributes_after(next(base for base in cls.__mro__ if "__init__" in vars(base)))
@@ -91,14 +99,23 @@ class Module(Searched):
             raise TypeError(f"{cls.__name__}() takes no arguments.")
         return super().__new__(cls)
 
-    def __call__(self, *args: Any, **options: Any) -> Value:
+    # A call has the signature of `forward`. A result that may be a Tensor is typed as one.
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self: _HasForward[P, Array], *args: P.args, **options: P.kwargs
+    ) -> Array: ...
+    @overload
+    def __call__(self: _HasForward[P, Value], *args: P.args, **options: P.kwargs) -> Tensor: ...
+    @overload
+    def __call__(self: _HasForward[P, T], *args: P.args, **options: P.kwargs) -> T: ...
+    def __call__(self: Any, *args: Any, **options: Any) -> Any:
         try:
             forward = self.forward
         except AttributeError:
             raise NotImplementedError(f"{type(self).__name__} needs a `forward` method.") from None
         if hooks := self._hooks:
             return call_with_hooks(self, hooks, args, options)
-        # Without `*`, the interpreter need not be entered anew.
+        # CPython inlines a call without `*`, which is faster.
         return forward(args[0]) if len(args) == 1 and not options else forward(*args, **options)
 
     @property
@@ -113,15 +130,12 @@ class Module(Searched):
     def train(self, mode: bool = True) -> Self:
         """Put this Module and all within it in training mode, for every thread."""
         members, strays = self._search()
-        modules: list[Module] = [self]
-        modules += [member for _, member in members if isinstance(member, Module)]
-        for stray in filter(Stray.follows_mode, strays):
-            if isinstance(stray.member, Module):
-                modules += stray.member.modules()
+        followers = [stray.member for stray in strays if stray.follows_mode()]
+        modules: list[Module] = [self, *(x for _, x in members if isinstance(x, Module))]
+        modules += [x for layer in followers if isinstance(layer, Module) for x in layer.modules()]
         _set_training(modules, mode)
-        for stray in filter(Stray.follows_mode, strays):
-            if is_of_pytorch(stray.member):
-                stray.member.train(bool(mode))
+        for layer in filter(is_of_pytorch, followers):
+            layer.train(bool(mode))
         return self
 
     def eval(self) -> Self:
@@ -148,7 +162,7 @@ class Module(Searched):
     def modules(self) -> list["Module"]:
         return [module for _, module in self.named_modules()]
 
-    def register_buffer(self, name: str, value: Value) -> None:
+    def register_buffer(self, name: str, value: ArrayLike | None) -> None:
         """PyTorch's spelling of `self.name = Buffer(value)`. With None, an array may come later."""
         if value is None:
             self._empty_buffers |= {name}
@@ -192,17 +206,14 @@ class Module(Searched):
         guards = guards_of(tensors)
 
         def convert() -> None:
-            changes: list[tuple[object, str, object]] = []
-            for tensor, leaf in zip(tensors, guards, strict=True):
-                converted = tensor._data.astype(dtype)
-                changes += (tensor, "_data", converted), (leaf, "dtype", dtype)
-                changes.append((leaf, "grad", None))
-            sync.assign_all(changes)
+            arrays = [(tensor, "_data", tensor._data.astype(dtype)) for tensor in tensors]
+            dtypes = [(leaf, "dtype", dtype) for leaf in guards]
+            sync.assign_all([*arrays, *dtypes, *((leaf, "grad", None) for leaf in guards)])
 
         with_leaves_locked(guards, convert)
         return self
 
-    def state_dict(self, *, layout: str = "native") -> dict[str, Array]:
+    def state_dict(self, *, layout: Layout = "native") -> dict[str, Array]:
         """Copies of all Parameters and Buffers at one instant, even while other threads train.
 
         With `layout="torch"`, the matrices of layers are transposed to suit PyTorch's.
@@ -218,7 +229,7 @@ class Module(Searched):
         return TorchState({k: as_foreign(x) for k, x in state.items()}) if for_torch else state
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, *, layout: str | None = None
+        self, state_dict: Mapping[str, Any], strict: bool = True, *, layout: Layout | None = None
     ) -> SkippedKeys:
         """Copy in all the values at one instant, or raise ValueError and change nothing.
 
@@ -232,7 +243,7 @@ class Module(Searched):
                 f"load_state_dict needs a dict of arrays, not {type(state_dict).__name__}. "
                 "Get one from `model.state_dict()` or `pad.load(path)`."
             )
-        is_torch_layout(layout)  # Refuses any other word.
+        is_torch_layout(layout)  # Raises for an unknown layout.
         optional = {id(vars(m).get(name)) for m in self.modules() for name in m._optional}
         replacements, skipped = checked_state(
             self._named_state(whole=False), state_dict, strict, layout, optional
@@ -277,14 +288,14 @@ class Module(Searched):
         super().__setattr__(name, value)
 
     def _note_layout(self, name: str, value: object) -> None:
-        """The Parameter carries this, since an optimizer knows nothing of its layer."""
+        """Mark a matrix that PyTorch transposes. An optimizer sees the Parameter, not its layer."""
         if isinstance(value, Parameter) and value.ndim == 2 and name.startswith(self._matrices):
             value._node.transposed_in_torch = True
 
-    def _members(self) -> Iterable[tuple[Any, Any]]:
+    def _members(self) -> Iterable[tuple[str, object]]:
         return [member for member in list(vars(self).items()) if member[0] not in _BOOKKEEPING]
 
-    def _own_members(self) -> Iterable[tuple[Any, Any]]:
+    def _own_members(self) -> Iterable[tuple[str, object]]:
         if not (excluded := self.excluded_attributes):
             return self._members()
         if isinstance(excluded, str):
@@ -330,11 +341,11 @@ class Module(Searched):
         )
 
     def _search(self) -> tuple[list[tuple[str, "Module | State"]], list[Stray]]:
-        """The members by dotted name, and those that are held where the search does not go."""
-        walk = _Walk(self, (id(self),), deep=True)
+        """The members by dotted name, and the strays, which are held where names cannot reach."""
+        walk = _MemberSearch(self, (id(self),), deep=True)
         members, others = walk.members, walk.others
         for name, module in ("", self), *members:
-            if isinstance(module, Module) and not module.__module__.startswith("parallel_ad."):
+            if isinstance(module, Module) and package_of(type(module)) != "parallel_ad":
                 beside = beside_attributes(module)
                 others += [(f"{name}.{key}".lstrip("."), value) for key, value in beside]
         if not others:
@@ -361,9 +372,9 @@ class Module(Searched):
         return any(module is self for module in other.modules())
 
     def _found(self, whole: bool) -> Iterable[tuple[str, "Module | State"]]:
-        """The members. If they must be the `whole` model, a weight that is left out is an error."""
+        """The members. With `whole`, a stray that has weights raises TypeError."""
         if not whole:
-            return _Walk(self, (id(self),), deep=True).members
+            return _MemberSearch(self, (id(self),), deep=True).members
         members, strays = self._search()
         if strays:
             known = {id(member) for _, member in members}
@@ -387,7 +398,7 @@ class Module(Searched):
         return list(found.values())
 
     def _children(self, ancestors: tuple[int, ...]) -> list[tuple[str, "Module"]]:
-        members = _Walk(self, ancestors, deep=False).members
+        members = _MemberSearch(self, ancestors, deep=False).members
         return [(name, member) for name, member in members if isinstance(member, Module)]
 
     def _innermost_first(
@@ -425,7 +436,7 @@ def _note_attributes_after(owner: Any) -> None:
     owner.__init__ = noting
 
 
-class _Walk:
+class _MemberSearch:
     """What a Module holds, by dotted name. A reference back to an ancestor is skipped."""
 
     def __init__(self, module: Module, ancestors: tuple[int, ...], deep: bool) -> None:
@@ -435,7 +446,7 @@ class _Walk:
         self._visit(module._own_members(), "", ancestors)
 
     def _visit(
-        self, items: Iterable[tuple[Any, Any]], prefix: str, ancestors: tuple[int, ...]
+        self, items: Iterable[tuple[object, object]], prefix: str, ancestors: tuple[int, ...]
     ) -> None:
         if len(ancestors) > MAX_DEPTH:
             raise ValueError(f"Modules and their containers nest more than {MAX_DEPTH} deep.")

@@ -14,7 +14,7 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
 
 def is_users(thing: FunctionType | type) -> bool:
-    """Not ours, nor Python's, nor of an installed module that knows nothing of us."""
+    """False for this library, the standard library, and installed modules that do not import us."""
     if isinstance(thing, type):
         module = thing.__module__
         file = getattr(sys.modules.get(module), "__file__", None)

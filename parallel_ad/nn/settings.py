@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from numbers import Integral
-from typing import Any
 
 from parallel_ad.arrays import Shape
 
@@ -10,7 +9,7 @@ from parallel_ad.arrays import Shape
 Sizes = int | Sequence[int]
 
 
-def whole(owner: str, name: str, value: Any, least: int = 1) -> int:
+def whole(owner: str, name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{owner}: {name} must be a whole number, not {value!r}.")
     if int(value) < least:

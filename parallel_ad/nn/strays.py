@@ -1,7 +1,7 @@
-"""Layers and weights that a Module holds where its search for members does not go.
+"""Strays: layers and weights that a Module holds outside attributes, lists, tuples and dicts.
 
-Taking them in would be a guess: a set has no order to name them by, and a helper object may hold
-another model. Leaving them out would leave them untrained. So they are reported.
+Counting them as members would be a guess: a set has no order to name them by, and a helper object
+may hold another model. Leaving them out would leave them untrained. So they are reported.
 """
 
 import functools
@@ -30,13 +30,13 @@ _FUNCTIONS = (FunctionType, MethodType, functools.partial)
 
 
 class Searched:
-    """The base of Module, whose members are found by name."""
+    """The base of Module, by which this file knows one without importing it."""
 
 
 class Stray(NamedTuple):
     member: Any  # A Module or a Tensor, of ours or of PyTorch's.
     name: str  # Of the attribute or item that leads to it.
-    holder: object  # What is there.
+    holder: object  # The value of that attribute or item.
     in_function: bool
 
     def follows_mode(self) -> bool:
@@ -46,7 +46,7 @@ class Stray(NamedTuple):
 
     def refuse(self, model: object, known: Container[int]) -> None:
         """Raise if it has weights that `model`, whose members' ids are `known`, would leave out."""
-        # A function may well call a frozen model that is no part of this one.
+        # A function may call a frozen model that is not part of this one.
         if not any(
             id(weight) not in known and (weight.requires_grad or not self.in_function)
             for weight in self._weights()
@@ -90,7 +90,7 @@ def beside_attributes(module: Any) -> list[tuple[str, object]]:
 
 
 def strays_in(others: Iterable[tuple[str, object]], known: Container[int]) -> Iterator[Stray]:
-    """Those that the named values lead to, but not by way of objects whose ids are `known`."""
+    """The strays that the named values lead to, but not through objects whose ids are `known`."""
     return (Stray(*found) for found in _reached(others, known) if _is_member(found[0]))
 
 

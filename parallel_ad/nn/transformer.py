@@ -71,14 +71,15 @@ class _TransformerLayer(Module):
 
 
 def _attending(
-    layer: Module, memory: Value, mask: Value, padding: Value, causal: bool | None
+    layer: Module, memory: Value | None, mask: Value | None, padding: Value | None, causal: bool
 ) -> Callable[[Value], Value]:
     """Attention to `memory`, or without one to the queries themselves."""
 
     def branch(x: Value) -> Value:
         source = x if memory is None else memory
         options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": bool(causal)}
-        return layer(x, source, source, need_weights=False, **options)[0]
+        output: Value = layer(x, source, source, need_weights=False, **options)[0]
+        return output
 
     return branch
 
@@ -130,7 +131,7 @@ class TransformerDecoderLayer(_TransformerLayer):
         return self._residual(x, self._feed_forward, self.norm3, self.dropout3)
 
 
-class _Stack(Module):
+class _LayerStack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         self.num_layers = whole(type(self).__name__, "num_layers", num_layers)
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
@@ -142,7 +143,7 @@ class _Stack(Module):
         return x if self.norm is None else self.norm(x)
 
 
-class TransformerEncoder(_Stack):
+class TransformerEncoder(_LayerStack):
     """`num_layers` copies of a layer, which all begin with its weights, and then `norm`."""
 
     def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
@@ -158,11 +159,13 @@ class TransformerEncoder(_Stack):
         return self._through(src, mask, src_key_padding_mask, is_causal)
 
 
-class TransformerDecoder(_Stack):
-    """The same for `TransformerDecoderLayer`, whose arguments a call takes."""
+class TransformerDecoder(_LayerStack):
+    """`num_layers` copies of a decoder layer, and then `norm`. It is called as the layer is."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
-    def forward(self, tgt: Value, memory: Value, *masks: Value, **options: Any) -> Value:
+    def forward(
+        self, tgt: Value, memory: Value, *masks: Value | bool | None, **options: Any
+    ) -> Value:
         return self._through(tgt, memory, *masks, **options)

@@ -32,7 +32,7 @@ def seed(value: int | None) -> None:
 
 
 def default_generator(given: np.random.Generator | None = None) -> np.random.Generator:
-    """The generator to draw from: `given`, or else ours. A fork during a draw leaves it usable."""
+    """The generator to draw from: `given`, or else ours. A forked child finds it unlocked."""
     if isinstance(given, np.random.Generator):
         sync.unlock_after_fork(given.bit_generator.lock)
     return given or _generator
@@ -43,9 +43,8 @@ def state_of(generator: np.random.Generator) -> Mapping[str, Any]:
 
 
 def _between_draws(generator: np.random.Generator, work: Callable[[], T]) -> T:
-    lock: Any = (
-        generator if generator is _generator else default_generator(generator)
-    ).bit_generator.lock
+    usable = generator if generator is _generator else default_generator(generator)
+    lock: Any = usable.bit_generator.lock
     return sync.holding([lock], work)
 
 

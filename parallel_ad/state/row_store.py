@@ -7,22 +7,21 @@ a copy, so whoever holds the array keeps its values.
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType
 from parallel_ad.core.ownership import is_donatable
 from parallel_ad.native import extension
 from parallel_ad.runtime import sync
 from parallel_ad.state.undo import Undo, compacted, undone
 
-Queue = tuple[Any, ...]
+Queue = tuple[object, ...]
 #: Returns once these accesses are done. Without the extension none is ever left for later.
 finish: Callable[[Queue], None] = extension.finish_accesses
 
 
-class Block:
+class TableMemory:
     """An array, and the one view of it through which all accesses go."""
 
     __slots__ = ("is_packed", "view", "whole")
@@ -48,11 +47,11 @@ class RowStore:
         # Guards the fields below and those of the Pins, and the lending of the array. It is taken
         # after any leaves' locks, and a thread that holds several holds their leaves' too.
         self.lock = sync.make_lock()
-        self.block: Block | None = None
+        self.block: TableMemory | None = None
         self.queue: Queue = ()
         self.pins: list[weakref.ref[Pin]] = []
 
-    def queue_read(self, block: Block, rows: Array) -> tuple[Array, Queue]:
+    def queue_read(self, block: TableMemory, rows: Array) -> tuple[Array, Queue]:
         """Needs the lock. The rows as they are now, to be used once the accesses are finished."""
         table = block.view
         if not (extension.kernel_dtypes and block.is_packed):  # Then no update is under way either.
@@ -63,7 +62,7 @@ class RowStore:
         self.queue = queue = extension.queue_access(self.queue, (table,), ((rows, values),))
         return values, queue[-1:]
 
-    def keep_for_pins(self, block: Block, parts: Sequence[tuple[Array, Array]]) -> Queue:
+    def keep_for_pins(self, block: TableMemory, parts: Sequence[tuple[Array, Array]]) -> Queue:
         """Needs the lock. Before an update, save its rows for the snapshots that are open."""
         pins = [pin for reference in self.pins if (pin := reference()) and pin.block is block]
         self.pins = list(map(weakref.ref, pins))
@@ -82,20 +81,20 @@ class Pin:
 
     __slots__ = ("__weakref__", "block", "store", "undos")
 
-    def __init__(self, store: RowStore, block: Block) -> None:
+    def __init__(self, store: RowStore, block: TableMemory) -> None:
         """Needs the store's lock."""
         self.store, self.block = store, block
         self.undos: tuple[Undo, ...] = ()
         store.pins = [*(other for other in store.pins if other()), weakref.ref(self)]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """All of it, for anything but a lookup. That costs a copy if it has been updated since."""
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        """The whole table, which takes a copy if it has been updated since the snapshot."""
         with self.store.lock:
             whole, undos, queue = self.block.whole, self.undos, self.store.queue
         finish(queue)
         if undos:
             whole = undone(whole.copy(), None, undos)
-            block = Block(whole)
+            block = TableMemory(whole)
             with self.store.lock:
                 sync.assign_all([(self, "block", block), (self, "undos", ())])
         return np.array(whole, dtype, copy=copy)

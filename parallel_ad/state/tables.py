@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.exposure import EXPOSED, expose
 from parallel_ad.core.mode import current_mode
@@ -12,14 +14,14 @@ from parallel_ad.core.node import Leaf
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.native import extension
 from parallel_ad.runtime import sync
-from parallel_ad.state.row_store import Block, Pin, Queue, RowStore, finish
+from parallel_ad.state.row_store import Pin, Queue, RowStore, TableMemory, finish
 from parallel_ad.state.undo import Undo, undone
 
 _slot = vars(Tensor)["_data"]
 _stored: Callable[[Tensor], Array] = _slot.__get__
 
 
-class Reading(NamedTuple):
+class QueuedRead(NamedTuple):
     """A lookup that has its place in the table's queue."""
 
     rows: Array
@@ -32,8 +34,8 @@ class Reading(NamedTuple):
         return undone(self.values, self.rows, self.undos) if self.undos else self.values
 
 
-def results_of(readings: Sequence[Reading]) -> list[Array]:
-    """The GIL is given up once for all of them."""
+def results_of(readings: Sequence[QueuedRead]) -> list[Array]:
+    """Releases the GIL once for all the reads."""
     finish(tuple([access for reading in readings for access in reading.accesses]))
     return [reading.result() for reading in readings]
 
@@ -75,55 +77,53 @@ class Table(Tensor):
 
     def _read(self, how: str) -> Array:
         with self._node.store.lock:
-            if (block := self._block()).is_private():  # So no graph needs a checksum of it.
+            if (block := self._block()).is_private():  # Then no graph has saved it.
                 expose(block.whole, may_be_saved=False)
         return super()._read(how)
 
     def _replace_data(self, value: Any, is_users: bool = False) -> None:
         super()._replace_data(value, is_users)
         with self._node.store.lock:
-            self._block()  # Lets go of the old array.
+            self._block()  # Releases the old array.
 
-    def _block(self) -> Block:
+    def _block(self) -> TableMemory:
         """Needs the store's lock."""
-        store, whole = self._node.store, _stored(self)
+        store: RowStore = self._node.store
+        whole = _stored(self)
         if (block := store.block) is None or block.whole is not whole:
-            block = store.block = Block(whole)
+            block = store.block = TableMemory(whole)
         return block
 
     def _pin(self) -> Pin:
         with (store := self._node.store).lock:
             return Pin(store, self._block())
 
-    def _begin_read(self, rows: Array) -> Reading:
-        """`rows` is a block of int64. The values are of this instant, or of the snapshot's."""
+    def _begin_read(self, rows: Array) -> QueuedRead:
+        """Queue a read of `rows`, a C-contiguous int64 array, as of now or of the snapshot."""
         store, pinned = self._node.store, current_mode().pinned
         pin = pinned.get(id(self)) if pinned else None
         with store.lock:
-            if pin is None:
-                return Reading(rows, *store.queue_read(self._block(), rows), ())
             if isinstance(pin, Pin):
-                return Reading(rows, *store.queue_read(pin.block, rows), pin.undos)
-            # The snapshot began before this was a Table.
-            return Reading(rows, *store.queue_read(Block(pin), rows), ())
+                block, undos = pin.block, pin.undos
+            else:  # A snapshot that began before this was a Table holds a plain array.
+                block, undos = self._block() if pin is None else TableMemory(np.asarray(pin)), ()
+            values, accesses = store.queue_read(block, rows)
+        return QueuedRead(rows, values, accesses, undos)
 
-    def _writable(self) -> Block:
+    def _writable(self) -> TableMemory:
         """Needs the leaf's lock and the store's, until the update is in the queue."""
         if not (block := self._block()).is_private():
             finish(self._node.store.queue)
             self._data = block.whole.copy()
             block = self._block()
-        EXPOSED.pop(id(block.whole), None)  # Whoever was given it has let go.
+        EXPOSED.pop(id(block.whole), None)  # The user no longer holds it.
         return block
 
-    def __reduce__(self) -> tuple[Any, tuple[Any, ...], Any]:
-        restore, (_, *arguments), state = super().__reduce__()
-        return _restore_table, (restore, self._plain_class, *arguments), state
-
-
-def _restore_table(restore: Callable[..., Tensor], *arguments: Any) -> Table:
-    """Pickles name this function."""
-    return as_table(restore(*arguments))
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the plain class, and becomes a Table again at its first sparse lookup."""
+        make, arguments, *state = super().__reduce__()
+        make, *plain = (self._plain_class if x is type(self) else x for x in (make, *arguments))
+        return make, tuple(plain), *state
 
 
 @functools.cache
@@ -133,7 +133,7 @@ def _table_class(plain: type) -> type:
 
 
 def as_table(tensor: Tensor) -> Table:
-    """`tensor` itself, which has a Leaf."""
+    """Make a Tensor that has a Leaf into a Table, in place."""
     if not isinstance(tensor, Table):
         leaf = tensor._node
         assert isinstance(leaf, Leaf)

@@ -11,7 +11,7 @@ _MOST_RECORDS = 16
 
 
 class Undo:
-    """`values` holds what `rows` did before one update, once `wait` has returned."""
+    """`values` is what `rows` held before one update, once `wait` has returned."""
 
     def __init__(self, rows: Array, values: Array, wait: Callable[[], object]) -> None:
         self.rows, self._values, self._wait = rows, values, wait
@@ -42,9 +42,9 @@ def undone(values: Array, rows: Array | None, undos: Sequence[Undo]) -> Array:
 
 
 def compacted(undos: Sequence[Undo]) -> Sequence[Undo]:
-    """Merges all from the first record that is no larger than those after it together.
+    """Merge the records from the first one that is no larger than all later ones together.
 
-    So sizes fall off by halves, no row is copied often, and all take about twice the table at most.
+    Sizes then halve along the list, so no row is copied often, and all take at most two tables.
     """
     if len(undos) < _MOST_RECORDS:
         return undos

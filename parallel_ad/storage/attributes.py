@@ -56,16 +56,20 @@ def capture(modules: Mapping[str, Module]) -> tuple[dict[str, Array], dict[str, 
         entries[prefix] = own = {}
         for key, value in module._attributes().items():
             name, built, now = prefix + key, module._as_built.get(key), fingerprint(value)
-            unheld = built[1] if built else 0
+            unsavable = built[1] if built else 0
             # The program that attached an object, such as a tokenizer, attaches it again.
-            attached = not unheld and (
-                _are_tools(contents_of(value), named)
+            attached = not unsavable and (
+                _are_attachments(contents_of(value), named)
                 or (key not in assigned and kind_of(value) != "container")
             )
-            if now[1] not in (0, unheld) and not attached and (module._as_built or key in assigned):
+            if (
+                now[1] not in (0, unsavable)
+                and not attached
+                and (module._as_built or key in assigned)
+            ):
                 raise TypeError(
                     f"A checkpoint cannot hold {name!r}: since {type(module).__name__} was built, "
-                    f"it has gained or changed a {_unheld_in(value)} object. Keep that state in "
+                    f"it has gained or changed a {_unsavable_in(value)} object. Keep that state in "
                     f"arrays, numbers, lists and dicts, {WAY_OUT}"
                 )
             if (node := encoder.node(value, name, MAX_DEPTH)) is not _KEPT:
@@ -91,14 +95,15 @@ def restoring(
             current, node = present.get(key, _ABSENT), entry["value"]
             if entry.get("attached") and not _is_attached_again(node, current):
                 continue
-            # What has moved on since it was saved goes back, unless it was set by hand.
-            moved_on = (
+            # A value that the model has changed since it was built is restored too. A scalar that
+            # only the user assigns is a setting, and stays.
+            changed_here = (
                 current is not _ABSENT
                 and (key in assigned or kind_of(current) != "scalar")
                 and fingerprint(current) != module._as_built.get(key)
                 and bool(module._as_built)
             )
-            value = decoder.value(node, current, prefix + key, entry["changed"] or moved_on)
+            value = decoder.value(node, current, prefix + key, entry["changed"] or changed_here)
             if value is not current:
                 decoder.assign(module, key, value)
         for key in (present.keys() & assigned) - entries.keys() - module._as_built.keys():
@@ -107,8 +112,8 @@ def restoring(
     return decoder.stores
 
 
-def _are_tools(items: list[object], named: Container[str]) -> bool:
-    """Whether these are the likes of callbacks and tokenizers, and not records of the model's.
+def _are_attachments(items: list[object], named: Container[str]) -> bool:
+    """Whether these are objects such as callbacks and tokenizers, and not the model's own data.
 
     Such an object has methods, and the model's code does not name its class.
     """
@@ -186,7 +191,10 @@ class _Encoder:
         if not depth:
             raise ValueError(f"{name!r} nests more than {MAX_DEPTH} deep. Flatten it, {WAY_OUT}")
         number = len(self._objects)
-        self._objects[id(value)] = value, _KEPT  # A helper is restored in place, so once will do.
+        self._objects[id(value)] = (
+            value,
+            _KEPT,
+        )  # A helper is restored in place, so it is saved once.
         if kind == "helper":
             parts = attributes_of(value).items()
             return ["helper", {k: self.node(x, f"{name}.{k}", depth - 1) for k, x in parts}]
@@ -245,7 +253,7 @@ def _recipe(container: Any) -> list[Any] | None:
     return [type(container).__name__, container.maxlen if isinstance(container, deque) else None]
 
 
-def _unheld_in(value: Any) -> str:
+def _unsavable_in(value: Any) -> str:
     """The type of the innermost part of `value` that a checkpoint could not make again."""
     for _ in range(MAX_DEPTH):
         if (kind := kind_of(value)) not in ("container", "helper"):
@@ -270,7 +278,7 @@ class _Decoder:
         self._made: dict[object, Any] = {}
 
     def assign(self, owner: object, key: str, value: object) -> None:
-        # A `__setattr__` or a property has had its say when the value was made.
+        # This bypasses `__setattr__` and properties, which ran when the value was first set.
         self.stores.append(storing(owner, key, value))
 
     def value(self, node: Node, current: Any, name: str, whole: bool) -> Any:
@@ -330,9 +338,8 @@ class _Decoder:
         if old is None or not isinstance(current, Tensor):
             return Tensor(array, node[2])
         if guard_of(current) and (array.shape, array.dtype) == (old.shape, old.dtype):
-            self.stores.append(
-                partial(setattr, current, "_data", array)
-            )  # An optimizer may hold it.
+            # The Tensor itself is kept, since an optimizer may hold it.
+            self.stores.append(partial(setattr, current, "_data", array))
             return current
         return current if array is old else Tensor(array, node[2])
 
@@ -343,7 +350,7 @@ class _Decoder:
                 base = self._array(base_name, None)
                 array = np.ndarray(shape, base.dtype, base, offset, strides)
             elif old is not None and _is_same(self._arrays[stored], old):
-                array = old  # So a constant stays shared with whoever gave it.
+                array = old  # A constant stays shared with the code that passed it in.
             else:
                 array = self._arrays[stored]
             self._made[stored] = array
@@ -358,9 +365,8 @@ class _Decoder:
         )
         items = {} if whole else dict(olds)
         for place, part in zip(places, nodes, strict=True):
-            if (
-                new := self.value(part, olds.get(place, _ABSENT), f"{name}.{place}", whole)
-            ) is not _ABSENT:
+            new = self.value(part, olds.get(place, _ABSENT), f"{name}.{place}", whole)
+            if new is not _ABSENT:
                 items[place] = new
             elif whole:
                 raise _misfit(f"{name}.{place}", "an object that no file can hold", _ABSENT)
@@ -376,22 +382,19 @@ class _Decoder:
             raise _misfit(name, "a container of your own class", current)
         if isinstance(current, tuple | set | frozenset):
             return getattr(current, "_make", type(current))(contents)
-        twin = copy.copy(current)
-        twin.clear()
-        twin.extend(contents) if keys is None else twin.update(contents)
-        return twin
+        rebuilt = copy.copy(current)
+        rebuilt.clear()
+        rebuilt.extend(contents) if keys is None else rebuilt.update(contents)
+        return rebuilt
 
 
 def _is_same(array: Array, old: Array) -> bool:
-    return (array.shape, array.dtype, True) == (
-        old.shape,
-        old.dtype,
-        old.flags.c_contiguous,
-    ) and array.tobytes() == old.tobytes()
+    alike = array.shape == old.shape and array.dtype == old.dtype and old.flags.c_contiguous
+    return alike and array.tobytes() == old.tobytes()
 
 
 def _generator_like(node: Node, current: Any) -> Any:
-    """`current`, or a new generator of the saved kind if that is none."""
+    """`current` if it is a generator of the saved kind, or else a new one."""
     _, kind, state = node
     if type(current).__name__ == kind and current is not default_generator():
         return current

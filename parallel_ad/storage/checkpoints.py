@@ -14,7 +14,7 @@ def save_checkpoint(
     *,
     loader: Loaders = None,
     generators: Generators = None,
-    metadata: Any = None,
+    metadata: object = None,
 ) -> None:
     """Write the state of one step, while other threads may go on training.
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -34,7 +35,7 @@ from parallel_ad.storage.replacing import PathLike as PathLike
 from parallel_ad.storage.replacing import replacing
 
 FORMAT_VERSION = 1
-MAX_HEADER_BYTES = 32 << 20  # Quoted once more, it must stay within safetensors' 100 MB.
+MAX_HEADER_BYTES = 32 << 20  # Escaped as a JSON string, it must fit safetensors' 100 MB.
 _KEY = "parallel_ad"
 _FIELDS = {"checksum", "format_version", "names", "pairs", "foreign", "checkpoint"}
 _BLANK = "--------"  # Stands where the checksum's eight digits will be.
@@ -45,7 +46,7 @@ _READABLE = {"BOOL", "BF16", "F16", "F32", "F64", "C64"} | {
 }
 
 
-def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
+def save(path: PathLike, arrays: Mapping[str, ArrayLike]) -> None:
     """Write a dict of arrays, numbers or Tensors. A failure leaves the previous file whole."""
     not_replayed("saves a file")
     if not isinstance(arrays, Mapping):
@@ -56,7 +57,8 @@ def save(path: PathLike, arrays: Mapping[str, Any]) -> None:
     tensors = {name: value for name, value in arrays.items() if isinstance(value, Tensor)}
     instant = dict(zip(tensors, read_together(list(tensors.values())), strict=True))
     if instant:
-        arrays = (TorchState if isinstance(arrays, TorchState) else dict)({**arrays, **instant})
+        merged: dict[str, Any] = {**arrays, **instant}
+        arrays = TorchState(merged) if isinstance(arrays, TorchState) else merged
     write(path, arrays)
 
 
@@ -94,7 +96,7 @@ def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
 
 
 def _origin(arrays: Mapping[str, Any]) -> tuple[bool, list[str]]:
-    """Whether all the matrices are PyTorch's, and if not, those that may be."""
+    """Whether all the matrices have PyTorch's layout, and if not, the names of those that may."""
     layouts = {name: layout_of(value, arrays) for name, value in arrays.items()}
     matrices = {name: layout for name, layout in layouts.items() if np.ndim(arrays[name]) == 2}
     if set((matrices or layouts).values()) == {"torch"}:
@@ -104,7 +106,7 @@ def _origin(arrays: Mapping[str, Any]) -> tuple[bool, list[str]]:
 
 def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
     """The arrays, and the header that `write` gave them: empty if another program wrote them."""
-    with open(path, "rb") as start:  # Its errors say more than the library's.
+    with open(path, "rb") as start:  # `open` has clearer errors than safetensors.
         magic = start.read(9)
     try:
         with safe_open(path, framework="np") as file:
@@ -146,7 +148,7 @@ def _with_origin(
     arrays = {name: as_foreign(array) for name, array in arrays.items()}
     # `safetensors.torch.save_model` stores a tied array under the first of its sorted names, and
     # the others as metadata, among the user's own. Writers that mark the file may keep any name.
-    # Only names like those of weights are taken at their word.
+    # So only a name that looks like a weight's is trusted to be a tied array.
     aliases = {
         name: kept
         for name, kept in sorted(metadata.items())
@@ -165,7 +167,7 @@ def _are_weights(name: str, other: str) -> bool:
 
 
 def to_json(value: Any) -> str:
-    trees.flatten(value)  # Refuses nesting too deep to be read back.
+    trees.flatten(value)  # Raises for nesting too deep to be read back.
     text = json.dumps(value, default=_plain)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(
@@ -243,7 +245,7 @@ def _header(path: PathLike, metadata: Mapping[str, str]) -> dict[str, Any]:
             for name in header["names"] + header["pairs"] + header.get("foreign", [])
         ):
             raise TypeError("a name is not a string")
-        if not newer and (unknown := header.keys() - _FIELDS):  # It may have been "checksum".
+        if not newer and (unknown := header.keys() - _FIELDS):  # It may be a damaged "checksum".
             raise KeyError(min(unknown))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: its header cannot be read ({error!r}).") from error

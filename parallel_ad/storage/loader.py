@@ -1,6 +1,5 @@
 """Batches of a data set, made ahead on threads and handed over in order."""
 
-import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -8,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,11 +21,16 @@ from parallel_ad.storage.attributes import Store, rewinding
 _NAME = "DataLoader"
 
 
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: Any, /) -> object: ...
+
+
 @dataclass(eq=False)
 class _Epoch:
     seed: list[int]  # The one draw that all its batches follow from.
     batches: int = 0  # How many have been handed over. Those made ahead do not count.
-    thread: threading.Thread | None = None  # The one that took the latest, while its loop lasts.
+    thread: threading.Thread | None = None  # The one that took the latest batch, during a loop.
 
 
 class DataLoader:
@@ -38,13 +42,13 @@ class DataLoader:
     Each epoch takes one draw from `generator`, or from the one that `pad.seed` restarts.
     """
 
-    _latest: _Epoch | None = None  # The last to begin or to give a batch, unless it is over.
+    _latest: _Epoch | None = None  # The epoch that last began or gave a batch, until it ends.
     _under_way: tuple[_Epoch, ...] = ()  # Several, if one loop is inside another.
-    _resumed: _Epoch | None = None  # What the next loop goes on with.
+    _resumed: tuple[list[int], int] | None = None  # The seed and count that the next loop resumes.
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int = 1,
         shuffle: bool = False,
         *,
@@ -62,7 +66,7 @@ class DataLoader:
         self.collate_fn, self.transform, self.generator = collate_fn, transform, generator
         self.num_workers = whole(_NAME, "num_workers", num_workers, least=0)
         self.prefetch_factor = whole(_NAME, "prefetch_factor", prefetch_factor)
-        self._samples()  # Refuses a bad data set now.
+        self._samples()  # Raises now for a bad data set.
 
     def __len__(self) -> int:
         whole_batches, rest = divmod(len(self._samples()), self.batch_size)
@@ -71,7 +75,7 @@ class DataLoader:
     def __iter__(self) -> Iterator[Any]:
         not_replayed("starts an epoch of a DataLoader")
         samples, size = self._samples(), self.batch_size
-        epoch = self._resumed or _Epoch(next_key(self.generator).tolist())
+        epoch = _Epoch(*(self._resumed or (next_key(self.generator).tolist(), 0)))
         self._latest, self._resumed = epoch, None
         draws = np.random.default_rng(np.array(epoch.seed, np.uint32))
         key = draws.integers(1 << 32, size=4, dtype=np.uint32)
@@ -88,7 +92,7 @@ class DataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands in its epoch, and the state of its own generator."""
-        epoch = self._resumed or self._latest
+        epoch = _Epoch(*self._resumed) if self._resumed else self._latest
         if self._under_way and epoch not in self._under_way:
             raise RuntimeError(
                 f"One loop over this {_NAME} is still open and another has come since, so it has "
@@ -114,8 +118,7 @@ class DataLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is in no loop, and begins an epoch of its own unless one has been loaded.
-        state = {k: v for k, v in vars(self).items() if k not in ("_latest", "_under_way")}
-        return state | {"_resumed": copy.copy(self._resumed)}
+        return {k: v for k, v in vars(self).items() if k not in ("_latest", "_under_way")}
 
     def _plan(self) -> dict[str, int]:
         """What decides which samples a batch holds, beside the epoch's draw."""
@@ -127,7 +130,7 @@ class DataLoader:
             raise ValueError(f"This is no {_NAME}'s state: it lacks {sorted(missing)}.")
         if (state["generator"] is None) != (self.generator is None):
             raise ValueError(f"Of this {_NAME} and the saved one, only one has its own generator.")
-        epoch = None
+        resumed = None
         if state["seed"] is not None:
             for name, ours in self._plan().items():
                 if (saved := state["plan"][name]) != ours:
@@ -136,8 +139,8 @@ class DataLoader:
                         f"has {name}={ours}. Make it as it was, or do not load its state."
                     )
             seed = np.array(state["seed"], np.uint32).tolist()
-            epoch = _Epoch(seed, whole(_NAME, "batches", state["batches"], least=0))
-        position = {"_resumed": epoch, "_latest": None, "_under_way": ()}
+            resumed = seed, whole(_NAME, "batches", state["batches"], least=0)
+        position = {"_resumed": resumed, "_latest": None, "_under_way": ()}
         stores: list[Store] = [partial(vars(self).update, position)]
         if self.generator is not None:
             stores.append(rewinding(self.generator, state["generator"], _NAME))
@@ -160,7 +163,7 @@ class DataLoader:
             if self._latest is epoch and epoch.batches >= length:
                 self._latest = None
 
-    def _samples(self) -> Any:
+    def _samples(self) -> Dataset:
         if isinstance(self.dataset, np.ndarray | tuple | Mapping) or hasattr(self.dataset, "iloc"):
             return _Columns(self.dataset)
         if not (hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")):
@@ -170,7 +173,7 @@ class DataLoader:
             )
         return self.dataset
 
-    def _batch(self, samples: Any, indices: Array, key: Array, number: int) -> Any:
+    def _batch(self, samples: Dataset, indices: Array, key: Array, number: int) -> Any:
         with key_stream(key, number):
             if isinstance(samples, _Columns) and self.collate_fn is None:
                 batch = samples[indices]
@@ -209,7 +212,7 @@ class _Columns:
         return trees.unflatten(self._structure, [array[index] for array in self._arrays])
 
 
-def _item(samples: Any, index: int) -> Any:
+def _item(samples: Dataset, index: int) -> Any:
     try:
         return samples[index]
     except Exception as error:

@@ -14,7 +14,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` if the block ends well."""
+    """A draft to write, which takes the place of `path` unless the block raises."""
     target = Path(path).resolve()  # So that a symbolic link stays one.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
@@ -31,7 +31,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         fresh = draft.stat()  # A writer may change the mode: safetensors sets 0600.
         yield draft
         _flush(draft, os.O_RDWR)
-        old = _existing(target, path) or fresh  # Again, as a long write leaves time to protect it.
+        old = _existing(target, path) or fresh  # It may have been protected during the write.
         if os.name == "posix":
             for owner, group in (-1, old.st_gid), (old.st_uid, -1):
                 with suppress(OSError):  # Only root may give a file away.
@@ -43,7 +43,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def _existing(target: Path, path: PathLike) -> os.stat_result | None:
-    """The file's status if there is one. A rename would ignore its protection, so this raises."""
+    """The file's status, or None. Raises if it is protected, which a rename would ignore."""
     try:
         status = target.stat()
     except FileNotFoundError:

@@ -40,8 +40,8 @@ class _UnfinishedIterationError(RuntimeError):
 
 
 class Run:
-    """Its state is a record, and arrays that are named "model.<name>", "attribute<k>.<name>" and
-    "optimizer<k>.<name>.<buffer>"."""
+    """A model and what trains it. Its state is a JSON record, and arrays that are named
+    "model.<name>", "attribute<k>.<name>" and "optimizer<k>.<name>.<buffer>"."""
 
     def __init__(
         self,
@@ -75,16 +75,16 @@ class Run:
         self._passed = len(self._optimizers), len(self._schedules)
         #: The names of the model's own optimizers and schedules, by their ids.
         self._held: dict[int, str] = {}
-        for name, part in _held_by(self._modules):
-            trainer = part.optimizer if isinstance(part, Schedule) else part
-            # One that trains more than this model belongs to a larger one.
+        for name, held in _held_by(self._modules):
+            trainer = held.optimizer if isinstance(held, Schedule) else held
+            # An optimizer that trains other Parameters too belongs to a larger model.
             if all(id(slot.parameter) in self._names for slot in trainer._slots()):
-                self._held.setdefault(id(part), name)
+                self._held.setdefault(id(held), name)
                 self._held.setdefault(id(trainer), f"{name}.optimizer")
                 if trainer not in self._optimizers:
                     self._optimizers.append(trainer)
-                if isinstance(part, Schedule) and part not in self._schedules:
-                    self._schedules.append(part)
+                if isinstance(held, Schedule) and held not in self._schedules:
+                    self._schedules.append(held)
 
     def capture(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """The arrays, which nothing will write to, and a record of the rest that suits JSON."""
@@ -166,12 +166,12 @@ class Run:
         return pairs
 
     def _label(self, part: object, passed: bool) -> dict[str, Any]:
-        """What `_paired` knows an optimizer or a schedule by."""
+        """The fields by which `_paired` matches a saved optimizer or schedule."""
         name = {"attribute": self._held[id(part)]} if id(part) in self._held else {}
         return {"kind": type(part).__name__} | name | ({} if passed else {"passed": False})
 
     def _earlier_generators(self, saved: Mapping[str, Any]) -> list[Store]:
-        """Of all attributes, earlier files hold only the generators, among the user's own."""
+        """Files of commit a0170d9 hold no attributes but generators, listed with the user's."""
         return [
             rewinding(value, saved[name], name)
             for prefix, module in self._modules.items()
@@ -182,7 +182,7 @@ class Run:
         ]
 
     def _filling_buffers(self, weights: dict[str, Array]) -> list[Store]:
-        """For Buffers that were registered as None, and are so still. Takes their arrays out."""
+        """The stores for Buffers that are still None. Removes their arrays from `weights`."""
         return [
             partial(vars(module).__setitem__, key, as_buffer(weights.pop(prefix + key)))
             for prefix, module in self._modules.items()
@@ -271,7 +271,7 @@ class Run:
         return step, earlier
 
 
-def _parts(model: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _parts(model: object, prefix: str, depth: int) -> Iterator[tuple[str, Module | State]]:
     """The Parameters and Buffers by dotted name, and the Modules by the prefix of theirs."""
     if not depth:
         raise ValueError(f"The model nests more than {trees.MAX_DEPTH} deep, or contains itself.")
@@ -313,7 +313,7 @@ def _as_one_module(model: Model) -> Module:
     return whole
 
 
-def _several(name: str, given: Any, kind: type) -> list[Any]:
+def _several(name: str, given: object, kind: type) -> list[Any]:
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
         if not isinstance(item, kind):

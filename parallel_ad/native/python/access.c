@@ -1,8 +1,9 @@
 /* Reads and updates of some rows of a table, which take effect in the order they were queued.
 
-   A queue is a tuple of the table's unfinished accesses. An access does at once the rows that no
-   earlier one names, and then the rest. Whoever needs an access that has not begun performs it, so
-   none waits for a thread that has been interrupted. state/row_store.py keeps the queues. */
+   A queue is a tuple of the table's unfinished accesses. An access first does the rows that no
+   earlier one names, then waits for those accesses and does the rest. A thread that needs an access
+   performs it if it has not begun, so none waits for an interrupted thread. state/row_store.py keeps
+   the queues. */
 #include "access.h"
 #include "../platform.h"
 
@@ -10,7 +11,7 @@
 
 enum { READ, SGD, ADAGRAD, ADAM };
 enum { QUEUED, RUNNING, AWAITED, DONE };
-/* Of each entry: a repeat of an earlier entry's row, or else when its row can be done. */
+/* An entry repeats an earlier entry's row, or is done before or after the earlier accesses. */
 enum { REPEAT, EARLY, LATE };
 enum { MAX_ARRAYS = 3, SCALARS = 5, LOOK_AHEAD = 8, LINE = 64, PREFETCHED_BYTES = 512 };
 static const int64_t SPIN_NS = 100 * 1000, NAP_NS = 1000 * 1000 * 1000;

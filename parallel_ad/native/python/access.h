@@ -13,6 +13,6 @@ double cost_of_accesses(PyObject *accesses);
 /* Whether it is a Table of this shape and dtype. */
 bool is_table_like(PyObject *tensor, PyObject *shape, PyObject *dtype);
 /* `Table._begin_read` of the live rows into `values`. It returns the access, or else NULL with no
-   exception, for whatever is left to Python. */
+   exception if the case is left to Python. */
 PyObject *begin_read(PyObject *table, PyObject *indices, PyObject *values);
 int start_tables(PyObject *module);

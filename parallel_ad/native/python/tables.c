@@ -1,9 +1,10 @@
-/* The common cases of state/tables.py and optim/rows.py. Whatever is unusual is left to Python.
+/* The twins of state/tables.py and optim/rows.py. They leave unusual cases to Python.
 
-   Lookups and steps leave little of the interpreter in a core's caches, so the same lines cost
-   several times more there than in a dense step, and all that time they hold the GIL. */
+   Lookups and steps evict the interpreter from a core's caches, so Python code between them runs
+   several times slower than in a dense step, and holds the GIL for all that time. */
 #include "access.h"
 #include "calls.h"
+#include "ownership.h"
 
 #define NAMES(X)                                                                             \
     X(_node) X(_parts) X(acquire) X(block) X(dtype) X(grad) X(history) X(lock) X(parameter) \
@@ -41,20 +42,15 @@ static void unlock(PyObject *lock) {
     PyErr_Restore(error[0], error[1], error[2]);
 }
 
-static bool owns_its_memory(PyObject *array) {
-    return array && PyArray_CheckExact(array) &&
-           PyArray_CHKFLAGS(ARRAY(array), NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY);
-}
-
-/* The view of the store's Block, if that is still of the table's array. Needs the store's lock. */
+/* The view of the store's TableMemory, if that is still of the table's array. Needs the store's lock. */
 static PyObject *current_view(PyObject *table, PyObject *store, bool to_write) {
     OWNED *block = get(store, name.block);
     OWNED *whole = block == Py_None ? NULL : get(block, name.whole);
     OWNED *stored = whole ? Py_TYPE(data_slot)->tp_descr_get(data_slot, table, NULL) : NULL;
     if (!stored || stored != whole) return NULL;
     if (to_write) {
-        /* As `Block.is_private`, with our own two references. */
-        OWNED *key = Py_REFCNT(whole) == 5 && owns_its_memory(whole) ? PyLong_FromVoidPtr(whole) : NULL;
+        /* As `TableMemory.is_private`, with our own two references. */
+        OWNED *key = is_donatable(whole, 5) ? PyLong_FromVoidPtr(whole) : NULL;
         if (!key || PyDict_Contains(exposed, key)) return NULL;
     }
     return get(block, name.view);
@@ -97,7 +93,7 @@ static PyObject *written_arrays(PyObject *table, PyObject *store, PyObject *buff
     for (Py_ssize_t k = 0; k < count; k++) {
         PyObject *buffer = PyDict_GetItemWithError(buffers, PyTuple_GET_ITEM(names, k));
         PyObject *base = buffer && PyArray_CheckExact(buffer) ? PyArray_BASE(ARRAY(buffer)) : NULL;
-        if (!owns_its_memory(base) || Py_REFCNT(base) != 1) return NULL;
+        if (!is_donatable(base, 1)) return NULL;
         PyTuple_SET_ITEM(arrays, 1 + k, Py_NewRef(buffer));
     }
     return Py_NewRef(arrays);

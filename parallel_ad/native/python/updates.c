@@ -1,9 +1,10 @@
-/* The common cases of engine/commit.py and of a dense step. Whatever is unusual is left to Python.
+/* The twins of engine/commit.py and optim/step.py. They leave unusual cases to Python.
 
    A step writes each new weight over its gradient, and each running array in place, if nothing
    else refers to those. Both are reached only under the locks that the step holds. The old weight
    is never written, since a forward pass may pick it up at any moment. */
 #include "calls.h"
+#include "ownership.h"
 
 #define NAMES(X) \
     X(frozen) X(hooks) X(shape) X(dtype) X(grad) X(parameter) X(history) X(_data) X(_node)
@@ -33,9 +34,9 @@ static bool is_block_like(PyObject *object, PyObject *other) {
 
 #define ADDING(T)                                                             \
     static bool sums_are_finite_##T(const T *a, const T *b, npy_intp count) { \
-        int spoilt = 0;                                                       \
-        for (npy_intp k = 0; k < count; k++) spoilt |= (a[k] + b[k]) * 0 != 0; \
-        return !spoilt;                                                       \
+        int not_finite = 0;                                                       \
+        for (npy_intp k = 0; k < count; k++) not_finite |= (a[k] + b[k]) * 0 != 0; \
+        return !not_finite;                                                       \
     }                                                                         \
     static void add_##T(const T *a, T *b, npy_intp count) {                   \
         for (npy_intp k = 0; k < count; k++) b[k] += a[k];                    \
@@ -43,7 +44,7 @@ static bool is_block_like(PyObject *object, PyObject *other) {
 FOR_REALS(ADDING)
 
 /* A sum that is not finite is left to NumPy, which may have to warn or raise. */
-static bool is_usual(PyObject *leaf, PyObject *gradient, npy_intp *added) {
+static bool can_commit(PyObject *leaf, PyObject *gradient, npy_intp *added) {
     OWNED *shape = PyObject_GetAttr(leaf, name.shape), *dtype = shape ? PyObject_GetAttr(leaf, name.dtype) : NULL;
     OWNED *earlier = dtype ? PyObject_GetAttr(leaf, name.grad) : NULL;
     if (!earlier || truth_of(leaf, name.frozen) || truth_of(leaf, name.hooks)) return false;
@@ -65,7 +66,7 @@ static PyObject *commit(PyObject *module, PyObject *gradients) {
     PyObject *leaf, *gradient;
     npy_intp added = 0;
     for (Py_ssize_t at = 0; PyDict_Next(gradients, &at, &leaf, &gradient);)
-        if (!is_usual(leaf, gradient, &added)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+        if (!can_commit(leaf, gradient, &added)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
     for (Py_ssize_t at = 0; PyDict_Next(gradients, &at, &leaf, &gradient);) {
         OWNED *earlier = PyObject_GetAttr(leaf, name.grad);
         if (earlier && earlier != Py_None)
@@ -179,20 +180,9 @@ static PyObject *run(Step *step, PyObject *arguments, PyObject *keywords) {
     return done ? Py_NewRef(Py_None) : NULL;
 }
 
-/* Whether there are only `known` references to it. They can become fewer meanwhile, never more.
-   Without the GIL a count is the sum of two, so it is read twice in case a reference moved over. */
-static bool is_unshared(PyObject *object, Py_ssize_t known) {
-    const bool few = Py_REFCNT(object) == known;
-    atomic_thread_fence(memory_order_acquire);
-    return few && Py_REFCNT(object) == known;
-}
-
-static PyObject *reused_or_new(PyObject *array, bool unshared) {
+static PyObject *reused_or_new(PyObject *array, bool donatable) {
     const bool weakly_held = *(PyObject **)((char *)array + PyArray_Type.tp_weaklistoffset);
-    if (unshared && !weakly_held && !PyArray_BASE(ARRAY(array)) &&
-        PyArray_CHKFLAGS(ARRAY(array), NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE))
-        return Py_NewRef(array);
-    return PyArray_NewLikeArray(ARRAY(array), NPY_CORDER, NULL, 0);
+    return donatable && !weakly_held ? Py_NewRef(array) : PyArray_NewLikeArray(ARRAY(array), NPY_CORDER, NULL, 0);
 }
 
 static PyObject *zeros_like(PyObject *array) {
@@ -224,13 +214,13 @@ static bool read_rule(Rule *rule, PyObject *description, PyObject *names) {
 typedef struct {
     PyObject *names, *rule_at, *swaps;
     Rule rule;
-    Py_ssize_t ruled_at; /* Neighbours mostly have the same count of steps, and so the same rule. */
+    Py_ssize_t rule_count; /* The count of steps that `rule` is for, which most slots share. */
     bool has_rule;
 } Group;
 
 static bool find_rule(Group *group, Py_ssize_t count) {
-    if (count == group->ruled_at) return group->has_rule;
-    OWNED *description = PyObject_CallFunction(group->rule_at, "n", group->ruled_at = count);
+    if (count == group->rule_count) return group->has_rule;
+    OWNED *description = PyObject_CallFunction(group->rule_at, "n", group->rule_count = count);
     return group->has_rule = description && description != Py_None && read_rule(&group->rule, description, group->names);
 }
 
@@ -269,7 +259,7 @@ static bool take_slot(Step *step, Group *group, PyObject *slot) {
             return false;
 
     Update *update = new_update(step);
-    OWNED *new_weight = update ? reused_or_new(grad, is_unshared(grad, grad_references)) : NULL;
+    OWNED *new_weight = update ? reused_or_new(grad, is_donatable(grad, grad_references)) : NULL;
     OWNED *new_buffers = new_weight ? PyDict_New() : NULL;
     if (!new_buffers) return false;
     *update = (Update){group->rule, step->size, PyArray_SIZE(ARRAY(weight)), buffer_count,
@@ -277,7 +267,7 @@ static bool take_slot(Step *step, Group *group, PyObject *slot) {
                        {PyArray_BYTES(ARRAY(weight))}, {PyArray_BYTES(ARRAY(new_weight))}};
     const bool own_history = !step->keeps_history && is_unshared(history, 2) && is_unshared(buffers, 1);
     for (int k = 0; k < buffer_count; k++) {
-        OWNED *new = old[k] ? reused_or_new(old[k], own_history && is_unshared(old[k], 1)) : zeros_like(weight);
+        OWNED *new = old[k] ? reused_or_new(old[k], own_history && is_donatable(old[k], 1)) : zeros_like(weight);
         if (!new || PyDict_SetItem(new_buffers, PyTuple_GET_ITEM(group->names, k), new) < 0) return false;
         update->old[1 + k] = PyArray_BYTES(ARRAY(old[k] ? old[k] : new));
         update->new[1 + k] = PyArray_BYTES(ARRAY(new));
