@@ -6,31 +6,32 @@ Functions that make arrays make Tensors, into which other Tensors can be assigne
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from parallel_ad.core.tensor import Tensor, Value, constant
+from parallel_ad.arrays import DType
+from parallel_ad.core.tensor import Operand, Tensor, Value, constant
 from parallel_ad.ops.creation import array, from_dlpack  # noqa: F401
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.special_ufuncs import registered_special
+from parallel_ad.ops.numpy_types import DTypeLike, ShapeLike
+from parallel_ad.ops.scipy_special import sp
+
+Device = Literal["cpu"] | None
 
 
 def __getattr__(name: str) -> Any:
     if name == "special":  # SciPy looks here for differentiable forms of its own ufuncs.
-        return registered_special()
+        return sp
     if name.startswith("_") and not name.startswith("__array_"):
         raise AttributeError(name)
     return getattr(np, name)
 
 
-def _as_tensor(x: Value) -> Tensor:
-    return x if isinstance(x, Tensor) else constant(np.asarray(x))
-
-
 def asarray(
-    obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None
-) -> Value:
+    obj: ArrayLike, /, *, dtype: DTypeLike = None, device: Device = None, copy: bool | None = None
+) -> Tensor:
     """A Tensor keeps its graph, also inside lists."""
     value = obj if isinstance(obj, np.ndarray) else as_value(obj)
     if not isinstance(value, Tensor):
@@ -42,10 +43,11 @@ def asarray(
     return array(value, dtype) if converts or copy else value
 
 
-def _making_tensors(function: Any) -> Callable[..., Tensor]:
+def _making_tensors(function: Callable[..., Any]) -> Callable[..., Tensor]:
     @functools.wraps(function)
     def make(*args: Any, **options: Any) -> Tensor:
-        return _as_tensor(function(*args, **options))
+        x = function(*args, **options)
+        return x if isinstance(x, Tensor) else constant(np.asarray(x))
 
     return make
 
@@ -55,23 +57,25 @@ eye, ones = _making_tensors(np.eye), _making_tensors(np.ones)
 empty = zeros = _making_tensors(np.zeros)
 
 
-def full(shape: Any, fill_value: Value, *, dtype: Any = None, device: str | None = None) -> Value:
+def full(
+    shape: ShapeLike, fill_value: Operand, *, dtype: DTypeLike = None, device: Device = None
+) -> Value:
     return np.broadcast_to(asarray(fill_value, dtype=dtype, device=device), shape).copy()
 
 
-def _dtype_of(x: Any) -> Any:
+def _dtype_of(x: Value | DTypeLike) -> Any:
     return x.dtype if isinstance(x, Tensor | np.ndarray) else x
 
 
-def can_cast(from_: Any, to: Any, /) -> bool:
+def can_cast(from_: Value | DTypeLike, to: DType | type, /) -> bool:
     return np.can_cast(_dtype_of(from_), to)
 
 
-def finfo(type: Any, /) -> Any:
+def finfo(type: Value | DTypeLike, /) -> "np.finfo[Any]":
     return np.finfo(_dtype_of(type))
 
 
-def iinfo(type: Any, /) -> Any:
+def iinfo(type: Value | DTypeLike, /) -> "np.iinfo[Any]":
     return np.iinfo(_dtype_of(type))
 
 
@@ -87,21 +91,19 @@ def argsort(x: Value, /, *, axis: int = -1, descending: bool = False, stable: bo
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=stable), axis)
 
 
-def clip(x: Value, /, min: Value | None = None, max: Value | None = None) -> Value:
+def clip(x: Value, /, min: Operand | None = None, max: Operand | None = None) -> Value:
     return np.clip(x, min, max).astype(x.dtype, copy=False)
 
 
-class _Fourier:
-    def fftfreq(self, n: int, /, *, d: float = 1.0, dtype: Any = None, device: Any = None) -> Value:
-        return asarray(np.fft.fftfreq(n, d), dtype=dtype, device=device)
+class _FftNamespace:
+    def fftfreq(self, n: int, /, *, d: float = 1.0, **options: Any) -> Tensor:
+        return asarray(np.fft.fftfreq(n, d), **options)
 
-    def rfftfreq(
-        self, n: int, /, *, d: float = 1.0, dtype: Any = None, device: Any = None
-    ) -> Value:
-        return asarray(np.fft.rfftfreq(n, d), dtype=dtype, device=device)
+    def rfftfreq(self, n: int, /, *, d: float = 1.0, **options: Any) -> Tensor:
+        return asarray(np.fft.rfftfreq(n, d), **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(np.fft, name)
 
 
-fft = _Fourier()
+fft = _FftNamespace()

@@ -7,12 +7,14 @@ import operator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, DType
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.errors import TraceError
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import check_square, lapack_dtype
+from parallel_ad.ops.numpy_types import DTypeLike
 from parallel_ad.ops.patterns import Pattern, pattern_of
 from parallel_ad.ops.segments import (
     segment_max,
@@ -51,8 +53,9 @@ class SparseArray(_Entries):
     __slots__ = ()
     # So that NumPy and Tensors leave `dense @ sparse` to us.
     __array_ufunc__ = None
+    ndim = 2
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("A SparseArray works with `@`, or with NumPy after `.toarray()`.")
 
     @property
@@ -60,13 +63,8 @@ class SparseArray(_Entries):
         return self.pattern.shape
 
     @property
-    def ndim(self) -> int:
-        return 2
-
-    @property
     def dtype(self) -> DType:
-        dtype: DType = self.data.dtype
-        return dtype
+        return self.data.dtype
 
     @property
     def nnz(self) -> int:
@@ -76,29 +74,28 @@ class SparseArray(_Entries):
     def T(self) -> "SparseArray":
         return SparseArray(self.data, self.pattern.transposed)
 
-    def with_data(self, data: Value) -> "SparseArray":
+    def with_data(self, data: ArrayLike) -> "SparseArray":
         """The same entries with other values."""
         return _filled(data, self.pattern, None)
 
-    def __matmul__(self, dense: Value) -> Value:
+    def __matmul__(self, dense: ArrayLike) -> Value:
         return sparse_matmul(self.data, self.pattern, dense, dense_first=False)
 
-    def __rmatmul__(self, dense: Value) -> Value:
+    def __rmatmul__(self, dense: ArrayLike) -> Value:
         return sparse_matmul(self.data, self.pattern, dense, dense_first=True)
 
-    def __mul__(self, factor: Value) -> "SparseArray":
+    def __mul__(self, factor: ArrayLike) -> "SparseArray":  # type: ignore[override]
         return SparseArray(as_value(self.data) * self._at_entries(factor), self.pattern)
 
-    def __rmul__(self, factor: Value) -> "SparseArray":
-        return self.__mul__(factor)
+    __rmul__ = __mul__  # type: ignore[assignment]
 
-    def __truediv__(self, divisor: Value) -> "SparseArray":
+    def __truediv__(self, divisor: ArrayLike) -> "SparseArray":
         return SparseArray(as_value(self.data) / self._at_entries(divisor), self.pattern)
 
     def __neg__(self) -> "SparseArray":
         return self * -1
 
-    def __add__(self, other: Any) -> "SparseArray":
+    def __add__(self, other: object) -> "SparseArray":
         other = _as_sparse(other, "A SparseArray is added to")
         if other.shape != self.shape:
             raise ValueError(f"Cannot add sparse matrices of shapes {self.shape}, {other.shape}.")
@@ -107,17 +104,18 @@ class SparseArray(_Entries):
             return SparseArray(ours + theirs, self.pattern)
         return SparseArray(np.concatenate([ours, theirs]), self.pattern.followed_by(other.pattern))
 
-    def __sub__(self, other: Any) -> "SparseArray":
+    def __sub__(self, other: object) -> "SparseArray":
         return self + -_as_sparse(other, "A SparseArray is added to")
 
-    def _at_entries(self, dense: Value) -> Value:
+    def _at_entries(self, dense: ArrayLike) -> Operand:
+        """The elements of `dense`, once broadcast, at the stored entries."""
         if isinstance(dense, int | float | complex) or not (dense := as_value(dense)).ndim:
             return dense
         if dense.ndim > 2 or np.broadcast_shapes(dense.shape, self.shape) != self.shape:
             raise ValueError(f"Shape {dense.shape} does not broadcast to {self.shape}.")
-        dense = np.atleast_2d(dense)
-        indices = zip((self.pattern.rows, self.pattern.columns), dense.shape, strict=True)
-        return dense[tuple(0 if length == 1 else index for index, length in indices)]
+        matrix: Value = np.atleast_2d(dense)
+        indices = zip((self.pattern.rows, self.pattern.columns), matrix.shape, strict=True)
+        return matrix[tuple(0 if length == 1 else index for index, length in indices)]
 
     def sum(self, axis: int | None = None) -> Value:
         if axis is None:
@@ -142,22 +140,28 @@ class SparseArray(_Entries):
         return sparse.csr_array((values, (self.pattern.rows, self.pattern.columns)), self.shape)
 
 
-def coo_array(arg1: Any, shape: tuple[int, int] | None = None, dtype: Any = None) -> SparseArray:
+def coo_array(
+    arg1: object, shape: tuple[int, int] | None = None, dtype: DTypeLike = None
+) -> SparseArray:
     """From `(data, (rows, columns))`, or from a sparse matrix. Repeated entries add up."""
     return _made("coo", arg1, shape, dtype)
 
 
-def csr_array(arg1: Any, shape: tuple[int, int] | None = None, dtype: Any = None) -> SparseArray:
+def csr_array(
+    arg1: object, shape: tuple[int, int] | None = None, dtype: DTypeLike = None
+) -> SparseArray:
     """From `(data, indices, indptr)` row by row, or from whatever `coo_array` takes."""
     return _made("csr", arg1, shape, dtype)
 
 
-def csc_array(arg1: Any, shape: tuple[int, int] | None = None, dtype: Any = None) -> SparseArray:
+def csc_array(
+    arg1: object, shape: tuple[int, int] | None = None, dtype: DTypeLike = None
+) -> SparseArray:
     """From `(data, indices, indptr)` column by column, or from whatever `coo_array` takes."""
     return _made("csc", arg1, shape, dtype)
 
 
-def _made(form: str, given: Any, shape: Any, dtype: Any) -> SparseArray:
+def _made(form: str, given: Any, shape: Any, dtype: DTypeLike) -> SparseArray:
     if isinstance(given, SparseArray) or is_scipy_sparse(given):
         matrix = _as_sparse(given, form)
         if shape is not None and tuple(shape) != matrix.shape:
@@ -182,7 +186,7 @@ def _made(form: str, given: Any, shape: Any, dtype: Any) -> SparseArray:
     return _filled(data, pattern_of(form, first, second, shape), dtype)
 
 
-def _known(indices: Value) -> Array:
+def _known(indices: ArrayLike) -> Array:
     try:
         return np.asarray(indices)
     except TraceError:
@@ -192,8 +196,8 @@ def _known(indices: Value) -> Array:
         ) from None
 
 
-def _filled(data: Value, pattern: Pattern, dtype: Any) -> SparseArray:
-    # SciPy reorders a matrix's values in place, along with indices of which we have a copy.
+def _filled(data: ArrayLike, pattern: Pattern, dtype: DTypeLike) -> SparseArray:
+    # Copy, since SciPy may reorder a matrix's values in place, and our indices would not follow.
     data = as_value(data).copy() if isinstance(data, np.ndarray) else as_value(data)
     if data.shape != pattern.rows.shape:
         raise ValueError(
@@ -203,7 +207,7 @@ def _filled(data: Value, pattern: Pattern, dtype: Any) -> SparseArray:
     return SparseArray(data if dtype is None else data.astype(dtype, copy=False), pattern)
 
 
-def _as_sparse(matrix: Any, subject: str) -> SparseArray:
+def _as_sparse(matrix: object, subject: str) -> SparseArray:
     if isinstance(matrix, SparseArray):
         return matrix
     if not is_scipy_sparse(matrix):
@@ -211,16 +215,18 @@ def _as_sparse(matrix: Any, subject: str) -> SparseArray:
     return SparseArray(*entries_of(matrix))
 
 
-def spsolve(A: Any, b: Value, permc_spec: str | None = None, use_umfpack: bool = True) -> Value:
+def spsolve(
+    A: object, b: ArrayLike, permc_spec: str | None = None, use_umfpack: bool = True
+) -> Value:
     """Solve `A x = b` for a dense vector or matrix `b`, through SuperLU. The flag is ignored.
 
     The factors are used again, by backward too, for as long as the values stay the same.
     """
     matrix, b = _as_sparse(A, "spsolve needs"), as_value(b)
-    check_square(matrix, "spsolve")
+    check_square(matrix.shape, "spsolve")
     if b.ndim > 2 or b.shape[:1] != matrix.shape[:1]:
         raise ValueError(f"spsolve: shape mismatch between A {matrix.shape} and b {b.shape}.")
-    dtype, columns = lapack_dtype(matrix, b), b[:, None] if b.ndim == 1 else b
+    dtype, columns = lapack_dtype(matrix.data, b), b[:, None] if b.ndim == 1 else b
     inputs = (as_value(x).astype(dtype, copy=False) for x in (matrix.data, columns))
     x = SparseSolve.apply(*inputs, pattern=matrix.pattern, transposed=False, ordering=permc_spec)
     return x[:, 0] if b.ndim == 1 else x

@@ -1,13 +1,11 @@
 """The arithmetic operators."""
 
-from typing import Any
-
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
@@ -16,10 +14,10 @@ from parallel_ad.ops.kinks import Kinked
 
 
 class SavesBoth(Elementwise):
-    """The rule gets the inputs, then the output."""
+    """Saves the inputs and then the output."""
 
-    def forward(self, *inputs: Array) -> Any:
-        y = on_workers(self.ufunc, *inputs)
+    def forward(self, *inputs: Array) -> Array:
+        y: Array = on_workers(self.ufunc, *inputs)
         self.save(*inputs, y)
         return y
 
@@ -46,7 +44,7 @@ class Positive(Elementwise, ufunc=np.positive):
         return grad
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return x
 
 
@@ -56,14 +54,14 @@ class Multiply(SavesInputs, ufunc=np.multiply):
 
 
 class Divide(Elementwise, ufunc=np.divide):
-    def forward(self, *inputs: Array) -> Any:
-        y = on_workers(np.divide, *inputs)
+    def forward(self, *inputs: Array) -> Array:
+        y: Array = on_workers(np.divide, *inputs)
         self.save(inputs[1], y)
         return y
 
     def backward(self, grad: Value, b: Value, y: Value) -> Gradients:
         scaled = chain_divide(grad, b)
-        return scaled, lambda: -chain(scaled, y)  # Not a / b**2, which overflows sooner.
+        return scaled, lambda: -chain(scaled, y)  # a / b**2 would overflow sooner.
 
 
 class Square(SavesInputs, ufunc=np.square):
@@ -73,12 +71,12 @@ class Square(SavesInputs, ufunc=np.square):
         return chain(grad, 2 * x)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return x * x
 
 
 class Power(SavesBoth, Kinked, ufunc=np.power):
-    """The mixed derivative of `0**p` is infinite for `p` up to 1."""
+    """Its kink is at x = 0 with 0 < p <= 1, where the mixed second derivative is infinite."""
 
     def may_be_singular(self, *saved: Value) -> bool:
         if any(isinstance(x, int | float | complex) for x in saved[:2]):
@@ -108,7 +106,7 @@ class Power(SavesBoth, Kinked, ufunc=np.power):
 
 
 @implements(np.power)
-def power(x: Value, p: Value) -> Value:
+def power(x: Value, p: Operand) -> Value:
     if type(p) is int and p in (1, 2) and x.dtype.kind in "fc":
         return Square.apply(x) if p == 2 else Positive.apply(x)
     return Power.apply(x, p)
@@ -125,7 +123,7 @@ class Reciprocal(SavesOutput, ufunc=np.reciprocal):
         return -chain(chain(grad, y), y)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return 1 / x
 
 

@@ -1,7 +1,7 @@
 """`t[i] = v`, `t += v` and NumPy's other writes.
 
 A write gives the Tensor a new array and a new node, so whatever the graph saved stays as it was.
-On a Parameter or a Buffer, it reads the old value and stores the new one in one atomic act.
+On a Parameter or a Buffer, reading the old value and storing the new one are atomic together.
 """
 
 import threading
@@ -10,35 +10,38 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.core.dispatch import implementation_of, implements
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.statements import Part, callers_part
-from parallel_ad.core.tensor import Tensor, Value, alias, guard_of
+from parallel_ad.core.tensor import Operand, Tensor, Value, alias, guard_of
 from parallel_ad.core.views import Link, base_of, has_visible_base, links_to
 from parallel_ad.errors import GraphError
 from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.numpy_types import Casting, Mask
 from parallel_ad.ops.selection import index_along_axis, within_bounds
 from parallel_ad.stand_ins.pieces import become, first_part
 from parallel_ad.state.effects import eagerly, is_from_outside
 
 T = TypeVar("T")
-Change = Callable[[Value], Value]
+Change = Callable[[Tensor], Tensor]
 _OUTSIDE = "assigns to a Tensor from outside"
 
 
-class _Pending(threading.local):
-    #: Between the two halves of `t[indices] += v`: the changed copy, and what was done to it.
+class _ItemUpdate(threading.local):
+    #: Python runs `t[indices] += v` as a get, an in-place add and a set. Between the last two, this
+    #: holds the changed copy and the change.
     update: tuple[Tensor, Change] | None = None
 
 
-_pending = _Pending()
+_item_update = _ItemUpdate()
 
 
 def update(target: Tensor, change: Change) -> None:
-    """Give `target` the value `change(old)`, and bring its base and all their views in line."""
+    """Give `target` the value `change(old)`, and update its base and every view of that base."""
     if is_from_outside(first_part(base_of(target))):
         with eagerly(_OUTSIDE):
             return update(target, change)
@@ -63,7 +66,7 @@ def update(target: Tensor, change: Change) -> None:
 
 @implements("updating")
 def updating(targets: Sequence[Any], work: Callable[[], T]) -> T:
-    """Run `work`, which may read `targets` and then assigns to them, as one atomic act."""
+    """Run `work`, which may read `targets` and then assigns to them, atomically."""
     targets = [target for target in targets if isinstance(target, Tensor)]
     if any(is_from_outside(first_part(base_of(target))) for target in targets):
         with eagerly(_OUTSIDE):
@@ -73,14 +76,14 @@ def updating(targets: Sequence[Any], work: Callable[[], T]) -> T:
 
     def on_current_values() -> T:
         for owner in shared:
-            _refresh_views(owner)  # A step leaves them behind.
+            _refresh_views(owner)  # An optimizer step does not refresh views.
         return work()
 
     return _exclusively(shared, on_current_values)
 
 
 def _exclusively(shared: Sequence[Tensor], work: Callable[[], T]) -> T:
-    """Under the Tensors' locks, and on their live values: a snapshot's would undo later steps."""
+    """Run `work` under the Tensors' locks, on live values: a snapshot's would undo later steps."""
 
     def locked() -> T:
         pinned, live = current_mode().pinned or {}, set(map(id, shared))
@@ -92,7 +95,7 @@ def _exclusively(shared: Sequence[Tensor], work: Callable[[], T]) -> T:
 
 
 def _owner_of(target: Tensor) -> tuple[Tensor, list[tuple[Any, Any, Any]]]:
-    """The Tensor that a write to `target` changes, if it may, and the views that lead there."""
+    """The Tensor that owns `target`'s memory, and the views between them. Raises if read-only."""
     owner, path = target, []
     while type(link := getattr(owner, "_link", None)) is Link:
         if link.kind.put is None:
@@ -132,10 +135,10 @@ def _refresh_views(owner: Tensor) -> None:
 
 def _take_again(view: Tensor, link: Link) -> None:
     with changed_mode(recording=current_mode().recording or first_part(view)._node is not None):
-        become(view, link.kind.take(link.base, link.argument))
+        become(view, link.kind.take(link.base, link.argument))  # type: ignore[arg-type]
 
 
-def writable(name: str, target: Any) -> Tensor:
+def writable(name: str, target: object) -> Tensor:
     if not isinstance(target, Tensor):
         raise TypeError(
             f"{name} cannot write a Tensor into a plain array, which would drop its graph. Instead "
@@ -145,12 +148,13 @@ def writable(name: str, target: Any) -> Tensor:
     return target
 
 
-def _as_assigned(value: Any, target: Tensor) -> Value:
+def _as_assigned(value: ArrayLike, target: Tensor) -> Value:
     if type(value) in (int, float):
         return np.asarray(value, target.dtype)
     # A traced Python int checks that it fits as it is converted.
-    is_traced_int = isinstance(value, Tensor) and isinstance(value, int)
-    return as_value(value.astype(target.dtype) if is_traced_int else value)
+    if isinstance(value, Tensor) and isinstance(value, int):
+        value = value.astype(target.dtype)
+    return as_value(value)
 
 
 @implements("__setitem__")
@@ -158,7 +162,7 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
     template, arrays = split_index(index)
     link: Any = getattr(value, "_link", None)
     is_own_view = type(link) is Link and link.base is target and link.kind is SLICED
-    if redo := _change_behind(value, target):
+    if redo := _change_to_redo(value, target):
         update(target, lambda x: Assign.apply(x, redo(x[index]), *arrays, template=template))
         return
     if is_own_view and link.argument == template and not guard_of(target):
@@ -174,15 +178,15 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
         update(target, lambda old: Assign.apply(old, value, *arrays, template=template))
 
 
-def _change_behind(value: Any, target: Tensor) -> Change | None:
-    """At the end of `shared[indices] += v`: the change, to make again under the lock.
+def _change_to_redo(value: object, target: Tensor) -> Change | None:
+    """If this assignment ends `shared[indices] += v`, the change to make again under the lock.
 
-    It was made to a copy of the elements, which another thread may have changed since.
+    It was first made to a copy of the elements, which another thread may have changed since.
     """
-    pending = _pending.update
+    pending = _item_update.update
     if pending is None or pending[0] is not value:
         return None
-    _pending.update = None
+    _item_update.update = None
     is_end = guard_of(base_of(target)) and callers_part() is Part.ITEM_UPDATE
     return pending[1] if is_end else None
 
@@ -191,17 +195,17 @@ def _is_mask(index: Value, target: Tensor) -> bool:
     return bool(index.dtype.kind == "b" and index.shape == target.shape[: index.ndim])
 
 
-def _fitted(name: str, result: Value, target: Tensor, casting: Any = "same_kind") -> Value:
+def _fitted(name: str, result: Tensor, target: Tensor, casting: Casting = "same_kind") -> Tensor:
     if result.shape != target.shape:
         raise ValueError(f"{name}: a result of shape {result.shape} does not fit {target.shape}.")
     return result.astype(target.dtype, casting=casting, copy=False)
 
 
 @implements("in place")
-def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
+def in_place(ufunc: np.ufunc, target: Tensor, other: Operand) -> Tensor:
     compute = implementation_of(ufunc)
 
-    def change(old: Value) -> Value:
+    def change(old: Tensor) -> Tensor:
         return _fitted(ufunc.__name__, compute(old, other), target)
 
     is_view = _is_view(target)
@@ -213,25 +217,25 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Value) -> Value:
     is_plain_copy = not is_view and (own := first_part(result))._node is None
     is_plain_copy = is_plain_copy and (own._is_pending or own._slot is None)
     if is_plain_copy and callers_part() is Part.ITEM_UPDATE:
-        _pending.update = result, change
+        _item_update.update = result, change
     return result
 
 
 def _is_view(scalar: Tensor) -> bool:
-    """As `x[0, ...]` is, which NumPy makes a 0-d array."""
+    """Whether NumPy would give a 0-d view here, as for `x[0, ...]`, and not a scalar."""
     link = getattr(scalar, "_link", None)
     return type(link) is Link and link.base.ndim > 0 and has_visible_base(scalar)
 
 
 @implements("out")
-def store(name: str, out: Any, result: Value, casting: Any = "same_kind") -> Tensor:
+def store(name: str, out: object, result: Any, casting: Casting = "same_kind") -> Tensor:
     target = writable(name, out)
     setitem(target, ..., _fitted(name, result, target, casting))
     return target
 
 
 @implements(np.copyto)
-def copyto(dst: Value, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
+def copyto(dst: Value, src: Value, casting: Casting = "same_kind", where: Mask = True) -> None:
     target = writable("np.copyto or np.full", dst)
     source = _as_assigned(src, target).astype(target.dtype, casting=casting, copy=False)
 
@@ -243,7 +247,7 @@ def copyto(dst: Value, src: Value, casting: Any = "same_kind", where: Value = Tr
 
 def _put_flat(name: str, a: Value, positions: Value, values: Value) -> None:
     target = writable(name, a)
-    redo, values = _change_behind(values, target), _as_assigned(values, target)
+    redo, values = _change_to_redo(values, target), _as_assigned(values, target)
 
     def assign() -> None:
         flat = target.flatten()

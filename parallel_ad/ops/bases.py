@@ -1,8 +1,8 @@
 """What the rules of the eigenvalue, singular value and QR decompositions share.
 
 LAPACK chooses some things freely: the phase of a complex vector, the basis for a repeated value,
-the columns that complete a rectangular factor. A loss that is blind to those choices gets its
-gradient. Any other gets NaN.
+and the columns that complete a rectangular factor. A loss that is invariant under those choices
+gets its gradient. Any other gets NaN.
 """
 
 from collections.abc import Sequence
@@ -12,40 +12,45 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
-from parallel_ad.core.tensor import Value, known
+from parallel_ad.core.tensor import Operand, Value, known
+from parallel_ad.ops.densities import nowhere
 from parallel_ad.ops.kinks import UnknownSlope
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import adjoint
+from parallel_ad.ops.numpy_types import Mask
 from parallel_ad.ops.reach import Singular
 
-# A quotient must keep this share of its digits.
+# A gap counts as closed unless dividing by it keeps this fraction of the significant digits.
 _DIGITS = 0.2
 
 
 class Spectrum(NamedTuple):
-    """The values of a decomposition, and what the loss does with each, as rows."""
+    """The eigenvalues or singular values, and how the loss uses each. Every field is a row."""
 
     values: Value
     #: The size of the gradient in each value's vectors, which sets the level of rounding error.
-    sizes: Value
+    sizes: Operand
     #: Whether the loss reads the value, and whether it reads its vectors.
     reads_value: Value
     reads_vector: Value
-    #: Whether the matrix is made so that, to first order, nothing can part two such values.
+    #: Whether the value is zero by construction, so that to first order no perturbation moves it.
     fixed: Value
 
 
 class Decomposition(Singular):
-    #: Those of the products that the matrix is made of, if it has a `reach` (engine/factors.py).
+    #: If the matrix is a sum of products, their factors. Set with `reach` (engine/factors.py).
     factors: Sequence[Value] = ()
 
     def spectrum(
-        self, values: Value, vectors: list[Value], grads: list[Value], reach: tuple[Value, Value]
+        self, values: Value, vectors: list[Value], grads: list[Value], reach: tuple[Mask, Mask]
     ) -> Spectrum:
         """`reach` has masks for the values and the columns, or False where they do not matter."""
-        sizes = sum(abs(detached(grad)).sum(axis=-2, keepdims=True) for grad in grads)
-        value, vector = (np.full((1, 1), x) if type(x) is bool else x[..., None, :] for x in reach)
-        row, fixed = values[..., None, :], np.zeros((1, 1), bool)
+        sizes = sum(np.abs(detached(grad)).sum(axis=-2, keepdims=True) for grad in grads)
+        value, vector = (
+            np.full((1, 1), x) if isinstance(x, bool) else x[..., None, :] for x in reach
+        )
+        row = values[..., None, :]
+        fixed: Value = np.zeros((1, 1), bool)
         if self.factors and not any(x is False for x in reach):
             arrays = row, *vectors, *self.factors
             fixed = without_gradient(_in_null_spaces, *arrays, cores=(2,) * len(arrays))
@@ -53,17 +58,17 @@ class Decomposition(Singular):
 
 
 def _in_null_spaces(values: Array, left: Array, right: Array, *factors: Array) -> Array:
-    """Which vectors every factor sends to zero. Between those, `da @ b + a @ db` is zero too."""
+    """Which vectors lie in every factor's null space. Between those, `da @ b + a @ db` is zero."""
     null = np.full(values.shape, may_repeat(values[..., 0, :], or_vanish=True))
     for k, factor in enumerate(factors if null.any() else ()):
         images = factor @ right if k % 2 else adjoint(factor) @ left
         limit = np.finfo(values.dtype).eps ** 0.5 * _largest(factor)
-        null = null & (abs(images).max(axis=-2, keepdims=True, initial=0) < limit)
+        null = null & (np.abs(images).max(axis=-2, keepdims=True, initial=0) < limit)
     return null
 
 
-def columns_of(reach: Value) -> Value:
-    return reach if type(reach) is bool else reach.any(axis=-2)
+def columns_of(reach: Mask) -> Mask:
+    return reach if isinstance(reach, bool) else np.any(reach, axis=-2)
 
 
 def may_repeat(values: Value, or_vanish: bool = False) -> bool:
@@ -82,7 +87,7 @@ def repeats(values: Array) -> Array:
 
 
 def unknown_where(lost: Value, grad: Value) -> Value:
-    """As a product, so that forward mode, which transposes the rule, meets the NaN too."""
+    """NaN where `lost`. It multiplies, so that forward mode, which transposes it, gets NaN too."""
     return grad * np.where(lost, np.nan, np.ones((), np.finfo(grad.dtype).dtype))
 
 
@@ -93,9 +98,9 @@ def divided(numerator: Value, divisor: Value, dropped: Value) -> Value:
 def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bool = True) -> Value:
     """`turns / gaps`, and where a gap closes, its limit: zero, or NaN if it cannot be known.
 
-    `turns` says how the loss changes as the vector of a column turns towards that of a row, or
-    without `in_pairs`, towards some direction that has no value. Without a `spectrum`, no gap
-    closes but that of a real vector with itself.
+    This is the term `(V^H dV) / (w_j - w_i)` of first-order perturbation theory. `turns` is the
+    slope of the loss as the vector of a column rotates towards that of a row or, without
+    `in_pairs`, out of the span of all the vectors. Without a `spectrum`, only the diagonal closes.
     """
     if spectrum is None:
         return divided(turns, gaps, gaps == 0)
@@ -103,22 +108,14 @@ def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bo
         _closed_gaps, turns, gaps, *spectrum, cores=(2,) * 7, in_pairs=in_pairs
     )
     ratios = unknown_where(lost, divided(turns, np.where(lost, 1.0, gaps), closed & ~lost))
-    if current_mode().recording and ((flags := known(spared)) is None or flags.any()):
+    if current_mode().recording and not nowhere(spared):
         return UnknownSlope.apply(spared, spectrum.values, ratios)
     return ratios
 
 
-def _closed_gaps(
-    turns: Array,
-    gaps: Array,
-    values: Array,
-    sizes: Array,
-    reads_value: Array,
-    reads_vector: Array,
-    fixed: Array,
-    in_pairs: bool,
-) -> tuple[Array, Array, Array]:
-    """Which gaps close, which limits are lost, and which matrices lose one only at second order."""
+def _closed_gaps(turns: Array, gaps: Array, *spectrum: Array, in_pairs: bool) -> tuple[Array, ...]:
+    """Masks of the closed gaps, the unknown limits, and matrices with one at second order only."""
+    values, sizes, reads_value, reads_vector, fixed = spectrum
     eps, turns, gaps, values = np.finfo(values.dtype).eps, abs(turns), abs(gaps), abs(values)
     near = gaps <= eps ** (1 - _DIGITS) * values.max(initial=0)
     itself = np.eye(gaps.shape[-1], dtype=bool) & (turns == 0) if in_pairs else False
@@ -132,15 +129,15 @@ def _closed_gaps(
         mixed = (reads_value | reads_value.mT) & (reads_vector | reads_vector.mT)
         mixed = mixed & ~np.eye(values.shape[-1], dtype=bool)
         sizes, nearby = sizes + sizes.mT, np.maximum(values, values.mT)
-    felt = turns > eps**0.5 * sizes
+    matters = turns > eps**0.5 * sizes
     with np.errstate(all="ignore"):
-        # Measured against the result, so that small values with a scale of their own stay apart.
-        quotients = np.where(felt & (gaps > 0), turns / gaps, 0)
+        # Relative to the result, so that small values which are well separated stay distinct.
+        quotients = np.where(matters & (gaps > 0), turns / gaps, 0)
         result = np.maximum(_largest(quotients), _largest(sizes) / _largest(values))
         closed = (gaps == 0) | (eps ** (1 - _DIGITS) * sizes > result * gaps)
     tied = gaps <= eps ** (1 - _DIGITS) * nearby
-    lost = np.where(mixed, closed, felt & (closed | tied))
-    spared = lost & ~felt & (fixed & fixed.mT if in_pairs else False)
+    lost = np.where(mixed, closed, matters & (closed | tied))
+    spared = lost & ~matters & (fixed & fixed.mT if in_pairs else False)
     return closed | spared, lost & ~spared, spared.any(axis=(-2, -1), keepdims=True)
 
 
@@ -157,13 +154,15 @@ def leading_columns(basis: Value, grad: Value, count: int) -> tuple[Value, Value
         return basis, grad
     first, rest = basis[..., :count], basis[..., count:]
     if grad is None:
-        return first, None
+        return first, grad
     in_rest = grad[..., count:]
-    in_rest = unknown_where(without_gradient(_feels_basis, in_rest, rest, cores=(2, 2)), in_rest)
+    in_rest = unknown_where(
+        without_gradient(_depends_on_basis, in_rest, rest, cores=(2, 2)), in_rest
+    )
     return first, grad[..., :count] - rest @ (adjoint(in_rest) @ first)
 
 
-def _feels_basis(grad: Array, basis: Array) -> Array:
+def _depends_on_basis(grad: Array, basis: Array) -> Array:
     """For each matrix, whether the loss depends on more than the span of the columns."""
     size = _largest(grad)
     if not size.any():

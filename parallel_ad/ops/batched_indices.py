@@ -1,4 +1,4 @@
-"""The index that does for a batch what each member's own index does for that member."""
+"""Rewrites an index for `vmap`, so that one lookup serves every member of the batch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,14 +16,14 @@ ARRAY = "array"
 class BatchedIndex(NamedTuple):
     template: Template
     arrays: Sequence[Value]
-    #: The transposition that puts what it picks in order: the batch's axis, then a member's axes.
+    #: The transposition of the indexed result that gives the batch axis, then a member's axes.
     axes: list[int]
 
     def in_order(self, picked: Value) -> Value:
         return picked if self.axes == sorted(self.axes) else picked.transpose(self.axes)
 
     def to_store(self, value: Value, batched: bool) -> Value:
-        """A value that broadcasts against what the index picks."""
+        """`value`, reshaped and transposed to be assigned at this index."""
         own = np.shape(value)[batched:]
         own = (1,) * (len(self.axes) - 1) + own
         shape = (len(value) if batched else 1, *own[len(own) - len(self.axes) + 1 :])
@@ -35,37 +35,31 @@ class BatchedIndex(NamedTuple):
 def batched_index(
     template: Template, arrays: Sequence[Value], batched: Batched, ndim: int, size: int | None
 ) -> BatchedIndex | None:
-    """For an array whose members have `ndim` axes. `size` is None if they all share it.
+    """The index for an array whose members have `ndim` axes. `size` is None if it is not batched.
 
-    None if a boolean index differs between members, since then shapes may too.
+    Returns None if a boolean index differs between members, since then shapes may too.
     """
-    masks = [x.dtype.kind == "b" for x in arrays]
-    if any(
-        mask and (flag or not x.ndim) for x, mask, flag in zip(arrays, masks, batched, strict=True)
-    ):
+    each = [(x.ndim, x.dtype.kind == "b", flag) for x, flag in zip(arrays, batched, strict=True)]
+    if any(is_mask and (flag or not rank) for rank, is_mask, flag in each):
         return None
-    ranks = [
-        1 if mask else x.ndim - flag for x, mask, flag in zip(arrays, masks, batched, strict=True)
-    ]
-    picks = max(ranks, default=0)
+    picks = max((1 if is_mask else rank - flag for rank, is_mask, flag in each), default=0)
     named = [k for k, item in enumerate(template) if item is ARRAY or type(item) is int]
-    taken = len(named) + sum(x.ndim - 1 for x, mask in zip(arrays, masks, strict=True) if mask)
+    taken = len(named) + sum(rank - 1 for rank, is_mask, _ in each if is_mask)
     rest = ndim - taken + sum(item is None for item in template)
-    # NumPy puts the arrays' axes in their place if they stand together, and otherwise first.
+    # Advanced indexing leaves the arrays' axes in place if adjacent, and else puts them first.
     together = not arrays or named[-1] - named[0] < len(named)
     before = named[0] if arrays and together else 0
     if any(item is Ellipsis for item in template[:before]):
         before += rest - (len(template) - len(named))
 
+    def to_front(axis: int) -> list[int]:
+        return [axis, *(k for k in range(1 + picks + rest) if k != axis)]
+
     if not any(batched):
-        moved = [*range(1 + picks + rest)]
-        moved.insert(0, moved.pop(0 if together else picks))
-        return BatchedIndex((slice(None), *template), arrays, moved)
+        return BatchedIndex((slice(None), *template), arrays, to_front(0 if together else picks))
     arrays = [with_rank(x, picks) if flag else x for x, flag in zip(arrays, batched, strict=True)]
     if size is None:
-        moved = [*range(1 + picks + rest)]
-        moved.insert(0, moved.pop(before))
-        return BatchedIndex(template, arrays, moved)
+        return BatchedIndex(template, arrays, to_front(before))
     others = range(1 + picks, 1 + picks + rest)
     axes = [0, *others[:before], *range(1, 1 + picks), *others[before:]]
     return BatchedIndex((ARRAY, *template), [with_rank(np.arange(size), picks), *arrays], axes)

@@ -1,8 +1,8 @@
-"""What the operations' `batch` methods are made of.
+"""Helpers for the operations' `batch` methods, which `vmap` calls.
 
 `batch(self, batched, *inputs)` does the operation for every member of a batch at once. An input
 whose flag is set has the batch's axis first, and so has each result that differs between members.
-It may return NotImplemented, and then `vmap` loops over the members.
+It may return `ONE_BY_ONE`, and then `vmap` loops over the members.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from parallel_ad.core.tensor import Value
 
 #: Which inputs have the batch's axis.
 Batched: TypeAlias = Sequence[bool]
+ONE_BY_ONE: Value = NotImplemented
 
 
 def batch_size(batched: Batched, inputs: Sequence[Value]) -> int:
@@ -42,7 +43,7 @@ def all_batched(batched: Batched, inputs: Sequence[Value]) -> list[Value]:
 
 
 def as_more_columns(function: Callable[[Value], Value], matrices: Value) -> Value:
-    """For a function that treats each column of a matrix alone."""
+    """Apply a columnwise `function` to a batch of matrices at once, by joining their columns."""
     size, rows, columns = matrices.shape
     result = function(matrices.swapaxes(0, 1).reshape(rows, size * columns))
     return result.reshape(len(result), size, columns).swapaxes(0, 1)

@@ -1,16 +1,15 @@
 """Differences, numerical derivatives and integrals, and interpolation of sampled values."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.indexing import along, getitem
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.numpy_types import Axes
 
 
 @implements(np.diff)
@@ -41,7 +40,9 @@ def ediff1d(ary: Value, to_end: Value | None = None, to_begin: Value | None = No
 
 
 @implements(np.gradient)
-def gradient(f: Value, *varargs: Value, axis: Any = None, edge_order: int = 1) -> Value:
+def gradient(
+    f: Value, *varargs: Value, axis: Axes = None, edge_order: int = 1
+) -> Value | tuple[Value, ...]:
     f = as_value(f)
     dtype = np.result_type(f.dtype, 1.0)
     f = f.astype(np.result_type(dtype, np.float32), copy=False)  # Differences overflow float16.
@@ -80,7 +81,7 @@ def _derivative(f: Value, spacing: Value, edge_order: int) -> Value:
 
 
 @implements(np.trapezoid)
-def trapezoid(y: Value, x: Value | None = None, dx: Value = 1.0, axis: int = -1) -> Value:
+def trapezoid(y: Value, x: Value | None = None, dx: Operand = 1.0, axis: int = -1) -> Value:
     y = as_value(y)
     axis = normalize_axis_index(axis, y.ndim) - y.ndim
     if x is not None:
@@ -95,15 +96,15 @@ def interp(
     x: Value,
     xp: Value,
     fp: Value,
-    left: Value | None = None,
-    right: Value | None = None,
+    left: Operand | None = None,
+    right: Operand | None = None,
     period: Value | None = None,
 ) -> Value:
     x, xp, fp = (v.astype(np.result_type(v.dtype, np.float64)) for v in map(as_value, (x, xp, fp)))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError("interp: `xp` and `fp` must be vectors of one length, and not empty.")
     if period is not None:
-        period, left, right = abs(period), None, None
+        period, left, right = np.abs(period), None, None
         x, xp = x % period, xp % period
         order = np.argsort(xp)
         xp, fp = getitem(xp, order), getitem(fp, order)

@@ -28,11 +28,7 @@ class Absolute(SavesInputs, Kinked, ufunc=np.absolute):
 
 
 class Fabs(Absolute, ufunc=np.fabs):
-    pass
-
-    @staticmethod
-    def scalar(x: Value) -> Value:
-        return abs(x)
+    scalar = abs
 
 
 class Sign(SavesBoth, ufunc=np.sign):
@@ -41,10 +37,10 @@ class Sign(SavesBoth, ufunc=np.sign):
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         if x.dtype.kind != "c":
             return None
-        return chain_divide(1j * np.imag(chain(grad, y)), np.where(x == 0, 1, x))
+        return chain_divide(1j * chain(grad, y).imag, np.where(x == 0, 1, x))
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return np.where(x > 0, 1, np.where(x < 0, -1, np.where(x == 0, 0, x)))
 
 
@@ -55,7 +51,7 @@ class Conjugate(Elementwise, ufunc=np.conjugate):
         return np.conjugate(grad)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return x
 
 

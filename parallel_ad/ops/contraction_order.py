@@ -16,15 +16,15 @@ _EXACT, _PART = 9, 7
 Order = list[tuple[int, int]]
 
 
-class _Tree(NamedTuple):
-    """Some operands multiplied together. Sets of operands and of labels are masks."""
+class _Contraction(NamedTuple):
+    """A binary tree of products. Sets of operands and of labels are bit masks."""
 
     operands: int
     labels: int
     cost: int = 0
-    halves: tuple["_Tree", ...] = ()
+    halves: tuple["_Contraction", ...] = ()
 
-    def leaves(self) -> list["_Tree"]:
+    def leaves(self) -> list["_Contraction"]:
         return [leaf for half in self.halves for leaf in half.leaves()] or [self]
 
     def order(self) -> Order:
@@ -43,8 +43,8 @@ def _members(mask: int) -> Iterator[int]:
 @functools.lru_cache(maxsize=256)
 def cheapest_order(operands: tuple[int, ...], output: int, sizes: tuple[int, ...]) -> Order:
     """The operands and the output are masks of labels, and label k has the length `sizes[k]`."""
-    search = _Search(operands, output, sizes)
-    leaves = [_Tree(1 << k, labels) for k, labels in enumerate(operands)]
+    search = _OrderSearch(operands, output, sizes)
+    leaves = [_Contraction(1 << k, labels) for k, labels in enumerate(operands)]
     if len(leaves) <= _EXACT:
         return search.exact(leaves).order()
     size = search.size
@@ -53,10 +53,10 @@ def cheapest_order(operands: tuple[int, ...], output: int, sizes: tuple[int, ...
         search.greedy(leaves, lambda a, b, _: size(a | b)),
     ]
     trees = [search.in_order(x) for x in (leaves, *(guess.leaves() for guess in guesses))]
-    return min(map(search.polished, trees), key=lambda tree: tree.cost).order()
+    return min(map(search.refined, trees), key=lambda tree: tree.cost).order()
 
 
-class _Search:
+class _OrderSearch:
     def __init__(self, operands: Sequence[int], output: int, sizes: Sequence[int]) -> None:
         def kept(group: int) -> int:
             inside, outside = 0, output
@@ -70,18 +70,19 @@ class _Search:
         self.kept = functools.cache(kept)
         self.size = functools.cache(lambda labels: math.prod(sizes[k] for k in _members(labels)))
 
-    def cost(self, pair: tuple[_Tree, _Tree]) -> int:
+    def cost(self, pair: tuple[_Contraction, _Contraction]) -> int:
         a, b = pair
         return a.cost + b.cost + self.size(a.labels | b.labels)
 
-    def product(self, pair: tuple[_Tree, _Tree]) -> _Tree:
+    def product(self, pair: tuple[_Contraction, _Contraction]) -> _Contraction:
         group = pair[0].operands | pair[1].operands
-        return _Tree(group, self.kept(group), self.cost(pair), pair)
+        return _Contraction(group, self.kept(group), self.cost(pair), pair)
 
-    def exact(self, parts: Sequence[_Tree]) -> _Tree:
+    def exact(self, parts: Sequence[_Contraction]) -> _Contraction:
+        """The best tree, by dynamic programming over the subsets of `parts`."""
         best = {1 << k: part for k, part in enumerate(parts)}
 
-        def splits(group: int) -> Iterator[tuple[_Tree, _Tree]]:
+        def splits(group: int) -> Iterator[tuple[_Contraction, _Contraction]]:
             half = others = group & group - 1
             while half:
                 yield best[group ^ half], best[half]
@@ -92,8 +93,8 @@ class _Search:
                 best[group] = self.product(min(splits(group), key=self.cost))
         return best[(1 << len(parts)) - 1]
 
-    def in_order(self, parts: Sequence[_Tree]) -> _Tree:
-        """The best tree that multiplies only neighbours."""
+    def in_order(self, parts: Sequence[_Contraction]) -> _Contraction:
+        """The best tree that multiplies only neighbours, by the matrix-chain recurrence."""
         best = {(k, k + 1): part for k, part in enumerate(parts)}
         for stop in range(2, len(parts) + 1):
             for start in reversed(range(stop - 1)):
@@ -101,10 +102,12 @@ class _Search:
                 best[start, stop] = self.product(min(splits, key=self.cost))
         return best[0, len(parts)]
 
-    def greedy(self, parts: Sequence[_Tree], harm: Callable[[int, int, int], int]) -> _Tree:
-        def rank(pair: tuple[_Tree, _Tree]) -> int:
+    def greedy(
+        self, parts: Sequence[_Contraction], score: Callable[[int, int, int], int]
+    ) -> _Contraction:
+        def rank(pair: tuple[_Contraction, _Contraction]) -> int:
             a, b = pair
-            return harm(a.labels, b.labels, self.kept(a.operands | b.operands))
+            return score(a.labels, b.labels, self.kept(a.operands | b.operands))
 
         while len(parts) > 1:
             pairs = list(itertools.combinations(parts, 2))
@@ -113,17 +116,17 @@ class _Search:
             parts = [both, *(part for part in parts if not part.operands & both.operands)]
         return parts[0]
 
-    def polished(self, tree: _Tree) -> _Tree:
+    def refined(self, tree: _Contraction) -> _Contraction:
         while (better := self._redone(tree)).cost < 0.9 * tree.cost:
             tree = better
         return better
 
-    def _redone(self, tree: _Tree) -> _Tree:
-        """From the leaves up, orders anew the dearest few products under each."""
+    def _redone(self, tree: _Contraction) -> _Contraction:
+        """From the leaves up, reorder exactly the few most expensive products under each node."""
         if not tree.halves:
             return tree
         parts = [self._redone(half) for half in tree.halves]
         while len(parts) < _PART and (inner := [part for part in parts if part.halves]):
-            dearest = max(inner, key=lambda part: part.cost)
-            parts = [*dearest.halves, *(part for part in parts if part is not dearest)]
+            costliest = max(inner, key=lambda part: part.cost)
+            parts = [*costliest.halves, *(part for part in parts if part is not costliest)]
         return self.exact(parts)

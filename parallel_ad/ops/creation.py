@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import unmasked
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.tensor import Tensor, Value, alias, constant, outline
+from parallel_ad.core.tensor import Operand, Tensor, Value, alias, constant, outline
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.numpy_types import DTypeLike, ShapeLike, moveaxis
 from parallel_ad.stand_ins.traced_arrays import as_tensor
 
 
-def array(values: Any, dtype: Any = None) -> Tensor:
+def array(values: ArrayLike, dtype: DTypeLike = None) -> Tensor:
     """`np.array` for nested lists that hold Tensors. The result is a new Tensor in their graph."""
     value = as_value(values)
     if not isinstance(value, Tensor):
@@ -51,7 +53,7 @@ def full_like(a: Value, fill_value: Value, *args: Any, **options: Any) -> Value:
 
 
 def _made_like(function: Callable[..., Any], make: Callable[..., Any]) -> None:
-    """`np.zeros(shape, like=tensor)` and its kin make a Tensor."""
+    """With `like=tensor`, `function` makes a Tensor."""
     implements(function)(lambda *args, **options: constant(make(*args, **options)))
 
 
@@ -62,17 +64,29 @@ implements(np.array, np.asarray)(array)
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Value, dtype: Any = None, order: Any = "C", **_: Any) -> Value:
+def full(
+    shape: ShapeLike, fill_value: Value, dtype: DTypeLike = None, order: Any = "C", **_: object
+) -> Value:
     """Reached through `like=tensor` only."""
     return np.broadcast_to(as_value(array(fill_value, dtype)), shape).copy(order)
 
 
-def _ends(start: Value, stop: Value) -> tuple[Value, ...]:
+def _ends(start: Operand, stop: Operand) -> tuple[Value, Value]:
     start, stop = (
         x if isinstance(x, int | float | complex) else as_value(x) for x in (start, stop)
     )
-    dtype = np.result_type(start * 1.0 + stop)  # Computed, as jit knows which are Python floats.
-    return np.broadcast_arrays(*(as_value(x).astype(dtype) for x in (start, stop)))
+    dtype = np.result_type(start * 1.0 + stop)  # Arithmetic keeps traced Python floats weak.
+    start, stop = np.broadcast_arrays(*(as_value(x).astype(dtype) for x in (start, stop)))
+    return start, stop
+
+
+def _spaced(start: Value, stop: Value, num: int, endpoint: bool) -> Value:
+    """Evenly spaced samples along a new first axis, between ends of one dtype."""
+    share = np.linspace(0, 1, num, endpoint).reshape(num, *[1] * start.ndim)
+    real = np.finfo(start.dtype).dtype
+    # Weighting both ends makes the first and the last sample exact, even an infinite one.
+    samples = chain((1 - share).astype(real), start) + chain(share.astype(real), stop)
+    return samples.astype(start.dtype, copy=False)
 
 
 @implements(np.linspace)
@@ -82,17 +96,12 @@ def linspace(
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike = None,
     axis: int = 0,
-    *,
-    device: Any = None,
-) -> Value:
+    device: str | None = None,
+) -> Value | tuple[Value, Operand]:
     start, stop = _ends(start, stop)
-    share = np.linspace(0, 1, num, endpoint).reshape(num, *[1] * start.ndim)
-    real = np.finfo(start.dtype).dtype
-    # Weighting both ends makes the first and the last sample exact, even an infinite one.
-    samples = chain((1 - share).astype(real), start) + chain(share.astype(real), stop)
-    samples = np.moveaxis(samples.astype(start.dtype, copy=False), 0, axis)
+    samples = moveaxis(_spaced(start, stop, num, endpoint), 0, axis)
     if dtype is not None:
         samples = (np.floor(samples) if np.dtype(dtype).kind in "iu" else samples).astype(dtype)
     if not retstep:
@@ -107,13 +116,13 @@ def logspace(
     stop: Value,
     num: int = 50,
     endpoint: bool = True,
-    base: Value = 10.0,
-    dtype: Any = None,
+    base: Operand = 10.0,
+    dtype: DTypeLike = None,
     axis: int = 0,
 ) -> Value:
     start, stop = _ends(start, stop)
     start = np.broadcast_to(start, np.broadcast_shapes(start.shape, np.shape(base)))
-    samples = np.moveaxis(np.power(base, linspace(start, stop, num, endpoint)), 0, axis)
+    samples = moveaxis(np.power(base, _spaced(start, stop, num, endpoint)), 0, axis)
     return samples if dtype is None else samples.astype(dtype)
 
 
@@ -123,16 +132,16 @@ def geomspace(
     stop: Value,
     num: int = 50,
     endpoint: bool = True,
-    dtype: Any = None,
+    dtype: DTypeLike = None,
     axis: int = 0,
 ) -> Value:
     start, stop = (x.astype(np.result_type(x.dtype, np.float64)) for x in _ends(start, stop))
-    direction = start / abs(start)
-    logarithms = linspace(np.log(abs(start)), np.log(stop / direction), num, endpoint)
-    # The ends are exact, which shows where `dtype` rounds down.
+    direction = start / np.abs(start)
+    logarithms = _spaced(*_ends(np.log(np.abs(start)), np.log(stop / direction)), num, endpoint)
+    # Make the ends exact, or an integer `dtype` could round them down.
     place = np.arange(num).reshape(num, *[1] * start.ndim)
-    samples = np.where((place == num - 1) & endpoint, stop, direction * np.exp(logarithms))
-    samples = np.moveaxis(np.where(place == 0, start, samples), 0, axis)
+    samples: Value = np.where((place == num - 1) & endpoint, stop, direction * np.exp(logarithms))
+    samples = moveaxis(np.where(place == 0, start, samples), 0, axis)
     return samples if dtype is None else samples.astype(dtype)
 
 

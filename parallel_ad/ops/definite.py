@@ -1,10 +1,8 @@
 """Solves and log determinants of real positive definite matrices that are already factorised.
 
-Each takes the matrix, only for its place in the graph, and then its lower Cholesky factor, with no
-graph. The gradient goes to the matrix directly, in a sixth of the work of the factorisation's rule.
+Each takes the matrix, only so that the gradient reaches it, and then its detached lower Cholesky
+factor. Going to the matrix directly takes a sixth of the work of the factorisation's rule.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.lapack import SavesResults
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import MatrixOperation, diagonal
@@ -25,7 +23,7 @@ def _solve(a: Value, factor: Value, b: Value) -> Value:
 
 
 class DefiniteSolve(MatrixOperation):
-    """The last input is the solution."""
+    """Attaches the gradient of `inv(a) @ b` to a solution that the caller has computed."""
 
     _uses_blas = False
 
@@ -38,20 +36,15 @@ class DefiniteSolve(MatrixOperation):
         return lambda: chain_matmul(-in_b, x.mT), None, in_b, None
 
 
-class DefiniteInverse(LapackCall):
+class DefiniteInverse(SavesResults):
     kernel, first_read = kernels.cholesky_inverse, 1
-
-    def forward(self, a: Array, factor: Array) -> Any:
-        y = self.call(factor)
-        self.save(y)
-        return y
 
     def backward(self, grad: Value, y: Value) -> Gradients:
         return -(y @ grad @ y), None
 
 
 class DefiniteLogDet(MatrixOperation):
-    """The last input is the value, which the caller makes from the factor."""
+    """Attaches the gradient of `log(det(a))`, by Jacobi's formula, to a value already computed."""
 
     _uses_blas = False
 

@@ -57,7 +57,7 @@ class Det(LapackCall):
 
 
 class Cofactors(LapackCall):
-    """The gradient of `det`."""
+    """The gradient of `det`, by Jacobi's formula."""
 
     kernel = kernels.cofactors
 
@@ -70,21 +70,20 @@ class Cofactors(LapackCall):
 
 
 class CofactorSlope(MatrixOperation):
-    """The derivative of the cofactors of `a` along `direction`, which is its own transpose."""
+    """The derivative of the cofactors of `a` along `direction`. As a linear map it is symmetric."""
 
     def forward(self, a: Array, direction: Array) -> Array:
         self.save(a, direction)
         u, s, vh, turn = kernels.diagonalised(a)
         same = identity_like(a) == 1
-        minors = np.where(
-            same, 0, kernels.products_of_the_others(np.where(same, 1, s[..., None, :]))
-        )
+        others = kernels.products_of_the_others(np.where(same, 1, s[..., None, :]))
+        minors = np.where(same, 0, others)
         step = adjoint(u) @ direction @ adjoint(vh)
         slope = on_diagonal(diagonal(step)[..., None, :] @ minors) - minors * step.mT
         return np.asarray(turn * (conj(u) @ slope @ conj(vh)), a.dtype)
 
     def backward(self, grad: Value, a: Value, direction: Value) -> Gradients:
-        def in_a() -> Value:
+        def in_a() -> Value | None:
             if not a.size:
                 return None
             inverse = np.linalg.inv(a)
@@ -92,7 +91,7 @@ class CofactorSlope(MatrixOperation):
             scale = _trace(p) * _trace(q) - _trace(p @ q)
             bend = scale * identity_like(a) - _trace(q) * p - _trace(p) * q + p @ q + q @ p
             # The terms cancel, with an error that grows as the square of the condition number.
-            condition = (abs(detached(inverse)) @ abs(detached(a))).max(axis=(-2, -1))
+            condition = (np.abs(detached(inverse)) @ np.abs(detached(a))).max(axis=(-2, -1))
             lost = _as_matrices(condition > np.finfo(a.dtype).eps ** -0.4)
             return unknown_where(lost, _as_matrices(Det.apply(a)) * (bend @ inverse).mT)
 
@@ -105,7 +104,7 @@ def det(a: Value) -> Value:
 
 
 class LuSlogdet(Broadcasting):
-    """From the pivots and the third result of `LuFactor`, so that a solve can share that work."""
+    """`slogdet` from `LuFactor`'s third result and pivots, which a solve can share."""
 
     cores = (2, 1)
 

@@ -22,7 +22,7 @@ from parallel_ad.ops.bases import (
     repeats,
     unknown_where,
 )
-from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.lapack import SavesResults
 from parallel_ad.ops.logic import decided, detached, without_gradient
 from parallel_ad.ops.matrices import (
     MatrixOperation,
@@ -41,8 +41,8 @@ class EigResult(NamedTuple):
     eigenvectors: Value
 
 
-class Diagonalising(Decomposition):
-    """Gives and saves eigenvalues and eigenvectors."""
+class Eigendecomposition(Decomposition):
+    """Returns and saves the eigenvalues `w` and the eigenvectors `v`."""
 
     def may_be_singular(self, *saved: Value) -> bool:
         return may_repeat(saved[0])
@@ -55,7 +55,7 @@ class Diagonalising(Decomposition):
         return over_gaps(turns, gaps, self.spectrum(w, [v, v], [in_v], (of_w, columns_of(of_v))))
 
 
-class Eigh(LapackCall, Diagonalising):
+class Eigh(SavesResults, Eigendecomposition):
     kernel = kernels.eigh
 
     def __init__(self, lower: bool) -> None:
@@ -63,11 +63,6 @@ class Eigh(LapackCall, Diagonalising):
 
     def core_shapes(self, rows: int, columns: int) -> list[Shape]:
         return [(rows,), (rows, rows)]
-
-    def forward(self, a: Array) -> tuple[Array, Array]:
-        w, v = self.call(a)
-        self.save(w, v)
-        return w, v
 
     def backward(self, grads: tuple[Value, Value], w: Value, v: Value) -> Gradients:
         in_w, in_v = map(conj, grads)
@@ -93,18 +88,18 @@ def eigvalsh(a: Value, UPLO: str = "L") -> Value:
 
 
 def _real_entries(v: Array) -> Array:
-    """LAPACK turns each eigenvector so that its largest entry is real. This marks those entries."""
+    """A mask of each eigenvector's largest entry, which LAPACK's choice of phase makes real."""
     score = np.abs(v.real) - np.abs(v.imag)
     return np.asarray(np.arange(v.shape[-1])[:, None] == score.argmax(axis=-2, keepdims=True))
 
 
 def _defective(w: Array, v: Array) -> Array:
-    """Which values repeat without a vector for each, as in a Jordan block."""
+    """Which eigenvalues are defective: repeated, with parallel vectors, as in a Jordan block."""
     parallel = np.abs(adjoint(v) @ v) > 1 - np.finfo(w.dtype).eps ** 0.5
     return np.asarray((parallel & repeats(w)).any(axis=-1))
 
 
-class Eig(MatrixOperation, Diagonalising):
+class Eig(MatrixOperation, Eigendecomposition):
     """Always complex, so that the dtype does not depend on the values."""
 
     def forward(self, a: Array) -> tuple[Array, Array]:
@@ -117,9 +112,8 @@ class Eig(MatrixOperation, Diagonalising):
             return None
         in_w, in_v = map(conj, grads)
         if in_w is not None and self.reach is not None:
-            in_w = unknown_where(
-                without_gradient(_defective, w, v, cores=(1, 2)) & self.reach[0], in_w
-            )
+            defective = without_gradient(_defective, w, v, cores=(1, 2))
+            in_w = unknown_where(defective & self.reach[0], in_w)
         core = 0.0 if in_w is None else on_diagonal(in_w[..., None, :])
         if in_v is not None:
             # Each vector keeps its length, and the phase of its largest entry.

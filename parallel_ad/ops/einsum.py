@@ -13,6 +13,7 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.ops.contraction_order import Order, cheapest_order
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.numpy_types import Casting, DTypeLike
 from parallel_ad.ops.reductions import summed
 
 Labels = list[Hashable]
@@ -35,6 +36,10 @@ class Term(NamedTuple):
         return dict(zip(self.labels, self.value.shape, strict=True))
 
 
+# Takes the place of an operand that has been multiplied into another.
+_USED = Term(np.empty(()), [])
+
+
 def _reshaped(value: Value, shape: Sequence[int]) -> Value:
     return value if value.shape == tuple(shape) else value.reshape(shape)
 
@@ -42,10 +47,10 @@ def _reshaped(value: Value, shape: Sequence[int]) -> Value:
 @implements(np.einsum)
 def einsum(
     *operands: Any,
-    optimize: Any = False,
-    dtype: Any = None,
+    optimize: object = False,
+    dtype: DTypeLike = None,
     order: str = "K",
-    casting: Any = "safe",
+    casting: Casting = "safe",
 ) -> Value:
     """The order of the products is always chosen from the shapes, whatever `optimize` says."""
     values, subscripts, output = _parse(operands)
@@ -121,7 +126,7 @@ def contract(terms: Sequence[Term], output: Labels, caller: str) -> Value:
     terms = [_summed(term, needed_beyond(k)) for k, term in enumerate(terms)]
     for first, second in _order(terms, output, sizes):
         terms[first] = _product(terms[first], terms[second], needed_beyond(first, second))
-        terms[second] = Term(None, [])
+        terms[second] = _USED
     return terms[0].arranged(*([label] for label in output))
 
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import Sigmoid
@@ -52,7 +53,7 @@ class LogAddExp(SavesInputs, ufunc=np.logaddexp):
     log_of_base: ClassVar[float] = 1.0
 
     def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
-        # Equal infinities have no difference. Two of +inf share the gradient; -inf gets none.
+        # inf - inf is NaN, so take ties apart. Two of +inf share the gradient, and -inf gets none.
         tied = np.isinf(a) & (a == b)
         zero = np.zeros((), grad.dtype)
         lead = (np.where(tied, zero, a) - np.where(tied, zero, b)) * self.log_of_base
@@ -60,9 +61,10 @@ class LogAddExp(SavesInputs, ufunc=np.logaddexp):
         return lambda: chain(grad, Sigmoid.apply(lead)), lambda: chain(grad, Sigmoid.apply(-lead))
 
     @staticmethod
-    def scalar(a: Value, b: Value) -> Value:
-        gap = np.where(a == b, 0, a - b)  # Equal infinities have no difference.
-        return np.where(gap > 0, a, b) + np.log1p(np.exp(-abs(gap)))
+    def scalar(a: Array, b: Array) -> Array:
+        gap = np.where(a == b, 0, a - b)  # inf - inf would be NaN.
+        excess: Array = np.log1p(np.exp(-abs(gap)))
+        return np.where(gap > 0, a, b) + excess
 
 
 class LogAddExp2(LogAddExp, ufunc=np.logaddexp2):

@@ -1,5 +1,6 @@
-"""A check on values that also holds in compiled loops, where Python cannot look at them."""
+"""Checks on values that also run in compiled code, where Python cannot look at the values."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,27 @@ from parallel_ad.kernels.lookup import unless_failed, unless_unlike_python
 from parallel_ad.ops.batching import Broadcasting
 
 
+class Checked(Broadcasting):
+    """Returns its input, after calling `check` on it, which may raise."""
+
+    def __init__(self, check: Callable[[Array], None], name: str) -> None:
+        self.check, self._name = check, name
+
+    def forward(self, x: Array) -> Array:
+        self.check(x)
+        return x.view()
+
+    def sketch(self, x: Array) -> Array:
+        """Replaces `forward` while recording, when the values may be placeholders."""
+        return x.view()
+
+    def backward(self, grad: Value) -> Gradients:
+        return grad
+
+
 class UnlessFailed(Broadcasting):
+    """Returns `x`, or raises where `failed`. Unlike `Checked`, it needs no Python to run."""
+
     kernel: ClassVar[Kernel] = unless_failed
 
     def __init__(self, message: str) -> None:
@@ -23,7 +44,6 @@ class UnlessFailed(Broadcasting):
         return self.kernel.definition(x, failed, self.letters)
 
     def sketch(self, x: Array, failed: Array) -> Any:
-        """While recording, the values may be placeholders."""
         return self.kernel.definition(x, np.zeros_like(failed), self.letters)
 
     def backward(self, grad: Value) -> Gradients:
@@ -31,7 +51,7 @@ class UnlessFailed(Broadcasting):
 
 
 class UnlessUnlikePython(UnlessFailed):
-    """For the int64 that stands for a Python int. It raises NumberError."""
+    """Raises NumberError where the int64 that stands for a Python int would differ from it."""
 
     kernel = unless_unlike_python
 

@@ -2,25 +2,28 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.ops.batching import Batched, shifted
+from parallel_ad.ops.indexing import along
 from parallel_ad.ops.matrices import conj
+from parallel_ad.ops.numpy_types import Axes
 
-Norm = Any  # None, "backward", "ortho" or "forward".
+Norm = Literal["backward", "ortho", "forward"] | None
 Transform = Callable[..., Value]
 
 
 def _opposite(norm: Norm) -> Norm:
     """The setting that gives the inverse transform the scale that `norm` gives the forward one."""
-    return {None: "forward", "backward": "forward", "forward": "backward"}.get(norm, norm)
+    return "forward" if norm in (None, "backward") else "backward" if norm == "forward" else norm
 
 
 class Fourier(Builtin):
@@ -30,7 +33,7 @@ class Fourier(Builtin):
         self.function, self.n, self.axis, self.norm = function, n, axis, norm
         self._name = function.__name__
 
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Value:
         self.axis = normalize_axis_index(self.axis, x.ndim)
         self.length = x.shape[self.axis]
         return self.function(x, self.n, self.axis, self.norm)
@@ -51,7 +54,7 @@ class Fourier(Builtin):
         return self.again(x, axis=shifted(self.axis))
 
     def _copies(self, n: int, like: Value) -> Array:
-        """How often each term of half a spectrum occurs in the whole."""
+        """How often each term of a half spectrum occurs in the whole, by Hermitian symmetry."""
         frequencies = np.arange(n // 2 + 1).reshape(-1, *[1] * (like.ndim - self.axis - 1))
         return np.where(2 * frequencies % n == 0, 1, 2).astype(np.finfo(like.dtype).dtype)
 
@@ -61,7 +64,7 @@ class Fourier(Builtin):
         shape[self.axis] = self.length - shape[self.axis]
         if shape[self.axis] > 0:
             return np.concatenate([grad, np.zeros(shape, grad.dtype)], self.axis)
-        return grad[(*[slice(None)] * self.axis, slice(self.length))]
+        return grad[along(self.axis, slice(self.length))]
 
 
 def _along_one_axis(function: Transform) -> None:
@@ -71,9 +74,13 @@ def _along_one_axis(function: Transform) -> None:
         return Fourier.apply(a, function=function, n=n, axis=axis, norm=norm)
 
 
-def _along_axes(function: Transform, last: Transform, rest: Transform, default: Any) -> None:
+def _along_axes(
+    function: Transform, last: Transform, rest: Transform, default: Shape | None
+) -> None:
     @implements(function)
-    def transform(a: Value, s: Any = None, axes: Any = default, norm: Norm = None) -> Value:
+    def transform(
+        a: Value, s: Shape | None = None, axes: Sequence[int] | None = default, norm: Norm = None
+    ) -> Value:
         if axes is None:
             axes = range(-(a.ndim if s is None else len(s)), 0)
         lengths = [None] * len(axes) if s is None else s
@@ -110,17 +117,11 @@ def ihfft(a: Value, n: int | None = None, axis: int = -1, norm: Norm = None) -> 
     return conj(np.fft.rfft(a, n, axis, _opposite(norm)))
 
 
-def _rolled_by_half(x: Value, axes: int | Sequence[int] | None, direction: int) -> Value:
+def _rolled_by_half(direction: int, x: Value, axes: Axes = None) -> Value:
     for axis in range(x.ndim) if axes is None else np.atleast_1d(axes).tolist():
         x = np.roll(x, direction * (x.shape[axis] // 2), axis)
     return x
 
 
-@implements(np.fft.fftshift)
-def fftshift(x: Value, axes: int | Sequence[int] | None = None) -> Value:
-    return _rolled_by_half(x, axes, 1)
-
-
-@implements(np.fft.ifftshift)
-def ifftshift(x: Value, axes: int | Sequence[int] | None = None) -> Value:
-    return _rolled_by_half(x, axes, -1)
+implements(np.fft.fftshift)(partial(_rolled_by_half, 1))
+implements(np.fft.ifftshift)(partial(_rolled_by_half, -1))

@@ -22,15 +22,16 @@ from parallel_ad.kernels.lookup import add_at, add_rows, place
 from parallel_ad.ops.batched_indices import ARRAY as ARRAY
 from parallel_ad.ops.batched_indices import Template as Template
 from parallel_ad.ops.batched_indices import batched_index
-from parallel_ad.ops.batching import Batched, all_batched, batch_size
+from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched, batch_size
+from parallel_ad.ops.numpy_types import moveaxis
 
 
-def _is_integer(item: Any) -> bool:
+def _is_integer(item: object) -> bool:
     """Whether this is a Tensor where NumPy would have an integer scalar, as from `argmax`."""
     return isinstance(item, Tensor) and not item.ndim and item.dtype.kind in "iu"
 
 
-def split_index(index: Any) -> tuple[Template, list[Value]]:
+def split_index(index: object) -> tuple[Template, list[Value]]:
     template: list[Any] = []
     arrays = []
     for item in index if isinstance(index, tuple) else (index,):
@@ -48,7 +49,7 @@ def split_index(index: Any) -> tuple[Template, list[Value]]:
     return tuple(template), arrays
 
 
-def join_index(template: Template, arrays: Iterator[Value]) -> tuple[Any, ...]:
+def join_index(template: Template, arrays: Iterator[Value | int]) -> tuple[Any, ...]:
     return tuple(next(arrays) if item is ARRAY else item for item in template)
 
 
@@ -69,12 +70,12 @@ class Index(Builtin):
         size = len(x) if batched[0] else None
         index = batched_index(self.template, arrays, batched[1:], x.ndim - batched[0], size)
         if index is None:
-            return NotImplemented
+            return ONE_BY_ONE
         return index.in_order(self.again(x, *index.arrays, template=index.template))
 
 
 @implements("__getitem__")
-def getitem(x: Value, index: Any) -> Value:
+def getitem(x: Value, index: object) -> Value:
     if type(index) is int:
         template: Template = (index,)
     else:
@@ -104,22 +105,19 @@ class Lookup(Builtin):
         return weight.take(indices, axis=0)
 
     def backward(self, grad: Value, indices: Value) -> Gradients:
-        if self.frozen is not None:
-            grad = np.where((indices == self.frozen)[..., None], 0.0, grad)
-        return Scattered(grad, (ARRAY,), (indices,)), None
+        return lookup_gradient(indices, grad, self.frozen), None
 
     def batch(self, batched: Batched, weight: Value, indices: Value) -> Value:
         if not batched[0]:
             return self.again(weight, indices)
         # The tables go side by side, and each member then takes its own part of the rows.
         rows = self.again(weight.swapaxes(0, 1).reshape(weight.shape[1], -1), indices)
-        rows = np.moveaxis(
-            rows.reshape(*indices.shape, len(weight), *weight.shape[2:]), indices.ndim, 0
-        )
+        rows = rows.reshape(*indices.shape, len(weight), *weight.shape[2:])
+        rows = moveaxis(rows, indices.ndim, 0)
         return rows[(np.arange(len(weight)),) * 2] if batched[1] else rows
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: object) -> tuple[Any, ...]:
     """The index that applies `index` to one axis, which is not negative."""
     return (*[slice(None)] * axis, index)
 
@@ -152,34 +150,33 @@ class Assign(Builtin):
     def batch(self, batched: Batched, x: Value, value: Value, *arrays: Value) -> Value:
         x = all_batched(batched, (x, value, *arrays))[0]
         if (index := batched_index(self.template, arrays, batched[2:], x.ndim - 1, len(x))) is None:
-            return NotImplemented
-        return self.again(
-            x, index.to_store(value, batched[1]), *index.arrays, template=index.template
-        )
+            return ONE_BY_ONE
+        value = index.to_store(value, batched[1])
+        return self.again(x, value, *index.arrays, template=index.template)
 
 
 class IsLast(Builtin):
-    """Which of the values assigned at an index stay, when it names a place more than once."""
+    """A mask of the assigned values that survive: where an index repeats, the last write wins."""
 
     def __init__(self, shape: Shape, template: Template) -> None:
         self.shape, self.template = shape, template
 
-    def forward(self, *arrays: Array) -> Any:
+    def forward(self, *arrays: Array) -> Array:
         index, places = join_index(self.template, iter(arrays)), np.empty(self.shape, np.intp)
         picked = places[index]
         numbers = np.arange(picked.size).reshape(picked.shape)
         places[index] = numbers
-        return places[index] == numbers
+        return np.asarray(places[index] == numbers)
 
     def batch(self, batched: Batched, *arrays: Value) -> Value:
         size = batch_size(batched, arrays)
         if (index := batched_index(self.template, arrays, batched, len(self.shape), size)) is None:
-            return NotImplemented
+            return ONE_BY_ONE
         shape = (size, *self.shape)
         return index.in_order(self.again(*index.arrays, shape=shape, template=index.template))
 
 
-def _at_traced(base: Value, index: tuple[Template, list[Value]]) -> Value:
+def _at_traced(base: Value, index: tuple[Template, list[Value]]) -> Any:
     template, integers = index
     if type(base) is np.ndarray:  # NumPy gives a view for an int, but a copy for a 0-d array.
         return base[join_index(template, map(int, integers))]
@@ -191,8 +188,7 @@ SLICED = ViewKind(
     lambda base, template, new: Assign.apply(base, new, template=template),
 )
 SLICED_AT_TRACED = ViewKind(
-    _at_traced,
-    lambda base, index, new: Assign.apply(base, new, *index[1], template=index[0]),
+    _at_traced, lambda base, index, new: Assign.apply(base, new, *index[1], template=index[0])
 )
 
 
@@ -225,7 +221,7 @@ class Scatter(Builtin):
             own = slice(start, start := start + template.count(ARRAY))
             index = batched_index(template, inputs[own], batched[own], len(self.shape), size)
             if index is None:
-                return NotImplemented
+                return ONE_BY_ONE
             values.append(index.to_store(value, batched=True))
             templates.append(index.template)
             arrays += index.arrays
@@ -248,7 +244,7 @@ def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
 
 
 class Scattered(Deferred):
-    """The gradient of one lookup. Many of them share one array of zeros."""
+    """The gradient of one lookup, deferred so that many are added into one array of zeros."""
 
     __slots__ = ("arrays", "grad", "size", "template")
 
@@ -265,3 +261,9 @@ class Scattered(Deferred):
             shape=node.shape,
             dtype=node.dtype,
         )
+
+
+def lookup_gradient(indices: Value, grad: Value, frozen: int | None) -> Scattered:
+    if frozen is not None:
+        grad = np.where((indices == frozen)[..., None], 0.0, grad)
+    return Scattered(grad, (ARRAY,), (indices,))

@@ -1,7 +1,7 @@
 """Joining and splitting arrays."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Tensor, Value, alias, operand, outline
 from parallel_ad.ops.batching import Batched, all_batched, shifted
 from parallel_ad.ops.indexing import along
+from parallel_ad.ops.numpy_types import Casting, DTypeLike
 
 MAX_DIMENSIONS = 64  # As in NumPy.
 
@@ -22,10 +23,15 @@ def _part(grad: Value, axis: int, position: int | slice) -> Value:
     return grad[along(axis, position)]
 
 
-class Concatenate(Builtin):
+class _Join(Builtin):
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
+    def batch(self, batched: Batched, *arrays: Value) -> Value:
+        return self.again(*all_batched(batched, arrays), axis=shifted(self.axis))
+
+
+class Concatenate(_Join):
     def forward(self, *arrays: Array) -> Array:
         joined = np.concatenate(arrays, self.axis)
         self.axis = normalize_axis_index(self.axis, joined.ndim)
@@ -36,14 +42,8 @@ class Concatenate(Builtin):
         ranges = itertools.pairwise(self.bounds)
         return [partial(_part, grad, self.axis, slice(*bounds)) for bounds in ranges]
 
-    def batch(self, batched: Batched, *arrays: Value) -> Value:
-        return self.again(*all_batched(batched, arrays), axis=shifted(self.axis))
 
-
-class Stack(Builtin):
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
-
+class Stack(_Join):
     def forward(self, *arrays: Array) -> Array:
         joined = np.stack(arrays, self.axis)
         self.axis = normalize_axis_index(self.axis, joined.ndim)
@@ -52,14 +52,11 @@ class Stack(Builtin):
     def backward(self, grad: Value) -> Gradients:
         return [partial(_part, grad, self.axis, k) for k in range(grad.shape[self.axis])]
 
-    def batch(self, batched: Batched, *arrays: Value) -> Value:
-        return self.again(*all_batched(batched, arrays), axis=shifted(self.axis))
 
-
-def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
+def as_value(nested: object, depth: int = MAX_DIMENSIONS) -> Value:
     """`np.asarray`, except that Tensors stay Tensors, even inside lists."""
     if isinstance(nested, Tensor):
-        # Like a Python number, a traced one stops taking on the dtype of what it meets.
+        # As np.asarray does to a Python number, this gives a traced one a fixed dtype.
         return alias(nested) if nested._is_number else nested
     if isinstance(nested, np.ndarray):
         return operand(nested)
@@ -78,7 +75,9 @@ def as_value(nested: Any, depth: int = MAX_DIMENSIONS) -> Value:
     return np.asarray([unmasked(item, "A list of arrays") for item in items])
 
 
-def _converted(arrays: Sequence[Value], dtype: Any, casting: str) -> Sequence[Value]:
+def _converted(arrays: Sequence[Value], dtype: DTypeLike, casting: Casting) -> Iterable[Value]:
+    if dtype is None:
+        return map(as_value, arrays)
     return [as_value(x).astype(dtype, casting=casting, copy=False) for x in arrays]
 
 
@@ -88,23 +87,24 @@ def concatenate(
     /,
     axis: int | None = 0,
     *,
-    dtype: Any = None,
-    casting: str = "same_kind",
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
 ) -> Value:
-    if dtype is not None:
-        arrays = _converted(arrays, dtype, casting)
+    values = _converted(arrays, dtype, casting)
     if axis is None:
-        return Concatenate.apply(*(as_value(x).ravel() for x in arrays), axis=0)
-    return Concatenate.apply(*map(as_value, arrays), axis=axis)
+        return Concatenate.apply(*(x.ravel() for x in values), axis=0)
+    return Concatenate.apply(*values, axis=axis)
 
 
 @implements(np.stack)
 def stack(
-    arrays: Sequence[Value], axis: int = 0, *, dtype: Any = None, casting: str = "same_kind"
+    arrays: Sequence[Value],
+    axis: int = 0,
+    *,
+    dtype: DTypeLike = None,
+    casting: Casting = "same_kind",
 ) -> Value:
-    if dtype is not None:
-        arrays = _converted(arrays, dtype, casting)
-    return Stack.apply(*map(as_value, arrays), axis=axis)
+    return Stack.apply(*_converted(arrays, dtype, casting), axis=axis)
 
 
 @implements(np.vstack)  # np.row_stack calls it.
@@ -129,11 +129,11 @@ def column_stack(tup: Sequence[Value]) -> Value:
 
 
 @implements(np.block)
-def block(arrays: Any) -> Value:
+def block(arrays: object) -> Value:
     def examples(nested: Any) -> Any:
         return [examples(item) for item in nested] if isinstance(nested, list) else outline(nested)
 
-    def join(nested: Any) -> tuple[Value, int]:
+    def join(nested: object) -> tuple[Value, int]:
         """The joined blocks, and how deep their lists nest."""
         if not isinstance(nested, list):
             value = as_value(nested)
@@ -175,18 +175,14 @@ def hsplit(ary: Value, indices_or_sections: Any) -> list[Value]:
     return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
 
 
-@implements(np.vsplit)
-def vsplit(ary: Value, indices_or_sections: Any) -> list[Value]:
-    if ary.ndim < 2:
-        raise ValueError("vsplit only works on arrays of 2 or more dimensions.")
-    return split(ary, indices_or_sections, 0)
+def _split_on(axis: int, name: str, ary: Value, indices_or_sections: Any) -> list[Value]:
+    if ary.ndim <= max(axis, 1):
+        raise ValueError(f"{name} only works on arrays of {max(axis, 1) + 1} or more dimensions.")
+    return split(ary, indices_or_sections, axis)
 
 
-@implements(np.dsplit)
-def dsplit(ary: Value, indices_or_sections: Any) -> list[Value]:
-    if ary.ndim < 3:
-        raise ValueError("dsplit only works on arrays of 3 or more dimensions.")
-    return split(ary, indices_or_sections, 2)
+implements(np.vsplit)(partial(_split_on, 0, "vsplit"))
+implements(np.dsplit)(partial(_split_on, 2, "dsplit"))
 
 
 def unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:

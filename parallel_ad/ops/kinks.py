@@ -16,7 +16,7 @@ from parallel_ad.ops.reach import Singular
 
 
 class Marker(Broadcasting):
-    """Gives its last input, and is there only for its rule. The compiler drops it."""
+    """Returns its last input, and exists only for its rule. The compiler drops it."""
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
         last = all_batched(batched, inputs)[-1]
@@ -24,7 +24,7 @@ class Marker(Broadcasting):
 
 
 class UnknownSlope(Marker):
-    """Takes a mask, arguments and their gradient, whose slope in them is NaN under the mask."""
+    """Inputs: a mask, some arguments and a gradient, whose derivative in them is NaN if masked."""
 
     def __init__(self, transposed: bool = False) -> None:
         self.transposed = transposed
@@ -34,7 +34,7 @@ class UnknownSlope(Marker):
         return inputs[-1].view()
 
     def across(self, direction: Value, *arguments: Value) -> Value:
-        """The part of a direction that leaves the kink. It must be a projection."""
+        """The component of `direction` that leaves the kink. An override must be a projection."""
         return direction
 
     def backward(self, grad: Value, at: Value, *saved: Value) -> Gradients:
@@ -54,7 +54,7 @@ class UnknownSlope(Marker):
 
 
 class Kinked(Singular):
-    """It has a kink where the last value that it saved is zero."""
+    """An operation with a kink where the last value that it saved is zero."""
 
     #: Whether the result meets a nonlinear function before anything sums it.
     curved = False
@@ -63,25 +63,24 @@ class Kinked(Singular):
         return (values := known(saved[-1])) is None or not values.all()
 
     def hides_curvature(self, at: Value, grad: Value) -> Value:
-        """For a function with straight sides: the kinks at which the loss may bend all the same.
+        """For a piecewise linear function: the kinks at which the loss may still have curvature.
 
-        A gradient of zero shows a function such as a square even outside this pass's graph.
+        A gradient of zero suggests an outer function such as a square, even outside this graph.
         """
         return at if self.curved else at & (grad == 0)
 
     def marked(self, gradient: Value, at: Value, *arguments: Value) -> Value:
-        """Call it only if `reach` is known."""
+        """`gradient`, with a NaN derivative in `arguments` at the kinks `at`. Needs `reach`."""
         if self.reach is False:
             return gradient
-        return UnknownSlope.apply(
-            at if self.reach is True else at & self.reach, *arguments, gradient
-        )
+        at = at if self.reach is True else at & self.reach
+        return UnknownSlope.apply(at, *arguments, gradient)
 
 
 class Length(Marker, Kinked):
-    """Takes `x`, `count` and `(sum(abs(x)**order) / count)**(1 / order)`, with no graph.
+    """Attaches the gradient to `(sum(abs(x)**order) / count)**(1 / order)`, as in `norm` and `std`.
 
-    The sum keeps its axes.
+    The inputs are `x`, `count` and that value, detached, with the summed axes kept.
     """
 
     _takes_scalars = True
@@ -107,8 +106,5 @@ class Length(Marker, Kinked):
             in_x = chain(grad, conj(np.sign(x)) * share)
             # Below order 2, the curvature is infinite at any entry of zero.
             at = at | zero if self.order < 2 else at
-        return (
-            in_x if self.reach is None else self.marked(in_x, at, x),
-            lambda: chain(grad, y / -self.order),
-            None,
-        )
+        in_x = in_x if self.reach is None else self.marked(in_x, at, x)
+        return in_x, lambda: chain(grad, y / -self.order), None

@@ -1,7 +1,7 @@
 """The base of operations that are one call of a kernel in kernels/factors.py."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -21,7 +21,7 @@ class LapackCall(MatrixOperation):
     kernel: ClassVar[Kernel]
     first_read: ClassVar[int] = 0
     flags: tuple[np.generic, ...] = ()
-    _uses_blas = False  # It sets the limit itself, since some routines start threads at any size.
+    _uses_blas = False  # `call` limits BLAS itself: some routines start threads at any size.
 
     def core_shapes(self, rows: int, columns: int) -> Sequence[Shape]:
         """The shapes of the results for one matrix of the last input."""
@@ -41,8 +41,15 @@ class LapackCall(MatrixOperation):
 
     def call(self, *inputs: Array) -> Any:
         load_lapack()
-        routine: Any = self.kernel.definition
+        routine: Callable[..., object] = self.kernel.definition
         if self.kernel.ufunc is not None and (shapes := self.native_shapes(inputs)):
             out = tuple([np.empty(shape, inputs[0].dtype) for shape in shapes])
             routine = partial(self.kernel.ufunc, out=out)
         return blas.single_threaded(partial(routine, *inputs, *self.flags))
+
+
+class SavesResults(LapackCall):
+    def forward(self, *inputs: Array) -> Array | tuple[Array, ...]:
+        results: Array | tuple[Array, ...] = self.call(*inputs[self.first_read :])
+        self._saved = results if isinstance(results, tuple) else (results,)
+        return results

@@ -1,18 +1,19 @@
 """Comparisons, `where`, and other functions whose results are not floating-point."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Tensor, Value, constant, known, outline
+from parallel_ad.core.tensor import Operand, Tensor, Value, constant, known, outline
 from parallel_ad.kernels.elementwise import select
-from parallel_ad.ops.batching import Batched, Broadcasting, aligned
+from parallel_ad.ops.batching import ONE_BY_ONE, Batched, Broadcasting, aligned
 from parallel_ad.ops.elementwise import Elementwise
 
+T = TypeVar("T")
 Cores = Sequence[int | None]
 
 for _ufunc in (
@@ -32,9 +33,8 @@ class Where(Broadcasting):
         self.save(condition)
         dtype = np.result_type(chosen, otherwise)
         if dtype.char in "fd" and np.result_type(condition) == np.bool:
-            return np.asarray(
-                select(condition, np.asarray(chosen, dtype), np.asarray(otherwise, dtype))
-            )
+            choices = np.asarray(chosen, dtype), np.asarray(otherwise, dtype)
+            return np.asarray(select(condition, *choices))
         return np.where(condition, chosen, otherwise)
 
     def backward(self, grad: Value, condition: Value) -> Gradients:
@@ -46,7 +46,7 @@ class Where(Broadcasting):
 
 
 @implements(np.where)
-def where(condition: Value, /, *choices: Value) -> Value:
+def where(condition: Value, /, *choices: Operand) -> Value | tuple[Value, ...]:
     if len(choices) == 2:
         return Where.apply(condition, *choices)
     if choices:
@@ -57,8 +57,8 @@ def where(condition: Value, /, *choices: Value) -> Value:
 class Constant(Builtin):
     """Any function of arrays whose result has no gradient. `jit` calls it at every replay.
 
-    With `cores`, it broadcasts over all but that many last axes of each array, and so takes a
-    whole batch. None stands for an array that it can only take one of.
+    With `cores`, the function broadcasts over all but that many last axes of each array, so `vmap`
+    can pass it a whole batch. None marks an array that cannot be batched.
     """
 
     def __init__(
@@ -67,19 +67,19 @@ class Constant(Builtin):
         self.function, self.options, self.cores = function, options, cores
         self._name = function.__name__
 
-    def forward(self, *arrays: Array) -> Any:
+    def forward(self, *arrays: Array) -> object:
         return self.function(*arrays, **self.options)
 
     def batch(self, batched: Batched, *arrays: Value) -> Value:
         cores = self.cores or [None] * len(arrays)
         if any(flag and core is None for flag, core in zip(batched, cores, strict=True)):
-            return NotImplemented
+            return ONE_BY_ONE
         kept = [np.ndim(x) if core is None else core for x, core in zip(arrays, cores, strict=True)]
         return self.again(*aligned(batched, arrays, kept))
 
 
 def without_gradient(
-    function: Callable[..., Any], *arrays: Value, cores: Cores = (), **options: Any
+    function: Callable[..., Any], *arrays: Operand, cores: Cores = (), **options: object
 ) -> Value:
     """`function(*arrays, **options)`, outside the graph."""
     given = [
@@ -90,56 +90,30 @@ def without_gradient(
 
 
 def decided(flag: Value) -> bool | None:
-    """A truth value that a shape or a dtype depends on. None in a body, where it may vary."""
+    """Read a flag that a shape or a dtype depends on. None in a traced body, where it may vary."""
     if isinstance(flag, Tensor) and flag._is_pending:
         return bool(np.flatnonzero(flag).size)  # A replay checks shapes, and would not see a read.
     return None if (value := known(flag)) is None else bool(value)
 
 
-def detached(x: Value) -> Value:
+def detached(x: T) -> T | Tensor:
     return x.detach() if isinstance(x, Tensor) else x
-
-
-class Checked(Builtin):
-    """The first input, once `check` has seen all the inputs and had its chance to raise or warn.
-
-    Being on the way to a result, the check also runs in every replay of `jit`. It must
-    take any leading axes.
-    """
-
-    def __init__(self, check: Callable[..., None], name: str) -> None:
-        self.check, self._name = check, name
-
-    def forward(self, *arrays: Array) -> Array:
-        self.check(*arrays)
-        return self.sketch(*arrays)
-
-    def sketch(self, *arrays: Array) -> Array:
-        """While recording, the values may be placeholders."""
-        self.others = len(arrays) - 1
-        return arrays[0].view()
-
-    def backward(self, grad: Value) -> Gradients:
-        return grad, *[None] * self.others
-
-    def batch(self, batched: Batched, *arrays: Value) -> Value:
-        return self.again(*arrays)
 
 
 @implements(np.isclose)
 def isclose(
-    a: Value, b: Value, rtol: Value = 1e-5, atol: Value = 1e-8, equal_nan: bool = False
+    a: Value, b: Value, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Value:
     return without_gradient(np.isclose, a, b, rtol, atol, cores=(0,) * 4, equal_nan=equal_nan)
 
 
 @implements(np.allclose)
-def allclose(*args: Value, **options: Value) -> Value:
+def allclose(*args: Any, **options: Any) -> Operand:
     return np.all(isclose(*args, **options))
 
 
 @implements(np.array_equal)
-def array_equal(a1: Value, a2: Value, equal_nan: bool = False) -> Value:
+def array_equal(a1: Value, a2: Value, equal_nan: bool = False) -> Operand:
     if np.shape(a1) != np.shape(a2):
         return constant(np.array(False), a1)
     same = np.equal(a1, a2)
@@ -147,7 +121,7 @@ def array_equal(a1: Value, a2: Value, equal_nan: bool = False) -> Value:
 
 
 @implements(np.array_equiv)
-def array_equiv(a1: Value, a2: Value) -> Value:
+def array_equiv(a1: Value, a2: Value) -> Operand:
     try:
         np.broadcast_shapes(np.shape(a1), np.shape(a2))
     except ValueError:
@@ -156,7 +130,10 @@ def array_equiv(a1: Value, a2: Value) -> Value:
 
 
 def _of_shape_and_dtype(function: Callable[..., Any]) -> None:
-    implements(function)(lambda *args, **options: function(*map(outline, args), **options))
+    @implements(function)
+    def query(*args: Value, **options: Value) -> object:
+        named = {name: outline(x) for name, x in options.items()} if options else options
+        return function(*map(outline, args), **named)
 
 
 for _test in (np.isposinf, np.isneginf, np.isreal, np.iscomplex):

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin, Gradients
@@ -16,19 +17,18 @@ from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import (
-    below_diagonal,
     check_square,
     diagonal,
+    identity_like,
     lapack_dtype,
     square_matrices,
     unless_dropped,
-    upper,
 )
 from parallel_ad.runtime import blas
 
 
 def _unit_lower(factors: Value) -> Value:
-    return below_diagonal(factors) + np.eye(factors.shape[-1], dtype=factors.dtype)
+    return identity_like(factors) + np.tril(factors, -1)
 
 
 class Permute(Builtin):
@@ -56,7 +56,7 @@ class Permute(Builtin):
 
 
 class LuFactor(Broadcasting):
-    """Gives the factors, the pivots, and the factors again, with a gradient that is A's own."""
+    """Returns the factors, the pivots, and the factors again, whose gradient goes to A as it is."""
 
     cores = (2,)
 
@@ -75,10 +75,10 @@ class LuFactor(Broadcasting):
         grad, _, direct = grads
         if grad is None:
             return direct
-        low, high = _unit_lower(factors), upper(factors)
-        middle = below_diagonal(chain_matmul(low.mT, below_diagonal(grad))) + upper(
-            chain_matmul(upper(grad), high.mT)
-        )
+        low, high = _unit_lower(factors), np.triu(factors)
+        # The transpose of dL = L tril(F, -1) and dU = triu(F) U, where F = inv(L) P dA inv(U).
+        middle = np.tril(chain_matmul(low.mT, np.tril(grad, -1)), -1)
+        middle = middle + np.triu(chain_matmul(np.triu(grad), high.mT))
         # Each triangle, with no row swaps, is the packed form of itself.
         no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
         left = LuSolve.apply(low, pivots, middle, transposed=True)
@@ -89,7 +89,7 @@ class LuFactor(Broadcasting):
 class LuSolve(Broadcasting):
     """Solves `A x = b`, or `A.T x = b`, for matrices `b` of the factors' dtype.
 
-    With `for_matrix`, the first input holds the factors but stands at A's place in the graph.
+    With `for_matrix`, the first input holds the factors but receives the gradient in A.
     """
 
     cores = (2, 1, 2)
@@ -97,11 +97,11 @@ class LuSolve(Broadcasting):
     def __init__(self, transposed: bool, for_matrix: bool = False) -> None:
         self.transposed, self.for_matrix = transposed, for_matrix
 
-    def forward(self, factors: Array, pivots: Array, b: Array) -> Any:
+    def forward(self, factors: Array, pivots: Array, b: Array) -> Array:
         kernels.load_lapack()
         self.cost = factors.shape[-1] * 0.5
         arguments = factors, pivots, b, np.bool(self.transposed)
-        x = blas.single_threaded(partial(kernels.lu_solve, *arguments))
+        x: Array = blas.single_threaded(partial(kernels.lu_solve, *arguments))
         self.save(factors, pivots, x)
         return x
 
@@ -117,15 +117,15 @@ class LuSolve(Broadcasting):
             if self.for_matrix:
                 return chain_matmul(-left, right.mT)
             swapped = Permute.apply(-left, pivots, inverse=False)
-            in_lower = chain_matmul(swapped, chain_matmul(upper(factors), right).mT)
+            in_lower = chain_matmul(swapped, chain_matmul(np.triu(factors), right).mT)
             in_upper = chain_matmul(chain_matmul(_unit_lower(factors).mT, swapped), right.mT)
-            return below_diagonal(in_lower) + upper(in_upper)
+            return np.where(np.tri(factors.shape[-1], k=-1, dtype=bool), in_lower, in_upper)
 
         return in_factors, None, in_b
 
 
 class ValidPivots(Broadcasting):
-    """A caller's pivots as LAPACK takes them, unless one names no row."""
+    """Converts a caller's pivots for LAPACK, and raises if one is out of range."""
 
     cores, kernel, _name = (1,), kernels.valid_pivots, "lu_solve"
 
@@ -134,7 +134,7 @@ class ValidPivots(Broadcasting):
 
 
 class RegularPivots(Broadcasting):
-    """The pivots, unless the factors are those of a singular matrix."""
+    """Returns the pivots, and raises if the factors are those of a singular matrix."""
 
     cores, kernel, _name = (1, 2), kernels.regular_pivots, "solve"
 
@@ -143,7 +143,7 @@ class RegularPivots(Broadcasting):
 
 
 def lu_factor(
-    a: Value, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Value, Value]:
     """Packed LU factors and pivots of square matrices, as SciPy's. The two flags are ignored."""
     factors, pivots, _ = LuFactor.apply(square_matrices(a, "lu_factor"))
@@ -153,8 +153,8 @@ def lu_factor(
 
 
 def lu_solve(
-    lu_and_piv: tuple[Value, Value],
-    b: Value,
+    lu_and_piv: tuple[ArrayLike, ArrayLike],
+    b: ArrayLike,
     trans: int = 0,
     overwrite_b: bool = False,
     check_finite: bool = True,
@@ -178,7 +178,7 @@ def lu_solve(
 
 
 def _check_solvable(factors: Value, pivots: Value, b: Value, trans: int) -> None:
-    check_square(factors, "lu_solve")
+    check_square(factors.shape, "lu_solve")
     size = factors.shape[-1]
     if trans not in (0, 1, 2):
         raise ValueError(f"lu_solve: trans must be 0, 1 or 2, not {trans!r}.")
@@ -203,7 +203,7 @@ def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     if (values := known(pivots)) is None:
         operation = hub.operation if hub.operation._entry is None else realised(hub.operation)
         _, own_pivots, again = operation._saved
-        same = pivots._slot is getattr(own_pivots, "_slot", None)
+        same = getattr(pivots, "_slot", None) is getattr(own_pivots, "_slot", None)
     else:
         same = known(factors) is not None and hub.operation._entry is None
         same, again = same and np.array_equal(values, hub.operation.pivots), factors

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Parameter, Tensor, Value
+from parallel_ad.core.tensor import Operand, Parameter, Tensor, Value, unwrap
 from parallel_ad.kernels import products
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.panels import times_panels
 from parallel_ad.kernels.products import product, task_cost
 from parallel_ad.ops.batching import Batched, aligned
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matrices import check_inner
 from parallel_ad.ops.reductions import summed
 from parallel_ad.ops.shapes import Reshape
 from parallel_ad.ops.sparse_products import entries_of, is_scipy_sparse, sparse_matmul
@@ -28,7 +30,7 @@ _NARROW = 16
 
 
 def chain_matmul(a: Value, b: Value) -> Value:
-    """`a @ b`, where zeros win over infinity and NaN: for matrices what `chain` is for elements."""
+    """`a @ b`, in which zero times infinity or NaN is zero, as in `chain`."""
     if type(a) is type(b) is np.ndarray:
         return product(a, b, None, products.chain_matmul)
     return ChainMatMul.apply(a, b)
@@ -40,11 +42,11 @@ def _rows(x: Value) -> Value:
 
 
 def _reshaped(x: Value, shape: Shape) -> Value:
-    """Quicker than a view, where the user never holds both it and `x`."""
+    """A reshape that is not tracked as a view, which is faster. The user must not hold both."""
     return Reshape.apply(x, shape=shape) if type(x) is Tensor else x.reshape(shape)
 
 
-class Factored(Deferred):
+class DeferredProduct(Deferred):
     """The gradient `left.T @ right`. A shared weight's many thin products become a single one."""
 
     __slots__ = ("left", "right", "size")
@@ -60,10 +62,10 @@ class Factored(Deferred):
         return chain_matmul(left.T, np.concatenate([part.right for part in parts]))
 
 
-def summed_outer(left: Value, right: Value) -> Value:
-    """`left.T @ right`, put off if the factors are much smaller than the product."""
+def summed_outer(left: Value, right: Value) -> Value | Deferred:
+    """`left.T @ right`, deferred if the factors are much smaller than the product."""
     if 2 * (left.size + right.size) <= left.shape[1] * right.shape[1]:
-        return Factored(left, right)
+        return DeferredProduct(left, right)
     return chain_matmul(left.T, right)
 
 
@@ -72,20 +74,20 @@ class MatMul(Builtin):
 
     kernel: ClassVar[Kernel] = products.matmul
 
-    def forward(self, a: Array, b: Array) -> Any:
+    def forward(self, a: Array, b: Array) -> Array:
         self._saved = a, b
         self.cost = task_cost(a.shape[-1], a.itemsize)
         return product(a, b, None, self.kernel)
 
     def backward(self, grad: Value, a: Value, b: Value) -> Gradients:
-        def in_a() -> Value:
+        def in_a() -> Value | Deferred:
             if grad.ndim == 2:
                 return summed_outer(grad.T, b.T)
             if a.ndim == 2:  # Shared by the batch.
                 return summed_outer(_rows(grad.mT), _rows(b.mT))
             return chain_matmul(grad, b.mT)
 
-        def in_b() -> Value:
+        def in_b() -> Value | Deferred:
             if b.ndim == 2 == a.ndim and b.shape[1] == 1:
                 return chain_matmul(a.T, grad)
             return summed_outer(_rows(a), _rows(grad)) if b.ndim == 2 else chain_matmul(a.mT, grad)
@@ -105,9 +107,9 @@ class ChainMatMul(MatMul):
 
 
 class MatVec(Builtin):
-    """A matrix times a vector: so common in loops that reshaping around MatMul would show."""
+    """A matrix times a vector. It is common in loops, where reshaping around MatMul is too slow."""
 
-    def forward(self, a: Array, v: Array) -> Any:
+    def forward(self, a: Array, v: Array) -> Array:
         self.save(a, v)
         self.cost = len(v) * 0.1
         return product(a, v[:, None])[:, 0]
@@ -125,7 +127,7 @@ class MatVec(Builtin):
 class Linear(Builtin):
     """`x @ w + b` for a matrix `x` and a vector `b`."""
 
-    def forward(self, x: Array, w: Array, b: Array) -> Any:
+    def forward(self, x: Array, w: Array, b: Array) -> Array:
         self.save(x, w)
         self.cost = task_cost(len(w), w.itemsize)
         return product(x, w, b)
@@ -144,45 +146,38 @@ class Linear(Builtin):
         return y + (b[:, None] if batched[2] else b)
 
 
-class _Frozen(Builtin):
-    """An eager product with the array of a frozen Parameter, which is then kept packed."""
+class _PackedProduct(Builtin):
+    """An eager product with a frozen Parameter, whose matrix is packed once and kept."""
 
     def __init__(self, matrix: Array) -> None:
         self._matrix: Array | None = matrix
 
-    def forward(self, *inputs: Array) -> Any:
+    def forward(self, *inputs: Array) -> Array:
         x, w, *bias = inputs
         # A snapshot or a transform may have put another array in its place.
-        is_it, self._matrix = w is self._matrix, None
+        is_same, self._matrix = w is self._matrix, None
         one_dtype = all(other.dtype is w.dtype for other in inputs)
-        if not (is_it and one_dtype) or (panels := kept_panels(w)) is None:
-            return super().forward(*inputs)
+        if not (is_same and one_dtype) or (panels := kept_panels(w)) is None:
+            y: Array = super().forward(*inputs)
+            return y
         self.save(x, w)
         self.cost = task_cost(len(w), w.itemsize)
         return times_panels(w, panels, products.matmul, x, *bias)
 
 
-class FrozenMatMul(_Frozen, MatMul):
+class FrozenMatMul(_PackedProduct, MatMul):
     _name = "MatMul"
 
 
-class FrozenLinear(_Frozen, Linear):
+class FrozenLinear(_PackedProduct, Linear):
     _name = "Linear"
 
 
-def _times_matrix(x: Value, w: Value, *bias: Value) -> Value:
+def _times_matrix(x: Value, w: Value, *bias: object) -> Value:
     """`x @ w + bias` for two matrices."""
     if is_kept_eagerly(w, x):
-        return (FrozenLinear if bias else FrozenMatMul).apply(x, w, *bias, matrix=w._data)
+        return (FrozenLinear if bias else FrozenMatMul).apply(x, w, *bias, matrix=unwrap(w))
     return (Linear if bias else MatMul).apply(x, w, *bias)
-
-
-def _check_inner(name: str, a: Shape, b: Shape) -> None:
-    if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
-        raise ValueError(
-            f"{name}: shape mismatch between {a} and {b}. The last axis of the first operand "
-            "must be as long as the rows of the second."
-        )
 
 
 @implements(np.matmul, np.linalg.matmul)
@@ -199,7 +194,7 @@ def matmul(a: Value, b: Value, /) -> Value:
     if len(left) == 2 == len(right) and left[1] == right[0]:
         may_be_frozen = type(b) is Parameter and b._node.frozen
         return _times_matrix(a, b) if may_be_frozen else MatMul.apply(a, b)
-    _check_inner("matmul", left, right)
+    check_inner("matmul", left, right)
     if len(left) == 2:
         return (MatVec if len(right) == 1 else MatMul).apply(a, b)
     if len(right) == 1:
@@ -219,7 +214,7 @@ def dot(a: Value, b: Value) -> Value:
     if not np.ndim(a) or not np.ndim(b):
         return as_value(a) * as_value(b)  # A Python number widens the other, as in NumPy.
     a, b = as_value(a), as_value(b)
-    _check_inner("dot", a.shape, b.shape)
+    check_inner("dot", a.shape, b.shape)
     if b.ndim <= 2:
         return matmul(a, b)
     return matmul(a, _rows(b.mT).T).reshape(*a.shape[:-1], *b.shape[:-2], b.shape[-1])
@@ -230,17 +225,18 @@ def outer(a: Value, b: Value) -> Value:
     return MatMul.apply(as_value(a).reshape(-1, 1), as_value(b).reshape(1, -1))
 
 
-def linear(x: Value, w: Value, b: Value | None = None, alpha: float = 1.0) -> Value:
+def linear(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, alpha: Operand = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
     x = as_value(x)
-    is_layer = type(w) is Parameter and type(b) is Parameter and type(alpha) is float and alpha == 1
     if (
-        is_layer
+        type(w) is Parameter
+        and type(b) is Parameter
+        and (type(alpha) is float and alpha == 1)
         and len(shape := x.shape) == 2 == len((leaf := w._node).shape)
         and leaf.shape == shape[1:] + b._node.shape
         and not leaf.frozen
     ):
-        return Linear.apply(x, w, b)  # The rest takes longer than a small product does.
+        return Linear.apply(x, w, b)  # The checks below cost more than a small product.
     w = as_value(w)
     b = b if b is None or isinstance(b, (Tensor, int, float)) else as_value(b)
     if w.ndim != 2 or x.shape[-1:] != w.shape[:1]:

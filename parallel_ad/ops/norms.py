@@ -1,7 +1,6 @@
 """Vector and matrix norms. Each has gradient zero at zero."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -13,21 +12,23 @@ from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.kinks import Length
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import matrices
+from parallel_ad.ops.numpy_types import Axes, moveaxis
 from parallel_ad.ops.piecewise import capped
 from parallel_ad.ops.rectangular import svdvals
 from parallel_ad.ops.reductions import axes_of
 
-Axes = tuple[int, ...]
+#: NumPy's `ord`.
+Order = float | str | None
 
 
-def _extreme(x: Value, axes: Axes, largest: bool) -> Value:
+def _extreme(x: Value, axes: tuple[int, ...], largest: bool) -> Value:
     if largest and not x.size:
         return x.sum(axes, keepdims=True)
-    return (np.max if largest else np.min)(x, axes, keepdims=True)
+    return x.max(axes, keepdims=True) if largest else x.min(axes, keepdims=True)
 
 
-def _power_norm(x: Value, p: float, axes: Axes) -> Value:
-    peak = _extreme(abs(detached(x)), axes, p > 0)
+def _power_norm(x: Value, p: float, axes: tuple[int, ...]) -> Value:
+    peak = _extreme(np.abs(detached(x)), axes, p > 0)
     # Scale only where the powers would leave the dtype's range, so the rest rounds as in NumPy.
     limit = float(np.finfo(peak.dtype).max) ** (0.5 / max(abs(p), 1))
     vanishes = peak == 0
@@ -39,39 +40,41 @@ def _power_norm(x: Value, p: float, axes: Axes) -> Value:
         powers = powers + np.square(plain.imag) if x.dtype.kind == "c" else powers
     else:
         zero = plain == 0
-        powers = np.where(zero, 0.0, np.where(zero, 1.0, abs(plain)) ** p)
+        powers = np.where(zero, 0.0, np.where(zero, 1.0, np.abs(plain)) ** p)
     total = np.where(vanishes, 1.0, powers.sum(axes, keepdims=True))
     root = np.where(vanishes, 0.0, np.sqrt(total) if p == 2 else total ** (1 / p))
     return Length.apply(scaled, 1, root, order=p) * scale + np.where(np.isinf(peak), peak, 0.0)
 
 
-def _vector_norm(x: Value, order: Any, axes: Axes) -> Value:
+def _vector_norm(x: Value, order: Order, axes: tuple[int, ...]) -> Value:
     if isinstance(order, str):
         raise ValueError(f"norm: {order!r} is not an order for vectors.")
     if order == 0:
         return (x != 0).astype(np.finfo(x.dtype).dtype).sum(axes, keepdims=True)
     if order == 1:
-        return abs(x).sum(axes, keepdims=True)
+        magnitudes: Value = np.abs(x)
+        return magnitudes.sum(axes, keepdims=True)
     if order in (math.inf, -math.inf):
-        return _extreme(abs(x), axes, order > 0)
+        return _extreme(np.abs(x), axes, order == math.inf)
     return _power_norm(x, 2.0 if order is None else float(order), axes)
 
 
-def _matrix_norm(x: Value, order: Any, axes: Axes) -> Value:
+def _matrix_norm(x: Value, order: Order, axes: tuple[int, ...]) -> Value:
     if order in (None, "fro", "f"):
         return _power_norm(x, 2.0, axes)
     if order in (1, -1, math.inf, -math.inf):
-        summed, compared = axes if abs(order) == 1 else axes[::-1]
-        return _extreme(abs(x).sum(summed, keepdims=True), (compared,), order > 0)
+        summed, compared = axes if order in (1, -1) else axes[::-1]
+        return _extreme(np.abs(x).sum(summed, keepdims=True), (compared,), order in (1, math.inf))
     if order not in (2, -2, "nuc"):
         raise ValueError(f"norm: {order!r} is not an order for matrices.")
-    values = svdvals(np.moveaxis(x, axes, (-2, -1)))
-    result = _vector_norm(values, 1 if order == "nuc" else order * math.inf, (values.ndim - 1,))
+    values = svdvals(moveaxis(x, axes, (-2, -1)))
+    order = 1 if order == "nuc" else math.inf if order == 2 else -math.inf
+    result = _vector_norm(values, order, (values.ndim - 1,))
     return result.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
 @implements(np.linalg.norm)
-def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+def norm(x: Value, ord: Order = None, axis: Axes = None, keepdims: bool = False) -> Value:
     x = as_inexact(x)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if len(axes) == 1 or (ord is None and axis is None):
@@ -84,19 +87,19 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
 
 
 @implements(np.linalg.vector_norm)
-def vector_norm(x: Value, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Value:
+def vector_norm(x: Value, /, *, axis: Axes = None, keepdims: bool = False, ord: Order = 2) -> Value:
     axes = axes_of(x, axis)
     result = _vector_norm(as_inexact(x), ord, axes)
     return result if keepdims else result.squeeze(axes)
 
 
 @implements(np.linalg.matrix_norm)
-def matrix_norm(x: Value, /, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+def matrix_norm(x: Value, /, *, keepdims: bool = False, ord: Order = "fro") -> Value:
     return norm(x, ord, (-2, -1), keepdims)
 
 
 @implements(np.linalg.cond)
-def cond(x: Value, p: Any = None) -> Value:
+def cond(x: Value, p: Order = None) -> Value:
     x = matrices(x, "cond")
     if not x.shape[-1] * x.shape[-2]:
         raise np.linalg.LinAlgError("cond is not defined for empty matrices.")
@@ -113,5 +116,5 @@ def cond(x: Value, p: Any = None) -> Value:
 
 def _unless_singular(singular: Value, x: Value, condition: Value) -> Value:
     """Infinity for a singular matrix, with a gradient of NaN."""
-    nothing = (x - detached(x)).real.sum(axis=(-2, -1))
-    return np.where(singular, math.inf + chain(nothing, math.nan), condition)
+    zero = (x - detached(x)).real.sum(axis=(-2, -1))
+    return np.where(singular, math.inf + chain(zero, math.nan), condition)

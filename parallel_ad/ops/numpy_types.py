@@ -8,13 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from parallel_ad.core.tensor import Value
 
-#: One axis or several.
-Axes: TypeAlias = int | Sequence[int]
+#: One axis, several, or None for all.
+Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = int | Sequence[int]
+DTypeLike: TypeAlias = npt.DTypeLike | None
+#: A boolean array, or one bool for all of its elements.
+Mask: TypeAlias = Value | bool
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 #: NumPy's own function, which takes Tensors although its stub does not.
-moveaxis: Callable[[Value, Axes, Axes], Value] = np.moveaxis  # type: ignore[assignment]
+moveaxis: Callable[[Value, ShapeLike, ShapeLike], Value] = np.moveaxis  # type: ignore[assignment]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.tensor import Value, alias
 from parallel_ad.ops.indexing import Scatter, along
@@ -22,7 +22,7 @@ _OPTIONS: dict[str, tuple[str | None, Any]] = {
 
 
 @implements(np.pad)
-def pad(array: Value, pad_width: Any, mode: Any = "constant", **options: Any) -> Value:
+def pad(array: Value, pad_width: Any, mode: str = "constant", **options: Any) -> Value:
     if mode not in _OPTIONS:
         raise ValueError(f"pad: on Tensors the mode is one of {list(_OPTIONS)}, not {mode!r}.")
     name, default = _OPTIONS[mode]
@@ -66,12 +66,13 @@ def _border(array: Value, axis: int, pair: list[int], side: int, mode: Any, opti
     real = np.finfo(np.result_type(array.dtype, 1.0)).dtype
 
     def setting() -> Value:
-        return np.broadcast_to(as_value(option), (array.ndim, 2))[axis, side]
+        settings: Value = np.broadcast_to(as_value(option), (array.ndim, 2))
+        return settings[axis, side]
 
     def nearest(count: int) -> Value:
         return array[along(axis, slice(max(n - count, 0), None) if side else slice(count))]
 
-    def on_axis(weights: Array, dtype: Any = real) -> Array:
+    def on_axis(weights: Array, dtype: DType = real) -> Array:
         return weights.astype(dtype).reshape(width, *[1] * (array.ndim - axis - 1))
 
     def pattern(row: Array, **options: Any) -> Array:
@@ -81,12 +82,12 @@ def _border(array: Value, axis: int, pair: list[int], side: int, mode: Any, opti
     if mode == "constant":
         border = setting()
     elif mode == "linear_ramp":
-        share = on_axis((np.arange(width)[::-1] if side else np.arange(width)) / max(width, 1))
+        positions = np.arange(width)[::-1] if side else np.arange(width)
+        share = on_axis(positions / max(width, 1))
         border = share * nearest(1) + (1 - share) * setting()
-        if array.dtype.kind in "iu":  # Rounded down, so it matters that it is NumPy's sum.
+        if array.dtype.kind in "iu":  # It is rounded down, so use NumPy's exact formula.
             end = setting() * 1.0
-            steps = on_axis(np.arange(width)[::-1] if side else np.arange(width))
-            border = np.floor(steps * ((nearest(1) - end) / max(width, 1)) + end)
+            border = np.floor(on_axis(positions) * ((nearest(1) - end) / max(width, 1)) + end)
     elif mode in _STATISTICS:
         statistic: Any = _STATISTICS[mode]
         border = statistic(nearest(n if option is None else int(setting())), axis, keepdims=True)

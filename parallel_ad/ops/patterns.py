@@ -12,10 +12,10 @@ from parallel_ad.arrays import Array, read_only
 MAX_ENTRIES = 2**31 - 1
 
 
-class Rows(NamedTuple):
-    """The entries, row by row, in the order in which they are stored."""
+class CompressedRows(NamedTuple):
+    """The entries in CSR form. Within a row they keep the order in which they are stored."""
 
-    #: Where each one's value is stored. Empty if that is at its own position.
+    #: The position of each entry among the stored values. Empty if they are in row order already.
     places: Array
     columns: Array
     #: Where each row begins, and where the last one ends.
@@ -27,8 +27,8 @@ class Pattern:
 
     def __init__(self, rows: Array, columns: Array, shape: tuple[int, int]) -> None:
         self.rows, self.columns, self.shape = rows, columns, shape
-        #: What was last factorised, and its factors.
-        self.factored: tuple[Any, Any] | None = None
+        #: A key for the values that were last factorised, and SuperLU's factors of them.
+        self.factored: tuple[object, Any] | None = None
         self._joined: weakref.WeakKeyDictionary[Pattern, Pattern] = weakref.WeakKeyDictionary()
 
     def __repr__(self) -> str:
@@ -38,13 +38,13 @@ class Pattern:
         return Pattern, (self.rows, self.columns, self.shape)
 
     @cached_property
-    def by_rows(self) -> Rows:
+    def by_rows(self) -> CompressedRows:
         bounds = np.zeros(self.shape[0] + 1, np.int32)
         np.cumsum(np.bincount(self.rows, minlength=self.shape[0]), out=bounds[1:])
         if (self.rows[1:] >= self.rows[:-1]).all():
-            return Rows(np.empty(0, np.int32), self.columns, bounds)
+            return CompressedRows(np.empty(0, np.int32), self.columns, bounds)
         places = np.argsort(self.rows, kind="stable").astype(np.int32)
-        return Rows(places, self.columns[places], bounds)
+        return CompressedRows(places, self.columns[places], bounds)
 
     @cached_property
     def transposed(self) -> "Pattern":
@@ -63,7 +63,7 @@ class Pattern:
 def pattern_of(form: str, first: Array, second: Array, shape: tuple[int, int]) -> Pattern:
     """From `(indices, indptr)` for the forms "csr" and "csc", or `(rows, columns)` for "coo".
 
-    The result is kept for as long as the memory of `first` is.
+    The result is cached for as long as the array that owns the memory of `first` lives.
     """
     owner = first
     while isinstance(owner.base, np.ndarray):
@@ -82,8 +82,8 @@ def pattern_of(form: str, first: Array, second: Array, shape: tuple[int, int]) -
     return found[2]
 
 
-# By the id of an array: copies of index arrays that lie in it, and the Pattern that they gave.
-_KNOWN: dict[int, dict[Any, tuple[Array, Array, Pattern]]] = {}
+# Keyed by the id of an owning array: copies of the index arrays in it, and the Pattern they gave.
+_KNOWN: dict[int, dict[object, tuple[Array, Array, Pattern]]] = {}
 _MOST_FOR_ONE_ARRAY = 8
 
 

@@ -1,13 +1,13 @@
 """Elementwise functions with kinks and steps: extremes, clipping, rounding and remainders."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
@@ -27,18 +27,14 @@ class Choice(SavesBoth):
 
 
 class FMax(Choice, ufunc=np.fmax):
-    pass
-
     @staticmethod
-    def scalar(a: Value, b: Value) -> Value:
+    def scalar(a: Array, b: Array) -> Array:
         return np.where((a >= b) | (b != b), a, b)
 
 
 class FMin(Choice, ufunc=np.fmin):
-    pass
-
     @staticmethod
-    def scalar(a: Value, b: Value) -> Value:
+    def scalar(a: Array, b: Array) -> Array:
         return np.where((a <= b) | (b != b), a, b)
 
 
@@ -49,22 +45,20 @@ class Maximum(Choice, ufunc=np.maximum):
         return (x == y) | (x != x)
 
     @staticmethod
-    def scalar(a: Value, b: Value) -> Value:
+    def scalar(a: Array, b: Array) -> Array:
         return np.where((a < b) | (b != b), b, a)
 
 
 class Minimum(Maximum, ufunc=np.minimum):
-    pass
-
     @staticmethod
-    def scalar(a: Value, b: Value) -> Value:
+    def scalar(a: Array, b: Array) -> Array:
         return np.where((a > b) | (b != b), b, a)
 
 
 class ClipBelow(SavesBoth):
     """Unlike `maximum`, gives the whole gradient to `x` at the bound."""
 
-    ufunc: ClassVar[Any] = np.maximum
+    ufunc: ClassVar[np.ufunc] = np.maximum
 
     def backward(self, grad: Value, x: Value, _: Value, y: Value) -> Gradients:
         kept = (x == y) | (x != x)
@@ -89,14 +83,13 @@ def clip(
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is None and high is None:
         return np.copy(a)
-    a = as_value(a)
-    low, high = _reachable(low, a.dtype, "min"), _reachable(high, a.dtype, "max")
-    a = a if low is None else ClipBelow.apply(a, low)
-    return a if high is None else ClipAbove.apply(a, high)
+    dtype = (a := as_value(a)).dtype
+    a = a if low is None else ClipBelow.apply(a, _within_dtype(low, dtype, "min"))
+    return a if high is None else ClipAbove.apply(a, _within_dtype(high, dtype, "max"))
 
 
-def _reachable(bound: Value, dtype: DType, side: str) -> Value:
-    """As in NumPy, a Python int beyond the integers on its own side clips none of them."""
+def _within_dtype(bound: Operand, dtype: DType, side: str) -> Operand:
+    """Limit a Python int to the dtype's range, so that as in NumPy a wider bound is no error."""
     if dtype.kind not in "iu" or not isinstance(bound, int):
         return bound
     end = int(getattr(np.iinfo(dtype), side))
@@ -108,9 +101,9 @@ def _reachable(bound: Value, dtype: DType, side: str) -> Value:
 
 
 class CapAbove(Elementwise):
-    """Turns infinity into the largest number, and lets the gradient through as if it had not."""
+    """`minimum(x, bound)`, which passes the whole gradient to `x`, even beyond the bound."""
 
-    ufunc: ClassVar[Any] = np.minimum
+    ufunc: ClassVar[np.ufunc] = np.minimum
 
     def backward(self, grad: Value) -> Gradients:
         return grad, None
@@ -121,7 +114,8 @@ class CapBelow(CapAbove):
 
 
 def capped(x: Value) -> Value:
-    largest = np.finfo(x.dtype).max
+    """`x`, with each infinity made the largest finite number of its sign."""
+    largest: np.floating = np.finfo(x.dtype).max
     return CapBelow.apply(CapAbove.apply(x, largest), -largest)
 
 
@@ -129,7 +123,7 @@ def capped(x: Value) -> Value:
 def nan_to_num(
     x: Value,
     copy: bool = True,
-    nan: Value = 0.0,
+    nan: Operand = 0.0,
     posinf: Value | None = None,
     neginf: Value | None = None,
 ) -> Value:
@@ -150,23 +144,19 @@ class Step(Elementwise):
     """Constant between its jumps, so the gradient is zero."""
 
     def backward(self, grad: Value) -> Gradients:
-        return (None,) * self.ufunc.nin  # type: ignore[attr-defined]
+        return [None for _ in range(self.ufunc.nin)]  # type: ignore[attr-defined]
 
 
 for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.spacing):
     type(_ufunc.__name__, (Step,), {}, ufunc=_ufunc)
-
-
-@implements(np.fix)
-def fix(x: Value) -> Value:
-    return np.trunc(x)
+implements(np.fix)(lambda x: np.trunc(x))
 
 
 class Round(Broadcasting):
     def __init__(self, decimals: int) -> None:
         self.decimals = decimals
 
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Array:
         return np.round(x, self.decimals)
 
     def backward(self, grad: Value) -> None:
@@ -183,7 +173,7 @@ class Heaviside(SavesInputs, ufunc=np.heaviside):
         return None, lambda: np.where(x == 0, grad, 0.0)
 
     @staticmethod
-    def scalar(x: Value, at_zero: Value) -> Value:
+    def scalar(x: Array, at_zero: Array) -> Array:
         return np.where(x == 0, at_zero, np.where(x < 0, 0, np.where(x > 0, 1, x)))
 
 

@@ -2,7 +2,6 @@
 
 import operator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,12 +15,12 @@ from parallel_ad.ops.matrices import conj
 
 
 class Convolve(Broadcasting):
-    """In mode "valid", `a` is the longer input. In a gradient, zeros win over infinity and NaN."""
+    """In mode "valid", `a` is the longer input. With `zeros_win`, 0 * inf is 0, as in `chain`."""
 
     _uses_blas = True
     cores = (1, 1)
 
-    def __init__(self, mode: Any, zeros_win: bool = False) -> None:
+    def __init__(self, mode: str, zeros_win: bool = False) -> None:
         self.mode, self.zeros_win = mode, zeros_win
 
     def forward(self, a: Array, v: Array) -> Array:
@@ -43,14 +42,14 @@ class Convolve(Broadcasting):
         return lambda: slide(grad, v, mode="full"), lambda: slide(a, grad)
 
 
-def _slide(a: Array, v: Array, mode: Any) -> Array:
+def _slide(a: Array, v: Array, mode: str) -> Array:
     """`np.convolve` along the last axis. The others broadcast."""
     if a.ndim == v.ndim == 1:
-        return np.convolve(a, v, mode)
+        return np.convolve(a, v, "full" if mode == "full" else "valid")
     a, v = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
     batch, length, taps = np.broadcast_shapes(a.shape[:-1], v.shape[:-1]), a.shape[-1], v.shape[-1]
     y = np.zeros((*batch, length + taps - 1), np.result_type(a, v))
-    with np.errstate(all="ignore"):  # As in NumPy's.
+    with np.errstate(all="ignore"):  # np.convolve does not warn either.
         for tap in range(taps):
             y[..., tap : tap + length] += a * v[..., tap, None]
     return y if mode == "full" else y[..., taps - 1 : length]
@@ -86,7 +85,7 @@ def correlate(a: Value, v: Value, mode: str = "valid") -> Value:
 @implements(np.polyval)
 def polyval(p: Value, x: Value) -> Value:
     x = as_value(x)
-    y = np.zeros(x.shape, x.dtype)
+    y: Value = np.zeros(x.shape, x.dtype)
     for position, coefficient in enumerate(p):
         y = (y * x if position else y) + as_value(coefficient)
     return y

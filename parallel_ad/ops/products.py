@@ -12,6 +12,8 @@ from parallel_ad.ops.einsum import Labels, Term, contract
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import dot, matmul, outer
 from parallel_ad.ops.matrices import conj
+from parallel_ad.ops.numpy_types import DTypeLike, moveaxis
+from parallel_ad.ops.reductions import sum_
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -43,7 +45,7 @@ def vdot(a: Value, b: Value, /) -> Value:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Value, b: Value, /, *, axis: int = -1, keepdims: bool = False) -> Value:
-    a, b = np.moveaxis(as_value(a), axis, -1), np.moveaxis(as_value(b), axis, -1)
+    a, b = moveaxis(as_value(a), axis, -1), moveaxis(as_value(b), axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: shape mismatch: lengths {a.shape[-1]} and {b.shape[-1]}.")
     total = (terms := conj(a) * b).sum(axis=-1).astype(terms.dtype, copy=False)
@@ -93,10 +95,9 @@ def multi_dot(arrays: Sequence[Value]) -> Value:
 def kron(a: Value, b: Value) -> Value:
     a, b = as_value(a), as_value(b)
     left, right = (1,) * (b.ndim - a.ndim) + a.shape, (1,) * (a.ndim - b.ndim) + b.shape
-    blocks = a.reshape([k for n in left for k in (n, 1)]) * b.reshape(
-        [k for n in right for k in (1, n)]
-    )
-    return blocks.reshape([m * n for m, n in zip(left, right, strict=True)])
+    a = a.reshape([k for n in left for k in (n, 1)])
+    b = b.reshape([k for n in right for k in (1, n)])
+    return (a * b).reshape([m * n for m, n in zip(left, right, strict=True)])
 
 
 @implements(np.cross)
@@ -105,7 +106,7 @@ def cross(
 ) -> Value:
     if axis is not None:
         axisa = axisb = axisc = axis
-    u, v = list(np.moveaxis(as_value(a), axisa, 0)), list(np.moveaxis(as_value(b), axisb, 0))
+    u, v = list(moveaxis(as_value(a), axisa, 0)), list(moveaxis(as_value(b), axisb, 0))
     if not {len(u), len(v)} <= {2, 3}:
         raise ValueError(f"cross needs vectors of length 2 or 3, not {len(u)} and {len(v)}.")
     last = u[0] * v[1] - u[1] * v[0]
@@ -123,12 +124,14 @@ def cross_in_space(a: Value, b: Value, /, *, axis: int = -1) -> Value:
 
 
 @implements(np.trace)
-def trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Value:
-    return np.diagonal(a, offset, axis1, axis2).sum(axis=-1, dtype=dtype)
+def trace(
+    a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike = None
+) -> Value:
+    return sum_(np.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @implements(np.linalg.trace)
-def matrix_trace(x: Value, /, *, offset: int = 0, dtype: Any = None) -> Value:
+def matrix_trace(x: Value, /, *, offset: int = 0, dtype: DTypeLike = None) -> Value:
     return trace(x, offset, -2, -1, dtype)
 
 

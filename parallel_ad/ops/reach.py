@@ -11,7 +11,7 @@ from parallel_ad.core.tensor import Value
 
 
 class Singular(Builtin):
-    """An operation whose rule needs to know more than its gradient, at some points."""
+    """An operation with singular points, at which its rule needs `reach` besides the gradient."""
 
     #: Which elements of the result can reach the loss: a mask, or a bool for all. With several
     #: results, a tuple. None unless `may_be_singular`.

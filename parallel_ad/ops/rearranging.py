@@ -1,9 +1,10 @@
 """Flipping, rolling, repeating, inserting and deleting.
 
-Where the pattern is intricate, NumPy applies it to the positions, and the result is a lookup.
+The more intricate ones run NumPy's own function on the elements' positions, and then look those up.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,34 +17,29 @@ from parallel_ad.core.views import read_only_view
 from parallel_ad.ops.indexing import along
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.numpy_types import Axes, ShapeLike
 from parallel_ad.ops.selection import flat_or_axis, take
 
 
 @implements(np.flip)
-def flip(m: Value, axis: Any = None) -> Value:
+def flip(m: Value, axis: Axes = None) -> Value:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return m[tuple(slice(None, None, -1 if k in axes else None) for k in range(m.ndim))]
 
 
-@implements(np.flipud)
-def flipud(m: Value) -> Value:
-    return flip(m, 0)
-
-
-@implements(np.fliplr)
-def fliplr(m: Value) -> Value:
-    return flip(m, 1)
+implements(np.flipud)(partial(flip, axis=0))
+implements(np.fliplr)(partial(flip, axis=1))
 
 
 @implements(np.rot90)
 def rot90(m: Value, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Value:
     first, second = normalize_axis_tuple(axes, m.ndim)
-    flipped = flip(m, [(), second, (first, second), first][k % 4])
+    flipped = flip(m, ((), (second,), (first, second), (first,))[k % 4])
     return flipped.swapaxes(first, second) if k % 2 else flipped
 
 
 @implements(np.roll)
-def roll(a: Value, shift: Any, axis: Any = None) -> Value:
+def roll(a: Value, shift: ShapeLike, axis: Axes = None) -> Value:
     if axis is None:
         return roll(a.ravel(), shift, 0).reshape(a.shape)
     for step, each in np.broadcast(shift, axis):
@@ -59,7 +55,7 @@ def _stretched(a: Value, spaced: list[int], full: list[int], shape: list[int]) -
 
 
 @implements(np.tile)
-def tile(A: Value, reps: Any) -> Value:
+def tile(A: Value, reps: ShapeLike) -> Value:
     counts = np.atleast_1d(reps).tolist()
     counts = [1] * (A.ndim - len(counts)) + counts
     pairs = list(zip(counts, (1,) * (len(counts) - A.ndim) + A.shape, strict=True))
@@ -68,7 +64,7 @@ def tile(A: Value, reps: Any) -> Value:
 
 
 @implements(np.repeat)
-def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+def repeat(a: Value, repeats: Value | int, axis: int | None = None) -> Value:
     a, axis = flat_or_axis(a, axis)
     before, n, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     if isinstance(repeats, int):
@@ -78,7 +74,7 @@ def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
 
 
 @implements(np.resize)
-def resize(a: Value, new_shape: Any) -> Value:
+def resize(a: Value, new_shape: ShapeLike) -> Value:
     if not a.size:
         return np.zeros_like(a, shape=new_shape)
     return take(a, np.resize(np.arange(a.size), new_shape))
@@ -106,7 +102,7 @@ def insert(arr: Value, obj: Any, values: Value, axis: int | None = None) -> Valu
 def trim_zeros(filt: Value, trim: str = "fb", axis: int | None = None) -> Value:
     if filt.ndim != 1 or axis not in (None, 0, -1):
         raise ValueError("trim_zeros takes a 1-d Tensor.")
-    kept = np.flatnonzero(filt.data)  # The result's shape is a value, so jit refuses this.
+    kept = np.flatnonzero(filt.data)  # The result's shape depends on the values.
     if not kept.size:
         return filt[:0]
     trim = trim.lower()
@@ -114,10 +110,8 @@ def trim_zeros(filt: Value, trim: str = "fb", axis: int | None = None) -> Value:
 
 
 @implements(sliding_window_view)
-def sliding_windows(
-    x: Value, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
-) -> Value:
-    if writeable:
+def sliding_windows(x: Value, window_shape: ShapeLike, axis: Any = None, **options: bool) -> Value:
+    if options.get("writeable"):
         raise ValueError("Sliding windows of a Tensor overlap, so they cannot be writeable.")
     positions = sliding_window_view(np.arange(x.size).reshape(x.shape), window_shape, axis)
     return read_only_view(x, lambda value: take(value, positions))

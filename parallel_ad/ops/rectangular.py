@@ -10,18 +10,11 @@ import numpy as np
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.ops.bases import (
-    Decomposition,
-    Spectrum,
-    columns_of,
-    leading_columns,
-    may_repeat,
-    over_gaps,
-)
+from parallel_ad.ops.bases import Decomposition, Spectrum, leading_columns, may_repeat, over_gaps
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.lapack import SavesResults
 from parallel_ad.ops.logic import decided, detached
 from parallel_ad.ops.matrices import (
     MatrixOperation,
@@ -49,11 +42,11 @@ class QRResult(NamedTuple):
     R: Value
 
 
-def _or_zeros(grad: Value, like: Value) -> Value:
-    return np.zeros(like.shape, like.dtype) if grad is None else conj(grad)
+def _or_zeros(grad: Value | None, like: Value) -> Value:
+    return np.zeros(like.shape, like.dtype) if grad is None else grad
 
 
-class Svd(LapackCall, Decomposition):
+class Svd(SavesResults, Decomposition):
     kernel = kernels.svd
 
     def __init__(self, full: bool) -> None:
@@ -63,11 +56,6 @@ class Svd(LapackCall, Decomposition):
         count = min(rows, columns)
         left, right = (rows, columns) if self.full else (count, count)
         return [(rows, left), (count,), (right, columns)]
-
-    def forward(self, a: Array) -> tuple[Array, Array, Array]:
-        u, s, vh = self.call(a)
-        self.save(u, s, vh)
-        return u, s, vh
 
     def may_be_singular(self, *saved: Value) -> bool:
         return may_repeat(saved[1], or_vanish=True)
@@ -79,7 +67,7 @@ class Svd(LapackCall, Decomposition):
             return None
         of_u, of_s, of_vh = (False,) * 3 if self.reach is None or in_s is None else self.reach
         left, right = (
-            x if type(x) is bool else columns_of(x)[..., : s.shape[-1]]
+            x if type(x) is bool else x.any(axis=-2)[..., : s.shape[-1]]
             for x in (of_u, of_vh if type(of_vh) is bool else of_vh.mT)
         )
         return self.spectrum(s, vectors, [in_u, in_v], (of_s, left | right))
@@ -89,14 +77,14 @@ class Svd(LapackCall, Decomposition):
     ) -> Gradients:
         (in_u, in_s, in_vh), count, row = grads, s.shape[-1], s[..., None, :]
         u, in_u = leading_columns(u, conj(in_u), count)
-        v, in_v = leading_columns(adjoint(vh), None if in_vh is None else in_vh.mT, count)
+        v, in_v = leading_columns(adjoint(vh), in_vh if in_vh is None else in_vh.mT, count)
         left = 0.0 if in_s is None else u * in_s[..., None, :]
         if in_u is None and in_v is None:
             return conj(left @ adjoint(v))
-        in_u, in_v = _or_zeros(conj(in_u), u), _or_zeros(conj(in_v), v)
+        in_u, in_v = _or_zeros(in_u, u), _or_zeros(in_v, v)
         of_u, of_v = adjoint(u) @ in_u, adjoint(v) @ in_v
         turn_u, turn_v = 0.5 * (of_u - adjoint(of_u)), 0.5 * (of_v - adjoint(of_v))
-        # Turning U and V together is singular where values repeat, and apart where two are zero.
+        # Rotating U and V alike divides by s_j - s_i, and rotating them oppositely by s_j + s_i.
         spectrum = self._spectrum(s, [u, v], in_s, in_u, in_v)
         turns, gaps = [turn_u + turn_v, turn_u - turn_v], [row - row.mT, row + row.mT]
         left = left + u @ over_gaps(np.stack(turns), np.stack(gaps), spectrum).sum(axis=0)
@@ -115,17 +103,17 @@ def _matrices(a: Value, hermitian: bool, caller: str) -> Value:
 @implements(np.linalg.svd)
 def svd(
     a: Value, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
-) -> Value:
+) -> SVDResult | Value:
     result = Svd.apply(_matrices(a, hermitian, "svd"), full=full_matrices and compute_uv)
     return SVDResult(*result) if compute_uv else result[1]
 
 
 @implements(np.linalg.svdvals)
 def svdvals(x: Value, /) -> Value:
-    return svd(x, compute_uv=False)
+    return Svd.apply(matrices(x, "svd"), full=False)[1]
 
 
-class Qr(LapackCall):
+class Qr(SavesResults):
     kernel = kernels.qr
 
     def __init__(self, complete: bool) -> None:
@@ -135,15 +123,10 @@ class Qr(LapackCall):
         count = rows if self.complete else min(rows, columns)
         return [(rows, count), (count, columns)]
 
-    def forward(self, a: Array) -> tuple[Array, Array]:
-        q, r = self.call(a)
-        self.save(q, r)
-        return q, r
-
     def backward(self, grads: tuple[Value, Value], q: Value, r: Value) -> Gradients:
         count = min(r.shape[-2:])
-        q, in_q = leading_columns(q, _or_zeros(grads[0], q), count)
-        r, in_r = r[..., :count, :], _or_zeros(grads[1], r)[..., :count, :]
+        q, in_q = leading_columns(q, _or_zeros(conj(grads[0]), q), count)
+        r, in_r = r[..., :count, :], _or_zeros(conj(grads[1]), r)[..., :count, :]
         # In a wide matrix, Q depends on the leading square alone, and the rest of R is Q^H A.
         square, in_square, in_rest = r[..., :count], in_r[..., :count], in_r[..., count:]
         if r.shape[-1] > count:
@@ -154,7 +137,7 @@ class Qr(LapackCall):
 
 
 @implements(np.linalg.qr)
-def qr(a: Value, mode: str = "reduced") -> Value:
+def qr(a: Value, mode: str = "reduced") -> QRResult | Value:
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr: Tensors support 'reduced', 'complete' and 'r', not {mode!r}.")
     q, r = Qr.apply(matrices(a, "qr"), complete=mode == "complete")
@@ -162,7 +145,7 @@ def qr(a: Value, mode: str = "reduced") -> Value:
 
 
 class Pinv(MatrixOperation):
-    """For matrices with no more columns than rows. The rule takes the rank to stay as it is."""
+    """For matrices that are not wide. The rule is Golub and Pereyra's, for a constant rank."""
 
     cores = (2, 0)
 
@@ -179,12 +162,12 @@ class Pinv(MatrixOperation):
         return conj(off_range + off_rows - ph @ (grad @ ph)), None
 
 
-def _pseudo_inverse(a: Value, cutoff: Value, truncates: bool) -> Value:
+def _pseudo_inverse(a: Value, cutoff: Operand, truncates: bool) -> Value:
     if a.shape[-2] < a.shape[-1]:
         return _pseudo_inverse(a.mT, cutoff, truncates).mT
     if truncates:
-        # The values that a caller's cutoff drops need not be negligible, so the dropping has a
-        # derivative of its own. As a projection, it is smooth where the values repeat.
+        # A caller's cutoff may drop singular values that are not negligible, so the truncation has
+        # a derivative too. Written as a projection, it is smooth even where values repeat.
         u, s, _ = svd(a, full_matrices=False)
         row = s[..., None, :]
         kept = row > as_value(cutoff)[..., None, None] * row[..., :1]
@@ -214,7 +197,7 @@ def pinv(
 @implements(np.linalg.matrix_rank)
 def matrix_rank(
     A: Value, tol: Value | None = None, hermitian: bool = False, *, rtol: Value | None = None
-) -> Value:
+) -> Operand:
     if tol is not None and rtol is not None:
         raise ValueError("matrix_rank: give tol or rtol, not both.")
     if (A := detached(as_value(A))).ndim < 2:
@@ -232,14 +215,14 @@ def lstsq(a: Value, b: Value, rcond: Value | None = None) -> tuple[Value, Value,
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
         raise np.linalg.LinAlgError(f"lstsq: shape mismatch between a {a.shape} and b {b.shape}.")
     a = a.astype(lapack_dtype(a, b), copy=False)
-    cutoff = _rounding_level(a)
-    if rcond is not None:  # A negative one asks for the machine's precision.
+    cutoff: Value | float = _rounding_level(a)
+    if rcond is not None:  # A negative `rcond` asks for machine precision.
         cutoff = np.where(rcond < 0, np.finfo(a.dtype).eps, rcond)
     x, s = _pseudo_inverse(a, cutoff, truncates=rcond is not None) @ b, svdvals(a)
     rank = (s > cutoff * s[:1]).sum().astype(np.int32)
     misfit = a @ x - b
     residuals = (misfit * conj(misfit)).real.sum(axis=0).reshape(-1)
     rows, columns = a.shape
-    # NumPy gives none for a matrix of low rank, but no shape in a traced body can depend on values.
+    # NumPy gives no residuals at a low rank. In a traced body no shape can depend on the rank.
     given = rows > columns and decided(rank == columns) is not False
     return x, residuals if given else residuals[:0], rank, s

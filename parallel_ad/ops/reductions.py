@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -10,17 +10,19 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.kernels import rows, sums
+from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.tiling import reduced
 from parallel_ad.ops.batching import Batched, shifted
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.numpy_types import Axes, DTypeLike, Mask
 from parallel_ad.ops.shapes import spread_to
 
-_ALONG_ROWS: dict[np.ufunc, Any] = {np.maximum: rows.row_max, np.minimum: rows.row_min}
+_ALONG_ROWS: dict[np.ufunc, Kernel] = {np.maximum: rows.row_max, np.minimum: rows.row_min}
 
 
-def axes_of(x: Value, axis: Any) -> tuple[int, ...]:
+def axes_of(x: Value, axis: Axes) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(x.ndim))
     if type(axis) is int:
@@ -52,7 +54,7 @@ class Reduction(Builtin):
 
 
 class Sum(Reduction):
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Array:
         self.input_shape = x.shape
         return sums.total(x, self.axes, self.keepdims)
 
@@ -61,7 +63,7 @@ class Sum(Reduction):
 
 
 def summed(x: Value, axes: tuple[int, ...], keepdims: bool = False) -> Value:
-    """`x.sum(axes)` for rules, which keeps the sums of plain arrays accurate too."""
+    """`x.sum(axes)` for rules. It uses our accurate summation on plain arrays too."""
     if type(x) is np.ndarray:
         return sums.total(x, axes, keepdims)
     return Sum.apply(x, axes=axes, keepdims=keepdims)
@@ -70,15 +72,11 @@ def summed(x: Value, axes: tuple[int, ...], keepdims: bool = False) -> Value:
 class Extreme(Reduction):
     ufunc: ClassVar[np.ufunc]
 
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Array:
         self.input_shape = x.shape
         kernel = _ALONG_ROWS.get(self.ufunc)
-        shared = kernel and reduced(kernel, x, self.axes, self.keepdims)
-        y = (
-            self.ufunc.reduce(x, self.axes, keepdims=self.keepdims)
-            if shared is None
-            else shared[()]
-        )
+        y = None if kernel is None else reduced(kernel, x, self.axes, self.keepdims)
+        y = self.ufunc.reduce(x, self.axes, keepdims=self.keepdims) if y is None else y[()]
         self.save(x, y)
         return y
 
@@ -97,26 +95,24 @@ class Min(Extreme):
     ufunc = np.minimum
 
 
-class NanExtreme(Extreme):
+class NanMax(Extreme):
+    ufunc: ClassVar[np.ufunc] = np.fmax
+
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         chosen = x == self.with_axes(y)
         ties = summed(chosen.astype(grad.dtype), self.axes, keepdims=True)
         return np.where(chosen, self.with_axes(grad) / np.where(ties == 0, 1, ties), 0.0)
 
 
-class NanMax(NanExtreme):
-    ufunc = np.fmax
-
-
-class NanMin(NanExtreme):
+class NanMin(NanMax):
     ufunc = np.fmin
 
 
-def _converted(a: Value, dtype: Any) -> Value:
+def _converted(a: Value, dtype: DTypeLike) -> Value:
     return a if dtype is None else a.astype(dtype, copy=False)
 
 
-def masked(a: Value, where: Value, fill: Value) -> Value:
+def masked(a: Value, where: Mask, fill: Operand) -> Value:
     """`a`, with `fill` in the places that a reduction is to leave out."""
     if where is True:
         return a
@@ -124,24 +120,24 @@ def masked(a: Value, where: Value, fill: Value) -> Value:
     return np.where(np.broadcast_to(where, a.shape), a, fill)
 
 
-def count_of(a: Value, axis: Any, keepdims: bool, where: Value) -> Value:
-    """How many elements a reduction takes in, in a dtype that does not widen `a`."""
+def count_of(a: Value, axis: Axes, keepdims: bool, where: Mask) -> Value | int:
+    """The number of elements that a reduction includes, in a dtype that does not widen `a`."""
     axes = axes_of(a, axis)
     if where is True:
         return math.prod(a.shape[k] for k in axes)
-    count = np.broadcast_to(where, a.shape).sum(axes, keepdims=keepdims)
+    count: Value = np.broadcast_to(where, a.shape).sum(axes, keepdims=keepdims)
     return count.astype(np.finfo(np.result_type(a.dtype, 1.0)).dtype)
 
 
 @implements(np.sum)
 def sum_(
     a: Value,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
     *,
     keepdims: bool = False,
     initial: Value | None = None,
-    where: Value = True,
+    where: Mask = True,
 ) -> Value:
     if dtype is None and initial is None and where is True:
         return Sum.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
@@ -152,7 +148,12 @@ def sum_(
 
 @implements(np.mean)
 def mean(
-    a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Value = True
+    a: Value,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
+    *,
+    keepdims: bool = False,
+    where: Mask = True,
 ) -> Value:
     if dtype is None and a.dtype.char == "e":  # The sum would overflow float16.
         return mean(a, axis, np.float32, keepdims=keepdims, where=where).astype(a.dtype)
@@ -166,11 +167,11 @@ def _extreme(operation: type[Extreme], *functions: object) -> Callable[..., Valu
     @implements(*functions)
     def extreme(
         a: Value,
-        axis: Any = None,
+        axis: Axes = None,
         *,
         keepdims: bool = False,
         initial: Value | None = None,
-        where: Value = True,
+        where: Mask = True,
     ) -> Value:
         axes = axes_of(a, axis)
         if initial is None:
@@ -193,5 +194,5 @@ _extreme(NanMin, np.nanmin)
 
 
 @implements(np.ptp)
-def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def ptp(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     return max_(a, axis, keepdims=keepdims) - min_(a, axis, keepdims=keepdims)

@@ -14,10 +14,11 @@ from parallel_ad.ops.batching import Batched, Broadcasting, shifted
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.numpy_types import Axes, DTypeLike, Mask
 from parallel_ad.ops.reductions import as_rows, axes_of, masked
 from parallel_ad.ops.selection import flat_or_axis
 
-_SHORT_SCAN = 128  # Up to this length, rounding has little room to pile up.
+_SHORT_SCAN = 128  # Longer sums accumulate in a wider dtype, to limit rounding error.
 
 
 class Cumsum(Builtin):
@@ -44,7 +45,7 @@ def _after_one(x: Value) -> Value:
 
 
 def _carried_back(grad: Value, links: Value, times: Callable[[Value, Value], Value]) -> Value:
-    """Solve `r[i] = grad[i] + links[i + 1] * r[i + 1]` along each row, in log n steps."""
+    """Solve `r[i] = grad[i] + links[i + 1] * r[i + 1]` along each row, by recursive doubling."""
     links, step = links[..., 1:], 1
     while step < grad.shape[-1]:
         reached = grad[..., :-step] + times(grad[..., step:], links)
@@ -84,12 +85,12 @@ class Prod(Broadcasting):
 @implements(np.prod)
 def prod(
     a: Value,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
     *,
     keepdims: bool = False,
     initial: Value | None = None,
-    where: Value = True,
+    where: Mask = True,
 ) -> Value:
     axes = axes_of(a, axis)
     a = masked(a if dtype is None else a.astype(dtype), where, 1)
@@ -100,20 +101,25 @@ def prod(
 
 
 @implements(np.cumsum)
-def cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+def cumsum(a: Value, axis: int | None = None, dtype: DTypeLike = None) -> Value:
     a, axis = flat_or_axis(a if dtype is None else a.astype(dtype), axis)
     return Cumsum.apply(a, axis=axis)
 
 
 @implements(np.cumprod)
-def cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+def cumprod(a: Value, axis: int | None = None, dtype: DTypeLike = None) -> Value:
     a, axis = flat_or_axis(a if dtype is None else a.astype(dtype), axis)
     return Cumprod.apply(a.swapaxes(axis, -1)).swapaxes(axis, -1)
 
 
 def _with_initial(name: str, scan: Callable[..., Value], identity: int) -> None:
     def cumulative(
-        x: Value, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+        x: Value,
+        /,
+        *,
+        axis: int | None = None,
+        dtype: DTypeLike = None,
+        include_initial: bool = False,
     ) -> Value:
         if axis is None and x.ndim > 1:
             raise ValueError(f"{name} needs `axis` for more than one dimension.")
@@ -142,13 +148,13 @@ class RunningExtreme(Broadcasting):
         return y
 
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
-        chosen, continues, ties = without_gradient(_records, x, y, cores=(1, 1))
-        # A new extreme cuts the chain, even for an infinite gradient.
+        chosen, continues, ties = without_gradient(_running_ties, x, y, cores=(1, 1))
+        # No gradient passes back beyond a new extreme, not even an infinite one.
         carried = _carried_back(grad / ties, continues, lambda later, link: chain(link, later))
         return np.where(chosen, carried, 0.0)
 
 
-def _records(x: Array, y: Array) -> tuple[Array, Array, Array]:
+def _running_ties(x: Array, y: Array) -> tuple[Array, Array, Array]:
     """Where `x` is the extreme so far, where that is unchanged, and how often it has occurred."""
     chosen, previous = (x == y) | (x != x), np.roll(y, 1, -1)
     continues = (y == previous) | (previous != previous)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
@@ -12,7 +13,8 @@ from parallel_ad.core.tensor import Tensor, Value, outline
 from parallel_ad.ops.indexing import ARRAY, Scatter
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached, without_gradient
-from parallel_ad.ops.reductions import Reduction, as_rows, axes_of
+from parallel_ad.ops.numpy_types import Axes
+from parallel_ad.ops.reductions import Reduction, as_rows, axes_of, sum_
 from parallel_ad.ops.selection import flat_or_axis
 
 
@@ -36,7 +38,7 @@ class Position(Reduction):
 
     find: ClassVar[Callable[..., Any]]
 
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Array:
         found = type(self).find(as_rows(x, self.axes), -1)
         return np.expand_dims(found, self.axes) if self.keepdims else found
 
@@ -59,9 +61,9 @@ class NanArgMin(Position):
 
 def _reduction(operation: type[Reduction], function: Callable[..., Any]) -> None:
     @implements(function)
-    def reduce(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    def reduce(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
         if axis is not None and issubclass(operation, Position):
-            axis = operator.index(axis)
+            axis = operator.index(axis)  # type: ignore[arg-type]
         return operation.apply(detached(a), axes=axes_of(a, axis), keepdims=keepdims)
 
 
@@ -72,32 +74,33 @@ for _position in ArgMax, ArgMin, NanArgMax, NanArgMin:
 
 
 @implements(np.count_nonzero)
-def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return np.sum(a != 0, axis, keepdims=keepdims)
+def count_nonzero(a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return sum_(a != 0, axis, keepdims=keepdims)
 
 
 def _order(function: Callable[..., Any], a: Value, axis: int | None, **options: Any) -> Value:
     a, axis = flat_or_axis(a, axis)
-    return without_gradient(function, a.swapaxes(axis, -1), cores=(1,), **options).swapaxes(
-        axis, -1
-    )
+    order = without_gradient(function, a.swapaxes(axis, -1), cores=(1,), **options)
+    return order.swapaxes(axis, -1)
 
 
 @implements(np.argsort)
 def argsort(
-    a: Value, axis: int | None = -1, kind: Any = None, order: Any = None, **options: Any
+    a: Value, axis: int | None = -1, kind: str | None = None, order: None = None, **options: Any
 ) -> Value:
     return _order(np.argsort, a, axis, kind=kind, order=order, **options)
 
 
 @implements(np.argpartition)
-def argpartition(a: Value, kth: Any, axis: int | None = -1, *args: Any, **options: Any) -> Value:
+def argpartition(
+    a: Value, kth: ArrayLike, axis: int | None = -1, *args: Any, **options: Any
+) -> Value:
     options.update(zip(("kind", "order", "descending"), args, strict=False))
     return _order(np.argpartition, a, axis, kth=np.array(kth), **options)
 
 
 def _search(function: Callable[..., Any], *pointwise: int | str) -> None:
-    """It takes each element of one argument on its own, whose position and name are given."""
+    """Register `function`. `pointwise` is the position and name of its elementwise argument."""
 
     @implements(function)
     def search(*args: Any, **options: Any) -> Value:

@@ -5,6 +5,7 @@ import operator
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin, Gradients
@@ -19,7 +20,7 @@ from parallel_ad.ops.logic import detached
 
 
 class Segments(Builtin):
-    """Folds each row of a matrix into the row of the result that its id names."""
+    """Reduces row `i` of a matrix into row `ids[i]` of the result."""
 
     kernel: ClassVar[Kernel]
     empty: ClassVar[float]
@@ -75,7 +76,9 @@ def _at(table: Value, ids: Value) -> Value:
     return Lookup.apply(table, ids, frozen=None)
 
 
-def _as_rows(data: Value, ids: Value, count: int | None, caller: str) -> tuple[Value, Value, int]:
+def _as_rows(
+    data: Value, ids: ArrayLike, count: int | None, caller: str
+) -> tuple[Value, Value, int]:
     ids = as_value(ids)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"{caller}: segment_ids must be integers, not {ids.dtype}.")
@@ -92,7 +95,7 @@ def _as_rows(data: Value, ids: Value, count: int | None, caller: str) -> tuple[V
     return rows, ids.astype(np.int64, copy=False), count
 
 
-def segment_sum(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> Value:
     """Row `k` is the sum of the rows of `data` whose id is `k`, added in order.
 
     The ids run from 0 to `num_segments - 1`, in any order. `jit` needs `num_segments`.
@@ -103,7 +106,7 @@ def segment_sum(data: Value, segment_ids: Value, num_segments: int | None = None
     return SegmentSum.apply(rows, ids, count=count).reshape(count, *data.shape[1:])
 
 
-def segment_mean(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+def segment_mean(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> Value:
     """Like `segment_sum`. An empty segment gives 0."""
     data = as_inexact(data)
     rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_mean")
@@ -112,19 +115,21 @@ def segment_mean(data: Value, segment_ids: Value, num_segments: int | None = Non
     return means.reshape(count, *data.shape[1:])
 
 
-def segment_max(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+def segment_max(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> Value:
     """Like `segment_sum`. An empty segment gives -inf, and ties share the gradient."""
     data = as_real(data, "segment_max")
     rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_max")
     return SegmentMax.apply(rows, ids, count=count).reshape(count, *data.shape[1:])
 
 
-def segment_min(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+def segment_min(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> Value:
     """Like `segment_sum`. An empty segment gives inf, and ties share the gradient."""
     return -segment_max(-as_real(data, "segment_min"), segment_ids, num_segments)
 
 
-def segment_softmax(data: Value, segment_ids: Value, num_segments: int | None = None) -> Value:
+def segment_softmax(
+    data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None
+) -> Value:
     """The softmax over the rows that share an id, shaped like `data`: attention over edges."""
     data = as_real(data, "segment_softmax")
     rows, ids, count = _as_rows(data, segment_ids, num_segments, "segment_softmax")

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Shape
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.tensor import Tensor, Value, alias, constant
+from parallel_ad.core.tensor import Operand, Tensor, Value, alias, constant
 from parallel_ad.core.views import read_only_view
 from parallel_ad.ops.indexing import Scatter, along, getitem
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
+from parallel_ad.ops.numpy_types import ShapeLike, moveaxis
 
 
 def flat_or_axis(a: Value, axis: int | None) -> tuple[Value, int]:
@@ -78,7 +80,7 @@ def choose(a: Value, choices: Sequence[Value], *, mode: str = "raise") -> Value:
 
 
 @implements(np.select)
-def select(condlist: Sequence[Value], choicelist: Sequence[Value], default: Value = 0) -> Value:
+def select(condlist: Sequence[Value], choicelist: Sequence[Value], default: Operand = 0) -> Operand:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError("select needs one choice for each condition, and at least one of them.")
     result = default
@@ -90,7 +92,9 @@ def select(condlist: Sequence[Value], choicelist: Sequence[Value], default: Valu
 
 
 @implements(np.piecewise)
-def piecewise(x: Value, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Value:
+def piecewise(
+    x: Value, condlist: ArrayLike, funclist: Sequence[Any], *args: Any, **kw: Any
+) -> Value:
     conditions = as_value(condlist).astype(bool)
     x = as_value(x)
     masks = list(conditions if conditions.ndim > x.ndim else conditions[None])
@@ -107,7 +111,7 @@ def piecewise(x: Value, condlist: Any, funclist: Sequence[Any], *args: Any, **kw
 @implements(np.diagonal)
 def diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     def of(value: Value) -> Value:
-        matrices = np.moveaxis(value, (axis1, axis2), (-2, -1))
+        matrices = moveaxis(value, (axis1, axis2), (-2, -1))
         *batch, rows, columns = matrices.shape
         flat = matrices.reshape((*batch, rows * columns))
         return flat[..., _diagonal_slice(rows, columns, offset)]
@@ -155,16 +159,16 @@ def apply_along_axis(
     func1d: Callable[..., Value], axis: int, arr: Tensor, *args: Any, **kwargs: Any
 ) -> Value:
     axis = normalize_axis_index(axis, arr.ndim)
-    rows = np.moveaxis(as_value(arr), axis, -1)
+    rows = moveaxis(as_value(arr), axis, -1)
     outer = rows.shape[:-1]
     results = np.stack([as_value(func1d(rows[k], *args, **kwargs)) for k in np.ndindex(outer)])
     results = results.reshape((*outer, *results.shape[1:]))
     inner = range(len(outer), results.ndim)
-    return np.moveaxis(results, inner, range(axis, axis + len(inner)))
+    return moveaxis(results, inner, range(axis, axis + len(inner)))
 
 
 @implements(np.apply_over_axes)
-def apply_over_axes(func: Callable[[Value, int], Value], a: Value, axes: Any) -> Value:
+def apply_over_axes(func: Callable[[Value, int], Value], a: Value, axes: ShapeLike) -> Value:
     for axis in np.atleast_1d(axes).tolist():
         axis = normalize_axis_index(axis, a.ndim)
         result = func(a, axis)

@@ -13,13 +13,14 @@ from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Tensor, Value, alias, not_replayed, outline
 from parallel_ad.core.views import ViewKind, as_view
 from parallel_ad.ops.batching import Batched, Broadcasting, shifted, with_rank
+from parallel_ad.ops.numpy_types import DTypeLike, ShapeLike
 from parallel_ad.stand_ins.pieces import first_part
 
 
 class Reshape(Builtin):
     cost = 0.0
 
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: ShapeLike) -> None:
         self.shape = shape
 
     def forward(self, x: Array) -> Array:
@@ -51,7 +52,7 @@ class Transpose(Builtin):
 
 
 class BroadcastTo(Builtin):
-    def __init__(self, shape: Any) -> None:
+    def __init__(self, shape: ShapeLike) -> None:
         self.shape = shape
 
     def forward(self, x: Array) -> Array:
@@ -108,12 +109,13 @@ def _refuse_assignment(*_: Value) -> Value:
 _VIEW_OR_COPY = ViewKind(_refuse_assignment, _refuse_assignment)
 
 
-def _real_memory(x: Value) -> Value:
-    """`jit` computes with a copy of an argument, which is in C order."""
-    return x._backing.array if x._is_pending and x._backing else x._memory()
+def _real_memory(x: Tensor) -> Array:
+    """An array with the memory layout that the caller gave, which `jit`'s copy does not keep."""
+    backing = x._is_pending and getattr(x, "_backing", None)
+    return backing.array if backing else x._memory()
 
 
-def _is_fortran(x: Value, order: str | None) -> bool:
+def _is_fortran(x: Tensor, order: str | None) -> bool:
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
     if order in ("A", "K") and x.ndim > 1:
@@ -124,8 +126,14 @@ def _is_fortran(x: Value, order: str | None) -> bool:
 
 @implements(np.reshape)
 def reshape(
-    x: Value, /, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None
-) -> Value:
+    x: Tensor,
+    /,
+    shape: Any = None,
+    order: str = "C",
+    *,
+    newshape: Any = None,
+    copy: bool | None = None,
+) -> Tensor:
     if shape is None:
         shape = newshape
     if copy:
@@ -136,7 +144,7 @@ def reshape(
         if order == "K":  # The order of the elements in memory.
             x = transpose(x, sorted(range(x.ndim), key=lambda k: -abs(_real_memory(x).strides[k])))
     y = Reshape.apply(x, shape=shape)
-    if x._in_pieces and y._in_pieces and y.pieces.may_be_a_copy_of(x.pieces):
+    if x._in_pieces and y._in_pieces and y.pieces.may_be_a_copy_of(x.pieces):  # type: ignore[attr-defined]
         return as_view(y, x, _VIEW_OR_COPY)
     if x._memory().flags.c_contiguous or first_part(y)._shares_memory_with(first_part(x)):
         return as_view(y, x, _RESHAPED, y.shape)
@@ -146,24 +154,24 @@ def reshape(
 
 
 @implements(np.ravel)
-def ravel(a: Value, order: str = "C") -> Value:
+def ravel(a: Tensor, order: str = "C") -> Tensor:
     flat = reshape(a, -1, order)
-    return flat if flat._memory().flags.c_contiguous else alias(flat)  # Then NumPy's is a copy.
+    return flat if flat._memory().flags.c_contiguous else alias(flat)  # Here NumPy would copy.
 
 
 @implements(np.squeeze)
-def squeeze(a: Value, axis: Any = None) -> Value:
+def squeeze(a: Tensor, axis: int | Shape | None = None) -> Tensor:
     return reshape(a, outline(a).squeeze(axis).shape)
 
 
 @implements(np.expand_dims)
-def expand_dims(a: Value, axis: Any) -> Value:
+def expand_dims(a: Tensor, axis: ShapeLike) -> Tensor:
     return reshape(a, np.expand_dims(outline(a), axis).shape)
 
 
 def _at_least(function: Callable[..., Any]) -> None:
     def one(x: Value) -> Value:
-        shaped = function(outline(x))
+        shaped: Array = function(outline(x))
         if not isinstance(x, Tensor):
             return shaped
         if not x.ndim:  # A scalar, which nothing is a view of.
@@ -171,7 +179,7 @@ def _at_least(function: Callable[..., Any]) -> None:
         return x if shaped.ndim == x.ndim else reshape(x, shaped.shape)
 
     @implements(function)
-    def each(*arrays: Value) -> Value:
+    def each(*arrays: Value) -> Value | tuple[Value, ...]:
         return one(arrays[0]) if len(arrays) == 1 else tuple(map(one, arrays))
 
 
@@ -180,13 +188,13 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 
 
 @implements(np.transpose)
-def transpose(a: Value, axes: Sequence[int] | None = None) -> Value:
+def transpose(a: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     order = tuple(range(a.ndim - 1, -1, -1) if axes is None else normalize_axis_tuple(axes, a.ndim))
     return as_view(Transpose.apply(a, axes=order), a, _TRANSPOSED, order)
 
 
 @implements(np.swapaxes)
-def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+def swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
     first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     axes = list(range(a.ndim))
     axes[first], axes[second] = second, first
@@ -194,7 +202,7 @@ def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
 
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)
-def matrix_transpose(x: Value, /) -> Value:
+def matrix_transpose(x: Tensor, /) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
@@ -204,17 +212,17 @@ def _numbered_axes(ndim: int) -> Array:
 
 
 @implements(np.moveaxis)
-def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+def moveaxis(a: Tensor, source: ShapeLike, destination: ShapeLike) -> Tensor:
     return transpose(a, np.moveaxis(_numbered_axes(a.ndim), source, destination).shape)
 
 
 @implements(np.rollaxis)
-def rollaxis(a: Value, axis: int, start: int = 0) -> Value:
+def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
     return transpose(a, np.rollaxis(_numbered_axes(a.ndim), axis, start).shape)
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Value, shape: Any, subok: bool = False) -> Value:
+def broadcast_to(array: Value, shape: ShapeLike, subok: bool = False) -> Value:
     return as_view(BroadcastTo.apply(array, shape=shape), array, _BROADCAST, shape)
 
 
@@ -235,7 +243,7 @@ def spread_to(value: Value, shape: Shape) -> Value:
 
 
 @implements(np.astype)
-def astype(x: Value, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Value:
+def astype(x: Value, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind not in "biufc":
         raise TypeError(f"A Tensor holds numbers, not {dtype}. Convert its `.data` instead.")
@@ -243,7 +251,7 @@ def astype(x: Value, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
 
 
 @implements(np.copy)
-def copy(a: Value, order: str = "K", subok: bool = False) -> Value:
+def copy(a: Tensor, order: str = "K", subok: bool = False) -> Tensor:
     if order == "F":
         return alias(copy(a.T, "C").T)
     if order == "C" and not a._memory().flags.c_contiguous:

@@ -4,9 +4,9 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
@@ -15,14 +15,13 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import load_lapack
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.lapack import LapackCall, SavesResults
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve, RegularPivots
 from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import (
     MatrixOperation,
     adjoint,
-    below_diagonal,
     check_square,
     folded_into_lower,
     identity_like,
@@ -31,15 +30,16 @@ from parallel_ad.ops.matrices import (
     square_matrices,
     unless_dropped,
 )
+from parallel_ad.ops.numpy_types import moveaxis
 from parallel_ad.runtime import blas
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 
-def system(a: Value, b: Value, caller: str) -> tuple[Value, Value]:
+def system(a: ArrayLike, b: ArrayLike, caller: str) -> tuple[Value, Value]:
     """Both sides in one dtype. A one-dimensional `b` becomes a column."""
     a, b = as_value(a), as_value(b)
-    check_square(a, caller)
+    check_square(a.shape, caller)
     if b.shape[-2:][:1] != a.shape[-1:]:
         raise ValueError(f"{caller}: shape mismatch between a {a.shape} and b {b.shape}.")
     dtype = lapack_dtype(a, b)
@@ -62,22 +62,21 @@ class TriangularSolve(LapackCall):
     def __init__(self, lower: bool) -> None:
         self.lower, self.flags = lower, (np.bool(lower),)
 
-    def forward(self, a: Array, b: Array) -> Any:
-        x = self.call(a, b)
+    def forward(self, a: Array, b: Array) -> Array:
+        x: Array = self.call(a, b)
         self.cost = a.shape[-1] * 0.3
         self.save(a, x)
         return x
 
     def backward(self, grad: Value, a: Value, x: Value) -> Gradients:
         in_b = unless_dropped(TriangularSolve.apply(a.mT, grad, lower=not self.lower), grad)
-        read = np.tri(a.shape[-1], dtype=bool)
-        read = read if self.lower else read.T
-        return lambda: np.where(read, chain_matmul(-in_b, x.mT), 0.0), in_b
+        triangle = np.tril if self.lower else np.triu
+        return lambda: triangle(chain_matmul(-in_b, x.mT)), in_b
 
 
 def solve_triangular(
-    a: Value,
-    b: Value,
+    a: ArrayLike,
+    b: ArrayLike,
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
@@ -101,13 +100,8 @@ def solve_triangular(
     return x[..., 0] if np.ndim(b) == 1 else x
 
 
-class Inverse(LapackCall):
+class Inverse(SavesResults):
     kernel = kernels.inverse
-
-    def forward(self, a: Array) -> Any:
-        y = self.call(a)
-        self.save(y)
-        return y
 
     def backward(self, grad: Value, y: Value) -> Gradients:
         return -chain_matmul(chain_matmul(y.mT, grad), y.mT)
@@ -130,14 +124,14 @@ def tensorinv(a: Value, ind: int = 2) -> Value:
 def tensorsolve(a: Value, b: Value, axes: Sequence[int] | None = None) -> Value:
     a, b = as_value(a), as_value(b)
     if axes is not None:
-        a = np.moveaxis(a, axes, range(-len(axes), 0))
+        a = moveaxis(a, axes, range(-len(axes), 0))
     rows, columns = a.shape[: b.ndim], a.shape[b.ndim :]
     return solve(a.reshape(math.prod(rows), math.prod(columns)), b.reshape(-1)).reshape(columns)
 
 
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Value, n: int) -> Value:
-    check_square(a, "matrix_power")
+    check_square(a.shape, "matrix_power")
     if (n := operator.index(n)) == 0:
         return np.where(False, a, identity_like(a))
     if n < 0:
@@ -148,37 +142,36 @@ def matrix_power(a: Value, n: int) -> Value:
     return result
 
 
-class Cholesky(LapackCall):
+class Cholesky(SavesResults):
     kernel = kernels.cholesky
 
-    def forward(self, a: Array) -> Any:
-        factor = self.call(a)
-        self.save(factor)
-        return factor
-
     def backward(self, grad: Value, factor: Value) -> Gradients:
+        # The transpose of dL = L Φ(inv(L) dA inv(L)^H). Φ is `tril`, with the diagonal halved.
         inner = factor.mT @ grad
-        half = below_diagonal(inner) + 0.5 * on_diagonal(inner)
+        half = np.tril(inner, -1) + 0.5 * on_diagonal(inner)
         left = solve_triangular(factor, half, "T", lower=True)
         whole = solve_triangular(factor, left.mT, "C", lower=True).mT
         return unless_dropped(folded_into_lower(whole), grad)
 
 
 @implements(np.linalg.cholesky)
-def cholesky(a: Value, /, *, upper: bool = False) -> Value:
+def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Value:
     a = square_matrices(a, "cholesky")
     return Cholesky.apply(a.mT).mT if upper else Cholesky.apply(a)
 
 
 def cho_factor(
-    a: Value, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: ArrayLike, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Value, bool]:
     """`(factor, lower)` for `cho_solve`, from one triangle of `a`. The two flags are ignored."""
     return cholesky(a, upper=not lower), lower
 
 
 def cho_solve(
-    c_and_lower: tuple[Value, bool], b: Value, overwrite_b: bool = False, check_finite: bool = True
+    c_and_lower: tuple[ArrayLike, bool],
+    b: ArrayLike,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
 ) -> Value:
     """Solve `a x = b`, given `cho_factor(a)`. The two flags are ignored."""
     factor, lower = c_and_lower
@@ -191,7 +184,7 @@ def cho_solve(
 class Expm(MatrixOperation):
     cost = 500.0
 
-    def forward(self, a: Array) -> Any:
+    def forward(self, a: Array) -> Array:
         from scipy import linalg
 
         load_lapack()
@@ -201,9 +194,9 @@ class Expm(MatrixOperation):
     def backward(self, grad: Value, a: Value) -> Gradients:
         if not a.size:
             return grad
-        # The exponential of [[A, G], [0, A]] has the derivative along G in its corner. A large G
-        # would force needless squarings, which lose accuracy.
-        scale = abs(detached(grad)).max(axis=(-2, -1), keepdims=True)
+        # The top right block of expm([[A, G], [0, A]]) is the Fréchet derivative along G. G is
+        # scaled first, since a large one would force needless squarings, which lose accuracy.
+        scale = np.abs(detached(grad)).max(axis=(-2, -1), keepdims=True)
         scale = np.where(scale == 0, 1.0, scale)
         top = np.concatenate([a.mT, grad / scale], axis=-1)
         bottom = np.concatenate([np.zeros(a.shape, a.dtype), a.mT], axis=-1)
@@ -212,6 +205,6 @@ class Expm(MatrixOperation):
         return unless_dropped(corner * scale, grad)
 
 
-def expm(a: Value) -> Value:
+def expm(a: ArrayLike) -> Value:
     """The exponential of square matrices."""
     return Expm.apply(square_matrices(a, "expm"))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
@@ -19,8 +20,17 @@ from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.kinks import Kinked, UnknownSlope
 from parallel_ad.ops.logic import without_gradient
-from parallel_ad.ops.reductions import as_rows, axes_of
+from parallel_ad.ops.numpy_types import Axes, moveaxis
+from parallel_ad.ops.reductions import as_rows, axes_of, mean
 from parallel_ad.ops.selection import flat_or_axis
+
+# The methods whose result is a step function of `q`.
+_STEPWISE = (
+    *("inverted_cdf", "averaged_inverted_cdf", "closest_observation"),
+    *("lower", "higher", "midpoint", "nearest"),
+)
+#: `np.quantile`, `np.percentile`, or one of their forms that skip NaN.
+Quantile = Callable[..., Array]
 
 
 class Rearrange(Broadcasting, Kinked):
@@ -47,15 +57,16 @@ class Rearrange(Broadcasting, Kinked):
         if self.reach is None or self.reach is False:
             return in_x
         at = self.hides_curvature(np.ones(y.shape, bool), grad) & self.reach
-        return UnknownAtTies.apply(MatchByValue.apply(at.astype(y.dtype), y, x) != 0, x, in_x)
+        moved: Value = MatchByValue.apply(at.astype(y.dtype), y, x)
+        return UnknownAtTies.apply(moved != 0, x, in_x)
 
 
 class UnknownAtTies(UnknownSlope):
-    """Sharing a gradient among equal values loses the curvature in directions that part them."""
+    """Ties share a gradient, so the curvature is unknown in directions that separate them."""
 
     def across(self, direction: Value, *arguments: Value) -> Value:
         direction, x = np.broadcast_arrays(direction, *arguments)
-        for _ in range(2):  # The second time removes the rounding of the first mean.
+        for _ in range(2):  # The second pass removes the rounding error of the first mean.
             direction = direction - MatchByValue.apply(direction, x, x)
         return direction
 
@@ -89,7 +100,7 @@ def sort(a: Value, axis: int | None = -1, *args: Any, **options: Any) -> Value:
 
 
 @implements(np.partition)
-def partition(a: Value, kth: Any, axis: int | None = -1, *args: Any, **options: Any) -> Value:
+def partition(a: Value, kth: ArrayLike, axis: int | None = -1, *args: Any, **options: Any) -> Value:
     kth = np.array(kth)
     return _rearranged(a, axis, lambda rows: np.partition(rows, kth, -1, *args, **options))
 
@@ -112,7 +123,7 @@ def top_k(
 
 
 def minmax(
-    a: Value, axis: Any = None, *, initial: Value | None = None, **options: Any
+    a: Value, axis: Axes = None, *, initial: Any = None, **options: Any
 ) -> tuple[Value, Value]:
     low, high = initial if isinstance(initial, tuple) else (initial, initial)
     return np.min(a, axis, initial=low, **options), np.max(a, axis, initial=high, **options)
@@ -136,11 +147,11 @@ def unique(
     return_counts: bool = False,
     axis: int | None = None,
     **options: Any,
-) -> Value:
+) -> Value | tuple[Value, ...]:
     options |= dict.fromkeys(("return_index", "return_inverse", "return_counts"), True)
     _, *extras = without_gradient(np.unique, ar, axis=axis, **options)
     # Looking up in the sorted array shares each value's gradient among its occurrences.
-    values = np.take(ar, extras[0], axis)
+    values: Value = np.take(ar, extras[0], axis)
     if axis is None or ar.ndim == 1:
         values = sort(ar, None)[np.cumsum(extras[2]) - extras[2]]
     flags = return_index, return_inverse, return_counts
@@ -148,9 +159,9 @@ def unique(
     return (values, *chosen) if chosen else values
 
 
-def _unique_with(function: Any, *flags: bool) -> None:
+def _unique_with(function: Callable[[Array], object], *flags: bool) -> None:
     @implements(function)
-    def named(x: Value, /) -> Value:
+    def named(x: Value, /) -> object:
         return type(function(np.empty(0)))(*unique(x, *flags, equal_nan=False))
 
 
@@ -161,7 +172,7 @@ implements(np.unique_values)(lambda x: unique(x, equal_nan=False))
 
 
 def _positions(
-    ordered: Array, q: Array, weights: Array | None = None, *, find: Any, method: str
+    ordered: Array, q: Array, weights: Array | None = None, *, find: Quantile, method: str
 ) -> tuple[Array, Array, Array, Array]:
     """The places between which each quantile lies, the upper one's share, and the last place.
 
@@ -180,11 +191,11 @@ def _positions(
 
 
 def _quantile(
-    find: Any,
+    find: Quantile,
     whole: int,
     a: Value,
-    q: Value,
-    axis: Any = None,
+    q: Any,
+    axis: Axes = None,
     *,
     overwrite_input: bool = False,
     method: str = "linear",
@@ -209,7 +220,7 @@ def _quantile(
     *found, last = without_gradient(
         _positions, ordered, q, *extra, cores=cores, find=find, method=method
     )
-    lower, upper, share = (np.moveaxis(x, range(-q.ndim, 0), range(q.ndim)) for x in found)
+    lower, upper, share = (moveaxis(x, range(-q.ndim, 0), range(q.ndim)) for x in found)
 
     def at(place: Value) -> Value:
         return ordered[(*np.indices(rows.shape[:-1], sparse=True), place)].astype(dtype, copy=False)
@@ -227,14 +238,8 @@ def _quantile(
     return np.expand_dims(result, [q.ndim + k for k in axes]) if keepdims else result
 
 
-_STEPWISE = (
-    *("inverted_cdf", "averaged_inverted_cdf", "closest_observation"),
-    *("lower", "higher", "midpoint", "nearest"),
-)
-
-
 class Displacement(Broadcasting):
-    """Zero, with the slope one: how far a quantile's `q` has moved from where it is."""
+    """`q - q.detach()`: zero, with derivative one. It carries a quantile's gradient in `q`."""
 
     def __init__(self, method: str) -> None:
         self.method = method
@@ -251,7 +256,7 @@ class Displacement(Broadcasting):
         return grad
 
 
-def aligned_weights(a: Value, weights: Value, axis: Any) -> Value:
+def aligned_weights(a: Value, weights: Value, axis: Axes) -> Value:
     """Weights of `a`'s shape, or of its shape along `axis`, so that they broadcast against it."""
     weights = as_value(weights)
     if weights.shape == a.shape:
@@ -266,12 +271,12 @@ def aligned_weights(a: Value, weights: Value, axis: Any) -> Value:
 
 
 def _median(
-    find: Any, a: Value, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False
+    find: Quantile, a: Value, axis: Axes = None, *, keepdims: bool = False, **_: object
 ) -> Value:
     if a.dtype.kind == "c":
         raise TypeError("Complex numbers have no median; take it of `.real` and `.imag`.")
     if not a.size:
-        return np.mean(a, axis, keepdims=keepdims)
+        return mean(a, axis, keepdims=keepdims)
     return _quantile(find, 1, a, 0.5, axis, keepdims=keepdims)
 
 

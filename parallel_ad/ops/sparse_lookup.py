@@ -1,7 +1,7 @@
 """Lookups in a Table, whose gradient is rows and values."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.sparse_gradient import of_lookup, of_parts
 from parallel_ad.core.tensor import Tensor, Value, wrap
-from parallel_ad.ops.indexing import Lookup, Scattered
+from parallel_ad.ops.indexing import Lookup, Scattered, lookup_gradient
 from parallel_ad.state.effects import read_rows
 from parallel_ad.state.tables import Table, as_table
 
@@ -22,8 +22,12 @@ def sparse_lookup(weight: Value, indices: Value, padding: int | None) -> Value:
     mode = current_mode()
     if mode.partition is not None:
         return mode.partition.by_shards(lambda own: sparse_lookup(weight, own, padding), indices)
-    collects = isinstance(weight, Tensor) and isinstance(weight._node, Leaf) and not weight._slot
-    if collects and not (mode.stand_ins and id(weight) in mode.stand_ins):
+    is_replaced = mode.stand_ins and id(weight) in mode.stand_ins
+    if (
+        isinstance(weight, Tensor)
+        and isinstance(weight._node, Leaf)
+        and not (weight._slot or is_replaced)
+    ):
         table = as_table(weight)
 
         def now() -> Tensor:
@@ -36,7 +40,7 @@ def sparse_lookup(weight: Value, indices: Value, padding: int | None) -> Value:
 
 
 def as_rows(indices: Value) -> Array:
-    """A copy, since the user may refill the indices before backward."""
+    """The indices as int64. It copies, since the user may overwrite them before backward."""
     return np.array(indices, np.int64, order="C")
 
 
@@ -49,28 +53,25 @@ def joined_to(table: Table, rows: Array, values: Array, padding: int | None) -> 
 
 
 class SparseLookup(Builtin):
-    index = None  # As an Output has.
+    index = None  # For code that reads `Output.index` from any node's operation.
 
     def __init__(self, rows: Array, padding: int | None, shape: Shape) -> None:
         self.rows, self.padding, self.shape = rows, padding, shape
 
     def backward(self, grad: Value) -> Gradients:
-        return (_Rows(self, grad),)
+        return (_RowGradient(self, grad),)
 
 
-class _Rows(Deferred):
+class _RowGradient(Deferred):
     __slots__ = ("grad", "lookup", "size")
 
-    def __init__(self, lookup: SparseLookup, grad: Value) -> None:
+    def __init__(self, lookup: SparseLookup, grad: Any) -> None:
         self.lookup, self.grad, self.size = lookup, grad, grad.size
 
     @classmethod
-    def total(cls, parts: Sequence[Self], node: Node) -> Value:
-        if current_mode().keeps_graph:  # Only a dense gradient can be a Tensor.
-            return Scattered.total([part._scattered() for part in parts], node)
-        pairs = [of_lookup(x.lookup.rows, x.grad, x.lookup.padding) for x in parts]
-        return of_parts(pairs, parts[0].lookup.shape)
-
-    def _scattered(self) -> Scattered:
-        scattered: Scattered = Lookup(self.lookup.padding).backward(self.grad, self.lookup.rows)[0]
-        return scattered
+    def total(cls, parts: Sequence[Self], node: Node) -> Any:
+        """A SparseGradient, unless the pass is recorded: only a dense gradient can be a Tensor."""
+        each = [(part.lookup.rows, part.grad, part.lookup.padding) for part in parts]
+        if current_mode().keeps_graph:
+            return Scattered.total([lookup_gradient(*arguments) for arguments in each], node)
+        return of_parts([of_lookup(*arguments) for arguments in each], parts[0].lookup.shape)

@@ -5,14 +5,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import sparse_products as kernels
 from parallel_ad.kernels.lu import load_lapack
-from parallel_ad.ops.batching import Batched, Broadcasting, as_more_columns
+from parallel_ad.ops.batching import ONE_BY_ONE, Batched, Broadcasting, as_more_columns
 from parallel_ad.ops.joining import as_value
+from parallel_ad.ops.matrices import check_inner
 from parallel_ad.ops.patterns import Pattern, pattern_of
 from parallel_ad.runtime import blas
 
@@ -46,7 +48,7 @@ class SparseProduct(Broadcasting):
 
 
 def _by_rows(dense: Array) -> Array:
-    """Each row is read many times, so it pays to have it in one piece."""
+    """Make the rows contiguous, since each is read many times."""
     scattered = dense.shape[-1] > 1 and dense.strides[-1] != dense.itemsize
     return np.ascontiguousarray(dense) if scattered else dense
 
@@ -58,7 +60,7 @@ def _chained(pattern: Pattern, values: Value, dense: Value, transposed: bool) ->
 
 
 class EntryDots(Broadcasting):
-    """`a @ b.T` at the entries of a pattern, where a zero wins."""
+    """`a @ b.T` at the entries of a pattern. Zero times infinity or NaN is zero, as in `chain`."""
 
     cores = (2, 2)
 
@@ -95,7 +97,7 @@ class SparseSolve(Builtin):
         return x
 
     def _solve(self, values: Array, b: Array) -> Array:
-        """The pattern keeps the last factors, which backward and a run of time steps use again."""
+        """The pattern caches the last factors, for backward and for repeated solves."""
         from scipy.sparse import csc_array
         from scipy.sparse.linalg import splu
 
@@ -119,7 +121,7 @@ class SparseSolve(Builtin):
 
     def batch(self, batched: Batched, values: Value, b: Value) -> Value:
         """Each matrix needs factors of its own, but one matrix solves all members at once."""
-        return NotImplemented if batched[0] else as_more_columns(partial(self.again, values), b)
+        return ONE_BY_ONE if batched[0] else as_more_columns(partial(self.again, values), b)
 
 
 def is_scipy_sparse(value: object) -> bool:
@@ -130,28 +132,16 @@ def entries_of(matrix: Any) -> tuple[Array, Pattern]:
     """The stored values and the pattern of a SciPy matrix."""
     if matrix.ndim != 2:
         raise ValueError(f"A sparse operand must have two axes, not shape {matrix.shape}.")
-    return _entries(matrix if matrix.format in _READ_IN_PLACE else matrix.tocsr())
-
-
-_READ_IN_PLACE = ("csr", "csc", "coo")
-
-
-def _entries(matrix: Any) -> tuple[Array, Pattern]:
+    matrix = matrix if matrix.format in ("csr", "csc", "coo") else matrix.tocsr()
     form = matrix.format
     indices = (matrix.row, matrix.col) if form == "coo" else (matrix.indices, matrix.indptr)
     return matrix.data, pattern_of(form, *indices, matrix.shape)
 
 
-def sparse_matmul(values: Value, pattern: Pattern, dense: Value, dense_first: bool) -> Value:
+def sparse_matmul(values: Value, pattern: Pattern, dense: ArrayLike, dense_first: bool) -> Value:
     """`A @ dense`, or `dense @ A`, with the meaning that `@` has for dense operands."""
     values, dense = as_value(values), as_value(dense)
-    inner = dense.shape[-1:] if dense_first else dense.shape[-2:][:1]
-    if inner != (pattern.shape[not dense_first],):
-        shapes = (pattern.shape, dense.shape)[:: -1 if dense_first else 1]
-        raise ValueError(
-            f"matmul: shape mismatch between {shapes[0]} and {shapes[1]}. The last axis of the "
-            "first operand must be as long as the rows of the second."
-        )
+    check_inner("matmul", *(pattern.shape, dense.shape)[:: -1 if dense_first else 1])
     dtype, is_vector = np.result_type(values.dtype, dense.dtype), dense.ndim == 1
     dense = dense[:, None] if is_vector else dense.mT if dense_first else dense
     inputs = values.astype(dtype, copy=False), dense.astype(dtype, copy=False)

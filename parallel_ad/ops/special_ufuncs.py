@@ -1,13 +1,11 @@
-"""SciPy's special ufuncs. They are registered on first use, since SciPy takes long to import."""
+"""The rules of SciPy's special ufuncs. They are registered on first use, to put off the import."""
 
 import functools
-import inspect
 import math
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,9 +17,9 @@ from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.densities import Density, Factor
 from parallel_ad.ops.elementwise import chain, chain_divide
-from parallel_ad.ops.incomplete import betainc_slope, gammainc_slope, stdtr_slope
 from parallel_ad.ops.piecewise import CapAbove, CapBelow, Step
-from parallel_ad.ops.special_tails import (
+from parallel_ad.ops.scipy_special import sp
+from parallel_ad.ops.special_slopes import (
     ERF_SCALE,
     betaln_slope,
     dawsn_slope,
@@ -29,6 +27,7 @@ from parallel_ad.ops.special_tails import (
     scaled_bessel_slope,
     wofz_slope,
 )
+from parallel_ad.ops.tail_integrals import betainc_slope, gammainc_slope, stdtr_slope
 
 # The derivative in one input, from the inputs and the output. None if it has no closed form.
 Slope = Callable[..., Value] | None
@@ -43,21 +42,21 @@ class Special(SavesBoth):
     cost = 30.0
 
     def backward(self, grad: Value, *saved: Value) -> Gradients:
-        def entry(position: int) -> Value:
-            if (slope := self.slopes[position]) is None:
-                raise TypeError(
-                    f"scipy.special.{self.ufunc.__name__} has no derivative in argument "
-                    f"{position}. Pass a plain number or array there, or `.detach()` it."
-                )
-            return chain(grad, slope(*saved))
+        return tuple(partial(self.in_argument, k, grad, *saved) for k in range(len(self.slopes)))
 
-        return tuple(partial(entry, position) for position in range(len(self.slopes)))
+    def in_argument(self, position: int, grad: Value, *saved: Value) -> Value:
+        if (slope := self.slopes[position]) is None:
+            raise TypeError(
+                f"scipy.special.{self.ufunc.__name__} has no derivative in argument "
+                f"{position}. Pass a plain number or array there, or `.detach()` it."
+            )
+        return chain(grad, slope(*saved))
 
 
 class Polygamma(Broadcasting):
     cost = 100.0
 
-    def forward(self, order: Array, x: Array) -> Any:
+    def forward(self, order: Array, x: Array) -> Array:
         from scipy import special
 
         self.save(order, x)
@@ -69,7 +68,7 @@ class Polygamma(Broadcasting):
 
 
 def _complex_polygamma(order: Array, z: Array) -> Array:
-    """SciPy has only order 0. The rest are Hurwitz's zeta, summed by Euler and Maclaurin."""
+    """SciPy has only order 0. The rest use the Hurwitz zeta, by Euler-Maclaurin summation."""
     from scipy import special
 
     shifts = math.ceil(_ASYMPTOTIC_FROM - z.real.min(initial=0, where=np.isfinite(z)))
@@ -83,42 +82,43 @@ def _complex_polygamma(order: Array, z: Array) -> Array:
     return np.where(order == 0, special.psi(z), (-1) ** s * special.gamma(s) * zeta)
 
 
-def _around(bessel: Any, order: Value, x: Value) -> Value:
-    """The mean of the orders on either side."""
+def _around(bessel: Callable[..., Value], order: Value, x: Value) -> Value:
+    """The mean of the two neighbouring orders, as in the recurrence for a Bessel derivative."""
     return (bessel(order - 1, x) + bessel(order + 1, x)) / 2
 
 
-def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
+def _slopes() -> dict[Callable[..., Value], tuple[Slope, ...]]:
     def gamma_density(a: Value, x: Value) -> Value:
-        return Density(-x - sp.gammaln(a), Factor(a - 1, x)).value(sp)
+        return Density(-x - sp.gammaln(a), Factor(a - 1, x)).value()
 
     def beta_density(a: Value, b: Value, x: Value) -> Value:
-        return Density(-sp.betaln(a, b), Factor(a - 1, x), Factor(b - 1, x, True)).value(sp)
+        return Density(-sp.betaln(a, b), Factor(a - 1, x), Factor(b - 1, x, True)).value()
 
     def student_density(df: Value, t: Value, _: Value) -> Value:
-        return np.exp(-sp.xlog1py((df + 1) / 2, t * t / df) - sp.betaln(0.5, df / 2)) / df**0.5
+        height: Value = np.exp(-sp.xlog1py((df + 1) / 2, t * t / df) - sp.betaln(0.5, df / 2))
+        return height / df**0.5
 
     def incomplete_gamma(sign: int) -> tuple[Slope, ...]:
         return (
-            lambda a, x, _: sign * gammainc_slope(sp, a, x),
+            lambda a, x, _: sign * gammainc_slope(a, x),
             lambda a, x, _: sign * gamma_density(a, x),
         )
 
     def incomplete_beta(sign: int) -> tuple[Slope, ...]:
         return (
-            lambda a, b, x, _: sign * betainc_slope(sp, a, b, x, in_a=True),
-            lambda a, b, x, _: sign * betainc_slope(sp, a, b, x, in_a=False),
+            lambda a, b, x, _: sign * betainc_slope(a, b, x, in_a=True),
+            lambda a, b, x, _: sign * betainc_slope(a, b, x, in_a=False),
             lambda a, b, x, _: sign * beta_density(a, b, x),
         )
 
     def rgamma_slope(x: Value, y: Value) -> Value:
-        # On the left, reflect: at the poles of gamma, `y * psi(x)` is zero times infinity.
-        left = np.real(x) < 0.5
+        # Euler's reflection formula on the left: at gamma's poles, `y * psi(x)` is 0 * inf.
+        left = x.real < 0.5
         mirrored, turn = np.where(left, 1 - x, x), math.pi * x
         psi, gamma = sp.psi(mirrored), sp.gamma(np.where(left, mirrored, 1))
         return np.where(left, gamma * (np.cos(turn) - psi * np.sin(turn) / math.pi), -y * psi)
 
-    def bessel(f: Any, below: float, above: float) -> tuple[Slope, ...]:
+    def bessel(f: Callable[..., Value], below: float, above: float) -> tuple[Slope, ...]:
         return None, lambda v, x, _: below * f(v - 1, x) + above * f(v + 1, x)
 
     def scaled(order: int, sign: int, formula: Callable[[Value], Value]) -> tuple[Slope, ...]:
@@ -131,11 +131,11 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
         sp.erf: (lambda x, _: ERF_SCALE * np.exp(-x * x),),
         sp.erfc: (lambda x, _: -ERF_SCALE * np.exp(-x * x),),
         sp.erfi: (lambda x, _: ERF_SCALE * np.exp(x * x),),
-        sp.erfcx: (lambda x, _: erfcx_slope(sp, x),),
+        sp.erfcx: (lambda x, _: erfcx_slope(x),),
         sp.erfinv: (lambda _, y: np.exp(y * y) / ERF_SCALE,),
         sp.erfcinv: (lambda _, y: -np.exp(y * y) / ERF_SCALE,),
-        sp.dawsn: (lambda x, _: dawsn_slope(sp, x),),
-        sp.wofz: (lambda x, _: wofz_slope(sp, x),),
+        sp.dawsn: (lambda x, _: dawsn_slope(x),),
+        sp.wofz: (lambda x, _: wofz_slope(x),),
         sp.ndtr: (lambda x, _: np.exp(-0.5 * x * x) / _ROOT_TAU,),
         sp.ndtri: (lambda _, y: np.exp(0.5 * y * y) * _ROOT_TAU,),
         sp.log_ndtr: (lambda x, _: 2 / _ROOT_TAU / sp.erfcx(-math.sqrt(0.5) * x),),
@@ -147,24 +147,18 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
         sp.loggamma: (lambda x, _: sp.psi(x),),
         sp.rgamma: (rgamma_slope,),
         sp.psi: (lambda x, _: Polygamma.apply(1, x),),
-        sp.beta: (
-            lambda a, b, y: y * betaln_slope(sp, a, b),
-            lambda a, b, y: y * betaln_slope(sp, b, a),
-        ),
-        sp.betaln: (
-            lambda a, b, _: betaln_slope(sp, a, b),
-            lambda a, b, _: betaln_slope(sp, b, a),
-        ),
+        sp.beta: (lambda a, b, y: y * betaln_slope(a, b), lambda a, b, y: y * betaln_slope(b, a)),
+        sp.betaln: (lambda a, b, _: betaln_slope(a, b), lambda a, b, _: betaln_slope(b, a)),
         sp.gammainc: incomplete_gamma(1),
         sp.gammaincc: incomplete_gamma(-1),
         sp.betainc: incomplete_beta(1),
         sp.betaincc: incomplete_beta(-1),
         sp.chdtr: (
-            lambda df, x, _: gammainc_slope(sp, df / 2, x / 2) / 2,
+            lambda df, x, _: gammainc_slope(df / 2, x / 2) / 2,
             lambda df, x, _: gamma_density(df / 2, x / 2) / 2,
         ),
         sp.pdtr: (None, lambda k, mean, _: -gamma_density(k // 1 + 1, mean)),
-        sp.stdtr: (lambda df, t, _: stdtr_slope(sp, df, t), student_density),
+        sp.stdtr: (lambda df, t, _: stdtr_slope(df, t), student_density),
         sp.xlogy: (lambda _, b, __: np.log(b), lambda a, b, _: chain_divide(a, b)),
         sp.xlog1py: (lambda _, b, __: np.log1p(b), lambda a, b, _: chain_divide(a, 1 + b)),
         sp.entr: (lambda x, _: -1 - np.log(x),),
@@ -201,56 +195,48 @@ def _slopes(sp: Any) -> dict[np.ufunc, tuple[Slope, ...]]:
     }
 
 
+class Ive(Special):
+    """`iv(v, x) * exp(-abs(x.real))`, whose scale is not holomorphic. The slope leaves it out."""
+
+    slopes = (None, lambda v, x, _: _around(sp.ive, v, x))
+
+    def in_argument(self, position: int, grad: Value, *saved: Value) -> Value:
+        v, x, y = saved
+        if position == 1 and y.dtype.kind != "c":
+            return chain(grad, scaled_bessel_slope(v, x, y, -1, partial(_ive_slope, v)))
+        unscaled = super().in_argument(position, grad, *saved)
+        return unscaled - chain(chain(grad, y).real, np.sign(x.real))
+
+
+def _ive_slope(v: Value, x: Value) -> Value:
+    return _around(sp.ive, v, x) - np.sign(x) * sp.ive(v, x)
+
+
 @functools.cache
-def registered_special() -> Any:
-    """The ufuncs of `scipy.special`, once they take Tensors."""
-    import scipy.special
-
-    # With SCIPY_ARRAY_API set, SciPy wraps its ufuncs in functions.
-    members = vars(scipy.special).items()
-    special = SimpleNamespace(
-        **{name: f for name, x in members if isinstance(f := inspect.unwrap(x), np.ufunc)}
-    )
-    for ufunc, slopes in _slopes(special).items():
+def register_special() -> None:
+    for ufunc, slopes in _slopes().items():
         type(ufunc.__name__, (Special,), {"slopes": slopes}, ufunc=ufunc)
-    type("gammasgn", (Step,), {}, ufunc=special.gammasgn)
-
-    class Ive(Special, ufunc=special.ive):
-        """`iv(v, x) * exp(-abs(x.real))`, whose scale is not holomorphic."""
-
-        slopes = (None, lambda v, x, _: _around(special.ive, v, x))
-
-        def backward(self, grad: Value, *saved: Value) -> Gradients:
-            (in_order, unscaled), (v, x, y) = super().backward(grad, *saved), saved
-
-            def formula(x: Value) -> Value:
-                return _around(special.ive, v, x) - np.sign(x) * special.ive(v, x)
-
-            def in_x() -> Value:
-                if y.dtype.kind != "c":
-                    return chain(grad, scaled_bessel_slope(v, x, y, -1, formula))
-                return unscaled() - chain(np.real(chain(grad, y)), np.sign(x.real))
-
-            return in_order, in_x
-
-    return special
+    type("ive", (Ive,), {}, ufunc=sp.ive)
+    type("gammasgn", (Step,), {}, ufunc=sp.gammasgn)
 
 
-LATE_REGISTRATIONS.append(lambda: registered_special() if "scipy.special" in sys.modules else None)
+LATE_REGISTRATIONS.append(lambda: register_special() if "scipy.special" in sys.modules else None)
 
 
 @implements(np.i0)
 def i0(x: Value) -> Value:
-    """SciPy's overflows from 710, four short of where it must, and is NaN at infinity."""
-    special = registered_special()
+    """SciPy's `i0` is NaN at infinity, and overflows from 710 although the result fits until 714.
+
+    Between those, this uses Hankel's asymptotic expansion.
+    """
     if x.dtype.kind == "c":
         raise TypeError("i0 takes no complex numbers. Use scipy.special.iv(0, x).")
     x = x if x.dtype.kind == "f" else x.astype(np.float64)
     if (values := known(x)) is not None and not (abs(values) > 709).any():
-        return special.i0(x).astype(x.dtype, copy=False)
-    far = (abs(x) > 709) & (abs(x) < 714) & (x.dtype == np.float64)
-    size = np.where(far, abs(x), 1.0)
+        return sp.i0(x).astype(x.dtype, copy=False)
+    far = (np.abs(x) > 709) & (np.abs(x) < 714) & (x.dtype == np.float64)
+    size = np.where(far, np.abs(x), 1.0)
     near = CapBelow.apply(CapAbove.apply(np.where(far, 0.0, x), 714.0), -714.0)
     series = 1 + (1 / 8 + (9 / 128 + (75 / 1024 + 3675 / 32768 / size) / size) / size) / size
-    y = np.where(far, series * np.exp(size - np.log(math.tau * size) / 2), special.i0(near))
+    y = np.where(far, series * np.exp(size - np.log(math.tau * size) / 2), sp.i0(near))
     return y.astype(x.dtype, copy=False)

@@ -12,25 +12,26 @@ from parallel_ad.ops import reductions, scans
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.kinks import Length
 from parallel_ad.ops.logic import detached
+from parallel_ad.ops.numpy_types import Axes, DTypeLike, Mask
 from parallel_ad.ops.reductions import axes_of, count_of, masked
 from parallel_ad.ops.sorting import aligned_weights
 
 
 def _centred(a: Value, mean_of: Callable[[Value], Value]) -> Value:
-    """The second pass removes the first mean's rounding, so equal values give exact zeros."""
-    shifted = a - mean_of(a.detach() if isinstance(a, Tensor) else a)
+    """`a` minus its mean, by the corrected two-pass method, so equal values give exact zeros."""
+    shifted = a - mean_of(detached(a))
     return shifted - mean_of(shifted)
 
 
 def _spread(
     root: bool,
     a: Value,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Axes = None,
+    dtype: DTypeLike = None,
     *,
-    ddof: Value = 0,
+    ddof: Value | float = 0,
     keepdims: bool = False,
-    where: Value = True,
+    where: Mask = True,
     mean: Value | None = None,
     correction: Value | None = None,
 ) -> Value:
@@ -53,36 +54,30 @@ def _spread(
     total = np.sum(squares, axis, keepdims=keep, where=where)
     freedom = count_of(a, axis, keep, where) - ddof
     freedom = max(freedom, 0) if isinstance(freedom, int | float) else np.maximum(freedom, 0)
-    result = total / freedom
+    result: Value = total / freedom
     if root:
         result = Length.apply(masked(deviation, where, 0), freedom, np.sqrt(detached(result)))
         result = result if keepdims else result.squeeze(axes_of(a, axis))
     return result.astype(result_dtype, copy=False)
 
 
-@implements(np.var)
-def var(a: Value, *args: Any, **options: Any) -> Value:
-    return _spread(False, a, *args, **options)
-
-
-@implements(np.std)
-def std(a: Value, *args: Any, **options: Any) -> Value:
-    return _spread(True, a, *args, **options)
+implements(np.var)(partial(_spread, False))
+implements(np.std)(partial(_spread, True))
 
 
 @implements(np.average)
 def average(
     a: Value,
-    axis: Any = None,
+    axis: Axes = None,
     weights: Value | None = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
-) -> Value:
+) -> Value | tuple[Value, Value]:
     a = as_value(a)
     if weights is None:
         mean = np.mean(a, axis, keepdims=keepdims)
-        total = np.asarray(count_of(a, axis, keepdims, True), mean.dtype)
+        total: Value = np.asarray(count_of(a, axis, keepdims, True), mean.dtype)
     else:
         weights = aligned_weights(a, weights, axis)
         weights = weights.astype(np.result_type(a.dtype, weights.dtype, 1.0), copy=False)
@@ -103,7 +98,7 @@ def cov(
     fweights: Value | None = None,
     aweights: Value | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike = None,
 ) -> Value:
     parts = [as_value(x) for x in (m, y) if x is not None]
     if any(part.ndim > 2 for part in parts):
@@ -120,7 +115,7 @@ def cov(
             if given.shape != x.shape[1:] or (not isinstance(given, Tensor) and (given < 0).any()):
                 raise ValueError("cov needs one weight, not negative, for each observation.")
             weights = given if weights is None else weights * given
-    deviation = _centred(x, lambda rows: average(rows, 1, weights, keepdims=True))
+    deviation = _centred(x, lambda rows: np.average(rows, 1, weights, keepdims=True))
     if weights is None:
         weighted, freedom = deviation, max(x.shape[1] - ddof, 0)
     else:
@@ -131,27 +126,31 @@ def cov(
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Value, y: Value | None = None, rowvar: bool = True, *, dtype: Any = None) -> Value:
+def corrcoef(
+    x: Value, y: Value | None = None, rowvar: bool = True, *, dtype: DTypeLike = None
+) -> Value:
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
     spread = np.sqrt(np.diagonal(covariance).real)
-    correlation = covariance / spread[:, None] / spread
+    correlation: Value = covariance / spread[:, None] / spread
     if correlation.dtype.kind == "c":
         return correlation
-    # Rounding can carry a value past 1. That is no kink, so the gradient must still pass.
-    fixed = correlation.detach()
-    return correlation + (np.clip(fixed, -1, 1) - fixed)
+    # Rounding can carry a value past 1. Clip that away, but leave the gradient as it is.
+    fixed = detached(correlation)
+    return correlation + (fixed.clip(-1, 1) - fixed)
 
 
 def _skipping_nans(function: object, reduce: Callable[..., Value]) -> None:
     @implements(function)
-    def skipping(a: Value, *args: Any, where: Value = True, **options: Any) -> Value:
+    def skipping(a: Value, *args: Any, where: Mask = True, **options: Any) -> Value:
         present = ~np.isnan(a)
         return reduce(a, *args, where=present if where is True else present & where, **options)
 
 
-def _nan_spread(root: bool, a: Value, axis: Any = None, dtype: Any = None, **options: Any) -> Value:
+def _nan_spread(
+    root: bool, a: Value, axis: Axes = None, dtype: DTypeLike = None, **options: Any
+) -> Value:
     spread = _spread(root, a, axis, dtype, **options)
     count = count_of(a, axis, options.get("keepdims", False), options["where"])
     return np.where(count > options.get("correction", options.get("ddof", 0)), spread, np.nan)
@@ -165,10 +164,10 @@ _skipping_nans(np.nanstd, partial(_nan_spread, True))
 
 
 @implements(np.nancumsum)
-def nancumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+def nancumsum(a: Value, axis: int | None = None, dtype: DTypeLike = None) -> Value:
     return scans.cumsum(masked(a, ~np.isnan(a), 0), axis, dtype)
 
 
 @implements(np.nancumprod)
-def nancumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+def nancumprod(a: Value, axis: int | None = None, dtype: DTypeLike = None) -> Value:
     return scans.cumprod(masked(a, ~np.isnan(a), 1), axis, dtype)

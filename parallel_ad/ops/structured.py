@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
@@ -27,8 +28,8 @@ class BandedSolve(LapackCall):
     def __init__(self, below: int) -> None:
         self.below, self.flags = below, (np.int32(below),)
 
-    def forward(self, bands: Array, b: Array) -> Any:
-        x = self.call(bands, b)
+    def forward(self, bands: Array, b: Array) -> Array:
+        x: Array = self.call(bands, b)
         self.save(bands, x)
         return x
 
@@ -53,8 +54,8 @@ def _shifted(x: Value, by: int) -> Value:
 
 def solve_banded(
     l_and_u: tuple[int, int],
-    ab: Value,
-    b: Value,
+    ab: ArrayLike,
+    b: ArrayLike,
     overwrite_ab: bool = False,
     overwrite_b: bool = False,
     check_finite: bool = True,
@@ -76,9 +77,9 @@ def solve_banded(
     return x[..., 0] if b.ndim == 1 else x
 
 
-def block_diag(*arrs: Value) -> Value:
+def block_diag(*arrs: ArrayLike) -> Value:
     """The matrix with these blocks on its diagonal. A vector is a row. Leading axes broadcast."""
-    blocks = [np.atleast_2d(as_value(x)) for x in arrs or ([],)]
+    blocks = [np.atleast_2d(as_value(x)) for x in arrs or [()]]
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in blocks))
     dtype, width = np.result_type(*(x.dtype for x in blocks)), sum(x.shape[-1] for x in blocks)
     rows, before = [], 0
@@ -92,7 +93,7 @@ def block_diag(*arrs: Value) -> Value:
 
 
 def _for_each(function: Callable[..., Any], *stacks: Array) -> Array:
-    """The results are shaped like the last operand."""
+    """Call `function` on each matrix of the stacks. Its result is shaped like its last operand."""
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
     stacks = tuple(np.broadcast_to(x, batch + x.shape[-2:]) for x in stacks)
     result = np.empty(stacks[-1].shape, stacks[-1].dtype)
@@ -117,7 +118,7 @@ class Sylvester(MatrixOperation):
         return lambda: -in_q @ x.mT, lambda: -x.mT @ in_q, in_q
 
 
-def solve_sylvester(a: Value, b: Value, q: Value) -> Value:
+def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Value:
     """Solve `a @ x + x @ b = q`. Leading axes broadcast."""
     a, b = square_matrices(a, "solve_sylvester"), square_matrices(b, "solve_sylvester")
     if (q := as_value(q)).shape[-2:] != (a.shape[-1], b.shape[-1]):
@@ -135,10 +136,11 @@ class Sqrtm(MatrixOperation):
         return root
 
     def backward(self, grad: Value, root: Value) -> Gradients:
+        # Differentiating X X = A gives the Sylvester equation X dX + dX X = dA.
         return Sylvester.apply(root.mT, root.mT, grad)
 
 
-def _principal_root(a: Array) -> Any:
+def _principal_root(a: Array) -> Array:
     from scipy import linalg
 
     root = np.asarray(linalg.sqrtm(a))
@@ -153,6 +155,6 @@ def _principal_root(a: Array) -> Any:
     return root.real
 
 
-def sqrtm(A: Value) -> Value:
+def sqrtm(A: ArrayLike) -> Value:
     """The principal square root of square matrices, in their own dtype."""
     return Sqrtm.apply(square_matrices(A, "sqrtm"))

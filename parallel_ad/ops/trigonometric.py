@@ -1,14 +1,13 @@
 """Circular functions, angles and the sides of right triangles."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.ops.activations import TanhGrad
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched, shifted
@@ -30,21 +29,21 @@ class Cos(SavesInputs, ufunc=np.cos):
 
 class Tan(SavesBoth, ufunc=np.tan):
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
-        # Far from the real axis, y * y is -1.
+        # Far from the real axis, 1 + y * y cancels, so use tan'(x) = tanh'(ix).
         return TanhGrad.apply(grad, 1j * x) if x.dtype.kind == "c" else chain(grad, 1 + y * y)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return np.sin(x) / np.cos(x)
 
 
 class ArcSin(SavesInputs, ufunc=np.arcsin):
-    def backward(self, grad: Value, x: Value) -> Gradients:
+    def backward(self, grad: Value, x: Value) -> Value:
         return chain_divide(grad, np.sqrt(1 - x) * np.sqrt(1 + x))
 
 
 class ArcCos(ArcSin, ufunc=np.arccos):
-    def backward(self, grad: Value, x: Value) -> Gradients:
+    def backward(self, grad: Value, x: Value) -> Value:
         return -super().backward(grad, x)
 
 
@@ -91,7 +90,7 @@ class Radians(Elementwise, ufunc=np.radians):
         return np.radians(grad)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return x * (np.pi / 180)
 
 
@@ -100,7 +99,7 @@ class Degrees(Elementwise, ufunc=np.degrees):
         return np.degrees(grad)
 
     @staticmethod
-    def scalar(x: Value) -> Value:
+    def scalar(x: Array) -> Array:
         return x * (180 / np.pi)
 
 
@@ -110,14 +109,14 @@ implements(np.rad2deg)(Degrees)
 
 @implements(np.sinc)
 class Sinc(Broadcasting):
-    """A derivative of `sinc`. Differentiating the quotient instead would cancel near 0."""
+    """A derivative of `sinc`, of any order. Near 0 the quotient cancels, so use Taylor's series."""
 
     cost = 30.0
 
     def __init__(self, order: int = 0) -> None:
         self.order = order
 
-    def forward(self, x: Array) -> Any:
+    def forward(self, x: Array) -> Array:
         self.save(x)
         if not self.order:
             return np.sinc(x)
@@ -146,7 +145,7 @@ class Unwrap(Builtin):
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
-    def forward(self, p: Array, discont: Any, period: Any) -> Any:
+    def forward(self, p: Array, discont: float | None, period: float) -> Array:
         y = np.unwrap(p, discont, self.axis, period=period)
         self.save(p, period, y)
         return y
@@ -161,6 +160,6 @@ class Unwrap(Builtin):
 
 @implements(np.unwrap)
 def unwrap(
-    p: Value, discont: Value | None = None, axis: int = -1, *, period: Value = math.tau
+    p: Value, discont: Value | None = None, axis: int = -1, *, period: Operand = math.tau
 ) -> Value:
     return Unwrap.apply(p, discont, period, axis=axis)

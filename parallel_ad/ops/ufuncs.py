@@ -1,11 +1,12 @@
 """The keywords of a ufunc's call, and its methods: reduce, accumulate, reduceat, outer and at."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import ArrayLike
 
 from parallel_ad.core.dispatch import implementation_of, implements, name_of, unsupported
 from parallel_ad.core.tensor import Value, outline
@@ -26,14 +27,16 @@ _REDUCTIONS: dict[object, Callable[..., Value]] = {
     np.logical_or: np.any,
 }
 _ACCUMULATIONS: dict[object, Callable[..., Value]] = {np.add: np.cumsum, np.multiply: np.cumprod}
-# From NumPy 2.6, a Python number takes the other operand's dtype there, as in a plain call.
+# From NumPy 2.6, a Python number in `ufunc.outer` takes the other operand's dtype, as in a call.
 _OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(1.0, np.float32(1)).dtype == np.float32
 
 
 @implements("ufunc")
-def call_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def call_ufunc(
+    ufunc: np.ufunc, method: str, inputs: Sequence[object], options: dict[str, Any]
+) -> object:
     name = name_of(ufunc) if method == "__call__" else f"{name_of(ufunc)}.{method}"
-    implementation_of(ufunc)
+    implementation_of(ufunc)  # Raises if the ufunc is not supported.
     outs = [out if out is None else writable(name, out) for out in options.pop("out", ())]
     casting = options.pop("casting", "same_kind")
     where = options.pop("where", True) if method == "__call__" else True
@@ -55,13 +58,15 @@ def call_ufunc(ufunc: Any, method: str, inputs: tuple[Any, ...], options: dict[s
     return tuple(results) if isinstance(result, tuple) else results[0]
 
 
-def _call(ufunc: Any, *inputs: Value, order: str = "K", subok: bool = True, **rest: Any) -> Value:
+def _call(
+    ufunc: np.ufunc, *inputs: Value, order: str = "K", subok: bool = True, **rest: Any
+) -> Any:
     if rest and (ufunc.__name__ != "vecdot" or rest.keys() != {"axis"}):
         raise TypeError(f"{name_of(ufunc)} on Tensors does not take {', '.join(rest)}.")
     return implementation_of(ufunc)(*inputs, **rest)
 
 
-def _outer(ufunc: Any, a: Value, b: Value) -> Value:
+def _outer(ufunc: Callable[..., Value], a: Value, b: Value) -> Value:
     if _OUTER_KEEPS_NUMBERS_WEAK and any(isinstance(x, int | float | complex) for x in (a, b)):
         return ufunc(a, b)
     a, b = as_value(a), as_value(b)
@@ -89,7 +94,7 @@ def _accumulate(ufunc: Any, a: Value, axis: int = 0) -> Value:
         return _ACCUMULATIONS[ufunc](a, axis)
     if ufunc in (np.maximum, np.minimum):
         return running_extreme(ufunc, a, axis)
-    if ufunc in (np.logaddexp, np.logaddexp2):  # Associative, so log n steps are enough.
+    if ufunc in (np.logaddexp, np.logaddexp2):  # Associative, so use recursive doubling.
         a, step = a.copy(), 1
         while step < a.shape[axis]:
             joined = ufunc(a[along(axis, slice(-step))], a[along(axis, slice(step, None))])
@@ -99,7 +104,7 @@ def _accumulate(ufunc: Any, a: Value, axis: int = 0) -> Value:
     return np.stack(list(itertools.accumulate(parts, ufunc)), axis) if a.size else a.copy()
 
 
-def _reduceat(ufunc: Any, a: Value, indices: Any, axis: int = 0) -> Value:
+def _reduceat(ufunc: Any, a: Value, indices: ArrayLike, axis: int = 0) -> Value:
     axis, starts = normalize_axis_index(axis, a.ndim), np.asarray(indices).tolist()
     if not all(0 <= start < a.shape[axis] for start in starts):
         raise IndexError(f"reduceat: the indices must lie in [0, {a.shape[axis]}).")
@@ -108,26 +113,24 @@ def _reduceat(ufunc: Any, a: Value, indices: Any, axis: int = 0) -> Value:
     return np.stack([_reduce(ufunc, part, axis) for part in parts], axis)
 
 
-def _at(ufunc: Any, a: Value, index: Any, values: Value | None = None) -> None:
+def _at(ufunc: np.ufunc, a: Value, index: Any, values: ArrayLike | None = None) -> None:
     if ufunc not in (np.add, np.subtract):
         raise unsupported(f"{name_of(ufunc)}.at")
     target = writable(f"{name_of(ufunc)}.at", a)
     template, arrays = split_index(index)
     if isinstance(values, int):  # It takes the target's dtype, and raises if it does not fit.
         values = np.zeros((), a.dtype) + values
-    if type(values) is int:  # It takes the array's dtype, unsigned ones too.
-        values = np.asarray(values, np.result_type(a.dtype, values))
     values = as_value(values).astype(a.dtype, casting="same_kind")
-    if all(x.dtype.kind in "iu" for x in arrays):  # A loop would keep an unused lookup.
+    if all(x.dtype.kind in "iu" for x in arrays):  # Only the shape is needed, so record no lookup.
         picked = outline(a)[join_index(template, (np.zeros(x.shape, np.intp) for x in arrays))]
     else:
-        picked = a.detach()[index]
+        picked = target.detach()[index]
     values = np.broadcast_to(values, picked.shape)
     sums = Scatter.apply(values, *arrays, templates=[template], shape=a.shape, dtype=a.dtype)
     target[...] = ufunc(target, sums)
 
 
-_METHODS: dict[str, Callable[..., Value]] = {
+_METHODS: dict[str, Callable[..., Any]] = {
     "__call__": _call,
     "outer": _outer,
     "reduce": _reduce,

@@ -1,35 +1,6 @@
 """Differentiable log densities and distribution functions, with the names of `scipy.stats`."""
 
-from parallel_ad.stats import continuous, discrete, multivariate
-
-__all__ = [
-    "bernoulli",
-    "beta",
-    "binom",
-    "cauchy",
-    "chi2",
-    "dirichlet",
-    "expon",
-    "gamma",
-    "geom",
-    "gumbel_r",
-    "halfcauchy",
-    "halfnorm",
-    "invgamma",
-    "laplace",
-    "logistic",
-    "lognorm",
-    "multinomial",
-    "multivariate_normal",
-    "nbinom",
-    "norm",
-    "pareto",
-    "poisson",
-    "t",
-    "truncnorm",
-    "uniform",
-    "weibull_min",
-]
+from parallel_ad.stats import continuous, discrete, families, multivariate
 
 beta = continuous.Beta("beta", "a", "b")
 cauchy = continuous.Cauchy("cauchy")
@@ -59,3 +30,5 @@ poisson = discrete.Poisson("poisson", "mu")
 dirichlet = multivariate.Dirichlet()
 multinomial = multivariate.Multinomial()
 multivariate_normal = multivariate.MultivariateNormal()
+
+__all__ = sorted(name for name, x in [*globals().items()] if isinstance(x, families.Distribution))

@@ -1,25 +1,25 @@
 """Continuous distributions of one variable, each in its standard form."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.ops.densities import Density, Factor, nowhere
-from parallel_ad.ops.special_ufuncs import registered_special as special
+from parallel_ad.ops.scipy_special import sp
 from parallel_ad.stats.families import Continuous
 from parallel_ad.stats.tails import LOG_HALF, log1mexp, log_betainc, log_gammainc, log_of, log_stdtr
 
 _LOG_ROOT_TAU, _ROOT_HALF = math.log(math.tau) / 2, math.sqrt(0.5)
-# Stands for infinity in formulas, and has a square.
+# Replaces infinity in formulas. Its square is still finite.
 _HUGE = 1e100
 
 
 def _log1p_square(x: Value) -> Value:
-    far = abs(x) > 1e8
-    return np.where(
-        far, 2 * np.log(abs(np.where(far, x, 1.0))), np.log1p(np.where(far, 0.0, x) ** 2)
-    )
+    far = np.abs(x) > 1e8
+    large, small = np.where(far, x, 1.0), np.where(far, 0.0, x)
+    return np.where(far, 2 * np.log(np.abs(large)), np.log1p(small**2))
 
 
 def _log_of_hazard(log_total: Value) -> Value:
@@ -29,11 +29,13 @@ def _log_of_hazard(log_total: Value) -> Value:
 
 
 class Symmetric(Continuous):
-    def _logsf(self, z: Value, *shapes: Value) -> Value:
-        return self._logcdf(-z, *shapes)
+    _logcdf: Callable[..., Value]
+
+    def _log_tail(self, upper: bool, z: Value, *shapes: Value) -> Value:
+        return self._logcdf(-z if upper else z, *shapes)
 
 
-class Positive(Continuous):
+class OnHalfLine(Continuous):
     _support = (0.0, math.inf)
 
 
@@ -42,14 +44,14 @@ class Normal(Symmetric):
         return -0.5 * (z * z) - _LOG_ROOT_TAU
 
     def _logcdf(self, z: Value) -> Value:
-        return special().log_ndtr(z)
+        return sp.log_ndtr(z)
 
 
 class Student(Symmetric):
     def _logpdf(self, z: Value, df: Value) -> Value:
         df = np.minimum(df, _HUGE)
-        height = special().betaln(df / 2, 0.5) + np.log(df) / 2
-        return -(df + 1) / 2 * _log1p_square(z / np.sqrt(df)) - height
+        decay: Value = -(df + 1) / 2 * _log1p_square(z / np.sqrt(df))
+        return decay - (sp.betaln(df / 2, 0.5) + np.log(df) / 2)
 
     def _logcdf(self, z: Value, df: Value) -> Value:
         return log_stdtr(np.minimum(df, _HUGE), z)
@@ -65,7 +67,7 @@ class Cauchy(Symmetric):
 
 class Laplace(Symmetric):
     def _logpdf(self, z: Value) -> Value:
-        return LOG_HALF - abs(z)
+        return LOG_HALF - np.abs(z)
 
     def _logcdf(self, z: Value) -> Value:
         return np.where(z < 0, LOG_HALF + z, np.log1p(-0.5 * np.exp(-np.where(z < 0, 0.0, z))))
@@ -76,110 +78,87 @@ class Logistic(Symmetric):
         return self._logcdf(z) + self._logcdf(-z)
 
     def _logcdf(self, z: Value) -> Value:
-        return special().log_expit(z)
+        return sp.log_expit(z)
 
 
 class Gumbel(Continuous):
     def _logpdf(self, z: Value) -> Value:
         return -np.where(z == -math.inf, 0.0, z) - np.exp(-z)
 
-    def _logcdf(self, z: Value) -> Value:
-        return -np.exp(-z)
-
-    def _logsf(self, z: Value) -> Value:
-        return _log_of_hazard(-z)
+    def _log_tail(self, upper: bool, z: Value) -> Value:
+        return _log_of_hazard(-z) if upper else -np.exp(-z)
 
 
-class Exponential(Positive):
+class Exponential(OnHalfLine):
     def _logpdf(self, z: Value) -> Value:
         return -z
 
-    _logsf = _logpdf
-
-    def _logcdf(self, z: Value) -> Value:
-        return log1mexp(-z)
+    def _log_tail(self, upper: bool, z: Value) -> Value:
+        return -z if upper else log1mexp(-z)
 
 
-class HalfNormal(Positive):
+class HalfNormal(OnHalfLine):
     def _logpdf(self, z: Value) -> Value:
         return -0.5 * (z * z) - (_LOG_ROOT_TAU + LOG_HALF)
 
-    def _logcdf(self, z: Value) -> Value:
-        return log_of(special().erf(z * _ROOT_HALF), special().erfc(z * _ROOT_HALF))
+    def _log_tail(self, upper: bool, z: Value) -> Value:
+        if not upper:
+            return log_of(sp.erf(z * _ROOT_HALF), sp.erfc(z * _ROOT_HALF))
+        close = np.log1p(-sp.erf(np.where(z < 1, z, 0.0) * _ROOT_HALF))
+        return np.where(z < 1, close, sp.log_ndtr(-z) - LOG_HALF)
 
-    def _logsf(self, z: Value) -> Value:
-        close = np.log1p(-special().erf(np.where(z < 1, z, 0.0) * _ROOT_HALF))
-        return np.where(z < 1, close, special().log_ndtr(-z) - LOG_HALF)
 
-
-class HalfCauchy(Positive):
+class HalfCauchy(OnHalfLine):
     def _logpdf(self, z: Value) -> Value:
         return -_log1p_square(z) - math.log(math.pi / 2)
 
-    def _logcdf(self, z: Value) -> Value:
-        return log_of(np.arctan(z) / (math.pi / 2), np.arctan2(1.0, z) / (math.pi / 2))
-
-    def _logsf(self, z: Value) -> Value:
-        return log_of(np.arctan2(1.0, z) / (math.pi / 2), np.arctan(z) / (math.pi / 2))
+    def _log_tail(self, upper: bool, z: Value) -> Value:
+        below, above = np.arctan(z) / (math.pi / 2), np.arctan2(1.0, z) / (math.pi / 2)
+        return log_of(above, below) if upper else log_of(below, above)
 
 
-class LogNormal(Positive):
+class LogNormal(OnHalfLine):
     _open = True
 
     def _logpdf(self, z: Value, s: Value) -> Value:
         return -0.5 * (np.log(z) / s) ** 2 - np.log(z) - (np.log(s) + _LOG_ROOT_TAU)
 
-    def _logcdf(self, z: Value, s: Value) -> Value:
-        return special().log_ndtr(np.log(z) / s)
-
-    def _logsf(self, z: Value, s: Value) -> Value:
-        return special().log_ndtr(-np.log(z) / s)
+    def _log_tail(self, upper: bool, z: Value, s: Value) -> Value:
+        return sp.log_ndtr((-np.log(z) if upper else np.log(z)) / s)
 
 
-class Gamma(Positive):
-    def _logpdf(self, z: Value, a: Value) -> Value:
-        return Density(-z - special().gammaln(a), Factor(a - 1, z))
+class Gamma(OnHalfLine):
+    def _logpdf(self, z: Value, a: Value) -> Density:
+        return Density(-z - sp.gammaln(a), Factor(a - 1, z))
 
-    def _logcdf(self, z: Value, a: Value) -> Value:
-        return log_gammainc(a, z, upper=False)
-
-    def _logsf(self, z: Value, a: Value) -> Value:
-        return log_gammainc(a, z, upper=True)
+    def _log_tail(self, upper: bool, z: Value, a: Value) -> Value:
+        return log_gammainc(a, z, upper)
 
 
-class ChiSquared(Gamma):
-    def _logpdf(self, z: Value, a: Value) -> Value:
-        return Density(LOG_HALF - z / 2 - special().gammaln(a / 2), Factor(a / 2 - 1, z / 2))
+class ChiSquared(OnHalfLine):
+    def _logpdf(self, z: Value, a: Value) -> Density:
+        return Density(LOG_HALF - z / 2 - sp.gammaln(a / 2), Factor(a / 2 - 1, z / 2))
 
-    def _logcdf(self, z: Value, a: Value) -> Value:
-        return super()._logcdf(z / 2, a / 2)
-
-    def _logsf(self, z: Value, a: Value) -> Value:
-        return super()._logsf(z / 2, a / 2)
+    def _log_tail(self, upper: bool, z: Value, a: Value) -> Value:
+        return log_gammainc(a / 2, z / 2, upper)
 
 
-class InverseGamma(Positive):
+class InverseGamma(OnHalfLine):
     _open = True
 
     def _logpdf(self, z: Value, a: Value) -> Value:
-        return -(a + 1) * np.log(z) - 1 / z - special().gammaln(a)
+        return -(a + 1) * np.log(z) - 1 / z - sp.gammaln(a)
 
-    def _logcdf(self, z: Value, a: Value) -> Value:
-        return log_gammainc(a, 1 / z, upper=True)
-
-    def _logsf(self, z: Value, a: Value) -> Value:
-        return log_gammainc(a, 1 / z, upper=False)
+    def _log_tail(self, upper: bool, z: Value, a: Value) -> Value:
+        return log_gammainc(a, 1 / z, not upper)
 
 
-class Weibull(Positive):
-    def _logpdf(self, z: Value, c: Value) -> Value:
+class Weibull(OnHalfLine):
+    def _logpdf(self, z: Value, c: Value) -> Density:
         return Density(np.log(c) - z**c, Factor(c - 1, z))
 
-    def _logcdf(self, z: Value, c: Value) -> Value:
-        return _log_of_hazard(c * np.log(z))
-
-    def _logsf(self, z: Value, c: Value) -> Value:
-        return -(z**c)
+    def _log_tail(self, upper: bool, z: Value, c: Value) -> Value:
+        return -(z**c) if upper else _log_of_hazard(c * np.log(z))
 
 
 class Pareto(Continuous):
@@ -188,11 +167,8 @@ class Pareto(Continuous):
     def _logpdf(self, z: Value, b: Value) -> Value:
         return np.log(b) - (b + 1) * np.log(z)
 
-    def _logcdf(self, z: Value, b: Value) -> Value:
-        return log1mexp(self._logsf(z, b))
-
-    def _logsf(self, z: Value, b: Value) -> Value:
-        return -b * np.log(z)
+    def _log_tail(self, upper: bool, z: Value, b: Value) -> Value:
+        return -b * np.log(z) if upper else log1mexp(-b * np.log(z))
 
 
 class Uniform(Continuous):
@@ -201,31 +177,25 @@ class Uniform(Continuous):
     def _logpdf(self, z: Value) -> Value:
         return 0 * z
 
-    def _logcdf(self, z: Value) -> Value:
-        return np.log(z)
-
-    def _logsf(self, z: Value) -> Value:
-        return np.log1p(-z)
+    def _log_tail(self, upper: bool, z: Value) -> Value:
+        return np.log1p(-z) if upper else np.log(z)
 
 
 class Beta(Continuous):
     _support, _inside = (0.0, 1.0), 0.5
 
-    def _logpdf(self, z: Value, a: Value, b: Value) -> Value:
-        return Density(-special().betaln(a, b), Factor(a - 1, z), Factor(b - 1, z, True))
+    def _logpdf(self, z: Value, a: Value, b: Value) -> Density:
+        return Density(-sp.betaln(a, b), Factor(a - 1, z), Factor(b - 1, z, True))
 
-    def _logcdf(self, z: Value, a: Value, b: Value) -> Value:
-        return log_betainc(a, b, z, upper=False)
-
-    def _logsf(self, z: Value, a: Value, b: Value) -> Value:
-        return log_betainc(a, b, z, upper=True)
+    def _log_tail(self, upper: bool, z: Value, a: Value, b: Value) -> Value:
+        return log_betainc(a, b, z, upper)
 
 
 def _log_normal_mass(a: Value, b: Value) -> Value:
-    """Between two points. It works on the left, where the logarithm keeps a small mass."""
+    """The log probability of [a, b], mirrored into the left tail, where `log_ndtr` is accurate."""
     a, b = np.clip(a, -_HUGE, _HUGE), np.clip(b, -_HUGE, _HUGE)
     mirrored = a + b > 0
-    low, high = (special().log_ndtr(np.where(mirrored, -y, x)) for x, y in ((a, b), (b, a)))
+    low, high = (sp.log_ndtr(np.where(mirrored, -y, x)) for x, y in ((a, b), (b, a)))
     return high + log1mexp(low - high)
 
 
@@ -244,11 +214,9 @@ class TruncatedNormal(Continuous):
     def _logpdf(self, z: Value, a: Value, b: Value) -> Value:
         return -0.5 * (z * z) - (_LOG_ROOT_TAU + _log_normal_mass(a, b))
 
-    def _logcdf(self, z: Value, a: Value, b: Value) -> Value:
+    def _log_tail(self, upper: bool, z: Value, a: Value, b: Value) -> Value:
+        z, a, b = (-z, -b, -a) if upper else (z, a, b)
         below, above = _log_normal_mass(a, z), _log_normal_mass(z, b)
         y = -np.logaddexp(0.0, above - below)
-        # On the upper bound `above` is the logarithm of 0, which has lost its slope.
+        # On the upper bound `above` is log(0), which has no finite derivative.
         return y if nowhere(z == b) else np.where(z == b, below - _log_normal_mass(a, b), y)
-
-    def _logsf(self, z: Value, a: Value, b: Value) -> Value:
-        return self._logcdf(-z, -b, -a)

@@ -5,9 +5,11 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import DType
 from parallel_ad.core.tensor import Tensor, Value, known
@@ -15,22 +17,23 @@ from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.densities import Density, nowhere
 from parallel_ad.ops.elementwise import mutual_chain
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.special_ufuncs import registered_special as special
+
+Formula = Callable[..., Value]
 
 
-def real_inputs(caller: str, given: Sequence[Any], widen: bool) -> tuple[list[Value], DType]:
-    """The inputs in one dtype, and that of the result, which numbers and integers do not widen."""
+def real_inputs(caller: str, given: Sequence[ArrayLike], widen: bool) -> tuple[list[Value], DType]:
+    """The inputs in one dtype, and the result's dtype. Python numbers and integers do not count."""
     values = [as_value(x) for x in given]
     if wrong := [x.dtype for x in values if x.dtype.kind not in "biuf"]:
         raise TypeError(f"{caller} needs real numbers, not {wrong[0]}.")
     pairs = zip(values, given, strict=True)
     floats = [x.dtype for x, raw in pairs if x.dtype.kind == "f" and not is_number(raw)]
-    dtype = np.result_type(*floats or [float])
+    dtype = np.result_type(*floats) if floats else np.dtype(float)
     return [x.astype(float if widen else dtype, copy=False) for x in values], dtype
 
 
-def precision_of(*given: Any, at_most: DType) -> DType:
-    """The dtype in which NumPy combines these, once each is an array."""
+def precision_of(*given: ArrayLike, at_most: DType) -> DType:
+    """The float dtype in which NumPy would combine these as arrays, but no wider than `at_most`."""
     dtype = np.result_type(*(as_value(x).dtype for x in given))
     return dtype if dtype.kind == "f" and dtype.itemsize < at_most.itemsize else at_most
 
@@ -41,16 +44,18 @@ def finished(y: Value, dtype: DType) -> Value:
 
 
 class Distribution:
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> "Frozen":
         """The distribution with these parameters, whose methods take only the point."""
         return Frozen(self, args, kwargs)
 
 
 class Frozen:
-    def __init__(self, family: Distribution, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, family: Distribution, args: Sequence[object], kwargs: dict[str, Any]
+    ) -> None:
         self._family, self._args, self._kwargs = family, args, kwargs
 
-    def __getattr__(self, name: str) -> Callable[[Value], Value]:
+    def __getattr__(self, name: str) -> Callable[[ArrayLike], Value]:
         if name.startswith("_"):
             raise AttributeError(name)
         method = getattr(self._family, name)
@@ -60,12 +65,14 @@ class Frozen:
 class Univariate(Distribution):
     """A subclass's formulas see only points inside the support, shifted and scaled.
 
-    Of `_logcdf` and `_logsf`, each must be accurate at both ends, and keep its slope where it is 0.
-    The formula of a density gives its logarithm, or a `Density` if it has powers that can vanish.
+    `_log_tail(upper, z, *shapes)` is the log probability of a value above `z` if `upper`, or else
+    up to `z`. It must be accurate at both ends, with the right derivative where it is 0. `_logpdf`
+    or `_logpmf` returns a logarithm, or a `Density` if it has powers that can vanish.
     """
 
-    _logcdf: Callable[..., Value]
-    _logsf: Callable[..., Value]
+    _log_tail: Formula
+    #: `_log_tail_anywhere`, on the arguments that `_evaluate` passes.
+    _tail_formula: Formula
     _defaults: ClassVar[dict[str, int]]
     _support: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     #: What the formulas see in place of a point outside the support.
@@ -76,7 +83,7 @@ class Univariate(Distribution):
 
     @property
     def _signature(self) -> inspect.Signature:
-        """Not an attribute, or `jit` would watch its code as if that were the user's."""
+        """A property, since `jit` would observe a stored Signature as it does the user's code."""
         return _signature_of(self._shapes, tuple(self._defaults.items()))
 
     def __repr__(self) -> str:
@@ -85,14 +92,14 @@ class Univariate(Distribution):
     def _valid(self, *shapes: Value) -> Value:
         return functools.reduce(operator.and_, [shape > 0 for shape in shapes])
 
-    def _ends(self, *shapes: Value) -> tuple[Value, Value]:
+    def _ends(self, *shapes: Value) -> tuple[Value | float, Value | float]:
         return self._support
 
-    def _point_inside(self, *shapes: Value) -> Value:
+    def _point_inside(self, *shapes: Value) -> Value | float:
         return self._inside
 
     def _evaluate(
-        self, formula: Callable[..., Value], x: Value, args: Any, kwargs: Any, widen: bool
+        self, formula: Formula, x: ArrayLike, args: Any, kwargs: Any, widen: bool = True
     ) -> Value:
         """`formula(z, scale, *shapes)`, and NaN where a parameter is out of its range."""
         try:
@@ -105,7 +112,7 @@ class Univariate(Distribution):
         shapes, (loc, *scales) = values[: len(self._shapes)], values[len(self._shapes) :]
         with np.errstate(all="ignore"):
             scales = [np.where(scale > 0, scale, math.nan) for scale in scales]
-            # In its operands' own precision, as SciPy's. Widened, a point on a bound would miss it.
+            # Use the operands' precision, like SciPy, so that a point on a bound stays on it.
             own = precision_of(given[0], *given[1 + len(shapes) :], at_most=x.dtype)
             if own == x.dtype:
                 z = self._scaled(as_value(x - loc), *scales)
@@ -119,77 +126,70 @@ class Univariate(Distribution):
         if scale is None:
             return offset
         z = as_value(offset / scale)
-        if (
-            not self._shapes
-            or self._support[0] != 0
-            or ((x := known(offset)) is not None and x.all())
-        ):
+        has_powers = self._shapes and self._support[0] == 0
+        if not has_powers or ((x := known(offset)) is not None and x.all()):
             return z
-        # A power of z can be infinitely steep at 0, which no scale moves.
+        # A power of z can be infinitely steep at 0, but there z does not depend on the scale.
         return np.where(offset == 0, mutual_chain(offset, 1 / scale), z)
 
-    def _log_tail(self, upper: bool, z: Value, *shapes: Value) -> Value:
+    def _log_tail_anywhere(self, upper: bool, z: Value, *shapes: Value) -> Value:
         below, above = self._beyond(z, *shapes)
         empty, whole = (above, below) if upper else (below, above)
         whole = whole & ~self._on_edge(z, *shapes)
         z = np.where(empty | whole, self._point_inside(*shapes), z)
-        y = (self._logsf if upper else self._logcdf)(z, *shapes)
+        y = self._log_tail(upper, z, *shapes)
         return np.where(empty, -math.inf, np.where(whole, 0.0, y))
 
-    def _on_edge(self, z: Value, *shapes: Value) -> Value:
-        """Where `z` is on a bound at which the tails have the slope of the density."""
+    def _on_edge(self, z: Value, *shapes: Value) -> Value | np.bool:
+        """Where `z` is on a bound at which the density is still the derivative of `cdf`."""
         return np.False_
 
     def _tail(self, upper: bool, *values: Value) -> Value:
-        logarithm = self._tail_formula(upper)(*values)
+        logarithm = self._tail_formula(upper, *values)
         if nowhere(empty := logarithm == -math.inf):
             return np.exp(logarithm)
-        # The logarithm of 0 has lost its slope, but the other tail has it.
-        return np.where(
-            empty, 0.0 - np.expm1(self._tail_formula(not upper)(*values)), np.exp(logarithm)
-        )
+        # log(0) has no finite derivative, so there use one minus the other tail.
+        complement = 0.0 - np.expm1(self._tail_formula(not upper, *values))
+        return np.where(empty, complement, np.exp(logarithm))
 
     def _beyond(self, z: Value, *shapes: Value) -> tuple[Value, Value]:
         """Where the distribution function is exactly 0, and where it is 1."""
         low, high = self._ends(*shapes)
         return z <= low, z >= high
 
-    def _tail_formula(self, upper: bool) -> Callable[..., Value]:
-        raise NotImplementedError
-
-    def logcdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
+    def logcdf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         """The logarithm of the probability of a value up to `x`."""
-        return self._evaluate(self._tail_formula(False), x, args, kwargs, widen=True)
+        return self._evaluate(partial(self._tail_formula, False), x, args, kwargs)
 
-    def logsf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
+    def logsf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         """The logarithm of the probability of a value above `x`."""
-        return self._evaluate(self._tail_formula(True), x, args, kwargs, widen=True)
+        return self._evaluate(partial(self._tail_formula, True), x, args, kwargs)
 
-    def cdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
-        return self._evaluate(functools.partial(self._tail, False), x, args, kwargs, widen=True)
+    def cdf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
+        return self._evaluate(partial(self._tail, False), x, args, kwargs)
 
-    def sf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
-        return self._evaluate(functools.partial(self._tail, True), x, args, kwargs, widen=True)
+    def sf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
+        return self._evaluate(partial(self._tail, True), x, args, kwargs)
 
 
-def _density(formula: Value | Density, shift: Value, logarithm: bool) -> Value:
-    """What a density's formula gave, divided by `exp(shift)`."""
+def _density(formula: Value | Density, shift: Value | float, logarithm: bool) -> Value:
+    """The density, or its logarithm, from the result of `_logpdf`, divided by `exp(shift)`."""
     if not isinstance(formula, Density):
         return formula - shift if logarithm else np.exp(formula - shift)
     density = Density(formula.rest - shift, *formula.factors)
-    return density.logarithm(special()) if logarithm else density.value(special())
+    return density.logarithm() if logarithm else density.value()
 
 
 class Continuous(Univariate):
-    _logpdf: Callable[..., Value]
+    _logpdf: Callable[..., Value | Density]
     _defaults: ClassVar[dict[str, int]] = {"loc": 0, "scale": 1}
     #: Whether the density is 0 at the lower end, where its formula is not defined.
     _open: ClassVar[bool] = False
 
-    def _tail_formula(self, upper: bool) -> Callable[..., Value]:
-        return lambda z, _, *shapes: self._log_tail(upper, z, *shapes)
+    def _tail_formula(self, upper: bool, z: Value, _: Value, *shapes: Value) -> Value:
+        return self._log_tail_anywhere(upper, z, *shapes)
 
-    def _on_edge(self, z: Value, *shapes: Value) -> Value:
+    def _on_edge(self, z: Value, *shapes: Value) -> Value | np.bool:
         low, high = self._ends(*shapes)
         if self._open or (type(low) is float and low == -math.inf):
             return np.False_
@@ -201,25 +201,20 @@ class Continuous(Univariate):
             return _density(self._logpdf(z, *shapes), np.log(scale), logarithm)
         outside = (z <= low if self._open else z < low) | (z > high) | (z == math.inf)
         y = self._logpdf(np.where(outside, self._point_inside(*shapes), z), *shapes)
-        return np.where(
-            outside, -math.inf if logarithm else 0.0, _density(y, np.log(scale), logarithm)
-        )
+        y = _density(y, np.log(scale), logarithm)
+        return np.where(outside, -math.inf if logarithm else 0.0, y)
 
-    def logpdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
+    def logpdf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         """The log density. After `x` come the shape parameters, `loc=0` and `scale=1`."""
-        # Shape parameters bring terms that cancel, which single precision cannot afford.
-        return self._evaluate(
-            functools.partial(self._at, True), x, args, kwargs, widen=bool(self._shapes)
-        )
+        # Shape parameters bring terms that cancel, so with them compute in double precision.
+        return self._evaluate(partial(self._at, True), x, args, kwargs, bool(self._shapes))
 
-    def pdf(self, x: Value, *args: Value, **kwargs: Value) -> Value:
-        return self._evaluate(
-            functools.partial(self._at, False), x, args, kwargs, widen=bool(self._shapes)
-        )
+    def pdf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
+        return self._evaluate(partial(self._at, False), x, args, kwargs, bool(self._shapes))
 
 
 class Discrete(Univariate):
-    _logpmf: Callable[..., Value]
+    _logpmf: Callable[..., Value | Density]
     _defaults: ClassVar[dict[str, int]] = {"loc": 0}
     _support, _inside = (0.0, math.inf), 0.0
 
@@ -227,8 +222,8 @@ class Discrete(Univariate):
         low, high = self._ends(*shapes)
         return z < low, z >= high
 
-    def _tail_formula(self, upper: bool) -> Callable[..., Value]:
-        return lambda z, *shapes: self._log_tail(upper, np.floor(z), *shapes)
+    def _tail_formula(self, upper: bool, z: Value, *shapes: Value) -> Value:
+        return self._log_tail_anywhere(upper, np.floor(z), *shapes)
 
     def _at(self, logarithm: bool, z: Value, *shapes: Value) -> Value:
         (low, high), k = self._ends(*shapes), np.floor(z)
@@ -236,18 +231,17 @@ class Discrete(Univariate):
         y = self._logpmf(np.where(outside, self._inside, k), *shapes)
         return np.where(outside, -math.inf if logarithm else 0.0, _density(y, 0.0, logarithm))
 
-    def logpmf(self, k: Value, *args: Value, **kwargs: Value) -> Value:
+    def logpmf(self, k: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         """The log probability. After `k` come the shape parameters and `loc=0`."""
-        return self._evaluate(functools.partial(self._at, True), k, args, kwargs, widen=True)
+        return self._evaluate(partial(self._at, True), k, args, kwargs)
 
-    def pmf(self, k: Value, *args: Value, **kwargs: Value) -> Value:
-        return self._evaluate(functools.partial(self._at, False), k, args, kwargs, widen=True)
+    def pmf(self, k: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
+        return self._evaluate(partial(self._at, False), k, args, kwargs)
 
 
 @functools.cache
 def _signature_of(shapes: Sequence[str], defaults: Sequence[tuple[str, int]]) -> inspect.Signature:
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     required = [inspect.Parameter(name, kind) for name in shapes]
-    return inspect.Signature(
-        required + [inspect.Parameter(x, kind, default=y) for x, y in defaults]
-    )
+    optional = [inspect.Parameter(name, kind, default=value) for name, value in defaults]
+    return inspect.Signature(required + optional)

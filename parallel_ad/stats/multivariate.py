@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.ops.definite import solve_and_log_determinant
@@ -10,12 +11,13 @@ from parallel_ad.ops.densities import Factor, scaled
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import square_matrices
-from parallel_ad.ops.special_ufuncs import registered_special as special
+from parallel_ad.ops.numpy_types import moveaxis
+from parallel_ad.ops.scipy_special import sp
 from parallel_ad.stats.families import Distribution, finished, real_inputs
 
 
 class MultivariateNormal(Distribution):
-    def logpdf(self, x: Value, mean: Value | None = None, cov: Value = 1) -> Value:
+    def logpdf(self, x: ArrayLike, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Value:
         """Components lie along the last axis, and leading axes broadcast.
 
         `cov` is a variance, a vector of them, or positive definite matrices.
@@ -37,23 +39,21 @@ class MultivariateNormal(Distribution):
         else:
             cov = square_matrices(cov, "multivariate_normal")
             columns = offsets.reshape(-1, size).T if cov.ndim == 2 else offsets[..., None]
-            solved, volume = solve_and_log_determinant(
-                0.5 * (cov + cov.mT), columns.astype(cov.dtype, copy=False)
-            )
-            squares = offsets * (
-                solved.T.reshape(offsets.shape) if cov.ndim == 2 else solved[..., 0]
-            )
+            columns = columns.astype(cov.dtype, copy=False)
+            solved, volume = solve_and_log_determinant(0.5 * (cov + cov.mT), columns)
+            solved = solved.T.reshape(offsets.shape) if cov.ndim == 2 else solved[..., 0]
+            squares = offsets * solved
         return finished(-0.5 * (squares.sum(axis=-1) + volume + size * math.log(math.tau)), dtype)
 
-    def pdf(self, x: Value, mean: Value | None = None, cov: Value = 1) -> Value:
+    def pdf(self, x: ArrayLike, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Value:
         return np.exp(self.logpdf(x, mean, cov))
 
 
-def _rounding(given: Value, count: int) -> float:
-    """How far from 1 the sum of so many shares may be, in the precision that they came in."""
+def _rounding(given: ArrayLike, count: int) -> float:
+    """How far from 1 the sum of `count` probabilities may be, in the precision of `given`."""
     dtype = as_value(given).dtype
     eps = float(np.finfo(dtype if dtype.kind == "f" else float).eps)
-    # The error of a sum stays far below its bound, which in float16 would let anything pass.
+    # The worst-case bound, count * eps, is capped: in float16 it would let anything pass.
     return 1e-9 + 4 * min(count * eps, max(eps, eps**0.5 / 4))
 
 
@@ -64,21 +64,21 @@ def _off_simplex(p: Value, rounding: float) -> Value:
 def _with_powers(rest: Value, powers: Factor, impossible: Value, logarithm: bool) -> Value:
     """`exp(rest)` times the product of the powers along their last axis, or its logarithm."""
     if logarithm:
-        return np.where(impossible, -math.inf, rest + powers.logarithm(special()).sum(axis=-1))
-    terms, multipliers = powers.split(special())
-    multiplier = multipliers if type(multipliers) is float else multipliers.prod(axis=-1)
+        return np.where(impossible, -math.inf, rest + powers.logarithm().sum(axis=-1))
+    terms, multipliers = powers.split()
+    multiplier = None if multipliers is None else multipliers.prod(axis=-1)
     return np.where(impossible, 0.0, scaled(np.exp(rest + terms.sum(axis=-1)), multiplier))
 
 
 class Dirichlet(Distribution):
-    def logpdf(self, x: Value, alpha: Value) -> Value:
+    def logpdf(self, x: ArrayLike, alpha: ArrayLike) -> Value:
         """As in SciPy, components lie along the first axis, and `x` may leave out the last one."""
         return self._at(x, alpha, logarithm=True)
 
-    def pdf(self, x: Value, alpha: Value) -> Value:
+    def pdf(self, x: ArrayLike, alpha: ArrayLike) -> Value:
         return self._at(x, alpha, logarithm=False)
 
-    def _at(self, given: Value, alpha: Value, logarithm: bool) -> Value:
+    def _at(self, given: ArrayLike, alpha: ArrayLike, logarithm: bool) -> Value:
         (x, alpha), dtype = real_inputs("dirichlet", [given, alpha], widen=True)
         if alpha.ndim != 1 or not x.ndim or len(alpha) - len(x) not in (0, 1):
             raise ValueError(
@@ -90,7 +90,7 @@ class Dirichlet(Distribution):
             last = 1 - x.sum(axis=0, keepdims=True)
             excess = np.where((-rounding <= last) & (last < 0), detached(last), 0.0)
             x = np.concatenate([x, last - excess])
-        sp, x = special(), np.moveaxis(x, 0, -1)
+        x = moveaxis(x, 0, -1)
         with np.errstate(all="ignore"):
             rest = sp.gammaln(alpha.sum()) - sp.gammaln(alpha).sum()
             y = _with_powers(rest, Factor(alpha - 1, x), _off_simplex(x, rounding), logarithm)
@@ -98,18 +98,18 @@ class Dirichlet(Distribution):
 
 
 class Multinomial(Distribution):
-    def logpmf(self, x: Value, n: Value, p: Value) -> Value:
+    def logpmf(self, x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Value:
         """Categories lie along the last axis, over which `p` must add up to 1."""
         return self._at(x, n, p, logarithm=True)
 
-    def pmf(self, x: Value, n: Value, p: Value) -> Value:
+    def pmf(self, x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Value:
         return self._at(x, n, p, logarithm=False)
 
-    def _at(self, x: Value, n: Value, given: Value, logarithm: bool) -> Value:
+    def _at(self, x: ArrayLike, n: ArrayLike, given: ArrayLike, logarithm: bool) -> Value:
         (x, n, p), dtype = real_inputs("multinomial", [x, n, given], widen=True)
         if not x.ndim or x.shape[-1:] != p.shape[-1:]:
             raise ValueError(f"multinomial: x {x.shape} and p {p.shape} differ in their last axis.")
-        sp, counts = special(), np.floor(x)
+        counts = np.floor(x)
         impossible = (((x < 0) | (counts < x)).sum(axis=-1) > 0) | (x.sum(axis=-1) != n)
         with np.errstate(all="ignore"):
             ways = sp.gammaln(np.floor(n) + 1) - sp.gammaln(counts + 1).sum(axis=-1)

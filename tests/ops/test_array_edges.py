@@ -139,3 +139,9 @@ def test_values_with_nans_match_numpy(function):
 def test_bad_arguments(function, error, message):
     with pytest.raises(error, match=message):
         pad.grad(lambda x: function(x).sum())(np.ones(3))
+
+
+def test_queries_of_shape_and_dtype_take_the_tensor_by_keyword():
+    x = pad.Tensor(np.ones((2, 3)))
+    assert (np.shape(a=x), np.ndim(a=x), np.size(a=x, axis=1)) == ((2, 3), 2, 3)
+    assert np.isrealobj(x=x) and not np.iscomplexobj(x=x)

@@ -3,9 +3,9 @@ from ops.records import call, ints, over_axes, positive, real, record
 from scipy import special as sp
 
 import parallel_ad as pad
-from parallel_ad.ops.special_ufuncs import registered_special
+from parallel_ad.ops.special_ufuncs import register_special
 
-registered_special()
+register_special()
 ANY, POSITIVE, FRACTION = real(2, 3), positive(2, 3), real(2, 3, low=0.1, high=0.9)
 
 for function in (sp.erf, sp.erfc, sp.erfi, sp.erfcx, sp.dawsn, sp.wofz, sp.ndtr, sp.log_ndtr):
