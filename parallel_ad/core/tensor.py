@@ -277,8 +277,8 @@ class Tensor(NumPyMethods):
         if not isinstance(self._node, Leaf):
             return self.copy()
         restore, arguments, state = self.__reduce__()
-        twin: Tensor = restore(*(x.copy() if type(x) is np.ndarray else x for x in arguments))
-        getattr(twin, "__dict__", {}).update(state or {})
+        twin: Tensor = restore(*arguments)
+        Tensor.__setstate__(twin, tuple(x.copy() if type(x) is np.ndarray else x for x in state))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -290,8 +290,29 @@ class Tensor(NumPyMethods):
     def __reduce__(self) -> tuple[Any, tuple[Any, ...], Any]:
         leaf = isinstance(self._node, Leaf)
         data = self._read("Pickling or copying") if leaf else self._convert("Pickling")
-        arguments = type(self), data, leaf, self.grad, leaf and not self.requires_grad
-        return _restore, arguments, getattr(self, "__dict__", None)
+        state = (
+            data,
+            leaf,
+            self.grad,
+            leaf and not self.requires_grad,
+            getattr(self, "__dict__", {}),
+        )
+        return object.__new__, (type(self),), state
+
+    def __setstate__(self, state: tuple[Any, ...] | dict[str, object]) -> None:
+        """Stored pickles depend on all three forms of `state`."""
+        if isinstance(state, dict):  # A subclass's attributes, after `_restore`.
+            vars(self).update(state)
+        elif isinstance(state[0], Tensor):  # A view, whose base comes first (core/views.py).
+            IMPLEMENTATIONS["restore view"](*state, self)
+        else:
+            data, leaf, grad, frozen, attributes = state
+            Tensor.__init__(self, data, requires_grad=leaf)
+            if grad is not None:
+                self.grad = grad
+            if frozen:
+                self.requires_grad = False
+            getattr(self, "__dict__", {}).update(attributes)
 
     def __format__(self, specification: str) -> str:
         return format(self._read("Formatting"), specification) if specification else repr(self)
@@ -331,13 +352,9 @@ class Parameter(Tensor):
 def _restore(
     kind: type[Tensor], data: Array, leaf: bool, grad: Gradient | None, frozen: bool = False
 ) -> Tensor:
-    """Pickles name this function, so its name and arguments must stay as they are."""
+    """For the pickles of commit a0170d9, which call this."""
     tensor = object.__new__(kind)
-    Tensor.__init__(tensor, data, requires_grad=leaf)
-    if grad is not None:
-        tensor.grad = grad
-    if frozen:
-        tensor.requires_grad = False
+    Tensor.__setstate__(tensor, (data, leaf, grad, frozen, {}))
     return tensor
 
 

@@ -6,14 +6,16 @@ Parameter's array, so a Parameter's views check for a new array whenever they ar
 """
 
 import copy
-import pkgutil
-import sys
+import functools
 import weakref
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from parallel_ad.arrays import Array
+from parallel_ad.core.dispatch import implements
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.ownership import other_holders
@@ -106,15 +108,10 @@ class Follower(Tensor):
 
     def __reduce__(self) -> Any:
         link = self._link
-        module = link.kind.take.__module__
-        for name, kind in vars(sys.modules[module]).items():
+        for name, kind in Context().run(_kinds_by_name).items():
             if kind is link.kind:
-                return _view_of, (
-                    link.base,
-                    f"{module}:{name}",
-                    link.argument,
-                    self._node is not None,
-                )
+                state = link.base, name, link.argument, self._node is not None
+                return object.__new__, (Tensor,), state
         return wrap(self._data, self._node).__reduce__()
 
     def __repr__(self) -> str:
@@ -125,11 +122,38 @@ def _is_pinned(tensor: Tensor) -> bool:
     return id(tensor) in (current_mode().pinned or ())
 
 
-def _view_of(base: Tensor, kind: ViewKind | str, argument: Any, has_graph: bool) -> Tensor:
-    """Pickles name this function, and their kinds of view."""
-    found: ViewKind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
-    view = Context().run(found.take, wrap(base._data, base._node if has_graph else None), argument)
-    return Context().run(as_view, view, base, found, argument)  # type: ignore[return-value]
+@functools.cache
+def _kinds_by_name() -> dict[str, ViewKind]:
+    """The kinds of view that stay tied in a pickle. ops/ defines them, so each is taken once."""
+    z = wrap(np.zeros((1, 1), complex), None)
+    views: dict[str, Any] = {
+        "sliced": z[:],
+        "sliced_at_traced": z[wrap(np.array(0), None)],
+        "reshaped": z.reshape(1),
+        "transposed": z.T,
+        "broadcast": np.broadcast_to(z, (2, 1)),
+        "real": z.real,
+        "imag": z.imag,
+        "no_imag": z.real.imag,
+    }
+    return {name: view._link.kind for name, view in views.items()}
+
+
+@implements("restore view")
+def _view_of(
+    base: Tensor, kind: ViewKind | str, argument: object, has_graph: bool, into: Any = None
+) -> Tensor:
+    """A new view of `base`, or the same made of the blank Tensor `into`."""
+    context = Context()  # Nothing is traced, watched or pinned in it.
+    if isinstance(kind, str):  # The pickles of commit a0170d9 have "module:_NAME".
+        kind = context.run(_kinds_by_name)[kind.rpartition(":")[2].lstrip("_").lower()]
+    view: Any = context.run(
+        kind.take, wrap(base._data, base._node if has_graph else None), argument
+    )
+    if into is not None:
+        into._data, into._node, into._slot, view = view._data, view._node, None, into
+    context.run(as_view, view, base, kind, argument)
+    return view  # type: ignore[no-any-return]
 
 
 def become_follower(view: Tensor) -> None:

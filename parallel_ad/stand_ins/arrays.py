@@ -61,8 +61,8 @@ def _memory_of(x: StandIn) -> Array:
     """The real array. From now on it is the value, so the user may keep it and write to it."""
     if x._backing is None:
         x._cell.call.not_replayed("hands an array to code that is not compiled")
-        if type(link := x._link) is Link and type(link.base) in STAND_INS:
-            x._backing = Backing(_take(link, _memory_of(link.base)))
+        if type(x._link) is Link and type(x._link.base) in STAND_INS:
+            x._backing = Backing(_take(x._link, _memory_of(x._link.base)))  # type: ignore[arg-type]
         else:
             value = x._cell.value()
             x._backing = Backing(_laid_out(x._cell), value)
