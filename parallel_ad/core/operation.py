@@ -95,8 +95,7 @@ class Builtin(Operation):
 
     It changes none of its arguments. It saves only inputs, outputs and values that depend on
     shapes alone, and its rule never branches on array values, so `jit` can trace the rule. With
-    several outputs, the gradient of an unused one is None. If it has a method `in_steps`, which
-    does its work with other operations, `jit` follows it as one operation and compiles those.
+    several outputs, the gradient of an unused one is None.
     """
 
     cost: float = 1.0

@@ -1,7 +1,7 @@
 """The gradient of a table of which few rows were used."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -158,6 +158,15 @@ class SparseGradient:
 
 
 Gradient = Array | SparseGradient
+
+if TYPE_CHECKING:
+
+    class AnyGradient(np.ndarray[tuple[Any, ...], DType]):
+        """What a checker sees of `.grad`: either kind, so that users need not test for one."""
+
+        rows: Array
+        values: Array
+        to_dense: Callable[[], Array]
 
 
 def of_parts(parts: Sequence[Part], shape: Shape) -> SparseGradient:

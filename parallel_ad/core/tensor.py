@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -23,6 +23,9 @@ from parallel_ad.core.numpy_methods import NumPyMethods
 from parallel_ad.core.sparse_gradient import Gradient, converted
 from parallel_ad.core.statements import Part, callers_part
 from parallel_ad.errors import GraphError, TraceError
+
+if TYPE_CHECKING:
+    from parallel_ad.core.sparse_gradient import AnyGradient
 
 T = TypeVar("T")
 
@@ -124,7 +127,7 @@ class Tensor(NumPyMethods):
             raise GraphError("Cannot assign `.data` of an operation's result; `detach()` it first.")
 
     @property
-    def grad(self) -> Array | Any:  # `Any` spares users a test for None at every use.
+    def grad(self) -> AnyGradient | Any:  # `Any` spares users a test for None at every use.
         """The sum of the gradients of all passes since the last step, or None.
 
         It is an ndarray, or a `SparseGradient` if only sparse lookups have added to it.
