@@ -24,7 +24,7 @@ from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
 from parallel_ad.stand_ins.arrays import as_plain
-from parallel_ad.stand_ins.pieces import Sharded
+from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import is_plain
 from parallel_ad.transforms.batching import as_batch, batched_graph, widened
 from parallel_ad.transforms.containers import (
@@ -106,7 +106,7 @@ def _record(predicate: Tensor, if_true: Function, if_false: Function) -> Callabl
         # Inputs of the branch not taken would get a zero gradient, on which an optimizer acts.
         raise TraceError("its branches give gradients to different Tensors.")
     # A frozen Parameter stays in the graph, since it may be unfrozen before the backward pass.
-    in_graph = [x._node is not None for x in inputs.values()]
+    in_graph = [getattr(first_part(x), "_node", None) is not None for x in inputs.values()]
     reaching = [_gradient_sources(graph, in_graph) for graph in graphs]
     plain = [is_plain(a) and is_plain(b) for a, b in zip(nest.arrays, second.result, strict=True)]
 
