@@ -15,21 +15,21 @@ from parallel_ad.distributed.world import World
 
 _WIDTH = 128
 _TOLERANCE = 1e-4
-# Of a larger weight, a check reads about this many elements. A step may touch few of its rows.
+# One check reads about this many elements of a larger weight, whose steps may touch few rows.
 _WINDOW = 1 << 20
-# Its multiples fall evenly between whole numbers, even if only every k-th is taken.
+# Its multiples modulo 1 are evenly spread, even if only every k-th is taken.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @functools.lru_cache(maxsize=256)
 def _factors(count: int, dtype: DType) -> Array:
-    """They differ, so that the order of the elements counts."""
+    """Fixed random weights, so that the order of the elements affects the digest."""
     rng = np.random.default_rng(0)
     return np.asarray(rng.uniform(0.5, 1, count) * rng.choice([-1, 1], count), dtype)
 
 
 def digest(x: Array) -> Array:
-    """Weighted sums, in one of which each element counts."""
+    """`_WIDTH` weighted sums, with each element in exactly one."""
     flat = np.ravel(x)
     if flat.dtype.kind == "c":
         flat = flat.view(flat.real.dtype)
@@ -47,7 +47,7 @@ def digest(x: Array) -> Array:
 
 
 def _window(x: Array, turn: int) -> Array:
-    """Some of the rows. All have their turn."""
+    """The rows that check number `turn` reads. Over many checks, all rows are read."""
     if x.size <= _WINDOW:
         return x
     rows = max(len(x) * _WINDOW // x.size, 1)
@@ -65,7 +65,7 @@ def drifted(caller: str, position: int, rank: int) -> ValueError:
 def first_difference(
     world: World, weights: Sequence[Array], batch: Sequence[Array] = ()
 ) -> tuple[int, int] | None:
-    """In a meeting. The position of an array that is not rank 0's, and the rank that holds it."""
+    """Within a collective: the position of an array that differs from rank 0's, and its rank."""
     world.comparisons += 1
     arrays = [*(_window(x, world.comparisons) for x in weights), *batch]
     mine = np.reshape([digest(x) for x in arrays], (-1, _WIDTH))

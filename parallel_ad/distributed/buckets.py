@@ -33,7 +33,7 @@ class Bucket:
 
 
 def grouped(leaves: Iterable[Leaf]) -> list[list[Leaf]]:
-    """Runs of one dtype, in the order of their last leaves. One closes at `BUCKET_BYTES`."""
+    """Groups of one dtype, each closed at `BUCKET_BYTES`, in the order of their last leaves."""
     groups: list[list[Leaf]] = []
     filling: dict[DType, tuple[list[Leaf], int]] = {}
     for leaf in leaves:

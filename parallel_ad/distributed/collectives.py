@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.node import Leaf, with_leaves_locked
@@ -21,6 +22,7 @@ from parallel_ad.runtime import sync
 from parallel_ad.state.effects import effect, read, read_together
 from parallel_ad.storage.files import to_json
 from parallel_ad.storage.run import Generators, Model, Optimizers, Run, Schedules
+from parallel_ad.trees import Tree
 
 
 def barrier() -> None:
@@ -28,7 +30,7 @@ def barrier() -> None:
     world = current_world()
 
     def meet() -> None:
-        with world.meeting("barrier"):
+        with world.collective("barrier"):
             pass
 
     effect(meet)
@@ -40,8 +42,8 @@ def broadcast(
     scheduler: Schedules = None,
     *,
     generators: Generators = None,
-    metadata: Any = None,
-) -> Any:
+    metadata: Tree = None,
+) -> Tree:
     """Give every rank what a checkpoint of rank 0 would hold, and return rank 0's metadata."""
     world, run = current_world(), Run(model, optimizer, scheduler, generators)
     arrays: dict[str, Array] = {}
@@ -50,7 +52,7 @@ def broadcast(
         arrays, record = run.capture()
         layout = {name: (array.shape, array.dtype.str) for name, array in arrays.items()}
         text = to_json([layout, record, metadata]).encode()
-    with world.meeting("broadcast", weight=len(text)) as lengths:
+    with world.collective("broadcast", weight=len(text)) as lengths:
         message = bytearray(text.ljust(int(lengths[0])))
         world.broadcast([np.frombuffer(message, np.uint8)])
         layout, record, metadata = json.loads(message)
@@ -65,14 +67,14 @@ def broadcast(
     return metadata
 
 
-def average_gradients(parameters: Iterable[Tensor], weight: Value = 1.0) -> None:
+def average_gradients(parameters: Iterable[Tensor], weight: Value | float = 1.0) -> None:
     """Replace each gradient by its mean over the ranks, this one counting `weight` times.
 
     For a loss that is a mean, `weight` is the rank's number of samples, and may be 0. A missing
     gradient counts as zeros, unless no rank has one.
     """
     leaves = leaves_of(tensors := listed(parameters), "average_gradients")
-    effect(partial(_average_gradients, current_world(), tensors, leaves), weight)
+    effect(partial(_average_gradients, current_world(), tensors, leaves), cast(Value, weight))
 
 
 def leaves_of(parameters: Iterable[Tensor], caller: str) -> list[Leaf]:
@@ -91,10 +93,12 @@ def layout_of(leaves: Sequence[Leaf]) -> object:
 
 
 def _average_gradients(
-    world: World, tensors: Sequence[Tensor], leaves: Sequence[Leaf], weight: Any
+    world: World, tensors: Sequence[Tensor], leaves: Sequence[Leaf], weight: float
 ) -> None:
     difference = None
-    with world.meeting("average_gradients", layout_of(leaves), number("weight", weight)) as weights:
+    with world.collective(
+        "average_gradients", layout_of(leaves), number("weight", weight)
+    ) as weights:
         if world.size > 1 and weights.any():
             difference = first_difference(world, read_together(tensors))
             if difference is None:
@@ -105,7 +109,7 @@ def _average_gradients(
 
 
 def replace_by_sums(world: World, leaves: Sequence[Leaf], share: float) -> None:
-    """In a meeting. Each `.grad` becomes the sum over the ranks of it times the rank's share."""
+    """Within a collective: replace each `.grad` by the sum over ranks of `share * grad`."""
 
     def locked() -> None:
         exchange = Exchange(world, leaves, share)
@@ -117,7 +121,7 @@ def replace_by_sums(world: World, leaves: Sequence[Leaf], share: float) -> None:
         with_leaves_locked(leaves, locked)
 
 
-def mean(value: Value, weight: Value = 1.0) -> Value:
+def mean(value: ArrayLike, weight: Value | float = 1.0) -> Any:
     """The mean of a number or array over the ranks, this one counting `weight` times.
 
     It is for reporting, and has no gradient.
@@ -129,23 +133,25 @@ def mean(value: Value, weight: Value = 1.0) -> Value:
     dtype = value.dtype if value.dtype.kind in "fc" else np.dtype(float)
     latest = SimpleNamespace(mean=np.zeros(value.shape, dtype))
 
-    def exchange(array: Array, weight: Any) -> None:
+    def exchange(array: Array, weight: float) -> None:
         total = np.zeros(np.shape(array), wire_dtype(dtype))
-        with world.meeting("mean", (total.shape, dtype.char), number("weight", weight)) as weights:
+        with world.collective(
+            "mean", (total.shape, dtype.char), number("weight", weight)
+        ) as weights:
             if weight:
                 np.multiply(array, _share(world, weights), out=total)
             world.total(total)
         _require_any(weights)
         latest.mean = total.astype(dtype)
 
-    effect(exchange, value, weight)
+    effect(exchange, value, cast(Value, weight))
     return read(lambda: latest.mean[()])
 
 
 def gather(world: World, activity: str, entry: Any) -> list[Any]:
     """Every rank's `entry`, which is anything that JSON holds."""
     text = to_json(entry).encode()
-    with world.meeting(activity, weight=len(text)) as lengths:
+    with world.collective(activity, weight=len(text)) as lengths:
         table = np.zeros((world.size, int(lengths.max())), np.uint8)
         table[world.rank] = np.frombuffer(text.ljust(table.shape[1]), np.uint8)
         world.total(table)
@@ -157,6 +163,6 @@ def _share(world: World, weights: Array) -> float:
 
 
 def _require_any(weights: Array) -> None:
-    """Raised after the meeting, by all ranks alike, so they stay in step."""
+    """Raised after the collective and by all ranks alike, so that they stay in step."""
     if not weights.any():
         raise ValueError("Every rank gave a weight of 0, so there is nothing to average.")

@@ -13,17 +13,17 @@ from parallel_ad.runtime import sync
 
 
 def planned_groups(leaves: Sequence[Leaf]) -> list[list[Leaf]]:
-    """The buckets, as far as one rank can tell. A backward pass tends to go from last to first."""
+    """The likely buckets, from this rank's leaves. A backward pass tends to go last to first."""
     return grouped(leaf for leaf in reversed(leaves) if not _travels_apart(leaf))
 
 
 def _travels_apart(leaf: Leaf) -> bool:
-    """Whether it is likely to have rows or nothing to send, and so gets no place in a bucket."""
+    """Whether its gradient is likely to be sparse or missing, and so gets no place in a bucket."""
     return leaf.frozen or hasattr(leaf, "store") or isinstance(leaf.grad, SparseGradient)
 
 
 class Exchange:
-    """All ranks make one in a meeting, offer what they have from any threads, and finish it.
+    """Each rank makes one within a collective, offers gradients from any thread, and finishes it.
 
     Buckets leave in one order on every rank, whatever order they fill in. What has no place in
     them is sent at the end.
@@ -69,7 +69,7 @@ class Exchange:
                 self._waits.append(self._world.start_sum(bucket.message, attended=is_last))
 
     def finish(self) -> dict[Leaf, Gradient]:
-        """In a meeting. The sums of the ranks' gradients times their shares, where any had one."""
+        """Within a collective: the sum of `share * grad` for each leaf where any rank had one."""
         self.offer(dict.fromkeys(self._unclaimed))
         for wait in self._waits:
             wait()

@@ -18,7 +18,7 @@ class Requests:
     def __init__(self) -> None:
         # Guards the fields below and every call of MPI, which may not allow two at once.
         self._lock = sync.make_lock()
-        #: Those that nobody has seen the end of. They hold buffers that MPI may still write to.
+        #: The requests not yet seen to finish. They hold buffers that MPI may still write to.
         self._open: list[Any] = []
         self._helped = False
 
@@ -30,7 +30,7 @@ class Requests:
     def unfinished(
         self, requests: Sequence[Any], seconds: float, eager_for: float
     ) -> Sequence[Any]:
-        """Wait for up to `seconds`, with no naps for the first `eager_for` of them."""
+        """Poll for up to `seconds`, without sleeping for the first `eager_for` of them."""
         start = time.monotonic()
         while (requests := self._poll(requests)) and (waited := time.monotonic() - start) < seconds:
             if waited > eager_for:

@@ -1,8 +1,8 @@
 """`pad.data_parallel`, over ranks as well as threads."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, wraps
-from typing import Literal
+from functools import partial
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.sparse_gradient import Gradient
-from parallel_ad.core.tensor import Tensor, Value, conjugated
+from parallel_ad.core.tensor import Operand, Tensor, Value, conjugated
 from parallel_ad.distributed.agreement import drifted, first_difference
 from parallel_ad.distributed.collectives import (
     broadcast,
@@ -27,20 +27,21 @@ from parallel_ad.engine.backward import deliver
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed
 from parallel_ad.sharding.batches import batch_in, runs_of
-from parallel_ad.sharding.data_parallel import Sharding, as_one_call, compiled_like
+from parallel_ad.sharding.data_parallel import Loss, Sharding, as_one_call, compiled_like
 from parallel_ad.sharding.data_parallel import data_parallel as over_threads
 from parallel_ad.state.effects import effect, read_together
+from parallel_ad.transforms.signatures import P, Transformed, wraps
 from parallel_ad.trees import Tree
 
 
 def data_parallel(
-    loss: Callable[..., Value],
+    loss: Callable[P, Operand],
     parameters: Iterable[Tensor],
     shards: int = 1,
     reduction: Literal["mean", "sum"] = "mean",
     *,
     in_axes: Tree = 0,
-) -> Callable[..., Value]:
+) -> Transformed[P, Loss]:
     """Make a function that does `loss(*batch).backward()` over all ranks, and returns the loss.
 
     This first gives every rank rank 0's `parameters`. All ranks then pass the function the same
@@ -50,12 +51,12 @@ def data_parallel(
     """
     world, weights = current_world(), listed(parameters)
     local = Sharding(loss, weights, shards, reduction, in_axes)
-    model = _Model(weights)
+    model = _ListedParameters(weights)
     broadcast(weights)
     if world.size == 1:
         return over_threads(loss, weights, shards, reduction, in_axes=in_axes)
 
-    def step(arguments: tuple[Tree, ...], settings: dict[str, Tree]) -> Value:
+    def step(arguments: tuple[Tree, ...], settings: dict[str, Tree]) -> Loss:
         batch, joint = batch_in(arguments, in_axes), _JointPass(world, model)
         numeric = [x for x, _ in batch.arrays if x.dtype.kind in "biufc"]
         effect(partial(joint.begin, [x.shape for x, _ in batch.arrays]), *numeric)
@@ -68,10 +69,10 @@ def data_parallel(
         else:
             tracer.backward(done.gradients, joint.receive, planned_groups(model.leaves))
         effect(partial(joint.end, done.state))
-        return mean(done.loss.astype(float))
+        return cast(Loss, mean(done.loss.astype(float)))
 
-    @wraps(loss, updated=())
-    def sharded(*arguments: Tree, **settings: Tree) -> Value:
+    @wraps(loss)
+    def sharded(*arguments: Tree, **settings: Tree) -> Loss:
         try:
             return as_one_call(partial(step, arguments, settings))
         except Exception as error:
@@ -82,7 +83,7 @@ def data_parallel(
     return compiled_like(loss, sharded)
 
 
-class _Model:
+class _ListedParameters:
     """The listed Parameters, and how ranks can tell that they mean the same unlisted one."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
@@ -100,7 +101,7 @@ class _Model:
 class _JointPass:
     """One backward pass of all the ranks, which each commits once it has the sums."""
 
-    def __init__(self, world: World, model: _Model) -> None:
+    def __init__(self, world: World, model: _ListedParameters) -> None:
         self._world, self._model = world, model
 
     def begin(self, shapes: object, *batch: Array) -> None:
@@ -108,7 +109,7 @@ class _JointPass:
         has_earlier = any(leaf.grad is not None for leaf in leaves)
         weights = read_together(list(self._model.listed.values()))
         layout = layout_of(leaves), shapes
-        with world.meeting("data_parallel", layout, has_earlier) as earlier, recycling():
+        with world.collective("data_parallel", layout, has_earlier) as earlier, recycling():
             if (difference := first_difference(world, weights, batch)) is None:
                 if earlier.any():  # They may differ by rank. Averaging changes none that do not.
                     replace_by_sums(world, leaves, 1 / world.size)
@@ -123,14 +124,14 @@ class _JointPass:
             )
         self._unlisted: dict[Leaf, Gradient] = {}
 
-    def tap(self, end: Node, gradient: Value) -> Value:
-        """Sends a gradient on its way in the middle of an eager pass."""
+    def tap(self, end: Node, gradient: Value) -> Any:
+        """Start sending a listed Parameter's gradient, in the middle of an eager pass."""
         if not (isinstance(end, Leaf) and end in self._model.listed):
             return gradient
-        self._exchange.offer({end: conjugated(gradient)})
+        self._exchange.offer({end: cast(Array, conjugated(gradient))})
         return None
 
-    def receive(self, gradients: Mapping[Leaf, Gradient | None]) -> None:
+    def receive(self, gradients: Mapping[Leaf, Any]) -> None:
         self._exchange.offer({x: grad for x, grad in gradients.items() if x in self._model.listed})
         for leaf, gradient in gradients.items():
             if gradient is not None and leaf not in self._model.listed:
@@ -140,8 +141,8 @@ class _JointPass:
         world, exchange, gradients = self._world, self._exchange, self._unlisted
         del self._exchange, self._unlisted  # A trace keeps this object.
         others = {*gradients, *state} - self._model.listed.keys()
-        with world.meeting("the end of backward", weight=len(others)) as counts, recycling():
-            sums = exchange.finish()
+        with world.collective("the end of backward", weight=len(others)) as counts, recycling():
+            sums: dict[Leaf, Any] = exchange.finish()
         if counts.any():
             in_order = sorted(others, key=lambda leaf: leaf.rank)
             sums |= self._sums_of_unlisted(in_order, gradients, state)
@@ -164,7 +165,7 @@ class _JointPass:
                 f"are not among its parameters. {advice}"
             )
         tensors = [state[leaf] for leaf in leaves if leaf in state]
-        with world.meeting(activity), recycling():
+        with world.collective(activity), recycling():
             if (difference := first_difference(world, read_together(tensors))) is None:
                 exchange = Exchange(world, [x for x in leaves if x in gradients], 1.0)
                 exchange.offer(gradients)

@@ -1,8 +1,8 @@
 """Joins the MPI job, keeps its ranks in step, and ends it when one of them fails.
 
-Every exchange starts with a roll call of fixed size, in which each rank says what it is about to
-do. So does exiting. Ranks that have gone different ways then get an error instead of a hang, and
-no call waits for longer than the timeout.
+Every collective, and the exit, starts with a fixed-size roll call in which each rank says what it
+is about to do. Ranks that have diverged then get an error instead of a hang, and no call waits
+longer than the timeout.
 """
 
 import atexit
@@ -58,21 +58,23 @@ class World:
     comparisons = 0
 
     @contextmanager
-    def meeting(self, activity: str, layout: object = None, weight: float = 1) -> Iterator[Array]:
-        """An exchange that all ranks enter with the same `layout`. Gives every rank's weight."""
+    def collective(
+        self, activity: str, layout: object = None, weight: float = 1
+    ) -> Iterator[Array]:
+        """A block that all ranks enter with the same `layout`. Gives every rank's weight."""
         yield np.array([weight], float)
 
     def report(self, error: Exception) -> None:
-        """Have the exchange that the others come to next raise too, so all give up the call."""
+        """Make the other ranks' next collective raise too, so that all abandon the call."""
 
     def total(self, values: Array) -> Array:
         """Replace a C-contiguous array by its sum over the ranks, and return it."""
         return values
 
     def start_sum(self, values: Array, attended: bool) -> Callable[[], None]:
-        """`total`, which goes on beside any meetings. The function returned waits for it.
+        """Start a `total` that runs alongside collectives, and return a function that waits for it.
 
-        Unless it is `attended`, which is to say waited for soon, a thread keeps it moving.
+        Unless it is `attended`, meaning that the caller will wait soon, a thread polls it.
         """
         return lambda: None
 
@@ -107,7 +109,9 @@ class _MPIWorld(World):
         return workers
 
     @contextmanager
-    def meeting(self, activity: str, layout: object = None, weight: float = 1) -> Iterator[Array]:
+    def collective(
+        self, activity: str, layout: object = None, weight: float = 1
+    ) -> Iterator[Array]:
         with self._lock:
             if not self._in_step:
                 raise self._out_of_step()
@@ -129,8 +133,8 @@ class _MPIWorld(World):
 
     def report(self, error: Exception) -> None:
         if not isinstance(error, RankError):
-            # Whatever comes of it, the caller's own error says more.
-            with suppress(RuntimeError, TimeoutError), self.meeting("an error"):
+            # The caller's own error says more than any that this raises.
+            with suppress(RuntimeError, TimeoutError), self.collective("an error"):
                 pass
 
     def _out_of_step(self) -> RuntimeError:
@@ -213,7 +217,7 @@ class _MPIWorld(World):
             self._requests.stop_helping()
             try:
                 self.require_no_sums()
-                with self.meeting("exit"):
+                with self.collective("exit"):
                     pass
             except (RuntimeError, TimeoutError) as error:
                 self._abort(str(error))

@@ -25,7 +25,7 @@ from parallel_ad.ir.simplify import simplified
 from parallel_ad.ir.unused_errors import depending_on, is_users_call, unused_among
 from parallel_ad.ir.watched_array import WatchedArray
 from parallel_ad.observation import unobserved
-from parallel_ad.stand_ins.pieces import Sharded
+from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import TracedArray, is_plain, marked_plain
 from parallel_ad.trees import Tree
 
@@ -149,8 +149,8 @@ class _BodyRecorder(Recorder):
             self._refuse("has NumPy raise its errors")
         for k in () if self._is_derived else sizing(type(operation), settings, operands):
             if isinstance(x := operands[k], Tensor):
-                operands[k] = fixed = _alias_of(x)
-                fixed._data = self._value_in_every_run(x._slot)
+                operands[k] = _alias_of(x)
+                operands[k]._data = self._value_in_every_run(x._slot)
         work = partial(super()._record, operation, operands, settings)
         # The purity check slows each call, and only a user's Operation can be impure.
         result = work() if type(operation) is UserForward else unobserved(work)
@@ -208,10 +208,6 @@ def _alias_of(tensor: Tensor) -> Tensor:
     return tensor._with_node(tensor._node)
 
 
-def _without_graph(x: Tensor) -> Tensor:
-    return x.detach() if current_mode().tracer is None or x._in_pieces else x._with_node(None)
-
-
 def _unchanging(tensor: Tensor) -> Tensor:
     """An alias, which later assignments leave alone. A Parameter stays, as its identity counts."""
     is_result = type(tensor) in (Tensor, TracedArray) or tensor._is_pending
@@ -261,8 +257,8 @@ def record(
             if not needed.isdisjoint(step.outputs):
                 needed.update(step.inputs)
                 live.update(() if step.kind is Detach else step.inputs)
-        captured = [
-            _without_graph(x) if isinstance(x, Tensor) and var not in live and x._node else x
-            for var, x in zip(recorder.captured, captured, strict=True)
-        ]
+        for k, (var, x) in enumerate(zip(recorder.captured, captured, strict=True)):
+            if var not in live and isinstance(x, Tensor) and getattr(first_part(x), "_node", None):
+                is_eager = current_mode().tracer is None
+                captured[k] = x.detach() if is_eager or x._in_pieces else x._with_node(None)
     return RecordedBody(unobserved(partial(simplified, graph)), captured, recorder.draws, result)

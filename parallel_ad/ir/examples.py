@@ -1,6 +1,7 @@
 """Runs an Operation while it is recorded, to learn the shapes of its results and what it saves."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def with_noted_mask(var: Var, x: Value) -> Value:
     return x if same or x._slot is None else wrap(var.sample, None, x._slot)
 
 
-def run_on_examples(operation: Operation, operands: Sequence[Operand]) -> Value | tuple[Value, ...]:
+def run_on_examples(operation: Operation, operands: Sequence[Operand]) -> Any:
     """Errors that depend on values are ignored: examples may be made up, or for another branch."""
     plain = tuple([wrap(x._data, x._node) if isinstance(x, Tensor) else x for x in operands])
     with np.errstate(all="ignore"):
@@ -46,16 +47,14 @@ def run_on_examples(operation: Operation, operands: Sequence[Operand]) -> Value 
                 raise error from None
 
 
-def _run(operation: Operation, inputs: tuple[Operand, ...]) -> Value | tuple[Value, ...]:
-    result: Value | tuple[Value, ...]
+def _run(operation: Operation, inputs: tuple[Operand, ...]) -> Any:
     if isinstance(operation, Elementwise):
         result = run_in_c(operation, inputs, current_mode().recording)
         if result is not NotImplemented:
             return result
     # Any other `forward` may use the library itself, as it will at a replay.
     with changed_mode(tracer=None, watcher=None, pinned=None, stand_ins=None, partition=None):
-        result = run(operation, inputs, current_mode())
-    return result
+        return run(operation, inputs, current_mode())
 
 
 def _harmless(x: Operand) -> Operand:

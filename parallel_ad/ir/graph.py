@@ -213,6 +213,16 @@ def spread(items: Iterable[T], mask: Iterable[object]) -> list[T | None]:
     return [next(remaining) if present else None for present in mask]
 
 
+def merged(items: Iterable[T], mask: Iterable[object], others: Iterable[T]) -> list[T]:
+    """`others`, with the `items` in the places that the mask marks."""
+    remaining = iter(items)
+    return [next(remaining) if flag else other for flag, other in zip(mask, others, strict=True)]
+
+
+def either(a: Iterable[bool], b: Iterable[bool]) -> Mask:
+    return tuple([x or y for x, y in zip(a, b, strict=True)])
+
+
 def split(items: Sequence[T], *counts: int) -> list[list[T]]:
     """Consecutive parts of these lengths, and then the rest."""
     parts, start = [], 0

@@ -13,15 +13,8 @@ from parallel_ad.core.mode import Tracer
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.core.pending import Pending, pending
 from parallel_ad.core.tensor import Operand, Tensor, outline, resolved, settled, wrap
-from parallel_ad.ir.integers import (
-    ANY,
-    Bounds,
-    checked_literal,
-    exact,
-    fitting,
-    nonzero,
-    with_real_power,
-)
+from parallel_ad.ir import integers
+from parallel_ad.ir.integers import ANY, Bounds, checked_literal
 from parallel_ad.ops.shapes import Cast
 from parallel_ad.stand_ins.arrays import PendingArray, TracedFloat
 from parallel_ad.stand_ins.traced_arrays import marked_plain
@@ -77,7 +70,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Operand
         bounds = list(map(bounds_of, widened))
         if ufunc is np.power and bounds[1].low < 0 and bounds[1].high <= 0:
             return number(IMPLEMENTATIONS[ufunc](widened[0] * 1.0, widened[1]))
-        return number(*exact(ufunc, list(map(_as_array, widened)), bounds))
+        return number(*integers.exact(ufunc, list(map(_as_array, widened)), bounds))
 
     return method
 
@@ -86,7 +79,7 @@ def _divisor(x: Tensor | float) -> Tensor | float:
     """Python raises where NumPy would give an infinity."""
     low, high = bounds_of(x)
     is_safe = (low > 0 or high < 0) if type(x) is Number else x != 0
-    return x if is_safe else number(nonzero(_as_array(x)))
+    return x if is_safe else number(integers.nonzero(_as_array(x)))
 
 
 def _base(x: Tensor | float, exponent: Tensor | float) -> Tensor | float:
@@ -94,7 +87,7 @@ def _base(x: Tensor | float, exponent: Tensor | float) -> Tensor | float:
     is_safe = isinstance(x, complex) or (x.bounds.low if type(x) is Number else x) > 0
     if is_safe or np.iscomplexobj(exponent):
         return x
-    return number(with_real_power(_as_array(x), _as_array(exponent)))
+    return number(integers.with_real_power(_as_array(x), _as_array(exponent)))
 
 
 def _is_int(x: object) -> bool:
@@ -128,7 +121,11 @@ class Number(Tensor):
         return marked_plain(wrap(self._data, None, self._slot))
 
     def astype(self, dtype: DTypeLike, *args: Any, **options: Any) -> Tensor:
-        x = fitting(self._as_array(), self.bounds, np.dtype(dtype)) if _is_int(self) else self
+        x = (
+            integers.fitting(self._as_array(), self.bounds, np.dtype(dtype))
+            if _is_int(self)
+            else self
+        )
         return Tensor.astype(x, dtype, *args, **options)
 
     @property  # type: ignore[misc]

@@ -5,11 +5,11 @@ c = log(x)               =>     return a + a
 return a + b
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from parallel_ad.ir.graph import Graph, Literal, Step, Var
+from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen
 from parallel_ad.ir.nested import nested_in
 
 _PLAIN = frozenset({int, bool, str, type(None)})
@@ -31,6 +31,14 @@ def drop_dead_work(graph: Graph) -> Graph:
         steps.append(step)
         needed.update(step.inputs)
     return Graph(graph.inputs, steps[::-1], graph.outputs)
+
+
+def keeping_outputs(graphs: Sequence[Graph], used: Mask) -> tuple[list[Graph], list[bool]]:
+    """Graphs with like inputs, cut down to the `used` outputs, and which inputs any still reads."""
+    graphs = [drop_dead_work(g.giving(chosen(g.outputs, used))) for g in graphs]
+    read = {var for graph in graphs for var in graph.read()}
+    taken = [not read.isdisjoint(xs) for xs in zip(*(g.inputs for g in graphs), strict=True)]
+    return [Graph(chosen(g.inputs, taken), g.steps, g.outputs) for g in graphs], taken
 
 
 def merge_common_work(graph: Graph) -> Graph:

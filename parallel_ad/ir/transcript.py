@@ -64,7 +64,7 @@ class Transcript:
         self._steps.append(step)
         return result
 
-    def backward(self, operation: Operation, grad: Value, run: Callable[[], T]) -> T:
+    def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T:
         return run() if self._outer is None else self._outer.backward(operation, grad, run)
 
     def made(self, value: object) -> Var | None:

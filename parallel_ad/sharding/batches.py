@@ -1,4 +1,4 @@
-"""Finds the samples among a call's arguments, and deals them out."""
+"""Finds the samples among a call's arguments, and divides them into runs."""
 
 import itertools
 import operator
@@ -12,7 +12,7 @@ from parallel_ad.stand_ins.pieces import Cut
 from parallel_ad.trees import Tree
 
 
-class Batch(NamedTuple):
+class BatchArrays(NamedTuple):
     samples: int
     #: The arguments that hold them, each with its axis.
     arrays: list[tuple[Value, Cut]]
@@ -27,7 +27,7 @@ def check_axes(in_axes: Tree) -> None:
             )
 
 
-def batch_in(arguments: tuple[Tree, ...], in_axes: Tree) -> Batch:
+def batch_in(arguments: tuple[Tree, ...], in_axes: Tree) -> BatchArrays:
     leaves, _ = trees.flatten(arguments)
     wanted = trees.broadcast_prefix(in_axes, arguments, "data_parallel: in_axes")
     axes = map(_axis_of, leaves, wanted)
@@ -44,7 +44,7 @@ def batch_in(arguments: tuple[Tree, ...], in_axes: Tree) -> Batch:
             "data_parallel: the batch is empty. Pass its arrays by position, with an axis in "
             "in_axes."
         )
-    return Batch(lengths[0], arrays)
+    return BatchArrays(lengths[0], arrays)
 
 
 def runs_of(samples: range, count: int) -> list[range]:
@@ -53,7 +53,7 @@ def runs_of(samples: range, count: int) -> list[range]:
     return [samples[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
-def _axis_of(leaf: Value, axis: int | None) -> int | None:
+def _axis_of(leaf: object, axis: int | None) -> int | None:
     if leaf is None or axis is None:
         return None
     if not isinstance(leaf, np.ndarray | Tensor) or not leaf.ndim:

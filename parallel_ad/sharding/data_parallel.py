@@ -1,11 +1,10 @@
 """One batch in a fixed number of shards over the pool, with the same bits at any worker count."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -13,43 +12,46 @@ from parallel_ad import trees
 from parallel_ad.compiler.jit import Compiled
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Leaf
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.engine.backward import deliver, leaf_gradients
 from parallel_ad.engine.visitor import Tap
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.sharding import loops  # noqa: F401  It registers its rules.
-from parallel_ad.sharding.batches import Batch, batch_in, check_axes, runs_of
+from parallel_ad.sharding.batches import BatchArrays, batch_in, check_axes, runs_of
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import AddOthers, Shards
 from parallel_ad.stand_ins.arrays import as_plain
 from parallel_ad.stand_ins.pieces import whole
 from parallel_ad.state.effects import snapshot
+from parallel_ad.transforms.signatures import Function, P, Transformed, wraps
 from parallel_ad.trees import Tree
 
 T = TypeVar("T")
+#: A NumPy scalar, which is a traced value inside `jit`.
+Loss: TypeAlias = np.floating[Any]
 
 
 def data_parallel(
-    loss: Callable[..., Value],
+    loss: Callable[P, Operand],
     parameters: Iterable[Tensor],
     shards: int = 4,
     reduction: Literal["mean", "sum"] = "mean",
     *,
     in_axes: Tree = 0,
-) -> Callable[..., Value]:
+) -> Transformed[P, Loss]:
     """Make a function that does `loss(*batch).backward()` in shards, and returns the loss.
 
     `loss` is called once, with the whole batch, and sees the values that `parameters` had at one
-    instant. Each operation that treats samples apart is done in `shards` pieces. `in_axes` is the
+    instant. Each operation that keeps samples separate runs in `shards` pieces. `in_axes` is the
     axis of the samples in the positional arguments, or a tuple with one for each, where None marks
     an argument that has none. The result is the same for either `reduction`.
     """
     sharding = Sharding(loss, parameters, shards, reduction, in_axes)
 
-    @functools.wraps(loss, updated=())
-    def sharded(*arguments: Tree, **settings: Tree) -> Value:
-        def work() -> Value:
+    @wraps(loss)
+    def sharded(*arguments: Tree, **settings: Tree) -> Loss:
+        def work() -> Loss:
             batch = batch_in(arguments, in_axes)
             done = sharding.run(arguments, settings, batch, range(batch.samples))
             deliver(done.gradients)
@@ -60,18 +62,19 @@ def data_parallel(
     return compiled_like(loss, sharded)
 
 
-def compiled_like(loss: Callable[..., Value], step: Callable[..., Value]) -> Callable[..., Value]:
-    """A compiled loss is compiled with its shards and its backward pass. Its bits never vary."""
-    return Compiled(step, loss._check, always=True) if isinstance(loss, Compiled) else step
+def compiled_like(loss: Function, step: Transformed[P, Loss]) -> Transformed[P, Loss]:
+    """Compile `step` if `loss` is compiled: from the first call on, so that results repeat."""
+    compiled: Any = Compiled(step, loss._check, always=True) if isinstance(loss, Compiled) else step
+    return cast("Transformed[P, Loss]", compiled)
 
 
 def as_one_call(work: Callable[[], T]) -> T:
-    """With a permit, and in a context of its own, since Ctrl-C can skip the end of a block."""
+    """Run with a permit, in a copy of the context, since Ctrl-C can skip the end of a block."""
     return current_scheduler().with_permit(partial(copy_context().run, work))
 
 
-class Pass(NamedTuple):
-    loss: Value
+class ShardedPass(NamedTuple):
+    loss: Loss
     gradients: dict[Leaf, Value]
     #: The Parameters and Buffers that the loss used.
     state: dict[Leaf, Tensor]
@@ -79,12 +82,7 @@ class Pass(NamedTuple):
 
 class Sharding:
     def __init__(
-        self,
-        loss: Callable[..., Value],
-        parameters: Tree,
-        shards: int,
-        reduction: str,
-        in_axes: Tree,
+        self, loss: Function, parameters: Tree, shards: int, reduction: str, in_axes: Tree
     ) -> None:
         name = "data_parallel"
         if not callable(loss):
@@ -101,12 +99,12 @@ class Sharding:
         self,
         arguments: tuple[Tree, ...],
         settings: dict[str, Tree],
-        batch: Batch,
+        batch: BatchArrays,
         own: range,
         add_others: AddOthers | None = None,
         ranks: int = 1,
         tap: Tap | None = None,
-    ) -> Pass:
+    ) -> ShardedPass:
         """Compute on the samples `own`. The gradients of all the `ranks` add up to the loss's."""
         # A shard of one sample would not show how the whole value lies in memory.
         runs = runs_of(own, max(min(self._count, len(own) // 2), 1))
@@ -116,15 +114,16 @@ class Sharding:
             is_cut = len(runs[0]) < batch.samples
             partition = Partition(shards, batch.arrays if is_cut else None)
             with changed_mode(partition=partition):
-                value = whole(_checked(self._loss(*arguments, **settings)))
+                value = cast(Tensor, whole(_checked(self._loss(*arguments, **settings))))
             outputs, seeds = [value], [np.full(value.shape, 1 / ranks, value.dtype)]
-            # Tensors that outlive the call may still be joined, but in no pass of ours.
+            # Tensors that outlive the call may be joined later, outside this pass.
             token, shards.token = shards.token, np.zeros(())
             if isinstance(token, Tensor) and token.requires_grad:
                 outputs, seeds = [value, token], [*seeds, np.zeros(())]
             gradients = leaf_gradients(outputs, seeds, False, "data_parallel", tap)
-            loss = value.detach().reshape(())
-        return Pass(as_plain(loss) if traced else loss.data[()], gradients, partition.state)
+            loss: Any = value.detach().reshape(())
+        loss = as_plain(loss) if traced else loss.data[()]
+        return ShardedPass(loss, gradients, partition.state)
 
 
 def _tensors_in(parameters: Tree) -> list[Tensor]:
@@ -138,7 +137,7 @@ def _tensors_in(parameters: Tree) -> list[Tensor]:
     return tensors
 
 
-def _checked(value: Value) -> Tensor:
+def _checked(value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.size != 1 or value.dtype.kind != "f":
         found = type(value).__name__
         if isinstance(value, Tensor):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from parallel_ad.core.mode import changed_mode
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.graph import Graph, Step, Var, split
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.sharding.partition import Partition
@@ -30,7 +30,7 @@ class _Local(NamedTuple):
 
 def replay_in_shards(graph: Graph, inputs: Sequence[Value], partition: Partition) -> list[Value]:
     def interpret(step: Step, operands: list[Value]) -> Sequence[Value]:
-        # The values of a boolean index decide shapes, and only the whole ones were recorded.
+        # A boolean index decides shapes, and its values were recorded only for the whole batch.
         if any(var.sample is not None for var in step.outputs):
             return apply_step(step, list(map(whole, operands)))
         if step.kind is Detach or Sharded not in map(type, operands):
@@ -42,11 +42,7 @@ def replay_in_shards(graph: Graph, inputs: Sequence[Value], partition: Partition
         return replay(graph, inputs, interpret)
 
 
-def part_of(var: Var, cut: Cut | None, run: range) -> Var:
-    return var if cut is None else Var(cut.shape(var.shape, len(run)), var.dtype)
-
-
-def _refuse(own: Value, token: Value) -> Sequence[Value]:
+def _refuse(own: Value, token: Value) -> Sequence[Tensor]:
     raise _MixesSamples
 
 
@@ -54,11 +50,10 @@ def _local(graph: Graph, cuts: Cuts, forced: Cuts, samples: int, run: range) -> 
     """The Graph for one shard, if it needs no other. Its first outputs have the `forced` cuts."""
     found: list[Cut | None] = []
 
-    def function(*parts: Value) -> list[Value]:
+    def function(*parts: Tensor) -> list[Value]:
         shards = Shards(samples, [run], _refuse)
-        inputs = [
-            shards.sharded([x], cut) if cut else x for x, cut in zip(parts, cuts, strict=True)
-        ]
+        pairs = zip(parts, cuts, strict=True)
+        inputs = [shards.sharded([x], cut) if cut else x for x, cut in pairs]
         outputs = replay_in_shards(graph, inputs, Partition(shards, None))
         wanted = [*forced, *[None] * (len(outputs) - len(forced))]
         found.extend(cut or shards.cut_of(y) for y, cut in zip(outputs, wanted, strict=True))
@@ -68,8 +63,9 @@ def _local(graph: Graph, cuts: Cuts, forced: Cuts, samples: int, run: range) -> 
         pairs = list(zip(graph.inputs, cuts, strict=True))
         if any(cut and var.sample is not None for var, cut in pairs):
             return None
+        parts = [Var(cut.shape(x.shape, len(run)), x.dtype) if cut else x for x, cut in pairs]
         try:
-            made, _ = derive(function, [part_of(var, cut, run) for var, cut in pairs])
+            made, _ = derive(function, parts)
         except _MixesSamples:
             return None
         return _Local(made, tuple(found))
@@ -77,7 +73,7 @@ def _local(graph: Graph, cuts: Cuts, forced: Cuts, samples: int, run: range) -> 
     return graph.derived(("local", cuts, forced, samples, run), make)
 
 
-class _Body(NamedTuple):
+class _CutGraph(NamedTuple):
     """A Graph with the cuts of its inputs."""
 
     graph: Graph
@@ -95,8 +91,8 @@ class _Body(NamedTuple):
 
 
 def _known_cuts(inputs: Sequence[Value], lead: Lead) -> list[Cut | None]:
-    """Any other input goes in whole, and the body cuts what it needs of it."""
-    owner = inputs[lead.position].pieces.owner if type(inputs[lead.position]) is Sharded else None
+    """The cuts of the inputs in the lead's shards. Others go in whole, for the body to cut."""
+    owner = x.pieces.owner if type(x := inputs[lead.position]) is Sharded else None
     cuts = [
         x.pieces.cut if type(x) is Sharded and x.pieces.owner is owner else None for x in inputs
     ]
@@ -114,7 +110,7 @@ def _loop(op: Loop, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     if any(cut and cut.axis == 0 for cut in sequences):
         return None
     while True:  # A carry has samples once a step has put some into it.
-        body = _Body(op.body, (*constants, *carries, *_moved(sequences, -1)), lead.samples)
+        body = _CutGraph(op.body, (*constants, *carries, *_moved(sequences, -1)), lead.samples)
         if (outputs := body.outputs(forced := tuple(carries))) is None:
             return None
         carries, ys = split(outputs, op.carries)
@@ -129,7 +125,7 @@ def _loop(op: Loop, inputs: Sequence[Value], lead: Lead) -> Placement | None:
 @rule(Cond)
 def _cond(op: Cond, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     cuts = _known_cuts(inputs, lead)
-    first, second = (_Body(graph, tuple(cuts[1:]), lead.samples) for graph in op.branches)
+    first, second = (_CutGraph(graph, tuple(cuts[1:]), lead.samples) for graph in op.branches)
     if (some := first.outputs()) is None or (forced := second.outputs(some)) is None:
         return None
     if first.outputs(forced) is None:
@@ -144,11 +140,10 @@ def _cond(op: Cond, inputs: Sequence[Value], lead: Lead) -> Placement | None:
 @rule(Recompute)
 def _recompute(op: Recompute, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     if type(inputs[lead.position]) is not Sharded:
-        return None  # Its results are there already, so a new cut would save nothing.
+        return None  # Its results are computed already, so cutting now would save nothing.
     cuts, results = split(_known_cuts(inputs, lead), len(op.graph.inputs))
-    body, forced = _Body(op.graph, tuple(cuts), lead.samples), tuple(results)
+    body, forced = _CutGraph(op.graph, tuple(cuts), lead.samples), tuple(results)
     if (outputs := body.outputs(forced)) is None:
         return None
-    return Placement(
-        [*cuts, *outputs], list(outputs), lambda run: {"graph": body.graph_for(run, forced)}
-    )
+    given = [*cuts, *outputs]
+    return Placement(given, list(outputs), lambda run: {"graph": body.graph_for(run, forced)})

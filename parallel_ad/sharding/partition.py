@@ -1,15 +1,16 @@
 """Sees each operation of a loss that runs on a whole batch, and does it in shards where it can.
 
 A shard's result is that part of the whole one, a sum over samples is the sum of the shards' sums,
-and any other operation gets its inputs whole. So every value is the unsharded loss's, wherever the
-cuts begin. That matters, since NumPy may have changed the batch before we see it, and its axis is
-then a guess from the lengths.
+and any other operation gets its inputs whole. So every value equals the unsharded loss's, whichever
+axis is cut. That matters because NumPy may have reshaped the batch before any Operation sees it,
+and its axis is then guessed from the lengths.
 """
 
 import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +19,19 @@ from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import Pending
 from parallel_ad.core.tensor import Tensor, Value, guard_of
-from parallel_ad.ir.graph import Settings
+from parallel_ad.ir.graph import Results, Settings
 from parallel_ad.ops.indexing import Index
 from parallel_ad.ops.kinks import Length
 from parallel_ad.ops.logic import Constant
 from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
 from parallel_ad.runtime.tasks import spread
 from parallel_ad.sharding.rules import Combined, Lead, Placement, random_placement, rule_for
-from parallel_ad.sharding.shards import Shards, as_tensor
+from parallel_ad.sharding.shards import Shards
 from parallel_ad.stand_ins.pieces import Cut, Sharded, whole
 
 _VIEWS = (Reshape, Transpose, BroadcastTo)
 _RESULTS = (Tensor, Pending)
-# The elements of one shard's inputs, from which an operation repays waking a helper.
+# From this many elements in one shard's inputs, an operation is worth waking a worker for.
 _WORTH_A_THREAD = 1 << 16
 
 
@@ -43,30 +44,32 @@ class Partition:
         self._usual_axes = [cut.axis for _, cut in given or ()]
         #: The Parameters and Buffers that the loss has used.
         self.state: dict[Leaf, Tensor] = {}
-        # The nodes of what is made from weights and from sums over samples, and so has none.
+        # The nodes of values made only from weights and sums over samples, which hold no samples.
         self._without_samples: set[Node] = set()
         self._mode = current_mode()
         self.suspended = changed_mode(partition=None)
 
     def is_active(self) -> bool:
-        """Not in a recording or a transform that the loss began, which treats values as a whole."""
+        """False inside a recording or a transform that the loss began, which sees whole values."""
         mode = current_mode()
         return mode.tracer is self._mode.tracer and mode.in_transform == self._mode.in_transform
 
     def note_use(self, values: Sequence[Value]) -> None:
         for x in values:
-            is_real = type(x) is not Sharded and isinstance(x, Tensor) and x._slot is None
-            if is_real and (guard := guard_of(x)) is not None:
+            if type(x) is Sharded or not isinstance(x, Tensor) or x._slot is not None:
+                continue
+            if (guard := guard_of(x)) is not None:
                 self.state.setdefault(guard, x)
 
-    def apply(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Value:
+    def apply(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Any:
         self.note_use(inputs)
         with self.suspended:
             if self.is_active():
                 return self.placed(kind, inputs, settings)
             return kind.apply(*inputs, **settings)
 
-    def placed(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Value:
+    def placed(self, kind: type[Operation], inputs: Sequence[Value], settings: Settings) -> Any:
+        """The operation's result or results, computed in shards if a rule allows it."""
         is_view = kind in _VIEWS or (kind is Index and len(inputs) == 1)
         placement, is_worth_cutting = None, True
         if kind is Constant and self.guesses:
@@ -74,7 +77,7 @@ class Partition:
         if not placement and (rule := rule_for(kind)):
             leads = self._leads(inputs, self.shards.cut_of)
             if is_guess := self.guesses and not leads:
-                # What has no gradient stays whole, as NumPy leaves it, for all shards to read.
+                # A value without a gradient stays whole, and all shards read it.
                 is_worth_cutting = not is_view and any(getattr(x, "_node", None) for x in inputs)
                 leads = self._leads(inputs, self.known_cut)
                 leads += self._guessed(inputs) if is_worth_cutting else []
@@ -97,7 +100,7 @@ class Partition:
         return [Lead(k, cut, samples) for k, x in enumerate(inputs) if (cut := cut_of(x))]
 
     def _guessed(self, inputs: Sequence[Value]) -> list[Lead]:
-        """For the inputs whose cut is not known, the likeliest first."""
+        """Guesses for the inputs whose cut is not known, the likeliest first."""
         samples, leads = self.shards.samples, list[Lead]()
         unknown = [
             (k, x.shape)
@@ -121,13 +124,13 @@ class Partition:
         cut = known[1]
         return cut if cut.shape(x.shape, self.shards.samples) == x.shape else None
 
-    def may_hold_samples(self, x: Value) -> bool:
+    def may_hold_samples(self, x: Any) -> bool:
         if type(x) in _RESULTS and x.ndim:
             is_weight = isinstance(x._node, Leaf) or x._node in self._without_samples
             return not is_weight or self.known_cut(x) is not None
         return type(x) is Sharded or (isinstance(x, np.ndarray) and x.ndim > 0)
 
-    def note_no_samples(self, results: Value) -> None:
+    def note_no_samples(self, results: Any) -> None:
         for y in results if type(results) is tuple else (results,):
             if type(y) in _RESULTS and y._node is not None and y.ndim:
                 self._without_samples.add(y._node)
@@ -138,7 +141,7 @@ class Partition:
         inputs: Sequence[Value],
         settings: Settings,
         placement: Placement,
-    ) -> Value:
+    ) -> Results:
         shards, changes, instead = self.shards, placement.changes, placement.instead
         each = list(zip(*map(shards.parts, inputs, placement.inputs), strict=True))
         calls = [
@@ -158,20 +161,18 @@ class Partition:
         elif placement.outputs is Combined.SUM:
             outputs = (shards.total(results),)
         elif placement.outputs is Combined.LENGTH:
-            # At order 1 it has the last input's value, and hands its gradient on as it is.
+            # At order 1, Length gives its last input's value and passes the gradient on unchanged.
             outputs = (Length.apply(shards.total(results), 1, whole(inputs[2]), order=1),)
         else:
             cuts = placement.outputs
-            outputs = tuple(
-                shards.sharded(list(map(as_tensor, parts)), cut) if cut else parts[0]
-                for parts, cut in zip(
-                    columns, cuts if isinstance(cuts, list) else [cuts] * len(columns), strict=True
-                )
+            pairs = zip(
+                columns, cuts if isinstance(cuts, list) else [cuts] * len(columns), strict=True
             )
+            outputs = tuple(shards.sharded(ys, cut) if cut else ys[0] for ys, cut in pairs)
         self.note_no_samples(outputs)
         return outputs if several else outputs[0]
 
-    def _results_of(self, calls: Sequence[Callable[[], Value]], work: int) -> list[Value]:
+    def _results_of(self, calls: Sequence[Callable[[], Any]], work: int) -> list[Any]:
         # In a recording, the compiler finds that the shards are independent.
         if work < _WORTH_A_THREAD or len(calls) == 1 or self._mode.tracer is not None:
             return [call() for call in calls]
@@ -190,12 +191,11 @@ class Partition:
         return mean, shards.total([(v + np.square(x - mean)) * share for x, v, share in each])
 
     def by_shards(self, function: Callable[[Value], Value], x: Value) -> Value:
-        """`function(x)`, for one that is no Operation, and adds axes after those of `x` at most."""
+        """`function(x)`, for a function that is not an Operation and at most appends axes."""
         with self.suspended:
             cut = self.shards.cut_of(x) if self.is_active() else None
             if self.is_active() and self.guesses and cut is None:
                 cut = self.known_cut(x) or next((lead.cut for lead in self._guessed([x])), None)
             if cut is None:
                 return function(x)
-            parts = [function(part) for part in self.shards.parts(x, cut)]
-            return self.shards.sharded(list(map(as_tensor, parts)), cut)
+            return self.shards.sharded(list(map(function, self.shards.parts(x, cut))), cut)

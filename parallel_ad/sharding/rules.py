@@ -1,7 +1,7 @@
 """For each kind of operation: how it is done shard by shard, given where one input has samples.
 
-A rule gives None if the operation mixes them. That is also the answer for a kind with no rule, so
-a missing rule costs speed and nothing else.
+A rule gives None if the operation mixes samples, and the operation then runs on whole values. So
+does a kind with no rule, so a missing rule costs only speed.
 """
 
 import enum
@@ -48,10 +48,10 @@ from parallel_ad.stand_ins.pieces import Cut, first_part
 
 
 class Combined(enum.Enum):
-    """How the shards' results make the whole batch's, where they are no pieces of it."""
+    """How to combine the shards' results, where they are not pieces of the whole result."""
 
     SUM = enum.auto()
-    #: A sum too, but one in which the samples are still apart.
+    #: A sum too, but of elements that each come from one sample.
     PICKS = enum.auto()
     MOMENTS = enum.auto()
     #: Each is the whole norm already, but has the graph of its own samples only.
@@ -82,7 +82,7 @@ _RULES: dict[type, Rule] = {}
 
 
 def rule(*kinds: type[Operation]) -> Callable[[Rule], Rule]:
-    """It also serves the subclasses that have none."""
+    """Register a rule for these kinds, and for their subclasses that have none."""
 
     def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, function))
@@ -99,7 +99,7 @@ def rule_for(kind: type[Operation]) -> Rule | None:
 
 
 def random_placement(settings: Settings, count: int, samples: int) -> Placement | None:
-    """For a Constant of `count` inputs, if it is a random stream that can be entered anywhere."""
+    """For a Constant of `count` inputs, if it is a random stream that can start at any offset."""
     options = settings["options"]
     if settings["function"] is not dropout_scale or "start" not in options:
         return None
@@ -303,7 +303,7 @@ def _gathering(
     except ValueError:
         return None
     if 2 * count > math.prod(x.shape[axis] for axis in picked.indexed):
-        return None  # Joining moves no more.
+        return None  # Joining the shards is no more work.
     position, length = picked.indexed.index(cut.axis), x.shape[cut.axis]
 
     def own_elements(run: range, part: Value, *indices: Value) -> Value:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -16,11 +17,11 @@ from parallel_ad.stand_ins.pieces import Cut, Pieces, Sharded, whole
 
 #: `total, token = add_others(own, token)`. Each call takes the last one's token, which keeps them
 #: in one order in every process, in the backward pass and in compiled code too.
-AddOthers = Callable[[Value, Value], Sequence[Value]]
+AddOthers = Callable[[Tensor, Value], Sequence[Tensor]]
 
 
 class Shards:
-    """The `runs` follow each other. If they leave samples out, `add_others` must reach those."""
+    """The `runs` are consecutive. If they leave samples out, `add_others` must cover those."""
 
     def __init__(
         self,
@@ -38,18 +39,18 @@ class Shards:
             recording=True, tracer=mode.tracer, watcher=mode.watcher, stand_ins=None, partition=None
         )
 
-    def sharded(self, parts: Sequence[Tensor], cut: Cut) -> Sharded:
+    def sharded(self, values: Sequence[Value], cut: Cut) -> Sharded:
+        parts = [x if isinstance(x, Tensor) else wrap(np.asarray(x), None) for x in values]
         return Pieces(self, parts, cut, cut.shape(parts[0].shape, self.samples)).tensor()
 
     def cut_of(self, value: Value) -> Cut | None:
-        """None for any value but one in these shards."""
-        is_ours = type(value) is Sharded and value.pieces.owner is self
-        return value.pieces.cut if is_ours else None
+        """The cut of a value in these shards, and None for any other."""
+        return value.pieces.cut if type(value) is Sharded and value.pieces.owner is self else None
 
     def parts(self, value: Value, cut: Cut | None) -> Sequence[Value]:
         """What each shard gets of a value: its own samples, or with no cut all of it."""
-        if cut is not None and self.cut_of(value) == cut:
-            return value.pieces.parts  # type: ignore[no-any-return]
+        if type(value) is Sharded and cut is not None and self.cut_of(value) == cut:
+            return value.pieces.parts
         value = whole(value)
         if cut is None:
             return [value] * len(self.runs)
@@ -78,9 +79,8 @@ class Shards:
                     for count in (self.runs[0].start, self.samples - self.runs[-1].stop)
                 )
                 parts = [before, *parts, after]
-            own = Concatenate.apply(*parts, axis=axis)
-            own = Reshape.apply(own, shape=cut.shape(pieces[0].shape, self.samples))
-            total = self.total([own])
+            own = cast(Tensor, Concatenate.apply(*parts, axis=axis))
+            total = self.total([Reshape.apply(own, shape=cut.shape(pieces[0].shape, self.samples))])
             return total if self.hides_layout else _laid_out_like(pieces[0], total)
 
     def total(self, parts: Sequence[Tensor]) -> Tensor:
@@ -90,11 +90,7 @@ class Shards:
             if self.add_others is None:
                 return own
             total, self.token = self.add_others(own, self.token)
-            return total if own._node else total.detach()  # type: ignore[no-any-return]
-
-
-def as_tensor(value: Value) -> Tensor:
-    return value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
+            return total if own._node else total.detach()
 
 
 def _laid_out_like(piece: Tensor, value: Tensor) -> Tensor:
@@ -106,8 +102,7 @@ def _laid_out_like(piece: Tensor, value: Tensor) -> Tensor:
     if value._memory().transpose(order).flags.c_contiguous:
         return value
     packed = Copy.apply(Transpose.apply(value, axes=tuple(order)))
-    restored: Tensor = Transpose.apply(packed, axes=tuple(np.argsort(order).tolist()))
-    return restored
+    return Transpose.apply(packed, axes=tuple(np.argsort(order).tolist()))
 
 
 def _opened(shape: Shape, cut: Cut) -> Shape:

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.core.mode import no_grad
 from parallel_ad.core.tensor import Tensor, Value
@@ -14,35 +15,39 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import conj, lapack_dtype
 from parallel_ad.solvers.purity import traced_if_pure
+from parallel_ad.solvers.typed import TRUE
 from parallel_ad.solvers.vectors import largest_response, like_start, squared
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import traced
-from parallel_ad.transforms.implicit import Map, size_of, with_implicit_gradient
+from parallel_ad.transforms.implicit import Map, scale_of, with_implicit_gradient
 from parallel_ad.transforms.while_loop import while_loop
+from parallel_ad.trees import Tree
 
 _RTOL, _ROUNDS = 1e-5, 4
-# Rows that differ in size by less than this are judged by the plain residual alone.
+# Rows whose sizes differ by less than this factor are judged by the unweighted residual alone.
 _UNEVEN = 30
-# A residual that is all rounding may be this many times the tolerance.
+# A residual that is only rounding error may be this many times the tolerance.
 _SLACK = 10
+#: Dense, sparse, or a function of a vector.
+Matrix: TypeAlias = Any
 
 
 def cg(
-    A: Any,
-    b: Value,
-    x0: Value | None = None,
+    A: Matrix,
+    b: ArrayLike,
+    x0: ArrayLike | None = None,
     *,
     rtol: float = _RTOL,
     atol: float = 0.0,
     maxiter: int | None = None,
-    M: Any = None,
+    M: Matrix = None,
 ) -> tuple[Value, Value]:
     """Solve `A x = b` for a Hermitian positive definite `A`, and return `(x, info)`.
 
     `A`, and the approximate inverse `M`, are dense or sparse matrices or functions of a vector.
     `info` is 0, or else the number of steps after which it had not converged. The gradient is then
-    NaN, unless only rounding was in the way. It is a second solve, which raises RuntimeError if it
-    does not converge.
+    NaN, unless only rounding error prevented convergence. The gradient takes a second solve, which
+    raises RuntimeError if it does not converge.
     """
     functions = [x for x in (A, M) if callable(x)]
     solve = partial(_cg, A, b, x0, rtol, atol, maxiter, M)
@@ -52,7 +57,7 @@ def cg(
 
 
 def _cg(
-    A: Any, b: Value, x0: Value, rtol: float, atol: float, maxiter: int | None, M: Any
+    A: Matrix, b: Tree, x0: Tree, rtol: float, atol: float, maxiter: int | None, M: Matrix
 ) -> tuple[Value, Value]:
     b = traced(as_value(b))
     if not b.size or (maxiter is not None and operator.index(maxiter) < 1):
@@ -67,7 +72,7 @@ def _cg(
     return _differentiable(x, usable, product, b, inverse, float(rtol) or _RTOL, int(limit)), info
 
 
-def _as_map(matrix: Any, name: str, b: Value) -> Map:
+def _as_map(matrix: Matrix, name: str, b: Value) -> Map:
     if hasattr(matrix, "matvec"):
         raise TypeError(f"cg: a LinearOperator cannot take a Tensor. Give {name} as a function.")
     function: Callable[[Value], Value] = matrix
@@ -91,8 +96,8 @@ def _as_map(matrix: Any, name: str, b: Value) -> Map:
 
 def _iterate(
     product: Map, inverse: Map, count: Value, x: Value, r: Value, goal: Value, limit: int
-) -> tuple[Value, Value]:
-    """From `x` and its residual, until the residual that it keeps up is within the squared goal."""
+) -> tuple[Value, ...]:
+    """Iterate from `x` and its residual `r`, until the squared residual is within `goal`."""
 
     def dot(u: Value, v: Value) -> Value:
         return (conj(u) * v).sum().real
@@ -107,25 +112,24 @@ def _iterate(
         return count + 1, x + length * p, r, z + new / weight * p, new
 
     z = inverse(r)
-    count, x, *_ = while_loop(
+    return while_loop(
         lambda state: (squared(state[2]).sum() > goal) & (state[0] < limit),
         step,
         (count, x, r, z, dot(r, z)),
-    )
-    return count, x
+    )[:2]
 
 
 def _solve(
-    product: Map, b: Value, x0: Value, inverse: Map, rtol: float, atol: float, limit: int
+    product: Map, b: Value, x0: Value | None, inverse: Map, rtol: float, atol: float, limit: int
 ) -> tuple[Value, Value, Value]:
-    """The solution, `info`, and whether it converged or only rounding kept it from that.
+    """The solution, `info`, and whether it converged or only rounding error prevented that.
 
-    The residual that the steps keep up drifts from the true one, so a round ends by computing that.
+    The updated residual drifts from the true one, so each round ends by computing the true one.
     """
     eps, tiny = float(np.finfo(b.dtype).eps), np.finfo(b.dtype).tiny
     rtol = np.maximum(rtol, 4 * eps).astype(tiny.dtype)
     with no_grad():
-        scale = size_of(b)
+        scale = scale_of(b)
         b = detached(b) / scale
         size, absolute = squared(b).sum(), np.square(atol / scale)
         # An equation with small coefficients has a small residual, however wrong its unknown is.
@@ -134,11 +138,9 @@ def _solve(
         weighted = squared(_UNEVEN * b * weights).sum()
 
         def excess(r: Value) -> Value:
-            """The squared residual over what is allowed, for the rows as given or all of a size."""
-            plain = squared(r).sum()
-            relative = np.maximum(
-                plain / (size + tiny), squared(r * weights).sum() / (weighted + tiny)
-            )
+            """The squared residual over its limit: the worse of the plain and the row-scaled."""
+            plain, scaled = squared(r).sum(), squared(r * weights).sum()
+            relative = np.maximum(plain / (size + tiny), scaled / (weighted + tiny))
             return np.where(plain <= absolute, 0.0, relative / (rtol * rtol))
 
         def one_round(state: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -148,7 +150,7 @@ def _solve(
             count, x = _iterate(product, inverse, count, x, r, np.maximum(goal, absolute), limit)
             return rounds + 1, count, x, b - product(x)
 
-        x = 0 * b if x0 is None else np.where(size == 0, 0.0, x0.astype(b.dtype) / scale)
+        x: Value = 0 * b if x0 is None else np.where(size == 0, 0.0, x0.astype(b.dtype) / scale)
         if isinstance(rows, Tensor) and not isinstance(x, Tensor):
             x = Tensor(x)  # It depends on the matrix, even if it takes no step.
         _, count, x, r = while_loop(
@@ -159,9 +161,10 @@ def _solve(
 
         def is_rounding() -> Value:
             noise = excess(16 * eps * largest_response(product, x))
-            return excess(r) <= np.minimum(noise, eps ** (2 / 3) / (rtol * rtol))
+            limit: Value = np.minimum(noise, eps ** (2 / 3) / (rtol * rtol))
+            return excess(r) <= limit
 
-        usable = cond(excess(r) <= 1, lambda: np.True_, is_rounding)
+        usable = cond(excess(r) <= 1, lambda: TRUE, is_rounding)
         found = usable & (excess(r) <= _SLACK**2)
         return x * scale, np.where(found, 0, np.maximum(count, 1))[()], usable
 
@@ -179,7 +182,7 @@ def _solve_transposed(rtol: float, limit: int, product: Map, b: Value, inverse: 
 
     x, _, usable = _solve(product, b, None, transposed_inverse, rtol, 0.0, limit)
     x = unless(
-        ~usable & np.isfinite(size_of(b)),
+        ~usable & np.isfinite(scale_of(b)),
         x,
         "cg did not converge for the gradient. Raise maxiter or rtol, or check that A is "
         "symmetric and positive definite.",

@@ -1,8 +1,5 @@
 """A function of nested parameters, in the form that `scipy.optimize` takes."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from parallel_ad import trees
@@ -10,9 +7,11 @@ from parallel_ad.arrays import Array
 from parallel_ad.compiler.jit import jit
 from parallel_ad.core.mode import changed_mode, current_mode, no_grad
 from parallel_ad.core.tensor import Parameter, Value, alias, unwrap
-from parallel_ad.solvers.vectors import Layout, as_arguments, joined
+from parallel_ad.solvers.vectors import VectorLayout, as_arguments, joined
 from parallel_ad.transforms.jacobians import hessian, hvp, jacobian
 from parallel_ad.transforms.reverse import value_and_grad
+from parallel_ad.transforms.signatures import Function
+from parallel_ad.trees import Tree
 
 
 class Objective:
@@ -22,12 +21,12 @@ class Objective:
     arrays of residuals or constraints. Each method is compiled when it is first called.
     """
 
-    def __init__(self, fun: Callable[..., Any], x0: Any, args: Any = ()) -> None:
+    def __init__(self, fun: Function, x0: Tree, args: object = ()) -> None:
         with no_grad():
-            self._layout = layout = Layout(x0, "Objective: x0")
+            self._layout = layout = VectorLayout(x0, "Objective: x0")
         if layout.dtype.kind == "c":
             raise TypeError("Objective needs real parameters: give real and imaginary parts.")
-        args, leaves = as_arguments(args), trees.flatten(x0)[0]
+        extra, leaves = as_arguments(args), trees.flatten(x0)[0]
 
         def of_vector(x: Value) -> Value:
             nested = layout.nested(x)
@@ -36,7 +35,7 @@ class Objective:
             pairs = zip(leaves, parts if len(parts) == len(leaves) else nested, strict=True)
             stand_ins = {id(old): alias(new) for old, new in pairs if isinstance(old, Parameter)}
             with changed_mode(stand_ins={**(current_mode().stand_ins or {}), **stand_ins}):
-                y = joined(fun(nested, *args))
+                y = joined(fun(nested, *extra))
             if y.dtype.kind == "c":
                 raise TypeError("Objective: fun must return real numbers, not complex ones.")
             return y.reshape(-1) if y.ndim else y
@@ -47,7 +46,7 @@ class Objective:
         self._jac, self._hess = jit(jacobian(of_vector)), jit(hessian(of_vector))
         self._hessp = jit(hvp(of_vector))
 
-    def _run(self, compiled: Callable[..., Any], *given: Array) -> Any:
+    def _run(self, compiled: Function, *given: Array) -> Tree:
         vectors = [np.asarray(x, self._layout.dtype) for x in given]
         if wrong := [x.shape for x in vectors if x.shape != self.x0.shape]:
             raise ValueError(f"Objective takes vectors of shape {self.x0.shape}, not {wrong[0]}.")
@@ -72,11 +71,11 @@ class Objective:
     def hessp(self, x: Array, p: Array) -> Array:
         return _for_scipy(self._run(self._hessp, x, p))
 
-    def nested(self, x: Array) -> Any:
+    def nested(self, x: Array) -> Tree:
         """A vector, such as a result's `x`, nested like the parameters."""
         return self._run(lambda vector: self._layout.nested(vector.copy()), x)
 
-    def vector(self, nested: Any) -> Array:
+    def vector(self, nested: Tree) -> Array:
         """The inverse of `nested`, for bounds and scales. A number fills a whole array."""
         with no_grad():
             return _for_scipy(self._layout.vector(nested, "Objective: the values", broadcast=True))

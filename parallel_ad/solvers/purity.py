@@ -4,11 +4,15 @@ So a function that counts its calls, logs or draws is called just as it is in ea
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from parallel_ad.core.mode import current_mode
 from parallel_ad.ir.bodies import record
+from parallel_ad.solvers.vectors import as_arguments
 from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
+from parallel_ad.transforms.signatures import Function
+from parallel_ad.trees import Tree
 
 T = TypeVar("T")
 
@@ -25,3 +29,15 @@ def traced_if_pure(
         return trusted()(solve)
 
     return traced_or_looped(caller, roots, trace, solve)
+
+
+def solve_from(
+    caller: str, function: Function, start: Function, args: object, solve: Callable[[Function], T]
+) -> T:
+    """`solve(f)` for `f(x) = function(x, *args)`, traced whole if `function` is pure."""
+    extra = as_arguments(args)
+
+    def bound(x: Tree) -> Tree:
+        return function(x, *extra)
+
+    return traced_if_pure(caller, [function, *extra], lambda: bound(start()), partial(solve, bound))

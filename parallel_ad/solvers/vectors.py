@@ -2,8 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,23 +9,25 @@ from parallel_ad import trees
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.ops.joining import as_value
+from parallel_ad.solvers.typed import abs
 from parallel_ad.transforms.containers import ArrayTree, traced
 from parallel_ad.transforms.implicit import Map
 from parallel_ad.transforms.scan import scan
+from parallel_ad.transforms.signatures import Function
+from parallel_ad.trees import Tree
 
 
-def _as_nested(tree: Any) -> Any:
+def _as_nested(tree: Tree) -> Tree:
     """A list of numbers is one array, as in SciPy."""
-    flat = tree.__class__ in (list, tuple) and not any(
-        isinstance(x, dict | list | tuple) for x in tree
-    )
+    is_list = tree.__class__ in (list, tuple)
+    flat = is_list and not any(isinstance(x, dict | list | tuple) for x in tree)
     return as_value(tree) if flat and all(x is not None and not np.ndim(x) for x in tree) else tree
 
 
-class Layout:
+class VectorLayout:
     """Where each array of a container lies in one vector."""
 
-    def __init__(self, tree: Any, what: str) -> None:
+    def __init__(self, tree: Tree, what: str) -> None:
         self._nest = ArrayTree(tree := _as_nested(tree), what)
         self._is_array = not isinstance(tree, dict | list | tuple)
         self.shapes = [np.shape(x) for x in self._nest.arrays]
@@ -37,11 +37,11 @@ class Layout:
         dtypes = [None if is_number(x) else x.dtype for x in self._nest.arrays]
         inexact = [dtype for dtype in dtypes if dtype is not None and dtype.kind in "fc"]
         weak = [1j for x in self._nest.arrays if np.iscomplexobj(x)]
-        self.dtype = np.result_type(*inexact or [float], *weak, np.float32)
+        self.dtype = np.result_type(*inexact or [np.dtype(float)], *weak, np.float32)
         #: The container that it was made from, as a vector.
         self.start = self.vector(tree, what)
 
-    def vector(self, tree: Any, what: str, broadcast: bool = False) -> Value:
+    def vector(self, tree: Tree, what: str, broadcast: bool = False) -> Value:
         parts = [as_value(tree)] if self._is_array else self._nest.arrays_in(tree, what)
         pieces = []
         for position, (part, shape) in enumerate(zip(parts, self.shapes, strict=True)):
@@ -56,8 +56,8 @@ class Layout:
             pieces.append(part.astype(self.dtype, copy=False).reshape(-1))
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    def nested(self, vectors: Value) -> Any:
-        """Leading axes stay in front of each array's own."""
+    def nested(self, vectors: Value) -> Tree:
+        """The inverse of `vector`. Any leading axes stay in front of each array's own."""
         if len(self.shapes) == 1:
             parts = [vectors]
         else:
@@ -66,28 +66,24 @@ class Layout:
         return self._nest.of(x.reshape(vectors.shape[:-1] + shape) for x, shape in pairs)
 
 
-def real_layout(x0: Any, caller: str) -> Layout:
-    if (layout := Layout(x0, f"{caller}: the start")).dtype.kind == "c":
+def real_layout(x0: Tree, caller: str) -> VectorLayout:
+    if (layout := VectorLayout(x0, f"{caller}: the start")).dtype.kind == "c":
         raise TypeError(f"{caller} needs real unknowns: give real and imaginary parts.")
     return layout
 
 
-def like_start(x0: Any) -> Any:
+def like_start(x0: Tree) -> Tree:
     """What the user's function gets at the start."""
-    layout = Layout(x0, "The start")
+    layout = VectorLayout(x0, "The start")
     return layout.nested(layout.start.copy())
 
 
-def on_vectors(
-    function: Callable[..., Any], layout: Layout, args: tuple[Any, ...], caller: str
-) -> Map:
-    return lambda x: layout.vector(
-        function(layout.nested(x.copy()), *args), f"{caller}: the result"
-    )
+def on_vectors(function: Function, layout: VectorLayout, caller: str) -> Map:
+    return lambda x: layout.vector(function(layout.nested(x.copy())), f"{caller}: the result")
 
 
 def largest_response(function: Map, x: Value) -> Value:
-    """The largest of each result, over a few scramblings of the signs and sizes in `x`.
+    """The largest magnitude of each result, over a few pseudo-random weightings of `x`.
 
     For a matrix's product, that is about `abs(matrix) @ abs(x)`: the size of the terms.
     """
@@ -102,15 +98,15 @@ def largest_response(function: Map, x: Value) -> Value:
     return scan(larger, np.zeros(x.shape, real), np.sqrt([2.0, 3.0, 5.0, 7.0]))[0]
 
 
-def joined(tree: Any) -> Value:
+def joined(tree: Tree) -> Value:
     """All the numbers of a container, or the one array that it is."""
     if not isinstance(tree, dict | list | tuple):
         return as_value(tree)
     return np.concatenate([as_value(x).reshape(-1) for x in trees.flatten(tree)[0]])
 
 
-def as_arguments(args: Any) -> tuple[Any, ...]:
-    """SciPy takes anything but a tuple for one argument."""
+def as_arguments(args: object) -> tuple[object, ...]:
+    """As in SciPy, anything but a tuple is a single argument."""
     return args if isinstance(args, tuple) else (args,)
 
 

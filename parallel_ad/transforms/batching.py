@@ -41,6 +41,11 @@ def as_batch(value: Value, var: Var, size: int) -> Value:
     return value if np.shape(value) == shape else np.broadcast_to(value, shape)
 
 
+def as_batches(xs: Sequence[Value], like: Sequence[Var], wanted: Mask, size: int) -> list[Value]:
+    each = zip(xs, like, wanted, strict=True)
+    return [as_batch(x, var, size) if flag else x for x, var, flag in each]
+
+
 def _apply_batched(step: Step, operands: list[Value]) -> Sequence[Value]:
     batched = batched_among(operands, step.inputs)
     if not any(batched) or step.kind is Detach:
@@ -59,8 +64,7 @@ def batched_graph(graph: Graph, batched: Mask, size: int, forced: Mask) -> tuple
     """The Graph for a batch, and which of its outputs are batched: at least the `forced` ones."""
 
     def function(*inputs: Value) -> list[Value]:
-        outputs = zip(replay_batched(graph, inputs), graph.outputs, forced, strict=True)
-        return [as_batch(y, var, size) if force else y for y, var, force in outputs]
+        return as_batches(replay_batched(graph, inputs), graph.outputs, forced, size)
 
     def make() -> tuple[Graph, Mask]:
         made, _ = derive(function, widened(graph.inputs, batched, size))
@@ -75,6 +79,10 @@ def widened(variables: Iterable[Var], batched: Iterable[bool], size: int) -> lis
     return [Var((size, *var.shape), var.dtype) if flag else var for var, flag in pairs]
 
 
+def stacked(variables: Iterable[Var], size: int) -> list[Var]:
+    return [Var((size, *var.shape), var.dtype) for var in variables]
+
+
 class Looped(Nested):
     """Runs a Graph of one Step on each member of a batch."""
 
@@ -83,7 +91,7 @@ class Looped(Nested):
         self._name = f"{name_of(graph.steps[0].operation())} for each"
 
     def results(self) -> list[Var]:
-        return widened(self.graph.outputs, [True] * len(self.graph.outputs), self.size)
+        return stacked(self.graph.outputs, self.size)
 
     def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
         yield step.inputs, widened(self.graph.inputs, self.batched, self.size)
@@ -123,5 +131,5 @@ class Looped(Nested):
         kept = [results[graph.outputs.index(var)] for var in needed]
         found = replay_batched(backward, [*inputs, *not_none(grads), *kept])
         # The engine sums over the batch where the input was shared.
-        stacked = map(partial(as_batch, size=self.size), found, backward.outputs)
-        return spread(stacked, pullback.reached)
+        batches = map(partial(as_batch, size=self.size), found, backward.outputs)
+        return spread(batches, pullback.reached)

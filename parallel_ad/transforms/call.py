@@ -9,7 +9,7 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import replay
-from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ir.simplify import keeping_outputs
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import batched_graph
 from parallel_ad.transforms.pullbacks import not_none, present, pullback_of
@@ -32,15 +32,10 @@ class Call(Nested):
         return list(map(np.asarray, replay(self.graph, inputs)))
 
     def pruned(self, step: Step, used: Mask) -> Step:
-        def smaller() -> tuple[Graph, Mask]:
-            graph = drop_dead_work(self.graph.giving(chosen(self.graph.outputs, used)))
-            read = graph.read()
-            taken = tuple([var in read for var in graph.inputs])
-            return Graph(chosen(graph.inputs, taken), graph.steps, graph.outputs), taken
-
         if all(used):
             return step
-        graph, taken = self.graph.derived(("pruned", used), smaller)
+        key, graphs = ("pruned", used), [self.graph]
+        (graph,), taken = self.graph.derived(key, lambda: keeping_outputs(graphs, used))
         inputs, outputs = chosen(step.inputs, taken), chosen(step.outputs, used)
         return Step(step.kind, {"graph": graph}, tuple(inputs), tuple(outputs))
 

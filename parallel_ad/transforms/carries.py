@@ -81,10 +81,7 @@ class Carry:
 
         while True:
             recording = record(flat, [*self.values, *others], self.caller)
-            firsts = [
-                self._first(old, new) if is_number(old) and _kind(old) != _kind(new) else old
-                for old, new in zip(self.values, recording.result[0], strict=True)
-            ]
+            firsts = list(map(self._first, self.values, recording.result[0]))
             if all(a is b for a, b in zip(firsts, self.values, strict=True)):
                 break
             self.values = firsts
@@ -93,12 +90,15 @@ class Carry:
         carries = zip(self.values, olds, graph.outputs, strict=False)
         return recording._replace(graph=without_checks_of_counts(graph, carries))
 
-    def _first(self, number: Value, like: Value) -> Value:
+    def _first(self, first: Value, like: Value) -> Value:
+        """A starting value, converted if it is a Python number that the body makes `like`."""
+        if not is_number(first) or (is_number(like) and _layout(first) == _layout(like)):
+            return first
         try:
-            return converted(number, like)
+            return converted(first, like)
         except OverflowError:
             raise NumberError(
-                f"{self.caller}: the carry starts from the Python int {number}, which does not fit "
+                f"{self.caller}: the carry starts from the Python int {first}, which does not fit "
                 f"the {describe(like)} that the body makes of it. Return a wider dtype."
             ) from None
 
@@ -115,7 +115,3 @@ def _as_tensors(values: Sequence[Value]) -> list[bool]:
 def _layout(value: Value) -> tuple[object, object]:
     array = np.asarray(outline(value))
     return array.shape, array.dtype
-
-
-def _kind(value: Value) -> tuple[object, bool]:
-    return _layout(value), is_number(value)

@@ -15,7 +15,7 @@ from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.transcript import Transcript
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.stand_ins.pieces import in_parts
-from parallel_ad.transforms.batching import as_batch, batched_among, batched_graph
+from parallel_ad.transforms.batching import as_batches, batched_among, batched_graph
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.pullbacks import pull_back
 from parallel_ad.transforms.signatures import P, R, wraps
@@ -92,8 +92,5 @@ class Recompute(Nested):
         inputs, results = split(values, len(self.graph.inputs))
         forced = batched_among(results, self.graph.outputs)
         graph, found = batched_graph(self.graph, batched[: len(inputs)], size, forced)
-        results = [
-            as_batch(y, var, size) if flag else y
-            for y, var, flag in zip(results, self.graph.outputs, found, strict=True)
-        ]
+        results = as_batches(results, self.graph.outputs, found, size)
         return Recompute.apply(*inputs, *results, graph=graph)

@@ -35,7 +35,8 @@ def chunks_for_workers(graph: Graph, shared: int, size: int) -> int:
     steps = [x for loop in loops for x in loop.settings["body"].all_steps()]
     if not steps or any(x.runs_unused for x in graph.all_steps()):
         return 1
-    work = sum(_steps_of(loop) * _elements(loop.settings["body"].all_steps()) for loop in loops)
+    settings = [loop.settings for loop in loops]
+    work = sum(x.get("length", _GUESSED_STEPS) * _elements(x["body"].all_steps()) for x in settings)
     products = [x for x in steps if issubclass(x.kind, MatMul | MatVec | Linear)]
     matrix = max((var.size for x in products for var in x.inputs), default=0)
     fewest = max(
@@ -44,10 +45,6 @@ def chunks_for_workers(graph: Graph, shared: int, size: int) -> int:
         *(members for least, members in _MEMBERS_FOR_MATRIX.items() if matrix >= least),
     )
     return 1 << int(min(max(size / max(fewest, 1), 1), _MOST_CHUNKS)).bit_length() - 1
-
-
-def _steps_of(loop: Step) -> int:
-    return int(loop.settings.get("length", _GUESSED_STEPS))
 
 
 def _elements(steps: Iterable[Step]) -> int:

@@ -15,18 +15,19 @@ from parallel_ad.core.pending import Pending
 from parallel_ad.core.tensor import Operand, Tensor, Value, outline, settled
 from parallel_ad.errors import TraceError
 from parallel_ad.ir.bodies import is_array, record
-from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, either, spread
 from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import Detach, replay
-from parallel_ad.ir.simplify import drop_dead_work
+from parallel_ad.ir.simplify import keeping_outputs
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
 from parallel_ad.stand_ins.arrays import as_plain
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import is_plain
-from parallel_ad.transforms.batching import as_batch, batched_graph, widened
+from parallel_ad.transforms import fallback
+from parallel_ad.transforms.batching import as_batch, batched_graph, stacked
 from parallel_ad.transforms.containers import (
     ArrayTree,
     as_given,
@@ -36,12 +37,6 @@ from parallel_ad.transforms.containers import (
     own,
     takes_dtype,
     traced,
-)
-from parallel_ad.transforms.fallback import (
-    may_commit_gradients,
-    refuse_draws,
-    traced_or_looped,
-    trusted,
 )
 from parallel_ad.transforms.masking import can_fail, per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, not_none, present, pullback_of
@@ -70,7 +65,7 @@ def cond(
         return choose()
     roots = [if_true, if_false, *(x for x in trees.flatten(operands)[0] if not is_array(x))]
     trace = partial(_record, predicate, partial(call, if_true), partial(call, if_false))
-    return traced_or_looped("cond", roots, trace, choose, runs_once=True)
+    return fallback.traced_or_looped("cond", roots, trace, choose, runs_once=True)
 
 
 def _record(predicate: Tensor, if_true: Function, if_false: Function) -> Callable[[], Tree]:
@@ -78,44 +73,37 @@ def _record(predicate: Tensor, if_true: Function, if_false: Function) -> Callabl
     nest = ArrayTree(first.result, "cond: the result")
     what = "cond: the branches disagree. The result of if_false"
     second = record(lambda: nest.arrays_in(if_false(), what), [], "cond")
-    models = [
-        _agreed(nest, k, *pair)
-        for k, pair in enumerate(zip(nest.arrays, second.result, strict=True))
-    ]
-    for branch in first, second:
-        refuse_draws(branch.draws, "cond")
+    branches, results = (first, second), (nest.arrays, second.result)
+    models = [_agreed(nest, k, *pair) for k, pair in enumerate(zip(*results, strict=True))]
+    for branch in branches:
+        fallback.refuse_draws(branch.draws, "cond")
     # Under a tracer, all that a body captures is a Tensor.
     values = cast(list[list[Tensor]], [first.captured, second.captured])
     # Each branch takes the inputs of both, and a shared input only once.
     keys = list(map(_keys_of, values))
     inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
-    taken = [
-        dict(zip(named, branch.graph.inputs, strict=True))
-        for named, branch in zip(keys, (first, second), strict=True)
-    ]
-    either = taken[0] | taken[1]
+    taken = [dict(zip(k, x.graph.inputs, strict=True)) for k, x in zip(keys, branches, strict=True)]
+    known = taken[0] | taken[1]
     graphs = [
-        _fitted(branch.graph, [mine.get(key) or either[key].twin() for key in inputs], ys, models)
-        for mine, branch, ys in zip(
-            taken, (first, second), (nest.arrays, second.result), strict=True
-        )
+        _fitted(branch.graph, [mine.get(key) or known[key].twin() for key in inputs], ys, models)
+        for mine, branch, ys in zip(taken, branches, results, strict=True)
     ]
     live = [x.requires_grad for x in inputs.values()]
     sources = [_gradient_sources(graph, live) for graph in graphs]
-    if sources[0] != sources[1] and may_commit_gradients():
+    if sources[0] != sources[1] and fallback.may_commit_gradients():
         # Inputs of the branch not taken would get a zero gradient, on which an optimizer acts.
         raise TraceError("its branches give gradients to different Tensors.")
     # A frozen Parameter stays in the graph, since it may be unfrozen before the backward pass.
     in_graph = [getattr(first_part(x), "_node", None) is not None for x in inputs.values()]
     reaching = [_gradient_sources(graph, in_graph) for graph in graphs]
-    plain = [is_plain(a) and is_plain(b) for a, b in zip(nest.arrays, second.result, strict=True)]
+    plain = [is_plain(a) and is_plain(b) for a, b in zip(*results, strict=True)]
 
     def apply() -> Tree:
-        results = list(Cond.apply(predicate, *inputs.values(), **_settings(graphs)))
-        for k, y in enumerate(results):
+        outputs = list(Cond.apply(predicate, *inputs.values(), **_settings(graphs)))
+        for k, y in enumerate(outputs):
             if isinstance(y, Pending) and not (reaching[0][k] or reaching[1][k]):
-                results[k] = as_plain(y.detach()) if plain[k] else y.detach()
-        return nest.of(map(as_given, results, models))
+                outputs[k] = as_plain(y.detach()) if plain[k] else y.detach()
+        return nest.of(map(as_given, outputs, models))
 
     return apply
 
@@ -190,19 +178,16 @@ class Cond(Nested):
         return list(map(np.asarray, replay(self.branches[not inputs[0]], inputs[1:])))
 
     def pruned(self, step: Step, used: Mask) -> Step:
-        branches = [drop_dead_work(g.giving(chosen(g.outputs, used))) for g in self.branches]
-        read = {var for graph in branches for var in graph.read()}
-        taken = [a in read or b in read for a, b in zip(*(g.inputs for g in branches), strict=True)]
+        graphs, taken = keeping_outputs(self.branches, used)
         if all(used) and all(taken):
             return step
-        graphs = [Graph(chosen(g.inputs, taken), g.steps, g.outputs) for g in branches]
         inputs = tuple(chosen(step.inputs, [True, *taken]))
         return Step(Cond, _settings(graphs), inputs, tuple(chosen(step.outputs, used)))
 
     def backward(self, grads: Grads, predicate: Value, *inputs: Value) -> Grads:
         used = present(grads)
         pullbacks = [pullback_of(branch, self._varied[1:], used) for branch in self.branches]
-        reached = [a or b for a, b in zip(*(p.reached for p in pullbacks), strict=True)]
+        reached = either(pullbacks[0].reached, pullbacks[1].reached)
         targets = chosen(self.branches[0].inputs, reached)
 
         def padded(graph: Graph, found_here: Mask) -> Graph:
@@ -210,7 +195,7 @@ class Cond(Nested):
                 found = chosen(spread(replay(graph, values), found_here), reached)
                 return list(map(or_zeros, found, targets))
 
-            return graph if list(found_here) == reached else derive(gradients, graph.inputs)[0]
+            return graph if found_here == reached else derive(gradients, graph.inputs)[0]
 
         settings = _settings([padded(p.graph, p.reached) for p in pullbacks])
         found = Cond.apply(predicate, *inputs, *not_none(grads), **settings)
@@ -231,8 +216,8 @@ class Cond(Nested):
         none = (False,) * len(self.results())
         found = [batched_graph(graph, batched[1:], size, none) for graph in self.branches]
         if found[0][1] != found[1][1]:
-            either = tuple([a or b for a, b in zip(found[0][1], found[1][1], strict=True)])
-            found = [batched_graph(graph, batched[1:], size, either) for graph in self.branches]
+            forced = either(found[0][1], found[1][1])
+            found = [batched_graph(graph, batched[1:], size, forced) for graph in self.branches]
         return Cond.apply(predicate, *inputs, **_settings([g for g, _ in found]))
 
 
@@ -248,8 +233,7 @@ def _for_members(graph: Graph, mask: Value, inputs: Sequence[Value]) -> list[Val
         return [as_batch(traced(y), var, len(mask)) for y, var in results]
 
     def skipped() -> list[Value]:
-        results = widened(graph.outputs, [True] * len(graph.outputs), len(mask))
-        return [or_zeros(None, var) for var in results]
+        return [or_zeros(None, var) for var in stacked(graph.outputs, len(mask))]
 
-    with trusted():
+    with fallback.trusted():
         return cond(np.any(mask), taken, skipped) if can_fail(graph) else taken()

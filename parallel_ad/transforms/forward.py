@@ -53,8 +53,8 @@ def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Grads]:
     kinds = kinds_on(tape)
     decomposes = not kinds.isdisjoint({Eig, Eigh, Qr, Svd})
     kinked = tape.differentiable and any(issubclass(kind, Kinked) for kind in kinds)
-    seed = partial(_generic, np.random.default_rng(0)) if decomposes or kinked else _zeros
-    seeds = [seed(y) if y.dtype.kind in "fc" else None for y in tape.outputs]
+    rng = np.random.default_rng(0) if decomposes or kinked else None
+    seeds = [_seed(y, rng) if y.dtype.kind in "fc" else None for y in tape.outputs]
     transposed = Tape(partial(leaf_gradients, tape), seeds, "jvp", has_aux=False)
     # It also reaches the first tape's arguments, but no outer transform differentiates those.
     transposed.differentiable = tape.differentiable
@@ -82,11 +82,9 @@ def kinds_on(tape: Tape) -> set[type[Operation]]:
     return kinds
 
 
-def _zeros(y: Tensor) -> Array:
-    return np.zeros(y.shape, y.dtype)
-
-
-def _generic(rng: np.random.Generator, y: Tensor) -> Array:
+def _seed(y: Tensor, rng: np.random.Generator | None) -> Array:
+    if rng is None:
+        return np.zeros(y.shape, y.dtype)
     real, imaginary = rng.uniform(0.5, 1.5, (2, *y.shape))
     return np.asarray(real + 1j * imaginary if y.dtype.kind == "c" else real, y.dtype)
 

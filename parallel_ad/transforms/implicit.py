@@ -16,7 +16,6 @@ from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.ir.bodies import record
 from parallel_ad.ir.eager_recorder import EagerRecorder
 from parallel_ad.ir.graph import Grads, Graph, Mask, chosen, spread
-from parallel_ad.ir.opaque import UserCall, UserForward
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import drop_dead_work, simplified
 from parallel_ad.ops.batching import Batched
@@ -68,7 +67,7 @@ def with_implicit_gradient(
         return [None, *(y if y is None else y + lost.real.astype(y.dtype) for y in found)]
 
     inputs = x, traced(is_sound), *captured
-    return Solution.apply(*inputs, rule=rule, has_user_code=has_user_code(graph))[0]
+    return Solution.apply(*inputs, rule=rule, has_user_code=graph.calls_users)[0]
 
 
 def may_be_differentiated(solution: Value) -> bool:
@@ -92,11 +91,7 @@ def _record_at(
     return simplified(Graph([*inputs, own], recorder.steps, outputs)), list(inputs.values())
 
 
-def has_user_code(graph: Graph) -> bool:
-    return any(step.kind in (UserForward, UserCall) for step in graph.all_steps())
-
-
-def size_of(x: Value) -> Value:
+def scale_of(x: Value) -> Value:
     """The largest magnitude, or 1 if that is 0. A solver divides by it, against underflow."""
     largest = np.abs(detached(x)).max()
     return np.where(largest == 0, 1.0, largest)

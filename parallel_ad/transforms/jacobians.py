@@ -11,6 +11,7 @@ from parallel_ad.core.tensor import Tensor, Value, outline
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import spread
 from parallel_ad.ir.opaque import UserCall, UserForward
+from parallel_ad.ops.numpy_types import moveaxis
 from parallel_ad.transforms.forward import kinds_on, leaf_gradients, pushforward_of
 from parallel_ad.transforms.implicit import Solution
 from parallel_ad.transforms.pullbacks import not_none, present
@@ -93,8 +94,7 @@ def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[V
 
     def block(x: Value, y: Value, images: Value) -> Value:
         dtype = np.result_type(x.dtype, np.complex64) if np.iscomplexobj(y) else x.dtype
-        moved: Value = np.moveaxis(images, range(x.ndim), range(-x.ndim, 0))  # type: ignore[type-var]
-        return moved.astype(dtype, copy=False)
+        return moveaxis(images, range(x.ndim), range(-x.ndim, 0)).astype(dtype, copy=False)
 
     columns = _images_of_units(tangents, inputs, tape.outputs, caller)
     return [

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, split
+from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, either, split
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
@@ -89,7 +89,6 @@ class Loop(Nested):
         flowing = tuple([a and b for a, b in zip(seeded, varied, strict=True)])
         while True:
             pullback = pullback_of(body, (*constants, *varied, *rest), flowing + others)
-            reaches = zip(flowing, self.parts(pullback.reached)[1], strict=True)
-            if (more := tuple([a or b for a, b in reaches])) == flowing:
+            if (more := either(flowing, self.parts(pullback.reached)[1])) == flowing:
                 return pullback, flowing
             flowing = more

@@ -8,22 +8,14 @@ import numpy as np
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph
 from parallel_ad.ir.replay import Detach
-from parallel_ad.ops import (
-    indexing,
-    joining,
-    logic,
-    matmul,
-    normalization,
-    reductions,
-    searching,
-    shapes,
-)
+from parallel_ad.ops import indexing, joining, logic, matmul, reductions, searching, shapes
 from parallel_ad.ops.elementwise import Elementwise
+from parallel_ad.ops.normalization import RowWise
 from parallel_ad.transforms.batching import batched_among, replay_batched
 
 # These never raise or hang, whatever their values. Nor does indexing without index arrays.
 _SAFE = (
-    *(Elementwise, Detach, logic.Where, normalization.RowWise),
+    *(Elementwise, Detach, logic.Where, RowWise),
     *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
     *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
     *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),

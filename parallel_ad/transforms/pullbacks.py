@@ -8,7 +8,7 @@ from parallel_ad.core.mode import changed_mode
 from parallel_ad.core.tensor import Operand, Value, conjugated
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.bodies import record
-from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, merged, spread
 from parallel_ad.ir.replay import Interpreter, apply_step, replay
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.observation import unobserved
@@ -27,9 +27,7 @@ def pull_back(
     used, outputs = present(grads), []
 
     def of_varied(*values: Value) -> list[Value]:
-        pairs = zip(spread(values, varied), inputs, strict=True)
-        complete = [given if value is None else value for value, given in pairs]
-        outputs.extend(replay(graph, complete, interpreter))
+        outputs.extend(replay(graph, merged(values, varied, inputs), interpreter))
         return chosen(outputs, used)
 
     tape = Tape(of_varied, chosen(inputs, varied), "backward", has_aux=False)

@@ -13,14 +13,14 @@ from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
 from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
-from parallel_ad.transforms.batching import as_batch, widened
+from parallel_ad.transforms.batching import as_batches, stacked
 from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import ArrayTree, describe, or_zeros, traced
 from parallel_ad.transforms.fallback import check_draws, traced_or_looped
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop, worth_saving
 from parallel_ad.transforms.pullbacks import Pullback, derive, not_none, present
-from parallel_ad.transforms.signatures import Function, R, Stable
+from parallel_ad.transforms.signatures import Function, R, Start
 from parallel_ad.trees import Tree
 
 # Past this, a backward pass keeps only the carries, and computes the rest of each step again.
@@ -31,15 +31,11 @@ ScanStep: TypeAlias = Callable[[Tree, Tree], tuple[R, Tree]]
 
 @overload
 def scan(
-    step: ScanStep[Stable],
-    init: Stable,
-    xs: Tree = ...,
-    length: int | None = ...,
-    reverse: bool = ...,
-) -> tuple[Stable, Tree]: ...
+    step: Function, init: Tensor, xs: Tree = ..., length: int | None = ..., reverse: bool = ...
+) -> tuple[Tensor, Tree]: ...
 @overload
 def scan(
-    step: ScanStep[R], init: Tree, xs: Tree = ..., length: int | None = ..., reverse: bool = ...
+    step: ScanStep[R], init: Start, xs: Tree = ..., length: int | None = ..., reverse: bool = ...
 ) -> tuple[R, Tree]: ...
 def scan(
     step: Function, init: Tree, xs: Tree = None, length: int | None = None, reverse: bool = False
@@ -91,8 +87,8 @@ def record_scan(
             length=length,
             reverse=reverse,
         )
-        final, stacked = split(results, len(carry.values))
-        return carry.final(final), ys.of(stacked)
+        final, stacks = split(results, len(carry.values))
+        return carry.final(final), ys.of(stacks)
 
     return apply
 
@@ -146,16 +142,13 @@ class Scan(Loop):
         super().__init__(body, constants, carries)
         self.length, self.reverse = length, reverse
 
-    def _stacked(self, variables: Sequence[Var]) -> list[Var]:
-        return widened(variables, [True] * len(variables), self.length)
-
     def results(self) -> list[Var]:
         carries, ys = split(self.body.outputs, self.carries)
-        return [*carries, *self._stacked(ys)]
+        return [*carries, *stacked(ys, self.length)]
 
     def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
         constants, carries, rows = self.parts(self.body.inputs)
-        yield step.inputs, [*constants, *carries, *self._stacked(rows)]
+        yield step.inputs, [*constants, *carries, *stacked(rows, self.length)]
         yield step.outputs, self.results()
         yield self.body.outputs[: self.carries], carries
 
@@ -175,15 +168,12 @@ class Scan(Loop):
 
     def batch(self, batched: Mask, *inputs: Value) -> list[Value]:
         size = batch_size(batched, inputs)
-        body, carried, stacked = self.batched_body(batched, size)
+        body, carried, in_ys = self.batched_body(batched, size)
         constants, carries, sequences = self.parts(inputs)
-        carries = [
-            as_batch(x, var, size) if flag else x
-            for x, var, flag in zip(carries, self.body.outputs, carried, strict=False)
-        ]
+        carries = as_batches(carries, self.body.outputs[: self.carries], carried, size)
         sequences = list(map(_swapped, sequences, self.parts(batched)[2]))
         final, ys = split(self.rerun([*constants, *carries, *sequences], body=body), self.carries)
-        return [*final, *map(_swapped, ys, stacked)]
+        return [*final, *map(_swapped, ys, in_ys)]
 
     def backward(self, grads: Grads, *inputs: Value) -> Grads:
         """A second forward scan stacks what each step's pullback needs, and a reverse one runs it.

@@ -1,10 +1,13 @@
 """What a user's type checker sees of the functions that transforms take and return."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
-from parallel_ad.core.tensor import Operand, Tensor
+import numpy as np
+
+from parallel_ad.arrays import Array
+from parallel_ad.core.tensor import Operand
 from parallel_ad.trees import Tree
 
 P = ParamSpec("P")
@@ -12,10 +15,9 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 Function: TypeAlias = Callable[..., Tree]
-Container: TypeAlias = tuple[Any, ...] | list[Any] | dict[Any, Any]
-Arrays: TypeAlias = Operand | Container
-#: A carry whose type a loop keeps. An ndarray or a number may become a Tensor in the body.
-Stable = TypeVar("Stable", bound=Tensor | Container)
+Arrays: TypeAlias = Operand | tuple[Any, ...] | list[Any] | dict[Any, Any]
+#: A first carry other than a Tensor. Its arrays may become Tensors, so the body decides the type.
+Start: TypeAlias = Array | np.generic | complex | Sequence[Any] | Mapping[Any, Any] | None
 
 
 class Transformed(Protocol[P, R_co]):

@@ -15,6 +15,7 @@ from parallel_ad.errors import TraceError
 from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen, is_numeric
 from parallel_ad.kernels.memory import recycling
+from parallel_ad.ops.numpy_types import moveaxis
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
@@ -83,11 +84,7 @@ class BatchedInput(NamedTuple):
 
     def axis_first(self) -> Value:
         x = traced(self.array) if current_mode().tracer else settled(self.array)
-        return _moved(x, self.axis, 0)
-
-
-def _moved(x: Value, source: int, destination: int) -> Value:
-    return x if source == destination else np.moveaxis(x, source, destination)  # type: ignore[type-var]
+        return moveaxis(x, self.axis, 0) if self.axis else x
 
 
 def _with_stand_ins(shared: list[Tree], call: Callable[[list[Tree]], Tree]) -> Tree:
@@ -217,13 +214,10 @@ def _in_turn(
             )
         if is_array(ys[0]):
             variables.append(Var(np.shape(ys[0]), np.result_type(ys[0])))
-            is_shared = axis is None and (current_mode().tracer is not None or _all_equal(ys))
+            equal = (np.array_equal(y, ys[0], equal_nan=True) for y in ys[1:])
+            is_shared = axis is None and (current_mode().tracer is not None or all(equal))
             arrays.append(ys[0] if is_shared else np.stack(ys))
     return _BatchResults(example, variables, arrays, ())
-
-
-def _all_equal(ys: Sequence[Value]) -> bool:
-    return all(np.array_equal(y, ys[0], equal_nan=True) for y in ys[1:])
 
 
 def _placed(results: _BatchResults, size: int, caller: str, out_axes: Tree) -> Tree:
@@ -247,7 +241,8 @@ def _placed(results: _BatchResults, size: int, caller: str, out_axes: Tree) -> T
                     f"{caller}: out_axes is {axis} for the result{path}, which has shape "
                     f"{var.shape} for each member."
                 )
-            y = _moved(as_batch(traced(y), var, size), 0, axis)
+            y = as_batch(traced(y), var, size)
+            y = moveaxis(y, 0, axis) if axis else y
         return _finished(y, in_use)
 
     return trees.unflatten(structure, map(placed, leaves, axes, trees.paths(structure)))

@@ -16,7 +16,7 @@ from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
-from parallel_ad.transforms.batching import as_batch, widened
+from parallel_ad.transforms.batching import as_batches, widened
 from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import as_predicate, own, traced
 from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
@@ -26,7 +26,7 @@ from parallel_ad.transforms.masking import per_member, replay_masked
 from parallel_ad.transforms.pullbacks import derive, present
 from parallel_ad.transforms.reversal import pull_back_through
 from parallel_ad.transforms.scan import record_scan
-from parallel_ad.transforms.signatures import Function, R, Stable
+from parallel_ad.transforms.signatures import Function, R, Start
 from parallel_ad.trees import Tree
 
 COUNT = Var((), np.dtype(np.int64))
@@ -36,11 +36,11 @@ Index: TypeAlias = int | np.integer[Any] | Value
 
 @overload
 def while_loop(
-    keep_going: Predicate, body: Callable[[Tree], Stable], init: Stable, max_steps: int | None = ...
-) -> Stable: ...
+    keep_going: Predicate, body: Function, init: Tensor, max_steps: int | None = ...
+) -> Tensor: ...
 @overload
 def while_loop(
-    keep_going: Predicate, body: Callable[[Tree], R], init: Tree, max_steps: int | None = ...
+    keep_going: Predicate, body: Callable[[Tree], R], init: Start, max_steps: int | None = ...
 ) -> R: ...
 def while_loop(
     keep_going: Predicate, body: Function, init: Tree, max_steps: int | None = None
@@ -100,11 +100,9 @@ def _record_while(
 
 
 @overload
-def fori_loop(
-    lower: Index, upper: Index, body: Callable[[Any, Tree], Stable], init: Stable
-) -> Stable: ...
+def fori_loop(lower: Index, upper: Index, body: Function, init: Tensor) -> Tensor: ...
 @overload
-def fori_loop(lower: Index, upper: Index, body: Callable[[Any, Tree], R], init: Tree) -> R: ...
+def fori_loop(lower: Index, upper: Index, body: Callable[[Any, Tree], R], init: Start) -> R: ...
 def fori_loop(lower: Index, upper: Index, body: Function, init: Tree) -> Tree:
     """Run `carry = body(i, carry)` for `i` in `range(lower, upper)`, whose ends may be traced."""
     for end in lower, upper:
@@ -197,10 +195,9 @@ class While(Loop):
         body, carried, _ = self.batched_body(batched, size)
         constants, carries, _ = self.parts(inputs)
         same_count = not carried[0]  # All members take the same number of steps.
-        carries = [
-            as_batch(traced(x), var, size) if flag or not same_count else x
-            for x, var, flag in zip(carries, self.body.outputs, carried, strict=True)
-        ]
+        wanted = carried if same_count else (True,) * len(carried)
+        carries = [traced(x) if flag else x for x, flag in zip(carries, wanted, strict=True)]
+        carries = as_batches(carries, self.body.outputs, wanted, size)
         if not same_count:
             body = self._until_all_end(batched[: self.constants], size)
             carries = [cast(Value, np.any(carries[0])), *carries]

@@ -7,17 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from parallel_ad.core.tensor import Value
-from parallel_ad.ir.graph import Graph, Mask, Var, chosen, split, spread
+from parallel_ad.ir.graph import Graph, Mask, Var, chosen, either, merged, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.transforms.containers import or_zeros, traced
-from parallel_ad.transforms.implicit import has_user_code
 from parallel_ad.transforms.pullbacks import derive, pull_back, pullback_of
 
-#: From the state and the time.
+#: The slope, from the state and the time.
 Slope = Callable[[Value, Value], Value]
 
 
-class Point(NamedTuple):
+class OdePoint(NamedTuple):
     y: Value
     time: Value
 
@@ -25,17 +24,17 @@ class Point(NamedTuple):
 class Field:
     """Its Graph takes the parameters, the state and the time. The first output is the slope."""
 
-    #: Whether one Graph serves every point. If not, it only works on values that are not traced.
+    #: Whether one Graph serves every point. If not, the Field cannot take traced values.
     is_fixed = True
 
-    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+    def graph_at(self, parameters: Sequence[Value], point: OdePoint) -> Graph:
         raise NotImplementedError
 
-    def slope(self, parameters: Sequence[Value], point: Point) -> Value:
+    def slope(self, parameters: Sequence[Value], point: OdePoint) -> Value:
         return traced(replay(self.graph_at(parameters, point), [*parameters, *point])[0])
 
     def pull_back(
-        self, parameters: Sequence[Value], varied: Mask, point: Point, grad: Value
+        self, parameters: Sequence[Value], varied: Mask, point: OdePoint, grad: Value
     ) -> list[Value]:
         """The gradient of `grad @ slope` in the varied parameters, and last in the state."""
         graph = self.graph_at(parameters, point)
@@ -58,21 +57,21 @@ class Field:
         """Raise if this is no longer the function that was solved."""
 
 
-class Recorded(Field):
+class RecordedField(Field):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
     def _key(self) -> Hashable:
         return self._graph
 
-    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+    def graph_at(self, parameters: Sequence[Value], point: OdePoint) -> Graph:
         return self._graph
 
     def is_driven(self) -> bool:
         return self._graph.inputs[-1] in self._graph.read()
 
     def has_user_code(self) -> bool:
-        return has_user_code(self._graph)
+        return self._graph.calls_users
 
 
 class Tangent(Field):
@@ -84,17 +83,16 @@ class Tangent(Field):
     def _key(self) -> Hashable:
         return self.base, self.varied
 
-    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+    def graph_at(self, parameters: Sequence[Value], point: OdePoint) -> Graph:
         own = parameters[: len(self.varied)]
         graph = self.base.graph_at(own, point if self.is_fixed else self.in_base(point))
         return graph.derived(("tangent", self.varied), partial(_with_tangent, graph, self.varied))
 
-    def in_base(self, point: Point) -> Point:
-        return Point(point.y[: len(point.y) // 2], point.time)
+    def in_base(self, point: OdePoint) -> OdePoint:
+        return OdePoint(point.y[: len(point.y) // 2], point.time)
 
     def pushed(self, count: int) -> Mask:
-        pairs = zip(self.varied, self.base.pushed(len(self.varied)), strict=True)
-        return (*[a or b for a, b in pairs], *[False] * sum(self.varied))
+        return either(self.varied, self.base.pushed(len(self.varied))) + (False,) * sum(self.varied)
 
     def is_driven(self) -> bool:
         return self.base.is_driven()
@@ -104,7 +102,7 @@ class Tangent(Field):
 
 
 def gradients_of(graph: Graph, varied: Mask, used: Mask, values: Sequence[Value]) -> list[Value]:
-    """An array for each varied input, from the inputs and then the seeds of the used outputs."""
+    """The gradient in each varied input. `values` has the inputs, then the used outputs' seeds."""
     pullback = pullback_of(graph, varied, used)
     found = spread(map(traced, replay(pullback.graph, values)), pullback.reached)
     return list(map(or_zeros, chosen(found, varied), chosen(graph.inputs, varied)))
@@ -144,8 +142,5 @@ def taking_real_parts(graph: Graph) -> Graph:
         pairs = zip(values, split_up, strict=True)
         return replay(graph, [x[0] + 1j * x[1] if flag else x for x, flag in pairs])
 
-    inputs = [
-        Var((2, *var.shape), np.finfo(var.dtype).dtype) if flag else var
-        for var, flag in zip(graph.inputs, split_up, strict=True)
-    ]
-    return derive(joined, inputs)[0]
+    halves = [Var((2, *x.shape), np.finfo(x.dtype).dtype) for x in chosen(graph.inputs, split_up)]
+    return derive(joined, merged(halves, split_up, graph.inputs))[0]

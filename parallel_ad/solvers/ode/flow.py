@@ -1,8 +1,8 @@
-"""A solution whose derivatives are solutions too, each with steps that suit its own error.
+"""An ODE's solution, whose derivatives solve further ODEs, each with its own error control.
 
-No derivative passes through a solver's steps, which suit only the value: at an equilibrium, one
-step may span all the time. The gradient comes from the adjoint equation. That is linear in its
-seed, and its own derivatives are those of the tangent equation, which is solved as the first was.
+No derivative passes through the solver's steps, which are chosen only for the value: at an
+equilibrium one step may span the whole time. The gradient comes from the adjoint equation. That is
+linear in its seed, so its own derivatives come from the tangent equation, solved like the original.
 """
 
 import itertools
@@ -16,12 +16,13 @@ import numpy as np
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.tensor import Value, settled, unwrap
 from parallel_ad.engine.tape import Tape
-from parallel_ad.ir.graph import Mask, chosen, spread
+from parallel_ad.ir.graph import Grads, Mask, chosen, merged, spread
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.adjoint import Adjoint, accuracy_of
 from parallel_ad.solvers.ode.crossings import Crossings
-from parallel_ad.solvers.ode.fields import Field, Point, Tangent
+from parallel_ad.solvers.ode.fields import Field, OdePoint, Tangent
 from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper, span_of
+from parallel_ad.solvers.typed import abs
 from parallel_ad.state.effects import eagerly
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Solution
@@ -38,6 +39,9 @@ class Problem(NamedTuple):
     def arrays(self) -> list[Value]:
         return [*self[:-1], *self.parameters]
 
+    def crossings(self, field: Field, varied: Mask) -> Crossings:
+        return Crossings(field, self.parameters, varied, self.rtol, self.atol, span_of(self.times))
+
 
 def _problem(arrays: Sequence[Value]) -> Problem:
     rtol, atol, times, start, *parameters = arrays
@@ -53,14 +57,14 @@ def numerically(function: Callable[..., Sequence[Value]], *values: Value) -> Seq
 
 
 @dataclass(frozen=True)
-class Flow:
+class OdeFlow:
     """It holds no array, since its rules may run in another recording."""
 
     field: Field
     limits: Limits
 
     def _key(self) -> Hashable:
-        """By this `jit` knows the rules of one call in the next."""
+        """Lets `jit` match this call's rules to the next call's."""
         return self.field, self.limits
 
     def solve(self, problem: Problem) -> Value:
@@ -72,15 +76,13 @@ class Flow:
 
         return self.differentiable(problem, *numerically(values, *problem.arrays()))
 
-    def differentiable(
-        self, problem: Problem, later: Value, counts: Value, reaches: Value
-    ) -> Value:
+    def differentiable(self, problem: Problem, later: Value, counts: Value, dts: Value) -> Value:
         """The results of `Stepper.solve`, as states that have gradients."""
-        inputs, is_opaque = (later, counts, reaches, *problem.arrays()), self.field.has_user_code()
+        inputs, is_opaque = (later, counts, dts, *problem.arrays()), self.field.has_user_code()
         rule = partial(self._run, self._pull_back)
         return Solution.apply(*inputs, rule=rule, has_user_code=is_opaque)[0]
 
-    def _run(self, rule: Callable[..., list[Value]], wanted: Mask, *values: Value) -> list[Value]:
+    def _run(self, rule: Callable[..., Grads], wanted: Mask, *values: Value) -> Grads:
         if self.field.is_fixed:
             return rule(wanted, *values)
         with eagerly("differentiates odeint in Python, since its func is not traced"):
@@ -89,33 +91,31 @@ class Flow:
 
     def _stepper(self, problem: Problem) -> Stepper:
         rtol, atol, times, start, parameters = problem
-        point, varied = Point(start, times[0]), (False,) * len(parameters)
-        crossings = Crossings(self.field, parameters, varied, rtol, atol, span_of(times))
+        point = OdePoint(start, times[0])
+        crossings = problem.crossings(self.field, (False,) * len(parameters))
         return Stepper(
-            lambda y, time: self.field.slope(parameters, Point(y, time)),
+            lambda y, time: self.field.slope(parameters, OdePoint(y, time)),
             rtol,
             atol,
             self.limits,
             switches=crossings.are_possible(point),
             cut=crossings.cut if crossings.may_cut(point) else None,
             has_tangent=isinstance(self.field, Tangent),
-        ).watching(start, times, self.field.is_driven())
+        ).with_resting_limit(start, times, self.field.is_driven())
 
-    def _pull_back(self, wanted: Mask, grad: Value, later: Value, *saved: Value) -> list[Value]:
-        (counts, reaches, *arrays), (in_times, in_start), varied = saved, wanted[4:6], wanted[6:]
+    def _pull_back(self, wanted: Mask, grad: Value, later: Value, *saved: Value) -> Grads:
+        (counts, dts, *arrays), (in_times, in_start), varied = saved, wanted[4:6], wanted[6:]
         problem = _problem(arrays)
 
         def gradients(*values: Value) -> list[Value]:
-            grad, later, counts, reaches, *arrays = values
-            rtol, atol, times, start, parameters = given = _problem(arrays)
-            crossings = Crossings(self.field, parameters, varied, rtol, atol, span_of(times))
-            states = np.concatenate([start[None], later])
-            found = Adjoint(self._stepper(given), crossings).solve(
-                states, times, counts, reaches, grad
-            )
+            grad, later, counts, dts, *arrays = values
+            given = _problem(arrays)
+            states = np.concatenate([given.start[None], later])
+            adjoint = Adjoint(self._stepper(given), given.crossings(self.field, varied))
+            found = adjoint.solve(states, given.times, counts, dts, grad)
             return [np.concatenate([x.reshape(-1) for x in found])]
 
-        (joined,) = numerically(gradients, grad, later, counts, reaches, *arrays)
+        (joined,) = numerically(gradients, grad, later, counts, dts, *arrays)
         rule = partial(self._run, partial(self._pull_back_gradient, varied))
         (joined,) = Solution.apply(joined, grad, *arrays, rule=rule)
         *totals, adjoint = _parts(joined, problem, varied)
@@ -123,17 +123,17 @@ class Flow:
         return [*[None] * 4, by_time, adjoint if in_start else None, *spread(totals, varied)]
 
     def _in_times(self, problem: Problem, later: Value, grad: Value, adjoint: Value) -> Value:
-        """A later time moves its own state along the slope, and the first time moves all."""
+        """The gradient in the times. Each moves its own state, and the first one moves them all."""
         slope = partial(self.field.slope, problem.parameters)
-        points = Point(np.concatenate([traced(problem.start)[None], later]), problem.times)
-        slopes = scan(lambda _, point: (None, slope(point)), None, points)[1]
-        return (np.concatenate([-adjoint[None], grad]) * slopes).sum(axis=1).astype(float)
+        points = OdePoint(np.concatenate([traced(problem.start)[None], later]), problem.times)
+        slopes: Value = scan(lambda _, point: (None, slope(point)), None, points)[1]
+        return (slopes * np.concatenate([-adjoint[None], grad])).sum(axis=1).astype(float)
 
     def _tangents(self, varied: Mask, problem: Problem, direction: Value) -> Value:
         """How the later states change, when the varied parameters and the start do."""
         rtol, atol, times, start, parameters = problem
         *pushes, tangent = _parts(direction, problem, varied)
-        # The equation is linear, so it is solved for a direction of one size.
+        # The equation is linear, so it is solved for a normalised direction.
         pairs = zip(pushes, chosen(parameters, varied), strict=True)
         sizes = [abs(x) / np.maximum(abs(p), 1) for x, p in pairs]
         size = detached(np.concatenate([x.reshape(-1) for x in (*sizes, abs(tangent))]).max())
@@ -150,17 +150,16 @@ class Flow:
             np.concatenate([start, scaled(tangent)]),
             [*parameters, *map(scaled, pushes)],
         )
-        later = Flow(Tangent(self.field, varied), self.limits).solve(both)
+        later = OdeFlow(Tangent(self.field, varied), self.limits).solve(both)
         return (later[:, len(start) :] * np.where(usable, size, np.nan)).astype(start.dtype)
 
     def _pull_back_gradient(
         self, varied: Mask, wanted: Mask, direction: Value, _: Value, *saved: Value
-    ) -> list[Value]:
+    ) -> Grads:
         grad, *arrays = map(traced, saved)
 
         def tangents(*values: Value) -> Value:
-            pairs = zip(spread(values, wanted[1:]), arrays, strict=True)
-            problem = _problem([given if x is None else x for x, given in pairs])
+            problem = _problem(merged(values, wanted[1:], arrays))
             return self._tangents(varied, problem, traced(direction))
 
         tape = Tape(tangents, chosen(arrays, wanted[1:]), "odeint", has_aux=False)

@@ -1,40 +1,43 @@
-"""`odeint`: checks its arguments, and puts the equation in the form that `Flow` solves."""
+"""`odeint`: checks its arguments, and puts the equation in the form that `OdeFlow` solves."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.bodies import RecordedBody, record
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.logic import detached
-from parallel_ad.solvers.ode.fields import Recorded, Slope, in_real_parts, taking_real_parts
-from parallel_ad.solvers.ode.flow import Flow, Problem, numerically
+from parallel_ad.solvers.ode.fields import RecordedField, Slope, in_real_parts, taking_real_parts
+from parallel_ad.solvers.ode.flow import OdeFlow, Problem, numerically
 from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper
-from parallel_ad.solvers.ode.untraceable import Untraceable
-from parallel_ad.solvers.vectors import Layout, as_arguments
+from parallel_ad.solvers.ode.untraceable import UntraceableField
+from parallel_ad.solvers.typed import abs
+from parallel_ad.solvers.vectors import VectorLayout, as_arguments
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
+from parallel_ad.transforms.signatures import Function
+from parallel_ad.trees import Tree
 
 _TOLERANCE, _MOST_STEPS = 1.49012e-8, 10_000
 
 
 def odeint(
-    func: Callable[..., Any],
-    y0: Any,
-    t: Value,
-    args: Any = (),
+    func: Function,
+    y0: Tree,
+    t: ArrayLike,
+    args: object = (),
     *,
-    rtol: Value | None = None,
-    atol: Value | None = None,
+    rtol: Tree = None,
+    atol: Tree = None,
     h0: float = 0.0,
     hmax: float = 0.0,
     mxstep: int = 0,
     tfirst: bool = False,
-) -> Any:
+) -> Tree:
     """The solution of `dy/dt = func(y, t, *args)` at each of `t`, from `y0` at `t[0]`.
 
     `y0` may be a container of arrays. The method is explicit, and so not for stiff problems. It
@@ -43,39 +46,36 @@ def odeint(
     """
     if min(h0, hmax, mxstep) < 0:
         raise ValueError("odeint: h0, hmax and mxstep must not be negative.")
-    args = as_arguments(args)
+    extra = as_arguments(args)
     limits = Limits(float(h0), float(hmax) or math.inf, int(mxstep) or _MOST_STEPS)
 
     def equation() -> _Equation:
-        return _Equation(
-            lambda *given: func(*given[:: -1 if tfirst else 1], *args), y0, t, rtol, atol
-        )
+        order = -1 if tfirst else 1
+        return _Equation(lambda *given: func(*given[::order], *extra), y0, t, rtol, atol)
 
-    def trace() -> Callable[[], Any]:
+    def trace() -> Callable[[], Tree]:
         posed = equation()
         recording = record(posed.slope, [posed.problem.start, posed.problem.times[0]], "odeint")
         refuse_draws(recording.draws, "odeint")
         return partial(posed.solved, partial(_solve_recorded, recording, limits))
 
-    def loop() -> Any:
+    def loop() -> Tree:
         posed = equation()
         return posed.solved(partial(_solve_untraceable, posed.slope, limits))
 
-    return traced_or_looped("odeint", [func, *args], trace, loop)
+    return traced_or_looped("odeint", [func, *extra], trace, loop)
 
 
 class _Equation:
     """The user's equation, for a state that is one real vector."""
 
-    def __init__(
-        self, func: Callable[[Any, Value], Any], y0: Any, t: Value, rtol: Value, atol: Value
-    ) -> None:
+    def __init__(self, func: Function, y0: Tree, t: Tree, rtol: Tree, atol: Tree) -> None:
         times = traced(as_real(t, "odeint"))
         if times.ndim != 1 or not len(times):
             raise ValueError(f"odeint: t must be a vector of times, not of shape {times.shape}.")
         alone = not isinstance(y0, dict | list | tuple) and not np.ndim(y0)
         self._func = func
-        self._layout = layout = Layout([y0] if alone else y0, "odeint: y0")
+        self._layout = layout = VectorLayout([y0] if alone else y0, "odeint: y0")
         self._clock = np.result_type(times.dtype, np.finfo(layout.dtype).dtype)
         self._is_complex = layout.dtype.kind == "c"
         rtol, atol = (np.tile(_tolerance(x, layout), 1 + self._is_complex) for x in (rtol, atol))
@@ -93,7 +93,7 @@ class _Equation:
         result = self._func(state, time.astype(self._clock)[()])
         return self._to_real(self._layout.vector(result, "odeint: func's result"))
 
-    def solved(self, solve: Callable[[Problem], Value]) -> Any:
+    def solved(self, solve: Callable[[Problem], Value]) -> Tree:
         """The states at all the times, of which `solve` gives those after the first."""
         if len(self.problem.times) == 1:
             return self._layout.nested(self._layout.start[None].copy())
@@ -101,7 +101,7 @@ class _Equation:
         return self._layout.nested(self._from_real(states))
 
 
-def _tolerance(given: Value, layout: Layout) -> Value:
+def _tolerance(given: Tree, layout: VectorLayout) -> Value:
     precision = np.finfo(layout.dtype)
     if given is None:
         given = max(_TOLERANCE, 50 * float(precision.eps))
@@ -113,19 +113,19 @@ def _tolerance(given: Value, layout: Layout) -> Value:
 
 
 def _solve_recorded(recording: RecordedBody, limits: Limits, problem: Problem) -> Value:
-    flow = Flow(Recorded(taking_real_parts(recording.graph)), limits)
+    flow = OdeFlow(RecordedField(taking_real_parts(recording.graph)), limits)
     with trusted():
         return flow.solve(problem._replace(parameters=in_real_parts(recording.captured)))
 
 
 def _solve_untraceable(slope: Slope, limits: Limits, problem: Problem) -> Value:
     times = problem.times
-    field = Untraceable(slope, isinstance(times, Tensor) and times.requires_grad)
+    field = UntraceableField(slope, isinstance(times, Tensor) and times.requires_grad)
 
     def values(rtol: Value, atol: Value, times: Value, start: Value) -> Sequence[Value]:
         stepper = Stepper(field.explore, rtol, atol, limits, switches=True, cut=None)
-        return stepper.watching(start, times, is_driven=True).solve(start, times)
+        return stepper.with_resting_limit(start, times, is_driven=True).solve(start, times)
 
     found = numerically(values, *problem.arrays())
     parameters = in_real_parts(list(field.captured.values()))
-    return Flow(field, limits).differentiable(problem._replace(parameters=parameters), *found)
+    return OdeFlow(field, limits).differentiable(problem._replace(parameters=parameters), *found)

@@ -15,6 +15,7 @@ from parallel_ad.ops.piecewise import Round
 from parallel_ad.ops.pooling import MaxPoolGrad
 from parallel_ad.ops.shapes import Cast
 from parallel_ad.ops.sorting import MatchByValue
+from parallel_ad.solvers.typed import ZERO
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.cond import Cond, cond
 from parallel_ad.transforms.containers import traced
@@ -23,20 +24,21 @@ from parallel_ad.transforms.masking import can_fail
 from parallel_ad.transforms.pullbacks import derive
 from parallel_ad.transforms.scan import Scan, scan
 from parallel_ad.transforms.while_loop import While, while_loop
+from parallel_ad.trees import Tree
 
 
-class Switch(NamedTuple):
-    #: Whole numbers that change wherever the result may jump.
+class SwitchSite(NamedTuple):
+    #: Integers that change wherever the result may jump.
     mode: Value
-    #: A smooth function that is constant along each place where the mode changes, if one is known.
-    level: Value
-    #: Whether the state or a varied parameter has a say, and not just the time.
+    #: The switching function, if known: it is smooth, and constant along each change of the mode.
+    level: Value | None
+    #: Whether it depends on the state or a varied parameter, and not just on the time.
     sensitive: bool
-    #: Whether it turns something on or off, or parts two such times. A table's rows do not.
+    #: Whether it turns something on or off, or separates two such times, unlike a table's index.
     is_event: bool = False
 
 
-class _Inputs(NamedTuple):
+class _Dependence(NamedTuple):
     """Which inputs of a Graph depend on what."""
 
     #: On the state or the time.
@@ -46,7 +48,7 @@ class _Inputs(NamedTuple):
     on_state: Mask
 
     @classmethod
-    def all_of(cls, graph: Graph) -> "_Inputs":
+    def all_of(cls, graph: Graph) -> "_Dependence":
         every = (True,) * len(graph.inputs)
         return cls(every, every, every)
 
@@ -57,7 +59,7 @@ class Switches(NamedTuple):
     graph: Graph
     has_level: Mask
     sensitive: Mask
-    #: The events that only the time moves.
+    #: Which are events that depend only on the time.
     scheduled: Mask
 
     def watched(self, only_scheduled: bool) -> Mask:
@@ -75,14 +77,16 @@ class Switches(NamedTuple):
 
 
 def switches_of(graph: Graph, varied: Mask) -> Switches:
-    """For the Graph of a Field, of whose parameters these are varied."""
+    """The switches in the Graph of a Field. `varied` says which of its parameters are."""
 
     def make() -> Switches:
-        found: list[Switch] = []
+        found: list[SwitchSite] = []
 
         def listed(*values: Value) -> list[Value]:
             fixed = (False,) * len(varied)
-            depends = _Inputs((*fixed, True, True), (*varied, True, False), (*fixed, True, False))
+            depends = _Dependence(
+                (*fixed, True, True), (*varied, True, False), (*fixed, True, False)
+            )
             found.extend(_find(graph, values, depends))
             levels = [x.level.reshape(-1) for x in found if x.level is not None]
             return [*(x.mode.astype(np.int64).reshape(-1) for x in found), *levels]
@@ -139,18 +143,18 @@ _TURNS: dict[object, Callable[[Value], Value]] = {
 _DIVISIONS = np.divide, np.reciprocal, chain_divide
 
 
-def _find(graph: Graph, inputs: Sequence[Value], depends: _Inputs) -> list[Switch]:
+def _find(graph: Graph, inputs: Sequence[Value], depends: _Dependence) -> list[SwitchSite]:
     """The switches that depend on the moving inputs."""
     moves, sensed, on_state = (graph.depending_on(chosen(graph.inputs, x)) for x in depends)
     matters, signs = _sources(graph, graph.outputs), _hidden_signs(graph)
-    # A dose such as `t % 24 < 1` is off at both ends of a long step, but its clock has turned.
+    # A dose such as `t % 24 < 1` is off at both ends of a long step, but `t % 24` has wrapped.
     tests = [x.outputs[0] for x in graph.steps if _is_test(x) and x.outputs[0] not in on_state]
     known = {*_JUMPS, *_TURNS}
     events = _sources(graph, tests) & {x.outputs[0] for x in graph.steps if _ufunc(x) in known}
     values = dict(zip(graph.inputs, inputs, strict=True))
     # A comparison may be recorded as reading detached values, but its level needs their gradients.
     attached: dict[Var, Value] = {}
-    found: list[Switch] = []
+    found: list[SwitchSite] = []
     for step in graph.steps:
         operands = [x.value if isinstance(x, Literal) else values[x] for x in step.inputs]
         results = apply_step(step, operands)
@@ -161,24 +165,23 @@ def _find(graph: Graph, inputs: Sequence[Value], depends: _Inputs) -> list[Switc
         elif not matters.isdisjoint(step.outputs) and any(
             var in moves and var.is_inexact for var in step.inputs
         ):
-            own = _Inputs(
-                *(tuple([v in x for v in step.inputs]) for x in (moves, sensed, on_state))
-            )
+            masks = (tuple([v in x for v in step.inputs]) for x in (moves, sensed, on_state))
+            own = _Dependence(*masks)
             if step.graphs():
                 found += _within(step, operands, own)
             else:
                 output, ufunc = step.outputs[0], _ufunc(step)
                 pairs = _modes_and_levels(step, operands, results, own.moving, own.sensitive)
-                pairs += [_at_zero(operands[0])] if output in signs else []
-                found += [Switch(*pair, any(own.sensitive), output in events) for pair in pairs]
+                pairs = [*pairs, _at_zero(operands[0])] if output in signs else pairs
+                found += [SwitchSite(*pair, any(own.sensitive), output in events) for pair in pairs]
                 if output in events and ufunc in _TURNS and own.moving[0]:
-                    # Nothing jumps at a turn, so it does not matter what moves it.
-                    found.append(Switch(_TURNS[ufunc](operands[0].real), None, False, True))
+                    # Nothing jumps at a turning point, so it never counts as sensitive.
+                    found.append(SwitchSite(_TURNS[ufunc](operands[0].real), None, False, True))
     return found
 
 
 def _sources(graph: Graph, ends: Sequence[Var]) -> set[Var]:
-    """All that `ends` depend on, but for the search for a solution, which does not show in it."""
+    """All that `ends` depend on, except a solver's iterations, which its solution hides."""
     reached = set(ends)
     for step in reversed(graph.steps):
         if reached.isdisjoint(step.outputs):
@@ -218,7 +221,7 @@ def _hidden_signs(graph: Graph) -> set[Var]:
 
 def _modes_and_levels(
     step: Step, operands: Sequence[Value], results: Sequence[Value], moving: Mask, sensitive: Mask
-) -> list[tuple[Value, Value]]:
+) -> Sequence[tuple[Value, Value | None]]:
     output, (result, *_) = step.outputs[0], results
     whole_numbers = [(y, None) for y in results if y.dtype.kind in "biu"]
     if any(var.dtype.kind == "c" for var in step.inputs):
@@ -243,40 +246,40 @@ def _modes_and_levels(
     return whole_numbers
 
 
-def _within(step: Step, operands: list[Value], depends: _Inputs) -> list[Switch]:
-    """The switches in the Graphs of a Step. Those that may not run show as one, with no level."""
+def _within(step: Step, operands: list[Value], depends: _Dependence) -> list[SwitchSite]:
+    """The switches in a Step's Graphs. Those that may not run merge into one, without a level."""
     if issubclass(step.kind, Call):
         return _find(step.settings["graph"], operands, depends)
     if step.kind is Cond:
-        found: list[Switch] = []
+        found: list[SwitchSite] = []
         for branch, taken in zip(step.graphs(), (operands[0], ~operands[0]), strict=True):
-            find = partial(_find, branch, operands[1:], _Inputs(*(x[1:] for x in depends)))
+            find = partial(_find, branch, operands[1:], _Dependence(*(x[1:] for x in depends)))
             if not can_fail(branch):
                 found += find()
             elif _may_switch(branch):
-                mode = cond(taken, partial(_hash_of, find), lambda: np.int64(0))
-                found.append(Switch(mode, None, any(depends.sensitive)))
+                mode = cond(taken, partial(_hash_of, find), lambda: ZERO)
+                found.append(SwitchSite(mode, None, any(depends.sensitive)))
         return found
     if step.kind in (Scan, While) and _may_switch(step.settings["body"]):
-        return [Switch(_hash_of_loop(step, operands), None, any(depends.sensitive))]
+        return [SwitchSite(_hash_of_loop(step, operands), None, any(depends.sensitive))]
     return []
 
 
 def _may_switch(graph: Graph) -> bool:
-    every = _Inputs.all_of(graph)
+    every = _Dependence.all_of(graph)
     return bool(derive(lambda *x: [s.mode for s in _find(graph, x, every)], graph.inputs)[1])
 
 
-def _hash_of(find: Callable[[], list[Switch]]) -> Value:
+def _hash_of(find: Callable[[], list[SwitchSite]]) -> Value:
     return _hash([switch.mode for switch in find()])
 
 
 def _hash_of_loop(step: Step, operands: list[Value]) -> Value:
     body, settings = step.settings["body"], step.settings
     constants, carries, rows = split(operands, settings["constants"], settings["carries"])
-    every = _Inputs.all_of(body)
+    every = _Dependence.all_of(body)
 
-    def turn(state: tuple[Value, list[Value]], row: Sequence[Value] = ()) -> tuple[Value, ...]:
+    def turn(state: Tree, row: Sequence[Value] = ()) -> tuple[Value, list[Value]]:
         inputs = [*constants, *state[1], *row]
         total = (3 * state[0] + _hash_of(partial(_find, body, inputs, every))) % (1 << 59)
         return total, [traced(y) for y in replay(body, inputs)[: len(carries)]]

@@ -1,6 +1,6 @@
 """A right-hand side that is impure, or looks at values as `if y < 1` and `math.sin(t)` do.
 
-No one Graph stands for it. So it is called at every point, and recorded there for derivatives.
+No single Graph represents it, so it is called at every point, and recorded there for derivatives.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -11,12 +11,13 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import Watcher, changed_mode, current_mode
 from parallel_ad.core.node import Node
+from parallel_ad.core.operation import Operation
 from parallel_ad.core.tensor import Tensor, Value, resolved, unwrap
 from parallel_ad.errors import GraphError
 from parallel_ad.ir.eager_recorder import EagerRecorder
 from parallel_ad.ir.graph import Graph, Literal, Var
 from parallel_ad.ir.simplify import identity, simplified
-from parallel_ad.solvers.ode.fields import Field, Point, Slope, taking_real_parts
+from parallel_ad.solvers.ode.fields import Field, OdePoint, Slope, taking_real_parts
 
 T = TypeVar("T")
 _MOST_GRAPHS = 64
@@ -26,21 +27,21 @@ def _has_gradient(value: Value) -> bool:
     return isinstance(value, Tensor) and resolved(value).requires_grad
 
 
-class _Lookout:
-    """Notes whether a run uses what has a gradient, which a threshold hides from the result."""
+class _GradientWatcher:
+    """Notes whether a run uses a Tensor with a gradient, which a comparison may hide."""
 
     def __init__(self, outer: Watcher | None) -> None:
         self._outer, self.saw_gradient = outer, False
 
-    def forward(self, operation: object, inputs: Sequence[Value], run: Callable[[], T]) -> T:
+    def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T:
         self.saw_gradient |= any(map(_has_gradient, inputs))
         return run() if self._outer is None else self._outer.forward(operation, inputs, run)
 
-    def backward(self, operation: object, grad: Value, run: Callable[[], T]) -> T:
+    def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T:
         return run() if self._outer is None else self._outer.backward(operation, grad, run)
 
 
-class Untraceable(Field):
+class UntraceableField(Field):
     """Its parameters are the Tensors with gradients that `explore` has seen the function use."""
 
     is_fixed = False
@@ -50,14 +51,14 @@ class Untraceable(Field):
         self.captured: dict[Node, Tensor] = {}
         self._graphs: dict[Hashable, Graph] = {}
         self._calls = 0
-        self._samples: list[tuple[Point, Array]] = []
+        self._samples: list[tuple[OdePoint, Array]] = []
 
     def explore(self, y: Value, time: Value) -> Value:
         """The slope, for the first solve."""
-        point = Point(y, time)
-        with changed_mode(watcher=(lookout := _Lookout(current_mode().watcher))):
+        point = OdePoint(y, time)
+        with changed_mode(watcher=(watcher := _GradientWatcher(current_mode().watcher))):
             slope = self._call(point)
-        if self._mode.recording and (lookout.saw_gradient or _has_gradient(slope)):
+        if self._mode.recording and (watcher.saw_gradient or _has_gradient(slope)):
             for node, (tensor, _) in self._record(point)[0].captured.items():
                 self.captured.setdefault(node, tensor)
         self._calls += 1
@@ -77,20 +78,20 @@ class Untraceable(Field):
             "uses before the gradient is taken."
         )
 
-    def _call(self, point: Point) -> Value:
+    def _call(self, point: OdePoint) -> Value:
         mode = self._mode
         with changed_mode(recording=mode.recording, pinned=mode.pinned, stand_ins=mode.stand_ins):
             return self._function(*point)
 
-    def _record(self, point: Point) -> tuple[EagerRecorder, list[Var], list[Var]]:
+    def _record(self, point: OdePoint) -> tuple[EagerRecorder, list[Var], list[Var]]:
         recorder = EagerRecorder()
-        given = Point(*map(recorder.argument, point, (True, self._times_vary)))
+        given = list(map(recorder.argument, point, (True, self._times_vary)))
         arguments = [x._slot for x in given]
-        slope = recorder.outputs_of(lambda: [self._call(given)])
-        # What Python has branched on stays in the Graph, where it marks a switch.
+        slope = recorder.outputs_of(lambda: [self._call(OdePoint(*given))])
+        # The conditions that Python branched on stay in the Graph, where they mark switches.
         return recorder, arguments, [*slope, *recorder.conditions]
 
-    def graph_at(self, parameters: Sequence[Value], point: Point) -> Graph:
+    def graph_at(self, parameters: Sequence[Value], point: OdePoint) -> Graph:
         recorder, arguments, outputs = self._record(point)
         if not recorder.captured.keys() <= self.captured.keys():
             self._changed()
