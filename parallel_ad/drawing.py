@@ -6,7 +6,6 @@ import subprocess
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import name_of
@@ -35,7 +34,7 @@ def _label(lines: Iterable[str | None]) -> str:
 
 
 class DotGraph:
-    """Graphviz source in the making. Nodes are numbered, so users' text is only ever a label."""
+    """Builds Graphviz source. Nodes are numbered, so users' text appears only in labels."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -106,7 +105,7 @@ def _render(graph: DotGraph, kind: str) -> bytes:
 
 
 def draw(
-    outputs: Any,
+    outputs: object,
     path: str | os.PathLike[str] | None = None,
     names: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = (),
 ) -> str:
@@ -141,5 +140,5 @@ def _describe(node: Node) -> list[str]:
         kind = name_of(operation)
     else:
         kind = f"{node.kind.__name__} (freed)" if hasattr(node, "kind") else ""
-    # The hub of an operation with several outputs has no value of its own.
+    # The node of an operation with several outputs has no shape or dtype of its own.
     return [kind, "" if node.dtype == object else f"{node.shape} {node.dtype}"]

@@ -11,7 +11,7 @@ from parallel_ad.architecture.plan import Earlier, Instruction, Plan, Read, Repe
 from parallel_ad.architecture.registry import Settings
 from parallel_ad.architecture.wiring import Constant
 from parallel_ad.arrays import DType, Shape
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.transforms.scan import scan
 
 #: Values by the number of their instruction.
@@ -25,7 +25,7 @@ class Execution:
     file: str
     plan: Plan
     #: The inputs and the weights.
-    named: Mapping[str, Value]
+    named: Mapping[str, Value | list[Parameter]]
     taps: Mapping[str, Tensor]
     settings: Settings
     dtype: DType
@@ -76,7 +76,7 @@ class Execution:
         }
 
     def _run(self, numbers: range, values: Values) -> None:
-        """Fill in those of the values that are not given."""
+        """Run these instructions, except those whose values are given."""
         for number in numbers:
             if number not in values:
                 values[number] = self._value(self.plan.instructions[number], values)
@@ -93,7 +93,7 @@ class Execution:
                 value, position = value[position[0]], position[1:]
             return value[position] if position else value
         if isinstance(action, Constant):
-            return action.value(self.dtype)
+            return action.value(self.dtype)  # type: ignore[return-value]  # A scalar is a float.
         if isinstance(action, Tap) and action.slot in self.taps:
             tap = self.taps[action.slot][action.position]
             return inputs[0] + tap.astype(self.dtype, copy=False)

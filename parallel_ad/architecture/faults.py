@@ -10,18 +10,18 @@ class ArchitectureError(ValueError):
 
 
 class Fault(Exception):
-    """One cause. Whoever catches it knows the place."""
+    """The cause of one fault. The code that catches it adds the place."""
 
 
 class Findings:
-    """Faults stop a file from loading. Notes tell of what runs, but may not be meant."""
+    """Faults stop a file from loading. Notes point out what runs but may be a mistake."""
 
     def __init__(self) -> None:
         self.faults: dict[Hashable, str] = {}
         self.notes: dict[str, None] = {}
 
     def fault(self, message: str, key: Hashable = None) -> None:
-        """Of the faults with one `key`, as from every step of one operation, keep the first."""
+        """Keep only the first fault for each `key`, so that a loop does not repeat one."""
         self.faults.setdefault(key or message, message)
         if len(self.faults) >= MAX_FAULTS:
             self.faults["too many"] = f"Stopped after {MAX_FAULTS} faults."

@@ -66,7 +66,8 @@ class Examination:
             self.findings.fault(f"{template.name}: sizes were given, but no wiring.")
         if not template.complete or not template.entries:
             return
-        # With wiring, a name that comes before its operation may be a binding, and so no fault.
+        # This run only finds the required names. If there is wiring, its faults are discarded,
+        # since a name that is used before its operation may be a binding.
         findings = self.findings if document is None else Findings()
         unwired = Unroller(template, blank_wiring(template), 1, MAX_OPERATIONS, findings)
         unwired.run()

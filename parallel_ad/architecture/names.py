@@ -27,7 +27,7 @@ class UnknownName(Fault):
 
 
 class Names:
-    """Values are numbers of the plan's instructions."""
+    """Resolves names to the numbers of the plan's instructions, adding instructions as needed."""
 
     def __init__(self, template: Template, wiring: Wiring, steps: int, budget: int) -> None:
         self.template, self.wiring, self.steps = template, wiring, steps
@@ -51,7 +51,7 @@ class Names:
         return len(self.plan.instructions) - 1
 
     def lookup(self, name: str, reader: Site, within: tuple[str, ...] = ()) -> int:
-        """`within` has the bindings that led here."""
+        """`within` lists the bindings being resolved, to detect a cycle."""
         entry, at = self.template.entries.get(name), reader.at
         # As in PRAD, whatever is outside the layer loop counts as layer 0.
         if entry is not None and (entry.loops or at[1:2] in ((), (0,))):
@@ -136,7 +136,7 @@ class Names:
         indices: Sequence[str | int | None],
         reader: Site,
     ) -> list[int]:
-        """The values at these indices: none if they lie before the beginning."""
+        """The values at these indices: none for the step or layer before the first."""
         axes, ranges = self._axes(target), []
         for axis, index, here in itertools.zip_longest(AXES, indices, reader.at):
             if axis in axes:
@@ -164,7 +164,7 @@ class Names:
     def _once(
         self, action: Read | Earlier | Constant, shape: Shape | None, inputs: tuple[int, ...] = ()
     ) -> int:
-        # A step that is repeated needs instructions of its own for all that changes.
+        # What differs from step to step is not shared between steps, so that one can be a loop.
         changes = isinstance(action, Earlier) or (isinstance(action, Read) and action.moving)
         shared = self._shared_in_step if changes else self._shared
         if action not in shared:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from parallel_ad.suggestions import suggestion
 _PLANS_KEPT = 8
 
 
-def _fresh(weight: Weight) -> Parameter | list[Parameter]:
+def _new_parameters(weight: Weight) -> Parameter | list[Parameter]:
     layers = [Parameter(weight.initial(shape)) for shape in weight.stored_shapes]
     return layers if len(layers) > 1 else layers[0]
 
@@ -41,7 +40,9 @@ class Network(Module):
         self._first_plan = plan
         self._plans: dict[int, Plan] = {}
         # By name, so that the order of a file's keys does not change what a seed gives.
-        self._weights = {name: _fresh(weight) for name, weight in sorted(wiring.weights.items())}
+        self._weights = {
+            name: _new_parameters(weight) for name, weight in sorted(wiring.weights.items())
+        }
         # Zeros that are added to a value, so that their `.grad` is its gradient. Never trained.
         self._taps = {
             slot: Tensor(np.zeros(shape), requires_grad=True)
@@ -60,7 +61,7 @@ class Network(Module):
         if batch and plan.has_batch:
             raise self._error("the wiring has a batch axis already, so inputs cannot add one.")
         settings = replace(self._wiring.settings, training=self.training)
-        named = {**given, **self._weights}
+        named: dict[str, Value | list[Parameter]] = {**given, **self._weights}
         return Execution(
             self._template.name, plan, named, self._taps, settings, dtype, batch
         ).results()
@@ -91,7 +92,7 @@ class Network(Module):
     def extra_repr(self) -> str:
         return f"{self._template.name!r}, sizes={self.sizes}"
 
-    def _members(self) -> Iterable[tuple[Any, Any]]:
+    def _members(self) -> Iterable[tuple[str, object]]:
         return self._weights.items()
 
     def _error(self, cause: str) -> ArchitectureError:
@@ -99,16 +100,15 @@ class Network(Module):
 
     def _checked(
         self, inputs: Mapping[str, Value], dtype: DType
-    ) -> tuple[dict[str, Value], int, Shape]:
+    ) -> tuple[dict[str, Tensor], int, Shape]:
         """The inputs in the weights' dtype, the number of steps, and the batch axis if any."""
         for name in inputs.keys() - self._inputs.keys():
             raise self._error(f"unknown input {name!r}.{suggestion(name, self._inputs)}")
         given, steps, batches = {}, {}, {}
         if "steps" in self._wiring.sizes:
             steps["the size `steps`"] = self._wiring.sizes["steps"]
-        for name, (shape, per_step) in (
-            (k, (x.shape, x.per_step)) for k, x in self._inputs.items()
-        ):
+        for name, declared in self._inputs.items():
+            shape, per_step = declared.shape, declared.per_step
             if (x := inputs.get(name)) is None:
                 raise self._error(f"the input {name!r} is missing.")
             x = x if isinstance(x, Tensor) else np.asarray(x)

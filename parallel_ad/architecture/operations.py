@@ -27,7 +27,7 @@ from parallel_ad.state.randomness import next_key
 _PAIR = "(m,n),(m,n)->(m,n)"
 _WITH_SCALAR = "(m,n),()->(m,n)"
 PI_IN_FLOAT32 = float(np.float32(math.pi))
-# Later versions round pi, which is the same as scaling the input by this.
+# Later versions of PRAD round pi to float32, which is the same as scaling the input by this.
 _LATER_STRETCH = math.log(PI_IN_FLOAT32 - 2) / math.log(math.pi - 2)
 _LARGEST_EXPONENT = math.log(np.finfo(np.float32).max)
 
@@ -108,8 +108,8 @@ def layer_normalization(x: Value, settings: Settings) -> Value:
 def dropout(x: Value, settings: Settings) -> Value:
     if not settings.training:
         return x * (1 - settings.dropout)
-    options = {"rate": settings.dropout, "shape": x.shape, "dtype": x.dtype}
-    return x * without_gradient(_dropout_mask, next_key(), **options)
+    rate = settings.dropout
+    return x * without_gradient(_dropout_mask, next_key(), rate=rate, shape=x.shape, dtype=x.dtype)
 
 
 def _dropout_mask(key: Array, rate: float, shape: Shape, dtype: DType) -> Array:
@@ -147,8 +147,8 @@ def add_stack(stack: Value) -> Value:
 
 
 @builtin("HadamardScaledProduct", "(m,n),(m,n),()->(m,n)", older=_PAIR)
-def scaled_product(a: Value, b: Value, floor: Value = -math.inf) -> Value:
-    largest = np.maximum(*(x.max(axis=(-2, -1), keepdims=True) for x in (a, b)))
+def scaled_product(a: Value, b: Value, floor: Value | float = -math.inf) -> Value:
+    largest = np.maximum(a.max((-2, -1), keepdims=True), b.max((-2, -1), keepdims=True))
     return a * b / np.maximum(largest, floor)
 
 
@@ -179,7 +179,8 @@ def gravitation(masses: Value, distances: Value, power: Value, strength: Value) 
     distances = corner(distances, masses)
     apart = distances != 0
     pulls = np.where(apart, masses / np.where(apart, distances, 1) ** power, 0)
-    return strength * masses * (pulls.sum((-2, -1), keepdims=True) - pulls)
+    from_others: Value = pulls.sum((-2, -1), keepdims=True) - pulls
+    return strength * masses * from_others
 
 
 @builtin("RMSNorm", _PAIR)

@@ -1,6 +1,6 @@
 """A network unrolled into a list of instructions, each with a known shape.
 
-Once all further time steps would be alike, the list ends, and its last step stands for them.
+Once all further time steps would be alike, the list ends, and its last step is repeated for them.
 """
 
 from dataclasses import dataclass, field
@@ -87,7 +87,7 @@ class Plan:
 
     @cached_property
     def releases(self) -> list[list[int]]:
-        """For each instruction, the values that nothing needs after it."""
+        """For each instruction, the values that can be freed after it."""
         last_reader = {x: k for k, each in enumerate(self.instructions) for x in each.inputs}
         kept = {x for filled in self.results.values() for x in filled.values()}
         kept.update(self.repeat.carried.values() if self.repeat else ())

@@ -47,7 +47,7 @@ class Settings:
 class OperationType:
     function: Callable[..., Value]
     signature: Signature
-    #: The version of PRAD that brought it, or None for a user's.
+    #: The version of PRAD that added it, or None for a user's.
     since: str | None = None
     takes_settings: bool = False
     vectorized: bool = True
@@ -97,7 +97,7 @@ def builtin(
     older: str | None = None,
     reserved: bool = True,
 ) -> Callable[[F], F]:
-    """The function works on the last axes, so that a batch passes through it."""
+    """Register a built-in type. Its function must work on the last axes, to allow a batch."""
 
     def add(function: F) -> F:
         TYPES[_full_name(name)] = OperationType(
@@ -114,7 +114,7 @@ def builtin(
     return add
 
 
-# Programs register types of their own under these names, and must go on getting them.
+# A built-in type that `register` may replace, since users' programs define types of these names.
 replaceable = partial(builtin, reserved=False)
 
 

@@ -25,7 +25,7 @@ def describe(shape: Shape) -> str:
 
 
 class Signature:
-    """`condition` raises a Fault for what the text cannot say. It gets one item's shapes."""
+    """`condition` gets the shapes without a batch axis, and raises a Fault for any further rule."""
 
     def __init__(self, text: str, condition: Callable[..., None] | None = None) -> None:
         self.text, self.condition = "".join(text.split()), condition

@@ -50,7 +50,7 @@ class Template:
     body: list[Entry | Loop] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
     inline_wiring: Document | None = None
-    #: False if an entry is missing, so that following names would only give false faults.
+    #: False if an entry is missing, in which case resolving names would report false faults.
     complete: bool = True
 
     @property

@@ -18,6 +18,7 @@ from parallel_ad.architecture.vector_operations import (
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.tensor import Value
 from parallel_ad.ops.matmul import matmul
+from parallel_ad.ops.numpy_types import moveaxis
 
 _GRID = 8
 _GLYPH_SECTION = 64, 48
@@ -27,13 +28,13 @@ def _tiles(x: Value, parts: int) -> Value:
     """(..., 8, 8, rows, columns). Each tile has its share of the `parts` that make up a row."""
     *batch, rows, _ = x.shape
     cut = x.reshape(*batch, _GRID, rows // _GRID, parts, _GRID, -1)
-    return np.moveaxis(cut, -2, -4).reshape(*batch, _GRID, _GRID, rows // _GRID, -1)
+    return moveaxis(cut, -2, -4).reshape(*batch, _GRID, _GRID, rows // _GRID, -1)
 
 
 def _joined(tiles: Value, parts: int) -> Value:
     *batch, _, _, rows, _ = tiles.shape
     cut = tiles.reshape(*batch, _GRID, _GRID, rows, parts, -1)
-    return np.moveaxis(cut, -4, -2).reshape(*batch, _GRID * rows, -1)
+    return moveaxis(cut, -4, -2).reshape(*batch, _GRID * rows, -1)
 
 
 @replaceable("NewTiledGpuMatrixMultiply", "(8*m,16*h),(16*h,16*n)->(8*m,16*n)")
@@ -75,7 +76,7 @@ def glyph(u: Value, v: Value, weights: Value) -> Value:
 
 
 def _members(length: int, size: int, dtype: DType) -> Array:
-    """A row of zeros and ones for each section. The last takes all that the others leave."""
+    """A row of zeros and ones for each section. The last section takes the remainder."""
     section = np.minimum(np.arange(length) // size, _GRID - 1)
     return np.asarray(section == np.arange(_GRID)[:, None], dtype)
 
@@ -88,10 +89,10 @@ def _a_label_for_each(points: Shape, labels: Shape, *_: Shape) -> None:
 @replaceable(
     "ElementwiseVectorCartesianTargetedSum", "(k,2),(p,q),()->(1,2)", condition=_a_label_for_each
 )
-def labelled_total(points: Value, labels: Value, wanted: Value) -> Value:
+def labelled_total(points: Value, labels: Value, wanted: Value | int) -> Value:
     chosen = labels == wanted
-    chosen = chosen.reshape(*chosen.shape[:-2], -1, 1)
-    return np.where(chosen, points, 0).sum(axis=-2, keepdims=True)
+    kept: Value = np.where(chosen.reshape(*chosen.shape[:-2], -1, 1), points, 0)
+    return kept.sum(axis=-2, keepdims=True)
 
 
 @replaceable(

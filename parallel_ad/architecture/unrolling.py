@@ -23,7 +23,7 @@ from parallel_ad.nn import softmax
 
 
 class Unroller:
-    """With blank wiring, unknown names are no faults, and gather in `required`."""
+    """Builds a plan. With blank wiring, unknown names go to `required` instead of being faults."""
 
     def __init__(
         self, template: Template, wiring: Wiring, steps: int, limit: int, findings: Findings
@@ -56,7 +56,7 @@ class Unroller:
         return self.plan
 
     def _repeat(self, step: int, start: int) -> Repeat | None:
-        """None if this step hands the next one other shapes than it got."""
+        """This step as the body of a loop, or None if the values it carries change shape."""
         instructions, carried = self.plan.instructions, {}
         for number, each in enumerate(instructions[start:], start):
             if isinstance(earlier := each.action, Earlier):
@@ -120,7 +120,9 @@ class Unroller:
         if (kind := site.entry.kind) is None or len(shapes) < len(inputs):
             return None
         constants = [
-            x.action.fill if isinstance(x.action, Constant) and not x.shape else None
+            c.fill
+            if isinstance(c := x.action, Constant) and not isinstance(c.fill, list) and not x.shape
+            else None
             for x in inputs
         ]
         signature = kind.signature_under(self.wiring.settings)
@@ -148,7 +150,7 @@ class Unroller:
         self.findings.fault(f"{self.template.name}: {site}: {cause}", (site.entry, *key))
 
     def _connect_gradient_slots(self) -> None:
-        """A slot that gets all of one weight's gradient is that weight's `.grad`. Others tap."""
+        """A slot that gets all of one weight's gradient is its `.grad`. Any other gets a Tap."""
         old = self.plan.instructions
         uses: dict[str, list[tuple[int, int]]] = defaultdict(list)
         reads = Counter(self._weight(old[value]) for each in old for value in each.inputs)

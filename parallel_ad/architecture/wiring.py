@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Weight:
-    #: One for all its copies, or one for each layer if they differ.
+    #: One shape for all copies, or one for each layer if they differ.
     shapes: tuple[Shape, ...]
     #: The lengths of the layer and nested axes that it is stacked on.
     copies: Shape
@@ -51,7 +51,7 @@ class Weight:
 
     def initial(self, shape: Shape) -> Array:
         rows, columns = shape[-2:]
-        if len(self.shapes[0]) == 4:  # Filters: what an input feeds, and what feeds an output.
+        if len(self.shapes[0]) == 4:  # For filters, the fan-out and the fan-in.
             rows, columns = (channels * rows * columns for channels in shape[-4:-2])
         presets: dict[str, dict[str, float]] = {
             "xavier": {"uniform": math.sqrt(6 / (rows + columns))},
@@ -72,12 +72,14 @@ class Constant:
     """`fill` is one number, a list of rows, or None for a column that counts from 0."""
 
     shape: Shape
-    fill: Any
+    fill: float | list[list[float]] | None
 
     def value(self, dtype: DType) -> Array | float:
         if self.fill is None:
             return np.arange(self.shape[0], dtype=dtype).reshape(self.shape)
-        return np.full(self.shape, self.fill, dtype) if self.shape else float(self.fill)
+        if self.shape or isinstance(self.fill, list):
+            return np.full(self.shape, self.fill, dtype)
+        return float(self.fill)
 
 
 @dataclass(frozen=True)
@@ -142,14 +144,14 @@ def _settings(given: Json, template: Template) -> Settings:
 
 
 def blank_wiring(template: Template) -> Wiring:
-    """Supplies no name, and runs each loop once."""
+    """Wiring that supplies no name and runs each loop once, to check a file by itself."""
     return Wiring("", _settings({}, template), counts=dict.fromkeys(template.loops, 1))
 
 
 def parse_wiring(
     document: Document, sizes: Mapping[str, int], template: Template, findings: Findings
 ) -> Wiring | None:
-    """None if it has faults."""
+    """The wiring, or None if it has faults."""
     earlier = len(findings.faults)
     content = conformed(document, "wiring", findings)
     if len(findings.faults) == earlier:
@@ -160,7 +162,7 @@ def parse_wiring(
 
 
 def _aligned(sizes: list[ByLayer]) -> list[tuple[int, ...]]:
-    """The sizes' values for each layer that all of them reach."""
+    """The sizes' values layer by layer, for as many layers as the shortest list has."""
     layers = min((len(size) for size in sizes if len(size) > 1), default=1)
     return [tuple(size[k % len(size)] for size in sizes) for k in range(layers)]
 
@@ -215,7 +217,7 @@ class _WiringParser:
         name = "layers" if loop in STAGES and loop not in self.formulas else loop
         if name not in self.formulas:
             raise Fault(f"add {name!r}, the number of times that {self.template.name} runs {loop}.")
-        # A size that could not be worked out has had its fault.
+        # If the size could not be worked out, that fault has been reported.
         self.wiring.counts[loop] = self._size(name) if name in self.worked_out else 1
 
     def _size(self, form: Json, depth: int = MAX_NESTING) -> int:

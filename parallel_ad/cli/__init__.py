@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if name in argv[:1]:  # The others' imports would only slow this one down.
+        if name in argv[:1]:  # Importing the other commands would only slow the start.
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
     arguments = parser.parse_args(argv)

@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
                     points = measure_callers(step, counts[-1], callers[name], *turns)
                     crowds.append(CallerCurve(name, mode, counts[-1], points))
                     progress.write("\n".join(["", *display.callers_table(crowds[-1])]))
-            except Exception:  # The others' figures are still worth having.
+            except Exception:  # The other workloads still run.
                 progress.write(f"{name!r} failed in mode {mode}:", sys.stderr)
                 progress.write(traceback.format_exc(), sys.stderr)
                 failed = True

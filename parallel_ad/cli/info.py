@@ -5,16 +5,17 @@ import platform
 
 import numpy as np
 
-from parallel_ad import __version__, get_workers
 from parallel_ad.kernels.lu import load_lapack
-from parallel_ad.native import IS_BUILT, extension
+from parallel_ad.native import extension
 from parallel_ad.runtime import blas
 from parallel_ad.runtime.cores import available_cores
+from parallel_ad.runtime.engine import get_workers
 from parallel_ad.runtime.tasks import gil_enabled
+from parallel_ad.version import __version__
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    """The command has no options."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not libraries:
         print("BLAS: not controlled (threadpoolctl knows no way to limit it)")
     print(f"GIL: {'enabled' if gil_enabled() else 'disabled'}")
-    if IS_BUILT:
+    if extension.instruction_set:
         print(f"native runner: in use, with {extension.instruction_set} kernels")
     else:
         print("native runner: not in use, so compiled functions replay in Python")

@@ -12,7 +12,7 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from parallel_ad.native import IS_BUILT
+from parallel_ad.native import extension
 from parallel_ad.runtime.tasks import gil_enabled
 from parallel_ad.testing.rounds import Round
 from parallel_ad.testing.scenarios import SCENARIOS
@@ -67,9 +67,10 @@ class _Tally:
 
 def run(arguments: argparse.Namespace) -> int:
     tally = _Tally(arguments)
+    native = "in use" if extension.instruction_set else "not in use"
     print(
         f"Python {platform.python_version()}, GIL {'enabled' if gil_enabled() else 'disabled'}, "
-        f"native runner {'in use' if IS_BUILT else 'not in use'}, seed {arguments.seed}",
+        f"native runner {native}, seed {arguments.seed}",
         flush=True,
     )
     tqdm.monitor_interval = 0  # Its thread would show among the scenario's in a report.
@@ -96,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Repeat the round with: parallel-ad stress --seed {current.seed} --rounds 1")
         if isinstance(error.__cause__ or error, TimeoutError):
             sys.stdout.flush()
-            os._exit(1)  # An ordinary exit would wait for the helpers that hang.
+            os._exit(1)  # An ordinary exit would wait for the threads that hang.
         return 1
     _report(tally, "No mismatch, lost update or hang")
     return 0

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from parallel_ad import seed
 from parallel_ad.architecture.documents import read
 from parallel_ad.arrays import Array
 from parallel_ad.cli import architecture_options as options
 from parallel_ad.cli.samples import LearningTask, Samples, output_range, read_samples
 from parallel_ad.cli.training import LOSSES, Recipe, TrainingRun
+from parallel_ad.state.randomness import seed
 
 _FLAGS = {"targets": "--target", "scale": "--no-scaling"}
 
 
-def _within(kind: Callable[[str], float], low: float, high: float = math.inf) -> Any:
+def _within(
+    kind: Callable[[str], float], low: float, high: float = math.inf
+) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not low <= (value := kind(text)) < high:
             limit = f" and below {high}" if high < math.inf else ""
@@ -95,7 +97,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _given(arguments: argparse.Namespace, kind: Any) -> dict[str, Any]:
+def _given(arguments: argparse.Namespace, kind: type[LearningTask | Recipe]) -> dict[str, Any]:
     values = {field.name: getattr(arguments, field.name, None) for field in fields(kind)}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -132,7 +134,7 @@ def _resume(arguments: argparse.Namespace) -> TrainingRun:
     if any(training.network.sizes.get(name) != value for name, value in arguments.size):
         changed.append("--size")
     for stored in (training.task, training.recipe):
-        for name, value in _given(arguments, stored).items():
+        for name, value in _given(arguments, type(stored)).items():
             if name in ("learning_rate", "batch_size", "clip_norm"):
                 setattr(stored, name, value)
             elif getattr(stored, name) != value:

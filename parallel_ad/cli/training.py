@@ -14,11 +14,11 @@ from parallel_ad.arrays import Array
 from parallel_ad.cli.samples import LearningTask, Samples
 from parallel_ad.compiler.jit import jit
 from parallel_ad.core.mode import no_grad
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.storage import load_checkpoint, save_checkpoint
 from parallel_ad.tables.files import TableReading
 
-# Raise it when a field changes its meaning, and go on reading the versions before.
+# Increase this when a field changes its meaning, and keep reading the earlier versions.
 FORMAT_VERSION = 1
 _KEY = "trained_architecture"
 _PREDICTION_BATCH = 512
@@ -87,11 +87,12 @@ class TrainingRun:
         load_checkpoint(path, run.network, run.optimizer)
         return run
 
-    def _outputs(self, inputs: Mapping[str, Value], steps: int) -> Value:
+    def _outputs(self, inputs: Mapping[str, Value], steps: int) -> Tensor:
         """(samples, steps, ...) for the last `steps` steps, from the slot's last layer."""
         slot = str(self.task.output)
         layers = len(self.network._first_plan.result_shape(slot)[0]) - 1
-        return self.network(**inputs)[slot][slice(-steps, None), *[-1] * layers].swapaxes(0, 1)
+        index = slice(-steps, None), *[-1] * layers
+        return self.network(**inputs)[slot][index].swapaxes(0, 1)
 
     def _step(self, inputs: Mapping[str, Value], targets: Value) -> Value:
         loss = LOSSES[self.recipe.loss](self._outputs(inputs, targets.shape[1]), targets).mean()

@@ -72,19 +72,21 @@ def decode(file: DataFile, data: bytes, encoding: str) -> str:
         ) from None
 
 
-def split(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def split(file: DataFile, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The rows, with their lines. An empty row comes last, unless a quote is left open."""
+    _check_size(file, rows=text.count("\n") + text.count(separator), columns=1)
+    csv.field_size_limit(MAX_BYTES)  # With the wrong separator, a whole line is one field.
     reader = csv.reader(io.StringIO(text + "\n\n"), delimiter=separator, skipinitialspace=True)
-    line = 1
+    line = widest = 1
     for row in reader:
+        if len(row) > widest or line * widest > MAX_CELLS:
+            _check_size(file, rows=line, columns=(widest := max(widest, len(row))))
         yield line, [cell.strip() for cell in row] or [""]
         line = reader.line_num + 1
 
 
 def text_grid(file: DataFile, text: str, separator: str) -> Grid:
-    _check_size(file, rows=text.count("\n") + text.count(separator) // 2, columns=1)
-    grid, lines = dict(split(text, separator)), text.split("\n")
-    _check_size(file, rows=len(grid), columns=max(map(len, grid.values())))
+    grid, lines = dict(split(file, text, separator)), text.split("\n")
     if (last := grid.popitem()[0]) <= len(lines):
         raise file.error(f"a quote opens in line {last} and never closes.")
     # Two stray quotes, such as ditto marks, make one cell of all the rows between them.

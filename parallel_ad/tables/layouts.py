@@ -1,6 +1,5 @@
 """Finds where in a file the table is: its sheet or separator, and its header."""
 
-import csv
 import re
 import zlib
 from collections.abc import Sequence
@@ -24,10 +23,7 @@ class TableLayout(NamedTuple):
 
 def find_layout(file: DataFile, wanted: Sequence[str]) -> TableLayout:
     find = _in_workbook if file.path.lower().endswith((".xlsx", ".xlsm")) else _in_text
-    try:
-        grid, header, reading = layout = find(file, wanted)
-    except csv.Error as error:
-        raise file.error(f"{error}. Is a quote open?") from None
+    grid, header, reading = layout = find(file, wanted)
     if reading.header_row and not any(grid.get(reading.header_row, ())):
         raise file.error(f"line {reading.header_row} is empty, so it cannot be the --header-row.")
     if header.doubt:
@@ -36,7 +32,7 @@ def find_layout(file: DataFile, wanted: Sequence[str]) -> TableLayout:
 
 
 def _in_workbook(file: DataFile, wanted: Sequence[str]) -> TableLayout:
-    layouts, trained = {}, file.trained
+    layouts, trained = dict[tuple[int, bool, int], TableLayout](), file.trained
     for name, grid in grids.sheets(file):
         if any(map(any, grid.values())):
             line = file.options.header_row
@@ -70,7 +66,7 @@ def _in_text(file: DataFile, wanted: Sequence[str]) -> TableLayout:
     usual = given or _usual_separator(lines, options.decimal or file.trained.decimal)
     # A tab comes first, since for a single column all fit, and a tab leaves decimal commas whole.
     marks = given or "\t,;|" + " " * (usual == " ")
-    tops = {mark: dict(islice(grids.split(top, mark), count)) for mark in marks}
+    tops = {mark: dict(islice(grids.split(file, top, mark), count)) for mark in marks}
     headers = {mark: Header(rows, mark, wanted, line) for mark, rows in tops.items()}
     best = max(marks, key=lambda x: (headers[x].matches, sum(map(bool, headers[x].names))))
     single = width(headers[usual].names) == 1

@@ -24,6 +24,7 @@ _NUMERAL = re.compile(
     rf"(?P<minus>-?)(?P<unit> *(?:[%‰]|°[CF]?|{CURRENCY})| [^\W\d_]{{1,4}}(?:/[^\W\d_]{{1,3}})?)?"
 )
 _POWERS = {"k": 3, "K": 3, "M": 6, "B": 9}
+_ONES = str.maketrans("23456789", "1" * 8)
 _MAX_LENGTH = 400
 
 
@@ -49,6 +50,7 @@ def _value(cell: str, mark: str) -> float:
     mark = "." if isinstance(cell, WorkbookNumber) else mark
     sign, group = parts["sign"] + parts["inner"] + parts["minus"], "," if mark == "." else "."
     digits = sign + parts["digits"].replace(" ", group).replace("'", group)
+    digits += "0" * digits.endswith(mark)
     for locale in _LOCALES[mark] if len(sign) < 2 else ():
         with suppress(ValueError, ArithmeticError):
             # Unless it is strict, Babel drops group marks wherever they are: 1,5 would be 15.
@@ -66,15 +68,23 @@ def values(cells: Sequence[str], mark: str = ".") -> Array:
 
 
 @lru_cache(maxsize=2**14)
+def _marks_and_unit(pattern: str) -> tuple[str, str]:
+    """`pattern` is a cell with 1 for each digit but 0, so that most of a column hits the cache."""
+    found = "".join(mark for mark in ".," if not math.isnan(_value(pattern, mark)))
+    if not (parts := _parts(pattern)) or not found:
+        return "", ""
+    # Where a dollar or pound sign leads, the decimal mark is a point.
+    found = "." if parts["currency"] in ("$", "£") and "." in found else found
+    return found, (parts["currency"] or "") + (parts["unit"] or "").strip()
+
+
 def marks(cell: str) -> str:
     """The decimal marks with which the cell is a number, so "" if it is not one."""
-    found = "".join(mark for mark in ".," if not math.isnan(_value(str(cell), mark)))
-    return "." if "." in found and re.match(r"[-+( ]*[$£]", cell) else found
+    return _marks_and_unit(cell.translate(_ONES))[0]
 
 
 def unit(cell: str) -> str:
-    parts = None if (cell[:1] + cell[-1:]).isdigit() else _parts(cell)
-    return (parts["currency"] or "") + (parts["unit"] or "").strip() if parts else ""
+    return "" if (cell[:1] + cell[-1:]).isdigit() else _marks_and_unit(cell.translate(_ONES))[1]
 
 
 def has_unit_or_scale(cell: str) -> bool:

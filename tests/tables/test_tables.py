@@ -123,6 +123,7 @@ def test_the_rest_of_the_file_settles_the_decimal_mark():
 def test_digits_are_grouped_as_in_any_country():
     cells = ["1,234,567.50", "12,34,567.5", "1'234'567.5", "+1 234 567.5", "1.2345675M"]
     assert read(lines("day;level", [f"a;{cell}" for cell in cells])) == [1234567.5] * 5
+    assert read("day;level\na;1,234.") == [1234]
 
 
 def test_options_settle_it():
@@ -376,6 +377,10 @@ def test_a_file_that_is_not_what_its_name_says(suffix):
 def test_one_long_line_cannot_fill_the_memory():
     with pytest.raises(ValueError, match=r"over the limit of .* cells"):
         read("a,level\n" + "1,2\n" * 10_000 + "," * 10_000)
+
+
+def test_a_line_may_be_longer_than_the_csv_module_allows_by_default():
+    assert read(lines("note,level", ["x" * 200_000 + ",1.5", "y,2.5"])) == [1.5, 2.5]
 
 
 def test_a_workbook(monkeypatch):
