@@ -113,7 +113,7 @@ def sheets(file: DataFile) -> Iterator[tuple[str, Grid]]:
             chosen = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             if (name := file.options.sheet) is not None:
                 chosen = [s for s in book.worksheets if s.title.casefold() == name.casefold()]
-            if name and not chosen:
+            if name is not None and not chosen:
                 raise file.error(f"there is no sheet {name!r}.{suggestion(name, book.sheetnames)}")
             for sheet in sorted(chosen, key=lambda sheet: sheet.title != file.trained.sheet):
                 sheet.reset_dimensions()  # Some programs state a wrong size.
