@@ -106,7 +106,7 @@ def sheets(file: DataFile) -> Iterator[tuple[str, Grid]]:
     """The sheet that is asked for, or else all visible ones, starting with the one trained on."""
     import openpyxl  # Slow to import, and needless for a CSV file.
 
-    # openpyxl warns of the styles and extensions that it skips.
+    # openpyxl warns of each style or feature that it skips.
     with _opened(file, ".xlsx") as raw, warnings.catch_warnings(action="ignore"):
         _check_size(file, sum(member.file_size for member in zipfile.ZipFile(raw).infolist()))
         with closing(openpyxl.load_workbook(raw, read_only=True, data_only=True)) as book:
