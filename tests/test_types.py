@@ -37,7 +37,7 @@ with pad.no_grad():
 
 class Square(pad.Operation):
     def forward(self, x: np.ndarray) -> np.ndarray:
-        return np.square(x)
+        return np.array(x * x)
 
 
 assert_type(Square.apply(w), Tensor)
