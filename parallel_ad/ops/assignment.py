@@ -168,10 +168,10 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
     if is_own_view and link.argument == template and not guard_of(target):
         return  # The end of `t[i] += v`, which has written through the view already.
     if guard_of(owner := base_of(target)) and base_of(value) is owner and callers_part():
-        return  # Likewise, and storing the view would undo a step that came in between.
+        return  # The same for a shared Tensor, where storing it could undo an optimizer step.
     value = _as_assigned(value, target)
     if template == (ARRAY,) and not value.ndim and _is_mask(arrays[0], target):
-        # No shape depends on the mask this way, so jit can replay it.
+        # With `where`, no shape depends on the mask's values, so jit can replay it.
         mask = arrays[0][(..., *[None] * (target.ndim - arrays[0].ndim))]
         copyto(target, value, "unsafe", mask)
     else:

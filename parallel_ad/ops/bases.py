@@ -123,7 +123,8 @@ def _closed_gaps(turns: Array, gaps: Array, *spectrum: Array, in_pairs: bool) ->
         shape = np.broadcast(turns, gaps, sizes, reads_value, reads_vector, fixed).shape
         none = np.zeros(shape, bool)
         return near | none, none, np.zeros((*shape[:-2], 1, 1), bool)
-    # A loss such as `v @ f(w) @ v.T` has a limit of 0 / 0, which its gradients do not reveal.
+    # For a loss such as `v @ f(w) @ v.T`, the limit of 0 / 0 is f'(w) by the Daleckii-Krein
+    # formula. That cannot be recovered from the gradients.
     mixed, nearby = reads_value & reads_vector, values
     if in_pairs:
         mixed = (reads_value | reads_value.mT) & (reads_vector | reads_vector.mT)

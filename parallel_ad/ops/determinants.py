@@ -123,7 +123,7 @@ class LuSlogdet(Broadcasting):
             weight = turn if weight is None else weight + turn
         if weight is None:
             return None, None
-        # A singular matrix has no gradient, but must not stop the rest of its stack.
+        # A singular matrix gets a gradient of NaN, without affecting the rest of its stack.
         singular, identity = _as_matrices(sign == 0), identity_like(factors)
         regular = np.where(singular, identity, factors)
         slope = LuSolve.apply(regular, pivots, identity, transposed=True, for_matrix=True)

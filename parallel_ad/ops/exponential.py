@@ -98,7 +98,7 @@ class ArcSinh(SavesInputs, ufunc=np.arcsinh):
 
 class ArcCosh(SavesInputs, ufunc=np.arccosh):
     def backward(self, grad: Value, x: Value) -> Gradients:
-        # Two roots keep the branch right for complex x, and do not overflow.
+        # Unlike sqrt(x * x - 1), this has the right branch for complex x and does not overflow.
         return chain_divide(grad, np.sqrt(x - 1) * np.sqrt(x + 1))
 
 

@@ -46,7 +46,7 @@ class Fourier(Builtin):
         elif self.function is np.fft.irfft:
             spectrum = np.fft.rfft(grad, None, axis, opposite)
             grad = conj(spectrum) * self._copies(grad.shape[axis], grad)
-        else:  # The matrix of the full transform is symmetric.
+        else:  # The DFT matrix is symmetric, so the transform is its own transpose.
             grad = self.function(grad, None, axis, self.norm)
         return self._at_input_length(grad)
 

@@ -86,7 +86,7 @@ def getitem(x: Value, index: object) -> Value:
                 as_view(y, x, SLICED_AT_TRACED, (template, [alias(k) for k in arrays]))
             return y
     y = Index.apply(x, template=template)
-    # A single element is a scalar in NumPy, and no view.
+    # In NumPy a single element is a scalar, not a view.
     if isinstance(x, Tensor) and (y.ndim or Ellipsis in template):
         as_view(y, x, SLICED, template)
     return y

@@ -43,7 +43,7 @@ class UnknownSlope(Marker):
         def in_argument() -> Value:
             zero = np.zeros((), grad.dtype)
             across = self.across(value if self.transposed else grad, *arguments)
-            if self.transposed:  # The value is a tangent, and a `grad` of zero must not win.
+            if self.transposed:  # The value is a tangent, so even a zero `grad` must give NaN.
                 return np.where(at & (across != 0), grad * np.nan, zero)
             return self.across(chain(across, np.where(at, np.nan, zero)), *arguments)
 

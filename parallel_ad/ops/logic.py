@@ -92,7 +92,7 @@ def without_gradient(
 def decided(flag: Value) -> bool | None:
     """Read a flag that a shape or a dtype depends on. None in a traced body, where it may vary."""
     if isinstance(flag, Tensor) and flag._is_pending:
-        return bool(np.flatnonzero(flag).size)  # A replay checks shapes, and would not see a read.
+        return bool(np.flatnonzero(flag).size)  # Turn it into a shape, which every replay checks.
     return None if (value := known(flag)) is None else bool(value)
 
 
@@ -137,7 +137,7 @@ def _of_shape_and_dtype(function: Callable[..., Any]) -> None:
 
 
 for _test in (np.isposinf, np.isneginf, np.isreal, np.iscomplex):
-    # A second argument would be `out`, and must not pass for an operand.
+    # These take only one operand: a second positional argument would be `out`.
     implements(_test)(lambda x, *, test=_test: without_gradient(test, x, cores=(0,)))
 for _query in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
     _of_shape_and_dtype(_query)

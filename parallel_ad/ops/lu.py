@@ -79,7 +79,7 @@ class LuFactor(Broadcasting):
         # The transpose of dL = L tril(F, -1) and dU = triu(F) U, where F = inv(L) P dA inv(U).
         middle = np.tril(chain_matmul(low.mT, np.tril(grad, -1)), -1)
         middle = middle + np.triu(chain_matmul(np.triu(grad), high.mT))
-        # Each triangle, with no row swaps, is the packed form of itself.
+        # A triangular matrix is its own packed LU factorisation, with no row swaps.
         no_swaps = np.arange(factors.shape[-1], dtype=np.int32)
         left = LuSolve.apply(low, pivots, middle, transposed=True)
         in_a = LuSolve.apply(high, no_swaps, left.mT, transposed=False).mT
@@ -191,7 +191,7 @@ def _check_solvable(factors: Value, pivots: Value, b: Value, trans: int) -> None
 
 
 def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
-    """If the pair comes straight from `lu_factor(a)`: the factors, with `a`'s node.
+    """The factors with `a`'s node, if both arguments come straight from `lu_factor(a)`, or None.
 
     The gradient then goes to `a` directly, and skips the O(n³) rule of the factorisation.
     """

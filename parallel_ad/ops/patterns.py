@@ -48,7 +48,7 @@ class Pattern:
 
     @cached_property
     def transposed(self) -> "Pattern":
-        # It does not point back, since a cycle would keep the arrays until a collection.
+        # The transpose does not refer back to this, since a reference cycle would delay freeing.
         return Pattern(self.columns, self.rows, self.shape[::-1])
 
     def followed_by(self, other: "Pattern") -> "Pattern":

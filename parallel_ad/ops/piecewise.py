@@ -95,7 +95,7 @@ def _within_dtype(bound: Operand, dtype: DType, side: str) -> Operand:
     end = int(getattr(np.iinfo(dtype), side))
     if not isinstance(bound, Tensor):
         return max(bound, end) if side == "min" else min(bound, end)
-    end = min(end, np.iinfo(np.int64).max)  # A traced int has 64 bits, and allows no `if`.
+    end = min(end, np.iinfo(np.int64).max)  # A traced int has 64 bits, and cannot be branched on.
     within = bound > end if side == "min" else bound < end
     return within * bound + (1 - within) * end
 

@@ -40,7 +40,7 @@ class Segments(Builtin):
             return as_more_columns(lambda wide: self.again(wide, ids), rows)
         rows, ids = all_batched(batched, [rows, ids])
         size, length, width = rows.shape
-        # An id that is out of range must stay so, and not land among another member's.
+        # An id that is out of range must stay so, and not fall into another member's segments.
         starts = self.count * np.arange(size)[:, None]
         ids = np.where((ids >= 0) & (ids < self.count), ids + starts, -1).reshape(size * length)
         totals = self.again(rows.reshape(size * length, width), ids, count=size * self.count)

@@ -174,7 +174,7 @@ def _at_least(function: Callable[..., Any]) -> None:
         shaped: Array = function(outline(x))
         if not isinstance(x, Tensor):
             return shaped
-        if not x.ndim:  # A scalar, which nothing is a view of.
+        if not x.ndim:  # A NumPy scalar has no views, so the result is not one.
             return Reshape.apply(x, shape=shaped.shape)
         return x if shaped.ndim == x.ndim else reshape(x, shaped.shape)
 

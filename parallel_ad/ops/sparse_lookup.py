@@ -53,7 +53,7 @@ def joined_to(table: Table, rows: Array, values: Array, padding: int | None) -> 
 
 
 class SparseLookup(Builtin):
-    index = None  # For code that reads `Output.index` from any node's operation.
+    index = None  # Read, like `Output.index`, by compiler/following/passes.py.
 
     def __init__(self, rows: Array, padding: int | None, shape: Shape) -> None:
         self.rows, self.padding, self.shape = rows, padding, shape
