@@ -12,6 +12,7 @@ from parallel_ad.engine.backward import backward
 from parallel_ad.errors import AnomalyError, GraphError, GraphFreedError, TraceError
 from parallel_ad.old_names import install as _serve_old_names
 from parallel_ad.ops.creation import array, from_dlpack
+from parallel_ad.public_names import publish as _publish
 from parallel_ad.runtime.blas import threaded_blas
 from parallel_ad.runtime.engine import Engine, get_workers, set_workers
 from parallel_ad.runtime.imports import import_module as _import_module
@@ -21,7 +22,7 @@ from parallel_ad.transforms.forward import jvp
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
 from parallel_ad.version import __version__ as __version__
 
-# The namespace lists the whole library, so Tensors get it from here and do not import it.
+# The array API imports the whole library, so Tensor cannot import it, and gets it from here.
 _implements("__array_namespace__")(lambda: _import_module(f"{__name__}.array_api"))
 _serve_old_names()
 
@@ -82,6 +83,7 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+_publish(__name__)
 
 # These are imported on first use, since few programs need them all. So are the submodules.
 _HOMES = {
@@ -132,8 +134,9 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         for home, names in _HOMES.items():
             if name in names.split():
-                found = getattr(_import_module(f"{__name__}.{home}"), name)
-                return globals().setdefault(name, found)
+                globals()[name] = getattr(_import_module(f"{__name__}.{home}"), name)
+                _publish(__name__)
+                return globals()[name]
         return _import_module(f"{__name__}.{name}")
 
     def __dir__():

@@ -12,7 +12,7 @@ from parallel_ad.backends import cpu
 
 PACKAGE = Path(__file__).parents[1] / "parallel_ad"
 LAYERS = [
-    "arrays errors native suggestions version",
+    "arrays errors native public_names suggestions version",
     "runtime",
     "kernels",
     "core",

@@ -23,6 +23,7 @@ from parallel_ad.nn.convolution import Conv1d, Conv2d, conv1d, conv2d
 from parallel_ad.nn.embeddings import Embedding, EmbeddingBag, embedding, embedding_bag
 from parallel_ad.nn.functional import attention, dropout
 from parallel_ad.nn.group_normalization import GroupNorm, group_norm
+from parallel_ad.nn.hooks import HookHandle
 from parallel_ad.nn.layers import Dropout, Flatten, Identity, Linear
 from parallel_ad.nn.losses import (
     BCELoss,
@@ -59,7 +60,7 @@ from parallel_ad.nn.pooling import (
 )
 from parallel_ad.nn.recurrent import GRU, LSTM
 from parallel_ad.nn.resampling import Upsample, interpolate
-from parallel_ad.nn.state import Buffer
+from parallel_ad.nn.state import Buffer, SkippedKeys
 from parallel_ad.nn.transformer import (
     TransformerDecoder,
     TransformerDecoderLayer,
@@ -75,6 +76,8 @@ from parallel_ad.nn.transposed import (
 from parallel_ad.ops.activations import leaky_relu, relu, sigmoid
 from parallel_ad.ops.matmul import linear
 from parallel_ad.ops.normalization import layer_norm, log_softmax, softmax
+from parallel_ad.public_names import publish
+from parallel_ad.state.torch_layouts import ForeignSquare, ForeignState, TorchState
 
 __all__ = [
     "GELU",
@@ -98,7 +101,10 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "Flatten",
+    "ForeignSquare",
+    "ForeignState",
     "GroupNorm",
+    "HookHandle",
     "Identity",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -118,9 +124,11 @@ __all__ = [
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SkippedKeys",
     "Softmax",
     "Softplus",
     "Tanh",
+    "TorchState",
     "TransformerDecoder",
     "TransformerDecoderLayer",
     "TransformerEncoder",
@@ -159,3 +167,4 @@ __all__ = [
     "softplus",
     "stretched_sigmoid",
 ]
+publish(__name__)

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.optim.groups import Settings, number
@@ -287,7 +287,8 @@ class ReduceLROnPlateau(Schedule):
 
     def step(self, metrics: Value | float) -> None:
         """Report the latest value of the metric, such as a validation loss."""
-        effect(lambda metric: self._observe(float(metric)), metrics)
+        given: Any = metrics  # `effect` passes a number on.
+        effect(lambda metric: self._observe(float(metric)), given)
 
     def _observe(self, metric: float) -> None:
         with self.optimizer._guard.lock:

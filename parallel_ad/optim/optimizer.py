@@ -130,7 +130,8 @@ class Optimizer(StepHistory, ABC):
         Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
         A Parameter without a gradient is left alone. If this raises, nothing has changed.
         """
-        effect(self._step, clip_norm, clip_value)
+        limits: tuple[Any, Any] = clip_norm, clip_value  # `effect` passes numbers and None on.
+        effect(self._step, *limits)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""

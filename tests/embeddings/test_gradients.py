@@ -49,8 +49,8 @@ def test_arithmetic_on_a_gradient_is_that_of_the_matrix():
     ("rows", "shape", "error", "message"),
     [
         ([0.0], (3, 2), TypeError, "integer rows"),
-        ([0, 1], (3, 2), ValueError, "no part of a matrix"),
-        ([0], (3, 2, 1), ValueError, "no part of a matrix"),
+        ([0, 1], (3, 2), ValueError, "do not fit a matrix"),
+        ([0], (3, 2, 1), ValueError, "do not fit a matrix"),
         ([3], (3, 2), IndexError, "row 3 is not from 0 to 2"),
         ([-1], (3, 2), IndexError, "row -1"),
     ],

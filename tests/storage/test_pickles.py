@@ -1,7 +1,10 @@
 """Pickles of commit a0170d9 still load, and new ones name only public paths."""
 
+import copy
+import io
 import pickle
 import pkgutil
+import re
 import subprocess
 import sys
 import zipfile
@@ -9,14 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from numpy.testing import assert_allclose
-from storage.pickled_objects import used
+from numpy.testing import assert_allclose, assert_equal
+from storage.pickled_objects import CASES, made, public_objects, used
 
+import parallel_ad as pad
 from parallel_ad.old_names import OLD_NAMES
+from parallel_ad.optim.schedule import Schedule
 
 ARCHIVE = Path(__file__).with_name("a0170d9") / "pickles.zip"  # It is never to be written again.
 with zipfile.ZipFile(ARCHIVE) as archive:
     STORED = {name: archive.read(name) for name in archive.namelist()}
+PUBLIC = public_objects()
+#: These cases still name private classes, which the tests of old pickles keep where they are.
+WITH_PRIVATE_NAMES = {"Network", "SparseArray", "compiled", "distribution", "subclasses"}
+PICKLED_KINDS = pad.nn.Module, pad.optim.Optimizer, Schedule
 
 
 def assert_close(results, expected):
@@ -52,7 +61,7 @@ def test_all_that_an_old_network_may_hold_loads():
 
 
 def test_the_table_hides_no_module():
-    package = Path(sys.modules["parallel_ad"].__file__).parent
+    package = Path(pad.__file__).parent
     paths = [package.joinpath(*old.split(".")) for old in OLD_NAMES]
     assert [x for x in paths if x.with_suffix(".py").exists() or any(x.glob("*.py"))] == []
 
@@ -66,3 +75,38 @@ assert type(frozen) is parallel_ad.Parameter and not hasattr(parallel_ad, "graph
 assert not hasattr(__import__("sys").modules["parallel_ad.graph.tensor"], "wrap")
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def private_names_in(stored):
+    names = []
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.append(f"{module}:{name}")
+            return super().find_class(module, name)
+
+    Listing(io.BytesIO(stored)).load()
+    return [x for x in names if x.startswith("parallel_ad") and x not in PUBLIC]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_new_pickle_names_only_public_paths_and_goes_on_as_its_original(name):
+    stored, twin = pickle.dumps(thing := made(name)), copy.deepcopy(thing)
+    expected = used(name, thing)
+    assert_equal(used(name, pickle.loads(stored)), expected)
+    assert_equal(used(name, twin), expected)
+    assert bool(private_names_in(stored)) == (name in WITH_PRIVATE_NAMES)
+
+
+def test_every_public_class_and_function_pickles_by_a_public_path():
+    named = {
+        x: value for x, value in PUBLIC.items() if re.match(r"parallel_ad(:|\.nn|\.optim\b)", x)
+    }
+    assert [x for x, value in named.items() if private_names_in(pickle.dumps(value))] == []
+
+
+def test_every_layer_optimizer_and_schedule_has_a_case():
+    stored = b"".join(pickle.dumps(made(name), 2) for name in CASES).decode("latin-1")
+    kinds = [x for x in PUBLIC.values() if isinstance(x, type) and issubclass(x, PICKLED_KINDS)]
+    missing = {x.__name__ for x in kinds if f"\n{x.__name__}\n" not in stored}
+    assert missing == {"Module", "Optimizer", "SGD"}  # The cases have users' subclasses of these.
