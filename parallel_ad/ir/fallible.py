@@ -80,7 +80,7 @@ def first_index(kind: type, settings: Settings) -> int:
 
 
 def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
-    """For a Step that only a bad index can fail: inputs, each with a range that is safe for it."""
+    """If only a bad index can make the Step raise: each index's position and safe range."""
     if step.kind is indexing.Lookup:
         return [(1, 0, step.inputs[0].shape[0])]
     if issubclass(step.kind, segments.Segments):
@@ -132,7 +132,7 @@ def _has_node(x: Value) -> bool:
 
 
 def has_varying_shapes(graph: Graph) -> bool:
-    """Nothing is known of a user's Operation, so it counts too."""
+    """Whether any shape may depend on values, as one from a user's Operation always may."""
     return any(
         step.runs_unused or selects(step.kind, step.settings) or masks_of(step)
         for step in graph.all_steps()

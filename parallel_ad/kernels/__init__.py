@@ -1,1 +1,1 @@
-"""Array routines that NumPy lacks. Each is a ufunc in C, and has a plain NumPy twin here."""
+"""Array routines that NumPy lacks. Each is a ufunc in C, and has its NumPy definition here."""

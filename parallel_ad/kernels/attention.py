@@ -7,24 +7,19 @@ The settings are the factor on the scores, and the horizon: query i sees keys up
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels import elementwise, products
 from parallel_ad.kernels.blocks import (
-    Block,
     BlockKernel,
-    Workspace,
     block_kernel,
-    cuts,
-    order_of,
     tiles_worth,
-    widened,
 )
-from parallel_ad.kernels.tiling import Tiles, boxes_of
+from parallel_ad.kernels.sums import widened
+from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
 from parallel_ad.runtime.tiles import even_slices
 
 _HEADS = "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
@@ -34,7 +29,9 @@ _ENOUGH_TILES = 8
 _times, _matmul = elementwise.mutual_chain.definition, products.chain_matmul.definition
 
 
-def _scores(q: Array, k: Array, allowed: Array, bias: Array, settings: Array) -> Iterator[Any]:
+def _scores(
+    q: Array, k: Array, allowed: Array, bias: Array, settings: Array
+) -> Iterator[tuple[tuple[slice, ...], Array]]:
     """Each block of queries, with its scores."""
     factor, horizon = settings.tolist()
     for start in range(0, q.shape[2], _QUERIES):
@@ -74,7 +71,7 @@ def attend_grad(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest
 
 
 @functools.lru_cache(maxsize=512)
-def _tiles(kernel: BlockKernel, shape: Shape, keys: int, causal: bool) -> Tiles:
+def tiles_for(kernel: BlockKernel, shape: Shape, keys: int, causal: bool) -> Tiles:
     batch, heads, queries, depth = shape
     count = tiles_worth((3 if kernel is attend else 6) * math.prod(shape) * keys, 0)
     parts = min(count, _ENOUGH_TILES) // max(batch * heads, 1)
@@ -88,33 +85,3 @@ def _tiles(kernel: BlockKernel, shape: Shape, keys: int, causal: bool) -> Tiles:
     factor = 1 / math.sqrt(max(depth, 1))
     settings = [(factor, box["m"].start if causal else keys) for box in boxes]
     return Tiles(kernel, boxes, np.array(settings), len(blocks))
-
-
-def _with_masks(space: Workspace, inputs: Sequence[Block]) -> list[Block]:
-    q, k, v, *masks = inputs
-    shape = (*q.shape[:3], k.shape[2])
-    return [q, k, v, *(space.broadcast(mask, shape) for mask in masks)]
-
-
-def attention(space: Workspace, inputs: Sequence[Block], causal: bool) -> tuple[Block, ...]:
-    """The result, the shifts and the scales, for the inputs `q, k, v, allowed, bias`."""
-    q, k, v = inputs[:3]
-    # Laid out as q is, heads that were split off by a view can be joined again by one.
-    out = space.empty((*q.shape[:3], v.shape[3]), q.dtype, order_of(q))
-    shifts, scales = space.empty(q.shape[:3], q.dtype), space.empty(q.shape[:3], q.dtype)
-    tiles = _tiles(attend, q.shape, k.shape[2], causal)
-    space.run(tiles, _with_masks(space, inputs), out, shifts, scales)
-    return out, shifts, scales
-
-
-def attention_grads(space: Workspace, inputs: Sequence[Block], causal: bool) -> tuple[Block, ...]:
-    """Those of q, k and v. After attention's inputs come the gradient, and its results."""
-    q, k, v = inputs[:3]
-    tiles = _tiles(attend_grad, q.shape, k.shape[2], causal)
-    in_q = space.empty(q.shape, q.dtype, order_of(q))
-    in_k, in_v = (
-        space.empty((tiles.parts, *x.shape), x.dtype, [0, *(axis + 1 for axis in order_of(x))])
-        for x in (k, v)
-    )
-    space.run(tiles, [*_with_masks(space, inputs[:5]), *inputs[5:]], in_q, in_k, in_v)
-    return in_q, space.total(in_k), space.total(in_v)

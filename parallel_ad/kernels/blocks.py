@@ -1,12 +1,12 @@
-"""Kernels that work on whole blocks of their operands, and how one call of them is cut into tiles.
+"""Kernels that work on whole blocks of their operands.
 
 A computation is written once, against a `Workspace`. `EAGER` does it now, on ndarrays. The
 compiler's workspace turns the same steps into instructions over views.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,22 +16,34 @@ from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.kernels.products import NS_PER_MULTIPLY_ADD
 from parallel_ad.kernels.tiling import Tiles
-from parallel_ad.runtime.tiles import even_slices, tile_count
+from parallel_ad.runtime.tiles import tile_count
 
-#: An ndarray, or the compiler's view of one. Both have a shape, strides and a dtype.
-Block: TypeAlias = Any
 _TILE_NS = 60_000.0
 _NS_PER_BYTE = 0.08
 
 
+class Strided(Protocol):
+    """An ndarray, or the compiler's view of one."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def strides(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+Block = TypeVar("Block", bound=Strided)
+
+
 class BlockKernel(Kernel):
-    """Has no loop axes, and is given its outputs. So is the definition, after the inputs.
+    """A kernel without loop axes. Its definition gets the inputs, and then outputs to fill.
 
     `work` names the dimensions whose product is its count of multiply-adds.
     """
 
     def __init__(
-        self, definition: Callable[..., None], signature: str, work: str = "", name: str = ""
+        self, definition: Callable[..., None], signature: str, name: str, work: str = ""
     ) -> None:
         super().__init__(definition, signature, name)
         self.work = work
@@ -43,16 +55,16 @@ class BlockKernel(Kernel):
             with np.errstate(all="ignore"):  # As in C.
                 self.definition(*arrays, *out)
 
-    def cost(self, operands: Sequence[Block]) -> float:
+    def cost(self, operands: Sequence[Strided]) -> float:
         """Nanoseconds, roughly."""
         cores = zip(core_dimensions(self.signature), operands, strict=True)
         sizes = {name: n for names, x in cores for name, n in zip(names, x.shape, strict=True)}
-        moved = max(operands[0].nbytes, operands[-1].nbytes)
+        moved = max(math.prod(x.shape) * x.dtype.itemsize for x in (operands[0], operands[-1]))
         return cost_of(math.prod(sizes[name] for name in self.work), moved)
 
 
 def block_kernel(signature: str, work: str = "") -> Callable[[Callable[..., None]], BlockKernel]:
-    return lambda definition: BlockKernel(definition, signature, work)
+    return lambda definition: BlockKernel(definition, signature, definition.__name__, work)
 
 
 def cost_of(multiply_adds: int, nbytes: int) -> float:
@@ -60,24 +72,15 @@ def cost_of(multiply_adds: int, nbytes: int) -> float:
 
 
 def tiles_worth(multiply_adds: int, nbytes: int) -> int:
-    """How many tiles such work repays: a power of two."""
+    """How many tiles to cut this much work into: a power of two."""
     return tile_count(cost_of(multiply_adds, nbytes) / _TILE_NS)
 
 
-def cuts(lengths: Mapping[str, int], count: int, multiple: int = 1) -> dict[str, list[slice]]:
-    """About `count` pieces: of the first dimension, and of the next if that is too short."""
-    pieces = {}
-    for name, length in lengths.items():
-        pieces[name] = even_slices(length, count, multiple) if length else [slice(0, 0)]
-        count = max(count // len(pieces[name]), 1)
-    return pieces
-
-
-class Workspace(Protocol):
+class Workspace(Protocol[Block]):
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Block:
         """`order` lists the axes from the slowest in memory to the fastest."""
 
-    def full(self, shape: Shape, value: Any, dtype: DType) -> Block: ...
+    def full(self, shape: Shape, value: float, dtype: DType) -> Block: ...
 
     def reshaped(self, x: Block, shape: Shape) -> Block: ...
 
@@ -89,7 +92,7 @@ class Workspace(Protocol):
     def run(self, tiles: Tiles, inputs: Sequence[Block], *outputs: Block) -> None: ...
 
 
-class _Eager:
+class _EagerWorkspace:
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Array:
         with recycling():
             if order is None:
@@ -97,7 +100,7 @@ class _Eager:
             inverse = sorted(range(len(shape)), key=order.__getitem__)
             return np.empty([shape[axis] for axis in order], dtype).transpose(inverse)
 
-    def full(self, shape: Shape, value: Any, dtype: DType) -> Array:
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         return np.ndarray(shape, dtype, np.array(value, dtype).data, 0, (0,) * len(shape))
 
     def reshaped(self, x: Array, shape: Shape) -> Array:
@@ -119,10 +122,10 @@ class _Eager:
             tiles.run((*inputs, *settings, *outputs), len(outputs))
 
 
-EAGER: Workspace = _Eager()
+EAGER: Workspace[Array] = _EagerWorkspace()
 
 
-def order_of(x: Block) -> list[int]:
+def order_of(x: Strided) -> list[int]:
     """A layout like that of `x`, in which the last axis is the fastest."""
     last = len(x.shape) - 1
     if not all(step or n == 1 for n, step in zip(x.shape, x.strides, strict=True)):
@@ -131,8 +134,3 @@ def order_of(x: Block) -> list[int]:
         *sorted(range(last), key=lambda k: -abs(x.strides[k]) if x.shape[k] > 1 else -math.inf),
         last,
     ]
-
-
-def widened(x: Array) -> Array:
-    """For a definition: half precision is too narrow to hold partial sums."""
-    return x.astype(np.promote_types(x.dtype, np.float32), copy=False)

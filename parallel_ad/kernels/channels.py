@@ -6,27 +6,19 @@ the channels last in memory as with the places last, and keeps the layout that i
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape
-from parallel_ad.kernels import elementwise, sums
-from parallel_ad.kernels.blocks import (
-    Block,
-    BlockKernel,
-    Workspace,
-    block_kernel,
-    cuts,
-    tiles_worth,
-    widened,
-)
+from parallel_ad.kernels import elementwise
+from parallel_ad.kernels.blocks import Block, BlockKernel, Workspace, block_kernel, tiles_worth
 from parallel_ad.kernels.kernel import Kernel
-from parallel_ad.kernels.tiling import Tiles, boxes_of
+from parallel_ad.kernels.sums import row_sum, widened
+from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
 
 CHANNELS_LAST = (0, 2, 1)
-_sum, _chain = sums.row_sum.definition, elementwise.chain.definition
-#: With this many samples, tiles are whole ones, which pass from layer to layer in one core's cache.
+_sum, _chain = row_sum.definition, elementwise.chain.definition
+#: From this many samples on, no tile splits a sample, which so stays in one core's cache.
 ENOUGH_SAMPLES = 8
 
 
@@ -40,6 +32,10 @@ def channel_moments(x: Array, mean: Array, variance: Array) -> None:
 @block_kernel("(n,c,p),(n,c,p),(n,c)->(n,c),(n,c)")
 def channel_correlations(grad: Array, x: Array, centre: Array, plain: Array, along: Array) -> None:
     plain[...], along[...] = _sum(grad), _sum(_chain(grad, x - centre[..., None]))
+
+
+#: These sum over the places, and have two results.
+REDUCING = channel_moments, channel_correlations
 
 
 @block_kernel("(n,c,p),(n,c),(n,c),(n,c)->(n,c,p)")
@@ -58,7 +54,7 @@ def after_affine(activation: Kernel, arrays: int) -> BlockKernel | None:
         operands[-1][...] = activation.definition(*operands[: arrays - 1], operands[-1])
 
     signature = "(n,c,p)," * arrays + "(n,c),(n,c),(n,c)->(n,c,p)"
-    both = BlockKernel(definition, signature, name=f"channel_{activation.__name__}")
+    both = BlockKernel(definition, signature, f"channel_{activation.__name__}")
     return both if both.ufunc or not channel_affine.ufunc else None
 
 
@@ -88,13 +84,13 @@ def relay(x: Array, out: Array) -> None:
 
 
 @functools.lru_cache(maxsize=512)
-def _tiles(
+def tiles_for(
     kernel: BlockKernel, shape: Shape, itemsize: int, last: bool, settings: tuple[float, ...] = ()
 ) -> Tiles:
     count = tiles_worth(0, 3 * math.prod(shape) * itemsize)
     pieces = cuts({"n": shape[0]}, count)
     count = 1 if shape[0] >= ENOUGH_SAMPLES else max(count // len(pieces["n"]), 1)
-    if kernel in (channel_moments, channel_correlations) or not last:
+    if kernel in REDUCING or not last:
         pieces |= cuts({"c": shape[1]}, count, 32 if last else 1)
     else:
         pieces |= cuts({"p": shape[2]}, count)
@@ -106,31 +102,11 @@ def has_channels_last(x: Block) -> bool:
     return bool(x.shape[1] > 1 and x.strides[1] == x.dtype.itemsize)
 
 
-def laid_out(space: Workspace, x: Block, last: bool) -> Block:
-    """`x`, or a copy if it has to be one, with its channels `last` in memory or else its places."""
+def laid_out(space: Workspace[Block], x: Block, last: bool) -> Block:
+    """`x` with its channels `last` in memory, or else its places. It is copied only if needed."""
     axis = 1 if last else 2
     if x.shape[axis] < 2 or x.strides[axis] == x.dtype.itemsize:
         return x
     out = space.empty(x.shape, x.dtype, CHANNELS_LAST if last else None)
-    space.run(_tiles(relay, x.shape, x.dtype.itemsize, True), [x], out)
+    space.run(tiles_for(relay, x.shape, x.dtype.itemsize, True), [x], out)
     return out
-
-
-def over_channels(
-    space: Workspace,
-    kernel: BlockKernel,
-    arrays: Sequence[Block],
-    numbers: Sequence[Block],
-    settings: tuple[float, ...] = (),
-) -> tuple[Block, ...]:
-    """The kernel's results. The last of the `arrays` decides the layout. `numbers` broadcast."""
-    x = arrays[-1]
-    last = has_channels_last(x)
-    inputs = [y if 0 in y.strides[1:] else laid_out(space, y, last) for y in arrays]
-    inputs += [space.broadcast(y, x.shape[:2]) for y in numbers]
-    if kernel in (channel_moments, channel_correlations):
-        outputs = [space.empty(x.shape[:2], x.dtype) for _ in range(2)]
-    else:
-        outputs = [space.empty(x.shape, x.dtype, CHANNELS_LAST if last else None)]
-    space.run(_tiles(kernel, x.shape, x.dtype.itemsize, last, settings), inputs, *outputs)
-    return tuple(outputs)

@@ -13,21 +13,17 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels import products
-from parallel_ad.kernels.blocks import (
-    Block,
-    BlockKernel,
-    Workspace,
-    block_kernel,
-    cuts,
-    tiles_worth,
-    widened,
-)
+from parallel_ad.kernels.blocks import BlockKernel, block_kernel, tiles_worth
 from parallel_ad.kernels.channels import ENOUGH_SAMPLES
-from parallel_ad.kernels.tiling import Box, Tiles, boxes_of
-from parallel_ad.kernels.windows import ONE_ROW, Window, as_image, channels_last, grid_of, meetings
+from parallel_ad.kernels.sums import widened
+from parallel_ad.kernels.tiling import Box, Tiles, boxes_of, cuts
+from parallel_ad.kernels.windows import (
+    ONE_ROW,
+    Window,
+    tap_slices,
+)
 from parallel_ad.runtime.tiles import power_of_two
 
-_CHANNELS_LAST = (0, 3, 4, 1, 2)
 # Each tile packs its filters again, so it needs pixels to repay that. Filters and channels are cut
 # into whole panels. Narrower tiles are a little slower, but better than too few to share.
 _PIXELS, _FEWEST_PIXELS, _PANEL, _ENOUGH_TILES = 1024, 64, 64, 4
@@ -38,7 +34,7 @@ class Geometry(NamedTuple):
 
     windows: tuple[Window, ...]
     groups: int
-    #: Of the input. With a stride, those of the result do not tell them.
+    #: The input's lengths. With a stride, they do not follow from the result's.
     lengths: Shape
 
 
@@ -53,7 +49,7 @@ def _add_taps(x: Array, w: Array, bias: Array, settings: Array, y: Array, transp
     multiply = (products.chain_matmul if settings[6] else products.matmul).definition
     total = np.zeros(y.shape, widened(bias).dtype) + bias[..., None, None]
     wide, narrow = (y, x) if transposed else (x, y)
-    for tap, *sides in meetings(wide.shape[3:], narrow.shape[3:], w.shape[3:], [*settings]):
+    for tap, *sides in tap_slices(wide.shape[3:], narrow.shape[3:], w.shape[3:], [*settings]):
         read, served = sides[::-1] if transposed else sides
         part = total[served].transpose(1, 2, 0, 3, 4)
         part += multiply(widened(w[tap]), _pixels(x[read])).reshape(part.shape)
@@ -73,7 +69,7 @@ def convolve_transposed(x: Array, w: Array, bias: Array, settings: Array, y: Arr
 @block_kernel("(n,g,c,h,w),(n,g,o,i,j),(s)->(t,g,o,c,p,q)", work="ngcopqij")
 def convolve_filters_grad(x: Array, grad: Array, settings: Array, out: Array) -> None:
     out[...] = 0
-    for tap, read, served in meetings(x.shape[3:], grad.shape[3:], out.shape[4:], [*settings]):
+    for tap, read, served in tap_slices(x.shape[3:], grad.shape[3:], out.shape[4:], [*settings]):
         out[tap] = products.chain_matmul.definition(_pixels(grad[served]), _pixels(x[read]).mT)
 
 
@@ -86,7 +82,7 @@ def _settings(geometry: Geometry, box: Box, transposed: bool = False) -> list[in
     return settings
 
 
-def _worth(x: Shape, y: Shape, geometry: Geometry, transposed: bool = False) -> int:
+def _tile_count(x: Shape, y: Shape, geometry: Geometry, transposed: bool = False) -> int:
     taps = math.prod(window.size for window in geometry.windows)
     work = math.prod(x) * y[2] if transposed else math.prod(y) * x[2]
     return tiles_worth(work * taps, 8 * (math.prod(x) + math.prod(y)))
@@ -106,9 +102,11 @@ def _count(pieces: dict[str, list[slice]]) -> int:
 
 
 @functools.lru_cache(maxsize=512)
-def _tiles(kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_win: bool) -> Tiles:
+def tiles_for(
+    kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_win: bool
+) -> Tiles:
     transposed = kernel is convolve_transposed
-    count, pixels = _worth(x, y, geometry, transposed), y[0] * y[3] * y[4]
+    count, pixels = _tile_count(x, y, geometry, transposed), y[0] * y[3] * y[4]
     if transposed:  # Each tap serves only some of the pixels.
         pixels //= math.prod(window.stride for window in geometry.windows)
     by_pixels = min(count, power_of_two(pixels / (_PIXELS if x[2] > 1 else _FEWEST_PIXELS)))
@@ -123,9 +121,9 @@ def _tiles(kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_wi
 
 
 @functools.lru_cache(maxsize=256)
-def _gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
+def gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
     """Small filters are cut by pixels, into parts of a sum. Large ones are cut themselves."""
-    count, pixels = _worth(x, y, geometry), y[0] * y[3] * y[4]
+    count, pixels = _tile_count(x, y, geometry), y[0] * y[3] * y[4]
     size = y[1] * y[2] * x[2] * math.prod(window.size for window in geometry.windows)
     most = min(count, pixels / _PIXELS, (math.prod(x) + math.prod(y)) / (2 * size + 1))
     parts = boxes_of(_cut_pixels(y, power_of_two(min(most, max(y[0], 2 * _ENOUGH_TILES)))))
@@ -139,38 +137,3 @@ def _gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
     ]
     settings = np.array([_settings(geometry, box) for box in boxes], float)
     return Tiles(convolve_filters_grad, boxes, settings, len(parts))
-
-
-def _in_groups(space: Workspace, x: Block, groups: int) -> Block:
-    return channels_last(space, x, (groups, x.shape[1] // groups))
-
-
-def convolution(
-    space: Workspace,
-    x: Block,
-    w: Block,
-    bias: Block | None,
-    geometry: Geometry,
-    transposed: bool,
-    zeros_win: bool,
-) -> Block:
-    """For (samples, channels, *lengths). `w` is that of the convolution, even if `transposed`."""
-    groups = geometry.groups
-    w = space.reshaped(w, (groups, w.shape[0] // groups, w.shape[1], *as_image(w.shape[2:])))
-    each = groups, w.shape[2 if transposed else 1]
-    lengths = geometry.lengths if transposed else grid_of(geometry.lengths, geometry.windows)
-    x = _in_groups(space, x, groups)
-    y = space.empty((x.shape[0], *each, *as_image(lengths)), x.dtype, _CHANNELS_LAST)
-    bias = space.full(each, 0, x.dtype) if bias is None else space.reshaped(bias, each)
-    kernel = convolve_transposed if transposed else convolve
-    space.run(_tiles(kernel, x.shape, y.shape, geometry, zeros_win), [x, w, bias], y)
-    return space.reshaped(y, (x.shape[0], math.prod(each), *lengths))
-
-
-def filters_grad(space: Workspace, x: Block, grad: Block, geometry: Geometry) -> Block:
-    outputs, taps = grad.shape[1], tuple([window.size for window in geometry.windows])
-    x, grad = _in_groups(space, x, geometry.groups), _in_groups(space, grad, geometry.groups)
-    tiles = _gradient_tiles(x.shape, grad.shape, geometry)
-    parts = space.empty((tiles.parts, *grad.shape[1:3], x.shape[2], *as_image(taps)), x.dtype)
-    space.run(tiles, [x, grad], parts)
-    return space.reshaped(space.total(parts), (outputs, x.shape[2], *taps))

@@ -40,14 +40,14 @@ def select(condition: Array, chosen: Array, otherwise: Array) -> Array:
     return np.where(condition, chosen, otherwise)
 
 
-class _Copy(Kernel):
+class _ConvertingKernel(Kernel):
     """Converts to the dtype of `out`. NumPy would choose a C loop by the input's dtype alone."""
 
     def __call__(self, *arrays: Any, out: Any = None) -> None:
         out[0][...] = arrays[0]
 
 
-copy = _Copy(np.copy, None)
+copy = _ConvertingKernel(np.copy, None, "copy")
 
 
 @kernel()

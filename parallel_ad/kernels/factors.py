@@ -8,7 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.kernels.kernel import kernel
 
-#: Nanoseconds for each row of the first operand, and each byte of it or, in a solve, of the result.
+#: Nanoseconds per row of the first operand and per byte of it, or in a solve of the result.
 CALLING_LAPACK = {
     **{"lu_solve": 0.015, "triangular_solve": 0.008, "banded_solve": 1.0},
     **{"lu_factor": 0.004, "determinant": 0.004, "inverse": 0.02, "cofactors": 0.02},
@@ -18,7 +18,7 @@ CALLING_LAPACK = {
 MAX_ELEMENTS = 2**27
 
 
-def _for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
+def for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
     """`call(routine, *matrices)` ends with a result shaped like the last matrix, and a status."""
     from scipy.linalg import get_lapack_funcs
 
@@ -36,7 +36,7 @@ def _for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
 @kernel("(n,n),(n,k),()->(n,k)")
 def triangular_solve(a: Array, b: Array, lower: Array) -> Array:
     """Reads only the lower triangle, or only the upper."""
-    return _for_each("trtrs", lambda trtrs, a, b: trtrs(a, b, bool(lower.any())), a, b)
+    return for_each("trtrs", lambda trtrs, a, b: trtrs(a, b, bool(lower.any())), a, b)
 
 
 @kernel("(b,n),(n,k),()->(n,k)")
@@ -47,7 +47,7 @@ def banded_solve(bands: Array, b: Array, below: Array) -> Array:
     def call(gbsv: Any, bands: Array, b: Array) -> Any:
         return gbsv(count, len(bands) - 1 - count, np.pad(bands, ((count, 0), (0, 0))), b)
 
-    return _for_each("gbsv", call, bands, b)
+    return for_each("gbsv", call, bands, b)
 
 
 @kernel("(n,n)->(n,n)")
@@ -59,7 +59,7 @@ def cholesky(a: Array) -> Array:
 @kernel("(n,n)->(n,n)")
 def cholesky_inverse(factor: Array) -> Array:
     """The inverse of the real matrix that has this lower factor."""
-    lower = _for_each("potri", lambda potri, a: potri(a, lower=True), factor)
+    lower = for_each("potri", lambda potri, a: potri(a, lower=True), factor)
     return np.tril(lower) + np.tril(lower, -1).mT
 
 

@@ -21,20 +21,15 @@ class Kernel:
     """Runs in C on float32 and float64, and as the decorated function on anything else.
 
     `signature` gives the core dimensions, as for a generalised ufunc. None means elementwise.
-    `ns_per_byte` estimates its arithmetic, for plans. By default they go by its name.
     """
 
-    def __init__(
-        self,
-        definition: Callable[..., Any],
-        signature: str | None,
-        name: str = "",
-        ns_per_byte: float | None = None,
-    ) -> None:
-        self.ns_per_byte = ns_per_byte
+    #: The time of its arithmetic, for plans. At 0, backends/cpu/instructions/costs.py decides.
+    ns_per_byte = 0.0
+
+    def __init__(self, definition: Callable[..., Any], signature: str | None, name: str) -> None:
         self.definition = definition
         self.signature = signature
-        self.__name__ = name or definition.__name__
+        self.__name__ = name
         self.ufunc: np.ufunc | None = getattr(extension, self.__name__, None)
         KERNELS[self.__name__] = self
 
@@ -56,7 +51,7 @@ class Kernel:
 
 
 def kernel(signature: str | None = None) -> Callable[[Callable[..., Any]], Kernel]:
-    return lambda definition: Kernel(definition, signature)
+    return lambda definition: Kernel(definition, signature, definition.__name__)
 
 
 @functools.cache

@@ -7,19 +7,11 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels import rows
-from parallel_ad.kernels.blocks import (
-    Block,
-    BlockKernel,
-    Workspace,
-    block_kernel,
-    cuts,
-    tiles_worth,
-    widened,
-)
-from parallel_ad.kernels.channels import laid_out
+from parallel_ad.kernels.blocks import BlockKernel, block_kernel, tiles_worth
 from parallel_ad.kernels.elementwise import chain
 from parallel_ad.kernels.kernel import kernel
-from parallel_ad.kernels.tiling import Tiles, boxes_of
+from parallel_ad.kernels.sums import widened
+from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
 
 
 def _places(x: Array, labels: Array) -> tuple[Array, Array]:
@@ -41,27 +33,19 @@ def label_log_probability_grad(x: Array, labels: Array, grad: Array, out: Array)
 
 
 @functools.lru_cache(maxsize=512)
-def _tiles(routine: BlockKernel, shape: Shape, itemsize: int) -> Tiles:
+def tiles_for(routine: BlockKernel, shape: Shape, itemsize: int) -> Tiles:
     count = tiles_worth(0, 4 * shape[0] * shape[1] * itemsize)
     return Tiles(routine, boxes_of(cuts({"r": shape[0]}, count)))
-
-
-def over_labels(space: Workspace, x: Block, labels: Block, *grad: Block) -> Block:
-    """The labels' log-probabilities, or given their gradient, that of the logits `x`."""
-    x = space.reshaped(laid_out(space, space.reshaped(x, (1, *x.shape)), last=False), x.shape)
-    routine = label_log_probability_grad if grad else label_log_probability
-    out = space.empty(x.shape if grad else labels.shape, x.dtype)
-    space.run(_tiles(routine, x.shape, x.dtype.itemsize), [x, labels, *grad], out)
-    return out
 
 
 @kernel("(n),(c),(),(),(),(m)->(n,m)")
 def label_factors(
     labels: Array, weights: Array, smoothing: Array, ignored: Array, mean: Array, like: Array
 ) -> Array:
-    """A row like `like` for each label: of all classes, or with no smoothing of its own alone.
+    """For each label, the factors of the log-probabilities in the loss, as a row like `like`.
 
-    Only the labels may have leading axes.
+    That has all the classes, or without smoothing it may have just the label's own. Only the labels
+    may have leading axes.
     """
     classes, spread = len(weights), float(smoothing)
     if not 0 <= spread <= 1:

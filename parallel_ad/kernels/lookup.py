@@ -9,7 +9,7 @@ from parallel_ad.errors import NumberError
 from parallel_ad.kernels.kernel import kernel
 from parallel_ad.kernels.sums import WIDER
 
-# Fewer values round little. A table this many times larger than they are is too dear to go over.
+# `add_at` widens the table only for this many values, and if it is at most so many times larger.
 _MANY_VALUES, _SPARSEST = 1024, 16
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.kernels.factors import CALLING_LAPACK
+from parallel_ad.kernels.factors import CALLING_LAPACK, for_each
 from parallel_ad.kernels.kernel import KERNELS, kernel
 from parallel_ad.native import extension
 from parallel_ad.runtime import blas
@@ -41,17 +41,11 @@ def lu_factor(a: Array) -> tuple[Array, Array]:
 
 @kernel("(n,n),(n),(n,k),()->(n,k)")
 def lu_solve(factors: Array, pivots: Array, b: Array, transposed: Array) -> Array:
-    from scipy.linalg import get_lapack_funcs
-
-    getrs: Any = get_lapack_funcs("getrs", dtype=b.dtype)
-    batch = np.broadcast_shapes(factors.shape[:-2], pivots.shape[:-1], b.shape[:-2])
-    factors, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (factors, b))
-    pivots = np.broadcast_to(pivots, batch + pivots.shape[-1:])
-    x = np.empty(b.shape, b.dtype)
-    for index in np.ndindex(batch if x.size else (0,)):
+    def call(getrs: Any, factors: Array, pivots: Array, b: Array) -> Any:
         # SciPy changes the pivots while it runs, with the GIL released.
-        x[index], _ = getrs(factors[index], pivots[index].copy(), b[index], int(transposed.any()))
-    return x
+        return getrs(factors, pivots[0].copy(), b, int(transposed.any()))
+
+    return for_each("getrs", call, factors, pivots[..., None, :], b)
 
 
 @kernel("(n)->(n)")

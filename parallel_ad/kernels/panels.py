@@ -6,7 +6,6 @@ packing an operand that is one such panel, so a packed matrix is just a batch of
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -41,13 +40,13 @@ def panel_width(dtype: DType) -> int:
 
 
 def panel_count(columns: int, dtype: DType) -> int:
-    """How many are packed. No lone column is left over, which would be summed in another order."""
+    """How many panels to pack. A single leftover column would be summed in another order."""
     count, rest = divmod(columns, panel_width(dtype))
     return count - (rest == 1)
 
 
 def gains_from_panels(rows: int, shape: Shape, dtype: DType) -> bool:
-    """For a product of so many rows with a matrix of this shape."""
+    """Whether packing speeds up the product of so many rows with a matrix of this shape."""
     depth, columns = shape
     return (
         _FEWEST_ROWS <= rows <= _MOST_ROWS
@@ -92,12 +91,11 @@ def times_panels(
     return out
 
 
-def times_matrix(matrix: Array, rows: int, uses: int, kind: Kernel = matmul) -> Callable[..., Any]:
+def times_matrix(
+    matrix: Array, rows: int, uses: int, kind: Kernel = matmul
+) -> Callable[..., Array]:
     """The function `(a, addend=None) -> a @ matrix + addend`, for so many `uses` on `rows` rows."""
     if uses < FEWEST_USES or not gains_from_panels(rows, matrix.shape, matrix.dtype):
-        return partial(_unpacked, np.ascontiguousarray(matrix), kind)
+        matrix = np.ascontiguousarray(matrix)
+        return lambda a, addend=None: product(a, matrix, addend, kind)
     return partial(times_panels, matrix, packed_panels(matrix), kind)
-
-
-def _unpacked(matrix: Array, kind: Kernel, a: Array, addend: Array | None = None) -> Any:
-    return product(a, matrix, addend, kind)

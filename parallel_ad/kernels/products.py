@@ -33,7 +33,7 @@ def matmul_add(a: Array, b: Array, addend: Array) -> Array:
     return np.asarray(matmul.definition(a, b) + addend)
 
 
-def _mended(a: Array, b: Array, product: Array) -> Array:
+def _with_zeros_winning(a: Array, b: Array, product: Array) -> Array:
     """`chain_matmul(a, b)`, given `a @ b`."""
     # What is not finite spoils a whole row or column, and so shows in the first column or row.
     if np.isfinite(product[..., :1, :]).all() and np.isfinite(product[..., :1]).all():
@@ -61,7 +61,7 @@ def _mended(a: Array, b: Array, product: Array) -> Array:
 def chain_matmul(a: Array, b: Array) -> Array:
     """`a @ b` without the terms that have a zero factor, even if the other is infinite or NaN."""
     with np.errstate(invalid="ignore"):
-        return _mended(a, b, matmul.definition(a, b))
+        return _with_zeros_winning(a, b, matmul.definition(a, b))
 
 
 @kernel("(m,k),(k,n),(m,n)->(m,n)")
@@ -75,7 +75,7 @@ BARE: dict[object, Any] = {
     form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
 }
 IN_C = frozenset(map(np.dtype, extension.kernel_dtypes))
-# A smaller product than _TASK_WORK does better to share its tiles in C, if it can.
+# Below _TASK_WORK, sharing a product's tiles in C is faster than making it a task of its own.
 _TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if IN_C else NS_PER_MULTIPLY_ADD) / 4
 
 
@@ -149,7 +149,7 @@ def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:
     multiply = np.multiply if a.shape[-1] == 1 else np.matmul
     if kind is chain_matmul:
         with np.errstate(invalid="ignore"):
-            out[...] = _mended(a, b, multiply(a, b, out=out))
+            out[...] = _with_zeros_winning(a, b, multiply(a, b, out=out))
         return
     multiply(a, b, out=out)
     for addend in addends:

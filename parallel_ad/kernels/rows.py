@@ -68,7 +68,7 @@ def softmax_grad(grad: Array, y: Array) -> Array:
     """`y * (grad - sum(grad * y))`, where zeros win."""
     times = mutual_chain.definition
     with np.errstate(invalid="ignore"):
-        # A constant makes no difference, and this one leaves nothing to cancel where y is near 1.
+        # Subtracting a constant changes nothing, and this one avoids cancellation near y = 1.
         grad = grad - _sum(np.where(y > 0.75, grad, 0))
         return np.asarray(times(y, grad - _sum(times(grad, y))))
 

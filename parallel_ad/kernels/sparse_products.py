@@ -2,11 +2,11 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.kernels.blocks import Strided
 from parallel_ad.kernels.elementwise import mutual_chain
 from parallel_ad.kernels.kernel import Kernel, core_dimensions, kernel
 from parallel_ad.runtime.tasks import spread
@@ -15,9 +15,9 @@ from parallel_ad.runtime.tiles import MAX_TILES, even_slices
 _TILE_NS = 150_000
 
 
-def entry_cost(dense: Any) -> float:
+def entry_cost(dense: Strided) -> float:
     """The nanoseconds that one stored entry takes, with rows as long as those of `dense`."""
-    return float(1.5 + 0.03 * dense.shape[-1] * dense.dtype.itemsize)
+    return 1.5 + 0.03 * dense.shape[-1] * dense.dtype.itemsize
 
 
 @kernel("(v),(p),(k),(m,n),(),(),()->(n)")

@@ -15,6 +15,11 @@ from parallel_ad.kernels.tiling import reduced
 WIDER = {"e": np.float64, "f": np.float64, "F": np.complex128}
 
 
+def widened(x: Array) -> Array:
+    """At least float32, since half precision is too narrow to hold partial sums."""
+    return x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+
+
 @kernel("(n)->()")
 def row_sum(x: Array) -> Array:
     along_memory = x.strides[-1] == x.itemsize and x.flags.c_contiguous

@@ -24,9 +24,18 @@ Box: TypeAlias = Mapping[str, slice]
 _ALL = slice(None)
 _ROW_TILE_BYTES = 64 * 1024
 _TILE_NS = 30_000.0
-#: A model on sentences of every length needs a dozen for each length.
+#: The size of each cache of Tiles. A text model needs a dozen for each length of sentence.
 CUTS_KEPT = 2048
 _FEWEST_REDUCED_TILES = 8  # A reduction only reads, so it takes more bytes to repay a helper.
+
+
+def cuts(lengths: Mapping[str, int], count: int, multiple: int = 1) -> dict[str, list[slice]]:
+    """About `count` pieces: of the first dimension, and of the next if that is too short."""
+    pieces = {}
+    for name, length in lengths.items():
+        pieces[name] = even_slices(length, count, multiple) if length else [slice(0, 0)]
+        count = max(count // len(pieces[name]), 1)
+    return pieces
 
 
 def boxes_of(pieces: Mapping[str, Sequence[slice]]) -> list[dict[str, slice]]:
@@ -38,15 +47,15 @@ class Tiles:
     """One call of a kernel, cut by shape alone, so that all worker counts give the same bits."""
 
     kernel: Kernel
-    #: All name the same dimensions.
+    #: One for each tile. All name the same dimensions.
     boxes: Sequence[Box]
     #: A row for each tile, which a kernel that has settings takes as its last input.
     settings: Array | None = None
     #: The length of the dimension `t`, along which tiles leave parts of a sum.
     parts: int = 1
 
-    def indices(self, number: int, loops: int = 0) -> list[tuple[Any, ...]]:
-        """What picks a tile's share of each operand."""
+    def indices(self, number: int, loops: int = 0) -> list[tuple[int | slice, ...]]:
+        """For each operand, the index of this tile's part."""
         box, axes = self.boxes[number], list(map(str, range(loops)))
         return [
             (number,) if names == ["s"] else tuple([box.get(name, _ALL) for name in axes + names])
@@ -77,11 +86,11 @@ class Tiles:
         return len(self.boxes), tuple(sorted(numbers)), bounds
 
     def run_in_c(self, operands: tuple[Array, ...], reports: bool = False) -> bool:
-        """Whether it could. With `reports`, floating-point errors go to `np.errstate`."""
+        """False if C cannot run it. With `reports`, floating-point errors go to `np.errstate`."""
         if (ufunc := self.kernel.ufunc) is None or spread_observer.get():
             return False
         cost = len(self.boxes) * _TILE_NS
-        return extension.in_tiles(ufunc, operands, *self._encoded, cost, reports)  # type: ignore[no-any-return]
+        return extension.in_tiles(ufunc, operands, *self._encoded, cost, reports)
 
     def run(self, operands: tuple[Array, ...], outputs: int = 1, reports: bool = False) -> None:
         if not self.run_in_c(operands, reports):

@@ -3,11 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias
 
 from parallel_ad.arrays import Shape
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.channels import laid_out
+
+Index: TypeAlias = tuple[EllipsisType | int | slice, ...]
 
 
 class Window(NamedTuple):
@@ -40,7 +43,7 @@ def as_image(lengths: Shape) -> Shape:
     return (1, *lengths)[-2:]
 
 
-def channels_last(space: Workspace, x: Block, groups: Shape) -> Block:
+def channels_last(space: Workspace[Block], x: Block, groups: Shape) -> Block:
     """(samples, channels, *lengths) as (samples, *groups, rows, columns), copied if need be."""
     samples, channels, *lengths = x.shape
     if channels > 1 and x.strides[1] != x.dtype.itemsize:
@@ -48,13 +51,15 @@ def channels_last(space: Workspace, x: Block, groups: Shape) -> Block:
     return space.reshaped(x, (samples, *groups, *as_image(tuple(lengths))))
 
 
-def meetings(inputs: Shape, outputs: Shape, taps: Shape, settings: Sequence[Any]) -> Iterator[Any]:
+def tap_slices(
+    inputs: Shape, outputs: Shape, taps: Shape, settings: Sequence[float]
+) -> Iterator[list[Index]]:
     """For the kernels' definitions: each tap, the inputs that it reads, and the outputs it serves.
 
     `settings` has the stride, the dilation and the padding before, of one axis and then the other.
     """
 
-    def along(axis: int) -> Iterator[tuple[int, slice, slice]]:
+    def along(axis: int) -> Iterator[tuple[int | slice, ...]]:
         stride, dilation, before = map(int, settings[3 * axis : 3 * axis + 3])
         for tap in range(taps[axis]):
             shift = tap * dilation - before

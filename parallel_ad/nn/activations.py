@@ -55,10 +55,10 @@ def amplified_sigmoid(x: Value) -> Value:
 
     That is about 7.55 times the true derivative, on purpose, to keep gradients from vanishing.
     """
-    return sigmoid(Stretch.apply(as_real(x, "amplified_sigmoid"), _STRETCH))
+    return sigmoid(ForwardOnlyScale.apply(as_real(x, "amplified_sigmoid"), _STRETCH))
 
 
-class Stretch(Elementwise):
+class ForwardOnlyScale(Elementwise):
     """A product with a constant that the gradient passes through unscaled."""
 
     ufunc = np.multiply  # Set here, since the class keyword would take over `np.multiply`.

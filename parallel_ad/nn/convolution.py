@@ -56,7 +56,7 @@ def _convolve(
     axes: int,
     x: Value,
     weight: Value,
-    bias: Value,
+    bias: Value | None,
     stride: Sizes,
     padding: Sizes | str,
     dilation: Sizes,
@@ -64,16 +64,7 @@ def _convolve(
     padding_mode: str = "zeros",
 ) -> Value:
     name = f"conv{axes}d"
-    x, weight, groups = as_signal(name, x, axes), as_value(weight), whole(name, "groups", groups)
-    channels, outputs = x.shape[-axes - 1], len(weight)
-    if weight.ndim != axes + 2 or weight.shape[1] * groups != channels or outputs % groups:
-        raise ValueError(
-            f"{name}: a weight of shape {weight.shape} in {groups} group(s) does not fit an input "
-            f"of shape {x.shape}, which has {channels} channels. Channels come before the spatial "
-            "axes, and the weight is (outputs, channels / groups, *kernel)."
-        )
-    if bias is not None and np.shape(bias) != (outputs,):
-        raise ValueError(f"{name}: bias must have shape ({outputs},), not {np.shape(bias)}.")
+    x, weight, groups = checked(name, axes, x, weight, bias, groups, transposed=False)
     windows = _windows(name, axes, weight.shape[2:], stride, padding, dilation)
     check_fit(name, x.shape[-axes:], windows)
 
@@ -85,22 +76,34 @@ def _convolve(
     return applied(Convolve, x, weight, bias, Geometry(windows, groups, x.shape[-axes:]))
 
 
+def checked(
+    name: str, axes: int, x: Value, weight: Value, bias: Value | None, groups: int, transposed: bool
+) -> tuple[Value, Value, int]:
+    """`x`, `weight` and `groups`, converted, if all the arguments fit together."""
+    x, weight, groups = as_signal(name, x, axes), as_value(weight), whole(name, "groups", groups)
+    channels, fits = x.shape[-axes - 1], weight.ndim == axes + 2
+    sides = (len(weight), weight.shape[1] * groups) if fits else (0, 0)
+    inputs, outputs = sides if transposed else sides[::-1]
+    if not fits or inputs != channels or len(weight) % groups:
+        layout = "channels, outputs" if transposed else "outputs, channels"
+        raise ValueError(
+            f"{name}: a weight of shape {weight.shape} in {groups} group(s) does not fit an input "
+            f"of shape {x.shape}, which has {channels} channels. Channels come before the spatial "
+            f"axes, and the weight is ({layout} / groups, *kernel)."
+        )
+    if bias is not None and np.shape(bias) != (outputs,):
+        raise ValueError(f"{name}: bias must have shape ({outputs},), not {np.shape(bias)}.")
+    return x, weight, groups
+
+
 def applied(
-    kind: type[Convolve], x: Value, weight: Value, bias: Value, geometry: Geometry
+    kind: type[Convolve], x: Value, weight: Value, bias: Value | None, geometry: Geometry
 ) -> Value:
-    """For `x` with or without a batch."""
+    """Apply the operation to `x`, which may lack a batch axis."""
     if x.ndim < weight.ndim:
         return applied(kind, x[None], weight, bias, geometry)[0]
     inputs = [x, weight] if bias is None else [x, weight, as_value(bias)]
     return kind.apply(*in_one_dtype(inputs), geometry=geometry)
-
-
-def check_groups(owner: str, groups: int, in_channels: int, out_channels: int) -> None:
-    if in_channels % groups or out_channels % groups:
-        raise ValueError(
-            f"{owner}: groups ({groups}) must divide in_channels ({in_channels}) and "
-            f"out_channels ({out_channels})."
-        )
 
 
 def _windows(
@@ -116,9 +119,33 @@ def _windows(
     return tuple(w._replace(before=(w.span - 1) // 2, after=w.span // 2) for w in windows)
 
 
-class _Convolution(Module):
-    _axes: ClassVar[int]
+class ConvolutionBase(Module):
+    """What a convolution layer and a transposed one share: their sizes and their Parameters."""
 
+    _axes: ClassVar[int]
+    _transposed: ClassVar[bool] = False
+
+    def __init__(
+        self, inputs: int, outputs: int, size: Sizes, groups: int, bias: bool, dtype: DTypeLike
+    ) -> None:
+        name = type(self).__name__
+        self.in_channels = whole(name, "in_channels", inputs)
+        self.out_channels = whole(name, "out_channels", outputs)
+        self.kernel_size = per_axis(name, "kernel_size", size, self._axes)
+        self.groups = whole(name, "groups", groups)
+        if inputs % groups or outputs % groups:
+            raise ValueError(
+                f"{name}: groups ({groups}) must divide in_channels ({inputs}) and "
+                f"out_channels ({outputs})."
+            )
+        first, second = (inputs, outputs) if self._transposed else (outputs, inputs)
+        shape = (first, second // groups, *self.kernel_size)
+        fan = math.prod(shape[1:])
+        self.weight = fresh_parameter(shape, fan, dtype)
+        self.bias = fresh_parameter((outputs,), fan, dtype) if bias else None
+
+
+class _Convolution(ConvolutionBase):
     def __init__(
         self,
         in_channels: int,
@@ -133,19 +160,11 @@ class _Convolution(Module):
         *,
         dtype: DTypeLike = np.float32,
     ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, groups, bias, dtype)
         name = type(self).__name__
-        self.in_channels = whole(name, "in_channels", in_channels)
-        self.out_channels = whole(name, "out_channels", out_channels)
-        self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._axes)
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.groups = whole(name, "groups", groups)
         self.padding_mode = one_of(name, "padding_mode", padding_mode, _PADDING_MODES)
         _windows(name, self._axes, kernel_size, stride, padding, dilation)  # Refuses bad ones now.
-        check_groups(name, groups, in_channels, out_channels)
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
-        fan = math.prod(shape[1:])
-        self.weight = fresh_parameter(shape, fan, dtype)
-        self.bias = fresh_parameter(shape[:1], fan, dtype) if bias else None
 
     def forward(self, x: Value) -> Value:
         settings = self.stride, self.padding, self.dilation, self.groups, self.padding_mode

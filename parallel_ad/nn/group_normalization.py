@@ -40,7 +40,9 @@ def group_norm(
     return without_halves(partial(_normalized, groups=groups, eps=eps), x, weight, bias)
 
 
-def _normalized(x: Value, weight: Value, bias: Value, groups: int, eps: float) -> Value:
+def _normalized(
+    x: Value, weight: Value | None, bias: Value | None, groups: int, eps: float
+) -> Value:
     samples, channels = x.shape[:2]
     blocks = x.reshape(samples, channels, math.prod(x.shape[2:]))
     split = samples, groups, channels // groups

@@ -113,7 +113,7 @@ class LogLoss(Broadcasting):
             )
         self.save(p, target)
         log_p, log_not_p = _bounded_logs(p)
-        return -(target * log_p + (1 - target) * log_not_p)
+        return -(log_p * target + log_not_p * (1 - target))
 
     def backward(self, grad: Value, p: Value, target: Value) -> Gradients:
         def in_target() -> Value:
@@ -160,7 +160,7 @@ def binary_cross_entropy_with_logits(
     # The two sides share their curved part. All terms take one side at 0, as in log_one_plus_exp.
     above, negative = x > 0, 1 - target
     low = np.where(above, -x, x)
-    curved = np.log1p(np.exp(low))
+    curved: Value = np.log1p(np.exp(low))
     curved = curved if pos_weight is None else chain(positive + negative, curved)
     losses = curved - chain(np.where(above, negative, positive), low)
     return _reduced(name, losses, weight, reduction)
@@ -187,7 +187,7 @@ def _factor(owner: str, weight: Value, x: Value) -> Value:
     return weight
 
 
-def _reduced(owner: str, losses: Value, weight: Value, reduction: str) -> Value:
+def _reduced(owner: str, losses: Value, weight: Value | None, reduction: str) -> Value:
     losses = losses if weight is None else chain(_factor(owner, weight, losses), losses)
     if one_of(owner, "reduction", reduction, _REDUCTIONS) == "none":
         return losses

@@ -73,7 +73,7 @@ class MultiheadAttention(Module):
         attn_mask: Value | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> tuple[Value, Value]:
+    ) -> tuple[Value, Value | None]:
         """`is_causal` needs no `attn_mask`. A query that sees no key has zero weights."""
         inputs = [as_value(x) for x in (query, key, value)]
         swapped = inputs[0].ndim == 3 and not self.batch_first
@@ -124,7 +124,7 @@ class MultiheadAttention(Module):
         packed, bias, n = self.in_proj_weight, self.in_proj_bias, self.embed_dim
 
         def thirds(x: Value) -> list[Value]:
-            return [None if x is None else x[..., k * n : (k + 1) * n] for k in range(3)]
+            return [x[..., k * n : (k + 1) * n] for k in range(3)]
 
         if packed is None:
             weights: list[Value] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
@@ -132,7 +132,7 @@ class MultiheadAttention(Module):
             return thirds(linear(inputs[0], packed, bias))
         else:
             weights = thirds(packed)
-        return list(map(linear, inputs, weights, thirds(bias)))
+        return list(map(linear, inputs, weights, [None] * 3 if bias is None else thirds(bias)))
 
     def _split_heads(self, x: Value) -> Value:
         depth = self.embed_dim // self.num_heads

@@ -1,7 +1,7 @@
 """Layer, RMS, batch and instance normalisation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -61,13 +61,14 @@ class _TrailingNorm(Module):
                 f"{name} needs an input whose shape ends in {trailing}, not {x.shape}."
             )
         rows = x.reshape(*x.shape[: -len(trailing)], math.prod(trailing))
-        return self._normalized(rows, self._as_row).reshape(x.shape)
+        return self._normalized(rows).reshape(x.shape)
 
-    def _as_row(self, y: Value) -> Value:
-        shape = self.normalized_shape
-        return y if y is None else np.broadcast_to(y, shape).reshape(math.prod(shape))
+    def _as_row(self, y: Value | None) -> Value | None:
+        if y is None or len(shape := self.normalized_shape) == 1:
+            return y
+        return np.broadcast_to(y, shape).reshape(math.prod(shape))
 
-    def _normalized(self, rows: Value, flat: Callable[[Value], Value] | None = None) -> Value:
+    def _normalized(self, rows: Value) -> Value:
         raise NotImplementedError
 
 
@@ -88,10 +89,10 @@ class LayerNorm(_TrailingNorm):
         shifted = elementwise_affine and bias
         self.bias = Parameter(np.zeros(normalized_shape, dtype)) if shifted else None
 
-    def _normalized(self, rows: Value, flat: Callable[[Value], Value] | None = None) -> Value:
-        if flat is None:
+    def _normalized(self, rows: Value) -> Value:
+        if len(self.normalized_shape) == 1:
             return layer_norm(rows, self.weight, self.bias, self.eps)
-        return layer_norm(rows, flat(self.weight), flat(self.bias), self.eps)
+        return layer_norm(rows, self._as_row(self.weight), self._as_row(self.bias), self.eps)
 
 
 class RMSNorm(_TrailingNorm):
@@ -108,8 +109,8 @@ class RMSNorm(_TrailingNorm):
         super().__init__(normalized_shape, elementwise_affine, dtype)
         self.eps = eps
 
-    def _normalized(self, rows: Value, flat: Callable[[Value], Value] | None = None) -> Value:
-        return rms_norm(rows, flat(self.weight) if flat else self.weight, self.eps)
+    def _normalized(self, rows: Value) -> Value:
+        return rms_norm(rows, self._as_row(self.weight), self.eps)
 
 
 class _BatchNorm(Module):
@@ -142,7 +143,7 @@ class _BatchNorm(Module):
         x = as_real(x, type(self).__name__)
         return without_halves(self._normalized, x, self.weight, self.bias)
 
-    def _normalized(self, x: Value, weight: Value, bias: Value) -> Value:
+    def _normalized(self, x: Value, weight: Value | None, bias: Value | None) -> Value:
         name = type(self).__name__
         if x.ndim not in self._layouts or x.shape[1] != self.num_features:
             layouts = " or ".join(self._layouts.values()).format(self.num_features)
@@ -237,7 +238,7 @@ class _InstanceNorm(_BatchNorm):
         # As in PyTorch, no momentum means that the running statistics stay as they are.
         super().__init__(num_features, eps, momentum or 0, affine, track_running_stats, dtype=dtype)
 
-    def _normalized(self, x: Value, weight: Value, bias: Value) -> Value:
+    def _normalized(self, x: Value, weight: Value | None, bias: Value | None) -> Value:
         name = type(self).__name__
         x = as_signal(name, x, self._axes)
         channels, places = x.shape[-self._axes - 1], math.prod(x.shape[-self._axes :])

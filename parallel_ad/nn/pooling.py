@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape
+from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
@@ -29,7 +29,9 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> Value:
     """The maximum of each window of (batch, channels, length). Ties share the gradient."""
-    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(
+        *_with_windows("max", 1, input, kernel_size, stride, padding, dilation, ceil_mode)
+    )
 
 
 def max_pool2d(
@@ -41,7 +43,9 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Value:
     """The maximum of each window of (batch, channels, height, width). Ties share the gradient."""
-    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(
+        *_with_windows("max", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
+    )
 
 
 def avg_pool1d(
@@ -53,7 +57,8 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Value:
     """The mean of each window of (batch, channels, length)."""
-    return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    x, windows = _with_windows("avg", 1, input, kernel_size, stride, padding, 1, ceil_mode)
+    return _avg_pool(x, windows, count_include_pad)
 
 
 def avg_pool2d(
@@ -65,35 +70,17 @@ def avg_pool2d(
     count_include_pad: bool = True,
 ) -> Value:
     """The mean of each window of (batch, channels, height, width)."""
-    return _avg_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    x, windows = _with_windows("avg", 2, input, kernel_size, stride, padding, 1, ceil_mode)
+    return _avg_pool(x, windows, count_include_pad)
 
 
-def _max_pool(
-    axes: int,
-    x: Value,
-    size: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    dilation: Sizes,
-    ceil_mode: bool,
-) -> Value:
-    (x,) = in_one_dtype([as_signal(name := f"max_pool{axes}d", x, axes)])
-    windows = _windows(name, x.shape[-axes:], size, stride, padding, dilation, ceil_mode)
-    y = MaxPool.apply(x if x.ndim == axes + 2 else x[None], windows=windows)
-    return y if x.ndim == axes + 2 else y[0]
+def _max_pool(x: Value, windows: tuple[Window, ...]) -> Value:
+    if x.ndim < len(windows) + 2:
+        return _max_pool(x[None], windows)[0]
+    return MaxPool.apply(x, windows=windows)
 
 
-def _avg_pool(
-    axes: int,
-    x: Value,
-    size: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    ceil_mode: bool,
-    count_padding: bool,
-) -> Value:
-    (x,) = in_one_dtype([as_signal(name := f"avg_pool{axes}d", x, axes)])
-    windows = _windows(name, x.shape[-axes:], size, stride, padding, 1, ceil_mode)
+def _avg_pool(x: Value, windows: tuple[Window, ...], count_padding: bool) -> Value:
     return without_halves(lambda x: _window_means(x, windows, count_padding), x)
 
 
@@ -118,17 +105,19 @@ def _counts(length: int, window: Window, count_padding: bool) -> Array:
     return np.minimum(starts + window.size, length + margin) - np.maximum(starts, -margin)
 
 
-def _windows(
-    owner: str,
-    lengths: Shape,
+def _with_windows(
+    kind: str,
+    axes: int,
+    x: Value,
     size: Sizes,
     stride: Sizes | None,
     padding: Sizes,
     dilation: Sizes,
     ceil_mode: bool,
-) -> tuple[Window, ...]:
-    stride = size if stride is None else stride
-    windows = make_windows(owner, len(lengths), size, stride, padding, dilation)
+) -> tuple[Value, tuple[Window, ...]]:
+    (x,) = in_one_dtype([as_signal(owner := f"{kind}_pool{axes}d", x, axes)])
+    lengths, stride = x.shape[-axes:], size if stride is None else stride
+    windows = make_windows(owner, axes, size, stride, padding, dilation)
     if any(2 * window.before > window.size for window in windows):
         raise ValueError(
             f"{owner}: padding ({padding}) must be at most half of the kernel ({size})."
@@ -136,7 +125,7 @@ def _windows(
     if ceil_mode:
         windows = tuple(map(_rounded_up, windows, lengths))
     check_fit(owner, lengths, windows)
-    return windows
+    return x, windows
 
 
 def _rounded_up(window: Window, length: int) -> Window:
@@ -165,7 +154,7 @@ class _MaxPool(Module):
 
     def forward(self, x: Value) -> Value:
         window = self.kernel_size, self.stride, self.padding, self.dilation
-        return _max_pool(self._axes, x, *window, self.ceil_mode)
+        return _max_pool(*_with_windows("max", self._axes, x, *window, self.ceil_mode))
 
 
 class _AvgPool(Module):
@@ -183,8 +172,8 @@ class _AvgPool(Module):
         self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
 
     def forward(self, x: Value) -> Value:
-        window = self.kernel_size, self.stride, self.padding
-        return _avg_pool(self._axes, x, *window, self.ceil_mode, self.count_include_pad)
+        window = self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
+        return _avg_pool(*_with_windows("avg", self._axes, x, *window), self.count_include_pad)
 
 
 class _AdaptiveAvgPool(Module):

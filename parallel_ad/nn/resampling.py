@@ -11,7 +11,6 @@ from parallel_ad.arrays import Array, DType, read_only
 from parallel_ad.core.tensor import Value
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, one_of, per_axis
-from parallel_ad.nn.windows import channels_first, channels_last
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.matmul import chain_matmul
 
@@ -51,7 +50,7 @@ def interpolate(
     sizes = per_axis("interpolate", "the output's size", size, axes)
     exact = scale_factor is not None and not recompute_scale_factor
 
-    x = channels_last(x)
+    x = x.transpose(0, *range(2, x.ndim), 1)
     for axis in range(axes, 0, -1):
         shape, old, new = x.shape, x.shape[axis], sizes[axis - 1]
         step = 1 / factors[axis - 1] if exact else old / new
@@ -63,7 +62,7 @@ def interpolate(
         parts = [chain_matmul(block, x[:, columns]) for columns, block in band]
         x = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
         x = x.reshape(*shape[:axis], new, *shape[axis + 1 :])
-    return channels_first(x)
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
 def _factors(given: Factors | None, axes: int) -> list[float]:

@@ -79,14 +79,16 @@ class Sweep(Fused):
     def step(self, from_input: Value, from_hidden: Value, carry: Carry) -> Carry:
         raise NotImplementedError
 
-    def advance(
+    def step_forward(
         self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
     ) -> Any:
-        """`step`, from one stacked carry into another. Returns what `retreat` needs."""
+        """`step` by a kernel, from `old` into `new`. Returns what `step_backward` needs."""
         raise NotImplementedError
 
-    def retreat(self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array) -> None:
-        """Fill in the gradients of the two products, and leave what bypasses them in `grads`."""
+    def step_backward(
+        self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array
+    ) -> None:
+        """Fill in the gradients of the two products. `grads` keeps the part that skips them."""
         raise NotImplementedError
 
     def split(self, totals: Array) -> Array:
@@ -110,7 +112,7 @@ class Sweep(Fused):
             recur = times_matrix(weight_hh, batch, steps)
             for t, before, after in self.order(steps):
                 old, new = history[:, before], history[:, after]
-                self.kept[t] = self.advance(driven[t], recur, bias_hh, old, new)
+                self.kept[t] = self.step_forward(driven[t], recur, bias_hh, old, new)
                 if self.padded:
                     np.copyto(new, old, where=idle[t])
             # Copies, since the caller is free to change what it gets.
@@ -142,7 +144,9 @@ class Sweep(Fused):
             if self.padded:
                 passing, grads = np.where(idle[t], grads, 0), np.where(idle[t], 0, grads)
             in_gates = self.split(in_input[t]), self.split(in_recurrent[t])
-            self.retreat(self.kept[t], history[:, before], history[:, after], grads, *in_gates)
+            self.step_backward(
+                self.kept[t], history[:, before], history[:, after], grads, *in_gates
+            )
             grads[0] += back(in_recurrent[t])
             if self.padded:
                 grads += passing
@@ -168,14 +172,16 @@ class LstmSweep(Sweep):
         cell = sigmoid(forget) * carry[1] + sigmoid(admit) * np.tanh(candidate)
         return sigmoid(emit) * np.tanh(cell), cell
 
-    def advance(
+    def step_forward(
         self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
     ) -> Any:
         totals = self.split(recur(old[0], driven))
         cells.lstm_cell(totals, old[1], out=(new[0], new[1]))
         return totals
 
-    def retreat(self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array) -> None:
+    def step_backward(
+        self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array
+    ) -> None:
         cells.lstm_cell_grad(kept, old[1], new[1], *grads, out=(in_gates[0], grads[1]))
         grads[0] = 0
 
@@ -189,12 +195,14 @@ class GruSweep(Sweep):
         new = np.tanh(from_input[..., 2 * n :] + gates[..., :n] * from_hidden[..., 2 * n :])
         return (new + gates[..., n:] * (carry[0] - new),)
 
-    def advance(
+    def step_forward(
         self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
     ) -> Any:
         totals = self.split(driven), self.split(recur(old[0], bias))
         cells.gru_cell(*totals, old[0], out=(new[0],))
         return totals
 
-    def retreat(self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array) -> None:
+    def step_backward(
+        self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array
+    ) -> None:
         cells.gru_cell_grad(*kept, old[0], grads[0], out=(*in_gates, grads[0]))

@@ -1,21 +1,15 @@
 """Transposed convolution: what a convolution's gradient does to its input, as a layer."""
 
-import math
-from typing import ClassVar
-
 import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
-from parallel_ad.nn.convolution import applied, check_groups
-from parallel_ad.nn.layers import fresh_parameter
-from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import Sizes, per_axis, whole
-from parallel_ad.nn.windows import as_signal, make_windows
+from parallel_ad.nn.convolution import ConvolutionBase, applied, checked
+from parallel_ad.nn.settings import Sizes, per_axis
+from parallel_ad.nn.windows import make_windows
 from parallel_ad.ops.convolution import ConvolveTransposed
-from parallel_ad.ops.joining import as_value
 
 
 def conv_transpose1d(
@@ -50,7 +44,7 @@ def _spread(
     axes: int,
     x: Value,
     weight: Value,
-    bias: Value,
+    bias: Value | None,
     stride: Sizes,
     padding: Sizes,
     output_padding: Sizes,
@@ -58,16 +52,7 @@ def _spread(
     dilation: Sizes,
 ) -> Value:
     name = f"conv_transpose{axes}d"
-    x, weight, groups = as_signal(name, x, axes), as_value(weight), whole(name, "groups", groups)
-    channels = x.shape[-axes - 1]
-    if weight.ndim != axes + 2 or len(weight) != channels or channels % groups:
-        raise ValueError(
-            f"{name}: a weight of shape {weight.shape} in {groups} group(s) does not fit an input "
-            f"of shape {x.shape}, which has {channels} channels. Channels come before the spatial "
-            "axes, and the weight is (channels, outputs / groups, *kernel)."
-        )
-    if bias is not None and np.shape(bias) != (wanted := (weight.shape[1] * groups,)):
-        raise ValueError(f"{name}: bias must have shape {wanted}, not {np.shape(bias)}.")
+    x, weight, groups = checked(name, axes, x, weight, bias, groups, transposed=True)
     windows = _windows(name, axes, weight.shape[2:], stride, padding, output_padding, dilation)
     lengths = tuple(
         (n - 1) * w.stride + w.span - w.before - w.after
@@ -90,8 +75,8 @@ def _windows(
     return tuple(w._replace(after=w.after - n) for w, n in pairs)
 
 
-class _TransposedConvolution(Module):
-    _axes: ClassVar[int]
+class _TransposedConvolution(ConvolutionBase):
+    _transposed = True
 
     def __init__(
         self,
@@ -107,18 +92,10 @@ class _TransposedConvolution(Module):
         *,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        name = type(self).__name__
-        self.in_channels = whole(name, "in_channels", in_channels)
-        self.out_channels = whole(name, "out_channels", out_channels)
-        self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._axes)
+        super().__init__(in_channels, out_channels, kernel_size, groups, bias, dtype)
         self.stride, self.padding, self.output_padding = stride, padding, output_padding
-        self.groups, self.dilation = whole(name, "groups", groups), dilation
+        self.dilation, name = dilation, type(self).__name__
         _windows(name, self._axes, kernel_size, stride, padding, output_padding, dilation)
-        check_groups(name, groups, in_channels, out_channels)
-        shape = (in_channels, out_channels // groups, *self.kernel_size)
-        fan = math.prod(shape[1:])
-        self.weight = fresh_parameter(shape, fan, dtype)
-        self.bias = fresh_parameter((out_channels,), fan, dtype) if bias else None
 
     def forward(self, x: Value) -> Value:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation

@@ -38,11 +38,3 @@ def check_fit(owner: str, lengths: Shape, windows: Sequence[Window]) -> None:
             f"{owner}: the kernel spans {spans}, but the input with its padding only {room}. "
             "Use a smaller kernel, more padding or a larger input."
         )
-
-
-def channels_last(x: Value) -> Value:
-    return x.transpose(0, *range(2, x.ndim), 1)
-
-
-def channels_first(x: Value) -> Value:
-    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))

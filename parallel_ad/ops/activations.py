@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -43,14 +43,14 @@ class Activation(SavesInputs):
     (native/kernels/simd/activations.h).
     """
 
-    value: ClassVar[Callable[[Array], Array]]
-    slope: ClassVar[Callable[[Array], Array]]
-    second_order: ClassVar[Callable[[Value, Value], Value]]
+    value: Callable[..., Array]
+    slope: Callable[..., Array]
+    second_order: Callable[..., Value]
     gradient: ClassVar[type["ActivationGrad"]]
     #: The kernel for this operation on the result of a normalisation (ops/channels.py).
     channel_kernel: ClassVar[BlockKernel | None]
 
-    def __init_subclass__(cls, ufunc: Callable[..., Any] | None = None) -> None:
+    def __init_subclass__(cls, ufunc: np.ufunc | None = None) -> None:
         def times_slope(grad: Array, x: Array) -> Array:
             return weighted(grad, cls.slope(x))
 
@@ -92,7 +92,9 @@ def _kernel(name: str, formula: Callable[..., Array]) -> Kernel:
         with np.errstate(all="ignore"):  # As in C.
             return np.asarray(formula(*inputs[:-1], np.asarray(inputs[-1])))
 
-    return Kernel(definition, None, name, ns_per_byte=0.08)
+    kernel = Kernel(definition, None, name)
+    kernel.ns_per_byte = 0.08
+    return kernel
 
 
 @functools.singledispatch
@@ -111,23 +113,21 @@ def normal_cdf(x: Array) -> Array:
 def _sigmoid_slope(x: Array, rate: int = 1) -> Array:
     """At `rate * x`."""
     if x.dtype.kind == "c":
-        small = np.exp(np.where(x.real > 0, -x, x)) ** rate
+        small: Array = np.exp(np.where(x.real > 0, -x, x)) ** rate
     else:
         small = decay(abs(x) * -rate)
-    return small / ((1 + small) * (1 + small))
+    return small / ((1 + small) * (1 + small))  # type: ignore[no-any-return]
 
 
 class Sigmoid(Activation):
     @staticmethod
     def value(x: Array) -> Array:
         if x.dtype.kind == "c":
-            return 1 / (1 + np.exp(-x))
+            return np.asarray(1 / (1 + np.exp(-x)))
         small = decay(abs(x) * -1)
-        return np.where(x > 0, 1, small) / (1 + small)
+        return np.where(x > 0, 1, small) / (1 + small)  # type: ignore[no-any-return]
 
-    @staticmethod
-    def slope(x: Array) -> Array:
-        return _sigmoid_slope(x)
+    slope = staticmethod(_sigmoid_slope)
 
     @staticmethod
     def second_order(grad: Value, x: Value) -> Value:
@@ -186,9 +186,9 @@ class Gate(Elementwise, ufunc=kernels.gate):
 
     channel_kernel = channels.channel_rectifier_grad
 
-    def forward(self, *inputs: Array) -> Any:
+    def forward(self, *inputs: Array) -> Array:
         self.save(*inputs[1:])
-        return on_workers(self.ufunc, *inputs)
+        return on_workers(self.ufunc, *inputs)  # type: ignore[no-any-return]
 
     def backward(self, grad: Value, x: Value, slope: float) -> Gradients:
         return Gate.apply(grad, x, slope), None, None
@@ -201,9 +201,9 @@ class Gate(Elementwise, ufunc=kernels.gate):
 class Rectifier(Elementwise):
     channel_kernel = channels.channel_rectifier
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: Array) -> Array:
         x, slope = inputs
-        y = kernels.gate(x, x, slope)
+        y: Array = kernels.gate(x, x, slope)
         # The next layer saves `y` anyway, so `x` can go. They have one sign unless slope < 0.
         self.save(y if slope >= 0 else x, slope)
         return y

@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Shape
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
-from parallel_ad.kernels import attention as kernels
-from parallel_ad.kernels.blocks import Block, Workspace
+from parallel_ad.kernels.attention import attend, attend_grad, tiles_for
+from parallel_ad.kernels.blocks import Block, Workspace, order_of
 from parallel_ad.ops.batching import Batched, all_batched
 from parallel_ad.ops.elementwise import mutual_chain
 from parallel_ad.ops.fused import Fused
@@ -50,6 +49,12 @@ def attention_weights(q: Value, k: Value, masks: Sequence[Value], causal: bool) 
     return softmax(scores)
 
 
+def _with_masks(space: Workspace[Block], inputs: Sequence[Block]) -> list[Block]:
+    q, k, v, *masks = inputs
+    shape = (*q.shape[:3], k.shape[2])
+    return [q, k, v, *(space.broadcast(mask, shape) for mask in masks)]
+
+
 class _OverHeads(Fused):
     """The inputs are (batch, heads, ...). They begin with q, k, v, a boolean mask and an additive
     one, and only the masks may broadcast."""
@@ -57,7 +62,7 @@ class _OverHeads(Fused):
     def __init__(self, causal: bool) -> None:
         self.causal = causal
 
-    def batch(self, batched: Batched, *inputs: Value) -> Value:
+    def batch(self, batched: Batched, *inputs: Value) -> tuple[Value, ...]:
         members = all_batched(batched, inputs)
         front = members[0].shape[:2]
         joined = [
@@ -68,12 +73,18 @@ class _OverHeads(Fused):
 
 
 class Attention(_OverHeads):
-    """Its further results are for its gradient's use alone."""
+    """After the result come the softmax's shifts and scales, which only AttentionGrad reads."""
 
     saves_outputs = True
 
-    def compute(self, space: Workspace, *inputs: Block) -> Any:
-        return kernels.attention(space, inputs, self.causal)
+    def compute(self, space: Workspace[Block], *inputs: Block) -> tuple[Block, ...]:
+        q, k, v = inputs[:3]
+        # Laid out as q is, heads that were split off by a view can be joined again by one.
+        out = space.empty((*q.shape[:3], v.shape[3]), q.dtype, order_of(q))
+        shifts, scales = space.empty(q.shape[:3], q.dtype), space.empty(q.shape[:3], q.dtype)
+        tiles = tiles_for(attend, q.shape, k.shape[2], self.causal)
+        space.run(tiles, _with_masks(space, inputs), out, shifts, scales)
+        return out, shifts, scales
 
     def backward(self, grads: tuple[Value, ...], *saved: Value) -> Gradients:
         grad, (q, k, v, *masks) = grads[0], saved[:5]
@@ -88,10 +99,18 @@ class Attention(_OverHeads):
 
 
 class AttentionGrad(_OverHeads):
-    """Its own rule makes the whole matrix of weights, and so needs none of Attention's results."""
+    """The gradients of q, k and v. After Attention's inputs come the gradient, and its results."""
 
-    def compute(self, space: Workspace, *inputs: Block) -> Any:
-        return kernels.attention_grads(space, inputs, self.causal)
+    def compute(self, space: Workspace[Block], *inputs: Block) -> tuple[Block, ...]:
+        q, k, v = inputs[:3]
+        tiles = tiles_for(attend_grad, q.shape, k.shape[2], self.causal)
+        in_q = space.empty(q.shape, q.dtype, order_of(q))
+        in_k, in_v = (
+            space.empty((tiles.parts, *x.shape), x.dtype, [0, *(axis + 1 for axis in order_of(x))])
+            for x in (k, v)
+        )
+        space.run(tiles, [*_with_masks(space, inputs[:5]), *inputs[5:]], in_q, in_k, in_v)
+        return in_q, space.total(in_k), space.total(in_v)
 
     def backward(self, grads: tuple[Value, ...], *saved: Value) -> Gradients:
         q, k, v, *masks, grad = saved[:6]
@@ -150,7 +169,7 @@ def attended(q: Value, k: Value, v: Value, masks: Sequence[Value], causal: bool)
         shared = len(front) == 2 or math.prod(x.shape[:-3]) == 1
         return _joined(x, x.shape[:-2] if shared else (*front[:-1], x.shape[-3]))
 
-    def combined(kind: str, neutral: Value, combine: Any) -> Value:
+    def combined(kind: str, neutral: Value, combine: Callable[..., Value]) -> Value:
         alike = [mask for mask in masks if mask.dtype.kind == kind] or [neutral]
         return with_heads(functools.reduce(combine, alike), broadcasts=True)
 

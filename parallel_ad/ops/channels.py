@@ -6,8 +6,8 @@ statistics of samples and channels are pooled is ordinary arithmetic on those fe
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -21,30 +21,32 @@ from parallel_ad.ops import reductions
 from parallel_ad.ops.activations import Activation, ActivationGrad, Gate, Rectifier
 from parallel_ad.ops.batching import Batched, all_batched, with_rank
 from parallel_ad.ops.elementwise import chain, mutual_chain
-from parallel_ad.ops.fused import Expression, Fused, Match, in_one_dtype
+from parallel_ad.ops.fused import Expression, Match, PerSample, in_one_dtype
 
 
-class _OverChannels(Fused):
+class _OverChannels(PerSample):
     kernel: BlockKernel
-    #: How many of the inputs are full-sized.
+    #: How many of the inputs are full-sized. The last of those decides the layout.
     arrays: ClassVar[int] = 1
     kernel_settings: tuple[float, ...] = ()
 
-    def compute(self, space: Workspace, *inputs: Block) -> Any:
-        arrays, numbers = inputs[: self.arrays], inputs[self.arrays :]
-        results = kernels.over_channels(space, self.kernel, arrays, numbers, self.kernel_settings)
-        return results if len(results) > 1 else results[0]
+    def compute(self, space: Workspace[Block], *inputs: Block) -> Block | tuple[Block, ...]:
+        arrays, kernel = list(inputs[: self.arrays]), self.kernel
+        last = kernels.has_channels_last(x := arrays[-1])
+        arrays = [y if 0 in y.strides[1:] else kernels.laid_out(space, y, last) for y in arrays]
+        numbers = [space.broadcast(y, x.shape[:2]) for y in inputs[self.arrays :]]
+        if kernel in kernels.REDUCING:
+            outputs = [space.empty(x.shape[:2], x.dtype) for _ in range(2)]
+        else:
+            outputs = [space.empty(x.shape, x.dtype, kernels.CHANNELS_LAST if last else None)]
+        tiles = kernels.tiles_for(kernel, x.shape, x.dtype.itemsize, last, self.kernel_settings)
+        space.run(tiles, arrays + numbers, *outputs)
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
-    def batch(self, batched: Batched, *inputs: Value) -> Value:
-        members = all_batched(batched, inputs)
-        size, samples, channels = front = members[0].shape[:3]
-        members[self.arrays :] = [
-            np.broadcast_to(with_rank(x, 2), front) for x in members[self.arrays :]
-        ]
-        results = self.again(*(x.reshape(size * samples, *x.shape[2:]) for x in members))
-        if type(results) is tuple:
-            return tuple(y.reshape(front) for y in results)
-        return results.reshape(size, samples, channels, results.shape[2])
+    def batch(self, batched: Batched, *inputs: Value) -> Value | tuple[Value, ...]:
+        members, count = all_batched(batched, inputs), self.arrays
+        numbers = [np.broadcast_to(with_rank(x, 2), members[0].shape[:3]) for x in members[count:]]
+        return super().batch([True] * len(inputs), *members[:count], *numbers)
 
 
 class Moments(_OverChannels):
@@ -54,7 +56,7 @@ class Moments(_OverChannels):
 
     def backward(self, grads: tuple[Value, ...], x: Value, mean: Value, _: Value) -> Gradients:
         shift, slope = (np.zeros((), x.dtype) if g is None else g / x.shape[2] for g in grads)
-        return _Term(x, (mean, slope + slope, shift))
+        return _HalfBlend(x, (mean, slope + slope, shift))
 
 
 class Affine(_OverChannels):
@@ -65,7 +67,7 @@ class Affine(_OverChannels):
     def backward(self, grad: Value, x: Value, centre: Value, scale: Value, _: Value) -> Gradients:
         sums = functools.cache(lambda: Correlations.apply(grad, x, centre))
         return (
-            _Term(grad, (scale,)),
+            _HalfBlend(grad, (scale,)),
             lambda: -chain(sums()[0], scale),
             lambda: sums()[1],
             lambda: sums()[0],
@@ -139,8 +141,8 @@ class Blend(_OverChannels):
         scale, centre, slope, _ = numbers
         plain, along = Correlations.apply(outer, x, centre)
         return (
-            _Term(outer, (scale,)),
-            _Term(outer, (slope,)),
+            _HalfBlend(outer, (scale,)),
+            _HalfBlend(outer, (slope,)),
             lambda: mutual_chain(outer, grad).sum(axis=2),
             lambda: -mutual_chain(plain, slope),
             along,
@@ -148,7 +150,7 @@ class Blend(_OverChannels):
         )
 
 
-class _Term(Deferred):
+class _HalfBlend(Deferred):
     """One half of a Blend: a gradient with its scale, or `x` with its centre, slope and shift.
 
     A normalised array gets one of each, through the result and through the statistics. Together
@@ -174,8 +176,8 @@ class _Term(Deferred):
         return sum(blends[1:], blends[0])
 
 
-def pooled(moments: Sequence[Value], axis: int) -> tuple[Value, Value]:
-    """The statistics of all the equally large sets along `axis` together."""
+def pooled(moments: Iterable[Value], axis: int) -> tuple[Value, Value]:
+    """The mean and the variance of the union of the equally large sets along `axis`."""
     mean, variance = moments
     if mean.shape[axis] == 1:
         return mean.squeeze(axis), variance.squeeze(axis)

@@ -10,6 +10,7 @@ from parallel_ad.core.operation import Builtin
 from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.kernels.blocks import EAGER
 from parallel_ad.native import extension
+from parallel_ad.ops.batching import Batched, all_batched
 from parallel_ad.state.effects import is_eager
 
 #: The fused operations that stand for a pattern of Steps.
@@ -49,7 +50,7 @@ class Fused(Builtin):
     inputs that the kernel form does not accept. With no `compute`, it is also what Graphs hold.
 
     Pattern: in a Graph that has a Step of the kind `pattern_start`, the compiler offers the result
-    of every Step to `match`. Nothing is differentiated after that, so a match needs no `backward`.
+    of every Step to `match`. That Graph is only run, so this use needs no `backward` or `batch`.
     """
 
     compute: Callable[..., Any]
@@ -90,6 +91,18 @@ class Fused(Builtin):
         outputs = result if type(result) is tuple else (result,)
         self.save(*inputs, *outputs * self.saves_outputs)
         return result
+
+
+class PerSample(Fused):
+    """Its inputs and results have samples along their first axis, and it treats each one alone."""
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value | tuple[Value, ...]:
+        members = all_batched(batched, inputs)
+        size, samples = members[0].shape[:2]
+        result = self.again(*(x.reshape(size * samples, *x.shape[2:]) for x in members))
+        several = isinstance(result, tuple)
+        split = [y.reshape(size, samples, *y.shape[1:]) for y in (result if several else [result])]
+        return tuple(split) if several else split[0]
 
 
 def in_one_dtype(inputs: Sequence[Value]) -> list[Value]:

@@ -1,37 +1,33 @@
 """The log-probability of each row's label, which stores none of the other classes'."""
 
-from typing import Any
-
 import numpy as np
 
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.blocks import Block, Workspace
-from parallel_ad.kernels.labels import over_labels
-from parallel_ad.ops.batching import Batched, all_batched
+from parallel_ad.kernels.channels import laid_out
+from parallel_ad.kernels.labels import label_log_probability, label_log_probability_grad, tiles_for
 from parallel_ad.ops.elementwise import mutual_chain
-from parallel_ad.ops.fused import Fused
+from parallel_ad.ops.fused import PerSample
 from parallel_ad.ops.normalization import Softmax, SoftmaxGrad
 
 
-class LabelLogProbability(Fused):
+class LabelLogProbability(PerSample):
     """For logits (rows, classes), and a label in int64 for each row."""
 
-    def compute(self, space: Workspace, *inputs: Block) -> Any:
-        return over_labels(space, *inputs)
+    def compute(self, space: Workspace[Block], x: Block, labels: Block, *grad: Block) -> Block:
+        x = space.reshaped(laid_out(space, space.reshaped(x, (1, *x.shape)), last=False), x.shape)
+        routine = label_log_probability_grad if grad else label_log_probability
+        out = space.empty(x.shape if grad else labels.shape, x.dtype)
+        space.run(tiles_for(routine, x.shape, x.dtype.itemsize), [x, labels, *grad], out)
+        return out
 
     def backward(self, grad: Value, x: Value, labels: Value, *_: Value) -> Gradients:
         return LabelLogProbabilityGrad.apply(x, labels, grad), None
 
-    def batch(self, batched: Batched, *inputs: Value) -> Value:
-        members = all_batched(batched, inputs)
-        size, rows = members[1].shape
-        y = self.again(*(x.reshape(size * rows, *x.shape[2:]) for x in members))
-        return y.reshape(size, rows, *y.shape[1:])
-
 
 class LabelLogProbabilityGrad(LabelLogProbability):
-    """A third input, a number for each row, times the slopes in that row's logits."""
+    """The gradient in the logits. A third input is that of the results, a number for each row."""
 
     def backward(self, grad: Value, x: Value, labels: Value, *factors: Value) -> Gradients:
         def in_factors() -> Value:

@@ -6,11 +6,12 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, packed
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels import layer_norm as whole_layer
 from parallel_ad.kernels import rows
+from parallel_ad.kernels.blocks import EAGER
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import IN_C
 from parallel_ad.kernels.tiling import by_rows
@@ -31,6 +32,10 @@ def _row_mean(x: Value) -> Value:
     return _row_sum(x) / max(x.shape[-1], 1)
 
 
+def _packed_rows(x: Array) -> Array:
+    return packed(x).reshape(-1, x.shape[-1])
+
+
 class RowWise(Builtin):
     """`forward` is `kernel` on the inputs, and the result has the first input's shape."""
 
@@ -47,7 +52,7 @@ class RowWise(Builtin):
         # A scalar, such as `eps`, serves all rows.
         scalars = [np.ndim(x) == flag for x, flag in zip(inputs, batched, strict=True)]
         if any(map(all, zip(scalars, batched, strict=True))):
-            return NotImplemented
+            return NotImplemented  # type: ignore[no-any-return]
         each = zip(inputs, all_batched(batched, inputs), scalars, strict=True)
         return self.again(*(x if scalar else rows for x, rows, scalar in each))
 
@@ -102,7 +107,7 @@ class NormalizeGrad(RowWise):
             u_along, v_along = _row_mean(u * y), _row_mean(v * y)
             bend = y * (_row_mean(u * v) - 3 * u_along * v_along) + u * v_along + v * u_along
             slopes = -bend / (_row_mean(centred * centred) + eps)
-            unused = (_row_sum(abs(grad)) == 0) | (_row_sum(abs(g)) == 0)
+            unused = (_row_sum(np.abs(grad)) == 0) | (_row_sum(np.abs(g)) == 0)
             return np.where(unused & ~np.isfinite(slopes), 0.0, slopes)
 
         return lambda: NormalizeGrad.apply(grad, x, eps), in_x, None
@@ -129,7 +134,10 @@ class LayerNorm(Fused):
     def forward(self, *inputs: Array) -> Array:
         x, weight, bias = inputs
         self.save(x, weight)
-        return whole_layer.normalized(x, weight, bias, self.eps)
+        y, flat = EAGER.empty(x.shape, x.dtype), _packed_rows(x)
+        tiles = whole_layer.tiles_for(whole_layer.layer_norm, flat.shape, x.itemsize, self.eps)
+        EAGER.run(tiles, [flat, packed(weight), packed(bias)], y.reshape(flat.shape))
+        return y
 
     def plain(self, x: Value, weight: Value | None, bias: Value | None) -> Value:
         eps: Tensor | float = self.eps
@@ -143,7 +151,12 @@ class LayerNorm(Fused):
 
     def backward(self, grad: Value, x: Value, weight: Value) -> Gradients:
         if type(grad) is type(x) is type(weight) is np.ndarray:
-            return whole_layer.gradients(grad, x, weight, self.eps)
+            shape = (flat := _packed_rows(x)).shape
+            tiles = whole_layer.tiles_for(whole_layer.layer_norm_grad, shape, x.itemsize, self.eps)
+            in_x = EAGER.empty(x.shape, x.dtype)
+            sums = np.empty((tiles.parts, 2, shape[1]), x.dtype)
+            EAGER.run(tiles, [_packed_rows(grad), flat, packed(weight)], in_x.reshape(shape), sums)
+            return in_x, *sums.sum(axis=0)
         eps = x.dtype.type(self.eps)
         return (
             lambda: NormalizeGrad.apply(chain(grad, weight), x, eps),

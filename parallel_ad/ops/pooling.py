@@ -1,45 +1,48 @@
 """The maximum of each window of (samples, channels, *lengths)."""
 
 import itertools
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
+from parallel_ad.arrays import Shape
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
-from parallel_ad.kernels.blocks import Block, Workspace
-from parallel_ad.kernels.pooling import max_pool, max_pool_grad
-from parallel_ad.kernels.windows import Window, grid_of
-from parallel_ad.ops.batching import Batched, all_batched
-from parallel_ad.ops.fused import Fused
+from parallel_ad.kernels.blocks import Block, BlockKernel, Workspace
+from parallel_ad.kernels.pooling import tiles_for, window_max, window_max_grad
+from parallel_ad.kernels.windows import Window, as_image, channels_last, grid_of
+from parallel_ad.ops.fused import PerSample
 from parallel_ad.ops.reductions import summed
 
 
-class _Pooling(Fused):
+class _Pooling(PerSample):
     def __init__(self, windows: tuple[Window, ...]) -> None:
         self.windows = windows
 
-    def batch(self, batched: Batched, *inputs: Value) -> Value:
-        members = all_batched(batched, inputs)
-        size, samples = members[0].shape[:2]
-        y = self.again(*(x.reshape(size * samples, *x.shape[2:]) for x in members))
-        return y.reshape(size, samples, *y.shape[1:])
+    def _run(
+        self, space: Workspace[Block], kernel: BlockKernel, shape: Shape, *inputs: Block
+    ) -> Block:
+        """The kernel's result, of this shape. The windows slide over the first input."""
+        out = space.empty((*shape[:2], *as_image(shape[2:])), inputs[0].dtype, (0, 2, 3, 1))
+        images = [channels_last(space, y, shape[1:2]) for y in inputs]
+        space.run(tiles_for(kernel, inputs[0].shape, self.windows), images, out)
+        return space.reshaped(out, shape)
 
 
 class MaxPool(_Pooling):
     saves_outputs = True
 
-    def compute(self, space: Workspace, *inputs: Block) -> Any:
-        return max_pool(space, inputs[0], self.windows)
+    def compute(self, space: Workspace[Block], x: Block) -> Block:
+        shape = x.shape[:2] + grid_of(x.shape[2:], self.windows)
+        return self._run(space, window_max, shape, x)
 
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         return MaxPoolGrad.apply(grad, x, y, windows=self.windows)
 
 
 class MaxPoolGrad(_Pooling):
-    def compute(self, space: Workspace, *inputs: Block) -> Any:
-        grad, x, y = inputs
-        return max_pool_grad(space, grad, x, y, self.windows)
+    def compute(self, space: Workspace[Block], grad: Block, x: Block, y: Block) -> Block:
+        return self._run(space, window_max_grad, x.shape, x, y, grad)
 
     def backward(self, grad: Value, _: Value, x: Value, y: Value) -> Gradients:
         values, inside = self._taps(x), self._taps(np.ones((1, 1, *x.shape[2:]), bool))
@@ -57,4 +60,5 @@ class MaxPoolGrad(_Pooling):
             for w, count in zip(self.windows, grid_of(x.shape[2:], self.windows), strict=True)
         ]
         x = np.pad(x, [(0, 0), (0, 0), *((w.before, w.after) for w in self.windows)])
-        return np.stack([x[(..., *tap)] for tap in itertools.product(*slices)])
+        taps: list[tuple[EllipsisType | slice, ...]] = list(itertools.product([...], *slices))
+        return np.stack([x[tap] for tap in taps])

@@ -42,7 +42,7 @@ def read(source: Callable[[], Value]) -> Value:
 
 def read_rows(
     now: Callable[[], Tensor], table: Table, indices: Value, padding: int | None
-) -> Value:
+) -> Value | None:
     """`now()`, or under `jit` that sparse lookup at every replay. None if it must be dense."""
     tracer = current_mode().tracer
     return now() if tracer is None else tracer.take_rows(table, indices, padding)
@@ -73,13 +73,13 @@ def eagerly(why: str) -> Iterator[None]:
 
 
 def is_from_outside(tensor: Tensor) -> bool:
-    """In a recording: whether it is no value that this one has made."""
+    """Whether a recording is under way, and the Tensor is not one of its values."""
     tracer = current_mode().tracer
     return tracer is not None and not tracer.owns(tensor)
 
 
 def note_use(tensors: Sequence[Tensor]) -> None:
-    """For Parameters or Buffers that no Operation gets: ranks check that they agree on them."""
+    """Note Parameters or Buffers that no Operation reads, so that ranks still compare them."""
     if (partition := current_mode().partition) is not None:
         partition.note_use(tensors)
 
@@ -101,13 +101,6 @@ def read_together(
     return arrays + results_of(readings) if readings else arrays
 
 
-def _catch_up() -> None:
-    """Take the updates that have been put off."""
-    tracer: Any = current_mode().tracer
-    if tracer is not None and tracer.is_real:
-        tracer.catch_up()
-
-
 @contextmanager
 def snapshot(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Compute with the weights of one instant, while other threads go on stepping.
@@ -117,7 +110,9 @@ def snapshot(parameters: Iterable[Tensor]) -> Iterator[None]:
     """
     outer = current_mode().pinned or {}
     tensors = [tensor for tensor in parameters if id(tensor) not in outer]
-    _catch_up()
+    tracer: Any = current_mode().tracer
+    if tracer is not None and tracer.is_real:
+        tracer.catch_up()  # Perform the updates that `jit` has put off.
     pinned = at_one_instant(
         tensors, lambda: {id(x): x._pin() if isinstance(x, Table) else x._data for x in tensors}
     )

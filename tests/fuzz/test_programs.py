@@ -14,7 +14,6 @@ from fuzz.generator import USUAL_SEEDS, generate
 from fuzz.shrink import failure_of, shrunk
 
 import parallel_ad as pad
-from parallel_ad import compiler
 from parallel_ad.backends.cpu.codegen import machine
 from parallel_ad.backends.cpu.lowering import translation
 from parallel_ad.compiler.following.follower import Following
@@ -23,28 +22,29 @@ from parallel_ad.ir.recorder import Recorder
 
 pytestmark = pytest.mark.timeout(1200)
 MEASURED = {
-    "passes": ["graph_passes", "buffers/passes"],
-    "lowering": ["buffers"],
-    "code generator": ["codegen"],
+    "passes": ["compiler/passes", "backends/cpu/passes"],
+    "lowering": [f"backends/cpu/{x}" for x in (".", "instructions", "lowering", "tasks")],
+    "code generator": ["backends/cpu/codegen"],
 }
 MEASURED_PROGRAMS = 500  # Measuring doubles their time.
 NOT_EXPECTED = {
-    "eager mode has these in one piece": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
+    "Graphs hold their plain forms": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
     "it only marks a value": "Detach",
     "only the second derivatives of one function have each": "CofactorSlope UnknownAtTies",
     "it stands for a node that ran eagerly": "RecordedRule",
-    "their gradients are no derivatives, or no arrays": "Stretch SparseLookup",
+    "their gradients are no derivatives, or no arrays": "ForwardOnlyScale SparseLookup",
 }
 
 
 @pytest.fixture(scope="module")
 def run():
-    root = Path(compiler.__file__).parent
+    root = Path(pad.__file__).parent
     files = {
         name: [str(path) for folder in folders for path in (root / folder).glob("*.py")]
         for name, folders in MEASURED.items()
     }
-    measure = coverage.Coverage(data_file=None, branch=True, include=f"{root}/*", config_file=False)
+    paths = [path for paths in files.values() for path in paths]
+    measure = coverage.Coverage(data_file=None, branch=True, include=paths, config_file=False)
     found = SimpleNamespace(wrong=[], unsettled=[], reached=set(), branches={})
     record, lowering_of = Recorder._record, translation.lowering_of
     follow = Following.apply_in_python
@@ -99,7 +99,7 @@ def test_the_oracle_settles_nearly_every_program(run):
 @pytest.mark.parametrize("part", MEASURED)
 def test_the_programs_take_nine_in_ten_branches(part, run):
     print(part, run.branches[part])
-    assert run.branches[part]["taken"] >= 0.9 * run.branches[part]["all"]
+    assert run.branches[part]["taken"] >= 0.9 * run.branches[part]["all"] > 0
 
 
 def families(kind):

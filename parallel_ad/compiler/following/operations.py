@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.core.outputs import output_node
 from parallel_ad.core.pending import Cell, Pending, example_of, pending
-from parallel_ad.core.tensor import Tensor, Value, wrap
+from parallel_ad.core.tensor import Operand, Tensor, Value, wrap
 from parallel_ad.ir.examples import run_on_examples
 from parallel_ad.ir.fallible import INDEXING, first_index, selects
 from parallel_ad.ir.graph import Literal, Settings
@@ -35,7 +35,6 @@ from parallel_ad.transforms.pullbacks import derive
 if TYPE_CHECKING:
     from parallel_ad.compiler.following.follower import Following
 
-T = TypeVar("T")
 # To pick a part of a larger array of the user's, it is not copied: the operation runs at once.
 _COPIED_FOR_ROWS, _COPIED_FOR_SLICES = 256 << 10, 32 << 20
 PICKING = frozenset({*INDEXING, Lookup})
@@ -47,7 +46,7 @@ def put_off(
     inputs: Sequence[Value],
     settings: Settings,
     recording: bool,
-) -> Value:
+) -> Value | tuple[Value, ...]:
     """native/python/following.c does the same, faster, for a usual operation that has its entry."""
     kind, part = type(operation), None
     counts: tuple[Hashable, ...] = ()
@@ -68,7 +67,8 @@ def put_off(
     edges: list[Node | None] = []
     made: type[Pending] = PendingArray
     for value in inputs:
-        x, node = _operand(call, value, operation), None
+        x: Any = _operand(call, value, operation)
+        node = None
         if isinstance(x, Pending):
             if x._backing is not None:
                 call.inputs.refresh(x, part)
@@ -116,7 +116,7 @@ def put_off(
         if not entry.several:
             node = Node(operation, edges, cells[0].shape, cells[0].dtype, level, entry.cost, False)
     if not entry.several:
-        result: Value = pending(made, cells[0], node)
+        result: Value | tuple[Value, ...] = pending(made, cells[0], node)
     elif not entry.has_node:
         result = tuple([pending(made, cell, None) for cell in cells])
     else:
@@ -139,7 +139,7 @@ def _holds_stand_ins(value: object) -> bool:
 
 @twin
 def append_outputs(call: "Following", entry: Entry) -> list[Cell]:
-    """The Cells of its outputs."""
+    """Add the entry to the stretch, and return the Cells of its outputs."""
     stretch, cells = call.stretch, []
     for output, var in enumerate(entry.outputs):
         cell = Cell(call, var.shape, var.dtype, None)
@@ -155,7 +155,7 @@ def append_outputs(call: "Following", entry: Entry) -> list[Cell]:
     return cells
 
 
-def _operand(call: "Following", value: Value, operation: Operation) -> Value:
+def _operand(call: "Following", value: Value, operation: Operation) -> object:
     """A Tensor of this call, or else a scalar or None."""
     if not isinstance(value, Tensor):
         if type(value) in PYTHON_SCALARS or issubclass(type(value), np.number | np.bool):
@@ -188,7 +188,7 @@ def _uncopied(call: "Following", x: Value) -> Value:
 def _counts_of_masks(
     call: "Following", kind: type, inputs: Sequence[Value], settings: Settings
 ) -> tuple[Hashable, ...]:
-    """The shapes depend on them."""
+    """How many elements each boolean index picks, which decides the result's shape."""
     masks = [x for x in inputs[first_index(kind, settings) :] if x.dtype.kind == "b"]
     return tuple([("mask", np.count_nonzero(call.adopt(x)._cell.value())) for x in masks])
 
@@ -209,7 +209,7 @@ def _enter_scalars(
 def _note_scalars(
     call: "Following", start: Entry, operation: Operation, operands: list[Any]
 ) -> bool:
-    """Whether any has turned out to vary. Its bits are the same as an input and as a Literal."""
+    """Whether a scalar has turned out to vary. As an input it gives the bits of a Literal."""
     found = False
     for k, x in enumerate(operands):
         place: Any = type(operation), k
@@ -229,7 +229,7 @@ def _record(
     edges: list[Node | None],
     codes: list[Any],
 ) -> Entry:
-    """If made-up values do not suit the operation, the real ones decide whether it raises."""
+    """Record on example values. If the operation rejects those, use the real ones."""
     record = partial(_record_on, stretch.entry, kind, settings, operands, edges, codes)
     try:
         return record(example_of)
@@ -268,7 +268,7 @@ def _record_on(
     if sketch := getattr(twin, "sketch", None):
         twin.forward = sketch
     with changed_mode(recording=True):
-        result = run_on_examples(twin, examples)
+        result: Any = run_on_examples(twin, examples)
     vars(twin).pop("forward", None)
     if not examples:
         result = (
@@ -278,19 +278,16 @@ def _record_on(
     numbers = [code for code in codes if type(code) is int]
     entry = entry_for(parent, twin, settings, given, numbers, result, examples and examples[0])
     if isinstance(twin, Fused) and not hasattr(twin, "compute"):
-        entry.graph, _ = derive(
-            lambda *inputs: _as_tuple(twin.plain(*inputs)),
-            list(map(array_for, operands)),
-            varied=False,
-        )
+
+        def plain(*inputs: Value) -> Sequence[Value]:
+            results = twin.plain(*inputs)
+            return results if entry.several else [results]
+
+        entry.graph, _ = derive(plain, list(map(array_for, operands)), varied=False)
     return entry
 
 
-def _as_tuple(result: T | tuple[T, ...]) -> tuple[T, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
-def _example(array_for: Callable[[Cell], Array], x: Value, edge: Node | None) -> Value:
-    if type(x) is not Cell:
+def _example(array_for: Callable[[Cell], Array], x: Cell | Operand, edge: Node | None) -> Operand:
+    if not isinstance(x, Cell):
         return x
     return wrap(array_for(x), edge and Node(None, (edge,), x.shape, x.dtype, 0, borrowed=False))

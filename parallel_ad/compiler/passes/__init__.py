@@ -17,7 +17,7 @@ def optimized(graph: Graph) -> Graph:
 
 
 def _with_loops_rewritten(graph: Graph) -> Graph:
-    """From the inside out, so that what leaves an inner loop may leave the next one too."""
+    """Inner loops first, so that work moved out of one may move out of the next too."""
     if not any(step.graphs() for step in graph.steps):
         return graph
     steps = [step.with_graphs(_with_loops_rewritten) for step in graph.steps]

@@ -31,7 +31,7 @@ static Stream seeded(const char *key, npy_intp step) {
     return (Stream){(increment + seeds[0]) * MULTIPLIER + increment, increment};
 }
 
-/* By squaring the step, so that a tile can begin anywhere. */
+/* Skips ahead by squaring the step, so that a tile can begin anywhere. */
 static void skip(Stream *stream, uint64_t count) {
     for (Wide factor = MULTIPLIER, addend = stream->increment; count; count >>= 1) {
         if (count & 1) stream->state = stream->state * factor + addend;

@@ -85,7 +85,7 @@ ROW_KERNELS(D, double _Complex)
 FOLD_ROWS(max_rows_f, float, RAISE)
 FOLD_ROWS(max_rows_d, double, RAISE)
 
-/* The first two are as in kernels/lookup.py. */
+/* The first two limits are as in kernels/lookup.py. */
 enum { MANY_VALUES = 1024, SPARSEST = 16, CROWDED = 64 };
 
 /* Adds all the values, in double precision for the rows that get many of them.

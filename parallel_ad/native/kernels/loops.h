@@ -58,5 +58,5 @@ typedef struct {
 } Failure;
 extern _Thread_local bool in_runner;
 extern _Thread_local Failure failure;
-/* Floating-point flags that a loop has cleared in the runner, though its results bear them out. */
+/* Floating-point flags that a loop has cleared in the runner, though its results confirm them. */
 extern _Thread_local int withheld_flags;

@@ -1,4 +1,4 @@
-"""One function of LLVM's language, as it is being written.
+"""Builds one function of LLVM IR, as text.
 
 A pure line is written once, in the outermost block that has its operands, and only if something
 uses it. So LLVM is spared its slow optimiser. No text of a user's ever gets here.
@@ -13,7 +13,8 @@ from parallel_ad.backends.cpu.codegen.machine import ENTRY
 
 # The places of two functions in native/runner/plan.c's Host.
 _MUST_STOP, _COMPLAIN = 0, 8
-# LLVM's time grows with the square of a run of lines without a branch. This one is never taken.
+# LLVM's time grows with the square of a run of lines without a branch. So we insert this one,
+# which is never taken.
 _LONGEST_RUN = 160
 _BREAK = (
     "%$.never = icmp eq ptr %host, null\n"
@@ -22,11 +23,11 @@ _BREAK = (
 
 
 @dataclass(eq=False)
-class Block:
+class CodeBlock:
     """The function's body, a loop's or a branch's."""
 
     depth: int
-    items: "list[Line | Block]" = field(default_factory=list)
+    items: "list[Line | CodeBlock]" = field(default_factory=list)
     is_open: bool = True
 
 
@@ -35,7 +36,7 @@ class Line:
 
     __slots__ = ("block", "name", "text", "uses")
 
-    def __init__(self, name: str, text: str, uses: Sequence["Line"], block: Block) -> None:
+    def __init__(self, name: str, text: str, uses: Sequence["Line"], block: CodeBlock) -> None:
         self.name, self.text, self.uses, self.block = name, text, uses, block
 
     def __str__(self) -> str:
@@ -44,7 +45,7 @@ class Line:
 
 class Code:
     def __init__(self) -> None:
-        self.blocks = [Block(0)]
+        self.blocks = [CodeBlock(0)]
         self._numbers = itertools.count()
         self._pure: dict[str, Line] = {}
         self._prologue: list[Line] = []
@@ -54,7 +55,7 @@ class Code:
     def literal(self, text: str) -> Line:
         return Line(text, "", (), self.blocks[0])
 
-    def _line(self, text: str, uses: Sequence[Line], block: Block) -> Line:
+    def _line(self, text: str, uses: Sequence[Line], block: CodeBlock) -> Line:
         return Line(f"%v{next(self._numbers)}", text, uses, block)
 
     def pure(self, text: str, *uses: Line) -> Line:
@@ -86,14 +87,14 @@ class Code:
 
     @contextmanager
     def block(self) -> Iterator[None]:
-        self.blocks.append(Block(len(self.blocks)))
+        self.blocks.append(CodeBlock(len(self.blocks)))
         yield
         (block := self.blocks.pop()).is_open = False
         self.blocks[-1].items.append(block)
 
     @contextmanager
     def loop(self, stop: Line | None, step: int = 1) -> Iterator[tuple[Line, str]]:
-        """Gives the count so far, and a label to leave by. It makes at least one turn."""
+        """Gives the count so far, and a label to leave by. It runs at least one iteration."""
         with self.block():
             count = self.effect(
                 "br label %$.enter\n$.enter:\nbr label %$.head\n$.head:\n"
@@ -127,7 +128,7 @@ class Code:
         constant = f'[{len(letters)} x i8] c"{"".join(letters)}"'
         self._declarations[f"@{text.name[1:]} = private constant {constant}"] = None
         arguments = ", ".join(f"i64 {x}" for x in [*numbers, 0, 0, 0][:3])
-        complain = self._host_function(_COMPLAIN)
+        complain = self.loaded("ptr", "%host", _COMPLAIN)
         self.effect(
             f"br i1 {wrong}, label %$.fail, label %$.on, !prof !0\n$.fail:\n"
             f"call void {complain}({pointer_to(id(error))}, ptr @{text.name[1:]}, {arguments})\n"
@@ -136,19 +137,16 @@ class Code:
         )
 
     def stop_if_asked(self) -> None:
-        """After Ctrl-C, or an error on another thread."""
-        must_stop = self._host_function(_MUST_STOP)
+        """Return early after Ctrl-C, or after an error on another thread."""
+        must_stop = self.loaded("ptr", "%host", _MUST_STOP)
         self.effect(
             f"%$ = call i1 {must_stop}(ptr %host)\n"
             "br i1 %$, label %$.stop, label %$.on\n$.stop:\nret void\n$.on:",
             must_stop,
         )
 
-    def _host_function(self, offset: int) -> Line:
-        return self.loaded("ptr", "%host", offset)
-
     def loaded(self, kind: str, parameter: str, offset: int) -> Line:
-        """What lies `offset` bytes into one of the function's parameters."""
+        """Load the value `offset` bytes into one of the function's parameters."""
         return self.pure(
             f"%$.at = getelementptr i8, ptr {parameter}, i64 {offset}\n%$ = load {kind}, ptr %$.at"
         )
@@ -162,9 +160,9 @@ class Code:
 
         written = itertools.count(1)
 
-        def lines(items: Sequence[Line | Block]) -> Iterator[str]:
+        def lines(items: Sequence[Line | CodeBlock]) -> Iterator[str]:
             for item in items:
-                if isinstance(item, Block):
+                if isinstance(item, CodeBlock):
                     yield from lines(item.items)
                 elif item in live:
                     text = item.text if next(written) % _LONGEST_RUN else f"{item.text}\n{_BREAK}"

@@ -35,14 +35,14 @@ def _divided(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return where(b == 0, 0, quotient), where(too_high, rest + b, rest)
 
 
-def _shift(shift: Callable[[Scalar, Any], Scalar], a: Scalar, by: Scalar) -> Scalar:
+def _shift(shift: Callable[[Scalar, Scalar | int], Scalar], a: Scalar, by: Scalar) -> Scalar:
     most = 8 * a.dtype.itemsize - 1
     return where((by < 0) | (by > most), shift(shift(a, most), 1), shift(a, by & most))
 
 
 def _place(index: Scalar, lowest: Scalar, length: Scalar) -> Scalar:
     wrong = (index < lowest) | (index >= length)
-    # The right ones stand back as `lowest`, so that folding finds a wrong one.
+    # Valid lanes are replaced by `lowest`, so that folding the lanes finds an invalid one.
     marked = where(wrong, index, lowest)
     culprit = marked.folded(lambda a, b: where(a == lowest, b, a), marked.lanes)
     numbers = (x.line for x in (culprit, lowest, length - 1))
@@ -108,15 +108,15 @@ _OF_FLOATS: dict[object, Form] = {
     np.cos: maths.cos,
 }
 FUNCTIONS.update({**_OF_FLOATS, np.where: where})
-activations.decay.register(Scalar, maths.decay)
-activations.normal_cdf.register(Scalar, maths.normal_cdf)
+activations.decay.register(Scalar, maths.decay)  # type: ignore[arg-type]
+activations.normal_cdf.register(Scalar, maths.normal_cdf)  # type: ignore[arg-type]
 _OWN = {
     "b": _OF_ANY | _OF_BITS | _OF_BOOLS,
     **dict.fromkeys("iu", _OF_ANY | _OF_BITS | _OF_NUMBERS | _OF_INTEGERS),
     **dict.fromkeys("fd", _OF_ANY | _OF_NUMBERS | _OF_FLOATS),
 }
 # A form of fewer instructions than this counts as one.
-_DEAR = 12
+_COSTLY = 12
 
 
 def forms_for(dtype: DType) -> dict[object, Form]:
@@ -135,4 +135,4 @@ def form_of(routine: object, inputs: tuple[DType, ...]) -> tuple[Form, int] | No
     code = Code()
     form(*[Scalar(code, code.literal(f"%{k}"), dtype, 1) for k, dtype in enumerate(inputs)])
     work = len(code.blocks[0].items)
-    return form, work if work >= _DEAR and routine is not lookup.place else 1
+    return form, work if work >= _COSTLY and routine is not lookup.place else 1

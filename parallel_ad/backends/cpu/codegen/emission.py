@@ -10,8 +10,14 @@ import numpy as np
 from parallel_ad.backends.cpu.codegen.code import Code
 from parallel_ad.backends.cpu.codegen.machine import machine_code
 from parallel_ad.backends.cpu.codegen.memory import Memory
-from parallel_ad.backends.cpu.codegen.nests import Nest, Node, Storage, nests
-from parallel_ad.backends.cpu.codegen.statements import Access, Flow, Item, Reduction, Statement
+from parallel_ad.backends.cpu.codegen.nests import LoopNest, Node, Storage, nests
+from parallel_ad.backends.cpu.codegen.statements import (
+    Access,
+    ControlFlow,
+    Item,
+    Reducer,
+    Statement,
+)
 from parallel_ad.backends.cpu.codegen.values import INDEX, Scalar, constant, lane_numbers, where
 from parallel_ad.backends.cpu.instructions.program import MachineCode
 from parallel_ad.transforms.while_loop import too_many_steps
@@ -20,8 +26,8 @@ _INT32 = np.dtype(np.int32)
 _MOST_OPERANDS = 511  # native/runner/plan.h has room for one more, the workspace.
 
 
-class Operand(NamedTuple):
-    """All that a kernel may touch of a Storage: `low` to `high`, `stride` further at each turn."""
+class KernelOperand(NamedTuple):
+    """The bytes that a kernel may touch: `low` to `high`, plus `stride` for each iteration."""
 
     storage: Storage
     low: int
@@ -31,17 +37,17 @@ class Operand(NamedTuple):
     written: bool
 
 
-class Kernel(NamedTuple):
+class CompiledKernel(NamedTuple):
     code: MachineCode
-    #: Those that it only reads come first.
-    operands: list[Operand]
+    #: The operands that it only reads come first.
+    operands: list[KernelOperand]
     workspace_bytes: int
-    #: The turns of its outermost loop, which tiles share out, and how many it takes at a time.
-    turns: int
+    #: The iterations of its outermost loop, which tiles share out, and how many it takes at a time.
+    iterations: int
     lanes: int
 
 
-def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel | None:
+def compile_kernel(items: Sequence[Item], one_loop: bool) -> CompiledKernel | None:
     """With `one_loop` the items are one group, whose loop can be cut into tiles.
 
     None if it has more operands than a call takes. Only the written code can tell, since one
@@ -55,24 +61,26 @@ def compile_kernel(items: Sequence[Item], one_loop: bool) -> Kernel | None:
     regions, workspace = writer.memory.settle()
     if len(regions) > _MOST_OPERANDS:
         return None
-    operands = [Operand(x.storage, x.low, x.high, x.stride, x.read, x.written) for x in regions]
-    turns, lanes = (1, 1) if tiled is None else (tiled.length, tiled.lanes)
-    return Kernel(machine_code(writer.code.text()), operands, workspace, turns, lanes)
+    operands = [
+        KernelOperand(x.storage, x.low, x.high, x.stride, x.read, x.written) for x in regions
+    ]
+    iterations, lanes = (1, 1) if tiled is None else (tiled.length, tiled.lanes)
+    return CompiledKernel(machine_code(writer.code.text()), operands, workspace, iterations, lanes)
 
 
-def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> Nest | None:
-    """The loop that has all the items, if there is one. Around it, totals start and end."""
+def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> LoopNest | None:
+    """The loop that holds all the items, if any. Only the starts and ends of totals are outside."""
 
     def count(node: Node) -> int:
-        if isinstance(node, Nest):
+        if isinstance(node, LoopNest):
             return sum(map(count, node.body))
         return isinstance(node, Statement) and not node.is_extra
 
-    loops = (node for node in nodes if isinstance(node, Nest) and node.length > node.lanes)
+    loops = (node for node in nodes if isinstance(node, LoopNest) and node.length > node.lanes)
     return next((loop for loop in loops if count(loop) == len(items)), None)
 
 
-class _Core:
+class _CoreAccess:
     def __init__(self, memory: Memory, access: Access, offset: int) -> None:
         self._memory, self._access, self._offset = memory, access, offset
         self.shape = tuple([length for length, _ in access.core])
@@ -95,7 +103,7 @@ class _Core:
 
 
 class _Writer:
-    def __init__(self, tiled: Nest | None) -> None:
+    def __init__(self, tiled: LoopNest | None) -> None:
         self.code, self._tiled = Code(), tiled
         self.memory = Memory(self.code, tiled)
 
@@ -103,7 +111,7 @@ class _Writer:
         for node in nodes:
             if isinstance(node, Statement):
                 self._statement(node)
-            elif isinstance(node, Nest):
+            elif isinstance(node, LoopNest):
                 self._nest(node)
             elif node.branches:
                 self._branch(node)
@@ -113,7 +121,7 @@ class _Writer:
     def _number(self, value: int) -> Scalar:
         return constant(self.code, value, INDEX)
 
-    def _nest(self, nest: Nest) -> None:
+    def _nest(self, nest: LoopNest) -> None:
         code, memory = self.code, self.memory
         if nest.length == nest.lanes:
             memory.enter(nest, self._number(0), nest.length)
@@ -142,16 +150,18 @@ class _Writer:
                 return x.offset + sum(map(operator.mul, index, x.strides))
 
             operands: list[Any] = [
-                _Core(memory, x, offset(x)) if x.core or x.window else memory.load(x, offset(x))
+                _CoreAccess(memory, x, offset(x))
+                if x.core or x.window
+                else memory.load(x, offset(x))
                 for x in statement.inputs
             ]
-            if isinstance(form, Reduction):
+            if isinstance(form, Reducer):
                 (out,) = statement.outputs
                 if (at := offset(out)) not in totals:
                     totals[at] = memory.load(out, at) if statement.accumulates else None
                 totals[at] = form.step(totals[at], *[x.astype(out.dtype) for x in operands])
                 continue
-            operands += [_Core(memory, x, offset(x)) for x in statement.outputs if x.core]
+            operands += [_CoreAccess(memory, x, offset(x)) for x in statement.outputs if x.core]
             results = form(*operands)
             plain = [x for x in statement.outputs if not x.core]
             for x, result in zip(plain, results if len(plain) > 1 else [results], strict=False):
@@ -162,31 +172,31 @@ class _Writer:
                 total = where(memory.fresh, total, memory.load(out, at))
             memory.store(out, at, total)
 
-    def _flag(self, flow: Flow) -> Scalar:
+    def _flag(self, flow: ControlFlow) -> Scalar:
         assert flow.flag is not None
         return self.memory.load(flow.flag, flow.flag.offset)
 
-    def _branch(self, flow: Flow) -> None:
+    def _branch(self, flow: ControlFlow) -> None:
         flag = self._flag(flow)
         for body, condition in zip(flow.bodies, (flag, ~flag), strict=True):
             with self.code.when(condition.line), self.memory.writing(flow.outputs):
                 self.nodes(body)
 
-    def _repeat(self, flow: Flow) -> None:
+    def _repeat(self, flow: ControlFlow) -> None:
         code, memory, counter = self.code, self.memory, flow.counter
         if counter is not None:
             memory.store(counter, counter.offset, self._number(0))
         stop = self._number(flow.limit).line if flow.flag is None else None
         with code.loop(stop) as (line, end), memory.writing(flow.outputs):
             count = Scalar(code, line, INDEX, 1)
-            memory.enter(flow.clock, count, flow.limit)
+            memory.enter(flow.depth, count, flow.limit)
             if flow.flag is not None:
                 code.leave_if((~self._flag(flow)).line, end)
             if flow.flag is not None and flow.limit >= 0:
                 error = too_many_steps(flow.limit)
                 code.fail_if((count == flow.limit).line, type(error), str(error))
-            if flow.flag is not None or flow.limit >= flow.patience:
-                with code.when((((count + 1) & (flow.patience - 1)) == 0).line, rarely=True):
+            if flow.flag is not None or flow.limit >= flow.poll_every:
+                with code.when((((count + 1) & (flow.poll_every - 1)) == 0).line, rarely=True):
                     code.stop_if_asked()
             for body in flow.bodies:
                 self.nodes(body)

@@ -8,10 +8,10 @@ from parallel_ad.backends.cpu.instructions.inner_loops import loop_of
 from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, Window
 
 KERNEL_NS, _STATEMENT_NS = 5e6, 4e5
-#: For each instruction, to find out what it can be fused with.
+#: The time to analyse one instruction for fusion.
 READING_NS = 3e5
 _PYTHON_CALL_NS = 10_000.0
-#: What is left of the instructions' time.
+#: The share of the instructions' time that a fused kernel still takes.
 FUSED_SHARE = 0.4
 
 

@@ -17,7 +17,12 @@ import numpy as np
 from parallel_ad.backends.cpu.codegen.estimates import KERNEL_NS, READING_NS, compile_time, saving
 from parallel_ad.backends.cpu.codegen.expansions import repeat_expansions
 from parallel_ad.backends.cpu.codegen.groups import MOST_MEMBERS, Unit, grouped, touched_only_by
-from parallel_ad.backends.cpu.codegen.launches import Source, launches, numbered, with_turns_taken
+from parallel_ad.backends.cpu.codegen.launches import (
+    Source,
+    launches,
+    numbered,
+    with_writes_ordered,
+)
 from parallel_ad.backends.cpu.codegen.machine import UnavailableError, is_available
 from parallel_ad.backends.cpu.codegen.nests import unit_of
 from parallel_ad.backends.cpu.codegen.reading import Reader, with_addends_apart
@@ -43,7 +48,7 @@ _SHORT_NS = 2_000.0
 _SLOW_IN_NUMPY = (np.logaddexp, np.tanh)
 
 
-class _Part(NamedTuple):
+class _Candidate(NamedTuple):
     """Instructions that may become one kernel, by their numbers."""
 
     members: list[int]
@@ -64,12 +69,12 @@ def _with_kernels(program: Program, repeats: int) -> Program:
         return program
     rewritten = fuse_repeats(program, runs)
     if rewritten is not program:
-        rewritten, saved = with_turns_taken(rewritten), saving(rewritten) * runs
+        rewritten, saved = with_writes_ordered(rewritten), saving(rewritten) * runs
     if saved >= KERNEL_NS + READING_NS * len(rewritten):
         rewritten = read_through_windows(with_addends_apart(rewritten), repeats)
         rewritten = _fuse_groups(repeat_expansions(drop_dead_code(rewritten)), runs)
     changed = any(type(step.routine) is Generated for step in rewritten)
-    return with_turns_taken(rewritten) if changed else program
+    return with_writes_ordered(rewritten) if changed else program
 
 
 def _fuse_groups(program: Program, runs: float) -> Program:
@@ -81,27 +86,27 @@ def _fuse_groups(program: Program, runs: float) -> Program:
     stored = {x.buffer for step, item in pairs if item is None for x in step.operands}
     internal = {x for x in everyone if isinstance(x, Buffer) and not x.external}
 
-    def steps_of(part: _Part) -> Program:
+    def steps_of(part: _Candidate) -> Program:
         return [program[k] for k in part.members]
 
-    def source_of(part: _Part) -> Source | None:
+    def source_of(part: _Candidate) -> Source | None:
         members = part.members
         if items[members[0]] is None or (len(members) == 1 and not _gains_alone(*steps_of(part))):
             return None
         own = touched_only_by([m for k in members for m in touches[k]], everyone) & internal
         return numbered([x for k in members if (x := items[k])], own)
 
-    def generated(part: _Part, source: Source | None) -> Program:
+    def generated(part: _Candidate, source: Source | None) -> Program:
         """One kernel, or several where one would have too many operands."""
         steps, half = steps_of(part), len(part.members) // 2
         if source is not None and (calls := launches(source, steps, part.one_loop)) is not None:
             return calls
         if source is None or not half:
             return steps
-        halves = [_Part(x, part.one_loop) for x in (part.members[:half], part.members[half:])]
+        halves = [_Candidate(x, part.one_loop) for x in (part.members[:half], part.members[half:])]
         return [step for x in halves for step in generated(x, source_of(x))]
 
-    found = [(x, source_of(x)) for x in _parts(program, items, units, internal - stored)]
+    found = [(x, source_of(x)) for x in _candidates(program, items, units, internal - stored)]
     savings: defaultdict[tuple[Item, ...], float] = defaultdict(float)
     for part, source in found:
         if source is not None:
@@ -119,7 +124,7 @@ def _opaque(step: Instruction) -> Unit:
 
 
 def _gains_alone(step: Instruction) -> bool:
-    """A loop, or what has no quick native form, or many small problems."""
+    """Whether one instruction is worth a kernel: a loop, a slow routine, or many tiny matrices."""
     if isinstance(step.routine, Control | Window) or loop_of(step) is None:
         return True
     out, count = step.outputs[0], step.loop_axes
@@ -127,19 +132,19 @@ def _gains_alone(step: Instruction) -> bool:
     return bool(batched and np.prod(out.shape[count:]) <= 64) or step.routine in _SLOW_IN_NUMPY
 
 
-def _parts(
+def _candidates(
     program: Program, items: Sequence[Item | None], units: Sequence[Unit], temporaries: set[Buffer]
-) -> Iterator[_Part]:
+) -> Iterator[_Candidate]:
     run: list[int] = []
     for group in grouped(units, temporaries):
         members = group.members
         short = sum(cost_of(program[k]) for k in members) < _SHORT_NS
         if run and not (short and items[members[0]] is not None and len(run) < MOST_MEMBERS):
-            yield _Part(run, one_loop=False)
+            yield _Candidate(run, one_loop=False)
             run = []
         if short and items[members[0]] is not None:
             run += members
         else:
-            yield _Part(members, one_loop=bool(group.axes))
+            yield _Candidate(members, one_loop=bool(group.axes))
     if run:
-        yield _Part(run, one_loop=False)
+        yield _Candidate(run, one_loop=False)

@@ -1,6 +1,6 @@
 """Finds Statements that can share a loop, so that what one writes is still at hand for the next.
 
-Two can share an axis if, in all memory that one writes and the other touches, each turn of the loop
+Two can share an axis if, in all memory that one writes and the other touches, each iteration
 has a slice to itself, and the same slice for both. A group keeps every axis that is still possible.
 """
 
@@ -34,7 +34,7 @@ class Unit(NamedTuple):
 
 
 class Slice(NamedTuple):
-    """Each turn of a loop has the `stride` bytes after those of the turn before, in every row."""
+    """In every row, each iteration of a loop has the next `stride` bytes."""
 
     stride: int
     terms: tuple[tuple[Hashable, int], ...]
@@ -47,41 +47,41 @@ class Axis:
     stride: int
     #: For each member, which of its axes this is.
     of: dict[int, int]
-    #: For each memory, what a turn touches: a Slice, or else something that only its like equals.
+    #: For each memory, what an iteration touches: a Slice, or else a key of that exact access.
     slices: dict[Hashable, object]
 
 
 @dataclass(eq=False)
-class Group:
+class LoopGroup:
     members: list[int]
     axes: list[Axis]
     writes: set[Hashable]
-    #: That of its largest Statement.
+    #: The size of its largest Statement.
     size: int
     #: The work of those Statements that take more than a few instructions.
-    dear: int
-    #: It is greater than that of every group that it needs.
+    costly: int
+    #: Its place in a valid order: greater than that of every group that it needs.
     place: int
-    needs: set["Group"] = field(default_factory=set)
-    users: set["Group"] = field(default_factory=set)
+    needs: set["LoopGroup"] = field(default_factory=set)
+    users: set["LoopGroup"] = field(default_factory=set)
 
 
 def touched_only_by(touches: Iterable[_Memory], everyone: Counter[_Memory]) -> set[_Memory]:
-    """The memory of which `touches` are all that `everyone` has counted."""
+    """The memory that is touched nowhere else, given the counts of `everyone`'s touches."""
     return {memory for memory, n in Counter(touches).items() if n == everyone[memory]}
 
 
-def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Group]:
-    """In an order that they can run in. `temporaries` may never have to be stored."""
+def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[LoopGroup]:
+    """The groups, in dependency order. `temporaries` may never have to be stored."""
     written = {memory for unit in units for memory in unit.writes}
     last_writer: dict[Hashable, int] = {}
-    group_of: list[Group] = []
+    group_of: list[LoopGroup] = []
     links = []
     for number, (reads, writes, statement) in enumerate(units):
         axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
         size, work = (0, 0) if statement is None else (statement.size, statement.work)
         group_of.append(
-            group := Group([number], axes, set(writes), size, work * (work > 10), number)
+            group := LoopGroup([number], axes, set(writes), size, work * (work > 10), number)
         )
         for k in {last_writer[memory] for memory in (*reads, *writes) if memory in last_writer}:
             group.needs.add(source := group_of[k])
@@ -99,24 +99,24 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Gr
     return _in_order(list(dict.fromkeys(group_of)))
 
 
-def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
+def _joined(source: LoopGroup, user: LoopGroup, handed_on: int) -> LoopGroup | None:
     """One of the two, grown to hold both. `handed_on` counts the elements that link them."""
     if len(source.members) + len(user.members) > MOST_MEMBERS:
         return None
     small, large = sorted((source, user), key=lambda group: len(group.members))
     pairs = [(a, b) for a in large.axes for b in small.axes if _agree(a, large, b, small)]
-    least = min(_WORTH_SHARING, _turns(small.axes), _turns(large.axes))
-    if not pairs or _turns([a for a, _ in pairs]) < least:
+    least = min(_WORTH_SHARING, _iterations(small.axes), _iterations(large.axes))
+    if not pairs or _iterations([a for a, _ in pairs]) < least:
         return None
     for group, kept in zip((large, small), zip(*pairs, strict=True), strict=True):
-        # A small array is not worth the axis that runs through the large ones in order.
+        # Saving a small array is not worth losing the axis that reads the large ones in order.
         best = max(group.axes, key=lambda axis: (axis.length >= _WORTH_SHARING, axis.stride))
         if best not in kept and handed_on * _WORTH_SHARING <= group.size:
             return None
-    # Dear work on one number for each row would have no vectors, if those run along the rows.
+    # Costly work on one number for each row would have no vectors, if those run along the rows.
     light, heavy = sorted((source, user), key=lambda group: group.size)
     row, across = heavy.size // light.size, pairs[0][heavy is small]
-    if _LONG_ROW <= row < light.dear * _LONG_ROW and across.stride >= _LONG_ROW * 4:
+    if _LONG_ROW <= row < light.costly * _LONG_ROW and across.stride >= _LONG_ROW * 4:
         return None
     # Nothing may have to run between the two.
     if (earlier := _between(user, source, lambda group: group.needs)) is None:
@@ -131,7 +131,7 @@ def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
                 a.slices[memory] = object()
     large.axes = [a for a, _ in pairs]
     large.size = max(large.size, small.size)
-    large.dear = sum(x.dear for x in (source, user) if x.size == large.size)
+    large.costly = sum(x.costly for x in (source, user) if x.size == large.size)
     large.members += small.members
     large.writes |= small.writes
     for other in small.needs - {large}:
@@ -153,11 +153,11 @@ def _joined(source: Group, user: Group, handed_on: int) -> Group | None:
 
 
 def _between(
-    start: Group, end: Group, following: Callable[[Group], set[Group]]
-) -> set[Group] | None:
-    """What `start` leads to before the place of `end`. None if that leads to `end`, or is a lot."""
+    start: LoopGroup, end: LoopGroup, following: Callable[[LoopGroup], set[LoopGroup]]
+) -> set[LoopGroup] | None:
+    """The groups between the two that `start` reaches. None if they reach `end`, or are many."""
     low, high = sorted((start.place, end.place))
-    found, pending = set[Group](), list(following(start) - {end})
+    found, pending = set[LoopGroup](), list(following(start) - {end})
     while pending:
         if (group := pending.pop()) is end or len(found) > _MOST_BETWEEN:
             return None
@@ -167,11 +167,11 @@ def _between(
     return found
 
 
-def _turns(axes: Sequence[Axis]) -> int:
+def _iterations(axes: Sequence[Axis]) -> int:
     return math.prod([axis.length for axis in axes])
 
 
-def _agree(a: Axis, first: Group, b: Axis, second: Group) -> bool:
+def _agree(a: Axis, first: LoopGroup, b: Axis, second: LoopGroup) -> bool:
     return a.length == b.length and all(
         a.slices.get(memory, touched) == touched
         for memory, touched in b.slices.items()
@@ -223,8 +223,8 @@ def _touched(operand: Access, shape: Shape, axis: int) -> object:
     return operand, shape, axis
 
 
-def _in_order(groups: list[Group]) -> list[Group]:
-    """As near to the order of their last members as their needs allow."""
+def _in_order(groups: list[LoopGroup]) -> list[LoopGroup]:
+    """Sort by last member, as far as dependencies allow."""
     waiting = {group: len(group.needs) for group in groups}
     by_last = {max(group.members): group for group in groups}
     ready = sorted(last for last, group in by_last.items() if not group.needs)

@@ -1,4 +1,4 @@
-"""From the instructions of a group to those that call its kernel."""
+"""Compiles a group's kernel, and makes the instructions that call it."""
 
 import dataclasses
 import functools
@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from parallel_ad.backends.cpu.codegen.emission import Kernel, Operand, compile_kernel
+from parallel_ad.backends.cpu.codegen.emission import CompiledKernel, KernelOperand, compile_kernel
 from parallel_ad.backends.cpu.codegen.estimates import FUSED_SHARE
 from parallel_ad.backends.cpu.codegen.nests import Storage
 from parallel_ad.backends.cpu.codegen.statements import (
     Access,
     Item,
-    Reduction,
+    Reducer,
     Statement,
     with_accesses,
 )
@@ -38,7 +38,7 @@ class Source(NamedTuple):
 
 
 def numbered(items: Sequence[Item], own: Collection[Hashable]) -> Source:
-    """Equal for groups that do the same to other memory, such as the layers of a network."""
+    """Number the buffers, so that groups that differ only in those share one kernel."""
     offsets: dict[Hashable, set[int]] = {}
     written = {x.memory: x.terms for item in items for x in item.outputs}
     for x in (x for item in items for x in item.operands if x.is_stored):
@@ -47,7 +47,7 @@ def numbered(items: Sequence[Item], own: Collection[Hashable]) -> Source:
     places = {}
     for number, (memory, found) in enumerate(offsets.items()):
         assert isinstance(memory, Buffer)
-        # Which slices of written memory are alike is told from where they begin.
+        # Slices of written memory are compared by their offsets, so keep those aligned.
         start = min(found)
         if memory in written and len(found) > 1:
             start -= start % abs(written[memory][-1][1]) if written[memory] else start
@@ -81,7 +81,7 @@ def _counted(names: Iterator[str]) -> str:
 def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
     """What takes the place of `steps`, or None if they have too many operands for one kernel.
 
-    Each tile makes its own part of a total over all.
+    In a reduction over all iterations, each tile makes a partial result, and those are combined.
     """
     if (kernel := _compiled(source.items, one_loop)) is None:
         return None
@@ -90,20 +90,20 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
     totals = {
         x.storage: step
         for x in kernel.operands
-        if x.written and not x.stride and kernel.turns > 1
+        if x.written and not x.stride and kernel.iterations > 1
         for step in steps
         if step.outputs[0].buffer is source.places[x.storage][0]
     }
     # Only floats have a native routine to combine them.
     divisible = all(step.outputs[0].dtype.kind == "f" for step in totals.values())
-    cuts = _cuts(kernel, cost) if divisible else [slice(0, kernel.turns)]
+    cuts = _cuts(kernel, cost) if divisible else [slice(0, kernel.iterations)]
     parts = {
         x.storage: fresh((len(cuts), x.high - x.low), BYTE)
         for x in kernel.operands
         if x.storage in totals and len(cuts) > 1
     }
 
-    def view(x: Operand, number: int, cut: slice) -> View:
+    def view(x: KernelOperand, number: int, cut: slice) -> View:
         if x.storage in parts:
             return parts[x.storage].indexed((number,))
         buffer, start = source.places[x.storage]
@@ -119,7 +119,7 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
         room = kernel.workspace_bytes or int(not outputs)
         workspace = [fresh((room,), BYTE)] if room else []
         count = cut.stop - cut.start
-        share = cost * count / kernel.turns
+        share = cost * count / kernel.iterations
         code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded)
         tile = (number, len(cuts)) if len(cuts) > 1 else None
         tiles.append(Instruction(code, tuple(inputs), (*outputs, *workspace), tile))
@@ -138,7 +138,7 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
     return tiles
 
 
-def with_turns_taken(program: Program) -> Program:
+def with_writes_ordered(program: Program) -> Program:
     """Has each kernel wait for those that wrote where it writes, by listing that as an input.
 
     It may also read what they wrote, so other passes may see kernels only after this one.
@@ -166,16 +166,16 @@ def _combiner(source: Source, storage: Storage) -> Routine:
         for item in source.items
         if isinstance(item, Statement) and item.outputs[0].memory == storage
     ]
-    assert isinstance(reduction, Reduction)
+    assert isinstance(reduction, Reducer)
     return reduction.routine
 
 
-def _cuts(kernel: Kernel, cost: float) -> list[slice]:
-    """As the tiles of other instructions, so that a block of rows can stay with one core."""
+def _cuts(kernel: CompiledKernel, cost: float) -> list[slice]:
+    """Cut as other instructions are cut, so that a block of rows can stay with one core."""
     moved = max([min(abs(x.stride), x.high - x.low) for x in kernel.operands], default=0)
-    wanted = max(blocks_for(moved * kernel.turns), cost / TILE_NS)
-    count = tile_count(min(wanted, kernel.turns // kernel.lanes))
-    cuts = even_slices(kernel.turns, count, kernel.lanes)
+    wanted = max(blocks_for(moved * kernel.iterations), cost / TILE_NS)
+    count = tile_count(min(wanted, kernel.iterations // kernel.lanes))
+    cuts = even_slices(kernel.iterations, count, kernel.lanes)
     if cuts[-1].stop - cuts[-1].start < kernel.lanes:
-        cuts[-2:] = [slice(cuts[-2].start, kernel.turns)]
+        cuts[-2:] = [slice(cuts[-2].start, kernel.iterations)]
     return cuts

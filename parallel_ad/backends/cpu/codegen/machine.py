@@ -28,9 +28,9 @@ _lock = sync.make_lock()
 sync.hold_across_fork(_lock)
 #: By the digest of its text: a kernel's code, and LLVM's handle, whose `close` unloads it.
 _loaded: dict[bytes, tuple[weakref.ref[MachineCode], Any]] = {}
-# Where the references note that their code has died. Unloading it there and then would enter LLVM
+# The weak references whose code has been freed. Unloading it in their callback would enter LLVM
 # from the garbage collector, in any thread and without the lock.
-_deaths: list[object] = []
+_freed: list[object] = []
 _refused = False
 
 
@@ -45,7 +45,7 @@ def _is_installed() -> bool:
 
 
 def is_available() -> bool:
-    """As far as is known. Only `machine_code` can find that it is not."""
+    """Whether LLVM is installed and has not failed yet. Only `machine_code` really tries it."""
     return _is_installed() and not _refused
 
 
@@ -73,13 +73,13 @@ def _code_of(text: str, digest: bytes) -> MachineCode:
             _refused = True
             raise
         code = MachineCode(library[ENTRY[1:]])
-        _loaded[digest] = weakref.ref(code, _deaths.append), library
+        _loaded[digest] = weakref.ref(code, _freed.append), library
     return code
 
 
 def _unload_unused() -> None:
-    if _deaths:
-        _deaths.clear()
+    if _freed:
+        _freed.clear()
         for digest in [digest for digest, (code, _) in _loaded.items() if code() is None]:
             _loaded.pop(digest)[1].close()
 
@@ -144,7 +144,7 @@ class _Compiler:
         return self._link(code)
 
     def _link(self, code: bytes) -> Any:
-        """With ORC, since MCJIT cannot unload code."""
+        """Link with ORC, since MCJIT cannot unload code."""
         if self._linked % _KERNELS_PER_LINKER == 0:
             # JITLink keeps code and constants within reach of each other, which ARM needs.
             self._linker = self._llvm.create_lljit_compiler(

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel_ad.backends.cpu.codegen.code import Block, Code, Line
+from parallel_ad.backends.cpu.codegen.code import Code, CodeBlock, Line
 from parallel_ad.backends.cpu.codegen.machine import vector_bytes
-from parallel_ad.backends.cpu.codegen.nests import Nest, Storage, width_of
+from parallel_ad.backends.cpu.codegen.nests import LoopNest, Storage, width_of
 from parallel_ad.backends.cpu.codegen.statements import POSITION, Access, Known
 from parallel_ad.backends.cpu.codegen.values import (
     BOOL,
@@ -32,7 +32,7 @@ _Terms = tuple[tuple[Hashable, int], ...]
 
 @dataclass(eq=False)
 class Region:
-    """The bytes from `low` to `high` of a Storage, and `stride` further for each turn of a tile."""
+    """The bytes from `low` to `high` of a Storage, plus `stride` for each iteration of a tile."""
 
     storage: Storage
     stride: int
@@ -50,9 +50,9 @@ class Region:
         return self.storage.local and not self.stride
 
 
-class _Turn(NamedTuple):
+class _Counter(NamedTuple):
     number: Scalar
-    turns: int
+    iterations: int
 
 
 class _Address(NamedTuple):
@@ -66,23 +66,23 @@ class _Address(NamedTuple):
 
 
 class Memory:
-    def __init__(self, code: Code, tiled: Nest | None) -> None:
+    def __init__(self, code: Code, tiled: LoopNest | None) -> None:
         self.code, self._tiled = code, tiled
-        self.turns: dict[Hashable, _Turn] = {}
+        self.iterations: dict[Hashable, _Counter] = {}
         self.regions: dict[tuple[Storage, int], Region] = {}
-        #: If not None, the lanes that have not come before, and whether only they may be stored.
+        #: For a last vector that overlaps another: its new lanes, and whether to store only them.
         self.fresh: Scalar | None = None
         self.in_place = False
-        self._holds: dict[Hashable, dict[_Terms, dict[int, tuple[Scalar, Block]]]] = {}
+        self._holds: dict[Hashable, dict[_Terms, dict[int, tuple[Scalar, CodeBlock]]]] = {}
         self._writers: list[tuple[int, set[Hashable]]] = []
         self._start = Scalar(code, code.loaded("i64", "%sizes", 8), INDEX, 1)
 
-    def enter(self, loop: Hashable, index: Scalar, turns: int) -> None:
-        self.turns[loop] = _Turn(index, turns)
+    def enter(self, loop: Hashable, index: Scalar, iterations: int) -> None:
+        self.iterations[loop] = _Counter(index, iterations)
 
     @contextmanager
     def writing(self, outputs: Iterable[Access]) -> Iterator[None]:
-        """Around a block that may run many times, or not at all."""
+        """Forget what `outputs` hold, around a block that may run many times or not at all."""
         written = {x.memory for x in outputs}
         for memory in written:
             self._holds.pop(memory, None)
@@ -108,7 +108,7 @@ class Memory:
         self, x: Access, offset: int, conditions: Sequence[Scalar], otherwise: Scalar
     ) -> Scalar:
         address = self._address(x, offset)
-        # Where all lanes have one address, the conditions that tell them apart cannot concern it.
+        # If all lanes share one address, conditions that vary by lane do not affect the load.
         mask = constant(self.code, True, BOOL)
         for condition in sorted(conditions, key=lambda flag: flag.line.block.depth):
             if condition.lanes <= address.lanes:
@@ -125,7 +125,7 @@ class Memory:
         if row is None:
             holds[offset] = value, self.code.blocks[-1]
         value = (value.astype(_BYTE) if x.dtype == BOOL else value).spread(address.lanes)
-        moves = any(type(loop) is Nest and loop.lanes > 1 for loop, _ in x.terms)
+        moves = any(type(loop) is LoopNest and loop.lanes > 1 for loop, _ in x.terms)
         mask = self.fresh if self.in_place and moves else None
         if mask is None and vector_bytes() == 64 and (runs := self._runs(x, address)):
             for run, lanes_at in runs:
@@ -236,13 +236,13 @@ class Memory:
         for loop, stride in x.terms:
             if width_of(loop) > 1:
                 lanes, step = width_of(loop), stride
-            index, turns = self.turns.get(loop) or (None, width_of(loop))
+            index, iterations = self.iterations.get(loop) or (None, width_of(loop))
             if index is not None and index.known != 0:
                 absolute = index + self._start if loop is self._tiled and not moves else index
                 pointer = self._moved(pointer, absolute * stride)
             # A window holds all that the loops over its own axes may read.
             if loop is not self._tiled and (x.window is None or type(loop) is int):
-                spans.append((turns - 1) * stride)
+                spans.append((iterations - 1) * stride)
         if row is not None:
             ((length, stride),) = x.core
             distance = (
@@ -262,7 +262,7 @@ class Memory:
     def _position(self, x: Access, offset: int) -> Scalar:
         position = constant(self.code, offset, _INT32)
         for loop, stride in x.terms:
-            index = self.turns[loop].number
+            index = self.iterations[loop].number
             index = index + self._start if loop is self._tiled else index
             position += index.astype(_INT32) * stride
             if width_of(loop) > 1:

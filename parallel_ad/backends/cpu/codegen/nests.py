@@ -4,7 +4,7 @@ h[i, j] = exp(x[i, j])              for i:  for j, a vector at a time:  h[j] = e
 s[i] += h[i, j]             =>                                          s += h[j]
 y[i, j] = h[i, j] / s[i]                    for j, a vector at a time:  y[i, j] = h[j] / s
 
-Memory that only one loop uses shrinks to what one turn needs, which is often a register.
+Memory that only one loop uses shrinks to what one iteration needs, which is often a register.
 """
 
 import itertools
@@ -19,10 +19,10 @@ from parallel_ad.backends.cpu.codegen.groups import Axis, Slice, Unit, grouped, 
 from parallel_ad.backends.cpu.codegen.machine import vector_bytes
 from parallel_ad.backends.cpu.codegen.statements import (
     Access,
-    Flow,
+    ControlFlow,
     Item,
     Known,
-    Reduction,
+    Reducer,
     Statement,
     replaced,
 )
@@ -32,7 +32,7 @@ from parallel_ad.backends.cpu.instructions.views import fresh
 _SHORTEST_VECTOR = 4
 # How many elements are unrolled: where no axis would fill a vector, and within a vector's loop.
 _UNROLLED, _UNROLLED_VECTORS = 36, 12
-# Up to this much work, a turn takes two registers' worth, so that two chains of work overlap.
+# Up to this much work, an iteration takes two registers' worth, so that two chains of work overlap.
 _MOST_DOUBLED = 150
 # A longer sum of float32 is kept in float64.
 _NARROW_TERMS = 32
@@ -47,14 +47,14 @@ class Storage(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """As a term: each element is a vector of this many."""
+    """Among an Access's terms, this says that each element is a vector of `width` lanes."""
 
     width: int
 
 
 @dataclass(eq=False)
-class Nest:
-    """A loop. With several `lanes`, its last turn steps back to end at `length`."""
+class LoopNest:
+    """A loop. With several `lanes`, its last iteration steps back to end at `length`."""
 
     length: int
     lanes: int
@@ -67,7 +67,7 @@ class Nest:
         return tuple([x for node in self.body for x in node.outputs])
 
 
-Node: TypeAlias = Statement | Flow | Nest
+Node: TypeAlias = Statement | ControlFlow | LoopNest
 
 
 def is_unrolled(statement: Statement, in_vector: bool = False) -> bool:
@@ -104,7 +104,7 @@ def nests(items: Sequence[Item], own: set[Hashable], in_vector: bool = False) ->
         if group.axes:
             members = {k: x for k in group.members if isinstance(x := items[k], Statement)}
             nodes += _looped(members, group.axes, only_in(members.values()), in_vector)
-        elif isinstance(first, Flow):
+        elif isinstance(first, ControlFlow):
             bodies = [tuple(nests(body, only_in(body))) for body in first.bodies]
             nodes.append(first._replace(bodies=tuple(bodies)))
         else:
@@ -117,7 +117,7 @@ def _looped(
 ) -> list[Node]:
     axis = max(_merged(members, axes), key=lambda axis: _merit(members, axis, own))
     along = [(statement, axis.of[k]) for k, statement in members.items()]
-    nest = Nest(axis.length, 1 if in_vector else _lanes(along, axis.length, own))
+    nest = LoopNest(axis.length, 1 if in_vector else _lanes(along, axis.length, own))
     shrunk = {
         memory: touched.stride
         for memory, touched in axis.slices.items()
@@ -159,7 +159,7 @@ def _merged(members: dict[int, Statement], axes: list[Axis]) -> list[Axis]:
 
 
 def _merit(members: dict[int, Statement], axis: Axis, own: set[Hashable]) -> tuple[float, ...]:
-    """As the outermost loop. Short axes and short sums are best left to be unrolled."""
+    """How good an outermost loop the axis makes. Short axes and sums are better unrolled."""
     along = [(statement, axis.of[k]) for k, statement in members.items()]
     strides = [
         (x.memory not in own, abs(x.strides[k]))
@@ -200,7 +200,9 @@ def _lanes(along: Sequence[tuple[Statement, int]], length: int, own: set[Hashabl
     return length if length < lanes * 1.5 else lanes
 
 
-def _within(nest: Nest, statement: Statement, axis: int, shrunk: dict[Hashable, int]) -> Statement:
+def _within(
+    nest: LoopNest, statement: Statement, axis: int, shrunk: dict[Hashable, int]
+) -> Statement:
     def change(x: Access) -> Access:
         stride, strides = x.strides[axis], replaced(x.strides, axis, 0)
         if x.memory not in shrunk:
@@ -221,9 +223,9 @@ def _within(nest: Nest, statement: Statement, axis: int, shrunk: dict[Hashable, 
 
 
 def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Statement, Statement]:
-    """What starts a total before the loop, adds to it within, and hands it on afterwards."""
+    """Three Statements: start a total before the loop, add to it inside, and store it after."""
     reduction, (out,), shape = statement.form, statement.outputs, statement.kept_shape
-    assert isinstance(reduction, Reduction)
+    assert isinstance(reduction, Reducer)
     is_sum = reduction.identity == 0
     wide = is_sum and out.dtype == FLOAT32 and statement.size > _NARROW_TERMS * math.prod(shape)
     dtype = FLOAT64 if wide and statement.size > _NARROW_TERMS * lanes else out.dtype
@@ -251,4 +253,4 @@ def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Stat
 
 
 def width_of(loop: Hashable) -> int:
-    return loop.lanes if type(loop) is Nest else loop.width if type(loop) is Lanes else 1
+    return loop.lanes if type(loop) is LoopNest else loop.width if type(loop) is Lanes else 1

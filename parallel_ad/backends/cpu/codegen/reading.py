@@ -1,4 +1,4 @@
-"""Reads instructions as Statements and Flows, where generated code can do their work."""
+"""Reads instructions as Statements and ControlFlows, where generated code can do their work."""
 
 import functools
 import math
@@ -12,10 +12,10 @@ from parallel_ad.backends.cpu.codegen import calls, cores, elementwise, maths
 from parallel_ad.backends.cpu.codegen.statements import (
     POSITION,
     Access,
-    Flow,
+    ControlFlow,
     Item,
     Known,
-    Reduction,
+    Reducer,
     Statement,
     replaced,
 )
@@ -44,9 +44,9 @@ _SMALL_PRODUCT, _THIN_PRODUCT = 1024, 36
 # Past this, one call of NumPy's loop on the whole array beats a call for each vector.
 _MOST_CALLED = 64
 _MOST_ROWS = 4
-# For a longer step, or larger carries, the runner's own loop costs next to nothing.
+# Beyond these limits, the overhead of the runner's own loop is negligible.
 _LONGEST_STEP_NS, _MOST_CARRIED_BYTES, _LONGEST_BODY = 8_000.0, 4096, 1500
-_PATIENCE_NS = 200_000.0
+_POLL_NS = 200_000.0
 
 
 class _Place(NamedTuple):
@@ -67,23 +67,22 @@ def _product_step(total: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
 
 def _chain_step(total: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
     if total is None:
-        first: Scalar = MutualChain.scalar(a, b)
-        return first
+        return MutualChain.scalar(a, b)  # type: ignore[arg-type, return-value]
     return where((a != 0) & (b != 0), a.times_plus(b, total), total)
 
 
-def _extreme(combine: Any, identity: float, routine: Kernel) -> Reduction:
-    return Reduction(lambda x, y: y if x is None else combine(x, y), combine, identity, routine)
+def _extreme(combine: elementwise.Form, identity: float, routine: Kernel) -> Reducer:
+    return Reducer(lambda x, y: y if x is None else combine(x, y), combine, identity, routine)
 
 
-_REDUCTIONS: dict[object, Reduction] = {
-    sums.row_sum: Reduction(_added, _added, 0, sums.row_sum),
+_REDUCTIONS: dict[object, Reducer] = {
+    sums.row_sum: Reducer(_added, _added, 0, sums.row_sum),
     rows.row_max: _extreme(Maximum.scalar, -math.inf, rows.row_max),
     rows.row_min: _extreme(Minimum.scalar, math.inf, rows.row_min),
 }
-_PRODUCTS: dict[object, Reduction] = {
-    products.matmul: Reduction(_product_step, _added, 0, sums.row_sum),
-    products.chain_matmul: Reduction(_chain_step, _added, 0, sums.row_sum),
+_PRODUCTS: dict[object, Reducer] = {
+    products.matmul: Reducer(_product_step, _added, 0, sums.row_sum),
+    products.chain_matmul: Reducer(_chain_step, _added, 0, sums.row_sum),
 }
 _CHECKS: dict[object, type[Exception]] = {
     lookup.unless_failed: RuntimeError,
@@ -97,12 +96,12 @@ def is_small_product(step: Instruction) -> bool:
     small = least * middle * most <= _SMALL_PRODUCT or least * middle <= _THIN_PRODUCT
     if least > 1 and are_panels(b.shape, b.strides, b.dtype):
         return False
-    # A long matrix times a vector is only worth it if it is short of columns or rows.
+    # A matrix times a vector is worth generating only if the matrix has few columns or rows.
     return b.dtype.kind in "fiu" and (a.shape[-1] == 1 or (small and middle <= 16))
 
 
 def with_addends_apart(program: Program) -> Program:
-    """A small product adds nothing. If no code is made for it, a later pass undoes this."""
+    """Split the addend off each small product. A later pass rejoins any that gets no code."""
     steps = []
     for step in program:
         if step.routine in products.WITH_ADDEND.values() and is_small_product(step):
@@ -130,7 +129,7 @@ class Reader:
             return None
         if (statement := self._statement(step)) is None:
             return None
-        statement = self._in_step_with_writers(statement)
+        statement = self._split_like_writers(statement)
         self._written.update([(x.memory, x.strides) for x in statement.outputs])
         return statement
 
@@ -229,8 +228,8 @@ class Reader:
         shape = (*out.shape[:-2], out.shape[-1])
         return Statement(form, shape, (table(values), picks, table(out)), (table(out),), 6)
 
-    def _in_step_with_writers(self, statement: Statement) -> Statement:
-        """Split an axis that runs across several of a writer's, so that they can share one."""
+    def _split_like_writers(self, statement: Statement) -> Statement:
+        """Split an axis that spans several axes of an input's writer, so both can share a loop."""
         for position, operand in enumerate(statement.inputs):
             for outer in self._written.get(operand.memory, ()):
                 for axis, inner in enumerate(statement.inputs[position].strides):
@@ -241,7 +240,7 @@ class Reader:
                         break
         return statement
 
-    def _flow(self, control: Control, step: Instruction) -> Flow | None:
+    def _flow(self, control: Control, step: Instruction) -> ControlFlow | None:
         swapped = [k for k, slot in enumerate(control.slots) if slot.partner > k]
         cost = control.cost / control.expected_steps
         if (
@@ -285,9 +284,11 @@ class Reader:
             if slot.nbytes
         ]
         flag, counter = (None if k < 0 else whole(k) for k in (control.flag, control.counter))
-        patience = 1 << int(_PATIENCE_NS / cost).bit_length()
+        poll_every = 1 << int(_POLL_NS / cost).bit_length()
         every = (*bodies, tuple(carries)) if carries else tuple(bodies)
-        return Flow(every, control.branches, self._depth, control.limit, flag, counter, patience)
+        return ControlFlow(
+            every, control.branches, self._depth, control.limit, flag, counter, poll_every
+        )
 
 
 def _power(x: Scalar, exponent: Scalar) -> Scalar:

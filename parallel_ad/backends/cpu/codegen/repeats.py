@@ -1,9 +1,9 @@
-"""Gives one kernel to all the turns of a Python loop over small arrays, which tracing unrolled.
+"""Shares one kernel among the iterations of an unrolled Python loop over small arrays.
 
 a = w * x0;  x1 = tanh(a)               x1 = fused(multiply, tanh)(w, x0)
 b = w * x1;  x2 = tanh(b)       =>      x2 = fused(multiply, tanh)(w, x1)
 
-Looking for groups would take longer than such instructions can repay. Here only one turn is read.
+Searching all of it for groups would cost more than it saves, so only one iteration is read.
 """
 
 import itertools
@@ -22,14 +22,14 @@ from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import Instruction, Program
 from parallel_ad.backends.cpu.instructions.views import Buffer, View
 
-_SHORTEST_TURN, _LONGEST_TURN, _FEWEST_TURNS = 8, 400, 12
+_SHORTEST_ITERATION, _LONGEST_ITERATION, _FEWEST_ITERATIONS = 8, 400, 12
 _SMALL_NS = 200.0
-# Of the program's estimated time. For less, LLVM is not worth loading.
+# Below this share of the program's estimated time, LLVM is not worth loading.
 _LEAST_SHARE = 0.2
 
 
 def fuse_repeats(program: Program, runs: float) -> Program:
-    if len(program) < _SHORTEST_TURN * _FEWEST_TURNS:
+    if len(program) < _SHORTEST_ITERATION * _FEWEST_ITERATIONS:
         return program
     numbers: dict[Hashable, int] = {}
     kinds = [
@@ -40,8 +40,8 @@ def fuse_repeats(program: Program, runs: float) -> Program:
     small = {kind: _is_small(step) for kind, step in examples.items()}
     stretches = [
         range(run[0], run[-1] + 1)
-        for turn in _turns(np.array(kinds))
-        for fits, numbers_in_run in itertools.groupby(turn, lambda k: small[kinds[k]])
+        for iteration in _iterations(np.array(kinds))
+        for fits, numbers_in_run in itertools.groupby(iteration, lambda k: small[kinds[k]])
         if fits and len(run := list(numbers_in_run)) > 1
     ]
     costs = np.array([cost_of(step) for step in examples.values()])[kinds]
@@ -76,14 +76,16 @@ def _is_small(step: Instruction) -> bool:
     return None not in map(Reader().item, with_addends_apart([step]))
 
 
-def _turns(kinds: Array) -> Iterator[range]:
-    """Ranges that are one of many in a row with the same kinds of instruction."""
+def _iterations(kinds: Array) -> Iterator[range]:
+    """Each repetition of a sequence of instruction kinds that repeats many times in a row."""
     free = np.ones(len(kinds), bool)
-    for length in range(_SHORTEST_TURN, min(_LONGEST_TURN, len(kinds) // _FEWEST_TURNS) + 1):
+    for length in range(
+        _SHORTEST_ITERATION, min(_LONGEST_ITERATION, len(kinds) // _FEWEST_ITERATIONS) + 1
+    ):
         again = (kinds[length:] == kinds[:-length]) & free[length:] & free[:-length]
         edges = np.flatnonzero(np.diff(again, prepend=False, append=False)).reshape(-1, 2)
         for start, stop in edges[
-            edges[:, 1] - edges[:, 0] >= length * (_FEWEST_TURNS - 1)
+            edges[:, 1] - edges[:, 0] >= length * (_FEWEST_ITERATIONS - 1)
         ].tolist():
             for first in range(start, stop + 1, length):
                 if free[first : first + length].all():
@@ -126,7 +128,7 @@ def _moved(
     step: Instruction, moves: dict[Buffer, Buffer], shifts: dict[Buffer, int]
 ) -> Instruction:
     def moved(x: View) -> View:
-        # What belongs to no instruction is the kernel's workspace.
+        # A buffer that is not among the moves is the kernel's workspace.
         buffer = moves.get(x.buffer) or Buffer(x.buffer.nbytes)
         return View(buffer, x.offset + shifts.get(x.buffer, 0), x.shape, x.strides, x.dtype)
 

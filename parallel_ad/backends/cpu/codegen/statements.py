@@ -12,7 +12,7 @@ from parallel_ad.backends.cpu.codegen.elementwise import Form
 from parallel_ad.backends.cpu.codegen.values import Scalar
 from parallel_ad.backends.cpu.instructions.program import Routine
 
-#: In place of memory: the operand's value is its own address, which so counts along an axis.
+#: In place of memory: the operand's value is its offset, and so an index along an axis.
 POSITION = "position"
 
 
@@ -41,7 +41,7 @@ class Access(NamedTuple):
         return self.memory is not POSITION and type(self.memory) is not Known
 
 
-class Reduction(NamedTuple):
+class Reducer(NamedTuple):
     #: From the total so far, or None, and the operands, to the next total.
     step: Callable[..., Scalar]
     combine: Callable[[Scalar, Scalar], Scalar]
@@ -53,17 +53,17 @@ class Reduction(NamedTuple):
 class Statement(NamedTuple):
     """A form gets an operand with core axes or a window as a `Core`, such outputs last."""
 
-    form: Form | Reduction
+    form: Form | Reducer
     shape: Shape
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     #: Roughly how many instructions the form takes.
     work: int = 1
-    #: Whether a Reduction goes on from what its output holds.
+    #: Whether a Reducer goes on from what its output holds.
     accumulates: bool = False
-    #: Whether it accumulates across a vector's lanes, of which the last turn repeats some.
+    #: Whether it accumulates across a vector's lanes, of which the last iteration repeats some.
     by_lanes: bool = False
-    #: Whether it only starts a total or hands one on, and so stands for no instruction.
+    #: Whether it only starts or stores a total, and so stands for no instruction.
     is_extra: bool = False
 
     @property
@@ -75,7 +75,7 @@ class Statement(NamedTuple):
         return self.inputs + self.outputs
 
     def reduces(self, axis: int) -> bool:
-        reducing = isinstance(self.form, Reduction) and self.shape[axis] > 1
+        reducing = isinstance(self.form, Reducer) and self.shape[axis] > 1
         return reducing and not self.outputs[0].strides[axis]
 
     @property
@@ -87,17 +87,17 @@ class Statement(NamedTuple):
         return self._replace(shape=shape, inputs=inputs, outputs=outputs)
 
 
-class Flow(NamedTuple):
-    """A loop or a branch, as a `Control` describes it. `clock` is its name among terms."""
+class ControlFlow(NamedTuple):
+    """A loop or a branch, as a `Control` describes it. `depth` names it in terms."""
 
     bodies: "tuple[tuple[Any, ...], ...]"
     branches: bool
-    clock: int
+    depth: int
     limit: int
     flag: Access | None
     counter: Access | None
-    #: How many steps it takes between two looks for Ctrl-C: a power of two.
-    patience: int
+    #: How many steps it takes between two checks for Ctrl-C: a power of two.
+    poll_every: int
 
     @property
     def inputs(self) -> tuple[Access, ...]:
@@ -114,7 +114,7 @@ class Flow(NamedTuple):
         return self.inputs + self.outputs
 
 
-Item: TypeAlias = Statement | Flow
+Item: TypeAlias = Statement | ControlFlow
 
 
 def with_accesses(item: Item, change: Callable[[Access], Access]) -> Item:

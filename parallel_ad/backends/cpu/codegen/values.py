@@ -33,7 +33,7 @@ def mangled(dtype: DType, lanes: int) -> str:
     return kind if lanes == 1 else f"v{lanes}{kind}"
 
 
-def constant(code: Code, value: Any, dtype: DType, lanes: int = 1) -> "Scalar":
+def constant(code: Code, value: float, dtype: DType, lanes: int = 1) -> "Scalar":
     if dtype.kind == "f":
         value = float(dtype.type(value))
         text = "0x" + struct.pack(">d", value).hex()
@@ -50,7 +50,11 @@ def _has_exact_inverse(x: "Scalar") -> bool:
 
 
 def _operator(
-    floats: str, signed: str, unsigned: str = "", swap: bool = False, folded: Any = None
+    floats: str,
+    signed: str,
+    unsigned: str = "",
+    swap: bool = False,
+    folded: Callable[..., bool] | None = None,
 ) -> Any:
     def apply(self: "Scalar", other: Operand) -> "Scalar":
         a, b = aligned(self, other)[:: -1 if swap else 1]
@@ -71,7 +75,7 @@ _Binary: TypeAlias = Callable[["Scalar", Operand], "Scalar"]
 
 
 class Scalar:
-    """`known` is its value, if that is a constant. Operands must be of one dtype.
+    """A value in generated code. `known` is set if it is a constant. Operands share one dtype.
 
     Within a loop over vectors, one lane stands for a value that all the loop's lanes share.
     """
@@ -96,7 +100,7 @@ class Scalar:
         line = self.code.pure(f"%$ = {text}", self.line, *[x.line for x in others])
         return Scalar(self.code, line, self.dtype if dtype is None else dtype, lanes or self.lanes)
 
-    def like(self, value: Any) -> "Scalar":
+    def like(self, value: float) -> "Scalar":
         return constant(self.code, value, self.dtype)
 
     def spread(self, lanes: int) -> "Scalar":
@@ -126,7 +130,7 @@ class Scalar:
         return self.derived(text, other, lanes=len(picks))
 
     def folded(self, combine: Callable[["Scalar", "Scalar"], "Scalar"], lanes: int) -> "Scalar":
-        """That many lanes combined, in pairs. A value with one lane is the same in all of them."""
+        """Combine that many lanes pairwise. A value with one lane counts as the same in all."""
         if (half := lanes // 2) == 0:
             return self
         vector = self.spread(lanes)
@@ -169,7 +173,9 @@ class Scalar:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand) -> "Scalar":
         return FUNCTIONS[ufunc](*[x if isinstance(x, Scalar) else self.like(x) for x in operands])
 
-    def __array_function__(self, function: object, types: Any, args: Any, kwargs: Any) -> "Scalar":
+    def __array_function__(
+        self, function: object, types: object, args: Sequence[Operand], kwargs: object
+    ) -> "Scalar":
         return FUNCTIONS[function](*args)
 
     def astype(self, dtype: DType) -> "Scalar":
@@ -187,7 +193,7 @@ class Scalar:
         elif dtype.kind == "f":
             name = "sitofp" if kinds == "if" else "uitofp"
         elif self.dtype.kind == "f":
-            # As in C, a number out of range gives any integer. But that must not spread.
+            # As in C, a number out of range gives any integer. `freeze` keeps it from being poison.
             wide = dtype if dtype.itemsize == 8 else INDEX
             whole = self._converted("fptoui" if wide.kind == "u" else "fptosi", wide)
             return whole.derived(f"freeze {whole.typed}").astype(dtype)

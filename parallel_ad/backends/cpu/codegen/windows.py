@@ -60,7 +60,7 @@ def read_through_windows(program: Program, repeats: int) -> Program:
             and not buffer.external
             and 0 < len(pieces) * len(read) <= _MOST_WINDOWS
             and all(_is_piece(x) and is_stored_anyway(x.inputs[-1]) for x in pieces)
-            and all(_is_worth(step, view, repeats) for step, view in read)
+            and all(_is_worth_windows(step, view, repeats) for step, view in read)
             and (grid := _grid([x.outputs[0] for x in pieces], [view for _, view in read]))
         ):
             grids[buffer] = grid
@@ -87,7 +87,7 @@ def _is_piece(step: Instruction) -> bool:
     return (adds or step.routine is copy) and same_dtype and Reader().item(step) is not None
 
 
-def _is_worth(step: Instruction, view: View, repeats: int) -> bool:
+def _is_worth_windows(step: Instruction, view: View, repeats: int) -> bool:
     large = _FEWEST_ELEMENTS <= view.size < 1 << 31 and view.size * repeats >= 1 << 14
     return large and not step.stands_alone and Reader().item(step) is not None
 

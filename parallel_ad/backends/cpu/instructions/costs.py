@@ -35,7 +35,7 @@ _OTHER_ARITHMETIC = 0.15
 _EAGER_OPERATION = 10_000.0
 
 
-def _problems(instruction: Instruction) -> int:
+def _batch_size(instruction: Instruction) -> int:
     return math.prod(instruction.outputs[0].shape[: instruction.loop_axes])
 
 
@@ -51,11 +51,12 @@ def cost_of(instruction: Instruction) -> float:
     if routine in BARE:
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
-        return 2 * _DISPATCH * _problems(instruction) + max(arithmetic, 1.5 * moved * _PER_BYTE)
+        return 2 * _DISPATCH * _batch_size(instruction) + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name in CALLING_LAPACK:
         matrices = out if name.endswith("solve") else first
         return (
-            300 * _problems(instruction) + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
+            300 * _batch_size(instruction)
+            + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
         )
     if name in ("regular_pivots", "lu_slogdet"):  # They read only a diagonal.
         return _DISPATCH + 5 * min(view.size for view in instruction.inputs)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -24,9 +23,9 @@ class Builder:
         #: The plans within a loop or a branch share those of the plan around them.
         self.constants = constants or Constants()
         self.scalar = self.constants.scalar
-        #: What the programs that were cut off have written.
+        #: The buffers written by the programs that `cut` has handed over.
         self.earlier: set[Buffer] = set()
-        self._computed: dict[tuple[Any, ...], View] = {}
+        self._computed: dict[tuple[object, ...], View] = {}
         self._producers: dict[Buffer, Instruction] = {}
 
     def cut(self) -> Program:

@@ -34,7 +34,7 @@ class _Frame:
         self._externals: list[list[Buffer]] = [[] for _ in range(parts)]
         self._reads: list[View] = []
         self._writes: list[View] = []
-        # Whether it is written, its place in the list for that, and the rest of a Slot.
+        # For each: whether it is written, its index in `_writes` or `_reads`, and a Slot's fields.
         self._slots: list[tuple[bool, int, int, int, int, DType]] = []
         self._partners: dict[int, int] = {}
 
@@ -172,7 +172,7 @@ def _while(builder: Builder, operation: While, inputs: Sequence[View], y: Var) -
 
 
 class _LoopFrame(_Frame):
-    """The first plan is the body. A second changes in place the carries that it changes in part."""
+    """The first plan is the body. A second updates in place the carries that partly change."""
 
     def __init__(self, outer: Builder, loop: Loop, inputs: Sequence[View]) -> None:
         self._loop = loop
@@ -207,7 +207,8 @@ class _LoopFrame(_Frame):
         for position, steps in updates.items():
             for step in steps:
                 taken = [
-                    self._handed_on(next(remaining)) for _ in step.inputs[step.kind is Assign :]
+                    self._passed_to_second(next(remaining))
+                    for _ in step.inputs[step.kind is Assign :]
                 ]
                 change = assign_into if step.kind is Assign else scatter_into
                 change(self.builders[1], step.operation(), current[position], taken)
@@ -216,7 +217,7 @@ class _LoopFrame(_Frame):
     def _spare(self, like: View) -> tuple[int, View]:
         return self.share(fresh(like.shape, like.dtype), reads=False, writes=True)
 
-    def _handed_on(self, value: View) -> View:
+    def _passed_to_second(self, value: View) -> View:
         slot, target = self._spare(value)
         self.deliver(0, slot, target, value)
         return target
@@ -231,7 +232,7 @@ def _updates_in_place(loop: Loop) -> dict[int, list[Step]]:
     makers, readers = body.makers(), body.readers()
 
     def only_use(var: Var) -> Step | None:
-        """What makes a value that just one Step reads, and that so need not exist."""
+        """The Step that makes a value, if only one Step reads it, so that it need not be stored."""
         return makers.get(var) if readers[var] == 1 else None
 
     def last_change(new: Var) -> tuple[Var, Step] | None:

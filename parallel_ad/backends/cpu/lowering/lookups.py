@@ -1,4 +1,4 @@
-"""Turns indexing with integer arrays into the taking, or adding to, rows of a table."""
+"""Lowers indexing with integer arrays to reading or writing rows of a table."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from parallel_ad.ops.indexing import ARRAY, Template
 _INDEX = np.dtype(np.int64)
 
 
-class Rows(NamedTuple):
+class IndexedRows(NamedTuple):
     """The elements that an index names: `table[..., row, :]` for each of `rows`."""
 
     table: View
@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 def find_rows(
     builder: Builder, x: View, template: Template, arrays: Sequence[View], wraps: bool = True
-) -> Rows | None:
+) -> IndexedRows | None:
     """None if the index has no such form. Unless it `wraps`, a negative index is an error."""
     if any(array.dtype.kind not in "iu" for array in arrays):
         return None
@@ -60,11 +60,11 @@ def find_rows(
         rows = place
     assert rows is not None
     table = table.transposed([*range(1, len(outer) + 1), 0, len(outer) + 1])
-    return Rows(table, rows, (*rest[:before], *picks, *rest[before:]), before)
+    return IndexedRows(table, rows, (*rest[:before], *picks, *rest[before:]), before)
 
 
 def _without_basic_items(x: View, template: Template) -> tuple[View, list[int], int]:
-    """Apply all but the arrays. Gives their axes, and where NumPy puts the axes they make."""
+    """`x` indexed by all but the arrays, the arrays' axes, and where NumPy puts their result."""
     unnamed = len(x.shape) - sum(item is not None and item is not Ellipsis for item in template)
     axis, axes, advanced = 0, [], []
     for position, item in enumerate(template):
@@ -78,7 +78,7 @@ def _without_basic_items(x: View, template: Template) -> tuple[View, list[int], 
     return x.indexed(basic), axes, advanced[0][1] if adjacent else 0
 
 
-def take(builder: Builder, found: Rows) -> View:
+def take(builder: Builder, found: IndexedRows) -> View:
     table, rows, shape, before = found
     outer, count = table.shape[:-2], len(rows.shape)
     loops = (*outer[:before], *rows.shape, *outer[before:])
@@ -89,7 +89,7 @@ def take(builder: Builder, found: Rows) -> View:
     return builder.reshape(taken, shape)
 
 
-def store(builder: Builder, routine: Kernel, found: Rows, value: View) -> None:
+def store(builder: Builder, routine: Kernel, found: IndexedRows, value: View) -> None:
     """Put or add rows. `value` has the shape of `found`, and its table's dtype."""
     table, rows, _, before = found
     outer, count = table.shape[:-2], rows.size

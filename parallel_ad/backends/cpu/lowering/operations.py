@@ -7,15 +7,17 @@ of its first result. It returns the results' views, or None to decline.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from parallel_ad.arrays import DType, Shape
+from parallel_ad.backends.cpu.instructions.program import Routine
 from parallel_ad.backends.cpu.instructions.views import View, fresh
 from parallel_ad.backends.cpu.lowering import lookups
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.workspace import PlanWorkspace
+from parallel_ad.core.operation import Builtin
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup, products, rows, sums
@@ -35,7 +37,9 @@ from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.normalization import RowWise
 
-Lowering = Callable[[Builder, Any, Sequence[Any], Var], View | Sequence[View] | None]
+Views: TypeAlias = Sequence[View]
+Lowered: TypeAlias = View | Views | None
+Lowering: TypeAlias = Callable[[Builder, Any, Sequence[Any], Var], Lowered]
 L = TypeVar("L", bound=Lowering)
 _BOOL, _SINGLE, _DOUBLE = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
 _LOWERINGS: dict[type, Lowering] = {}
@@ -50,13 +54,13 @@ def lowers(*operations: type) -> Callable[[L], L]:
 
 
 def lowering_of(operation: type) -> Lowering | None:
-    # Only these families promise that every subclass computes what its base says.
+    # Only in these families may a subclass use its base's lowering.
     families = Elementwise, RowWise, LapackCall, Fused
     family = next(filter(families.__contains__, operation.__mro__), operation)
     return _LOWERINGS.get(operation) or _LOWERINGS.get(family)
 
 
-def _as(builder: Builder, operand: Any, dtype: DType) -> View:
+def _as(builder: Builder, operand: View | complex, dtype: DType) -> View:
     if isinstance(operand, View):
         return builder.cast(operand, dtype)
     return builder.scalar(operand, dtype)
@@ -67,22 +71,20 @@ def _loop_dtypes(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
     return ufunc.resolve_dtypes((*(_BOOL if kind is bool else kind for kind in kinds), None))
 
 
-def _lies_beyond(operand: object, dtype: DType) -> bool:
+def _is_out_of_range(operand: object, dtype: DType) -> bool:
     if type(operand) is not int or dtype.kind not in "iu":
         return False
     return not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
 
 
 @lowers(Elementwise)
-def _elementwise(
-    builder: Builder, operation: Elementwise, inputs: Sequence[Any], y: Var
-) -> View | None:
-    ufunc = getattr(operation, "ufunc", None)
+def _elementwise(builder: Builder, op: Elementwise, inputs: Sequence[Any], y: Var) -> Lowered:
+    ufunc = getattr(op, "ufunc", None)
     dtypes: Sequence[DType] = [y.dtype] * len(inputs)
     if isinstance(ufunc, np.ufunc) and (ufunc.nin, ufunc.nout) == (len(inputs), 1):
         kinds: Any = tuple([x.dtype if isinstance(x, View) else type(x) for x in inputs])
         dtypes = _loop_dtypes(ufunc, kinds)
-        if any(map(_lies_beyond, inputs, dtypes)):
+        if any(map(_is_out_of_range, inputs, dtypes)):
             # Only a comparison takes such an int, and gives the same for every element.
             examples = [np.zeros((), x.dtype) if isinstance(x, View) else x for x in inputs]
             return builder.scalar(ufunc(*examples), y.dtype).broadcast(y.shape)
@@ -92,11 +94,11 @@ def _elementwise(
     return _without_faulty_loops(builder, ufunc, operands, y)
 
 
-def _without_faulty_loops(builder: Builder, ufunc: Any, operands: list[View], y: Var) -> View:
+def _without_faulty_loops(builder: Builder, ufunc: Routine, operands: list[View], y: Var) -> View:
     """Some of NumPy 2.4's loops go wrong if their result is strided, as a plan's may be."""
     x = operands[0]
 
-    def call(routine: Any, *inputs: View | float, dtype: DType = y.dtype) -> View:
+    def call(routine: Routine, *inputs: View | float, dtype: DType = y.dtype) -> View:
         views = [v if isinstance(v, View) else builder.scalar(v, x.dtype) for v in inputs]
         return builder.elementwise(routine, views, y.shape, dtype)
 
@@ -114,84 +116,70 @@ def _without_faulty_loops(builder: Builder, ufunc: Any, operands: list[View], y:
 
 
 @lowers(activations.Rectifier)
-def _rectifier(
-    builder: Builder, operation: activations.Rectifier, inputs: Sequence[Any], y: Var
-) -> View:
+def _rectifier(builder: Builder, op: activations.Rectifier, inputs: Sequence[Any], y: Var) -> View:
     x, slope = (_as(builder, operand, y.dtype) for operand in inputs)
     return builder.elementwise(kernels.gate, [x, x, slope], y.shape, y.dtype)
 
 
 @lowers(logic.Where)
-def _where(builder: Builder, operation: logic.Where, inputs: Sequence[Any], y: Var) -> View:
+def _where(builder: Builder, op: logic.Where, inputs: Sequence[Any], y: Var) -> View:
     operands = [_as(builder, inputs[0], _BOOL), *(_as(builder, x, y.dtype) for x in inputs[1:])]
     return builder.elementwise(kernels.select, operands, y.shape, y.dtype)
 
 
 @lowers(shapes.Cast, shapes.Copy)
-def _cast(
-    builder: Builder, operation: shapes.Cast | shapes.Copy, inputs: Sequence[View], y: Var
-) -> View:
+def _cast(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
     return builder.cast(inputs[0], y.dtype)
 
 
 @lowers(shapes.Reshape)
-def _reshape(builder: Builder, operation: shapes.Reshape, inputs: Sequence[View], y: Var) -> View:
+def _reshape(builder: Builder, op: shapes.Reshape, inputs: Views, y: Var) -> View:
     return builder.reshape(inputs[0], y.shape)
 
 
 @lowers(shapes.Transpose)
-def _transpose(
-    builder: Builder, operation: shapes.Transpose, inputs: Sequence[View], y: Var
-) -> View:
-    return inputs[0].transposed(operation.axes)
+def _transpose(builder: Builder, op: shapes.Transpose, inputs: Views, y: Var) -> View:
+    return inputs[0].transposed(op.axes)
 
 
 @lowers(shapes.BroadcastTo)
-def _broadcast(
-    builder: Builder, operation: shapes.BroadcastTo, inputs: Sequence[View], y: Var
-) -> View:
+def _broadcast(builder: Builder, op: shapes.BroadcastTo, inputs: Views, y: Var) -> View:
     return inputs[0].broadcast(y.shape)
 
 
 @lowers(indexing.Index)
-def _index(
-    builder: Builder, operation: indexing.Index, inputs: Sequence[View], y: Var
-) -> View | None:
+def _index(builder: Builder, op: indexing.Index, inputs: Views, y: Var) -> Lowered:
     if len(inputs) == 1:
-        return inputs[0].indexed(operation.template)
-    found = lookups.find_rows(builder, inputs[0], operation.template, inputs[1:])
+        return inputs[0].indexed(op.template)
+    found = lookups.find_rows(builder, inputs[0], op.template, inputs[1:])
     return found and lookups.take(builder, found)
 
 
 @lowers(indexing.Lookup)
-def _lookup(
-    builder: Builder, operation: indexing.Lookup, inputs: Sequence[View], y: Var
-) -> View | None:
+def _lookup(builder: Builder, op: indexing.Lookup, inputs: Views, y: Var) -> Lowered:
     found = lookups.find_rows(builder, inputs[0], (indexing.ARRAY,), inputs[1:], wraps=False)
     return found and lookups.take(builder, found)
 
 
 @lowers(indexing.Assign)
-def _assign(
-    builder: Builder, operation: indexing.Assign, inputs: Sequence[View], y: Var
-) -> View | None:
+def _assign(builder: Builder, op: indexing.Assign, inputs: Views, y: Var) -> Lowered:
     builder.copy_into(out := fresh(y.shape, y.dtype), inputs[0])
-    return out if assign_into(builder, operation, out, inputs[1:]) else None
+    return out if assign_into(builder, op, out, inputs[1:]) else None
 
 
-def assign_into(builder: Builder, operation: Any, target: View, operands: Sequence[View]) -> bool:
+def assign_into(builder: Builder, op: Any, target: View, operands: Views) -> bool:
     """Assign in place. False if the index has no native form."""
     given, *arrays = operands
-    piece: View | lookups.Rows | None
+    piece: View | lookups.IndexedRows | None
     if arrays:
-        piece = lookups.find_rows(builder, target, operation.template, arrays)
+        piece = lookups.find_rows(builder, target, op.template, arrays)
     else:
-        piece = target.indexed(operation.template)
+        piece = target.indexed(op.template)
     if piece is None:
         return False
     value = builder.cast(given, target.dtype)
     value = value.indexed((0,) * (len(value.shape) - len(piece.shape))).broadcast(piece.shape)
-    if isinstance(piece, lookups.Rows):
+    if isinstance(piece, lookups.IndexedRows):
         lookups.store(builder, lookup.put_rows, piece, value)
     else:
         # Unlike a copy, this reads the piece, and so is ordered after earlier writes to it.
@@ -201,22 +189,20 @@ def assign_into(builder: Builder, operation: Any, target: View, operands: Sequen
 
 
 @lowers(indexing.Scatter)
-def _scatter(
-    builder: Builder, operation: indexing.Scatter, inputs: Sequence[View], y: Var
-) -> View | None:
-    out, templates = fresh(y.shape, y.dtype), operation.templates
+def _scatter(builder: Builder, op: indexing.Scatter, inputs: Views, y: Var) -> Lowered:
+    out, templates = fresh(y.shape, y.dtype), op.templates
     if len(inputs) == len(templates) and _cover_once(templates, y.shape):
         for template, value in zip(templates, inputs, strict=True):
             builder.copy_into(out.indexed(template), builder.cast(value, y.dtype))
         return out
     builder.copy_into(out, builder.scalar(0, y.dtype))
-    return out if scatter_into(builder, operation, out, inputs) else None
+    return out if scatter_into(builder, op, out, inputs) else None
 
 
-def scatter_into(builder: Builder, operation: Any, target: View, operands: Sequence[View]) -> bool:
+def scatter_into(builder: Builder, op: Any, target: View, operands: Views) -> bool:
     """Add each value at its index, in place. False if an index has no native form."""
-    remaining = iter(operands[len(operation.templates) :])
-    for template, given in zip(operation.templates, operands, strict=False):
+    remaining = iter(operands[len(op.templates) :])
+    for template, given in zip(op.templates, operands, strict=False):
         value = builder.cast(given, target.dtype)
         if not (arrays := [next(remaining) for item in template if item is indexing.ARRAY]):
             piece = target.indexed(template)
@@ -239,9 +225,9 @@ def _cover_once(templates: Sequence[indexing.Template], shape: Shape) -> bool:
 
 @lowers(joining.Concatenate)
 def _concatenate(
-    builder: Builder, operation: joining.Concatenate | joining.Stack, inputs: Sequence[View], y: Var
+    builder: Builder, op: joining.Concatenate | joining.Stack, inputs: Views, y: Var
 ) -> View:
-    out, start, axis = fresh(y.shape, y.dtype), 0, operation.axis % len(y.shape)
+    out, start, axis = fresh(y.shape, y.dtype), 0, op.axis % len(y.shape)
     for part in inputs:
         stop = start + part.shape[axis]
         builder.copy_into(out.sliced(axis, start, stop), part)
@@ -250,12 +236,12 @@ def _concatenate(
 
 
 @lowers(joining.Stack)
-def _stack(builder: Builder, operation: joining.Stack, inputs: Sequence[View], y: Var) -> View:
-    new_axis = (*[slice(None)] * (operation.axis % len(y.shape)), None)
-    return _concatenate(builder, operation, [part.indexed(new_axis) for part in inputs], y)
+def _stack(builder: Builder, op: joining.Stack, inputs: Views, y: Var) -> View:
+    new_axis = (*[slice(None)] * (op.axis % len(y.shape)), None)
+    return _concatenate(builder, op, [part.indexed(new_axis) for part in inputs], y)
 
 
-_REDUCERS = {
+_REDUCERS: dict[type, Kernel] = {
     reductions.Sum: sums.row_sum,
     reductions.Max: rows.row_max,
     reductions.Min: rows.row_min,
@@ -263,12 +249,12 @@ _REDUCERS = {
 
 
 @lowers(*_REDUCERS)
-def _reduce(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) -> View | None:
+def _reduce(builder: Builder, op: reductions.Reduction, inputs: Views, y: Var) -> View | None:
     if y.dtype == np.float16:  # Too narrow to hold partial sums.
         return None
     x = builder.cast(inputs[0], y.dtype)
-    kept = [axis for axis in range(len(x.shape)) if axis not in operation.axes]
-    x = x.transposed([*kept, *(axis for axis in x.order if axis in operation.axes)])
+    kept = [axis for axis in range(len(x.shape)) if axis not in op.axes]
+    x = x.transposed([*kept, *(axis for axis in x.order if axis in op.axes)])
     # One step for each run of reduced axes that are neighbours in memory, the outermost first.
     while len(x.shape) > len(kept):
         for stop in range(len(x.shape), len(kept), -1):
@@ -279,37 +265,30 @@ def _reduce(builder: Builder, operation: Any, inputs: Sequence[View], y: Var) ->
         others = [axis for axis in range(len(merged.shape)) if axis != len(kept)]
         order = merged.transposed(others).order if len(others) > 1 else None
         along_last = merged.transposed([*others, len(kept)])
-        x = builder.compute(_REDUCERS[type(operation)], [along_last], head + tail, y.dtype, order)
+        x = builder.compute(_REDUCERS[type(op)], [along_last], head + tail, y.dtype, order)
     return builder.reshape(x, y.shape)
 
 
 @lowers(searching.AnyTrue, searching.AllTrue)
-def _truth(
-    builder: Builder,
-    operation: searching.AnyTrue | searching.AllTrue,
-    inputs: Sequence[View],
-    y: Var,
-) -> View | None:
+def _truth(builder: Builder, op: searching.Truth, inputs: Views, y: Var) -> Lowered:
     if not inputs[0].size:
         return None
     ones = builder.cast(builder.cast(inputs[0], _BOOL), _SINGLE)
-    extreme = reductions.Max if type(operation) is searching.AnyTrue else reductions.Min
-    found = _reduce(builder, extreme(operation.axes, False), [ones], Var(y.shape, _SINGLE))
+    extreme = reductions.Max if type(op) is searching.AnyTrue else reductions.Min
+    found = _reduce(builder, extreme(op.axes, False), [ones], Var(y.shape, _SINGLE))
     return found and builder.cast(found, _BOOL)
 
 
 @lowers(searching.ArgMax, searching.ArgMin)
-def _position(
-    builder: Builder, operation: searching.ArgMax | searching.ArgMin, inputs: Sequence[View], y: Var
-) -> View | None:
+def _position(builder: Builder, op: searching.Position, inputs: Views, y: Var) -> Lowered:
     """The least position at which there is the extreme, or a NaN."""
-    x, axes = inputs[0], operation.axes
+    x, axes = inputs[0], op.axes
     if not x.size or x.dtype.char not in "?fd" or not axes:
         return None
     x = builder.cast(x, _SINGLE) if x.dtype == _BOOL else x
     lengths = tuple([n if k in axes else 1 for k, n in enumerate(x.shape)])
     others = tuple([1 if k in axes else n for k, n in enumerate(x.shape)])
-    kind = reductions.Max if type(operation) is searching.ArgMax else reductions.Min
+    kind = reductions.Max if type(op) is searching.ArgMax else reductions.Min
     extreme = _reduce(builder, kind(axes, True), [x], Var(others, x.dtype))
     assert extreme is not None
     test = functools.partial(builder.elementwise, shape=x.shape, dtype=_BOOL)
@@ -322,38 +301,34 @@ def _position(
 
 
 @lowers(RowWise)
-def _row_wise(builder: Builder, operation: RowWise, inputs: Sequence[View], y: Var) -> View:
+def _row_wise(builder: Builder, op: RowWise, inputs: Views, y: Var) -> View:
     def operand(x: View) -> View:
         x = builder.cast(x, y.dtype)
         if not x.shape:
             return x.broadcast(y.shape[:-1])
         return x if x.strides[-1] == y.itemsize else builder.recomputed(x) or x
 
-    return builder.compute(operation.kernel, [operand(x) for x in inputs], y.shape, y.dtype)
+    return builder.compute(op.kernel, [operand(x) for x in inputs], y.shape, y.dtype)
 
 
 @lowers(matmul.MatMul, matmul.ChainMatMul)
-def _matmul(
-    builder: Builder, operation: matmul.MatMul | matmul.ChainMatMul, inputs: Sequence[View], y: Var
-) -> View:
-    return builder.matmul(inputs[0], inputs[1], y.shape, y.dtype, operation.kernel)
+def _matmul(builder: Builder, op: matmul.MatMul, inputs: Views, y: Var) -> View:
+    return builder.matmul(inputs[0], inputs[1], y.shape, y.dtype, op.kernel)
 
 
 @lowers(matmul.MatVec)
-def _matvec(builder: Builder, operation: matmul.MatVec, inputs: Sequence[View], y: Var) -> View:
+def _matvec(builder: Builder, op: matmul.MatVec, inputs: Views, y: Var) -> View:
     column = inputs[1].indexed((slice(None), None))
     return builder.matmul(inputs[0], column, (*y.shape, 1), y.dtype).indexed((slice(None), 0))
 
 
 @lowers(matmul.Linear)
-def _linear(builder: Builder, operation: matmul.Linear, inputs: Sequence[View], y: Var) -> View:
+def _linear(builder: Builder, op: matmul.Linear, inputs: Views, y: Var) -> View:
     x, w, b = (builder.cast(view, y.dtype) for view in inputs)
     return builder.compute(products.matmul_add, [x, w, b.broadcast(y.shape)], y.shape, y.dtype)
 
 
 @lowers(Fused)
-def _fused(
-    builder: Builder, operation: Fused, inputs: Sequence[View], y: Var
-) -> View | Sequence[View] | None:
-    compute = getattr(operation, "compute", None)
+def _fused(builder: Builder, op: Fused, inputs: Views, y: Var) -> Lowered:
+    compute = getattr(op, "compute", None)
     return compute and compute(PlanWorkspace(builder), *inputs)

@@ -1,16 +1,16 @@
-"""Lowerings of running totals, sorting, Fourier transforms and dropout. See lowering.py."""
+"""Lowerings of running totals, sorting, Fourier transforms and dropout."""
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.instructions.views import View
 from parallel_ad.backends.cpu.lowering.builder import Builder
-from parallel_ad.backends.cpu.lowering.operations import lowers
+from parallel_ad.backends.cpu.lowering.operations import Lowered, Views, lowers
+from parallel_ad.core.operation import Builtin
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import sequences
 from parallel_ad.kernels.labels import factors_of, label_factors
@@ -22,44 +22,43 @@ _DROPOUT_ROW = 4096
 
 
 def _to_last(view: View, axis: int) -> tuple[View, list[int]]:
-    """Also gives the transposition that undoes this."""
+    """The view with `axis` swapped to the end, and the transposition that undoes that."""
     axes = list(range(len(view.shape)))
     axes[axis], axes[-1] = axes[-1], axes[axis]
     return view.transposed(axes), axes
 
 
 @lowers(scans.Cumsum)
-def _cumsum(builder: Builder, operation: scans.Cumsum, inputs: Sequence[View], y: Var) -> View:
-    x, back = _to_last(builder.cast(inputs[0], y.dtype), operation.axis)
+def _cumsum(builder: Builder, op: scans.Cumsum, inputs: Views, y: Var) -> View:
+    x, back = _to_last(builder.cast(inputs[0], y.dtype), op.axis)
     return builder.compute(sequences.running_sum, [x], x.shape, y.dtype, back).transposed(back)
 
 
 @lowers(scans.Cumprod, scans.Prod)
-def _product(
-    builder: Builder, operation: scans.Cumprod | scans.Prod, inputs: Sequence[View], y: Var
-) -> View:
-    routine = sequences.row_product if type(operation) is scans.Prod else sequences.running_product
+def _product(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
+    routine = sequences.row_product if type(op) is scans.Prod else sequences.running_product
     return builder.compute(routine, [builder.cast(inputs[0], y.dtype)], y.shape, y.dtype)
 
 
 @lowers(sorting.Rearrange)
-def _sort(
-    builder: Builder, operation: sorting.Rearrange, inputs: Sequence[View], y: Var
-) -> View | None:
-    if operation.function is not np.sort:
+def _sort(builder: Builder, op: sorting.Rearrange, inputs: Views, y: Var) -> Lowered:
+    if op.function is not np.sort:
         return None
     return builder.compute(sequences.sorted_row, inputs, y.shape, y.dtype)
 
 
 @lowers(sorting.MatchByValue)
-def _match(
-    builder: Builder, operation: sorting.MatchByValue, inputs: Sequence[View], y: Var
-) -> View:
+def _match(builder: Builder, op: sorting.MatchByValue, inputs: Views, y: Var) -> View:
     return builder.compute(sequences.match_by_value, inputs, y.shape, y.dtype)
 
 
 def _argsort(
-    builder: Builder, inputs: Sequence[View], y: Var, kind: Any, stable: Any = None, **others: Any
+    builder: Builder,
+    inputs: Views,
+    y: Var,
+    kind: str | None,
+    stable: bool = False,
+    **others: object,
 ) -> View | None:
     if any(others.values()) or kind not in (None, "stable", "mergesort", "quicksort"):
         return None
@@ -68,7 +67,7 @@ def _argsort(
 
 
 def _searchsorted(
-    builder: Builder, inputs: Sequence[View], y: Var, side: str = "left", sorter: Any = None
+    builder: Builder, inputs: Views, y: Var, side: str = "left", sorter: object = None
 ) -> View | None:
     if len(inputs) != 2 or sorter is not None or not y.size:
         return None
@@ -79,9 +78,7 @@ def _searchsorted(
     return builder.compute(sequences.sorted_place, operands, y.shape, y.dtype)
 
 
-def _dropout(
-    builder: Builder, inputs: Sequence[View], y: Var, start: int = 0, **_: Any
-) -> View | None:
+def _dropout(builder: Builder, inputs: Views, y: Var, start: int = 0, **_: object) -> View | None:
     if not y.size:
         return None
     # Rows, so that tiles can share them out.
@@ -97,7 +94,7 @@ def _dropout(
     return builder.reshape(scale, y.shape)
 
 
-def _label_factors(builder: Builder, inputs: Sequence[View], y: Var) -> View | None:
+def _label_factors(builder: Builder, inputs: Views, y: Var) -> View | None:
     if len(y.shape) != 2:
         return None
     dtypes = _INDEX, _DOUBLE, _DOUBLE, _INDEX, _BOOL, y.dtype
@@ -114,28 +111,24 @@ _WITHOUT_GRADIENT: dict[object, Callable[..., View | None]] = {
 
 
 @lowers(logic.Constant)
-def _constant(
-    builder: Builder, operation: logic.Constant, inputs: Sequence[Any], y: Var
-) -> View | None:
-    lowering = _WITHOUT_GRADIENT.get(operation.function)
+def _constant(builder: Builder, op: logic.Constant, inputs: Views, y: Var) -> Lowered:
+    lowering = _WITHOUT_GRADIENT.get(op.function)
     if lowering is None or not all(type(x) is View for x in inputs):
         return None
-    return lowering(builder, inputs, y, **operation.options)
+    return lowering(builder, inputs, y, **op.options)
 
 
 @lowers(fourier.Fourier)
-def _fourier(
-    builder: Builder, operation: fourier.Fourier, inputs: Sequence[View], y: Var
-) -> View | None:
+def _fourier(builder: Builder, op: fourier.Fourier, inputs: Views, y: Var) -> Lowered:
     # These are the ufuncs that `np.fft` calls. They pad or crop to the length of their output.
     ufuncs = importlib.import_module("numpy.fft._pocketfft_umath")
-    name, axis = operation.function.__name__, operation.axis
+    name, axis = op.function.__name__, op.axis
     real: DType = np.finfo(y.dtype).dtype
-    n = y.shape[axis] if name != "rfft" else operation.n or inputs[0].shape[axis]
+    n = y.shape[axis] if name != "rfft" else op.n or inputs[0].shape[axis]
     if not inputs[0].size or real.char not in "fd":
         return None
     scaled = "backward" if name.startswith("i") else "forward"
-    scale = {"ortho": n**-0.5, scaled: 1 / n}.get(operation.norm or "backward", 1)
+    scale = {"ortho": n**-0.5, scaled: 1 / n}.get(op.norm or "backward", 1)
     x = builder.cast(inputs[0], real if name == "rfft" else np.result_type(real, 1j))
     x, back = _to_last(x, axis)
     ufunc = getattr(ufuncs, name + ("_n_odd" if n % 2 else "_n_even") * (name == "rfft"))
@@ -145,13 +138,8 @@ def _fourier(
 
 
 @lowers(complex_parts.Real, complex_parts.Imag)
-def _part(
-    builder: Builder,
-    operation: complex_parts.Real | complex_parts.Imag,
-    inputs: Sequence[View],
-    y: Var,
-) -> View:
-    (z,), imaginary = inputs, type(operation) is complex_parts.Imag
+def _part(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
+    (z,), imaginary = inputs, type(op) is complex_parts.Imag
     if imaginary and z.dtype.kind != "c":
         return builder.scalar(0, y.dtype).broadcast(y.shape)
     return z._replace(offset=z.offset + imaginary * y.itemsize, dtype=y.dtype)

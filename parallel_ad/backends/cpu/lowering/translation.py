@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ def translate(builder: Builder, graph: Graph, inputs: Sequence[View]) -> list[Vi
     ]
 
 
-def _literal(builder: Builder, value: Any, operation: Operation) -> Any:
+def _literal(builder: Builder, value: object, operation: Operation) -> object:
     if type(value) in PYTHON_SCALARS and operation._takes_scalars:
         return value
     numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
@@ -56,7 +55,7 @@ def _literal(builder: Builder, value: Any, operation: Operation) -> Any:
     )
 
 
-def _call_python(builder: Builder, step: Step, operands: Sequence[Any]) -> list[View]:
+def _call_python(builder: Builder, step: Step, operands: Sequence[object]) -> list[View]:
     operation = step.operation()
     results = [fresh(y.shape, y.dtype) for y in step.outputs]
     size = max(var.size for var in (*step.inputs, *step.outputs))
@@ -68,7 +67,9 @@ def _call_python(builder: Builder, step: Step, operands: Sequence[Any]) -> list[
     return results
 
 
-def _forward(make: Callable[[], Operation], template: list[Any], *arrays: Array) -> tuple[Any, ...]:
+def _forward(
+    make: Callable[[], Operation], template: list[object], *arrays: Array
+) -> tuple[Array, ...]:
     remaining = iter(arrays)
     results = make().forward(*[next(remaining) if x is _ARRAY else x for x in template])
     return results if isinstance(results, tuple) else (results,)

@@ -1,7 +1,6 @@
-"""Lowers the operations that run block kernels: each tile becomes an instruction."""
+"""Lowers the kernel form of a fused operation: each tile becomes an instruction."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.backends.cpu.instructions.program import Instruction
@@ -20,7 +19,7 @@ class PlanWorkspace:
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
         return fresh(shape, dtype, order)
 
-    def full(self, shape: Shape, value: Any, dtype: DType) -> View:
+    def full(self, shape: Shape, value: float, dtype: DType) -> View:
         return self._builder.scalar(value, dtype).broadcast(shape)
 
     def reshaped(self, x: View, shape: Shape) -> View:

@@ -9,7 +9,7 @@ typedef void F(Activation)(bool slope, npy_intp count, V *x);
 
 #ifndef CHUNK
 #define CHUNK 16
-/* While a chunk is worked on, nothing else would ask for memory. */
+/* Prefetch, since the memory system would be idle while a chunk is computed. */
 #define FETCH_LATER(address) __builtin_prefetch((address) + 3 * CHUNK * VECTOR_BYTES)
 #define EACH_IN_CHUNK(...) for (npy_intp v = 0; v < count; v++) { __VA_ARGS__; }
 /* Runs the statements for each chunk of `length` elements. It has `n`, from the element `first`. */

@@ -16,8 +16,6 @@ INLINE V F(tanh)(V x) {
            F(choose)(near, ((28 * s + 3150) * s + 62370) * s + 135135, 1 + small);
 }
 
-INLINE V F(tanh_slope)(V x) { return 4 * F(sigmoid_slope)(2 * x); }
-
 static LOOP(F(lstm_cell)) {
     for (npy_intp r = 0, n = sizes[2]; r < sizes[0]; r++) {
         GATES(z, 0, 4, 0); ROW(before, 1, 4, 2); ROW(hidden, 2, 4, 3); ROW(cell, 3, 4, 4);

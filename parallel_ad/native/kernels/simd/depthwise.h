@@ -21,7 +21,7 @@ INLINE V F(slide_channels)(const Combining how, const int vectors, npy_intp i, n
     for (const Tap *tap = taps; tap < taps + tap_count; tap++) {
         const V *weight = filters + tap->number * pitch + i / LANES;
         npy_intp offset = tap->offset + i * SIZE;
-        __asm__("" : "+r"(offset)); /* Or the compiler keeps a pointer for each sum. */
+        __asm__("" : "+r"(offset)); /* Without this, the compiler keeps a pointer for each sum. */
         EACH_SUM sums[v][p] = F(combined)(
             how, sums[v][p], F(load)(x[p] + offset + v * sizeof(V), SIZE, left, 0), weight + v);
     }

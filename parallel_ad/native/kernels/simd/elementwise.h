@@ -82,25 +82,18 @@ INLINE V F(logistic)(V x) {
     return F(choose)(x > 0, F(splat)(1), small) / (1 + small);
 }
 
-static LOOP(F(sigmoid)) {
-    EACH_VECTOR(2, OUT(1, F(logistic)(IN(0))))
-    F(forget_flags)();
-}
-
 INLINE V F(sigmoid_slope)(V x) {
     V small = F(decayed)(x), sum = 1 + small;
     return small / (sum * sum);
 }
 
-static LOOP(F(sigmoid_grad)) {
-    EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), F(sigmoid_slope)(IN(1)))))
-    F(forget_flags)();
-}
+INLINE V F(tanh_slope)(V x) { return 4 * F(sigmoid_slope)(2 * x); }
 
-static LOOP(F(tanh_grad)) {
-    EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), 4 * F(sigmoid_slope)(2 * IN(1)))))
-    F(forget_flags)();
-}
+/* These activations are short enough to need none of the chunks of activations.h. */
+#define UNCHUNKED(name, last, y) static LOOP(F(name)) { EACH_VECTOR(last + 1, OUT(last, y)) F(forget_flags)(); }
+UNCHUNKED(sigmoid, 1, F(logistic)(IN(0)))
+UNCHUNKED(sigmoid_grad, 2, F(weighted)(IN(0), F(sigmoid_slope)(IN(1))))
+UNCHUNKED(tanh_grad, 2, F(weighted)(IN(0), F(tanh_slope)(IN(1))))
 
 static LOOP(F(adam)) {
     EACH_VECTOR_WITH(13, 63 << 4,

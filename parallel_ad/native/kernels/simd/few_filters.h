@@ -30,7 +30,7 @@ INLINE T F(dot_pixels)(const int filters, const Sliding *s, npy_intp n, const Pi
     return probe;
 }
 
-/* Whether it could. If not, y is left for the usual kernel, which also deals with infinities. */
+/* Returns false if it does not apply. Then the usual kernel runs, which also handles infinities. */
 static bool F(convolve_few)(const Convolution *c, Operand bias) {
     if (!c->filters || c->filters > FEW_FILTERS || c->channels < 2 * LANES || c->windows.x.channel != SIZE)
         return false;

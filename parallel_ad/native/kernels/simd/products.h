@@ -30,7 +30,7 @@ static void F(halves)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Ma
     if (first != few) free(first);
 }
 
-/* By the bits, so that no flag is raised. */
+/* Tests the bits, so that no floating-point flag is raised. */
 INLINE bool F(all_finite)(const char *x, npy_intp x_step, npy_intp n) {
     const BITS exponent = SIZE == 4 ? 0x7f800000 : (BITS)0x7ff0000000000000;
     if (x_step == SIZE) {
@@ -97,7 +97,7 @@ static __attribute__((noinline)) void F(mend)(npy_intp m, npy_intp k, npy_intp n
     feclearexcept(FE_INVALID);
 }
 
-/* Leaves NumPy the flags that the results bear out: an infinity times the zeros of unused lanes is
+/* Keeps only the flags that the results confirm: an infinity times the zeros of unused lanes is
    no fault of the product. In the runner they are moved, or each later product would be reviewed. */
 static __attribute__((noinline)) void F(review_flags)(char **args, const npy_intp *sizes,
                                                       const npy_intp *steps, int operands) {

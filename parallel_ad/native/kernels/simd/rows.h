@@ -115,7 +115,8 @@ static LOOP(F(softmax)) {
     F(forget_flags)();
 }
 
-/* Of a row's exponentials. The largest, which are 1, are counted apart, so as not to swallow the others. */
+/* The log of the sum of a row's exponentials. The largest, which are 1, are counted apart, so
+   as not to swallow the others. */
 INLINE T F(log_total)(const char *x, npy_intp x_step, npy_intp n, T shift) {
     SUM_ROW(2, V below = GET(x, -INFINITY) - shift; MASK largest = below == 0;
             parts[0] += F(choose)(largest, (V){0}, F(exp_of_negative)(below));

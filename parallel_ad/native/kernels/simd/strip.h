@@ -58,7 +58,7 @@ INLINE void F(strip_rows)(const Form form, const int rows, const int vectors, co
     V sums[ROWS][VECTORS] = {0};
     UNROLLED for (int i = 0; i < rows; i++) {
         a[i] = row_of(form, s->a, s->a_rows, first + MIN(i, count - 1));
-        __asm__("" : "+r"(a[i])); /* Or the compiler keeps both terms, and runs out of registers. */
+        __asm__("" : "+r"(a[i])); /* Without this, the compiler keeps both terms, and runs out of registers. */
     }
     const npy_intp pitch = s->pitch, step = s->a.column;
     const Tap *const taps = form == EVEN ? &only_tap : s->taps;
@@ -66,7 +66,7 @@ INLINE void F(strip_rows)(const Form form, const int rows, const int vectors, co
         const V *panel = (const V *)s->panel + tap->number * s->tap_rows * pitch;
         const V *const stop = panel + s->depth * pitch;
         for (npy_intp offset = tap->offset; panel != stop; panel += pitch, offset += step) {
-            __asm__("" : "+r"(offset)); /* Or the compiler advances a pointer for each row. */
+            __asm__("" : "+r"(offset)); /* Without this, the compiler advances a pointer for each row. */
             UNROLLED for (int i = 0; i < rows; i++) {
                 const V element = F(splat)(*(const T *)(a[i] + offset));
                 UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] += element * panel[v];

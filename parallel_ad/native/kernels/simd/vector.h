@@ -136,7 +136,7 @@ INLINE V F(root)(V v) {
 
 /* exp(x) for x <= 0, as 2^n * exp(x - n ln 2). Results too small to be normal numbers are 0. */
 INLINE V F(exp_of_negative)(V x) {
-    /* Of (exp(r) - 1 - r) / r^2: for float a minimax fit, within 3e-9, and for double Taylor's. */
+    /* Terms of (exp(r) - 1 - r) / r^2: for float a minimax fit, within 3e-9, and for double Taylor's. */
     static const double fit[] = {0.499999934, 0.166665203, 0.0416683918, 0.00836875603, 0.00138145177};
     static const double taylor[] = {1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
                                     1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};

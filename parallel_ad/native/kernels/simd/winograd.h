@@ -159,8 +159,8 @@ OUTLINED void F(terms_of_gradients)(const Sliding *s, Square at, npy_intp count,
     }
 }
 
-/* From a packed panel. Returns false if a tap is zero: it may be a mask, and the terms cancel only
-   to rounding, so that a little of what it hides would show. */
+/* Transforms filters from a packed panel. Returns false if a tap is zero: it may be a mask, and
+   the terms cancel only to rounding, so that a little of what it hides would show. */
 OUTLINED bool F(terms_of_filters)(const V *packed, npy_intp width, npy_intp channels, bool reversed,
                                   F(Planes) to) {
     const npy_intp vectors = ceiling(width, LANES), apart = channels * vectors;
@@ -178,7 +178,7 @@ OUTLINED bool F(terms_of_filters)(const V *packed, npy_intp width, npy_intp chan
     return !F(any)(masked);
 }
 
-/* Into a packed panel. Returns whether all is finite. */
+/* Transforms sums back into a packed panel. Returns whether all is finite. */
 OUTLINED bool F(filters_of_terms)(F(Planes) terms, npy_intp width, npy_intp channels, V *packed) {
     const npy_intp vectors = ceiling(width, LANES);
     V probe = {0};
@@ -250,7 +250,7 @@ INLINE Coming F(plane_after)(F(Planes) planes, int term) {
     return (Coming){next, next + planes.apart * sizeof(V), .runs = 1};
 }
 
-/* Whether it could. If not, y is left for the direct kernel, which also deals with infinities. */
+/* Returns false if it does not apply. Then the direct kernel runs, which also handles infinities. */
 static bool F(convolve_squares)(const Convolution *c, Operand bias) {
     F(Terms) t;
     if (!squares_pay(c, SIZE) || !F(start_terms)(&t, c, BLOCK_SQUARES)) return false;
