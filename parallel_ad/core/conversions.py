@@ -24,20 +24,13 @@ _SAME_NAME = {
     },
 }
 _OTHER_NAME = {
-    "sparse.coo_matrix": "pad.sparse.coo_array",
-    "sparse.csc_matrix": "pad.sparse.csc_array",
-    "sparse.csr_matrix": "pad.sparse.csr_array",
+    **{f"sparse.{x}_matrix": f"pad.sparse.{x}_array" for x in ("coo", "csc", "csr")},
     "integrate.solve_ivp": "pad.integrate.odeint",
     "optimize.brentq": "pad.optimize.bisect",
-    "optimize.curve_fit": "pad.optimize.Objective",
-    "optimize.least_squares": "pad.optimize.Objective",
     "optimize.minimize": "pad.optimize.Objective",
-    "optimize.fsolve": "pad.optimize.root",
-    "optimize.newton": "pad.optimize.root",
-    "optimize.root_scalar": "pad.optimize.root",
-    "stats.multi_rv_frozen": "pad.stats",
-    "stats.rv_continuous_frozen": "pad.stats",
-    "stats.rv_discrete_frozen": "pad.stats",
+    **{f"optimize.{x}": "pad.optimize.Objective" for x in ("curve_fit", "least_squares")},
+    **{f"optimize.{x}": "pad.optimize.root" for x in ("fsolve", "newton", "root_scalar")},
+    **{f"stats.{x}_frozen": "pad.stats" for x in ("multi_rv", "rv_continuous", "rv_discrete")},
 }
 
 

@@ -20,18 +20,21 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _IGNORED = ("EXTENDED_ARG", "PRECALL", "NOP", "NOT_TAKEN")
 
 
-def callers(skip: int = 1) -> Iterator[FrameType]:
-    """The frames above the function that iterates over this, from its `skip`th caller outwards."""
+def callers() -> Iterator[FrameType]:
+    """The frames on the stack, from the one that iterates over this outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if (skip := skip - 1) < 0:
-            yield frame
+        yield frame
         frame = frame.f_back
 
 
-def caller(skip: int) -> FrameType:
-    """The first of `callers(skip)`, several times faster."""
-    return sys._getframe(skip + 1)
+def caller(skipped: tuple[str, ...] = ()) -> FrameType:
+    """In a method's helper: who called the method, passing over modules with these prefixes."""
+    frame = sys._getframe(2)
+    frame = frame.f_back or frame
+    while skipped and module_name(frame).startswith(skipped) and frame.f_back:
+        frame = frame.f_back
+    return frame
 
 
 def module_name(frame: FrameType) -> str:
@@ -40,18 +43,14 @@ def module_name(frame: FrameType) -> str:
 
 def is_sparse_product() -> bool:
     """Whether SciPy called the calling function, to convert the `x` of `sparse @ x`."""
-    frame = sys._getframe(1).f_back
-    if frame is None or frame.f_code.co_name != "_matmul_dispatch":
-        return False
-    return module_name(frame).startswith("scipy.sparse")
+    frame = caller()
+    return frame.f_code.co_name == "_matmul_dispatch" and module_name(frame).startswith("scipy.")
 
 
 def is_shuffling() -> bool:
     """Whether NumPy's `shuffle`, which has no frame, may have called the calling function."""
-    frame = sys._getframe(1).f_back
-    if frame is None or "shuffle" not in frame.f_code.co_names:
-        return False
-    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    code = (frame := caller()).f_code
+    return "shuffle" in code.co_names and "CALL" in dis.opname[code.co_code[frame.f_lasti]]
 
 
 def cached_by_identity(compute: Callable[[K], V]) -> Callable[[K], V]:

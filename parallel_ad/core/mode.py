@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from numpy.typing import ArrayLike
@@ -151,6 +152,9 @@ class Mode:
 
 mode_variable = _mode = context_variable("mode", default=Mode())
 current_mode = _mode.get
+_inherited = attrgetter(
+    *[field.name for field in fields(Mode)][:-2]
+)  # All but `outer` and `block`.
 
 
 class changed_mode:
@@ -164,19 +168,9 @@ class changed_mode:
 
     def __enter__(self) -> None:
         outer = _mode.get()
-        mode = Mode(
-            outer.recording,
-            outer.in_transform,
-            outer.tracer,
-            outer.watcher,
-            outer.pinned,
-            outer.stand_ins,
-            outer.partition,
-            outer,
-        )
+        mode = Mode(*_inherited(outer), outer, self)  # type: ignore[call-arg]
         for field, value in self._changes.items():
             setattr(mode, field, value)
-        mode.block = self
         _mode.set(mode)
 
     def __exit__(self, *_: object) -> None:

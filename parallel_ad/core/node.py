@@ -57,14 +57,8 @@ class Leaf(Node):
     """The node of a Tensor that the user made, which collects its `.grad`."""
 
     __slots__ = (
-        "frozen",
-        "grad",
-        "hooks",
-        "lock",
-        "looked_up",
-        "rank",
-        "store",
-        "transposed_in_torch",
+        *("frozen", "grad", "hooks", "lock", "rank", "store"),
+        *("looked_up", "transposed_in_torch"),
     )
     #: The RowStore of a Table (state/tables.py). Other leaves have none.
     store: Any

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsIndex, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -17,33 +17,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-# The registry, typed for the entries that return a Tensor.
+# The registry and its caller, typed for the functions that return a Tensor.
 _OPERATIONS: dict[object, Callable[..., Tensor]] = IMPLEMENTATIONS
+_call: Callable[..., Tensor] = call_function
 
 
 class _Reduction(Protocol):
-    """`options` are NumPy's others, such as `where`, `initial` and `ddof`."""
+    """`more` and `options` are NumPy's other arguments: `dtype`, `out`, `where`, `ddof`..."""
 
     def __call__(
-        self,
-        axis: Axes | None = None,
-        dtype: DTypeLike | None = None,
-        out: Tensor | None = None,
-        *more: object,
-        keepdims: bool = False,
-        **options: ArrayLike | None,
-    ) -> Tensor: ...
-
-
-class _Selection(Protocol):
-    """A reduction that takes no dtype."""
-
-    def __call__(
-        self,
-        axis: Axes | None = None,
-        out: Tensor | None = None,
-        keepdims: bool = False,
-        **options: ArrayLike | None,
+        self, axis: Axes | None = None, *more: object, keepdims: bool = False, **options: object
     ) -> Tensor: ...
 
 
@@ -81,7 +64,10 @@ def _method(function: object) -> Callable[..., Tensor]:
     return method
 
 
-def _part(function: object) -> property:
+_reduction: Callable[[object], _Reduction] = _method
+
+
+def _part(function: object) -> Any:
     return property(
         _unary(function), lambda self, new: _unary(function)(self).__setitem__(..., new)
     )
@@ -100,11 +86,10 @@ class NumPyMethods:
     # Above those of pandas' own classes, which then leave `series * tensor` to us.
     __pandas_priority__, __array_priority__ = 5000, 2000
 
-    def to_device(self: Any, device: str, /, *, stream: None = None) -> Tensor:
+    def to_device(self, device: str, /, *, stream: None = None) -> Self:
         if device != self.device:
             raise ValueError(f"A Tensor's only device is 'cpu', not {device!r}.")
-        tensor: Tensor = self
-        return tensor
+        return self
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
@@ -148,33 +133,19 @@ class NumPyMethods:
     __ixor__ = _in_place(np.bitwise_xor)
     __ilshift__, __irshift__ = _in_place(np.left_shift), _in_place(np.right_shift)
 
-    sum: _Reduction = _method(np.sum)
-    mean: _Reduction = _method(np.mean)
-    prod: _Reduction = _method(np.prod)
-    var: _Reduction = _method(np.var)
-    std: _Reduction = _method(np.std)
-    cumsum: _Reduction = _method(np.cumsum)
-    cumprod: _Reduction = _method(np.cumprod)
-    max: _Selection = _method(np.max)
-    min: _Selection = _method(np.min)
-    argmax: _Selection = _method(np.argmax)
-    argmin: _Selection = _method(np.argmin)
-    any: _Selection = _method(np.any)
-    all: _Selection = _method(np.all)
+    sum, mean, prod, var, std = map(_reduction, (np.sum, np.mean, np.prod, np.var, np.std))
+    max, min, argmax, argmin = map(_reduction, (np.max, np.min, np.argmax, np.argmin))
+    any, all, cumsum, cumprod = map(_reduction, (np.any, np.all, np.cumsum, np.cumprod))
     nonzero: Callable[[], tuple[Tensor, ...]] = _method(np.nonzero)  # type: ignore[assignment]
     argsort, argpartition = _method(np.argsort), _method(np.argpartition)
     dot, round, trace = _method(np.dot), _method(np.round), _method(np.trace)
     swapaxes, squeeze, ravel = _method(np.swapaxes), _method(np.squeeze), _method(np.ravel)
     take, choose, searchsorted = _method(np.take), _method(np.choose), _method(np.searchsorted)
     repeat, diagonal, put = _method(np.repeat), _method(np.diagonal), _method(np.put)
-    if TYPE_CHECKING:  # A property that is made by a call has no type.
-        real: Tensor
-        imag: Tensor
-        T: Tensor
-        mT: Tensor
-    else:
-        real, imag = _part(np.real), _part(np.imag)
-        T, mT = _part(np.transpose), _part(np.matrix_transpose)
+    real: Tensor = _part(np.real)
+    imag: Tensor = _part(np.imag)
+    T: Tensor = _part(np.transpose)
+    mT: Tensor = _part(np.matrix_transpose)
 
     @property
     def itemsize(self) -> int:
@@ -214,23 +185,20 @@ class NumPyMethods:
         converted = _OPERATIONS[np.astype](self, dtype, copy=copy)
         return converted if order in "KA" else converted.copy(order)
 
-    def conjugate(self: Any) -> Tensor:
-        tensor: Tensor = self
-        return _OPERATIONS[np.conjugate](tensor) if tensor.dtype.kind == "c" else tensor
+    def conjugate(self) -> Tensor:
+        return _OPERATIONS[np.conjugate](self) if self.dtype.kind == "c" else self  # type: ignore[return-value]
 
     conj = conjugate
 
     def clip(
         self, min: ArrayLike | None = None, max: ArrayLike | None = None, out: Tensor | None = None
     ) -> Tensor:
-        clipped: Tensor = call_function(np.clip, (self, min, max), {"out": out})
-        return clipped
+        return _call(np.clip, (self, min, max), {"out": out})
 
     def compress(
         self, condition: ArrayLike, axis: int | None = None, out: Tensor | None = None
     ) -> Tensor:
-        kept: Tensor = call_function(np.compress, (condition, self, axis), {"out": out})
-        return kept
+        return _call(np.compress, (condition, self, axis), {"out": out})
 
     def fill(self, value: ArrayLike) -> None:
         self[...] = value

@@ -123,10 +123,6 @@ class Pending(Tensor):
         """Outside a recording, and after its call, it is a Tensor like any other."""
         return self._cell if self._cell.call.is_open and current_mode().tracer else None
 
-    @_slot.setter
-    def _slot(self, _: object) -> None:
-        raise AssertionError("`become` changes the class first.")
-
     @property
     def _data(self) -> Array:
         cell = self._cell
@@ -136,27 +132,21 @@ class Pending(Tensor):
     @_data.setter
     def _data(self, array: Array) -> None:
         set_class(self, Tensor)
-        self._data, self._slot = array, None
+        self._data, self._slot = array, None  # type: ignore[misc]
 
     shape: Shape = _from_cell("shape")  # type: ignore[assignment]
     dtype: DType = _from_cell("dtype")  # type: ignore[assignment]
     ndim: int = _from_cell("ndim")  # type: ignore[assignment]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self._cell.shape)
+    size: int = property(lambda self: math.prod(self._cell.shape))  # type: ignore[assignment]
 
     def _outline(self) -> Array:
         cell = self._cell
         return outline_of(cell.shape, cell.dtype) if cell.array is None else cell.array
 
     def _memory(self) -> Array:
-        cell = self._cell
-        return (
-            example_of(cell)
-            if cell.strides()
-            else np.empty([min(n, 2) for n in cell.shape], cell.dtype)
-        )
+        if (cell := self._cell).strides():
+            return example_of(cell)
+        return np.empty([min(n, 2) for n in cell.shape], cell.dtype)
 
     def _shares_memory_with(self, operand: Tensor) -> bool:
         entry = self._cell.entry

@@ -41,14 +41,8 @@ def reads_of(kind: type) -> Reads:
                 pending += new
             else:
                 passes_self |= hasattr(member, "__get__")
-    cells = [
-        cell
-        for function in functions
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        )
-        if name in names
-    ]
+    closures = (zip(f.__code__.co_freevars, f.__closure__ or (), strict=True) for f in functions)
+    cells = [cell for closure in closures for name, cell in closure if name in names]
     modules = {id(function.__globals__): function.__globals__ for function in functions}
     passes_self |= any(name.startswith("__") or name in ("super", "locals") for name in names)
     del names["backward"]

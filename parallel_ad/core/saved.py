@@ -77,9 +77,8 @@ def keep_saved(
     if not operation._builtin:  # It may keep an input on itself, and not call `save`.
         for name, value in list(vars(operation).items()):
             if type(value) is np.ndarray:
-                setattr(
-                    operation, name, guarded(operation, value, borrowed_from(value, inputs, edges))
-                )
+                borrowed = borrowed_from(value, inputs, edges)
+                setattr(operation, name, guarded(operation, value, borrowed))
 
 
 def _is_fresh(value: Array, edge: Node | None) -> bool:
@@ -116,12 +115,10 @@ def reconnected(node: Node, operation: "Operation") -> list[Value]:
             place = None
         elif origin >= 0:
             place = node.edges[origin]
+        elif operation._outputs:
+            place = output_node(node, ~origin, np.asarray(outline(value)))
         else:
-            place = (
-                output_node(node, ~origin, np.asarray(outline(value)))
-                if operation._outputs
-                else node
-            )
+            place = node
         if place is not None:
             value = value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
             value = value._with_node(place)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from itertools import islice
 from types import CodeType
 
-from parallel_ad.core.introspection import Op, cached_by_identity, callers, module_name, ops_of
+from parallel_ad.core.introspection import Op, cached_by_identity, caller, ops_of
 
 
 class Part(Enum):
@@ -27,10 +27,8 @@ _TENSOR_MODULES = tuple(f"parallel_ad.{part}." for part in ("core", "state", "st
 
 def callers_part() -> Part | None:
     """Which part of such a statement the nearest code outside Tensors and operations is running."""
-    for frame in callers(2):
-        if not module_name(frame).startswith(_TENSOR_MODULES):
-            return _parts_by_offset(frame.f_code).get(frame.f_lasti)
-    return None
+    frame = caller(_TENSOR_MODULES)
+    return _parts_by_offset(frame.f_code).get(frame.f_lasti)
 
 
 @cached_by_identity

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.core.dispatch import implements
+from parallel_ad.core.dispatch import IMPLEMENTATIONS, implements
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.ownership import other_holders
@@ -24,6 +24,8 @@ from parallel_ad.core.tensor import Tensor, Value, alias, unwrap, visible_data, 
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
+#: A base's array and node, and those of the view that was taken from them.
+Taken = tuple[Array, Node | None, Array, Node | None]
 
 
 class ViewKind(NamedTuple):
@@ -45,8 +47,7 @@ class Link(weakref.ref[Tensor]):
     base: Tensor
     kind: ViewKind
     view: weakref.ref[Tensor]
-    #: For a Follower: the base's array and node when it was last taken, and its own.
-    taken: tuple[Array, Node | None, Array, Node | None]
+    taken: Taken  # Only for a Follower.
 
 
 class _UnfreedNode(Node):
@@ -61,7 +62,7 @@ class Follower(Tensor):
 
     __slots__ = ()
 
-    def _taken(self) -> tuple[Array, Node | None, Array, Node | None]:
+    def _taken(self) -> Taken:
         """Bring the chain of views up to date. It may be too long for recursion."""
         views = [self]
         while type(base := views[-1]._link.base) is Follower and not _is_pinned(base):
@@ -71,21 +72,15 @@ class Follower(Tensor):
             array, source = view._taken_from(array, source)[2:]
         return self._taken_from(array, source)
 
-    def _taken_from(
-        self, array: Array, source: Node | None
-    ) -> tuple[Array, Node | None, Array, Node | None]:
+    def _taken_from(self, array: Array, source: Node | None) -> Taken:
         link = self._link
-        old_array, old_node, _, node = taken = link.taken
-        if array is old_array and source is old_node:
+        old, old_node, _, node = taken = link.taken
+        if array is old and source is old_node:
             return taken  # type: ignore[no-any-return]
         # In an empty context, where nothing is traced, watched or pinned.
         wanted = source if node is not None or old_node is None else None
         view = Context().run(link.kind.take, wrap(array, wanted), link.argument)
-        if (
-            source is not old_node
-            or array.shape != old_array.shape
-            or array.dtype != old_array.dtype
-        ):
+        if source is not old_node or array.shape != old.shape or array.dtype != old.dtype:
             node = made_lasting(view._node, source)
         link.taken = taken = array, source, unwrap(view), node
         return taken
@@ -101,10 +96,8 @@ class Follower(Tensor):
         self._data = plain._data
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        link = self._link
-        return _view_of(
-            copy.deepcopy(link.base, memo), link.kind, link.argument, self._node is not None
-        )
+        base, link = copy.deepcopy(self._link.base, memo), self._link
+        return _view_of(base, link.kind, link.argument, self._node is not None)
 
     def __reduce__(self) -> Any:
         link = self._link
@@ -126,16 +119,9 @@ def _is_pinned(tensor: Tensor) -> bool:
 def _kinds_by_name() -> dict[str, ViewKind]:
     """The kinds of view that stay tied in a pickle. ops/ defines them, so each is taken once."""
     z = wrap(np.zeros((1, 1), complex), None)
-    views: dict[str, Any] = {
-        "sliced": z[:],
-        "sliced_at_traced": z[wrap(np.array(0), None)],
-        "reshaped": z.reshape(1),
-        "transposed": z.T,
-        "broadcast": np.broadcast_to(z, (2, 1)),
-        "real": z.real,
-        "imag": z.imag,
-        "no_imag": z.real.imag,
-    }
+    views = {"sliced": z[:], "sliced_at_traced": z[wrap(np.array(0), None)], "transposed": z.T}
+    views |= {"reshaped": z.reshape(1), "real": z.real, "imag": z.imag, "no_imag": z.real.imag}
+    views["broadcast"] = IMPLEMENTATIONS[np.broadcast_to](z, (2, 1))
     return {name: view._link.kind for name, view in views.items()}
 
 
@@ -147,9 +133,8 @@ def _view_of(
     context = Context()  # Nothing is traced, watched or pinned in it.
     if isinstance(kind, str):  # The pickles of commit a0170d9 have "module:_NAME".
         kind = context.run(_kinds_by_name)[kind.rpartition(":")[2].lstrip("_").lower()]
-    view: Any = context.run(
-        kind.take, wrap(base._data, base._node if has_graph else None), argument
-    )
+    node = base._node if has_graph else None
+    view: Any = context.run(kind.take, wrap(base._data, node), argument)
     if into is not None:
         into._data, into._node, into._slot, view = view._data, view._node, None, into
     context.run(as_view, view, base, kind, argument)

@@ -20,11 +20,11 @@ from parallel_ad.observation.trust import is_ours, is_trusted
 from parallel_ad.stand_ins.arrays import TracedFloat
 from parallel_ad.stand_ins.containers import ContainerView
 
-_DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _ITEM = type(vars(collections.namedtuple("Pair", "first")).get("first"))
 #: The C classes whose whole state can be read, each with its fields that refer to other objects.
 FIELDS: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys((*PLAIN, *CONTAINERS, *_DESCRIPTORS, object, tuple, frozenset, _ITEM), ()),
+    **dict.fromkeys((*PLAIN, *CONTAINERS, *C_METHODS, object, tuple, frozenset, _ITEM), ()),
     **dict.fromkeys((types.SimpleNamespace, types.MappingProxyType, re.Pattern, np.ndarray), ()),
     **dict.fromkeys((types.GetSetDescriptorType, types.MemberDescriptorType, np.ufunc), ()),
     **dict.fromkeys((types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType), ()),
@@ -71,7 +71,7 @@ def _is_trusted(kind: type) -> bool:
 
 def _is_native(kind: type) -> bool:
     return not kind.__flags__ & 1 << 9 or any(  # Py_TPFLAGS_HEAPTYPE
-        (type(x) in _DESCRIPTORS and x.__objclass__ is kind)
+        (type(x) in C_METHODS and x.__objclass__ is kind)
         or (type(x) is types.BuiltinFunctionType and x.__self__ is kind)
         for x in list(namespace_of(kind).values())
     )

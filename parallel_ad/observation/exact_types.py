@@ -11,19 +11,11 @@ import heapq
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from functools import partial
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    MethodDescriptorType,
-    MethodType,
-    ModuleType,
-    WrapperDescriptorType,
-)
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parallel_ad.core.introspection import ATTRIBUTE_LOADS, ops_of, with_inner
-from parallel_ad.observation.classes import home_of
+from parallel_ad.observation.classes import C_METHODS, home_of
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 
 _MOST_OBJECTS = 2000
@@ -59,7 +51,7 @@ def _unbound_method(code: CodeType) -> str | None:
         kind = _VIEWED.get(owner.argument) if owner.name == "LOAD_GLOBAL" else None
         if kind and method.name in ATTRIBUTE_LOADS and first.argument != "self":
             found = getattr(kind, method.argument, None)
-            if type(found) in (MethodDescriptorType, WrapperDescriptorType):
+            if type(found) in C_METHODS:
                 return f"{owner.argument}.{method.argument}"
     return None
 

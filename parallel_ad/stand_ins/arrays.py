@@ -138,6 +138,7 @@ class StandIn:
     _backing: Backing | None
     _cell: Cell
     _data: Array
+    _item: Callable[[Any], Tensor]  # `__getitem__`, without the test for `shuffle`.
     _link: Any
     _settled = _real
 
@@ -211,7 +212,6 @@ class PendingArray(StandIn, Pending):
     """A stand-in during its call."""
 
     __slots__ = ()
-    _item: Callable[[int], Tensor]
 
     def __iter__(self) -> Iterator[Tensor]:
         if not (self._cell.call.is_following() and self._cell.shape):
@@ -395,10 +395,6 @@ def _settable(kind: type, name: str) -> property:
 
 
 for _kind in STAND_INS:
-    for _name, _member in {
-        "_item": _kind.__getitem__,
-        "__getitem__": _getitem,
-        "shape": _settable(_kind, "shape"),
-        "dtype": _settable(_kind, "dtype"),
-    }.items():
-        setattr(_kind, _name, _member)
+    _kind._item, _kind.__getitem__ = _kind.__getitem__, _getitem  # type: ignore[assignment]
+    for _name in "shape", "dtype":
+        setattr(_kind, _name, _settable(_kind, _name))

@@ -92,21 +92,10 @@ class Sharded(Tensor):
         become(self, self.pieces.whole())
         return self
 
-    @property
-    def shape(self) -> Shape:  # type: ignore[override]
-        return self.pieces.shape
-
-    @property
-    def dtype(self) -> DType:  # type: ignore[override]
-        return self.pieces.parts[0].dtype
-
-    @property
-    def ndim(self) -> int:  # type: ignore[override]
-        return len(self.pieces.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.pieces.shape)
+    shape: Shape = property(lambda self: self.pieces.shape)  # type: ignore[assignment]
+    dtype: DType = property(lambda self: self.pieces.parts[0].dtype)  # type: ignore[assignment]
+    ndim: int = property(lambda self: len(self.pieces.shape))  # type: ignore[assignment]
+    size: int = property(lambda self: math.prod(self.pieces.shape))  # type: ignore[assignment]
 
     @property
     def requires_grad(self) -> bool:
@@ -175,9 +164,7 @@ def become(tensor: Tensor, value: Tensor) -> None:
     tensor._data, tensor._node, tensor._slot = value._data, value._node, value._slot
 
 
-def in_parts(
-    values: Sequence[object],
-) -> tuple[list[Any], Callable[[Iterable[Any]], list[Any]]]:
+def in_parts(values: Sequence[object]) -> tuple[list[Any], Callable[[Iterable[Any]], list[Any]]]:
     """The values with each Sharded one as its parts, and how to put such a list together again."""
     found = [x.pieces if type(x) is Sharded else None for x in values]
     pairs = zip(values, found, strict=True)

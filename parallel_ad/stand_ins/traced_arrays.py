@@ -17,7 +17,7 @@ _SEEING_TENSORS = (*LIBRARIES, "scipy.")
 
 def _user_asks() -> bool:
     """Whether the user's code, or `np.isscalar`, called the method that calls this."""
-    frame = caller(2)
+    frame = caller()
     return not module_name(frame).startswith(_SEEING_TENSORS) or frame.f_code.co_name == "isscalar"
 
 

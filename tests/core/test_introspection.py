@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.core.introspection import callers
 
 PACKAGE = Path(pad.__file__).parent
 READS = re.compile(
@@ -20,16 +19,6 @@ def test_no_other_module_walks_the_stack_or_decodes_bytecode():
     readers = {x.relative_to(PACKAGE) for x in PACKAGE.rglob("*.py") if READS.search(x.read_text())}
     others = {x.as_posix() for x in readers if x.parts[0] not in ("observation", "testing")}
     assert others == {"core/introspection.py"}
-
-
-def test_callers_begins_as_far_up_as_asked():
-    def inner(skip):
-        return next(callers(skip)).f_code.co_name
-
-    def outer():
-        return inner(0), inner(1), inner(2)
-
-    assert outer() == ("inner", "outer", "test_callers_begins_as_far_up_as_asked")
 
 
 @pytest.mark.parametrize("module", ["model", "numpy_model", "parallel_ad_demo"])
