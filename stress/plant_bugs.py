@@ -60,7 +60,7 @@ BUGS = {
     ),
     "a gradient reused too soon": Bug(
         "native/python/updates.c",
-        "is_unshared(grad, grad_references)",
+        "is_donatable(grad, grad_references)",
         "true",
         "held_gradient",
         "A held gradient was overwritten",
