@@ -16,7 +16,6 @@ import warnings
 import numpy as np
 
 import parallel_ad as pad
-from parallel_ad.native import IS_BUILT
 from parallel_ad.runtime import blas, sync
 from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.testing import concurrently
@@ -52,7 +51,7 @@ def check_usable(parameters, step):
 
 def assert_permits_come_back():
     deadline = time.monotonic() + 20  # A helper gives its own back a moment after its last task.
-    while IS_BUILT and current_scheduler().counts()["permits"]:
+    while current_scheduler().counts()["permits"]:
         assert time.monotonic() < deadline
         time.sleep(0)
 

@@ -37,7 +37,7 @@ BUGS = {
         "Deadlock",
     ),
     "a lost wake-up in the queue for permits": Bug(
-        "native/scheduler/permits.c",
+        "native/scheduler/semaphore.c",
         "counted = waiter->granted || (first && count_down(shared));",
         "counted = waiter->granted || (first && waiter->alerted && count_down(shared));",
         "queued_callers",

@@ -24,7 +24,7 @@ from itertools import chain, compress
 from operator import call, methodcaller
 from typing import Any, TypeAlias, TypeVar
 
-from parallel_ad.native import extension, twin
+from parallel_ad.native import IS_BUILT, extension, twin
 
 T = TypeVar("T")
 Lock: TypeAlias = threading.RLock
@@ -36,8 +36,13 @@ _acquire, _release = methodcaller("acquire"), methodcaller("release")
 # `signal` wraps these functions to return enums, which makes them ten times slower.
 _signal = importlib.import_module("_signal")
 _SIGNALS = tuple(map(int, signal.valid_signals()))
-#: From Python 3.14, an interrupt can land after a C lock's `__enter__` and before the `with` block.
-WITH_CAN_LEAK_A_LOCK = sys.version_info >= (3, 14)
+# From Python 3.14, an interrupt can land after a C lock's `__enter__` and before the `with` block.
+_ENTER_CAN_LEAK = sys.version_info >= (3, 14)
+# Without the extension, the profile hook of `jit` is Python. It runs just before a built-in
+# `__exit__`, so an interrupt that lands in it skips the release.
+_EXIT_CAN_LEAK = not IS_BUILT
+#: Whether an interrupt can leave another library's lock held. Ours are safe.
+WITH_CAN_LEAK_A_LOCK = _ENTER_CAN_LEAK or _EXIT_CAN_LEAK
 
 
 def _enter_safely(lock: Any) -> bool:
@@ -51,9 +56,12 @@ def _enter_safely(lock: Any) -> bool:
     return True
 
 
-_new_lock: Callable[[], Lock] = threading.RLock
-if WITH_CAN_LEAK_A_LOCK:
-    _new_lock = type("RLock", (_thread.RLock,), {"__enter__": _enter_safely})
+_methods: dict[str, object] = {"__enter__": _enter_safely} if _ENTER_CAN_LEAK else {}
+if _EXIT_CAN_LEAK:  # Python calls no profile hook for a `partial`.
+    _methods["__exit__"] = property(partial(partial, _thread.RLock.__exit__))
+_new_lock: Callable[[], Lock] = (
+    type("RLock", (_thread.RLock,), _methods) if _methods else _thread.RLock
+)
 
 
 def make_lock() -> Lock:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
+from parallel_ad.native import IS_BUILT
 from parallel_ad.runtime import sync
 from parallel_ad.state.randomness import default_generator
 
@@ -86,6 +88,23 @@ def test_an_error_under_a_lock_that_was_held_already_leaves_it_held():
         with pytest.raises(TimeoutError):
             sync.holding([lock], expire)
         assert lock._is_owned()
+    assert not lock._is_owned()
+
+
+@pytest.mark.skipif(IS_BUILT, reason="the profile hook in C puts interrupts off")
+def test_an_interrupt_in_a_profile_hook_does_not_skip_the_release():
+    lock = sync.make_lock()
+
+    def hook(frame, event, function):
+        if event == "c_call" and function.__name__ == "__exit__":
+            raise TimeoutError
+
+    sys.setprofile(hook)
+    try:
+        with lock:
+            pass
+    finally:
+        sys.setprofile(None)
     assert not lock._is_owned()
 
 

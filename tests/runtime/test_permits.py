@@ -1,7 +1,9 @@
 """Permits bound the threads that compute, cost nothing when free, and are lent when idle."""
 
+import signal
 import threading
 import time
+from contextvars import copy_context
 from functools import partial
 
 import pytest
@@ -12,8 +14,6 @@ from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.runtime.tasks import spread
 from parallel_ad.testing import concurrently, explore
 from parallel_ad.testing.random_graphs import Tap
-
-pytestmark = pytest.mark.skipif(not IS_BUILT, reason="without the extension there are no permits")
 
 
 def count(name):
@@ -64,6 +64,9 @@ def test_a_rule_that_waits_for_another_threads_pass_lends_its_permit():
     assert w.grad == 2
 
 
+@pytest.mark.skipif(
+    not (IS_BUILT or hasattr(time, "pthread_getcpuclockid")), reason="needs threads' CPU clocks"
+)
 def test_a_holder_that_computes_keeps_its_permit_and_a_lender_waits_to_get_one_back():
     w, borrowed, events = pad.Parameter([1.0]), threading.Event(), []
 
@@ -102,6 +105,46 @@ def test_a_caller_that_never_pauses_does_not_starve_another():
 
     with pad.Engine(1):
         concurrently(hog, modest, timeout=30)
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals")
+def test_ctrl_c_takes_a_caller_out_of_the_queue():
+    main, interrupted = threading.get_ident(), threading.Event()
+
+    def hold():
+        while not count("waits"):
+            pass
+        signal.pthread_kill(main, signal.SIGINT)
+        while not interrupted.is_set():  # It computes, so its permit is not lent.
+            pass
+
+    with pad.Engine(1):
+        with_permit = current_scheduler().with_permit
+        holder = threading.Thread(target=copy_context().run, args=(with_permit, hold))
+        holder.start()
+        while not count("permits"):
+            time.sleep(0.001)
+        with pytest.raises(KeyboardInterrupt):
+            with_permit(interrupted.wait)
+        interrupted.set()
+        holder.join()
+        assert concurrently(partial(with_permit, partial(with_permit, int)), timeout=30) == [0]
+        assert count("permits") == 0
+
+
+def test_a_helper_takes_up_a_permit_that_comes_free_during_a_job():
+    meeting, holds, may_end = threading.Barrier(2, timeout=30), *map(threading.Semaphore, (0, 0))
+
+    def other_caller():
+        current_scheduler().with_permit(lambda: (holds.release(), may_end.acquire()))
+
+    def first_task():
+        time.sleep(0.05)  # For the helper to come, and to find no permit.
+        may_end.release()
+        meeting.wait()
+
+    with pad.Engine(2):
+        concurrently(other_caller, lambda: (holds.acquire(), spread([first_task, meeting.wait])))
 
 
 def test_idle_helpers_hold_no_permit():

@@ -1,6 +1,6 @@
 /* The one scheduler. docs/threads.md explains it.
 
-   permits.c   who may compute: the semaphore
+   semaphore.c   who may compute: the semaphore
    queue.h     each worker's ready tasks, the most urgent first
    scheduler.c      dependency counters, stealing, sleeping and waking
    helpers.c   the Scheduler as Python sees it, and jobs whose tasks are Python calls
@@ -121,7 +121,7 @@ static inline void drop_gil(Worker *worker) {
     if (worker->has_gil && !worker->keeps_gil) PyEval_SaveThread(), worker->has_gil = false;
 }
 
-/* permits.c. A thread is `admitted` from `admit` to `dismiss`, which do not nest. */
+/* semaphore.c. A thread is `admitted` from `admit` to `dismiss`, which do not nest. */
 typedef enum { WAITING, IF_FREE, AS_HELPER } Admission;
 bool is_admitted(void);
 bool has_permit(void);
