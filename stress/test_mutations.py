@@ -37,9 +37,10 @@ def without_counter_lock(patch):
 def without_ordered_sum(patch):
     report = ParallelVisitor._report
 
-    def in_order_of_arrival(self, inbox, turn, part):
+    def in_order_of_arrival(self, edge, node, part):
         with self._lock:
-            return report(self, inbox, inbox.added, part)
+            self._turns[edge] = self._children[node] - self._waiting[node]
+            return report(self, edge, node, part)
 
     patch.setattr(ParallelVisitor, "_report", in_order_of_arrival)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.node import Node
 from parallel_ad.core.sparse_gradient import SparseGradient
 from parallel_ad.core.tensor import Value
-from parallel_ad.engine.rules import fitted
+from parallel_ad.engine.rules import Part, fitted
 from parallel_ad.kernels.kernel import on_workers
 
 # Below this many elements, a new array is cheaper than keeping track of who owns one.
@@ -19,7 +20,7 @@ _SMALL = 512
 _DEFERRED_LIMIT = 1 << 20
 
 
-class Sum:
+class RunningSum:
     """A running total that adds in place, but only into an array that it made itself."""
 
     __slots__ = ("deferred", "dense", "held", "node", "owned")
@@ -31,7 +32,7 @@ class Sum:
         self.deferred: dict[type[Deferred], list[Deferred]] = defaultdict(list)
         self.held = 0
 
-    def add(self, part: Value) -> None:
+    def add(self, part: Value | Deferred) -> None:
         if type(part) is not np.ndarray and isinstance(part, Deferred):
             self.deferred[type(part)].append(part)
             self.held += part.size
@@ -46,33 +47,37 @@ class Sum:
             self.dense = on_workers(np.add, self.dense, part) if plain else self.dense + part
             self.owned = type(self.dense) is np.ndarray
 
-    def total(self) -> Value:
+    def total(self) -> Value | None:
         deferred, self.deferred, self.held = self.deferred, defaultdict(list), 0
         for kind, parts in deferred.items():
             self.add(_evaluate(kind, parts, self.node))
         return self.dense
 
 
-def _evaluate(kind: type[Deferred], parts: list[Deferred], node: Node) -> Value:
-    value = kind.total(parts, node)
+#: What a node has received so far. Most get one or two small parts, and need no RunningSum.
+PartialSum: TypeAlias = Part | RunningSum
+
+
+def _evaluate(kind: type[Deferred], parts: list[Deferred], node: Node) -> Any:
+    value: Any = kind.total(parts, node)
     return value if type(value) in (dict, SparseGradient) else fitted(value, node, parts[0], 0)
 
 
-def accumulate(so_far: Value, part: Value, node: Node) -> Value:
-    """Most nodes get one or two small parts, so a Sum is made only when it is needed."""
-    if so_far is None:
-        return part
-    if type(so_far) is type(part) is np.ndarray and part.size <= _SMALL:
-        return so_far + part
-    if type(so_far) is not Sum:
-        first, so_far = so_far, Sum(node)
+def accumulate(so_far: PartialSum, part: Part, node: Node) -> PartialSum:
+    if so_far is None or part is None:
+        return part if so_far is None else so_far
+    if type(so_far) is np.ndarray and type(part) is np.ndarray and part.size <= _SMALL:
+        return so_far + part  # type: ignore[no-any-return]
+    if not isinstance(so_far, RunningSum):
+        first, so_far = so_far, RunningSum(node)
         so_far.add(first)
     so_far.add(part)
     return so_far
 
 
-def total_of(so_far: Value, node: Node) -> Value:
-    if type(so_far) is Sum:
+def total_of(so_far: PartialSum, node: Node) -> Any:
+    """A Value or None. Deferred parts may also give a SparseGradient, or a dict by output."""
+    if isinstance(so_far, RunningSum):
         return so_far.total()
     if isinstance(so_far, Deferred):
         return _evaluate(type(so_far), [so_far], node)

@@ -18,9 +18,9 @@ from parallel_ad.core.tensor import Tensor, Value, conjugated, escaped_trace, re
 from parallel_ad.engine.anomaly import check_totals
 from parallel_ad.engine.commit import commit
 from parallel_ad.engine.reach import with_reach
-from parallel_ad.engine.rules import check_saved
+from parallel_ad.engine.rules import Operations, check_saved
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.engine.visitor import ParallelVisitor, Tap, visit_serially
+from parallel_ad.engine.visitor import ParallelVisitor, Tap, Visitor
 from parallel_ad.errors import GraphError
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime import blas
@@ -47,7 +47,8 @@ def seed_for(output: Value, grad: Any, caller: str) -> Value:
         )
     if not np.can_cast(grad.dtype, output.dtype, "same_kind"):
         raise TypeError(f"{caller}: a {grad.dtype} seed does not suit a {output.dtype} output.")
-    return grad if grad.dtype == output.dtype else grad.astype(output.dtype)
+    seed: Value = grad if grad.dtype == output.dtype else grad.astype(output.dtype)
+    return seed
 
 
 def run_pass(
@@ -72,7 +73,7 @@ def run_pass(
     return visit_nodes(traversal, seeds, partial(claim, traversal, retain), differentiable, tap)
 
 
-def claim(traversal: Traversal, retain: bool) -> dict[Node, Any]:
+def claim(traversal: Traversal, retain: bool) -> Operations:
     """The operations of one pass, ready for their rules."""
     operations = traversal.claim(retain or current_mode().recording)
     if any(map(_entry_of, operations.values())):
@@ -83,13 +84,13 @@ def claim(traversal: Traversal, retain: bool) -> dict[Node, Any]:
 def visit_nodes(
     traversal: Traversal,
     seeds: Sequence[Value],
-    claimed: Callable[[], dict[Node, Any]],
+    claimed: Callable[[], Operations],
     differentiable: bool,
     tap: Tap | None = None,
 ) -> dict[Node, Value]:
     """`run_pass`, with every rule called, on the operations that `claimed` gives."""
     engine, mode = current_engine(), current_mode()
-    traced = mode.tracer is not None
+    tracer, traced = mode.tracer, mode.tracer is not None
 
     def visit() -> dict[Node, Value]:
         # Rules are written as for reals, which is right for the conjugates of the gradients.
@@ -98,19 +99,23 @@ def visit_nodes(
         check_saved(operations.values())
         kinds = set(map(type, operations.values()))
         operations |= with_reach(traversal.roots, operations, kinds)
-        if mode.tracer is not None:
-            mode.tracer.note_pass(traversal.children)
+        if tracer is not None:
+            tracer.note_pass(traversal.children)
             users = [node for node, operation in operations.items() if not operation._builtin]
-            operations |= {node: mode.tracer.rule_of(node, operations[node]) for node in users}
-        if traversal.repays_threads and engine.workers > 1 and not traced:
-            walk = partial(ParallelVisitor(traversal, operations, tap).run, start)
+            operations |= {node: tracer.rule_of(node, operations[node]) for node in users}
+            # With plain seeds, the first rules would compute whole arrays and record constants.
+            start = [tracer.adopt(seed) for seed in start]
+        in_parallel = traversal.repays_threads and engine.workers > 1 and not traced
+        visitor = (ParallelVisitor if in_parallel else Visitor)(traversal, operations, tap)
+        if traversal.costly or any(getattr(kind, "_uses_blas", False) for kind in kinds):
+            found = blas.single_threaded(partial(visitor.run, start))
         else:
-            walk = partial(visit_serially, traversal, operations, start, tap)
-        found = blas.single_threaded(walk) if traversal.costly or _use_blas(kinds) else walk()
-        ends = [end for end in traversal.ends if found[end] is not None]
+            found = visitor.run(start)
+        ends = [end for end in traversal.ends if end in found]
         if mode.watcher is not None:
             check_totals(mode.watcher, [found[end] for end in ends])
-        return dict(zip(ends, _unshared(conjugated(found[end]) for end in ends), strict=True))
+        seen: set[int] = set()
+        return {end: _unshared(conjugated(found[end]), seen) for end in ends}
 
     def run() -> dict[Node, Value]:
         # Rules that see Tensors would be cut into shards, and exchange them in any order.
@@ -122,25 +127,16 @@ def visit_nodes(
     return copy_context().run(run)
 
 
-def _use_blas(kinds: Iterable[type]) -> bool:
-    return any(getattr(kind, "_uses_blas", False) for kind in kinds)
-
-
 def _as_seed(seed: Value, keep_tensor: bool) -> Value:
     if isinstance(seed, Tensor):
         return whole(seed) if keep_tensor else read_only(seed._read("A seed"))
     return read_only(seed)
 
 
-def _unshared(gradients: Iterable[Value]) -> list[Value]:
-    """Copy what is a view, or was sent to two inputs, since users change gradients in place."""
-    seen: set[int] = set()
-    return [_own(gradient, seen) for gradient in gradients]
-
-
-def _own(gradient: Value, seen: set[int]) -> Value:
+def _unshared(gradient: Any, seen: set[int]) -> Any:
+    """Copy a view, or an array that was sent to two inputs: users change gradients in place."""
     if type(gradient) is SparseGradient:
-        return of_parts([(rows, _own(x, seen)) for rows, x in gradient._parts], gradient.shape)
+        return of_parts([(rows, _unshared(x, seen)) for rows, x in gradient._parts], gradient.shape)
     if not isinstance(gradient, Tensor) and (
         type(gradient) is not np.ndarray or gradient.base is not None or id(gradient) in seen
     ):
@@ -150,7 +146,9 @@ def _own(gradient: Value, seen: set[int]) -> Value:
 
 
 @implements("backward")
-def backward(outputs: Any, grads: Any = None, retain_graph: bool = False) -> None:
+def backward(
+    outputs: Value | Iterable[Value], grads: Any = None, retain_graph: bool = False
+) -> None:
     """Add the gradients of several outputs to their Parameters' `.grad`, in one traversal.
 
     `grads` has one seed for each output; None, for one or for all, means ones.
@@ -190,7 +188,7 @@ def leaf_gradients(
     return {end: gradient for end, gradient in found.items() if isinstance(end, Leaf)}
 
 
-def deliver(gradients: dict[Leaf, Value]) -> None:
+def deliver(gradients: dict[Leaf, Any]) -> None:
     """Commit the gradients: now, or under `jit` at every replay."""
     if (tracer := current_mode().tracer) is None:
         commit(gradients)
@@ -198,7 +196,7 @@ def deliver(gradients: dict[Leaf, Value]) -> None:
         tracer.backward(gradients, commit, ())
 
 
-def _root(output: Any, traced: bool, caller: str) -> Node:
+def _root(output: object, traced: bool, caller: str) -> Node:
     if not isinstance(output, Tensor):
         raise TypeError(
             f"{caller} needs a Tensor computed from a Parameter, not {type(output).__name__}."

@@ -2,24 +2,29 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_ad.arrays import Array, read_only
+from parallel_ad.arrays import Array, DType, Shape, read_only
 from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.mode import Mode, current_mode
 from parallel_ad.core.node import Node
-from parallel_ad.core.operation import Builtin, Gradients, name_of
+from parallel_ad.core.operation import Builtin, Gradients, Operation, name_of
 from parallel_ad.core.saved import first_overwritten, reconnected
 from parallel_ad.core.side_channels import SideChannels
 from parallel_ad.core.tensor import Tensor, Value, alias, wrap
 from parallel_ad.errors import GraphError
 from parallel_ad.ops.reductions import summed
-from parallel_ad.runtime.scheduler import reclaim_permit
+from parallel_ad.runtime.semaphore import reclaim_permit
+
+#: The operations that one pass has claimed, by node.
+Operations: TypeAlias = dict[Node, Operation]
+#: What one edge adds to a gradient.
+Part: TypeAlias = Value | Deferred | None
 
 
-def check_saved(operations: Collection[Any]) -> None:
+def check_saved(operations: Collection[Operation]) -> None:
     if found := first_overwritten(operations):
         operation, array = found
         raise GraphError(
@@ -28,8 +33,13 @@ def check_saved(operations: Collection[Any]) -> None:
         )
 
 
-def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[Any]:
-    """What the rule returns for each input, with its functions not yet called."""
+def entries_of(node: Node, operation: Operation, grad: Any, mode: Mode) -> Sequence[Any]:
+    """What the rule returns for each input, with its lazy entries not yet called.
+
+    With several outputs, `grad` is a dict by their positions. If it is None, so is every entry.
+    """
+    if grad is None:
+        return [None] * len(node.edges)
     saved = operation._saved
     if operation._outputs:
         grad = _gradient_tuple(operation, grad)
@@ -46,7 +56,7 @@ def entries_of(node: Node, operation: Any, grad: Value, mode: Mode) -> Sequence[
     return one_entry_each(entries, len(node.edges), operation)
 
 
-def one_entry_each(entries: Any, inputs: int, operation: Any) -> Sequence[Any]:
+def one_entry_each(entries: Any, inputs: int, operation: Operation) -> Sequence[Any]:
     if not isinstance(entries, (tuple, list)):
         entries = (entries,)
     if len(entries) != inputs:
@@ -57,7 +67,7 @@ def one_entry_each(entries: Any, inputs: int, operation: Any) -> Sequence[Any]:
     return entries  # type: ignore[no-any-return]
 
 
-def gradient_of(entry: Any, edge: Node, operation: Any, position: int, mode: Mode) -> Value:
+def gradient_of(entry: Any, edge: Node, operation: Operation, position: int, mode: Mode) -> Part:
     """Turn one entry into a part of the input's gradient, or None."""
     if callable(entry):
         entry = entry() if mode.watcher is None else mode.watcher.backward(operation, None, entry)
@@ -101,8 +111,8 @@ def _unbroadcast(grad: Value, edge: Node, operation: Any, position: int) -> Valu
     return grad.reshape(edge.shape) if stretched or not edge.shape else grad
 
 
-def _gradient_tuple(operation: Any, by_index: dict[int, Value]) -> tuple[Value, ...]:
-    def unused(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array | None:
+def _gradient_tuple(operation: Operation, by_index: dict[int, Value]) -> tuple[Value | None, ...]:
+    def unused(shape: Shape, dtype: DType) -> Array | None:
         return None if operation._builtin or dtype.kind not in "fc" else np.zeros(shape, dtype)
 
     outputs = enumerate(operation._outputs)
@@ -110,24 +120,28 @@ def _gradient_tuple(operation: Any, by_index: dict[int, Value]) -> tuple[Value, 
 
 
 def _for_user_rule(
-    node: Node, operation: Any, grad: Value, saved: Sequence[Any], mode: Mode
-) -> tuple[Value, Sequence[Any]]:
-    def shared(value: Value) -> Value:
-        if value is None or isinstance(value, Tensor):
+    node: Node, operation: Operation, grad: Any, saved: Sequence[Any], mode: Mode
+) -> tuple[object, Sequence[Any]]:
+    """The gradient and the saved values, in forms that a user's rule cannot misuse."""
+
+    def shared(value: Value | None) -> object:
+        if value is None:
+            return None
+        if isinstance(value, Tensor):
             value = alias(value)
         else:
             value = wrap(read_only(value), None) if mode.recording else read_only(value)
-        if value is None or not mode.recording or operation._side_channels is None:
+        if not mode.recording or operation._side_channels is None:
             return value
         # Whatever the rule makes of this gradient then depends on the inputs in an unknown way.
-        return value * untraceable(
+        return value * _untraceable(
             np.ones((), value.dtype), node, operation, operation._side_channels
         )
 
     if mode.recording:
         pairs = zip(saved, operation._origins, strict=True)
         saved = [
-            value if k is not None else untraceable(value, node, operation) for value, k in pairs
+            value if k is not None else _untraceable(value, node, operation) for value, k in pairs
         ]
     return tuple(map(shared, grad)) if operation._outputs else shared(grad), saved
 
@@ -140,8 +154,8 @@ def not_twice_differentiable(name: str) -> GraphError:
     )
 
 
-class _Untraceable(Builtin):
-    """Stands behind a value whose dependence on the inputs is unknown."""
+class _UnknownDependence(Builtin):
+    """The operation of a value that depends on the inputs in an unknown way. Its rule raises."""
 
     def __init__(self, owner: str, inputs: int, channels: SideChannels | None) -> None:
         self.owner, self.inputs, self.channels = owner, inputs, channels
@@ -154,10 +168,10 @@ class _Untraceable(Builtin):
         return [partial(entry, position) for position in range(self.inputs)]
 
 
-def untraceable(
-    value: Any, node: Node, operation: Any, channels: SideChannels | None = None
+def _untraceable(
+    value: Any, node: Node, operation: Operation, channels: SideChannels | None = None
 ) -> Any:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "fc":
         return value
-    unknown = _Untraceable(name_of(operation), len(node.edges), channels)
+    unknown = _UnknownDependence(name_of(operation), len(node.edges), channels)
     return wrap(np.asarray(value), Node(unknown, node.edges, value.shape, value.dtype, node.level))

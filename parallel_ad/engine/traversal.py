@@ -1,20 +1,16 @@
 """Finds the part of the graph that a pass will visit, and claims it."""
 
 from collections.abc import Collection, Sequence
-from itertools import repeat
-from operator import attrgetter, is_not
-from typing import Any
 
 from parallel_ad.core.node import Node
+from parallel_ad.engine.rules import Operations
 from parallel_ad.errors import GraphFreedError
-from parallel_ad.native import twin
 from parallel_ad.runtime import sync, tasks
 
 # Guards the freeing of nodes, so that of two passes over one graph, one gets all of it.
 _claim_lock = sync.make_lock()
 # What it costs to visit one node as a task, with waits for the GIL, as a share of waking a helper.
 _COST_OF_A_TASK = 0.3
-_operation_of = attrgetter("operation")
 
 
 class Traversal:
@@ -29,13 +25,14 @@ class Traversal:
     ) -> None:
         self.roots = roots
         self.children: dict[Node, int] = {}
+        #: The nodes that have a rule to call, and those whose gradients are the results.
         self.inner: list[Node] = []
         self.ends: list[Node] = []
         #: Whether the roots also depend on something that this pass does not differentiate.
         self.reaches_outside = False
         #: The nanoseconds of work in nodes that are worth a thread.
         self.costly = 0.0
-        if discover(self, set(targets), floor, tasks.WORTH_A_THREAD_NS):
+        if self._discover(set(targets), floor, tasks.WORTH_A_THREAD_NS):
             self._skip_what_is_frozen()
 
     @property
@@ -43,8 +40,8 @@ class Traversal:
         """Whether the costly nodes make up for scheduling all the cheap ones as tasks too."""
         return self.costly > len(self.inner) * tasks.WORTH_A_THREAD_NS * _COST_OF_A_TASK
 
-    def discover(self, targets: set[Node], floor: int, threshold: float) -> bool:
-        """Returns whether it met a frozen leaf. native/python/eager.c does the same, faster."""
+    def _discover(self, targets: set[Node], floor: int, threshold: float) -> bool:
+        """Fill the fields above. Returns whether it met a frozen leaf."""
         met_frozen = False
         children, inner = self.children, self.inner
         pending: list[Sequence[Node | None]] = [self.roots]
@@ -84,24 +81,20 @@ class Traversal:
                 pending += readers.get(node, ())
         self.children = {node: count for node, count in self.children.items() if node in useful}
 
-    def claim(self, retain: bool) -> dict[Node, Any]:
+    def claim(self, retain: bool) -> Operations:
         """Take each node's operation for one pass; unless `retain`, out of the graph for good."""
         with _claim_lock:
             return self._take_operations(retain)
 
-    def _take_operations(self, retain: bool) -> dict[Node, Any]:
-        # With `map`, these loops run in C.
-        operations = dict(zip(self.inner, map(_operation_of, self.inner), strict=True))
-        if not all(map(is_not, operations.values(), repeat(None))):
-            freed = next(node for node, operation in operations.items() if operation is None)
-            raise GraphFreedError(
-                f"backward already ran through {freed.kind.__name__} and freed what it "
-                "saved.\nPass retain_graph=True to the first call to run it again."
-            )
-        if not retain:
-            any(map(setattr, operations, repeat("kind"), map(type, operations.values())))
-            any(map(setattr, operations, repeat("operation"), repeat(None)))
+    def _take_operations(self, retain: bool) -> Operations:
+        operations = {}
+        for node in self.inner:
+            if (operation := node.operation) is None:
+                raise GraphFreedError(
+                    f"backward already ran through {node.kind.__name__} and freed what it "
+                    "saved.\nPass retain_graph=True to the first call to run it again."
+                )
+            operations[node] = operation
+        for node in () if retain else operations:
+            node.kind, node.operation = type(node.operation), None
         return operations
-
-
-discover = twin(Traversal.discover)

@@ -1,168 +1,175 @@
-"""Visits the nodes of a traversal, each once all its children have reported.
+"""The backward loop: visit each node once its dependency counter has reached zero.
 
-The order in which one thread would visit them is the *graph order*. It depends on the graph's
-structure alone, and every sum follows it. So `ParallelVisitor`, which visits in any order, gives
-the same bits as `visit_serially`.
+A visit calls the node's rule, and reports a gradient to each input, which counts that input down.
+The order in which one thread visits the nodes is the *graph order*. It depends on the graph's
+structure alone, and every sum follows it. So `ParallelVisitor`, which runs the same loop on the
+pool's threads in any order, gives the same bits.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeAlias
+
+from numpy import ndarray
 
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.tensor import Value
-from parallel_ad.engine.accumulation import accumulate, total_of
-from parallel_ad.engine.rules import entries_of, gradient_of, one_entry_each
+from parallel_ad.engine.accumulation import PartialSum, accumulate, total_of
+from parallel_ad.engine.rules import Operations, Part, entries_of, gradient_of, one_entry_each
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.native import IS_BUILT, extension
 from parallel_ad.runtime import sync, tasks
 from parallel_ad.runtime.tasks import Released, Task
 
-#: Is given each end's gradient as soon as that is whole, and returns what the pass should keep.
+#: Is given each end's gradient as soon as that is complete, and returns what the pass should keep.
 Tap = Callable[[Node, Value], Value]
+#: An edge, as a child and the position of one of its inputs. A seed's child is None.
+_Edge: TypeAlias = tuple[Node | None, int]
 
 
-def visit_serially(
-    traversal: Traversal,
-    operations: dict[Node, Any],
-    seeds: Sequence[Value],
-    tap: Tap | None = None,
-) -> dict[Node, Value]:
-    mode = current_mode()
-    if mode.tracer is not None:  # Or the first rules would compute, and so freeze, whole arrays.
-        seeds = [mode.tracer.adopt(seed) for seed in seeds]
-    waiting = dict(traversal.children)
-    sums: dict[Node, Value] = {}
-    gradients: dict[Node, Value] = {}
-    ready = []
-    for root, seed in zip(traversal.roots, seeds, strict=True):
-        if root in waiting:
-            sums[root] = accumulate(sums.get(root), seed, root)
-            waiting[root] -= 1
-            if not waiting[root]:
-                ready.append(root)
-    if IS_BUILT and not (mode.recording or mode.tracer or mode.watcher or tap):
-        steps = total_of, entries_of, gradient_of, accumulate, one_entry_each
-        extension.visit(ready, waiting, sums, operations, gradients, mode, steps)  # The loop below.
-    while ready:
-        node = ready.pop()
-        grad = total_of(sums.pop(node, None), node)
-        operation = operations.pop(node, None)
-        if operation is None:
-            gradients[node] = grad if tap is None or grad is None else tap(node, grad)
-            continue
-        entries = None if grad is None else entries_of(node, operation, grad, mode)
-        for position, edge in enumerate(node.edges):
-            if edge in waiting:
-                if entries is not None:
-                    part = gradient_of(entries[position], edge, operation, position, mode)
-                    if part is not None:
-                        sums[edge] = accumulate(sums.get(edge), part, edge)
-                if waiting[edge] == 1:
-                    ready.append(edge)
-                else:
-                    waiting[edge] -= 1
-        if tap is not None:  # Ends go first. They pass nothing on, so no sum's order changes.
-            recent = slice(-len(node.edges), None)
-            ready[recent] = sorted(ready[recent], key=lambda node: node not in operations)
-    return gradients
+class Visitor:
+    """One pass, on the calling thread. It removes each operation from `operations` as it goes."""
 
-
-class _Inbox:
-    """What one node has received in one pass. The visitor's lock guards all but `so_far`."""
-
-    __slots__ = ("added", "adding", "early", "expected", "node", "routes", "so_far")
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
-        #: For each input that needs a gradient: its position, its inbox, and our turn there.
-        self.routes: list[tuple[int, _Inbox, int]] = []
-        self.expected = 0
-        self.added = 0
-        self.early: dict[int, Value] = {}
-        # Only the thread that set `adding` touches `so_far`, and it does so outside the lock.
-        self.adding = False
-        self.so_far: Value | None = None
-
-
-class ParallelVisitor:
-    def __init__(
-        self, traversal: Traversal, operations: dict[Node, Any], tap: Tap | None = None
-    ) -> None:
-        self._traversal, self._tap = traversal, tap
-        self._operations = operations
-        self._mode = current_mode()
+    def __init__(self, traversal: Traversal, operations: Operations, tap: Tap | None) -> None:
+        self._roots, self._children = traversal.roots, traversal.children
+        self._operations, self._tap = operations, tap
+        self._mode = mode = current_mode()
+        #: Whether the loop may take its shortcuts for built-in rules on plain arrays.
+        self._is_plain = not (mode.recording or mode.tracer or mode.watcher)
+        #: The dependency counters: how many of each node's children have yet to report.
+        self._waiting = self._children.copy()
+        self._sums: dict[Node, PartialSum] = {}
+        self._ready: list[tuple[Node, PartialSum]] = []
         self._gradients: dict[Node, Value] = {}
-        # Guards the dependency counters, which are the inboxes.
-        self._lock = sync.make_lock()
 
-    def run(self, seeds: Sequence[Value]) -> dict[Node, Value]:
-        released: list[tuple[Task, float]] = []
-        for position, inbox, turn in self._plan_turns():
-            released += self._report(inbox, turn, seeds[position])
-        tasks.run_tasks(released)
+    def run(self, seeds: Sequence[Value | None]) -> dict[Node, Value]:
+        """The gradient at each end that got one."""
+        self._report_seeds(seeds)
+        self._visit(self._ready)
         return self._gradients
 
-    def _plan_turns(self) -> list[tuple[int, _Inbox, int]]:
-        """Walk as `visit_serially` does, to give every edge its turn. Returns the roots' routes."""
-        children = self._traversal.children
-        inboxes = {node: _Inbox(node) for node in children}
-        start: list[tuple[int, _Inbox, int]] = []
-        ready: list[tuple[Sequence[Node | None], list[tuple[int, _Inbox, int]]]]
-        ready = [(self._traversal.roots, start)]
-        while ready:
-            edges, routes = ready.pop()
-            for position, edge in enumerate(edges):
-                if edge in inboxes:
-                    inbox = inboxes[edge]
-                    routes.append((position, inbox, inbox.expected))
-                    inbox.expected += 1
-                    if inbox.expected == children[edge] and edge in self._operations:
-                        ready.append((edge.edges, inbox.routes))
-        return start
-
-    def _visit(self, inbox: _Inbox) -> Released:
-        node, routes = inbox.node, inbox.routes
-        grad = total_of(inbox.so_far, node)
-        inbox.so_far, inbox.routes = None, []
-        with self._lock:
-            operation = self._operations.pop(node, None)
-        if operation is None:
-            if self._tap is not None and grad is not None:
-                grad = self._tap(node, grad)
-            with self._lock:
-                self._gradients[node] = grad
-            return ()
-        entries = None if grad is None else entries_of(node, operation, grad, self._mode)
+    def _report_seeds(self, seeds: Sequence[Value | None]) -> Released:
         released: list[tuple[Task, float]] = []
-        for position, parent, turn in routes:
-            entry = None if entries is None else entries[position]
-            send = partial(self._send, entry, operation, position, parent, turn)
-            if callable(entry) and node.cost >= tasks.WORTH_A_THREAD_NS:
-                released.append((send, node.cost))
-            else:
-                released += send()
+        for position, root in enumerate(self._roots):
+            if root in self._children:
+                released += self._report((None, position), root, seeds[position])
         return released
 
-    def _send(self, entry: Any, operation: Any, position: int, to: _Inbox, turn: int) -> Released:
-        return self._report(to, turn, gradient_of(entry, to.node, operation, position, self._mode))
+    def _visit(self, ready: list[tuple[Node, Any]]) -> Released:
+        """Visit nodes until `ready` is empty. Returns the tasks that this released for the pool."""
+        children, operations, tap = self._children, self._operations, self._tap
+        is_plain = self._is_plain
+        released: list[tuple[Task, float]] = []
+        while ready:
+            node, grad = ready.pop()
+            if type(grad) is not ndarray:
+                grad = total_of(grad, node)
+            if (operation := operations.pop(node, None)) is None:
+                if tap is not None and grad is not None:
+                    grad = tap(node, grad)
+                if grad is not None:
+                    self._gradients[node] = grad
+                continue
+            # With small arrays a call costs as much as a rule, so `plain` cases are written out.
+            edges, plain = node.edges, is_plain and operation._builtin
+            if plain and type(grad) is ndarray:
+                saved = operation._saved
+                entries = operation.backward(grad, *saved) if saved else operation.backward(grad)
+                if type(entries) is ndarray:
+                    entries = (entries,)
+                if type(entries) is not tuple or len(entries) != len(edges):
+                    entries = one_entry_each(entries, len(edges), operation)
+            else:
+                entries = entries_of(node, operation, grad, self._mode)
+            position = -1
+            for parent in edges:
+                position += 1
+                if parent not in children:
+                    continue
+                part = entries[position]
+                if plain and type(part) is FunctionType:
+                    part = part()
+                fits = plain and type(part) is ndarray and part.dtype is parent.dtype
+                if not fits or part.shape != parent.shape:
+                    released += self._send(node, operation, position, parent, part)
+                elif children[parent] == 1:
+                    ready.append((parent, part))
+                else:
+                    self._report((node, position), parent, part)
+            entries = saved = part = None  # They would keep arrays alive during the next rule.
+            if tap is not None:  # Ends go first. They pass nothing on, so no sum's order changes.
+                recent = slice(-len(edges), None)
+                ready[recent] = sorted(ready[recent], key=lambda x: x[0] not in self._operations)
+        return released
 
-    def _report(self, inbox: _Inbox, turn: int, part: Value) -> Released:
+    def _send(self, node: Node, operation: Any, position: int, to: Node, entry: Any) -> Released:
+        part = gradient_of(entry, to, operation, position, self._mode)
+        return self._report((node, position), to, part)
+
+    def _report(self, edge: _Edge, node: Node, part: Part) -> Released:
+        """Add `part` to the node's gradient and count the node down. At zero it is ready."""
+        so_far = accumulate(self._sums.pop(node, None), part, node)
+        self._waiting[node] = left = self._waiting[node] - 1
+        if left:
+            self._sums[node] = so_far
+        else:
+            self._ready.append((node, so_far))
+        return ()
+
+
+class _DryRun(Visitor):
+    """Finds each edge's turn: how many reports to the same node come before it in graph order."""
+
+    def __init__(self, traversal: Traversal, operations: Operations) -> None:
+        super().__init__(traversal, operations.copy(), None)
+        self.turns: dict[_Edge, int] = {}
+        self.run([None] * len(self._roots))  # Without gradients, no rule is called.
+
+    def _report(self, edge: _Edge, node: Node, part: Part) -> Released:
+        self.turns[edge] = self._children[node] - self._waiting[node]
+        return super()._report(edge, node, part)
+
+
+class ParallelVisitor(Visitor):
+    """One pass on the pool. Each ready node is a task, and so is each costly lazy entry."""
+
+    def __init__(self, traversal: Traversal, operations: Operations, tap: Tap | None) -> None:
+        super().__init__(traversal, operations, tap)
+        self._is_plain = False  # The shortcuts take no lock.
+        self._turns = _DryRun(traversal, operations).turns
+        # Guards `_waiting` and the two fields below.
+        self._lock = sync.make_lock()
+        #: By node and turn, the parts that arrived before their turn.
+        self._early: dict[tuple[Node, int], Part] = {}
+        #: The nodes to whose sum some thread is adding, which it does outside the lock.
+        self._adding: set[Node] = set()
+
+    def run(self, seeds: Sequence[Value | None]) -> dict[Node, Value]:
+        tasks.run_tasks(self._report_seeds(seeds))
+        return self._gradients
+
+    def _send(self, node: Node, operation: Any, position: int, to: Node, entry: Any) -> Released:
+        send = partial(super()._send, node, operation, position, to, entry)
+        is_a_task = callable(entry) and node.cost >= tasks.WORTH_A_THREAD_NS
+        return [(send, node.cost)] if is_a_task else send()
+
+    def _report(self, edge: _Edge, node: Node, part: Part) -> Released:
         """Add `part` in its turn. The thread that adds the last part releases the node."""
+        turn = self._turns[edge]
         with self._lock:
-            if inbox.adding or turn != inbox.added:
-                inbox.early[turn] = part
+            if node in self._adding or turn != self._children[node] - self._waiting[node]:
+                self._early[node, turn] = part
                 return ()
-            inbox.adding = True
+            self._adding.add(node)
         while True:
-            if part is not None:
-                inbox.so_far = accumulate(inbox.so_far, part, inbox.node)
+            self._sums[node] = accumulate(self._sums.pop(node, None), part, node)
+            turn += 1
             with self._lock:
-                inbox.added += 1
-                if inbox.added == inbox.expected:
-                    return [(partial(self._visit, inbox), inbox.node.cost)]
-                if inbox.added not in inbox.early:
-                    inbox.adding = False
+                self._waiting[node] -= 1
+                if not self._waiting[node]:
+                    return [(partial(self._visit, [(node, self._sums.pop(node))]), node.cost)]
+                if (node, turn) not in self._early:
+                    self._adding.remove(node)
                     return ()
-                part = inbox.early.pop(inbox.added)
+                part = self._early.pop((node, turn))

@@ -34,14 +34,17 @@ _SHARING = tuple(
     _PACKAGE + part.replace("/", os.sep)
     for part in (
         *("runtime/engine", "runtime/worker_pool", "runtime/scheduler", "runtime/tasks"),
-        *("runtime/sync", "engine/accumulation", "engine/commit", "engine/traversal"),
+        *("runtime/sync", "runtime/semaphore", "engine/accumulation", "engine/commit"),
         *("engine/visitor", "state/effects", "state/randomness", "state/tables"),
         *("state/row_store", "state/undo", "compiler/jit", "backends/cpu/plan"),
         *("backends/cpu/instructions/sources", "sharding/data_parallel", "nn/", "optim/"),
         *("testing/scenarios", "testing/table_scenarios"),
     )
 )
-_ACCESSORS = ("Tensor.data", "Tensor._replace_data", "Tensor.grad", "Tensor.register_hook")
+_SHARING_METHODS = (
+    *("Tensor.data", "Tensor._replace_data", "Tensor.grad", "Tensor.register_hook"),
+    *("Traversal.claim", "Traversal._take_operations"),
+)
 
 
 def _point() -> None:
@@ -59,7 +62,7 @@ class SwitchPoints:
         """The instructions to stop at besides the starts of lines, or None to stop nowhere."""
         file = code.co_filename
         if file.startswith(_PACKAGE):
-            shares = file.startswith(_SHARING) or code.co_qualname.startswith(_ACCESSORS)
+            shares = file.startswith(_SHARING) or code.co_qualname.startswith(_SHARING_METHODS)
             names = _WRITES if shares else None
         else:
             own = file == self._scenario_file or not file.startswith(_INSTALLED)

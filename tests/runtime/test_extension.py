@@ -15,7 +15,7 @@ PACKAGE = Path(native.__file__).parents[1]
 # Callers reach these only after something else has shown that the extension is there.
 WITHOUT_FALLBACK = {
     *("Plan", "Replay", "Shortcut", "in_tiles", "inner_loop", "queue_access"),
-    *("follow", "shape_of", "dtype_of", "ndim_of", "visit"),
+    *("follow", "shape_of", "dtype_of", "ndim_of"),
 }
 
 

@@ -1,9 +1,8 @@
 /* The common case of following: an operation or a backward pass that has been met before.
    compiler/following/ defines both, and whatever is unusual goes back to that code. */
-#include "references.h"
+#include "slots.h"
 
 #include <float.h>
-#include <structmember.h>
 
 #define NAMES(X)                                                                                   \
     X(_takes_scalars) X(_builtin) X(_cells) X(_entry) X(_stretch) X(_varied) X(index) \
@@ -22,29 +21,7 @@ DECLARE_NAMES;
     X(Entry, may_raise) X(Entry, picks) X(Entry, varying) X(Entry, ranges) X(Inputs, tensors)       \
     X(Call, inputs) X(Entry, picks_from) X(Leaf, frozen) X(Tensor, _data)                                                                     \
     X(Call, journal) X(Call, stretch) X(Call, tensors) X(Call, thread)
-#define DECLARE_SLOT(kind, field) *kind##_##field,
-static struct { PyMemberDef SLOTS(DECLARE_SLOT) *end; } slot;
-#define GET(kind, object, field) get_slot(object, slot.kind##_##field)
-#define SET(kind, object, field, value) set_slot(object, slot.kind##_##field, value)
-/* For an object that no other thread has seen, or a slot that only this thread writes. */
-#define OWN(kind, object, field) (*(PyObject **)((char *)(object) + slot.kind##_##field->offset))
-
-static inline PyObject *get_slot(PyObject *object, PyMemberDef *member) {
-#ifndef Py_GIL_DISABLED
-    PyObject *value = *(PyObject **)((char *)object + member->offset);
-    if (value) return Py_NewRef(value);
-#endif
-    return PyMember_GetOne((char *)object, member);
-}
-
-static inline bool set_slot(PyObject *object, PyMemberDef *member, PyObject *value) {
-#ifdef Py_GIL_DISABLED
-    return PyMember_SetOne((char *)object, member, value) == 0;
-#else
-    Py_XSETREF(*(PyObject **)((char *)object + member->offset), Py_NewRef(value));
-    return true;
-#endif
-}
+DECLARE_SLOTS;
 
 enum { MAX_INPUTS = 8, SMALL_BYTES = 1 << 16 };
 static PyTypeObject *Cell, *Pending, *PendingArray, *Parameter, *Tensor, *Node, *Stretch, *Entry, *Inputs, *Call,
@@ -508,13 +485,6 @@ GETTER(shape)
 GETTER(dtype)
 GETTER(ndim)
 
-static bool find_slot(PyMemberDef **found, PyTypeObject *kind, const char *field) {
-    OWNED *descriptor = PyObject_GetAttrString((PyObject *)kind, field);
-    if (descriptor && !Py_IS_TYPE(descriptor, &PyMemberDescr_Type))
-        PyErr_Format(PyExc_TypeError, "%s.%s must be a slot", kind->tp_name, field);
-    return !PyErr_Occurred() && (*found = ((PyMemberDescrObject *)descriptor)->d_member);
-}
-
 static PyObject *use_following(PyObject *module, PyObject *arguments) {
     PyTypeObject **kinds[] = {&Cell, &Pending, &PendingArray, &Parameter, &Tensor, &Node, &Stretch, &Entry, &Inputs, &Call, &Backing, &Leaf};
     PyObject *classes;
@@ -525,8 +495,7 @@ static PyObject *use_following(PyObject *module, PyObject *arguments) {
     if (!are_all(classes, &PyType_Type) || PyList_GET_SIZE(classes) != sizeof kinds / sizeof *kinds)
         return PyErr_Format(PyExc_TypeError, "use_following needs twelve classes");
     for (size_t k = 0; k < sizeof kinds / sizeof *kinds; k++) *kinds[k] = (PyTypeObject *)Py_NewRef(PyList_GET_ITEM(classes, k));
-#define FIND_SLOT(kind, field) if (!find_slot(&slot.kind##_##field, kind, #field)) return Call = NULL, NULL;
-    SLOTS(FIND_SLOT)
+    if (!(SLOTS(FIND_SLOT) true)) return Call = NULL, NULL;
     Py_INCREF(arguments); /* Keeps them for good. */
     Py_RETURN_NONE;
 }

@@ -1,9 +1,9 @@
-/* `holding` and `assign_all` of runtime/sync.py, and `with_leaves_locked` of core/node.py. */
+/* `holding` and `assign_all` of runtime/sync.py. */
 #include "calls.h"
 
-#define NAMES(X) X(acquire) X(release) X(lock) X(rank)
+#define NAMES(X) X(acquire) X(release)
 DECLARE_NAMES;
-enum { RETRY_NS = 200 * 1000, FEW = 32 };
+enum { RETRY_NS = 200 * 1000 };
 
 /* A thread that sleeps on a lock wakes as its owner, and then queues for the GIL. Whoever has the
    GIL must soon sleep in turn, and so on for good. Trying again for a while breaks that chain. */
@@ -20,7 +20,12 @@ static bool acquire(PyObject *lock) {
     return taken;
 }
 
-static PyObject *call_holding(PyObject *const *locks, Py_ssize_t count, PyObject *work) {
+static PyObject *holding(PyObject *module, PyObject *arguments) {
+    PyObject *given, *work;
+    OWNED *tuple = PyArg_ParseTuple(arguments, "OO", &given, &work) ? PySequence_Tuple(given) : NULL;
+    if (!tuple) return NULL;
+    PyObject **locks = PySequence_Fast_ITEMS(tuple);
+    const Py_ssize_t count = PyTuple_GET_SIZE(tuple);
     Py_ssize_t held = 0;
     while (held < count && acquire(locks[held])) held++;
     PyObject *result = held == count ? PyObject_CallNoArgs(work) : NULL, *error[3];
@@ -31,41 +36,6 @@ static PyObject *call_holding(PyObject *const *locks, Py_ssize_t count, PyObject
     }
     PyErr_Restore(error[0], error[1], error[2]);
     return result;
-}
-
-static PyObject *holding(PyObject *module, PyObject *arguments) {
-    PyObject *given, *work;
-    OWNED *locks = PyArg_ParseTuple(arguments, "OO", &given, &work) ? PySequence_Tuple(given) : NULL;
-    return locks ? call_holding(PySequence_Fast_ITEMS(locks), PyTuple_GET_SIZE(locks), work) : NULL;
-}
-
-typedef struct {
-    long long rank;
-    PyObject *leaf;
-} Ranked;
-
-static int by_rank(const void *a, const void *b) {
-    const long long first = ((const Ranked *)a)->rank, second = ((const Ranked *)b)->rank;
-    return (first > second) - (first < second);
-}
-
-static PyObject *with_leaves_locked(PyObject *module, PyObject *arguments) {
-    PyObject *given, *work;
-    OWNED *leaves = PyArg_ParseTuple(arguments, "OO", &given, &work) ? PySequence_Tuple(given) : NULL;
-    const Py_ssize_t count = leaves ? PyTuple_GET_SIZE(leaves) : 0;
-    OWNED *locks = leaves ? PyTuple_New(count) : NULL;
-    if (!locks) return NULL;
-    Ranked few[FEW], *order = count <= FEW ? few : malloc(count * sizeof *order);
-    bool ready = order || PyErr_NoMemory();
-    for (Py_ssize_t k = 0; ready && k < count; k++) {
-        OWNED *rank = PyObject_GetAttr(order[k].leaf = PyTuple_GET_ITEM(leaves, k), name.rank);
-        ready = rank && (order[k].rank = PyLong_AsLongLong(rank), !PyErr_Occurred());
-    }
-    if (ready) qsort(order, count, sizeof *order, by_rank);
-    for (Py_ssize_t k = 0; ready && k < count; k++)
-        ready = (PySequence_Fast_ITEMS(locks)[k] = PyObject_GetAttr(order[k].leaf, name.lock)) != NULL;
-    if (order != few) free(order);
-    return ready ? call_holding(PySequence_Fast_ITEMS(locks), count, work) : NULL;
 }
 
 /* A sequence lock, with which a compiled call reads its Parameters without waiting for a step. */
@@ -143,7 +113,6 @@ static PyObject *assign_all(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"holding", holding, METH_VARARGS, "holding(locks, work)"},
-    {"with_leaves_locked", with_leaves_locked, METH_VARARGS, "with_leaves_locked(leaves, work)"},
     {"assign_all", assign_all, METH_VARARGS, "assign_all(assignments, stores=())"},
     {"before_fork", before_fork, METH_NOARGS, "Wait for the stores of `assign_all`, and allow no more."},
     {"after_fork", after_fork, METH_O, "after_fork(in_child): allow them again."},
