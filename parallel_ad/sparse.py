@@ -24,6 +24,7 @@ from parallel_ad.ops.segments import (
     segment_sum,
 )
 from parallel_ad.ops.sparse_products import SparseSolve, entries_of, is_scipy_sparse, sparse_matmul
+from parallel_ad.public_names import publish
 
 __all__ = [
     "SparseArray",
@@ -230,3 +231,6 @@ def spsolve(
     inputs = (as_value(x).astype(dtype, copy=False) for x in (matrix.data, columns))
     x = SparseSolve.apply(*inputs, pattern=matrix.pattern, transposed=False, ordering=permc_spec)
     return x[:, 0] if b.ndim == 1 else x
+
+
+publish(__name__)

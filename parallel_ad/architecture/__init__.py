@@ -10,5 +10,7 @@ from parallel_ad.architecture.faults import ArchitectureError
 from parallel_ad.architecture.loading import Report, check, load
 from parallel_ad.architecture.network import Network
 from parallel_ad.architecture.registry import register
+from parallel_ad.public_names import publish
 
 __all__ = ["ArchitectureError", "Network", "Report", "check", "load", "register"]
+publish(__name__)

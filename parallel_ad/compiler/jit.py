@@ -57,7 +57,8 @@ class Compiled(Generic[P, R]):
         found: object = sys.modules.get(self.__module__)
         for part in (name := getattr(self, "__qualname__", "")).split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Compiled, (self._function, self._check, self._always))
+        again = functools.partial(jit, check=self._check, always=self._always)
+        return name if found is self else (again, (self._function,))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         mode = current_mode()

@@ -3,6 +3,7 @@
 from parallel_ad.distributed.collectives import average_gradients, barrier, broadcast, mean
 from parallel_ad.distributed.training import data_parallel
 from parallel_ad.distributed.world import init, rank, size
+from parallel_ad.public_names import publish
 
 __all__ = [
     "average_gradients",
@@ -14,3 +15,4 @@ __all__ = [
     "rank",
     "size",
 ]
+publish(__name__)

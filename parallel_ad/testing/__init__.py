@@ -1,6 +1,7 @@
 """Tools that test gradients, and look for races in Operations and training loops."""
 
 import parallel_ad
+from parallel_ad.public_names import publish
 from parallel_ad.testing.explorer import Exploration, ScheduleFailure, explore, explore_all, replay
 from parallel_ad.testing.gradients import check_grads
 from parallel_ad.testing.threads import concurrently, make_lock
@@ -19,3 +20,4 @@ __all__ = [
 # A first use within a scenario would import under the explorer, and make its schedules differ.
 for _name in set(parallel_ad.__all__) - {"architecture", "distributed", "testing"}:
     getattr(parallel_ad, _name)
+publish(__name__)

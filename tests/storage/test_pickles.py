@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import pkgutil
-import re
 import subprocess
 import sys
 import zipfile
@@ -24,7 +23,7 @@ with zipfile.ZipFile(ARCHIVE) as archive:
     STORED = {name: archive.read(name) for name in archive.namelist()}
 PUBLIC = public_objects()
 #: These cases still name private classes, which the tests of old pickles keep where they are.
-WITH_PRIVATE_NAMES = {"Network", "SparseArray", "compiled", "distribution", "subclasses"}
+WITH_PRIVATE_NAMES = {"Network", "SparseArray", "distribution"}
 PICKLED_KINDS = pad.nn.Module, pad.optim.Optimizer, Schedule
 
 
@@ -53,7 +52,7 @@ def test_the_old_path_of_every_public_object_leads_to_it():
     lost = [
         x for x, stored in pickle.loads(STORED["public_objects"]).items() if not is_found(x, stored)
     ]
-    assert lost == ["parallel_ad.integrate:odeint"]
+    assert lost == []
 
 
 def test_all_that_an_old_network_may_hold_loads():
@@ -99,9 +98,7 @@ def test_a_new_pickle_names_only_public_paths_and_goes_on_as_its_original(name):
 
 
 def test_every_public_class_and_function_pickles_by_a_public_path():
-    named = {
-        x: value for x, value in PUBLIC.items() if re.match(r"parallel_ad(:|\.nn|\.optim\b)", x)
-    }
+    named = {x: value for x, value in PUBLIC.items() if hasattr(value, "__qualname__")}
     assert [x for x, value in named.items() if private_names_in(pickle.dumps(value))] == []
 
 
