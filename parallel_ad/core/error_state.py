@@ -19,9 +19,8 @@ harmless_state: list[object] = [None]
 
 def raises_on_errors() -> bool:
     """Whether NumPy is set to do more than warn of a floating-point error."""
-    if (state := error_state.get()) is harmless_state[0]:
-        return False
-    if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
-        return True
-    harmless_state[0] = state
+    if (state := error_state.get()) is not harmless_state[0]:
+        if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+            return True
+        harmless_state[0] = state
     return False

@@ -150,8 +150,8 @@ class Mode:
         return self.recording or self.tracer is not None
 
 
-mode_variable = _mode = context_variable("mode", default=Mode())
-current_mode = _mode.get
+mode_variable = context_variable("mode", default=Mode())
+current_mode = mode_variable.get
 _inherited = attrgetter(
     *[field.name for field in fields(Mode)][:-2]
 )  # All but `outer` and `block`.
@@ -167,18 +167,18 @@ class changed_mode:
         return decorated(function, self)
 
     def __enter__(self) -> None:
-        outer = _mode.get()
+        outer = mode_variable.get()
         mode = Mode(*_inherited(outer), outer, self)  # type: ignore[call-arg]
         for field, value in self._changes.items():
             setattr(mode, field, value)
-        _mode.set(mode)
+        mode_variable.set(mode)
 
     def __exit__(self, *_: object) -> None:
         # A suspended generator may have left a block open inside this one, or in another context.
-        mode = _mode.get()
+        mode = mode_variable.get()
         while mode.outer is not None:
             if mode.block is self:
-                _mode.set(mode.outer)
+                mode_variable.set(mode.outer)
                 mode.tracer = None  # A copy of the context may outlive the recording.
                 return
             mode = mode.outer
@@ -186,12 +186,12 @@ class changed_mode:
 
 def restoring_mode(work: Callable[[], T]) -> T:
     """Run `work`, and put the mode back even if Ctrl-C makes a `with` block skip its exit."""
-    return with_cleanup(work, partial(_mode.set, _mode.get()))
+    return with_cleanup(work, partial(mode_variable.set, mode_variable.get()))
 
 
 class _NoGrad(changed_mode):
     def __exit__(self, *_: object) -> None:
-        modes = [_mode.get()]
+        modes = [mode_variable.get()]
         while modes[-1].block is not self and modes[-1].outer is not None:
             modes.append(modes[-1].outer)
         if len(modes) == 1:

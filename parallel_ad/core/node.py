@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.core.sparse_gradient import Gradient
-from parallel_ad.native import twin
 from parallel_ad.runtime import sync
 
 if TYPE_CHECKING:
@@ -79,7 +78,6 @@ class Leaf(Node):
         self.rank = next(_creation_order)
 
 
-@twin
 def with_leaves_locked(leaves: Sequence[Leaf], work: Callable[[], T]) -> T:
     """Run `work`, which must not call user code, holding the locks of these leaves."""
     by_rank = {leaf.rank: leaf.lock for leaf in leaves}

@@ -68,9 +68,8 @@ _reduction: Callable[[object], _Reduction] = _method
 
 
 def _part(function: object) -> Any:
-    return property(
-        _unary(function), lambda self, new: _unary(function)(self).__setitem__(..., new)
-    )
+    read = _unary(function)
+    return property(read, lambda self, new: read(self).__setitem__(..., new))
 
 
 def _sequence(arguments: tuple[object, ...]) -> object:

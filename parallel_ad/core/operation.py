@@ -9,13 +9,13 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, unmasked
 from parallel_ad.core.deferred import Deferred
-from parallel_ad.core.mode import Mode, current_mode, mode_variable
+from parallel_ad.core.mode import Mode, current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.outputs import output_node
 from parallel_ad.core.saved import COPY_LIMIT_BYTES, borrowed_from, guarded, keep_saved
 from parallel_ad.core.side_channels import SideChannels
 from parallel_ad.core.tensor import Tensor, Value, escaped_trace, resolved, wrap
-from parallel_ad.native import extension, twin
+from parallel_ad.native import extension
 from parallel_ad.runtime import blas
 
 PYTHON_SCALARS = frozenset({bool, int, float, complex})
@@ -228,9 +228,5 @@ def _explain(error: BaseException, operation: Operation, arrays: Sequence[Any]) 
         error.add_note(f"Raised by {where}.")
 
 
-_apply = vars(Operation)["apply"].__func__
-extension.use_graph(
-    Tensor, Node, _finish, _explain, guarded, COPY_LIMIT_BYTES, mode_variable, _apply, run
-)
-Builtin.apply = classmethod(twin(_apply))  # type: ignore[method-assign, assignment]
+extension.use_graph(Tensor, Node, _finish, _explain, guarded, COPY_LIMIT_BYTES)
 run_in_c = extension.run

@@ -3,7 +3,7 @@
 An origin is an input's position, `~position` for an output, or None for anything else.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from parallel_ad.core.exposure import EXPOSED, Checksums, checksum, owner_of
 from parallel_ad.core.node import Borrowed, Node
 from parallel_ad.core.outputs import output_node
 from parallel_ad.core.tensor import Tensor, Value, outline, wrap
-from parallel_ad.native import twin
 
 if TYPE_CHECKING:
     from parallel_ad.core.operation import Operation
@@ -85,17 +84,12 @@ def _is_fresh(value: Array, edge: Node | None) -> bool:
     return edge is not None and bool(edge.edges) and value.base is None
 
 
-@twin
-def at_risk(operations: Collection[Any]) -> Collection[Any]:
-    return operations
-
-
-def first_overwritten(operations: Collection[Any]) -> tuple[Any, Array] | None:
+def first_overwritten(operations: Iterable["Operation"]) -> tuple["Operation", Array] | None:
     """An operation whose saved array has changed since, with that array. Each is read once."""
     now: Checksums = {}
-    for operation in at_risk(operations):
-        for array, before in operation._fingerprints:
-            if checksum(array, now) != before and id(array) not in operation._unread:
+    for operation in operations:
+        for array, saved in operation._fingerprints:
+            if checksum(array, now) != saved and id(array) not in operation._unread:
                 return operation, array
         for array in operation._saved if EXPOSED else ():
             if type(array) is np.ndarray and id(owner := owner_of(array)) in EXPOSED:

@@ -63,9 +63,8 @@ class SideChannels:
         own = self._left_on(operation, self._attributes)
         if not shared and not own:
             return self._kind in _WRITERS
-        self._held = {
-            k for x in (*shared, *own) for k in _places(x, self._inputs) if self._varied[k]
-        }
+        places = {k for x in (*shared, *own) for k in _places(x, self._inputs)}
+        self._held = places & self._all()
         self._computed = [x for x in own if not _places(x, self._inputs)]
         return bool(self._held or self._computed or self._kind in _WRITERS)
 

@@ -427,9 +427,8 @@ class Reach:
         for key, value in record.before.items():
             if type(value) in _METHODS:  # Trusted code may call any, as `forward` or `backward`.
                 record.found[key] = value
-                if type(value) is FunctionType and not is_trusted_code(
-                    value.__code__, value.__globals__
-                ):
+                is_function = type(value) is FunctionType
+                if is_function and not is_trusted_code(value.__code__, value.__globals__):
                     self._expect(value)
                 elif not layout.is_trusted:
                     self._add(value, record.name_of(key))

@@ -116,7 +116,7 @@ class Attributes(Record):
 
     def __init__(self, holder: object, name: str, names: set[str]) -> None:
         super().__init__(holder, name)
-        self.before: dict[str, object] = namespace_of(holder).copy()
+        self.before: dict[str, Any] = namespace_of(holder).copy()
         #: No attribute may be added under one of these, or at all if this is None.
         self.names: set[str] | None = names
         self.found["__class__"] = type(holder)

@@ -244,10 +244,9 @@ def _scope_of(frame: FrameType, variable: str) -> Mapping[str, object]:
 
 def _is_resumed(frame: FrameType) -> bool:
     """Whether a generator is resuming. It was checked at its start, and may now be closing."""
-    code = frame.f_code
-    return bool(code.co_flags & _GENERATORS) and frame.f_lasti != 2 * code.co_code[::2].find(
-        _RESUME
-    )
+    if not (code := frame.f_code).co_flags & _GENERATORS:
+        return False
+    return frame.f_lasti != 2 * code.co_code[::2].find(_RESUME)
 
 
 def speculate(work: Callable[[], T], roots: Sequence[object]) -> tuple[T, bool]:

@@ -31,7 +31,7 @@ T = TypeVar("T")
 _WALK_ERRORS = (RuntimeError, TypeError, AttributeError, LookupError, ValueError, MemoryError)
 _CATCHERS = ("suppress.__enter__", "_BaseExitStack.__init__")
 # These use a `__dict__` only for a name that the user's code gave, or that is reached anyway.
-_BY_ONE_NAME = ("training", "_keep", "__get__", "update_wrapper", "<module>")
+_BY_ONE_NAME = ("training", "__get__", "update_wrapper", "<module>")
 
 
 class PurityWatcher:

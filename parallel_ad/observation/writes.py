@@ -19,6 +19,7 @@ from parallel_ad.observation.code import ATTRIBUTE_STORES
 #: In place of a variable: any object at all.
 UNKNOWN = "?"
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
+_STORES = ("STORE_FAST", "STORE_DEREF")
 _LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _CALLS = ("CALL", "CALL_KW")
 _ITEM_STORES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}
@@ -55,7 +56,7 @@ class Writes:
         first = next((k for k, op in enumerate(ops) if op.is_target), 0)
         last = max((k for k, op in enumerate(ops) if "BACKWARD" in op.name), default=0)
         for k, op in enumerate(ops):
-            if op.name in ("STORE_FAST", "STORE_DEREF") and not _is_in_place(ops[k - 1]):
+            if op.name in _STORES and not _is_in_place(ops[k - 1]):
                 variable = op.argument
                 if variable in self.sources or variable in self._inputs or first <= k < last:
                     self.unsteady.add(variable)
@@ -101,11 +102,9 @@ class Writes:
             if any(type(word) is str and word in trust.WRITING_KEYWORDS for word in words):
                 self.targets.add(UNKNOWN)
         elif kind.startswith("CALL") and "INTRINSIC" not in kind:
-            keywords = (
-                ops[k - 1].argument if kind == "CALL_KW" or ops[k - 1].name == "KW_NAMES" else ()
-            )
-            count = argument if kind in _CALLS and isinstance(argument, int) else 99
-            count -= len(keywords) if isinstance(keywords, tuple) else 0
+            has_keywords = kind == "CALL_KW" or ops[k - 1].name == "KW_NAMES"
+            count = argument if kind in _CALLS else 99
+            count -= len(ops[k - 1].argument) if has_keywords else 0
             name = _callee_of(ops, k)
             self.arguments[name] = max(count, self.arguments.get(name, 0))
 
@@ -150,10 +149,9 @@ def _owner_at(ops: Sequence[Op], k: int) -> str:
 
 def _callee_of(ops: Sequence[Op], k: int) -> str:
     """The global, free variable or attribute that instruction `k` calls."""
-    count = ops[k].argument
-    if ops[k].name not in _CALLS or not isinstance(count, int):
+    if ops[k].name not in _CALLS:
         return UNKNOWN
-    if not (start := _start_of(ops, k, count + (ops[k].name == "CALL_KW"))):
+    if not (start := _start_of(ops, k, ops[k].argument + (ops[k].name == "CALL_KW"))):
         return UNKNOWN
     op = ops[start - 2 if ops[start - 1].name == "PUSH_NULL" else start - 1]
     is_named = op.name in (*ATTRIBUTE_LOADS, "LOAD_GLOBAL", "LOAD_DEREF")
@@ -162,9 +160,7 @@ def _callee_of(ops: Sequence[Op], k: int) -> str:
 
 def _sources_of(ops: Sequence[Op], k: int) -> set[str]:
     """The variables whose objects the store at `k` may assign. None for `0.0` or `a @ b`."""
-    while (
-        ops[k - 1].name in ("STORE_FAST", "STORE_DEREF", "UNPACK_SEQUENCE") and not ops[k].is_target
-    ):
+    while ops[k - 1].name in (*_STORES, "UNPACK_SEQUENCE") and not ops[k].is_target:
         k -= 1
         if ops[k].name == "UNPACK_SEQUENCE" and ops[k - 1].name in _VARIABLES:
             break
