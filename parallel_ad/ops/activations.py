@@ -143,7 +143,7 @@ class Tanh(Activation, ufunc=np.tanh):
 
     @staticmethod
     def second_order(grad: Value, x: Value) -> Value:
-        return chain(TanhGrad.apply(grad, x), -2 * np.tanh(x))
+        return chain(Tanh.gradient.apply(grad, x), -2 * np.tanh(x))
 
 
 TanhGrad = Tanh.gradient

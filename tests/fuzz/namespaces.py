@@ -77,7 +77,7 @@ def _recurrent(kind, x, *weights):
     sweep = _SWEEPS[kind]
     weights = [*weights[:2], weights[2] + weights[3]] if kind == "LSTM" else weights
     carry = [np.zeros_like(x, shape=(x.shape[1], len(weights[1])))] * sweep.carries
-    return sweep.over(None, x, *carry, *weights, reverse=False)[0]
+    return sweep.call(np.False_, x, *carry, *weights, reverse=False, padded=False)[0]
 
 
 _LIBRARY = {
