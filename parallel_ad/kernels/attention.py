@@ -18,6 +18,7 @@ from parallel_ad.kernels.blocks import (
     block_kernel,
     tiles_worth,
 )
+from parallel_ad.kernels.rows import softmax_grad
 from parallel_ad.kernels.sums import widened
 from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
 from parallel_ad.runtime.tiles import even_slices
@@ -26,7 +27,7 @@ _HEADS = "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
 _QUERIES = 64
 # With fewer heads than this in all, their queries are cut too.
 _ENOUGH_TILES = 8
-_times, _matmul = elementwise.mutual_chain.definition, products.chain_matmul.definition
+_matmul = products.chain_matmul.definition
 
 
 def _scores(
@@ -58,16 +59,15 @@ def attend(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest: Arr
     work="bhmnd",
 )
 def attend_grad(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest: Array) -> None:
-    grad, out, shifts, scales, settings, in_q, in_k, in_v = rest
+    grad, _, shifts, scales, settings, in_q, in_k, in_v = rest
     in_k[...], in_v[...], factor = 0, 0, float(settings[0])
     for rows, scores in _scores(q, k, allowed, bias, settings):
         weights = np.exp(scores - shifts[rows][..., None])
-        scaled = elementwise.chain.definition(grad[rows], scales[rows][..., None])
-        mean = _times(scaled, out[rows]).sum(axis=-1, keepdims=True)
-        slopes = _times(weights, _matmul(scaled, v.mT) - mean) * factor
+        weights = elementwise.chain.definition(weights, scales[rows][..., None])
+        slopes = softmax_grad.definition(_matmul(grad[rows], v.mT), weights) * factor
         in_q[rows] = _matmul(slopes, k)
         in_k += _matmul(slopes.mT, q[rows])
-        in_v += _matmul(weights.mT, scaled)
+        in_v += _matmul(weights.mT, grad[rows])
 
 
 @functools.lru_cache(maxsize=512)

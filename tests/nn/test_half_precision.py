@@ -3,6 +3,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad import nn
+from parallel_ad.kernels.attention import attend, attend_grad
 
 LARGE = np.random.default_rng(0).normal(size=(2, 4, 256)) * 400
 LAYERS = {
@@ -30,6 +31,12 @@ def test_sums_and_squares_beyond_float16_leave_results_that_fit_right(name, comp
     for got, expected in zip(found, both(halves.astype(float)), strict=True):
         assert got.dtype == np.float16
         np.testing.assert_allclose(got, expected, atol=3e-3 * np.abs(expected).max())
+
+
+def test_attention_in_numpy_has_no_cancellation_where_one_key_takes_all(monkeypatch):
+    for kernel in attend, attend_grad:
+        monkeypatch.setattr(kernel, "ufunc", None)
+    test_sums_and_squares_beyond_float16_leave_results_that_fit_right("attention", False)
 
 
 def test_softmax_over_more_classes_than_float16_counts():
