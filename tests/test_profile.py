@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.profiling.model import Model
-from parallel_ad.profiling.recorder import Recording, Span
+from parallel_ad.profiling.model import ScalingModel
+from parallel_ad.profiling.recorder import Span, Timeline
 
 MS = 1_000_000
 
@@ -15,7 +15,7 @@ def tasks(count, chained, lead_in=0):
     for k in range(count):
         start = lead_in + k * MS
         spans.append(Span("t", "task", start, start + MS, needs=spans[-1:] if chained else []))
-    return Model(Recording(0, lead_in + count * MS, spans))
+    return ScalingModel(Timeline(0, lead_in + count * MS, spans))
 
 
 @pytest.mark.parametrize(

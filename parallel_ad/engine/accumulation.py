@@ -67,7 +67,7 @@ def accumulate(so_far: PartialSum, part: Part, node: Node) -> PartialSum:
     if so_far is None or part is None:
         return part if so_far is None else so_far
     if type(so_far) is np.ndarray and type(part) is np.ndarray and part.size <= _SMALL:
-        return so_far + part  # type: ignore[no-any-return]
+        return so_far + part
     if not isinstance(so_far, RunningSum):
         first, so_far = so_far, RunningSum(node)
         so_far.add(first)

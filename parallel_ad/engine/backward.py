@@ -27,7 +27,7 @@ from parallel_ad.runtime import blas
 from parallel_ad.runtime.engine import current_engine, current_scheduler
 from parallel_ad.stand_ins.pieces import whole
 
-#: Takes the gradients of a pass, by leaf. None says that a leaf has none.
+#: Takes the gradients of a pass, by leaf. A leaf that got no gradient has None.
 Receiver = Callable[[dict[Leaf, Any]], object]
 _entry_of = attrgetter("_entry")
 
@@ -62,7 +62,7 @@ def run_pass(
     """The gradient at each end of the traversal that any gradient reached.
 
     They are Tensors if the pass is `differentiable` or traced, and otherwise arrays of their own.
-    Those that are only for `deliver` may be in any form that it takes.
+    With `to_deliver`, they go straight to `deliver`, so a tracer may leave them uncomputed.
     """
     tracer: Any = current_mode().tracer
     if tracer is not None and tracer.is_real:
@@ -74,7 +74,7 @@ def run_pass(
 
 
 def claim(traversal: Traversal, retain: bool) -> Operations:
-    """The operations of one pass, ready for their rules."""
+    """Claim the operations of one pass, and compute what `jit` has left pending in them."""
     operations = traversal.claim(retain or current_mode().recording)
     if any(map(_entry_of, operations.values())):
         operations |= {node: realised(x) for node, x in operations.items() if x._entry}
@@ -88,12 +88,12 @@ def visit_nodes(
     differentiable: bool,
     tap: Tap | None = None,
 ) -> dict[Node, Value]:
-    """`run_pass`, with every rule called, on the operations that `claimed` gives."""
+    """Call every rule, bypassing a tracer's own `run_pass`. `claimed` gives the operations."""
     engine, mode = current_engine(), current_mode()
     tracer, traced = mode.tracer, mode.tracer is not None
 
     def visit() -> dict[Node, Value]:
-        # Rules are written as for reals, which is right for the conjugates of the gradients.
+        # Rules are written as for real numbers, which is right for conjugated gradients.
         start = [conjugated(_as_seed(seed, differentiable or traced)) for seed in seeds]
         operations = claimed()
         check_saved(operations.values())
@@ -118,12 +118,12 @@ def visit_nodes(
         return {end: _unshared(conjugated(found[end]), seen) for end in ends}
 
     def run() -> dict[Node, Value]:
-        # Rules that see Tensors would be cut into shards, and exchange them in any order.
+        # Rules on Tensors are not sharded, or threads would exchange shards in any order.
         partition = None if differentiable else mode.partition
         with changed_mode(recording=differentiable, partition=partition), recycling():
             return engine._scheduler.with_permit(visit)
 
-    # In a copy, since Ctrl-C can skip an `__exit__` and would leave the caller under no_grad.
+    # In a copied context, since Ctrl-C can skip an `__exit__` and leave the caller under no_grad.
     return copy_context().run(run)
 
 
@@ -154,12 +154,14 @@ def backward(
     `grads` has one seed for each output; None, for one or for all, means ones.
     """
     if isinstance(outputs, (Tensor, np.ndarray)) or not hasattr(outputs, "__iter__"):
-        outputs, grads = [outputs], [grads]
-    outputs = list(outputs)
-    grads = [None] * len(outputs) if grads is None else list(grads)
-    if len(grads) != len(outputs):
-        raise ValueError(f"backward got {len(grads)} seed gradients for {len(outputs)} outputs.")
-    gradients = partial(leaf_gradients, outputs, grads, retain_graph, "backward", to_deliver=True)
+        listed: list[object] = [outputs]
+        grads = [grads]
+    else:
+        listed = list(outputs)
+        grads = [None] * len(listed) if grads is None else list(grads)
+    if len(grads) != len(listed):
+        raise ValueError(f"backward got {len(grads)} seed gradients for {len(listed)} outputs.")
+    gradients = partial(leaf_gradients, listed, grads, retain_graph, "backward", to_deliver=True)
     current_scheduler().with_permit(lambda: deliver(gradients()))
 
 
@@ -181,10 +183,10 @@ def leaf_gradients(
             f"{caller}() cannot run through the arguments of a function that is being "
             "differentiated. Use pad.grad inside it, which nests."
         )
-    # The other ends are arguments of transforms that have returned.
     found = run_pass(traversal, seeds, retain, tap=tap, to_deliver=to_deliver)
     if {Leaf}.issuperset(map(type, found)):
         return cast(dict[Leaf, Value], found)
+    # The other ends are arguments of transforms that have returned.
     return {end: gradient for end, gradient in found.items() if isinstance(end, Leaf)}
 
 

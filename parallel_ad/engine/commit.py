@@ -15,7 +15,7 @@ from parallel_ad.runtime import sync
 
 
 def commit(gradients: dict[Leaf, Gradient]) -> None:
-    """Nothing else refers to the gradients' arrays."""
+    """Takes over the gradients' arrays, to which nothing else may refer."""
     leaves = list(gradients)
     if not with_leaves_locked(leaves, partial(extension.commit, gradients)):
         _commit_any(leaves, list(gradients.values()))
@@ -37,7 +37,7 @@ def _commit_any(leaves: Sequence[Leaf], gradients: Sequence[Gradient]) -> None:
                     f"A Parameter changed from {gradient.dtype} of shape {gradient.shape} to "
                     f"{leaf.dtype} of shape {leaf.shape} during backward."
                 )
-        # Into the pass's own arrays: a reader may hold the old ones, and we may yet fail.
+        # Adds into the pass's own arrays: a reader may hold the old ones, and we may yet fail.
         sync.assign_all(
             (leaf, "grad", gradient if leaf.grad is None else added(leaf.grad, gradient))
             for leaf, gradient in zip(leaves, gradients, strict=True)

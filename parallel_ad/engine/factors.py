@@ -1,7 +1,7 @@
 """Finds the products that a decomposed matrix is made of, such as `x.T @ x / n + eps * eye`.
 
-A covariance of low rank has a repeated eigenvalue, but no change of `x` parts it to first order.
-The rules in ops/bases.py tell so from the factors.
+A covariance of low rank has a repeated eigenvalue, but no change of `x` splits it to first order.
+The rules in ops/bases.py use the factors to recognise that case.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _MOST_NODES = 32
 
 
 def factors_of(matrix: Node, operations: Mapping[Node, Any]) -> list[Value]:
-    """Left and right factors in turn. Empty if anything but their products can move the matrix."""
+    """Left and right factors in turn. Empty if the matrix also depends on anything else."""
     factors: list[Value] = []
     pending = [(matrix, False)]
     for _ in range(_MOST_NODES):

@@ -27,7 +27,7 @@ _levels = itertools.count(1)
 class Argument(Builtin):
     """Joins a transform's argument to the graph that it came from."""
 
-    index = None  # As an Output has.
+    index = None  # native/python/following.c reads it, as it does an Output's.
 
     def backward(self, grad: Value) -> Gradients:
         return grad
@@ -65,7 +65,7 @@ class Tape:
             self.outputs = [self._as_output(leaf) for leaf in leaves]
 
     def _stand_ins(self) -> dict[int, Tensor]:
-        """A Parameter among the arguments is that argument, however the function reaches it."""
+        """Map each Parameter among the arguments to its argument, for uses through a closure."""
         outer = current_mode().stand_ins or {}
         # An enclosing transform hands on aliases of its own stand-ins.
         keys = {stand_in._node: key for key, stand_in in outer.items()}
@@ -83,7 +83,7 @@ class Tape:
             return None
         tracer = current_mode().tracer
         if tracer is not None and isinstance(leaf, TracedFloat):
-            leaf = tracer.adopt(leaf)
+            leaf = tracer.adopt(leaf)  # type: ignore[arg-type]
         elif not isinstance(leaf, Tensor):
             array = np.asarray(unmasked(leaf, self._caller))
             leaf = wrap(array, None) if tracer is None else tracer.adopt(array)
@@ -103,7 +103,7 @@ class Tape:
 
     def _as_output(self, leaf: Any) -> Tensor:
         if isinstance(leaf, Tensor):
-            return alias(leaf)  # type: ignore[no-any-return]
+            return alias(leaf)
         if not isinstance(leaf, np.ndarray | np.generic | int | float | complex):
             raise TypeError(
                 f"{self._caller}: the function must return arrays, not {type(leaf).__name__}."
@@ -143,8 +143,8 @@ class Tape:
             return constant(np.asarray(value))
         return value[()] if scalar and not value.ndim else value
 
-    def gradients(self, grads: Sequence[Any], retain: bool) -> tuple[list[Value], bool]:
-        """Each leaf of the arguments' gradient or None, and whether those have a graph."""
+    def gradients(self, grads: Sequence[Any], retain: bool) -> tuple[list[Value | None], bool]:
+        """A gradient or None for each leaf of the arguments, and whether they have a graph."""
         seeds = [
             seed_for(output, grad, self._caller)
             for output, grad in zip(self.outputs, grads, strict=True)
@@ -160,7 +160,7 @@ class Tape:
         """One gradient for each argument, given one seed (or None, for ones) for each output."""
         found, differentiable = self.gradients(grads, retain)
 
-        def gradient(x: Tensor | None, original: Any, grad: Value) -> Value:
+        def gradient(x: Tensor | None, original: object, grad: Value | None) -> Value | None:
             if x is None:
                 return None
             grad = np.zeros(x.shape, x.dtype) if grad is None else grad

@@ -97,7 +97,7 @@ class Visitor:
                     ready.append((parent, part))
                 else:
                     self._report((node, position), parent, part)
-            entries = saved = part = None  # They would keep arrays alive during the next rule.
+            entries = saved = part = ()  # They would keep arrays alive during the next rule.
             if tap is not None:  # Ends go first. They pass nothing on, so no sum's order changes.
                 recent = slice(-len(edges), None)
                 ready[recent] = sorted(ready[recent], key=lambda x: x[0] not in self._operations)

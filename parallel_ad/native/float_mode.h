@@ -34,7 +34,7 @@ static inline FloatMode float_mode(void) { return (FloatMode)fegetround(); }
 static inline void write_float_mode(FloatMode mode) { fesetround((int)mode); }
 #endif
 
-/* After every product, so without a call to the C library. */
+/* Read after every product, so it avoids a call to the C library. */
 static inline bool invalid_or_overflowed(void) {
 #if defined(__x86_64__)
     return __builtin_ia32_stmxcsr() & 0x9;

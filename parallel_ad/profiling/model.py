@@ -1,31 +1,31 @@
 """Predicts the time on any number of workers, by simulating the work that one worker recorded.
 
 It knows dependencies, durations and the GIL. It does not know that cores share memory bandwidth
-and caches, so it errs on the hopeful side.
+and caches, so it errs on the optimistic side.
 """
 
 import heapq
 from dataclasses import dataclass, field
 
 from parallel_ad.backends.cpu import HANDOVER_NS
-from parallel_ad.profiling.recorder import Recording, Span
+from parallel_ad.profiling.recorder import Span, Timeline
 from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS
 
 
 @dataclass(eq=False)
-class _Piece:
+class _WorkItem:
     duration: float
     needs: list[int]
-    #: Only one such piece runs at a time: it is Python, or too small to hand to another thread.
+    #: Only one such item runs at a time: it is Python, or too small to hand to another thread.
     serial: bool
-    #: What a worker pays for taking over a piece whose predecessor ran elsewhere.
+    #: What a worker pays for taking over an item whose predecessor ran elsewhere.
     handover: float = 0.0
     followers: list[int] = field(default_factory=list)
 
 
-class Model:
-    def __init__(self, recording: Recording) -> None:
-        self._pieces: list[_Piece] = []
+class ScalingModel:
+    def __init__(self, recording: Timeline) -> None:
+        self._items: list[_WorkItem] = []
         done: dict[Span, int] = {}
         barrier = self._add(0, [], serial=True)
         since: list[int] = []
@@ -43,20 +43,20 @@ class Model:
             since.append(done[span])
         self._add(recording.end - clock, [barrier, *since], serial=True)
 
-        self._urgency = [piece.duration for piece in self._pieces]
-        for number in reversed(range(len(self._pieces))):
-            for needed in self._pieces[number].needs:
-                through = self._pieces[needed].duration + self._urgency[number]
+        self._urgency = [item.duration for item in self._items]
+        for number in reversed(range(len(self._items))):
+            for needed in self._items[number].needs:
+                through = self._items[needed].duration + self._urgency[number]
                 self._urgency[needed] = max(self._urgency[needed], through)
-        self.work = sum(piece.duration for piece in self._pieces)
+        self.work = sum(item.duration for item in self._items)
         self.critical_path = self._urgency[0]
-        self.serial = sum(piece.duration for piece in self._pieces if piece.serial)
+        self.serial = sum(item.duration for item in self._items if item.serial)
 
     def _add(self, duration: float, needs: list[int], serial: bool, handover: float = 0) -> int:
-        self._pieces.append(_Piece(duration, list(set(needs)), serial, handover))
-        for needed in self._pieces[-1].needs:
-            self._pieces[needed].followers.append(len(self._pieces) - 1)
-        return len(self._pieces) - 1
+        self._items.append(_WorkItem(duration, list(set(needs)), serial, handover))
+        for needed in self._items[-1].needs:
+            self._items[needed].followers.append(len(self._items) - 1)
+        return len(self._items) - 1
 
     def _add_span(self, span: Span, needs: list[int]) -> int:
         own = span.duration - sum(tile.duration for tiles in span.tiles for tile in tiles)
@@ -69,8 +69,8 @@ class Model:
         return last
 
     def time_on(self, workers: int) -> float:
-        """List scheduling, the most urgent piece first."""
-        waiting = [len(piece.needs) for piece in self._pieces]
+        """List scheduling, the most urgent item first."""
+        waiting = [len(item.needs) for item in self._items]
         ready: dict[bool, list[tuple[float, int]]] = {True: [(0, 0)], False: []}
         running: list[tuple[float, int]] = []
         clock, serial_running = 0.0, False
@@ -81,16 +81,16 @@ class Model:
                 if not queues:
                     break
                 _, number = heapq.heappop(min(queues, key=lambda queue: queue[0]))
-                piece = self._pieces[number]
-                serial_running |= piece.serial
-                delay = 0 if kept or piece.serial else piece.handover
-                heapq.heappush(running, (clock + delay + piece.duration, number))
+                item = self._items[number]
+                serial_running |= item.serial
+                delay = 0 if kept or item.serial else item.handover
+                heapq.heappush(running, (clock + delay + item.duration, number))
                 kept = False
             clock, number = heapq.heappop(running)
-            serial_running &= not self._pieces[number].serial
-            for follower in self._pieces[number].followers:
+            serial_running &= not self._items[number].serial
+            for follower in self._items[number].followers:
                 waiting[follower] -= 1
                 if not waiting[follower]:
                     entry = -self._urgency[follower], follower
-                    heapq.heappush(ready[self._pieces[follower].serial], entry)
+                    heapq.heappush(ready[self._items[follower].serial], entry)
         return clock

@@ -9,22 +9,23 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec
 
-from parallel_ad.profiling.model import Model
-from parallel_ad.profiling.recorder import Recording, Span, record
+from parallel_ad.profiling.model import ScalingModel
+from parallel_ad.profiling.recorder import Span, Timeline, record
 from parallel_ad.runtime.cores import available_cores
 from parallel_ad.runtime.engine import Engine
 
+P = ParamSpec("P")
 _ROUNDS = 5
 _PREDICTED_FOR = (4, 8, 16, 32, 64)
 
 
-def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
+def profile(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> "Profile":
     """Call `function(*args, **kwargs)` 30 times, eager or compiled, and report on its scaling."""
     call = partial(function, *args, **kwargs)
     times: dict[int, list[float]] = {1: [], 2: []}
-    recordings: dict[int, list[Recording]] = {1: [], 2: []}
+    recordings: dict[int, list[Timeline]] = {1: [], 2: []}
     with closing(Engine(1)) as one, closing(Engine(2)) as two:
         for engine in (one, two) * _ROUNDS:
             with engine.activate():
@@ -42,8 +43,8 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Prof
 class Profile:
     """What `profile` returns. `print` it for the report. Times are in seconds."""
 
-    def __init__(self, alone: Recording, paired: Recording, measured_speedup: float) -> None:
-        self._alone, self._paired, self._model = alone, paired, Model(alone)
+    def __init__(self, alone: Timeline, paired: Timeline, measured_speedup: float) -> None:
+        self._alone, self._paired, self._model = alone, paired, ScalingModel(alone)
         #: Of two workers over one, timed without the profiler's own overhead.
         self.measured_speedup = measured_speedup
         self.total_work = self._model.work / 1e9
@@ -93,7 +94,7 @@ class Profile:
         return "\n".join(lines)
 
     def _idle(self) -> float:
-        """One thread is always busy, if only with Python. The other is when two spans overlap."""
+        """The second worker's idle time: all but that in which spans on two threads overlap."""
         changes = sorted(
             (moment, span.thread, step)
             for span in _with_tiles(self._paired)
@@ -136,7 +137,7 @@ class Profile:
         return spent
 
 
-def _with_tiles(recording: Recording) -> Iterator[Span]:
+def _with_tiles(recording: Timeline) -> Iterator[Span]:
     for span in recording.spans:
         yield span
         yield from (tile for tiles in span.tiles for tile in tiles if tile.end)

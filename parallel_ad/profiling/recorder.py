@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from parallel_ad.arrays import Array
 from parallel_ad.backends.cpu import Task, cost_of
 from parallel_ad.core.mode import changed_mode
-from parallel_ad.core.operation import name_of
+from parallel_ad.core.operation import Operation, name_of
 from parallel_ad.core.outputs import Output
 from parallel_ad.core.tensor import Value
 from parallel_ad.runtime.context import context_variable
@@ -44,29 +44,29 @@ class Span:
 
 
 @dataclass
-class Recording:
+class Timeline:
     start: int
     end: int
     spans: list[Span]
 
 
 @dataclass(eq=False)
-class _History:
+class _OperationSpans:
     """Of one eager operation: who uses its result, and the spans of its backward so far."""
 
-    consumers: list["_History"] = field(default_factory=list)
+    consumers: list["_OperationSpans"] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
 
 
 _enclosing: ContextVar[Span | None] = context_variable("enclosing_span", default=None)
 
 
-def _history_of(operation: Any) -> _History:
-    history: _History = vars(operation).setdefault("_profiled", _History())
-    return history
+def _spans_of(operation: Operation) -> _OperationSpans:
+    own: _OperationSpans = vars(operation).setdefault("_profiled", _OperationSpans())
+    return own
 
 
-class _Recorder:
+class _SpanRecorder:
     def __init__(self) -> None:
         self.spans: list[Span] = []
         self.replays: list[tuple[Sequence[Task], Array, bool]] = []
@@ -87,23 +87,23 @@ class _Recorder:
         self.spans.append(span)
         return self._time(span, run)
 
-    def forward(self, operation: Any, inputs: Sequence[Value], run: Callable[[], T]) -> T:
+    def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T:
         for value in inputs:
             node = getattr(value, "_node", None)
             if node is not None and isinstance(node.operation, Output):
                 node = node.edges[0]
             if node is not None and node.operation is not None:
-                _history_of(node.operation).consumers.append(_history_of(operation))
+                _spans_of(node.operation).consumers.append(_spans_of(operation))
         return self._outermost(Span(name_of(operation), "forward"), run)
 
-    def backward(self, operation: Any, grad: Value, run: Callable[[], T]) -> T:
-        history, span = _history_of(operation), Span(f"{name_of(operation)}.backward", "backward")
+    def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T:
+        own, span = _spans_of(operation), Span(f"{name_of(operation)}.backward", "backward")
         if grad is None:  # One of the functions that the rule returned.
-            span.needs = history.spans[:1]
+            span.needs = own.spans[:1]
         else:
-            span.needs = [other for consumer in history.consumers for other in consumer.spans]
-            history.spans = []
-        history.spans.append(span)
+            span.needs = [other for consumer in own.consumers for other in consumer.spans]
+            own.spans = []
+        own.spans.append(span)
         return self._outermost(span, run)
 
     def spread(self, calls: Calls) -> Calls:
@@ -140,8 +140,8 @@ def _spans_of_replay(tasks: Sequence[Task], timeline: Array, parallel: bool) -> 
     return spans
 
 
-def record(call: Callable[[], object]) -> Recording:
-    recorder = _Recorder()
+def record(call: Callable[[], object]) -> Timeline:
+    recorder = _SpanRecorder()
     token = spread_observer.set(recorder.spread)
     try:
         with changed_mode(watcher=recorder):
@@ -150,6 +150,6 @@ def record(call: Callable[[], object]) -> Recording:
             end = time.monotonic_ns()
     finally:
         spread_observer.reset(token)
-    # Only now, so that the time this takes is not counted as the function's.
+    # Converted only now, so that the time this takes is not counted as the function's.
     spans = recorder.spans + [s for replay in recorder.replays for s in _spans_of_replay(*replay)]
-    return Recording(start, end, sorted((s for s in spans if s.end), key=lambda span: span.start))
+    return Timeline(start, end, sorted((s for s in spans if s.end), key=lambda span: span.start))

@@ -2,8 +2,8 @@
 
 Where `sys.flags.thread_inherit_context` is set, as on free-threaded Python, a thread lives in a
 copy of the context that started it. An executor's thread that happened to start inside `no_grad`
-or `snapshot` would stay inside for ever. Afterwards such a copy cannot be told from one that is
-meant, as by `asyncio.to_thread`, so our variables are left out when the thread starts. Python has
+or `snapshot` would stay inside for ever. Afterwards such a copy cannot be told from a deliberate
+one, as by `asyncio.to_thread`, so our variables are left out when the thread starts. Python has
 no hook for that, and so `Thread.start` is wrapped. Reading a variable costs nothing extra.
 """
 

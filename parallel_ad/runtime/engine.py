@@ -26,7 +26,7 @@ _active: ContextVar[_Active | None] = context_variable("active_engine", default=
 
 
 class _Activation:
-    """Keeps no state of its own, so threads can share one and enter it again."""
+    """Its state is in the context, so threads can share one and enter it again."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
@@ -79,7 +79,7 @@ class Engine:
     def close(self) -> None:
         """Stop the helpers. Work in flight finishes on the threads that called it."""
         self._closed = True
-        # Unless all is idle, joining would wait on other threads' passes, or on this very thread.
+        # Join only if idle, or it would wait for other threads' passes, or for this very thread.
         self._pool.close(wait=self._scheduler.close())
 
     def __enter__(self) -> Self:

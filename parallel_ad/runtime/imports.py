@@ -1,4 +1,4 @@
-"""Imports on first use, which a fork waits for. Its child would wait for ever on half a module."""
+"""Lazy imports that a fork waits for, since its child would hang on a half-imported module."""
 
 import importlib
 import threading
@@ -12,17 +12,20 @@ _LONGEST_WAIT_SECONDS = 10.0
 _gate = sync.make_lock()
 #: By thread, a lock that it holds while it imports.
 _under_way: dict[int, sync.Lock] = {}
+_finished: set[str] = set()
 
 
 def import_module(name: str) -> ModuleType:
-    if (thread := threading.get_ident()) in _under_way:
+    if (thread := threading.get_ident()) in _under_way or name in _finished:
         return importlib.import_module(name)
     own = sync.make_lock()
 
     def announced() -> ModuleType:
         with _gate:
             _under_way[thread] = own
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
+        _finished.add(name)
+        return module
 
     with own:
         return sync.with_cleanup(announced, lambda: _under_way.pop(thread, None))
@@ -34,6 +37,6 @@ def _await_imports() -> None:
             lock.release()
 
 
-# A fork calls these in reverse, so no import begins while it waits.
+# A fork runs these hooks last first: it takes the gate, so no import begins while it waits.
 sync.before_fork(_await_imports)
 sync.hold_across_fork(_gate)

@@ -1,6 +1,6 @@
-"""What decides a computation and belongs to a thread, yet is not a context variable.
+"""Per-thread settings that change results, yet are not context variables.
 
-That is the processor's rounding and flush-to-zero modes, and `scipy.special.errstate`. A helper
+They are the processor's rounding and flush-to-zero modes, and `scipy.special.errstate`. A helper
 takes them from its caller, or a result would depend on the thread that happened to compute it.
 """
 
@@ -23,7 +23,7 @@ def _special_actions() -> dict[str, str]:
     return actions
 
 
-def is_special(ufunc: Any) -> bool:
+def is_special(ufunc: object) -> bool:
     """Whether `scipy.special.errstate` may apply to it."""
     return ufunc in _special_ufuncs(sys.modules.get("scipy.special._ufuncs"))
 
@@ -41,7 +41,7 @@ def special_errors_are_reported() -> bool:
 
 
 class ThreadSettings:
-    """Those of the thread that makes it."""
+    """A snapshot of the calling thread's settings."""
 
     def __init__(self) -> None:
         self._float_environment = _FloatEnvironment()

@@ -1,4 +1,4 @@
-"""Tells what a signal's handler raised, such as a timeout, from a failure of the work."""
+"""Distinguishes an exception from a signal's handler, such as a timeout, from a real failure."""
 
 import signal
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _LIBRARIES = ("parallel_ad.", "numpy.")
 
 
 def raise_if_signalled(error: BaseException) -> None:
-    """For code that answers a failure by trying another way, and so would swallow the exception."""
+    """Raise `error` if a signal's handler raised it. Call this before swallowing an exception."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     codes = [
         x.f_code for x in frames if not str(x.f_globals.get("__name__")).startswith(_LIBRARIES)
@@ -28,7 +28,7 @@ def ignoring(kind: type[Exception]) -> Iterator[None]:
 
 
 def _code_of(handler: object) -> object:
-    """That of a function, a method, a `partial` or an object that can be called."""
+    """The code object of a function, a method, a `partial` or a callable object."""
     while hasattr(handler, "func"):
         handler = handler.func
     if not hasattr(handler, "__code__") and callable(handler):

@@ -46,7 +46,7 @@ WITH_CAN_LEAK_A_LOCK = _ENTER_CAN_LEAK or _EXIT_CAN_LEAK
 
 
 def _enter_safely(lock: Any) -> bool:
-    # Python looks for no signal on the way back from a Python function.
+    # Python does not check for signals on the return from a Python function.
     try:
         lock.acquire()
     except BaseException:
@@ -65,7 +65,7 @@ _new_lock: Callable[[], Lock] = (
 
 
 def make_lock() -> Lock:
-    """A lock that knows its owner, and that a forked child finds unlocked."""
+    """A re-entrant lock that a forked child finds unlocked."""
     lock = _new_lock()
     unlock_after_fork(lock)
     return lock
@@ -110,7 +110,7 @@ def holding(locks: Sequence[Lock], work: Callable[[], T]) -> T:
         held.extend(filter(_acquire, locks))
         return work()
 
-    # Both loops run in C, so no interrupt can part a lock from the record of whether we hold it.
+    # Both loops run in C, so no interrupt can land between taking a lock and recording it.
     return with_cleanup(locked, partial(any, map(_release, held)))
 
 
@@ -120,7 +120,7 @@ def assign_all(
 ) -> None:
     """Set plain attributes in one C call, so that an interrupt finds all set or none.
 
-    `stores` are written in C, and called as part of it. Only the first may fail, before it writes.
+    `stores` are C functions that it calls first. Only the first may fail, before it writes.
     """
     if columns := list(zip(*assignments, strict=True)):
         deque(chain(map(call, stores), map(setattr, *columns)), maxlen=0)

@@ -1,4 +1,4 @@
-"""Gives Python's work to the scheduler, whose queues it shares with native tasks.
+"""Hands Python tasks to the scheduler, whose queues it shares with native tasks.
 
 Whichever thread runs a call, it sees a copy of the caller's context and the caller's settings.
 """

@@ -5,11 +5,11 @@ Cuts follow from shapes alone, never from the count of workers, so all counts gi
 
 import math
 
-#: Along one axis. More would only lengthen planning.
+#: The most tiles along one axis. More would only lengthen planning.
 MAX_TILES = 64
-#: A block of rows of one operand: a chain of operations on it stays in a core's cache.
+#: The size of a block of rows, such that a chain of operations on it stays in a core's cache.
 BLOCK_BYTES = 64 * 1024
-#: A shorter tile of a plan does not repay being a task.
+#: In a plan, a tile that takes less time is not worth a task of its own.
 TILE_NS = 40_000.0
 # A tile of a product packs its strip of the right operand and reads its strip of the left one.
 # With these sides, that takes a tenth of its time.
@@ -23,7 +23,7 @@ _LANES, _PANEL = 16, 64
 
 
 def power_of_two(limit: float) -> int:
-    """The largest that is at most `limit`, and at least 1."""
+    """The largest power of two that is at most `limit`, and at least 1."""
     return 1 << int(max(limit, 1)).bit_length() - 1
 
 

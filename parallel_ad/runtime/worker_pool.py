@@ -12,13 +12,15 @@ from parallel_ad.runtime import sync
 
 
 class NeedsHelpers(Protocol):
+    """The C scheduler, which counts its own helpers."""
+
     def enlist(self) -> bool: ...
     def serve(self) -> None: ...
     def give_up(self) -> None: ...
 
 
 class WorkerPool:
-    """Starts its threads on first need."""
+    """A ThreadPoolExecutor that is made on first use."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -28,7 +30,7 @@ class WorkerPool:
         self.closed = False
 
     def submit(self, work: Callable[[], object]) -> bool:
-        """Whether it was accepted. It may run even if not."""
+        """Whether it was accepted. Work that could not get a thread may still run later."""
         with self._lock:
             if self.closed:
                 return False

@@ -1,4 +1,4 @@
-"""Counts the steps that several threads make together on one engine. The counts take turns."""
+"""Measures the steps a second of several threads on one engine, alternating between counts."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
 
-from parallel_ad import Engine
+from parallel_ad.runtime.engine import Engine
 from parallel_ad.scaling.measure import Spread
 from parallel_ad.scaling.steps import Step
 
@@ -14,7 +14,7 @@ MAX_CALLERS = 1024
 
 
 @dataclass(frozen=True)
-class Crowd:
+class CallerPoint:
     callers: int
     steps_a_second: Spread
     #: Over one caller on the same engine.
@@ -27,7 +27,7 @@ class CallerCurve:
     workload: str
     mode: str
     workers: int
-    points: Sequence[Crowd]
+    points: Sequence[CallerPoint]
 
 
 def measure_callers(
@@ -37,17 +37,17 @@ def measure_callers(
     turns: int,
     seconds: float,
     on_turn: Callable[[], object],
-) -> list[Crowd]:
+) -> list[CallerPoint]:
     """`counts` includes 1."""
     rates: dict[int, list[float]] = {count: [] for count in counts}
     with Engine(workers) as engine, ThreadPoolExecutor(max(counts)) as threads:
-        _one_turn(step, engine, threads, max(counts), 0.0)  # Threads and their memory come first.
+        _one_turn(step, engine, threads, max(counts), 0.0)  # Warms up every thread.
         for turn in range(turns):
             first = turn % len(counts)
             for count in (*counts[first:], *counts[:first]):
                 rates[count].append(_one_turn(step, engine, threads, count, seconds))
                 on_turn()
-    return [_crowd(count, rates[count], rates[1]) for count in counts]
+    return [_point(count, rates[count], rates[1]) for count in counts]
 
 
 def _one_turn(
@@ -68,10 +68,10 @@ def _one_turn(
     try:
         results = [future.result() for future in list(map(threads.submit, [call] * callers))]
     finally:
-        together.abort()  # Or after Ctrl-C, some would wait for threads that never come.
+        together.abort()  # Otherwise, after Ctrl-C, some would wait for threads that never come.
     return sum(steps for steps, _ in results) / (max(end for _, end in results) - started[0])
 
 
-def _crowd(callers: int, rates: Sequence[float], alone: Sequence[float]) -> Crowd:
+def _point(callers: int, rates: Sequence[float], alone: Sequence[float]) -> CallerPoint:
     speedups = [rate / base for rate, base in zip(rates, alone, strict=True)]
-    return Crowd(callers, Spread.of(rates), Spread.of(speedups), rates)
+    return CallerPoint(callers, Spread.of(rates), Spread.of(speedups), rates)

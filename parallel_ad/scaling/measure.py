@@ -11,11 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from parallel_ad import Engine, __version__
 from parallel_ad.native import IS_BUILT
 from parallel_ad.runtime.cores import available_cores
+from parallel_ad.runtime.engine import Engine
 from parallel_ad.runtime.tasks import gil_enabled
 from parallel_ad.scaling.steps import Step
+from parallel_ad.version import __version__
 
 MIN_CALLS = 3
 SETTLE_SECONDS = 0.02  # Lets the last engine's spinning helpers go to sleep.
@@ -23,7 +24,7 @@ SETTLE_SECONDS = 0.02  # Lets the last engine's spinning helpers go to sleep.
 
 @dataclass(frozen=True)
 class Spread:
-    """A figure over the turns."""
+    """The median and the range of one figure, over all turns."""
 
     median: float
     low: float
@@ -35,7 +36,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Point:
+class WorkerPoint:
     workers: int
     seconds: Spread
     speedup: Spread
@@ -47,19 +48,19 @@ class Point:
 class Curve:
     workload: str
     mode: str
-    points: Sequence[Point]
+    points: Sequence[WorkerPoint]
 
 
 def measure(
     step: Step, counts: Sequence[int], turns: int, seconds: float, on_turn: Callable[[], object]
-) -> list[Point]:
+) -> list[WorkerPoint]:
     """`counts` includes 1. A turn lasts about `seconds`, and gives the median of its calls."""
     times: dict[int, list[float]] = {count: [] for count in counts}
     with ExitStack() as stack:
         engines = {}
         for count in counts:
             engines[count] = stack.enter_context(Engine(count))
-            step()  # Tracing, starting threads and first touches of memory are not the step.
+            step()  # Tracing, starting threads and first touches of memory are not timed.
         for turn in range(turns):
             first = turn % len(counts)
             for count in (*counts[first:], *counts[:first]):
@@ -78,15 +79,17 @@ def _one_turn(step: Step, seconds: float) -> float:
     return float(np.median(np.diff(marks)))
 
 
-def _point(workers: int, times: Sequence[float], serial_times: Sequence[float]) -> Point:
+def _point(workers: int, times: Sequence[float], serial_times: Sequence[float]) -> WorkerPoint:
     # Each ratio is of neighbouring turns, so a slow drift of the machine cancels.
     speedups = [serial / time for serial, time in zip(serial_times, times, strict=True)]
     efficiencies = [speedup / workers for speedup in speedups]
-    return Point(workers, Spread.of(times), Spread.of(speedups), Spread.of(efficiencies), times)
+    return WorkerPoint(
+        workers, Spread.of(times), Spread.of(speedups), Spread.of(efficiencies), times
+    )
 
 
 def machine() -> dict[str, Any]:
-    """What a reader needs to know beside the figures."""
+    """The hardware and versions to report with the figures."""
     processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         line = Path("/proc/cpuinfo").read_text().split("model name", 1)[1].splitlines()[0]

@@ -13,23 +13,25 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-import parallel_ad as pad
+from parallel_ad import linalg, nn
+from parallel_ad.compiler.jit import jit
 from parallel_ad.scaling.workloads import EPSILON, LEAK, WORKLOADS, Workload, unrolled
+from parallel_ad.transforms.reverse import value_and_grad
 
 Step: TypeAlias = Callable[[], Any]
 
 OPS = SimpleNamespace(
     tanh=np.tanh,
-    sigmoid=pad.nn.sigmoid,
-    relu=pad.nn.relu,
-    leaky_relu=partial(pad.nn.leaky_relu, negative_slope=LEAK),
-    softmax=pad.nn.softmax,
-    log_softmax=pad.nn.log_softmax,
-    layer_norm=partial(pad.nn.layer_norm, eps=EPSILON),
-    linear=pad.nn.linear,
-    attention=pad.nn.attention,
-    lu_factor=pad.linalg.lu_factor,
-    lu_solve=pad.linalg.lu_solve,
+    sigmoid=nn.sigmoid,
+    relu=nn.relu,
+    leaky_relu=partial(nn.leaky_relu, negative_slope=LEAK),
+    softmax=nn.softmax,
+    log_softmax=nn.log_softmax,
+    layer_norm=partial(nn.layer_norm, eps=EPSILON),
+    linear=nn.linear,
+    attention=nn.attention,
+    lu_factor=linalg.lu_factor,
+    lu_solve=linalg.lu_solve,
     sum_over_steps=unrolled,
 )
 
@@ -37,8 +39,8 @@ OPS = SimpleNamespace(
 def built_in_step(workload: Workload, compiled: bool) -> Step:
     """The loss, and its gradient for every parameter."""
     params, batch, loss = workload
-    function = pad.value_and_grad(partial(loss, OPS))
-    return partial(pad.jit(function) if compiled else function, params, batch)
+    function = value_and_grad(partial(loss, OPS))
+    return partial(jit(function) if compiled else function, params, batch)
 
 
 def find(name: str) -> Callable[[bool], Step]:
@@ -72,4 +74,4 @@ def _imported(source: str) -> object:
 def _users_step(function: Step, compiled: bool) -> Step:
     """The function is the step, unless it only sets one up and returns it."""
     step: Step = made if callable(made := function()) else function
-    return pad.jit(step) if compiled else step
+    return jit(step) if compiled else step

@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
-import parallel_ad as pad
+from parallel_ad import nn, optim
 from parallel_ad.arrays import Array
+from parallel_ad.compiler.jit import jit
 from parallel_ad.core.tensor import Parameter, Value
+from parallel_ad.engine.backward import backward
+from parallel_ad.runtime.engine import Engine
+from parallel_ad.sharding.data_parallel import data_parallel
 from parallel_ad.testing.random_graphs import Blend, RandomGraph
 from parallel_ad.testing.table_cases import Tables
 from parallel_ad.testing.threads import concurrently
+from parallel_ad.transforms.reverse import grad
 
 _DISTINCT_BATCHES = 3
 
@@ -54,8 +59,8 @@ class Case:
         while True:
             self.graph = RandomGraph(generator, nodes, side, whole)
             self._batches = [self.graph.draw() for _ in range(_DISTINCT_BATCHES)]
-            with pad.Engine(1), np.errstate(all="ignore"):
-                gradient = pad.grad(self.graph.loss)
+            with Engine(1), np.errstate(all="ignore"):
+                gradient = grad(self.graph.loss)
                 self._serial = [gradient(self.graph.weights, x) for x in self._batches]
             if np.max(np.abs(self._serial)) * self.passes < 2**50:  # Totals are then exact.
                 break
@@ -66,7 +71,7 @@ class Case:
     def _use_compiled_answers(self) -> None:
         """Compiled code agrees with eager code to rounding, and with itself to the bit."""
         eager = self._serial
-        with pad.Engine(1):
+        with Engine(1):
             self._serial = [self.gradient(self.graph.weights, x) for x in self._batches]
         if not np.allclose(self._serial, eager, rtol=0, atol=1e-9 * np.max(np.abs(eager)) + 1e-12):
             raise Mismatch("The compiled gradient is not the eager one.")
@@ -95,7 +100,7 @@ class Case:
         return self.parameters
 
     def as_mode(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return pad.jit(function) if self.compiled else function
+        return jit(function) if self.compiled else function
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -107,7 +112,7 @@ class Case:
 
     @cached_property
     def gradient(self) -> Callable[..., Any]:
-        return self.as_mode(pad.grad(self.graph.loss))
+        return self.as_mode(grad(self.graph.loss))
 
     @cached_property
     def accumulate(self) -> Callable[..., Any]:
@@ -115,8 +120,8 @@ class Case:
         return self.as_mode(lambda x: graph.loss(parameters, x).backward())
 
     @cached_property
-    def optimizer(self) -> "pad.optim.SGD":
-        return pad.optim.SGD(self.parameters, lr=1.0)
+    def optimizer(self) -> optim.SGD:
+        return optim.SGD(self.parameters, lr=1.0)
 
     @cached_property
     def train(self) -> Callable[..., Any]:
@@ -125,7 +130,7 @@ class Case:
 
         def step(x: Value) -> list[Value]:
             doubled = [Blend.apply(parameter, parameter) for parameter in parameters]
-            pad.backward(doubled, [x] * len(doubled))
+            backward(doubled, [x] * len(doubled))
             optimizer.step()
             return [value.detach() / 2 for value in doubled]
 
@@ -134,5 +139,5 @@ class Case:
     @cached_property
     def sharded(self) -> Callable[..., Any]:
         parameters, graph = self.parameters, self.graph
-        loss = self.as_mode(lambda x: graph.loss(parameters, pad.nn.dropout(x, 0.25)))
-        return pad.data_parallel(loss, parameters, shards=3)
+        loss = self.as_mode(lambda x: graph.loss(parameters, nn.dropout(x, 0.25)))
+        return data_parallel(loss, parameters, shards=3)

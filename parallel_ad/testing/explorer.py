@@ -15,7 +15,7 @@ from unittest.mock import patch
 from parallel_ad.runtime import sync, tasks
 from parallel_ad.runtime.engine import Engine
 from parallel_ad.testing import interleaving
-from parallel_ad.testing.interleaving import Run, Strategy, current
+from parallel_ad.testing.interleaving import ScenarioRun, Strategy, current
 from parallel_ad.testing.strategies import Branching, Choices, Priorities, Scripted
 from parallel_ad.testing.switch_points import SwitchPoints
 
@@ -52,11 +52,11 @@ def explore(
     """
     _check_counts(1, schedules=schedules, depth=depth)
     generator = random.Random(seed)
-    with _stage(scenario, workers) as stage:
+    with _exploring(scenario, workers) as explorer:
         longest = 0
-        steps = stage.play(Scripted()).step
+        steps = explorer.play(Scripted()).step
         for _ in range(schedules):
-            steps = stage.play(Priorities(generator, max(steps, 1), depth)).step
+            steps = explorer.play(Priorities(generator, max(steps, 1), depth)).step
             longest = max(longest, steps)
     return Exploration(schedules, longest)
 
@@ -71,7 +71,7 @@ def explore_all(
     _check_counts(0, preemptions=preemptions, limit=limit)
     pending: list[tuple[Choices, int]] = [((), preemptions)]
     count = longest = 0
-    with _stage(scenario, workers) as stage:
+    with _exploring(scenario, workers) as explorer:
         while pending:
             if count + len(pending) > limit:
                 raise ValueError(
@@ -80,7 +80,7 @@ def explore_all(
                 )
             choices, left = pending.pop()
             strategy = Branching(choices, may_preempt=left > 0)
-            count, longest = count + 1, max(longest, stage.play(strategy).step)
+            count, longest = count + 1, max(longest, explorer.play(strategy).step)
             for step, thread, preempts in strategy.branches:
                 pending.append(((*choices, (step, thread)), left - preempts))
     return Exploration(count, longest)
@@ -91,8 +91,8 @@ def replay(scenario: Scenario, seed: str) -> None:
     if not isinstance(seed, str) or not re.fullmatch(r"w\d+(-\d+t\d+)*", seed):
         raise ValueError(f"replay needs a failure's seed, such as 'w2-153t1', not {seed!r}.")
     workers, *numbers = map(int, re.findall(r"\d+", seed))
-    with _stage(scenario, workers) as stage:
-        stage.play(Scripted(tuple(zip(numbers[::2], numbers[1::2], strict=True))))
+    with _exploring(scenario, workers) as explorer:
+        explorer.play(Scripted(tuple(zip(numbers[::2], numbers[1::2], strict=True))))
 
 
 def _check_counts(least: int, **counts: int) -> None:
@@ -101,15 +101,15 @@ def _check_counts(least: int, **counts: int) -> None:
             raise ValueError(f"{name} must be a whole number from {least}, not {count!r}.")
 
 
-class _Stage:
+class _Explorer:
     def __init__(
         self, scenario: Scenario, workers: int, points: SwitchPoints, real_locks: list[Any]
     ) -> None:
         self._scenario, self._workers = scenario, workers
         self._points, self._real_locks = points, real_locks
 
-    def play(self, strategy: Strategy) -> Run:
-        run = Run(strategy, self._points.traced, self._holds_real_lock)
+    def play(self, strategy: Strategy) -> ScenarioRun:
+        run = ScenarioRun(strategy, self._points.traced, self._holds_real_lock)
         collecting = gc.isenabled()
         gc.disable()  # A finaliser would add switch points at a moment that no seed describes.
         try:
@@ -128,23 +128,23 @@ class _Stage:
     def _holds_real_lock(self) -> bool:
         return any(map(_RealLock._is_owned, self._real_locks))
 
-    def _failure(self, run: Run) -> ScheduleFailure:
+    def _failure(self, run: ScenarioRun) -> ScheduleFailure:
         choices = "".join(f"-{turn.step}t{turn.thread}" for turn in run.switches if turn.chosen)
         seed = f"w{self._workers}{choices}"
-        story = "".join(
-            f"\n  {turn.story}; thread {turn.thread} runs"
+        history = "".join(
+            f"\n  {turn.description}; thread {turn.thread} runs"
             for turn in run.switches[-_SWITCHES_SHOWN:]
         )
         failure = ScheduleFailure(
             f"{type(run.error).__name__}: {run.error}\n"
-            f"Replay with pad.testing.replay(scenario, {seed!r}). The last switches:{story}"
+            f"Replay with pad.testing.replay(scenario, {seed!r}). The last switches:{history}"
         )
         failure.seed = seed
         return failure
 
 
 @contextmanager
-def _stage(scenario: Scenario, workers: int) -> Iterator[_Stage]:
+def _exploring(scenario: Scenario, workers: int) -> Iterator[_Explorer]:
     if not callable(scenario):
         raise TypeError(f"A scenario is a function without arguments, not {scenario!r}.")
     if current.actor is not None:
@@ -159,9 +159,9 @@ def _stage(scenario: Scenario, workers: int) -> Iterator[_Stage]:
                 real_locks.discard(old)
             stack.enter_context(patch.object(module, name, value))
         stack.enter_context(points.installed())
-        stage = _Stage(scenario, workers, points, list(real_locks))
-        stage.play(Scripted())  # Fills caches, so that later runs all pass the same points.
-        yield stage
+        explorer = _Explorer(scenario, workers, points, list(real_locks))
+        explorer.play(Scripted())  # Fills caches, so that later runs all pass the same points.
+        yield explorer
 
 
 def _file_of(scenario: Any) -> str:
@@ -171,17 +171,17 @@ def _file_of(scenario: Any) -> str:
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
-    def in_scenario(name: str, make: Callable[[Run], Any]) -> tuple[Any, str, Any]:
+    def in_scenario(name: str, make: Callable[[ScenarioRun], Any]) -> tuple[Any, str, Any]:
         real = getattr(sync, name)
         return sync, name, lambda *size: make(current.actor.run) if current.actor else real(*size)
 
-    yield in_scenario("make_lock", lambda _: interleaving.Lock(threading.RLock()))
-    yield in_scenario("make_mailbox", interleaving.Mailbox)
-    yield in_scenario("make_pool", interleaving.Pool)
+    yield in_scenario("make_lock", lambda _: interleaving.ExploredLock(threading.RLock()))
+    yield in_scenario("make_mailbox", interleaving.ExploredMailbox)
+    yield in_scenario("make_pool", interleaving.ExploredPool)
     # Tiny arrays then take the parallel paths, unless an operation declares a cost of zero.
     yield tasks, "WORTH_A_THREAD_NS", sys.float_info.min
     for name, module in list(sys.modules.items()):
         if name.startswith("parallel_ad."):
             for attribute, value in list(vars(module).items()):
                 if isinstance(value, _RealLock):
-                    yield module, attribute, interleaving.Lock(value)
+                    yield module, attribute, interleaving.ExploredLock(value)

@@ -1,7 +1,7 @@
 """One run of a scenario on real threads that take turns, so that a strategy decides every switch.
 
-Exactly one thread holds the baton. It passes it on at a switch point, when it would block, or when
-it ends. Since nothing else runs meanwhile, the state here needs no lock.
+Exactly one thread runs, and is said to hold the baton. It passes that on at a switch point, when it
+would block, or when it ends. So the state here needs no lock.
 """
 
 import queue
@@ -20,7 +20,9 @@ from parallel_ad.native import extension
 LONGEST_TURN = 10_000
 MAX_SWITCH_POINTS = 2_000_000
 _MOST_TIMEOUTS = 1000
-_MACHINERY = {f"{__package__}.{name}" for name in ("interleaving", "switch_points", "threads")}
+_EXPLORER_MODULES = {
+    f"{__package__}.{name}" for name in ("interleaving", "switch_points", "threads")
+}
 
 
 class Strategy(Protocol):
@@ -34,11 +36,11 @@ class Strategy(Protocol):
         """Prefer the others to a thread that has had a long turn."""
 
 
-class Switch:
-    # No NamedTuple: generated code looks like a script run by `python -c`, and would be traced.
-    def __init__(self, step: int, thread: int, chosen: bool, story: str) -> None:
-        self.step, self.thread, self.story = step, thread, story
-        #: False if the thread is the one that the plain order, first of `ready`, would have run.
+class ThreadSwitch:
+    # Not a NamedTuple, whose generated code would get switch points, as a `python -c` script does.
+    def __init__(self, step: int, thread: int, chosen: bool, description: str) -> None:
+        self.step, self.thread, self.description = step, thread, description
+        #: False if the thread is the default, the first of `ready`. A seed lists only the others.
         self.chosen = chosen
 
 
@@ -60,7 +62,7 @@ current = _Current()
 class Actor:
     """A thread of the scenario."""
 
-    def __init__(self, run: "Run", work: Callable[[], object], name: str) -> None:
+    def __init__(self, run: "ScenarioRun", work: Callable[[], object], name: str) -> None:
         self.run, self.number, self._work = run, len(run.actors), work
         self.name = f"thread {self.number} ({name})"
         self.done = False
@@ -105,7 +107,7 @@ class Actor:
                 self.position(),
             )
         elif self.run.abandon_if_hopeless():
-            self.pause()  # For good.
+            self.pause()  # Never resumed.
         self.run.switch(self, "waits", yields=True)
         self.doing, self.is_idle = "", False
 
@@ -114,9 +116,9 @@ class Actor:
             self.run.wake(self.run.bells[bell])
 
     def position(self) -> str:
-        """Of the calling thread, which is this one."""
+        """Where this thread is, outside the explorer. Only the thread itself may call it."""
         frame: Any = sys._getframe(1)
-        while frame.f_globals.get("__name__") in _MACHINERY and frame.f_back:
+        while frame.f_globals.get("__name__") in _EXPLORER_MODULES and frame.f_back:
             frame = frame.f_back
         line = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
         return f"the native point where it {self.doing}" if self.doing else line
@@ -140,7 +142,7 @@ class Actor:
         self.run.switch(self, "ends")
 
 
-class Run:
+class ScenarioRun:
     def __init__(
         self,
         strategy: Strategy,
@@ -148,7 +150,7 @@ class Run:
         holds_real_lock: Callable[[], bool],
     ) -> None:
         self.actors: list[Actor] = []
-        self.switches: list[Switch] = []
+        self.switches: list[ThreadSwitch] = []
         #: What a native sleeper waits for, by the address of its bell.
         self.bells: dict[int, object] = {}
         self.step = 0
@@ -178,7 +180,7 @@ class Run:
             actor.thread.join(timeout)
 
     def abandon_if_hopeless(self) -> bool:
-        """For each native sleep of a run that is stuck. Its threads may never be able to end."""
+        """Count a native sleep of a stuck run. After too many, abandon its threads."""
         self._timeouts_left -= 1
         if not self._timeouts_left:
             self._finished.set()
@@ -225,12 +227,12 @@ class Run:
             self._plan_next_stop()
             return
         if can_go_on and self._holds_real_lock():
-            self._next_stop = 0  # Another thread could block on it, out of our sight.
+            self._next_stop = 0  # Another thread could block on it without the explorer knowing.
             return
         if not self.stuck:
             place = "" if actor.done else f" at {actor.position() if can_go_on else actor.waits_at}"
-            story = f"{actor.name} {verb}{place}"
-            self.switches.append(Switch(self.step, number, number != ready[0], story))
+            description = f"{actor.name} {verb}{place}"
+            self.switches.append(ThreadSwitch(self.step, number, number != ready[0], description))
         self._turn_began = self.step
         self._plan_next_stop()
         self.actors[number].resume()
@@ -272,7 +274,7 @@ class Run:
         )
 
 
-class Lock:
+class ExploredLock:
     """Makes a scenario's thread pass the baton instead of blocking. To others it is a real lock."""
 
     def __init__(self, real: Any) -> None:
@@ -300,10 +302,10 @@ class Lock:
         return bool(self._real._is_owned())
 
 
-class Mailbox:
+class ExploredMailbox:
     """Never times out, so a lost wake-up shows as a deadlock."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ScenarioRun) -> None:
         self._run, self._messages = run, 0
 
     def put(self, _: None) -> None:
@@ -317,8 +319,8 @@ class Mailbox:
         self._messages -= 1
 
 
-class Pool(Executor):
-    def __init__(self, run: Run) -> None:
+class ExploredPool(Executor):
+    def __init__(self, run: ScenarioRun) -> None:
         self._run = run
         self._helpers: list[Actor] = []
 

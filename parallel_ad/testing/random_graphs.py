@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients, Operation
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ops.activations import relu
 
 Action = Callable[[], object]
@@ -16,8 +17,9 @@ Action = Callable[[], object]
 class Blend(Operation):
     """Declares no cost, so each of its two gradients is a task that a helper may take."""
 
-    def forward(self, a: Array, b: Array) -> Value:
-        return 3 * a - b
+    def forward(self, a: Array, b: Array) -> Array:
+        blend: Array = 3 * a - b
+        return blend
 
     def backward(self, grad: Value) -> Gradients:
         return lambda: 3 * grad, lambda: -grad
@@ -26,7 +28,7 @@ class Blend(Operation):
 class SumAndDifference(Operation):
     cost = 0.0
 
-    def forward(self, a: Array, b: Array) -> Value:
+    def forward(self, a: Array, b: Array) -> tuple[Array, Array]:
         return a + b, a - b
 
     def backward(self, grads: tuple[Value, Value]) -> Gradients:
@@ -47,8 +49,8 @@ class Tap(Operation):
         return grad
 
 
-Step = Callable[[Value, Value], Value]
-_LINEAR: list[Step] = [
+_BinaryFunction = Callable[[Value, Value], Value]
+_LINEAR: list[_BinaryFunction] = [
     Blend.apply,
     Blend.apply,
     lambda a, b: a + b.T,
@@ -56,8 +58,8 @@ _LINEAR: list[Step] = [
     lambda a, b: np.concatenate([a[1:], b[:1]]),
     lambda a, b: a - b[0],
 ]
-_ON_INTEGERS: list[Step] = [*_LINEAR, lambda a, b: relu(a) - b, np.multiply, np.matmul]
-_ON_FLOATS: list[Step] = [
+_ON_INTEGERS: list[_BinaryFunction] = [*_LINEAR, lambda a, b: relu(a) - b, np.multiply, np.matmul]
+_ON_FLOATS: list[_BinaryFunction] = [
     *_LINEAR,
     lambda a, b: np.tanh(a * b),
     lambda a, b: np.tanh(a @ b / a.shape[0]),
@@ -76,7 +78,7 @@ class RandomGraph:
         self.side, self.whole = side, whole
         self._numbers = np.random.default_rng(generator.getrandbits(64))
         self.weights = [self.draw() for _ in range(generator.randint(2, 3))]
-        self._steps: list[tuple[Step, int, int]] = []
+        self._steps: list[tuple[_BinaryFunction, int, int]] = []
         for count in range(len(self.weights), len(self.weights) + nodes):
             hub = generator.randrange(2) * len(self.weights)  # The first weight or the first node.
             a = hub if hub < count and generator.random() < 0.6 else generator.randrange(count)
@@ -91,7 +93,7 @@ class RandomGraph:
             return self._numbers.integers(-2, 3, shape).astype(float)
         return self._numbers.standard_normal(shape)
 
-    def loss(self, weights: Sequence[Value], x: Value, tap: Action | None = None) -> Value:
+    def loss(self, weights: Sequence[Value], x: Value, tap: Action | None = None) -> Tensor:
         """`x` has any number of rows, up to `side`. `tap` is called in the middle of backward."""
         values = list(weights)
         for index, (step, a, b) in enumerate(self._steps):
@@ -99,4 +101,4 @@ class RandomGraph:
             tapped = tap is not None and index == len(self._steps) // 2
             values.append(Tap.apply(value, action=tap) if tapped else value)
         first, *others = (values[index] for index in self._ends)
-        return (sum(others, first)[: x.shape[0]] * x).sum()
+        return cast(Tensor, (sum(others, first)[: x.shape[0]] * x).sum())

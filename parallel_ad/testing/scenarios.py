@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import parallel_ad as pad
 from parallel_ad.arrays import Array
+from parallel_ad.errors import GraphFreedError
 from parallel_ad.runtime.context import context_variable
+from parallel_ad.runtime.engine import Engine, get_workers
+from parallel_ad.state.effects import snapshot
 from parallel_ad.state.randomness import key_stream
 from parallel_ad.testing.cases import Case, Mismatch, check_bits, check_equal
 from parallel_ad.testing.table_scenarios import held_rows, rows_add_up, whole_rows
@@ -64,9 +66,9 @@ def whole_steps(case: Case) -> int:
         check_equal(others, [first] * len(others), "Some weights have had an update, others not")
 
     def step(caller: int) -> None:
-        with pad.snapshot(parameters):
+        with snapshot(parameters):
             check_in_step(train(case.batch(caller)))
-        with pad.snapshot(parameters):
+        with snapshot(parameters):
             check_in_step([parameter.data for parameter in parameters])
 
     case.each_caller(step)
@@ -111,7 +113,7 @@ def one_claim(case: Case) -> int:
     def claim() -> bool:
         try:
             loss.backward()
-        except pad.GraphFreedError:
+        except GraphFreedError:
             return False
         return True
 
@@ -144,7 +146,7 @@ def nested_passes(case: Case) -> int:
 
 def closed_in_use(case: Case) -> int:
     """Work in flight outlives its engine."""
-    engine = pad.Engine(pad.get_workers())
+    engine = Engine(get_workers())
     with engine.activate():
         concurrently(partial(same_bits, case), engine.close)
     return case.passes
@@ -160,7 +162,7 @@ def same_shards(case: Case) -> int:
         return [loss, *(parameter.grad for parameter in parameters)]
 
     if case.sharded_serially is None:
-        with pad.Engine(1):
+        with Engine(1):
             case.sharded_serially = step()
     for _ in range(case.repeats):
         check_bits(step(), case.sharded_serially, "Shards differ from those of one worker")

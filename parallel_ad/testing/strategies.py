@@ -8,7 +8,7 @@ Choices = tuple[tuple[int, int], ...]  # Pairs of a step and the thread to run f
 
 
 class Scripted:
-    """Keeps the running thread, or else takes the next in the circle, except at `choices`."""
+    """Keeps the running thread, or else takes the next in turn, except at `choices`."""
 
     def __init__(self, choices: Choices = ()) -> None:
         self._choices = dict(choices)
@@ -21,7 +21,7 @@ class Scripted:
         return min((later for later in self._choices if later > step), default=sys.maxsize)
 
     def demote(self, thread: int, step: int) -> None:
-        """The circle is fair already."""
+        """Round-robin order is fair already."""
 
 
 class Branching(Scripted):

@@ -29,7 +29,7 @@ _INSTALLED = (
     "<string>",  # The methods that dataclasses and named tuples generate.
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
 )
-# The parts of the library that touch what threads share. The rest would only dilute the search.
+# The parts of the library that touch what threads share. More would only slow the search.
 _SHARING = tuple(
     _PACKAGE + part.replace("/", os.sep)
     for part in (

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-import parallel_ad as pad
+from parallel_ad import nn, optim
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Value
+from parallel_ad.engine.backward import backward
 
 _DISTINCT_BATCHES = 5
 
@@ -19,9 +20,9 @@ class Tables:
     def __init__(self, side: int, seed: int, as_mode: Callable[[Any], Callable[..., Any]]) -> None:
         half = 2 * side
         self._shape, self.marked_row = (2 * half + 1, 2 * side), 2 * half
-        self._layers = [pad.nn.Embedding(1, 1, sparse=True, dtype=float) for _ in range(2)]
+        self._layers = [nn.Embedding(1, 1, sparse=True, dtype=float) for _ in range(2)]
         self.weights = [layer.weight for layer in self._layers]
-        self._optimizer = pad.optim.SGD(self.weights, lr=1.0, maximize=True)
+        self._optimizer = optim.SGD(self.weights, lr=1.0, maximize=True)
         drawn = np.random.default_rng(seed).integers(half, size=(_DISTINCT_BATCHES, 1, side))
         self._batches = drawn + np.array([[0], [half]])
         #: Each of these takes a batch, and returns the rows that it read from each table.
@@ -50,7 +51,7 @@ class Tables:
 
     def _accumulate(self, rows: Value) -> list[Value]:
         found = [layer(rows) for layer in self._layers]
-        pad.backward(found)
+        backward(found)
         return [value.detach() for value in found]
 
     def _train(self, rows: Value) -> list[Value]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import parallel_ad as pad
 from parallel_ad.arrays import Array
+from parallel_ad.core.sparse_gradient import SparseGradient
+from parallel_ad.state.effects import snapshot
 from parallel_ad.testing.cases import Case, Mismatch, check_equal
 
 
@@ -56,7 +57,7 @@ def held_rows(case: Case) -> int:
             _check_whole([seen])
             check_equal([held[rows]], [seen], "A step wrote to an array that was held")
             return
-        with pad.snapshot(tables.weights):
+        with snapshot(tables.weights):
             first, second = tables.train(rows)
             _check_whole([first])
             found = [second, *tables.read(rows), tables.weights[1].data[rows]]
@@ -72,7 +73,7 @@ def rows_add_up(case: Case) -> int:
     """Sparse passes count once each, and those whose hook raises leave no trace."""
     tables = case.tables.fresh()
 
-    def refuse(gradient: pad.SparseGradient) -> None:
+    def refuse(gradient: SparseGradient) -> None:
         if tables.marked_row in gradient.rows:
             raise InterruptedError
 

@@ -1,7 +1,10 @@
 """The explorer, pointed at a user's own code."""
 
 import contextlib
+import subprocess
+import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -152,3 +155,14 @@ def test_concurrently_gives_results_errors_and_stacks():
 def test_bad_arguments(act, message):
     with pytest.raises((ValueError, TypeError), match=message):
         act()
+
+
+def test_no_public_name_is_first_imported_within_a_scenario():
+    code = """
+import sys, parallel_ad as pad, parallel_ad.testing
+loaded, pad.runtime.sync.make_lock = set(sys.modules), None
+for name in set(pad.__all__) - {"architecture", "distributed"}:
+    getattr(pad, name)
+assert set(sys.modules) == loaded
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(pad.__file__).parents[1], check=True)

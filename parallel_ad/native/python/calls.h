@@ -1,6 +1,6 @@
 /* The common path of a compiled call, from its arguments to the optimizer's step.
 
-   shortcut.c   finds the trace that is right for a call
+   shortcut.c   finds the Program that fits a call
    replay.c     runs its stages
    swaps.c      Parameters' locks, and swaps that others see all at once
    updates.c    a pass's commit, and a dense step

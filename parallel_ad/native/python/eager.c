@@ -17,14 +17,14 @@ static PyTypeObject *Tensor, *Node;
 static PyObject *finish, *explain, *guarded;
 static Py_ssize_t copy_limit;
 
-/* `owner_of` in core/exposure.py, or NULL if the way there leads through another kind of object. */
+/* `owner_of` in core/exposure.py, or NULL if one of the array's bases is no ndarray. */
 static PyObject *owner_of(PyObject *array) {
     while (array && PyArray_BASE(ARRAY(array)))
         array = PyArray_Check(PyArray_BASE(ARRAY(array))) ? PyArray_BASE(ARRAY(array)) : NULL;
     return array;
 }
 
-/* An exposed array has a weak reference, and few others do. */
+/* An array in EXPOSED has a weak reference, and few others do. */
 static bool may_be_exposed(PyObject *array) {
     PyArrayObject_fields *owner = (PyArrayObject_fields *)owner_of(array);
     return !owner || __atomic_load_n(&owner->weakreflist, __ATOMIC_RELAXED);
@@ -44,7 +44,7 @@ static PyObject *borrowed_from(PyObject *array, PyObject *arrays, PyObject *edge
     return Py_NewRef(owner ? Py_False : Py_True);
 }
 
-/* What to keep of a saved value, which is the input `at`, or else none of them. */
+/* What to keep of a saved value. It is the input `at`, or no input if `at` is past the last. */
 static PyObject *kept_of(PyObject *operation, PyObject *value, PyObject *arrays, PyObject *edges,
                          Py_ssize_t at) {
     if (!PyArray_CheckExact(value)) return Py_NewRef(value);
@@ -97,7 +97,7 @@ static PyObject *new_node(PyObject *operation, PyObject *arrays, PyObject *edges
     return made ? Py_NewRef(node) : NULL;
 }
 
-/* Calls `forward`. Changing the allocator takes as long as a small operation does. */
+/* Calls `forward`, with our allocator for large inputs only: switching costs a small operation. */
 static PyObject *forward(PyObject *arrays) {
     const Py_ssize_t count = PyTuple_GET_SIZE(arrays);
     npy_intp most = 0;
@@ -196,7 +196,7 @@ static PyObject *use_graph(PyObject *module, PyObject *arguments) {
                           &explain, &guarded, &copy_limit, &unused, &unused, &unused) ||
         !(SLOTS(FIND_SLOT) true))
         return Tensor = NULL, NULL;
-    Py_INCREF(arguments); /* Keeps them for good. */
+    Py_INCREF(arguments); /* Keeps the borrowed arguments alive. */
     Py_RETURN_NONE;
 }
 

@@ -41,7 +41,7 @@ static PyObject *key_of(PyObject *value, long depth) {
         PyArray_ScalarAsCtype(value, &bits);
         return Py_BuildValue("OL", kind, (long long)bits);
     }
-    /* A function that is made only once goes by its id. */
+    /* A function that is not nested is made only once, so its id is its key. */
     if (kind == &PyFunction_Type && !(((PyCodeObject *)PyFunction_GET_CODE(value))->co_flags & CO_NESTED))
         return Py_BuildValue("ON", &PyBaseObject_Type, PyLong_FromVoidPtr(value));
     if (PyArray_DescrCheck(value)) return PyTuple_Pack(2, kind, value);
@@ -111,7 +111,7 @@ static bool add_cell(PyObject *stretch, PyObject *cell) {
     return index && SET(Cell, cell, index, index) && PyList_Append(cells, cell) == 0 && SET(Cell, cell, stretch, stretch);
 }
 
-/* `append` in operations.py, for one of the entry's outputs. */
+/* `append_outputs` in operations.py, for one of the entry's outputs. */
 static PyObject *add_output(PyObject *call, PyObject *stretch, PyObject *entry, Py_ssize_t output) {
     PyObject **layout = PySequence_Fast_ITEMS(PyTuple_GET_ITEM(OWN(Entry, entry, layouts), output));
     OWNED *cell = new_cell(call, layout[0], layout[1], Py_None), *place = PyLong_FromSsize_t(output);
@@ -131,7 +131,7 @@ static PyObject *entry_of_input(PyObject *entry, PyObject *cell) {
     return key ? item_of(OWN(Entry, entry, children), key) : NULL;
 }
 
-/* `Inputs.of_tensor`, if the Parameter's array is the library's alone. Otherwise NULL. */
+/* `CallInputs.of_tensor`, if the Parameter's array is the library's alone. Otherwise NULL. */
 static PyObject *cell_of_parameter(PyObject *call, PyObject *parameter) {
     OWNED *array = GET(Tensor, parameter, _data);
     if (!array || !PyArray_CheckExact(array) || PyArray_BASE(ARRAY(array)) ||
@@ -150,7 +150,7 @@ static bool is_one_block(PyObject *array) {
     return PyArray_CheckExact(array) && PyArray_ISCARRAY_RO(ARRAY(array)) && PyArray_ISNUMBER(ARRAY(array));
 }
 
-/* `Inputs.stand_in`, for an ndarray. */
+/* `CallInputs.stand_in`, for an ndarray. */
 static PyObject *new_stand_in(PyObject *call, PyObject *array) {
     OWNED *cell = cell_of_array(call, array), *backing = cell ? Backing->tp_alloc(Backing, 0) : NULL;
     OWNED *tensor = backing ? new_pending(call, PendingArray, cell, Py_None) : NULL;
@@ -159,7 +159,7 @@ static PyObject *new_stand_in(PyObject *call, PyObject *array) {
                ? Py_NewRef(tensor) : NULL;
 }
 
-/* `Inputs.of_array`, for one block. */
+/* `CallInputs.of_array`, for one block. */
 static PyObject *stand_in_for(PyObject *call, PyObject *array) {
     PyObject *arrays = OWN(Inputs, OWN(Call, call, inputs), arrays);
     OWNED *key = PyLong_FromVoidPtr(array), *known = key ? item_of(arrays, key) : NULL;
@@ -168,7 +168,7 @@ static PyObject *stand_in_for(PyObject *call, PyObject *array) {
     return tensor && PyDict_SetItem(arrays, key, tensor) == 0 ? Py_NewRef(tensor) : NULL;
 }
 
-/* `Inputs.refresh`, for a first use or an unchanged block. False leaves it to Python. */
+/* `CallInputs.refresh`, for a first use or an unchanged block. False leaves it to Python. */
 static bool is_refreshed(PyObject *tensor) {
     OWNED *backing = GET(Pending, tensor, _backing);
     if (!backing || backing == Py_None) return backing;
@@ -188,7 +188,7 @@ static bool is_own(PyObject *call, PyObject *value) {
            OWN(Cell, OWN(Pending, value, _cell), call) == call;
 }
 
-/* Whether to pick a part of the user's array costs no less than to compare all of it. */
+/* Whether the user's array is so small that comparing all of it is as cheap as picking a part. */
 static bool is_small(PyObject *call, PyObject *value) {
     OWNED *backing = is_own(call, value) ? GET(Pending, value, _backing) : NULL;
     OWNED *array = backing && backing != Py_None ? GET(Backing, backing, array) : Py_NewRef(value);
@@ -358,7 +358,7 @@ static PyObject *put_off(PyObject *call, PyObject *operation, PyObject *inputs, 
     return node ? new_pending(call, is_tensor ? Pending : PendingArray, cell, node) : NULL;
 }
 
-/* `Following.apply`: (call, operation, inputs, settings). */
+/* `Following.apply_in_python`: (call, operation, inputs, settings). */
 static PyObject *apply(PyObject *module, PyObject *const *given, Py_ssize_t count) {
     if (count != 4 || !Call || !PyObject_TypeCheck(given[0], Call))
         return PyErr_Format(PyExc_TypeError, "apply(call, operation, inputs, settings)");
@@ -383,7 +383,7 @@ static bool are_all(PyObject *sequence, PyTypeObject *kind) {
     return all;
 }
 
-/* `Call.enter_all`: (call, cells). */
+/* `enter_all` in calls.py: (call, cells). */
 static PyObject *enter_all(PyObject *module, PyObject *const *given, Py_ssize_t count) {
     if (count != 2 || !Call || !PyObject_TypeCheck(given[0], Call) || !are_all(given[1], Cell))
         return PyErr_Format(PyExc_TypeError, "enter_all(call, cells)");
@@ -401,7 +401,7 @@ static PyObject *enter_all(PyObject *module, PyObject *const *given, Py_ssize_t 
     return stretch ? Py_XNewRef(codes) : NULL;
 }
 
-/* `append` in operations.py: (call, entry). */
+/* `append_outputs` in operations.py: (call, entry). */
 static PyObject *append(PyObject *module, PyObject *const *given, Py_ssize_t count) {
     if (count != 2 || !Call || !PyObject_TypeCheck(given[0], Call) || !PyObject_TypeCheck(given[1], Entry))
         return PyErr_Format(PyExc_TypeError, "append(call, entry)");
@@ -437,7 +437,7 @@ static bool append_attribute(PyObject *list, PyObject *owner, PyObject *attribut
     return value && PyList_Append(list, value) == 0;
 }
 
-/* `_structure` in passes.py: (call, nodes, children, cells). */
+/* `structure_of` in passes.py: (call, nodes, children, cells). */
 static PyObject *structure_of(PyObject *module, PyObject *arguments) {
     PyObject *call, *nodes, *children, *cells;
     if (!PyArg_ParseTuple(arguments, "OO!O!O!", &call, &PyList_Type, &nodes, &PyDict_Type, &children, &PyDict_Type, &cells))
@@ -496,7 +496,7 @@ static PyObject *use_following(PyObject *module, PyObject *arguments) {
         return PyErr_Format(PyExc_TypeError, "use_following needs twelve classes");
     for (size_t k = 0; k < sizeof kinds / sizeof *kinds; k++) *kinds[k] = (PyTypeObject *)Py_NewRef(PyList_GET_ITEM(classes, k));
     if (!(SLOTS(FIND_SLOT) true)) return Call = NULL, NULL;
-    Py_INCREF(arguments); /* Keeps them for good. */
+    Py_INCREF(arguments); /* Keeps the borrowed arguments alive. */
     Py_RETURN_NONE;
 }
 

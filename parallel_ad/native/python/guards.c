@@ -1,5 +1,5 @@
 /* The checks of observation/records.py, for a call that finds nothing changed.
-   Whatever this cannot vouch for is a suspect, which observation/guards.py then examines. */
+   A record that this cannot prove unchanged is a suspect, which observation/guards.py then examines. */
 #include "calls.h"
 
 /* Python 3.11 stamps a dict at every change, so an unchanged one needs no look-ups. */
@@ -132,7 +132,7 @@ static bool same_elements(PyObject *values, PyArrayObject *array) {
     return new && PyObject_RichCompareBool(old, new, Py_EQ) > 0;
 }
 
-/* It changes whenever `dict`, which is of `holder`, does. 0 if there is none. */
+/* A number that changes whenever the holder's `dict` does, or 0 if Python keeps none. */
 static uint64_t version_of(PyObject *holder, PyObject *dict) {
 #if DICTS_HAVE_VERSIONS
     return PyDict_Check(dict) ? ((PyDictObject *)dict)->ma_version_tag : 0;

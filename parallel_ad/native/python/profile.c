@@ -31,9 +31,9 @@ static int raise_again(void *kept) {
     return -1;
 }
 
-/* A signal's handler has raised inside a watcher. Python would run none just before a call in C, which
-   may be the release of a lock, so the exception waits for a place where it would. Only the watchers'
-   own way of stopping a run is meant for now. */
+/* Delays an exception that a signal's handler raised inside a watcher. Raised now, it would skip the
+   C call that follows, which may release a lock, so it is raised where Python next runs handlers. Only
+   an exception marked `stops_a_run`, which a watcher raises on purpose, goes through at once. */
 static bool put_off_interrupt(void) {
     if (PyThread_get_thread_ident() != main_thread) return false;
     PyObject *kind, *error, *traceback;
@@ -86,7 +86,7 @@ static PyObject *is_installed(Hook *self, PyObject *unused) {
     return PyBool_FromLong(thread->c_profilefunc == on_event && thread->c_profileobj == (PyObject *)self);
 }
 
-/* One that the watched code has put in its place stays. */
+/* Leaves alone a hook that the watched code has installed in its place. */
 static PyObject *uninstall(Hook *self, PyObject *unused) {
     if (PyThreadState_Get()->c_profileobj == (PyObject *)self)
         PyEval_SetProfile(self->previous_function, self->previous);

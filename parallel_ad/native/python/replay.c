@@ -20,10 +20,10 @@ typedef struct {
     PyObject *tensors; /* Each with its shape and dtype. None if only `read` can read them. */
     PyObject *lookups; /* Each is a Table, whether an argument has its indices, their position,
                           and the shape and dtype of its rows. */
-    PyObject *read;    /* (arguments, what left the last stage) -> what it reads from outside */
+    PyObject *read;    /* (arguments, the previous stage's results) -> its outside inputs */
     PyObject *written; /* A shape and a dtype for each array to make. */
     PyObject *plan;    /* A Plan, or a function of the arrays and a dict for objects, or None. */
-    PyObject *effect;  /* Of what leaves and the arguments, or None. */
+    PyObject *effect;  /* A function of the stage's results and the arguments, or None. */
     int width;
     double cost;
     Numbers outside, made, operands, leaving, dying;
@@ -112,7 +112,7 @@ static void finish_lookups(Frame *frame) {
     Py_CLEAR(frame->reads);
 }
 
-/* Waits for no lock. Returns false, with no exception, if that did not give one instant's arrays. */
+/* Reads the Parameters without locks. Returns false, with no exception, if a swap came between. */
 static bool read_tensors(Frame *frame, const Stage *stage, PyObject *left) {
     const uint64_t token = begin_reading();
     if (PyTuple_GET_SIZE(stage->lookups) && !begin_lookups(frame, stage, left)) return false;
@@ -176,7 +176,7 @@ static bool compute(Frame *frame, const Stage *stage) {
     return result;
 }
 
-/* Returns the list of what leaves the last one. */
+/* Returns the list of the last stage's results. */
 static PyObject *run_stages(Frame *frame) {
     OWNED *left = NULL;
     for (const Stage *stage = frame->replay->stages; stage < frame->replay->stages + frame->replay->stage_count; stage++) {
@@ -360,7 +360,7 @@ PyTypeObject ReplayType = {
 static PyObject *use_tensors(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!O!", &PyType_Type, plain_tensors, &PyType_Type, plain_tensors + 1))
         return NULL;
-    Py_INCREF(arguments); /* Keeps them for good. */
+    Py_INCREF(arguments); /* Keeps the borrowed arguments alive. */
     Py_RETURN_NONE;
 }
 

@@ -16,7 +16,7 @@ typedef struct {
     PyObject *description, *positional, *named, *entries, *guards, *replay;
     PyObject *layouts, *frozen, *readings, *twins, *distinct; /* As in `_Conditions`, in variants.py. */
     PyObject *evaluate, *casts;                    /* As in `Derivation`, in formulas.py. The first may be None. */
-    PyObject *finish;                              /* Of the result and the arguments, or None. */
+    PyObject *finish;                              /* A function of the result and the arguments, or None. */
     int recording;
     atomic_llong hits;
 } Shortcut;
@@ -179,7 +179,7 @@ static void destroy(Shortcut *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"take_hits", (PyCFunction)take_hits, METH_NOARGS, "The calls that it has served since."},
+    {"take_hits", (PyCFunction)take_hits, METH_NOARGS, "The calls that it has served since this was last asked."},
     {NULL},
 };
 

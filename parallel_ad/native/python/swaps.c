@@ -5,8 +5,8 @@
 DECLARE_NAMES;
 enum { RETRY_NS = 200 * 1000 };
 
-/* A thread that sleeps on a lock wakes as its owner, and then queues for the GIL. Whoever has the
-   GIL must soon sleep in turn, and so on for good. Trying again for a while breaks that chain. */
+/* Retries for a while before it blocks, to avoid a convoy: a thread that blocks wakes as the lock's
+   owner and then waits for the GIL, so the GIL's holder soon blocks on the lock in turn. */
 static bool acquire(PyObject *lock) {
     for (int64_t since = 0; !exploring() && (!since || now() - since < RETRY_NS);) {
         OWNED *taken = PyObject_CallMethodOneArg(lock, name.acquire, Py_False);

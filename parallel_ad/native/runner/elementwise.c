@@ -62,7 +62,7 @@ static void order_axes(PyArrayObject *large, int *axes) {
 static bool take_number(Tiled *call, int k, PyObject *number) {
     const double value = PyFloat_AsDouble(number);
     if (PyErr_Occurred()) return PyErr_Clear(), false;
-    /* NumPy may warn of any other as it converts it. */
+    /* Other values are left to NumPy, which may warn as it converts them. */
     if (value && !(isgreater(fabs(value), 1e-30) && isless(fabs(value), 1e15))) return false;
     if (call->itemsize == sizeof(float)) call->numbers[k].single = (float)value;
     else call->numbers[k].wide = value;

@@ -1,8 +1,8 @@
-/* The memory that arrays and arenas of all sizes take turns in.
+/* The pool of reusable memory for arrays and arenas of all sizes.
 
    It comes from the system in chunks. A block is cut from a free one, and merges with its free
    neighbours when it is given back, so what one shape has left serves the next. A very large block
-   has a chunk to itself, lest a small array that lives long keep the next one out. */
+   has a chunk to itself, so that a long-lived small array cannot block its reuse. */
 #include "memory_pool.h"
 #include "../platform.h"
 
@@ -14,7 +14,7 @@ static Mutex lock = UNLOCKED;
 static Block *bins[BINS], *idle; /* Free parts of chunks, by size, and whole chunks. */
 static size_t live, held, peak;
 
-/* Eight for each doubling of size. */
+/* Eight bins for each doubling of size. */
 static int bin_of(size_t size) {
     const int shift = 60 - __builtin_clzll(size);
     return shift * 8 + (int)(size >> shift) - 8;

@@ -222,7 +222,7 @@ static void run_outer_axes(const Form *form, int axis, char *const *start) {
     const npy_intp *outer = form->outer + axis * (form->operands + 1);
     char *pointers[MAX_OPERANDS];
     for (npy_intp i = 0; i < outer[0]; i++) {
-        /* Afresh each time, since some of NumPy's loops advance the pointers they are given. */
+        /* Recomputed each time, since some of NumPy's loops advance the pointers they are given. */
         for (int k = 0; k < form->operands; k++) pointers[k] = start[k] + i * outer[1 + k];
         if (axis + 1 < form->outer_axes) run_outer_axes(form, axis + 1, pointers);
         else form->function(pointers, form->sizes, form->steps, form->data);

@@ -18,9 +18,9 @@ static inline void switch_point(const char *place) {
     if (exploring()) reach_point(place);
 }
 
-/* A bell is a count of rings, on which one thread sleeps. Read it, then look for a reason to stay
-   awake, then `doze`, which is without the GIL and says whether it rang. Under the explorer time
-   never runs out, so that a lost ring is a deadlock, except when all who are left are `idle`. */
+/* A bell is a counter on which one thread sleeps. Read it, then look for a reason to stay awake,
+   then `doze` without the GIL, which returns whether the bell rang. Under the explorer a sleep times
+   out only when all remaining threads are `idle`, so a lost wake-up shows as a deadlock. */
 bool doze(atomic_uint *bell, unsigned seen, int64_t ns, bool idle, const char *place);
 void ring(atomic_uint *bell);
 

@@ -24,7 +24,7 @@ bool summon_helpers(Scheduler *scheduler) {
     return result;
 }
 
-/* A job raises `demand` and then counts the helpers, so one of us sees the other. */
+/* A job raises `demand` and then counts the helpers, so either it sees this helper leave or this helper stays. */
 bool may_leave(Scheduler *scheduler, bool in_any_case) {
     struct Shared *shared = scheduler->shared;
     switch_point("would go back to the pool");
@@ -45,7 +45,7 @@ static PyObject *enlist(Scheduler *scheduler, PyObject *unused) {
     return PyBool_FromLong(needed);
 }
 
-/* A submit that raised may still run, so an arrival may not be expected. */
+/* Returns whether the helper was expected. It is not if its submit raised, yet ran. */
 static bool settle_arrival(struct Shared *shared, bool came) {
     lock_mutex(&shared->lock);
     const bool expected = shared->expected > 0;
@@ -145,11 +145,11 @@ static PyMethodDef methods[] = {
     {"run", (PyCFunction)run, METH_VARARGS, "run(function, count): call it with each number below that."},
     {"add", (PyCFunction)add, METH_VARARGS, "From such a call: have it called with this number too."},
     {"has_failed", (PyCFunction)has_failed, METH_NOARGS, "From such a call: whether to give up."},
-    {"enlist", (PyCFunction)enlist, METH_NOARGS, "Whether a helper is lacking. One is then expected."},
+    {"enlist", (PyCFunction)enlist, METH_NOARGS, "Whether another helper is needed. If so, it is counted as coming."},
     {"give_up", (PyCFunction)give_up, METH_NOARGS, "An expected helper will not come."},
     {"serve", (PyCFunction)serve, METH_NOARGS, "Help, until there has been no job for a while."},
     {"close", (PyCFunction)close_scheduler, METH_NOARGS, "Send helpers away. Returns whether all are idle."},
-    {"counts", (PyCFunction)counts, METH_NOARGS, "What is in use now, and what has happened so far."},
+    {"counts", (PyCFunction)counts, METH_NOARGS, "Permits and helpers in use, and the waits, wake-ups and loans so far."},
     {NULL},
 };
 

@@ -7,10 +7,10 @@
 #include "queue.h"
 
 enum {
-    SPIN_NS = 400 * 1000, /* The next task, or the next call, usually follows at once. */
-    LINGER_NS = 50 * 1000 * 1000, /* Then a sleeping helper goes back to the pool. */
-    WAKE_AT_ONCE = 2,             /* Each who is woken wakes more, so no one makes 63 system calls. */
-    SHORT_TASK_NS = 1000,         /* It repays no look at the clock, or at another's queue. */
+    SPIN_NS = 400 * 1000, /* Before sleeping, since the next task usually follows at once. */
+    LINGER_NS = 50 * 1000 * 1000, /* A helper that has slept this long goes back to the pool. */
+    WAKE_AT_ONCE = 2,             /* Woken helpers wake more, which spreads the system calls. */
+    SHORT_TASK_NS = 1000,         /* Too short to be worth reading the clock or another queue. */
 };
 
 unsigned long main_thread;
@@ -81,7 +81,7 @@ static bool wake_leader(Seat *seat, Job *job) {
     return ring(&seat->bell), true;
 }
 
-/* Queues tasks, and wakes who may take them: first the leaders, who have permits already. */
+/* Queues tasks, and wakes threads to take them: first the leaders, who have permits already. */
 static void share(Worker *worker, Job *job, Entry *heap, int tasks) {
     switch_point("is about to queue tasks");
     push(worker->seat, heap);
@@ -118,7 +118,7 @@ static Entry *steal(Worker *worker, const Job *within) {
         switch_point("is about to steal");
         Entry *half, *entry = pop(victim, within, &half);
         if (!entry) continue;
-        /* For a moment nobody could see these, so they are announced again. */
+        /* These were in no queue for a moment, so a thread may have gone to sleep without them. */
         if (half) share(worker, entry->job, half, MAX_WORKERS);
         return entry;
     }
@@ -143,7 +143,7 @@ static Entry *next_task(Worker *worker, const Job *within, const Job *latest) {
     return pop(own, within, NULL);
 }
 
-/* Counts a task off its successors. Returns the first that is ready, if we `go_on`. */
+/* Counts down a finished task's successors, and queues the ready ones. With `go_on`, returns the first. */
 static Entry *release_successors(Worker *worker, Job *job, int number, bool go_on) {
     if (!job->edges) return NULL;
     const Task *task = &job->edges->tasks[number];
@@ -389,7 +389,7 @@ static bool help_once(Worker *worker) {
     return found;
 }
 
-/* Returns whether anything happened. */
+/* Returns false if the sleep timed out. */
 static bool sleep_until_needed(Worker *worker) {
     Scheduler *scheduler = worker->scheduler;
     struct Shared *shared = scheduler->shared;

@@ -1,13 +1,14 @@
-/* The one scheduler. docs/threads.md explains it.
+/* The scheduler of native and Python tasks. runtime/scheduler.py does its job without C.
 
-   semaphore.c   who may compute: the semaphore
-   queue.h     each worker's ready tasks, the most urgent first
-   scheduler.c      dependency counters, stealing, sleeping and waking
-   helpers.c   the Scheduler as Python sees it, and jobs whose tasks are Python calls
-   runner/runs.c      jobs whose tasks are those of a Plan
+   semaphore.c    the permits that bound how many threads compute
+   queue.h        each worker's ready tasks, the most urgent first
+   scheduler.c    dependency counters, stealing, sleeping and waking
+   helpers.c      the Scheduler as Python sees it, and jobs whose tasks are Python calls
+   runner/runs.c  jobs whose tasks are those of a Plan
 
-   An atomic is sequentially consistent unless the code says otherwise. Each "announce, then look"
-   on one side meets a "change, then look for who announced" on the other. */
+   An atomic is sequentially consistent unless the code says otherwise. A thread announces that it
+   will sleep and then looks for work, while another adds work and then looks for sleepers. So at
+   least one sees the other. */
 #pragma once
 #include "explorer.h"
 #include "../float_mode.h"
@@ -17,7 +18,7 @@ enum { MAX_WORKERS = 1024, SEATS_PER_WORKER = 3, CACHE_LINE = 64 };
 enum {
     /* Work this short keeps the GIL and takes no permit: handing either over would cost more. */
     BRIEF_NS = 60 * 1000,
-    /* While callers take turns, they fill the cores better than helpers can with work this short. */
+    /* While several threads are calling, shorter jobs get no helpers: the callers fill the cores. */
     CROWDED_JOB_NS = 500 * 1000,
     CROWD_LASTS_NS = 20 * 1000 * 1000,
     SIGNAL_CHECK_NS = 20 * 1000 * 1000,
@@ -34,7 +35,7 @@ typedef struct Entry {
     atomic_int waiting;
 } Entry;
 
-/* What a thread needs to work with others. Seats outlive jobs, so a thief may always look at one. */
+/* One thread's queue of ready tasks. Seats outlive jobs, so a thief may always look at one. */
 typedef struct {
     OWN_LINE atomic_bool locked; /* Guards `top`. Held for nanoseconds. */
     Entry *top;
@@ -47,7 +48,7 @@ typedef struct {
 } Seat;
 
 typedef struct {
-    OWN_LINE _Atomic ThreadClock holder; /* Or 0. */
+    OWN_LINE _Atomic ThreadClock holder; /* 0 if it is free. */
 } Permit;
 
 typedef struct Waiter Waiter;
@@ -56,15 +57,15 @@ typedef struct {
     PyObject *pool; /* The WorkerPool, whose `summon` sends helpers. */
     int workers, cores;
     struct Shared {
-        OWN_LINE atomic_int free;   /* Permits. */
+        OWN_LINE atomic_int free;   /* The semaphore's count: permits that nobody holds. */
         atomic_int waiting;         /* Callers in the queue for one. */
-        _Atomic ThreadClock caller; /* The latest to take one, and when that last changed. */
+        _Atomic ThreadClock caller; /* The latest caller to ask, and when that last changed. */
         _Atomic int64_t crowded_at;
         OWN_LINE atomic_int searching; /* Helpers that are awake and have no task. */
         _Atomic uint64_t sleeping[SEATS_PER_WORKER * MAX_WORKERS / 64]; /* A bit for each seat. */
-        OWN_LINE atomic_int demand; /* For helpers, by all jobs. */
+        OWN_LINE atomic_int demand; /* The helpers that all jobs have asked for. */
         atomic_int blocking_jobs;
-        OWN_LINE atomic_int seats_used, helpers; /* Those on their way count too. */
+        OWN_LINE atomic_int seats_used, helpers; /* Helpers that have yet to arrive count too. */
         atomic_bool closed;
         /* Guards the queue of callers, `expected`, and changes to `helpers`. */
         OWN_LINE Mutex lock;
@@ -106,7 +107,7 @@ struct Job {
 struct Worker {
     Scheduler *scheduler; /* NULL if it works alone. */
     Seat *seat;
-    Job *job; /* Whose task it runs. */
+    Job *job; /* The job of the task that it is running. */
     PyThreadState *thread;
     bool has_gil, keeps_gil, is_helper, takes_signals;
     int64_t signals_checked;

@@ -1,6 +1,8 @@
-/* The semaphore. Taking a free permit is one atomic step, even past callers that wait: handing
-   each one over would put two threads to sleep and wake two for every pass. But the first in the
-   queue is passed over only briefly.
+/* The semaphore that bounds how many threads compute. runtime/semaphore.py is the same in Python.
+
+   Taking a free permit is one atomic step, even past callers that wait: handing each one over
+   would put two threads to sleep and wake two for every pass. But the first in the queue is
+   passed over only briefly.
 
    A rule may wait for another thread's pass. So when no holder has computed for a while, the
    first in the queue borrows a permit, and its holder queues for another before it goes on. */
@@ -77,7 +79,7 @@ typedef struct {
     } seen[];
 } Watch;
 
-/* Borrows a permit if all are where they were, and their holders did no more than poll meanwhile. */
+/* Borrows a permit if, since the last look, the holders are the same and have used almost no CPU. */
 static bool borrow(Scheduler *scheduler, Watch *watch) {
     const int64_t elapsed = now() - watch->since;
     if (elapsed < WATCH_NS) return false;
@@ -98,7 +100,7 @@ static bool borrow(Scheduler *scheduler, Watch *watch) {
     return true;
 }
 
-/* Takes the GIL before the permit, or it would hold one while it queues for the other. */
+/* Takes the GIL before the permit, so that it holds no permit while it waits for the GIL. */
 static bool wait_for_permit(Scheduler *scheduler) {
     struct Shared *shared = scheduler->shared;
     /* Not on the stack, since at exit a daemon thread may end where it asks for the GIL. */
