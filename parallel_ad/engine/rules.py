@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, read_only
 from parallel_ad.core.deferred import Deferred
+from parallel_ad.core.exposure import EXPOSED
 from parallel_ad.core.mode import Mode, current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Builtin, Gradients, Operation, name_of
@@ -22,10 +24,13 @@ from parallel_ad.runtime.semaphore import reclaim_permit
 Operations: TypeAlias = dict[Node, Operation]
 #: What one edge adds to a gradient.
 Part: TypeAlias = Value | Deferred | None
+_fingerprints_of = attrgetter("_fingerprints")
 
 
 def check_saved(operations: Collection[Operation]) -> None:
-    if found := first_overwritten(operations):
+    # Most passes saved nothing that the user can reach, and this test of that loops in C.
+    at_risk = EXPOSED or any(map(_fingerprints_of, operations))
+    if at_risk and (found := first_overwritten(operations)):
         operation, array = found
         raise GraphError(
             f"An array of shape {array.shape} that {name_of(operation)} saved was overwritten "

@@ -51,12 +51,12 @@ class Traversal:
                     continue
                 if node in children:
                     children[node] += 1
-                elif node.level < floor:
+                elif floor and node.level < floor:
                     self.reaches_outside = True
-                elif node.edges and node not in targets:
+                elif (edges := node.edges) and not (targets and node in targets):
                     children[node] = 1
                     inner.append(node)
-                    pending.append(node.edges)
+                    pending.append(edges)
                     if node.cost >= threshold:
                         self.costly += node.cost
                 elif node in targets or not (floor or node.frozen):

@@ -11,7 +11,7 @@ from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.core.saved import COPY_LIMIT_BYTES
-from parallel_ad.engine import accumulation
+from parallel_ad.engine import accumulation, rules, visitor
 from parallel_ad.runtime import tasks
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import check_bits
@@ -76,6 +76,20 @@ def test_one_costly_node_does_not_make_tasks_of_a_long_cheap_chain(
     with pad.Engine(2):
         y.backward()
     assert len(seen) == in_parallel
+
+
+def test_a_chain_of_builtin_operations_takes_the_loops_shortcuts(monkeypatch):
+    w = pad.Parameter(np.ones(3))
+    y = np.tanh(w * 2 + 1)
+    monkeypatch.setattr(rules, "EXPOSED", {})
+    for module, name in (
+        (visitor, "entries_of"),
+        (visitor, "gradient_of"),
+        (rules, "first_overwritten"),
+    ):
+        monkeypatch.delattr(module, name)
+    y.backward()
+    assert np.allclose(w.grad, 2 / np.cosh(3) ** 2)
 
 
 @modes

@@ -191,10 +191,8 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t ar
 }
 
 static PyObject *use_graph(PyObject *module, PyObject *arguments) {
-    PyObject *unused;
-    if (!PyArg_ParseTuple(arguments, "O!O!OOOn|OOO", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
-                          &explain, &guarded, &copy_limit, &unused, &unused, &unused) ||
-        !(SLOTS(FIND_SLOT) true))
+    if (!PyArg_ParseTuple(arguments, "O!O!OOOn", &PyType_Type, &Tensor, &PyType_Type, &Node, &finish,
+                          &explain, &guarded, &copy_limit) || !(SLOTS(FIND_SLOT) true))
         return Tensor = NULL, NULL;
     Py_INCREF(arguments); /* Keeps the borrowed arguments alive. */
     Py_RETURN_NONE;
