@@ -166,8 +166,8 @@ def python_calls_of_a_followed_step(layers):
 @pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
 def test_known_operations_and_their_backward_are_matched_in_c():
     calls = python_calls_of_a_followed_step(6)
-    in_python = {"apply", "apply_in_python", "_key_of", "of_tensor", "enter", "check"}
-    in_python |= {"_append", "_structure_in_python", "_pending_tensors"}
+    in_python = {"apply_in_python", "key_of", "of_tensor", "enter", "check"}
+    in_python |= {"append_outputs", "structure_of", "pending_tensors"}
     assert calls["run_pass"] and not in_python & calls.keys()
 
 

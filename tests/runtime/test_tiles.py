@@ -75,6 +75,27 @@ def test_other_operands_are_left_to_numpy(other):
         assert_array_equal(outcome(partial(on_workers, np.add)), outcome(np.add), strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_tiny_arrays_give_numpys_bits_layouts_and_errors(dtype):
+    a = np.array([[0.0, -0.0, 0.3, -2.5], [np.inf, np.nan, 1e30, 1e-30], [1, 2, 3, 0.5]], dtype)
+    arrays = [a, a.T.copy().T, a[2], a[2, :2], a[:, 2:3], a[:1], a[::-1], a[2:, None], a[:0]]
+    arrays += [np.broadcast_to(a[2], (3, 4)), np.broadcast_to(a[2, 3], (3, 4)), a[2, 3, ...]]
+
+    def outcome(function, *inputs):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                y = function(*inputs)
+            except (TypeError, ValueError) as error:
+                return repr(error)
+        layout = np.isfortran(np.asarray(y)), y.shape, y.dtype
+        return type(y), layout, y.tobytes(), [str(x.message) for x in caught]
+
+    for ufunc in {x for x in vars(np).values() if isinstance(x, np.ufunc) and x.nout == 1}:
+        others = [()] if ufunc.nin == 1 else [(x,) for x in (*arrays, 2, 0.5, -1.0)]
+        for inputs in ((x, *other)[::way] for x in arrays for other in others for way in (1, -1)):
+            assert outcome(on_workers, ufunc, *inputs) == outcome(ufunc, *inputs), (ufunc, inputs)
+
+
 def test_an_error_in_any_tile_is_reported_as_numpy_would():
     x = np.ones(300_000)
     x[-1] = 0

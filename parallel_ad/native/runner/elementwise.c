@@ -2,9 +2,9 @@
    and with the GIL kept if they are small. */
 #include "../python/calls.h"
 
-/* From 500 elements NumPy gives the GIL away. Getting it back from another thread takes longer
-   than the work on a small array does. */
-enum { KEEPS_GIL = 500, SMALL_BYTES = 32 << 10 };
+/* Up to this size the inner loop is called directly. NumPy's dispatch costs more than the work, and
+   from 500 elements so does getting back the GIL, which NumPy gives away. */
+enum { SMALL_BYTES = 32 << 10 };
 enum { MAX_INPUTS = 4, TILE_BYTES = 64 << 10, LEAST_TILES = 4, SHORTEST_RUN = 32 };
 static const double NS_PER_BYTE = 0.1;
 
@@ -85,7 +85,7 @@ static bool take_array(Tiled *call, int k, PyArrayObject *array, PyArrayObject *
     }
     call->starts[k] = PyArray_BYTES(array), call->repeats[k] = repeats, call->periods[k] = period;
     call->steps[k] = repeats > 1 ? 0 : call->itemsize;
-    return (repeats > 1 ? repeats : period) >= SHORTEST_RUN;
+    return (repeats > 1 ? repeats : period) >= MIN(SHORTEST_RUN, call->size);
 }
 
 static bool take_input(Tiled *call, int k, PyObject *input, PyArrayObject *large, const int *axes) {
@@ -128,7 +128,7 @@ static PyObject *elementwise(PyObject *module, PyObject *const *arguments, Py_ss
     PyObject *const *inputs = arguments + 1;
     PyArrayObject *large = NULL;
     for (Py_ssize_t k = 0; k < count; k++)
-        if (PyArray_CheckExact(inputs[k]) && PyArray_SIZE(ARRAY(inputs[k])) > KEEPS_GIL &&
+        if (PyArray_CheckExact(inputs[k]) && PyArray_SIZE(ARRAY(inputs[k])) > 1 &&
             (!large || PyArray_SIZE(ARRAY(inputs[k])) + is_broadcast(large) > PyArray_SIZE(large)))
             large = ARRAY(inputs[k]);
     const PyUFuncObject *ufunc = (PyUFuncObject *)arguments[0];
