@@ -33,7 +33,7 @@ MAY_LOOP = {
 }
 # These run users' code or stand in a backward pass only, and `vmap` itself sees to a Detach.
 WITHOUT_RULES = {"UserForward", "UserCall", "Looped", "Detach"}
-WITHOUT_RULES |= {"RecordedRule", "Argument", "_Untraceable"}
+WITHOUT_RULES |= {"RecordedRule", "Argument", "_UnknownDependence"}
 WITHOUT_RULES |= {"LstmSweep", "GruSweep"}  # What records them gets a scan instead.
 WITHOUT_RULES |= {"LayerNorm"}  # What records it gets its steps instead.
 WITHOUT_RULES |= {"SparseLookup"}  # `vmap` records a dense lookup.
