@@ -40,14 +40,14 @@ def _restore_table(restore: Callable[..., Tensor], *arguments: object) -> Tensor
     return as_table(restore(*arguments))
 
 
-class _Fields(tuple[object, ...]):
+class _OldTuple(tuple[object, ...]):
     """Stands for a named tuple that no longer exists."""
 
-    def __new__(cls, *fields: object) -> "_Fields":
+    def __new__(cls, *fields: object) -> "_OldTuple":
         return super().__new__(cls, fields)
 
 
-Moment = Pace = _Fields
+Moment = Pace = _OldTuple
 
 
 def _look_up(module: str, name: str) -> object:

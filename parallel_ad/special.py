@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Value
 from parallel_ad.ops.activations import as_inexact, as_real
+from parallel_ad.ops.checks import Checked
 from parallel_ad.ops.elementwise import chain
-from parallel_ad.ops.failures import Checked
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.numpy_types import Axes

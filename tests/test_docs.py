@@ -2,6 +2,8 @@
 
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,3 +50,15 @@ def test_the_graphs_on_the_page_of_design_are_current(capsys):
     printed, graphs = capsys.readouterr().out, re.findall(r"```text\n(.*?)```", text, re.DOTALL)
     assert len(graphs) == 3
     assert [graph for graph in graphs if graph not in printed] == []
+
+
+def test_the_examples_for_contributors_run():
+    """In a process of their own, since they register operations."""
+    source = "\n".join(EXAMPLE.findall((ROOT / "CONTRIBUTING.md").read_text("utf-8")))
+    source += """
+from parallel_ad.transforms.pullbacks import derive
+graph, _ = derive(lambda x: [np.exp(np.negative(-x))], [np.ones(2)])
+(*_, last) = drop_double_negation(graph).steps
+assert list(last.inputs) == list(graph.inputs)
+"""
+    subprocess.run([sys.executable, "-c", source], check=True, cwd=ROOT)

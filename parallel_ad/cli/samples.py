@@ -159,10 +159,10 @@ def _table_columns(
             f"reading {file.path} needs {', '.join(missing)}. In a clone of parallel_ad, run: "
             'pip install ".[tables]"'
         )
-    from parallel_ad.tables.table import Table
+    from parallel_ad.tables.table import DataTable
 
     targets = task.targets if with_targets else []
-    table = Table(file, task.features, targets, series=bool(task.window))
+    table = DataTable(file, task.features, targets, series=bool(task.window))
     if not task.targets:
         found = table.features(targets=[])
         if len(found) != 1 or not task.window:

@@ -1,7 +1,7 @@
 """A network being fitted to data, and its checkpoint, which holds all but the data."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -24,11 +24,21 @@ _KEY = "trained_architecture"
 _PREDICTION_BATCH = 512
 _TINY = 1e-12
 
-LOSSES: dict[str, Callable[[Value, Value], Value]] = {
-    "mse": lambda y, target: (y - target) * (y - target),
-    "mae": lambda y, target: np.abs(y - target),
-    "cross-entropy": lambda p, t: -(t * np.log(p + _TINY) + (1 - t) * np.log(1 - p + _TINY)),
-}
+
+def _squared_error(y: Value, target: Value) -> Value:
+    return (y - target) * (y - target)
+
+
+def _absolute_error(y: Value, target: Value) -> Value:
+    return np.abs(y - target)  # type: ignore[no-any-return]
+
+
+def _cross_entropy(p: Value, target: Value) -> Value:
+    loss: Value = -(target * np.log(p + _TINY) + (1 - target) * np.log(1 - p + _TINY))
+    return loss
+
+
+LOSSES = {"mse": _squared_error, "mae": _absolute_error, "cross-entropy": _cross_entropy}
 
 
 @dataclass

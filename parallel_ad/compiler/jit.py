@@ -15,8 +15,8 @@ from parallel_ad.compiler.history import History
 from parallel_ad.compiler.listing import list_graphs, list_plans
 from parallel_ad.compiler.replaying.formulas import Abandoned
 from parallel_ad.compiler.replaying.rehearsals import rehearse
-from parallel_ad.compiler.replaying.replays import Candidate, Replays
-from parallel_ad.compiler.replaying.signatures import Signature, signature_of
+from parallel_ad.compiler.replaying.replays import ReplayAttempts, Replays
+from parallel_ad.compiler.replaying.signatures import CallSignature, signature_of
 from parallel_ad.compiler.replaying.variants import Variant
 from parallel_ad.core.mode import Mode, current_mode
 from parallel_ad.native import extension
@@ -119,12 +119,12 @@ class Compiled(Generic[P, R]):
 
     def _follow(
         self,
-        signature: Signature,
+        signature: CallSignature,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        candidate: Candidate | None,
+        candidate: ReplayAttempts | None,
         why: object,
-        widened: Signature | None = None,
+        widened: CallSignature | None = None,
     ) -> Any:
         recordings, layouts = self._recordings, signature.layouts
         # With a seeded stream of keys, the bits must not depend on what other threads have called.
@@ -166,9 +166,9 @@ class Compiled(Generic[P, R]):
 
     def _consider(
         self,
-        candidate: Candidate,
+        candidate: ReplayAttempts,
         given: tuple[tuple[Any, ...], dict[str, Any]],
-        signature: Signature,
+        signature: CallSignature,
         call: Following,
         seen: Observation | None,
     ) -> None:
@@ -234,7 +234,9 @@ class Compiled(Generic[P, R]):
         return journal
 
 
-def _obstacle(signature: Signature, journal: Journal, seen: Observation, values: int) -> str | None:
+def _obstacle(
+    signature: CallSignature, journal: Journal, seen: Observation, values: int
+) -> str | None:
     """What keeps a pure function from being replayed."""
     tensors = [signature.arguments[position] for position in signature.tensors().values()]
     if any(map(seen.reached, tensors)):

@@ -117,7 +117,7 @@ class Watcher(Protocol):
     def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T: ...
 
 
-class Partition(Protocol):
+class Partitioner(Protocol):
     """Runs each operation on the shards of `data_parallel`."""
 
     def apply(
@@ -140,7 +140,7 @@ class Mode:
     pinned: Mapping[int, ArrayLike] | None = None  # The data to use for a Parameter, by its id.
     #: What a transform that was given a Parameter uses in its place, by the Parameter's id.
     stand_ins: Mapping[int, Tensor] | None = None
-    partition: Partition | None = None
+    partition: Partitioner | None = None
     outer: Mode | None = None
     block: changed_mode | None = None  # What made this from `outer`.
 

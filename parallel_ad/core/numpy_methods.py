@@ -22,7 +22,7 @@ _OPERATIONS: dict[object, Callable[..., Tensor]] = IMPLEMENTATIONS
 _call: Callable[..., Tensor] = call_function
 
 
-class _Reduction(Protocol):
+class _ReducingMethod(Protocol):
     """`more` and `options` are NumPy's other arguments: `dtype`, `out`, `where`, `ddof`..."""
 
     def __call__(
@@ -64,7 +64,7 @@ def _method(function: object) -> Callable[..., Tensor]:
     return method
 
 
-_reduction: Callable[[object], _Reduction] = _method
+_reduction: Callable[[object], _ReducingMethod] = _method
 
 
 def _part(function: object) -> Any:

@@ -24,7 +24,7 @@ set_class = vars(object)["__class__"].__set__
 _ZEROS = bytes(32)
 
 
-class CompiledCall(Protocol):
+class OwningCall(Protocol):
     """The call of a compiled function that a Cell belongs to."""
 
     is_open: bool
@@ -51,7 +51,7 @@ class Cell:
         *("is_number", "ndim", "source", "stretch", "taken"),
     )
 
-    def __init__(self, call: CompiledCall, shape: Shape, dtype: DType, array: Array | None) -> None:
+    def __init__(self, call: OwningCall, shape: Shape, dtype: DType, array: Array | None) -> None:
         self.call, self.shape, self.dtype, self.array = call, shape, dtype, array
         self.ndim = len(shape)
         #: The stretch of operations that makes or reads it, and its place there.
@@ -190,7 +190,7 @@ def pending_tensors(cells: Sequence[Cell]) -> list[Pending]:
     return [pending(Pending, cell, None) for cell in cells]
 
 
-def realised(operation: Any, values: Sequence[Value] | None = None) -> Any:
+def with_saved_values(operation: Any, values: Sequence[Value] | None = None) -> Any:
     """A copy of an operation that `jit` recorded, in the state that `forward` would have left.
 
     The original holds Cells in place of what it saves. The copy has `values` there, which default

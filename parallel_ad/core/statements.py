@@ -13,7 +13,7 @@ from types import CodeType
 from parallel_ad.core.introspection import Op, cached_by_identity, caller, ops_of
 
 
-class Part(Enum):
+class StatementPart(Enum):
     ITEM_UPDATE = auto()  # The operator or the store of `a[i] += v`.
     ATTRIBUTE_UPDATE = auto()  # The operator or the store of `a.b += v`.
     WRITTEN_DATA = auto()  # The read of `data` in `a.data += v`, `a.data[i] += v`, `a.data[i] = v`.
@@ -21,31 +21,34 @@ class Part(Enum):
 
 # Each with the number of stack entries that its index takes.
 _ITEM_STORES = {"STORE_SUBSCR": 1, "STORE_SLICE": 2}
-_UPDATES = {"STORE_ATTR": Part.ATTRIBUTE_UPDATE, **dict.fromkeys(_ITEM_STORES, Part.ITEM_UPDATE)}
+_UPDATES = {
+    "STORE_ATTR": StatementPart.ATTRIBUTE_UPDATE,
+    **dict.fromkeys(_ITEM_STORES, StatementPart.ITEM_UPDATE),
+}
 _TENSOR_MODULES = tuple(f"parallel_ad.{part}." for part in ("core", "state", "stand_ins", "ops"))
 
 
-def callers_part() -> Part | None:
+def callers_part() -> StatementPart | None:
     """Which part of such a statement the nearest code outside Tensors and operations is running."""
     frame = caller(_TENSOR_MODULES)
     return _parts_by_offset(frame.f_code).get(frame.f_lasti)
 
 
 @cached_by_identity
-def _parts_by_offset(code: CodeType) -> dict[int, Part]:
+def _parts_by_offset(code: CodeType) -> dict[int, StatementPart]:
     ops = list(ops_of(code))
     # A frame may point anywhere into the inline cache that follows an instruction.
     return {x: part for k, part in _parts(ops) for x in range(ops[k].offset, ops[k + 1].offset)}
 
 
-def _parts(ops: Sequence[Op]) -> Iterator[tuple[int, Part]]:
+def _parts(ops: Sequence[Op]) -> Iterator[tuple[int, StatementPart]]:
     for at, op in enumerate(ops):
         if op.name == "BINARY_OP" and op.argument.endswith("="):
             store = next(k for k in range(at + 1, len(ops)) if ops[k].name != "SWAP")
             if part := _UPDATES.get(ops[store].name):
                 yield from ((at, part), (store, part))
         elif op[:2] == ("LOAD_ATTR", "data") and _is_written(ops, at):
-            yield at, Part.WRITTEN_DATA
+            yield at, StatementPart.WRITTEN_DATA
 
 
 def _is_written(ops: Sequence[Op], load: int) -> bool:

@@ -21,7 +21,7 @@ from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Hook, Leaf, Node
 from parallel_ad.core.numpy_methods import NumPyMethods
 from parallel_ad.core.sparse_gradient import Gradient, converted
-from parallel_ad.core.statements import Part, callers_part
+from parallel_ad.core.statements import StatementPart, callers_part
 from parallel_ad.errors import GraphError, TraceError
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Tensor(NumPyMethods):
     def data(self) -> Array:
         """The array itself, outside the graph. Assigning leaves graphs in flight as they were."""
         array, guard = self._read("`.data`"), guard_of(self)
-        if guard is not None and callers_part() is Part.WRITTEN_DATA:
+        if guard is not None and callers_part() is StatementPart.WRITTEN_DATA:
             return cast(Array, DataWriter(self, guard))
         return self._lend(array)
 

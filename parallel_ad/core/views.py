@@ -47,7 +47,7 @@ class Link(weakref.ref[Tensor]):
     base: Tensor
     kind: ViewKind
     view: weakref.ref[Tensor]
-    taken: Taken  # Only for a Follower.
+    taken: Taken  # Only for a ParameterView.
 
 
 class _UnfreedNode(Node):
@@ -57,7 +57,7 @@ class _UnfreedNode(Node):
     operation = property(vars(Node)["operation"].__get__, lambda *_: None)
 
 
-class Follower(Tensor):
+class ParameterView(Tensor):
     """A view of a Parameter or a Buffer, such as a tied `w.T`, which shows its current array."""
 
     __slots__ = ()
@@ -65,7 +65,7 @@ class Follower(Tensor):
     def _taken(self) -> Taken:
         """Bring the chain of views up to date. It may be too long for recursion."""
         views = [self]
-        while type(base := views[-1]._link.base) is Follower and not _is_pinned(base):
+        while type(base := views[-1]._link.base) is ParameterView and not _is_pinned(base):
             views.append(base)
         array, source = visible_data(base), base._node
         for view in views[:0:-1]:
@@ -142,10 +142,10 @@ def _view_of(
 
 
 def become_follower(view: Tensor) -> None:
-    """Turn a pending view of a Parameter or a Buffer into a Follower."""
+    """Turn a pending view of a Parameter or a Buffer into a ParameterView."""
     link = view._link
     link.taken = _view_of(link.base, link.kind, link.argument, view._node is not None)._link.taken
-    set_class(view, Follower)
+    set_class(view, ParameterView)
     view._slot = None
 
 
@@ -170,7 +170,7 @@ def as_view(result: V, base: object, kind: ViewKind, argument: object = None) ->
             # Inside a snapshot, the view is not of the array that the base has now.
             array = visible_data(base)
             link.taken = array, source, view._data, made_lasting(view._node, source)
-            set_class(view, Follower)
+            set_class(view, ParameterView)
     return result
 
 

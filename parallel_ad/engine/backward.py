@@ -12,7 +12,7 @@ from parallel_ad.arrays import read_only, unmasked
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Leaf, Node
-from parallel_ad.core.pending import realised
+from parallel_ad.core.pending import with_saved_values
 from parallel_ad.core.sparse_gradient import SparseGradient, of_parts
 from parallel_ad.core.tensor import Tensor, Value, conjugated, escaped_trace, resolved
 from parallel_ad.engine.anomaly import check_totals
@@ -77,7 +77,7 @@ def claim(traversal: Traversal, retain: bool) -> Operations:
     """Claim the operations of one pass, and compute what `jit` has left pending in them."""
     operations = traversal.claim(retain or current_mode().recording)
     if any(map(_entry_of, operations.values())):
-        operations |= {node: realised(x) for node, x in operations.items() if x._entry}
+        operations |= {node: with_saved_values(x) for node, x in operations.items() if x._entry}
     return operations
 
 

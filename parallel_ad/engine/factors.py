@@ -1,7 +1,7 @@
 """Finds the products that a decomposed matrix is made of, such as `x.T @ x / n + eps * eye`.
 
 A covariance of low rank has a repeated eigenvalue, but no change of `x` splits it to first order.
-The rules in ops/bases.py use the factors to recognise that case.
+The rules in ops/decompositions.py use the factors to recognise that case.
 """
 
 from collections.abc import Mapping

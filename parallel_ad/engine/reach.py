@@ -20,15 +20,15 @@ from parallel_ad.engine.factors import factors_of
 from parallel_ad.engine.rules import Operations, entries_of, gradient_of
 from parallel_ad.ops.activations import Rectifier
 from parallel_ad.ops.arithmetic import Add, Divide, Multiply, Negative, Positive, Power, Subtract
-from parallel_ad.ops.bases import Decomposition
 from parallel_ad.ops.complex_parts import Absolute, Imag, Real, Sign
+from parallel_ad.ops.decompositions import Decomposition
 from parallel_ad.ops.elementwise import Chain, Elementwise
 from parallel_ad.ops.indexing import Assign, Index, Lookup
 from parallel_ad.ops.joining import Concatenate, Stack
 from parallel_ad.ops.kinks import Kinked, Length, Marker, UnknownSlope
 from parallel_ad.ops.logic import Where
 from parallel_ad.ops.matmul import MatMul, MatVec
-from parallel_ad.ops.piecewise import Choice, ClipBelow, Step
+from parallel_ad.ops.piecewise import Choice, ClipBelow, PiecewiseConstant
 from parallel_ad.ops.reach import Singular
 from parallel_ad.ops.reductions import Extreme, Sum
 from parallel_ad.ops.shapes import BroadcastTo, Cast, Copy, Reshape, Transpose
@@ -39,7 +39,7 @@ _Mask: TypeAlias = Any
 _MOVING = (Reshape, Transpose, BroadcastTo, Concatenate, Stack, Sum)
 _SELECTING = (
     *(Index, Lookup, Assign, Where, Choice, ClipBelow),
-    *(Rectifier, Extreme, Step, UnknownSlope),
+    *(Rectifier, Extreme, PiecewiseConstant, UnknownSlope),
 )
 _ELEMENTWISE = (Elementwise, Marker, Cast, Copy, Real, Imag)
 # None of these sums over an axis.

@@ -39,8 +39,14 @@ _SAFE = (
     *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
     *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
     *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
-    *(complex_parts.Real, complex_parts.Imag, fourier.Fourier, piecewise.Round, sorting.Rearrange),
-    *(scans.Cumsum, scans.Cumprod, scans.Prod, scans.RunningExtreme, polynomials.Convolve),
+    *(
+        complex_parts.Real,
+        complex_parts.Imag,
+        fourier.Fourier,
+        piecewise.RoundDecimals,
+        sorting.Rearrange,
+    ),
+    *(scans.Cumsum, scans.Cumprod, scans.Prod, scans.RunningExtreme, polynomials.ConvolveSequences),
     *(sparse_products.SparseProduct, sparse_products.EntryDots),
 )
 _SAFE_FUNCTIONS = {"argsort", "dropout_scale", "isclose", "searchsorted"}
@@ -65,7 +71,7 @@ def _may_raise(step: Step) -> bool:
         return any(
             var.dtype.kind in "iu" for var in step.inputs[first_index(step.kind, step.settings) :]
         )
-    if kind is logic.Constant:
+    if kind is logic.WithoutGradient:
         return step.settings["function"].__name__ not in _SAFE_FUNCTIONS
     if kind is Power:  # An integer has no negative powers.
         return step.outputs[0].dtype.kind == "i"
@@ -85,7 +91,7 @@ def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
         return [(1, 0, step.inputs[0].shape[0])]
     if issubclass(step.kind, segments.Segments):
         return [(1, 0, step.settings["count"])]
-    if step.kind is logic.Constant and step.settings["function"] is factors_of:
+    if step.kind is logic.WithoutGradient and step.settings["function"] is factors_of:
         _, weights, smoothing, *_ = step.inputs
         # A constant smoothing that is wrong has raised when it was recorded.
         return [(0, 0, weights.shape[0])] if isinstance(smoothing, Literal) else None
@@ -106,7 +112,7 @@ def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
 
 def selects(kind: type, settings: Settings) -> bool:
     """Whether it is one of NumPy's functions such as `nonzero`, `unique` and `repeat`."""
-    if kind is not logic.Constant or any(x is not None for x in settings["cores"]):
+    if kind is not logic.WithoutGradient or any(x is not None for x in settings["cores"]):
         return False
     return hasattr(np, settings["function"].__name__)
 

@@ -17,7 +17,7 @@ from parallel_ad.errors import NumberError
 from parallel_ad.ir.graph import Graph, Literal, Var
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.arithmetic import Add, Subtract
-from parallel_ad.ops.failures import UnlessUnlikePython
+from parallel_ad.ops.checks import UnlessUnlikePython
 
 
 class Bounds(NamedTuple):

@@ -9,7 +9,7 @@ from parallel_ad.core.operation import Builtin
 from parallel_ad.core.tensor import Operand, Tensor, Value
 from parallel_ad.ir.examples import with_noted_mask
 from parallel_ad.ir.graph import Graph, Literal, Step, Var
-from parallel_ad.ops.logic import Constant
+from parallel_ad.ops.logic import WithoutGradient
 
 #: Gives a Step's results from the values of its inputs.
 Interpreter = Callable[[Step, list[Value]], Sequence[Value]]
@@ -34,7 +34,7 @@ def apply_step(step: Step, operands: list[Value]) -> Sequence[Value]:
 
 def _has_no_rule(step: Step) -> bool:
     are_integers = all(y.dtype.kind in "biu" for y in step.outputs)
-    return step.kind is Constant or (are_integers and step.kind._builtin)
+    return step.kind is WithoutGradient or (are_integers and step.kind._builtin)
 
 
 def replay(

@@ -8,7 +8,7 @@ import numpy as np
 from parallel_ad.core.introspection import LIBRARIES, callers, module_name
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.graph import Step, Var
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 
 # These derive operations that the Python loop would never have run, so their errors do not count.
 _DERIVING = tuple(f"parallel_ad.{x}" for x in ("transforms", "engine", "solvers", "ops.assignment"))

@@ -1,6 +1,7 @@
 """Matrix products, cut into tiles by shape alone, so every worker count gives the same bits."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -79,7 +80,7 @@ IN_C = frozenset(map(np.dtype, extension.kernel_dtypes))
 _TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if IN_C else NS_PER_MULTIPLY_ADD) / 4
 
 
-def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -> Any:
+def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -> Array:
     """`a @ b + bias` for arrays of two or more dimensions. `bias` broadcasts to the result.
 
     Without a bias, `kind` may be `chain_matmul`.
@@ -91,17 +92,18 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
         (rows, depth), (inner, columns) = a.shape, b.shape
         if depth == inner and (bias is None or bias.dtype is dtype):
             tiles = _tiles(kind, (rows, columns), depth, dtype)
+            in_c: Callable[..., Array] = kind.ufunc
             if tiles is None and bias is None:
-                return kind.ufunc(a, b)
+                return in_c(a, b)
             if tiles is None and bias is not None:
-                return kind.ufunc(a, b, broadcast_bias(bias, (rows, columns)))
+                return in_c(a, b, broadcast_bias(bias, (rows, columns)))
             out = np.empty((rows, columns), dtype)
             if tiles and tiles.run_in_c((a, b, out) if bias is None else (a, b, bias, out), True):
                 return out
     return _any_product(kind, a, b, [] if bias is None else [bias])
 
 
-def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Any:
+def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Array:
     if (depth := a.shape[-1]) != b.shape[-2]:
         raise ValueError(
             f"shape mismatch: the left operand has {depth} columns, but the right one has "

@@ -32,7 +32,7 @@ _row_sum_in_c: Any = row_sum.ufunc
 _add_up: Any = np.add.reduce
 
 
-def total(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Any:
+def total(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
     """`x.sum(axes)`, for axes that count from 0 and ascend."""
     if (shared := reduced(row_sum, x, axes, keepdims)) is not None:
         return shared[()]

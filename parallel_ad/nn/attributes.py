@@ -23,7 +23,7 @@ import numpy as np
 
 from parallel_ad.core.introspection import cached_by_identity, ops_of, with_inner
 from parallel_ad.core.tensor import Tensor, guard_of
-from parallel_ad.core.views import Follower
+from parallel_ad.core.views import ParameterView
 from parallel_ad.nn.origins import is_users
 from parallel_ad.state.torch_layouts import as_array, is_torch_tensor
 
@@ -61,7 +61,7 @@ def kind_of(value: object) -> Kind:
             return "opaque"
         return "array" if isinstance(value, np.ndarray) else "scalar"
     if isinstance(value, Tensor):
-        is_weight = isinstance(value, Follower) or (kind is not Tensor and guard_of(value))
+        is_weight = isinstance(value, ParameterView) or (kind is not Tensor and guard_of(value))
         return "fixture" if is_weight else "array"
     if isinstance(value, np.random.Generator | np.random.RandomState) or kind is random.Random:
         return "generator"

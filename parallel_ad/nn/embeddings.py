@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Parameter, Value
-from parallel_ad.nn.halves import without_halves
+from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import one_of, whole
 from parallel_ad.ops.activations import as_inexact
@@ -77,7 +77,7 @@ def embedding_bag(
         padded = np.concatenate([rows, np.zeros((1, rows.shape[1]), rows.dtype)])
         winners: Any = without_gradient(_largest, rows, bags, count=count)
         return np.take_along_axis(padded, winners, 0)
-    return without_halves(lambda rows: _pooled(rows, bags, count, mode), rows)
+    return in_float32_if_half(lambda rows: _pooled(rows, bags, count, mode), rows)
 
 
 def _pooled(rows: Value, bags: Value, count: int, mode: str) -> Value:

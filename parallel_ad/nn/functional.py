@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels.sequences import dropout_scale
-from parallel_ad.nn.halves import without_halves
+from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.attention import attended
 from parallel_ad.ops.elementwise import chain
@@ -31,7 +31,7 @@ def attention(
             "(..., queries, depth), (..., keys, depth) and (..., keys, width)."
         )
     masks = [] if mask is None else [mask]
-    return without_halves(lambda q, k, v: attended(q, k, v, masks, causal), q, k, v)
+    return in_float32_if_half(lambda q, k, v: attended(q, k, v, masks, causal), q, k, v)
 
 
 def dropout(

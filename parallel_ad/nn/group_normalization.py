@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.core.tensor import Parameter, Value
-from parallel_ad.nn.halves import without_halves
+from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_real
@@ -37,7 +37,7 @@ def group_norm(
                 f"group_norm: a weight or bias of shape {y.shape} does not fit an input of shape "
                 f"{x.shape}, which has {channels} channels."
             )
-    return without_halves(partial(_normalized, groups=groups, eps=eps), x, weight, bias)
+    return in_float32_if_half(partial(_normalized, groups=groups, eps=eps), x, weight, bias)
 
 
 def _normalized(

@@ -7,7 +7,7 @@ import numpy as np
 from parallel_ad.core.tensor import Value
 
 
-def without_halves(function: Callable[..., Value], x: Value, *others: Value | None) -> Value:
+def in_float32_if_half(function: Callable[..., Value], x: Value, *others: Value | None) -> Value:
     """`function(x, *others)`, computed in float32 if `x` is float16."""
     inputs = x, *others
     if x.dtype != np.float16:

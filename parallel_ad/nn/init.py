@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.core.node import Leaf
 from parallel_ad.core.tensor import Tensor, Value, guard_of
-from parallel_ad.core.views import Follower
+from parallel_ad.core.views import ParameterView
 from parallel_ad.nn.settings import one_of
 from parallel_ad.runtime import blas
 from parallel_ad.state.randomness import default_generator
@@ -41,7 +41,7 @@ def constant_(tensor: T, val: ArrayLike) -> T:
     """Fill with `val`, which may be any array that broadcasts."""
     if not isinstance(tensor, Tensor):
         np.copyto(tensor, val)
-    elif isinstance(tensor, Follower) or (tensor._node is None and guard_of(tensor) is None):
+    elif isinstance(tensor, ParameterView) or (tensor._node is None and guard_of(tensor) is None):
         # A view or a `detach()` of a weight is written through, so that the weight changes.
         np.copyto(tensor.data, val, casting="unsafe")
     else:

@@ -7,7 +7,7 @@ from parallel_ad.arrays import Shape
 from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn import init
 from parallel_ad.nn.functional import dropout
-from parallel_ad.nn.halves import without_halves
+from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.nn.layers import Linear
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import fraction, whole
@@ -91,12 +91,14 @@ class MultiheadAttention(Module):
             mask = _allowing("attn_mask", attn_mask, (queries, keys), each_head)
             masks.append(mask if mask.ndim == 2 else mask.reshape(*q.shape[:-1], keys))
         if need_weights or (self.dropout and self.training):
-            weights = without_halves(lambda q, k: attention_weights(q, k, masks, is_causal), q, k)
+            weights = in_float32_if_half(
+                lambda q, k: attention_weights(q, k, masks, is_causal), q, k
+            )
             if self.dropout:
                 weights = dropout(weights, self.dropout, self.training)
             mixed = chain_matmul(weights, v)
         else:
-            mixed = without_halves(lambda q, k, v: attended(q, k, v, masks, is_causal), q, k, v)
+            mixed = in_float32_if_half(lambda q, k, v: attended(q, k, v, masks, is_causal), q, k, v)
 
         mixed = mixed.swapaxes(-3, -2)
         mixed = mixed.swapaxes(0, 1) if swapped else mixed

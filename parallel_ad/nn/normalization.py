@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.node import with_leaves_locked
 from parallel_ad.core.tensor import Parameter, Value
-from parallel_ad.nn.halves import without_halves
+from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, fraction, whole
 from parallel_ad.nn.state import Buffer, guards_of, read_state
@@ -33,7 +33,7 @@ def rms_norm(x: Value, weight: Value | None = None, eps: float | None = None) ->
     """
     if not (x := as_real(x, "rms_norm")).ndim:
         raise ValueError("rms_norm needs an array with at least one axis.")
-    y = without_halves(partial(_over_rms, eps=eps), x)
+    y = in_float32_if_half(partial(_over_rms, eps=eps), x)
     return y if weight is None else y * weight
 
 
@@ -141,7 +141,7 @@ class _BatchNorm(Module):
 
     def forward(self, x: Value) -> Value:
         x = as_real(x, type(self).__name__)
-        return without_halves(self._normalized, x, self.weight, self.bias)
+        return in_float32_if_half(self._normalized, x, self.weight, self.bias)
 
     def _normalized(self, x: Value, weight: Value | None, bias: Value | None) -> Value:
         name = type(self).__name__

@@ -10,7 +10,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
-from parallel_ad.nn.halves import without_halves
+from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.settings import Sizes, per_axis
 from parallel_ad.nn.windows import as_signal, check_fit, make_windows
@@ -81,7 +81,7 @@ def _max_pool(x: Value, windows: tuple[Window, ...]) -> Value:
 
 
 def _avg_pool(x: Value, windows: tuple[Window, ...], count_padding: bool) -> Value:
-    return without_halves(lambda x: _window_means(x, windows, count_padding), x)
+    return in_float32_if_half(lambda x: _window_means(x, windows, count_padding), x)
 
 
 def _window_means(x: Value, windows: tuple[Window, ...], count_padding: bool) -> Value:
@@ -187,7 +187,7 @@ class _AdaptiveAvgPool(Module):
         if math.prod(self.output_size) == 1:
             return x.mean(axis=tuple(range(-self._axes, 0)), keepdims=True)
         for axis, bins in enumerate(self.output_size, -self._axes):
-            x = without_halves(functools.partial(_binned, bins=bins), x.swapaxes(axis, -1))
+            x = in_float32_if_half(functools.partial(_binned, bins=bins), x.swapaxes(axis, -1))
             x = x.swapaxes(axis, -1)
         return x
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
@@ -18,12 +19,12 @@ from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, mutual_
 from parallel_ad.ops.joining import as_value
 
 
-def as_inexact(x: Value) -> Value:
-    x = as_value(x)
+def as_inexact(given: ArrayLike) -> Value:
+    x = as_value(given)
     return x if x.dtype.kind in "fc" else x.astype(np.float64)
 
 
-def as_real(x: Value, caller: str) -> Value:
+def as_real(x: ArrayLike, caller: str) -> Value:
     if isinstance(x, Tensor) and x.dtype.kind == "f" and not x._is_number:
         return x
     if (kind := (x := as_value(x)).dtype.kind) == "c":
@@ -144,9 +145,6 @@ class Tanh(Activation, ufunc=np.tanh):
     @staticmethod
     def second_order(grad: Value, x: Value) -> Value:
         return chain(Tanh.gradient.apply(grad, x), -2 * np.tanh(x))
-
-
-TanhGrad = Tanh.gradient
 
 
 class Silu(Activation):

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from parallel_ad.core.dispatch import implementation_of, implements
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Leaf, with_leaves_locked
-from parallel_ad.core.statements import Part, callers_part
+from parallel_ad.core.statements import StatementPart, callers_part
 from parallel_ad.core.tensor import Operand, Tensor, Value, alias, guard_of
 from parallel_ad.core.views import Link, base_of, has_visible_base, links_to
 from parallel_ad.errors import GraphError
@@ -187,7 +187,7 @@ def _change_to_redo(value: object, target: Tensor) -> Change | None:
     if pending is None or pending[0] is not value:
         return None
     _item_update.update = None
-    is_end = guard_of(base_of(target)) and callers_part() is Part.ITEM_UPDATE
+    is_end = guard_of(base_of(target)) and callers_part() is StatementPart.ITEM_UPDATE
     return pending[1] if is_end else None
 
 
@@ -216,7 +216,7 @@ def in_place(ufunc: np.ufunc, target: Tensor, other: Operand) -> Tensor:
         result = compute(target, other)  # Like NumPy's scalars, which never change.
     is_plain_copy = not is_view and (own := first_part(result))._node is None
     is_plain_copy = is_plain_copy and (own._is_pending or own._slot is None)
-    if is_plain_copy and callers_part() is Part.ITEM_UPDATE:
+    if is_plain_copy and callers_part() is StatementPart.ITEM_UPDATE:
         _item_update.update = result, change
     return result
 

@@ -10,8 +10,8 @@ from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
 from parallel_ad.kernels.lu import lu_slogdet
-from parallel_ad.ops.bases import unknown_where
 from parallel_ad.ops.batching import Broadcasting
+from parallel_ad.ops.decompositions import unknown_where
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall

@@ -13,7 +13,7 @@ from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.ops.bases import (
+from parallel_ad.ops.decompositions import (
     Decomposition,
     columns_of,
     divided,

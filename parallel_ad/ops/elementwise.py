@@ -9,7 +9,7 @@ from numpy import ndarray
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
@@ -97,7 +97,7 @@ _chain: Callable[..., Array] = kernels.chain.ufunc or kernels.chain.definition
 _chain_divide: Callable[..., Array] = kernels.chain_divide
 
 
-def chain(grad: Value, slope: Value) -> Value:
+def chain(grad: Operand, slope: Operand) -> Value:
     """`grad * slope`, where a zero gradient wins, so that masked branches poison nothing."""
     if type(grad) is ndarray and type(slope) in _PLAIN:
         return on_workers(_chain, grad, slope)
@@ -109,7 +109,7 @@ def mutual_chain(a: Value, b: Value) -> Value:
     return MutualChain.apply(a, b)
 
 
-def chain_divide(grad: Value, divisor: Value) -> Value:
+def chain_divide(grad: Operand, divisor: Operand) -> Value:
     """`grad / divisor`, where a zero gradient wins."""
     if type(grad) is ndarray and type(divisor) in _PLAIN:
         return _chain_divide(grad, divisor)

@@ -54,7 +54,7 @@ def where(condition: Value, /, *choices: Operand) -> Value | tuple[Value, ...]:
     return np.nonzero(condition)
 
 
-class Constant(Builtin):
+class WithoutGradient(Builtin):
     """Any function of arrays whose result has no gradient. `jit` calls it at every replay.
 
     With `cores`, the function broadcasts over all but that many last axes of each array, so `vmap`
@@ -86,7 +86,7 @@ def without_gradient(
         x.detach() if isinstance(x, Tensor) and (x._node or not x._is_pending) else x
         for x in arrays
     ]
-    return Constant.apply(*given, function=function, options=options, cores=cores)
+    return WithoutGradient.apply(*given, function=function, options=options, cores=cores)
 
 
 def decided(flag: Value) -> bool | None:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.outputs import output_node
-from parallel_ad.core.pending import realised
+from parallel_ad.core.pending import with_saved_values
 from parallel_ad.core.tensor import Tensor, Value, known, outline
 from parallel_ad.kernels import lu as kernels
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched
@@ -201,7 +201,9 @@ def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     if hub is None or not isinstance(hub.operation, LuFactor):
         return None
     if (values := known(pivots)) is None:
-        operation = hub.operation if hub.operation._entry is None else realised(hub.operation)
+        operation = (
+            hub.operation if hub.operation._entry is None else with_saved_values(hub.operation)
+        )
         _, own_pivots, again = operation._saved
         same = getattr(pivots, "_slot", None) is getattr(own_pivots, "_slot", None)
     else:

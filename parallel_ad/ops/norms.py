@@ -14,8 +14,8 @@ from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import matrices
 from parallel_ad.ops.numpy_types import Axes, moveaxis
 from parallel_ad.ops.piecewise import capped
-from parallel_ad.ops.rectangular import svdvals
 from parallel_ad.ops.reductions import axes_of
+from parallel_ad.ops.svd_qr import svdvals
 
 #: NumPy's `ord`.
 Order = float | str | None

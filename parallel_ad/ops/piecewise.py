@@ -140,7 +140,7 @@ def nan_to_num(
     return np.where(np.isnan(x), nan, y).astype(x.dtype, copy=False)
 
 
-class Step(Elementwise):
+class PiecewiseConstant(Elementwise):
     """Constant between its jumps, so the gradient is zero."""
 
     def backward(self, grad: Value) -> Gradients:
@@ -148,11 +148,11 @@ class Step(Elementwise):
 
 
 for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.spacing):
-    type(_ufunc.__name__, (Step,), {}, ufunc=_ufunc)
+    type(_ufunc.__name__, (PiecewiseConstant,), {}, ufunc=_ufunc)
 implements(np.fix)(lambda x: np.trunc(x))
 
 
-class Round(Broadcasting):
+class RoundDecimals(Broadcasting):
     def __init__(self, decimals: int) -> None:
         self.decimals = decimals
 
@@ -165,7 +165,7 @@ class Round(Broadcasting):
 
 @implements(np.round, np.around)
 def round_(a: Value, decimals: int = 0) -> Value:
-    return Round.apply(a, decimals=decimals)
+    return RoundDecimals.apply(a, decimals=decimals)
 
 
 class Heaviside(SavesInputs, ufunc=np.heaviside):

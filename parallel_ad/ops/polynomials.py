@@ -14,7 +14,7 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import conj
 
 
-class Convolve(Broadcasting):
+class ConvolveSequences(Broadcasting):
     """In mode "valid", `a` is the longer input. With `zeros_win`, 0 * inf is 0, as in `chain`."""
 
     _uses_blas = True
@@ -35,7 +35,7 @@ class Convolve(Broadcasting):
         return np.where(spoilt, y, slide(np.where(finite_a, a, 0), np.where(finite_v, v, 0)))
 
     def backward(self, grad: Value, a: Value, v: Value) -> Gradients:
-        slide = partial(Convolve.apply, mode="valid", zeros_win=True)
+        slide = partial(ConvolveSequences.apply, mode="valid", zeros_win=True)
         a, v = a[..., ::-1], v[..., ::-1]
         if self.mode == "full":
             return lambda: slide(grad, v), lambda: slide(grad, a)
@@ -66,9 +66,9 @@ def _convolved(a: Value, v: Value, mode: str, round_up: bool, caller: str) -> Va
         raise ValueError(f"{caller}: mode must be 'full', 'same' or 'valid', not {mode!r}.")
     longer, shorter = (a, v) if len(a) >= len(v) else (v, a)
     if mode != "same":
-        return Convolve.apply(longer, shorter, mode=mode)
+        return ConvolveSequences.apply(longer, shorter, mode=mode)
     start = (len(shorter) - 1 + round_up) // 2
-    return Convolve.apply(longer, shorter, mode="full")[start : start + len(longer)]
+    return ConvolveSequences.apply(longer, shorter, mode="full")[start : start + len(longer)]
 
 
 @implements(np.convolve)

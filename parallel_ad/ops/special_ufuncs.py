@@ -17,7 +17,7 @@ from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.densities import Density, Factor
 from parallel_ad.ops.elementwise import chain, chain_divide
-from parallel_ad.ops.piecewise import CapAbove, CapBelow, Step
+from parallel_ad.ops.piecewise import CapAbove, CapBelow, PiecewiseConstant
 from parallel_ad.ops.scipy_special import sp
 from parallel_ad.ops.special_slopes import (
     ERF_SCALE,
@@ -217,7 +217,7 @@ def register_special() -> None:
     for ufunc, slopes in _slopes().items():
         type(ufunc.__name__, (Special,), {"slopes": slopes}, ufunc=ufunc)
     type("ive", (Ive,), {}, ufunc=sp.ive)
-    type("gammasgn", (Step,), {}, ufunc=sp.gammasgn)
+    type("gammasgn", (PiecewiseConstant,), {}, ufunc=sp.gammasgn)
 
 
 LATE_REGISTRATIONS.append(lambda: register_special() if "scipy.special" in sys.modules else None)

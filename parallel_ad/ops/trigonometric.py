@@ -8,7 +8,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Operand, Value
-from parallel_ad.ops.activations import TanhGrad
+from parallel_ad.ops.activations import Tanh
 from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched, shifted
 from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
@@ -30,7 +30,7 @@ class Cos(SavesInputs, ufunc=np.cos):
 class Tan(SavesBoth, ufunc=np.tan):
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
         # Far from the real axis, 1 + y * y cancels, so use tan'(x) = tanh'(ix).
-        return TanhGrad.apply(grad, 1j * x) if x.dtype.kind == "c" else chain(grad, 1 + y * y)
+        return Tanh.gradient.apply(grad, 1j * x) if x.dtype.kind == "c" else chain(grad, 1 + y * y)
 
     @staticmethod
     def scalar(x: Array) -> Array:

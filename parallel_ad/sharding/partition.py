@@ -22,7 +22,7 @@ from parallel_ad.core.tensor import Tensor, Value, guard_of
 from parallel_ad.ir.graph import Results, Settings
 from parallel_ad.ops.indexing import Index
 from parallel_ad.ops.kinks import Length
-from parallel_ad.ops.logic import Constant
+from parallel_ad.ops.logic import WithoutGradient
 from parallel_ad.ops.shapes import BroadcastTo, Reshape, Transpose
 from parallel_ad.runtime.tasks import spread
 from parallel_ad.sharding.rules import Combined, Lead, Placement, random_placement, rule_for
@@ -72,7 +72,7 @@ class Partition:
         """The operation's result or results, computed in shards if a rule allows it."""
         is_view = kind in _VIEWS or (kind is Index and len(inputs) == 1)
         placement, is_worth_cutting = None, True
-        if kind is Constant and self.guesses:
+        if kind is WithoutGradient and self.guesses:
             placement = random_placement(settings, len(inputs), self.shards.samples)
         if not placement and (rule := rule_for(kind)):
             leads = self._leads(inputs, self.shards.cut_of)

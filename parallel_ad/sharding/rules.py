@@ -153,7 +153,9 @@ def _looping(inputs: Sequence[Value], lead: Lead, cores: Sequence[int | None]) -
 
 
 @rule(Elementwise, logic.Where, shapes.Cast, shapes.Copy, complex_parts.Real, complex_parts.Imag)
-@rule(piecewise.Round, trigonometric.Sinc, arithmetic.Frexp, special_ufuncs.Polygamma, LogLoss)
+@rule(
+    piecewise.RoundDecimals, trigonometric.Sinc, arithmetic.Frexp, special_ufuncs.Polygamma, LogLoss
+)
 def _elementwise(_: Operation, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     return _looping(inputs, lead, [0] * len(inputs))
 
@@ -169,8 +171,8 @@ def _by_matrices(op: MatrixOperation, inputs: Sequence[Value], lead: Lead) -> Pl
     return _looping(inputs, lead, op.cores or [2] * len(inputs))
 
 
-@rule(Broadcasting, logic.Constant)
-def _by_cores(op: logic.Constant, inputs: Sequence[Value], lead: Lead) -> Placement | None:
+@rule(Broadcasting, logic.WithoutGradient)
+def _by_cores(op: logic.WithoutGradient, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     return _looping(inputs, lead, op.cores) if op.cores else None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.core.mode import no_grad
 from parallel_ad.core.tensor import Operand, Value
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.dense import solve_densely
 from parallel_ad.solvers.purity import solve_from

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.core.mode import no_grad
 from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.matrices import conj, lapack_dtype

@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_ad.core.mode import no_grad
 from parallel_ad.core.tensor import Value
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.purity import solve_from
 from parallel_ad.solvers.typed import FALSE, ZERO, abs

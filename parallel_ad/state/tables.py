@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -40,11 +40,17 @@ def results_of(readings: Sequence[QueuedRead]) -> list[Array]:
     return [reading.result() for reading in readings]
 
 
+if TYPE_CHECKING:
+
+    class _TableLeaf(Leaf):
+        store: RowStore
+
+
 class Table(Tensor):
     """Mixed into the class of a Tensor by `as_table`. It behaves as it did before."""
 
     __slots__ = ()
-    _node: Leaf
+    _node: "_TableLeaf"
     _plain_class: type[Tensor]
 
     def _lent(self) -> Array:

@@ -1,4 +1,4 @@
-"""Reads CSV files and workbooks as people save them. `table.Table` runs the steps in order.
+"""Reads CSV files and workbooks as people save them. `table.DataTable` runs the steps in order.
 
 Only `files` can be imported without the extra `tables`.
 """

@@ -14,7 +14,7 @@ from parallel_ad.tables.layouts import find_layout
 from parallel_ad.tables.rows import TableRows
 
 
-class Table:
+class DataTable:
     """The data rows of a file, oldest first if they are a `series`."""
 
     def __init__(

@@ -16,7 +16,7 @@ from parallel_ad.ir.bodies import Draws
 from parallel_ad.ir.eager_recorder import EagerRecorder
 from parallel_ad.ir.graph import Graph
 from parallel_ad.observation import Impure, speculate
-from parallel_ad.ops.failures import UnlessUnlikePython
+from parallel_ad.ops.checks import UnlessUnlikePython
 from parallel_ad.runtime.context import context_variable
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.state.effects import eagerly

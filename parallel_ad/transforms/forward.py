@@ -16,10 +16,10 @@ from parallel_ad.core.tensor import Operand, Tensor, Value, known
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import Grads
 from parallel_ad.ir.nested import Nested
-from parallel_ad.ops.bases import unknown_where
+from parallel_ad.ops.decompositions import unknown_where
 from parallel_ad.ops.eigen import Eig, Eigh
 from parallel_ad.ops.kinks import Kinked
-from parallel_ad.ops.rectangular import Qr, Svd
+from parallel_ad.ops.svd_qr import Qr, Svd
 from parallel_ad.transforms.pullbacks import not_none
 from parallel_ad.transforms.signatures import Function
 from parallel_ad.trees import Tree

@@ -14,7 +14,7 @@ from ways import replayed
 
 import parallel_ad as pad
 from parallel_ad.backends.cpu.codegen import fusion, machine
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 
 RNG = np.random.default_rng(0)
 GRID, LINE = RNG.standard_normal((150, 203)), RNG.standard_normal(100_003)

@@ -13,7 +13,7 @@ from babel.dates import format_date
 
 from parallel_ad.tables import grids
 from parallel_ad.tables.files import DataFile, Options
-from parallel_ad.tables.table import Table
+from parallel_ad.tables.table import DataTable
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 def table(text, target="level", series=True, path="data.csv", **options):
     if text is not None:
         Path(path).write_bytes(text.encode(options.get("encoding", "utf-8"), "surrogateescape"))
-    return Table(DataFile(path, Options(**options)), [], [target], series)
+    return DataTable(DataFile(path, Options(**options)), [], [target], series)
 
 
 def read(text, target="level", **options):
@@ -460,7 +460,7 @@ def test_a_number_among_the_data_names_no_column():
     with pytest.raises(ValueError, match="no column '7'"):
         read("a,b\n1,2\n7,3\n4,5", "7")
     Path("data.csv").write_text("a,b,level\n5,6,7\n1,2,3\n8,9,4")
-    found = Table(DataFile("data.csv"), ["1", "2"], ["level"], series=False)
+    found = DataTable(DataFile("data.csv"), ["1", "2"], ["level"], series=False)
     assert found.numbers(["1", "level"]).tolist() == [[5, 7], [1, 3], [8, 4]]
     assert read("id,400,410\n1,0.5,1.5\n2,0.25,2.5", "410") == [1.5, 2.5]
 
@@ -519,7 +519,7 @@ def later(first, second, **options):
     trained = table(first, **options)
     trained.numbers(["level"])
     Path("later.csv").write_text(second)
-    found = Table(DataFile("later.csv", trained=trained.reading), ["level"], [], series=True)
+    found = DataTable(DataFile("later.csv", trained=trained.reading), ["level"], [], series=True)
     return found.numbers(["level"]).ravel().tolist()
 
 

@@ -11,7 +11,7 @@ from parallel_ad.backends.cpu.instructions.sources import external
 from parallel_ad.backends.cpu.instructions.views import Buffer, View
 from parallel_ad.backends.cpu.listing import list_plan
 from parallel_ad.backends.cpu.plan import Values
-from parallel_ad.backends.cpu.stages import Part, Stage, compile_stages, key_of
+from parallel_ad.backends.cpu.stages import Stage, StageGraph, compile_stages, key_of
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.graph import Graph, split
 from parallel_ad.kernels.memory import recycling
@@ -46,7 +46,9 @@ class Executable:
             return True
 
         given = dict(zip(graph.inputs, views, strict=True))
-        (self._stage,), self._fixed = compile_stages([Part(graph)], given, keep if frozen else None)
+        (self._stage,), self._fixed = compile_stages(
+            [StageGraph(graph)], given, keep if frozen else None
+        )
         self._inputs = list(map(key_of, views))
         # A plan lists a buffer for each Python object among its operands, though it never reads it.
         objects = [x for x in (*self._inputs, *self._stage.leaving) if type(x) is View]
@@ -113,8 +115,8 @@ class SplitExecutable:
         read = Graph((), second, late).read()
         kept = [var for step in first for var in step.outputs if var in read]
         parts = [
-            Part(Graph(graph.inputs[:inputs], first[::-1], [*early, *kept]), kept),
-            Part(Graph([*graph.inputs, *kept], second[::-1], late)),
+            StageGraph(Graph(graph.inputs[:inputs], first[::-1], [*early, *kept]), kept),
+            StageGraph(Graph([*graph.inputs, *kept], second[::-1], late)),
         ]
         views = {var: external(var.shape, var.dtype) for var in graph.inputs}
         self._inputs = list(map(key_of, views.values()))

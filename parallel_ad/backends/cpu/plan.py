@@ -19,9 +19,9 @@ from parallel_ad.backends.cpu.instructions.program import (
     Control,
     Generated,
     Instruction,
+    PaddedCopy,
     Program,
     PythonCall,
-    Window,
 )
 from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
 from parallel_ad.backends.cpu.passes import EARLY_PASSES, PASSES
@@ -194,7 +194,7 @@ class Plan:
             elif isinstance(step.routine, Control):
                 _run_control(step.routine, list(map(array_of, step.operands)), values)
             else:
-                assert not isinstance(step.routine, Generated | Window)
+                assert not isinstance(step.routine, Generated | PaddedCopy)
                 with np.errstate(all="ignore"):  # As in the C runner.
                     step.routine(*inputs, out=tuple(map(array_of, step.outputs)))
 

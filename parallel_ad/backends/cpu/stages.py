@@ -19,7 +19,7 @@ from parallel_ad.ir.graph import Graph, Var
 _ALIGNMENT = 64
 
 
-class Part(NamedTuple):
+class StageGraph(NamedTuple):
     """A Graph, and the names that later parts know its last outputs by. The others leave."""
 
     graph: Graph
@@ -54,7 +54,7 @@ def key_of(view: View) -> Buffer | View:
 
 
 def compile_stages(
-    parts: Sequence[Part], inputs: dict[Var, View], keep: Callable[[View], bool] | None = None
+    parts: Sequence[StageGraph], inputs: dict[Var, View], keep: Callable[[View], bool] | None = None
 ) -> tuple[list[Stage], Values]:
     """Also returns the values that every call starts with. `keep` is as for a Plan."""
     builder, views = Builder(), dict(inputs)

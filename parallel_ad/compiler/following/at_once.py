@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.following.entries import Entry, entry_for
+from parallel_ad.compiler.following.entries import TreeEntry, entry_for
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.core.exposure import owner_of
 from parallel_ad.core.mode import changed_mode, current_mode
@@ -132,7 +132,7 @@ def _is_new(array: Array, inputs: Sequence[Value]) -> bool:
 
 def _record(
     operation: Operation, settings: Settings, operands: list[Any], real: list[Value], result: Any
-) -> Entry:
+) -> TreeEntry:
     given = [x._cell if isinstance(x, Pending) else Literal(x) for x in operands]
     entry = entry_for(None, operation, settings, given, (), result, None)
     entry.has_run, entry.state, entry._strides = True, {}, ()

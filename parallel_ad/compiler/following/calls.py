@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.following.checking import compare
-from parallel_ad.compiler.following.entries import MOST_COPIED, MOST_OPERATIONS, Entry, graph_of
+from parallel_ad.compiler.following.entries import MOST_COPIED, MOST_OPERATIONS, TreeEntry, graph_of
 from parallel_ad.compiler.following.inputs import CallInputs, copy_of
 from parallel_ad.compiler.following.journal import Journal
 from parallel_ad.compiler.following.recordings import MOST_PLANS_A_CALL, Recordings
@@ -35,7 +35,7 @@ from parallel_ad.state.frozen import is_frozen
 T = TypeVar("T")
 
 
-class Call:
+class CallState:
     """With `may_record`, new paths are recorded without asking the budget in recordings.py."""
 
     # native/python/following.c reads these.
@@ -101,7 +101,7 @@ class Call:
         self.compute_eagerly()
         return False
 
-    def added(self, key: Hashable, entry: Entry) -> Entry:
+    def added(self, key: Hashable, entry: TreeEntry) -> TreeEntry:
         """Add an entry to the tree. Threads that race to add it all get the same one back."""
         assert entry.parent is not None
         if entry.step and (entry.depth > MOST_OPERATIONS or self._has_copied_much(entry)):
@@ -110,7 +110,7 @@ class Call:
         self.tree.entries += 1
         return entry.parent.children.setdefault(key, entry)
 
-    def _has_copied_much(self, entry: Entry) -> bool:
+    def _has_copied_much(self, entry: TreeEntry) -> bool:
         beyond = entry.copied - MOST_COPIED
         return beyond > 0 and beyond > sum(
             x.nbytes for x in self.arguments if type(x) is np.ndarray
@@ -124,7 +124,7 @@ class Call:
         if (entry := stretch.entry.children.get(key)) is None:
             if not self.may_record():
                 return False
-            entry = Entry(stretch.entry, [Var(*key)])
+            entry = TreeEntry(stretch.entry, [Var(*key)])
             if cell.source is None and cell.entry is None:
                 entry.copied += cell.value().nbytes
             entry = self.added(key, entry)
@@ -310,7 +310,7 @@ _target, _is_alive = weakref.ref.__call__, partial(is_not, None)
 
 
 @twin
-def enter_all(call: Call, cells: list[Cell]) -> list[int] | None:
+def enter_all(call: CallState, cells: list[Cell]) -> list[int] | None:
     """Their numbers in the call's stretch, or None if it has given up."""
     if not all(cell.stretch is call.stretch or call.enter(cell) for cell in cells):
         return None

@@ -29,7 +29,7 @@ _NO_STATE: dict[str, Any] = {}
 _PICKING = frozenset({Index, Reshape, Transpose})
 
 
-class Entry:
+class TreeEntry:
     """One input or one operation of a stretch. Only its dicts and sets change once it is shared.
 
     `graph` makes its `outputs` from those operands that are no Literals.
@@ -42,7 +42,7 @@ class Entry:
         *("is_last", "picks_from", "step", "varying"),
     )
 
-    def __init__(self, parent: "Entry | None", outputs: Sequence[Var]) -> None:
+    def __init__(self, parent: "TreeEntry | None", outputs: Sequence[Var]) -> None:
         self.parent, self.outputs = parent, outputs
         self.layouts = tuple([(y.shape, y.dtype) for y in outputs])
         self.graph: Graph | None = None
@@ -71,7 +71,7 @@ class Entry:
         self.copied: int = parent.copied if parent else 0
         #: Whether the stretch is computed after it, for having grown too large.
         self.is_last = False
-        self.children: dict[Hashable, Entry] = {}
+        self.children: dict[Hashable, TreeEntry] = {}
         #: The operands of the next operation, as its class and a position, whose scalars vary.
         self.varying: set[tuple[type, int]] = set()
         #: For a stretch that ends here: its plans, by what is wanted of it.
@@ -89,7 +89,7 @@ class Entry:
     def saved_among(self, values: Sequence[Cell]) -> tuple[Cell, ...]:
         return tuple([values[k] for k in self.picks])
 
-    def path(self) -> "list[Entry]":
+    def path(self) -> "list[TreeEntry]":
         entries = [self]
         while (parent := entries[-1].parent) is not None:
             entries.append(parent)
@@ -106,17 +106,17 @@ class Entry:
 
 
 def entry_for(
-    parent: Entry | None,
+    parent: TreeEntry | None,
     operation: Operation,
     settings: Settings,
     operands: Sequence[Cell | Literal],
     codes: Sequence[int],
     result: Tensor | tuple[Tensor, ...],
     first: object,
-) -> Entry:
+) -> TreeEntry:
     """For an operation that has just given `result`, on arrays of which `first` was one."""
     results: Sequence[Tensor] = result if isinstance(result, tuple) else (result,)
-    entry = Entry(parent, [Var(y.shape, y.dtype) for y in results])
+    entry = TreeEntry(parent, [Var(y.shape, y.dtype) for y in results])
     inputs = [x if isinstance(x, Literal) else Var(x.shape, x.dtype) for x in operands]
     step = Step(type(operation), settings, tuple(inputs), tuple(entry.outputs))
     given = [k for k, x in enumerate(inputs) if not isinstance(x, Literal)]
@@ -144,7 +144,9 @@ def entry_for(
     return entry
 
 
-def _note_saved(entry: Entry, operation: Operation, settings: Settings, given: list[int]) -> None:
+def _note_saved(
+    entry: TreeEntry, operation: Operation, settings: Settings, given: list[int]
+) -> None:
     saved, picks, places = list(operation._saved), [], []
     for place, origin in enumerate(operation._origins):
         if origin is not None and (origin < 0 or origin in given):
@@ -156,7 +158,7 @@ def _note_saved(entry: Entry, operation: Operation, settings: Settings, given: l
     entry.state.pop("_varied", None)  # This differs from call to call.
 
 
-def graph_of(last: Entry, wanted: Sequence[int], marked: bool = False) -> Graph:
+def graph_of(last: TreeEntry, wanted: Sequence[int], marked: bool = False) -> Graph:
     """The Graph of a stretch. If it is `marked`, gradients flow through it as they would eagerly.
 
     Its outputs are the `wanted` values, and then those of unused work that may raise an error.

@@ -9,8 +9,8 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.following import at_once, passes
-from parallel_ad.compiler.following.calls import Call
-from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.following.calls import CallState
+from parallel_ad.compiler.following.entries import TreeEntry
 from parallel_ad.compiler.following.inputs import CallInputs, copy_of
 from parallel_ad.compiler.following.operations import PICKING, put_off
 from parallel_ad.compiler.following.scalars import InnerScalars
@@ -21,7 +21,7 @@ from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import Backing, Cell, Pending, pending
 from parallel_ad.core.tensor import Parameter, Tensor, Value, settled, visible_data
-from parallel_ad.core.views import Follower, become_follower, is_followed
+from parallel_ad.core.views import ParameterView, become_follower, is_followed
 from parallel_ad.ir.graph import Settings, Step
 from parallel_ad.ir.numbers import with_scalar_inputs, with_weak_numbers
 from parallel_ad.ir.opaque import RecordedRule
@@ -38,7 +38,7 @@ T = TypeVar("T")
 _SETTINGS = (type(None), bool, int, float, str)
 
 
-class Following(Call):
+class Following(CallState):
     def apply_in_python(
         self, operation: Operation, inputs: Sequence[Any], settings: Settings
     ) -> Any:
@@ -100,7 +100,7 @@ class Following(Call):
             return value  # type: ignore[no-any-return]
         if kind is np.ndarray:
             return self.inputs.of_array(value)
-        if kind is Follower:
+        if kind is ParameterView:
             return self.inputs.of_view(value)
         if hasattr(kind, "_settled"):
             return self.own(settled(value))
@@ -222,9 +222,9 @@ extension.use_following(
         Tensor,
         Node,
         Stretch,
-        Entry,
+        TreeEntry,
         CallInputs,
-        Call,
+        CallState,
         Backing,
         Leaf,
     ],

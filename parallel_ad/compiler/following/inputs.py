@@ -17,12 +17,12 @@ from parallel_ad.core.ownership import are_held, other_holders
 from parallel_ad.core.pending import Backing, Cell, Pending, pending
 from parallel_ad.core.saved import COPY_LIMIT_BYTES
 from parallel_ad.core.tensor import Tensor, Value, escaped_trace, visible_data
-from parallel_ad.core.views import Follower, made_lasting
+from parallel_ad.core.views import ParameterView, made_lasting
 from parallel_ad.ops.shapes import BroadcastTo
 from parallel_ad.stand_ins.arrays import PendingArray
 
 if TYPE_CHECKING:
-    from parallel_ad.compiler.following.calls import Call
+    from parallel_ad.compiler.following.calls import CallState
 
 _SMALL_BYTES = 1 << 16
 
@@ -43,7 +43,7 @@ def same_bytes(array: Array, copy: Array) -> bool:
 class CallInputs:
     __slots__ = ("_call", "_earlier", "_views", "arrays", "has_outside_graph", "tensors")
 
-    def __init__(self, call: "Call") -> None:
+    def __init__(self, call: "CallState") -> None:
         self._call = call
         # By id. Each holds the array or the Tensor, so that no other takes that id.
         self.arrays: dict[int, PendingArray] = {}
@@ -124,10 +124,10 @@ class CallInputs:
             journal.tensor(cell, tensor)
         return cell
 
-    def of_view(self, view: Follower) -> Pending:
+    def of_view(self, view: ParameterView) -> Pending:
         """A view such as a tied `w.T` is taken again, so that the plan reads only its base."""
         link = view._link
-        base = self.of_view(link.base) if type(link.base) is Follower else None
+        base = self.of_view(link.base) if type(link.base) is ParameterView else None
         cell = self.of_tensor(link.base) if base is None else base._cell
         if (known := self._views.get(id(view))) is not None and known[1] is cell:
             return known[2]

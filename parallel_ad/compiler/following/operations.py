@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.compiler.following import at_once
-from parallel_ad.compiler.following.entries import Entry, entry_for
+from parallel_ad.compiler.following.entries import TreeEntry, entry_for
 from parallel_ad.compiler.following.keys import key_of
 from parallel_ad.compiler.following.scalars import as_input, varying_rows
 from parallel_ad.compiler.following.stretches import Stretch
@@ -26,7 +26,7 @@ from parallel_ad.native import twin
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.indexing import ARRAY, Index, Lookup
-from parallel_ad.ops.logic import Constant
+from parallel_ad.ops.logic import WithoutGradient
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.stand_ins.arrays import STAND_INS, PendingArray, all_real
 from parallel_ad.stand_ins.containers import VIEWS
@@ -55,7 +55,7 @@ def put_off(
     if kind is Index and len(inputs) == 1 and (rows := varying_rows(call, inputs[0], **settings)):
         settings = {"template": (ARRAY,) * len(rows)}
         operation, inputs = Index(**settings), [_uncopied(call, inputs[0]), *rows]
-    if kind in PICKING or kind is Constant:
+    if kind in PICKING or kind is WithoutGradient:
         if selects(kind, settings) or _picks_from_much(call, kind, inputs):
             return at_once.recorded(call, operation, inputs, settings)
         if kind is Index and len(inputs) == 1:
@@ -138,7 +138,7 @@ def _holds_stand_ins(value: object) -> bool:
 
 
 @twin
-def append_outputs(call: "Following", entry: Entry) -> list[Cell]:
+def append_outputs(call: "Following", entry: TreeEntry) -> list[Cell]:
     """Add the entry to the stretch, and return the Cells of its outputs."""
     stretch, cells = call.stretch, []
     for output, var in enumerate(entry.outputs):
@@ -194,7 +194,7 @@ def _counts_of_masks(
 
 
 def _enter_scalars(
-    call: "Following", start: Entry, operation: Operation, operands: list[Any]
+    call: "Following", start: TreeEntry, operation: Operation, operands: list[Any]
 ) -> bool:
     """Make inputs of the scalars that differ from call to call."""
     for k, x in enumerate(operands):
@@ -207,7 +207,7 @@ def _enter_scalars(
 
 
 def _note_scalars(
-    call: "Following", start: Entry, operation: Operation, operands: list[Any]
+    call: "Following", start: TreeEntry, operation: Operation, operands: list[Any]
 ) -> bool:
     """Whether a scalar has turned out to vary. As an input it gives the bits of a Literal."""
     found = False
@@ -228,7 +228,7 @@ def _record(
     operands: list[Any],
     edges: list[Node | None],
     codes: list[Any],
-) -> Entry:
+) -> TreeEntry:
     """Record on example values. If the operation rejects those, use the real ones."""
     record = partial(_record_on, stretch.entry, kind, settings, operands, edges, codes)
     try:
@@ -248,14 +248,14 @@ def _record(
 
 
 def _record_on(
-    parent: Entry,
+    parent: TreeEntry,
     kind: type[Operation],
     settings: Settings,
     operands: list[Any],
     edges: list[Node | None],
     codes: list[Any],
     array_for: Callable[[Cell], Array],
-) -> Entry:
+) -> TreeEntry:
     """Run a twin of the operation on examples, to learn its shapes and what it saves."""
     twin = kind(**settings)
     if not twin._takes_scalars:

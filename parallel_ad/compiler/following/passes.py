@@ -10,13 +10,13 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.compiler.following.calls import enter_all
-from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.following.entries import TreeEntry
 from parallel_ad.compiler.following.operations import append_outputs
 from parallel_ad.compiler.following.turns import Effect, in_turns
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.outputs import Output
-from parallel_ad.core.pending import Cell, Pending, example_of, pending_tensors, realised
+from parallel_ad.core.pending import Cell, Pending, example_of, pending_tensors, with_saved_values
 from parallel_ad.core.sparse_gradient import added, of_lookup, of_parts
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.engine.backward import Receiver, claim, visit_nodes
@@ -137,7 +137,7 @@ def _as_one_entry(
     if (entry := (last := call.stretch.entry).children.get(edge := (graph, *codes))) is None:
         if not call.may_record():
             return None
-        (entry := Entry(last, [y.twin() for y in graph.outputs])).compute_by(graph, codes)
+        (entry := TreeEntry(last, [y.twin() for y in graph.outputs])).compute_by(graph, codes)
         entry = call.added(edge, entry)
 
     operations = whole.claim(retain)
@@ -149,7 +149,7 @@ def _as_one_entry(
     for node in lookups:
         if (gradient := found.pop(node, None)) is not None:
             table, lookup = node.edges[0], operations[node]
-            assert table is not None
+            assert table is not None and isinstance(lookup, SparseLookup)
             if not isinstance(rows := found.get(table), TableGradient):
                 rows = found[table] = TableGradient(rows, [])
             rows.lookups.append((lookup._cells[0], gradient, lookup.padding))
@@ -173,7 +173,7 @@ def _record(traversal: Traversal, distinct: list[Cell], seeded: list[Cell]) -> t
 
         def operations() -> dict[Node, Any]:
             return {
-                node: realised(x, [values[cell] for cell in x._cells]) if x._entry else x
+                node: with_saved_values(x, [values[cell] for cell in x._cells]) if x._entry else x
                 for node, x in traversal.claim(retain=True).items()
             }
 

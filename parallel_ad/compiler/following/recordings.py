@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.following.entries import TreeEntry
 from parallel_ad.compiler.programs.plans import CompiledGraph, saves_little
 from parallel_ad.observation.exact_types import way_past_views
 
@@ -32,7 +32,7 @@ class RecordingTree:
     """A function's recorded paths. One that grows too large is replaced for later calls."""
 
     def __init__(self) -> None:
-        self.root = Entry(None, ())
+        self.root = TreeEntry(None, ())
         #: What was recorded apart from a stretch: backward passes, and operations that run at once.
         self.apart: dict[Hashable, Any] = {}
         #: The first scalar that was met at each place of a stretch.

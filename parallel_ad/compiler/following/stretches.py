@@ -8,7 +8,7 @@ from operator import is_not
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.compiler.following.entries import Entry
+from parallel_ad.compiler.following.entries import TreeEntry
 from parallel_ad.compiler.programs.plans import CompiledGraph
 from parallel_ad.core.error_state import error_state
 from parallel_ad.core.mode import Mode, mode_variable
@@ -28,7 +28,7 @@ class Stretch:
 
     __slots__ = ("cells", "entry", "frozen", "previews", "token")
 
-    def __init__(self, root: Entry) -> None:
+    def __init__(self, root: TreeEntry) -> None:
         self.entry = root
         self.cells: list[Cell] = []
         #: The inputs that are frozen Parameters, by their numbers.
@@ -58,7 +58,7 @@ class Stretch:
         cells, known = self.cells, self.previews
         if are_computed(arrays := [cells[k].array for k in numbers]):
             return arrays  # type: ignore[return-value]
-        needed: dict[int, Entry] = {}
+        needed: dict[int, TreeEntry] = {}
         waiting = list(numbers)
         while waiting:
             cell = cells[number := waiting.pop()]
@@ -75,7 +75,7 @@ class Stretch:
             known.update(enumerate(evaluate(entry, list(map(value, entry.codes))), start))
         return list(map(value, numbers))
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: TreeEntry) -> None:
         """Raise now what the operation of this new entry would raise in the plan."""
         numbers = [code if code >= 0 else ~code for code in entry.codes]
         if entry.ranges is not None:
@@ -90,11 +90,11 @@ def are_computed(arrays: Sequence[Array | None]) -> bool:
     return all(map(is_not, arrays, repeat(None)))
 
 
-def evaluate(entry: Entry, operands: list[Array]) -> list[Array]:
+def evaluate(entry: TreeEntry, operands: list[Array]) -> list[Array]:
     return copy_context().run(_evaluate, entry, operands)
 
 
-def _evaluate(entry: Entry, operands: list[Array]) -> list[Array]:
+def _evaluate(entry: TreeEntry, operands: list[Array]) -> list[Array]:
     mode_variable.set(_PLAIN_MODE)
     error_state.set(_IGNORING)
     graph = entry.graph

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from parallel_ad.compiler.following.calls import Call
+from parallel_ad.compiler.following.calls import CallState
 from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.compiler.programs.plans import CompiledGraph
@@ -23,7 +23,7 @@ class _EffectPlan(NamedTuple):
     leaves: list[Var]
 
 
-def in_turns(call: Call, effects: Sequence[Effect]) -> None:
+def in_turns(call: CallState, effects: Sequence[Effect]) -> None:
     stretch = call.stretch
     wanted = _wanted_by(call, effects)
     key = "in turns", wanted
@@ -52,7 +52,7 @@ def in_turns(call: Call, effects: Sequence[Effect]) -> None:
     call.flush()
 
 
-def _wanted_by(call: Call, effects: Sequence[Effect]) -> tuple[tuple[int, ...], ...]:
+def _wanted_by(call: CallState, effects: Sequence[Effect]) -> tuple[tuple[int, ...], ...]:
     """The numbers of the values for each turn. The last also has all others that are held."""
     if not (call.is_following() and call.stretch.entry.depth) or call.is_checked:
         return ()
@@ -66,7 +66,7 @@ def _wanted_by(call: Call, effects: Sequence[Effect]) -> tuple[tuple[int, ...], 
 
 
 def _compile(
-    call: Call, wanted: Sequence[Sequence[int]]
+    call: CallState, wanted: Sequence[Sequence[int]]
 ) -> tuple[Sequence[Var], list[_EffectPlan]]:
     whole = graph_of(call.stretch.entry, [k for numbers in wanted for k in numbers])
     parts, steps, outputs = [], list(whole.steps), list(whole.outputs)

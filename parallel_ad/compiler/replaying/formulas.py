@@ -84,7 +84,7 @@ class Formulas:
         raise Abandoned(why)
 
     def place_of(self, x: Any) -> int:
-        if type(x) is StandIn:
+        if type(x) is FloatStandIn:
             return x._place
         if type(x) is np.ndarray and x.dtype.kind in "biufc":
             (x := x.copy("K")).flags.writeable = False
@@ -120,7 +120,7 @@ class Formulas:
             self.abandon("may take the `sum` of floats that vary")
         self._formulas.append(Formula(function, pick, len(self.values), type(y), fits))
         self.values.append(y)
-        return StandIn(self, len(self.values) - 1) if is_float else y
+        return FloatStandIn(self, len(self.values) - 1) if is_float else y
 
     def require_same(self, place: int, other: int) -> None:
         self.at(_same, (place, other))
@@ -149,7 +149,7 @@ def _added_to(x: Any, other: Any) -> Any:
     return other + x
 
 
-class StandIn(TracedFloat):
+class FloatStandIn(TracedFloat):
     """It is no subclass of float, since code in C would then read it without notice."""
 
     __slots__ = ("_formulas", "_place")
@@ -200,7 +200,7 @@ def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _binary(function: Callable[..., Any], is_in_place: bool = False) -> Callable[..., Any]:
-    def method(self: StandIn, other: Any) -> Any:
+    def method(self: FloatStandIn, other: Any) -> Any:
         if is_in_place and type(self._value) is np.ndarray:
             self._formulas.abandon("changes an array that it made of a float that varies")
         if issubclass(type(other), Tensor):
@@ -219,15 +219,15 @@ def _refusal(how: str) -> Callable[..., NoReturn]:
 
 
 for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]:
-    setattr(StandIn, f"__{_name}__", _binary(_function := getattr(operator, _name)))
-    setattr(StandIn, f"__i{_name}__", _binary(_function, is_in_place=True))
-    setattr(StandIn, f"__r{_name}__", _binary(_reflected(_function)))
+    setattr(FloatStandIn, f"__{_name}__", _binary(_function := getattr(operator, _name)))
+    setattr(FloatStandIn, f"__i{_name}__", _binary(_function, is_in_place=True))
+    setattr(FloatStandIn, f"__r{_name}__", _binary(_reflected(_function)))
 for _name in ["lt", "le", "gt", "ge", "eq", "ne"]:
-    setattr(StandIn, f"__{_name}__", _binary(getattr(operator, _name)))
+    setattr(FloatStandIn, f"__{_name}__", _binary(getattr(operator, _name)))
 for _name in ["neg", "pos", "abs", "trunc", "floor", "ceil"]:
-    setattr(StandIn, f"__{_name}__", _unary(operator.methodcaller(f"__{_name}__")))
+    setattr(FloatStandIn, f"__{_name}__", _unary(operator.methodcaller(f"__{_name}__")))
 for _function in bool, int, round:
-    setattr(StandIn, f"__{_function.__name__}__", _unary(_function))
+    setattr(FloatStandIn, f"__{_function.__name__}__", _unary(_function))
 for _names, _how in {
     "float complex": "a plain number",
     "array": "an array",
@@ -235,4 +235,4 @@ for _names, _how in {
     "hash reduce_ex": "a key or a copy",
 }.items():
     for _name in _names.split():
-        setattr(StandIn, f"__{_name}__", _refusal(_how))
+        setattr(FloatStandIn, f"__{_name}__", _refusal(_how))

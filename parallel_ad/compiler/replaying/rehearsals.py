@@ -20,8 +20,8 @@ from parallel_ad.compiler.following.recordings import Recordings
 from parallel_ad.compiler.following.running import follow
 from parallel_ad.compiler.programs.containers import replaced
 from parallel_ad.compiler.replaying import traced_math
-from parallel_ad.compiler.replaying.formulas import Abandoned, Derivation, Formulas, StandIn
-from parallel_ad.compiler.replaying.signatures import Signature
+from parallel_ad.compiler.replaying.formulas import Abandoned, Derivation, FloatStandIn, Formulas
+from parallel_ad.compiler.replaying.signatures import CallSignature
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import Cell, Pending
 from parallel_ad.ir.graph import Settings
@@ -51,7 +51,7 @@ class _Rehearsal(Following):
         self.formulas.abandon("needs the value of a float that varies")
 
     def own(self, value: Any) -> Pending:
-        if type(value) is not StandIn:
+        if type(value) is not FloatStandIn:
             return super().own(value)
         tensor = super().own(np.asarray(value._value))
         self.derived[tensor._cell] = value._place
@@ -72,11 +72,11 @@ class _Rehearsal(Following):
         return result
 
     def _real(self, operands: Sequence[Any], used: Sequence[int]) -> list[Any]:
-        real = [x._value if type(x) is StandIn else x for x in operands]
+        real = [x._value if type(x) is FloatStandIn else x for x in operands]
         for k in used:
-            if type(x := operands[k]) is StandIn and type(real[k]) is np.ndarray:
+            if type(x := operands[k]) is FloatStandIn and type(real[k]) is np.ndarray:
                 real[k] = self.own(x)
-            elif type(x) is StandIn:
+            elif type(x) is FloatStandIn:
                 # An object of its own, since the function may also reach the caller's.
                 real[k] = type(real[k])(np.asarray(real[k])[()])
                 self._literals.append((real[k], x._place))
@@ -104,7 +104,7 @@ class _Rehearsal(Following):
 def rehearse(
     function: Callable[..., Any],
     given: tuple[tuple[Any, ...], dict[str, Any]],
-    signature: Signature,
+    signature: CallSignature,
     real: Following,
     seen: Observation,
 ) -> Derivation:
@@ -125,11 +125,11 @@ def rehearse(
     returned: dict[int, int] = {}
 
     def stand_in(position: int, x: Any) -> Any:
-        return StandIn(formulas, position) if signature.key[2 + position] is float else x
+        return FloatStandIn(formulas, position) if signature.key[2 + position] is float else x
 
     def real_result(position: int, y: Any) -> Any:
-        if type(y) is not StandIn or type(y._value) is np.ndarray:
-            return call.own(y) if type(y) is StandIn else y
+        if type(y) is not FloatStandIn or type(y._value) is np.ndarray:
+            return call.own(y) if type(y) is FloatStandIn else y
         returned[position] = y._place
         return y._value
 

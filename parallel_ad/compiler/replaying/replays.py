@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from parallel_ad.compiler.following.recordings import WORTHWHILE_CALLS
-from parallel_ad.compiler.replaying.signatures import Signature
+from parallel_ad.compiler.replaying.signatures import CallSignature
 from parallel_ad.compiler.replaying.variants import Variant
 from parallel_ad.runtime import sync
 
@@ -23,7 +23,7 @@ _MOST_MISSES = 64
 
 
 @dataclass(slots=True)
-class Candidate:
+class ReplayAttempts:
     """The attempts to replay one signature. It has no lock: a race only shifts the next attempt."""
 
     #: How many calls are to pass before the next journal.
@@ -44,8 +44,8 @@ class Candidate:
 class Widened(NamedTuple):
     """A signature that takes any float in place of those that vary."""
 
-    signature: Signature
-    candidate: Candidate
+    signature: CallSignature
+    candidate: ReplayAttempts
 
 
 class Replays:
@@ -55,33 +55,33 @@ class Replays:
         self._variants: dict[Hashable, tuple[Variant, ...]] = {}
         #: All of those, the newest first.
         self.newest_first: tuple[Variant, ...] = ()
-        self._candidates: dict[int, Candidate] = {}
+        self._candidates: dict[int, ReplayAttempts] = {}
         # For calls that differ in their floats alone: the first ones, with None where they vary.
-        self._floats: dict[int, tuple[dict[int, Hashable], Candidate]] = {}
+        self._floats: dict[int, tuple[dict[int, Hashable], ReplayAttempts]] = {}
         self._hits = 0
 
-    def widened(self, signature: Signature) -> Widened | None:
+    def widened(self, signature: CallSignature) -> Widened | None:
         """None unless some of its floats have been seen to vary."""
         if not (floats := signature.floats()):
             return None
         if (known := self._floats.get(key := hash(signature.with_any_floats(floats).key))) is None:
             if len(self._floats) >= _REMEMBERED:
                 self._floats = {}
-            known = self._floats[key] = floats, Candidate()
+            known = self._floats[key] = floats, ReplayAttempts()
         first, candidate = known
         varying = {k: None for k, entry in floats.items() if first.get(k) != entry}
         first.update(varying)
         return Widened(signature.with_any_floats(varying), candidate) if varying else None
 
-    def variants_for(self, signature: Signature, wide: Widened | None) -> tuple[Variant, ...]:
+    def variants_for(self, signature: CallSignature, wide: Widened | None) -> tuple[Variant, ...]:
         if not self._variants:
             return ()
         exact = self._variants.get(signature.key, ())
         return exact + self._variants.get(wide.signature.key, ()) if wide else exact
 
     def candidate_for(
-        self, signature: Signature, wide: Widened | None, missed: Sequence[Variant]
-    ) -> Candidate:
+        self, signature: CallSignature, wide: Widened | None, missed: Sequence[Variant]
+    ) -> ReplayAttempts:
         """For a call that none of its Variants could serve."""
         for variant in missed:
             variant.misses += 1
@@ -91,7 +91,7 @@ class Replays:
         if is_new := candidate is None:
             if len(self._candidates) >= _REMEMBERED:
                 self._candidates = {}
-            candidate = Candidate(wait=len(self._candidates) >= _FEW_SIGNATURES)
+            candidate = ReplayAttempts(wait=len(self._candidates) >= _FEW_SIGNATURES)
             self._candidates[key] = candidate
         # Where no replay can take any float, one may still take those that come again.
         if wide and (is_new or wide.candidate.obstacle is None):

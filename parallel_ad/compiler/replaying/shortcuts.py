@@ -9,11 +9,11 @@ import numpy as np
 from parallel_ad import trees
 from parallel_ad.compiler.programs.program import Program, with_arguments
 from parallel_ad.compiler.replaying.formulas import Derivation
-from parallel_ad.compiler.replaying.signatures import Identical, Signature
+from parallel_ad.compiler.replaying.signatures import CallSignature, Identical
 from parallel_ad.native import extension
 
 
-class _Match(IntEnum):
+class _ArgumentTest(IntEnum):
     """As in native/python/shortcut.c."""
 
     LAYOUT = 0
@@ -23,7 +23,7 @@ class _Match(IntEnum):
 
 
 def shortcut_for(
-    signature: Signature,
+    signature: CallSignature,
     guards: Any,
     conditions: Sequence[Any],
     derivation: Derivation | None,
@@ -42,14 +42,14 @@ def shortcut_for(
     )
 
 
-def _expected(entry: Hashable, argument: object) -> tuple[_Match, object, object] | None:
+def _expected(entry: Hashable, argument: object) -> tuple[_ArgumentTest, object, object] | None:
     match entry:
         case Identical():
-            return _Match.IDENTICAL, entry, None
+            return _ArgumentTest.IDENTICAL, entry, None
         case type():
-            return _Match.TYPE, entry, None
+            return _ArgumentTest.TYPE, entry, None
         case (tuple() as shape, np.dtype() as dtype):
-            return _Match.LAYOUT, shape, dtype
+            return _ArgumentTest.LAYOUT, shape, dtype
         case (kind, _) if kind is not complex:
-            return _Match.EQUAL, kind, argument
+            return _ArgumentTest.EQUAL, kind, argument
     return None

@@ -18,7 +18,7 @@ class Identical(int):
     """In a key, an object's id. Whoever keeps the key must hold or watch the object."""
 
 
-class Signature(NamedTuple):
+class CallSignature(NamedTuple):
     #: The leaves of the positional and the keyword arguments.
     arguments: list[Any]
     structure: Structure
@@ -45,7 +45,7 @@ class Signature(NamedTuple):
     def has_open_floats(self) -> bool:
         return any(entry is float for entry in self.key)
 
-    def with_any_floats(self, positions: Container[int]) -> "Signature":
+    def with_any_floats(self, positions: Container[int]) -> "CallSignature":
         key = [float if k in positions else entry for k, entry in enumerate(self.key, -2)]
         return self._replace(key=tuple(key))
 
@@ -54,7 +54,7 @@ class Signature(NamedTuple):
         return {id(x): k for k, x in enumerate(self.arguments) if type(x) in (Tensor, Pending)}
 
 
-def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallSignature:
     arguments, structure = containers.flatten_call(args, kwargs)
     key: list[Hashable] = [structure, current_mode().recording]
     layouts = []
@@ -77,4 +77,4 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
         else:
             entry = Identical(id(x))
         key.append(entry)
-    return Signature(arguments, structure, tuple(key), tuple(layouts))
+    return CallSignature(arguments, structure, tuple(key), tuple(layouts))

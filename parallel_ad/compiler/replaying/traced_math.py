@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from parallel_ad.compiler.replaying.formulas import StandIn
+from parallel_ad.compiler.replaying.formulas import FloatStandIn
 from parallel_ad.observation.trust import is_trusted_code
 
 FUNCTIONS = [x for x in vars(math).values() if type(x) is BuiltinFunctionType]
@@ -19,7 +19,7 @@ FUNCTIONS = [x for x in vars(math).values() if type(x) is BuiltinFunctionType]
 def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any, **options: Any) -> Any:
         for x in () if options else args:
-            if type(x) is StandIn:
+            if type(x) is FloatStandIn:
                 return x._formulas.apply(function, *args)
         return function(*args, **options)
 

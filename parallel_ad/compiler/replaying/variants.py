@@ -12,7 +12,7 @@ from parallel_ad.compiler.programs.native_replay import native_replay
 from parallel_ad.compiler.programs.program import Program
 from parallel_ad.compiler.replaying.formulas import Derivation
 from parallel_ad.compiler.replaying.shortcuts import shortcut_for
-from parallel_ad.compiler.replaying.signatures import Signature
+from parallel_ad.compiler.replaying.signatures import CallSignature
 from parallel_ad.core.error_state import raises_on_errors
 from parallel_ad.core.tensor import wrap
 from parallel_ad.errors import ShapeError
@@ -25,7 +25,7 @@ class _Conditions:
     """What a Program needs of the library's own state, and of the arguments."""
 
     def __init__(
-        self, journal: Journal, program: Program, signature: Signature, seen: Observation
+        self, journal: Journal, program: Program, signature: CallSignature, seen: Observation
     ) -> None:
         segments, given = program.segments, signature.tensors()
         layouts = (
@@ -66,7 +66,7 @@ class _Conditions:
 class Variant:
     def __init__(
         self,
-        signature: Signature,
+        signature: CallSignature,
         journal: Journal,
         observation: Observation,
         derivation: Derivation | None,

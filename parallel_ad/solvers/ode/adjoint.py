@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Var, chosen
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 from parallel_ad.solvers.ode import runge_kutta as rk
 from parallel_ad.solvers.ode.crossings import Crossings
 from parallel_ad.solvers.ode.fields import OdePoint
@@ -49,7 +49,7 @@ def _packed(progress: Progress) -> tuple[Value, Value]:
     return np.stack([traced(x) for x in scalars]), np.stack(step[2:])
 
 
-class _Span(NamedTuple):
+class _TimeSpan(NamedTuple):
     """A range of `theta` with no switch in it. The next one down starts at `beyond`."""
 
     top: Value
@@ -197,13 +197,13 @@ class Adjoint:
         """Cross the steps on the stack, for as long as each ends where the last began."""
         crossings, zero = self._crossings, traced(np.float64(0))
 
-        def attempt(state: Tree) -> tuple[Value, Value, Value, Value, _Span, AdjointState]:
+        def attempt(state: Tree) -> tuple[Value, Value, Value, Value, _TimeSpan, AdjointState]:
             _, top, _, _, span, gradients = state
             step, count, _ = _newest(stack._replace(top=top))
 
-            def bounded() -> _Span:
+            def bounded() -> _TimeSpan:
                 found, inside, outside = crossings.nearest(step, interval, span.top, zero)
-                return _Span(span.top, np.where(found, inside, 0.0), outside, span.attempts)
+                return _TimeSpan(span.top, np.where(found, inside, 0.0), outside, span.attempts)
 
             if has_switches:
                 span = cond(span.attempts == 0, bounded, lambda: span)
@@ -231,7 +231,7 @@ class Adjoint:
             )
 
         step, count, _ = _newest(stack)
-        span = _Span((position - step.begun) / (step.ended - step.begun), zero, zero, ZERO)
+        span = _TimeSpan((position - step.begun) / (step.ended - step.begun), zero, zero, ZERO)
         start = gradients.dt > _SHORTEST, stack.top, position, count, span, gradients
         _, top, position, left, _, gradients = while_loop(lambda state: state[0], attempt, start)
         return position, left, stack._replace(top=top), gradients
@@ -242,7 +242,7 @@ class Adjoint:
         floors: list[Value],
         interval: Interval,
         step: OdeStep,
-        span: _Span,
+        span: _TimeSpan,
     ) -> tuple[Value, AdjointState]:
         """Try one step of the adjoint down the span. Gives the `theta` at which it then stands."""
         (values, dt), whole = gradients, step.ended - step.begun

@@ -16,7 +16,7 @@ from parallel_ad.core.tensor import Value
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import Mask, chosen, either, merged, split
 from parallel_ad.ir.replay import replay
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.fields import Field, OdePoint, Tangent, gradients_of
 from parallel_ad.solvers.ode.runge_kutta import Interval, OdeStep

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_ad.core.tensor import Value
-from parallel_ad.ops.failures import unless
+from parallel_ad.ops.checks import unless
 from parallel_ad.solvers.ode.fields import OdePoint, Slope
 from parallel_ad.solvers.typed import ZERO, abs
 from parallel_ad.transforms.scan import scan

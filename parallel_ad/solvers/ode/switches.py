@@ -11,7 +11,7 @@ from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen, split
 from parallel_ad.ir.replay import Detach, apply_step, replay
 from parallel_ad.kernels.elementwise import chain_divide
 from parallel_ad.ops.activations import Gate
-from parallel_ad.ops.piecewise import Round
+from parallel_ad.ops.piecewise import RoundDecimals
 from parallel_ad.ops.pooling import MaxPoolGrad
 from parallel_ad.ops.shapes import Cast
 from parallel_ad.ops.sorting import MatchByValue
@@ -229,7 +229,7 @@ def _modes_and_levels(
     if _ufunc(step) in _JUMPS:
         mode, level = _JUMPS[_ufunc(step)](result, *map(traced, operands))
         return [(np.broadcast_to(mode, output.shape), np.broadcast_to(level, output.shape))]
-    if step.kind is Round:
+    if step.kind is RoundDecimals:
         return [(np.rint(result * 10.0 ** step.settings["decimals"]), operands[0])]
     if step.kind is Cast and not output.is_inexact:
         return [(result, operands[0])]

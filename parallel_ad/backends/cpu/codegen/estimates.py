@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from parallel_ad.backends.cpu.codegen.statements import Item, statements_in
 from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.inner_loops import loop_of
-from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, Window
+from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, PaddedCopy
 
 KERNEL_NS, _STATEMENT_NS = 5e6, 4e5
 #: The time to analyse one instruction for fusion.
@@ -18,7 +18,8 @@ FUSED_SHARE = 0.4
 def saving(steps: Sequence[Instruction]) -> float:
     steps = [step for step in steps if type(step.routine) is not Generated]
     in_python = sum(
-        not (step.stands_alone or type(step.routine) is Window or loop_of(step)) for step in steps
+        not (step.stands_alone or type(step.routine) is PaddedCopy or loop_of(step))
+        for step in steps
     )
     return (1 - FUSED_SHARE) * sum(map(cost_of, steps)) + _PYTHON_CALL_NS * in_python
 

@@ -35,8 +35,8 @@ from parallel_ad.backends.cpu.instructions.program import (
     Control,
     Generated,
     Instruction,
+    PaddedCopy,
     Program,
-    Window,
 )
 from parallel_ad.backends.cpu.instructions.views import Buffer
 from parallel_ad.backends.cpu.passes.dead_code import drop_dead_code
@@ -110,7 +110,7 @@ def _fuse_groups(program: Program, runs: float) -> Program:
     savings: defaultdict[tuple[Item, ...], float] = defaultdict(float)
     for part, source in found:
         if source is not None:
-            needed = any(type(step.routine) is Window for step in steps_of(part))
+            needed = any(type(step.routine) is PaddedCopy for step in steps_of(part))
             savings[source.items] += np.inf if needed else saving(steps_of(part))
     rewritten: Program = []
     for part, source in found:
@@ -125,7 +125,7 @@ def _opaque(step: Instruction) -> Unit:
 
 def _gains_alone(step: Instruction) -> bool:
     """Whether one instruction is worth a kernel: a loop, a slow routine, or many tiny matrices."""
-    if isinstance(step.routine, Control | Window) or loop_of(step) is None:
+    if isinstance(step.routine, Control | PaddedCopy) or loop_of(step) is None:
         return True
     out, count = step.outputs[0], step.loop_axes
     batched = np.prod(out.shape[:count]) >= 8 and len(out.shape) - count == 2

@@ -25,10 +25,10 @@ from parallel_ad.backends.cpu.instructions.program import (
     Control,
     Generated,
     Instruction,
+    PaddedCopy,
     Program,
     PythonCall,
     Routine,
-    Window,
 )
 from parallel_ad.backends.cpu.instructions.views import Buffer, View
 from parallel_ad.errors import NumberError
@@ -143,7 +143,7 @@ class Reader:
 
     def _statement(self, step: Instruction) -> Statement | None:
         routine, out = step.routine, step.outputs[0]
-        if isinstance(routine, Window):
+        if isinstance(routine, PaddedCopy):
             return self._window(routine, *step.operands)
         if routine.signature is None:
             return self._elementwise(step)
@@ -186,7 +186,7 @@ class Reader:
         form = _unless(step.routine, text)
         return Statement(form, out.shape, tuple(map(self._access, values)), (self._access(out),))
 
-    def _window(self, window: Window, source: View, otherwise: View, out: View) -> Statement:
+    def _window(self, window: PaddedCopy, source: View, otherwise: View, out: View) -> Statement:
         inside = self._access(source)
         if inside.is_stored:
             low, high = (end - source.offset for end in source.extent)

@@ -16,9 +16,9 @@ from parallel_ad.backends.cpu.codegen.reading import Reader
 from parallel_ad.backends.cpu.instructions.constants import Constants
 from parallel_ad.backends.cpu.instructions.program import (
     Instruction,
+    PaddedCopy,
     Program,
     Routine,
-    Window,
     writers_of,
 )
 from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
@@ -151,7 +151,7 @@ def _assembled(view: View, pieces: Sequence[Instruction], grid: list[int], into:
         source = source.with_layout(shape, strides, shift)
         adds = step.routine is np.add and not _is_zero(value)
         if source.shape != view.shape:
-            source = computed(Window(tuple(corner)), source, zero if adds else value)
+            source = computed(PaddedCopy(tuple(corner)), source, zero if adds else value)
         value = computed(np.add, value, source) if adds else source
     return value
 

@@ -7,8 +7,8 @@ from parallel_ad.backends.cpu.instructions.program import (
     Control,
     Generated,
     Instruction,
+    PaddedCopy,
     PythonCall,
-    Window,
 )
 from parallel_ad.kernels.blocks import BlockKernel
 from parallel_ad.kernels.factors import CALLING_LAPACK
@@ -43,7 +43,7 @@ def cost_of(instruction: Instruction) -> float:
     routine = instruction.routine
     if isinstance(routine, PythonCall | Control | Generated):
         return routine.cost
-    if isinstance(routine, Window):
+    if isinstance(routine, PaddedCopy):
         return instruction.outputs[0].nbytes * 2.5 * _PER_BYTE
     if isinstance(routine, BlockKernel):
         return 8 * _DISPATCH + routine.cost(instruction.operands)

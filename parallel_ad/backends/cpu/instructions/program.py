@@ -34,7 +34,7 @@ class PythonCall:
         return self.name
 
 
-class Slot(NamedTuple):
+class BodySlot(NamedTuple):
     """Where a nested plan's array lies: `start` bytes into an operand, `step` further each time.
 
     A carry has two slots, which swap after each step. Any other slot is its own partner.
@@ -66,7 +66,7 @@ class Control:
     name: str
     bodies: list[Body]
     #: The first is the plans' arena, the last output. The last is the constants, the last input.
-    slots: list[Slot]
+    slots: list[BodySlot]
     limit: int
     flag: int = -1
     #: The slot that gets the number of steps.
@@ -135,7 +135,7 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Window:
+class PaddedCopy:
     """`window(source, otherwise)`: `source` in the box from `corner` on, else `otherwise`.
 
     It exists only on the way to generated code.
@@ -149,7 +149,7 @@ class Window:
         return "window"
 
 
-Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control | Generated | Window
+Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control | Generated | PaddedCopy
 
 
 class Instruction:

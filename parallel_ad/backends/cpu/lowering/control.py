@@ -5,7 +5,7 @@ from typing import Any
 
 from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.instructions.costs import cost_of
-from parallel_ad.backends.cpu.instructions.program import Body, Control, Slot
+from parallel_ad.backends.cpu.instructions.program import Body, BodySlot, Control
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.operations import assign_into, lowers, scatter_into
@@ -34,7 +34,7 @@ class _Frame:
         self._externals: list[list[Buffer]] = [[] for _ in range(parts)]
         self._reads: list[View] = []
         self._writes: list[View] = []
-        # For each: whether it is written, its index in `_writes` or `_reads`, and a Slot's fields.
+        # For each: whether it is written, its index in `_writes` or `_reads`, and a slot's fields.
         self._slots: list[tuple[bool, int, int, int, int, DType]] = []
         self._partners: dict[int, int] = {}
 
@@ -83,7 +83,7 @@ class _Frame:
         # A plan's arena is the first of its arrays.
         order = [len(self._slots) - 1, *range(len(self._slots) - 1)]
         slots = [
-            Slot(place + writes * len(self._reads), start, nbytes, step, partner, dtype)
+            BodySlot(place + writes * len(self._reads), start, nbytes, step, partner, dtype)
             for k in order
             for writes, place, start, nbytes, step, dtype in [self._slots[k]]
             for partner in [order.index(self._partners.get(k, k))]

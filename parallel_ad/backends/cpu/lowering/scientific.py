@@ -14,7 +14,7 @@ from parallel_ad.kernels import lookup
 from parallel_ad.kernels import lu as lu_kernels
 from parallel_ad.kernels import sparse_products as sparse_kernels
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
-from parallel_ad.ops import definite, determinants, failures, lu, segments, sparse_products
+from parallel_ad.ops import checks, definite, determinants, lu, segments, sparse_products
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.transforms.implicit import Solution
 
@@ -87,8 +87,8 @@ def _solution(builder: Builder, op: Solution, inputs: Views, y: Var) -> View:
     return inputs[0]
 
 
-@lowers(failures.UnlessFailed, failures.UnlessUnlikePython)
-def _unless_failed(builder: Builder, op: failures.UnlessFailed, inputs: Views, y: Var) -> View:
+@lowers(checks.UnlessFailed, checks.UnlessUnlikePython)
+def _unless_failed(builder: Builder, op: checks.UnlessFailed, inputs: Views, y: Var) -> View:
     return _call(builder, op.kernel, [*inputs, op.letters], y.shape, y.dtype)
 
 

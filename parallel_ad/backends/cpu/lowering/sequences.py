@@ -110,8 +110,8 @@ _WITHOUT_GRADIENT: dict[object, Callable[..., View | None]] = {
 }
 
 
-@lowers(logic.Constant)
-def _constant(builder: Builder, op: logic.Constant, inputs: Views, y: Var) -> Lowered:
+@lowers(logic.WithoutGradient)
+def _constant(builder: Builder, op: logic.WithoutGradient, inputs: Views, y: Var) -> Lowered:
     lowering = _WITHOUT_GRADIENT.get(op.function)
     if lowering is None or not all(type(x) is View for x in inputs):
         return None

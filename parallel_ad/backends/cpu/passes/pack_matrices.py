@@ -10,7 +10,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program, Slot
+from parallel_ad.backends.cpu.instructions.program import BodySlot, Control, Instruction, Program
 from parallel_ad.backends.cpu.instructions.sources import external
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.kernels.channels import relay
@@ -115,14 +115,14 @@ def _given_panels(step: Instruction, pack: Callable[[View], View]) -> Instructio
         for buffer, slot in zip(body.externals, loop.slots[1:], strict=True)
         if not slot.step and slot.operand <= given
     }
-    slots: list[Slot] = []
+    slots: list[BodySlot] = []
     externals: list[Buffer] = []
 
     def pack_outside(matrix: View) -> View:
         place = outside[matrix.buffer]
         panels = pack(matrix._replace(buffer=place.buffer, offset=place.offset + matrix.offset))
         number = len(loop.slots) - 1 + len(slots)
-        slots.append(Slot(len(inputs), 0, panels.nbytes, 0, number, panels.dtype))
+        slots.append(BodySlot(len(inputs), 0, panels.nbytes, 0, number, panels.dtype))
         inputs.append(View(panels.buffer, 0, (panels.nbytes,), (1,), BYTE))
         externals.append(inner := Buffer(panels.nbytes))
         inner.external = True

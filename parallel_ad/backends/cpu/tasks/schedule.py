@@ -57,14 +57,14 @@ class Task:
 
 
 @dataclass
-class Schedule:
+class TaskSchedule:
     """Tasks are numbered by urgency, so each comes after all that it needs."""
 
     tasks: list[Task]
     parallel: bool
 
 
-def schedule(program: Program, alone: list[bool], nested: bool = False) -> Schedule:
+def schedule(program: Program, alone: list[bool], nested: bool = False) -> TaskSchedule:
     costs = [cost_of(step) for step in program]
     total = sum(costs)
     # Tiny instructions never repay a second thread, and grouping them would take long.
@@ -72,11 +72,11 @@ def schedule(program: Program, alone: list[bool], nested: bool = False) -> Sched
     if total >= (_MIN_NESTED_NS if nested else _MIN_PARALLEL_NS) and 3 * shareable >= total:
         tasks = _by_urgency(_group(program, costs, alone))
         if total >= _MIN_PARALLELISM * tasks[0].urgency:
-            return Schedule(tasks, parallel=True)
+            return TaskSchedule(tasks, parallel=True)
         # The tasks' order keeps blocks of rows in cache, but scatters a chain of small steps.
         if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
-            return Schedule(tasks, parallel=False)
-    return Schedule(_one_chain(program, costs, alone), parallel=False)
+            return TaskSchedule(tasks, parallel=False)
+    return TaskSchedule(_one_chain(program, costs, alone), parallel=False)
 
 
 def _dependencies(program: Program) -> list[set[int]]:

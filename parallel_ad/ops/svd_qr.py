@@ -12,7 +12,13 @@ from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.ops.bases import Decomposition, Spectrum, leading_columns, may_repeat, over_gaps
+from parallel_ad.ops.decompositions import (
+    Decomposition,
+    Spectrum,
+    leading_columns,
+    may_repeat,
+    over_gaps,
+)
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import SavesResults
 from parallel_ad.ops.logic import decided, detached
