@@ -30,7 +30,7 @@ def _squared_error(y: Value, target: Value) -> Value:
 
 
 def _absolute_error(y: Value, target: Value) -> Value:
-    return np.abs(y - target)  # type: ignore[no-any-return]
+    return np.abs(y - target)
 
 
 def _cross_entropy(p: Value, target: Value) -> Value:

@@ -114,7 +114,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Arra
         dtype = np.result_type(a, b, *addends)
         a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
     if not addends and a.ndim == b.ndim == 2 and max(a.size, b.size) <= _TINY:
-        return kind.definition(a, b)
+        return kind.definition(a, b)  # type: ignore[no-any-return]
     if (batch := a.shape[:-2]) != b.shape[:-2]:
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))

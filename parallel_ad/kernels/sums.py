@@ -3,7 +3,7 @@
 NumPy sums pairwise only along memory. Across it, a million float32 rows lose four digits.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,8 +28,8 @@ def row_sum(x: Array) -> Array:
     return np.asarray(x.sum(axis=-1, dtype=WIDER[x.dtype.char]), x.dtype)
 
 
-_row_sum_in_c: Any = row_sum.ufunc
-_add_up: Any = np.add.reduce
+_row_sum_in_c: Callable[..., Array] | None = row_sum.ufunc
+_add_up: Callable[..., Array] = np.add.reduce
 
 
 def total(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
