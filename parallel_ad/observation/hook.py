@@ -42,7 +42,8 @@ class ProfileHook:
         self._is_due = False  # Whether `_previous` has yet to be put back.
 
     def install(self) -> None:
-        if not self._is_due:
+        # It is still installed if an interrupt has cut `remove` short.
+        if not self._is_due and not self.is_installed():
             self._previous, self._is_due = sys.getprofile(), True
         previous = self._previous
         # A profiler in C, like cProfile on Python 3.11, can be put back only by its `enable`.

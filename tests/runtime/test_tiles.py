@@ -1,5 +1,6 @@
 """Large work is cut by shape alone, shared out, and gives NumPy's results and errors."""
 
+import contextvars
 import operator
 import re
 import threading
@@ -12,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
+from parallel_ad.core.error_state import error_state
 from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.native import IS_BUILT
 from parallel_ad.runtime.cores import available_cores
@@ -150,3 +152,15 @@ def test_elementwise_work_on_small_arrays_keeps_the_gil():
         before, *_, after = map(operator.call, calls)
         stop.set()
     assert before == after
+
+
+@pytest.mark.skipif(not IS_BUILT, reason="the C extension is not built")
+def test_a_tiny_elementwise_call_skips_numpys_dispatch():
+    def add(function):
+        error_state.set(None)  # NumPy's dispatch reads this first, and fails.
+        return function(np.add, x, x)
+
+    x = np.ones(3)
+    with pytest.raises((ValueError, TypeError)):
+        contextvars.copy_context().run(add, operator.call)
+    assert contextvars.copy_context().run(add, on_workers).tolist() == [2, 2, 2]

@@ -3,7 +3,7 @@
 #include "calls.h"
 
 extern PyMethodDef elementwise_functions[];
-enum { MAX_UFUNCS = 128, MAX_LOOPS = 48, MAX_TYPES = 128 };
+enum { MAX_UFUNCS = 256, MAX_LOOPS = 48, MAX_TYPES = 128 };
 
 /* NumPy keeps pointers into these for as long as the ufunc lives. */
 static struct {
@@ -26,6 +26,9 @@ static void collect(const Loop *loop) {
     for (; loop->name; loop++) {
         int u = 0;
         while (ufuncs[u].first && strcmp(ufuncs[u].first->name, loop->name)) u++;
+        if (u == MAX_UFUNCS - 1 || ufuncs[u].loops == MAX_LOOPS ||
+            (ufuncs[u].loops + 1) * strlen(loop->types) > MAX_TYPES)
+            Py_FatalError("The table of ufuncs in module.c is too small for the kernels.");
         ufuncs[u].first = loop;
         int operands = ufuncs[u].operands = (int)strlen(loop->types), index = ufuncs[u].loops++;
         ufuncs[u].functions[index] = loop->function;
