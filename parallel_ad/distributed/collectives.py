@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,9 +13,8 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.distributed.agreement import drifted, first_difference
-from parallel_ad.distributed.buckets import wire_dtype
-from parallel_ad.distributed.exchange import Exchange
-from parallel_ad.distributed.world import World, current_world
+from parallel_ad.distributed.exchange import Exchange, wire_dtype
+from parallel_ad.distributed.world import MPIWorld, World, current_world
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed, number
 from parallel_ad.runtime import sync
@@ -74,7 +73,7 @@ def average_gradients(parameters: Iterable[Tensor], weight: Value | float = 1.0)
     gradient counts as zeros, unless no rank has one.
     """
     leaves = leaves_of(tensors := listed(parameters), "average_gradients")
-    effect(partial(_average_gradients, current_world(), tensors, leaves), cast(Value, weight))
+    effect(partial(_average_gradients, current_world(), tensors, leaves), weight)
 
 
 def leaves_of(parameters: Iterable[Tensor], caller: str) -> list[Leaf]:
@@ -95,11 +94,9 @@ def layout_of(leaves: Sequence[Leaf]) -> object:
 def _average_gradients(
     world: World, tensors: Sequence[Tensor], leaves: Sequence[Leaf], weight: float
 ) -> None:
-    difference = None
-    with world.collective(
-        "average_gradients", layout_of(leaves), number("weight", weight)
-    ) as weights:
-        if world.size > 1 and weights.any():
+    difference, layout = None, layout_of(leaves)
+    with world.collective("average_gradients", layout, number("weight", weight)) as weights:
+        if isinstance(world, MPIWorld) and weights.any():
             difference = first_difference(world, read_together(tensors))
             if difference is None:
                 replace_by_sums(world, leaves, _share(world, weights))
@@ -108,7 +105,7 @@ def _average_gradients(
     _require_any(weights)
 
 
-def replace_by_sums(world: World, leaves: Sequence[Leaf], share: float) -> None:
+def replace_by_sums(world: MPIWorld, leaves: Sequence[Leaf], share: float) -> None:
     """Within a collective: replace each `.grad` by the sum over ranks of `share * grad`."""
 
     def locked() -> None:
@@ -135,20 +132,19 @@ def mean(value: ArrayLike, weight: Value | float = 1.0) -> Any:
 
     def exchange(array: Array, weight: float) -> None:
         total = np.zeros(np.shape(array), wire_dtype(dtype))
-        with world.collective(
-            "mean", (total.shape, dtype.char), number("weight", weight)
-        ) as weights:
+        layout = total.shape, dtype.char
+        with world.collective("mean", layout, number("weight", weight)) as weights:
             if weight:
                 np.multiply(array, _share(world, weights), out=total)
             world.total(total)
         _require_any(weights)
         latest.mean = total.astype(dtype)
 
-    effect(exchange, value, cast(Value, weight))
+    effect(exchange, value, weight)
     return read(lambda: latest.mean[()])
 
 
-def gather(world: World, activity: str, entry: Any) -> list[Any]:
+def gather(world: World, activity: str, entry: object) -> list[object]:
     """Every rank's `entry`, which is anything that JSON holds."""
     text = to_json(entry).encode()
     with world.collective(activity, weight=len(text)) as lengths:

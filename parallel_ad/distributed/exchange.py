@@ -1,20 +1,57 @@
 """Adds up one set of gradients over the ranks, sending each bucket as soon as it is full."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType
 from parallel_ad.core.node import Leaf
 from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, added, of_parts
-from parallel_ad.distributed.buckets import Bucket, grouped
-from parallel_ad.distributed.world import World
+from parallel_ad.distributed.world import MPIWorld
 from parallel_ad.runtime import sync
+
+BUCKET_BYTES = 4 << 20
+
+
+def wire_dtype(dtype: DType) -> DType:
+    """MPI cannot add float16."""
+    return np.promote_types(dtype, np.float32)
+
+
+class _Bucket:
+    """One message, with a place for the gradient of each of some leaves of one dtype."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
+        self.message = np.empty(ends[-1], wire_dtype(leaves[0].dtype))
+        pieces = zip(leaves, np.split(self.message, ends[:-1]), strict=True)
+        self.places = {leaf: piece.reshape(leaf.shape) for leaf, piece in pieces}
+
+    def pack(self, leaf: Leaf, gradient: Array | None, share: float) -> None:
+        if gradient is None:
+            self.places[leaf].fill(0)
+        else:
+            np.multiply(gradient, share, out=self.places[leaf], dtype=self.message.dtype)
+
+
+def _grouped(leaves: Iterable[Leaf]) -> list[list[Leaf]]:
+    """Groups of one dtype, each closed at `BUCKET_BYTES`, in the order of their last leaves."""
+    groups: list[list[Leaf]] = []
+    filling: dict[DType, tuple[list[Leaf], int]] = {}
+    for leaf in leaves:
+        group, held = filling.pop(leaf.dtype, ([], 0))
+        group.append(leaf)
+        if (held := held + math.prod(leaf.shape) * leaf.dtype.itemsize) < BUCKET_BYTES:
+            filling[leaf.dtype] = group, held
+        else:
+            groups.append(group)
+    return groups + [group for group, _ in filling.values()]
 
 
 def planned_groups(leaves: Sequence[Leaf]) -> list[list[Leaf]]:
     """The likely buckets, from this rank's leaves. A backward pass tends to go last to first."""
-    return grouped(leaf for leaf in reversed(leaves) if not _travels_apart(leaf))
+    return _grouped(leaf for leaf in reversed(leaves) if not _travels_apart(leaf))
 
 
 def _travels_apart(leaf: Leaf) -> bool:
@@ -29,12 +66,12 @@ class Exchange:
     them is sent at the end.
     """
 
-    def __init__(self, world: World, leaves: Sequence[Leaf], share: float) -> None:
+    def __init__(self, world: MPIWorld, leaves: Sequence[Leaf], share: float) -> None:
         self._world, self._leaves, self._share = world, leaves, share
         world.require_no_sums()
         apart = world.total(np.array([_travels_apart(leaf) for leaf in leaves], np.int64))
         together = [leaf for leaf, count in zip(leaves, apart, strict=True) if not count]
-        self._buckets = [Bucket(group) for group in grouped(reversed(together))]
+        self._buckets = [_Bucket(group) for group in _grouped(reversed(together))]
         # Guards the fields below.
         self._lock = sync.make_lock()
         self._unclaimed = {leaf: bucket for bucket in self._buckets for leaf in bucket.places}
@@ -59,7 +96,7 @@ class Exchange:
                 bucket.pack(leaf, dense, self._share)
                 self._send_full_buckets(bucket)
 
-    def _send_full_buckets(self, added_to: Bucket) -> None:
+    def _send_full_buckets(self, added_to: _Bucket) -> None:
         with self._lock:
             self._missing[added_to] -= 1
             for bucket in self._buckets[len(self._waits) :]:
@@ -95,7 +132,7 @@ class Exchange:
         return sums
 
     def _sum_of_arrays(self, leaf: Leaf, mine: Gradient | None) -> Array:
-        bucket = Bucket([leaf])
+        bucket = _Bucket([leaf])
         bucket.pack(leaf, None if isinstance(mine, SparseGradient) else mine, self._share)
         self._world.total(bucket.message)
         return bucket.places[leaf].astype(leaf.dtype, copy=False)

@@ -1,15 +1,12 @@
 """The one operation by which ranks share values in the middle of a loss."""
 
-from collections.abc import Sequence
-from typing import cast
-
 import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.distributed.buckets import wire_dtype
+from parallel_ad.core.tensor import Value
+from parallel_ad.distributed.exchange import wire_dtype
 from parallel_ad.distributed.world import current_world
 from parallel_ad.errors import GraphError
 from parallel_ad.ir.graph import Grads
@@ -51,7 +48,3 @@ class SumOverRanks(Builtin):
         if grad is None or not self._varied[0]:
             return None, later
         return SumOverRanks.apply(grad, later, token)
-
-
-def add_others(own: Tensor, token: Value) -> Sequence[Tensor]:
-    return cast(Sequence[Tensor], SumOverRanks.apply(own, token))

@@ -21,14 +21,21 @@ from parallel_ad.distributed.collectives import (
     replace_by_sums,
 )
 from parallel_ad.distributed.exchange import Exchange, planned_groups
-from parallel_ad.distributed.sums import add_others
-from parallel_ad.distributed.world import World, current_world
+from parallel_ad.distributed.sums import SumOverRanks
+from parallel_ad.distributed.world import MPIWorld, current_world
 from parallel_ad.engine.backward import deliver
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.optim.groups import listed
-from parallel_ad.sharding.batches import batch_in, runs_of
-from parallel_ad.sharding.data_parallel import Loss, Sharding, as_one_call, compiled_like
+from parallel_ad.sharding.data_parallel import (
+    Loss,
+    Sharding,
+    as_one_call,
+    batch_in,
+    compiled_like,
+    runs_of,
+)
 from parallel_ad.sharding.data_parallel import data_parallel as over_threads
+from parallel_ad.sharding.shards import AddOthers
 from parallel_ad.state.effects import effect, read_together
 from parallel_ad.transforms.signatures import P, Transformed, wraps
 from parallel_ad.trees import Tree
@@ -53,7 +60,7 @@ def data_parallel(
     local = Sharding(loss, weights, shards, reduction, in_axes)
     model = _ListedParameters(weights)
     broadcast(weights)
-    if world.size == 1:
+    if not isinstance(world, MPIWorld):
         return over_threads(loss, weights, shards, reduction, in_axes=in_axes)
 
     def step(arguments: tuple[Tree, ...], settings: dict[str, Tree]) -> Loss:
@@ -62,7 +69,7 @@ def data_parallel(
         effect(partial(joint.begin, [x.shape for x, _ in batch.arrays]), *numeric)
         own, others = range(batch.samples), None
         if batch.samples >= world.size:  # Or else every rank computes all of it.
-            own, others = runs_of(own, world.size)[world.rank], add_others
+            own, others = runs_of(own, world.size)[world.rank], cast(AddOthers, SumOverRanks.apply)
         done = local.run(arguments, settings, batch, own, others, world.size, joint.tap)
         if (tracer := current_mode().tracer) is None:
             joint.receive(done.gradients)
@@ -101,7 +108,7 @@ class _ListedParameters:
 class _JointPass:
     """One backward pass of all the ranks, which each commits once it has the sums."""
 
-    def __init__(self, world: World, model: _ListedParameters) -> None:
+    def __init__(self, world: MPIWorld, model: _ListedParameters) -> None:
         self._world, self._model = world, model
 
     def begin(self, shapes: object, *batch: Array) -> None:

@@ -64,31 +64,17 @@ class World:
         """A block that all ranks enter with the same `layout`. Gives every rank's weight."""
         yield np.array([weight], float)
 
-    def report(self, error: Exception) -> None:
-        """Make the other ranks' next collective raise too, so that all abandon the call."""
-
     def total(self, values: Array) -> Array:
         """Replace a C-contiguous array by its sum over the ranks, and return it."""
         return values
-
-    def start_sum(self, values: Array, attended: bool) -> Callable[[], None]:
-        """Start a `total` that runs alongside collectives, and return a function that waits for it.
-
-        Unless it is `attended`, meaning that the caller will wait soon, a thread polls it.
-        """
-        return lambda: None
-
-    def require_no_sums(self) -> None:
-        """Raise if a sum was started and never waited for."""
-
-    def share_runs(self, array: Array, counts: Sequence[int]) -> None:
-        """Each rank has filled its own run of the array's rows. Fill in the other ranks'."""
 
     def broadcast(self, arrays: Sequence[Array]) -> None:
         """Overwrite these C-contiguous arrays with rank 0's."""
 
 
-class _MPIWorld(World):
+class MPIWorld(World):
+    """A job of several ranks."""
+
     def __init__(self, mpi: Any) -> None:
         self._mpi, self._process = mpi, os.getpid()
         self._comm = mpi.COMM_WORLD.Dup()  # The program's own messages cannot mix with ours.
@@ -132,6 +118,7 @@ class _MPIWorld(World):
             self._in_step = True
 
     def report(self, error: Exception) -> None:
+        """Make the other ranks' next collective raise too, so that all abandon the call."""
         if not isinstance(error, RankError):
             # The caller's own error says more than any that this raises.
             with suppress(RuntimeError, TimeoutError), self.collective("an error"):
@@ -173,6 +160,10 @@ class _MPIWorld(World):
         return [start(comm.Iallreduce, in_place, piece) for piece in _messages(values.reshape(-1))]
 
     def start_sum(self, values: Array, attended: bool) -> Callable[[], None]:
+        """Start a `total` that runs alongside collectives, and return a function that waits for it.
+
+        Unless it is `attended`, meaning that the caller will wait soon, a thread polls it.
+        """
         self._sums_open += 1
         requests = self._start_sums(self._sums_comm, values)
         if not attended:
@@ -185,17 +176,18 @@ class _MPIWorld(World):
         return wait
 
     def require_no_sums(self) -> None:
+        """Raise if a sum was started and never waited for."""
         if self._sums_open:
             raise self._out_of_step()
 
     def share_runs(self, array: Array, counts: Sequence[int]) -> None:
+        """Each rank has filled its own run of the array's rows. Fill in the other ranks'."""
         sizes = [count * math.prod(array.shape[1:]) * array.itemsize for count in counts]
         bounds = np.cumsum([0, *sizes])
         for k, piece in enumerate(_messages(array.reshape(-1).view(np.uint8))):
             shares = np.diff((bounds - k * _MESSAGE_BYTES).clip(0, piece.size)).tolist()
-            self._wait(
-                self._requests.start(self._comm.Iallgatherv, self._mpi.IN_PLACE, [piece, shares])
-            )
+            sent = self._requests.start(self._comm.Iallgatherv, self._mpi.IN_PLACE, [piece, shares])
+            self._wait(sent)
 
     def broadcast(self, arrays: Sequence[Array]) -> None:
         for raw in (array.reshape(-1).view(np.uint8) for array in arrays):
@@ -278,7 +270,7 @@ def _join() -> World:
             "thread level below MPI_THREAD_SERIALIZED. Leave mpi4py.rc.threads and "
             "mpi4py.rc.thread_level at their defaults, with an MPI library that supports threads."
         )
-    world = _MPIWorld(MPI)
+    world = MPIWorld(MPI)
     workers = world.fair_workers()
     if not os.environ.get("PARALLEL_AD_WORKERS", "").strip():
         set_workers(workers)

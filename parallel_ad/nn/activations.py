@@ -6,8 +6,8 @@ import numpy as np
 
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
+from parallel_ad.nn.arguments import one_of
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import one_of
 from parallel_ad.ops.activations import Gelu, Silu, as_real, leaky_relu, relu, sigmoid
 from parallel_ad.ops.elementwise import Elementwise
 from parallel_ad.ops.normalization import log_softmax, softmax
@@ -36,13 +36,10 @@ def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta` without overflow, and `x` where `beta * x > threshold`."""
     x = as_real(x, "softplus")
     scaled = x * beta
-    return np.where(scaled > threshold, x, log_one_plus_exp(scaled) / beta)
-
-
-def log_one_plus_exp(x: Value) -> Value:
     # Both terms take the same side at 0, so every derivative is right there. With `abs` none is.
-    positive = x > 0
-    return np.where(positive, x, 0.0) + np.log1p(np.exp(np.where(positive, -x, x)))
+    large, positive = scaled > threshold, scaled > 0
+    curve = np.where(positive, scaled, 0.0) + np.log1p(np.exp(np.where(positive, -scaled, scaled)))
+    return np.where(large, x, curve / beta)
 
 
 def stretched_sigmoid(x: Value) -> Value:

@@ -9,14 +9,17 @@ import enum
 import functools
 import inspect
 import io
+import os
 import random
 import sys
+import sysconfig
 import weakref
 import zlib
 from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, MemberDescriptorType, SimpleNamespace
+from pathlib import Path
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -24,7 +27,6 @@ import numpy as np
 from parallel_ad.core.introspection import cached_by_identity, ops_of, with_inner
 from parallel_ad.core.tensor import Tensor, guard_of
 from parallel_ad.core.views import ParameterView
-from parallel_ad.nn.origins import is_users
 from parallel_ad.state.torch_layouts import as_array, is_torch_tensor
 
 #: A "helper" is an object of the user's own class. A "fixture" holds no state of its own for a
@@ -46,6 +48,9 @@ BY_NAME: dict[str, type] = {
     kind.__name__: kind for kind in (*CONTAINERS, OrderedDict, Counter, defaultdict, int, float)
 }
 _VALUE_MODULES = {"array", "datetime", "decimal", "fractions", "pathlib"}
+_OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+_STANDARD = ("<frozen", sysconfig.get_path("stdlib") + os.sep)
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 def kind_of(value: object) -> Kind:
@@ -79,8 +84,26 @@ def kind_of(value: object) -> Kind:
     return "fixture" if package in sys.stdlib_module_names or callable(value) else "opaque"
 
 
-def package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+def package_of(thing: type | FunctionType | ModuleType) -> str:
+    module = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    return str(module).partition(".")[0]
+
+
+def is_users(kind: type) -> bool:
+    """False for this library, the standard library, and installed modules that do not import us."""
+    file = getattr(sys.modules.get(module := kind.__module__), "__file__", None)
+    return _is_users(file, module) if file else module not in sys.stdlib_module_names
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(file: str, module: str) -> bool:
+    if file.startswith(_OUR_FOLDER):
+        return False
+    if any(folder in file for folder in _INSTALLED):
+        members = list(getattr(sys.modules.get(module), "__dict__", {}).values())
+        named = (x for x in members if isinstance(x, type | FunctionType | ModuleType))
+        return "parallel_ad" in map(package_of, named)
+    return not file.startswith(_STANDARD)
 
 
 def is_of_pytorch(value: object) -> bool:
@@ -120,7 +143,7 @@ def attributes_of(owner: object) -> dict[str, Any]:
 
 
 def storing(owner: object, key: str, value: object) -> Callable[[], object]:
-    """A single C call that sets an attribute, bypassing any `__setattr__` or property."""
+    """One C call that sets an attribute, without running `__setattr__` or a property again."""
     if any(isinstance(vars(base).get(key), MemberDescriptorType) for base in type(owner).__mro__):
         return functools.partial(object.__setattr__, owner, key, value)
     return functools.partial(vars(owner).__setitem__, key, value)

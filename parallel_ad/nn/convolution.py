@@ -9,10 +9,17 @@ from numpy.typing import DTypeLike
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
+from parallel_ad.nn.arguments import (
+    Sizes,
+    as_signal,
+    check_fit,
+    make_windows,
+    one_of,
+    per_axis,
+    whole,
+)
 from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import Sizes, one_of, per_axis, whole
-from parallel_ad.nn.windows import as_signal, check_fit, make_windows
 from parallel_ad.ops.convolution import Convolve
 from parallel_ad.ops.fused import in_one_dtype
 from parallel_ad.ops.joining import as_value

@@ -7,9 +7,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Parameter, Value
-from parallel_ad.nn.halves import in_float32_if_half
+from parallel_ad.nn.arguments import in_float32_if_half, one_of, whole
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import one_of, whole
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.indexing import ARRAY, Lookup, Scatter
 from parallel_ad.ops.joining import as_value
@@ -150,11 +149,17 @@ def _largest(rows: Array, bags: Array, count: int) -> Array:
 
 class _EmbeddingTable(Module):
     def __init__(
-        self, rows: int, width: int, padding_idx: int | None, sparse: bool, dtype: DTypeLike
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
+        dtype: DTypeLike = np.float32,
     ) -> None:
         owner = type(self).__name__
-        self.num_embeddings = rows = whole(owner, "num_embeddings", rows)
-        self.embedding_dim = width = whole(owner, "embedding_dim", width)
+        self.num_embeddings = rows = whole(owner, "num_embeddings", num_embeddings)
+        self.embedding_dim = width = whole(owner, "embedding_dim", embedding_dim)
         self.padding_idx, self.sparse = _padding_row(padding_idx, rows), bool(sparse)
         self.weight = Parameter(np.empty((0, width), dtype))
         # A piece at a time, since a table may fill most of the memory.
@@ -176,17 +181,6 @@ class _EmbeddingTable(Module):
 class Embedding(_EmbeddingTable):
     """A table with one trainable row for each integer. Row `padding_idx` stays zero."""
 
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        sparse: bool = False,
-        dtype: DTypeLike = np.float32,
-    ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse, dtype)
-
     def forward(self, indices: ArrayLike) -> Value:
         return embedding(indices, self.weight, self.padding_idx, sparse=self.sparse)
 
@@ -206,7 +200,7 @@ class EmbeddingBag(_EmbeddingTable):
         dtype: DTypeLike = np.float32,
     ) -> None:
         one_of("EmbeddingBag", "mode", mode, _MODES)
-        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse, dtype)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, dtype=dtype)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(

@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.kernels.sequences import dropout_scale
-from parallel_ad.nn.halves import in_float32_if_half
+from parallel_ad.nn.arguments import in_float32_if_half
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.attention import attended
 from parallel_ad.ops.elementwise import chain

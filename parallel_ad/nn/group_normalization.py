@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.core.tensor import Parameter, Value
-from parallel_ad.nn.halves import in_float32_if_half
+from parallel_ad.nn.arguments import in_float32_if_half, whole
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import whole
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.channels import Moments, pooled, standardized
 from parallel_ad.ops.joining import as_value

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from parallel_ad.core.node import Leaf
 from parallel_ad.core.tensor import Tensor, Value, guard_of
 from parallel_ad.core.views import ParameterView
-from parallel_ad.nn.settings import one_of
+from parallel_ad.nn.arguments import one_of
 from parallel_ad.runtime import blas
 from parallel_ad.state.randomness import default_generator
 

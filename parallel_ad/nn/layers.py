@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Shape
 from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn import init
+from parallel_ad.nn.arguments import fraction, whole
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import linear
 

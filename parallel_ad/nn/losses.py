@@ -8,8 +8,8 @@ from parallel_ad.arrays import Array, read_only
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.labels import factors_of
+from parallel_ad.nn.arguments import fraction, one_of
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import fraction, one_of
 from parallel_ad.nn.state import Buffer
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.batching import Broadcasting
@@ -76,10 +76,9 @@ def cross_entropy(
         else:
             log_p = log_softmax(logits)
         row = np.zeros(log_p.shape[-1], log_p.dtype)
-        smoothing = (
-            np.float64(label_smoothing) if type(label_smoothing) is float else label_smoothing
-        )
-        settings = smoothing, np.int64(ignore_index), np.bool(reduction == "mean"), row
+        if type(label_smoothing) is float:
+            label_smoothing = np.float64(label_smoothing)
+        settings = label_smoothing, np.int64(ignore_index), np.bool(reduction == "mean"), row
         factors = without_gradient(
             factors_of,
             target if target.ndim == 1 else target.reshape(-1),
@@ -91,9 +90,8 @@ def cross_entropy(
         return chain(factors, log_p).sum(axis=-1 if reduction == "none" else None)
     if isinstance(label_smoothing, int | float):
         fraction(name, "label_smoothing", label_smoothing)
-    wanted = (
-        _classes_last(_like(target, logits)) * (1 - label_smoothing) + label_smoothing / classes
-    )
+    wanted = _classes_last(_like(target, logits))
+    wanted = wanted * (1 - label_smoothing) + label_smoothing / classes
     wanted = wanted if weight is None else wanted * _like(weight, logits)
     return _reduced(name, -chain(wanted, log_softmax(logits)).sum(axis=-1), None, reduction)
 
@@ -157,7 +155,7 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     x, target = _paired(name, input, target)
     positive = target if pos_weight is None else target * _factor(name, pos_weight, x)
-    # The two sides share their curved part. All terms take one side at 0, as in log_one_plus_exp.
+    # The two sides share their curved part. All terms take one side at 0, as in `softplus`.
     above, negative = x > 0, 1 - target
     low = np.where(above, -x, x)
     curved: Value = np.log1p(np.exp(low))

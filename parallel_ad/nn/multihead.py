@@ -6,11 +6,10 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Shape
 from parallel_ad.core.tensor import Parameter, Value
 from parallel_ad.nn import init
+from parallel_ad.nn.arguments import fraction, in_float32_if_half, whole
 from parallel_ad.nn.functional import dropout
-from parallel_ad.nn.halves import in_float32_if_half
 from parallel_ad.nn.layers import Linear
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.ops.attention import attended, attention_weights
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import chain_matmul, linear

@@ -11,11 +11,9 @@ from numpy.typing import DTypeLike
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.node import with_leaves_locked
 from parallel_ad.core.tensor import Parameter, Value
-from parallel_ad.nn.halves import in_float32_if_half
+from parallel_ad.nn.arguments import Sizes, as_signal, fraction, in_float32_if_half, whole
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import Sizes, fraction, whole
 from parallel_ad.nn.state import Buffer, guards_of, read_state
-from parallel_ad.nn.windows import as_signal
 from parallel_ad.ops import reductions
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.channels import Moments, pooled, standardized
@@ -45,11 +43,19 @@ def _over_rms(x: Value, eps: float | None) -> Value:
 class _TrailingNorm(Module):
     """Normalises over the last axes, which have the shape `normalized_shape`."""
 
-    def __init__(self, shape: Sizes, affine: bool, dtype: DTypeLike) -> None:
-        sizes = shape if isinstance(shape, Sequence) else [shape]
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+    ) -> None:
+        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
         name = type(self).__name__
         self.normalized_shape: Shape = tuple(whole(name, "normalized_shape", n) for n in sizes)
-        self.weight = Parameter(np.ones(shape, dtype)) if affine else None
+        self.weight = Parameter(np.ones(normalized_shape, dtype)) if elementwise_affine else None
+        self.eps = eps
 
     def forward(self, x: Value) -> Value:
         trailing = self.normalized_shape
@@ -75,6 +81,8 @@ class _TrailingNorm(Module):
 class LayerNorm(_TrailingNorm):
     """`layer_norm` over the last axes, with its own weight and bias."""
 
+    eps: float
+
     def __init__(
         self,
         normalized_shape: Sizes,
@@ -84,8 +92,7 @@ class LayerNorm(_TrailingNorm):
         *,
         dtype: DTypeLike = np.float32,
     ) -> None:
-        super().__init__(normalized_shape, elementwise_affine, dtype)
-        self.eps = eps
+        super().__init__(normalized_shape, eps, elementwise_affine, dtype=dtype)
         shifted = elementwise_affine and bias
         self.bias = Parameter(np.zeros(normalized_shape, dtype)) if shifted else None
 
@@ -97,17 +104,6 @@ class LayerNorm(_TrailingNorm):
 
 class RMSNorm(_TrailingNorm):
     """`rms_norm` over the last axes, with its own weight."""
-
-    def __init__(
-        self,
-        normalized_shape: Sizes,
-        eps: float | None = None,
-        elementwise_affine: bool = True,
-        *,
-        dtype: DTypeLike = np.float32,
-    ) -> None:
-        super().__init__(normalized_shape, elementwise_affine, dtype)
-        self.eps = eps
 
     def _normalized(self, rows: Value) -> Value:
         return rms_norm(rows, self._as_row(self.weight), self.eps)

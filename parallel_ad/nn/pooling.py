@@ -10,10 +10,15 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
-from parallel_ad.nn.halves import in_float32_if_half
+from parallel_ad.nn.arguments import (
+    Sizes,
+    as_signal,
+    check_fit,
+    in_float32_if_half,
+    make_windows,
+    per_axis,
+)
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import Sizes, per_axis
-from parallel_ad.nn.windows import as_signal, check_fit, make_windows
 from parallel_ad.ops.convolution import Convolve
 from parallel_ad.ops.fused import in_one_dtype
 from parallel_ad.ops.matmul import chain_matmul
@@ -29,9 +34,8 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> Value:
     """The maximum of each window of (batch, channels, length). Ties share the gradient."""
-    return _max_pool(
-        *_with_windows("max", 1, input, kernel_size, stride, padding, dilation, ceil_mode)
-    )
+    x, windows = _with_windows("max", 1, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(x, windows)
 
 
 def max_pool2d(
@@ -43,9 +47,8 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Value:
     """The maximum of each window of (batch, channels, height, width). Ties share the gradient."""
-    return _max_pool(
-        *_with_windows("max", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
-    )
+    x, windows = _with_windows("max", 2, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(x, windows)
 
 
 def avg_pool1d(
@@ -90,9 +93,8 @@ def _window_means(x: Value, windows: tuple[Window, ...], count_padding: bool) ->
     divisor = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
     uniform, channels = divisor.min() == divisor.max(), x.shape[-axes - 1]
     # A depthwise filter of ones.
-    ones = np.broadcast_to(
-        x.dtype.type(1), (channels, min(channels, 1), *(w.size for w in windows))
-    )
+    shape = channels, min(channels, 1), *(window.size for window in windows)
+    ones = np.broadcast_to(x.dtype.type(1), shape)
     geometry = Geometry(windows, channels or 1, x.shape[-axes:])
     y = Convolve.apply(x if x.ndim == axes + 2 else x[None], ones, geometry=geometry)
     return (y if x.ndim == axes + 2 else y[0]) / (divisor.item(0) if uniform else divisor)
@@ -194,16 +196,13 @@ class _AdaptiveAvgPool(Module):
 
 def _binned(x: Value, bins: int) -> Value:
     """Along the last axis. Zeros win, so a NaN reaches its own bins only."""
-    means = _bin_means(x.shape[-1], bins).astype(x.dtype)
-    lines = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return chain_matmul(means.T, lines.T).T.reshape(*x.shape[:-1], bins)
-
-
-def _bin_means(length: int, bins: int) -> Array:
-    """The matrix whose column j averages every element that bin j overlaps."""
+    length = x.shape[-1]
     element, bin_ = np.ogrid[:length, :bins]
     overlaps = ((element + 1) * bins > bin_ * length) & (element * bins < (bin_ + 1) * length)
-    return np.asarray(overlaps / overlaps.sum(axis=0))
+    # Column j averages every element that bin j overlaps.
+    means = (overlaps / overlaps.sum(axis=0)).astype(x.dtype)
+    lines = x.reshape(math.prod(x.shape[:-1]), length)
+    return chain_matmul(means.T, lines.T).T.reshape(*x.shape[:-1], bins)
 
 
 class MaxPool1d(_MaxPool):

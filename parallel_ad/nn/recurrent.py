@@ -8,10 +8,10 @@ from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.tensor import Value
+from parallel_ad.nn.arguments import fraction, whole
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.layers import fresh_parameter
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import fraction, whole
 from parallel_ad.nn.sweeps import Carry, GruSweep, LstmSweep, Sweep
 from parallel_ad.ops.activations import as_real
 from parallel_ad.ops.joining import as_value

@@ -9,15 +9,15 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, read_only
 from parallel_ad.core.tensor import Value
+from parallel_ad.nn.arguments import Sizes, one_of, per_axis
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.settings import Sizes, one_of, per_axis
 from parallel_ad.ops.activations import as_inexact
 from parallel_ad.ops.matmul import chain_matmul
 
 Factors = float | Sequence[float]
-# How many spatial axes each mode is for. None: any number, and no corners to align.
-_MODES = {"nearest": None, "nearest-exact": None, "area": None}
+# How many spatial axes each mode is for. The other modes take any number, and align no corners.
 _SMOOTH_MODES = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_MODES = ("nearest", "nearest-exact", "area", *_SMOOTH_MODES)
 # The band is cut into blocks of this many rows, so that the work is linear in the length.
 _BLOCK = 64
 _CUBIC = -0.75
@@ -34,13 +34,13 @@ def interpolate(
     """Resize the axes after the first two of (batch, channels, ...), to `size` or by a factor."""
     x = as_inexact(input)
     axes = x.ndim - 2
-    one_of("interpolate", "mode", mode, _MODES | _SMOOTH_MODES)
+    one_of("interpolate", "mode", mode, _MODES)
     if axes < 1 or axes != _SMOOTH_MODES.get(mode, axes) or 0 in x.shape[2:]:
         raise ValueError(
             f"interpolate: mode {mode!r} needs a batch, channels and "
             f"{_SMOOTH_MODES.get(mode, 'some')} spatial axes that are not empty, not {x.shape}."
         )
-    if align_corners is not None and mode in _MODES:
+    if align_corners is not None and mode not in _SMOOTH_MODES:
         raise ValueError(f"interpolate: mode {mode!r} has no corners to align.")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate needs either size or scale_factor.")
@@ -124,7 +124,7 @@ class Upsample(Module):
         recompute_scale_factor: bool | None = None,
     ) -> None:
         self.size, self.scale_factor = size, scale_factor
-        self.mode = one_of("Upsample", "mode", mode, _MODES | _SMOOTH_MODES)
+        self.mode = one_of("Upsample", "mode", mode, _MODES)
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
 
     def forward(self, x: Value) -> Value:

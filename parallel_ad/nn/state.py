@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, unmasked
 from parallel_ad.core.node import Leaf, with_leaves_locked
@@ -21,6 +22,7 @@ from parallel_ad.state.torch_layouts import (
 )
 
 _NAMES_SHOWN = 8
+_Numeric = Tensor | np.ndarray | np.number | int | float
 
 
 class Buffer(Tensor):
@@ -28,7 +30,7 @@ class Buffer(Tensor):
 
     __slots__ = ("_guard", "_updates")
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: ArrayLike) -> None:
         not_replayed("makes a Buffer")
         array = data._read("Buffer") if isinstance(data, Tensor) else unmasked(data, "Buffer")
         super().__init__(np.array(array, order="C"))
@@ -37,7 +39,7 @@ class Buffer(Tensor):
         self._updates = BufferUpdates()
 
     def _updating(self, array: Array) -> list[Assignment]:
-        """The swaps by which a forward replaces the data. They need the guard."""
+        """The assignments by which `forward` replaces the data. Make them under `_guard`."""
         updates = self._updates.extended(self._data, array)
         return [(self, "_data", array), (self, "_updates", updates)]
 
@@ -58,11 +60,9 @@ class SkippedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def as_buffer(value: Any) -> Any:
+def as_buffer(value: object) -> object:
     """Numbers as a new Buffer, with their memory and their graph. Anything else as it is."""
-    if isinstance(value, State) or not isinstance(
-        value, Tensor | np.ndarray | np.number | int | float
-    ):
+    if isinstance(value, State) or not isinstance(value, _Numeric):
         return value
     tensor = value if isinstance(value, Tensor) else wrap(np.asarray(value), None)
     if tensor.dtype.kind not in "biufc":
@@ -72,17 +72,6 @@ def as_buffer(value: Any) -> Any:
     buffer._data, buffer._node, buffer._slot = tensor._data, tensor._node, None
     buffer._guard, buffer._updates = Leaf(tensor.shape, tensor.dtype), BufferUpdates()
     return buffer
-
-
-def _skipped_keys(
-    tensors: Mapping[str, State], values: Mapping[str, Any], optional: Container[int]
-) -> SkippedKeys:
-    """A tied Tensor needs only one of its names, which is all that most files hold."""
-    given = {id(x) for name, x in tensors.items() if name in values or id(x) in optional}
-    return SkippedKeys(
-        [name for name, tensor in tensors.items() if id(tensor) not in given],
-        [name for name in values if name not in tensors],
-    )
 
 
 def guards_of(tensors: Iterable[State]) -> list[Leaf]:
@@ -117,7 +106,10 @@ def checked_state(
     values = {name: state[kept] for name, kept in aliases if name in tensors and kept in state}
     values.update(state)
     problems = []
-    missing, unexpected = skipped = _skipped_keys(tensors, values, optional)
+    # A tied Tensor needs only one of its names, which is all that most files hold.
+    given = {id(x) for name, x in tensors.items() if name in values or id(x) in optional}
+    missing = [name for name, tensor in tensors.items() if id(tensor) not in given]
+    unexpected = [name for name in values if name not in tensors]
     # An empty state is an error too: the user may have filtered it by names that all differ.
     has_weights = any(isinstance(tensor, Parameter) for tensor in tensors.values())
     if (values or has_weights) and values.keys().isdisjoint(tensors):
@@ -148,7 +140,8 @@ def checked_state(
     if problems:
         listed = _some(problems, "; ", quoted=False)
         raise ValueError(f"The state does not fit this model, so nothing was loaded: {listed}.")
-    return [(tensors[name], array) for name, array in accepted.values()], skipped
+    replacements = [(tensors[name], array) for name, array in accepted.values()]
+    return replacements, SkippedKeys(missing, unexpected)
 
 
 def _prefix_hint(missing: Sequence[str], unexpected: Sequence[str]) -> str:

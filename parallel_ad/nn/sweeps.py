@@ -29,6 +29,7 @@ from parallel_ad.transforms.scan import scan
 #: What one step hands to the next: the hidden state, and for an LSTM the cell.
 Carry = tuple[Value, ...]
 T = TypeVar("T")
+#: `recur(hidden, addend)` is `hidden @ weight_hh + addend`.
 _Times = Callable[..., Array]
 
 
@@ -81,14 +82,14 @@ class Sweep(Fused):
 
     def step_forward(
         self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
-    ) -> Any:
+    ) -> Sequence[Array]:
         """`step` by a kernel, from `old` into `new`. Returns what `step_backward` needs."""
         raise NotImplementedError
 
     def step_backward(
-        self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array
+        self, kept: Sequence[Array], old: Array, new: Array, grads: Array, *in_gates: Array
     ) -> None:
-        """Fill in the gradients of the two products. `grads` keeps the part that skips them."""
+        """Fill in the two products' gradients, and leave in `grads` the part that bypasses them."""
         raise NotImplementedError
 
     def split(self, totals: Array) -> Array:
@@ -174,15 +175,15 @@ class LstmSweep(Sweep):
 
     def step_forward(
         self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
-    ) -> Any:
+    ) -> Sequence[Array]:
         totals = self.split(recur(old[0], driven))
         cells.lstm_cell(totals, old[1], out=(new[0], new[1]))
-        return totals
+        return (totals,)
 
     def step_backward(
-        self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array
+        self, kept: Sequence[Array], old: Array, new: Array, grads: Array, *in_gates: Array
     ) -> None:
-        cells.lstm_cell_grad(kept, old[1], new[1], *grads, out=(in_gates[0], grads[1]))
+        cells.lstm_cell_grad(kept[0], old[1], new[1], *grads, out=(in_gates[0], grads[1]))
         grads[0] = 0
 
 
@@ -197,12 +198,12 @@ class GruSweep(Sweep):
 
     def step_forward(
         self, driven: Array, recur: _Times, bias: Array | None, old: Array, new: Array
-    ) -> Any:
+    ) -> Sequence[Array]:
         totals = self.split(driven), self.split(recur(old[0], bias))
         cells.gru_cell(*totals, old[0], out=(new[0],))
         return totals
 
     def step_backward(
-        self, kept: Any, old: Array, new: Array, grads: Array, *in_gates: Array
+        self, kept: Sequence[Array], old: Array, new: Array, grads: Array, *in_gates: Array
     ) -> None:
         cells.gru_cell_grad(*kept, old[0], grads[0], out=(*in_gates, grads[0]))

@@ -9,19 +9,19 @@ from numpy.typing import DTypeLike
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.nn.activations import gelu
+from parallel_ad.nn.arguments import one_of, whole
 from parallel_ad.nn.containers import ModuleList
 from parallel_ad.nn.layers import Dropout, Linear
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.multihead import MultiheadAttention
 from parallel_ad.nn.normalization import LayerNorm
-from parallel_ad.nn.settings import one_of, whole
 from parallel_ad.ops.activations import relu
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {"relu": relu, "gelu": gelu}
 
 
 class _TransformerLayer(Module):
-    _attends_to_memory: ClassVar[bool]
+    _attends_to_memory: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -86,8 +86,6 @@ def _attending(
 
 class TransformerEncoderLayer(_TransformerLayer):
     """Self-attention and a feed-forward network. Masks are those of `MultiheadAttention`."""
-
-    _attends_to_memory = False
 
     def forward(
         self,

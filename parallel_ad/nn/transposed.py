@@ -6,9 +6,8 @@ from numpy.typing import DTypeLike
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
+from parallel_ad.nn.arguments import Sizes, make_windows, per_axis
 from parallel_ad.nn.convolution import ConvolutionBase, applied, checked
-from parallel_ad.nn.settings import Sizes, per_axis
-from parallel_ad.nn.windows import make_windows
 from parallel_ad.ops.convolution import ConvolveTransposed
 
 

@@ -50,8 +50,3 @@ def _sum_of_squares(grad: Array) -> float:
         return float(np.vdot(grad, grad).real)
     flat = grad.ravel("K")
     return sum(_sum_of_squares(flat[k : k + _BLOCK]) for k in range(0, grad.size, _BLOCK))
-
-
-def scale_for(norm: float, limit: float) -> float:
-    """The factor of PyTorch's `clip_grad_norm_`."""
-    return 1.0 if limit == math.inf else min(limit / (norm + 1e-6), 1.0)

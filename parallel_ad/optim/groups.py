@@ -75,7 +75,7 @@ class Group(MutableMapping[str, Any]):
             return tuple(slot.parameter for slot in self._slots)
         return guard(lambda: self._settings[key])
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if key == "params":
             raise TypeError("A group's Parameters are fixed; use add_param_group for more.")
         if key == "betas" and isinstance(value, Sequence):
@@ -85,7 +85,7 @@ class Group(MutableMapping[str, Any]):
         else:
             effect(partial(self._set, key, value))
 
-    def _set(self, key: str, value: Any) -> None:
+    def _set(self, key: str, value: object) -> None:
         with self._guard.lock:
             self._settings = {**self._settings, **checked({key: value})}
 
@@ -116,6 +116,19 @@ class Group(MutableMapping[str, Any]):
 def buffer_dtype(weight: Array | Tensor) -> DType:
     """The dtype of its running arrays. float16 cannot hold the squares of ordinary gradients."""
     return weight.dtype if weight.dtype.itemsize > 2 else np.dtype(np.float32)
+
+
+def fitted_buffer(buffer: Array | None, weight: Tensor, start: float) -> Array:
+    """A running array in the dtype that the weight needs, or a new one."""
+    if buffer is None:
+        both_parts = 1 + 1j if weight.dtype.kind == "c" else 1
+        return np.full(weight.shape, start * both_parts, buffer_dtype(weight))
+    if buffer.shape != weight.shape:
+        raise ValueError(
+            f"A Parameter changed shape from {buffer.shape} to {weight.shape} since the last "
+            "step. Make a new optimizer for it."
+        )
+    return buffer.astype(buffer_dtype(weight))
 
 
 def transposed_state(

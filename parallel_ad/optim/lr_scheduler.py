@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from parallel_ad.core.tensor import Value
 from parallel_ad.optim.groups import Settings, number
@@ -186,6 +186,7 @@ class OneCycleLR(LRScheduler):
         super().__init__(optimizer)
 
     def _curve(self, start: float, end: float, fraction: float) -> float:
+        # A pickle of commit a0170d9 has no `_strategy`, but a function that overrides this.
         return (_cosine if self._strategy == "cos" else _linear)(start, end, fraction)
 
     def _through(self, start: float, middle: float, end: float, epoch: int) -> float:
@@ -287,8 +288,7 @@ class ReduceLROnPlateau(Schedule):
 
     def step(self, metrics: Value | float) -> None:
         """Report the latest value of the metric, such as a validation loss."""
-        given: Any = metrics  # `effect` passes a number on.
-        effect(lambda metric: self._observe(float(metric)), given)
+        effect(lambda metric: self._observe(float(metric)), metrics)
 
     def _observe(self, metric: float) -> None:
         with self.optimizer._guard.lock:

@@ -78,6 +78,16 @@ class Optimizer(StepHistory, ABC):
         `new_weight` may be `grad` itself, and each new buffer its old one.
         """
 
+    def _scaled_rule(self, settings: Settings, count: int, factor: float) -> Rule:
+        """`_rule` for the gradient times `factor`."""
+        rule = self._rule(settings, count)
+
+        def scaled(grad: Array, *arrays: Array) -> None:
+            # A small factor is zero in float16, whose rules compute in float32 anyway.
+            rule(grad.astype(buffer_dtype(grad), copy=False) * factor, *arrays)
+
+        return rule if factor == 1 else scaled
+
     def _native_rule(self, settings: Settings, count: int) -> tuple[object, ...] | None:
         """`_rule` in the terms of native/python/updates.c, if that has it."""
         return None
@@ -130,8 +140,7 @@ class Optimizer(StepHistory, ABC):
         Each element is first limited to `clip_value`, then the 2-norm of them all to `clip_norm`.
         A Parameter without a gradient is left alone. If this raises, nothing has changed.
         """
-        limits: tuple[Any, Any] = clip_norm, clip_value  # `effect` passes numbers and None on.
-        effect(self._step, *limits)
+        effect(self._step, clip_norm, clip_value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients, other threads' too. `step` has cleared the ones that it used."""

@@ -7,6 +7,7 @@ Parameter's lock, which the step holds. A weight is read with no lock, so it is 
 `DenseStep` in native/python/updates.c is the twin of `_plan_dense` and the rules of SGD and Adam.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -17,10 +18,9 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.ownership import is_donatable
 from parallel_ad.core.sparse_gradient import SparseGradient
-from parallel_ad.core.tensor import Tensor
 from parallel_ad.native import extension
-from parallel_ad.optim.clipping import clip_values, scale_for, total_norm
-from parallel_ad.optim.groups import Group, Settings, Slot, buffer_dtype
+from parallel_ad.optim.clipping import clip_values, total_norm
+from parallel_ad.optim.groups import Group, Slot, buffer_dtype, fitted_buffer
 from parallel_ad.optim.rows import RowUpdate, swap_and_queue
 from parallel_ad.optim.tiles import Rule, Update, run_updates
 from parallel_ad.runtime import sync
@@ -46,7 +46,8 @@ def take_step(
     swaps: list[Assignment] = []
     scale = 1.0
     if clip_norm is not None and (norm := _norm(groups, clip_value)) is not None:
-        scale = scale_for(norm, clip_norm)
+        if clip_norm < math.inf:
+            scale = min(clip_norm / (norm + 1e-6), 1.0)  # As in PyTorch's `clip_grad_norm_`.
         swaps.append((optimizer, "_grad_norm", norm))
 
     # A step that overwrites cannot be undone, so nothing may stop it once it has begun to write.
@@ -56,7 +57,8 @@ def take_step(
         if clip_value is None and _DenseStep and optimizer._native_rule(groups[0]._settings, 1):
             in_c = _DenseStep(logged)
         elif optimizer._elements >= WORTH_OVERWRITING:
-            may_overwrite = not any(map(_has_sparse_gradient, groups))  # Their updates may fail.
+            grads = (slot.parameter._node.grad for group in groups for slot in group._slots)
+            may_overwrite = SparseGradient not in map(type, grads)  # Their updates may fail.
 
     updates: list[Update] = []
     row_updates: list[RowUpdate] = []
@@ -83,10 +85,14 @@ def take_step(
                     continue
                 grad = grad.to_dense()
             elif not optimizer._takes_dense:
-                raise _dense_gradient_error(optimizer, grad)
+                raise TypeError(
+                    f"{type(optimizer).__name__} takes only sparse gradients, but one of shape "
+                    f"{grad.shape} is dense. Give that Parameter to Adam, or use it only in "
+                    "lookups with sparse=True, outside scan, vmap and the like."
+                )
             age = count + 1 if buffers else 1  # Momentum that is switched on late begins then.
             if age not in rules:
-                rules[age] = _scaled_rule(optimizer, settings, age, factor)
+                rules[age] = optimizer._scaled_rule(settings, age, factor)
             arrays = _plan_dense(slot, grad, names, optimizer._start(settings), spare, swaps)
             updates.append((rules[age], arrays))
             overwrites |= bool(spare)
@@ -95,8 +101,7 @@ def take_step(
     def commit() -> Queue:
         if updates:
             run_updates(updates)
-        details = partial(_row_details, optimizer)
-        return swap_and_queue(swaps, [in_c] if in_c else [], row_updates, details)
+        return swap_and_queue(optimizer, swaps, [in_c] if in_c else [], row_updates)
 
     if overwrites:
         _without_interruption(commit)
@@ -134,7 +139,7 @@ def _plan_dense(
     for name in names:
         old = buffers.get(name)
         if old is None or old.shape != shape or old.dtype != kept:
-            old = _fitted(old, parameter, start)
+            old = fitted_buffer(old, parameter, start)
         arrays.append(old)
         new_buffers[name] = old if id(old) in spare else np.empty(shape, kept)
     arrays += (new_weight, *new_buffers.values())
@@ -149,40 +154,6 @@ def _plan_dense(
     return arrays
 
 
-def _row_details(optimizer: "Optimizer", update: RowUpdate) -> tuple[dict[str, Array], Rule]:
-    slot, table, buffers = update.slot, update.slot.parameter, {}
-    for name in update.buffer_names:
-        buffer = slot.history[1].get(name)
-        if buffer is None or (buffer.shape, buffer.dtype) != (table.shape, buffer_dtype(table)):
-            start = optimizer._start(update.settings)
-            buffer = _fitted(slot.lent()[1].get(name), table, start).view()
-        buffers[name] = buffer
-    return buffers, _scaled_rule(optimizer, update.settings, slot.history[0] + 1, update.factor)
-
-
-def _fitted(buffer: Array | None, weight: Tensor, start: float) -> Array:
-    """A running array in the dtype that the weight needs, or a new one."""
-    if buffer is None:
-        both_parts = 1 + 1j if weight.dtype.kind == "c" else 1
-        return np.full(weight.shape, start * both_parts, buffer_dtype(weight))
-    if buffer.shape != weight.shape:
-        raise ValueError(
-            f"A Parameter changed shape from {buffer.shape} to {weight.shape} since the last "
-            "step. Make a new optimizer for it."
-        )
-    return buffer.astype(buffer_dtype(weight))
-
-
-def _scaled_rule(optimizer: "Optimizer", settings: Settings, count: int, factor: float) -> Rule:
-    rule = optimizer._rule(settings, count)
-
-    def scaled(grad: Array, *arrays: Array) -> None:
-        # A small factor is zero in float16, whose rules compute in float32 anyway.
-        rule(grad.astype(buffer_dtype(grad), copy=False) * factor, *arrays)
-
-    return rule if factor == 1 else scaled
-
-
 def _norm(groups: Sequence[Group], clip_value: float | None) -> float | None:
     grads = [
         grad if clip_value is None else clip_values(grad, clip_value)
@@ -191,18 +162,6 @@ def _norm(groups: Sequence[Group], clip_value: float | None) -> float | None:
         if (grad := slot.parameter._node.grad) is not None
     ]
     return total_norm(grads) if grads else None
-
-
-def _has_sparse_gradient(group: Group) -> bool:
-    return any(isinstance(slot.parameter._node.grad, SparseGradient) for slot in group._slots)
-
-
-def _dense_gradient_error(optimizer: "Optimizer", grad: Array) -> TypeError:
-    return TypeError(
-        f"{type(optimizer).__name__} takes only sparse gradients, but one of shape {grad.shape} is "
-        "dense. Give that Parameter to Adam, or use it only in lookups with sparse=True, outside "
-        "scan, vmap and the like."
-    )
 
 
 def _without_interruption(work: Callable[[], object]) -> None:

@@ -1,5 +1,6 @@
 """One batch in a fixed number of shards over the pool, with the same bits at any worker count."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
@@ -18,11 +19,10 @@ from parallel_ad.engine.visitor import Tap
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.sharding import loops  # noqa: F401  It registers its rules.
-from parallel_ad.sharding.batches import BatchArrays, batch_in, check_axes, runs_of
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import AddOthers, Shards
 from parallel_ad.stand_ins.arrays import as_plain
-from parallel_ad.stand_ins.pieces import whole
+from parallel_ad.stand_ins.pieces import Cut, whole
 from parallel_ad.state.effects import snapshot
 from parallel_ad.transforms.signatures import Function, P, Transformed, wraps
 from parallel_ad.trees import Tree
@@ -73,6 +73,54 @@ def as_one_call(work: Callable[[], T]) -> T:
     return current_scheduler().with_permit(partial(copy_context().run, work))
 
 
+class BatchArrays(NamedTuple):
+    samples: int
+    #: The arguments that hold the samples, each with its axis.
+    arrays: list[tuple[Value, Cut]]
+
+
+def batch_in(arguments: tuple[Tree, ...], in_axes: Tree) -> BatchArrays:
+    leaves, _ = trees.flatten(arguments)
+    wanted = trees.broadcast_prefix(in_axes, arguments, "data_parallel: in_axes")
+    axes = map(_axis_of, leaves, wanted)
+    pairs = zip(leaves, axes, strict=True)
+    arrays = [(x, Cut(axis)) for x, axis in pairs if axis is not None]
+    lengths = sorted({x.shape[cut.axis] for x, cut in arrays})
+    if len(lengths) > 1:
+        raise ValueError(
+            f"data_parallel: the batch's arrays have different lengths, {lengths}. Give each one's "
+            "batch axis in in_axes, and None for whatever holds no samples."
+        )
+    if not lengths or not lengths[0]:
+        raise ValueError(
+            "data_parallel: the batch is empty. Pass its arrays by position, with an axis in "
+            "in_axes."
+        )
+    return BatchArrays(lengths[0], arrays)
+
+
+def runs_of(samples: range, count: int) -> list[range]:
+    """`count` runs of about one length."""
+    ends = (len(samples) * k // count for k in range(count + 1))
+    return [samples[start:stop] for start, stop in itertools.pairwise(ends)]
+
+
+def _axis_of(leaf: object, axis: int | None) -> int | None:
+    if leaf is None or axis is None:
+        return None
+    if not isinstance(leaf, np.ndarray | Tensor) or not leaf.ndim:
+        raise TypeError(
+            f"data_parallel cuts a positional argument along its axis {axis}, which this "
+            f"{type(leaf).__name__} lacks. Pass samples as arrays, and the rest by keyword or with "
+            "None in in_axes."
+        )
+    if not -leaf.ndim <= axis < leaf.ndim:
+        raise ValueError(
+            f"data_parallel: in_axes names axis {axis} of an array of shape {leaf.shape}."
+        )
+    return operator.index(axis) % leaf.ndim
+
+
 class ShardedPass(NamedTuple):
     loss: Loss
     gradients: dict[Leaf, Value]
@@ -91,7 +139,12 @@ class Sharding:
             raise ValueError(f"{name}: shards must be a whole number from 1, not {shards!r}.")
         if reduction not in ("mean", "sum"):
             raise ValueError(f"{name}: reduction must be 'mean' or 'sum', not {reduction!r}.")
-        check_axes(in_axes)
+        for axis in trees.flatten(in_axes)[0]:
+            if axis is not None and (isinstance(axis, bool) or not hasattr(axis, "__index__")):
+                raise TypeError(
+                    f"{name}: in_axes must be a whole number or None, or a tuple with one for "
+                    f"each positional argument, but it holds {axis!r}."
+                )
         self._loss, self._weights = loss, _tensors_in(parameters)
         self._count = operator.index(shards)
 

@@ -23,12 +23,7 @@ class _MixesSamples(Exception):
     """A shard cannot run this Graph alone."""
 
 
-class _Local(NamedTuple):
-    graph: Graph
-    outputs: Cuts
-
-
-def replay_in_shards(graph: Graph, inputs: Sequence[Value], partition: Partition) -> list[Value]:
+def _replay_in_shards(graph: Graph, inputs: Sequence[Value], partition: Partition) -> list[Value]:
     def interpret(step: Step, operands: list[Value]) -> Sequence[Value]:
         # A boolean index decides shapes, and its values were recorded only for the whole batch.
         if any(var.sample is not None for var in step.outputs):
@@ -46,48 +41,49 @@ def _refuse(own: Value, token: Value) -> Sequence[Tensor]:
     raise _MixesSamples
 
 
-def _local(graph: Graph, cuts: Cuts, forced: Cuts, samples: int, run: range) -> _Local | None:
-    """The Graph for one shard, if it needs no other. Its first outputs have the `forced` cuts."""
-    found: list[Cut | None] = []
-
-    def function(*parts: Tensor) -> list[Value]:
-        shards = Shards(samples, [run], _refuse)
-        pairs = zip(parts, cuts, strict=True)
-        inputs = [shards.sharded([x], cut) if cut else x for x, cut in pairs]
-        outputs = replay_in_shards(graph, inputs, Partition(shards, None))
-        wanted = [*forced, *[None] * (len(outputs) - len(forced))]
-        found.extend(cut or shards.cut_of(y) for y, cut in zip(outputs, wanted, strict=True))
-        return [shards.parts(y, cut)[0] for y, cut in zip(outputs, found, strict=True)]
-
-    def make() -> _Local | None:
-        pairs = list(zip(graph.inputs, cuts, strict=True))
-        if any(cut and var.sample is not None for var, cut in pairs):
-            return None
-        parts = [Var(cut.shape(x.shape, len(run)), x.dtype) if cut else x for x, cut in pairs]
-        try:
-            made, _ = derive(function, parts)
-        except _MixesSamples:
-            return None
-        return _Local(made, tuple(found))
-
-    return graph.derived(("local", cuts, forced, samples, run), make)
-
-
 class _CutGraph(NamedTuple):
-    """A Graph with the cuts of its inputs."""
+    """A Graph with the cuts of its inputs. Its first outputs can be `forced` to have given cuts."""
 
     graph: Graph
     cuts: Cuts
     samples: int
 
     def outputs(self, forced: Cuts = ()) -> Cuts | None:
-        local = _local(self.graph, self.cuts, forced, self.samples, range(1))
-        return local and local.outputs
+        """The cuts of its outputs, or None if it mixes samples."""
+        local = self._local(range(1), forced)
+        return local and local[1]
 
     def graph_for(self, run: range, forced: Cuts) -> Graph:
-        local = _local(self.graph, self.cuts, forced, self.samples, run)
+        local = self._local(run, forced)
         assert local is not None  # Whether samples mix does not depend on which they are.
-        return local.graph
+        return local[0]
+
+    def _local(self, run: range, forced: Cuts) -> tuple[Graph, Cuts] | None:
+        """The Graph for one shard and the cuts of its outputs, if it needs no other shard."""
+        graph, cuts, samples = self
+        found: list[Cut | None] = []
+
+        def function(*parts: Tensor) -> list[Value]:
+            shards = Shards(samples, [run], _refuse)
+            pairs = zip(parts, cuts, strict=True)
+            inputs = [shards.sharded([x], cut) if cut else x for x, cut in pairs]
+            outputs = _replay_in_shards(graph, inputs, Partition(shards, None))
+            wanted = [*forced, *[None] * (len(outputs) - len(forced))]
+            found.extend(cut or shards.cut_of(y) for y, cut in zip(outputs, wanted, strict=True))
+            return [shards.parts(y, cut)[0] for y, cut in zip(outputs, found, strict=True)]
+
+        def make() -> tuple[Graph, Cuts] | None:
+            pairs = list(zip(graph.inputs, cuts, strict=True))
+            if any(cut and var.sample is not None for var, cut in pairs):
+                return None
+            parts = [Var(cut.shape(x.shape, len(run)), x.dtype) if cut else x for x, cut in pairs]
+            try:
+                made, _ = derive(function, parts)
+            except _MixesSamples:
+                return None
+            return made, tuple(found)
+
+        return graph.derived(("local", cuts, forced, samples, run), make)
 
 
 def _known_cuts(inputs: Sequence[Value], lead: Lead) -> list[Cut | None]:

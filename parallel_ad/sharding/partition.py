@@ -164,10 +164,9 @@ class Partition:
             # At order 1, Length gives its last input's value and passes the gradient on unchanged.
             outputs = (Length.apply(shards.total(results), 1, whole(inputs[2]), order=1),)
         else:
-            cuts = placement.outputs
-            pairs = zip(
-                columns, cuts if isinstance(cuts, list) else [cuts] * len(columns), strict=True
-            )
+            given = placement.outputs
+            cuts = given if isinstance(given, list) else [given] * len(columns)
+            pairs = zip(columns, cuts, strict=True)
             outputs = tuple(shards.sharded(ys, cut) if cut else ys[0] for ys, cut in pairs)
         self.note_no_samples(outputs)
         return outputs if several else outputs[0]

@@ -99,7 +99,7 @@ def rule_for(kind: type[Operation]) -> Rule | None:
 
 
 def random_placement(settings: Settings, count: int, samples: int) -> Placement | None:
-    """For a Constant of `count` inputs, if it is a random stream that can start at any offset."""
+    """For a WithoutGradient of `count` inputs that makes dropout's mask from any offset."""
     options = settings["options"]
     if settings["function"] is not dropout_scale or "start" not in options:
         return None
@@ -153,9 +153,8 @@ def _looping(inputs: Sequence[Value], lead: Lead, cores: Sequence[int | None]) -
 
 
 @rule(Elementwise, logic.Where, shapes.Cast, shapes.Copy, complex_parts.Real, complex_parts.Imag)
-@rule(
-    piecewise.RoundDecimals, trigonometric.Sinc, arithmetic.Frexp, special_ufuncs.Polygamma, LogLoss
-)
+@rule(piecewise.RoundDecimals, trigonometric.Sinc, arithmetic.Frexp, special_ufuncs.Polygamma)
+@rule(LogLoss)
 def _elementwise(_: Operation, inputs: Sequence[Value], lead: Lead) -> Placement | None:
     return _looping(inputs, lead, [0] * len(inputs))
 
@@ -364,9 +363,8 @@ def _product(_: Operation, inputs: Sequence[Value], lead: Lead) -> Placement | N
         return _looping(inputs, lead, (2, 2))
     if back == 1 + lead.position:
         return _matched(inputs, lead, [a - 1, b - 2], Combined.SUM, broadcasts=False)
-    return _matched(
-        inputs, lead, [None, b - 1] if lead.position else [a - 2, None], max(a, b) - back
-    )
+    axes = [None, b - 1] if lead.position else [a - 2, None]
+    return _matched(inputs, lead, axes, max(a, b) - back)
 
 
 @rule(matmul.MatVec)

@@ -13,8 +13,8 @@ from parallel_ad.state.tables import Table, results_of
 T = TypeVar("T")
 
 
-def effect(action: Callable[..., object], *values: Value) -> None:
-    """Call `action` with the values' arrays: now, and under `jit` at this point of every replay."""
+def effect(action: Callable[..., object], *values: object) -> None:
+    """Call `action` now, and under `jit` at this point of every replay. Tensors become arrays."""
     if (tracer := current_mode().tracer) is not None:
         tracer.effect(action, values)
     else:
@@ -84,7 +84,7 @@ def note_use(tensors: Sequence[Tensor]) -> None:
         partition.note_use(tensors)
 
 
-def at_one_instant(tensors: Iterable[Tensor], work: Callable[[], T]) -> T:
+def _at_one_instant(tensors: Iterable[Tensor], work: Callable[[], T]) -> T:
     """Run `work`, which reads these Tensors, with no optimizer step between its reads."""
     return with_leaves_locked([x._node for x in tensors if isinstance(x._node, Leaf)], work)
 
@@ -94,7 +94,7 @@ def read_together(
 ) -> list[Array]:
     """The Tensors' arrays, and then those rows of each table, all of one instant."""
     note_use(tensors)
-    arrays, readings = at_one_instant(
+    arrays, readings = _at_one_instant(
         (*tensors, *tables),
         lambda: (list(map(visible_data, tensors)), list(map(Table._begin_read, tables, rows))),
     )
@@ -113,7 +113,7 @@ def snapshot(parameters: Iterable[Tensor]) -> Iterator[None]:
     tracer: Any = current_mode().tracer
     if tracer is not None and tracer.is_real:
         tracer.catch_up()  # Perform the updates that `jit` has put off.
-    pinned = at_one_instant(
+    pinned = _at_one_instant(
         tensors, lambda: {id(x): x._pin() if isinstance(x, Table) else x._data for x in tensors}
     )
     with changed_mode(pinned={**outer, **pinned}):

@@ -14,7 +14,7 @@ from parallel_ad.state.randomness import default_generator, state_of
 
 #: An owner, an attribute and its new value, for `sync.assign_all`.
 Assignment: TypeAlias = tuple[object, str, object]
-#: The interval that a new schedule is expected at.
+#: An entry of `_intervals` for a new schedule, which is expected after every optimizer step.
 EVERY_STEP = 0, 1
 _clock = itertools.count(1)  # The system's clock may give two events the same time.
 _this_thread = threading.local()  # `stepped_at` is the time of its latest optimizer step.
@@ -72,7 +72,7 @@ class StepHistory:
         swaps += (self, "_intervals", intervals), (self, "_undo_log", log)
 
     def _before_latest_step(self) -> dict[tuple[int, str], Any]:
-        """The old values by owner's id and attribute. None at all if one has been set since."""
+        """The old values by owner's id and attribute. Empty if any has been assigned since."""
         latest = {(id(owner), name): (owner, name, new) for (owner, name, new), _ in self._undo_log}
         if any(getattr(owner, name) is not new for owner, name, new in latest.values()):
             return {}
@@ -91,7 +91,7 @@ class BufferUpdates(NamedTuple):
     before: Array | None = None
     after: Array | None = None
     number: int = 0
-    #: How many it made in the iteration before. More than that are no repeat, and are kept.
+    #: How many it made in the iteration before. Any more are not a repeat, so none is undone.
     expected: int = 0
 
     def extended(self, old: Array, new: Array) -> "BufferUpdates":

@@ -88,7 +88,7 @@ def _is_foreign(square: Any) -> bool:
     return False
 
 
-def _is_square(value: Any) -> bool:
+def _is_square(value: object) -> bool:
     shape: Shape = getattr(value, "shape", ())
     return len(shape) == 2 and shape[0] == shape[1] > 1
 

@@ -28,19 +28,20 @@ from parallel_ad.nn.attributes import (
     fingerprint,
     is_made_by_name,
     is_plain_key,
+    is_users,
     items_of,
     kind_of,
     named_by_methods,
     storing,
 )
 from parallel_ad.nn.module import Module
-from parallel_ad.nn.origins import is_users
 from parallel_ad.state.randomness import default_generator, state_of
 from parallel_ad.state.torch_layouts import converted
 
 Node: TypeAlias = Any
 #: A call into C that cannot fail, so that all of them can be made in one act.
 Store: TypeAlias = Callable[[], object]
+_AnyGenerator: TypeAlias = random.Random | np.random.RandomState | np.random.Generator
 
 _KEPT = ["kept"]  # Stands for whatever the loading model has in its place.
 _ABSENT = object()
@@ -62,11 +63,8 @@ def capture(modules: Mapping[str, Module]) -> tuple[dict[str, Array], dict[str, 
                 _are_attachments(contents_of(value), named)
                 or (key not in assigned and kind_of(value) != "container")
             )
-            if (
-                now[1] not in (0, unsavable)
-                and not attached
-                and (module._as_built or key in assigned)
-            ):
+            is_lost = now[1] not in (0, unsavable) and not attached
+            if is_lost and (module._as_built or key in assigned):
                 raise TypeError(
                     f"A checkpoint cannot hold {name!r}: since {type(module).__name__} was built, "
                     f"it has gained or changed a {_unsavable_in(value)} object. Keep that state in "
@@ -105,7 +103,7 @@ def restoring(
             )
             value = decoder.value(node, current, prefix + key, entry["changed"] or changed_here)
             if value is not current:
-                decoder.assign(module, key, value)
+                decoder.stores.append(storing(module, key, value))
         for key in (present.keys() & assigned) - entries.keys() - module._as_built.keys():
             if module._as_built and key in vars(module) and kind_of(present[key]) != "fixture":
                 decoder.stores.append(partial(vars(module).pop, key, None))
@@ -139,10 +137,10 @@ def _is_attached_again(node: Node, current: object) -> bool:
     return current is not _ABSENT and current is not None
 
 
-def rewinding(generator: Any, state: Any, name: str) -> Store:
+def rewinding(generator: _AnyGenerator, state: Any, name: str) -> Store:
     """The store that gives a generator a saved state. It is tried on a copy, so cannot fail."""
 
-    def store(generator: Any) -> Store:
+    def store(generator: _AnyGenerator) -> Store:
         if isinstance(generator, random.Random):
             return partial(generator.setstate, (state[0], tuple(state[1]), state[2]))
         if isinstance(generator, np.random.RandomState):
@@ -191,10 +189,8 @@ class _Encoder:
         if not depth:
             raise ValueError(f"{name!r} nests more than {MAX_DEPTH} deep. Flatten it, {WAY_OUT}")
         number = len(self._objects)
-        self._objects[id(value)] = (
-            value,
-            _KEPT,
-        )  # A helper is restored in place, so it is saved once.
+        # A helper is restored in place, so it is saved once.
+        self._objects[id(value)] = value, _KEPT
         if kind == "helper":
             parts = attributes_of(value).items()
             return ["helper", {k: self.node(x, f"{name}.{k}", depth - 1) for k, x in parts}]
@@ -228,7 +224,7 @@ class _Encoder:
         return views
 
 
-def _scalar_node(value: Any) -> Node:
+def _scalar_node(value: object) -> Node:
     if isinstance(value, np.generic):
         return ["numpy", value.dtype.str, value.tobytes().hex()]
     if isinstance(value, complex):
@@ -236,7 +232,7 @@ def _scalar_node(value: Any) -> Node:
     return ["bytes", value.hex()] if isinstance(value, bytes) else value
 
 
-def _generator_node(generator: Any) -> Node:
+def _generator_node(generator: _AnyGenerator) -> Node:
     if isinstance(generator, random.Random):
         return ["generator", "Random", generator.getstate()]
     if isinstance(generator, np.random.RandomState):
@@ -244,7 +240,7 @@ def _generator_node(generator: Any) -> Node:
     return ["generator", "Generator", state_of(generator)]
 
 
-def _recipe(container: Any) -> list[Any] | None:
+def _recipe(container: object) -> list[Any] | None:
     """How to make an empty one, or None if only the loading model's own can show that."""
     if not is_made_by_name(container):
         return None
@@ -253,7 +249,7 @@ def _recipe(container: Any) -> list[Any] | None:
     return [type(container).__name__, container.maxlen if isinstance(container, deque) else None]
 
 
-def _unsavable_in(value: Any) -> str:
+def _unsavable_in(value: object) -> str:
     """The type of the innermost part of `value` that a checkpoint could not make again."""
     for _ in range(MAX_DEPTH):
         if (kind := kind_of(value)) not in ("container", "helper"):
@@ -275,11 +271,8 @@ class _Decoder:
     def __init__(self, arrays: Mapping[str, Array], views: Mapping[str, Any]) -> None:
         self.stores: list[Store] = []
         self._arrays, self._views = arrays, views
-        self._made: dict[object, Any] = {}
-
-    def assign(self, owner: object, key: str, value: object) -> None:
-        # This bypasses `__setattr__` and properties, which ran when the value was first set.
-        self.stores.append(storing(owner, key, value))
+        self._made_arrays: dict[str, Array] = {}
+        self._made_containers: dict[object, object] = {}
 
     def value(self, node: Node, current: Any, name: str, whole: bool) -> Any:
         """What belongs in place of `current`. Unless `whole`, only its arrays and generators."""
@@ -296,15 +289,15 @@ class _Decoder:
                 return generator
             case "container":
                 shared = node[1], None if whole else id(current)
-                if shared not in self._made:
-                    self._made[shared] = self._container(node, current, name, whole)
-                return self._made[shared]
+                if shared not in self._made_containers:
+                    self._made_containers[shared] = self._container(node, current, name, whole)
+                return self._made_containers[shared]
             case "helper" if kind_of(current) == "helper":
                 present = attributes_of(current)
                 for key, part in node[1].items():
                     old = present.get(key, _ABSENT)
                     if (new := self.value(part, old, f"{name}.{key}", whole)) is not old:
-                        self.assign(current, key, new)
+                        self.stores.append(storing(current, key, new))
                 return current
             case "enum" if isinstance(current, enum.Enum):
                 return type(current)(self.value(node[1], None, name, True)) if whole else current
@@ -344,7 +337,7 @@ class _Decoder:
         return current if array is old else Tensor(array, node[2])
 
     def _array(self, stored: str, old: Array | None) -> Array:
-        if stored not in self._made:
+        if stored not in self._made_arrays:
             if stored in self._views:
                 base_name, shape, offset, strides = self._views[stored]
                 base = self._array(base_name, None)
@@ -353,9 +346,8 @@ class _Decoder:
                 array = old  # A constant stays shared with the code that passed it in.
             else:
                 array = self._arrays[stored]
-            self._made[stored] = array
-        result: Array = self._made[stored]
-        return result
+            self._made_arrays[stored] = array
+        return self._made_arrays[stored]
 
     def _container(self, node: Node, current: Any, name: str, whole: bool) -> Any:
         _, _, recipe, keys, nodes = node
@@ -393,7 +385,7 @@ def _is_same(array: Array, old: Array) -> bool:
     return alike and array.tobytes() == old.tobytes()
 
 
-def _generator_like(node: Node, current: Any) -> Any:
+def _generator_like(node: Node, current: _AnyGenerator) -> _AnyGenerator:
     """`current` if it is a generator of the saved kind, or else a new one."""
     _, kind, state = node
     if type(current).__name__ == kind and current is not default_generator():

@@ -30,12 +30,12 @@ from parallel_ad.state.torch_layouts import (
     is_torch_tensor,
     layout_of,
 )
-from parallel_ad.storage import shards
 from parallel_ad.storage.replacing import PathLike as PathLike
 from parallel_ad.storage.replacing import replacing
 
 FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 32 << 20  # Escaped as a JSON string, it must fit safetensors' 100 MB.
+MAX_INDEX_BYTES = 32 << 20
 _KEY = "parallel_ad"
 _FIELDS = {"checksum", "format_version", "names", "pairs", "foreign", "checkpoint"}
 _BLANK = "--------"  # Stands where the checksum's eight digits will be.
@@ -68,16 +68,44 @@ def load(path: PathLike) -> dict[str, Array]:
     Nothing is unpickled or run.
     """
     if Path(path).is_dir():
-        path = shards.entry_of(Path(path))
-    if not shards.is_index(Path(path)):
+        path = _entry_of(Path(path))
+    if not Path(path).name.lower().endswith(".index.json"):
         return read(path)[0]
-    places = shards.shards_of(Path(path))
+    places = _shards_of(Path(path))
     parts = {file: read(file)[0] for file in dict.fromkeys(places.values())}
     for name, file in places.items():
         if name not in parts[file]:
             raise ValueError(f"{path} puts {name!r} in {file.name}, which does not hold it.")
     arrays = {name: parts[file][name] for name, file in places.items()}
     return TorchState(arrays) if TorchState in map(type, parts.values()) else arrays
+
+
+def _entry_of(folder: Path) -> Path:
+    """The one index in a folder, or else its one safetensors file."""
+    for ending in (".safetensors.index.json", ".safetensors"):
+        found = sorted(path for path in folder.iterdir() if path.name.lower().endswith(ending))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = ", ".join(path.name for path in found[:8])
+            raise IsADirectoryError(f"{folder} holds several files ({names}). Name one.")
+    raise IsADirectoryError(f"{folder} is a folder with no safetensors file in it.")
+
+
+def _shards_of(index: Path) -> dict[str, Path]:
+    """The file of each array. All lie beside the index."""
+    if index.stat().st_size > MAX_INDEX_BYTES:
+        raise ValueError(f"{index} is over {MAX_INDEX_BYTES >> 20} MiB, too large for an index.")
+    try:
+        places = dict(json.loads(index.read_bytes())["weight_map"].items())
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f'{index} is not an index of shards, which is JSON with a "weight_map" ({error!r}).'
+        ) from error
+    for name, file in places.items():
+        if not isinstance(file, str) or Path(file).name != file or file in ("", ".."):
+            raise ValueError(f"{index} puts {name!r} in {file!r}, which is not a file beside it.")
+    return {name: index.with_name(file) for name, file in places.items()}
 
 
 def write(path: PathLike, arrays: Mapping[str, Any], **entries: Any) -> None:
@@ -123,9 +151,8 @@ def read(path: PathLike) -> tuple[dict[str, Array], dict[str, Any]]:
             arrays = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} {_diagnosis(magic)} ({error}).") from error
-    if "checksum" in header and header["checksum"] != _checksum(
-        metadata[_KEY], arrays, arrays.__getitem__
-    ):
+    is_sealed = "checksum" in header
+    if is_sealed and header["checksum"] != _checksum(metadata[_KEY], arrays, arrays.__getitem__):
         raise ValueError(
             f"{path} is damaged: its contents no longer match their checksum. Use another copy."
         )
@@ -166,7 +193,7 @@ def _are_weights(name: str, other: str) -> bool:
     return bool(owner) and (last in ("weight", "bias") or other.endswith(f".{last}"))
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     trees.flatten(value)  # Raises for nesting too deep to be read back.
     text = json.dumps(value, default=_plain)
     if len(text) > MAX_HEADER_BYTES:
@@ -177,7 +204,7 @@ def to_json(value: Any) -> str:
     return text
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic | Tensor) and value.dtype.kind in "biufU":
         return value.tolist()
     raise TypeError(
@@ -186,7 +213,7 @@ def _plain(value: Any) -> Any:
     )
 
 
-def _storable(name: Any, value: Any) -> Array:
+def _storable(name: object, value: Any) -> Array:
     if not isinstance(name, str) or name == "__metadata__":
         raise TypeError(f'save: {name!r} is no name. Use any string but "__metadata__".')
     if np.ma.is_masked(value):
@@ -240,13 +267,12 @@ def _header(path: PathLike, metadata: Mapping[str, str]) -> dict[str, Any]:
     try:
         header: dict[str, Any] = json.loads(text)
         newer = header["format_version"] > FORMAT_VERSION
-        if not newer and not all(
-            type(name) is str
-            for name in header["names"] + header["pairs"] + header.get("foreign", [])
-        ):
-            raise TypeError("a name is not a string")
-        if not newer and (unknown := header.keys() - _FIELDS):  # It may be a damaged "checksum".
-            raise KeyError(min(unknown))
+        if not newer:
+            names = header["names"] + header["pairs"] + header.get("foreign", [])
+            if not all(type(name) is str for name in names):
+                raise TypeError("a name is not a string")
+            if unknown := header.keys() - _FIELDS:  # It may be a damaged "checksum".
+                raise KeyError(min(unknown))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: its header cannot be read ({error!r}).") from error
     if newer:

@@ -14,7 +14,7 @@ import numpy as np
 from parallel_ad import trees
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import not_replayed
-from parallel_ad.nn.settings import whole
+from parallel_ad.nn.arguments import whole
 from parallel_ad.state.randomness import key_stream, next_key, state_of
 from parallel_ad.storage.attributes import Store, rewinding
 
@@ -147,8 +147,8 @@ class DataLoader:
         return stores
 
     def _counted(
-        self, batches: Generator[Any, None, None], epoch: _Epoch, length: int
-    ) -> Iterator[Any]:
+        self, batches: Generator[object, None, None], epoch: _Epoch, length: int
+    ) -> Iterator[object]:
         self._under_way += (epoch,)
         try:
             with closing(batches):
@@ -173,25 +173,23 @@ class DataLoader:
             )
         return self.dataset
 
-    def _batch(self, samples: Dataset, indices: Array, key: Array, number: int) -> Any:
+    def _batch(self, samples: Dataset, indices: Array, key: Array, number: int) -> object:
         with key_stream(key, number):
             if isinstance(samples, _Columns) and self.collate_fn is None:
                 batch = samples[indices]
             else:
                 batch = (self.collate_fn or _stacked)([_item(samples, k) for k in indices.tolist()])
-            return (
-                batch
-                if self.transform is None
-                else self.transform(batch, np.random.default_rng(next_key()))
-            )
+            if self.transform is None:
+                return batch
+            return self.transform(batch, np.random.default_rng(next_key()))
 
 
 class _Columns:
     """Arrays in a container, indexed together along their first axis."""
 
-    def __init__(self, columns: Any) -> None:
+    def __init__(self, columns: object) -> None:
         self._structure: trees.Structure = None
-        parts = [columns]
+        parts: list[object] = [columns]
         if isinstance(columns, Mapping):
             self._structure = dict, tuple(columns), (None,) * len(columns)
             parts = list(columns.values())
@@ -208,11 +206,11 @@ class _Columns:
     def __len__(self) -> int:
         return len(self._arrays[0])
 
-    def __getitem__(self, index: int | Array) -> Any:
+    def __getitem__(self, index: int | Array) -> object:
         return trees.unflatten(self._structure, [array[index] for array in self._arrays])
 
 
-def _item(samples: Dataset, index: int) -> Any:
+def _item(samples: Dataset, index: int) -> object:
     try:
         return samples[index]
     except Exception as error:
@@ -220,9 +218,8 @@ def _item(samples: Dataset, index: int) -> Any:
         raise
 
 
-def _stacked(samples: Sequence[Any]) -> Any:
-    """Tuples, dicts and lists of unlike items keep their form. Text is listed, and anything else
-    is stacked."""
+def _stacked(samples: Sequence[Any]) -> object:
+    """Tuples, dicts and lists of fields keep their form, text is listed, and the rest stacked."""
     first = samples[0]
     if isinstance(first, str | bytes):
         return list(samples)
@@ -268,11 +265,11 @@ def _is_record(sample: object) -> bool:
 
 
 def _prefetched(
-    jobs: Iterator[Callable[[], Any]], threads: int, ahead: int
-) -> Generator[Any, None, None]:
+    jobs: Iterator[Callable[[], object]], threads: int, ahead: int
+) -> Generator[object, None, None]:
     # Not the engine's pool: these threads mostly wait for files, and must not hold its permits.
     pool = ThreadPoolExecutor(threads, "parallel_ad-loader")
-    pending: deque[Future[Any]] = deque()
+    pending: deque[Future[object]] = deque()
     try:
         for job in jobs:
             pending.append(pool.submit(job))

@@ -99,7 +99,7 @@ class Run:
         self, arrays: Mapping[str, Array], record: Mapping[str, Any], random_state: bool = True
     ) -> None:
         """Check everything, and only then replace everything."""
-        weights = _under("model.", arrays)
+        weights = {k.removeprefix("model."): x for k, x in arrays.items() if k.startswith("model.")}
         stores = self._filling_buffers(weights)
         pairs, _ = checked_state(self.tensors, weights, layout="native")
         swaps: list[Assignment] = [(tensor, "_data", array) for tensor, array in pairs]
@@ -117,9 +117,8 @@ class Run:
                 for index, (name, entry) in enumerate(zip(names, saved["state"], strict=True))
             }
             swaps += optimizer._restoring({"state": state, "param_groups": saved["param_groups"]})
-        for _, schedule, saved in self._paired(
-            self._schedules, self._passed[1], record, "schedulers"
-        ):
+        schedules = self._paired(self._schedules, self._passed[1], record, "schedulers")
+        for _, schedule, saved in schedules:
             swaps.append((schedule, "_progress", schedule._progress_in(saved["state"])))
         if record.keys().isdisjoint(("attributes", "loaders")):
             stores += self._earlier_generators(record["generators"])
@@ -228,14 +227,9 @@ class Run:
                 arrays |= {f"optimizer{k}.{name}.{key}": array for key, array in buffers.items()}
                 state.append({"step": count, "buffers": list(buffers)})
             settings = [value(group, "_settings") for group in optimizer.param_groups]
-            optimizers.append(
-                {
-                    **self._label(optimizer, k < self._passed[0]),
-                    "parameters": names,
-                    "state": state,
-                    "param_groups": optimizer._described(settings),
-                }
-            )
+            groups = optimizer._described(settings)
+            entry = {"parameters": names, "state": state, "param_groups": groups}
+            optimizers.append(self._label(optimizer, k < self._passed[0]) | entry)
         return arrays, {
             "optimizers": optimizers,
             "schedulers": [
@@ -319,10 +313,6 @@ def _several(name: str, given: object, kind: type) -> list[Any]:
         if not isinstance(item, kind):
             raise TypeError(f"{name} must be a {kind.__name__}, not {type(item).__name__}.")
     return items
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
 def _first_difference(saved: Sequence[str], ours: Sequence[str]) -> str:

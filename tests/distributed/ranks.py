@@ -12,7 +12,7 @@ import numpy as np
 
 import parallel_ad as pad
 from parallel_ad import distributed
-from parallel_ad.distributed import buckets, world
+from parallel_ad.distributed import exchange, world
 
 RANK, SIZE = distributed.rank(), distributed.size()
 
@@ -124,7 +124,7 @@ def overlap(wrap):
 def training(folder, mode):
     pad.set_workers(2)
     wrap = pad.jit if mode == "jit" else lambda step: step
-    buckets.BUCKET_BYTES = 40
+    exchange.BUCKET_BYTES = 40
     classify(wrap)
     embed(wrap)
     if SIZE > 1:
@@ -223,7 +223,7 @@ def agreement(mode):
 
 def collectives(folder):
     equal = np.testing.assert_array_equal
-    buckets.BUCKET_BYTES = 64
+    exchange.BUCKET_BYTES = 64
     limit_messages(24)
     kinds = [((3, 5), "f4"), ((), "f8"), ((2,), "c16"), ((40,), "f4"), ((0,), "f4"), ((3,), "f2")]
     weights = [pad.Parameter(np.zeros(shape, dtype)) for shape, dtype in kinds]

@@ -5,7 +5,7 @@ from ops.test_records import RECORDS, as_tensors, assert_close, each, is_inexact
 
 from parallel_ad import trees
 from parallel_ad.core.mode import changed_mode
-from parallel_ad.sharding.batches import runs_of
+from parallel_ad.sharding.data_parallel import runs_of
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import Shards
 from parallel_ad.stand_ins.pieces import Cut
