@@ -137,6 +137,8 @@ class _BatchNorm(Module):
 
     def forward(self, x: Value) -> Value:
         x = as_real(x, type(self).__name__)
+        if self.track_running_stats:
+            note_use([self.running_mean, self.running_var])
         return in_float32_if_half(self._normalized, x, self.weight, self.bias)
 
     def _normalized(self, x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -149,8 +151,6 @@ class _BatchNorm(Module):
         # Statistics are taken for each sample and then pooled, unless samples are small.
         joined = places < _FEWEST_PLACES
         samples = x.swapaxes(0, 1) if joined else x
-        if self.track_running_stats:
-            note_use([self.running_mean, self.running_var])
         blocks = samples.reshape((1, x.shape[1], count) if joined else (*x.shape[:2], places))
         if self.track_running_stats and not self.training:
             mean, variance = self._running_statistics()

@@ -192,6 +192,10 @@ def agreement(mode):
         normalized = inner(lambda x: norm(w * x[:, None]).sum())
         with raises(ValueError, "a Buffer of shape"):
             wrap(distributed.data_parallel(normalized, [w]))(x)
+    each = pad.nn.InstanceNorm1d(1, track_running_stats=True).eval()
+    each.running_mean.data = np.full(1, RANK, np.float32)
+    with raises(ValueError, "a Buffer of shape"):
+        wrap(distributed.data_parallel(lambda x: each(w * x[:, None, None]).sum(), [w]))(x)
     if mode == "eager":
         table = pad.Parameter(np.ones((3, 1)))
         lookup = distributed.data_parallel(lambda rows: table[rows].sum(), [table])
