@@ -54,7 +54,7 @@ def without_atomic_commit(patch):
 
 
 def with_torn_rows(patch):
-    def in_halves(swaps, stores, updates, details):
+    def in_halves(optimizer, swaps, stores, updates):
         sync.assign_all([*swaps, *((x.slot.parameter._node, "grad", None) for x in updates)])
         for update in updates:
             table, gradient = update.slot.parameter._data, update.gradient
