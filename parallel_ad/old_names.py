@@ -14,7 +14,8 @@ from types import ModuleType
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.state.tables import as_table
 
-#: For each old module: its stored names, and the module that has them now. All are in the package.
+#: For each old module: its stored names, and the module that has them now, followed by a colon
+#: and the new name if that differs. All are in the package.
 OLD_NAMES = {
     "compiler.cache.jit": {"jit": "", "Compiled": "compiler.jit"},
     "graph.effects": {"snapshot": ""},
@@ -24,7 +25,7 @@ OLD_NAMES = {
     "graph.randomness": {"seed": ""},
     "graph.sparse_gradient": {"SparseGradient": ""},
     "graph.tables": {"_restore_table": "old_names"},
-    "graph.tensor": {"Parameter": "", "Tensor": "", "_restore": "core.tensor"},
+    "graph.tensor": {"Parameter": "", "Tensor": "", "_restore": ":Tensor._restore"},
     "graph.views": {"_view_of": "core.views"},
     "optim.iterations": {"Moment": "old_names", "Pace": "old_names"},
     "runtime.pool": {"Engine": "", "get_workers": "", "set_workers": ""},
@@ -53,11 +54,12 @@ Moment = Pace = _OldTuple
 def _look_up(module: str, name: str) -> object:
     if name not in _SERVED[module]:
         raise AttributeError(f"The module {module!r} has moved, and {name!r} is not served there.")
-    home = f"parallel_ad.{_SERVED[module][name]}".rstrip(".")
+    home, _, new_name = _SERVED[module][name].partition(":")
+    home = f"parallel_ad.{home}".rstrip(".")
     while module in _SERVED:  # Importing a module has made it an attribute of its parent.
         module, _, child = module.rpartition(".")
         vars(sys.modules[module]).pop(child, None)
-    return pkgutil.resolve_name(f"{home}:{name}")
+    return pkgutil.resolve_name(f"{home}:{new_name or name}")
 
 
 class _Finder:

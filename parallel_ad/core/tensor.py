@@ -20,7 +20,7 @@ from parallel_ad.core.introspection import is_sparse_product
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Hook, Leaf, Node
 from parallel_ad.core.numpy_methods import NumPyMethods
-from parallel_ad.core.sparse_gradient import Gradient, converted
+from parallel_ad.core.sparse_gradient import converted
 from parallel_ad.core.statements import StatementPart, callers_part
 from parallel_ad.errors import GraphError, TraceError
 
@@ -241,16 +241,8 @@ class Tensor(NumPyMethods):
         converted = np.array(array, dtype=dtype, copy=copy)
         return self._lend(array) if converted is array else converted
 
-    def __dlpack__(
-        self,
-        *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: Any = None,
-    ) -> Any:
-        given = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
-        # NumPy 2.0 knows only the first.
+    def __dlpack__(self, **given: Any) -> Any:
+        # NumPy 2.0 knows only `stream`.
         options = {name: value for name, value in given.items() if value is not None}
         return self._lend(self._convert("Export through DLPack")).__dlpack__(**options)
 
@@ -279,9 +271,9 @@ class Tensor(NumPyMethods):
         """A leaf becomes a new leaf with its own `.grad`; a result stays in the graph."""
         if not isinstance(self._node, Leaf):
             return self.copy()
-        restore, arguments, state = self.__reduce__()
-        twin: Tensor = restore(*arguments)
-        Tensor.__setstate__(twin, tuple(x.copy() if type(x) is np.ndarray else x for x in state))
+        restore, arguments, attributes = self.__reduce__()
+        twin: Tensor = restore(*(x.copy() if type(x) is np.ndarray else x for x in arguments))
+        getattr(twin, "__dict__", {}).update(attributes or {})
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -293,29 +285,27 @@ class Tensor(NumPyMethods):
     def __reduce__(self) -> tuple[Any, tuple[Any, ...], Any]:
         leaf = isinstance(self._node, Leaf)
         data = self._read("Pickling or copying") if leaf else self._convert("Pickling")
-        state = (
-            data,
-            leaf,
-            self.grad,
-            leaf and not self.requires_grad,
-            getattr(self, "__dict__", {}),
-        )
-        return object.__new__, (type(self),), state
+        arguments = type(self), data, leaf, self.grad, leaf and not self.requires_grad
+        # The Tensor is whole before its attributes load, since they may lead back to it.
+        return Tensor._restore, arguments, getattr(self, "__dict__", None)
 
-    def __setstate__(self, state: tuple[Any, ...] | dict[str, object]) -> None:
-        """Stored pickles depend on all three forms of `state`."""
-        if isinstance(state, dict):  # A subclass's attributes, after `_restore`.
-            vars(self).update(state)
-        elif isinstance(state[0], Tensor):  # A view, whose base comes first (core/views.py).
-            IMPLEMENTATIONS["restore view"](*state, self)
-        else:
-            data, leaf, grad, frozen, attributes = state
-            Tensor.__init__(self, data, requires_grad=leaf)
-            if grad is not None:
-                self.grad = grad
-            if frozen:
-                self.requires_grad = False
-            getattr(self, "__dict__", {}).update(attributes)
+    # Pickles call these two, so their names and arguments must stay. Unlike a function, a class
+    # method is stored under the public path of its class.
+    @classmethod
+    def _restore(
+        cls, kind: type[Tensor], data: Array, leaf: bool, grad: Any, frozen: bool = False
+    ) -> Tensor:
+        tensor = object.__new__(kind)
+        Tensor.__init__(tensor, with_shared_dtype(data), requires_grad=leaf)
+        if grad is not None:
+            tensor.grad = with_shared_dtype(grad) if type(grad) is np.ndarray else grad
+        if frozen:
+            tensor.requires_grad = False
+        return tensor
+
+    @classmethod
+    def _restore_view(cls, base: Tensor, kind: str, argument: object, has_graph: bool) -> Any:
+        return IMPLEMENTATIONS["restore view"](base, kind, argument, has_graph)
 
     def __format__(self, specification: str) -> str:
         return format(self._read("Formatting"), specification) if specification else repr(self)
@@ -349,16 +339,18 @@ class Parameter(Tensor):
     def __init__(self, data: ArrayLike) -> None:
         not_replayed("makes a Parameter")
         array = data._read("Parameter") if isinstance(data, Tensor) else unmasked(data, "Parameter")
-        super().__init__(np.array(array, order="C"), requires_grad=True)
+        super().__init__(with_shared_dtype(np.asarray(array)).copy(), requires_grad=True)
 
 
-def _restore(
-    kind: type[Tensor], data: Array, leaf: bool, grad: Gradient | None, frozen: bool = False
-) -> Tensor:
-    """For the pickles of commit a0170d9, which call this."""
-    tensor = object.__new__(kind)
-    Tensor.__setstate__(tensor, (data, leaf, grad, frozen, {}))
-    return tensor
+def with_shared_dtype(array: Array) -> Array:
+    """The same memory, with the one dtype object that NumPy's new arrays of its type share.
+
+    An unpickled array has an equal dtype of its own, and passes it on to all that is computed from
+    it. Fast paths compare dtypes by identity, so they would miss it for the rest of a run.
+    """
+    dtype = array.dtype
+    is_own = not dtype.isbuiltin and dtype.isnative and dtype.kind in "biufc"
+    return array.view(dtype.type) if is_own else array
 
 
 def escaped_trace() -> TraceError:
@@ -386,7 +378,7 @@ def _numeric(data: ArrayLike, owner: str, differentiable: bool = False) -> Array
             f"{owner} needs floating-point or complex values to have a gradient, not integer or "
             f"boolean ones ({array.dtype}). Convert them with `.astype(float)`."
         )
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array if array.dtype.isnative else array.astype(array.dtype.type)
 
 
 def wrap(data: Array, node: Node | None, slot: Any = None) -> Tensor:

@@ -10,7 +10,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -95,16 +95,17 @@ class ParameterView(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
         self._data = plain._data
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         base, link = copy.deepcopy(self._link.base, memo), self._link
-        return _view_of(base, link.kind, link.argument, self._node is not None)
+        twin = _view_of(base, link.kind, link.argument, self._node is not None)
+        return memo.setdefault(id(self), twin)  # The base's attributes may have held this view.
 
     def __reduce__(self) -> Any:
         link = self._link
         for name, kind in Context().run(_kinds_by_name).items():
             if kind is link.kind:
-                state = link.base, name, link.argument, self._node is not None
-                return object.__new__, (Tensor,), state
+                arguments = link.base, name, link.argument, self._node is not None
+                return Tensor._restore_view, arguments
         return wrap(self._data, self._node).__reduce__()
 
     def __repr__(self) -> str:
@@ -126,19 +127,13 @@ def _kinds_by_name() -> dict[str, ViewKind]:
 
 
 @implements("restore view")
-def _view_of(
-    base: Tensor, kind: ViewKind | str, argument: object, has_graph: bool, into: Any = None
-) -> Tensor:
-    """A new view of `base`, or the same made of the blank Tensor `into`."""
+def _view_of(base: Tensor, kind: ViewKind | str, argument: object, has_graph: bool) -> Tensor:
     context = Context()  # Nothing is traced, watched or pinned in it.
     if isinstance(kind, str):  # The pickles of commit a0170d9 have "module:_NAME".
         kind = context.run(_kinds_by_name)[kind.rpartition(":")[2].lstrip("_").lower()]
     node = base._node if has_graph else None
-    view: Any = context.run(kind.take, wrap(base._data, node), argument)
-    if into is not None:
-        into._data, into._node, into._slot, view = view._data, view._node, None, into
-    context.run(as_view, view, base, kind, argument)
-    return view  # type: ignore[no-any-return]
+    view = context.run(kind.take, wrap(base._data, node), argument)
+    return cast(Tensor, context.run(as_view, view, base, kind, argument))
 
 
 def become_follower(view: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Pickles of Tensors keep their state, and name nothing of ours but public classes."""
 
+import copy
 import io
 import pickle
 
@@ -25,6 +26,18 @@ class Scale(pad.Parameter):
     def __init__(self, unit):
         super().__init__(np.ones(2))
         self.unit, self.itself = unit, self
+
+
+class Versioned(pad.Parameter):
+    def __getstate__(self):
+        return dict(vars(self))
+
+    def __setstate__(self, state):
+        vars(self).update(state, unit=state["unit"].lower())
+
+
+class Slotted(pad.Tensor):
+    __slots__ = ("cache",)
 
 
 class OnlyPublicClasses(pickle.Unpickler):
@@ -56,6 +69,33 @@ def test_kind_gradient_and_freezing_survive(protocol):
 def test_a_subclass_keeps_its_attributes_without_its_constructor():
     scale = reloaded(Scale("metres"))
     assert type(scale) is Scale and scale.unit == "metres" and scale.itself is scale
+
+
+def test_a_subclass_may_have_its_own_state_methods_or_slots():
+    versioned = Versioned(W)
+    versioned.unit = "METRES"
+    versioned, slotted = reloaded((versioned, Slotted(W)))
+    assert versioned.unit == "metres" and type(slotted) is Slotted
+    assert_array_equal([versioned.data, slotted.data], [W, W])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("first", range(3))
+def test_attributes_may_lead_back_to_the_module_and_to_a_view(duplicate, first):
+    module = pad.nn.Module()
+    scale = module.scale = Scale("metres")
+    scale.owner, scale.backwards = module, scale[::-1]
+    parts = [module, scale, scale.backwards]
+    _, module, scale, view = duplicate([parts[first], *parts])
+    assert module.scale is scale and scale.owner is module and scale.backwards is view
+    scale.data = np.array([1.0, 2.0])
+    assert view.tolist() == [2, 1]
+
+
+def test_unpickled_values_get_the_dtype_object_that_fast_paths_look_for():
+    (weight := pad.Parameter(W)).grad = W
+    weight, tensor, array = reloaded((weight, pad.Tensor(W), W))
+    assert all(x.dtype is W.dtype for x in (weight, weight.grad, tensor, pad.Parameter(array)))
 
 
 @pytest.mark.parametrize("name", VIEWS)
