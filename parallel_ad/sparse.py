@@ -3,6 +3,7 @@
 A SciPy matrix needs none of this to multiply a Tensor: write `matrix @ tensor`.
 """
 
+import copyreg
 import operator
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, DType
-from parallel_ad.core.tensor import Operand, Tensor, Value
+from parallel_ad.core.tensor import Operand, Tensor, Value, with_shared_dtype
 from parallel_ad.errors import TraceError
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import check_square, lapack_dtype
@@ -139,6 +140,14 @@ class SparseArray(_Entries):
 
         values = self.data.data if isinstance(self.data, Tensor) else self.data
         return sparse.csr_array((values, (self.pattern.rows, self.pattern.columns)), self.shape)
+
+    @classmethod
+    def _restore_pattern(cls, rows: Array, columns: Array, shape: tuple[int, int]) -> Pattern:
+        """Pickles call this, so that they need not name the private class."""
+        return Pattern(with_shared_dtype(rows), with_shared_dtype(columns), shape)
+
+
+copyreg.pickle(Pattern, lambda x: (SparseArray._restore_pattern, (x.rows, x.columns, x.shape)))
 
 
 def coo_array(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from parallel_ad.architecture import registry
 from parallel_ad.architecture.documents import Document, Origin, read
 from parallel_ad.architecture.faults import ArchitectureError, Findings
 from parallel_ad.architecture.network import Network
@@ -58,7 +59,8 @@ class Examination:
         wiring: Origin | Document | None,
         sizes: Mapping[str, int],
     ) -> None:
-        template = self.template = parse_template(read(architecture, "architecture"), self.findings)
+        file = read(architecture, "architecture")
+        template = self.template = parse_template(file, registry.TYPES, self.findings)
         document = template.inline_wiring if wiring is None else read(wiring, "wiring")
         if document is not None:
             self.wiring = parse_wiring(document, sizes, template, self.findings)
@@ -80,9 +82,9 @@ class Examination:
         shapes = [shape for weight in wiring.weights.values() for shape in weight.stored_shapes]
         shapes += [part.shape for part in parts if isinstance(part, Constant)]
         self._check_memory(wiring, shapes)
-        # The second step is the first that sees a previous one.
-        steps = wiring.sizes.get("steps", 1 + any(x.per_step for x in wiring.inputs.values()))
-        unroller = Unroller(template, wiring, steps, self._max_operations, self.findings)
+        unroller = Unroller(
+            template, wiring, wiring.first_steps, self._max_operations, self.findings
+        )
         self.plan = unroller.run()
         taps = [shape for shape in self.plan.gradients.values() if not isinstance(shape, str)]
         self._check_memory(wiring, shapes + taps)

@@ -3,23 +3,29 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from parallel_ad import drawing
 from parallel_ad.architecture.diagram import diagram
+from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.execution import Execution
 from parallel_ad.architecture.faults import ArchitectureError, Findings
 from parallel_ad.architecture.plan import Plan
-from parallel_ad.architecture.template import Template
+from parallel_ad.architecture.registry import BUILT_IN, OperationType
+from parallel_ad.architecture.signatures import Signature
+from parallel_ad.architecture.template import Template, parse_template
 from parallel_ad.architecture.unrolling import Unroller
-from parallel_ad.architecture.wiring import Weight, Wiring
+from parallel_ad.architecture.wiring import Weight, Wiring, parse_wiring
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.nn import Module
+from parallel_ad.nn.state import State
 from parallel_ad.suggestions import suggestion
 
 _PLANS_KEPT = 8
+_PARSED = ("_template", "_wiring", "_inputs", "_first_plan", "_plans")
 
 
 def _new_parameters(weight: Weight) -> Parameter | list[Parameter]:
@@ -91,6 +97,36 @@ class Network(Module):
 
     def extra_repr(self) -> str:
         return f"{self._template.name!r}, sizes={self.sizes}"
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[tuple[State, Array]]]:
+        """A pickle holds the files and the user's types, not what was parsed from them."""
+        attributes, instant = super().__getstate__()
+        template, wiring = self._template, self._wiring
+        if template.content is not None:
+            own_types = {
+                entry.type: (kind.function, kind.signature.text, kind.vectorized, kind.batch)
+                for entry in template.entries.values()
+                if (kind := entry.kind) and kind.since is None
+            }
+            files = (template.name, template.content), (wiring.name, wiring.content)
+            attributes = {name: x for name, x in attributes.items() if name not in _PARSED}
+            attributes["_sources"] = *files, wiring.sizes, own_types
+        return attributes, instant
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[tuple[State, Array]]]) -> None:
+        super().__setstate__(state)
+        if sources := vars(self).pop("_sources", None):
+            file, wiring_file, sizes, own_types = sources
+            types, findings = dict(BUILT_IN), Findings()
+            for name, (function, shapes, vectorized, batch) in own_types.items():
+                signature = Signature(shapes)
+                types[name] = OperationType(function, signature, vectorized=vectorized, batch=batch)
+            self._template = parse_template(Document(*file), types, findings)
+            wiring = parse_wiring(Document(*wiring_file), sizes, self._template, findings)
+            findings.raise_faults()
+            assert wiring is not None
+            self._wiring, self._inputs, self._plans = wiring, wiring.inputs, {}
+            self._first_plan = self._plan(wiring.first_steps)
 
     def _members(self) -> Iterable[tuple[str, object]]:
         return self._weights.items()

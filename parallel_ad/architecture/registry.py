@@ -1,7 +1,7 @@
 """The operation types that files may name: the built-in ones, and the user's."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -84,6 +84,8 @@ def for_each_item(
     return np.stack([function(*item) for item in items])
 
 
+BUILT_IN: dict[str, OperationType] = {}
+#: The built-in types, as `register` has added to them or replaced them.
 TYPES: dict[str, OperationType] = {}
 
 
@@ -100,7 +102,7 @@ def builtin(
     """Register a built-in type. Its function must work on the last axes, to allow a batch."""
 
     def add(function: F) -> F:
-        TYPES[_full_name(name)] = OperationType(
+        TYPES[_full_name(name)] = BUILT_IN[_full_name(name)] = OperationType(
             function,
             Signature(shapes.format(padding=DEFAULT_PADDING, pool=DEFAULT_POOL), condition),
             since,
@@ -133,7 +135,7 @@ def register(
     if not isinstance(name, str):
         raise TypeError('register needs a name first: @register("CubeOperation").')
     name = _full_name(name)
-    if (known := _lookup(name)) is not None and known.reserved:
+    if (known := _lookup(name, TYPES)) is not None and known.reserved:
         raise ValueError(f"{name} is built in. Choose another name.")
     signature = Signature(shapes)
 
@@ -146,18 +148,18 @@ def register(
     return add
 
 
-def _lookup(name: str) -> OperationType | None:
-    if name in TYPES:
-        return TYPES[name]
+def _lookup(name: str, types: Mapping[str, OperationType]) -> OperationType | None:
+    if name in types:
+        return types[name]
     plain = re.sub(r"^(NewGpu|Gpu|Cuda)(?=MatrixMultiplyO)", "", name.removeprefix("Batch"))
-    kind = TYPES.get(plain) or TYPES.get(plain.replace("ElementWise", "Elementwise"))
+    kind = types.get(plain) or types.get(plain.replace("ElementWise", "Elementwise"))
     if kind is None:
         return None
     return replace(kind, since=kind.since and LATER_VERSION, batch=name.startswith("Batch"))
 
 
-def find(name: str, input_count: int) -> OperationType:
-    if (kind := _lookup(name)) is None:
+def find(name: str, input_count: int, types: Mapping[str, OperationType]) -> OperationType:
+    if (kind := _lookup(name, types)) is None:
         raise Fault(f"unknown operation type {name!r}.{_about_unknown(name, input_count)}")
     if kind.older and len(kind.older.inputs) == input_count:
         return replace(kind, signature=kind.older)

@@ -1,11 +1,11 @@
 """An architecture file as a program: operations, and loops over them, for one time step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from parallel_ad.architecture import registry
 from parallel_ad.architecture.documents import Document, Json, conformed
 from parallel_ad.architecture.faults import Fault, Findings
+from parallel_ad.architecture.registry import OperationType, find
 
 NESTED = "nestedLayers"
 # In the order in which they run. A loop has the name of the size that counts it.
@@ -31,7 +31,7 @@ class Entry:
 
     id: str
     type: str
-    kind: registry.OperationType | None
+    kind: OperationType | None
     inputs: tuple[str, ...]
     result_slot: str | None
     gradient_slots: tuple[str | None, ...]
@@ -52,6 +52,8 @@ class Template:
     inline_wiring: Document | None = None
     #: False if an entry is missing, in which case resolving names would report false faults.
     complete: bool = True
+    #: The file's JSON, which a pickle stores. None if this came from a pickle of commit a0170d9.
+    content: Json = None
 
     @property
     def loops(self) -> list[str]:
@@ -63,13 +65,17 @@ def bare(name: str) -> str:
     return name.partition("[")[0]
 
 
-def parse_template(document: Document, findings: Findings) -> Template:
+def parse_template(
+    document: Document, types: Mapping[str, OperationType], findings: Findings
+) -> Template:
     earlier = len(findings.faults)
     content = conformed(document, "architecture", findings) or {}
-    template = Template(document.name, complete=len(findings.faults) == earlier)
+    template = Template(
+        document.name, complete=len(findings.faults) == earlier, content=document.content
+    )
     if content.get("wiring") is not None:
         template.inline_wiring = Document(f"{document.name} (wiring)", content["wiring"])
-    parser = _TemplateParser(template, findings)
+    parser = _TemplateParser(template, types, findings)
     for step in _items(content, "timeSteps"):
         if step.get("layers") and any(map(step.get, STAGES[1:])):
             findings.fault(f"{document.name}: a step has `layers` or numbered stages, not both.")
@@ -90,6 +96,7 @@ def _items(holder: Json, key: str) -> list[Json]:
 @dataclass
 class _TemplateParser:
     template: Template
+    types: Mapping[str, OperationType]
     findings: Findings
 
     def loop(self, holder: Json, key: str, loops: tuple[str, ...]) -> list[Loop]:
@@ -134,7 +141,7 @@ class _TemplateParser:
             slots.pop(-1 if slots[-1] is None else slots.index(None))
         kind = None
         try:
-            kind = registry.find(fields["type"], len(inputs))
+            kind = find(fields["type"], len(inputs), self.types)
             if len(slots) > len(inputs):
                 raise Fault(f"gradientResultTo has {len(slots)} names for {len(inputs)} inputs.")
         except Fault as fault:

@@ -108,6 +108,13 @@ class Wiring:
     #: How often each loop runs.
     counts: dict[str, int] = field(default_factory=dict)
     names: dict[str, Input | Weight | Source] = field(default_factory=dict)
+    #: The file's JSON, which a pickle stores.
+    content: Json = None
+
+    @property
+    def first_steps(self) -> int:
+        """How many steps are checked on loading. The second is the first with a previous one."""
+        return self.sizes.get("steps", 1 + any(x.per_step for x in self.inputs.values()))
 
     @property
     def inputs(self) -> dict[str, Input]:
@@ -180,7 +187,9 @@ class _WiringParser:
         self.content, self.template, self.findings = content, template, findings
         self.formulas = dict(content.get("sizes", {}))
         self.worked_out: dict[str, ByLayer] = {}
-        self.wiring = Wiring(name, _settings(content.get("settings", {}), template))
+        self.wiring = Wiring(
+            name, _settings(content.get("settings", {}), template), content=content
+        )
 
     def parse(self, sizes: Mapping[str, int]) -> Wiring:
         earlier = len(self.findings.faults)

@@ -34,9 +34,6 @@ class Pattern:
     def __repr__(self) -> str:
         return f"<{len(self.rows)} entries in {self.shape[0]} x {self.shape[1]}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pattern, (self.rows, self.columns, self.shape)
-
     @cached_property
     def by_rows(self) -> CompressedRows:
         bounds = np.zeros(self.shape[0] + 1, np.int32)

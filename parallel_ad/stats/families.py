@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -44,6 +45,12 @@ def finished(y: Value, dtype: DType) -> Value:
 
 
 class Distribution:
+    #: Its name in `pad.stats`.
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"parallel_ad.stats:{self.name}",)
+
     def __call__(self, *args: ArrayLike, **kwargs: ArrayLike) -> "Frozen":
         """The distribution with these parameters, whose methods take only the point."""
         return Frozen(self, args, kwargs)
@@ -54,6 +61,9 @@ class Frozen:
         self, family: Distribution, args: Sequence[object], kwargs: dict[str, Any]
     ) -> None:
         self._family, self._args, self._kwargs = family, args, kwargs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (partial(self._family, *self._args, **self._kwargs),)
 
     def __getattr__(self, name: str) -> Callable[[ArrayLike], Value]:
         if name.startswith("_"):

@@ -17,13 +17,15 @@ from parallel_ad.stats.families import Distribution, finished, real_inputs
 
 
 class MultivariateNormal(Distribution):
+    name = "multivariate_normal"
+
     def logpdf(self, x: ArrayLike, mean: ArrayLike | None = None, cov: ArrayLike = 1) -> Value:
         """Components lie along the last axis, and leading axes broadcast.
 
         `cov` is a variance, a vector of them, or positive definite matrices.
         """
         given = [x, 0 if mean is None else mean, cov]
-        (x, centre, cov), dtype = real_inputs("multivariate_normal", given, widen=False)
+        (x, centre, cov), dtype = real_inputs(self.name, given, widen=False)
         size = (centre.shape or cov.shape or (1,))[-1]
         if size == 1 and x.shape[-1:] != (1,):
             x = x[..., None]
@@ -71,6 +73,8 @@ def _with_powers(rest: Value, powers: Factor, impossible: Value, logarithm: bool
 
 
 class Dirichlet(Distribution):
+    name = "dirichlet"
+
     def logpdf(self, x: ArrayLike, alpha: ArrayLike) -> Value:
         """As in SciPy, components lie along the first axis, and `x` may leave out the last one."""
         return self._at(x, alpha, logarithm=True)
@@ -79,7 +83,7 @@ class Dirichlet(Distribution):
         return self._at(x, alpha, logarithm=False)
 
     def _at(self, given: ArrayLike, alpha: ArrayLike, logarithm: bool) -> Value:
-        (x, alpha), dtype = real_inputs("dirichlet", [given, alpha], widen=True)
+        (x, alpha), dtype = real_inputs(self.name, [given, alpha], widen=True)
         if alpha.ndim != 1 or not x.ndim or len(alpha) - len(x) not in (0, 1):
             raise ValueError(
                 f"dirichlet needs a vector alpha, and x with as many rows or one fewer, not "
@@ -98,6 +102,8 @@ class Dirichlet(Distribution):
 
 
 class Multinomial(Distribution):
+    name = "multinomial"
+
     def logpmf(self, x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Value:
         """Categories lie along the last axis, over which `p` must add up to 1."""
         return self._at(x, n, p, logarithm=True)
@@ -106,7 +112,7 @@ class Multinomial(Distribution):
         return self._at(x, n, p, logarithm=False)
 
     def _at(self, x: ArrayLike, n: ArrayLike, given: ArrayLike, logarithm: bool) -> Value:
-        (x, n, p), dtype = real_inputs("multinomial", [x, n, given], widen=True)
+        (x, n, p), dtype = real_inputs(self.name, [x, n, given], widen=True)
         if not x.ndim or x.shape[-1:] != p.shape[-1:]:
             raise ValueError(f"multinomial: x {x.shape} and p {p.shape} differ in their last axis.")
         counts = np.floor(x)

@@ -7,7 +7,7 @@ from architecture.support import EXAMPLE, EXAMPLE_WIRING, architecture, block, o
 from numpy.testing import assert_allclose, assert_array_equal
 
 import parallel_ad as pad
-from parallel_ad.architecture import ArchitectureError, load
+from parallel_ad.architecture import ArchitectureError, load, register, registry
 
 ONE = [1, 1]
 
@@ -236,3 +236,12 @@ def test_bad_inputs(inputs, message):
     network = load(architecture("z = MatrixAdd x y"), {"inputs": {"x": ONE, "y": ONE}})
     with pytest.raises(ArchitectureError, match=message):
         network(**inputs)
+
+
+def test_a_pickle_keeps_its_types_whatever_is_registered_when_it_loads():
+    register("Own")(np.square)
+    file = architecture("a = Own x", "b = BatchOwn a", "c = ElementwiseInversion b > out")
+    stored = pickle.dumps(load(file, {"sizes": {"n": 1}, "inputs": {"x": ["n", 1]}}, {"n": 2}))
+    del registry.TYPES["OwnOperation"]
+    register("ElementwiseInversion")(np.negative)
+    assert flat(pickle.loads(stored)(x=np.array([[[2.0], [3.0]]]))["out"]) == [-15, -80]

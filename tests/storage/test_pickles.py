@@ -10,6 +10,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 from storage.pickled_objects import CASES, made, public_objects, used
@@ -22,8 +23,6 @@ ARCHIVE = Path(__file__).with_name("a0170d9") / "pickles.zip"  # It is never to 
 with zipfile.ZipFile(ARCHIVE) as archive:
     STORED = {name: archive.read(name) for name in archive.namelist()}
 PUBLIC = public_objects()
-#: These cases still name private classes, which the tests of old pickles keep where they are.
-WITH_PRIVATE_NAMES = {"Network", "SparseArray", "distribution"}
 PICKLED_KINDS = pad.nn.Module, pad.optim.Optimizer, Schedule
 
 
@@ -94,7 +93,28 @@ def test_a_new_pickle_names_only_public_paths_and_goes_on_as_its_original(name):
     expected = used(name, thing)
     assert_equal(used(name, pickle.loads(stored)), expected)
     assert_equal(used(name, twin), expected)
-    assert bool(private_names_in(stored)) == (name in WITH_PRIVATE_NAMES)
+    assert private_names_in(stored) == []
+
+
+def test_an_old_network_can_be_pickled_again():
+    network = pickle.loads(pickle.dumps(pickle.loads(STORED["Network/4"])))
+    assert_close(used("Network", network), pickle.loads(STORED["Network/results"]))
+
+
+@pytest.mark.parametrize("name", pad.stats.__all__)
+def test_a_distribution_is_pickled_by_its_name(name):
+    family = getattr(pad.stats, name)
+    assert pickle.loads(pickle.dumps(family)) is family
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_what_distributions_and_sparse_matrices_share_stays_shared(duplicate):
+    scale, matrix = pad.Parameter(1.0), made("SparseArray")
+    things = scale, pad.stats.norm(0, scale=scale), matrix, 2 * matrix
+    scale, frozen, matrix, double = duplicate(things)
+    scale.data = np.array(3.0)
+    assert frozen.pdf(1.0).item() == pad.stats.norm.pdf(1.0, 0, 3.0)
+    assert (matrix + double).nnz == matrix.nnz
 
 
 def test_every_public_class_and_function_pickles_by_a_public_path():
