@@ -17,6 +17,21 @@ from parallel_ad.state.tables import as_table
 #: For each old module: its stored names, and the module that has them now, followed by a colon
 #: and the new name if that differs. All are in the package.
 OLD_NAMES = {
+    "architecture.plan": {
+        **dict.fromkeys(["Earlier", "Read", "Repeat", "Site"], "architecture.network_plan"),
+        "Instruction": "architecture.network_plan:NetworkInstruction",
+        "Plan": "architecture.network_plan:NetworkPlan",
+        "Tap": "architecture.network_plan:GradientTap",
+    },
+    "architecture.template": {
+        **dict.fromkeys(["Entry", "Template"], "architecture.architecture_file"),
+        "Loop": "architecture.architecture_file:LayerLoop",
+    },
+    "architecture.wiring": {
+        **dict.fromkeys(["Constant", "Input", "Reference"], "architecture.wiring_file"),
+        **dict.fromkeys(["Weight", "Wiring"], "architecture.wiring_file"),
+        "Stack": "architecture.wiring_file:StackOf",
+    },
     "compiler.cache.jit": {"jit": "", "Compiled": "compiler.jit"},
     "graph.effects": {"snapshot": ""},
     "graph.layouts": {"TorchState": "state.torch_layouts"},

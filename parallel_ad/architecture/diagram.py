@@ -1,9 +1,9 @@
 """A picture of one time step: a box for each loop, and dashed arrows from earlier runs."""
 
-from parallel_ad.architecture.plan import Plan, Site
+from parallel_ad.architecture.architecture_file import Entry, LayerLoop, Template
+from parallel_ad.architecture.network_plan import NetworkPlan, Site
 from parallel_ad.architecture.signatures import describe
-from parallel_ad.architecture.template import Entry, Loop, Template
-from parallel_ad.architecture.wiring import (
+from parallel_ad.architecture.wiring_file import (
     AXES,
     Constant,
     Input,
@@ -15,13 +15,13 @@ from parallel_ad.architecture.wiring import (
 from parallel_ad.drawing import DotGraph
 
 
-def diagram(template: Template, wiring: Wiring | None, plan: Plan | None) -> DotGraph:
+def diagram(template: Template, wiring: Wiring | None, plan: NetworkPlan | None) -> DotGraph:
     """Without wiring, the names that it would supply are plain ovals."""
     return _Painter(template, wiring, plan).graph
 
 
 class _Painter:
-    def __init__(self, template: Template, wiring: Wiring | None, plan: Plan | None) -> None:
+    def __init__(self, template: Template, wiring: Wiring | None, plan: NetworkPlan | None) -> None:
         self.graph, self.entries = DotGraph(), template.entries
         self.names = wiring.names if wiring else {}
         self.counts = wiring.counts if wiring else {}
@@ -47,9 +47,9 @@ class _Painter:
                 elif isinstance(part, str):
                     self.graph.edge(self.entries.get(part) or self._node(part), name)
 
-    def _paint(self, body: list[Entry | Loop]) -> None:
+    def _paint(self, body: list[Entry | LayerLoop]) -> None:
         for item in body:
-            if isinstance(item, Loop):
+            if isinstance(item, LayerLoop):
                 count = f" x {self.counts[item.name]}" if self.counts else ""
                 with self.graph.box(item.name + count):
                     self._paint(item.body)

@@ -6,10 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from parallel_ad.architecture.faults import ArchitectureError
+from parallel_ad.architecture.network_plan import (
+    Earlier,
+    GradientTap,
+    NetworkInstruction,
+    NetworkPlan,
+    Read,
+    Repeat,
+    Site,
+)
 from parallel_ad.architecture.operations import in_one_batch
-from parallel_ad.architecture.plan import Earlier, Instruction, Plan, Read, Repeat, Site, Tap
 from parallel_ad.architecture.registry import Settings
-from parallel_ad.architecture.wiring import Constant
+from parallel_ad.architecture.wiring_file import Constant
 from parallel_ad.arrays import DType, Shape
 from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.transforms.scan import scan
@@ -23,7 +31,7 @@ class Execution:
     """One call of a network."""
 
     file: str
-    plan: Plan
+    plan: NetworkPlan
     #: The inputs and the weights.
     named: Mapping[str, Value | list[Parameter]]
     taps: Mapping[str, Tensor]
@@ -83,7 +91,7 @@ class Execution:
             for finished in self.plan.releases[number]:
                 del values[finished]
 
-    def _value(self, instruction: Instruction, values: Values) -> Value:
+    def _value(self, instruction: NetworkInstruction, values: Values) -> Value:
         action, inputs = instruction.action, [values[k] for k in instruction.inputs]
         if isinstance(action, Site):
             return self._apply(action, instruction.shape, inputs)
@@ -94,10 +102,10 @@ class Execution:
             return value[position] if position else value
         if isinstance(action, Constant):
             return action.value(self.dtype)  # type: ignore[return-value]  # A scalar is a float.
-        if isinstance(action, Tap) and action.slot in self.taps:
+        if isinstance(action, GradientTap) and action.slot in self.taps:
             tap = self.taps[action.slot][action.position]
             return inputs[0] + tap.astype(self.dtype, copy=False)
-        if isinstance(action, Tap | Earlier):
+        if isinstance(action, GradientTap | Earlier):
             return inputs[0]
         return np.stack(in_one_batch(inputs), axis=-3)
 

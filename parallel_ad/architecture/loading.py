@@ -5,13 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from parallel_ad.architecture import registry
+from parallel_ad.architecture.architecture_file import Template, parse_template
 from parallel_ad.architecture.documents import Document, Origin, read
 from parallel_ad.architecture.faults import ArchitectureError, Findings
 from parallel_ad.architecture.network import Network
-from parallel_ad.architecture.plan import Plan
-from parallel_ad.architecture.template import Template, parse_template
+from parallel_ad.architecture.network_plan import NetworkPlan
 from parallel_ad.architecture.unrolling import Unroller
-from parallel_ad.architecture.wiring import Constant, Wiring, blank_wiring, parse_wiring, parts_of
+from parallel_ad.architecture.wiring_file import (
+    Constant,
+    Wiring,
+    blank_wiring,
+    parse_wiring,
+    parts_of,
+)
 
 MAX_OPERATIONS = 1_000_000
 MAX_WEIGHT_BYTES = 2 * 2**30
@@ -34,7 +40,7 @@ class Examination:
 
     template: Template | None = None
     wiring: Wiring | None = None
-    plan: Plan | None = None
+    plan: NetworkPlan | None = None
 
     def __init__(
         self,

@@ -3,18 +3,25 @@
 import itertools
 from collections.abc import Hashable, Sequence
 
+from parallel_ad.architecture.architecture_file import NESTED, Entry, Template
 from parallel_ad.architecture.documents import MAX_NESTING
 from parallel_ad.architecture.faults import ArchitectureError, Fault
-from parallel_ad.architecture.plan import Coordinates, Earlier, Instruction, Plan, Read, Site
+from parallel_ad.architecture.network_plan import (
+    Coordinates,
+    Earlier,
+    NetworkInstruction,
+    NetworkPlan,
+    Read,
+    Site,
+)
 from parallel_ad.architecture.signatures import describe
-from parallel_ad.architecture.template import NESTED, Entry, Template
-from parallel_ad.architecture.wiring import (
+from parallel_ad.architecture.wiring_file import (
     AXES,
     Constant,
     Input,
     Reference,
     Source,
-    Stack,
+    StackOf,
     Weight,
     Wiring,
 )
@@ -31,7 +38,7 @@ class Names:
 
     def __init__(self, template: Template, wiring: Wiring, steps: int, budget: int) -> None:
         self.template, self.wiring, self.steps = template, wiring, steps
-        self.plan = Plan(steps)
+        self.plan = NetworkPlan(steps)
         self.ran: dict[tuple[str, Coordinates], int] = {}
         #: What each result slot holds, as far as this step has come.
         self.slots: dict[str, int] = {}
@@ -46,7 +53,7 @@ class Names:
         self.slots.clear()
         self._shared_in_step.clear()
 
-    def emit(self, instruction: Instruction) -> int:
+    def emit(self, instruction: NetworkInstruction) -> int:
         self.plan.instructions.append(instruction)
         return len(self.plan.instructions) - 1
 
@@ -96,7 +103,7 @@ class Names:
             return self.lookup(source, reader, within)
         if isinstance(source, Constant):
             return self._once(source, source.shape)
-        if isinstance(source, Stack):
+        if isinstance(source, StackOf):
             return self._stack([self._follow(item, reader, within) for item in source.items])
         values = self._select(source.name, self._target(source), source.indices, reader)
         if values:
@@ -168,7 +175,7 @@ class Names:
         changes = isinstance(action, Earlier) or (isinstance(action, Read) and action.moving)
         shared = self._shared_in_step if changes else self._shared
         if action not in shared:
-            shared[action] = self.emit(Instruction(action, inputs, shape))
+            shared[action] = self.emit(NetworkInstruction(action, inputs, shape))
         return shared[action]
 
     def _stack(self, values: list[int]) -> int:
@@ -180,7 +187,7 @@ class Names:
             raise Fault(f"a stack needs matrices of one shape, not {found}.")
         shape = None if None in shapes else (*known[0][:-2], len(values), *known[0][-2:])
         self.plan.has_batch |= len(shape or ()) > 3
-        return self.emit(Instruction(None, tuple(values), shape))
+        return self.emit(NetworkInstruction(None, tuple(values), shape))
 
     def _spend(self, work: int) -> None:
         self._budget -= work

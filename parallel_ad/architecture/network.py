@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from parallel_ad import drawing
+from parallel_ad.architecture.architecture_file import Template, parse_template
 from parallel_ad.architecture.diagram import diagram
 from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.execution import Execution
 from parallel_ad.architecture.faults import ArchitectureError, Findings
-from parallel_ad.architecture.plan import Plan
+from parallel_ad.architecture.network_plan import NetworkPlan
 from parallel_ad.architecture.registry import BUILT_IN, OperationType
 from parallel_ad.architecture.signatures import Signature
-from parallel_ad.architecture.template import Template, parse_template
 from parallel_ad.architecture.unrolling import Unroller
-from parallel_ad.architecture.wiring import Weight, Wiring, parse_wiring
+from parallel_ad.architecture.wiring_file import Weight, Wiring, parse_wiring
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.tensor import Parameter, Tensor, Value
 from parallel_ad.nn import Module
@@ -40,11 +40,13 @@ class Network(Module):
     its axis before the rows; the results then have it there too.
     """
 
-    def __init__(self, template: Template, wiring: Wiring, plan: Plan, max_operations: int) -> None:
+    def __init__(
+        self, template: Template, wiring: Wiring, plan: NetworkPlan, max_operations: int
+    ) -> None:
         self._template, self._wiring, self._max_operations = template, wiring, max_operations
         self._inputs = wiring.inputs
         self._first_plan = plan
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, NetworkPlan] = {}
         # By name, so that the order of a file's keys does not change what a seed gives.
         self._weights = {
             name: _new_parameters(weight) for name, weight in sorted(wiring.weights.items())
@@ -169,7 +171,7 @@ class Network(Module):
                 raise self._error(f"the {what} differs: {listed}.")
         return given, max(steps.values(), default=1), tuple(set(batches.values()))
 
-    def _plan(self, steps: int) -> Plan:
+    def _plan(self, steps: int) -> NetworkPlan:
         if (plan := self._plans.get(steps)) is None:
             findings = Findings()
             plan = Unroller(

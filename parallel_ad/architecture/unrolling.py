@@ -3,21 +3,21 @@
 import math
 from collections import Counter, defaultdict
 
+from parallel_ad.architecture.architecture_file import Entry, LayerLoop, Template
 from parallel_ad.architecture.faults import ArchitectureError, Fault, Findings
 from parallel_ad.architecture.names import Names, UnknownName
-from parallel_ad.architecture.plan import (
+from parallel_ad.architecture.network_plan import (
     Coordinates,
     Earlier,
-    Instruction,
-    Plan,
+    GradientTap,
+    NetworkInstruction,
+    NetworkPlan,
     Read,
     Repeat,
     Site,
-    Tap,
 )
 from parallel_ad.architecture.signatures import describe
-from parallel_ad.architecture.template import Entry, Loop, Template
-from parallel_ad.architecture.wiring import MAX_SIZE, Constant, Weight, Wiring
+from parallel_ad.architecture.wiring_file import MAX_SIZE, Constant, Weight, Wiring
 from parallel_ad.arrays import Shape
 from parallel_ad.nn import softmax
 
@@ -41,7 +41,7 @@ class Unroller:
         self.required: dict[str, None] = {}
         self._writers = self._slot_writers()
 
-    def run(self) -> Plan:
+    def run(self) -> NetworkPlan:
         for step in range(self.steps):
             start = len(self.plan.instructions)
             self.names.begin_step()
@@ -78,7 +78,7 @@ class Unroller:
                 writers[entry.result_slot] = entry
         return {entry: slot for slot, entry in writers.items()} or {last: last.id}
 
-    def _run(self, body: list[Entry | Loop], at: Coordinates) -> None:
+    def _run(self, body: list[Entry | LayerLoop], at: Coordinates) -> None:
         for item in body:
             if isinstance(item, Entry):
                 self._add(Site(item, at))
@@ -90,7 +90,7 @@ class Unroller:
         entry, names = site.entry, self.names
         inputs = tuple(self._input(site, name) for name in entry.inputs)
         shape = self._shape(site, [self.plan.instructions[value] for value in inputs])
-        value = names.ran[entry.id, site.at] = names.emit(Instruction(site, inputs, shape))
+        value = names.ran[entry.id, site.at] = names.emit(NetworkInstruction(site, inputs, shape))
         if entry.result_slot:
             names.slots[entry.result_slot] = value
         if (slot := self._writers.get(entry)) is not None:
@@ -113,9 +113,9 @@ class Unroller:
                     self.required[name] = None
                 else:
                     self._fault(site, str(fault), "input", name)
-        return self.names.emit(Instruction(None, (), None))
+        return self.names.emit(NetworkInstruction(None, (), None))
 
-    def _shape(self, site: Site, inputs: list[Instruction]) -> Shape | None:
+    def _shape(self, site: Site, inputs: list[NetworkInstruction]) -> Shape | None:
         shapes = [x.shape for x in inputs if x.shape is not None]
         if (kind := site.entry.kind) is None or len(shapes) < len(inputs):
             return None
@@ -150,7 +150,7 @@ class Unroller:
         self.findings.fault(f"{self.template.name}: {site}: {cause}", (site.entry, *key))
 
     def _connect_gradient_slots(self) -> None:
-        """A slot that gets all of one weight's gradient is its `.grad`. Any other gets a Tap."""
+        """A slot that gets all of one weight's gradient is its `.grad`. Any other gets a tap."""
         old = self.plan.instructions
         uses: dict[str, list[tuple[int, int]]] = defaultdict(list)
         reads = Counter(self._weight(old[value]) for each in old for value in each.inputs)
@@ -159,7 +159,7 @@ class Unroller:
                 for k, slot in enumerate(each.action.entry.gradient_slots):
                     if slot is not None:
                         uses[slot].append((number, k))
-        taps: dict[int, dict[int, Tap]] = defaultdict(dict)
+        taps: dict[int, dict[int, GradientTap]] = defaultdict(dict)
         for slot, places in uses.items():
             weight, *others = {self._weight(old[old[number].inputs[k]]) for number, k in places}
             if weight is not None and not others and reads[weight] == len(places):
@@ -169,14 +169,14 @@ class Unroller:
         if taps:
             self._insert(taps)
 
-    def _weight(self, instruction: Instruction) -> str | None:
+    def _weight(self, instruction: NetworkInstruction) -> str | None:
         read = instruction.action
         if isinstance(read, Read) and isinstance(self.wiring.names[read.name], Weight):
             return read.name
         return None
 
     def _tap(
-        self, slot: str, places: list[tuple[int, int]], taps: dict[int, dict[int, Tap]]
+        self, slot: str, places: list[tuple[int, int]], taps: dict[int, dict[int, GradientTap]]
     ) -> None:
         for number, k in places:
             reader = self.plan.instructions[number]
@@ -195,17 +195,19 @@ class Unroller:
                 assert not isinstance(first, str)
                 sizes = f"{describe(first)} and {describe(shape)}"
                 self._fault(site, f"the slot {slot!r} cannot add up {sizes}.", "gradient", slot)
-            taps[number][k] = Tap(slot, position)
+            taps[number][k] = GradientTap(slot, position)
 
-    def _insert(self, taps: dict[int, dict[int, Tap]]) -> None:
+    def _insert(self, taps: dict[int, dict[int, GradientTap]]) -> None:
         old, self.plan.instructions = self.plan.instructions, []
         moved: list[int] = []
         for number, each in enumerate(old):
             inputs = [moved[value] for value in each.inputs]
             for k, tap in taps.get(number, {}).items():
                 shape = old[each.inputs[k]].shape
-                inputs[k] = self.names.emit(Instruction(tap, (inputs[k],), shape))
-            moved.append(self.names.emit(Instruction(each.action, tuple(inputs), each.shape)))
+                inputs[k] = self.names.emit(NetworkInstruction(tap, (inputs[k],), shape))
+            moved.append(
+                self.names.emit(NetworkInstruction(each.action, tuple(inputs), each.shape))
+            )
         for filled in self.plan.results.values():
             filled.update({at: moved[value] for at, value in filled.items()})
         if self.plan.repeat:

@@ -39,15 +39,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LayerLoop:
     name: str
-    body: list["Entry | Loop"]
+    body: list["Entry | LayerLoop"]
 
 
 @dataclass
 class Template:
     name: str
-    body: list[Entry | Loop] = field(default_factory=list)
+    body: list[Entry | LayerLoop] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
     inline_wiring: Document | None = None
     #: False if an entry is missing, in which case resolving names would report false faults.
@@ -99,8 +99,8 @@ class _TemplateParser:
     types: Mapping[str, OperationType]
     findings: Findings
 
-    def loop(self, holder: Json, key: str, loops: tuple[str, ...]) -> list[Loop]:
-        body: list[Entry | Loop] = []
+    def loop(self, holder: Json, key: str, loops: tuple[str, ...]) -> list[LayerLoop]:
+        body: list[Entry | LayerLoop] = []
         for block in _items(holder, key):
             body += self.entries(block, "startOperations", loops)
             body += self.entries(block, "operations", loops)
@@ -111,7 +111,7 @@ class _TemplateParser:
                     f"{self.template.name}: a block of {loops[0]} has both `operations` and "
                     "`layers`. Move the operations to its startOperations or endOperations."
                 )
-        return [Loop(loops[-1], body)] if body else []
+        return [LayerLoop(loops[-1], body)] if body else []
 
     def entries(self, holder: Json, key: str, loops: tuple[str, ...]) -> Iterator[Entry]:
         for fields in _items(holder, key):

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from parallel_ad.architecture.architecture_file import NESTED, STAGES, Template, bare
 from parallel_ad.architecture.documents import MAX_NESTING, Document, Json, conformed
 from parallel_ad.architecture.faults import Fault, Findings
 from parallel_ad.architecture.registry import (
@@ -16,7 +17,6 @@ from parallel_ad.architecture.registry import (
     LATER_VERSION,
     Settings,
 )
-from parallel_ad.architecture.template import NESTED, STAGES, Template, bare
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.state.randomness import default_generator
 from parallel_ad.suggestions import suggestion
@@ -91,11 +91,11 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Stack:
+class StackOf:
     items: tuple["Source", ...]
 
 
-Source: TypeAlias = str | Constant | Reference | Stack
+Source: TypeAlias = str | Constant | Reference | StackOf
 #: A size: one number for all layers, or one for each.
 ByLayer: TypeAlias = tuple[int, ...]
 
@@ -131,7 +131,7 @@ def parts_of(source: Input | Weight | Source | None) -> Iterator[Input | Weight 
         yield source
     if isinstance(source, Reference):
         yield from parts_of(source.otherwise)
-    elif isinstance(source, Stack):
+    elif isinstance(source, StackOf):
         for item in source.items:
             yield from parts_of(item)
 
@@ -303,7 +303,7 @@ class _WiringParser:
                 indices = (int(k) if isinstance(k, float) else k for k in map(form.get, AXES))
                 return Reference(bare(name), tuple(indices), otherwise)
             case {"stack": items}:
-                return Stack(tuple(map(self._source, items)))
+                return StackOf(tuple(map(self._source, items)))
             case {"zeros": shape} | {"ones": shape}:
                 return Constant(self._shape(shape), "ones" in form)
             case {"values": rows}:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from parallel_ad.architecture.template import Entry
-from parallel_ad.architecture.wiring import AXES, Constant
+from parallel_ad.architecture.architecture_file import Entry
+from parallel_ad.architecture.wiring_file import AXES, Constant
 from parallel_ad.arrays import Shape
 
 #: The step, then the layer and the nested index as far as there are such loops.
@@ -42,7 +42,7 @@ class Earlier(NamedTuple):
     position: Coordinates
 
 
-class Tap(NamedTuple):
+class GradientTap(NamedTuple):
     """Passes a value on, and collects its gradient in a slot."""
 
     slot: str
@@ -50,10 +50,10 @@ class Tap(NamedTuple):
 
 
 @dataclass(slots=True)
-class Instruction:
+class NetworkInstruction:
     """`action` is None for stacking. An input is the number of the instruction that gives it."""
 
-    action: Site | Read | Earlier | Tap | Constant | None
+    action: Site | Read | Earlier | GradientTap | Constant | None
     inputs: tuple[int, ...]
     #: None if a fault kept it from being known.
     shape: Shape | None
@@ -69,9 +69,9 @@ class Repeat(NamedTuple):
 
 
 @dataclass
-class Plan:
+class NetworkPlan:
     steps: int
-    instructions: list[Instruction] = field(default_factory=list)
+    instructions: list[NetworkInstruction] = field(default_factory=list)
     #: For each result slot, the instructions that fill it.
     results: dict[str, dict[Coordinates, int]] = field(default_factory=dict)
     #: For each gradient slot, the weight whose whole gradient it is, or else its own shape.
