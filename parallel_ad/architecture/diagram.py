@@ -15,14 +15,12 @@ from parallel_ad.architecture.wiring_file import (
 from parallel_ad.drawing import DotGraph
 
 
-def diagram(template: Template, wiring: Wiring | None, plan: NetworkPlan | None) -> DotGraph:
+class Diagram(DotGraph):
     """Without wiring, the names that it would supply are plain ovals."""
-    return _Painter(template, wiring, plan).graph
 
-
-class _Painter:
     def __init__(self, template: Template, wiring: Wiring | None, plan: NetworkPlan | None) -> None:
-        self.graph, self.entries = DotGraph(), template.entries
+        super().__init__()
+        self.entries = template.entries
         self.names = wiring.names if wiring else {}
         self.counts = wiring.counts if wiring else {}
         self.shapes = {
@@ -35,39 +33,39 @@ class _Painter:
         earlier = set()
         for entry in self.entries.values():
             for name in entry.inputs:
-                self.graph.edge(self.entries[name] if name in earlier else self._node(name), entry)
+                self.edge(self.entries[name] if name in earlier else self._node_for(name), entry)
             earlier.add(entry.id)
         for name, source in sorted(self.names.items()):
-            for part in parts_of(source) if name in self.graph else ():
+            for part in parts_of(source) if name in self else ():
                 if isinstance(part, Reference):
                     indices = zip(AXES, part.indices, strict=True)
                     label = ", ".join(f"{axis}: {k}" for axis, k in indices if k is not None)
-                    origin = self.entries.get(part.name) or self._node(part.name)
-                    self.graph.edge(origin, name, label, backwards="previous" in part.indices)
+                    origin = self.entries.get(part.name) or self._node_for(part.name)
+                    self.edge(origin, name, label, backwards="previous" in part.indices)
                 elif isinstance(part, str):
-                    self.graph.edge(self.entries.get(part) or self._node(part), name)
+                    self.edge(self.entries.get(part) or self._node_for(part), name)
 
     def _paint(self, body: list[Entry | LayerLoop]) -> None:
         for item in body:
             if isinstance(item, LayerLoop):
                 count = f" x {self.counts[item.name]}" if self.counts else ""
-                with self.graph.box(item.name + count):
+                with self.box(item.name + count):
                     self._paint(item.body)
             else:
                 slot = item.result_slot and f"-> {item.result_slot}"
                 lines = [item.id, item.type.removesuffix("Operation"), self.shapes.get(item), slot]
                 role = "fault" if item.kind is None else "result" if slot else "operation"
-                self.graph.node(item, lines, role)
+                self.node(item, lines, role)
 
-    def _node(self, name: str) -> Entry | str:
+    def _node_for(self, name: str) -> Entry | str:
         meaning = self.names.get(name)
         if meaning is None and (entry := self.entries.get(name) or self.slots.get(name)):
             return entry
         if isinstance(meaning, Weight):
-            self.graph.node(name, [name, ", ".join(map(describe, meaning.stored_shapes))], "weight")
+            self.node(name, [name, ", ".join(map(describe, meaning.stored_shapes))], "weight")
         elif isinstance(meaning, Input | Constant):
             role = "input" if isinstance(meaning, Input) else "other"
-            self.graph.node(name, [name, describe(meaning.shape)], role)
+            self.node(name, [name, describe(meaning.shape)], role)
         else:
-            self.graph.node(name, [name], "other")
+            self.node(name, [name], "other")
         return name

@@ -20,7 +20,6 @@ MAX_FILE_BYTES = 2**20
 MAX_NESTING = 32
 _TOO_DEEP = f"lists and objects nest more than {MAX_NESTING} deep, which is the limit."
 
-Origin: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 Json: TypeAlias = Any
 
 
@@ -30,7 +29,10 @@ class Document:
     content: Json
 
 
-def read(origin: Origin | Document, kind: str) -> Document:
+Origin: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Document
+
+
+def read(origin: Origin, kind: str) -> Document:
     """Parse a file, or copy a dict. `kind` names a dict in messages."""
     if isinstance(origin, Document):
         return origin

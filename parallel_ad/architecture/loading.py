@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from parallel_ad.architecture import registry
 from parallel_ad.architecture.architecture_file import Template, parse_template
-from parallel_ad.architecture.documents import Document, Origin, read
+from parallel_ad.architecture.documents import Origin, read
 from parallel_ad.architecture.faults import ArchitectureError, Findings
 from parallel_ad.architecture.network import Network
 from parallel_ad.architecture.network_plan import NetworkPlan
@@ -44,8 +44,8 @@ class Examination:
 
     def __init__(
         self,
-        architecture: Origin | Document,
-        wiring: Origin | Document | None,
+        architecture: Origin,
+        wiring: Origin | None,
         sizes: Mapping[str, int] | None,
         max_operations: int = MAX_OPERATIONS,
         max_weight_bytes: int = MAX_WEIGHT_BYTES,
@@ -53,20 +53,17 @@ class Examination:
         self.findings, self.required = Findings(), list[str]()
         self._max_operations, self._max_weight_bytes = max_operations, max_weight_bytes
         try:
-            self._examine(architecture, wiring, sizes or {})
+            template = parse_template(
+                read(architecture, "architecture"), registry.TYPES, self.findings
+            )
+            self._examine(template, wiring, sizes or {})
         except ArchitectureError as error:
             for line in str(error).split("\n"):
                 if line not in self.findings.faults.values():
                     self.findings.faults[line] = line
 
-    def _examine(
-        self,
-        architecture: Origin | Document,
-        wiring: Origin | Document | None,
-        sizes: Mapping[str, int],
-    ) -> None:
-        file = read(architecture, "architecture")
-        template = self.template = parse_template(file, registry.TYPES, self.findings)
+    def _examine(self, template: Template, wiring: Origin | None, sizes: Mapping[str, int]) -> None:
+        self.template = template
         document = template.inline_wiring if wiring is None else read(wiring, "wiring")
         if document is not None:
             self.wiring = parse_wiring(document, sizes, template, self.findings)

@@ -9,7 +9,6 @@ from parallel_ad.architecture.faults import ArchitectureError, Fault
 from parallel_ad.architecture.network_plan import (
     Coordinates,
     Earlier,
-    NetworkInstruction,
     NetworkPlan,
     Read,
     Site,
@@ -52,10 +51,6 @@ class Names:
     def begin_step(self) -> None:
         self.slots.clear()
         self._shared_in_step.clear()
-
-    def emit(self, instruction: NetworkInstruction) -> int:
-        self.plan.instructions.append(instruction)
-        return len(self.plan.instructions) - 1
 
     def lookup(self, name: str, reader: Site, within: tuple[str, ...] = ()) -> int:
         """`within` lists the bindings being resolved, to detect a cycle."""
@@ -175,7 +170,7 @@ class Names:
         changes = isinstance(action, Earlier) or (isinstance(action, Read) and action.moving)
         shared = self._shared_in_step if changes else self._shared
         if action not in shared:
-            shared[action] = self.emit(NetworkInstruction(action, inputs, shape))
+            shared[action] = self.plan.add(action, inputs, shape)
         return shared[action]
 
     def _stack(self, values: list[int]) -> int:
@@ -187,7 +182,7 @@ class Names:
             raise Fault(f"a stack needs matrices of one shape, not {found}.")
         shape = None if None in shapes else (*known[0][:-2], len(values), *known[0][-2:])
         self.plan.has_batch |= len(shape or ()) > 3
-        return self.emit(NetworkInstruction(None, tuple(values), shape))
+        return self.plan.add(None, tuple(values), shape)
 
     def _spend(self, work: int) -> None:
         self._budget -= work

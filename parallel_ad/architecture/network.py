@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_ad import drawing
 from parallel_ad.architecture.architecture_file import Template, parse_template
-from parallel_ad.architecture.diagram import diagram
+from parallel_ad.architecture.diagram import Diagram
 from parallel_ad.architecture.documents import Document
 from parallel_ad.architecture.execution import Execution
 from parallel_ad.architecture.faults import ArchitectureError, Findings
@@ -95,7 +95,7 @@ class Network(Module):
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> str:
         """Graphviz source for one time step, also written to `path` as `pad.draw` does."""
-        return drawing.finish(diagram(self._template, self._wiring, self._first_plan), path)
+        return drawing.finish(Diagram(self._template, self._wiring, self._first_plan), path)
 
     def extra_repr(self) -> str:
         return f"{self._template.name!r}, sizes={self.sizes}"

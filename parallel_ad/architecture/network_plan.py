@@ -49,11 +49,15 @@ class GradientTap(NamedTuple):
     position: Coordinates
 
 
+#: None stacks its inputs.
+Action: TypeAlias = Site | Read | Earlier | GradientTap | Constant | None
+
+
 @dataclass(slots=True)
 class NetworkInstruction:
-    """`action` is None for stacking. An input is the number of the instruction that gives it."""
+    """An input is the number of the instruction that gives it."""
 
-    action: Site | Read | Earlier | GradientTap | Constant | None
+    action: Action
     inputs: tuple[int, ...]
     #: None if a fault kept it from being known.
     shape: Shape | None
@@ -79,6 +83,11 @@ class NetworkPlan:
     #: Whether the wiring has a batch axis of its own, which leaves no room for the caller's.
     has_batch: bool = False
     repeat: Repeat | None = None
+
+    def add(self, action: Action, inputs: tuple[int, ...], shape: Shape | None) -> int:
+        """Append an instruction, and give its number."""
+        self.instructions.append(NetworkInstruction(action, inputs, shape))
+        return len(self.instructions) - 1
 
     def result_shape(self, slot: str) -> tuple[Shape, Shape]:
         """The axes that the slot is stacked on, and the shape of one result."""

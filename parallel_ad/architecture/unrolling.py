@@ -90,7 +90,7 @@ class Unroller:
         entry, names = site.entry, self.names
         inputs = tuple(self._input(site, name) for name in entry.inputs)
         shape = self._shape(site, [self.plan.instructions[value] for value in inputs])
-        value = names.ran[entry.id, site.at] = names.emit(NetworkInstruction(site, inputs, shape))
+        value = names.ran[entry.id, site.at] = self.plan.add(site, inputs, shape)
         if entry.result_slot:
             names.slots[entry.result_slot] = value
         if (slot := self._writers.get(entry)) is not None:
@@ -113,18 +113,13 @@ class Unroller:
                     self.required[name] = None
                 else:
                     self._fault(site, str(fault), "input", name)
-        return self.names.emit(NetworkInstruction(None, (), None))
+        return self.plan.add(None, (), None)
 
     def _shape(self, site: Site, inputs: list[NetworkInstruction]) -> Shape | None:
         shapes = [x.shape for x in inputs if x.shape is not None]
         if (kind := site.entry.kind) is None or len(shapes) < len(inputs):
             return None
-        constants = [
-            c.fill
-            if isinstance(c := x.action, Constant) and not isinstance(c.fill, list) and not x.shape
-            else None
-            for x in inputs
-        ]
+        constants = [x.action.scalar if isinstance(x.action, Constant) else None for x in inputs]
         signature = kind.signature_under(self.wiring.settings)
         try:
             shape = signature.result(shapes, constants, kind.batch)
@@ -204,10 +199,8 @@ class Unroller:
             inputs = [moved[value] for value in each.inputs]
             for k, tap in taps.get(number, {}).items():
                 shape = old[each.inputs[k]].shape
-                inputs[k] = self.names.emit(NetworkInstruction(tap, (inputs[k],), shape))
-            moved.append(
-                self.names.emit(NetworkInstruction(each.action, tuple(inputs), each.shape))
-            )
+                inputs[k] = self.plan.add(tap, (inputs[k],), shape)
+            moved.append(self.plan.add(each.action, tuple(inputs), each.shape))
         for filled in self.plan.results.values():
             filled.update({at: moved[value] for at, value in filled.items()})
         if self.plan.repeat:

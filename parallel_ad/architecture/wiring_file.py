@@ -74,12 +74,14 @@ class Constant:
     shape: Shape
     fill: float | list[list[float]] | None
 
+    @property
+    def scalar(self) -> float | None:
+        return None if self.shape or isinstance(self.fill, list) else self.fill
+
     def value(self, dtype: DType) -> Array | float:
         if self.fill is None:
             return np.arange(self.shape[0], dtype=dtype).reshape(self.shape)
-        if self.shape or isinstance(self.fill, list):
-            return np.full(self.shape, self.fill, dtype)
-        return float(self.fill)
+        return np.full(self.shape, self.fill, dtype) if self.scalar is None else float(self.scalar)
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,11 @@ from parallel_ad.tables.files import DataFile, Options, TableReading
 
 
 def add_architecture(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("architecture", help="a PRAD architecture file")
-    parser.add_argument("--wiring", metavar="FILE", help="default: the architecture file's own")
-    parser.add_argument(
-        "--size",
-        type=_size,
-        action="append",
-        default=[],
-        metavar="NAME=N",
-        help="replace a size of the wiring; may be repeated",
-    )
+    add = parser.add_argument
+    add("architecture", help="a PRAD architecture file")
+    add("--wiring", metavar="FILE", help="default: the architecture file's own")
+    about = "replace a size of the wiring; may be repeated"
+    add("--size", type=_size, action="append", default=[], metavar="NAME=N", help=about)
     add_types(parser)
 
 

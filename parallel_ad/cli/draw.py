@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from parallel_ad.architecture.diagram import diagram
+from parallel_ad.architecture.diagram import Diagram
 from parallel_ad.cli.architecture_options import add_architecture, examine
 from parallel_ad.drawing import finish
 
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
         findings.raise_faults()
     assert template is not None
     # A picture helps to find a fault, so only a file that cannot be read goes without one.
-    source = finish(diagram(template, examination.wiring, examination.plan), arguments.out)
+    source = finish(Diagram(template, examination.wiring, examination.plan), arguments.out)
     if arguments.out is None:
         print(source, end="")
     for fault in findings.faults.values():

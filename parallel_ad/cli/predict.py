@@ -33,14 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.all_steps and (task.features or not to_arrays):
         raise ValueError("--all-steps is for a network trained on arrays, with --out FILE.npz.")
     file = options.data_file(arguments, trained.reading)
-    # Standard output may be the predictions.
-    samples, everything, _ = read_samples(
-        trained.network, task, file, partial(print, file=sys.stderr)
-    )
-    # `[-0:]` is every step.
-    predictions = trained.predict(
-        samples, np.sort(everything), steps=0 if arguments.all_steps else 1
-    )
+    tell = partial(print, file=sys.stderr)  # Standard output may be the predictions.
+    samples, everything, _ = read_samples(trained.network, task, file, tell)
+    steps = 0 if arguments.all_steps else 1  # The last so many, and `[-0:]` is all of them.
+    predictions = trained.predict(samples, np.sort(everything), steps)
     values = task.unscaled(predictions)
     if to_arrays:
         if task.features:

@@ -42,12 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the checkpoint")
     add("--epochs", type=count, default=20, help="in all, resumed ones included (default: 20)")
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
-    add(
-        "--target",
-        dest="targets",
-        **names,
-        help="the columns (by name or number), or the array, to predict",
-    )
+    add("--target", dest="targets", **names, help="columns (by name or number) or array to predict")
     add("--features", **names, help="default: the other measurements; with --window, the targets")
     add("--window", type=count, help="forecast a series from this many rows at a time")
     add("--horizon", type=_within(int, 0), help="how many rows ahead to forecast (default: 1)")
@@ -108,10 +103,9 @@ def _start(arguments: argparse.Namespace) -> TrainingRun:
         raise ValueError(f"{path} exists. Give --resume to go on from it, or --overwrite.")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise ValueError(f"the folder of {path} does not exist.")
-    if arguments.horizon is not None and arguments.window is None:
-        raise ValueError("--horizon is for a series, so it needs --window.")
-    if arguments.order and arguments.window is None:
-        raise ValueError("--order is for a series, so it needs --window.")
+    for name in ("horizon", "order"):
+        if getattr(arguments, name) is not None and arguments.window is None:
+            raise ValueError(f"--{name} is for a series, so it needs --window.")
     recipe = Recipe(**_given(arguments, Recipe))
     seed(recipe.seed)
     return TrainingRun(

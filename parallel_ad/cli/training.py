@@ -1,7 +1,7 @@
 """A network being fitted to data, and its checkpoint, which holds all but the data."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -23,22 +23,11 @@ FORMAT_VERSION = 1
 _KEY = "trained_architecture"
 _PREDICTION_BATCH = 512
 _TINY = 1e-12
-
-
-def _squared_error(y: Value, target: Value) -> Value:
-    return (y - target) * (y - target)
-
-
-def _absolute_error(y: Value, target: Value) -> Value:
-    return np.abs(y - target)
-
-
-def _cross_entropy(p: Value, target: Value) -> Value:
-    loss: Value = -(target * np.log(p + _TINY) + (1 - target) * np.log(1 - p + _TINY))
-    return loss
-
-
-LOSSES = {"mse": _squared_error, "mae": _absolute_error, "cross-entropy": _cross_entropy}
+LOSSES: dict[str, Callable[[Value, Value], Value]] = {
+    "mse": lambda y, target: (y - target) * (y - target),
+    "mae": lambda y, target: np.abs(y - target),
+    "cross-entropy": lambda p, y: -(y * np.log(p + _TINY) + (1 - y) * np.log(1 - p + _TINY)),
+}
 
 
 @dataclass

@@ -57,9 +57,7 @@ class Distribution:
 
 
 class Frozen:
-    def __init__(
-        self, family: Distribution, args: Sequence[object], kwargs: dict[str, Any]
-    ) -> None:
+    def __init__(self, family: Distribution, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._family, self._args, self._kwargs = family, args, kwargs
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,8 +79,6 @@ class Univariate(Distribution):
     """
 
     _log_tail: Formula
-    #: `_log_tail_anywhere`, on the arguments that `_evaluate` passes.
-    _tail_formula: Formula
     _defaults: ClassVar[dict[str, int]]
     _support: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     #: What the formulas see in place of a point outside the support.
@@ -129,7 +125,7 @@ class Univariate(Distribution):
             else:
                 point, start, *units = (y.astype(own) for y in (x, loc, *scales))
                 z = self._scaled(as_value(point - start), *units).astype(x.dtype)
-            y = formula(z, *scales, *shapes)
+            y = formula(z, scales[0] if scales else None, *shapes)
             return finished(np.where(self._valid(*shapes), y, math.nan) if shapes else y, dtype)
 
     def _scaled(self, offset: Value, scale: Value | None = None) -> Value:
@@ -142,7 +138,7 @@ class Univariate(Distribution):
         # A power of z can be infinitely steep at 0, but there z does not depend on the scale.
         return np.where(offset == 0, mutual_chain(offset, 1 / scale), z)
 
-    def _log_tail_anywhere(self, upper: bool, z: Value, *shapes: Value) -> Value:
+    def _log_tail_anywhere(self, upper: bool, z: Value, _: Value | None, *shapes: Value) -> Value:
         below, above = self._beyond(z, *shapes)
         empty, whole = (above, below) if upper else (below, above)
         whole = whole & ~self._on_edge(z, *shapes)
@@ -155,11 +151,11 @@ class Univariate(Distribution):
         return np.False_
 
     def _tail(self, upper: bool, *values: Value) -> Value:
-        logarithm = self._tail_formula(upper, *values)
+        logarithm = self._log_tail_anywhere(upper, *values)
         if nowhere(empty := logarithm == -math.inf):
             return np.exp(logarithm)
         # log(0) has no finite derivative, so there use one minus the other tail.
-        complement = 0.0 - np.expm1(self._tail_formula(not upper, *values))
+        complement = 0.0 - np.expm1(self._log_tail_anywhere(not upper, *values))
         return np.where(empty, complement, np.exp(logarithm))
 
     def _beyond(self, z: Value, *shapes: Value) -> tuple[Value, Value]:
@@ -169,11 +165,11 @@ class Univariate(Distribution):
 
     def logcdf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         """The logarithm of the probability of a value up to `x`."""
-        return self._evaluate(partial(self._tail_formula, False), x, args, kwargs)
+        return self._evaluate(partial(self._log_tail_anywhere, False), x, args, kwargs)
 
     def logsf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         """The logarithm of the probability of a value above `x`."""
-        return self._evaluate(partial(self._tail_formula, True), x, args, kwargs)
+        return self._evaluate(partial(self._log_tail_anywhere, True), x, args, kwargs)
 
     def cdf(self, x: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike) -> Value:
         return self._evaluate(partial(self._tail, False), x, args, kwargs)
@@ -195,9 +191,6 @@ class Continuous(Univariate):
     _defaults: ClassVar[dict[str, int]] = {"loc": 0, "scale": 1}
     #: Whether the density is 0 at the lower end, where its formula is not defined.
     _open: ClassVar[bool] = False
-
-    def _tail_formula(self, upper: bool, z: Value, _: Value, *shapes: Value) -> Value:
-        return self._log_tail_anywhere(upper, z, *shapes)
 
     def _on_edge(self, z: Value, *shapes: Value) -> Value | np.bool:
         low, high = self._ends(*shapes)
@@ -232,10 +225,10 @@ class Discrete(Univariate):
         low, high = self._ends(*shapes)
         return z < low, z >= high
 
-    def _tail_formula(self, upper: bool, z: Value, *shapes: Value) -> Value:
-        return self._log_tail_anywhere(upper, np.floor(z), *shapes)
+    def _log_tail_anywhere(self, upper: bool, z: Value, _: Value | None, *shapes: Value) -> Value:
+        return super()._log_tail_anywhere(upper, np.floor(z), None, *shapes)
 
-    def _at(self, logarithm: bool, z: Value, *shapes: Value) -> Value:
+    def _at(self, logarithm: bool, z: Value, _: None, *shapes: Value) -> Value:
         (low, high), k = self._ends(*shapes), np.floor(z)
         outside = (k < low) | (k > high) | (k < z) | (k == math.inf)
         y = self._logpmf(np.where(outside, self._inside, k), *shapes)

@@ -73,12 +73,9 @@ def _drop_unmarked(rows: TableRows, marked: Array, column: int, series: bool, re
         # A mistyped date stays, to be refused. So do several rows of values with no date at all.
         forms = set(map(_form, sample(rows.cells[marked, column].tolist())))
         mistyped = any(re.fullmatch(r"\d[\d\W]+|\d\S*\d\S{3,}", x) for x in labels)
-        bare = [
-            row
-            for row in rows.cells[ends]
-            if not row[column] and all(map(is_value, row[row != ""]))
-        ]
-        closing = not mistyped and forms.isdisjoint(map(_form, labels)) and len(bare) < 2
+        unlabelled = [row[row != ""] for row in rows.cells[ends] if not row[column]]
+        bare = sum(all(map(is_value, filled)) for filled in unlabelled)
+        closing = not mistyped and forms.isdisjoint(map(_form, labels)) and bare < 2
     else:  # Outside a series, many samples may lack a date.
         closing = bool(marked[first:last].all()) and len(set(labels)) == len(labels)
     if closing and len(ends) <= _MAX_CLOSING_ROWS:

@@ -88,9 +88,8 @@ def decimal_mark(rows: TableRows, used: Sequence[int], dates: Collection[int]) -
         if (single or separator in (",", " ")) and "," not in "".join(found):
             # In such a file a point is decimal, unless 1.001 stands among numbers such as 998.
             whole = np.abs(numerals.values([cell for cell in cells if "." not in cell]))
-            if min(np.abs(numerals.values(found))) >= 10 or not any(
-                (whole >= 100) & (whole < 1000)
-            ):
+            has_hundreds = any((whole >= 100) & (whole < 1000))
+            if min(np.abs(numerals.values(found))) >= 10 or not has_hundreds:
                 continue
         cause = f"{found[0]!r} is ambiguous. Give --decimal . or --decimal ,"
         raise rows.error(cells.index(found[0]), k, cause)

@@ -78,9 +78,8 @@ class Header:
                 f"{self._objection(line)}. Give the column's number instead, or --header-row."
             )
             return 0
-        whole = [
-            k for k in fitting if width(self._names[k]) >= mode(self._below(k).values() or [0])
-        ]
+        usual = {k: mode(self._below(k).values() or [0]) for k in fitting}
+        whole = [k for k in fitting if width(self._names[k]) >= usual[k]]
         line, *others = whole or fitting
         if rival := next((other for other in others if found[other] != found[line]), 0):
             self.doubt = (
@@ -115,20 +114,16 @@ class Header:
         """Why this line cannot be the header, or "" if it can."""
         if not (below := self._below(line)):
             return ""
-        count, usual, spaced = (
-            width(self._names[line]),
-            mode(below.values()),
-            self._separator == " ",
-        )
+        count, usual = width(self._names[line]), mode(below.values())
+        spaced = self._separator == " "
         mismatch = f"it has {count} words or cells, and the rows below have {usual}"
         remark = self._is_remark(self._rows[line])
         # Only a comment, or a line that is split at spaces, can be prose that looks like names.
         if self._separator is None or not (remark or spaced):
             return mismatch if self._separator is None and count == 1 < usual else ""
         # Under `#id,name,note`, the last column may well be empty.
-        if count < usual or (
-            (spaced or " " in self._rows[line][0]) and count not in below.values()
-        ):
+        has_words = spaced or " " in self._rows[line][0]
+        if count < usual or (has_words and count not in below.values()):
             return mismatch
         text = "\t".join(self._names[line][:count])
         if _PROSE.search(text) or (remark and _PROSE_IN_COMMENT.search(text)):
@@ -142,9 +137,8 @@ class Header:
 
     def _start_of_values(self) -> tuple[int, int]:
         """The line that stands over the values as a header would, or 0, and their first line."""
-        if not (
-            lines := [k for k, row in self._rows.items() if not is_comment(row)][:_ROWS_JUDGED]
-        ):
+        lines = [k for k, row in self._rows.items() if not is_comment(row)][:_ROWS_JUDGED]
+        if not lines:
             return 0, 0
         cells = np.array([self._rows[line] for line in lines], object)
         filled = np.vectorize(is_value)(cells)
@@ -159,11 +153,8 @@ class Header:
         line = max(
             counts, key=lambda k: (counts[k] > 1 and not self._objection(k), counts[k]), default=0
         )
-        if (
-            line
-            and counts[line] > (numeric.sum() > 1)
-            and 2 * counts[line] >= sum(cells[first] != "")
-        ):
+        named = counts.get(line, 0)
+        if named > (numeric.sum() > 1) and 2 * named >= sum(cells[first] != ""):
             return line, start
         below = self._rows[lines[min(first + 1, len(lines) - 1)]]
         return (start if _numbers_its_columns(self._rows[start], below) else 0), start

@@ -39,9 +39,8 @@ def _in_workbook(file: DataFile, wanted: Sequence[str]) -> TableLayout:
             line = trained.header_row if line is None and name == trained.sheet else line
             header = Header(dict(islice(grid.items(), _TOP_ROWS + (line or 0))), None, wanted, line)
             merit = header.matches, name == trained.sheet, len(grid) * max(map(len, grid.values()))
-            layouts.setdefault(
-                merit, TableLayout(grid, header, TableReading(sheet=name, header_row=line))
-            )
+            reading = TableReading(sheet=name, header_row=line)
+            layouts.setdefault(merit, TableLayout(grid, header, reading))
             if wanted and header.matches == len(set(wanted)):
                 break
     if not layouts:
@@ -70,9 +69,8 @@ def _in_text(file: DataFile, wanted: Sequence[str]) -> TableLayout:
     headers = {mark: Header(rows, mark, wanted, line) for mark, rows in tops.items()}
     best = max(marks, key=lambda x: (headers[x].matches, sum(map(bool, headers[x].names))))
     single = width(headers[usual].names) == 1
-    under = next(
-        (row for k, row in tops[usual].items() if k > headers[usual].line and any(row)), []
-    )
+    below = (row for k, row in tops[usual].items() if k > headers[usual].line)
+    under = next(filter(any, below), [])
     if not headers[best].matches:
         best = marks[0] if single else usual
     elif single and headers[usual].matches and width(under) > 1 and not any(map(is_value, under)):

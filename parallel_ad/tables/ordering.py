@@ -101,9 +101,8 @@ def _refuse_several_series(rows: TableRows, timeline: Timeline) -> None:
     """As when each date has a row for every station."""
     for k, name in enumerate(rows.names if timeline.distinct > 2 else ()):
         cells = rows.column(k)
-        if k not in timeline.columns and (
-            IDENTIFIER.fullmatch(words(name)) or not are_numbers(cells)
-        ):
+        is_label = IDENTIFIER.fullmatch(words(name)) or not are_numbers(cells)
+        if k not in timeline.columns and is_label:
             labels, pairs = sorted(set(cells)), set(zip(timeline.times, cells, strict=True))
             if len(pairs) == len(rows) > 0.75 * len(labels) * timeline.distinct:
                 raise rows.file.error(

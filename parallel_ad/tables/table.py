@@ -30,9 +30,8 @@ class DataTable:
         body = [row + padding[len(row) :] for row in map(grid.__getitem__, lines.tolist())]
         self._rows = rows = TableRows(file, self.reading, np.array(body, object), lines)
         filled = np.array([any(row) for row in body], bool)
-        rows.keep(
-            filled & np.array([row != self._header and not is_comment(row) for row in body], bool)
-        )
+        is_data = [row != self._header and not is_comment(row) for row in body]
+        rows.keep(filled & np.array(is_data, bool))
         named = width(self._header)
         if not options.rows:
             named = closing_rows.drop_text(rows, named)
@@ -91,12 +90,8 @@ class DataTable:
         )
 
     def _find_time(self, targets: Sequence[str]) -> None:
-        rows, options, trained, reading = (
-            self._rows,
-            self.file.options,
-            self.file.trained,
-            self.reading,
-        )
+        rows, reading = self._rows, self.reading
+        options, trained = self.file.options, self.file.trained
         given = options.time or (trained.time if set(trained.time or ()) <= set(rows.names) else [])
         chosen = [self._position(name) for name in given or ()]
         reading.time = [rows.names[k] for k in chosen] or None
