@@ -108,7 +108,8 @@ class NanMin(NanMax):
     ufunc = np.fmin
 
 
-def _converted(a: Value, dtype: DTypeLike) -> Value:
+def in_dtype(a: Value, dtype: DTypeLike) -> Value:
+    """For an operand, and again for the result, since sums and products widen narrow integers."""
     return a if dtype is None else a.astype(dtype, copy=False)
 
 
@@ -141,8 +142,8 @@ def sum_(
 ) -> Value:
     if dtype is None and initial is None and where is True:
         return Sum.apply(a, axes=axes_of(a, axis), keepdims=keepdims)
-    total = sum_(masked(_converted(a, dtype), where, 0), axis, keepdims=keepdims)
-    total = _converted(total, dtype)
+    total = sum_(masked(in_dtype(a, dtype), where, 0), axis, keepdims=keepdims)
+    total = in_dtype(total, dtype)
     return total if initial is None else total + as_value(initial).astype(total.dtype)
 
 
@@ -160,7 +161,7 @@ def mean(
     if dtype is None and a.dtype.kind in "iu":  # The sum might wrap.
         dtype = np.float64
     total = sum_(a, axis, dtype, keepdims=keepdims, where=where)
-    return _converted(total / count_of(a, axis, keepdims, where), dtype)
+    return in_dtype(total / count_of(a, axis, keepdims, where), dtype)
 
 
 def _extreme(operation: type[Extreme], *functions: object) -> Callable[..., Value]:

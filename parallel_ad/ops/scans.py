@@ -15,7 +15,7 @@ from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.numpy_types import Axes, DTypeLike, Mask
-from parallel_ad.ops.reductions import as_rows, axes_of, masked
+from parallel_ad.ops.reductions import as_rows, axes_of, in_dtype, masked
 from parallel_ad.ops.selection import flat_or_axis
 
 _SHORT_SCAN = 128  # Longer sums accumulate in a wider dtype, to limit rounding error.
@@ -93,8 +93,7 @@ def prod(
     where: Mask = True,
 ) -> Value:
     axes = axes_of(a, axis)
-    a = masked(a if dtype is None else a.astype(dtype), where, 1)
-    product = Prod.apply(as_rows(a, axes))
+    product = in_dtype(Prod.apply(as_rows(masked(in_dtype(a, dtype), where, 1), axes)), dtype)
     if initial is not None:
         product = product * as_value(initial).astype(product.dtype)
     return np.expand_dims(product, axes) if keepdims else product
@@ -102,14 +101,14 @@ def prod(
 
 @implements(np.cumsum)
 def cumsum(a: Value, axis: int | None = None, dtype: DTypeLike = None) -> Value:
-    a, axis = flat_or_axis(a if dtype is None else a.astype(dtype), axis)
-    return Cumsum.apply(a, axis=axis)
+    a, axis = flat_or_axis(in_dtype(a, dtype), axis)
+    return in_dtype(Cumsum.apply(a, axis=axis), dtype)
 
 
 @implements(np.cumprod)
 def cumprod(a: Value, axis: int | None = None, dtype: DTypeLike = None) -> Value:
-    a, axis = flat_or_axis(a if dtype is None else a.astype(dtype), axis)
-    return Cumprod.apply(a.swapaxes(axis, -1)).swapaxes(axis, -1)
+    a, axis = flat_or_axis(in_dtype(a, dtype), axis)
+    return in_dtype(Cumprod.apply(a.swapaxes(axis, -1)), dtype).swapaxes(axis, -1)
 
 
 def _with_initial(name: str, scan: Callable[..., Value], identity: int) -> None:

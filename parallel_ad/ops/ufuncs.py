@@ -13,7 +13,7 @@ from parallel_ad.core.tensor import Value, outline
 from parallel_ad.ops.assignment import store, writable
 from parallel_ad.ops.indexing import Scatter, along, join_index, split_index
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.reductions import as_rows, axes_of
+from parallel_ad.ops.reductions import as_rows, axes_of, in_dtype
 from parallel_ad.ops.scans import running_extreme
 
 _REDUCTIONS: dict[object, Callable[..., Value]] = {
@@ -48,6 +48,8 @@ def call_ufunc(
             for k, x in enumerate(inputs)
         )
     result = _METHODS[method](ufunc, *inputs, **options)
+    if method in ("reduce", "accumulate", "reduceat"):
+        result = in_dtype(result, dtype)
     if not outs:
         return result
     results = list(result) if isinstance(result, tuple) else [result]

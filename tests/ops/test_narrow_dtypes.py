@@ -100,3 +100,18 @@ def test_a_python_int_widens_a_dot_product():
 def test_geomspace_has_exact_ends():
     found = np.geomspace(pad.Tensor(5.0), 1000, 2, dtype=int)
     np.testing.assert_array_equal(found.data, [5, 1000])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8])
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(np.sum, np.prod, np.cumsum, np.cumprod, np.nanprod, np.nancumsum),
+        *(np.add.reduce, np.multiply.reduce, np.add.accumulate, np.multiply.accumulate),
+        lambda x, dtype: np.add.reduceat(x, [0, 1], dtype=dtype),
+    ],
+)
+def test_sums_and_products_keep_the_dtype_that_is_asked_for(function, dtype):
+    x = np.array([3, 100, 120, 77])
+    found = function(pad.Tensor(x), dtype=dtype)
+    np.testing.assert_array_equal(found.data, function(x, dtype=dtype), strict=True)
