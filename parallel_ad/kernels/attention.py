@@ -13,11 +13,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels import elementwise, products
-from parallel_ad.kernels.blocks import (
-    BlockKernel,
-    block_kernel,
-    tiles_worth,
-)
+from parallel_ad.kernels.blocks import BlockKernel, block_kernel, tiles_worth
 from parallel_ad.kernels.rows import softmax_grad
 from parallel_ad.kernels.sums import widened
 from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts

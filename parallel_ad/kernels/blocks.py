@@ -130,7 +130,5 @@ def order_of(x: Strided) -> list[int]:
     last = len(x.shape) - 1
     if not all(step or n == 1 for n, step in zip(x.shape, x.strides, strict=True)):
         return list(range(last + 1))
-    return [
-        *sorted(range(last), key=lambda k: -abs(x.strides[k]) if x.shape[k] > 1 else -math.inf),
-        last,
-    ]
+    slower = sorted(range(last), key=lambda k: -abs(x.strides[k]) if x.shape[k] > 1 else -math.inf)
+    return [*slower, last]

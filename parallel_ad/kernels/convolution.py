@@ -17,11 +17,7 @@ from parallel_ad.kernels.blocks import BlockKernel, block_kernel, tiles_worth
 from parallel_ad.kernels.channels import ENOUGH_SAMPLES
 from parallel_ad.kernels.sums import widened
 from parallel_ad.kernels.tiling import Box, Tiles, boxes_of, cuts
-from parallel_ad.kernels.windows import (
-    ONE_ROW,
-    Window,
-    tap_slices,
-)
+from parallel_ad.kernels.windows import ONE_ROW, Window, tap_slices
 from parallel_ad.runtime.tiles import power_of_two
 
 # Each tile packs its filters again, so it needs pixels to repay that. Filters and channels are cut
@@ -40,9 +36,8 @@ class Geometry(NamedTuple):
 
 def _pixels(x: Array) -> Array:
     """(groups, channels, pixels)"""
-    return (
-        widened(x).transpose(1, 2, 0, 3, 4).reshape(*x.shape[1:3], len(x) * math.prod(x.shape[3:]))
-    )
+    count = len(x) * math.prod(x.shape[3:])
+    return widened(x).transpose(1, 2, 0, 3, 4).reshape(*x.shape[1:3], count)
 
 
 def _add_taps(x: Array, w: Array, bias: Array, settings: Array, y: Array, transposed: bool) -> None:

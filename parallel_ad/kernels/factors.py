@@ -18,19 +18,29 @@ CALLING_LAPACK = {
 MAX_ELEMENTS = 2**27
 
 
-def for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
-    """`call(routine, *matrices)` ends with a result shaped like the last matrix, and a status."""
-    from scipy.linalg import get_lapack_funcs
-
-    routine = get_lapack_funcs(name, dtype=stacks[0].dtype)
+def map_matrices(function: Callable[..., object], *stacks: Array) -> Array:
+    """Call `function` on each matrix of the stacks. Its result is shaped like its last operand."""
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
     stacks = tuple(np.broadcast_to(x, batch + x.shape[-2:]) for x in stacks)
     result = np.empty(stacks[-1].shape, stacks[-1].dtype)
     for index in np.ndindex(batch if result.size else (0,)):
-        *_, result[index], status = call(routine, *(x[index] for x in stacks))
+        result[index] = function(*(x[index] for x in stacks))
+    return result
+
+
+def for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
+    """Maps `call(routine, *matrices)`, whose last two results are a matrix and LAPACK's status."""
+    from scipy.linalg import get_lapack_funcs
+
+    routine = get_lapack_funcs(name, dtype=stacks[0].dtype)
+
+    def checked(*matrices: Array) -> object:
+        *_, result, status = call(routine, *matrices)
         if status:
             raise np.linalg.LinAlgError("Singular matrix")
-    return result
+        return result
+
+    return map_matrices(checked, *stacks)
 
 
 @kernel("(n,n),(n,k),()->(n,k)")

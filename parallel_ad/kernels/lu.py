@@ -1,6 +1,7 @@
 """LU factorisation and solving, through LAPACK. Pivots count from 0, as in SciPy."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,12 @@ def load_lapack() -> None:
     else:
         extension.use_lapack(routines, np.linalg.LinAlgError)
     blas.cover_new_libraries()
+
+
+def on_one_thread(function: Callable[..., Array], *arguments: object) -> Array:
+    """Call a function of SciPy's, whose own BLAS must be loaded before it can be limited."""
+    load_lapack()
+    return blas.single_threaded(functools.partial(function, *arguments))
 
 
 @kernel("(n,n)->(n,n),(n)")

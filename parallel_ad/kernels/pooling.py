@@ -13,9 +13,8 @@ from parallel_ad.kernels.windows import ONE_ROW, Index, Window, tap_slices
 
 
 def _taps(x: Array, y: Array, settings: Array) -> list[list[Index]]:
-    return list(
-        tap_slices(x.shape[2:], y.shape[2:], tuple(map(int, settings[:2])), [*settings[2:]])
-    )
+    window = tuple(map(int, settings[:2]))
+    return list(tap_slices(x.shape[2:], y.shape[2:], window, [*settings[2:]]))
 
 
 @block_kernel("(n,c,h,w),(s)->(n,c,i,j)")

@@ -91,14 +91,13 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
     if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in IN_C:
         (rows, depth), (inner, columns) = a.shape, b.shape
         if depth == inner and (bias is None or bias.dtype is dtype):
-            tiles = _tiles(kind, (rows, columns), depth, dtype)
+            shape = rows, columns
+            tiles = _tiles(kind, shape, depth, dtype)
             in_c: Callable[..., Array] = kind.ufunc
-            if tiles is None and bias is None:
-                return in_c(a, b)
-            if tiles is None and bias is not None:
-                return in_c(a, b, broadcast_bias(bias, (rows, columns)))
-            out = np.empty((rows, columns), dtype)
-            if tiles and tiles.run_in_c((a, b, out) if bias is None else (a, b, bias, out), True):
+            if tiles is None:
+                return in_c(a, b) if bias is None else in_c(a, b, broadcast_bias(bias, shape))
+            out = np.empty(shape, dtype)
+            if tiles.run_in_c((a, b, out) if bias is None else (a, b, bias, out), True):
                 return out
     return _any_product(kind, a, b, [] if bias is None else [bias])
 

@@ -71,13 +71,12 @@ class Activation(SavesInputs):
 
     def backward(self, grad: Value, x: Value) -> Gradients:
         if type(grad) is type(x) is np.ndarray:
-            in_x: Array = self.gradient.ufunc(grad, x)
-            return in_x
+            return self.gradient.ufunc(grad, x)
         return self.gradient.apply(grad, x)
 
 
 class ActivationGrad(SavesInputs):
-    """A gradient times the slope at `x`. A saturated value would no longer tell the slope."""
+    """A gradient times the slope at `x`, which a result that has saturated could not give."""
 
     activation: ClassVar[type[Activation]]
 
@@ -186,7 +185,7 @@ class Gate(Elementwise, ufunc=kernels.gate):
 
     def forward(self, *inputs: Array) -> Array:
         self.save(*inputs[1:])
-        return on_workers(self.ufunc, *inputs)  # type: ignore[no-any-return]
+        return on_workers(self.ufunc, *inputs)
 
     def backward(self, grad: Value, x: Value, slope: float) -> Gradients:
         return Gate.apply(grad, x, slope), None, None

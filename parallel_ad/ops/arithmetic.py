@@ -6,20 +6,17 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Operand, Value
-from parallel_ad.kernels.kernel import on_workers
 from parallel_ad.ops.batching import Broadcasting
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, SavesOutput, chain, chain_divide
+from parallel_ad.ops.elementwise import (
+    Elementwise,
+    SavesBoth,
+    SavesInputs,
+    SavesOutput,
+    chain,
+    chain_divide,
+)
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.kinks import Kinked
-
-
-class SavesBoth(Elementwise):
-    """Saves the inputs and then the output."""
-
-    def forward(self, *inputs: Array) -> Array:
-        y: Array = on_workers(self.ufunc, *inputs)
-        self.save(*inputs, y)
-        return y
 
 
 class Add(Elementwise, ufunc=np.add):
@@ -53,11 +50,8 @@ class Multiply(SavesInputs, ufunc=np.multiply):
         return lambda: chain(grad, b), lambda: chain(grad, a)
 
 
-class Divide(Elementwise, ufunc=np.divide):
-    def forward(self, *inputs: Array) -> Array:
-        y: Array = on_workers(np.divide, *inputs)
-        self.save(inputs[1], y)
-        return y
+class Divide(SavesBoth, ufunc=np.divide):
+    first_saved = 1
 
     def backward(self, grad: Value, b: Value, y: Value) -> Gradients:
         scaled = chain_divide(grad, b)

@@ -19,6 +19,7 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import chain_matmul, matmul
 from parallel_ad.ops.normalization import SoftmaxGrad, softmax
 from parallel_ad.ops.reductions import summed
+from parallel_ad.ops.shapes import zeros_if_none
 
 # The kernel gives each query a lane. For fewer, as in decoding, plain products are quicker.
 _FEWEST_QUERIES = 3
@@ -114,10 +115,7 @@ class AttentionGrad(_OverHeads):
 
     def backward(self, grads: tuple[Value, ...], *saved: Value) -> Gradients:
         q, k, v, *masks, grad = saved[:6]
-        for_q, for_k, for_v = (
-            np.zeros(x.shape, x.dtype) if given is None else given
-            for given, x in zip(grads, (q, k, v), strict=True)
-        )
+        for_q, for_k, for_v = map(zeros_if_none, grads, (q, k, v))
         weights, scale = attention_weights(q, k, masks, self.causal), _scale(q)
 
         def centred(x: Value) -> tuple[Value, Value]:

@@ -61,3 +61,13 @@ class Broadcasting(Builtin):
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
         return self.again(*aligned(batched, inputs, self.cores))
+
+
+class AlongAxis(Builtin):
+    """Works along one axis of its inputs, which do not broadcast."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def batch(self, batched: Batched, *inputs: Value) -> Value:
+        return self.again(*all_batched(batched, inputs), axis=shifted(self.axis))

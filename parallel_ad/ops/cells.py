@@ -3,8 +3,6 @@
 The gates are along the second-last axis.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from parallel_ad.arrays import Array
@@ -12,7 +10,7 @@ from parallel_ad.kernels.elementwise import chain
 from parallel_ad.kernels.kernel import kernel
 from parallel_ad.ops.activations import Sigmoid, Tanh
 
-sigmoid: Callable[[Array], Array] = Sigmoid.ufunc
+sigmoid = Sigmoid.ufunc
 sigmoid_grad, tanh_grad = Sigmoid.gradient.ufunc, Tanh.gradient.ufunc
 
 

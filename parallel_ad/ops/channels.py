@@ -167,9 +167,8 @@ class _HalfBlend(Deferred):
         zero = np.zeros((), node.dtype)
         nothing = np.broadcast_to(zero, node.shape)
         scaled, centred = ([p for p in parts if len(p.numbers) == n] for n in (1, 3))
-        pairs = itertools.zip_longest(scaled, centred)
         blends = []
-        for first, second in pairs:
+        for first, second in itertools.zip_longest(scaled, centred):
             grad, scale = (first.array, *first.numbers) if first else (nothing, zero)
             x, *numbers = (second.array, *second.numbers) if second else (grad, zero, zero, zero)
             blends.append(Blend.apply(grad, x, scale, *numbers))

@@ -10,9 +10,8 @@ from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.core.views import ViewKind, as_view
-from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
+from parallel_ad.ops.elementwise import Elementwise, SavesBoth, SavesInputs, chain, chain_divide
 from parallel_ad.ops.kinks import Kinked
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.matrices import conj

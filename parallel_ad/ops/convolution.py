@@ -10,7 +10,7 @@ from parallel_ad.kernels import convolution as kernels
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import as_image, channels_last, grid_of
-from parallel_ad.ops.batching import Batched, all_batched, batch_size
+from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched, batch_size
 from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.reductions import summed
 
@@ -71,7 +71,7 @@ class Convolve(Fused):
             y = self.again(_merged(inputs[0], 0), *inputs[1:])
             return _split(y, 0, size, inputs[0].shape[1])
         if not size:
-            return NotImplemented  # type: ignore[no-any-return]
+            return ONE_BY_ONE
         x, *rest = all_batched(batched, inputs)
         geometry = self.geometry._replace(groups=size * self.geometry.groups)
         y = self.again(_merged(x, 1), *(_merged(z, 0) for z in rest), geometry=geometry)
@@ -104,7 +104,7 @@ class FiltersGrad(Fused):
 
     def batch(self, batched: Batched, *inputs: Value) -> Value:
         if not (size := batch_size(batched, inputs)):
-            return NotImplemented  # type: ignore[no-any-return]
+            return ONE_BY_ONE
         x, grad = all_batched(batched, inputs)
         geometry = self.geometry._replace(groups=size * self.geometry.groups)
         w = self.again(_merged(x, 1), _merged(grad, 1), geometry=geometry)

@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parallel_ad.arrays import unmasked
+from parallel_ad.arrays import Array, unmasked
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.tensor import Operand, Tensor, Value, alias, constant, outline
 from parallel_ad.ops.elementwise import chain
@@ -32,15 +33,12 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     return constant(np.from_dlpack(x, **options))
 
 
-def _filled_like(function: Callable[..., Any], fill: Callable[..., Any]) -> None:
-    @implements(function)
-    def like(a: Value, *args: Any, **options: Any) -> Tensor:
-        return constant(fill(outline(a), *args, **options), a)
+def _like(fill: Callable[..., Array], a: Value, *args: Any, **options: Any) -> Tensor:
+    return constant(fill(outline(a), *args, **options), a)
 
 
-_filled_like(np.zeros_like, np.zeros_like)
-_filled_like(np.ones_like, np.ones_like)
-_filled_like(np.empty_like, np.zeros_like)
+implements(np.zeros_like, np.empty_like)(partial(_like, np.zeros_like))
+implements(np.ones_like)(partial(_like, np.ones_like))
 
 
 @implements(np.full_like)

@@ -157,9 +157,8 @@ def leading_columns(basis: Value, grad: Value, count: int) -> tuple[Value, Value
     if grad is None:
         return first, grad
     in_rest = grad[..., count:]
-    in_rest = unknown_where(
-        without_gradient(_depends_on_basis, in_rest, rest, cores=(2, 2)), in_rest
-    )
+    lost = without_gradient(_depends_on_basis, in_rest, rest, cores=(2, 2))
+    in_rest = unknown_where(lost, in_rest)
     return first, grad[..., :count] - rest @ (adjoint(in_rest) @ first)
 
 

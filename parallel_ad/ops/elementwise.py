@@ -28,7 +28,7 @@ class Elementwise(Broadcasting):
     are really Scalars (backends/cpu/codegen/values.py), of the `scalar_dtypes`.
     """
 
-    ufunc: ClassVar[Callable[..., Any]]
+    ufunc: ClassVar[Callable[..., Array]]
     scalar: ClassVar[Callable[..., Any]]
     #: Booleans, signed and unsigned integers, float32 and float64 are b, i, u, f and d.
     scalar_dtypes = "fd"
@@ -43,18 +43,29 @@ class Elementwise(Broadcasting):
             if isinstance(ufunc, np.ufunc):
                 implements(ufunc)(cls)
 
-    def forward(self, *inputs: Array) -> Any:
+    def forward(self, *inputs: Array) -> Array:
         return on_workers(self.ufunc, *inputs)
 
 
 class SavesInputs(Elementwise):
-    def forward(self, *inputs: Array) -> Any:
+    def forward(self, *inputs: Array) -> Array:
         self._saved = inputs
         return on_workers(self.ufunc, *inputs)
 
 
+class SavesBoth(Elementwise):
+    """Saves the inputs from `first_saved` on, and then the output."""
+
+    first_saved: ClassVar[int] = 0
+
+    def forward(self, *inputs: Array) -> Array:
+        y = on_workers(self.ufunc, *inputs)
+        self._saved = (*inputs[self.first_saved :], y)
+        return y
+
+
 class SavesOutput(Elementwise):
-    def forward(self, *inputs: Array) -> Any:
+    def forward(self, *inputs: Array) -> Array:
         y = on_workers(self.ufunc, *inputs)
         self.save(y)
         return y

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
-from parallel_ad.ops.batching import Batched, shifted
+from parallel_ad.ops.batching import AlongAxis
 from parallel_ad.ops.indexing import along
 from parallel_ad.ops.matrices import conj
 from parallel_ad.ops.numpy_types import Axes
@@ -26,7 +26,7 @@ def _opposite(norm: Norm) -> Norm:
     return "forward" if norm in (None, "backward") else "backward" if norm == "forward" else norm
 
 
-class Fourier(Builtin):
+class Fourier(AlongAxis):
     cost = 10.0
 
     def __init__(self, function: Transform, n: int | None, axis: int, norm: Norm) -> None:
@@ -49,9 +49,6 @@ class Fourier(Builtin):
         else:  # The DFT matrix is symmetric, so the transform is its own transpose.
             grad = self.function(grad, None, axis, self.norm)
         return self._at_input_length(grad)
-
-    def batch(self, batched: Batched, x: Value) -> Value:
-        return self.again(x, axis=shifted(self.axis))
 
     def _copies(self, n: int, like: Value) -> Array:
         """How often each term of a half spectrum occurs in the whole, by Hermitian symmetry."""

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_ad.arrays import Array, unmasked
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Tensor, Value, alias, operand, outline
-from parallel_ad.ops.batching import Batched, all_batched, shifted
+from parallel_ad.ops.batching import AlongAxis
 from parallel_ad.ops.indexing import along
 from parallel_ad.ops.numpy_types import Casting, DTypeLike
 
@@ -23,15 +23,7 @@ def _part(grad: Value, axis: int, position: int | slice) -> Value:
     return grad[along(axis, position)]
 
 
-class _Join(Builtin):
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
-
-    def batch(self, batched: Batched, *arrays: Value) -> Value:
-        return self.again(*all_batched(batched, arrays), axis=shifted(self.axis))
-
-
-class Concatenate(_Join):
+class Concatenate(AlongAxis):
     def forward(self, *arrays: Array) -> Array:
         joined = np.concatenate(arrays, self.axis)
         self.axis = normalize_axis_index(self.axis, joined.ndim)
@@ -43,7 +35,7 @@ class Concatenate(_Join):
         return [partial(_part, grad, self.axis, slice(*bounds)) for bounds in ranges]
 
 
-class Stack(_Join):
+class Stack(AlongAxis):
     def forward(self, *arrays: Array) -> Array:
         joined = np.stack(arrays, self.axis)
         self.axis = normalize_axis_index(self.axis, joined.ndim)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array, Shape
+from parallel_ad.kernels.blocks import Strided
 from parallel_ad.kernels.factors import MAX_ELEMENTS
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.lu import load_lapack
@@ -27,7 +28,7 @@ class LapackCall(MatrixOperation):
         """The shapes of the results for one matrix of the last input."""
         return [(rows, columns)]
 
-    def native_shapes(self, inputs: Sequence[Any]) -> list[Shape] | None:
+    def native_shapes(self, inputs: Sequence[Strided]) -> list[Shape] | None:
         """The shapes of the results, if the C kernel takes inputs of these shapes and dtypes."""
         last = inputs[-1]
         cores = self.core_shapes(*last.shape[-2:])

@@ -198,15 +198,12 @@ def _as_matrix(factors: Value, pivots: Value) -> Tensor | None:
     if not isinstance(factors, Tensor) or factors._node is None or len(factors._node.edges) != 1:
         return None
     hub = factors._node.edges[0]
-    if hub is None or not isinstance(hub.operation, LuFactor):
+    if hub is None or not isinstance(made := hub.operation, LuFactor):
         return None
     if (values := known(pivots)) is None:
-        operation = (
-            hub.operation if hub.operation._entry is None else with_saved_values(hub.operation)
-        )
-        _, own_pivots, again = operation._saved
+        _, own_pivots, again = (made if made._entry is None else with_saved_values(made))._saved
         same = getattr(pivots, "_slot", None) is getattr(own_pivots, "_slot", None)
     else:
-        same = known(factors) is not None and hub.operation._entry is None
-        same, again = same and np.array_equal(values, hub.operation.pivots), factors
+        same = known(factors) is not None and made._entry is None
+        same, again = same and np.array_equal(values, made.pivots), factors
     return again._with_node(output_node(hub, 2, outline(factors))) if same else None

@@ -42,7 +42,7 @@ def _rows(x: Value) -> Value:
 
 
 def _reshaped(x: Value, shape: Shape) -> Value:
-    """A reshape that is not tracked as a view, which is faster. The user must not hold both."""
+    """Faster, since it is not tracked as a view. So `x` or the result must stay internal."""
     return Reshape.apply(x, shape=shape) if type(x) is Tensor else x.reshape(shape)
 
 

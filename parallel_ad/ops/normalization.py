@@ -1,8 +1,7 @@
 """Softmax and layer normalisation. The operations work along the last axis."""
 
-import math
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,12 +15,11 @@ from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import IN_C
 from parallel_ad.kernels.tiling import by_rows
 from parallel_ad.ops.activations import as_real
-from parallel_ad.ops.batching import Batched, all_batched
+from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched
 from parallel_ad.ops.elementwise import chain, mutual_chain
 from parallel_ad.ops.fused import Fused
-from parallel_ad.ops.reductions import axes_of, summed
-
-_Axes: TypeAlias = int | tuple[int, ...] | None
+from parallel_ad.ops.numpy_types import Axes
+from parallel_ad.ops.reductions import as_rows, axes_of, summed
 
 
 def _row_sum(x: Value) -> Value:
@@ -52,9 +50,9 @@ class RowWise(Builtin):
         # A scalar, such as `eps`, serves all rows.
         scalars = [np.ndim(x) == flag for x, flag in zip(inputs, batched, strict=True)]
         if any(map(all, zip(scalars, batched, strict=True))):
-            return NotImplemented  # type: ignore[no-any-return]
+            return ONE_BY_ONE
         each = zip(inputs, all_batched(batched, inputs), scalars, strict=True)
-        return self.again(*(x if scalar else rows for x, rows, scalar in each))
+        return self.again(*(x if scalar else stack for x, stack, scalar in each))
 
 
 class Softmax(RowWise):
@@ -165,22 +163,21 @@ class LayerNorm(Fused):
         )
 
 
-def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: _Axes) -> Value:
+def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: Axes) -> Value:
     if x.ndim and axis in (-1, x.ndim - 1):
         return along_last(x)
     axes = axes_of(x, axis if x.ndim else None)
     order = [*(k for k in range(x.ndim) if k not in axes), *axes]
-    moved, kept = x.transpose(order), x.ndim - len(axes)
-    y = along_last(moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:])))
-    return y.reshape(moved.shape).transpose(sorted(range(x.ndim), key=order.__getitem__))
+    y = along_last(as_rows(x, axes)).reshape([x.shape[k] for k in order])
+    return y.transpose(sorted(range(x.ndim), key=order.__getitem__))
 
 
-def softmax(x: Value, axis: _Axes = -1) -> Value:
+def softmax(x: Value, axis: Axes = -1) -> Value:
     """`exp(x)`, scaled to sum to 1 over `axis`. A slice that is all -inf gives zeros."""
     return _over_axes(Softmax.apply, as_real(x, "softmax"), axis)
 
 
-def log_softmax(x: Value, axis: _Axes = -1) -> Value:
+def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """`log(softmax(x))`, without underflow."""
     return _over_axes(LogSoftmax.apply, as_real(x, "log_softmax"), axis)
 

@@ -8,9 +8,8 @@ from parallel_ad.arrays import Array, DType
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Operand, Tensor, Value
-from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain
+from parallel_ad.ops.elementwise import Elementwise, SavesBoth, SavesInputs, chain
 from parallel_ad.ops.joining import as_value
 
 
@@ -144,7 +143,7 @@ class PiecewiseConstant(Elementwise):
     """Constant between its jumps, so the gradient is zero."""
 
     def backward(self, grad: Value) -> Gradients:
-        return [None for _ in range(self.ufunc.nin)]  # type: ignore[attr-defined]
+        return [None] * self.ufunc.nin  # type: ignore[attr-defined]
 
 
 for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.spacing):

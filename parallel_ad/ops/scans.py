@@ -7,10 +7,10 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels.sums import WIDER
-from parallel_ad.ops.batching import Batched, Broadcasting, shifted
+from parallel_ad.ops.batching import AlongAxis, Broadcasting
 from parallel_ad.ops.elementwise import chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
@@ -21,11 +21,8 @@ from parallel_ad.ops.selection import flat_or_axis
 _SHORT_SCAN = 128  # Longer sums accumulate in a wider dtype, to limit rounding error.
 
 
-class Cumsum(Builtin):
+class Cumsum(AlongAxis):
     cost = 2.0
-
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
 
     def forward(self, x: Array) -> Array:
         if x.dtype.char in WIDER and x.shape[self.axis] > _SHORT_SCAN:
@@ -34,9 +31,6 @@ class Cumsum(Builtin):
 
     def backward(self, grad: Value) -> Gradients:
         return np.flip(Cumsum.apply(np.flip(grad, self.axis), axis=self.axis), self.axis)
-
-    def batch(self, batched: Batched, x: Value) -> Value:
-        return self.again(x, axis=shifted(self.axis))
 
 
 def _after_one(x: Value) -> Value:

@@ -242,6 +242,11 @@ def spread_to(value: Value, shape: Shape) -> Value:
     return filled
 
 
+def zeros_if_none(grad: Value | None, like: Value) -> Value:
+    """For the rule of an operation with several results, of which some may be unused."""
+    return np.zeros(like.shape, like.dtype) if grad is None else grad
+
+
 @implements(np.astype)
 def astype(x: Value, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None) -> Value:
     dtype = np.dtype(dtype)

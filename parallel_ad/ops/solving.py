@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +12,7 @@ from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.kernels.lu import on_one_thread
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall, SavesResults
 from parallel_ad.ops.logic import detached
@@ -31,7 +30,6 @@ from parallel_ad.ops.matrices import (
     unless_dropped,
 )
 from parallel_ad.ops.numpy_types import moveaxis
-from parallel_ad.runtime import blas
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
@@ -187,9 +185,8 @@ class Expm(MatrixOperation):
     def forward(self, a: Array) -> Array:
         from scipy import linalg
 
-        load_lapack()
         self.save(a)
-        return blas.single_threaded(partial(linalg.expm, a)) if a.size else a.copy()
+        return on_one_thread(linalg.expm, a) if a.size else a.copy()
 
     def backward(self, grad: Value, a: Value) -> Gradients:
         if not a.size:

@@ -202,6 +202,7 @@ def _quantile(
     keepdims: bool = False,
     weights: Value | None = None,
 ) -> Value:
+    """`whole` is the `q` of the largest value: 1 for quantiles, and 100 for percentiles."""
     a = as_value(a)
     q = as_value(q) if isinstance(q, list | tuple) else q
     # A float that jit traces is a Tensor, which must not widen float32 any more than a float does.

@@ -11,12 +11,11 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import sparse_products as kernels
-from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.kernels.lu import on_one_thread
 from parallel_ad.ops.batching import ONE_BY_ONE, Batched, Broadcasting, as_more_columns
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import check_inner
 from parallel_ad.ops.patterns import Pattern, pattern_of
-from parallel_ad.runtime import blas
 
 
 class SparseProduct(Broadcasting):
@@ -91,8 +90,7 @@ class SparseSolve(Builtin):
         self.pattern, self.transposed, self.ordering = pattern, transposed, ordering
 
     def forward(self, values: Array, b: Array) -> Array:
-        load_lapack()
-        x = blas.single_threaded(partial(self._solve, values, b)) if b.size else b.copy()
+        x = on_one_thread(self._solve, values, b) if b.size else b.copy()
         self.save(values, x)
         return x
 

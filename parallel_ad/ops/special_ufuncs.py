@@ -13,10 +13,9 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import LATE_REGISTRATIONS, implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value, known
-from parallel_ad.ops.arithmetic import SavesBoth
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.densities import Density, Factor
-from parallel_ad.ops.elementwise import chain, chain_divide
+from parallel_ad.ops.elementwise import SavesBoth, chain, chain_divide
 from parallel_ad.ops.piecewise import CapAbove, CapBelow, PiecewiseConstant
 from parallel_ad.ops.scipy_special import sp
 from parallel_ad.ops.special_slopes import (

@@ -1,9 +1,6 @@
 """Banded and block-diagonal matrices, Sylvester's equation, and square roots of matrices."""
 
 import operator
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,12 +9,11 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.kernels.lu import on_one_thread
 from parallel_ad.ops.elementwise import mutual_chain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.matrices import MatrixOperation, lapack_dtype, matrices, square_matrices
-from parallel_ad.runtime import blas
 
 
 class BandedSolve(LapackCall):
@@ -92,24 +88,13 @@ def block_diag(*arrs: ArrayLike) -> Value:
     return np.concatenate(rows, axis=-2)
 
 
-def _for_each(function: Callable[..., Any], *stacks: Array) -> Array:
-    """Call `function` on each matrix of the stacks. Its result is shaped like its last operand."""
-    batch = np.broadcast_shapes(*(x.shape[:-2] for x in stacks))
-    stacks = tuple(np.broadcast_to(x, batch + x.shape[-2:]) for x in stacks)
-    result = np.empty(stacks[-1].shape, stacks[-1].dtype)
-    load_lapack()
-    for index in np.ndindex(batch if result.size else (0,)):
-        result[index] = blas.single_threaded(partial(function, *(x[index] for x in stacks)))
-    return result
-
-
 class Sylvester(MatrixOperation):
     cost = 500.0
 
     def forward(self, a: Array, b: Array, q: Array) -> Array:
         from scipy import linalg
 
-        x = _for_each(linalg.solve_sylvester, a, b, q)
+        x = on_one_thread(kernels.map_matrices, linalg.solve_sylvester, a, b, q)
         self.save(a, b, x)
         return x
 
@@ -131,7 +116,7 @@ class Sqrtm(MatrixOperation):
     cost = 500.0
 
     def forward(self, a: Array) -> Array:
-        root = _for_each(_principal_root, a)
+        root = on_one_thread(kernels.map_matrices, _principal_root, a)
         self.save(root)
         return root
 

@@ -32,6 +32,7 @@ from parallel_ad.ops.matrices import (
     square_matrices,
     unless_dropped,
 )
+from parallel_ad.ops.shapes import zeros_if_none
 from parallel_ad.ops.solving import solve_triangular
 
 _PINV_CUTOFF = 1e-15
@@ -46,10 +47,6 @@ class SVDResult(NamedTuple):
 class QRResult(NamedTuple):
     Q: Value
     R: Value
-
-
-def _or_zeros(grad: Value | None, like: Value) -> Value:
-    return np.zeros(like.shape, like.dtype) if grad is None else grad
 
 
 class Svd(SavesResults, Decomposition):
@@ -87,7 +84,7 @@ class Svd(SavesResults, Decomposition):
         left = 0.0 if in_s is None else u * in_s[..., None, :]
         if in_u is None and in_v is None:
             return conj(left @ adjoint(v))
-        in_u, in_v = _or_zeros(in_u, u), _or_zeros(in_v, v)
+        in_u, in_v = zeros_if_none(in_u, u), zeros_if_none(in_v, v)
         of_u, of_v = adjoint(u) @ in_u, adjoint(v) @ in_v
         turn_u, turn_v = 0.5 * (of_u - adjoint(of_u)), 0.5 * (of_v - adjoint(of_v))
         # Rotating U and V alike divides by s_j - s_i, and rotating them oppositely by s_j + s_i.
@@ -131,8 +128,8 @@ class Qr(SavesResults):
 
     def backward(self, grads: tuple[Value, Value], q: Value, r: Value) -> Gradients:
         count = min(r.shape[-2:])
-        q, in_q = leading_columns(q, _or_zeros(conj(grads[0]), q), count)
-        r, in_r = r[..., :count, :], _or_zeros(conj(grads[1]), r)[..., :count, :]
+        q, in_q = leading_columns(q, zeros_if_none(conj(grads[0]), q), count)
+        r, in_r = r[..., :count, :], zeros_if_none(conj(grads[1]), r)[..., :count, :]
         # In a wide matrix, Q depends on the leading square alone, and the rest of R is Q^H A.
         square, in_square, in_rest = r[..., :count], in_r[..., :count], in_r[..., count:]
         if r.shape[-1] > count:

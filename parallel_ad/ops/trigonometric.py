@@ -6,12 +6,11 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Operand, Value
 from parallel_ad.ops.activations import Tanh
-from parallel_ad.ops.arithmetic import SavesBoth
-from parallel_ad.ops.batching import Batched, Broadcasting, aligned, all_batched, shifted
-from parallel_ad.ops.elementwise import Elementwise, SavesInputs, chain, chain_divide
+from parallel_ad.ops.batching import AlongAxis, Batched, Broadcasting, aligned, all_batched, shifted
+from parallel_ad.ops.elementwise import Elementwise, SavesBoth, SavesInputs, chain, chain_divide
 from parallel_ad.ops.kinks import Kinked
 
 _SERIES_TERMS = 12
@@ -139,11 +138,8 @@ class Sinc(Broadcasting):
         return chain(grad, Sinc.apply(x, order=self.order + 1))
 
 
-class Unwrap(Builtin):
+class Unwrap(AlongAxis):
     _takes_scalars = True
-
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
 
     def forward(self, p: Array, discont: float | None, period: float) -> Array:
         y = np.unwrap(p, discont, self.axis, period=period)

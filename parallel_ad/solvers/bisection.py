@@ -102,9 +102,8 @@ def _bisect(bracket: Tree, xtol: float | None, rtol: float, maxiter: int, f: Fun
         x = unless(failed, x, "bisect met a NaN, or needs a larger maxiter.")
         gap = last.above - last.below
         is_rounding = gap <= eps**0.5 * np.minimum(-below, above)
-        is_root = (last.closes() | is_rounding | (last.steps == 0)) & (
-            (gap < np.inf) | (low == high)
-        )
+        closed = last.closes() | is_rounding | (last.steps == 0)
+        is_root = closed & ((gap < np.inf) | (low == high))
         jump = "bisect found a jump or a pole, where f changes its sign but has no root."
         x = unless(~is_root, x, jump)
     if not may_be_differentiated(x):

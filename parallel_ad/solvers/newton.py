@@ -130,9 +130,8 @@ class _Newton:
             return cast(Value, np.sqrt((excess * excess).sum()))
 
         def falls(fraction: Value, new: Value) -> Value:
-            enough = distance(slopes.solve(new)) <= (1 - _SUFFICIENT_FALL * fraction) * distance(
-                step
-            )
+            left = distance(slopes.solve(new))
+            enough = left <= (1 - _SUFFICIENT_FALL * fraction) * distance(step)
             # Near the root, `distance` may be only the rounding of an unknown that tends to zero.
             plunges = abs(new / rows).max() <= abs(y / rows).max() / 16
             return np.isfinite(new).all() & (found | enough | plunges)

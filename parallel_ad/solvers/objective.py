@@ -82,5 +82,4 @@ class Objective:
 
 
 def _for_scipy(value: Value) -> Array:
-    result: Array = np.array(unwrap(value), np.float64)[()]
-    return result
+    return np.array(unwrap(value), np.float64)[()]

@@ -89,9 +89,7 @@ class Adjoint:
         weights = self._stepper.atol + self._stepper.rtol * abs(states).max(axis=0)
         weights = weights + np.finfo(states.dtype).tiny
 
-        def cross(
-            carry: tuple[AdjointState, Value], row: Tree
-        ) -> tuple[tuple[AdjointState, Value], None]:
+        def cross(carry: tuple[AdjointState, Value], row: Tree) -> tuple[Tree, None]:
             (gradients, seen), (interval, y, count, dt, grad) = carry, row
             seen = np.maximum(seen, abs(grad))
             # A component with a coarse tolerance is large, so even a small gradient in it matters.
@@ -261,10 +259,8 @@ class Adjoint:
             news.append(new := old + h * rk.combined(STAGES[-1][1], column[:-1]))
             allowed = floors[k] + self._relatives[k] * np.maximum(abs(old), abs(new))
             if old.size:
-                ratios = abs(h * rk.combined(rk.ERROR, column)) / (
-                    allowed + np.finfo(old.dtype).tiny
-                )
-                error = np.maximum(error, ratios.max())
+                estimate = abs(h * rk.combined(rk.ERROR, column))
+                error = np.maximum(error, (estimate / (allowed + np.finfo(old.dtype).tiny)).max())
         good = error <= 1
         values = [np.where(good, *pair) for pair in zip(news, values, strict=True)]
         reached = np.where(pieces == 1, span.bottom, span.top - width)

@@ -170,9 +170,8 @@ class Stepper:
             time = end if theta == 1 else interval.start + (elapsed + theta * length)
             slopes.append(self.slope(new, time))
         error = self.size(h * combined(ERROR, slopes), np.maximum(abs(y), abs(new)))
-        step = OdeStep(
-            elapsed, ended, y, new, slopes[0], slopes[-1], h * combined(_BEND, slopes), new
-        )
+        bend = h * combined(_BEND, slopes)
+        step = OdeStep(elapsed, ended, y, new, slopes[0], slopes[-1], bend, new)
         if self.switches:
             # A switch cannot be located more finely than floating-point times are spaced.
             is_finest = (abs(length) <= _FINEST_FRACTION * abs(ended)) & (error < _MOST_EXCUSED**2)

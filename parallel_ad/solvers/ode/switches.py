@@ -84,10 +84,8 @@ def switches_of(graph: Graph, varied: Mask) -> Switches:
 
         def listed(*values: Value) -> list[Value]:
             fixed = (False,) * len(varied)
-            depends = _Dependence(
-                (*fixed, True, True), (*varied, True, False), (*fixed, True, False)
-            )
-            found.extend(_find(graph, values, depends))
+            masks = (*fixed, True, True), (*varied, True, False), (*fixed, True, False)
+            found.extend(_find(graph, values, _Dependence(*masks)))
             levels = [x.level.reshape(-1) for x in found if x.level is not None]
             return [*(x.mode.astype(np.int64).reshape(-1) for x in found), *levels]
 

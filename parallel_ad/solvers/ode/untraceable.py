@@ -62,7 +62,7 @@ class UntraceableField(Field):
             for node, (tensor, _) in self._record(point)[0].captured.items():
                 self.captured.setdefault(node, tensor)
         self._calls += 1
-        if self._calls.bit_count() <= 2:
+        if self._calls.bit_count() <= 2:  # Ever fewer calls, for `check_unchanged`.
             self._samples.append((point, np.array(unwrap(slope))))
         return unwrap(slope)
 
