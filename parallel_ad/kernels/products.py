@@ -88,9 +88,9 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
     dtype = a.dtype
     if bias is not None:
         kind = matmul_add
-    if dtype is b.dtype and a.ndim == 2 == b.ndim and dtype in IN_C:
+    if dtype == b.dtype and a.ndim == 2 == b.ndim and dtype in IN_C:
         (rows, depth), (inner, columns) = a.shape, b.shape
-        if depth == inner and (bias is None or bias.dtype is dtype):
+        if depth == inner and (bias is None or bias.dtype == dtype):
             shape = rows, columns
             tiles = _tiles(kind, shape, depth, dtype)
             in_c: Callable[..., Array] = kind.ufunc
@@ -109,7 +109,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Arra
             f"{b.shape[-2]} rows."
         )
     dtype = a.dtype
-    if dtype not in IN_C or b.dtype is not dtype or (addends and addends[0].dtype is not dtype):
+    if dtype not in IN_C or b.dtype != dtype or (addends and addends[0].dtype != dtype):
         dtype = np.result_type(a, b, *addends)
         a, b, *addends = (x.astype(dtype, copy=False) for x in (a, b, *addends))
     if not addends and a.ndim == b.ndim == 2 and max(a.size, b.size) <= _TINY:

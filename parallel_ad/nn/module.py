@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.node import with_leaves_locked
-from parallel_ad.core.tensor import Parameter, Tensor, Value, not_replayed
+from parallel_ad.core.tensor import Parameter, Tensor, Value, not_replayed, with_shared_dtype
 from parallel_ad.nn.attributes import (
     SCALARS,
     Fingerprint,
@@ -270,7 +270,7 @@ class Module(Searched):
         for name, value in attributes.items():
             storing(self, name, value)()
             self._note_layout(name, value)
-        swap_state([(tensor, np.array(array, order="C")) for tensor, array in instant])
+        swap_state([(tensor, with_shared_dtype(array).copy()) for tensor, array in instant])
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

@@ -9,7 +9,14 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array, unmasked
 from parallel_ad.core.node import Leaf, with_leaves_locked
-from parallel_ad.core.tensor import Parameter, Tensor, not_replayed, visible_data, wrap
+from parallel_ad.core.tensor import (
+    Parameter,
+    Tensor,
+    not_replayed,
+    visible_data,
+    with_shared_dtype,
+    wrap,
+)
 from parallel_ad.runtime import sync
 from parallel_ad.state.iterations import Assignment, BufferUpdates
 from parallel_ad.state.torch_layouts import (
@@ -33,7 +40,7 @@ class Buffer(Tensor):
     def __init__(self, data: ArrayLike) -> None:
         not_replayed("makes a Buffer")
         array = data._read("Buffer") if isinstance(data, Tensor) else unmasked(data, "Buffer")
-        super().__init__(np.array(array, order="C"))
+        super().__init__(with_shared_dtype(np.asarray(array)).copy())
         # This Leaf is in no graph. It is only a lock with a place in the Parameters' lock order.
         self._guard = Leaf(self.shape, self.dtype)
         self._updates = BufferUpdates()

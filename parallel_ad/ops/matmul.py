@@ -156,7 +156,7 @@ class _PackedProduct(Builtin):
         x, w, *bias = inputs
         # A snapshot or a transform may have put another array in its place.
         is_same, self._matrix = w is self._matrix, None
-        one_dtype = all(other.dtype is w.dtype for other in inputs)
+        one_dtype = all(other.dtype == w.dtype for other in inputs)
         if not (is_same and one_dtype) or (panels := kept_panels(w)) is None:
             y: Array = super().forward(*inputs)
             return y

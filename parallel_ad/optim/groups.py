@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, read_only
 from parallel_ad.core.node import Leaf, with_leaves_locked
-from parallel_ad.core.tensor import Parameter, Tensor
+from parallel_ad.core.tensor import Parameter, Tensor, with_shared_dtype
 from parallel_ad.state.effects import effect, guard
 from parallel_ad.state.tables import Table
 from parallel_ad.state.torch_layouts import Layout, as_array, as_foreign, needs_transposing
@@ -110,6 +110,9 @@ class Group(MutableMapping[str, Any]):
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         # Commit a0170d9 stored the Slots themselves. The optimizer gives its groups one guard.
         self._slots = tuple(x if isinstance(x, Slot) else Slot(*x) for x in state["_slots"])
+        for slot in self._slots:
+            count, buffers = slot.history
+            slot.history = count, {name: with_shared_dtype(x) for name, x in buffers.items()}
         self._guard, self._settings = Guard(), state["_settings"]
 
 

@@ -135,7 +135,7 @@ def converted(array: Array, dtype: DType) -> Array:
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise ValueError(f"has dtype {array.dtype}, not {dtype}")
     with np.errstate(over="ignore", under="ignore"):
-        result = np.array(array, dtype, order="C")
+        result = array.astype(dtype, order="C", subok=False)
     if not np.can_cast(array.dtype, dtype):
         lost = result != array if dtype.kind in "iu" else np.isinf(result) & np.isfinite(array)
         if lost.any():

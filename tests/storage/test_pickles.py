@@ -96,6 +96,29 @@ def test_a_new_pickle_names_only_public_paths_and_goes_on_as_its_original(name):
     assert private_names_in(stored) == []
 
 
+@pytest.mark.parametrize("how", ["old", "new", "state_dict"])
+def test_a_resumed_run_has_the_dtype_objects_that_fast_paths_look_for(how):
+    model, optimizer, _ = run = made("StepLR")
+    if how == "state_dict":
+        for part in model, optimizer:
+            part.load_state_dict(pickle.loads(pickle.dumps(part.state_dict())))
+    else:
+        model, optimizer, _ = pickle.loads(
+            STORED["StepLR/4"] if how == "old" else pickle.dumps(run)
+        )
+    buffer = pickle.loads(pickle.dumps(pad.nn.Buffer(1.0)))
+    running = [x for slot in optimizer._slots() for x in slot.history[1].values()]
+    assert running and all(x.dtype.isbuiltin for x in [*model.parameters(), *running, buffer])
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1), (2, 2, 1), (1, 4, 4), (4, 4, 1)])
+def test_an_unpickled_input_gives_the_same_bits(shape):
+    generator = np.random.default_rng(0)
+    weight = pad.Parameter(generator.normal(size=shape[1:]))
+    for x in generator.normal(size=(20, *shape[:2])):
+        assert_equal((pickle.loads(pickle.dumps(x)) @ weight).data, (x @ weight).data)
+
+
 def test_an_old_network_can_be_pickled_again():
     network = pickle.loads(pickle.dumps(pickle.loads(STORED["Network/4"])))
     assert_close(used("Network", network), pickle.loads(STORED["Network/results"]))
