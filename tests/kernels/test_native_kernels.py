@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -233,3 +234,12 @@ def test_tiled_products_and_rows(dtype, shapes):
         np.testing.assert_array_equal(*results)
         np.testing.assert_allclose(y, a @ b + bias, atol=3000 * np.finfo(dtype).eps)
         np.testing.assert_array_equal(results[0][1], rows.normalize(y[..., ::-1], dtype(1)))
+
+
+@FLOATS
+def test_an_unpickled_operand_gives_a_product_the_same_bits(dtype):
+    """Its dtype is equal to the other's, but is another object."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=shape).astype(dtype) for shape in [(9, 17), (17, 1)])
+    unpickled = pickle.loads(pickle.dumps(b))
+    np.testing.assert_array_equal(products.product(a, unpickled), products.product(a, b))
