@@ -1,1 +1,1 @@
-"""Programs as Graphs of Operations: record, replay, simplify, verify, print."""
+"""Programs as Graphs of Operations: record, replay, simplify, print."""

@@ -9,25 +9,29 @@ import numpy as np
 from parallel_ad import trees
 from parallel_ad.arrays import Array
 from parallel_ad.core.error_state import error_state, raises_on_errors
+from parallel_ad.core.introspection import LIBRARIES, callers, module_name
 from parallel_ad.core.mode import Tracer, changed_mode, current_mode, restoring_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation
 from parallel_ad.core.tensor import Operand, Tensor, Value, alias, outline, unwrap
 from parallel_ad.errors import TraceError
 from parallel_ad.ir.fallible import may_raise, sizing
-from parallel_ad.ir.graph import Graph, Literal, Results, Settings, Var
+from parallel_ad.ir.graph import Graph, Literal, Results, Settings, Var, leading_to
 from parallel_ad.ir.integers import ANY
 from parallel_ad.ir.numbers import Number, is_number, with_scalar_inputs
 from parallel_ad.ir.opaque import UserForward
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
 from parallel_ad.ir.replay import Detach, replay
 from parallel_ad.ir.simplify import simplified
-from parallel_ad.ir.unused_errors import depending_on, is_users_call, unused_among
 from parallel_ad.ir.watched_array import WatchedArray
 from parallel_ad.observation import unobserved
+from parallel_ad.ops.checks import unless
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import TracedArray, is_plain, marked_plain
 from parallel_ad.trees import Tree
+
+# These derive operations that the Python loop would never have run, so their errors do not count.
+_DERIVING = tuple(f"parallel_ad.{x}" for x in ("transforms", "engine", "solvers", "ops.assignment"))
 
 
 class Draws(NamedTuple):
@@ -77,7 +81,8 @@ class _BodyRecorder(Recorder):
         # The value behind each captured Var, for computing the masks that decide shapes.
         self._originals: dict[Var, Value] = {}
         self._error_state, self._mode = error_state.get(), current_mode()
-        # The first result of each operation of the user's that may raise on some values.
+        # The first result of each operation of the user's that may raise on some values. It must
+        # run even if it is unused, as a `cholesky` that checks a matrix is.
         self._risky: list[Tensor] = []
         self.captured: dict[Var, Tensor | WatchedArray] = {}
         self.drawn: list[Var] = []
@@ -134,11 +139,12 @@ class _BodyRecorder(Recorder):
         outputs = list(map(self.var_of, results))
         # A `grad` inside the body drops the function's value, but its rules raise the same errors.
         risky = [x for x in self._risky if x._node not in self.visited]
-        if not (unused := unused_among(risky, self.steps, outputs)):
+        used = {step.outputs[0] for step in leading_to(outputs, self.steps)} if risky else ()
+        if not (unused := [x for x in risky if x._slot not in used]):
             return outputs
         if not results:
             self._refuse("may raise, and gives no array")
-        return list(map(self.var_of, depending_on(unused, results)))
+        return list(map(self.var_of, _depending_on(unused, results)))
 
     def _refuse(self, reason: str) -> NoReturn:
         self.refusal = TraceError(f"{self._caller} cannot trace a function that {reason}.")
@@ -156,23 +162,19 @@ class _BodyRecorder(Recorder):
         result = work() if type(operation) is UserForward else unobserved(work)
         if not self._is_derived:
             step = self.steps[-1]
-            if not step.runs_unused and may_raise(step) and is_users_call():
+            if not step.runs_unused and may_raise(step) and _is_users_call():
                 self._risky.append(_alias_of(result[0] if isinstance(result, tuple) else result))
         return result
 
     def _value_in_every_run(self, var: Var) -> Array:
         """The value of a Var that decides a shape, and so may depend only on captured values."""
-        needed, steps = {var}, []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                needed = needed.difference(step.outputs).union(step.inputs)
-                steps.append(step)
-        inputs = [x for x in needed if type(x) is not Literal]
+        graph = Graph((), leading_to([var], self.steps), [var])
+        inputs = [x for x in graph.read() - graph.makers().keys() if type(x) is not Literal]
         if not all(x in self._originals for x in inputs):
             self._refuse("has a shape that depends on traced values")
         values = [self._outside_value(self._originals[x]) for x in inputs]
         with changed_mode(tracer=None, watcher=None, partition=None):
-            return np.asarray(replay(Graph(inputs, steps[::-1], [var]), values)[0])
+            return np.asarray(replay(Graph(inputs, graph.steps, [var]), values)[0])
 
     def _outside_value(self, x: Value) -> Array:
         outer = self._outer
@@ -202,6 +204,23 @@ class _BodyRecorder(Recorder):
 
     def backward(self, gradients: object, receive: object, groups: object) -> None:
         self.effect(print, ())
+
+
+def _is_users_call() -> bool:
+    """Whether the user's code asked for the operation that is being recorded."""
+    for module in map(module_name, callers()):
+        if module.startswith(_DERIVING) or not module.startswith(LIBRARIES):
+            return not module.startswith(_DERIVING)
+    return False
+
+
+def _depending_on(unused: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    """The same results, made to depend on `unused`, so that no pass drops it."""
+    never: Any = np.any(np.stack([np.any(x != x) for x in unused])) & False
+    # Floats are preferred, since a plan calls Python to pass on an integer such as a loop counter.
+    kinds = "f" if any(y.dtype.kind == "f" for y in results) else "biuc"
+    guarded = (unless(never, y, "Never raised.") if y.dtype.kind in kinds else y for y in results)
+    return cast(list[Tensor], list(guarded))
 
 
 def _alias_of(tensor: Tensor) -> Tensor:
@@ -252,11 +271,8 @@ def record(
     if captured and current_mode().recording:
         # Values read only under `no_grad`, or by dead work, must not give the results a graph. A
         # Detach further on does not count, since `odeint` looks through those for its switches.
-        needed, live = set[object](outputs), set[object](outputs)
-        for step in reversed(graph.steps):
-            if not needed.isdisjoint(step.outputs):
-                needed.update(step.inputs)
-                live.update(() if step.kind is Detach else step.inputs)
+        steps = [x for x in leading_to(outputs, graph.steps) if x.kind is not Detach]
+        live = Graph((), steps, outputs).read()
         for k, (var, x) in enumerate(zip(recorder.captured, captured, strict=True)):
             if var not in live and isinstance(x, Tensor) and getattr(first_part(x), "_node", None):
                 is_eager = current_mode().tracer is None

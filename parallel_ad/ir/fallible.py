@@ -1,6 +1,6 @@
 """Which Steps may raise on some values, and which give shapes that depend on values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -33,34 +33,26 @@ from parallel_ad.ops.fused import Fused
 from parallel_ad.ops.normalization import RowWise
 from parallel_ad.state.randomness import DerivedKey
 
-# Whatever is not listed may raise.
-_SAFE = (
-    *(Elementwise, Fused, Detach, DerivedKey, kinks.Marker, logic.Where, RowWise),
+#: The commonest Operations that never raise or hang, whatever their values.
+BASIC = (
+    *(Elementwise, Detach, logic.Where, RowWise),
     *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
     *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
     *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
-    *(
-        complex_parts.Real,
-        complex_parts.Imag,
-        fourier.Fourier,
-        piecewise.RoundDecimals,
-        sorting.Rearrange,
-    ),
-    *(scans.Cumsum, scans.Cumprod, scans.Prod, scans.RunningExtreme, polynomials.ConvolveSequences),
+)
+# Whatever is not listed may raise.
+_SAFE = (
+    *(*BASIC, Fused, DerivedKey, kinks.Marker, piecewise.RoundDecimals, sorting.Rearrange),
+    *(complex_parts.Real, complex_parts.Imag, fourier.Fourier, polynomials.ConvolveSequences),
+    *(scans.Cumsum, scans.Cumprod, scans.Prod, scans.RunningExtreme),
     *(sparse_products.SparseProduct, sparse_products.EntryDots),
 )
 _SAFE_FUNCTIONS = {"argsort", "dropout_scale", "isclose", "searchsorted"}
 INDEXING = (indexing.Index, indexing.Assign, indexing.Scatter, indexing.IsLast)
 
 
-def all_steps(step: Step) -> Iterator[Step]:
-    yield step
-    for graph in step.graphs():
-        yield from graph.all_steps()
-
-
 def may_raise(step: Step) -> bool:
-    return any(map(_may_raise, all_steps(step)))
+    return any(map(_may_raise, step.all_steps()))
 
 
 def _may_raise(step: Step) -> bool:
@@ -68,9 +60,7 @@ def _may_raise(step: Step) -> bool:
     if issubclass(kind, Nested):
         return step.settings.get("max_steps") is not None
     if kind in INDEXING:
-        return any(
-            var.dtype.kind in "iu" for var in step.inputs[first_index(step.kind, step.settings) :]
-        )
+        return any(x.dtype.kind in "iu" for x in step.inputs[first_index(kind, step.settings) :])
     if kind is logic.WithoutGradient:
         return step.settings["function"].__name__ not in _SAFE_FUNCTIONS
     if kind is Power:  # An integer has no negative powers.
@@ -97,14 +87,10 @@ def index_ranges(step: Step) -> list[tuple[int, int, int]] | None:
         return [(0, 0, weights.shape[0])] if isinstance(smoothing, Literal) else None
     if step.kind not in (indexing.Index, indexing.Assign):
         return None
-    first, template, shape = (
-        first_index(step.kind, step.settings),
-        step.settings["template"],
-        step.inputs[0].shape,
-    )
+    first, shape = first_index(step.kind, step.settings), step.inputs[0].shape
     if any(var.dtype.kind not in "iu" for var in step.inputs[first:]):
         return None
-    items = [item for item in template if item is not None]
+    items = [item for item in step.settings["template"] if item is not None]
     gap = next((k for k, item in enumerate(items) if item is Ellipsis), len(items))
     axes = [k if k < gap else k - len(items) for k, x in enumerate(items) if x is indexing.ARRAY]
     return [(first + k, -shape[axis], shape[axis]) for k, axis in enumerate(axes)]
@@ -127,14 +113,11 @@ def sizing(kind: type, settings: Settings, operands: Sequence[Value]) -> list[in
     """The positions of the operands on whose values a shape depends, here or in a gradient."""
     if kind is not indexing.Index and kind is not indexing.Assign:
         return list(range(len(operands))) if selects(kind, settings) else []
-    if kind is indexing.Assign and not np.ndim(operands[1]) and not _has_node(operands[1]):
+    is_number = kind is indexing.Assign and not np.ndim(operands[1])
+    if is_number and getattr(operands[1], "_node", None) is None:
         return []  # As in `x[x < 0] = 0`.
-    first = 1 if kind is indexing.Index else 2
+    first = first_index(kind, settings)
     return [k for k in range(first, len(operands)) if operands[k].dtype.kind == "b"]
-
-
-def _has_node(x: Value) -> bool:
-    return getattr(x, "_node", None) is not None
 
 
 def has_varying_shapes(graph: Graph) -> bool:

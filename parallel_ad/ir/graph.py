@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast
@@ -15,6 +15,7 @@ from parallel_ad.core.operation import Operation
 from parallel_ad.core.tensor import Tensor, Value
 
 T = TypeVar("T")
+NUMERIC = np.ndarray, np.generic, int, float, complex
 #: One flag for each input, or for each output.
 Mask: TypeAlias = tuple[bool, ...]
 #: The keyword arguments that an Operation is made with.
@@ -70,8 +71,7 @@ class Literal(Var):
     __slots__ = ("value",)
 
     def __init__(self, value: object) -> None:
-        known = isinstance(value, np.generic | np.ndarray | int | float | complex)
-        array = np.asarray(value if known else None)
+        array = np.asarray(value if isinstance(value, NUMERIC) else None)
         super().__init__(array.shape, array.dtype)
         self.value: Any = value
 
@@ -97,6 +97,12 @@ class Step(NamedTuple):
 
     def graphs(self) -> list["Graph"]:
         return [value for value in self.settings.values() if type(value) is Graph]
+
+    def all_steps(self) -> "Iterator[Step]":
+        """Itself, and the Steps of the Graphs within it."""
+        yield self
+        for graph in self.graphs():
+            yield from graph.all_steps()
 
     def with_graphs(self, rewrite: "Callable[[Graph], Graph]") -> "Step":
         inner = {name: rewrite(x) for name, x in self.settings.items() if type(x) is Graph}
@@ -159,10 +165,7 @@ class Graph:
 
     def all_steps(self) -> Iterable[Step]:
         """Its own Steps, and those of the Graphs within them."""
-        for step in self.steps:
-            yield step
-            for inner in step.graphs():
-                yield from inner.all_steps()
+        return (inner for step in self.steps for inner in step.all_steps())
 
     def depending_on(self, sources: Iterable[Var]) -> set[Var]:
         reached = set(sources)
@@ -179,6 +182,16 @@ class Graph:
             into.append(step.reading(renamed)._replace(outputs=outputs))
             renamed.update(zip(step.outputs, outputs, strict=True))
         return [renamed.get(var, var) for var in self.outputs]
+
+
+def leading_to(wanted: Iterable[Var], steps: Sequence[Step]) -> list[Step]:
+    """The Steps that these values depend on."""
+    needed, found = set(wanted), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            needed.update(step.inputs)
+            found.append(step)
+    return found[::-1]
 
 
 def in_dependency_order(steps: Sequence[Step]) -> list[Step]:

@@ -1,6 +1,6 @@
 """The base of Operations that hold Graphs, such as loops and branches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from parallel_ad.arrays import Array
@@ -26,10 +26,6 @@ class Nested(Builtin):
 
     def results(self) -> Sequence[Var]:
         """The shapes and dtypes of what `run` gives."""
-        raise NotImplementedError
-
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        """Pairs of lists that must agree in shapes and dtypes, for `verify`."""
         raise NotImplementedError
 
     def pruned(self, step: Step, used: Mask) -> Step:

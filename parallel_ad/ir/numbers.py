@@ -121,11 +121,9 @@ class Number(Tensor):
         return marked_plain(wrap(self._data, None, self._slot))
 
     def astype(self, dtype: DTypeLike, *args: Any, **options: Any) -> Tensor:
-        x = (
-            integers.fitting(self._as_array(), self.bounds, np.dtype(dtype))
-            if _is_int(self)
-            else self
-        )
+        x: Tensor = self
+        if _is_int(self):
+            x = integers.fitting(self._as_array(), self.bounds, np.dtype(dtype))
         return Tensor.astype(x, dtype, *args, **options)
 
     @property  # type: ignore[misc]
@@ -158,11 +156,8 @@ for _name, _plain in {
 
 def in_loop_dtypes(operands: list[Operand], operation: Operation) -> list[Operand]:
     """Give Numbers the dtype that NumPy would give Python's, so that float32 stays float32."""
-    kinds = [
-        x._data.item() if type(x) is Number else getattr(x, "dtype", x)
-        for x in operands
-        if x is not None
-    ]
+    given = [x for x in operands if x is not None]
+    kinds = [x._data.item() if type(x) is Number else getattr(x, "dtype", x) for x in given]
     if all(type(kind) in PYTHON_SCALARS for kind in kinds):
         return operands
     ufunc = getattr(operation, "ufunc", None)

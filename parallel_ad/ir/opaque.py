@@ -18,7 +18,7 @@ from parallel_ad.core.side_channels import SideChannels
 from parallel_ad.core.tensor import Operand, Tensor, Value, conjugated, unwrap, wrap
 from parallel_ad.engine.rules import fitted, not_twice_differentiable, one_entry_each
 from parallel_ad.engine.tape import Tape
-from parallel_ad.ir.graph import Grads, Results, Settings, is_numeric
+from parallel_ad.ir.graph import NUMERIC, Grads, Results, Settings, is_numeric
 
 Layout: TypeAlias = tuple[Shape, DType]
 _OBJECT: Layout = ((), np.dtype(object))
@@ -49,9 +49,7 @@ def seen_in(user: Operation, inputs: Sequence[Operand], result: Results) -> Forw
     origins = user._origins or [None] * len(user._saved)
     known, outputs = [k is not None for k in origins], [(y.shape, y.dtype) for y in results]
     rule = UserRule(user, layouts, outputs, isinstance(result, tuple), known)
-    return ForwardSummary(
-        rule, [k for place in rule.connected if (k := origins[place]) is not None]
-    )
+    return ForwardSummary(rule, [k for at in rule.connected if (k := origins[at]) is not None])
 
 
 class UserForward(Builtin):
@@ -95,9 +93,7 @@ class UserForward(Builtin):
         origins = {id(y): ~k for k, y in enumerate(results)}
         origins |= {id(x): k for k, x in enumerate(given)}
         layouts = [(x.shape, x.dtype) if is_numeric(x) else None for x in inputs]
-        numbers = (
-            y for y in results if isinstance(y, np.ndarray | np.generic | int | float | complex)
-        )
+        numbers = (y for y in results if isinstance(y, NUMERIC))
         outputs, saved = [(np.shape(y), np.result_type(y)) for y in numbers], user._saved
         rule = UserRule(user, layouts, outputs, several, [id(x) in origins for x in saved], kept)
         self.seen = ForwardSummary(rule, [origins[id(saved[k])] for k in rule.connected])
@@ -120,8 +116,8 @@ class RecordedRule(Builtin):
     """Takes the place of a user's Operation that ran eagerly, while its backward is recorded."""
 
     def __init__(self, node: Node, user: Operation) -> None:
-        self._name, self._handle, self._edges = name_of(user), boxed(user), node.edges
-        self._handle = vars(user).get("_handle", self._handle)  # Under `jit` it is an input.
+        self._name, self._edges = name_of(user), node.edges
+        self._handle = vars(user).get("_handle", boxed(user))  # Under `jit` it is an input.
         self._saved, self._origins = user._saved, user._origins
         self._outputs = user._outputs
         layouts = [None if edge is None else (edge.shape, edge.dtype) for edge in node.edges]

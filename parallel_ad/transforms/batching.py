@@ -93,10 +93,6 @@ class Looped(Nested):
     def results(self) -> list[Var]:
         return stacked(self.graph.outputs, self.size)
 
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        yield step.inputs, widened(self.graph.inputs, self.batched, self.size)
-        yield step.outputs, self.results()
-
     def run(self, *inputs: Array) -> list[Array]:
         stacks = [np.empty(var.shape, var.dtype) for var in self.results()]
 

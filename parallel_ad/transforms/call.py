@@ -1,6 +1,6 @@
 """A Graph as one Operation."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,10 +23,6 @@ class Call(Nested):
 
     def results(self) -> Sequence[Var]:
         return self.graph.outputs
-
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        yield step.inputs, self.graph.inputs
-        yield step.outputs, self.graph.outputs
 
     def run(self, *inputs: Array) -> Sequence[Array]:
         return list(map(np.asarray, replay(self.graph, inputs)))

@@ -4,13 +4,13 @@ What runs again is the Graph of the Operations that the function applied, not th
 So the second run has the same weights, random draws and branches, and repeats no side effect.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from parallel_ad import trees
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.tensor import Tensor, Value
-from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, split
+from parallel_ad.ir.graph import Grads, Graph, Mask, Var, split
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.transcript import Transcript
 from parallel_ad.ops.batching import batch_size
@@ -41,16 +41,14 @@ def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
         places = [
             transcript.made(y) if getattr(y, "requires_grad", False) else None for y in leaves
         ]
-        made = {
-            var: y for var, y in zip(places, leaves, strict=True) if var and isinstance(y, Tensor)
-        }
+        pairs = list(zip(places, leaves, strict=True))
+        made = {var: y for var, y in pairs if var and isinstance(y, Tensor)}
         if not made:
             return result
         graph, inputs = transcript.graph_for(list(made))
         with changed_mode(partition=None):  # The Graph already works on the shards.
             outputs = Recompute.apply(*inputs, *(y.detach() for y in made.values()), graph=graph)
         replaced = dict(zip(made, outputs, strict=True))
-        pairs = zip(places, leaves, strict=True)
         leaves = together(y if var is None else replaced[var] for var, y in pairs)
         return trees.unflatten(structure, leaves)
 
@@ -66,9 +64,8 @@ class Recompute(Nested):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        yield step.inputs, [*self.graph.inputs, *self.graph.outputs]
-        yield step.outputs, self.graph.outputs
+    def results(self) -> Sequence[Var]:
+        return self.graph.outputs
 
     def run(self, *inputs: Array) -> Sequence[Array]:
         return inputs[len(self.graph.inputs) :]

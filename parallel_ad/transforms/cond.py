@@ -1,7 +1,7 @@
 """cond: one of two branches, and the Operation that stands for it in a Graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from typing import TypeVar, cast
@@ -168,11 +168,6 @@ class Cond(Nested):
 
     def results(self) -> Sequence[Var]:
         return self.branches[0].outputs
-
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        for branch in self.branches:
-            yield step.inputs, [Var((), np.dtype(bool)), *branch.inputs]
-            yield step.outputs, branch.outputs
 
     def run(self, *inputs: Array) -> list[Array]:
         return list(map(np.asarray, replay(self.branches[not inputs[0]], inputs[1:])))

@@ -1,8 +1,8 @@
 """jacobian, jacfwd, jacrev, hessian and hvp."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -62,9 +62,7 @@ def _jacobian(
         if by_columns:
             rows = _by_columns(tape, inputs, caller)
         else:
-            rows = _images_of_units(
-                lambda x: leaf_gradients(tape, *x), tape.outputs, inputs, caller
-            )
+            rows = _images_of_units(partial(leaf_gradients, tape), tape.outputs, inputs, caller)
         results = []
         for blocks in rows:
             nested = trees.unflatten(structure, spread(map(_finished, blocks), present(leaves)))
@@ -88,7 +86,7 @@ def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[V
     """For each output, its block for each input."""
     push = pushforward_of(tape)
 
-    def tangents(directions: Sequence[Value]) -> list[Value]:
+    def tangents(*directions: Value) -> list[Value]:
         pairs = zip(push(directions), tape.outputs, strict=True)
         return [np.zeros(y.shape) if tangent is None else tangent for tangent, y in pairs]
 
@@ -104,10 +102,7 @@ def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[V
 
 
 def _images_of_units(
-    linear: Callable[[Sequence[Value]], list[Value]],
-    sources: Sequence[Value],
-    targets: Sequence[Value],
-    caller: str,
+    linear: Function, sources: Sequence[Value], targets: Sequence[Value], caller: str
 ) -> list[list[Value]]:
     """For each source and target, the block of `linear`'s matrix: its images of unit vectors."""
     starts = [0, *itertools.accumulate(x.size for x in sources)]
@@ -117,16 +112,16 @@ def _images_of_units(
             (index == np.arange(start, start + x.size).reshape(x.shape)).astype(x.dtype)
             for start, x in zip(starts, sources, strict=False)
         ]
-        real = linear(units)
+        real: list[Value] = linear(*units)
         if not any(map(np.iscomplexobj, sources)):
             return real
-        imaginary = linear([x * 1j if np.iscomplexobj(x) else x * False for x in units])
+        imaginary = linear(*[x * 1j if np.iscomplexobj(x) else x * False for x in units])
         return [a + 1j * b for a, b in zip(real, imaginary, strict=True)]
 
     stacks = map_over(image, [BatchedInput(np.arange(starts[-1]))], caller, in_chunks=True)
 
     def block(start: int, x: Value, y: Value, stack: Value) -> Value:
-        part = stack[start : start + math.prod(x.shape)].reshape((*x.shape, *y.shape))
+        part = stack[start : start + x.size].reshape((*x.shape, *y.shape))
         return part if np.iscomplexobj(x) or np.iscomplexobj(y) else part.real
 
     return [

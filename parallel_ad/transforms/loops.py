@@ -68,9 +68,8 @@ class Loop(Nested):
         constants, carried, rest = (tuple(part) for part in self.parts(batched))
         others = (False,) * (len(self.body.outputs) - self.carries)
         while True:
-            body, found = batched_graph(
-                self.body, constants + carried + rest, size, carried + others
-            )
+            inputs = constants + carried + rest
+            body, found = batched_graph(self.body, inputs, size, carried + others)
             if found[: self.carries] == carried:
                 return body, carried, found[self.carries :]
             carried = found[: self.carries]

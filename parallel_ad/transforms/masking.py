@@ -6,27 +6,19 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.core.tensor import Value
+from parallel_ad.ir.fallible import BASIC
 from parallel_ad.ir.graph import Graph
-from parallel_ad.ir.replay import Detach
-from parallel_ad.ops import indexing, joining, logic, matmul, reductions, searching, shapes
-from parallel_ad.ops.elementwise import Elementwise
-from parallel_ad.ops.normalization import RowWise
+from parallel_ad.ops import indexing
 from parallel_ad.transforms.batching import batched_among, replay_batched
 
-# These never raise or hang, whatever their values. Nor does indexing without index arrays.
-_SAFE = (
-    *(Elementwise, Detach, logic.Where, RowWise),
-    *(reductions.Sum, reductions.Extreme, searching.Truth, searching.ArgMax, searching.ArgMin),
-    *(shapes.Reshape, shapes.Transpose, shapes.BroadcastTo, shapes.Cast, shapes.Copy),
-    *(joining.Concatenate, joining.Stack, matmul.MatMul, matmul.MatVec, matmul.Linear),
-)
+# Like the BASIC Operations, these never raise if they have no index arrays.
 _INDEXING = (indexing.Index, indexing.Assign, indexing.Scatter)
 
 
 def can_fail(graph: Graph) -> bool:
     """Whether the Graph may raise, or never end, on values meant for another branch."""
     return not all(
-        issubclass(step.kind, _SAFE)
+        issubclass(step.kind, BASIC)
         or (step.kind in _INDEXING and all(x.is_inexact for x in step.inputs))
         for step in graph.steps
     )

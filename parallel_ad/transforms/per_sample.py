@@ -1,12 +1,18 @@
 """per_sample_grad."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from parallel_ad import trees
 from parallel_ad.core.tensor import Value
-from parallel_ad.transforms.reverse import Argnums, grad, select_arguments, whole_if_compiled
+from parallel_ad.transforms.reverse import (
+    Argnums,
+    grad,
+    positions_of,
+    select_arguments,
+    whole_if_compiled,
+)
 from parallel_ad.transforms.signatures import P, Transformed, wraps
 from parallel_ad.transforms.vmap import BatchedInput, map_over
 from parallel_ad.trees import Tree
@@ -26,9 +32,11 @@ def per_sample_grad(
     @wraps(function)
     def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
         if batch_argnums is None:
-            batched = sorted(set(range(len(args))) - _positions(argnums, len(args)))
+            varied = positions_of(argnums, len(args), "per_sample_grad: argnums")
+            batched = [k for k in range(len(args)) if k not in varied]
         else:
-            batched = sorted(_positions(batch_argnums, len(args)))
+            named = positions_of(batch_argnums, len(args), "per_sample_grad: batch_argnums")
+            batched = sorted(set(named))
         of_batched, samples = select_arguments(gradient, batched, args, kwargs, "per_sample_grad")
         arrays, structure = trees.flatten(samples)
         _check_samples(arrays)
@@ -42,16 +50,6 @@ def per_sample_grad(
         return map_over(of_sample, inputs, "per_sample_grad", roots, in_chunks=True)
 
     return whole_if_compiled(differentiated, per_sample_grad, function, argnums, batch_argnums)
-
-
-def _positions(numbers: Argnums, count: int) -> set[int]:
-    positions = list(numbers) if isinstance(numbers, Sequence) else [numbers]
-    if not all(-count <= position < count for position in positions):
-        raise TypeError(
-            f"per_sample_grad was told of argument {numbers}, but the call has {count} "
-            "positional arguments."
-        )
-    return {position % count for position in positions}
 
 
 def _check_samples(arrays: list[Value]) -> None:

@@ -68,11 +68,7 @@ class Pullback(NamedTuple):
 
     def given(self, known: Callable[[Step, Var], bool]) -> tuple[Graph, list[Var]]:
         """The Graph with the `known` forward results as further inputs, and their original Vars."""
-        taken = {
-            var: original
-            for var, (step, original) in self.originals.items()
-            if known(step, original)
-        }
+        taken = {var: old for var, (step, old) in self.originals.items() if known(step, old)}
         steps = []
         for step in self.graph.steps:
             if not all(var in taken for var in step.outputs):

@@ -12,12 +12,12 @@ from typing import TypeAlias
 import numpy as np
 
 from parallel_ad.core.tensor import Value
-from parallel_ad.ir.graph import Grads, Mask, chosen, spread
+from parallel_ad.ir.graph import Grads, chosen, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import or_zeros, traced
 from parallel_ad.transforms.loops import Loop
-from parallel_ad.transforms.pullbacks import Pullback
+from parallel_ad.transforms.pullbacks import present
 from parallel_ad.transforms.signatures import Function
 from parallel_ad.transforms.state_stack import StateStack
 
@@ -27,15 +27,10 @@ _Gradients: TypeAlias = tuple[list[Value], list[Value]]
 
 
 def pull_back_through(
-    loop: Loop,
-    pullback: Pullback,
-    flowing: Mask,
-    inputs: Sequence[Value],
-    count: Value,
-    grads: Grads,
-    while_loop: Function,
+    loop: Loop, inputs: Sequence[Value], count: Value, grads: Grads, while_loop: Function
 ) -> Grads:
     """The gradient in each input of a While that took at most `count` steps."""
+    pullback, flowing = loop.step_pullback(present(grads), ())
     constants, init, _ = loop.parts([traced(x) for x in inputs])
     fixed, carried, _ = loop.parts(loop.body.inputs)
     summed = loop.parts(pullback.reached)[0]
@@ -67,9 +62,8 @@ def pull_back_through(
         stack = stack.pushed([position + jump, *state], ~arrived).popped(gap == 0)
         return remaining - arrived, stack, gradients
 
-    stack = StateStack.holding(
-        [traced(np.int64(0)), *init], _STACK_BYTES, _FEWEST_PLACES, _MOST_PLACES
-    )
+    first = [traced(np.int64(0)), *init]
+    stack = StateStack.holding(first, _STACK_BYTES, _FEWEST_PLACES, _MOST_PLACES)
     zeros = [or_zeros(None, var) for var in chosen(fixed, summed)]
     start = count, stack, (zeros, list(map(or_zeros, chosen(grads, flowing), seeds)))
     totals, flows = while_loop(lambda carry: carry[0] > 0, turn, start)[-1]

@@ -32,16 +32,19 @@ def whole_if_compiled(
     return whole
 
 
+def positions_of(argnums: Argnums, count: int, what: str) -> list[int]:
+    positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(-count <= position < count for position in positions):
+        raise TypeError(f"{what} is {argnums}, but the call has {count} positional arguments.")
+    return [position % count for position in positions]
+
+
 def select_arguments(
     function: Function, argnums: Argnums, args: Sequence[Tree], kwargs: dict[str, Tree], caller: str
 ) -> tuple[Function, list[Tree]]:
     """A function of the chosen arguments alone, and those arguments."""
-    positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-    if not all(-len(args) <= position < len(args) for position in positions):
-        raise TypeError(
-            f"{caller}: argnums is {argnums}, but the call has {len(args)} positional arguments."
-        )
-    if len({position % len(args) for position in positions}) != len(positions):
+    positions = positions_of(argnums, len(args), f"{caller}: argnums")
+    if len(set(positions)) != len(positions):
         raise ValueError(f"{caller}: argnums {argnums} names an argument twice.")
 
     def of_chosen(*chosen: Tree) -> Tree:

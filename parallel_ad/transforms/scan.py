@@ -10,7 +10,7 @@ import numpy as np
 from parallel_ad.arrays import Array, read_only
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
-from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, split, spread
+from parallel_ad.ir.graph import Grads, Graph, Mask, Var, chosen, split, spread
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import as_batches, stacked
@@ -145,12 +145,6 @@ class Scan(Loop):
     def results(self) -> list[Var]:
         carries, ys = split(self.body.outputs, self.carries)
         return [*carries, *stacked(ys, self.length)]
-
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        constants, carries, rows = self.parts(self.body.inputs)
-        yield step.inputs, [*constants, *carries, *stacked(rows, self.length)]
-        yield step.outputs, self.results()
-        yield self.body.outputs[: self.carries], carries
 
     def run(self, *inputs: Value) -> list[Array]:
         constants, carries, sequences = self.parts(inputs)

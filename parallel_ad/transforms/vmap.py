@@ -48,10 +48,8 @@ def vmap(
         axes = trees.broadcast_prefix(in_axes, args, "vmap: in_axes")
         axes += [0] * (len(leaves) - len(axes))
         mapped = [axis is not None and x is not None for x, axis in zip(leaves, axes, strict=True)]
-        names = [
-            ("args" if path.startswith("[0]") else "kwargs") + path[3:]
-            for path in trees.paths(structure)
-        ]
+        paths = trees.paths(structure)
+        names = [("args" if path.startswith("[0]") else "kwargs") + path[3:] for path in paths]
         inputs = list(map(_batch, *(chosen(items, mapped) for items in (leaves, axes, names))))
         _check_sizes(inputs, chosen(names, mapped))
         structure, mapped = trees.pruned(structure, mapped)

@@ -1,7 +1,7 @@
 """while_loop and fori_loop, and the Operation that stands for a loop of unknown length."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast, overload
 
@@ -10,7 +10,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.tensor import Operand, Tensor, Value
-from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, split
+from parallel_ad.ir.graph import Grads, Graph, Mask, Var, split
 from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import replay
@@ -23,7 +23,7 @@ from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trus
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.masking import per_member, replay_masked
-from parallel_ad.transforms.pullbacks import derive, present
+from parallel_ad.transforms.pullbacks import derive
 from parallel_ad.transforms.reversal import pull_back_through
 from parallel_ad.transforms.scan import record_scan
 from parallel_ad.transforms.signatures import Function, R, Start
@@ -168,11 +168,6 @@ class While(Loop):
     def results(self) -> list[Var]:
         return [*self.body.outputs, COUNT]
 
-    def agreements(self, step: Step) -> Iterable[tuple[Sequence[Var], Sequence[Var]]]:
-        yield step.inputs, self.body.inputs
-        yield step.outputs, self.results()
-        yield self.body.outputs, self.body.inputs[self.constants :]
-
     def run(self, *inputs: Value) -> list[Array]:
         (constants, carries, _), count = self.parts(inputs), 0
         while carries[0]:
@@ -186,9 +181,8 @@ class While(Loop):
 
     def backward(self, grads: Grads, *saved: Value) -> Grads:
         *inputs, count = saved
-        pullback, flowing = self.step_pullback(present(grads[:-1]), ())
         with trusted():
-            return pull_back_through(self, pullback, flowing, inputs, count, grads[:-1], while_loop)
+            return pull_back_through(self, inputs, count, grads[:-1], while_loop)
 
     def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
         size = batch_size(batched, inputs)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from parallel_ad.backends.cpu.codegen import elementwise, fusion
-from parallel_ad.backends.cpu.instructions.sources import external
+from parallel_ad.backends.cpu.instructions.views import external
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.plan import Plan
 from parallel_ad.kernels import elementwise as kernels

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fuzz.verifying import InvalidGraph, verify
 from transforms.plain import Wave, assert_same
 
 import parallel_ad as pad
@@ -10,7 +11,6 @@ from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Step, Var
 from parallel_ad.ir.printing import show
 from parallel_ad.ir.replay import replay
-from parallel_ad.ir.verify import InvalidGraph, verify
 from parallel_ad.transforms import scan as scan_module
 
 rng = np.random.default_rng(0)

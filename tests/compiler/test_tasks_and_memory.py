@@ -29,25 +29,25 @@ def chain(s, x, ufuncs=CHAIN):
 
 def test_small_work_is_one_task_on_one_thread(s):
     plan = s.plan(*[chain(s, s.input(8)) for _ in range(4)])
-    assert len(plan.tasks) == 1 and not plan.schedule.parallel
+    assert len(plan.tasks) == 1 and not plan.parallel
 
 
 def test_a_block_goes_through_a_chain_in_one_task(s):
     ufuncs = [np.negative, np.square, np.negative]
     plan = s.plan(chain(s, s.input(4096, 128), ufuncs))
-    assert plan.schedule.parallel and len(plan.tasks) >= 8
+    assert plan.parallel and len(plan.tasks) >= 8
     for task in plan.tasks:
         assert names(task.instructions) == [ufunc.__name__ for ufunc in ufuncs] and not task.needs
 
 
 def test_independent_chains_are_a_task_each(s):
     plan = s.plan(*[chain(s, s.input(1024), CHAIN[:4]) for _ in range(16)])
-    assert plan.schedule.parallel
+    assert plan.parallel
     assert [names(task.instructions) for task in plan.tasks] == [["sin", "tanh", "cos", "exp"]] * 16
 
 
 def test_one_long_chain_gets_no_helpers(s):
-    assert not s.plan(chain(s, s.input(1024), CHAIN * 20)).schedule.parallel
+    assert not s.plan(chain(s, s.input(1024), CHAIN * 20)).parallel
 
 
 def test_a_long_chain_is_still_cut_so_that_signals_are_noticed(s):
@@ -56,7 +56,7 @@ def test_a_long_chain_is_still_cut_so_that_signals_are_noticed(s):
 
 def test_blocks_go_through_a_chain_one_at_a_time_on_one_thread_too(s):
     plan = s.plan(s.in_python(chain(s, s.input(4096, 128), [np.negative, np.square]), cost=5e5))
-    assert not plan.schedule.parallel
+    assert not plan.parallel
     assert names(steps(plan))[:4] == ["negative", "square"] * 2
 
 
@@ -64,7 +64,7 @@ def test_tiny_steps_get_no_task_of_their_own(s):
     scale = s.apply(np.sin, s.input(1))
     aside = s.apply(np.cos, scale)
     plan = s.plan(aside, *[chain(s, s.apply(np.multiply, s.input(1024), scale)) for _ in range(16)])
-    assert plan.schedule.parallel and names(plan.tasks[0].instructions)[:2] == ["sin", "cos"]
+    assert plan.parallel and names(plan.tasks[0].instructions)[:2] == ["sin", "cos"]
 
 
 def test_a_tiny_operand_is_computed_by_the_task_that_uses_it(s):
@@ -85,7 +85,7 @@ def test_a_task_waits_for_nothing_that_its_other_waits_imply(s):
         first = s.in_python(s.input(1024))
         results.append(chain(s, s.apply(np.add, first, s.in_python(first))))
     plan = s.plan(*results)
-    assert plan.schedule.parallel and max(len(task.needs) for task in plan.tasks) == 1
+    assert plan.parallel and max(len(task.needs) for task in plan.tasks) == 1
 
 
 def test_a_call_into_python_is_a_task_of_its_own(s):
@@ -120,7 +120,7 @@ def test_tasks_that_may_overlap_share_no_memory_in_the_arena(s):
     branches = [chain(s, s.in_python(chain(s, s.input(1024)))) for _ in range(8)]
     plan = s.plan(*branches)
     places, before = plan_memory(plan.tasks, use_scratch=True).places, {}
-    assert plan.schedule.parallel and {base for base, _ in places.values()} == {ARENA, SCRATCH}
+    assert plan.parallel and {base for base, _ in places.values()} == {ARENA, SCRATCH}
     for task in plan.tasks:
         before[task] = task.needs.union(*(before[needed] for needed in task.needs))
 

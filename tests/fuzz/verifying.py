@@ -2,10 +2,76 @@
 
 import functools
 
+import numpy as np
+
 from parallel_ad.backends.cpu import plan
 from parallel_ad.compiler import passes as graph_passes
 from parallel_ad.ir import bodies
-from parallel_ad.ir.verify import InvalidGraph, verify
+from parallel_ad.ir.graph import Literal, Var
+from parallel_ad.ir.nested import nested_in
+from parallel_ad.transforms.batching import Looped, stacked, widened
+from parallel_ad.transforms.call import Call
+from parallel_ad.transforms.checkpoint import Recompute
+from parallel_ad.transforms.cond import Cond
+from parallel_ad.transforms.scan import Scan
+from parallel_ad.transforms.while_loop import While
+
+
+class InvalidGraph(AssertionError):
+    """A bug in the library, never in the user's code."""
+
+
+def verify(graph):
+    """Each Var is defined once, before it is read, and Graphs fit the Steps that hold them."""
+    defined = set()
+
+    def define(variables, place):
+        for var in variables:
+            if var in defined or type(var) is Literal:
+                raise InvalidGraph(f"{place} defines a value that is defined already.")
+            defined.add(var)
+
+    def read(variables, place):
+        if any(var not in defined and type(var) is not Literal for var in variables):
+            raise InvalidGraph(f"{place} reads a value that nothing has defined.")
+
+    define(graph.inputs, "An input")
+    for number, step in enumerate(graph.steps):
+        place = f"Step {number} ({step.kind.__name__})"
+        read(step.inputs, place)
+        define(step.outputs, place)
+        for inner in step.graphs():
+            verify(inner)
+        if nested := nested_in(step):
+            for found, expected in _agreements(nested, step):
+                if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
+                    raise InvalidGraph(f"{place} has values that do not fit its Graph.")
+    read(graph.outputs, "An output")
+
+
+def _agreements(nested, step):
+    """Pairs of lists that must agree in shapes and dtypes."""
+    yield step.outputs, nested.results()
+    match nested:
+        case Call(graph=graph):
+            yield step.inputs, graph.inputs
+        case Recompute(graph=graph):
+            yield step.inputs, [*graph.inputs, *graph.outputs]
+        case Looped(graph=graph):
+            yield step.inputs, widened(graph.inputs, nested.batched, nested.size)
+        case Cond():
+            for branch in nested.branches:
+                yield step.inputs, [Var((), np.dtype(bool)), *branch.inputs]
+                yield step.outputs, branch.outputs
+        case Scan(body=body):
+            constants, carries, rows = nested.parts(body.inputs)
+            yield step.inputs, [*constants, *carries, *stacked(rows, nested.length)]
+            yield body.outputs[: nested.carries], carries
+        case While(body=body):
+            yield step.inputs, body.inputs
+            yield body.outputs, body.inputs[nested.constants :]
+        case _:
+            raise NotImplementedError(f"Say here what {step.kind.__name__} takes.")
 
 
 def verify_program(program):

@@ -18,6 +18,8 @@ from parallel_ad.kernels.kernel import core_dimensions
 from parallel_ad.native import BASE_BITS, extension
 
 _SHORT_LOOP = 8
+#: Gives the number of the array that a buffer lies in, and its offset there.
+_PlaceOf = Callable[[Buffer], tuple[int, int]]
 
 
 def _describe(step: Instruction, loop: int) -> list[int]:
@@ -47,9 +49,7 @@ def _describe(step: Instruction, loop: int) -> list[int]:
 
 
 def _passed(step: Instruction) -> tuple[View, ...]:
-    return (
-        step.operands[step.routine.awaited :] if type(step.routine) is Generated else step.operands
-    )
+    return step.operands[step.routine.awaited if type(step.routine) is Generated else 0 :]
 
 
 class _Routines(tuple[np.ufunc | int, ...]):
@@ -68,15 +68,10 @@ def _form(step: Instruction) -> tuple[np.ufunc | MachineCode, list[int]]:
     return found[0], _describe(step, found[1])
 
 
-def encode(
-    tasks: Sequence[Task],
-    successors: Sequence[Sequence[int]],
-    place_of: Callable[[Buffer], tuple[int, int]],
-    base_bytes: Sequence[int],
-) -> Any:
+def encode(tasks: Sequence[Task], place_of: _PlaceOf, base_bytes: Sequence[int]) -> Any:
     ufuncs: list[np.ufunc | MachineCode] = []
     forms: list[list[int]] = []
-    form_numbers: dict[tuple[Any, ...], int] = {}
+    form_numbers: dict[object, int] = {}
     code: list[int] = []
     table: list[int] = []
     edges: list[int] = []
@@ -94,10 +89,9 @@ def encode(
             for view in operands:
                 base, offset = place_of(view.buffer)
                 code.append(offset + view.offset << BASE_BITS | base)
-        following = successors[task.number]
         call = task.number if task.in_python else -1
-        table += start, len(code), len(edges), len(edges) + len(following), call
-        edges += following
+        table += start, len(code), len(edges), len(edges) + len(task.successors), call
+        edges += task.successors
     arrays = (np.array(numbers, np.int64) for numbers in (code, table, edges, base_bytes))
     controls = [
         task.control and _control(task.control, task.instructions[0], place_of) for task in tasks
@@ -107,14 +101,12 @@ def encode(
     return extension.Plan(routines, tuple(forms), *arrays, tuple(controls if any(controls) else ()))
 
 
-def _control(
-    control: Control, step: Instruction, place_of: Callable[[Buffer], tuple[int, int]]
-) -> tuple[Any, ...]:
+def _control(control: Control, step: Instruction, place_of: _PlaceOf) -> tuple[object, ...]:
     slots: list[int] = []
     for slot in control.slots:
         view = step.operands[slot.operand]
         base, offset = place_of(view.buffer)
         address = offset + view.offset + slot.start << BASE_BITS | base
         slots += address, slot.nbytes, slot.step, slot.partner
-    parts = tuple([(part.runner, part.schedule.parallel, part) for part in control.parts])
+    parts = tuple([(part.runner, part.parallel, part) for part in control.parts])
     return control.branches, control.limit, control.flag, control.counter, parts, slots

@@ -1,19 +1,18 @@
 """A Graph, compiled for the CPU: a function from arrays to new arrays."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape, packed
 from parallel_ad.backends.cpu.instructions.costs import is_mostly_shared
-from parallel_ad.backends.cpu.instructions.sources import external
-from parallel_ad.backends.cpu.instructions.views import Buffer, View
-from parallel_ad.backends.cpu.listing import list_plan
-from parallel_ad.backends.cpu.plan import Values
-from parallel_ad.backends.cpu.stages import Stage, StageGraph, compile_stages, key_of
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, external
+from parallel_ad.backends.cpu.plan import Plan, Values
+from parallel_ad.backends.cpu.stages import Stage, compile_stages, key_of
 from parallel_ad.core.tensor import Tensor
-from parallel_ad.ir.graph import Graph, split
+from parallel_ad.ir.graph import Graph, leading_to, split
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.state.frozen import StayPacked, is_kept_for_plans
@@ -46,14 +45,12 @@ class Executable:
             return True
 
         given = dict(zip(graph.inputs, views, strict=True))
-        (self._stage,), self._fixed = compile_stages(
-            [StageGraph(graph)], given, keep if frozen else None
-        )
+        (self._stage,), self._fixed = compile_stages([(graph, ())], given, keep if frozen else None)
         self._inputs = list(map(key_of, views))
         # A plan lists a buffer for each Python object among its operands, though it never reads it.
         objects = [x for x in (*self._inputs, *self._stage.leaving) if type(x) is View]
         self._fixed |= {x.buffer: np.empty(x.buffer.nbytes, np.uint8) for x in objects}
-        self.calls_python = bool(self._stage.plan and self._stage.plan._calls_python)
+        self.calls_python = bool(self._stage.plan and self._stage.plan.calls_python)
         #: If it reads the packed copies of frozen matrices: whether those are still valid.
         self.stays_packed = StayPacked(kept) if kept else None
 
@@ -87,7 +84,7 @@ class Executable:
 
         written, plan = list(stage.written), stage.plan
         arena = Buffer(plan.memory.arena_bytes) if plan and plan.memory.arena_bytes else None
-        written += [(arena, (arena.nbytes,), np.dtype(np.uint8))] if arena else []
+        written += [(arena, (arena.nbytes,), BYTE)] if arena else []
         layouts = tuple([(tuple(shape), dtype) for _, shape, dtype in written])
         made = [number_of(key) for key, *_ in written]
         if plan is None:
@@ -105,18 +102,15 @@ class SplitExecutable:
 
     def __init__(self, graph: Graph, inputs: int, outputs: int) -> None:
         early, late = split(graph.outputs, outputs)
-        needed, first, second = set(early), [], []
-        for step in reversed(graph.steps):
-            if step.runs_unused or not needed.isdisjoint(step.outputs):
-                needed.update(step.inputs)
-                first.append(step)
-            else:
-                second.append(step)
+        always = [y for step in graph.steps if step.runs_unused for y in step.outputs]
+        first = leading_to([*early, *always], graph.steps)
+        made = Graph((), first, ()).makers()
+        second = [step for step in graph.steps if made.keys().isdisjoint(step.outputs)]
         read = Graph((), second, late).read()
-        kept = [var for step in first for var in step.outputs if var in read]
+        kept = [var for var in made if var in read]
         parts = [
-            StageGraph(Graph(graph.inputs[:inputs], first[::-1], [*early, *kept]), kept),
-            StageGraph(Graph([*graph.inputs, *kept], second[::-1], late)),
+            (Graph(graph.inputs[:inputs], first, [*early, *kept]), kept),
+            (Graph([*graph.inputs, *kept], second, late), []),
         ]
         views = {var: external(var.shape, var.dtype) for var in graph.inputs}
         self._inputs = list(map(key_of, views.values()))
@@ -146,3 +140,26 @@ def _run(
     values.update(zip(keys, map(packed, arrays), strict=True))
     with recycling():
         return current_scheduler().with_permit(lambda: stage.run(values))
+
+
+def list_plan(plan: Plan, title: str) -> Iterator[str]:
+    urgency = max([task.urgency for task in plan.tasks], default=0.0)
+    yield (
+        f"{title}: {sum(len(task.instructions) for task in plan.tasks)} instructions in "
+        f"{len(plan.tasks)} tasks, {'in parallel' if plan.parallel else 'on one thread'}; "
+        f"estimated work {sum(task.cost for task in plan.tasks) / 1000:.0f} us, critical path "
+        f"{urgency / 1000:.0f} us; arena {plan.memory.arena_bytes / 1024:.0f} KiB, "
+        f"scratch {plan.memory.scratch_bytes / 1024:.0f} KiB a thread"
+    )
+    for task in plan.tasks:
+        after = ", ".join(map(str, sorted(needed.number for needed in task.needs)))
+        yield (
+            f"  task {task.number}: {task.cost / 1000:.1f} us"
+            + (", in Python" if task.in_python else "")
+            + (f", after {after}" if after else "")
+        )
+        yield from (f"    {step}" for step in task.instructions)
+        if (control := task.control) is not None:
+            titles = ("if true", "if false") if control.branches else ("body", "then in place")
+            for part, name in zip(control.parts, titles, strict=False):
+                yield textwrap.indent("\n".join(list_plan(part, name)), "      ")

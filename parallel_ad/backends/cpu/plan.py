@@ -22,8 +22,9 @@ from parallel_ad.backends.cpu.instructions.program import (
     PaddedCopy,
     Program,
     PythonCall,
+    is_unbounded,
 )
-from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.backends.cpu.passes import EARLY_PASSES, PASSES
 from parallel_ad.backends.cpu.passes.pack_matrices import use_kept_panels
 from parallel_ad.backends.cpu.tasks.memory import ARENA, plan_memory
@@ -42,6 +43,8 @@ from parallel_ad.transforms.while_loop import too_many_steps
 
 #: The external buffers of one call. Python objects are kept by their view.
 Values = dict[Buffer | View, Array]
+#: If given, it gets a row for each task: its start, its end and its thread.
+Timeline = Array | None
 
 
 class Plan:
@@ -66,9 +69,8 @@ class Plan:
             program = rewrite(program)
         loops = [loop_of(step) for step in program]
         self._native = IS_BUILT
-        parts = [
-            part for x in program if isinstance(x.routine, Control) for part in x.routine.parts
-        ]
+        controls = [step.routine for step in program if isinstance(step.routine, Control)]
+        parts: list[Plan] = [part for control in controls for part in control.parts]
         self._uses_blas: bool = any(part._uses_blas for part in parts) or any(
             max([view.size for view in step.operands], default=0) > blas.TINY
             for step, loop in zip(program, loops, strict=True)
@@ -79,26 +81,18 @@ class Plan:
             step.stands_alone or (self._native and not (loop or type(step.routine) is Generated))
             for step, loop in zip(program, loops, strict=True)
         ]
-        self.schedule = schedule(program, alone, nested=externals is not None)
-        self.tasks = self.schedule.tasks
+        self.tasks, self.parallel = schedule(program, alone, nested=externals is not None)
         #: How many threads it can keep busy, or less.
-        self.width: int = max(
-            [len(self.tasks) if self.schedule.parallel else 1] + [p.width for p in parts]
-        )
+        self.width: int = max([len(self.tasks) if self.parallel else 1, *(x.width for x in parts)])
         #: In nanoseconds, roughly. It is infinite if a loop's length depends on values.
-        self.cost: float = math.inf if _is_unbounded(program) else sum(x.cost for x in self.tasks)
-        self._calls_python: bool = any(task.in_python for task in self.tasks) or any(
-            part._calls_python for part in parts
-        )
+        self.cost: float = math.inf if is_unbounded(program) else sum(x.cost for x in self.tasks)
+        in_python = any(task.in_python for task in self.tasks)
+        self.calls_python: bool = in_python or any(part.calls_python for part in parts)
         self._uses_special: bool = any(part._uses_special for part in parts) or any(
-            self._calls_python or (loop and is_special(loop[0])) for loop in loops
+            self.calls_python or (loop and is_special(loop[0])) for loop in loops
         )
         self._trial = Trial() if self.width > 1 and is_fine_grained(self.tasks) else None
         self.memory = plan_memory(self.tasks, use_scratch=self._native)
-        self._successors: list[list[int]] = [[] for _ in self.tasks]
-        for task in self.tasks:
-            for needed in task.needs:
-                self._successors[needed.number].append(task.number)
         buffers = {kept.get(x.buffer, x.buffer): None for step in program for x in step.operands}
         #: The external buffers that it reads or writes.
         self.externals = externals or list(
@@ -109,19 +103,18 @@ class Plan:
         if self._native:
             sizes = [self.memory.scratch_bytes, self.memory.arena_bytes]
             sizes += [buffer.nbytes for buffer in (*self.externals, *kept)]
-            self.runner = encode(self.tasks, self._successors, self._place_of, sizes)
+            self.runner = encode(self.tasks, self._place_of, sizes)
 
     def _place_of(self, buffer: Buffer) -> tuple[int, int]:
         if buffer.external:
             return self._bases.get(buffer.parent or buffer, ARENA), buffer.start
         return self.memory.places[buffer]
 
-    def run(self, values: Values, timeline: Array | None = None) -> None:
-        """`timeline` gets each task's start, end and thread."""
+    def run(self, values: Values, timeline: Timeline = None) -> None:
         arena = np.empty(self.memory.arena_bytes, np.uint8)
         self.run_on((arena, *map(values.__getitem__, self.externals)), values, timeline)
 
-    def run_on(self, arrays: tuple[Array, ...], values: Values, timeline: Any = None) -> None:
+    def run_on(self, arrays: tuple[Array, ...], values: Values, timeline: Timeline = None) -> None:
         """On the arena and the externals. `values` is only for Python objects."""
         run = self._run_natively if self._native else self._run_in_python
         if self._packed:
@@ -135,7 +128,7 @@ class Plan:
         extras = self._uses_blas, self._uses_special, self._trial, self._packed
         return self._native and not any(extras)
 
-    def _run_natively(self, arrays: tuple[Array, ...], values: Values, timeline: Any) -> None:
+    def _run_natively(self, arrays: tuple[Array, ...], values: Values, timeline: Timeline) -> None:
         context, engine = contextvars.copy_context(), current_engine()
 
         def call_python(number: int, plan: Plan = self, own: tuple[Array, ...] = arrays) -> None:
@@ -148,12 +141,12 @@ class Plan:
             self._uses_special and special_errors_are_reported()
         )
         start = time.perf_counter()
-        width, callback = self.width if helped else 1, call_python if self._calls_python else None
+        width, callback = self.width if helped else 1, call_python if self.calls_python else None
         self.runner.run(arrays, engine._scheduler, width, self.cost, callback, timeline)
         if trial:
             trial.note(helped, time.perf_counter() - start)
 
-    def _run_in_python(self, arrays: tuple[Array, ...], values: Values, timeline: Any) -> None:
+    def _run_in_python(self, arrays: tuple[Array, ...], values: Values, timeline: Timeline) -> None:
         waiting = [len(task.needs) for task in self.tasks]
         lock = sync.make_lock()  # Guards `waiting`.
         perform = partial(self._perform, arrays, values)
@@ -165,7 +158,7 @@ class Plan:
         perform: Callable[[int], None],
         waiting: list[int],
         lock: sync.Lock,
-        timeline: Any,
+        timeline: Timeline,
         task: Task,
     ) -> Released:
         start = time.monotonic_ns()
@@ -173,9 +166,9 @@ class Plan:
         if timeline is not None:
             timeline[task.number] = start, time.monotonic_ns(), threading.get_ident()
         with lock:
-            for number in self._successors[task.number]:
+            for number in task.successors:
                 waiting[number] -= 1
-            ready = [self.tasks[k] for k in self._successors[task.number] if not waiting[k]]
+            ready = [self.tasks[k] for k in task.successors if not waiting[k]]
         run = partial(self._run_task, perform, waiting, lock, timeline)
         return [(partial(run, released), released.cost) for released in ready]
 
@@ -211,19 +204,13 @@ def _with_plans(step: Instruction, repeats: int, made: dict[int, list[Plan]]) ->
         repeats *= control.expected_steps * control.copies
         plans = [Plan(body.program, body.externals, repeats) for body in control.bodies]
         made[id(control.bodies)] = plans
-    arena = fresh((max(plan.memory.arena_bytes for plan in plans),), np.dtype(np.uint8))
+    arena = fresh((max(plan.memory.arena_bytes for plan in plans),), BYTE)
     # The constants may have grown since the loop was lowered.
-    constants = step.inputs[-1]._replace(shape=(step.inputs[-1].buffer.nbytes,))
-    first, *others, last = control.slots
-    slots = [first._replace(nbytes=arena.nbytes), *others, last._replace(nbytes=constants.nbytes)]
+    constants = step.inputs[0]._replace(shape=(step.inputs[0].buffer.nbytes,))
+    first, second, *rest = control.slots
+    slots = [first._replace(nbytes=arena.nbytes), second._replace(nbytes=constants.nbytes), *rest]
     planned = dataclasses.replace(control, bodies=[], slots=slots, parts=plans)
-    return Instruction(planned, (*step.inputs[:-1], constants), (*step.outputs[:-1], arena))
-
-
-def _is_unbounded(program: Program) -> bool:
-    return any(
-        x.routine.is_unbounded for x in program if isinstance(x.routine, Control | Generated)
-    )
+    return Instruction(planned, (constants, *step.inputs[1:]), (*step.outputs[:-1], arena))
 
 
 def _run_control(control: Control, operands: list[Array], values: Values) -> None:

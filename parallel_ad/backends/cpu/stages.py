@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.backends.cpu.instructions.program import Program
-from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.backends.cpu.lowering import control  # noqa: F401 (It registers its lowerings.)
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.translation import translate
@@ -17,13 +17,8 @@ from parallel_ad.core.mode import current_mode
 from parallel_ad.ir.graph import Graph, Var
 
 _ALIGNMENT = 64
-
-
-class StageGraph(NamedTuple):
-    """A Graph, and the names that later parts know its last outputs by. The others leave."""
-
-    graph: Graph
-    handed_on: Sequence[Var] = ()
+#: A Graph, and the Vars that later parts know its last outputs by. The other outputs leave.
+_Part = tuple[Graph, Sequence[Var]]
 
 
 class Stage(NamedTuple):
@@ -44,7 +39,7 @@ class Stage(NamedTuple):
             else:
                 timeline = np.zeros((len(plan.tasks), 3), np.int64)
                 plan.run(values, timeline)
-                replayed(plan.tasks, timeline, plan.schedule.parallel)
+                replayed(plan.tasks, timeline, plan.parallel)
         return list(map(values.__getitem__, self.leaving))
 
 
@@ -54,7 +49,7 @@ def key_of(view: View) -> Buffer | View:
 
 
 def compile_stages(
-    parts: Sequence[StageGraph], inputs: dict[Var, View], keep: Callable[[View], bool] | None = None
+    parts: Sequence[_Part], inputs: dict[Var, View], keep: Callable[[View], bool] | None = None
 ) -> tuple[list[Stage], Values]:
     """Also returns the values that every call starts with. `keep` is as for a Plan."""
     builder, views = Builder(), dict(inputs)
@@ -70,7 +65,7 @@ def compile_stages(
     for program, leaving in zip(programs[::-1], exports[::-1], strict=True):
         written = [(x.buffer, x.shape, x.dtype) for x in leaving if not x.dtype.hasobject]
         if (kept := _keep_together(program, read_later)).nbytes:
-            written.append((kept, (kept.nbytes,), np.dtype(np.uint8)))
+            written.append((kept, (kept.nbytes,), BYTE))
         program = drop_dead_code(program)
         read_later.update(view.buffer for step in program for view in step.inputs)
         stages.append((program, written, [key_of(view) for view in leaving]))
@@ -82,22 +77,18 @@ def compile_stages(
 
 def _exported(builder: Builder, view: View) -> View:
     """The view of a buffer that will be a new array with this value."""
-    if view.dtype.hasobject:
-        view.buffer.external = True
-        return view
-    view = builder.recomputed(view) or view
-    whole = view.is_contiguous and view.is_whole and view.size
-    if view.buffer.external or not whole or view.buffer in builder.earlier:
-        view, source = fresh(view.shape, view.dtype), view
-        builder.copy_into(view, source)
+    if not view.dtype.hasobject:
+        view = builder.recomputed(view) or view
+        if not view.can_be_handed_out or view.buffer in builder.earlier:
+            view, source = fresh(view.shape, view.dtype), view
+            builder.copy_into(view, source)
     view.buffer.external = True
     return view
 
 
 def _keep_together(program: Program, read_later: set[Buffer]) -> Buffer:
     """Make what later stages read the parts of one array, which costs a call one allocation."""
-    kept = Buffer(0)
-    kept.external = True
+    kept = Buffer(0, external=True)
     for step in program:
         for view in step.outputs:
             if (buffer := view.buffer) in read_later and not buffer.external:

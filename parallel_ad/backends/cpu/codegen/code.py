@@ -31,13 +31,14 @@ class CodeBlock:
     is_open: bool = True
 
 
+@dataclass(eq=False, slots=True)
 class Line:
     """In `text`, `%$` stands for the name of the result, and `$.x` for a label of its own."""
 
-    __slots__ = ("block", "name", "text", "uses")
-
-    def __init__(self, name: str, text: str, uses: Sequence["Line"], block: CodeBlock) -> None:
-        self.name, self.text, self.uses, self.block = name, text, uses, block
+    name: str
+    text: str
+    uses: "list[Line]"
+    block: CodeBlock
 
     def __str__(self) -> str:
         return self.name
@@ -53,10 +54,10 @@ class Code:
         self._declarations: dict[str, None] = {}
 
     def literal(self, text: str) -> Line:
-        return Line(text, "", (), self.blocks[0])
+        return Line(text, "", [], self.blocks[0])
 
     def _line(self, text: str, uses: Sequence[Line], block: CodeBlock) -> Line:
-        return Line(f"%v{next(self._numbers)}", text, uses, block)
+        return Line(f"%v{next(self._numbers)}", text, list(uses), block)
 
     def pure(self, text: str, *uses: Line) -> Line:
         known = self._pure.get(text)

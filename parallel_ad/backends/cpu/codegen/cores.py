@@ -7,33 +7,19 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 
 from parallel_ad.backends.cpu.codegen import maths
 from parallel_ad.backends.cpu.codegen.elementwise import Form
-from parallel_ad.backends.cpu.codegen.values import Scalar, constant, where
+from parallel_ad.backends.cpu.codegen.memory import Core
+from parallel_ad.backends.cpu.codegen.values import INT32, Scalar, constant, where
 from parallel_ad.backends.cpu.instructions.program import Instruction
 from parallel_ad.kernels import factors, lu
 
-_PIVOT = np.dtype(np.int32)
 # The code grows with the cube of the size.
 _MOST_ROWS, _MOST_COLUMNS = 6, 8
 Matrix = list[list[Scalar]]
-
-
-class Core(Protocol):
-    """An operand's own axes. An index that is a Scalar is kept within them."""
-
-    shape: tuple[int, ...]
-
-    def __getitem__(self, index: int | Scalar | tuple[int, ...]) -> Scalar: ...
-
-    def __setitem__(self, index: int | Scalar | tuple[int, ...], value: Scalar) -> None: ...
-
-    def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
-        """The element, which is read only if all the conditions hold."""
 
 
 @functools.cache
@@ -107,7 +93,7 @@ def _factored(a: Matrix) -> tuple[Matrix, list[Scalar]]:
     """As LAPACK does it: the pivot is the first of the largest, and a zero one divides nothing."""
     size, pivots = len(a), []
     for k in range(size):
-        largest, pivot = abs(a[k][k]), constant(a[k][k].code, k, _PIVOT)
+        largest, pivot = abs(a[k][k]), constant(a[k][k].code, k, INT32)
         for i in range(k + 1, size):
             larger = abs(a[i][k]) > largest
             largest, pivot = where(larger, abs(a[i][k]), largest), where(larger, i, pivot)

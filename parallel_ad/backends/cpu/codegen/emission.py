@@ -5,12 +5,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from parallel_ad.backends.cpu.codegen.code import Code
 from parallel_ad.backends.cpu.codegen.machine import machine_code
-from parallel_ad.backends.cpu.codegen.memory import Memory
-from parallel_ad.backends.cpu.codegen.nests import LoopNest, Node, Storage, nests
+from parallel_ad.backends.cpu.codegen.memory import Core, Memory, Region
+from parallel_ad.backends.cpu.codegen.nests import LoopNest, Node, nests
 from parallel_ad.backends.cpu.codegen.statements import (
     Access,
     ControlFlow,
@@ -18,29 +16,24 @@ from parallel_ad.backends.cpu.codegen.statements import (
     Reducer,
     Statement,
 )
-from parallel_ad.backends.cpu.codegen.values import INDEX, Scalar, constant, lane_numbers, where
+from parallel_ad.backends.cpu.codegen.values import (
+    INDEX,
+    INT32,
+    Scalar,
+    constant,
+    lane_numbers,
+    where,
+)
 from parallel_ad.backends.cpu.instructions.program import MachineCode
 from parallel_ad.transforms.while_loop import too_many_steps
 
-_INT32 = np.dtype(np.int32)
 _MOST_OPERANDS = 511  # native/runner/plan.h has room for one more, the workspace.
-
-
-class KernelOperand(NamedTuple):
-    """The bytes that a kernel may touch: `low` to `high`, plus `stride` for each iteration."""
-
-    storage: Storage
-    low: int
-    high: int
-    stride: int
-    read: bool
-    written: bool
 
 
 class CompiledKernel(NamedTuple):
     code: MachineCode
     #: The operands that it only reads come first.
-    operands: list[KernelOperand]
+    operands: list[Region]
     workspace_bytes: int
     #: The iterations of its outermost loop, which tiles share out, and how many it takes at a time.
     iterations: int
@@ -58,12 +51,9 @@ def compile_kernel(items: Sequence[Item], one_loop: bool) -> CompiledKernel | No
     tiled = _shared_loop(nodes, items) if one_loop else None
     writer = _Writer(tiled)
     writer.nodes(nodes)
-    regions, workspace = writer.memory.settle()
-    if len(regions) > _MOST_OPERANDS:
+    operands, workspace = writer.memory.settle()
+    if len(operands) > _MOST_OPERANDS:
         return None
-    operands = [
-        KernelOperand(x.storage, x.low, x.high, x.stride, x.read, x.written) for x in regions
-    ]
     iterations, lanes = (1, 1) if tiled is None else (tiled.length, tiled.lanes)
     return CompiledKernel(machine_code(writer.code.text()), operands, workspace, iterations, lanes)
 
@@ -78,28 +68,6 @@ def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> LoopNest | Non
 
     loops = (node for node in nodes if isinstance(node, LoopNest) and node.length > node.lanes)
     return next((loop for loop in loops if count(loop) == len(items)), None)
-
-
-class _CoreAccess:
-    def __init__(self, memory: Memory, access: Access, offset: int) -> None:
-        self._memory, self._access, self._offset = memory, access, offset
-        self.shape = tuple([length for length, _ in access.core])
-
-    def _place(self, index: int | Scalar | tuple[int, ...]) -> tuple[int, Scalar | None]:
-        if isinstance(index, Scalar):
-            return self._offset, index
-        pairs = zip(index if isinstance(index, tuple) else [index], self._access.core, strict=True)
-        return self._offset + sum(k * stride for k, (_, stride) in pairs), None
-
-    def __getitem__(self, index: int | Scalar | tuple[int, ...]) -> Scalar:
-        return self._memory.load(self._access, *self._place(index))
-
-    def __setitem__(self, index: int | Scalar | tuple[int, ...], value: Scalar) -> None:
-        offset, row = self._place(index)
-        self._memory.store(self._access, offset, value, row)
-
-    def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
-        return self._memory.load_where(self._access, self._offset, conditions, otherwise)
 
 
 class _Writer:
@@ -124,7 +92,7 @@ class _Writer:
     def _nest(self, nest: LoopNest) -> None:
         code, memory = self.code, self.memory
         if nest.length == nest.lanes:
-            memory.enter(nest, self._number(0), nest.length)
+            memory.counters[nest] = self._number(0), nest.length
             return self.nodes(nest.body)
         stop = self._number(nest.length)
         if nest is self._tiled:
@@ -133,10 +101,10 @@ class _Writer:
             index = wanted = Scalar(code, count, INDEX, 1)
             if nest.length % nest.lanes:
                 index = wanted.intrinsic("smin", stop - nest.lanes)
-                repeated = (wanted - index).astype(_INT32)
-                memory.fresh = lane_numbers(code, nest.lanes, _INT32) >= repeated
+                repeated = (wanted - index).astype(INT32)
+                memory.fresh = lane_numbers(code, nest.lanes, INT32) >= repeated
                 memory.in_place = nest.in_place
-            memory.enter(nest, index, nest.length)
+            memory.counters[nest] = index, nest.length
             self.nodes(nest.body)
         if nest.lanes > 1:
             memory.fresh, memory.in_place = None, False
@@ -149,19 +117,14 @@ class _Writer:
             def offset(x: Access, index: tuple[int, ...] = index) -> int:
                 return x.offset + sum(map(operator.mul, index, x.strides))
 
-            operands: list[Any] = [
-                _CoreAccess(memory, x, offset(x))
-                if x.core or x.window
-                else memory.load(x, offset(x))
-                for x in statement.inputs
-            ]
+            operands: list[Any] = [memory.operand(x, offset(x)) for x in statement.inputs]
             if isinstance(form, Reducer):
                 (out,) = statement.outputs
                 if (at := offset(out)) not in totals:
                     totals[at] = memory.load(out, at) if statement.accumulates else None
                 totals[at] = form.step(totals[at], *[x.astype(out.dtype) for x in operands])
                 continue
-            operands += [_CoreAccess(memory, x, offset(x)) for x in statement.outputs if x.core]
+            operands += [Core(memory, x, offset(x)) for x in statement.outputs if x.core]
             results = form(*operands)
             plain = [x for x in statement.outputs if not x.core]
             for x, result in zip(plain, results if len(plain) > 1 else [results], strict=False):
@@ -189,12 +152,12 @@ class _Writer:
         stop = self._number(flow.limit).line if flow.flag is None else None
         with code.loop(stop) as (line, end), memory.writing(flow.outputs):
             count = Scalar(code, line, INDEX, 1)
-            memory.enter(flow.depth, count, flow.limit)
+            memory.counters[flow.depth] = count, flow.limit
             if flow.flag is not None:
                 code.leave_if((~self._flag(flow)).line, end)
-            if flow.flag is not None and flow.limit >= 0:
-                error = too_many_steps(flow.limit)
-                code.fail_if((count == flow.limit).line, type(error), str(error))
+                if flow.limit >= 0:
+                    error = too_many_steps(flow.limit)
+                    code.fail_if((count == flow.limit).line, type(error), str(error))
             if flow.flag is not None or flow.limit >= flow.poll_every:
                 with code.when((((count + 1) & (flow.poll_every - 1)) == 0).line, rarely=True):
                     code.stop_if_asked()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from parallel_ad.backends.cpu.codegen.statements import Item, statements_in
+from parallel_ad.backends.cpu.codegen.statements import Item, Statement
 from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.inner_loops import loop_of
 from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, PaddedCopy
@@ -25,5 +25,10 @@ def saving(steps: Sequence[Instruction]) -> float:
 
 
 def compile_time(items: Sequence[Item]) -> float:
-    work = sum(1 + x.work // 10 for item in items for x in statements_in(item))
-    return KERNEL_NS + _STATEMENT_NS * work
+    return KERNEL_NS + _STATEMENT_NS * sum(map(_work, items))
+
+
+def _work(item: Item) -> int:
+    if isinstance(item, Statement):
+        return 1 + item.work // 10
+    return sum(_work(inner) for body in item.bodies for inner in body)

@@ -10,7 +10,7 @@ from collections import Counter
 from parallel_ad.backends.cpu.codegen.reading import Reader
 from parallel_ad.backends.cpu.codegen.statements import Statement
 from parallel_ad.backends.cpu.instructions.program import Instruction, Program
-from parallel_ad.backends.cpu.instructions.views import Buffer, View
+from parallel_ad.backends.cpu.instructions.views import Buffer
 
 _FEWEST_BYTES, _LEAST_GROWTH = 1 << 18, 8
 
@@ -31,17 +31,10 @@ def repeat_expansions(program: Program) -> Program:
     for step in program:
         if step.outputs[0].buffer in expansions:
             continue
-        read = [view.buffer for view in step.inputs if view.buffer in expansions]
-        copies = {buffer: Buffer(buffer.nbytes) for buffer in read}
-
-        def own(view: View, copies: dict[Buffer, Buffer] = copies) -> View:
-            return view._replace(buffer=copies.get(view.buffer, view.buffer))
-
-        for maker in map(expansions.__getitem__, copies):
-            steps.append(Instruction(maker.routine, maker.inputs, (own(maker.outputs[0]),)))
-        steps.append(
-            Instruction(step.routine, tuple(map(own, step.inputs)), step.outputs) if read else step
-        )
+        copies = {x.buffer: Buffer(x.buffer.nbytes) for x in step.inputs if x.buffer in expansions}
+        for old in (*map(expansions.__getitem__, copies), step):
+            views = (x._replace(buffer=copies.get(x.buffer, x.buffer)) for x in old.operands)
+            steps.append(old.on(views) if copies else old)
     return steps
 
 

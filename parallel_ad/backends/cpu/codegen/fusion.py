@@ -57,22 +57,18 @@ class _Candidate(NamedTuple):
 
 def generate_kernels(program: Program, repeats: int) -> Program:
     """`repeats` is how often a call runs the program."""
-    try:
-        return _with_kernels(program, repeats)
-    except UnavailableError:
-        return program
-
-
-def _with_kernels(program: Program, repeats: int) -> Program:
     runs = repeats * REPAYING_CALLS
     if not is_available() or (saved := saving(program) * runs) < KERNEL_NS:
         return program
-    rewritten = fuse_repeats(program, runs)
-    if rewritten is not program:
-        rewritten, saved = with_writes_ordered(rewritten), saving(rewritten) * runs
-    if saved >= KERNEL_NS + READING_NS * len(rewritten):
-        rewritten = read_through_windows(with_addends_apart(rewritten), repeats)
-        rewritten = _fuse_groups(repeat_expansions(drop_dead_code(rewritten)), runs)
+    try:
+        rewritten = fuse_repeats(program, runs)
+        if rewritten is not program:
+            rewritten, saved = with_writes_ordered(rewritten), saving(rewritten) * runs
+        if saved >= KERNEL_NS + READING_NS * len(rewritten):
+            rewritten = read_through_windows(with_addends_apart(rewritten), repeats)
+            rewritten = _fuse_groups(repeat_expansions(drop_dead_code(rewritten)), runs)
+    except UnavailableError:
+        return program
     changed = any(type(step.routine) is Generated for step in rewritten)
     return with_writes_ordered(rewritten) if changed else program
 

@@ -4,7 +4,6 @@ Two can share an axis if, in all memory that one writes and the other touches, e
 has a slice to itself, and the same slice for both. A group keeps every axis that is still possible.
 """
 
-import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -14,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from parallel_ad.arrays import Shape
 from parallel_ad.backends.cpu.codegen.statements import Access, Statement
+from parallel_ad.ir.graph import delayed
 
 # LLVM's time grows faster than the size of a loop's body.
 MOST_MEMBERS = 400
@@ -80,9 +80,8 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Lo
     for number, (reads, writes, statement) in enumerate(units):
         axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
         size, work = (0, 0) if statement is None else (statement.size, statement.work)
-        group_of.append(
-            group := LoopGroup([number], axes, set(writes), size, work * (work > 10), number)
-        )
+        group = LoopGroup([number], axes, set(writes), size, work * (work > 10), number)
+        group_of.append(group)
         for k in {last_writer[memory] for memory in (*reads, *writes) if memory in last_writer}:
             group.needs.add(source := group_of[k])
             source.users.add(group)
@@ -225,16 +224,8 @@ def _touched(operand: Access, shape: Shape, axis: int) -> object:
 
 def _in_order(groups: list[LoopGroup]) -> list[LoopGroup]:
     """Sort by last member, as far as dependencies allow."""
-    waiting = {group: len(group.needs) for group in groups}
-    by_last = {max(group.members): group for group in groups}
-    ready = sorted(last for last, group in by_last.items() if not group.needs)
-    ordered = []
-    while ready:
-        ordered.append(group := by_last[heapq.heappop(ready)])
+    for group in groups:
         group.members.sort()
-        for user in group.users:
-            waiting[user] -= 1
-            if not waiting[user]:
-                heapq.heappush(ready, max(user.members))
-    assert len(ordered) == len(groups)
-    return ordered
+    groups.sort(key=lambda group: group.members[-1])
+    numbers = {group: k for k, group in enumerate(groups)}
+    return delayed(groups, [[numbers[x] for x in group.needs] for group in groups])

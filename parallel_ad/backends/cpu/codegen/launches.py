@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from parallel_ad.backends.cpu.codegen.emission import CompiledKernel, KernelOperand, compile_kernel
+from parallel_ad.backends.cpu.codegen.emission import CompiledKernel, compile_kernel
 from parallel_ad.backends.cpu.codegen.estimates import FUSED_SHARE
+from parallel_ad.backends.cpu.codegen.memory import Region
 from parallel_ad.backends.cpu.codegen.nests import Storage
 from parallel_ad.backends.cpu.codegen.statements import (
     Access,
@@ -23,6 +24,7 @@ from parallel_ad.backends.cpu.instructions.program import (
     Instruction,
     Program,
     Routine,
+    is_unbounded,
 )
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.runtime.tiles import TILE_NS, blocks_for, even_slices, tile_count
@@ -63,19 +65,16 @@ def numbered(items: Sequence[Item], own: Collection[Hashable]) -> Source:
     return Source(tuple([with_accesses(item, renamed) for item in items]), places)
 
 
-def _name(steps: Sequence[Instruction]) -> str:
-    def names(steps: Sequence[Instruction]) -> Iterator[str]:
-        for step in steps:
-            if isinstance(control := step.routine, Control):
-                yield f"{step}: {'; '.join(_counted(names(x.program)) for x in control.bodies)}"
-            else:
-                yield step.routine.__name__
+def _names(steps: Program) -> str:
+    """Their routines with their counts, and those within each loop or branch."""
 
-    return f"fused({_counted(names(steps))})"
+    def name_of(step: Instruction) -> str:
+        if isinstance(control := step.routine, Control):
+            return f"{step}: {'; '.join(_names(body.program) for body in control.bodies)}"
+        return step.routine.__name__
 
-
-def _counted(names: Iterator[str]) -> str:
-    return ", ".join(f"{n} {name}" if n > 1 else name for name, n in Counter(names).items())
+    counts = Counter(map(name_of, steps))
+    return ", ".join(f"{n} {name}" if n > 1 else name for name, n in counts.items())
 
 
 def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
@@ -85,8 +84,8 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
     """
     if (kernel := _compiled(source.items, one_loop)) is None:
         return None
-    name, cost = _name(steps), FUSED_SHARE * sum(map(cost_of, steps))
-    unbounded = any(x.routine.is_unbounded for x in steps if isinstance(x.routine, Control))
+    name, cost = f"fused({_names(steps)})", FUSED_SHARE * sum(map(cost_of, steps))
+    unbounded = is_unbounded(steps)
     totals = {
         x.storage: step
         for x in kernel.operands
@@ -103,7 +102,7 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
         if x.storage in totals and len(cuts) > 1
     }
 
-    def view(x: KernelOperand, number: int, cut: slice) -> View:
+    def view(x: Region, number: int, cut: slice) -> View:
         if x.storage in parts:
             return parts[x.storage].indexed((number,))
         buffer, start = source.places[x.storage]
@@ -127,13 +126,8 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
         if x.storage in parts:
             (out,), part = totals[x.storage].outputs, parts[x.storage]
             start = out.offset - source.places[x.storage][1] - x.low
-            across = View(
-                part.buffer,
-                start,
-                (*out.shape, len(cuts)),
-                (*out.strides, part.strides[0]),
-                out.dtype,
-            )
+            shape, strides = (*out.shape, len(cuts)), (*out.strides, part.strides[0])
+            across = View(part.buffer, start, shape, strides, out.dtype)
             tiles.append(Instruction(_combiner(source, x.storage), (across,), (out,)))
     return tiles
 

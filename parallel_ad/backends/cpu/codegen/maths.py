@@ -14,31 +14,21 @@ from importlib import resources
 import numpy as np
 
 from parallel_ad import native
-from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen.calls import by_numpy
-from parallel_ad.backends.cpu.codegen.values import FLOAT64, Scalar, where
+from parallel_ad.backends.cpu.codegen.values import FLOAT64, INDEX, INT32, Scalar, where
 
 _LN2 = Fraction(Decimal(2).ln())
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
 # Up to here, a multiple of a 33-bit piece of pi/2 is exact.
 _LARGEST_ANGLE = 1e6
-_INT32 = np.dtype(np.int32)
 
 
 def _is_double(x: Scalar) -> bool:
     return x.dtype.itemsize == 8
 
 
-def _mantissa(x: Scalar) -> int:
-    return 52 if _is_double(x) else 23
-
-
-def _bias(x: Scalar) -> int:
-    return 1023 if _is_double(x) else 127
-
-
 def _bits(x: Scalar) -> Scalar:
-    return x.view(_index_like(x.dtype))
+    return x.view(np.dtype(f"i{x.dtype.itemsize}"))
 
 
 def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
@@ -53,7 +43,7 @@ def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
 
 def _nearest_multiple(x: Scalar, pieces: Sequence[float]) -> tuple[Scalar, Scalar]:
     """`n` and `r`, where `x = n * sum(pieces) + r`. Only the low bits of `n` are right."""
-    rounder = 1.5 * 2 ** _mantissa(x)
+    rounder = 1.5 * 2 ** np.finfo(x.dtype).nmant
     shifted = x.times_plus(1 / sum(pieces), rounder)
     for piece in pieces:
         x = (shifted - rounder).times_plus(-piece, x)
@@ -68,7 +58,8 @@ def _exponential(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _two_to_the(n: Scalar, like: Scalar) -> Scalar:
-    return ((n + _bias(like)) << _mantissa(like)).view(like.dtype)
+    limits = np.finfo(like.dtype)
+    return ((n + (limits.maxexp - 1)) << limits.nmant).view(like.dtype)
 
 
 def _clipped(x: Scalar, low: float, high: float) -> Scalar:
@@ -126,12 +117,12 @@ def tanh(x: Scalar) -> Scalar:
 
 def log(x: Scalar) -> Scalar:
     """With `x = 2**n * (1 + f)` and `s = f / (2 + f)`, the rest is `2 * artanh(s)`."""
-    digits = _mantissa(x)
+    digits = np.finfo(x.dtype).nmant
     denormal = x < float(np.finfo(x.dtype).tiny)
     bits = _bits(where(denormal, x * 2.0**digits, x))
     n = (bits - _bits(x.like(math.sqrt(0.5)))) >> digits
     f = (bits - (n << digits)).view(x.dtype) - 1
-    power = n.astype(_INT32).astype(x.dtype) - where(denormal, x.like(digits), 0)
+    power = n.astype(INT32).astype(x.dtype) - where(denormal, x.like(digits), 0)
     s, half_square = f / (f + 2), f * f * 0.5
     tail = (s * s).polynomial([2 / k for k in range(3, 23 if _is_double(x) else 11, 2)])
     high, low = _pieces(_LN2, 32 if _is_double(x) else 12, 2)
@@ -149,17 +140,13 @@ def log1p(x: Scalar) -> Scalar:
 
 def _sine(x: Scalar, quarter_turns: int, ufunc: np.ufunc) -> Scalar:
     n, r = _nearest_multiple(x.astype(FLOAT64), _pieces(_HALF_PI, 33, 3))
-    n, r = n.astype(_index_like(x.dtype)) + quarter_turns, r.astype(x.dtype)
+    n, r = n.astype(INDEX if _is_double(x) else INT32) + quarter_turns, r.astype(x.dtype)
     z, terms = r * r, range(1, 9 if _is_double(x) else 6)
     odd = z.polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     even = z.polynomial([(-1) ** k / math.factorial(2 * k) for k in terms])
     y = where((n & 1) == 0, (r * z).times_plus(odd, r), z.times_plus(even, 1))
     y = where((n & 2) == 0, y, -y)
     return by_numpy(ufunc, [x], x.dtype, only=abs(x) > _LARGEST_ANGLE, otherwise=y)
-
-
-def _index_like(dtype: DType) -> DType:
-    return np.dtype(f"i{dtype.itemsize}")
 
 
 def sin(x: Scalar) -> Scalar:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from parallel_ad.backends.cpu.codegen.statements import POSITION, Access, Known
 from parallel_ad.backends.cpu.codegen.values import (
     BOOL,
     INDEX,
+    INT32,
     Scalar,
     constant,
     lane_numbers,
@@ -21,8 +22,8 @@ from parallel_ad.backends.cpu.codegen.values import (
     type_of,
     where,
 )
+from parallel_ad.backends.cpu.instructions.views import BYTE
 
-_BYTE, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 # Local memory up to this size is on the stack, from where LLVM can move it to registers.
 _LARGEST_ON_STACK, _MOST_ON_STACK = 1024, 1 << 15
 _ALIGNMENT = 64
@@ -36,23 +37,14 @@ class Region:
 
     storage: Storage
     stride: int
-    pointer: Line
-    #: Loads use it and it uses the stores, so that stores which nothing loads are dropped.
-    contents: Line
     low: int = 1 << 62
     high: int = -(1 << 62)
     read: bool = False
     written: bool = False
-    stores: list[Line] = field(default_factory=list)
 
     @property
     def is_local(self) -> bool:
         return self.storage.local and not self.stride
-
-
-class _Counter(NamedTuple):
-    number: Scalar
-    iterations: int
 
 
 class _Address(NamedTuple):
@@ -68,17 +60,18 @@ class _Address(NamedTuple):
 class Memory:
     def __init__(self, code: Code, tiled: LoopNest | None) -> None:
         self.code, self._tiled = code, tiled
-        self.iterations: dict[Hashable, _Counter] = {}
-        self.regions: dict[tuple[Storage, int], Region] = {}
+        #: For each loop: its index, and its number of iterations.
+        self.counters: dict[Hashable, tuple[Scalar, int]] = {}
+        self._regions: dict[tuple[Storage, int], Region] = {}
+        self._pointers: dict[Region, Line] = {}
+        # Loads use this line and it uses the stores, so stores which nothing loads are dropped.
+        self._contents: dict[Region, Line] = {}
         #: For a last vector that overlaps another: its new lanes, and whether to store only them.
         self.fresh: Scalar | None = None
         self.in_place = False
         self._holds: dict[Hashable, dict[_Terms, dict[int, tuple[Scalar, CodeBlock]]]] = {}
         self._writers: list[tuple[int, set[Hashable]]] = []
         self._start = Scalar(code, code.loaded("i64", "%sizes", 8), INDEX, 1)
-
-    def enter(self, loop: Hashable, index: Scalar, iterations: int) -> None:
-        self.iterations[loop] = _Counter(index, iterations)
 
     @contextmanager
     def writing(self, outputs: Iterable[Access]) -> Iterator[None]:
@@ -90,9 +83,12 @@ class Memory:
         yield
         self._writers.pop()
 
+    def operand(self, x: Access, offset: int) -> "Core | Scalar":
+        return Core(self, x, offset) if x.core or x.window else self.load(x, offset)
+
     def load(self, x: Access, offset: int, row: Scalar | None = None) -> Scalar:
         if type(x.memory) is Known:
-            value = np.frombuffer(x.memory.data, _BYTE if x.dtype == BOOL else x.dtype)[0]
+            value = np.frombuffer(x.memory.data, BYTE if x.dtype == BOOL else x.dtype)[0]
             return constant(self.code, value, x.dtype)
         if x.memory is POSITION:
             return self._position(x, offset)
@@ -124,16 +120,15 @@ class Memory:
         self._holds[x.memory] = {x.terms: holds}
         if row is None:
             holds[offset] = value, self.code.blocks[-1]
-        value = (value.astype(_BYTE) if x.dtype == BOOL else value).spread(address.lanes)
+        value = (value.astype(BYTE) if x.dtype == BOOL else value).spread(address.lanes)
         moves = any(type(loop) is LoopNest and loop.lanes > 1 for loop, _ in x.terms)
         mask = self.fresh if self.in_place and moves else None
         if mask is None and vector_bytes() == 64 and (runs := self._runs(x, address)):
             for run, lanes_at in runs:
                 lane_of = {place: lane for lane, place in lanes_at.items()}
                 places = range(run.lanes)
-                wanted = self.code.literal(
-                    f"<{', '.join(f'i1 {int(k in lane_of)}' for k in places)}>"
-                )
+                flags = ", ".join(f"i1 {int(k in lane_of)}" for k in places)
+                wanted = self.code.literal(f"<{flags}>")
                 part = value.shuffled(value, [lane_of.get(k, 0) for k in places])
                 self._write(x, run, part, Scalar(self.code, wanted, BOOL, run.lanes))
         else:
@@ -148,12 +143,9 @@ class Memory:
         runs = []
         for first in range(0, lanes * apart, lanes):
             start = min(first, (lanes - 1) * (apart - 1))  # The last one ends at the last lane.
-            pointer = self._moved(
-                address.pointer, constant(self.code, start * x.dtype.itemsize, INDEX)
-            )
-            held = {
-                k: k * apart - start for k in range(lanes) if first <= k * apart < first + lanes
-            }
+            distance = constant(self.code, start * x.dtype.itemsize, INDEX)
+            pointer = self._moved(address.pointer, distance)
+            held = {k: k * apart - start for k in range(lanes) if 0 <= k * apart - first < lanes}
             runs.append((address._replace(pointer=pointer, step=x.dtype.itemsize), held))
         return runs
 
@@ -168,7 +160,7 @@ class Memory:
             uses = [pointers, mask.line]
         (region := address.region).written = True
         if region.is_local:
-            region.stores.append(self.code.here(text, value.line, *uses))
+            self._contents[region].uses.append(self.code.here(text, value.line, *uses))
         else:
             self.code.effect(text, value.line, *uses)
 
@@ -182,7 +174,7 @@ class Memory:
                 value = (value or part).shuffled(part, picks)
             assert value is not None
             return value
-        dtype, lanes = _BYTE if x.dtype == BOOL else x.dtype, address.lanes
+        dtype, lanes = BYTE if x.dtype == BOOL else x.dtype, address.lanes
         result, (region := address.region).read = type_of(dtype, lanes), True
         if mask is None and _is_one_run(x, address):
             text, uses = f"%$ = load {result}, ptr {address.pointer}, align 1", [address.pointer]
@@ -200,22 +192,18 @@ class Memory:
             arguments = f"{kind} {pointers}, i32 1, {mask.typed}, {result} zeroinitializer"
             text, uses = f"%$ = call {result} @{name}({arguments})", [pointers, mask.line]
         depth = max([depth for depth, written in self._writers if x.memory in written], default=0)
-        line = self.code.within(depth, text, region.contents, *uses)
+        line = self.code.within(depth, text, self._contents[region], *uses)
         return Scalar(self.code, line, dtype, lanes).astype(x.dtype)
 
     def _masked(self, x: Access, address: _Address, run: str, apart: str) -> tuple[str, str, Line]:
         """The intrinsic's name, and the type and value of its pointer or pointers."""
-        values = mangled(_BYTE if x.dtype == BOOL else x.dtype, address.lanes)
+        values = mangled(BYTE if x.dtype == BOOL else x.dtype, address.lanes)
         if _is_one_run(x, address):
             return f"llvm.masked.{run}.{values}.p0", "ptr", address.pointer
         distances = lane_numbers(self.code, address.lanes, step=address.step)
         distances = distances if address.apart is None else address.apart + distances
-        pointers = self._moved(address.pointer, distances)
-        return (
-            f"llvm.masked.{apart}.{values}.v{address.lanes}p0",
-            f"<{address.lanes} x ptr>",
-            pointers,
-        )
+        name = f"llvm.masked.{apart}.{values}.v{address.lanes}p0"
+        return name, f"<{address.lanes} x ptr>", self._moved(address.pointer, distances)
 
     def _moved(self, pointer: Line, distance: Scalar) -> Line:
         if distance.known == 0:
@@ -226,17 +214,17 @@ class Memory:
     def _address(self, x: Access, offset: int, row: Scalar | None = None) -> _Address:
         assert type(x.memory) is Storage
         moves = 0 if x.window else sum(stride for loop, stride in x.terms if loop is self._tiled)
-        if (region := self.regions.get((x.memory, moves))) is None:
-            region = Region(x.memory, moves, self.code.at_entry(""), self.code.at_entry(""))
-            region.contents.uses = region.stores
-            self.regions[x.memory, moves] = region
-        pointer, lanes, step, apart = region.pointer, 1, 0, None
+        if (region := self._regions.get((x.memory, moves))) is None:
+            region = self._regions[x.memory, moves] = Region(x.memory, moves)
+            self._pointers[region] = self.code.at_entry("")
+            self._contents[region] = self.code.at_entry("")
+        pointer, lanes, step, apart = self._pointers[region], 1, 0, None
         reaches = [0, x.dtype.itemsize] if x.window is None else list(x.window)
         spans = []
         for loop, stride in x.terms:
             if width_of(loop) > 1:
                 lanes, step = width_of(loop), stride
-            index, iterations = self.iterations.get(loop) or (None, width_of(loop))
+            index, iterations = self.counters.get(loop) or (None, width_of(loop))
             if index is not None and index.known != 0:
                 absolute = index + self._start if loop is self._tiled and not moves else index
                 pointer = self._moved(pointer, absolute * stride)
@@ -245,9 +233,8 @@ class Memory:
                 spans.append((iterations - 1) * stride)
         if row is not None:
             ((length, stride),) = x.core
-            distance = (
-                row.view(np.dtype(np.uint64)).intrinsic("umin", length - 1).view(INDEX) * stride
-            )
+            clamped = row.view(np.dtype(np.uint64)).intrinsic("umin", length - 1)
+            distance = clamped.view(INDEX) * stride
             spans.append((length - 1) * stride)
             if distance.lanes > 1:
                 lanes, apart = distance.lanes, distance
@@ -260,13 +247,13 @@ class Memory:
         return _Address(region, pointer, lanes, step, apart)
 
     def _position(self, x: Access, offset: int) -> Scalar:
-        position = constant(self.code, offset, _INT32)
+        position = constant(self.code, offset, INT32)
         for loop, stride in x.terms:
-            index = self.iterations[loop].number
+            index = self.counters[loop][0]
             index = index + self._start if loop is self._tiled else index
-            position += index.astype(_INT32) * stride
+            position += index.astype(INT32) * stride
             if width_of(loop) > 1:
-                position += lane_numbers(self.code, width_of(loop), _INT32, stride)
+                position += lane_numbers(self.code, width_of(loop), INT32, stride)
         return position
 
     def settle(self) -> tuple[list[Region], int]:
@@ -274,7 +261,7 @@ class Memory:
 
         That last one is a workspace, for local memory that is too large for the stack.
         """
-        regions = self.regions.values()
+        regions = self._regions.values()
         operands = sorted((x for x in regions if not x.is_local), key=lambda x: x.written)
         on_stack = workspace = 0
         for region in regions:
@@ -284,18 +271,40 @@ class Memory:
             elif size <= _LARGEST_ON_STACK and on_stack + size <= _MOST_ON_STACK:
                 position, shift, on_stack = -1, 0, on_stack + size
             else:
-                position, shift, workspace = (
-                    len(operands),
-                    workspace,
-                    workspace + size * region.read,
-                )
-            region.pointer.text = (
+                position, shift = len(operands), workspace
+                workspace += size * region.read
+            self._pointers[region].text = (
                 f"%$.low = alloca [{size} x i8], align {min(size & -size, _ALIGNMENT)}"
                 if position < 0
                 else f"%$.at = getelementptr ptr, ptr %operands, i64 {position}\n"
                 "%$.low = load ptr, ptr %$.at"
             ) + f"\n%$ = getelementptr i8, ptr %$.low, i64 {shift - region.low}"
         return operands, workspace
+
+
+class Core:
+    """An operand's own axes, which a form indexes. An index that is a Scalar is kept in range."""
+
+    def __init__(self, memory: Memory, access: Access, offset: int) -> None:
+        self._memory, self._access, self._offset = memory, access, offset
+        self.shape = tuple([length for length, _ in access.core])
+
+    def _place(self, index: int | Scalar | tuple[int, ...]) -> tuple[int, Scalar | None]:
+        if isinstance(index, Scalar):
+            return self._offset, index
+        pairs = zip(index if isinstance(index, tuple) else [index], self._access.core, strict=True)
+        return self._offset + sum(k * stride for k, (_, stride) in pairs), None
+
+    def __getitem__(self, index: int | Scalar | tuple[int, ...]) -> Scalar:
+        return self._memory.load(self._access, *self._place(index))
+
+    def __setitem__(self, index: int | Scalar | tuple[int, ...], value: Scalar) -> None:
+        offset, row = self._place(index)
+        self._memory.store(self._access, offset, value, row)
+
+    def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
+        """The element, which is read only if all the conditions hold."""
+        return self._memory.load_where(self._access, self._offset, conditions, otherwise)
 
 
 def _is_one_run(x: Access, address: _Address) -> bool:

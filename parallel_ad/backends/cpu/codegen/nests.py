@@ -80,12 +80,9 @@ def is_unrolled(statement: Statement, in_vector: bool = False) -> bool:
 
 
 def unit_of(item: Item, in_vector: bool = False) -> Unit:
-    looped = isinstance(item, Statement) and not is_unrolled(item, in_vector)
-    return Unit(
-        [x.memory for x in item.inputs if x.is_stored],
-        [x.memory for x in item.outputs],
-        item if looped and isinstance(item, Statement) else None,
-    )
+    looped = item if isinstance(item, Statement) and not is_unrolled(item, in_vector) else None
+    reads = [x.memory for x in item.inputs if x.is_stored]
+    return Unit(reads, [x.memory for x in item.outputs], looped)
 
 
 def _touches(items: Iterable[Item]) -> list[Hashable]:
@@ -231,13 +228,9 @@ def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Stat
     dtype = FLOAT64 if wide and statement.size > _NARROW_TERMS * lanes else out.dtype
     width = max([lanes, *map(width_of, [loop for loop, _ in out.terms])])
     order = sorted(range(len(shape)), key=lambda axis: -abs(out.strides[axis]))
-    total = Access(
-        Storage(object(), local=True),
-        0,
-        tuple([stride * width for stride in fresh(shape, dtype, order).strides]),
-        dtype,
-        terms=((Lanes(width), dtype.itemsize),) if width > 1 else (),
-    )
+    strides = tuple([stride * width for stride in fresh(shape, dtype, order).strides])
+    terms = ((Lanes(width), dtype.itemsize),) if width > 1 else ()
+    total = Access(Storage(object(), local=True), 0, strides, dtype, terms=terms)
     identity = Access(Known(dtype.type(reduction.identity).tobytes()), 0, (0,) * len(shape), dtype)
 
     def hand_on(value: Scalar, *earlier: Scalar) -> Scalar:

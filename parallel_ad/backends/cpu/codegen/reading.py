@@ -264,25 +264,17 @@ class Reader:
 
         bodies = []
         for body in control.bodies:
-            reader = Reader(
-                dict(zip(body.externals[:-1], places[1:], strict=False)), self._depth + 1
-            )
+            reader = Reader(dict(zip(body.externals, places[1:], strict=True)), self._depth + 1)
             items = tuple(map(reader.item, with_addends_apart(body.program)))
             if None in items:
                 return None
             bodies.append(items)
-        carries = [
-            Statement(
-                elementwise.same,
-                (slot.nbytes // size,),
-                (whole(slot.partner, size),),
-                (whole(k, size),),
-            )
-            for k in swapped
-            for slot in [control.slots[k]]
-            for size in [slot.dtype.itemsize]
-            if slot.nbytes
-        ]
+        carries = []
+        for k in swapped:
+            slot, size = control.slots[k], control.slots[k].dtype.itemsize
+            if count := slot.nbytes // size:
+                new, old = whole(slot.partner, size), whole(k, size)
+                carries.append(Statement(elementwise.same, (count,), (new,), (old,)))
         flag, counter = (None if k < 0 else whole(k) for k in (control.flag, control.counter))
         poll_every = 1 << int(_POLL_NS / cost).bit_length()
         every = (*bodies, tuple(carries)) if carries else tuple(bodies)
@@ -311,9 +303,8 @@ def _called(ufunc: Any) -> elementwise.Form:
 
 def _split(statement: Statement, axis: int, inner: int) -> Statement:
     def change(x: Access) -> Access:
-        return x._replace(
-            strides=replaced(x.strides, axis, x.strides[axis] * inner, x.strides[axis])
-        )
+        stride = x.strides[axis]
+        return x._replace(strides=replaced(x.strides, axis, stride * inner, stride))
 
     shape = replaced(statement.shape, axis, statement.shape[axis] // inner, inner)
     return statement.changed(shape, change)

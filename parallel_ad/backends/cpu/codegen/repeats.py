@@ -62,7 +62,8 @@ def fuse_repeats(program: Program, runs: float) -> Program:
             for stretch, own in same:
                 moves = dict(zip(starts, own, strict=True))
                 shifts = {old: own[new] - starts[old] for old, new in moves.items()}
-                replaced[stretch.start] = stretch.stop, [_moved(x, moves, shifts) for x in calls]
+                moved = [call.on(_moved(x, moves, shifts) for x in call.operands) for call in calls]
+                replaced[stretch.start] = stretch.stop, moved
     rewritten, at = list[Instruction](), 0
     while replaced and at < len(program):
         at, steps = replaced.get(at) or (at + 1, [program[at]])
@@ -79,14 +80,12 @@ def _is_small(step: Instruction) -> bool:
 def _iterations(kinds: Array) -> Iterator[range]:
     """Each repetition of a sequence of instruction kinds that repeats many times in a row."""
     free = np.ones(len(kinds), bool)
-    for length in range(
-        _SHORTEST_ITERATION, min(_LONGEST_ITERATION, len(kinds) // _FEWEST_ITERATIONS) + 1
-    ):
+    longest = min(_LONGEST_ITERATION, len(kinds) // _FEWEST_ITERATIONS)
+    for length in range(_SHORTEST_ITERATION, longest + 1):
         again = (kinds[length:] == kinds[:-length]) & free[length:] & free[:-length]
         edges = np.flatnonzero(np.diff(again, prepend=False, append=False)).reshape(-1, 2)
-        for start, stop in edges[
-            edges[:, 1] - edges[:, 0] >= length * (_FEWEST_ITERATIONS - 1)
-        ].tolist():
+        long_enough = edges[:, 1] - edges[:, 0] >= length * (_FEWEST_ITERATIONS - 1)
+        for start, stop in edges[long_enough].tolist():
             for first in range(start, stop + 1, length):
                 if free[first : first + length].all():
                     free[first : first + length] = False
@@ -124,14 +123,7 @@ def _calls(steps: Program, uses: Counter[Buffer], runs: float) -> Program | None
     return launches(source, apart, one_loop=False)
 
 
-def _moved(
-    step: Instruction, moves: dict[Buffer, Buffer], shifts: dict[Buffer, int]
-) -> Instruction:
-    def moved(x: View) -> View:
-        # A buffer that is not among the moves is the kernel's workspace.
-        buffer = moves.get(x.buffer) or Buffer(x.buffer.nbytes)
-        return View(buffer, x.offset + shifts.get(x.buffer, 0), x.shape, x.strides, x.dtype)
-
-    return Instruction(
-        step.routine, tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs))
-    )
+def _moved(x: View, moves: dict[Buffer, Buffer], shifts: dict[Buffer, int]) -> View:
+    # A buffer that is not among the moves is the kernel's workspace.
+    buffer = moves.get(x.buffer) or Buffer(x.buffer.nbytes)
+    return View(buffer, x.offset + shifts.get(x.buffer, 0), x.shape, x.strides, x.dtype)

@@ -4,7 +4,7 @@ An axis that a loop has taken keeps its place, with a length of 1.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from parallel_ad.arrays import DType, Shape
@@ -125,13 +125,6 @@ def with_accesses(item: Item, change: Callable[[Access], Access]) -> Item:
         flag=item.flag and change(item.flag),
         counter=item.counter and change(item.counter),
     )
-
-
-def statements_in(item: Item) -> Iterator[Statement]:
-    if isinstance(item, Statement):
-        yield item
-    else:
-        yield from (x for body in item.bodies for inner in body for x in statements_in(inner))
 
 
 def replaced(values: Shape, axis: int, *new: int) -> Shape:

@@ -11,7 +11,7 @@ import numpy as np
 from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen.code import Code, Line
 
-BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
+BOOL, INT32, INDEX = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 Operand: TypeAlias = "Scalar | float"
 #: What NumPy's functions do to Scalars. elementwise.py fills it.
@@ -114,11 +114,9 @@ class Scalar:
         return first.derived(f"shufflevector {first.typed}, {vector} poison, {zeros}")
 
     def part(self, start: int, stop: int) -> "Scalar":
-        """Some of the lanes."""
+        """Some of the lanes, but not all."""
         if self.known is not None:
             return self.like(self.known).spread(stop - start)
-        if stop - start == self.lanes:
-            return self
         if stop - start == 1:
             return self.derived(f"extractelement {self.typed}, i32 {start}", lanes=1)
         return self.shuffled(self, range(start, stop))

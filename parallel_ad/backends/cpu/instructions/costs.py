@@ -23,20 +23,15 @@ _ARITHMETIC = {
     **dict.fromkeys(("add", "subtract", "multiply", "negative", "square", "chain", "gate"), 0.0),
     **dict.fromkeys(("copy", "select", "row_sum", "row_max", "row_min", "maximum"), 0.0),
     **dict.fromkeys(("equal", "not_equal", "less", "greater", "bitwise_or", "positive"), 0.0),
-    **dict.fromkeys(
-        ("divide", "chain_divide", "normalize", "normalize_grad", "softmax_grad"), 0.03
-    ),
-    **dict.fromkeys(("softmax", "log_softmax", "log_softmax_grad", "sqrt"), 0.08),
     **dict.fromkeys(("mutual_chain", "label_factors"), 0.0),
+    **dict.fromkeys(("divide", "chain_divide", "normalize", "normalize_grad"), 0.03),
+    "softmax_grad": 0.03,
+    **dict.fromkeys(("softmax", "log_softmax", "log_softmax_grad", "sqrt"), 0.08),
     **dict.fromkeys(("dropout_row", "fft", "ifft", "irfft", "rfft_n_even", "rfft_n_odd"), 0.5),
     **dict.fromkeys(("sorted_row", "row_order", "match_by_value"), 2.0),
 }
 _OTHER_ARITHMETIC = 0.15
 _EAGER_OPERATION = 10_000.0
-
-
-def _batch_size(instruction: Instruction) -> int:
-    return math.prod(instruction.outputs[0].shape[: instruction.loop_axes])
 
 
 def cost_of(instruction: Instruction) -> float:
@@ -49,15 +44,14 @@ def cost_of(instruction: Instruction) -> float:
         return 8 * _DISPATCH + routine.cost(instruction.operands)
     name, first, out = routine.__name__, instruction.inputs[0], instruction.outputs[0]
     if routine in BARE:
+        batch = math.prod(out.shape[:-2])
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
-        return 2 * _DISPATCH * _batch_size(instruction) + max(arithmetic, 1.5 * moved * _PER_BYTE)
+        return 2 * _DISPATCH * batch + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name in CALLING_LAPACK:
         matrices = out if name.endswith("solve") else first
-        return (
-            300 * _batch_size(instruction)
-            + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
-        )
+        batch = math.prod(out.shape[: instruction.loop_axes])
+        return 300 * batch + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
     if name in ("regular_pivots", "lu_slogdet"):  # They read only a diagonal.
         return _DISPATCH + 5 * min(view.size for view in instruction.inputs)
     if name == "sparse_row":  # A tile does not know its own entries, so it counts the mean row's.

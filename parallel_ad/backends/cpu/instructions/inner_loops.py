@@ -1,7 +1,6 @@
 """Which instructions the C runner can perform, by calling a ufunc's inner loop."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -17,25 +16,19 @@ from parallel_ad.runtime import blas
 @functools.cache
 def native_loop(routine: Routine, dtypes: tuple[DType, ...]) -> tuple[np.ufunc, int] | None:
     """The ufunc and the index of its inner loop for these operands, if the runner can call one."""
-    ufunc: Any = routine.ufunc if isinstance(routine, Kernel) else routine
+    ufunc = routine.ufunc if isinstance(routine, Kernel) else routine
     if routine is matmul and dtypes[0].kind == "c":
         ufunc = np.matmul
     if not IS_BUILT or not isinstance(ufunc, np.ufunc):
         return None
     # Only a Python call can limit a BLAS whose setting is per thread.
-    if calls_blas(ufunc) and _blas_is_per_thread():
-        return None
+    for library in blas.describe() if calls_blas(ufunc) else ():
+        if library["internal_api"] == "mkl" or library.get("threading_layer") == "openmp":
+            return None
     for index, types in enumerate(ufunc.types):
         if tuple(map(np.dtype, types.replace("->", ""))) == dtypes:
             return ufunc, index
     return None
-
-
-def _blas_is_per_thread() -> bool:
-    return any(
-        library["internal_api"] == "mkl" or library.get("threading_layer") == "openmp"
-        for library in blas.describe()
-    )
 
 
 def calls_blas(ufunc: np.ufunc) -> bool:

@@ -5,7 +5,7 @@ output adds to the piece that earlier ones wrote. All writers come before any ot
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,8 +18,19 @@ from parallel_ad.kernels.kernel import Kernel, core_dimensions
 _STEP_NS, _GUESSED_STEPS = 20.0, 32
 
 
+class _Routine:
+    """Has the two attributes of a ufunc that every routine is asked for."""
+
+    name: str
+    signature = None
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+
 @dataclass(eq=False)
-class PythonCall:
+class PythonCall(_Routine):
     """Work with no native form. `function` maps the input arrays to a tuple of results."""
 
     function: Callable[..., tuple[Array, ...]]
@@ -27,11 +38,6 @@ class PythonCall:
     cost: float
     #: A user's code may count or log its calls, so it runs even if its result is unused.
     always: bool = False
-    signature = None
-
-    @property
-    def __name__(self) -> str:
-        return self.name
 
 
 class BodySlot(NamedTuple):
@@ -57,7 +63,7 @@ class Body(NamedTuple):
 
 
 @dataclass(eq=False)
-class Control:
+class Control(_Routine):
     """Runs other plans. If it `branches`, the slot `flag` says whether the first or the second.
 
     A loop runs all in turn: `limit` times, or while the flag is set, up to `limit` (-1: none).
@@ -65,7 +71,7 @@ class Control:
 
     name: str
     bodies: list[Body]
-    #: The first is the plans' arena, the last output. The last is the constants, the last input.
+    #: The first is the plans' arena (the last output), the second the constants (the first input).
     slots: list[BodySlot]
     limit: int
     flag: int = -1
@@ -78,20 +84,14 @@ class Control:
     copies: int = 1
     #: The bodies' Plans (plan.py). They are made last, since generated code may take their place.
     parts: list[Any] = field(default_factory=list)
-    signature = None
-
-    @property
-    def __name__(self) -> str:
-        return self.name
 
     @property
     def is_unbounded(self) -> bool:
         """Whether its time depends on values, and so has no limit that shapes could tell."""
-        within = [x.routine for body in self.bodies for x in body.program]
         return (
             (self.flag >= 0 and not self.branches)
             or any(part.cost == math.inf for part in self.parts)
-            or any(isinstance(routine, Control) and routine.is_unbounded for routine in within)
+            or any(is_unbounded(body.program) for body in self.bodies)
         )
 
     @property
@@ -105,15 +105,15 @@ class Control:
         return max(costs) if self.branches else sum(costs) * self.expected_steps
 
 
+@dataclass(eq=False)
 class MachineCode:
     """A function in memory. Whatever may call `address` must hold this, which keeps it there."""
 
-    def __init__(self, address: int) -> None:
-        self.address = address
+    address: int
 
 
 @dataclass(eq=False)
-class Generated:
+class Generated(_Routine):
     """Machine code that does the work of several instructions, or of one tile of them.
 
     It takes `count` turns of its outermost loop, from `start`, and stays within its operands.
@@ -127,48 +127,36 @@ class Generated:
     #: How many of the first inputs it does not get. They repeat outputs that others wrote before.
     awaited: int
     is_unbounded: bool
-    signature = None
-
-    @property
-    def __name__(self) -> str:
-        return self.name
 
 
 @dataclass(frozen=True)
-class PaddedCopy:
+class PaddedCopy(_Routine):
     """`window(source, otherwise)`: `source` in the box from `corner` on, else `otherwise`.
 
     It exists only on the way to generated code.
     """
 
     corner: Shape
-    signature = None
-
-    @property
-    def __name__(self) -> str:
-        return "window"
+    name = "window"
 
 
 Routine: TypeAlias = np.ufunc | Kernel | PythonCall | Control | Generated | PaddedCopy
 
 
+@dataclass(eq=False, slots=True)
 class Instruction:
     """`routine(*inputs, out=outputs)`. A ufunc's operands are already broadcast."""
 
-    __slots__ = ("inputs", "outputs", "routine", "tile")
+    routine: Routine
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    #: Which of how many blocks of rows this is, if a larger instruction was cut into them.
+    tile: tuple[int, int] | None = None
 
-    def __init__(
-        self,
-        routine: Routine,
-        inputs: tuple[View, ...],
-        outputs: tuple[View, ...],
-        tile: tuple[int, int] | None = None,
-    ) -> None:
-        self.routine = routine
-        self.inputs = inputs
-        self.outputs = outputs
-        #: Which of how many blocks of rows this is, if a larger instruction was cut into them.
-        self.tile = tile
+    def on(self, operands: Iterable[View], tile: tuple[int, int] | None = None) -> "Instruction":
+        """The same routine on other inputs and outputs."""
+        views, count = tuple(operands), len(self.inputs)
+        return Instruction(self.routine, views[:count], views[count:], tile)
 
     @property
     def operands(self) -> tuple[View, ...]:
@@ -199,8 +187,13 @@ Program: TypeAlias = list[Instruction]
 
 
 def writers_of(program: Program) -> dict[Buffer, list[Instruction]]:
-    writers: dict[Any, list[Instruction]] = {}
+    writers: dict[Buffer, list[Instruction]] = {}
     for instruction in program:
         for view in instruction.outputs:
             writers.setdefault(view.buffer, []).append(instruction)
     return writers
+
+
+def is_unbounded(program: Program) -> bool:
+    routines = (step.routine for step in program)
+    return any(x.is_unbounded for x in routines if isinstance(x, Control | Generated))

@@ -20,11 +20,10 @@ class Buffer:
 
     __slots__ = ("external", "nbytes", "parent", "start")
 
-    def __init__(self, nbytes: int, parent: "Buffer | None" = None, start: int = 0) -> None:
-        self.nbytes = nbytes
-        self.parent: Buffer | None = parent and (parent.parent or parent)
-        self.start: int = start + (parent.start if parent else 0)
-        self.external: bool = parent is not None and parent.external
+    def __init__(self, nbytes: int, external: bool = False) -> None:
+        self.nbytes, self.external = nbytes, external
+        self.parent: Buffer | None = None
+        self.start = 0
 
 
 class View(NamedTuple):
@@ -48,6 +47,11 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         """Whether this shows all of its buffer, each element once."""
         return self.nbytes == self.buffer.nbytes and self.transposed(self.order).is_contiguous
+
+    @property
+    def can_be_handed_out(self) -> bool:
+        """Whether its buffer can become external, as the array with this value in C order."""
+        return not self.buffer.external and self.is_contiguous and self.is_whole and self.size > 0
 
     @property
     def is_contiguous(self) -> bool:
@@ -165,3 +169,9 @@ def fresh(shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Vie
         strides[axis] = step if shape[axis] != 1 else 0
         step *= shape[axis]
     return View(Buffer(step), 0, shape, tuple(strides), dtype)
+
+
+def external(shape: Shape, dtype: DType) -> View:
+    view = fresh(shape, dtype)
+    view.buffer.external = True
+    return view

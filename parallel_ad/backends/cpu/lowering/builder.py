@@ -93,11 +93,8 @@ class Builder:
         return reshaped
 
     def contiguous(self, view: View) -> View:
-        if view.is_contiguous:
-            return view
-        return self.recomputed(view) or self.compute(
-            elementwise.copy, [view], view.shape, view.dtype
-        )
+        found = self.recomputed(view)
+        return found or self.compute(elementwise.copy, [view], view.shape, view.dtype)
 
     def recomputed(self, view: View, depth: int = _RELAYOUT_DEPTH) -> View | None:
         """Have the producer of a transposed value write it in C order instead, if it can.
@@ -117,11 +114,9 @@ class Builder:
             if _shared_order(inputs, view.shape) is None:
                 return self.compute(producer.routine, inputs, view.shape, view.dtype)
         elif producer.routine in products.WITH_ADDEND and axes[-1] >= len(axes) - 2:
-            order = sorted(range(len(axes)), key=axes.__getitem__)
             shape = producer.outputs[0].shape
-            if tuple(view.shape[k] for k in order) == shape:
-                out = self.compute(producer.routine, producer.inputs, shape, view.dtype, axes)
-                return out.transposed(axes)
+            out = self.compute(producer.routine, producer.inputs, shape, view.dtype, axes)
+            return out.transposed(axes)
         return None
 
 

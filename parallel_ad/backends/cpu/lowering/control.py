@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import Body, BodySlot, Control
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
@@ -29,14 +28,14 @@ class _Frame:
     """The memory that an instruction shares with its plans, each of which has its own builder."""
 
     def __init__(self, outer: Builder, parts: int) -> None:
-        self._outer = outer
-        self.builders = [Builder(outer.constants) for _ in range(parts)]
-        self._externals: list[list[Buffer]] = [[] for _ in range(parts)]
-        self._reads: list[View] = []
+        self._outer, constants = outer, outer.constants
+        self.builders = [Builder(constants) for _ in range(parts)]
+        self._externals: list[list[Buffer]] = [[constants] for _ in range(parts)]
+        self._reads = [View(constants, 0, (constants.nbytes,), (1,), BYTE)]
         self._writes: list[View] = []
-        # For each: whether it is written, its index in `_writes` or `_reads`, and a slot's fields.
-        self._slots: list[tuple[bool, int, int, int, int, DType]] = []
-        self._partners: dict[int, int] = {}
+        # The arena's and the constants' come first, and get their sizes when the plans are made.
+        # Until `emit`, an output is numbered `~k`, since the count of inputs is not yet known.
+        self._slots = [BodySlot(0, 0, 0, 0, k, BYTE) for k in range(2)]
 
     def share(
         self, view: View, count: int = 1, step: int = 0, reads: bool = True, writes: bool = False
@@ -46,50 +45,51 @@ class _Frame:
         whole = View(view.buffer, low + min(reach, 0), (high - low + abs(reach),), (1,), BYTE)
         self._reads += [whole] * reads
         self._writes += [whole] * writes
-        place = len(self._writes if writes else self._reads) - 1
+        slot, operand = len(self._slots), -len(self._writes) if writes else len(self._reads) - 1
         start, step = -min(reach, 0), step if reach else 0
-        self._slots.append((writes, place, start, high - low, step, view.dtype))
-        inner = Buffer(high - low)
-        inner.external = True
+        self._slots.append(BodySlot(operand, start, high - low, step, slot, view.dtype))
+        inner = Buffer(high - low, external=True)
         for externals in self._externals:
             externals.append(inner)
-        return len(self._slots) - 1, view._replace(buffer=inner, offset=view.offset - low)
+        return slot, view._replace(buffer=inner, offset=view.offset - low)
 
-    def wait_for(self, view: View) -> None:
-        self._reads.append(view)
+    def given(self, view: View) -> View:
+        """The inner view of an input."""
+        # Objects are not kept in memory, so they are only waited for. Every plan has the constants.
+        if view.dtype.hasobject:
+            self._reads.append(view)
+        elif view.buffer is not self._outer.constants:
+            view = self.share(view)[1]
+        return view
+
+    def spare(self, like: View) -> tuple[int, View]:
+        return self.share(fresh(like.shape, like.dtype), reads=False, writes=True)
 
     def swap(self, first: int, second: int) -> None:
-        self._partners |= {first: second, second: first}
+        self._slots[first] = self._slots[first]._replace(partner=second)
+        self._slots[second] = self._slots[second]._replace(partner=first)
 
     def deliver(self, part: int, slot: int, target: View, value: View) -> None:
         """Have a part write `value` to a slot: where it is computed, if its layout allows."""
         builder = self.builders[part]
         value = builder.recomputed(value) or value
-        if value.buffer.external or not (value.is_contiguous and value.is_whole and value.size):
-            builder.copy_into(target, value)
-        else:
+        if value.can_be_handed_out:
             value.buffer.external = True
-            self._externals[part][slot] = value.buffer
+            self._externals[part][slot - 1] = value.buffer
+        else:
+            builder.copy_into(target, value)
 
     def emit(self, name: str, **control: Any) -> None:
-        constants = self._outer.constants
-        self.share(View(constants, 0, (constants.nbytes,), (1,), BYTE))
         programs = [drop_dead_code(builder.cut()) for builder in self.builders]
         bodies = [
-            Body(program, [*externals[:-1], constants], sum(map(cost_of, program)))
+            Body(program, externals, sum(map(cost_of, program)))
             for program, externals in zip(programs, self._externals, strict=True)
         ]
-        self.share(fresh((0,), BYTE), reads=False, writes=True)
-        # A plan's arena is the first of its arrays.
-        order = [len(self._slots) - 1, *range(len(self._slots) - 1)]
-        slots = [
-            BodySlot(place + writes * len(self._reads), start, nbytes, step, partner, dtype)
-            for k in order
-            for writes, place, start, nbytes, step, dtype in [self._slots[k]]
-            for partner in [order.index(self._partners.get(k, k))]
-        ]
-        control |= {key: control[key] + 1 for key in ("flag", "counter") if key in control}
-        self._outer.emit(Control(name, bodies, slots, **control), self._reads, *self._writes)
+        slots, reads = self._slots, self._reads
+        slots[0] = slots[0]._replace(operand=~len(self._writes))
+        slots = [x._replace(operand=len(reads) + ~x.operand) if x.operand < 0 else x for x in slots]
+        arena = fresh((0,), BYTE)
+        self._outer.emit(Control(name, bodies, slots, **control), reads, *self._writes, arena)
 
 
 @lowers(Call)
@@ -106,28 +106,18 @@ def _one_of(
     builder: Builder, name: str, graphs: Sequence[Graph], inputs: Sequence[View], flag: View | None
 ) -> list[View]:
     frame = _Frame(builder, len(graphs))
-    given = [_given(frame, builder, view) for view in inputs]
+    given = list(map(frame.given, inputs))
     results = [fresh(y.shape, y.dtype) for y in graphs[0].outputs]
     targets = [frame.share(view, reads=False, writes=True) for view in results]
     for part, graph in enumerate(graphs):
-        for target, value in zip(
-            targets, translate(frame.builders[part], graph, given), strict=True
-        ):
+        values = translate(frame.builders[part], graph, given)
+        for target, value in zip(targets, values, strict=True):
             frame.deliver(part, *target, value)
     if flag is None:
         frame.emit(name, limit=1)
     else:
         frame.emit(name, limit=1, flag=frame.share(flag)[0], branches=True)
     return results
-
-
-def _given(frame: _Frame, builder: Builder, view: View) -> View:
-    # Every plan has the constants, and objects are not kept in memory.
-    if view.dtype.hasobject:
-        frame.wait_for(view)
-    elif view.buffer is not builder.constants:
-        view = frame.share(view)[1]
-    return view
 
 
 @lowers(Scan)
@@ -179,7 +169,7 @@ class _LoopFrame(_Frame):
         self._updates = _updates_in_place(loop)
         super().__init__(outer, 1 + bool(self._updates))
         constants, init, _ = loop.parts(inputs)
-        self._constants = [_given(self, outer, view) for view in constants]
+        self._constants = list(map(self.given, constants))
         self.carries = [fresh(view.shape, view.dtype) for view in init]
         for carry, view in zip(self.carries, init, strict=True):
             outer.copy_into(carry, view)
@@ -200,25 +190,18 @@ class _LoopFrame(_Frame):
         new, others, given = split(views, count, len(outputs) - count)
         for (slot, view), value in zip(self.current, new, strict=True):
             if value != view:
-                spare, target = self._spare(view)
+                spare, target = self.spare(view)
                 self.swap(slot, spare)
                 self.deliver(0, spare, target, value)
-        remaining = iter(given)
+        passed = map(self._passed_to_second, given)
         for position, steps in updates.items():
             for step in steps:
-                taken = [
-                    self._passed_to_second(next(remaining))
-                    for _ in step.inputs[step.kind is Assign :]
-                ]
-                change = assign_into if step.kind is Assign else scatter_into
-                change(self.builders[1], step.operation(), current[position], taken)
+                taken = [next(passed) for _ in step.inputs[step.kind is Assign :]]
+                _in_place(self.builders[1], step, current[position], taken)
         return others
 
-    def _spare(self, like: View) -> tuple[int, View]:
-        return self.share(fresh(like.shape, like.dtype), reads=False, writes=True)
-
     def _passed_to_second(self, value: View) -> View:
-        slot, target = self._spare(value)
+        slot, target = self.spare(value)
         self.deliver(0, slot, target, value)
         return target
 
@@ -262,8 +245,12 @@ def _updates_in_place(loop: Loop) -> dict[int, list[Step]]:
     }
 
 
+def _in_place(builder: Builder, step: Step, target: View, operands: Sequence[View]) -> bool:
+    change = assign_into if step.kind is Assign else scatter_into
+    return change(builder, step.operation(), target, operands)
+
+
 def _is_native(step: Step) -> bool:
-    target, *operands = (fresh(x.shape, x.dtype) for x in (*step.outputs, *step.inputs))
-    if step.kind is Assign:
-        return assign_into(Builder(), step.operation(), target, operands[1:])
-    return scatter_into(Builder(), step.operation(), target, operands)
+    given = *step.outputs, *step.inputs[step.kind is Assign :]
+    target, *operands = (fresh(x.shape, x.dtype) for x in given)
+    return _in_place(Builder(), step, target, operands)

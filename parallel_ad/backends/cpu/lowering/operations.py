@@ -60,10 +60,8 @@ def lowering_of(operation: type) -> Lowering | None:
     return _LOWERINGS.get(operation) or _LOWERINGS.get(family)
 
 
-def _as(builder: Builder, operand: View | complex, dtype: DType) -> View:
-    if isinstance(operand, View):
-        return builder.cast(operand, dtype)
-    return builder.scalar(operand, dtype)
+def _as(builder: Builder, x: View | complex, dtype: DType) -> View:
+    return builder.cast(x, dtype) if isinstance(x, View) else builder.scalar(x, dtype)
 
 
 @functools.cache
@@ -223,22 +221,16 @@ def _cover_once(templates: Sequence[indexing.Template], shape: Shape) -> bool:
     return bool(covered.all())
 
 
-@lowers(joining.Concatenate)
-def _concatenate(
-    builder: Builder, op: joining.Concatenate | joining.Stack, inputs: Views, y: Var
-) -> View:
+@lowers(joining.Concatenate, joining.Stack)
+def _join(builder: Builder, op: joining.Concatenate | joining.Stack, inputs: Views, y: Var) -> View:
     out, start, axis = fresh(y.shape, y.dtype), 0, op.axis % len(y.shape)
+    if type(op) is joining.Stack:
+        inputs = [part.indexed((*[slice(None)] * axis, None)) for part in inputs]
     for part in inputs:
         stop = start + part.shape[axis]
         builder.copy_into(out.sliced(axis, start, stop), part)
         start = stop
     return out
-
-
-@lowers(joining.Stack)
-def _stack(builder: Builder, op: joining.Stack, inputs: Views, y: Var) -> View:
-    new_axis = (*[slice(None)] * (op.axis % len(y.shape)), None)
-    return _concatenate(builder, op, [part.indexed(new_axis) for part in inputs], y)
 
 
 _REDUCERS: dict[type, Kernel] = {
@@ -253,8 +245,12 @@ def _reduce(builder: Builder, op: reductions.Reduction, inputs: Views, y: Var) -
     if y.dtype == np.float16:  # Too narrow to hold partial sums.
         return None
     x = builder.cast(inputs[0], y.dtype)
-    kept = [axis for axis in range(len(x.shape)) if axis not in op.axes]
-    x = x.transposed([*kept, *(axis for axis in x.order if axis in op.axes)])
+    return _reduced(builder, _REDUCERS[type(op)], x, op.axes, y.shape)
+
+
+def _reduced(builder: Builder, kernel: Kernel, x: View, axes: Shape, shape: Shape) -> View:
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    x = x.transposed([*kept, *(axis for axis in x.order if axis in axes)])
     # One step for each run of reduced axes that are neighbours in memory, the outermost first.
     while len(x.shape) > len(kept):
         for stop in range(len(x.shape), len(kept), -1):
@@ -265,8 +261,8 @@ def _reduce(builder: Builder, op: reductions.Reduction, inputs: Views, y: Var) -
         others = [axis for axis in range(len(merged.shape)) if axis != len(kept)]
         order = merged.transposed(others).order if len(others) > 1 else None
         along_last = merged.transposed([*others, len(kept)])
-        x = builder.compute(_REDUCERS[type(op)], [along_last], head + tail, y.dtype, order)
-    return builder.reshape(x, y.shape)
+        x = builder.compute(kernel, [along_last], head + tail, x.dtype, order)
+    return builder.reshape(x, shape)
 
 
 @lowers(searching.AnyTrue, searching.AllTrue)
@@ -274,9 +270,8 @@ def _truth(builder: Builder, op: searching.Truth, inputs: Views, y: Var) -> Lowe
     if not inputs[0].size:
         return None
     ones = builder.cast(builder.cast(inputs[0], _BOOL), _SINGLE)
-    extreme = reductions.Max if type(op) is searching.AnyTrue else reductions.Min
-    found = _reduce(builder, extreme(op.axes, False), [ones], Var(y.shape, _SINGLE))
-    return found and builder.cast(found, _BOOL)
+    kernel = rows.row_max if type(op) is searching.AnyTrue else rows.row_min
+    return builder.cast(_reduced(builder, kernel, ones, op.axes, y.shape), _BOOL)
 
 
 @lowers(searching.ArgMax, searching.ArgMin)
@@ -288,16 +283,14 @@ def _position(builder: Builder, op: searching.Position, inputs: Views, y: Var) -
     x = builder.cast(x, _SINGLE) if x.dtype == _BOOL else x
     lengths = tuple([n if k in axes else 1 for k, n in enumerate(x.shape)])
     others = tuple([1 if k in axes else n for k, n in enumerate(x.shape)])
-    kind = reductions.Max if type(op) is searching.ArgMax else reductions.Min
-    extreme = _reduce(builder, kind(axes, True), [x], Var(others, x.dtype))
-    assert extreme is not None
+    kernel = rows.row_max if type(op) is searching.ArgMax else rows.row_min
+    extreme = _reduced(builder, kernel, x, axes, others)
     test = functools.partial(builder.elementwise, shape=x.shape, dtype=_BOOL)
     found = test(np.bitwise_or, [test(np.equal, [x, extreme]), test(np.not_equal, [x, x])])
     places = builder.constants.array(np.arange(math.prod(lengths), dtype=_DOUBLE).reshape(lengths))
     operands = [found, places, builder.scalar(np.inf, _DOUBLE)]
     places = builder.elementwise(kernels.select, operands, x.shape, _DOUBLE)
-    first = _reduce(builder, reductions.Min(axes, False), [places], Var(y.shape, _DOUBLE))
-    return first and builder.cast(first, y.dtype)
+    return builder.cast(_reduced(builder, rows.row_min, places, axes, y.shape), y.dtype)
 
 
 @lowers(RowWise)

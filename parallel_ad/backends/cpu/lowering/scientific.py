@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from parallel_ad.arrays import DType, Shape
+from parallel_ad.arrays import Shape
 from parallel_ad.backends.cpu.instructions.views import View, fresh
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.operations import Lowered, Views, lowers
@@ -14,27 +14,26 @@ from parallel_ad.kernels import lookup
 from parallel_ad.kernels import lu as lu_kernels
 from parallel_ad.kernels import sparse_products as sparse_kernels
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
-from parallel_ad.ops import checks, definite, determinants, lu, segments, sparse_products
+from parallel_ad.ops import checks, definite, determinants, lu, segments
 from parallel_ad.ops.lapack import LapackCall
+from parallel_ad.ops.sparse_products import EntryDots, SparseProduct
 from parallel_ad.transforms.implicit import Solution
 
 _PIVOT, _INDEX = np.dtype(np.int32), np.dtype(np.int64)
+#: Views, or constants.
+_Given = Sequence[object]
 
 
-def _operands(
-    builder: Builder, kernel: Kernel, inputs: Sequence[object], loops: Shape
-) -> list[View]:
-    """The inputs, which are views or constants, broadcast to the same loop axes."""
+def _operands(builder: Builder, kernel: Kernel, inputs: _Given, loops: Shape) -> list[View]:
+    """The inputs, broadcast to the same loop axes."""
     views = [x if type(x) is View else builder.constants.array(np.asarray(x)) for x in inputs]
     pairs = zip(views, core_dimensions(kernel.signature), strict=False)
     return [x.broadcast(loops + x.shape[len(x.shape) - len(core) :]) for x, core in pairs]
 
 
-def _call(
-    builder: Builder, kernel: Kernel, inputs: Sequence[object], shape: Shape, dtype: DType
-) -> View:
-    loops = shape[: len(shape) - len(core_dimensions(kernel.signature)[-1])]
-    return builder.compute(kernel, _operands(builder, kernel, inputs, loops), shape, dtype)
+def _call(builder: Builder, kernel: Kernel, inputs: _Given, y: Var) -> View:
+    loops = y.shape[: y.ndim - len(core_dimensions(kernel.signature)[-1])]
+    return builder.compute(kernel, _operands(builder, kernel, inputs, loops), y.shape, y.dtype)
 
 
 @lowers(LapackCall)
@@ -44,7 +43,7 @@ def _lapack(builder: Builder, op: LapackCall, inputs: Views, y: Var) -> Lowered:
         return None
     kernel, given = op.kernel, [*inputs, *op.flags]
     if len(shapes) == 1:
-        return _call(builder, kernel, given, y.shape, y.dtype)
+        return _call(builder, kernel, given, y)
     results = [fresh(shape, y.dtype) for shape in shapes]
     builder.emit(kernel, _operands(builder, kernel, given, inputs[0].shape[:-2]), *results)
     return results
@@ -59,12 +58,12 @@ def _lu_factor(builder: Builder, op: lu.LuFactor, inputs: Views, y: Var) -> Lowe
 
 @lowers(lu.LuSolve)
 def _lu_solve(builder: Builder, op: lu.LuSolve, inputs: Views, y: Var) -> View:
-    return _call(builder, lu_kernels.lu_solve, [*inputs, op.transposed], y.shape, y.dtype)
+    return _call(builder, lu_kernels.lu_solve, [*inputs, op.transposed], y)
 
 
 @lowers(lu.RegularPivots, lu.ValidPivots)
 def _pivots(builder: Builder, op: lu.RegularPivots | lu.ValidPivots, inputs: Views, y: Var) -> View:
-    return _call(builder, op.kernel, inputs, y.shape, y.dtype)
+    return _call(builder, op.kernel, inputs, y)
 
 
 @lowers(determinants.LuSlogdet)
@@ -77,19 +76,15 @@ def _slogdet(builder: Builder, op: determinants.LuSlogdet, inputs: Views, y: Var
     return results
 
 
-@lowers(definite.DefiniteLogDet, definite.DefiniteSolve)
-def _last_input(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
-    return inputs[-1]
-
-
-@lowers(Solution)
-def _solution(builder: Builder, op: Solution, inputs: Views, y: Var) -> View:
-    return inputs[0]
+@lowers(definite.DefiniteLogDet, definite.DefiniteSolve, Solution)
+def _known(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
+    """These are given their result as an input, and exist for their gradients."""
+    return inputs[0 if type(op) is Solution else -1]
 
 
 @lowers(checks.UnlessFailed, checks.UnlessUnlikePython)
 def _unless_failed(builder: Builder, op: checks.UnlessFailed, inputs: Views, y: Var) -> View:
-    return _call(builder, op.kernel, [*inputs, op.letters], y.shape, y.dtype)
+    return _call(builder, op.kernel, [*inputs, op.letters], y)
 
 
 def _by_rows(builder: Builder, dense: View) -> View:
@@ -99,25 +94,23 @@ def _by_rows(builder: Builder, dense: View) -> View:
     return dense.indexed((..., None, slice(None), slice(None)))
 
 
-@lowers(sparse_products.SparseProduct)
-def _sparse_product(
-    builder: Builder, op: sparse_products.SparseProduct, inputs: Views, y: Var
-) -> Lowered:
+@lowers(SparseProduct)
+def _sparse_product(builder: Builder, op: SparseProduct, inputs: Views, y: Var) -> Lowered:
     places, columns, bounds = op.applied.by_rows
     if y.dtype.char not in "fd" or not y.size or not columns.size:
         return None
     values, dense = inputs[0].indexed((..., None, slice(None))), _by_rows(builder, inputs[1])
     given = [values, places, columns, dense, bounds[:-1], bounds[1:], op.zero_wins]
-    return _call(builder, sparse_kernels.sparse_row, given, y.shape, y.dtype)
+    return _call(builder, sparse_kernels.sparse_row, given, y)
 
 
-@lowers(sparse_products.EntryDots)
-def _entry_dots(builder: Builder, op: sparse_products.EntryDots, inputs: Views, y: Var) -> Lowered:
+@lowers(EntryDots)
+def _entry_dots(builder: Builder, op: EntryDots, inputs: Views, y: Var) -> Lowered:
     if y.dtype.char not in "fd" or not y.size:
         return None
     pattern = op.pattern
     given = [*(_by_rows(builder, x) for x in inputs), pattern.rows, pattern.columns]
-    return _call(builder, sparse_kernels.row_dot, given, y.shape, y.dtype)
+    return _call(builder, sparse_kernels.row_dot, given, y)
 
 
 @lowers(segments.SegmentSum, segments.SegmentMax)

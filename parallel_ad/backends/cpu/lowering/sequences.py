@@ -52,15 +52,9 @@ def _match(builder: Builder, op: sorting.MatchByValue, inputs: Views, y: Var) ->
     return builder.compute(sequences.match_by_value, inputs, y.shape, y.dtype)
 
 
-def _argsort(
-    builder: Builder,
-    inputs: Views,
-    y: Var,
-    kind: str | None,
-    stable: bool = False,
-    **others: object,
-) -> View | None:
-    if any(others.values()) or kind not in (None, "stable", "mergesort", "quicksort"):
+def _argsort(builder: Builder, inputs: Views, y: Var, **options: object) -> View | None:
+    kind, stable = options.pop("kind"), options.pop("stable", False)
+    if any(options.values()) or kind not in (None, "stable", "mergesort", "quicksort"):
         return None
     flag = builder.scalar(stable or kind in ("stable", "mergesort"), _BOOL).broadcast(y.shape[:-1])
     return builder.compute(sequences.row_order, [inputs[0], flag], y.shape, y.dtype)

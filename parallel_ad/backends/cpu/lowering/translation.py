@@ -1,6 +1,6 @@
 """Turns a Graph into instructions, one Step at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -8,10 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.backends.cpu.instructions.program import PythonCall
 from parallel_ad.backends.cpu.instructions.views import View, fresh
-from parallel_ad.backends.cpu.lowering import (
-    scientific,  # noqa: F401  (For lowerings.)
-    sequences,  # noqa: F401  (For lowerings.)
-)
+from parallel_ad.backends.cpu.lowering import scientific, sequences  # noqa: F401 (They register.)
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.operations import lowering_of
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, name_of
@@ -19,7 +16,6 @@ from parallel_ad.ir.graph import Graph, Literal, Step, Var
 
 _PYTHON_CALL_NS = 15_000.0
 _USER_CODE_NS = 200_000.0
-_ARRAY = object()
 
 
 def translate(builder: Builder, graph: Graph, inputs: Sequence[View]) -> list[View]:
@@ -35,9 +31,9 @@ def translate(builder: Builder, graph: Graph, inputs: Sequence[View]) -> list[Vi
         results = lowering and lowering(builder, operation, operands, step.outputs[0])
         if results is None:
             results = _call_python(builder, step, operands)
-        views.update(
-            zip(step.outputs, [results] if isinstance(results, View) else results, strict=True)
-        )
+        elif isinstance(results, View):
+            results = [results]
+        views.update(zip(step.outputs, results, strict=True))
     return [
         builder.constants.array(np.asarray(y.value)) if isinstance(y, Literal) else views[y]
         for y in graph.outputs
@@ -45,14 +41,11 @@ def translate(builder: Builder, graph: Graph, inputs: Sequence[View]) -> list[Vi
 
 
 def _literal(builder: Builder, value: object, operation: Operation) -> object:
-    if type(value) in PYTHON_SCALARS and operation._takes_scalars:
-        return value
-    numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
-    return (
-        builder.constants.array(np.asarray(value))
-        if numeric or type(value) in PYTHON_SCALARS
-        else value
-    )
+    is_scalar = type(value) in PYTHON_SCALARS
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    if is_array or (is_scalar and not operation._takes_scalars):
+        return builder.constants.array(np.asarray(value))
+    return value
 
 
 def _call_python(builder: Builder, step: Step, operands: Sequence[object]) -> list[View]:
@@ -60,16 +53,13 @@ def _call_python(builder: Builder, step: Step, operands: Sequence[object]) -> li
     results = [fresh(y.shape, y.dtype) for y in step.outputs]
     size = max(var.size for var in (*step.inputs, *step.outputs))
     cost = _USER_CODE_NS if operation.cost is None else _PYTHON_CALL_NS + size * operation.cost
-    template = [_ARRAY if type(x) is View else x for x in operands]
-    function = partial(_forward, partial(step.kind, **step.settings), template)
-    call = PythonCall(function, name_of(operation), cost, always=step.runs_unused)
+    make = partial(step.kind, **step.settings)
+
+    def forward(*arrays: object) -> tuple[Array, ...]:
+        remaining = iter(arrays)
+        given = make().forward(*[next(remaining) if type(x) is View else x for x in operands])
+        return given if isinstance(given, tuple) else (given,)
+
+    call = PythonCall(forward, name_of(operation), cost, always=step.runs_unused)
     builder.emit(call, [x for x in operands if type(x) is View], *results)
     return results
-
-
-def _forward(
-    make: Callable[[], Operation], template: list[object], *arrays: Array
-) -> tuple[Array, ...]:
-    remaining = iter(arrays)
-    results = make().forward(*[next(remaining) if x is _ARRAY else x for x in template])
-    return results if isinstance(results, tuple) else (results,)

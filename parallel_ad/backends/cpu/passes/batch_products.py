@@ -35,9 +35,7 @@ def batch_products(program: Program) -> Program:
     groups = _independent_groups(program, members)
     if not groups:
         return program
-    replacements: dict[Instruction, list[Instruction]] = {}
-    for group in groups:
-        replacements.update(_batched(group, members))
+    replacements = {old: new for group in groups for old, new in _batched(group, members)}
     return _in_dependency_order([new for old in program for new in replacements.get(old, [old])])
 
 
@@ -99,7 +97,7 @@ def _batched(
     for step in group:
         stop = start + members[step].rows.shape[0]
         steps = [Instruction(copy, (members[step].rows,), (rows.sliced(0, start, stop),))]
-        if stop == height and step is group[-1]:
+        if step is group[-1]:
             steps.append(Instruction(routine, inputs, (out,)))
         steps.append(Instruction(copy, (out.sliced(0, start, stop),), (members[step].out,)))
         yield step, steps

@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from parallel_ad.backends.cpu.instructions.program import BodySlot, Control, Instruction, Program
-from parallel_ad.backends.cpu.instructions.sources import external
-from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, external, fresh
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_count, panel_width
 from parallel_ad.kernels.products import BARE
@@ -82,9 +81,8 @@ def _shared_matrices(program: Program, repeats: int) -> set[View]:
 def _panels_of(x: View) -> View:
     """The whole panels among the columns, as (panels, rows, width)."""
     (rows, columns), (down, across), width = x.shape, x.strides, panel_width(x.dtype)
-    return x.with_layout(
-        (panel_count(columns, x.dtype), rows, width), (width * across, down, across)
-    )
+    count = panel_count(columns, x.dtype)
+    return x.with_layout((count, rows, width), (width * across, down, across))
 
 
 def _by_panels(
@@ -109,11 +107,11 @@ def _given_panels(step: Instruction, pack: Callable[[View], View]) -> Instructio
     """The loop, with a slot for the panels of each matrix that none of its steps changes."""
     loop = step.routine
     assert isinstance(loop, Control)
-    (body, *others), (*inputs, constants), given = loop.bodies, step.inputs, len(step.inputs) - 1
+    (body, *others), inputs, given = loop.bodies, list(step.inputs), len(step.inputs)
     outside = {
         buffer: step.inputs[slot.operand].sliced(0, slot.start, slot.start + slot.nbytes)
         for buffer, slot in zip(body.externals, loop.slots[1:], strict=True)
-        if not slot.step and slot.operand <= given
+        if not slot.step and slot.operand < given
     }
     slots: list[BodySlot] = []
     externals: list[Buffer] = []
@@ -121,27 +119,19 @@ def _given_panels(step: Instruction, pack: Callable[[View], View]) -> Instructio
     def pack_outside(matrix: View) -> View:
         place = outside[matrix.buffer]
         panels = pack(matrix._replace(buffer=place.buffer, offset=place.offset + matrix.offset))
-        number = len(loop.slots) - 1 + len(slots)
+        number = len(loop.slots) + len(slots)
         slots.append(BodySlot(len(inputs), 0, panels.nbytes, 0, number, panels.dtype))
         inputs.append(View(panels.buffer, 0, (panels.nbytes,), (1,), BYTE))
-        externals.append(inner := Buffer(panels.nbytes))
-        inner.external = True
+        externals.append(inner := Buffer(panels.nbytes, external=True))
         return panels._replace(buffer=inner)
 
     fixed = {x for x in _shared_matrices(body.program, loop.expected_steps) if x.buffer in outside}
     if not fixed:
         return step
     body = body._replace(program=list(_by_panels(body.program, fixed, pack_outside)))
-    # The constants stay the last input, and the last slot.
-    *before, last = (
-        x._replace(operand=x.operand + len(slots)) if x.operand >= given else x for x in loop.slots
-    )
-    changed = dataclasses.replace(
-        loop,
-        slots=[*before, *slots, last._replace(partner=last.partner + len(slots))],
-        bodies=[
-            x._replace(externals=[*x.externals[:-1], *externals, x.externals[-1]])
-            for x in (body, *others)
-        ],
-    )
-    return Instruction(changed, (*inputs, constants), step.outputs)
+    # The new inputs move the outputs along.
+    added = len(slots)
+    slots[:0] = [x._replace(operand=x.operand + added * (x.operand >= given)) for x in loop.slots]
+    bodies = [x._replace(externals=[*x.externals, *externals]) for x in (body, *others)]
+    changed = dataclasses.replace(loop, slots=slots, bodies=bodies)
+    return Instruction(changed, tuple(inputs), step.outputs)

@@ -8,7 +8,7 @@ A part that only one task uses can then live in that thread's scratch memory.
 
 import bisect
 
-from parallel_ad.backends.cpu.instructions.program import Instruction, Program, writers_of
+from parallel_ad.backends.cpu.instructions.program import Program, writers_of
 from parallel_ad.backends.cpu.instructions.views import Buffer, View
 
 
@@ -32,9 +32,7 @@ def separate_regions(program: Program) -> Program:
         return view._replace(buffer=part, offset=place - part.start)
 
     return [
-        Instruction(
-            step.routine, tuple(map(moved, step.inputs)), tuple(map(moved, step.outputs)), step.tile
-        )
+        step.on(map(moved, step.operands), step.tile)
         if any(view.buffer in regions for view in step.operands)
         else step
         for step in program
@@ -47,5 +45,6 @@ def _parts(buffer: Buffer, extents: set[tuple[int, int]]) -> list[Buffer]:
         if parts and buffer.start + low < parts[-1].start + parts[-1].nbytes:
             parts[-1].nbytes = max(parts[-1].nbytes, buffer.start + high - parts[-1].start)
         else:
-            parts.append(Buffer(high - low, buffer, low))
+            parts.append(part := Buffer(high - low, buffer.external))
+            part.parent, part.start = buffer.parent or buffer, buffer.start + low
     return parts

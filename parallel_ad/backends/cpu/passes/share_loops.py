@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_ad.backends.cpu.instructions.constants import Constants
 from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program, PythonCall
-from parallel_ad.backends.cpu.instructions.views import Buffer, View
+from parallel_ad.backends.cpu.instructions.views import Buffer
 from parallel_ad.kernels.elementwise import copy
 
 _SHORTEST_NS = 50_000.0
@@ -42,22 +42,18 @@ def _parts(step: Instruction) -> Program:
     if most < 2 or any(isinstance(x.routine, PythonCall) for x in steps):
         return [step]
     length = -(-control.limit // int(most))
+    constants = step.inputs[0].buffer
+    assert isinstance(constants, Constants)
     starts, loops, sums = [], [], []
     for first in range(0, control.limit, length):
         loop, own = _part(step, control, first, min(length, control.limit - first))
         loops.append(loop)
         for total in control.totals if first else ():
             part = total._replace(buffer=own[total.buffer])
-            zero = _constants(step).scalar(0, total.dtype).broadcast(total.shape)
+            zero = constants.scalar(0, total.dtype).broadcast(total.shape)
             starts.append(Instruction(copy, (zero,), (part,)))
             sums.append(Instruction(np.add, (total, part), (total,)))
     return [*starts, *loops, *sums]
-
-
-def _constants(step: Instruction) -> Constants:
-    constants = step.inputs[-1].buffer
-    assert isinstance(constants, Constants)
-    return constants
 
 
 def _part(
@@ -71,15 +67,10 @@ def _part(
         if slot.step:
             reach = (count - 1) * slot.step
             low = slot.start + first * slot.step + min(reach, 0)
-            operands[slot.operand] = operands[slot.operand].sliced(
-                0, low, low + abs(reach) + slot.nbytes
-            )
+            high = low + abs(reach) + slot.nbytes
+            operands[slot.operand] = operands[slot.operand].sliced(0, low, high)
             slots[k] = slot._replace(start=-min(reach, 0), step=slot.step if reach else 0)
-
-    def renamed(views: list[View]) -> tuple[View, ...]:
-        return tuple([x._replace(buffer=own.get(x.buffer, x.buffer)) for x in views])
-
-    inputs, outputs = operands[: len(step.inputs)], operands[len(step.inputs) :]
     copies = control.limit // count
     shorter = dataclasses.replace(control, slots=slots, limit=count, totals=None, copies=copies)
-    return Instruction(shorter, renamed(inputs), renamed(outputs)), own
+    part = step.on(x._replace(buffer=own.get(x.buffer, x.buffer)) for x in operands)
+    return dataclasses.replace(part, routine=shorter), own

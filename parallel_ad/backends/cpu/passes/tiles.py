@@ -119,9 +119,7 @@ class _Cutter:
                 view if axis is None else view.sliced(axis, part.start, part.stop)
                 for view, axis in zip(step.operands, axes, strict=True)
             ]
-            inputs, outputs = views[: len(step.inputs)], views[len(step.inputs) :]
-            tile = (number, len(parts)) if as_block else None
-            tiles.append(Instruction(step.routine, tuple(inputs), tuple(outputs), tile))
+            tiles.append(step.on(views, (number, len(parts)) if as_block else None))
         return tiles
 
     def _cut_product(self, step: Instruction) -> Program:
@@ -163,11 +161,8 @@ class _Cutter:
         tiles, parts = [], fresh((count, *out.shape), out.dtype)
         for number, part in enumerate(even_slices(a.shape[1], count)):
             inputs = a.sliced(1, part.start, part.stop), b.sliced(0, part.start, part.stop)
-            extra = addends if number == 0 else []
-            routine, target = (
-                step.routine if extra else BARE[step.routine],
-                parts.indexed((number,)),
-            )
+            routine, extra = (BARE[step.routine], []) if number else (step.routine, addends)
+            target = parts.indexed((number,))
             tiles.append(Instruction(routine, (*inputs, *extra), (target,), (number, count)))
         return [*tiles, Instruction(row_sum, (parts.transposed((1, 2, 0)),), (out,))]
 
@@ -179,13 +174,7 @@ class _Cutter:
             return []
         parts = fresh((count, *out.shape), out.dtype, [0, *(axis + 1 for axis in out.order)])
         tiles = [
-            Instruction(
-                step.routine,
-                (x.sliced(last, part.start, part.stop),),
-                (parts.indexed((number,)),),
-                (number, count),
-            )
-            for number, part in enumerate(even_slices(x.shape[last], count))
+            step.on([x.sliced(last, part.start, part.stop), parts.indexed((k,))], (k, count))
+            for k, part in enumerate(even_slices(x.shape[last], count))
         ]
-        across = parts.transposed([*range(1, last + 1), 0])
-        return [*tiles, Instruction(step.routine, (across,), (out,))]
+        return [*tiles, step.on([parts.transposed([*range(1, last + 1), 0]), out])]

@@ -44,9 +44,8 @@ class Arena:
         if size < _WORTH_A_SEARCH:
             return self._fill([], size)
         recent = zip(range(_RUN_TRIES), reversed(self._large.values()), strict=False)
-        return self._fill(
-            self._best_run(sorted(gap for _, gap in recent if is_free(gap)), size), size
-        )
+        free = sorted(gap for _, gap in recent if is_free(gap))
+        return self._fill(self._best_run(free, size), size)
 
     def release(self, offset: int, size: int, users: list[Task]) -> None:
         last, bits = users[-1], 0

@@ -35,9 +35,7 @@ def plan_memory(tasks: list[Task], use_scratch: bool) -> MemoryPlan:
             for view in step.operands:
                 if not (buffer := view.buffer).external:
                     last_use[buffer] = step
-                    if (known := users.get(buffer)) is None:
-                        users[buffer] = [task]
-                    elif known[-1] is not task:
+                    if (known := users.setdefault(buffer, [task]))[-1] is not task:
                         known.append(task)
 
     plan, arena = MemoryPlan(), Arena()

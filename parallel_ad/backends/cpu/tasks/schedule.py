@@ -8,7 +8,7 @@ import heapq
 from dataclasses import dataclass, field
 
 from parallel_ad.backends.cpu.instructions.costs import cost_of
-from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program
+from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program, writers_of
 from parallel_ad.backends.cpu.instructions.views import Buffer
 
 _GRAIN_NS = 3_000.0
@@ -31,6 +31,8 @@ class Task:
     alone: bool
     instructions: list[Instruction] = field(default_factory=list)
     needs: set["Task"] = field(default_factory=set)
+    #: The numbers of the tasks that need this one.
+    successors: list[int] = field(default_factory=list)
     cost: float = 0.0
     #: The longest chain of work from this task's start to the end of the program.
     urgency: float = 0.0
@@ -56,15 +58,8 @@ class Task:
             self.ancestors |= (other.ancestors | 1) << distance & _WINDOW
 
 
-@dataclass
-class TaskSchedule:
-    """Tasks are numbered by urgency, so each comes after all that it needs."""
-
-    tasks: list[Task]
-    parallel: bool
-
-
-def schedule(program: Program, alone: list[bool], nested: bool = False) -> TaskSchedule:
+def schedule(program: Program, alone: list[bool], nested: bool) -> tuple[list[Task], bool]:
+    """The tasks, each after all that it needs, and whether they are worth several threads."""
     costs = [cost_of(step) for step in program]
     total = sum(costs)
     # Tiny instructions never repay a second thread, and grouping them would take long.
@@ -72,18 +67,15 @@ def schedule(program: Program, alone: list[bool], nested: bool = False) -> TaskS
     if total >= (_MIN_NESTED_NS if nested else _MIN_PARALLEL_NS) and 3 * shareable >= total:
         tasks = _by_urgency(_group(program, costs, alone))
         if total >= _MIN_PARALLELISM * tasks[0].urgency:
-            return TaskSchedule(tasks, parallel=True)
+            return tasks, True
         # The tasks' order keeps blocks of rows in cache, but scatters a chain of small steps.
         if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
-            return TaskSchedule(tasks, parallel=False)
-    return TaskSchedule(_one_chain(program, costs, alone), parallel=False)
+            return tasks, False
+    return _one_chain(program, costs, alone), False
 
 
 def _dependencies(program: Program) -> list[set[int]]:
-    writes: dict[Buffer, list[int]] = {}
-    for number, step in enumerate(program):
-        for view in step.outputs:
-            writes.setdefault(view.buffer, []).append(number)
+    writers = writers_of(program)
     pieces: dict[Buffer, list[tuple[int, int, int]]] = {}
     latest: dict[Buffer, int] = {}
     dependencies = []
@@ -92,13 +84,12 @@ def _dependencies(program: Program) -> list[set[int]]:
         for view in step.inputs:
             if view.buffer in pieces:
                 low, high = view.extent
-                needs.update(
-                    [k for start, end, k in pieces[view.buffer] if start < high > low < end]
-                )
+                written = pieces[view.buffer]
+                needs.update([k for start, end, k in written if start < high > low < end])
             elif view.buffer in latest:
                 needs.add(latest[view.buffer])
         for view in step.outputs:
-            if 1 < len(writes[view.buffer]) <= _MAX_WRITERS:
+            if 1 < len(writers[view.buffer]) <= _MAX_WRITERS:
                 pieces.setdefault(view.buffer, []).append((*view.extent, number))
             else:
                 # Many writers take turns, so that the last one stands for all.
@@ -175,6 +166,7 @@ def _by_urgency(tasks: list[Task]) -> list[Task]:
         for needed in sorted(needs, key=lambda needed: -needed.number):
             if not task.follows(needed):
                 task.wait_for(needed)
+                needed.successors.append(number)
     return ordered
 
 

@@ -19,7 +19,7 @@ _PERIOD_ALONE, _PERIOD_HELPED = 64, 512
 def is_fine_grained(tasks: list[Task]) -> bool:
     for task in tasks:
         for part in task.control.parts if task.control else ():
-            if part.schedule.parallel and is_fine_grained(part.tasks):
+            if part.parallel and is_fine_grained(part.tasks):
                 return True
     short = sum(task.cost for task in tasks) < _SHORT_TASK_NS * len(tasks)
     return short and not any(task.in_python for task in tasks)
