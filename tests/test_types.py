@@ -43,6 +43,12 @@ class Square(pad.Operation):
 assert_type(Square.apply(w), Tensor)
 assert_type(nn.Linear(3, 2)(x), Tensor)
 assert_type(nn.Sequential(nn.Linear(3, 2), nn.ReLU())(w).sum(), Tensor)
+assert_type(nn.mse_loss(nn.relu(w), w), Tensor)
+nn.softmax(w, dim=0)  # type: ignore[call-arg]
+
+
+def predict(model: nn.Module) -> None:
+    model(x).backward()
 
 
 def loss(weight: Tensor, *, scale: float) -> Tensor:
@@ -52,6 +58,7 @@ def loss(weight: Tensor, *, scale: float) -> Tensor:
 assert_type(pad.jit(loss)(w, scale=2), Tensor)
 assert_type(pad.no_grad(loss)(w, scale=2), Tensor)
 pad.grad(loss)(w, scale=2)
+pad.jit(pad.grad(loss))(x, scale=2)
 pad.jit(loss)(w, scale="2")  # type: ignore[arg-type]
 pad.grad(loss)(w, factor=2)  # type: ignore[call-overload]
 """

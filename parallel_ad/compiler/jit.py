@@ -23,6 +23,7 @@ from parallel_ad.native import extension
 from parallel_ad.observation import Observation
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.state.randomness import in_key_stream
+from parallel_ad.transforms.signatures import Transformed
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -255,6 +256,10 @@ def _must_see_operations(watcher: object) -> bool:
     return watcher is not None and not hasattr(watcher, "replayed")
 
 
+@overload  # A transform converts its arguments, which a Compiled[P, R] would refuse.
+def jit(
+    function: Transformed[..., R], *, check: bool = ..., always: bool = ...
+) -> Compiled[..., R]: ...
 @overload
 def jit(function: Callable[P, R], *, check: bool = ..., always: bool = ...) -> Compiled[P, R]: ...
 @overload

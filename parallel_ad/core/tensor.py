@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -328,6 +328,12 @@ class Tensor(NumPyMethods):
 Value: TypeAlias = Tensor | Array
 #: What an operation takes, which may also be a number.
 Operand: TypeAlias = Value | np.generic | complex
+P = ParamSpec("P")
+
+
+def typed_as_tensor(function: Callable[P, Value]) -> Callable[P, Tensor]:
+    """A result that may be a Tensor is typed as one, so that `loss.backward()` needs no cast."""
+    return function  # type: ignore[return-value]
 
 
 class Parameter(Tensor):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Value, typed_as_tensor
 from parallel_ad.nn.arguments import one_of
 from parallel_ad.nn.module import Module
 from parallel_ad.ops.activations import Gelu, Silu, as_real, leaky_relu, relu, sigmoid
@@ -16,6 +16,7 @@ _STRETCH = math.log(math.pi - 2)
 _GELU_FORMS = ("none", "tanh")
 
 
+@typed_as_tensor
 def gelu(x: Value, approximate: str = "none") -> Value:
     """`x` times the normal distribution function at `x`, or its "tanh" approximation."""
     x = as_real(x, "gelu")
@@ -27,11 +28,13 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     return x * sigmoid(x * (scale + scale * 0.044715 * (x * x)))
 
 
+@typed_as_tensor
 def silu(x: Value) -> Value:
     """`x * sigmoid(x)`."""
     return Silu.apply(as_real(x, "silu"))
 
 
+@typed_as_tensor
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta` without overflow, and `x` where `beta * x > threshold`."""
     x = as_real(x, "softplus")
@@ -42,11 +45,13 @@ def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return np.where(large, x, curve / beta)
 
 
+@typed_as_tensor
 def stretched_sigmoid(x: Value) -> Value:
     """`1 / (1 + (pi - 2)**-x)`: a sigmoid about 7.55 times as wide."""
     return sigmoid(as_real(x, "stretched_sigmoid") * _STRETCH)
 
 
+@typed_as_tensor
 def amplified_sigmoid(x: Value) -> Value:
     """The values of `stretched_sigmoid`, with the gradient `y * (1 - y)`.
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Value, typed_as_tensor
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.arguments import (
@@ -33,6 +33,7 @@ _PADDING_MODES = {
 }
 
 
+@typed_as_tensor
 def conv1d(
     input: Value,
     weight: Value,
@@ -46,6 +47,7 @@ def conv1d(
     return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
+@typed_as_tensor
 def conv2d(
     input: Value,
     weight: Value,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array
-from parallel_ad.core.tensor import Parameter, Value
+from parallel_ad.core.tensor import Parameter, Value, typed_as_tensor
 from parallel_ad.nn.arguments import in_float32_if_half, one_of, whole
 from parallel_ad.nn.module import Module
 from parallel_ad.ops.activations import as_inexact
@@ -21,6 +21,7 @@ _MODES = ("sum", "mean", "max")
 _DRAWN_AT_ONCE = 1 << 18
 
 
+@typed_as_tensor
 def embedding(
     input: ArrayLike, weight: Value, padding_idx: int | None = None, *, sparse: bool = False
 ) -> Value:
@@ -35,6 +36,7 @@ def embedding(
     return Lookup.apply(weight, indices, frozen=padding)
 
 
+@typed_as_tensor
 def embedding_bag(
     input: ArrayLike,
     weight: Value,

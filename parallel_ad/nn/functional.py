@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Tensor, Value, typed_as_tensor
 from parallel_ad.kernels.sequences import dropout_scale
 from parallel_ad.nn.arguments import in_float32_if_half
 from parallel_ad.ops.activations import as_inexact
@@ -15,6 +15,7 @@ from parallel_ad.ops.logic import without_gradient
 from parallel_ad.state.randomness import next_key
 
 
+@typed_as_tensor
 def attention(
     q: Value, k: Value, v: Value, mask: Value | None = None, causal: bool = False
 ) -> Value:
@@ -34,6 +35,7 @@ def attention(
     return in_float32_if_half(lambda q, k, v: attended(q, k, v, masks, causal), q, k, v)
 
 
+@typed_as_tensor
 def dropout(
     x: Value, p: float = 0.5, training: bool = True, rng: np.random.Generator | None = None
 ) -> Value:

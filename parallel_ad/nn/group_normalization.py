@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.core.tensor import Parameter, Value
+from parallel_ad.core.tensor import Parameter, Value, typed_as_tensor
 from parallel_ad.nn.arguments import in_float32_if_half, whole
 from parallel_ad.nn.module import Module
 from parallel_ad.ops.activations import as_real
@@ -14,6 +14,7 @@ from parallel_ad.ops.channels import Moments, pooled, standardized
 from parallel_ad.ops.joining import as_value
 
 
+@typed_as_tensor
 def group_norm(
     input: Value,
     num_groups: int,

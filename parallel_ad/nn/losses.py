@@ -6,7 +6,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, read_only
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Value, typed_as_tensor
 from parallel_ad.kernels.labels import factors_of
 from parallel_ad.nn.arguments import fraction, one_of
 from parallel_ad.nn.module import Module
@@ -27,6 +27,7 @@ _LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12
 _WORTH_PICKING = 128
 
 
+@typed_as_tensor
 def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
     """`(input - target)**2`, for two arrays of one shape."""
     x, target = _paired("mse_loss", input, target)
@@ -38,6 +39,7 @@ def _ones(count: int) -> Array:
     return read_only(np.ones(count))
 
 
+@typed_as_tensor
 def cross_entropy(
     input: Value,
     target: Value,
@@ -135,6 +137,7 @@ def _bounded_logs(p: Value) -> tuple[Value, Value]:
     return np.maximum(log_p, _LEAST_LOG), log_not_p
 
 
+@typed_as_tensor
 def binary_cross_entropy(
     input: Value, target: Value, weight: Value | None = None, *, reduction: str = "mean"
 ) -> Value:
@@ -143,6 +146,7 @@ def binary_cross_entropy(
     return _reduced(name, LogLoss.apply(*_paired(name, input, target)), weight, reduction)
 
 
+@typed_as_tensor
 def binary_cross_entropy_with_logits(
     input: Value,
     target: Value,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import wraps
 from itertools import repeat
 from types import FunctionType, MappingProxyType
-from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Never, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -100,6 +100,9 @@ class Module(Searched):
         return super().__new__(cls)
 
     # A call has the signature of `forward`. A result that may be a Tensor is typed as one.
+    # Only an untyped `forward`, such as this class's, fits the first form.
+    @overload
+    def __call__(self: _HasForward[P, Never], *args: P.args, **options: P.kwargs) -> Any: ...
     @overload
     def __call__(  # type: ignore[overload-overlap]
         self: _HasForward[P, Array], *args: P.args, **options: P.kwargs

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.core.node import with_leaves_locked
-from parallel_ad.core.tensor import Parameter, Value
+from parallel_ad.core.tensor import Parameter, Value, typed_as_tensor
 from parallel_ad.nn.arguments import Sizes, as_signal, fraction, in_float32_if_half, whole
 from parallel_ad.nn.module import Module
 from parallel_ad.nn.state import Buffer, guards_of, read_state
@@ -24,6 +24,7 @@ from parallel_ad.state.effects import note_use, read, update
 _FEWEST_PLACES = 64
 
 
+@typed_as_tensor
 def rms_norm(x: Value, weight: Value | None = None, eps: float | None = None) -> Value:
     """Divide the last axis by its root mean square.
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Value, typed_as_tensor
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.arguments import (
@@ -25,6 +25,7 @@ from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.pooling import MaxPool
 
 
+@typed_as_tensor
 def max_pool1d(
     input: Value,
     kernel_size: Sizes,
@@ -38,6 +39,7 @@ def max_pool1d(
     return _max_pool(x, windows)
 
 
+@typed_as_tensor
 def max_pool2d(
     input: Value,
     kernel_size: Sizes,
@@ -51,6 +53,7 @@ def max_pool2d(
     return _max_pool(x, windows)
 
 
+@typed_as_tensor
 def avg_pool1d(
     input: Value,
     kernel_size: Sizes,
@@ -64,6 +67,7 @@ def avg_pool1d(
     return _avg_pool(x, windows, count_include_pad)
 
 
+@typed_as_tensor
 def avg_pool2d(
     input: Value,
     kernel_size: Sizes,

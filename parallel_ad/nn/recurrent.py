@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from parallel_ad.arrays import Array, Shape
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.nn.arguments import fraction, whole
 from parallel_ad.nn.functional import dropout
 from parallel_ad.nn.layers import fresh_parameter
@@ -53,7 +53,7 @@ class _Recurrent(Module):
 
     def _run(
         self, x: Value, initial: Sequence[Value | None], lengths: Value | None
-    ) -> tuple[Value, Carry]:
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last layer's outputs, and the final states. None in `initial` means zeros."""
         name = type(self).__name__
         x = as_real(x, name)
@@ -100,7 +100,7 @@ class _Recurrent(Module):
                 finals.append(tuple(carry))
             x = np.concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]
         x = x if idle is None else np.where(idle, 0, x)
-        return x, tuple(map(np.stack, zip(*finals, strict=True)))
+        return x, tuple(map(np.stack, zip(*finals, strict=True)))  # type: ignore[return-value]
 
     def _weights(self, suffix: str) -> list[Value]:
         kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
@@ -134,10 +134,11 @@ class LSTM(_Recurrent):
 
     def forward(
         self, input: Value, hx: Carry | None = None, *, lengths: Value | None = None
-    ) -> tuple[Value, Carry]:
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise TypeError("LSTM: the initial state must be a pair (h, c).")
-        return self._run(input, hx or (None, None), lengths)
+        output, (hidden, cell) = self._run(input, hx or (None, None), lengths)
+        return output, (hidden, cell)
 
     def _weights(self, suffix: str) -> list[Value]:
         weights = super()._weights(suffix)
@@ -151,6 +152,6 @@ class GRU(_Recurrent):
 
     def forward(
         self, input: Value, hx: Value | None = None, *, lengths: Value | None = None
-    ) -> tuple[Value, Value]:
+    ) -> tuple[Tensor, Tensor]:
         output, (hidden,) = self._run(input, (hx,), lengths)
         return output, hidden

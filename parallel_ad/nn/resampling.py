@@ -8,7 +8,7 @@ from numbers import Real
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, read_only
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Value, typed_as_tensor
 from parallel_ad.nn.arguments import Sizes, one_of, per_axis
 from parallel_ad.nn.module import Module
 from parallel_ad.ops.activations import as_inexact
@@ -23,6 +23,7 @@ _BLOCK = 64
 _CUBIC = -0.75
 
 
+@typed_as_tensor
 def interpolate(
     input: Value,
     size: Sizes | None = None,

@@ -62,7 +62,7 @@ class _TransformerLayer(Module):
         self.activation = activation
 
     def _residual(
-        self, x: Value, branch: Callable[[Value], Value], norm: Module, dropout: Module
+        self, x: Value, branch: Callable[[Value], Value], norm: LayerNorm, dropout: Dropout
     ) -> Value:
         return x + dropout(branch(norm(x))) if self.norm_first else norm(x + dropout(branch(x)))
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_ad.core.tensor import Value
+from parallel_ad.core.tensor import Value, typed_as_tensor
 from parallel_ad.kernels.convolution import Geometry
 from parallel_ad.kernels.windows import Window
 from parallel_ad.nn.arguments import Sizes, make_windows, per_axis
@@ -11,6 +11,7 @@ from parallel_ad.nn.convolution import ConvolutionBase, applied, checked
 from parallel_ad.ops.convolution import ConvolveTransposed
 
 
+@typed_as_tensor
 def conv_transpose1d(
     input: Value,
     weight: Value,
@@ -25,6 +26,7 @@ def conv_transpose1d(
     return _spread(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@typed_as_tensor
 def conv_transpose2d(
     input: Value,
     weight: Value,

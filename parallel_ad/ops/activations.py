@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Tensor, Value, typed_as_tensor
 from parallel_ad.kernels import channels
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels.blocks import BlockKernel
@@ -123,7 +123,8 @@ class Sigmoid(Activation):
     @staticmethod
     def value(x: Array) -> Array:
         if x.dtype.kind == "c":
-            return np.asarray(1 / (1 + np.exp(-x)))
+            small = np.exp(np.where(x.real > 0, -x, x))
+            return np.asarray(np.where(x.real > 0, 1, small) / (1 + small))
         small = decay(abs(x) * -1)
         return np.where(x > 0, 1, small) / (1 + small)  # type: ignore[no-any-return]
 
@@ -209,16 +210,19 @@ class Rectifier(Elementwise):
         return Gate.apply(grad, signed, slope), None
 
 
+@typed_as_tensor
 def sigmoid(x: Value) -> Value:
     """`1 / (1 + exp(-x))`, without overflow."""
     return Sigmoid.apply(as_inexact(x))
 
 
+@typed_as_tensor
 def relu(x: Value) -> Value:
     """`max(x, 0)`, with gradient 0 at 0."""
     return Rectifier.apply(as_real(x, "relu"), 0.0)
 
 
+@typed_as_tensor
 def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = as_real(x, "leaky_relu")

@@ -43,14 +43,14 @@ class Fused(Builtin):
     """A subclass has a kernel form, and may have a plain form and a pattern too.
 
     Kernel form: `compute(space, *inputs)` runs kernels through a Workspace, and so serves both
-    eager mode and plans. A kernel that is only for eager mode overrides `forward` instead. It never
-    raises on values, and all its floating-point inputs have one dtype.
+    eager mode and plans. A kernel that is only for eager mode overrides `forward` instead. A kernel
+    must not raise on any values. Its caller gives all floating-point inputs one dtype.
 
     Plain form: `plain(*inputs)` does the same with other operations. `call` falls back on it for
     inputs that the kernel form does not accept. With no `compute`, it is also what Graphs hold.
 
     Pattern: in a Graph that has a Step of the kind `pattern_start`, the compiler offers the result
-    of every Step to `match`. That Graph is only run, so this use needs no `backward` or `batch`.
+    of every Step to `match`. Nothing transforms that Graph, so this needs no `backward` or `batch`.
     """
 
     compute: Callable[..., Any]
@@ -89,7 +89,7 @@ class Fused(Builtin):
         # NumPy would align them too, but not keep their layout.
         result = self.compute(EAGER, *[x if x.flags.aligned else x.copy("K") for x in inputs])
         outputs = result if type(result) is tuple else (result,)
-        self.save(*inputs, *outputs * self.saves_outputs)
+        self.save(*inputs, *(outputs if self.saves_outputs else ()))
         return result
 
 

@@ -12,7 +12,7 @@ from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Operand, Parameter, Tensor, Value, unwrap
+from parallel_ad.core.tensor import Operand, Parameter, Tensor, Value, typed_as_tensor, unwrap
 from parallel_ad.kernels import products
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.panels import times_panels
@@ -225,6 +225,7 @@ def outer(a: Value, b: Value) -> Value:
     return MatMul.apply(as_value(a).reshape(-1, 1), as_value(b).reshape(1, -1))
 
 
+@typed_as_tensor
 def linear(x: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, alpha: Operand = 1.0) -> Value:
     """`alpha * (x @ w) + b`, for `w` of shape (inputs, outputs) and any leading axes on `x`."""
     x = as_value(x)

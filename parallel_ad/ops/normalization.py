@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, packed
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Tensor, Value
+from parallel_ad.core.tensor import Tensor, Value, typed_as_tensor
 from parallel_ad.kernels import layer_norm as whole_layer
 from parallel_ad.kernels import rows
 from parallel_ad.kernels.blocks import EAGER
@@ -172,16 +172,19 @@ def _over_axes(along_last: Callable[[Value], Value], x: Value, axis: Axes) -> Va
     return y.transpose(sorted(range(x.ndim), key=order.__getitem__))
 
 
+@typed_as_tensor
 def softmax(x: Value, axis: Axes = -1) -> Value:
     """`exp(x)`, scaled to sum to 1 over `axis`. A slice that is all -inf gives zeros."""
     return _over_axes(Softmax.apply, as_real(x, "softmax"), axis)
 
 
+@typed_as_tensor
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """`log(softmax(x))`, without underflow."""
     return _over_axes(LogSoftmax.apply, as_real(x, "log_softmax"), axis)
 
 
+@typed_as_tensor
 def layer_norm(
     x: Value, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
 ) -> Value:

@@ -65,10 +65,10 @@ class StepHistory:
     def _note_schedule_step(self, swaps: list[Assignment], key: object) -> None:
         """The same for a schedule. One that steps before the optimizer's first is never due."""
         steps, interval = self._intervals[key]
-        goes_first = not (interval and (steps or self._latest_step))
-        intervals = {**self._intervals, key: (0, 0 if goes_first else steps or interval)}
-        goes_on = self._undo_log and any(map(self._is_due, intervals.keys() - {key}))
-        log = [*self._undo_log, *_with_old_values(swaps)] if goes_on else ()
+        precedes_steps = not (interval and (steps or self._latest_step))
+        intervals = {**self._intervals, key: (0, 0 if precedes_steps else steps or interval)}
+        others_are_due = self._undo_log and any(map(self._is_due, intervals.keys() - {key}))
+        log = [*self._undo_log, *_with_old_values(swaps)] if others_are_due else ()
         swaps += (self, "_intervals", intervals), (self, "_undo_log", log)
 
     def _before_latest_step(self) -> dict[tuple[int, str], Any]:
@@ -96,12 +96,14 @@ class BufferUpdates(NamedTuple):
 
     def extended(self, old: Array, new: Array) -> "BufferUpdates":
         thread = threading.get_native_id()
-        goes_on = self.thread == thread and self.after is old
-        if goes_on and self.began > getattr(_this_thread, "stepped_at", 0):
+        is_same_writer = self.thread == thread and self.after is old
+        if is_same_writer and self.began > getattr(_this_thread, "stepped_at", 0):
             return self._replace(after=new, number=self.number + 1)
-        return BufferUpdates(thread, next(_clock), old, new, 1, self.number if goes_on else 1)
+        return BufferUpdates(
+            thread, next(_clock), old, new, 1, self.number if is_same_writer else 1
+        )
 
     def are_undone(self, now: Array, trainers: Container[object], step: StepRecord | None) -> bool:
-        """Whether they begin one of those threads' iterations after that step."""
+        """Whether a checkpoint omits them, as part of a trainer's iteration after `step`."""
         are_latest = self.after is now and self.began > (step.time if step else 0)
         return are_latest and self.thread in trainers and self.number <= self.expected

@@ -209,3 +209,7 @@ def test_an_embeddings_fan_in_is_the_length_of_a_row(mode, fan):
     weight = nn.Embedding(400, 25).weight
     nn.init.kaiming_normal_(weight, mode=mode, generator=np.random.default_rng(0))
     np.testing.assert_allclose(weight.data.std(), (2 / fan) ** 0.5, rtol=0.03)
+
+
+def test_a_complex_sigmoid_does_not_overflow():
+    assert nn.sigmoid(np.array([-800 + 1j, 800 + 1j])).tolist() == [0, 1]

@@ -18,7 +18,15 @@ from parallel_ad.testing import check_grads
 
 RECORDS = list(all_records().values())
 # Registry entries that are not functions of arrays.
-NOT_FUNCTIONS = {"__array_namespace__", "backward", "out", "in place", "ufunc", "updating"}
+NOT_FUNCTIONS = {
+    "__array_namespace__",
+    "backward",
+    "out",
+    "in place",
+    "restore view",
+    "ufunc",
+    "updating",
+}
 MANUAL = (Path(__file__).parents[2] / "docs" / "generated-code.md").read_text()
 LEFT_TO_PYTHON = set(re.findall(r"`([\w.]+)`", MANUAL.partition("## What is left to Python")[2]))
 

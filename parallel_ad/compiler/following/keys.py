@@ -1,4 +1,4 @@
-"""When two settings of an Operation, from different calls, are sure to mean the same."""
+"""Makes hashable keys of Operations' settings. Equal keys mean that a recording can be reused."""
 
 from collections.abc import Hashable, Iterable
 from functools import partial

@@ -31,12 +31,14 @@ def shortcut_for(
 ) -> Any:
     """None if only Python can tell that a call has this signature, or can replay it."""
     structure: Any = signature.structure
-    expected = tuple(map(_expected, signature.key[2:], signature.arguments))
+    _, recording, *entries = signature.key
+    expected = tuple(map(_expected, entries, signature.arguments))
     if not (guards and program.native) or None in expected or not trees.is_plain(structure):
         return None
     evaluate = derivation.evaluate if derivation and derivation.constants else None
+    _, _, (positional, keywords) = structure
     return extension.Shortcut(
-        *(*structure[2], signature.key[1], expected, guards, *conditions),
+        *(positional, keywords, recording, expected, guards, *conditions),
         *(evaluate, derivation.casts if derivation else (), program.native),
         with_arguments if program.returns_arguments else None,
     )
