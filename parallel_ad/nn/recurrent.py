@@ -80,7 +80,7 @@ class _Recurrent(Module):
         x, finals = self._layers(x, states, idle)
         if not batched:
             x, finals = x[:, 0], tuple(state[:, 0] for state in finals)
-        return x.swapaxes(0, 1) if swapped else x, finals
+        return x.swapaxes(0, 1) if swapped else x, finals  # type: ignore[return-value]
 
     def _layers(self, x: Value, states: list[Value], idle: Value | None) -> tuple[Value, Carry]:
         x = x if idle is None else np.where(idle, 0, x)  # Padding may hold anything, even NaN.
@@ -100,7 +100,7 @@ class _Recurrent(Module):
                 finals.append(tuple(carry))
             x = np.concatenate(outputs, axis=-1) if self.bidirectional else outputs[0]
         x = x if idle is None else np.where(idle, 0, x)
-        return x, tuple(map(np.stack, zip(*finals, strict=True)))  # type: ignore[return-value]
+        return x, tuple(map(np.stack, zip(*finals, strict=True)))
 
     def _weights(self, suffix: str) -> list[Value]:
         kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]

@@ -91,7 +91,8 @@ class BufferUpdates(NamedTuple):
     before: Array | None = None
     after: Array | None = None
     number: int = 0
-    #: How many it made in the iteration before. Any more are not a repeat, so none is undone.
+    #: How many it made in the previous iteration. If there are more now, the thread is not
+    #: training (it may be recalibrating), and a checkpoint keeps the updates.
     expected: int = 0
 
     def extended(self, old: Array, new: Array) -> "BufferUpdates":
@@ -104,6 +105,6 @@ class BufferUpdates(NamedTuple):
         )
 
     def are_undone(self, now: Array, trainers: Container[object], step: StepRecord | None) -> bool:
-        """Whether a checkpoint omits them, as part of a trainer's iteration after `step`."""
+        """Whether a checkpoint omits them, as part of an iteration after `step`."""
         are_latest = self.after is now and self.began > (step.time if step else 0)
         return are_latest and self.thread in trainers and self.number <= self.expected
