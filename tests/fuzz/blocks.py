@@ -241,6 +241,18 @@ def unrolled(s):
     _python_loop(s, steps, s.define(f"{counter}, {old}", inner, f"({new})[...]"), first)
 
 
+def small_steps(s):
+    """A Python loop that is long and light enough for its steps to share one kernel."""
+    if s.depth:
+        raise Rejected
+    x, steps = s.real(), s.choice(13, 14, 17)
+    first = s.let(s.fitted(x, (s.below(6, 1),), x.dtype))
+    w, xs = s.input(first.shape, x.dtype), s.input((steps, *first.shape), x.dtype)
+    force = s.choice(f"{xs}[k]", f"{xs}[k, ::-1]", "h.sum() / 8", "(1 + h * h) ** 0.5")
+    change = f"(np.tanh(h * {w} + {force}) - h * 0.5) / (2 + h * h)"
+    _python_loop(s, steps, s.define("k, h", Scope(s.draft, s), f"h + {change}"), first)
+
+
 def wide_recurrence(s):
     """Few rows that meet the same large matrices again and again, which are batched or packed."""
     x, steps = s.real(), s.choice(2, 3, 4, 5)
@@ -261,5 +273,5 @@ def wide_recurrence(s):
 MAKERS = {
     **dict.fromkeys([scan, fori_loop, vmap], 3),
     **dict.fromkeys([while_loop, cond, recurrence, time_steps], 2),
-    **dict.fromkeys([wrapped, derivative, unrolled, wide_recurrence], 1),
+    **dict.fromkeys([wrapped, derivative, unrolled, small_steps, wide_recurrence], 1),
 }

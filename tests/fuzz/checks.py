@@ -25,6 +25,8 @@ _ONLY_FOLLOWED = (
     "reads more than is worth comparing",
     "give gradients to different Tensors",
     "a shape that depends on traced values",
+    "a shape that depends on values, after an effect or a draw",  # A mask after dropout.
+    "A mask or a count in a loop",
     "could take anything from",  # Some samples use `getattr`.
 )
 

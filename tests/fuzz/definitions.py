@@ -147,6 +147,26 @@ def solve_triangular(a, b, lower):
     return np.linalg.solve(np.tril(a) if lower else np.triu(a), b)
 
 
+def segment_sum(x, ids, count):
+    np.add.at(totals := np.zeros((count, *x.shape[1:]), x.dtype), ids, x)
+    return totals
+
+
+def _pattern(count, rows, columns):
+    places = np.arange(count)
+    return (places * places % rows, places * 3 % columns), (rows, columns)
+
+
+#: Each sparse matrix's places and shape. Some places repeat, and some rows have none.
+PATTERNS = [_pattern(*sizes) for sizes in [(0, 3, 4), (1, 1, 1), (12, 5, 7), (400, 130, 17)]]
+
+
+def sparse_product(number, entries, dense):
+    places, shape = PATTERNS[number]
+    np.add.at(matrix := np.zeros(shape, entries.dtype), places, entries)
+    return matrix @ dense
+
+
 def _gated(x, gate):
     return np.where(x == -np.inf, 0, x * gate)
 
@@ -189,5 +209,6 @@ pad = SimpleNamespace(
     checkpoint=_as_it_is,
     jit=_as_it_is,
     special=special,
+    sparse=SimpleNamespace(segment_sum=segment_sum),
     linalg=SimpleNamespace(solve_triangular=solve_triangular),
 )

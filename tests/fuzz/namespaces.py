@@ -25,6 +25,8 @@ DTYPES = {
 RECORDS = {x.name: x for x in all_records().values() if x.alias_of is None}
 # With `getattr` in a program, `jit` would take it to read anything, and would not replay it.
 _JACOBIANS = {name: getattr(pad, name) for name in ("jacfwd", "jacrev")}
+# They are made outside the programs, since `jit` cannot replay a function that makes a pattern.
+_SPARSE = [pad.sparse.coo_array((np.ones(len(x[0])), x), n) for x, n in definitions.PATTERNS]
 _SWEEPS = {"LSTM": pad.nn.LSTM._sweep, "GRU": pad.nn.GRU._sweep}
 
 
@@ -80,6 +82,10 @@ def _recurrent(kind, x, *weights):
     return sweep.call(np.False_, x, *carry, *weights, reverse=False, padded=False)[0]
 
 
+def _sparse_product(number, entries, dense):
+    return _SPARSE[number].with_data(entries) @ dense
+
+
 _LIBRARY = {
     **DTYPES,
     "np": np,
@@ -92,6 +98,7 @@ _LIBRARY = {
     "wave": Wave.apply,
     "batch_norm": _batch_norm,
     "recurrent": _recurrent,
+    "sparse_product": _sparse_product,
 }
 PLAIN = {
     **DTYPES,
@@ -103,6 +110,7 @@ PLAIN = {
     "wave": lambda x, a: a * np.sin(x),
     "batch_norm": definitions.batch_norm,
     "recurrent": definitions.recurrent,
+    "sparse_product": definitions.sparse_product,
 }
 #: For finite differences, which need all the precision that there is.
 WIDE = PLAIN | {name: widened(dtype) for name, dtype in DTYPES.items()}

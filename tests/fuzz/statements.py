@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from fuzz.definitions import PATTERNS
 from fuzz.namespaces import RECORDS
 from fuzz.scope import Rejected, is_inexact, is_real, listed
 
@@ -268,6 +269,37 @@ def all_pairs(s):
     )
 
 
+def pairs_of_points(s):
+    """Enough short vectors that the builder lays their differences out along a long axis."""
+    x, width = s.real(), s.choice(2, 3)
+    many, few = (s.let(s.fitted(x, (n, width), x.dtype)) for n in (s.below(110, 96), s.below(6, 2)))
+    s.let(f"np.sin({few}[:, None] - {many}).sum({s.below(3)})")
+
+
+def sparse_product(s):
+    if not s.draft.finite:  # A dense zero would turn an infinity into NaN.
+        raise Rejected
+    x, number = s.real(), s.below(len(PATTERNS))
+    (rows, _), (_, depth) = PATTERNS[number]
+    entries, width = s.input(rows.shape, x.dtype, 0.3), s.choice(1, 3, 20)
+    dense = [s.fitted(x, shape, x.dtype) for shape in [(depth,), (depth, width), (width, depth)]]
+    s.let(f"sparse_product({number}, {entries}, {s.choice(*dense[:2], f'({dense[2]}).T')})")
+
+
+def segments(s):
+    x, count = s.real(1), s.choice(1, 3, s.length())
+    rows = s.choice(*[x] * 5, f"{x}[:0]")
+    ids = s.indices(s.value(str(rows)).shape[:1], count, negative=False)
+    s.let(f"pad.sparse.segment_sum({rows}, {ids}, {count})")
+
+
+def ranking(s):
+    """Keys are an input of their own, since rounding could change the order of computed ones."""
+    x = s.real(1)
+    keys, axis = s.indices(x.shape, 5), s.axis(x)
+    s.let(f"np.take_along_axis({x}, np.argsort({keys}, {axis}, kind='stable'), {axis})")
+
+
 def small_matrices(s):
     if not s.draft.finite:  # How far a NaN spreads depends on the algorithm.
         raise Rejected
@@ -344,5 +376,6 @@ MAKERS = {
     **dict.fromkeys([centred, gather, joining, broadcast, with_counter, integers, any_ufunc], 3),
     **dict.fromkeys([comparison, conversion, stencil, product_of_two, along_an_axis], 2),
     **dict.fromkeys([all_pairs, small_matrices], 1.5),
+    **dict.fromkeys([pairs_of_points, sparse_product, segments, ranking], 1),
     many_arrays: 0.3,
 }

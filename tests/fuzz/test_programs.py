@@ -26,7 +26,7 @@ MEASURED = {
     "lowering": [f"backends/cpu/{x}" for x in (".", "instructions", "lowering", "tasks")],
     "code generator": ["backends/cpu/codegen"],
 }
-MEASURED_PROGRAMS = 500  # Measuring doubles their time.
+MEASURED_PROGRAMS = 700  # Measuring doubles their time.
 NOT_EXPECTED = {
     "Graphs hold their plain forms": "FrozenLinear FrozenMatMul LayerNorm GruSweep LstmSweep",
     "it only marks a value": "Detach",
