@@ -37,7 +37,7 @@ _SHARING = tuple(
         *("runtime/sync", "runtime/semaphore", "engine/accumulation", "engine/commit"),
         *("engine/visitor", "state/effects", "state/randomness", "state/tables"),
         *("state/row_store", "state/undo", "compiler/jit", "backends/cpu/plan"),
-        *("backends/cpu/instructions/sources", "sharding/data_parallel", "nn/", "optim/"),
+        *("state/iterations", "sharding/data_parallel", "nn/", "optim/"),
         *("testing/scenarios", "testing/table_scenarios"),
     )
 )

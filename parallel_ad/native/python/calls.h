@@ -21,7 +21,7 @@ static inline bool has_layout(PyObject *array, PyObject *shape, PyObject *dtype)
     return own == (PyArray_Descr *)dtype || PyArray_EquivTypes(own, (PyArray_Descr *)dtype);
 }
 
-/* A new reference to it as one aligned block in C order. As `packed` in backends/cpu/instructions/sources.py. */
+/* A new reference to it as one aligned block in C order. As `packed` in arrays.py. */
 static inline PyObject *packed(PyObject *value) {
     if (PyArray_CheckExact(value) && PyArray_ISCARRAY_RO(ARRAY(value))) return Py_NewRef(value);
     const int flags = NPY_ARRAY_CARRAY_RO | NPY_ARRAY_NOTSWAPPED | NPY_ARRAY_ENSUREARRAY;
