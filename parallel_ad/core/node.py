@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from parallel_ad.arrays import DType, Shape
@@ -50,6 +51,7 @@ class Node:
 
 
 _creation_order = itertools.count()
+_lock_of, _rank_of = attrgetter("lock"), attrgetter("rank")
 
 
 class Leaf(Node):
@@ -80,5 +82,4 @@ class Leaf(Node):
 
 def with_leaves_locked(leaves: Sequence[Leaf], work: Callable[[], T]) -> T:
     """Run `work`, which must not call user code, holding the locks of these leaves."""
-    by_rank = {leaf.rank: leaf.lock for leaf in leaves}
-    return sync.holding([by_rank[rank] for rank in sorted(by_rank)], work)
+    return sync.holding(list(map(_lock_of, sorted(leaves, key=_rank_of))), work)
