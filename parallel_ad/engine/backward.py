@@ -135,11 +135,12 @@ def _as_seed(seed: Value, keep_tensor: bool) -> Value:
 
 def _unshared(gradient: Any, seen: set[int]) -> Any:
     """Copy a view, or an array that was sent to two inputs: users change gradients in place."""
-    if type(gradient) is SparseGradient:
+    if type(gradient) is np.ndarray:
+        if gradient.base is not None or id(gradient) in seen:
+            gradient = gradient.copy()
+    elif type(gradient) is SparseGradient:
         return of_parts([(rows, _unshared(x, seen)) for rows, x in gradient._parts], gradient.shape)
-    if not isinstance(gradient, Tensor) and (
-        type(gradient) is not np.ndarray or gradient.base is not None or id(gradient) in seen
-    ):
+    elif not isinstance(gradient, Tensor):
         gradient = np.array(gradient, order="C")
     seen.add(id(gradient))
     return gradient

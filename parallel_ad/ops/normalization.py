@@ -154,7 +154,8 @@ class LayerNorm(Fused):
             in_x = EAGER.empty(x.shape, x.dtype)
             sums = np.empty((tiles.parts, 2, shape[1]), x.dtype)
             EAGER.run(tiles, [_packed_rows(grad), flat, packed(weight)], in_x.reshape(shape), sums)
-            return in_x, *sums.sum(axis=0)
+            totals = sums[0] if tiles.parts == 1 else sums.sum(axis=0)
+            return in_x, totals[0], totals[1]
         eps = x.dtype.type(self.eps)
         return (
             lambda: NormalizeGrad.apply(chain(grad, weight), x, eps),
