@@ -9,7 +9,7 @@ from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.stretches import Stretch
 from parallel_ad.compiler.programs.plans import CompiledGraph
 from parallel_ad.core.pending import Cell
-from parallel_ad.ir.graph import Graph, Literal, Step, Var
+from parallel_ad.ir.graph import Graph, Literal, Var, leading_to
 from parallel_ad.observation import unobserved
 
 #: An action and its operands.
@@ -72,8 +72,9 @@ def _compile(
     parts, steps, outputs = [], list(whole.steps), list(whole.outputs)
     for numbers in wanted[:-1]:
         results, outputs = outputs[: len(numbers)], outputs[len(numbers) :]
-        own, steps = _needed_for(results, steps)
-        parts.append(Graph((), own, results))
+        parts.append(Graph((), leading_to(results, steps), results))
+        done = parts[-1].makers().keys()
+        steps = [step for step in steps if done.isdisjoint(step.outputs)]
     parts.append(Graph((), steps, outputs))
     turns, later = [], set[Var]()
     for part in reversed(parts):
@@ -85,15 +86,3 @@ def _compile(
         turns.append(_EffectPlan(plan, reads, leaves))
         later |= read
     return whole.inputs, turns[::-1]
-
-
-def _needed_for(results: Sequence[Var], steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
-    """The Steps that the results depend on, and the others."""
-    read, needed, others = set(results), [], []
-    for step in reversed(steps):
-        if read.isdisjoint(step.outputs):
-            others.append(step)
-        else:
-            needed.append(step)
-            read.update(step.inputs)
-    return needed[::-1], others[::-1]

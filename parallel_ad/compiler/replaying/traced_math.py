@@ -5,12 +5,13 @@ closure have wrappers for them. The user's own functions and modules stay as the
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from parallel_ad.compiler.replaying.formulas import FloatStandIn
+from parallel_ad.core.introspection import with_inner
 from parallel_ad.observation.trust import is_trusted_code
 
 FUNCTIONS = [x for x in vars(math).values() if type(x) is BuiltinFunctionType]
@@ -49,13 +50,7 @@ def with_traced_math(thing: Any, copies: dict[int, FunctionType]) -> Any:
     for new, old in zip(cells, closure, strict=True):
         with suppress(ValueError):  # It is empty.
             new.cell_contents = with_traced_math(old.cell_contents, copies)
-    for name in () if is_trusted else scope.keys() & set(_names(code)):
+    names = () if is_trusted else {name for inner in with_inner(code) for name in inner.co_names}
+    for name in scope.keys() & names:
         scope[name] = with_traced_math(scope[name], copies)
     return copy
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if type(inner) is CodeType:
-            yield from _names(inner)
