@@ -21,7 +21,7 @@ def empty_plan(successors_of):
     tasks, edges = [], []
     for task in range(TASKS):
         following = [other for other in successors_of(task) if other < TASKS]
-        tasks += 0, 0, len(edges), len(edges) + len(following), -1
+        tasks += 0, 0, len(edges), len(edges) + len(following), -1, 1
         edges += following
     return extension.Plan((), (), np.empty(0, np.int64), tasks, np.array(edges, np.int64), [0])
 

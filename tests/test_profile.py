@@ -1,35 +1,81 @@
 import json
+import time
 
 import numpy as np
 import pytest
 
 import parallel_ad as pad
-from parallel_ad.profiling.model import ScalingModel
-from parallel_ad.profiling.recorder import Span, Timeline
+from parallel_ad.native import IS_BUILT
+from parallel_ad.profiling.model import Work, typical
+from parallel_ad.profiling.recorder import Job, Span, Timeline
+from parallel_ad.profiling.simulation import time_on
 
 MS = 1_000_000
 
 
-def tasks(count, chained, lead_in=0):
+def job(count, chained=False, start=0, each=MS, **options):
     spans = []
     for k in range(count):
-        start = lead_in + k * MS
-        spans.append(Span("t", "task", start, start + MS, needs=spans[-1:] if chained else []))
-    return ScalingModel(Timeline(0, lead_in + count * MS, spans))
+        needs = spans[-1:] if chained else []
+        spans.append(Span("t", start + k * each, start + (k + 1) * each, needs=needs))
+    return Job(spans, **options)
+
+
+def timeline(*jobs):
+    return Timeline(0, max(x.tasks[-1].end for x in jobs), list(jobs))
 
 
 @pytest.mark.parametrize(
-    ("model", "workers", "milliseconds"),
+    ("jobs", "workers", "milliseconds"),
     [
-        (tasks(8, False), 1, 8),
-        (tasks(8, False), 3, 3),
-        (tasks(8, False), 64, 1),
-        (tasks(8, True), 4, 8),
-        (tasks(8, False, lead_in=4 * MS), 8, 5),
+        ([job(8)], 1, 8),
+        ([job(8)], 3, 3),
+        ([job(8)], 64, 1),
+        ([job(8, chained=True)], 4, 8),
+        ([job(8, overlaps=False)], 4, 8),
+        ([job(8, start=4 * MS)], 8, 5),
+        ([job(4), job(4, start=4 * MS)], 8, 2),  # One job after another.
+        ([job(2, each=4 * MS), job(4), job(4, start=4 * MS)], 8, 1),  # Tasks that make pieces.
+        ([job(2, each=4 * MS), job(4)], 8, 4),
+        ([job(800, each=MS // 100, in_python=True)], 8, 8),  # The GIL.
     ],
 )
-def test_the_model_on_known_work(model, workers, milliseconds):
-    assert model.time_on(workers) == pytest.approx(milliseconds * MS, rel=0.01)
+def test_the_simulation_on_known_work(jobs, workers, milliseconds):
+    assert time_on(Work(timeline(*jobs)), workers) == pytest.approx(milliseconds * MS, rel=0.04)
+
+
+def test_handing_over_is_not_free():
+    assert time_on(Work(timeline(job(64, each=100))), 64) > 64 * 100 / 2
+
+
+def test_a_task_that_was_interrupted_once_is_not_taken_for_a_long_one():
+    late = job(8)
+    late.tasks[-1].end += 50 * MS
+    works = typical([timeline(late), timeline(job(8)), timeline(job(8))])
+    assert [work.critical_path() for work in works] == [MS] * 3
+
+
+def test_work_outside_the_library_counts_as_serial():
+    x = np.ones((1024, 512), "f4")
+
+    def step():
+        pad.nn.linear(x, x.T)
+        time.sleep(0.01)
+
+    result = pad.profile(step)
+    assert result.predicted_speedup(64) < result.total_work / 0.01
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_bytes_moved_count_what_fusion_leaves(compiled):
+    x = np.ones(1 << 20, "f4")
+
+    def chain(x):
+        return np.exp(np.sin(x))
+
+    result = pad.profile(*((pad.jit(chain), x) if compiled else (chain, pad.Tensor(x))))
+    passes = 2 if compiled and IS_BUILT else 4
+    assert result.bytes_moved == pytest.approx(passes * x.nbytes, rel=0.01)
 
 
 class Odd(pad.Operation):

@@ -253,7 +253,7 @@ def _obstacle(
 
 
 def _must_see_operations(watcher: object) -> bool:
-    return watcher is not None and not hasattr(watcher, "replayed")
+    return watcher is not None and not getattr(watcher, "allows_plans", False)
 
 
 @overload  # A transform converts its arguments, which a Compiled[P, R] would refuse.

@@ -109,7 +109,7 @@ class Tracer(Protocol):
 class Watcher(Protocol):
     """Sees each piece of eager work, on the thread that does it.
 
-    A compiled function runs eagerly, unless the watcher also has a `replayed` method.
+    A compiled function runs eagerly, unless the watcher has a true `allows_plans` attribute.
     """
 
     def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T: ...

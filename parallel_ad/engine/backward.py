@@ -25,6 +25,7 @@ from parallel_ad.errors import GraphError
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.runtime import blas
 from parallel_ad.runtime.engine import current_engine, current_scheduler
+from parallel_ad.runtime.observing import task_observer
 from parallel_ad.stand_ins.pieces import whole
 
 #: Takes the gradients of a pass, by leaf. A leaf that got no gradient has None.
@@ -105,7 +106,9 @@ def visit_nodes(
             operations |= {node: tracer.rule_of(node, operations[node]) for node in users}
             # With plain seeds, the first rules would compute whole arrays and record constants.
             start = [tracer.adopt(seed) for seed in start]
-        in_parallel = traversal.repays_threads and engine.workers > 1 and not traced
+        in_parallel = (
+            traversal.repays_threads and (task_observer.get() or engine).workers > 1 and not traced
+        )
         visitor = (ParallelVisitor if in_parallel else Visitor)(traversal, operations, tap)
         if traversal.costly or any(getattr(kind, "_uses_blas", False) for kind in kinds):
             found = blas.single_threaded(partial(visitor.run, start))

@@ -20,7 +20,7 @@ from parallel_ad.engine.accumulation import PartialSum, accumulate, total_of
 from parallel_ad.engine.rules import Operations, Part, entries_of, gradient_of, one_entry_each
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.runtime import sync, tasks
-from parallel_ad.runtime.tasks import Released, Task
+from parallel_ad.runtime.observing import Released, Task, note_report
 
 #: Is given each end's gradient as soon as that is complete, and returns what the pass should keep.
 Tap = Callable[[Node, Value], Value]
@@ -160,6 +160,7 @@ class ParallelVisitor(Visitor):
         with self._lock:
             if node in self._adding or turn != self._children[node] - self._waiting[node]:
                 self._early[node, turn] = part
+                note_report(node, is_last=False)
                 return ()
             self._adding.add(node)
         while True:
@@ -167,6 +168,7 @@ class ParallelVisitor(Visitor):
             turn += 1
             with self._lock:
                 self._waiting[node] -= 1
+                note_report(node, is_last=not self._waiting[node])
                 if not self._waiting[node]:
                     return [(partial(self._visit, [(node, self._sums.pop(node))]), node.cost)]
                 if (node, turn) not in self._early:

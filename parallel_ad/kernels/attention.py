@@ -13,16 +13,13 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels import elementwise, products
-from parallel_ad.kernels.blocks import BlockKernel, block_kernel, tiles_worth
+from parallel_ad.kernels.blocks import BlockKernel, block_kernel, cost_of, tiles_worth
 from parallel_ad.kernels.rows import softmax_grad
 from parallel_ad.kernels.sums import widened
 from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
-from parallel_ad.runtime.tiles import even_slices
 
 _HEADS = "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
 _QUERIES = 64
-# With fewer heads than this in all, their queries are cut too.
-_ENOUGH_TILES = 8
 _matmul = products.chain_matmul.definition
 
 
@@ -51,7 +48,7 @@ def attend(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest: Arr
 
 
 @block_kernel(
-    _HEADS + "(b,h,m,e),(b,h,m,e),(b,h,m),(b,h,m),(s)->(b,h,m,d),(t,b,h,n,d),(t,b,h,n,e)",
+    _HEADS + "(b,h,m,e),(b,h,m,e),(b,h,m),(b,h,m),(s)->(b,h,m,d),(b,h,n,d),(b,h,n,e)",
     work="bhmnd",
 )
 def attend_grad(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest: Array) -> None:
@@ -68,16 +65,8 @@ def attend_grad(q: Array, k: Array, v: Array, allowed: Array, bias: Array, *rest
 
 @functools.lru_cache(maxsize=512)
 def tiles_for(kernel: BlockKernel, shape: Shape, keys: int, causal: bool) -> Tiles:
-    batch, heads, queries, depth = shape
-    count = tiles_worth((3 if kernel is attend else 6) * math.prod(shape) * keys, 0)
-    parts = min(count, _ENOUGH_TILES) // max(batch * heads, 1)
-    blocks = even_slices(queries, parts, _QUERIES) if parts > 1 else [slice(0, queries)]
-    # Later queries see more keys, so they go first.
-    boxes = [
-        {**box, "m": block, "t": slice(part, part + 1)}
-        for part, block in enumerate(blocks[::-1])
-        for box in boxes_of(cuts({"b": batch, "h": heads}, count))
-    ]
-    factor = 1 / math.sqrt(max(depth, 1))
-    settings = [(factor, box["m"].start if causal else keys) for box in boxes]
-    return Tiles(kernel, boxes, np.array(settings), len(blocks))
+    batch, heads, _, depth = shape
+    work = (3 if kernel is attend else 6) * math.prod(shape) * keys
+    boxes = boxes_of(cuts({"b": batch, "h": heads}, tiles_worth(work, 0)))
+    settings = [(1 / math.sqrt(max(depth, 1)), 0 if causal else keys)] * len(boxes)
+    return Tiles(kernel, boxes, np.array(settings), cost=cost_of(work, 0))

@@ -46,7 +46,7 @@ class BlockKernel(Kernel):
         self, definition: Callable[..., None], signature: str, name: str, work: str = ""
     ) -> None:
         super().__init__(definition, signature, name)
-        self.work = work
+        self.work, self.makes_pieces = work, self.ufunc is not None
 
     def __call__(self, *arrays: Any, out: Any = None) -> None:
         if self.ufunc is not None and out[0].dtype.char in "fd":
@@ -116,7 +116,7 @@ class _EagerWorkspace:
 
     def run(self, tiles: Tiles, inputs: Sequence[Array], *outputs: Array) -> None:
         settings = () if tiles.settings is None else (tiles.settings,)
-        if len(tiles.boxes) == 1:
+        if len(tiles.boxes) == 1 and tiles.cost < _TILE_NS:
             tiles.kernel(*inputs, *[rows[0] for rows in settings], out=outputs)
         else:
             tiles.run((*inputs, *settings, *outputs), len(outputs))

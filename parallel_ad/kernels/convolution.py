@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels import products
-from parallel_ad.kernels.blocks import BlockKernel, block_kernel, tiles_worth
+from parallel_ad.kernels.blocks import BlockKernel, block_kernel, cost_of, tiles_worth
 from parallel_ad.kernels.channels import ENOUGH_SAMPLES
 from parallel_ad.kernels.sums import widened
 from parallel_ad.kernels.tiling import Box, Tiles, boxes_of, cuts
@@ -77,10 +77,11 @@ def _settings(geometry: Geometry, box: Box, transposed: bool = False) -> list[in
     return settings
 
 
-def _tile_count(x: Shape, y: Shape, geometry: Geometry, transposed: bool = False) -> int:
+def _work(x: Shape, y: Shape, geometry: Geometry, transposed: bool = False) -> tuple[int, int]:
+    """Multiply-adds, and bytes."""
     taps = math.prod(window.size for window in geometry.windows)
     work = math.prod(x) * y[2] if transposed else math.prod(y) * x[2]
-    return tiles_worth(work * taps, 8 * (math.prod(x) + math.prod(y)))
+    return work * taps, 8 * (math.prod(x) + math.prod(y))
 
 
 def _cut_pixels(y: Shape, count: int) -> dict[str, list[slice]]:
@@ -101,7 +102,8 @@ def tiles_for(
     kernel: BlockKernel, x: Shape, y: Shape, geometry: Geometry, zeros_win: bool
 ) -> Tiles:
     transposed = kernel is convolve_transposed
-    count, pixels = _tile_count(x, y, geometry, transposed), y[0] * y[3] * y[4]
+    work = _work(x, y, geometry, transposed)
+    count, pixels = tiles_worth(*work), y[0] * y[3] * y[4]
     if transposed:  # Each tap serves only some of the pixels.
         pixels //= math.prod(window.stride for window in geometry.windows)
     by_pixels = min(count, power_of_two(pixels / (_PIXELS if x[2] > 1 else _FEWEST_PIXELS)))
@@ -112,13 +114,14 @@ def tiles_for(
     by_pixels = max(by_pixels, min(missing, power_of_two(pixels / _FEWEST_PIXELS)))
     boxes = boxes_of(_cut_pixels(y, by_pixels) | filters)
     settings = [[*_settings(geometry, box, transposed), zeros_win] for box in boxes]
-    return Tiles(kernel, boxes, np.array(settings, float))
+    return Tiles(kernel, boxes, np.array(settings, float), cost=cost_of(*work))
 
 
 @functools.lru_cache(maxsize=256)
 def gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
     """Small filters are cut by pixels, into parts of a sum. Large ones are cut themselves."""
-    count, pixels = _tile_count(x, y, geometry), y[0] * y[3] * y[4]
+    work = _work(x, y, geometry)
+    count, pixels = tiles_worth(*work), y[0] * y[3] * y[4]
     size = y[1] * y[2] * x[2] * math.prod(window.size for window in geometry.windows)
     most = min(count, pixels / _PIXELS, (math.prod(x) + math.prod(y)) / (2 * size + 1))
     parts = boxes_of(_cut_pixels(y, power_of_two(min(most, max(y[0], 2 * _ENOUGH_TILES)))))
@@ -131,4 +134,4 @@ def gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
         for box in boxes_of(filters)
     ]
     settings = np.array([_settings(geometry, box) for box in boxes], float)
-    return Tiles(convolve_filters_grad, boxes, settings, len(parts))
+    return Tiles(convolve_filters_grad, boxes, settings, len(parts), cost_of(*work))

@@ -25,6 +25,8 @@ class Kernel:
 
     #: The time of its arithmetic, for plans. At 0, backends/cpu/instructions/costs.py decides.
     ns_per_byte = 0.0
+    #: Whether its C shares a long call among idle workers (native/kernels/loops.h).
+    makes_pieces = False
 
     def __init__(self, definition: Callable[..., Any], signature: str | None, name: str) -> None:
         self.definition = definition
@@ -50,8 +52,15 @@ class Kernel:
         return out if len(out) > 1 else out[0]
 
 
-def kernel(signature: str | None = None) -> Callable[[Callable[..., Any]], Kernel]:
-    return lambda definition: Kernel(definition, signature, definition.__name__)
+def kernel(
+    signature: str | None = None, makes_pieces: bool = False
+) -> Callable[[Callable[..., Any]], Kernel]:
+    def decorate(definition: Callable[..., Any]) -> Kernel:
+        made = Kernel(definition, signature, definition.__name__)
+        made.makes_pieces = makes_pieces and made.ufunc is not None
+        return made
+
+    return decorate
 
 
 @functools.cache

@@ -23,13 +23,13 @@ _WRITE_WORK, _READ_WORK = 8, 16
 _TINY = 1024
 
 
-@kernel("(m,k),(k,n)->(m,n)")
+@kernel("(m,k),(k,n)->(m,n)", makes_pieces=True)
 def matmul(a: Array, b: Array) -> Array:
     # An outer product is twice as fast by broadcasting.
     return np.asarray(a * b if a.shape[-1] == 1 == b.shape[-2] else np.matmul(a, b))
 
 
-@kernel("(m,k),(k,n),(m,n)->(m,n)")
+@kernel("(m,k),(k,n),(m,n)->(m,n)", makes_pieces=True)
 def matmul_add(a: Array, b: Array, addend: Array) -> Array:
     return np.asarray(matmul.definition(a, b) + addend)
 
@@ -58,14 +58,14 @@ def _with_zeros_winning(a: Array, b: Array, product: Array) -> Array:
     return np.select([undefined, up, down], [np.nan, np.inf, -np.inf], mended).astype(a.dtype)
 
 
-@kernel("(m,k),(k,n)->(m,n)")
+@kernel("(m,k),(k,n)->(m,n)", makes_pieces=True)
 def chain_matmul(a: Array, b: Array) -> Array:
     """`a @ b` without the terms that have a zero factor, even if the other is infinite or NaN."""
     with np.errstate(invalid="ignore"):
         return _with_zeros_winning(a, b, matmul.definition(a, b))
 
 
-@kernel("(m,k),(k,n),(m,n)->(m,n)")
+@kernel("(m,k),(k,n),(m,n)->(m,n)", makes_pieces=True)
 def chain_matmul_add(a: Array, b: Array, addend: Array) -> Array:
     return np.asarray(chain_matmul.definition(a, b) + addend)
 
@@ -171,4 +171,4 @@ def _tiles(kind: Kernel, shape: Shape, depth: int, dtype: DType) -> Tiles | None
     else:
         times = work * NS_PER_MULTIPLY_ADD, tile_work * NS_PER_MULTIPLY_ADD
         pieces = dict(zip("mn", product_grid(rows, columns, *times), strict=True))
-    return Tiles(kind, boxes) if len(boxes := boxes_of(pieces)) > 1 else None
+    return Tiles(kind, boxes_of(pieces), cost=work * NS_PER_MULTIPLY_ADD)

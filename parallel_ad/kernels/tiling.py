@@ -14,7 +14,6 @@ from parallel_ad.arrays import Array
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.native import extension
-from parallel_ad.runtime.observing import spread_observer
 from parallel_ad.runtime.tasks import spread
 from parallel_ad.runtime.tiles import even_slices, power_of_two, tile_count
 
@@ -53,6 +52,8 @@ class Tiles:
     settings: Array | None = None
     #: The length of the dimension `t`, along which tiles leave parts of a sum.
     parts: int = 1
+    #: Of all tiles, in nanoseconds, if the kernel makes pieces of them for more workers.
+    cost: float = 0.0
 
     def indices(self, number: int, loops: int = 0) -> list[tuple[int | slice, ...]]:
         """For each operand, the index of this tile's part."""
@@ -87,9 +88,9 @@ class Tiles:
 
     def run_in_c(self, operands: tuple[Array, ...], reports: bool = False) -> bool:
         """False if C cannot run it. With `reports`, floating-point errors go to `np.errstate`."""
-        if (ufunc := self.kernel.ufunc) is None or spread_observer.get():
+        if (ufunc := self.kernel.ufunc) is None:
             return False
-        cost = len(self.boxes) * _TILE_NS
+        cost = max(self.cost, len(self.boxes) * _TILE_NS)
         return extension.in_tiles(ufunc, operands, *self._encoded, cost, reports)
 
     def run(self, operands: tuple[Array, ...], outputs: int = 1, reports: bool = False) -> None:

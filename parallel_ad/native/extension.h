@@ -6,7 +6,7 @@
 extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
     lapack_loops[], decomposition_loops[], sequence_loops[], dropout_loops[];
 
-extern PyMethodDef explorer_functions[], runtime_functions[], tile_functions[];
+extern PyMethodDef explorer_functions[], log_functions[], runtime_functions[], tile_functions[];
 extern PyObject *recycling_allocator;
 enum { TROUBLES = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID };
 /* Warns of these flags or raises, as `np.errstate` says. False on an exception. */

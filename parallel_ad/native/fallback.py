@@ -11,6 +11,11 @@ def _declined(*_: object) -> object:
     return NotImplemented
 
 
+def with_log(work: object, *_: object) -> int:
+    work()  # type: ignore[operator]
+    return 0
+
+
 instruction_set = kernel_dtypes = ""
 panel_bytes = 0
 elementwise = operator.call

@@ -47,6 +47,16 @@ static inline bool invalid_or_overflowed(void) {
 #endif
 }
 
+/* By arithmetic, since `feraiseexcept` may set them where the function above does not look. */
+static inline void raise_flags(int flags) {
+    volatile double zero = 0, huge = 1e300, tiny = 1e-300, result;
+    if (flags & FE_DIVBYZERO) result = huge / zero;
+    if (flags & FE_OVERFLOW) result = huge * huge;
+    if (flags & FE_UNDERFLOW) result = tiny * tiny;
+    if (flags & FE_INVALID) result = zero / zero;
+    (void)&result;
+}
+
 /* Writing stalls the pipeline, and the mode is nearly always right already. */
 static inline void set_float_mode(FloatMode mode) {
     if (float_mode() != mode) write_float_mode(mode);

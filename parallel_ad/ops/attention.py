@@ -105,13 +105,9 @@ class AttentionGrad(_OverHeads):
     def compute(self, space: Workspace[Block], *inputs: Block) -> tuple[Block, ...]:
         q, k, v = inputs[:3]
         tiles = tiles_for(attend_grad, q.shape, k.shape[2], self.causal)
-        in_q = space.empty(q.shape, q.dtype, order_of(q))
-        in_k, in_v = (
-            space.empty((tiles.parts, *x.shape), x.dtype, [0, *(axis + 1 for axis in order_of(x))])
-            for x in (k, v)
-        )
+        in_q, in_k, in_v = (space.empty(x.shape, x.dtype, order_of(x)) for x in (q, k, v))
         space.run(tiles, [*_with_masks(space, inputs[:5]), *inputs[5:]], in_q, in_k, in_v)
-        return in_q, space.total(in_k), space.total(in_v)
+        return in_q, in_k, in_v
 
     def backward(self, grads: tuple[Value, ...], *saved: Value) -> Gradients:
         q, k, v, *masks, grad = saved[:6]

@@ -1,96 +1,114 @@
-"""Predicts the time on any number of workers, by simulating the work that one worker recorded.
+"""The work of one call as a tree: a task computes, and now and then leads a job of other tasks.
 
-It knows dependencies, durations and the GIL. It does not know that cores share memory bandwidth
-and caches, so it errs on the optimistic side.
+All that the calling thread does outside any job is the root's own time, which nobody shares.
 """
 
-import heapq
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from parallel_ad.backends.cpu import HANDOVER_NS
-from parallel_ad.profiling.recorder import Span, Timeline
+import numpy as np
+
+from parallel_ad.profiling.recorder import Job, Span, Timeline
 from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS
 
 
-@dataclass(eq=False)
-class _WorkItem:
-    duration: float
-    needs: list[int]
-    #: Only one such item runs at a time: it is Python, or too small to hand to another thread.
-    serial: bool
-    #: What a worker pays for taking over an item whose predecessor ran elsewhere.
-    handover: float = 0.0
+@dataclass(eq=False, slots=True)
+class Item:
+    """A task. It spends its own `times` before, between and after its `jobs`."""
+
+    times: list[float] = field(default_factory=list)
+    jobs: list[list["Item"]] = field(default_factory=list)
+    #: Within its job: how many tasks it waits for, and the positions of those that wait for it.
+    needs: int = 0
     followers: list[int] = field(default_factory=list)
+    in_python: bool = False
+
+    def holds_gil(self, nanoseconds: float) -> bool:
+        """A long stretch of a Python task is taken to be in NumPy, without the GIL."""
+        return self.in_python and nanoseconds < WORTH_A_THREAD_NS
 
 
-class ScalingModel:
-    def __init__(self, recording: Timeline) -> None:
-        self._items: list[_WorkItem] = []
-        done: dict[Span, int] = {}
-        barrier = self._add(0, [], serial=True)
-        since: list[int] = []
-        clock, phase = recording.start, ""
-        for span in recording.spans:
-            gap, clock = max(span.start - clock, 0), max(span.end, clock)
-            kind = span.kind.removeprefix("python ")
-            # A backward pass or a replay overlaps within itself, but not with what comes after.
-            if kind != phase or kind == "forward" or (kind != "backward" and gap > 20_000):
-                barrier, since, gap = self._add(gap, [barrier, *since], serial=True), [], 0
-            needs = [barrier, *(done[other] for other in span.needs if other in done)]
-            if gap and kind == "backward":
-                needs = [self._add(gap, needs, serial=True)]
-            done[span], phase = self._add_span(span, needs), kind
-            since.append(done[span])
-        self._add(recording.end - clock, [barrier, *since], serial=True)
+class Work:
+    """From a timeline on one worker."""
 
-        self._urgency = [item.duration for item in self._items]
-        for number in reversed(range(len(self._items))):
-            for needed in self._items[number].needs:
-                through = self._items[needed].duration + self._urgency[number]
-                self._urgency[needed] = max(self._urgency[needed], through)
-        self.work = sum(item.duration for item in self._items)
-        self.critical_path = self._urgency[0]
-        self.serial = sum(item.duration for item in self._items if item.serial)
+    def __init__(self, timeline: Timeline) -> None:
+        #: The root first, and each task before those of its jobs.
+        self.items: list[Item] = []
+        whole = Span("call", timeline.start, timeline.end)
+        self._led_by = _leaders(whole, [job for job in timeline.jobs if job.overlaps])
+        self.root = self._item(whole, whole.start, in_python=False)
+        del self._led_by
 
-    def _add(self, duration: float, needs: list[int], serial: bool, handover: float = 0) -> int:
-        self._items.append(_WorkItem(duration, list(set(needs)), serial, handover))
-        for needed in self._items[-1].needs:
-            self._items[needed].followers.append(len(self._items) - 1)
-        return len(self._items) - 1
+    def _item(self, span: Span, start: int, in_python: bool) -> Item:
+        """From `start` on, which counts the scheduler's own time since the task before."""
+        self.items.append(item := Item(in_python=in_python))
+        for job in self._led_by.get(span, ()):
+            in_order = sorted(job.tasks, key=lambda task: task.start)
+            item.times.append(in_order[0].start - start)
+            made, start = {}, in_order[0].start
+            for task in in_order:
+                made[task], start = self._item(task, start, job.in_python), task.end
+            for position, task in enumerate(job.tasks):
+                for needed in {*task.needs} & made.keys():
+                    made[needed].followers.append(position)
+                    made[task].needs += 1
+            item.jobs.append([made[task] for task in job.tasks])
+        item.times.append(span.end - start)
+        return item
 
-    def _add_span(self, span: Span, needs: list[int]) -> int:
-        own = span.duration - sum(tile.duration for tiles in span.tiles for tile in tiles)
-        if span.kind == "task":
-            return self._add(own, needs, serial=False, handover=HANDOVER_NS)
-        serial = span.kind == "forward" or (own < WORTH_A_THREAD_NS and span.kind != "tile")
-        last = self._add(max(own, 0), needs, serial, WORTH_A_THREAD_NS / 2)
-        for tiles in span.tiles:
-            last = self._add(0, [self._add_span(tile, [last]) for tile in tiles] or [last], False)
-        return last
+    @property
+    def total(self) -> float:
+        return sum(sum(item.times) for item in self.items)
 
-    def time_on(self, workers: int) -> float:
-        """List scheduling, the most urgent item first."""
-        waiting = [len(item.needs) for item in self._items]
-        ready: dict[bool, list[tuple[float, int]]] = {True: [(0, 0)], False: []}
-        running: list[tuple[float, int]] = []
-        clock, serial_running = 0.0, False
-        while running or ready[True] or ready[False]:
-            kept = True  # The thread that has just finished goes on without a handover.
-            while len(running) < workers:
-                queues = [q for serial, q in ready.items() if q and not (serial and serial_running)]
-                if not queues:
-                    break
-                _, number = heapq.heappop(min(queues, key=lambda queue: queue[0]))
-                item = self._items[number]
-                serial_running |= item.serial
-                delay = 0 if kept or item.serial else item.handover
-                heapq.heappush(running, (clock + delay + item.duration, number))
-                kept = False
-            clock, number = heapq.heappop(running)
-            serial_running &= not self._items[number].serial
-            for follower in self._items[number].followers:
-                waiting[follower] -= 1
-                if not waiting[follower]:
-                    entry = -self._urgency[follower], follower
-                    heapq.heappush(ready[self._items[follower].serial], entry)
-        return clock
+    @property
+    def serial(self) -> float:
+        """What only one thread can do at a time."""
+        held = sum(time for item in self.items for time in item.times if item.holds_gil(time))
+        return sum(self.root.times) + held
+
+    def critical_path(self) -> float:
+        lengths: dict[Item, float] = {}
+        for item in reversed(self.items):
+            lengths[item] = sum(item.times)
+            for job in item.jobs:
+                starts = [0.0] * len(job)
+                for position, task in enumerate(job):
+                    for k in task.followers:
+                        starts[k] = max(starts[k], starts[position] + lengths[task])
+                lengths[item] += max(x + lengths[task] for x, task in zip(starts, job, strict=True))
+        return lengths[self.root]
+
+
+def _leaders(whole: Span, jobs: Sequence[Job]) -> dict[Span, list[Job]]:
+    """The jobs that each task led. On one worker, those are the ones that ran during it."""
+    job_of = {task: job for job in jobs for task in job.tasks}
+    led: dict[Span, list[Job]] = {}
+    around, seen = [whole], set[Job]()
+    for task in sorted(job_of, key=lambda task: (task.start, -task.end)):
+        while len(around) > 1 and around[-1].end <= task.start:
+            around.pop()
+        if (job := job_of[task]) not in seen:
+            seen.add(job)
+            led.setdefault(around[-1], []).append(job)
+        around.append(task)
+    return led
+
+
+def typical(timelines: Sequence[Timeline]) -> list[Work]:
+    """One for each. Calls that did the same tasks share the median of each time, so that a task
+    which the system happened to interrupt does not pass for a long one."""
+    alike: dict[object, list[Work]] = {}
+    for work in map(Work, timelines):
+        shape = tuple([(*map(len, item.jobs), -item.needs) for item in work.items])
+        alike.setdefault(shape, []).append(work)
+    for first, *others in alike.values():
+        times = [[time for item in work.items for time in item.times] for work in (first, *others)]
+        medians = iter(np.median(times, axis=0).tolist())
+        for item in first.items:
+            item.times = [next(medians) for _ in item.times]
+    return [works[0] for works in alike.values() for _ in works]
+
+
+def median_total(works: Sequence[Work]) -> float:
+    return statistics.median(work.total for work in works)

@@ -1,155 +1,163 @@
-"""Records one call of a function as spans of work."""
+"""Records the jobs and tasks of one call, on the path that the call takes without the profiler."""
 
-import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.backends.cpu import Task, cost_of
-from parallel_ad.core.mode import changed_mode
-from parallel_ad.core.operation import Operation, name_of
-from parallel_ad.core.outputs import Output
-from parallel_ad.core.tensor import Value
+from parallel_ad.backends.cpu import Task, tasks_by_runner
+from parallel_ad.native import extension
+from parallel_ad.runtime import observing
 from parallel_ad.runtime.context import context_variable
-from parallel_ad.runtime.observing import Calls, spread_observer
+from parallel_ad.runtime.observing import Released, task_observer
 
 T = TypeVar("T")
-Kind = Literal["forward", "backward", "tile", "task", "python task"]
+#: The most native jobs and tasks that are noted in one call. The rest count as one worker's.
+MOST_ROWS = 1 << 17
+_COLUMNS = 6  # A LogRow of native/scheduler/scheduler.h.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Span:
     """Times are in nanoseconds."""
 
     name: str
-    kind: Kind
     start: int = 0
     end: int = 0
     thread: int = 0
-    #: The spans that must end before this one can start.
-    needs: list["Span"] = field(default_factory=list)
-    #: The tiles that it spread over the pool, one list for each time that it did.
-    tiles: list[list["Span"]] = field(default_factory=list)
-    #: For a compiled task: its routines, and each one's estimated share of the time.
-    shares: dict[str, float] = field(default_factory=dict)
+    #: The tasks of its job that must end before this one can start.
+    needs: Sequence["Span"] = ()
+    #: For a task of a plan.
+    planned: Task | None = None
+    bytes_moved: int = 0
 
     @property
     def duration(self) -> int:
         return self.end - self.start
 
 
+@dataclass(eq=False, slots=True)
+class Job:
+    """Tasks that were handed to the scheduler together. Each comes after those that it needs."""
+
+    tasks: list[Span] = field(default_factory=list)
+    overlaps: bool = True
+    in_python: bool = False
+    #: Whether its tasks are the pieces of one kernel, or the steps of a loop in another plan.
+    is_inner: bool = False
+
+
 @dataclass
 class Timeline:
     start: int
     end: int
-    spans: list[Span]
+    jobs: list[Job]
+    is_cut_short: bool = False
 
 
-@dataclass(eq=False)
-class _OperationSpans:
-    """Of one eager operation: who uses its result, and the spans of its backward so far."""
-
-    consumers: list["_OperationSpans"] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
+_running: ContextVar[Span | None] = context_variable("running_task", default=None)
 
 
-_enclosing: ContextVar[Span | None] = context_variable("enclosing_span", default=None)
-
-
-def _spans_of(operation: Operation) -> _OperationSpans:
-    own: _OperationSpans = vars(operation).setdefault("_profiled", _OperationSpans())
-    return own
-
-
-class _SpanRecorder:
-    def __init__(self) -> None:
-        self.spans: list[Span] = []
-        self.replays: list[tuple[Sequence[Task], Array, bool]] = []
-
-    def _time(self, span: Span, run: Callable[[], T]) -> T:
-        token = _enclosing.set(span)
-        span.thread, span.start = threading.get_ident(), time.monotonic_ns()
-        try:
-            return run()
-        finally:
-            span.end = time.monotonic_ns()
-            _enclosing.reset(token)
-
-    def _outermost(self, span: Span, run: Callable[[], T]) -> T:
-        """Operations inside a rule or a tile count as part of it."""
-        if _enclosing.get() is not None:
-            return run()
-        self.spans.append(span)
-        return self._time(span, run)
-
-    def forward(self, operation: Operation, inputs: Sequence[Value], run: Callable[[], T]) -> T:
-        for value in inputs:
-            node = getattr(value, "_node", None)
-            if node is not None and isinstance(node.operation, Output):
-                node = node.edges[0]
-            if node is not None and node.operation is not None:
-                _spans_of(node.operation).consumers.append(_spans_of(operation))
-        return self._outermost(Span(name_of(operation), "forward"), run)
-
-    def backward(self, operation: Operation, grad: Value | None, run: Callable[[], T]) -> T:
-        own, span = _spans_of(operation), Span(f"{name_of(operation)}.backward", "backward")
-        if grad is None:  # One of the functions that the rule returned.
-            span.needs = own.spans[:1]
-        else:
-            span.needs = [other for consumer in own.consumers for other in consumer.spans]
-            own.spans = []
-        own.spans.append(span)
-        return self._outermost(span, run)
-
-    def spread(self, calls: Calls) -> Calls:
-        parent = _enclosing.get()
-        if parent is not None and parent.kind == "tile":
-            return calls
-        tiles = [Span(f"{parent.name} tile" if parent else "tile", "tile") for _ in calls]
-        if parent is None:
-            self.spans += tiles
-        else:
-            parent.tiles.append(tiles)
-        return [partial(self._time, tile, call) for tile, call in zip(tiles, calls, strict=True)]
-
-    def replayed(self, tasks: Sequence[Task], timeline: Array, parallel: bool) -> None:
-        if _enclosing.get() is None:
-            self.replays.append((tasks, timeline, parallel))
-
-
-def _spans_of_replay(tasks: Sequence[Task], timeline: Array, parallel: bool) -> list[Span]:
-    spans = []
-    for task, (start, end, thread) in zip(tasks, timeline.tolist(), strict=True):
-        shares: dict[str, float] = {}
-        for step in task.instructions:
-            name = step.routine.__name__
-            shares[name] = shares.get(name, 0) + cost_of(step) / task.cost
-        name = ", ".join(sorted(shares, key=lambda name: -shares[name])[:3])
-        kind: Kind = "python task" if task.in_python else "task"
-        spans.append(Span(name, kind, start, end, thread, shares=shares))
-        spans[-1].needs = [spans[needed.number] for needed in task.needs]
-    if not parallel:
-        spans.sort(key=lambda span: span.start)
-        for earlier, later in itertools.pairwise(spans):
-            later.needs = [earlier]
-    return spans
-
-
-def record(call: Callable[[], object]) -> Timeline:
-    recorder = _SpanRecorder()
-    token = spread_observer.set(recorder.spread)
+def timed(span: Span, run: Callable[[], T]) -> T:
+    span.thread, span.start = threading.get_ident(), time.monotonic_ns()
     try:
-        with changed_mode(watcher=recorder):
-            start = time.monotonic_ns()
-            call()
-            end = time.monotonic_ns()
+        return run()
     finally:
-        spread_observer.reset(token)
-    # Converted only now, so that the time this takes is not counted as the function's.
-    spans = recorder.spans + [s for replay in recorder.replays for s in _spans_of_replay(*replay)]
-    return Timeline(start, end, sorted((s for s in spans if s.end), key=lambda span: span.start))
+        span.end = time.monotonic_ns()
+
+
+class _PythonTasks:
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self.jobs: list[Job] = []
+        self._reports: dict[Hashable, list[Span]] = {}
+        #: For a running task, the others that what it releases must wait for.
+        self._joined: dict[Span, list[Span]] = {}
+
+    def watched_calls(self, calls: Sequence[Callable[[], T]]) -> Sequence[Callable[[], T]]:
+        self.jobs.append(job := Job([Span("tile") for _ in calls], in_python=True))
+        return [partial(timed, span, call) for span, call in zip(job.tasks, calls, strict=True)]
+
+    def watched_tasks(self, first: Released) -> Released:
+        self.jobs.append(job := Job(in_python=True))
+        return [(partial(self._run, job, [], task), cost) for task, cost in first]
+
+    def _run(self, job: Job, needs: list[Span], task: observing.Task) -> Released:
+        job.tasks.append(span := Span("task", needs=needs))
+        token = _running.set(span)
+        try:
+            released = timed(span, task)
+        finally:
+            _running.reset(token)
+        needs = [span, *self._joined.pop(span, ())]
+        return [(partial(self._run, job, needs, task), cost) for task, cost in released]
+
+    def describe(self, task: Task) -> None:
+        if (span := _running.get()) is not None and span.planned is None:
+            span.planned = task
+
+    def note_report(self, counter: Hashable, is_last: bool) -> None:
+        if (span := _running.get()) is None:
+            return
+        if is_last:
+            self._joined.setdefault(span, []).extend(self._reports.pop(counter, ()))
+        else:
+            self._reports.setdefault(counter, []).append(span)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._rows = np.zeros((MOST_ROWS, _COLUMNS), np.int64)
+
+    def record(self, call: Callable[[], object], workers: int) -> "Recording":
+        """The call shares out its work as it would for so many `workers`."""
+        python, subjects, whole = _PythonTasks(workers), list[Any](), Span("call")
+        token = task_observer.set(python)
+        try:
+            used = extension.with_log(partial(timed, whole, call), self._rows, subjects, workers)
+        finally:
+            task_observer.reset(token)
+        rows = self._rows[:used].copy()
+        self._rows[:used] = 0
+        return Recording(whole, python.jobs, rows, subjects, used > MOST_ROWS)
+
+
+@dataclass
+class Recording:
+    """The raw notes. They are read later, so that the next call finds the caches as they were."""
+
+    whole: Span
+    python_jobs: list[Job]
+    rows: Array
+    subjects: list[Any]
+    is_cut_short: bool
+
+    def timeline(self) -> Timeline:
+        jobs = [job for job in (*self.python_jobs, *self._native_jobs()) if _has_ended(job)]
+        return Timeline(self.whole.start, self.whole.end, jobs, self.is_cut_short)
+
+    def _native_jobs(self) -> Iterator[Job]:
+        outer = {id(subject): subject for subject in self.subjects}
+        plans: dict[int, Sequence[Task]] = {}
+        for subject in outer.values():
+            plans |= tasks_by_runner(subject) if hasattr(subject, "routines") else {}
+        rows, at = self.rows.tolist(), 0
+        while at < len(rows) and rows[at][1]:
+            address, *_, count, nbytes = rows[at]
+            name = getattr(outer.get(address), "__name__", "piece")
+            own, at = rows[at + 1 : at + 1 + abs(count)], at + 1 + abs(count)
+            spans = [Span(name, *row[1:4], bytes_moved=nbytes // len(own)) for row in own]
+            for span, task in zip(spans, plans.get(address, ()), strict=False):
+                span.planned, span.needs = task, [spans[x.number] for x in task.needs]
+            yield Job(spans, overlaps=count > 0, is_inner=address not in outer)
+
+
+def _has_ended(job: Job) -> bool:
+    """A job that failed, with an error that the function caught, counts as one worker's."""
+    return bool(job.tasks) and all(span.end for span in job.tasks)

@@ -7,19 +7,17 @@ import contextvars
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 from parallel_ad.runtime import blas
 from parallel_ad.runtime.engine import current_scheduler
-from parallel_ad.runtime.observing import spread_observer
+from parallel_ad.runtime.observing import Released, Task, task_observer
 from parallel_ad.runtime.scheduler import Scheduler
 from parallel_ad.runtime.settings import ThreadSettings
 
 T = TypeVar("T")
-Task: TypeAlias = Callable[[], "Released"]
-Released: TypeAlias = Iterable[tuple[Task, float]]  # Each with its cost in nanoseconds.
 _LAST_NUMBER = 2**31 - 1
 
 
@@ -50,6 +48,8 @@ def run_tasks(first: Released) -> None:
     and shares the rest. The first error is raised once no task is running.
     """
     scheduler = current_scheduler()
+    if observer := task_observer.get():
+        first = observer.watched_tasks(first)
     shared: dict[int, Task] = {0: lambda: first}
     # A lower number is more urgent, and going depth first frees memory soonest.
     numbers = itertools.count(_LAST_NUMBER, -1)
@@ -75,8 +75,8 @@ def spread(calls: Sequence[Callable[[], T]]) -> list[T]:
     If several raise, the error is the earliest call's. Never waits for a permit to begin, so it is
     safe under a parameter's lock.
     """
-    if observer := spread_observer.get():
-        calls = observer(calls)
+    if observer := task_observer.get():
+        calls = observer.watched_calls(calls)
     results: dict[int, T] = {}
     errors: dict[int, Exception] = {}
 

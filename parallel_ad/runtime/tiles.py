@@ -11,6 +11,8 @@ MAX_TILES = 64
 BLOCK_BYTES = 64 * 1024
 #: In a plan, a tile that takes less time is not worth a task of its own.
 TILE_NS = 40_000.0
+#: The shortest piece that a kernel gives another worker. As in native/kernels/loops.h.
+PIECE_NS = 5_000.0
 # A tile of a product packs its strip of the right operand and reads its strip of the left one.
 # With these sides, that takes a tenth of its time.
 _TILE_ROWS, _TILE_COLUMNS = 320, 128

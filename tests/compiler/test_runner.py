@@ -14,7 +14,14 @@ pytestmark = pytest.mark.skipif(not IS_BUILT, reason="the C extension is not bui
 
 
 def negation(
-    length=4, stride=8, offset=0, base=1, form=0, task=(0, 3, 0, 0, -1), successors=(), loop="d->d"
+    length=4,
+    stride=8,
+    offset=0,
+    base=1,
+    form=0,
+    task=(0, 3, 0, 0, -1, 1),
+    successors=(),
+    loop="d->d",
 ):
     """A plan for `second = -first`, on two arrays of four doubles."""
     description = [np.negative.types.index(loop), 1, length, stride, 8]
@@ -43,9 +50,9 @@ def test_a_valid_plan_runs():
         {"base": 3},
         {"form": 1},
         {"loop": "O->O"},
-        {"task": (0, 2, 0, 0, -1)},
-        {"task": (0, 9, 0, 0, -1)},
-        {"task": (0, 3, 0, 1, -1), "successors": [0]},
+        {"task": (0, 2, 0, 0, -1, 1)},
+        {"task": (0, 9, 0, 0, -1, 1)},
+        {"task": (0, 3, 0, 1, -1, 1), "successors": [0]},
     ],
     ids=str,
 )
@@ -68,7 +75,7 @@ def repetition(limit=3, flag=-1, counter=-1, branches=False, parts=1, bytes=(96,
     slots = [slot["offset"] << 24 | slot["base"], slot["size"], slot["step"], slot["partner"]]
     parts = ((negation(), False, None),) * parts if type(parts) is int else parts
     control = branches, limit, flag, counter, parts, [*slots, 2, 32, 32, 1]
-    return extension.Plan((), (), [], (0, 0, 0, 0, -1), [], [0, *bytes], (control,))
+    return extension.Plan((), (), [], (0, 0, 0, 0, -1, 1), [], [0, *bytes], (control,))
 
 
 def test_a_valid_loop_runs():

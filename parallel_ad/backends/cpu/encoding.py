@@ -56,6 +56,7 @@ class _Routines(tuple[np.ufunc | int, ...]):
     """Ufuncs, and addresses of generated code. A runner holds this, and through it that code."""
 
     held: Sequence[np.ufunc | MachineCode]
+    tasks: Sequence[Task]
 
 
 def _form(step: Instruction) -> tuple[np.ufunc | MachineCode, list[int]]:
@@ -90,15 +91,24 @@ def encode(tasks: Sequence[Task], place_of: _PlaceOf, base_bytes: Sequence[int])
                 base, offset = place_of(view.buffer)
                 code.append(offset + view.offset << BASE_BITS | base)
         call = task.number if task.in_python else -1
-        table += start, len(code), len(edges), len(edges) + len(task.successors), call
+        table += start, len(code), len(edges), len(edges) + len(task.successors), call, task.breadth
         edges += task.successors
     arrays = (np.array(numbers, np.int64) for numbers in (code, table, edges, base_bytes))
     controls = [
         task.control and _control(task.control, task.instructions[0], place_of) for task in tasks
     ]
     routines = _Routines([x.address if isinstance(x, MachineCode) else x for x in ufuncs])
-    routines.held = ufuncs
+    routines.held, routines.tasks = ufuncs, tasks
     return extension.Plan(routines, tuple(forms), *arrays, tuple(controls if any(controls) else ()))
+
+
+def tasks_by_runner(runner: Any) -> dict[int, Sequence[Task]]:
+    """The tasks of a runner and of those within it, by the address of each."""
+    found = {id(runner): (tasks := runner.routines.tasks)}
+    for task in tasks:
+        for part in task.control.parts if task.control else ():
+            found |= tasks_by_runner(part.runner)
+    return found
 
 
 def _control(control: Control, step: Instruction, place_of: _PlaceOf) -> tuple[object, ...]:

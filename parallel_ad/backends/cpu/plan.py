@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 import math
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +27,7 @@ from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fres
 from parallel_ad.backends.cpu.passes import EARLY_PASSES, PASSES
 from parallel_ad.backends.cpu.passes.pack_matrices import use_kept_panels
 from parallel_ad.backends.cpu.tasks.memory import ARENA, plan_memory
-from parallel_ad.backends.cpu.tasks.schedule import Task, schedule
+from parallel_ad.backends.cpu.tasks.schedule import Task, schedule, width_of
 from parallel_ad.backends.cpu.tasks.trial import Trial, is_fine_grained
 from parallel_ad.core.mode import no_grad
 from parallel_ad.errors import ShapeError
@@ -36,15 +35,14 @@ from parallel_ad.kernels.panels import packed_panels
 from parallel_ad.native import IS_BUILT
 from parallel_ad.runtime import blas, sync
 from parallel_ad.runtime.engine import current_engine
+from parallel_ad.runtime.observing import Released, note_report, task_observer
 from parallel_ad.runtime.settings import is_special, special_errors_are_reported
-from parallel_ad.runtime.tasks import Released, run_tasks
+from parallel_ad.runtime.tasks import run_tasks
 from parallel_ad.state.frozen import kept_panels
 from parallel_ad.transforms.while_loop import too_many_steps
 
 #: The external buffers of one call. Python objects are kept by their view.
 Values = dict[Buffer | View, Array]
-#: If given, it gets a row for each task: its start, its end and its thread.
-Timeline = Array | None
 
 
 class Plan:
@@ -82,8 +80,9 @@ class Plan:
             for step, loop in zip(program, loops, strict=True)
         ]
         self.tasks, self.parallel = schedule(program, alone, nested=externals is not None)
+        width = width_of(self.tasks, self.parallel, nested=externals is not None)
         #: How many threads it can keep busy, or less.
-        self.width: int = max([len(self.tasks) if self.parallel else 1, *(x.width for x in parts)])
+        self.width: int = max([width, *(x.width for x in parts)])
         #: In nanoseconds, roughly. It is infinite if a loop's length depends on values.
         self.cost: float = math.inf if is_unbounded(program) else sum(x.cost for x in self.tasks)
         in_python = any(task.in_python for task in self.tasks)
@@ -110,16 +109,16 @@ class Plan:
             return self._bases.get(buffer.parent or buffer, ARENA), buffer.start
         return self.memory.places[buffer]
 
-    def run(self, values: Values, timeline: Timeline = None) -> None:
+    def run(self, values: Values) -> None:
         arena = np.empty(self.memory.arena_bytes, np.uint8)
-        self.run_on((arena, *map(values.__getitem__, self.externals)), values, timeline)
+        self.run_on((arena, *map(values.__getitem__, self.externals)), values)
 
-    def run_on(self, arrays: tuple[Array, ...], values: Values, timeline: Timeline = None) -> None:
+    def run_on(self, arrays: tuple[Array, ...], values: Values) -> None:
         """On the arena and the externals. `values` is only for Python objects."""
         run = self._run_natively if self._native else self._run_in_python
         if self._packed:
             arrays += tuple([_panels_of(arrays[k]) for k in self._packed])
-        work = partial(run, arrays, values, timeline)
+        work = partial(run, arrays, values)
         blas.single_threaded(work) if self._uses_blas else work()
 
     @property
@@ -128,7 +127,7 @@ class Plan:
         extras = self._uses_blas, self._uses_special, self._trial, self._packed
         return self._native and not any(extras)
 
-    def _run_natively(self, arrays: tuple[Array, ...], values: Values, timeline: Timeline) -> None:
+    def _run_natively(self, arrays: tuple[Array, ...], values: Values) -> None:
         context, engine = contextvars.copy_context(), current_engine()
 
         def call_python(number: int, plan: Plan = self, own: tuple[Array, ...] = arrays) -> None:
@@ -142,34 +141,26 @@ class Plan:
         )
         start = time.perf_counter()
         width, callback = self.width if helped else 1, call_python if self.calls_python else None
-        self.runner.run(arrays, engine._scheduler, width, self.cost, callback, timeline)
+        self.runner.run(arrays, engine._scheduler, width, self.cost, callback)
         if trial:
             trial.note(helped, time.perf_counter() - start)
 
-    def _run_in_python(self, arrays: tuple[Array, ...], values: Values, timeline: Timeline) -> None:
+    def _run_in_python(self, arrays: tuple[Array, ...], values: Values) -> None:
         waiting = [len(task.needs) for task in self.tasks]
         lock = sync.make_lock()  # Guards `waiting`.
-        perform = partial(self._perform, arrays, values)
-        run = partial(self._run_task, perform, waiting, lock, timeline)
+        run = partial(self._run_task, partial(self._perform, arrays, values), waiting, lock)
         run_tasks([(partial(run, task), task.cost) for task in self.tasks if not task.needs])
 
     def _run_task(
-        self,
-        perform: Callable[[int], None],
-        waiting: list[int],
-        lock: sync.Lock,
-        timeline: Timeline,
-        task: Task,
+        self, perform: Callable[[int], None], waiting: list[int], lock: sync.Lock, task: Task
     ) -> Released:
-        start = time.monotonic_ns()
         perform(task.number)
-        if timeline is not None:
-            timeline[task.number] = start, time.monotonic_ns(), threading.get_ident()
         with lock:
             for number in task.successors:
                 waiting[number] -= 1
+                note_report(self.tasks[number], is_last=not waiting[number])
             ready = [self.tasks[k] for k in task.successors if not waiting[k]]
-        run = partial(self._run_task, perform, waiting, lock, timeline)
+        run = partial(self._run_task, perform, waiting, lock)
         return [(partial(run, released), released.cost) for released in ready]
 
     def _perform(self, arrays: tuple[Array, ...], values: Values, number: int) -> None:
@@ -179,6 +170,8 @@ class Plan:
             base, offset = self._place_of(view.buffer)
             return view.of(arrays[base - ARENA], offset)
 
+        if observer := task_observer.get():
+            observer.describe(self.tasks[number])
         for step in self.tasks[number].instructions:
             inputs = map(array_of, step.inputs)
             if isinstance(step.routine, PythonCall):

@@ -13,7 +13,6 @@ from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.translation import translate
 from parallel_ad.backends.cpu.passes.dead_code import drop_dead_code
 from parallel_ad.backends.cpu.plan import Plan, Values
-from parallel_ad.core.mode import current_mode
 from parallel_ad.ir.graph import Graph, Var
 
 _ALIGNMENT = 64
@@ -33,13 +32,8 @@ class Stage(NamedTuple):
         empty = np.empty
         for buffer, shape, dtype in self.written:
             values[buffer] = empty(shape, dtype)
-        if (plan := self.plan) is not None:
-            if (replayed := getattr(current_mode().watcher, "replayed", None)) is None:
-                plan.run(values)
-            else:
-                timeline = np.zeros((len(plan.tasks), 3), np.int64)
-                plan.run(values, timeline)
-                replayed(plan.tasks, timeline, plan.parallel)
+        if self.plan is not None:
+            self.plan.run(values)
         return list(map(values.__getitem__, self.leaving))
 
 

@@ -6,7 +6,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.backends.cpu import Executable
 from parallel_ad.compiler.passes import optimized
 from parallel_ad.compiler.programs.collector import without_collector
-from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.mode import changed_mode
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.fallible import has_varying_shapes
 from parallel_ad.ir.graph import Graph
@@ -27,7 +27,7 @@ class CompiledGraph:
         self.stays_packed = self.executable.stays_packed
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        if self.native and current_mode().watcher is None:
+        if self.native:
             return self.native(arrays, False)
         return self.executable(arrays)
 

@@ -24,6 +24,31 @@ typedef struct {
     }                                                                          \
     static void F(name##_block)(const npy_intp *size, const Operand *operand)
 
+/* The same, for a body that does only its `piece` of the work. `pieces`, which sees `size`, is their count. */
+typedef struct {
+    const npy_intp *size;
+    const Operand *operand;
+} BlockCall;
+#define SHARED_BLOCK_LOOP(name, pieces, ...)                                                    \
+    static void F(name##_piece)(const npy_intp *size, const Operand *operand, Piece piece);     \
+    static void F(name##_of)(void *call, Piece piece) {                                         \
+        F(name##_piece)(((BlockCall *)call)->size, ((BlockCall *)call)->operand, piece);        \
+    }                                                                                           \
+    BLOCK_LOOP(name, __VA_ARGS__) { share_pieces(pieces, F(name##_of), &(BlockCall){size, operand}); } \
+    static void F(name##_piece)(const npy_intp *size, const Operand *operand, Piece piece)
+
+/* For work of that length, but no more than `most`. */
+INLINE int pieces_up_to(double nanoseconds, npy_intp most) {
+    const int pieces = pieces_for(nanoseconds);
+    return (int)MIN(pieces, most);
+}
+
+/* A piece's share of `count` units of each sample, as runs within one sample. */
+#define EACH_RUN(piece, samples, count, b, first, stop)                                                         \
+    for (Range own = range_of(piece, (samples) * (count), 1); own.start < own.stop; own.start += (count) - own.start % (count)) \
+        for (npy_intp b = own.start / (count), first = own.start % (count), stop = MIN(own.stop - b * (count), count); \
+             stop; stop = 0)
+
 #define UNROLLED _Pragma("GCC unroll 16")
 #define OUTLINED static __attribute__((noinline))
 

@@ -84,7 +84,10 @@ typedef struct {
     npy_intp samples;
     Axis down, across;
     Images x, y;
+    Piece piece; /* The share of each region's pixels that EACH_PIXELS visits. */
 } Sliding;
+
+INLINE npy_intp count_pixels(const Sliding *s) { return s->samples * s->down.outputs * s->across.outputs; }
 
 #define EACH_REGION(s, down, across)                 \
     for (Run down = {0}; next_run(&(s)->down, &down);) \
@@ -108,14 +111,23 @@ static npy_intp list_taps(const Sliding *s, const Run *down, const Run *across, 
 /* Some pixels of a region: the offsets of their first taps in x, and their own in y. */
 enum { MAX_PIXELS = 192 };
 typedef struct {
-    npy_intp count, sample, row, column, in[MAX_PIXELS], out[MAX_PIXELS];
+    npy_intp count, left, sample, row, column, in[MAX_PIXELS], out[MAX_PIXELS];
 } Pixels;
+
+static void start_pixels(const Sliding *s, const Run *down, const Run *across, Pixels *pixels) {
+    const Range own = range_of(s->piece, s->samples * down->count * across->count, 6);
+    pixels->left = own.stop - own.start, pixels->sample = pixels->row = pixels->column = 0;
+    if (!own.start) return;
+    const npy_intp rows = own.start / across->count;
+    pixels->sample = rows / down->count, pixels->row = rows % down->count, pixels->column = own.start % across->count;
+}
 
 static bool next_pixels(const Sliding *s, const Run *down, const Run *across, npy_intp limit,
                         Pixels *pixels) {
     const npy_intp in_step = across->in_step * s->x.column, out_step = across->out_step * s->y.column;
     npy_intp count = 0, sample = pixels->sample, row = pixels->row, column = pixels->column;
-    while (count < limit && sample < s->samples && down->count && across->count) {
+    pixels->left -= limit = MIN(limit, pixels->left);
+    while (count < limit) {
         npy_intp in = sample * s->x.sample + (down->in + row * down->in_step) * s->x.row +
                       across->in * s->x.column + column * in_step;
         npy_intp out = sample * s->y.sample + (down->out + row * down->out_step) * s->y.row +
@@ -128,6 +140,5 @@ static bool next_pixels(const Sliding *s, const Run *down, const Run *across, np
     return (pixels->count = count);
 }
 
-#define EACH_PIXELS(s, down, across, limit, pixels)       \
-    for (pixels.sample = pixels.row = pixels.column = 0; \
-         next_pixels(s, &down, &across, limit, &pixels);)
+#define EACH_PIXELS(s, down, across, limit, pixels) \
+    for (start_pixels(s, &down, &across, &pixels); next_pixels(s, &down, &across, limit, &pixels);)

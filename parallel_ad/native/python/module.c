@@ -113,6 +113,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
     PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
     if (PyModule_AddFunctions(module, explorer_functions) < 0 ||
+        PyModule_AddFunctions(module, log_functions) < 0 ||
         PyModule_AddFunctions(module, runtime_functions) < 0 ||
         PyModule_AddFunctions(module, tile_functions) < 0 ||
         PyModule_AddFunctions(module, elementwise_functions) < 0 || start_calls(module) < 0)

@@ -173,7 +173,8 @@ static void update_tile(Worker *worker, Job *job, int number) {
 static PyObject *run(Step *step, PyObject *arguments, PyObject *keywords) {
     Call call = {.shielded = true};
     const int tiles = (int)((step->size + TILE - 1) / TILE), width = step->cost < BRIEF_NS ? 1 : tiles;
-    StepJob job = {{update_tile, &call, tiles, .cost = step->cost}, step};
+    StepJob job = {{update_tile, &call, tiles, .cost = step->cost, .subject = (PyObject *)Py_TYPE(step),
+                    .bytes = (int64_t)(step->cost / NS_PER_BYTE)}, step};
     OWNED *scheduler = width > 1 ? (PyObject *)current_scheduler() : NULL;
     const bool done = (scheduler || width == 1) && run_job((Scheduler *)scheduler, &job.job, width);
     step->count = step->size = 0;

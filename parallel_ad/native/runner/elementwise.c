@@ -113,6 +113,7 @@ static PyObject *run_tiles(Tiled *call, const PyUFuncObject *ufunc, PyArrayObjec
     take_array(call, ufunc->nin, ARRAY(result), large, axes);
     call->operands = ufunc->nargs, call->tile = TILE_BYTES / call->itemsize;
     call->job.perform = run_tile, call->job.call = &shared, call->job.cost = PyArray_NBYTES(large) * NS_PER_BYTE;
+    call->job.subject = (PyObject *)ufunc;
     call->job.count = (int)((call->size + call->tile - 1) / call->tile);
     if (call->job.count == 1) run_tile(NULL, &call->job, 0);
     else {

@@ -148,7 +148,7 @@ static int check_tasks(Plan *plan, Py_ssize_t code_length, Py_ssize_t edge_count
     for (Py_ssize_t t = 0; t < plan->task_count; t++) {
         const Task *task = &plan->tasks[t];
         if (task->code_start < 0 || task->code_end > code_length || task->successors_start < 0 ||
-            task->successors_end > edge_count)
+            task->successors_end > edge_count || task->breadth < 0 || task->breadth > INT_MAX)
             return refuse("a task is out of bounds");
         for (int64_t edge = task->successors_start; edge < task->successors_end; edge++) {
             int64_t successor = plan->successors[edge];
@@ -313,25 +313,23 @@ bool run_on_arrays(Plan *plan, PyObject *const *arrays, const Request *request) 
 
 static PyObject *run(Plan *plan, PyObject *arguments) {
     Request request = {.width = 1, .cost = INFINITY};
-    PyObject *timeline = Py_None;
-    if (!PyArg_ParseTuple(arguments, "O!|O!idOO", &PyTuple_Type, &request.arrays, &SchedulerType,
-                          &request.scheduler, &request.width, &request.cost, &request.callback, &timeline))
+    if (!PyArg_ParseTuple(arguments, "O!|O!idO", &PyTuple_Type, &request.arrays, &SchedulerType,
+                          &request.scheduler, &request.width, &request.cost, &request.callback))
         return NULL;
     if (PyTuple_GET_SIZE(request.arrays) != plan->base_count - 1)
         return refuse("wrong number of arrays"), NULL;
     if (request.callback == Py_None) request.callback = NULL;
-    const int64_t time_bytes = plan->task_count * 3 * sizeof(int64_t);
-    if (timeline != Py_None &&
-        !(request.times = (int64_t *)block_of(timeline, time_bytes, sizeof(int64_t), true)))
-        return NULL;
     if (!run_on_arrays(plan, &PyTuple_GET_ITEM(request.arrays, 0), &request)) return NULL;
     Py_RETURN_NONE;
 }
 
 static PyMethodDef plan_methods[] = {
-    {"run", (PyCFunction)run, METH_VARARGS, "run(arrays, scheduler, width, cost, callback, timeline)"},
+    {"run", (PyCFunction)run, METH_VARARGS, "run(arrays, scheduler, width, cost, callback)"},
     {NULL},
 };
+
+static PyObject *get_routines(Plan *plan, void *unused) { return Py_NewRef(plan->ufuncs); }
+static PyGetSetDef plan_getters[] = {{"routines", (getter)get_routines, NULL, "The ufuncs that it was given."}, {NULL}};
 
 PyTypeObject PlanType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "parallel_ad.native._extension.Plan",
@@ -341,4 +339,5 @@ PyTypeObject PlanType = {
     .tp_new = new_plan,
     .tp_dealloc = (destructor)free_plan,
     .tp_methods = plan_methods,
+    .tp_getset = plan_getters,
 };

@@ -8,7 +8,6 @@ enum { SCRATCH };
 #define BASE(operand) ((operand) & 0xffffff)
 #define OFFSET(operand) ((operand) >> 24)
 #define MAX_BYTES ((int64_t)1 << 38)
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /* A ufunc's inner loop with its sizes and strides: all of an instruction but its addresses. */
 typedef struct {
@@ -25,6 +24,7 @@ typedef struct {
 typedef struct {
     int64_t code_start, code_end, successors_start, successors_end;
     int64_t python_call; /* The number to pass to the callback, or -1 for native code. */
+    int64_t breadth;     /* About how many tasks can run beside it, itself included. */
 } Task;
 
 /* Where one array of a nested plan lies in the outer one's, and how far it moves with each step.
@@ -88,7 +88,6 @@ typedef struct {
     PyObject *callback, *arrays; /* For Python tasks, or NULL if there are none. */
     int width;                   /* How many threads it can keep busy. */
     double cost;                 /* Roughly, in nanoseconds. */
-    int64_t *times;
     void (*prelude)(void *), *prelude_argument; /* If any, called first and without the GIL. */
 } Request;
 /* These two return false on an exception. There is an array for each base but the first. */

@@ -6,7 +6,6 @@ typedef struct {
     char **bases;
     PyObject *arrays, *callback; /* Those of the outermost. */
     PyObject *tag;               /* NULL for the outermost. */
-    int64_t *times;              /* If wanted, each task's start, end and thread. */
 } Run;
 
 void fail_natively(Worker *worker, Job *job) {
@@ -41,14 +40,12 @@ static void perform(Worker *worker, Job *job, int number) {
     Run *run = (Run *)job;
     const Plan *plan = job->edges;
     const Task *task = &plan->tasks[number];
-    if (run->times) run->times[3 * number] = now();
+    worker->breadth = (int)task->breadth;
     if (plan->controls && plan->controls[number].owner)
         run_control(worker, job, &plan->controls[number], run->bases);
     else if (task->python_call >= 0) call_python(worker, run, task->python_call);
     else if (drop_gil(worker), !run_native_task(plan, task, run->bases, worker->thread, worker, job))
         fail_natively(worker, job);
-    if (run->times)
-        run->times[3 * number + 1] = now(), run->times[3 * number + 2] = (int64_t)PyThread_get_thread_ident();
 }
 
 bool run_part(Worker *worker, Job *outer, const Part *part, char **bases) {
@@ -58,15 +55,15 @@ bool run_part(Worker *worker, Job *outer, const Part *part, char **bases) {
     run.job.perform = perform, run.job.call = outer->call, run.job.edges = plan;
     run.job.count = (int)plan->task_count, run.job.may_block = outer->may_block, run.job.cost = INFINITY;
     run.bases = bases, run.arrays = around->arrays, run.callback = around->callback;
-    run.tag = part->tag, run.times = NULL;
-    (part->parallel && worker->scheduler ? lead : run_in_order)(worker, &run.job);
+    run.job.subject = (PyObject *)plan, run.job.bytes = 0, run.tag = part->tag;
+    run_within(worker, &run.job, part->parallel);
     return !PEEK(outer->call->failed);
 }
 
 bool run_plan(Plan *plan, char **bases, const Request *request) {
     Call call = {0};
     Run run = {{perform, &call, (int)plan->task_count, plan, request->callback != NULL, request->cost,
-                request->prelude, request->prelude_argument},
-               bases, request->arrays, request->callback ? request->callback : Py_None, NULL, request->times};
+                request->prelude, request->prelude_argument, (PyObject *)plan},
+               bases, request->arrays, request->callback ? request->callback : Py_None};
     return run_job((Scheduler *)request->scheduler, &run.job, request->width);
 }

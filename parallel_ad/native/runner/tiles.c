@@ -38,6 +38,7 @@ static void run_tile(Worker *worker, Job *job, int number) {
     npy_intp sizes[1 + MAX_DIMENSIONS];
     char *start[MAX_OPERANDS];
     drop_gil(worker);
+    worker->breadth = job->count;
     memcpy(sizes + 1, call->lengths, (call->cores + call->loops) * sizeof *sizes);
     const int64_t *bounds = call->bounds + 2 * call->cut_count * number;
     for (int c = 0; c < call->cut_count; c++) sizes[1 + call->cut[c]] = bounds[2 * c + 1] - bounds[2 * c];
@@ -133,7 +134,7 @@ static PyObject *in_tiles(PyObject *module, PyObject *arguments) {
                           &count, &PyTuple_Type, &cut, &bounds, &bytes, &cost, &reports))
         return NULL;
     PyObject *const *arrays = &PyTuple_GET_ITEM(operands, 0);
-    call.job = (Job){run_tile, &shared, count, .cost = cost};
+    call.job = (Job){run_tile, &shared, count, .cost = cost, .subject = (PyObject *)call.ufunc};
     call.cut_count = (int)MIN(PyTuple_GET_SIZE(cut), MAX_DIMENSIONS + 1), call.troubles = 0;
     call.bounds = (const int64_t *)bounds;
     if (!call.ufunc->core_enabled || call.ufunc->nargs > MAX_OPERANDS || count < 1 ||
@@ -142,7 +143,8 @@ static PyObject *in_tiles(PyObject *module, PyObject *arguments) {
         !(call.function = loop_for(call.ufunc, arrays)) || !take_shapes(&call, arrays, cut))
         Py_RETURN_FALSE;
     OWNED *scheduler = (PyObject *)current_scheduler();
-    if (!scheduler || !run_job((Scheduler *)scheduler, &call.job, count)) return NULL;
+    const int width = (int)MIN(MAX(count, cost / PIECE_NS), MAX_WORKERS);
+    if (!scheduler || !run_job((Scheduler *)scheduler, &call.job, width)) return NULL;
     if (reports && !report_troubles(call.ufunc->name, call.troubles)) return NULL;
     Py_RETURN_TRUE;
 }

@@ -29,16 +29,22 @@ static void tell_actor(const char *method, const char *format, ...) {
 
 void reach_point(const char *place) { tell_actor("reach", "(s)", place); }
 
+/* A bell's lowest bit says that its thread is in the system's sleep. Only then does ringing cost a system call. */
+enum { ASLEEP = 1, RING = 2 };
+
 bool doze(atomic_uint *bell, unsigned seen, int64_t ns, bool idle, const char *place) {
-    if (!exploring()) sleep_while(bell, seen, ns);
-    else if (reach_point(place), *bell == seen)
-        tell_actor("doze", "(sni)", place, (Py_ssize_t)bell, idle);
+    unsigned found = seen;
+    if (exploring()) {
+        if (reach_point(place), *bell == seen) tell_actor("doze", "(sni)", place, (Py_ssize_t)bell, idle);
+    } else if (atomic_compare_exchange_strong(bell, &found, seen | ASLEEP)) {
+        sleep_while(bell, seen | ASLEEP, ns);
+        *bell &= ~ASLEEP;
+    }
     return *bell != seen;
 }
 
 void ring(atomic_uint *bell) {
-    ++*bell;
-    wake_sleepers(bell, false);
+    if (atomic_fetch_add(bell, RING) & ASLEEP) wake_sleepers(bell, false);
     if (exploring()) tell_actor("ring", "(n)", (Py_ssize_t)bell);
 }
 

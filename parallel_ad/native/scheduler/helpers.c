@@ -109,9 +109,10 @@ static PyObject *has_failed(Scheduler *scheduler, PyObject *unused) {
 
 static PyObject *counts(Scheduler *scheduler, PyObject *unused) {
     struct Shared *shared = scheduler->shared;
-    return Py_BuildValue("{sisisLsLsL}", "permits", scheduler->workers - shared->free, "helpers",
-                         (int)shared->helpers, "waits", (long long)shared->waits, "wake_ups",
-                         (long long)shared->wake_ups, "loans", (long long)shared->loans);
+    int held = 0;
+    for (int k = 0; k < scheduler->workers; k++) held += !!scheduler->permits[k].holder;
+    return Py_BuildValue("{sisisLsL}", "permits", held, "helpers", (int)shared->helpers, "waits",
+                         (long long)shared->waits, "loans", (long long)shared->loans);
 }
 
 static PyObject *new_scheduler(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -122,13 +123,15 @@ static PyObject *new_scheduler(PyTypeObject *type, PyObject *arguments, PyObject
         return PyErr_Format(PyExc_ValueError, "A Scheduler has from 1 to %d workers.", MAX_WORKERS);
     Scheduler *scheduler = (Scheduler *)type->tp_alloc(type, 0);
     if (!scheduler) return NULL;
-    const int seats = SEATS_PER_WORKER * workers;
+    const int seats = SEATS_PER_WORKER * workers, groups = seats / SEATS_IN_GROUP + 1;
     scheduler->workers = workers, scheduler->cores = cores, scheduler->pool = Py_NewRef(pool);
-    scheduler->memory = calloc(1, CACHE_LINE + sizeof(struct Shared) + workers * sizeof(Permit) + seats * sizeof(Seat));
+    scheduler->memory = calloc(1, CACHE_LINE + sizeof(struct Shared) + workers * sizeof(Permit) +
+                                      seats * sizeof(Seat) + groups * sizeof(SeatGroup));
     if (!scheduler->memory) return Py_DECREF(scheduler), PyErr_NoMemory();
     scheduler->shared = (struct Shared *)(((uintptr_t)scheduler->memory + CACHE_LINE - 1) & -CACHE_LINE);
     scheduler->permits = (Permit *)(scheduler->shared + 1), scheduler->seats = (Seat *)(scheduler->permits + workers);
-    scheduler->shared->lock = (Mutex)UNLOCKED, scheduler->shared->free = workers;
+    scheduler->groups = (SeatGroup *)(scheduler->seats + seats);
+    scheduler->shared->lock = (Mutex)UNLOCKED;
     scheduler->shared->crowded_at = -CROWD_LASTS_NS;
     for (int k = 0; k < seats; k++) POKE(scheduler->seats[k].rank, EMPTY);
     return (PyObject *)scheduler;
@@ -149,7 +152,7 @@ static PyMethodDef methods[] = {
     {"give_up", (PyCFunction)give_up, METH_NOARGS, "An expected helper will not come."},
     {"serve", (PyCFunction)serve, METH_NOARGS, "Help, until there has been no job for a while."},
     {"close", (PyCFunction)close_scheduler, METH_NOARGS, "Send helpers away. Returns whether all are idle."},
-    {"counts", (PyCFunction)counts, METH_NOARGS, "Permits and helpers in use, and the waits, wake-ups and loans so far."},
+    {"counts", (PyCFunction)counts, METH_NOARGS, "Permits and helpers in use, and the waits and loans so far."},
     {NULL},
 };
 

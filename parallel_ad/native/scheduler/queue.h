@@ -64,5 +64,6 @@ static inline Entry *pop(Seat *seat, const Job *within, Entry **half) {
 static inline bool may_hold(Seat *seat, const Job *within) {
     const int64_t rank = seat->rank;
     if (!within) return rank != EMPTY;
-    return rank <= rank_of(within, INT_MAX) && PEEK(seat->family) == within->family;
+    if (rank > rank_of(within, INT_MAX)) return false;
+    return rank >= rank_of(within, 0) ? PEEK(seat->job) == within : PEEK(seat->family) == within->family;
 }

@@ -3,18 +3,20 @@
    A task is released when its dependency counter reaches zero. The thread that released it keeps
    the most urgent one, whose inputs are in its cache, and queues the others at its own seat. A
    thread with nothing left steals half of another's queue. A job's leader, the thread that began
-   it, works on that job and those within it, and can finish it alone. Helpers work on any. */
+   it, works on that job and those within it, and can finish it alone. Helpers work on any.
+
+   A thread that finds nothing to steal waits for its bell. Whoever queues tasks rings two, and tells
+   them where to look. Each that steals rings two more, so that a job spreads as a tree does. */
 #include "queue.h"
 
 enum {
     SPIN_NS = 400 * 1000, /* Before sleeping, since the next task usually follows at once. */
     LINGER_NS = 50 * 1000 * 1000, /* A helper that has slept this long goes back to the pool. */
-    WAKE_AT_ONCE = 2,             /* Woken helpers wake more, which spreads the system calls. */
     SHORT_TASK_NS = 1000,         /* Too short to be worth reading the clock or another queue. */
 };
 
 unsigned long main_thread;
-static _Thread_local Worker *current;
+_Thread_local Worker *current_worker;
 
 void fail(Call *call) {
     PyObject *error[3];
@@ -28,9 +30,9 @@ bool may_go_on(Worker *worker, Job *job) {
     if (worker->takes_signals && now() - worker->signals_checked > SIGNAL_CHECK_NS) {
         const bool had_gil = worker->has_gil;
         take_gil(worker);
-        current = NULL; /* What a handler computes is part of no job. */
+        current_worker = NULL; /* What a handler computes is part of no job. */
         if (PyErr_CheckSignals() < 0) fail(job->call);
-        current = worker, worker->signals_checked = now();
+        current_worker = worker, worker->signals_checked = now();
         if (!had_gil) drop_gil(worker);
     }
     return !PEEK(job->call->failed);
@@ -44,63 +46,78 @@ static bool may_begin(Worker *worker, Job *job, int number) {
 
 /* Waking */
 
-/* How many more threads could be of use. */
-static int room(const Scheduler *scheduler, bool may_block) {
-    const int free = scheduler->shared->waiting ? 0 : scheduler->shared->free;
-    return may_block ? free : free - MAX(scheduler->workers - scheduler->cores, 0);
+static int number_of_seat(const Scheduler *scheduler, const Seat *seat) { return (int)(seat - scheduler->seats); }
+
+/* Whether the helper at that seat would get a permit and, unless the work may block, a core. */
+static bool has_room(const Scheduler *scheduler, int seat, bool may_block) {
+    const int beyond_cores = may_block ? 0 : MAX(scheduler->workers - scheduler->cores, 0);
+    return !scheduler->shared->waiting && has_free_permits(scheduler, 1 + (exploring() ? 0 : beyond_cores), seat);
 }
 
-static bool wake_helper(Scheduler *scheduler) {
-    struct Shared *shared = scheduler->shared;
-    for (int word = 0; word * 64 < shared->seats_used; word++)
-        for (uint64_t bits; (bits = shared->sleeping[word]);) {
-            const uint64_t lowest = bits & -bits;
-            if (!(atomic_fetch_and(&shared->sleeping[word], ~lowest) & lowest)) continue;
-            shared->searching++;
-            shared->wake_ups++;
+/* Sends an idle helper to the tasks at `source`. The search begins near the seat `own`, so that
+   threads which wake at once write different words. */
+static bool wake_helper(Scheduler *scheduler, int own, int source, bool may_block) {
+    const int groups = (scheduler->shared->seats_used + SEATS_IN_GROUP - 1) / SEATS_IN_GROUP;
+    for (int k = 0; k < groups; k++) {
+        const int group = (own / SEATS_IN_GROUP + k) % groups;
+        for (unsigned bits; (bits = scheduler->groups[group].idle);) {
+            const int seat = group * SEATS_IN_GROUP + __builtin_ctz(bits);
+            const unsigned bit = bits & -bits;
+            if (!has_room(scheduler, seat, may_block)) return false;
+            if (!(atomic_fetch_and(&scheduler->groups[group].idle, ~bit) & bit)) continue;
             switch_point("chose a helper to wake");
-            ring(&scheduler->seats[word * 64 + __builtin_ctzll(lowest)].bell);
-            return true;
+            POKE(scheduler->seats[seat].source, source);
+            return ring(&scheduler->seats[seat].bell), true;
         }
+    }
     return false;
 }
 
 void wake_all_helpers(Scheduler *scheduler) {
-    while (wake_helper(scheduler)) {}
-}
-
-static void wake_helpers(Scheduler *scheduler, int tasks, bool may_block) {
-    const int wanted = MIN(tasks, room(scheduler, may_block)) - scheduler->shared->searching;
-    for (int woken = 0; woken < MIN(wanted, WAKE_AT_ONCE) && wake_helper(scheduler);) woken++;
+    for (int k = 0; k < scheduler->shared->seats_used; k++) ring(&scheduler->seats[k].bell);
 }
 
 /* Only compares `job`, which may have ended. */
-static bool wake_leader(Seat *seat, Job *job) {
+static bool wake_leader(Seat *seat, Job *job, int source) {
     if (seat->awaited != job || !atomic_compare_exchange_strong(&seat->awaited, &job, NULL))
         return false;
+    POKE(seat->source, source);
     return ring(&seat->bell), true;
 }
 
-/* Queues tasks, and wakes threads to take them: first the leaders, who have permits already. */
-static void share(Worker *worker, Job *job, Entry *heap, int tasks) {
+/* Wakes up to `count` threads for a job's tasks at that seat: first the leaders, who have permits already. */
+static void wake_for(Worker *worker, Job *job, const Seat *seat, int count) {
+    Scheduler *scheduler = worker->scheduler;
+    const int own = number_of_seat(scheduler, worker->seat), source = number_of_seat(scheduler, seat);
+    for (Job *around = job; around && count; around = around->outer)
+        count -= wake_leader(around->leader, around, source);
+    while (count-- && wake_helper(scheduler, own, source, job->may_block)) {}
+}
+
+/* After taking a task of this job from that seat. */
+static void wake_for_rest(Worker *worker, Job *job, Seat *seat) {
+    if (may_hold(seat, NULL)) wake_for(worker, may_hold(seat, job) ? job : job->family, seat, 1);
+}
+
+/* Queues tasks at our own seat, and wakes up to so many threads to take them. */
+static void offer(Worker *worker, Job *job, Entry *heap, int threads) {
     switch_point("is about to queue tasks");
     push(worker->seat, heap);
     if (!worker->scheduler) return;
     switch_point("has queued tasks");
-    for (Job *around = job; around && tasks; around = around->outer)
-        tasks -= wake_leader(around->leader, around);
-    if (tasks) wake_helpers(worker->scheduler, tasks, job->may_block);
+    wake_for(worker, job, worker->seat, MIN(threads, 2));
 }
 
-static bool has_tasks(Scheduler *scheduler) {
+/* The number of a seat with tasks, or -1. */
+static int seat_with_tasks(Scheduler *scheduler) {
     for (int k = 0, used = scheduler->shared->seats_used; k < used; k++)
-        if (may_hold(&scheduler->seats[k], NULL)) return true;
-    return false;
+        if (may_hold(&scheduler->seats[k], NULL)) return k;
+    return -1;
 }
 
 void offer_permit(Scheduler *scheduler) {
-    if (scheduler->shared->demand && has_tasks(scheduler))
-        wake_helpers(scheduler, scheduler->workers, scheduler->shared->blocking_jobs);
+    const int source = scheduler->shared->demand ? seat_with_tasks(scheduler) : -1;
+    if (source >= 0) wake_helper(scheduler, source, source, scheduler->shared->blocking_jobs);
 }
 
 /* Working */
@@ -110,6 +127,9 @@ static Seat *next_victim(Worker *worker, int used) {
     return &worker->scheduler->seats[worker->victim];
 }
 
+/* The next steal begins where the bell rang for. */
+static void follow_bell(Worker *worker) { worker->victim = PEEK(worker->seat->source) - 1; }
+
 static Entry *steal(Worker *worker, const Job *within) {
     const int used = worker->scheduler ? worker->scheduler->shared->seats_used : 0;
     for (int k = 0; k < used; k++) {
@@ -118,8 +138,8 @@ static Entry *steal(Worker *worker, const Job *within) {
         switch_point("is about to steal");
         Entry *half, *entry = pop(victim, within, &half);
         if (!entry) continue;
-        /* These were in no queue for a moment, so a thread may have gone to sleep without them. */
-        if (half) share(worker, entry->job, half, MAX_WORKERS);
+        if (half) offer(worker, half->job, half, 1);
+        wake_for_rest(worker, entry->job, victim);
         return entry;
     }
     return NULL;
@@ -157,7 +177,7 @@ static Entry *release_successors(Worker *worker, Job *job, int number, bool go_o
         if (go_on && !kept) kept = successor;
         else others = merged(others, successor), count++;
     }
-    if (others) share(worker, job, others, count);
+    if (others) offer(worker, job, others, count);
     return kept;
 }
 
@@ -167,6 +187,14 @@ static bool must_stop(const Worker *worker) {
     return PEEK(shared->waiting) || PEEK(shared->closed) || permit_was_lent();
 }
 
+static void run_task(Worker *worker, Job *job, int number) {
+    LogRow *row = job->rows && number < job->count ? &job->rows[1 + number] : NULL;
+    worker->call = job->call, worker->breadth = 0;
+    if (row) row->start = now();
+    job->perform(worker, job, number);
+    if (row) row->end = now(), row->thread = (int64_t)PyThread_get_thread_ident();
+}
+
 /* After a failure, the tasks that remain are only counted off. */
 static void perform(Worker *worker, Job *job, int number) {
     if (!worker->is_helper && !job->call->shielded && permit_was_lent()) {
@@ -174,7 +202,7 @@ static void perform(Worker *worker, Job *job, int number) {
         if (!reclaim_permit()) fail(job->call);
     }
     switch_point("is about to run a task");
-    if (may_begin(worker, job, number)) job->perform(worker, job, number);
+    if (may_begin(worker, job, number)) run_task(worker, job, number);
     switch_point("has run a task");
 }
 
@@ -197,16 +225,19 @@ static void work(Worker *worker, Entry *entry, const Job *within) {
         Seat *leader = job->leader;
         if (atomic_fetch_sub(&job->unfinished, done) != done) continue;
         switch_point("has finished a job");
-        wake_leader(leader, job);
+        wake_leader(leader, job, 0);
     }
     worker->job = around;
 }
 
-static bool keeps_spinning(const Scheduler *scheduler, int64_t since, unsigned turn) {
-    if (exploring()) return false;
-    if (turn % 16) return true;
-    const int awake = scheduler->workers - PEEK(scheduler->shared->free) + PEEK(scheduler->shared->searching);
-    return now() - since < SPIN_NS && (awake <= scheduler->cores || scheduler->workers <= scheduler->cores);
+/* Waits for the bell, at first without a system call if there is a core to spare. Returns whether it rang. */
+static bool await_bell(Worker *worker, unsigned seen, bool spins, int64_t ns, const char *place) {
+    const Scheduler *scheduler = worker->scheduler;
+    atomic_uint *bell = &worker->seat->bell;
+    spins &= PEEK(scheduler->shared->helpers) < scheduler->cores || number_of_seat(scheduler, worker->seat) < scheduler->cores;
+    const int64_t since = spins && !exploring() ? now() : 0;
+    for (unsigned turn = 1; since && *bell == seen && (turn % 16 || now() - since < SPIN_NS);) relax(turn++);
+    return *bell != seen || doze(bell, seen, ns, worker->is_helper, place);
 }
 
 /* Leading */
@@ -215,22 +246,18 @@ static bool keeps_spinning(const Scheduler *scheduler, int64_t since, unsigned t
 static Entry *await_task(Worker *worker, Job *job) {
     Seat *seat = worker->seat;
     Entry *entry = NULL;
-    int64_t since = 0;
-    for (unsigned turn = 0; job->unfinished && !(entry = steal(worker, job));) {
+    for (bool spins = true; job->unfinished && !(entry = steal(worker, job));) {
         drop_gil(worker);
-        if (!since) since = now();
-        if (keeps_spinning(worker->scheduler, since, turn)) {
-            relax(turn++);
-            continue;
-        }
         const unsigned seen = seat->bell;
         switch_point("found no task of its job");
         seat->awaited = job;
         if (job->unfinished && !(entry = steal(worker, job)))
-            doze(&seat->bell, seen, SIGNAL_CHECK_NS, false, "waits for its job");
-        seat->awaited = NULL;
+            spins = await_bell(worker, seen, spins, SIGNAL_CHECK_NS, "waits for its job");
+        const bool was_woken = !atomic_exchange(&seat->awaited, NULL);
+        if (entry && was_woken) offer_permit(worker->scheduler); /* Someone counts on us for other tasks. */
         if (entry) break;
-        may_go_on(worker, job);
+        if (was_woken) follow_bell(worker);
+        else may_go_on(worker, job);
     }
     return entry;
 }
@@ -256,24 +283,24 @@ static Entry *first_tasks(Job *job, Entry **others, int *count) {
     return first;
 }
 
-void run_in_order(Worker *worker, Job *job) {
+static void run_in_order(Worker *worker, Job *job) {
     for (int number = 0; number < job->count; number++) {
         if (number && !may_begin(worker, job, number)) return;
-        job->perform(worker, job, number);
+        run_task(worker, job, number);
     }
 }
 
-void lead(Worker *worker, Job *job) {
+static void lead(Worker *worker, Job *job) {
     Entry few[32], *others;
     job->entries = job->count <= 32 ? few : malloc(job->count * sizeof(Entry));
-    if (!job->entries) return take_gil(worker), PyErr_NoMemory(), fail(job->call);
+    if (!job->entries) return run_in_order(worker, job);
     Job *outer = job->outer = worker->job;
     job->family = outer ? outer->family : job, job->depth = outer ? outer->depth + 1 : 0;
     job->leader = worker->seat;
     POKE(job->unfinished, job->count);
     int count;
     Entry *entry = first_tasks(job, &others, &count);
-    if (others) share(worker, job, others, count);
+    if (others) offer(worker, job, others, count);
     /* A helper that leads must see its job through, even if it is wanted elsewhere. */
     const bool is_helper = worker->is_helper;
     worker->is_helper = false;
@@ -281,6 +308,13 @@ void lead(Worker *worker, Job *job) {
     worker->is_helper = is_helper;
     set_float_mode(job->call->float_mode);
     if (job->entries != few) free(job->entries);
+}
+
+void run_within(Worker *worker, Job *job, bool overlaps) {
+    job->rows = NULL;
+    if (overlaps && job->call->log) log_job(job->call->log, job, true);
+    (overlaps && worker->scheduler ? lead : run_in_order)(worker, job);
+    if (job->rows) job->rows->end = now();
 }
 
 static Seat *take_seat(Scheduler *scheduler) {
@@ -302,24 +336,29 @@ static bool ask_for_help(Scheduler *scheduler, Job *job, int helpers) {
 }
 
 static void lead_scheduler(Worker *worker, Job *job, int width) {
-    Scheduler *scheduler = worker->scheduler;
-    if (job->may_block) scheduler->shared->blocking_jobs++;
-    if (ask_for_help(scheduler, job, width - 1)) lead(worker, job);
+    struct Shared *shared = worker->scheduler->shared;
+    const bool is_outermost = !worker->job;
+    shared->callers += is_outermost;
+    if (job->may_block) shared->blocking_jobs++;
+    if (ask_for_help(worker->scheduler, job, width - 1)) lead(worker, job);
     else fail(job->call);
-    scheduler->shared->demand -= job->demand;
-    if (job->may_block) scheduler->shared->blocking_jobs--;
+    shared->demand -= job->demand;
+    if (job->may_block) shared->blocking_jobs--;
+    shared->callers -= is_outermost;
 }
 
 bool run_job(Scheduler *scheduler, Job *job, int width) {
     Call *call = job->call;
-    Worker *const outer = current;
+    Worker *const outer = current_worker;
     const bool brief = !job->may_block && job->cost < BRIEF_NS && width <= 1;
     Worker worker = {.thread = PyThreadState_Get(), .has_gil = true, .keeps_gil = brief};
     worker.takes_signals = !brief && !call->shielded && PyThread_get_thread_ident() == main_thread;
     if (worker.takes_signals) worker.signals_checked = now();
-    call->float_mode = float_mode();
+    call->float_mode = float_mode(), call->log = outer && outer->call ? outer->call->log : own_log;
+    if (call->log && job->subject && PyList_Append(call->log->subjects, job->subject) < 0) return false;
 
     if (job->prelude) drop_gil(&worker), job->prelude(job->prelude_argument);
+    if (call->log && job->subject) log_job(call->log, job, scheduler && width > 1);
     const bool admits = scheduler && !brief && !is_admitted();
     if (admits) admit(scheduler, IF_FREE);
     if (scheduler && !job->may_block) width = MIN(width, exploring() ? scheduler->workers : scheduler->cores);
@@ -329,7 +368,7 @@ bool run_job(Scheduler *scheduler, Job *job, int width) {
         !(job->cost < CROWDED_JOB_NS && is_crowded(scheduler)))
         worker.seat = nested ? outer->seat : take_seat(scheduler);
 
-    current = &worker;
+    current_worker = &worker;
     if (worker.seat) {
         take_gil(&worker); /* A prelude has dropped it, and helpers may have to be summoned. */
         worker.scheduler = scheduler, worker.job = nested ? outer->job : NULL;
@@ -341,7 +380,8 @@ bool run_job(Scheduler *scheduler, Job *job, int width) {
         lead(&worker, job);
     } else
         run_in_order(&worker, job);
-    current = outer;
+    current_worker = outer;
+    if (job->rows) job->rows->end = now();
     if (admits) dismiss();
     take_gil(&worker);
     if (call->failed) PyErr_Restore(call->error[0], call->error[1], call->error[2]);
@@ -349,7 +389,7 @@ bool run_job(Scheduler *scheduler, Job *job, int width) {
 }
 
 bool add_task(int number) {
-    Worker *worker = current;
+    Worker *worker = current_worker;
     Job *job = worker ? worker->job : NULL;
     if (!job || job->edges || number < job->count)
         return PyErr_SetString(PyExc_ValueError, "Only a task can add to its job."), false;
@@ -360,52 +400,43 @@ bool add_task(int number) {
     if (!entry) return PyErr_NoMemory(), false;
     entry->job = job, entry->rank = rank_of(job, number);
     job->unfinished++;
-    share(worker, job, entry, 1);
+    offer(worker, job, entry, 1);
     return true;
 }
 
 bool current_job_has_failed(void) {
-    return current && current->job && PEEK(current->job->call->failed);
+    const Worker *worker = current_worker;
+    return worker && worker->job && PEEK(worker->job->call->failed);
 }
 
 /* Helping */
 
-/* Holds a permit only while it has a task, so an idle helper keeps no caller waiting. */
+/* Works until there is nothing to steal. It holds a permit only meanwhile, so an idle helper keeps
+   no caller waiting. Returns false if it got none. */
 static bool help_once(Worker *worker) {
-    Scheduler *scheduler = worker->scheduler;
-    if (!has_tasks(scheduler) || !admit(scheduler, AS_HELPER)) return false;
-    Entry *entry = next_task(worker, NULL, NULL);
-    const bool found = entry || (entry = steal(worker, NULL));
-    if (found) {
-        /* Others may have woken nobody, trusting that we were still searching. */
-        scheduler->shared->searching--;
-        switch_point("has stopped searching");
-        offer_permit(scheduler);
-        for (; entry; entry = must_stop(worker) ? NULL : steal(worker, NULL)) work(worker, entry, NULL);
-        drop_gil(worker);
-        scheduler->shared->searching++;
-    }
+    if (!admit(worker->scheduler, AS_HELPER)) return false;
+    Entry *entry = next_task(worker, NULL, NULL); /* We may have had to stop before. */
+    if (entry) wake_for_rest(worker, entry->job, worker->seat);
+    for (; entry || (!must_stop(worker) && (entry = steal(worker, NULL))); entry = NULL) work(worker, entry, NULL);
+    drop_gil(worker);
     dismiss();
-    return found;
+    return true;
 }
 
-/* Returns false if the sleep timed out. */
-static bool sleep_until_needed(Worker *worker) {
+/* Returns false if the wait timed out. */
+static bool wait_until_needed(Worker *worker, bool spins) {
     Scheduler *scheduler = worker->scheduler;
-    struct Shared *shared = scheduler->shared;
-    const ptrdiff_t index = worker->seat - scheduler->seats;
-    const uint64_t bit = (uint64_t)1 << index % 64;
-    const unsigned seen = worker->seat->bell;
+    const int own = number_of_seat(scheduler, worker->seat);
+    atomic_uint *idle = &scheduler->groups[own / SEATS_IN_GROUP].idle;
+    const unsigned bit = 1u << own % SEATS_IN_GROUP, seen = worker->seat->bell;
     switch_point("found nothing to help with");
-    shared->sleeping[index / 64] |= bit;
-    shared->searching--;
+    *idle |= bit;
     switch_point("has said that it sleeps");
-    const bool needed = shared->closed || (room(scheduler, true) > 0 && has_tasks(scheduler)) ||
-                        doze(&worker->seat->bell, seen, LINGER_NS, true, "has no task");
-    /* Whoever clears the bit counts us as searching. */
-    if (!(atomic_fetch_and(&shared->sleeping[index / 64], ~bit) & bit)) return true;
-    shared->searching++;
-    return needed;
+    const bool needed = scheduler->shared->closed || (seat_with_tasks(scheduler) >= 0 && has_room(scheduler, own, true)) ||
+                        await_bell(worker, seen, spins && !is_crowded(scheduler), LINGER_NS, "has no task");
+    /* Whoever clears the bit counts on us to look. */
+    if (*idle & bit && atomic_fetch_and(idle, ~bit) & bit) return needed;
+    return follow_bell(worker), true;
 }
 
 void help(Scheduler *scheduler) {
@@ -413,22 +444,16 @@ void help(Scheduler *scheduler) {
     Worker worker = {scheduler, take_seat(scheduler), .thread = PyThreadState_Get(), .has_gil = true, .is_helper = true};
     if (!worker.seat) return (void)may_leave(scheduler, true);
     const FloatMode own_mode = float_mode();
-    worker.victim = (unsigned)(worker.seat - scheduler->seats), current = &worker;
+    prefer_permit(worker.victim = number_of_seat(scheduler, worker.seat));
+    current_worker = &worker;
     drop_gil(&worker);
-    shared->searching++;
-    int64_t since = now();
-    for (unsigned turn = 0; !shared->closed;) {
-        if (help_once(&worker)) since = now(), turn = 0;
-        else if (keeps_spinning(scheduler, since, turn) && (turn % 16 || !is_crowded(scheduler))) relax(turn++);
-        else if (sleep_until_needed(&worker)) since = now(), turn = 0;
-        else if (may_leave(scheduler, false)) break;
-    }
-    shared->searching--;
+    for (bool needed = true; !shared->closed && (needed || !may_leave(scheduler, false));)
+        needed = wait_until_needed(&worker, needed && help_once(&worker));
     switch_point("has left");
     /* Once closed, the seat may still hold tasks, which their leader will steal. */
     if (!shared->closed) worker.seat->taken = false;
     offer_permit(scheduler);
     set_float_mode(own_mode);
-    current = NULL;
+    current_worker = NULL;
     take_gil(&worker);
 }

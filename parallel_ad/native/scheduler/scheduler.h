@@ -3,18 +3,23 @@
    semaphore.c    the permits that bound how many threads compute
    queue.h        each worker's ready tasks, the most urgent first
    scheduler.c    dependency counters, stealing, sleeping and waking
+   pieces.c       how a kernel shares one call among the workers
+   log.c          when each task ran, for the profiler
    helpers.c      the Scheduler as Python sees it, and jobs whose tasks are Python calls
    runner/runs.c  jobs whose tasks are those of a Plan
 
    An atomic is sequentially consistent unless the code says otherwise. A thread announces that it
    will sleep and then looks for work, while another adds work and then looks for sleepers. So at
-   least one sees the other. */
+   least one sees the other.
+
+   No word is written by all workers for each task. Each has its own queue, permit and bell, and an
+   idle one watches only its bell. The bits that say who is idle are shared by eight. */
 #pragma once
 #include "explorer.h"
 #include "../float_mode.h"
 #include "../runner/plan.h"
 
-enum { MAX_WORKERS = 1024, SEATS_PER_WORKER = 3, CACHE_LINE = 64 };
+enum { MAX_WORKERS = 1024, SEATS_PER_WORKER = 3, SEATS_IN_GROUP = 8, CACHE_LINE = 64 };
 enum {
     /* Work this short keeps the GIL and takes no permit: handing either over would cost more. */
     BRIEF_NS = 60 * 1000,
@@ -44,8 +49,13 @@ typedef struct {
     _Atomic(Job *) job, family;
     OWN_LINE atomic_bool taken;
     atomic_uint bell;
-    _Atomic(Job *) awaited; /* Set while the leader of that job sleeps here. */
+    atomic_int source;      /* The seat with the tasks that the bell last rang for. */
+    _Atomic(Job *) awaited; /* Set while the leader of that job waits here. */
 } Seat;
+
+typedef struct {
+    OWN_LINE atomic_uint idle; /* A bit for each seat whose helper waits for its bell. */
+} SeatGroup;
 
 typedef struct {
     OWN_LINE _Atomic ThreadClock holder; /* 0 if it is free. */
@@ -57,31 +67,47 @@ typedef struct {
     PyObject *pool; /* The WorkerPool, whose `summon` sends helpers. */
     int workers, cores;
     struct Shared {
-        OWN_LINE atomic_int free;   /* The semaphore's count: permits that nobody holds. */
-        atomic_int waiting;         /* Callers in the queue for one. */
-        _Atomic ThreadClock caller; /* The latest caller to ask, and when that last changed. */
+        OWN_LINE _Atomic ThreadClock caller; /* The latest to ask for a permit, and when that last changed. */
         _Atomic int64_t crowded_at;
-        OWN_LINE atomic_int searching; /* Helpers that are awake and have no task. */
-        _Atomic uint64_t sleeping[SEATS_PER_WORKER * MAX_WORKERS / 64]; /* A bit for each seat. */
-        OWN_LINE atomic_int demand; /* The helpers that all jobs have asked for. */
-        atomic_int blocking_jobs;
-        OWN_LINE atomic_int seats_used, helpers; /* Helpers that have yet to arrive count too. */
+        OWN_LINE atomic_int demand;        /* The helpers that all jobs have asked for. */
+        atomic_int callers, blocking_jobs; /* Those who lead a job, and the jobs that call Python. */
+        OWN_LINE atomic_int waiting;       /* Callers in the queue for a permit. */
+        atomic_int seats_used, helpers;    /* Helpers that have yet to arrive count too. */
         atomic_bool closed;
         /* Guards the queue of callers, `expected`, and changes to `helpers`. */
         OWN_LINE Mutex lock;
         Waiter *first;
         int expected;
-        atomic_llong waits, wake_ups, loans;
+        atomic_llong waits, loans;
     } *shared;
     Permit *permits;
     Seat *seats;
+    SeatGroup *groups;
     void *memory;
 } Scheduler;
+
+/* log.c. Rows that profiling/recorder.py reads: for each job one of its own, and then one for each task. */
+typedef struct {
+    int64_t subject, start, end, thread;
+    int64_t tasks; /* In a job's row, their count, which is negative if they may not overlap. Else 0. */
+    int64_t bytes;
+} LogRow;
+typedef struct {
+    LogRow *rows;
+    int64_t capacity;
+    _Atomic int64_t used;
+    int cut_for;        /* If not 0, kernels make their pieces as if for so many workers. */
+    PyObject *subjects; /* A list that keeps them alive. */
+} Log;
+extern _Thread_local Log *own_log;
+/* Sets the job's `rows`, which are NULL if there is no room. */
+void log_job(Log *log, Job *job, bool overlaps);
 
 /* What a job shares with the runs of loop bodies within it. */
 typedef struct {
     PyObject *error[3];
     FloatMode float_mode; /* The caller's, which helpers compute under. */
+    Log *log;             /* The caller's, or NULL. */
     atomic_bool failed;
     bool shielded; /* It cannot fail, and Ctrl-C waits for its end. */
 } Call;
@@ -94,7 +120,10 @@ struct Job {
     bool may_block;    /* It calls Python, so more threads than cores may be of use. */
     double cost;       /* Roughly, in nanoseconds. */
     void (*prelude)(void *), *prelude_argument; /* As in a Request. */
+    PyObject *subject; /* What the profiler knows it by, and the bytes that it moves, if no Plan tells. */
+    int64_t bytes;
     /* The rest is the scheduler's. */
+    LogRow *rows;
     Job *outer, *family;
     int depth;
     Seat *leader;
@@ -108,6 +137,8 @@ struct Worker {
     Scheduler *scheduler; /* NULL if it works alone. */
     Seat *seat;
     Job *job; /* The job of the task that it is running. */
+    Call *call;
+    int breadth; /* About how many tasks can run beside that one, itself included. 0 if it must stay whole. */
     PyThreadState *thread;
     bool has_gil, keeps_gil, is_helper, takes_signals;
     int64_t signals_checked;
@@ -132,17 +163,20 @@ void dismiss(void);
 bool permit_was_lent(void);
 bool reclaim_permit(void); /* With the GIL. */
 bool is_crowded(const Scheduler *scheduler);
+/* Whether at least so many permits are free. The search begins at the one that this seat prefers. */
+bool has_free_permits(const Scheduler *scheduler, int count, int seat);
+void prefer_permit(int seat);
 
 /* scheduler.c. These two need the GIL, and return false on an exception. */
 extern unsigned long main_thread;
+extern _Thread_local Worker *current_worker;
 /* Runs a job to its end, with up to `width` threads of the scheduler, which may be NULL. */
 bool run_job(Scheduler *scheduler, Job *job, int width);
 /* From a task: adds one to its job. */
 bool add_task(int number);
 bool current_job_has_failed(void);
-/* Runs a job from within a task. */
-void lead(Worker *worker, Job *job);
-void run_in_order(Worker *worker, Job *job);
+/* Runs a job from within a task: with any workers at hand if its tasks may `overlap`. */
+void run_within(Worker *worker, Job *job, bool overlaps);
 void help(Scheduler *scheduler);
 void offer_permit(Scheduler *scheduler);
 void wake_all_helpers(Scheduler *scheduler);

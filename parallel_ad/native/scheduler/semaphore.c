@@ -1,6 +1,7 @@
 /* The semaphore that bounds how many threads compute. runtime/semaphore.py is the same in Python.
 
-   Taking a free permit is one atomic step, even past callers that wait: handing each one over
+   There is no count for all to write: each permit names its holder, and a thread first tries the
+   one that it had last. It may take a free one even past callers that wait, since handing each over
    would put two threads to sleep and wake two for every pass. But the first in the queue is
    passed over only briefly.
 
@@ -14,16 +15,18 @@ enum { PASSED_OVER_NS = 2 * 1000 * 1000, WATCH_NS = 250 * 1000 * 1000 };
 struct Waiter {
     Waiter *next;
     atomic_uint bell;
+    ThreadClock clock;
+    Permit *permit; /* Once it has been granted one. */
     int64_t first_since;
     int alerts;
-    bool alerted, granted;
+    bool alerted;
 };
 
 static _Thread_local struct {
     Scheduler *scheduler;
     Permit *permit;
     ThreadClock clock;
-    unsigned latest;
+    int latest;
     bool as_helper;
 } own;
 
@@ -35,19 +38,23 @@ bool is_crowded(const Scheduler *scheduler) {
     return !exploring() && now() - PEEK(scheduler->shared->crowded_at) < CROWD_LASTS_NS;
 }
 
-static bool count_down(struct Shared *shared) {
-    for (int free = shared->free; free > 0;)
-        if (atomic_compare_exchange_weak(&shared->free, &free, free - 1)) return true;
-    return false;
+void prefer_permit(int seat) { own.latest = seat; }
+
+bool has_free_permits(const Scheduler *scheduler, int count, int seat) {
+    for (int k = 0; k < scheduler->workers && count > 0; k++)
+        count -= !scheduler->permits[(seat + k) % scheduler->workers].holder;
+    return count <= 0;
 }
 
-/* After a `count_down`, one of the permits is sure to have no holder. */
-static void pick_up(Scheduler *scheduler) {
-    for (;; own.latest++) {
+/* Takes a free permit for that thread, or returns NULL. */
+static Permit *take_free(Scheduler *scheduler, ThreadClock clock) {
+    for (int k = 0; k < scheduler->workers; k++) {
+        Permit *permit = &scheduler->permits[(own.latest + k) % scheduler->workers];
         ThreadClock nobody = 0;
-        own.permit = &scheduler->permits[own.latest % scheduler->workers];
-        if (atomic_compare_exchange_strong(&own.permit->holder, &nobody, own.clock)) return;
+        if (permit->holder || !atomic_compare_exchange_strong(&permit->holder, &nobody, clock)) continue;
+        return own.latest = (int)(permit - scheduler->permits), permit;
     }
+    return NULL;
 }
 
 static void remove_waiter(struct Shared *shared, Waiter *waiter) {
@@ -58,15 +65,15 @@ static void remove_waiter(struct Shared *shared, Waiter *waiter) {
 }
 
 /* With the lock. Gives free permits to whoever has waited too long, and tells the next of any more. */
-static void serve_queue(struct Shared *shared) {
-    for (Waiter *first; (first = shared->first) && shared->free > 0;) {
+static void serve_queue(Scheduler *scheduler) {
+    struct Shared *shared = scheduler->shared;
+    for (Waiter *first; (first = shared->first) && has_free_permits(scheduler, 1, own.latest);) {
         const bool overdue = exploring() ? first->alerts : now() - first->first_since > PASSED_OVER_NS;
-        if (!overdue || !count_down(shared)) {
+        if (!overdue || !(first->permit = take_free(scheduler, first->clock))) {
             if (!first->alerted) first->alerted = true, first->alerts++, ring(&first->bell);
             return;
         }
         remove_waiter(shared, first);
-        first->granted = true;
         ring(&first->bell);
     }
 }
@@ -100,6 +107,14 @@ static bool borrow(Scheduler *scheduler, Watch *watch) {
     return true;
 }
 
+/* Returns false if there was none to give, as after a loan. */
+static bool give_back(void) {
+    Permit *permit = own.permit;
+    ThreadClock holder = own.clock;
+    own.permit = NULL;
+    return permit && atomic_compare_exchange_strong(&permit->holder, &holder, 0);
+}
+
 /* Takes the GIL before the permit, so that it holds no permit while it waits for the GIL. */
 static bool wait_for_permit(Scheduler *scheduler) {
     struct Shared *shared = scheduler->shared;
@@ -112,14 +127,14 @@ static bool wait_for_permit(Scheduler *scheduler) {
     lock_mutex(&shared->lock);
     Waiter **link = &shared->first;
     while (*link) link = &(*link)->next;
-    *link = waiter, waiter->first_since = now();
+    *link = waiter, waiter->clock = own.clock, waiter->first_since = now();
     shared->waiting++;
     shared->waits++;
-    bool counted, interrupted = false;
+    bool interrupted = false;
     for (;;) {
         const bool first = shared->first == waiter;
-        counted = waiter->granted || (first && count_down(shared));
-        if (counted || interrupted || (first && !exploring() && borrow(scheduler, watch))) break;
+        own.permit = first ? take_free(scheduler, own.clock) : waiter->permit;
+        if (own.permit || interrupted || (first && !exploring() && borrow(scheduler, watch))) break;
         const unsigned seen = waiter->bell;
         waiter->alerted = false;
         unlock_mutex(&shared->lock);
@@ -129,10 +144,9 @@ static bool wait_for_permit(Scheduler *scheduler) {
         interrupted = PyErr_CheckSignals() < 0;
         lock_mutex(&shared->lock);
     }
-    if (!waiter->granted) remove_waiter(shared, waiter);
-    if (counted && interrupted) shared->free++;
-    else if (counted) pick_up(scheduler);
-    serve_queue(shared);
+    if (!waiter->permit) remove_waiter(shared, waiter);
+    if (interrupted) give_back();
+    serve_queue(scheduler);
     unlock_mutex(&shared->lock);
     free(waiter), free(watch);
     offer_permit(scheduler);
@@ -155,25 +169,22 @@ bool admit(Scheduler *scheduler, Admission admission) {
         if (PEEK(shared->caller)) POKE(shared->crowded_at, now());
         POKE(shared->caller, own.clock);
     }
-    if ((admission == WAITING || !shared->waiting) && count_down(shared)) pick_up(scheduler);
-    else if (admission == AS_HELPER) return false;
+    own.permit = admission == WAITING || !shared->waiting ? take_free(scheduler, own.clock) : NULL;
+    if (!own.permit && admission == AS_HELPER) return false;
     /* At exit, the holders are daemon threads that will never run again. */
-    else if (admission == WAITING && !is_exiting() && !wait_for_permit(scheduler)) return false;
+    if (!own.permit && admission == WAITING && !is_exiting() && !wait_for_permit(scheduler)) return false;
     own.scheduler = scheduler, own.as_helper = admission == AS_HELPER;
     return true;
 }
 
 void dismiss(void) {
     Scheduler *scheduler = own.scheduler;
-    Permit *permit = own.permit;
-    ThreadClock holder = own.clock;
-    own.scheduler = NULL, own.permit = NULL;
-    if (!permit || !atomic_compare_exchange_strong(&permit->holder, &holder, 0)) return;
-    scheduler->shared->free++;
+    own.scheduler = NULL;
+    if (!give_back()) return;
     switch_point("gave back a permit");
     if (scheduler->shared->waiting) {
         lock_mutex(&scheduler->shared->lock);
-        serve_queue(scheduler->shared);
+        serve_queue(scheduler);
         unlock_mutex(&scheduler->shared->lock);
     } else if (!own.as_helper)
         offer_permit(scheduler);
@@ -181,7 +192,5 @@ void dismiss(void) {
 
 bool reclaim_permit(void) {
     if (!permit_was_lent()) return true;
-    own.permit = NULL;
-    if (!count_down(own.scheduler->shared)) return wait_for_permit(own.scheduler);
-    return pick_up(own.scheduler), true;
+    return (own.permit = take_free(own.scheduler, own.clock)) || wait_for_permit(own.scheduler);
 }

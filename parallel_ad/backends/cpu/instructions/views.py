@@ -44,6 +44,12 @@ class View(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def distinct_bytes(self) -> int:
+        """Without what broadcasting repeats."""
+        lengths = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride or not n]
+        return math.prod(lengths) * self.dtype.itemsize
+
+    @property
     def is_whole(self) -> bool:
         """Whether this shows all of its buffer, each element once."""
         return self.nbytes == self.buffer.nbytes and self.transposed(self.order).is_contiguous

@@ -50,7 +50,9 @@ def plan_memory(tasks: list[Task], use_scratch: bool) -> MemoryPlan:
                 size = _rounded(buffer)
                 if not (local and len(users[buffer]) == 1 and size <= _LARGEST_IN_SCRATCH):
                     plan.places[buffer] = ARENA, arena.place(size, users[buffer])
-                elif free := free_in_scratch.get(size):
+                    continue
+                task.private.add(buffer)
+                if free := free_in_scratch.get(size):
                     plan.places[buffer] = SCRATCH, free.pop()
                 else:
                     plan.places[buffer], top = (SCRATCH, top), top + size

@@ -5,11 +5,15 @@ its data. But it must not hold up other work. None of this changes a bit of any 
 """
 
 import heapq
+import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 
 from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program, writers_of
 from parallel_ad.backends.cpu.instructions.views import Buffer
+from parallel_ad.runtime.engine import MAX_WORKERS
+from parallel_ad.runtime.tiles import PIECE_NS
 
 _GRAIN_NS = 3_000.0
 #: About what it costs for a result to reach another core.
@@ -38,6 +42,22 @@ class Task:
     urgency: float = 0.0
     #: Bit k is set if the task k places before this one is known to finish before it starts.
     ancestors: int = 0
+    #: About how many tasks can run beside it, itself included. Its kernels share the other workers.
+    breadth: int = 1
+    #: Its buffers that lie in the running thread's scratch memory.
+    private: set[Buffer] = field(default_factory=set)
+
+    @property
+    def bytes_moved(self) -> int:
+        """What it reads and writes outside its scratch memory, each part of an array once."""
+        if (control := self.control) is not None:
+            each = [sum(task.bytes_moved for task in part.tasks) for part in control.parts]
+            return max(each) if control.branches else sum(each) * control.expected_steps
+        moved: Counter[Buffer] = Counter()
+        for view in {x for step in self.instructions for x in step.operands}:
+            low, high = view.extent
+            moved[view.buffer] += min(view.distinct_bytes, high - low)
+        return sum(min(n, x.nbytes) for x, n in moved.items() if x not in self.private)
 
     @property
     def control(self) -> Control | None:
@@ -72,6 +92,16 @@ def schedule(program: Program, alone: list[bool], nested: bool) -> tuple[list[Ta
         if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
             return tasks, False
     return _one_chain(program, costs, alone), False
+
+
+def width_of(tasks: list[Task], parallel: bool, nested: bool) -> int:
+    """How many threads the tasks and the pieces of their kernels can keep busy, or more."""
+    steps = [step for task in tasks for step in task.instructions]
+    costs = [cost_of(step) for step in steps if getattr(step.routine, "makes_pieces", False)]
+    shared = [cost for cost in costs if cost >= 2 * PIECE_NS]
+    pays = sum(shared) >= (0 if nested else _MIN_PARALLEL_NS)
+    pieces = int(min(max(shared, default=0) / PIECE_NS, MAX_WORKERS)) if pays else 0
+    return max(len(tasks) if parallel else 1, pieces)
 
 
 def _dependencies(program: Program) -> list[set[int]]:
@@ -167,7 +197,25 @@ def _by_urgency(tasks: list[Task]) -> list[Task]:
             if not task.follows(needed):
                 task.wait_for(needed)
                 needed.successors.append(number)
+    _measure_breadths(ordered)
     return ordered
+
+
+def _measure_breadths(tasks: list[Task]) -> None:
+    """The mean count of running tasks during each one, if all began as early as they can."""
+    ends: list[float] = []
+    for task in tasks:
+        ends.append(max([ends[x.number] for x in task.needs], default=0.0) + task.cost)
+    starts = [end - task.cost for task, end in zip(tasks, ends, strict=True)]
+    changes = sorted(itertools.chain(((x, 1) for x in starts), ((x, -1) for x in ends)))
+    work_until: dict[float, float] = {}
+    work = before = running = 0.0
+    for moment, change in changes:
+        work_until[moment] = work = work + running * (moment - before)
+        before, running = moment, running + change
+    for task, start, end in zip(tasks, starts, ends, strict=True):
+        if task.cost >= PIECE_NS:
+            task.breadth = max(round((work_until[end] - work_until[start]) / task.cost), 1)
 
 
 def _one_chain(program: Program, costs: list[float], alone: list[bool]) -> list[Task]:

@@ -12,6 +12,11 @@
 #define EACH_LANE_GROUP(rows, used) \
     for (npy_intp v = 0; v < (used); v++) for (npy_intp at = v; at < (rows) * ACROSS; at += ACROSS)
 
+/* The queries' gradient is a sum over at most so many spans of keys, which workers can so share. */
+#define MOST_SPANS 16
+#define SHORTEST_SPAN (4 * KEYS)
+#define MOST_TERM_BYTES (32 << 20)
+
 typedef struct {
     npy_intp queries, keys, depth, width;
     Matrix q, k, v, allowed, bias;
@@ -36,6 +41,23 @@ INLINE Head head_of(const npy_intp *size, const Operand *operand, const double *
     return (Head){size[2], size[4], size[3], size[5], x[0], x[1], x[2], x[3], x[4],
                   settings[1], settings[0]};
 }
+
+INLINE npy_intp span_for(npy_intp keys) { return MAX(ceiling(keys, MOST_SPANS * KEYS) * KEYS, SHORTEST_SPAN); }
+
+INLINE double head_time(const npy_intp *size, npy_intp itemsize) {
+    return 0.3 * NS_PER_MULTIPLY_ADD * itemsize * size[2] * size[4] * (size[3] + size[5] + 16);
+}
+
+typedef struct {
+    const npy_intp *size;
+    const Operand *operand;
+    double settings[2];
+    /* The pieces of one head. */
+    int parts;
+    /* Where those of the gradient leave each span's term for the queries. */
+    void *terms;
+    npy_intp head;
+} Attention;
 #endif
 
 /* c (+)= a @ b, where the rows of b are `pitch` whole vectors apart. */
@@ -108,13 +130,14 @@ INLINE V F(column_above)(const V *column, npy_intp rows, V least) {
     return F(above)(F(above)(tops[0], tops[1]), F(above)(tops[2], tops[3]));
 }
 
-static void F(attend_head)(Head head, V *memory, Matrix out, Matrix shifts, Matrix scales) {
+/* A part takes every so many blocks of queries, since later ones may see more keys. */
+static void F(attend_head)(Head head, Piece part, V *memory, Matrix out, Matrix shifts, Matrix scales) {
     const npy_intp depth = head.depth, width = head.width;
     V *scores = memory, *spare = scores + KEYS * ACROSS, *queries = spare + 2 * KEYS * ACROSS;
     V *mixed = queries + depth * ACROSS, *room = mixed + width * ACROSS;
     head.k = F(drawn_together)(head.keys, depth, head.k, room);
     head.v = F(drawn_together)(head.keys, width, head.v, room + head.keys * ceiling(depth, LANES));
-    for (npy_intp i = 0; i < head.queries; i += QUERIES) {
+    for (npy_intp i = part.number * QUERIES; i < head.queries; i += part.count * QUERIES) {
         const npy_intp rows = MIN(QUERIES, head.queries - i), used = ceiling(rows, LANES);
         const npy_intp visible = clamped(i + rows + head.horizon, head.keys);
         V largest[ACROSS], shift[ACROSS] = {0}, total[ACROSS] = {0};
@@ -154,18 +177,29 @@ static void F(attend_head)(Head head, V *memory, Matrix out, Matrix shifts, Matr
 
 #define COLUMN_OF(k) (Matrix){row_in(operand[k], b, h, 0), operand[k].step[2], 0}
 
-BLOCK_LOOP(attend, 4, 4, 4, 4, 4, 1, 4, 3, 3) {
-    const npy_intp depth = size[3], keys = size[4], width = size[5];
+static void F(attend_piece)(void *argument, Piece piece) {
+    const Attention *call = argument;
+    const npy_intp *size = call->size, depth = size[3], keys = size[4], width = size[5];
+    const Operand *operand = call->operand;
     const npy_intp vectors = (3 * KEYS + depth + width) * ACROSS +
                              keys * (ceiling(depth, LANES) + ceiling(width, LANES));
-    double settings[2];
-    if (!read_settings(operand[5], size[6], 2, settings)) return;
     V *memory = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V));
     if (!memory) return report_no_memory();
-    for (npy_intp b = 0; b < size[0]; b++)
-        for (npy_intp h = 0; h < size[1]; h++)
-            F(attend_head)(head_of(size, operand, settings, b, h), memory,
+    const Grid grid = {call->parts, piece.count / call->parts};
+    const Piece later_first = {call->parts - 1 - row_in_grid(grid, piece).number, call->parts};
+    EACH_RUN(column_in_grid(grid, piece), size[0], size[1], b, first, stop)
+        for (npy_intp h = first; h < stop; h++)
+            F(attend_head)(head_of(size, operand, call->settings, b, h), later_first, memory,
                            matrix_of(operand[6], b, h), COLUMN_OF(7), COLUMN_OF(8));
+}
+
+BLOCK_LOOP(attend, 4, 4, 4, 4, 4, 1, 4, 3, 3) {
+    Attention call = {size, operand};
+    const npy_intp heads = size[0] * size[1];
+    if (!read_settings(operand[5], size[6], 2, call.settings) || !heads) return;
+    const int pieces = pieces_for(heads * head_time(size, SIZE));
+    call.parts = (int)MAX(MIN(pieces / heads, size[2] / QUERIES), 1);
+    share_pieces(call.parts * (int)MIN(pieces, heads), F(attend_piece), &call);
 }
 
 /* Rows of `x`, each times its factor, padded with zeros to whole vectors. */
@@ -178,13 +212,26 @@ static void F(scaled_rows)(npy_intp rows, npy_intp n, Matrix x, Matrix factors, 
     }
 }
 
-/* The weights are found again from the shifts. Their scales go into the gradient instead. */
-static void F(attend_head_grad)(Head head, V *memory, Matrix grad, Matrix out, Matrix shifts,
-                                Matrix scales, Matrix in_q, Matrix in_k, Matrix in_v) {
+static void F(store_queries)(const Head *head, npy_intp rows, V *sums, Matrix in_q) {
+    EACH_LANE_GROUP(head->depth, ceiling(rows, LANES)) sums[at] *= (T)head->scale;
+    F(copy_matrix)(head->depth, rows, BLOCK_OF(sums), transposed(in_q));
+}
+
+/* For the keys in `own`, which are whole spans. If there are `terms`, each span's for the queries goes
+   there, as a block of lanes for each block of queries. Else their sum goes to `in_q`.
+
+   The weights are found again from the shifts. Their scales go into the gradient instead. */
+static void F(attend_head_grad)(Head head, Range own, V *terms, V *memory, Matrix grad, Matrix out,
+                                Matrix shifts, Matrix scales, Matrix in_q, Matrix in_k, Matrix in_v) {
+    const npy_intp span = span_for(head.keys);
+    if (terms) terms += own.start / span * ceiling(head.queries, QUERIES) * head.depth * ACROSS;
+    head.keys = own.stop - own.start, head.horizon -= own.start;
+    head.k = from(head.k, own.start, 0), head.v = from(head.v, own.start, 0);
+    head.allowed = from(head.allowed, 0, own.start), head.bias = from(head.bias, 0, own.start);
     const npy_intp depth = head.depth, width = head.width;
     const npy_intp deep = ceiling(depth, LANES), wide = ceiling(width, LANES);
     V *weights = memory, *slopes = weights + KEYS * ACROSS, *queries = slopes + 2 * KEYS * ACROSS;
-    V *q_sums = queries + depth * ACROSS, *grads = q_sums + depth * ACROSS;
+    V *q_sums = queries + depth * ACROSS, *q_term = q_sums + depth * ACROSS, *grads = q_term + depth * ACROSS;
     V *query_rows = grads + width * ACROSS, *grad_rows = query_rows + QUERIES * deep;
     V *k_sums = grad_rows + QUERIES * wide, *v_sums = k_sums + head.keys * deep;
     V *room = v_sums + head.keys * wide;
@@ -197,6 +244,7 @@ static void F(attend_head_grad)(Head head, V *memory, Matrix grad, Matrix out, M
         const npy_intp rows = MIN(QUERIES, head.queries - i), used = ceiling(rows, LANES);
         const npy_intp visible = clamped(i + rows + head.horizon, head.keys);
         V shift[ACROSS], factor[ACROSS], mean[ACROSS] = {0};
+        if (terms && !visible) continue;
         for (npy_intp v = 0, at = i; v < used; v++, at += LANES) {
             shift[v] = F(load)(from(shifts, at, 0).data, shifts.row, i + rows - at, 0);
             factor[v] = F(load)(from(scales, at, 0).data, scales.row, i + rows - at, 0);
@@ -212,43 +260,81 @@ static void F(attend_head_grad)(Head head, V *memory, Matrix grad, Matrix out, M
         F(scaled_rows)(rows, depth, from(head.q, i, 0), (Matrix){(char *)&scale}, query_rows);
         F(scaled_rows)(rows, width, from(grad, i, 0), from(scales, i, 0), grad_rows);
         memset(q_sums, 0, depth * ACROSS * sizeof(V));
-        for (npy_intp j = 0; j < visible; j += KEYS) {
-            const npy_intp keys = MIN(KEYS, visible - j);
-            if (!F(scores)(&head, i, rows, j, keys, queries, weights, slopes)) continue;
-            F(block_product)(keys, width, used * LANES, from(head.v, j, 0), grads, ACROSS,
-                             BLOCK_OF(slopes), false, true);
-            EACH_LANE_GROUP(keys, used) {
-                weights[at] = F(exp_of_negative)(weights[at] - shift[v]);
-                slopes[at] = F(mutual)(weights[at], slopes[at] - mean[v]);
+        for (npy_intp first = 0; first < visible; first += span) {
+            const npy_intp block = first / span * ceiling(head.queries, QUERIES) + i / QUERIES;
+            V *const term = terms ? terms + block * depth * ACROSS : first ? q_term : q_sums;
+            if (term != q_sums) memset(term, 0, depth * ACROSS * sizeof(V));
+            for (npy_intp j = first; j < MIN(first + span, visible); j += KEYS) {
+                const npy_intp keys = MIN(KEYS, visible - j);
+                if (!F(scores)(&head, i, rows, j, keys, queries, weights, slopes)) continue;
+                F(block_product)(keys, width, used * LANES, from(head.v, j, 0), grads, ACROSS,
+                                 BLOCK_OF(slopes), false, true);
+                EACH_LANE_GROUP(keys, used) {
+                    weights[at] = F(exp_of_negative)(weights[at] - shift[v]);
+                    slopes[at] = F(mutual)(weights[at], slopes[at] - mean[v]);
+                }
+                F(block_product)(keys, rows, wide * LANES, BLOCK_OF(weights), grad_rows, wide,
+                                 from(v_total, j, 0), true, true);
+                F(block_product)(keys, rows, deep * LANES, BLOCK_OF(slopes), query_rows, deep,
+                                 from(k_total, j, 0), true, true);
+                F(block_product)(depth, keys, used * LANES, transposed(from(head.k, j, 0)), slopes,
+                                 ACROSS, BLOCK_OF(term), true, true);
             }
-            F(block_product)(keys, rows, wide * LANES, BLOCK_OF(weights), grad_rows, wide,
-                             from(v_total, j, 0), true, true);
-            F(block_product)(keys, rows, deep * LANES, BLOCK_OF(slopes), query_rows, deep,
-                             from(k_total, j, 0), true, true);
-            F(block_product)(depth, keys, used * LANES, transposed(from(head.k, j, 0)), slopes,
-                             ACROSS, BLOCK_OF(q_sums), true, true);
+            if (term == q_term) EACH_LANE_GROUP(depth, used) q_sums[at] += term[at];
         }
-        EACH_LANE_GROUP(depth, used) q_sums[at] *= scale;
-        F(copy_matrix)(depth, rows, BLOCK_OF(q_sums), transposed(from(in_q, i, 0)));
+        if (!terms) F(store_queries)(&head, rows, q_sums, from(in_q, i, 0));
     }
-    F(copy_matrix)(head.keys, depth, k_total, in_k);
-    F(copy_matrix)(head.keys, width, v_total, in_v);
+    F(copy_matrix)(head.keys, depth, k_total, from(in_k, own.start, 0));
+    F(copy_matrix)(head.keys, width, v_total, from(in_v, own.start, 0));
 }
 
-BLOCK_LOOP(attend_grad, 4, 4, 4, 4, 4, 4, 4, 3, 3, 1, 4, 5, 5) {
-    const npy_intp depth = size[3], keys = size[4], width = size[5];
-    const npy_intp vectors = (3 * KEYS + 2 * depth + width) * ACROSS +
+/* A share of all heads, or with `terms` a share of the keys of one. */
+static void F(attend_grad_piece)(void *argument, Piece piece) {
+    const Attention *call = argument;
+    const npy_intp *size = call->size, depth = size[3], keys = size[4], width = size[5];
+    const Operand *operand = call->operand;
+    const npy_intp vectors = (3 * KEYS + 3 * depth + width) * ACROSS +
                              (QUERIES + 2 * keys) * (ceiling(depth, LANES) + ceiling(width, LANES));
-    const Operand in_k = {operand[11].data, operand[11].step + 1};
-    const Operand in_v = {operand[12].data, operand[12].step + 1};
-    double settings[2];
-    if (!read_settings(operand[9], size[6], 2, settings) || !require(size[7] == 1, "one part")) return;
     V *memory = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V));
     if (!memory) return report_no_memory();
-    for (npy_intp b = 0; b < size[0]; b++)
-        for (npy_intp h = 0; h < size[1]; h++)
-            F(attend_head_grad)(head_of(size, operand, settings, b, h), memory,
-                                matrix_of(operand[5], b, h), matrix_of(operand[6], b, h),
-                                COLUMN_OF(7), COLUMN_OF(8), matrix_of(operand[10], b, h),
-                                matrix_of(in_k, b, h), matrix_of(in_v, b, h));
+    const Range heads = call->terms ? (Range){call->head, call->head + 1} : range_of(piece, size[0] * size[1], 1);
+    const Range own = call->terms ? range_of(piece, keys, span_for(keys)) : (Range){0, keys};
+    for (npy_intp head = heads.start; head < heads.stop; head++) {
+        const npy_intp b = head / size[1], h = head % size[1];
+        F(attend_head_grad)(head_of(size, operand, call->settings, b, h), own, call->terms, memory,
+                            matrix_of(operand[5], b, h), matrix_of(operand[6], b, h), COLUMN_OF(7), COLUMN_OF(8),
+                            matrix_of(operand[10], b, h), matrix_of(operand[11], b, h), matrix_of(operand[12], b, h));
+    }
+}
+
+/* Adds the spans' terms in order, for a share of one head's queries. */
+static void F(add_spans)(void *argument, Piece piece) {
+    const Attention *call = argument;
+    const npy_intp b = call->head / call->size[1], h = call->head % call->size[1];
+    const Head head = head_of(call->size, call->operand, call->settings, b, h);
+    const npy_intp span = span_for(head.keys), block = head.depth * ACROSS, apart = ceiling(head.queries, QUERIES) * block;
+    const Range own = range_of(piece, head.queries, QUERIES);
+    for (npy_intp i = own.start; i < own.stop; i += QUERIES) {
+        const npy_intp rows = MIN(QUERIES, head.queries - i), visible = clamped(i + rows + head.horizon, head.keys);
+        V *const sums = (V *)call->terms + i / QUERIES * block;
+        if (!visible) memset(sums, 0, block * sizeof(V));
+        for (npy_intp k = 1; k * span < visible; k++)
+            EACH_LANE_GROUP(head.depth, ceiling(rows, LANES)) sums[at] += sums[k * apart + at];
+        F(store_queries)(&head, rows, sums, from(matrix_of(call->operand[10], b, h), i, 0));
+    }
+}
+
+BLOCK_LOOP(attend_grad, 4, 4, 4, 4, 4, 4, 4, 3, 3, 1, 4, 4, 4) {
+    Attention call = {size, operand};
+    if (!read_settings(operand[9], size[6], 2, call.settings)) return;
+    const npy_intp heads = size[0] * size[1], spans = ceiling(size[4], span_for(size[4]));
+    const double each = 2.5 * head_time(size, SIZE);
+    const int by_heads = pieces_up_to(heads * each, heads), by_keys = pieces_up_to(each, spans);
+    const size_t bytes = spans * ceiling(size[2], QUERIES) * size[3] * QUERIES * SIZE;
+    if (by_keys <= MAX(by_heads, 1) || bytes > MOST_TERM_BYTES || !(call.terms = thread_memory(FOR_PIECES, bytes)))
+        return share_pieces(by_heads, F(attend_grad_piece), &call);
+    for (; call.head < heads; call.head++) {
+        share_pieces(by_keys, F(attend_grad_piece), &call);
+        share_pieces(pieces_up_to(NS_PER_BYTE_READ * bytes, size[2] / QUERIES), F(add_spans), &call);
+    }
 }

@@ -13,6 +13,11 @@ INLINE Matrix sample_of(Operand x, npy_intp b) {
 INLINE Matrix numbers_of(Operand x, npy_intp b) {
     return (Matrix){x.data + b * x.step[0], x.step[1], 0};
 }
+/* For a kernel that makes so many passes over arrays of `size`. */
+#define TIME_OF_PASSES(passes) (NS_PER_BYTE_READ * (passes) * SIZE * size[0] * size[1] * size[2])
+#define PIECES_FOR_PASSES(passes) pieces_for(TIME_OF_PASSES(passes))
+#define SUMMING_PIECES(passes) pieces_up_to(TIME_OF_PASSES(passes), size[0] * ceiling(size[1], LINE))
+
 #define CHANNELS_ARE_LAST(x, channels, places) ((channels) > 1 && ((x).step[1] == SIZE || (places) == 1))
 #endif
 
@@ -61,23 +66,27 @@ INLINE void F(channel_sums)(const Summing what, bool last, npy_intp channels, np
     }
 }
 
-BLOCK_LOOP(channel_moments, 3, 2, 2) {
-    const npy_intp channels = size[1], places = size[2];
-    const bool last = CHANNELS_ARE_LAST(operand[0], channels, places);
-    for (npy_intp b = 0; b < size[0]; b++) {
-        const Matrix x = sample_of(operand[0], b);
-        const Matrix mean = numbers_of(operand[1], b), variance = numbers_of(operand[2], b);
+SHARED_BLOCK_LOOP(channel_moments, SUMMING_PIECES(2), 3, 2, 2) {
+    const npy_intp places = size[2], lines = ceiling(size[1], LINE);
+    const bool last = CHANNELS_ARE_LAST(operand[0], size[1], places);
+    EACH_RUN(piece, size[0], lines, b, first, stop) {
+        const npy_intp c = first * LINE, channels = MIN(stop * LINE, size[1]) - c;
+        const Matrix x = from(sample_of(operand[0], b), c, 0);
+        const Matrix mean = from(numbers_of(operand[1], b), c, 0), variance = from(numbers_of(operand[2], b), c, 0);
         F(channel_sums)(VALUES, last, channels, places, x, x, x, (T)1 / places, &mean);
         F(channel_sums)(SQUARES, last, channels, places, x, mean, x, (T)1 / places, &variance);
     }
 }
 
-BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
+SHARED_BLOCK_LOOP(channel_correlations, SUMMING_PIECES(2), 3, 3, 2, 2, 2) {
+    const npy_intp lines = ceiling(size[1], LINE);
     const bool last = CHANNELS_ARE_LAST(operand[1], size[1], size[2]);
-    for (npy_intp b = 0; b < size[0]; b++)
-        F(channel_sums)(GRADIENTS, last, size[1], size[2], sample_of(operand[1], b),
-                        numbers_of(operand[2], b), sample_of(operand[0], b), 1,
-                        (Matrix[]){numbers_of(operand[3], b), numbers_of(operand[4], b)});
+    EACH_RUN(piece, size[0], lines, b, first, stop) {
+        const npy_intp c = first * LINE;
+        Matrix m[5];
+        for (int k = 0; k < 5; k++) m[k] = from((k < 2 ? sample_of : numbers_of)(operand[k], b), c, 0);
+        F(channel_sums)(GRADIENTS, last, MIN(stop * LINE, size[1]) - c, size[2], m[1], m[2], m[0], 1, m + 3);
+    }
 }
 
 /* Runs the statements for each row of `n`, with `count` inputs and the output `target`. The first
@@ -85,7 +94,7 @@ BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
 #define EACH_ROW(count, full, target, ...)                                                        \
     const bool last = CHANNELS_ARE_LAST(operand[target], size[1], size[2]);                       \
     const npy_intp rows = size[1 + last], n = size[2 - last];                                     \
-    for (npy_intp b = 0; b < size[0]; b++) {                                                      \
+    EACH_RUN(piece, size[0], rows, b, first, stop) {                                              \
         Matrix m[OPERANDS];                                                                       \
         bool dense = true;                                                                        \
         UNROLLED for (int k = 0; k <= count; k++) {                                               \
@@ -99,7 +108,7 @@ BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
         else WITH_STEPS(count, m[k].column, __VA_ARGS__)                                          \
     }
 #define WITH_STEPS(count, each_step, ...)                                                         \
-    for (npy_intp r = 0; r < rows; r++) {                                                         \
+    for (npy_intp r = first; r < stop; r++) {                                                     \
         char *at[OPERANDS];                                                                       \
         npy_intp step[OPERANDS];                                                                  \
         UNROLLED for (int k = 0; k <= count; k++) at[k] = from(m[k], r, 0).data, step[k] = each_step; \
@@ -107,10 +116,10 @@ BLOCK_LOOP(channel_correlations, 3, 3, 2, 2, 2) {
     }
 #define AFFINE(k) ((IN(k) - IN(k + 1)) * IN(k + 2) + IN(k + 3))
 
-BLOCK_LOOP(channel_affine, 3, 2, 2, 2, 3) { EACH_ROW(4, 1, 4, ALONG_ROW(OUT(4, AFFINE(0)))) }
+SHARED_BLOCK_LOOP(channel_affine, PIECES_FOR_PASSES(2), 3, 2, 2, 2, 3) { EACH_ROW(4, 1, 4, ALONG_ROW(OUT(4, AFFINE(0)))) }
 
 /* An activation of `channel_affine`. Going `backward`, a gradient comes before the inputs. */
-INLINE void F(rectify_channels)(const int backward, const npy_intp *size, const Operand *operand) {
+INLINE void F(rectify_channels)(const int backward, const npy_intp *size, const Operand *operand, Piece piece) {
     const int count = 4 + backward;
     double setting;
     if (!read_settings(operand[count], size[3], 1, &setting)) return;
@@ -119,8 +128,13 @@ INLINE void F(rectify_channels)(const int backward, const npy_intp *size, const 
              ALONG_ROW(const V z = AFFINE(backward); OUT(count, F(gated)(backward ? IN(0) : z, z, slope))))
 }
 
-BLOCK_LOOP(channel_rectifier, 3, 2, 2, 2, 1, 3) { F(rectify_channels)(0, size, operand); }
-BLOCK_LOOP(channel_rectifier_grad, 3, 3, 2, 2, 2, 1, 3) { F(rectify_channels)(1, size, operand); }
+SHARED_BLOCK_LOOP(channel_rectifier, PIECES_FOR_PASSES(2), 3, 2, 2, 2, 1, 3) {
+    F(rectify_channels)(0, size, operand, piece);
+}
+
+SHARED_BLOCK_LOOP(channel_rectifier_grad, PIECES_FOR_PASSES(3), 3, 3, 2, 2, 2, 1, 3) {
+    F(rectify_channels)(1, size, operand, piece);
+}
 
 INLINE void F(activate_row)(const int backward, F(Activation) *activate, npy_intp length, char **at,
                             const npy_intp *step) {
@@ -133,30 +147,38 @@ INLINE void F(activate_row)(const int backward, F(Activation) *activate, npy_int
                UNROLLED for (int k = 0; k <= out; k++) at[k] += n * step[k])
 }
 
-OUTLINED void F(activate_channels)(F(Activation) *activate, const npy_intp *size, const Operand *operand) {
+OUTLINED void F(activate_channels)(F(Activation) *activate, const npy_intp *size, const Operand *operand, Piece piece) {
     EACH_ROW(4, 1, 4, F(activate_row)(0, activate, n, at, step))
 }
 
-OUTLINED void F(activate_channels_grad)(F(Activation) *activate, const npy_intp *size, const Operand *operand) {
+OUTLINED void F(activate_channels_grad)(F(Activation) *activate, const npy_intp *size, const Operand *operand, Piece piece) {
     EACH_ROW(5, 2, 5, F(activate_row)(1, activate, n, at, step))
 }
 
-#define CHANNEL_LOOPS(name)                                                                             \
-    BLOCK_LOOP(channel_##name, 3, 2, 2, 2, 3) { F(activate_channels)(F(name##_chunk), size, operand); } \
-    BLOCK_LOOP(channel_##name##_grad, 3, 3, 2, 2, 2, 3) {                                               \
-        F(activate_channels_grad)(F(name##_chunk), size, operand);                                      \
+#define CHANNEL_LOOPS(name)                                                             \
+    SHARED_BLOCK_LOOP(channel_##name, PIECES_FOR_PASSES(4), 3, 2, 2, 2, 3) {            \
+        F(activate_channels)(F(name##_chunk), size, operand, piece);                    \
+    }                                                                                   \
+    SHARED_BLOCK_LOOP(channel_##name##_grad, PIECES_FOR_PASSES(5), 3, 3, 2, 2, 2, 3) {  \
+        F(activate_channels_grad)(F(name##_chunk), size, operand, piece);               \
     }
 ACTIVATIONS(CHANNEL_LOOPS)
 
-BLOCK_LOOP(channel_blend, 3, 3, 2, 2, 2, 2, 3) {
+SHARED_BLOCK_LOOP(channel_blend, PIECES_FOR_PASSES(3), 3, 3, 2, 2, 2, 2, 3) {
     EACH_ROW(6, 2, 6,
              ALONG_ROW(OUT(6, F(weighted)(IN(0), IN(2)) + (F(weighted)(IN(4), IN(1) - IN(3)) + IN(5)))))
 }
 
-BLOCK_LOOP(relay, 3, 3) {
-    for (npy_intp b = 0; b < size[0]; b++) {
-        const Matrix x = sample_of(operand[0], b), y = sample_of(operand[1], b);
-        if (y.row == SIZE) F(copy_matrix)(size[2], size[1], transposed(x), transposed(y));
-        else F(copy_matrix)(size[1], size[2], x, y);
+/* A piece has some of the places, or of the channels if there are more of those. */
+SHARED_BLOCK_LOOP(relay, PIECES_FOR_PASSES(size[1] < LANES ? 8 : 2), 3, 3) {
+    const bool by_places = size[2] >= size[1];
+    const npy_intp length = size[1 + by_places], lines = ceiling(length, LINE);
+    EACH_RUN(piece, size[0], lines, b, first, stop) {
+        const npy_intp at = first * LINE, count = MIN(stop * LINE, length) - at;
+        const npy_intp channels = by_places ? size[1] : count, places = by_places ? count : size[2];
+        const Matrix x = from(sample_of(operand[0], b), at * !by_places, at * by_places);
+        const Matrix y = from(sample_of(operand[1], b), at * !by_places, at * by_places);
+        if (y.row == SIZE) F(copy_matrix)(places, channels, transposed(x), transposed(y));
+        else F(copy_matrix)(channels, places, x, y);
     }
 }

@@ -7,7 +7,7 @@ typedef enum { PRODUCTS, CAREFUL_PRODUCTS, MAXIMA } Combining;
 
 INLINE V F(combined)(const Combining how, V so_far, V x, const V *weight) {
     if (how == MAXIMA) return F(larger)(so_far, x);
-    return so_far + (how == PRODUCTS ? x * *weight : F(mutual)(x, *weight));
+    return how == PRODUCTS ? so_far + x * *weight : F(plus_mutual)(so_far, x, *weight);
 }
 
 /* Some vectors of the channels from `i` on, of which `left` exist, for ROWS pixels. Returns the sum
@@ -134,13 +134,17 @@ static Tap *F(start_pooling)(Sliding *s, const npy_intp *size, Operand x, Operan
     return taps;
 }
 
-BLOCK_LOOP(window_max, 4, 1, 4) {
+/* `size` begins with (samples, channels, rows, columns). */
+INLINE double F(pooling_time)(const npy_intp *size) { return 4 * NS_PER_BYTE_READ * SIZE * size[0] * size[1] * size[2] * size[3]; }
+
+SHARED_BLOCK_LOOP(window_max, pieces_for(F(pooling_time)(size)), 4, 1, 4) {
     Sliding s;
     Tap *taps = F(start_pooling)(&s, size, operand[0], operand[2], size[5], size[6], operand[1], size[4]);
+    s.piece = piece;
     if (taps) F(slide)(MAXIMA, &s, size[1], taps, NULL, NULL, false);
 }
 
-BLOCK_LOOP(window_max_grad, 4, 4, 4, 1, 4) {
+static void F(spread_to_maxima)(const npy_intp *size, const Operand *operand) {
     const Operand x = operand[0], y = operand[1], grad = operand[2], out = operand[4];
     const npy_intp n = size[1];
     Sliding s;
@@ -163,7 +167,7 @@ BLOCK_LOOP(window_max_grad, 4, 4, 4, 1, 4) {
         for (npy_intp t = 0; t < count; t++) /* In place of its number, its offset in `out`. */
             taps[t].number = t / across.taps * down.reach * twin.x.row +
                              t % across.taps * across.reach * twin.x.column;
-        twins.sample = twins.row = twins.column = 0;
+        start_pixels(&twin, &down, &across, &twins);
         EACH_PIXELS(&s, down, across, MAX_PIXELS, pixels) {
             next_pixels(&twin, &down, &across, MAX_PIXELS, &twins);
             for (npy_intp p = 0; p < pixels.count; p++) {
@@ -182,5 +186,19 @@ BLOCK_LOOP(window_max_grad, 4, 4, 4, 1, 4) {
                     });
             }
         }
+    }
+}
+
+/* Windows overlap, so a piece has whole images, of some channels. */
+SHARED_BLOCK_LOOP(window_max_grad, pieces_up_to(4 * F(pooling_time)(size), size[0] * ceiling(size[1], LINE)), 4, 4, 4, 1, 4) {
+    const npy_intp lines = ceiling(size[1], LINE);
+    EACH_RUN(piece, size[0], lines, b, first, stop) {
+        const npy_intp c = first * LINE, channels = MIN(stop * LINE, size[1]) - c;
+        Operand part[5];
+        for (int k = 0; k < 5; k++) {
+            part[k] = operand[k];
+            if (k != 3) part[k].data += b * part[k].step[0] + c * part[k].step[1];
+        }
+        F(spread_to_maxima)((npy_intp[]){1, channels, size[2], size[3], size[4], size[5], size[6]}, part);
     }
 }

@@ -29,6 +29,11 @@ INLINE V F(weighted)(V weight, V x) {
 /* A zero on either side wins. */
 INLINE V F(mutual)(V a, V b) { return F(weighted)(F(choose)(b == 0, (V){0}, a), b); }
 
+/* sum + a * b, rounded just as that is, but with a zero on either side winning. */
+INLINE V F(plus_mutual)(V sum, V a, V b) {
+    return sum + F(choose)((b == 0) & (a - a != 0), (V){0}, a) * F(choose)((a == 0) & (b - b != 0), (V){0}, b);
+}
+
 static LOOP(F(chain)) { EACH_VECTOR(3, OUT(2, F(weighted)(IN(0), IN(1)))) }
 static LOOP(F(mutual_chain)) { EACH_VECTOR(3, OUT(2, F(mutual)(IN(0), IN(1)))) }
 

@@ -3,7 +3,7 @@
 
 #define FEW_FILTERS MIN(4, LANES / 2)
 
-/* Returns the sum of the results. `packed` has a row of channels for each tap and filter. */
+/* Returns NaN if a result is not finite. `packed` has a row of channels for each tap and filter. */
 INLINE T F(dot_pixels)(const int filters, const Sliding *s, npy_intp n, const Pixels *pixels,
                        const Tap *taps, npy_intp tap_count, const V *packed, const T *bias) {
     const int rows = MIN(12 / filters, ROWS);
@@ -23,17 +23,19 @@ INLINE T F(dot_pixels)(const int filters, const Sliding *s, npy_intp n, const Pi
         }
         UNROLLED for (int p = 0; p < rows; p++) {
             T *y = (T *)(s->y.data + pixels->out[MIN(first + p, pixels->count - 1)]), both = 0;
-            UNROLLED for (int f = 0; f < filters; f++) both += y[f] = F(total)(sums[p][f]) + bias[f];
+            UNROLLED for (int f = 0; f < filters; f++) both += 0 * (y[f] = F(total)(sums[p][f]) + bias[f]);
             probe += both;
         }
     }
     return probe;
 }
 
-/* Returns false if it does not apply. Then the usual kernel runs, which also handles infinities. */
-static bool F(convolve_few)(const Convolution *c, Operand bias) {
-    if (!c->filters || c->filters > FEW_FILTERS || c->channels < 2 * LANES || c->windows.x.channel != SIZE)
-        return false;
+INLINE bool F(has_few_filters)(const Convolution *c) {
+    return c->filters <= FEW_FILTERS && c->channels >= 2 * LANES && c->windows.x.channel == SIZE;
+}
+
+/* Returns false if a result is not finite. Then the usual kernel runs, which handles that. */
+static bool F(convolve_few)(const Convolution *c) {
     const npy_intp tap_count = c->windows.down.taps * c->windows.across.taps;
     const npy_intp vectors = tap_count * c->filters * ceiling(c->channels, LANES);
     V *packed = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V) + tap_count * sizeof(Tap));
@@ -47,7 +49,7 @@ static bool F(convolve_few)(const Convolution *c, Operand bias) {
         const Filters across_channels = {w.data, w.channel, w.filter, w.row, w.column};
         F(pack_filters)(&s, across_channels, c->channels, c->filters, packed);
         for (npy_intp f = 0; f < c->filters; f++)
-            start[f] = *(T *)(bias.data + g * bias.step[0] + f * bias.step[1]);
+            start[f] = *(T *)F(bias_of)(c, g, f);
         EACH_REGION(&s, down, across) {
             const npy_intp count = list_taps(&s, &down, &across, taps);
 #define DOTS(filters) F(dot_pixels)(filters, &s, c->channels, &pixels, taps, count, packed, start)

@@ -16,6 +16,12 @@ typedef struct {
     npy_intp groups, channels, filters;
     npy_intp x_group, y_group, w_group;
     Filters w;
+    /* The first filter's bias, and the steps to the next group's and filter's. */
+    char *bias;
+    npy_intp bias_group, bias_filter;
+    bool zeros_win;
+    /* Of the whole call, which a piece keeps, since they choose the order of the sums. */
+    npy_intp all_channels, all_filters;
 } Convolution;
 
 /* Whether the taps along a row of the window read one unbroken run of channels. */
@@ -25,7 +31,7 @@ INLINE bool taps_adjoin(const Sliding *s, npy_intp channels) {
 
 INLINE npy_intp channels_in_panel(const Convolution *c) {
     const npy_intp most = PACKED_ROWS / (c->windows.down.taps * c->windows.across.taps);
-    return piece_of(c->channels, most + !most);
+    return piece_of(c->all_channels, most + !most);
 }
 
 /* Group g, from filter j and channel k, with as many of each as `block` has. */
@@ -96,4 +102,8 @@ INLINE Sliding F(share_of)(const Convolution *c, npy_intp g, npy_intp j, npy_int
 
 static void F(pack_bias)(const char *from, npy_intp from_step, npy_intp n, V *to) {
     ALONG_ROW(*to++ = GET(from, 0));
+}
+
+INLINE char *F(bias_of)(const Convolution *c, npy_intp g, npy_intp j) {
+    return c->bias + g * c->bias_group + j * c->bias_filter;
 }

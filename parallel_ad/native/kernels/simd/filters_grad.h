@@ -22,6 +22,8 @@ static bool next_taps(const Axis *axis, bool together, Run *run) {
 /* A tile's working memory. */
 typedef struct {
     npy_intp channels, filters;
+    /* How many channels the whole call's blocks have, and how far apart pixels may be to be read in place. */
+    npy_intp usual_channels, nearby;
     V *sums, *grads;
     char *seen;
     Tap *taps;
@@ -63,7 +65,7 @@ static void F(correlate_region)(const Sliding *s, Run down, Run across, const F(
     const npy_intp rows = taps * channels, pitch = F(pitch_of)(rows), apart = across.in_step * s->x.column;
     if (!rows || !across.count) return;
     /* Pixels that lie close together are read in place, with each of their rows as a strip's tap. */
-    const bool in_place = across.count >= SHORTEST_ROW && llabs(apart) <= (work->filters > 32 ? 128 : 256);
+    const bool in_place = across.count >= SHORTEST_ROW && llabs(apart) <= work->nearby;
     const npy_intp run = in_place ? across.count : 1;
     const npy_intp limit = piece_of(s->samples * down.count * across.count / run, STRIP_PIXELS / run) * run;
     for (npy_intp t = 0, row = 0; t < taps; t++)
@@ -96,8 +98,8 @@ static void F(correlate_region)(const Sliding *s, Run down, Run across, const F(
 }
 
 static void F(correlate_band)(const Sliding *s, const F(Sums) *work) {
-    const bool by_rows = work->channels < FEWEST_ROWS;
-    const bool by_windows = work->channels * s->across.taps < FEWEST_ROWS;
+    const bool by_rows = work->usual_channels < FEWEST_ROWS;
+    const bool by_windows = work->usual_channels * s->across.taps < FEWEST_ROWS;
     for (Run down = {0}; next_taps(&s->down, by_windows, &down);)
         for (Run across = {0}; next_taps(&s->across, by_rows, &across);)
             F(correlate_region)(s, down, across, work);
@@ -118,16 +120,16 @@ static void F(correlate_block)(const Sliding *s, const F(Sums) *work) {
             }
 }
 
-static void F(correlate_directly)(const Convolution *c) {
+static bool F(correlate_directly)(const Convolution *c) {
     const npy_intp taps = c->windows.down.taps * c->windows.across.taps;
-    const npy_intp channels = channels_in_panel(c), rows = taps * channels;
+    const npy_intp usual = channels_in_panel(c), channels = piece_of(c->channels, usual), rows = taps * channels;
     const npy_intp most_panels = MIN(SUMS_BYTES / (rows * PANEL * SIZE), 256 / PANEL);
     const npy_intp panels = piece_of(ceiling(c->filters, PANEL), most_panels + !most_panels);
     const size_t vectors = (rows + STRIP_PIXELS) * panels * VECTORS, seen = STRIP_PIXELS * F(pitch_of)(rows);
-    F(Sums) most = {channels, panels * PANEL};
+    F(Sums) most = {channels, panels * PANEL, usual, c->all_filters > 32 ? 128 : 256};
     const size_t tables = taps * sizeof(Tap) + 2 * rows * sizeof(npy_intp);
     most.sums = (V *)thread_memory(FOR_KERNEL, vectors * sizeof(V) + seen + tables);
-    if (!most.sums) return report_no_memory();
+    if (!most.sums) return report_no_memory(), true;
     most.grads = most.sums + rows * panels * VECTORS;
     most.seen = (char *)(most.sums + vectors);
     most.taps = (Tap *)(most.seen + seen);
@@ -143,4 +145,5 @@ static void F(correlate_directly)(const Convolution *c) {
             F(unpack_filters)(&s, w, MIN(PANEL, work.filters - j), work.channels,
                               work.sums + j / LANES * taps * work.channels);
     }
+    return true;
 }

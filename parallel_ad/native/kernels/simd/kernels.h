@@ -7,6 +7,7 @@
 #include "labels.h"
 #include "activations.h"
 #include "matmul.h"
+#include "product_pieces.h"
 #include "products.h"
 #include "sparse.h"
 #include "strip.h"
@@ -56,7 +57,7 @@ const Loop TABLE[] = {
     BOTH(row_dot, "(m,n),(p,n),(),()->()", 4, "ffiif", "ddiid"),
     BOTH(attend, HEADS "(s)->(b,h,m,e),(b,h,m),(b,h,m)", 6, "fff?fdfff", "ddd?ddddd"),
     BOTH(attend_grad,
-         HEADS "(b,h,m,e),(b,h,m,e),(b,h,m),(b,h,m),(s)->(b,h,m,d),(t,b,h,n,d),(t,b,h,n,e)", 10,
+         HEADS "(b,h,m,e),(b,h,m,e),(b,h,m),(b,h,m),(s)->(b,h,m,d),(b,h,n,d),(b,h,n,e)", 10,
          "fff?fffffdfff", "ddd?ddddddddd"),
     BOTH(convolve, "(n,g,c,h,w),(g,o,c,p,q),(g,o),(s)->(n,g,o,i,j)", 4, "fffdf", "ddddd"),
     BOTH(convolve_transposed, "(n,g,c,h,w),(g,c,o,p,q),(g,o),(s)->(n,g,o,i,j)", 4, "fffdf", "ddddd"),

@@ -30,6 +30,14 @@ INLINE Matrix from(Matrix x, npy_intp i, npy_intp j) {
     return (Matrix){x.data ? x.data + i * x.row + j * x.column : NULL, x.row, x.column};
 }
 
+typedef struct {
+    npy_intp m, k, n;
+    Matrix a, b, addend, c;
+    /* If not NULL, a wider b of so many vectors, packed slice after slice, in which this one begins there. */
+    void *packed;
+    npy_intp packed_pitch, first_column;
+} Product;
+
 INLINE void fetch_bytes(const char *start, int count) {
     UNROLLED for (int line = 0; line < count; line += 64) PREFETCH(start + line);
 }
@@ -283,8 +291,13 @@ INLINE void F(row_of_patches)(npy_intp rows, npy_intp depth, npy_intp width, con
 /* The sum is made of slices, each of which is summed from zero and then added to the result. */
 INLINE npy_intp F(slice_of)(npy_intp k) { return (k / ceiling(k, DEPTH) + LANES) / LANES * LANES; }
 
-static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
-                       Matrix c) {
+INLINE V *F(packed_at)(const Product *p, npy_intp k0, npy_intp depth, npy_intp j) {
+    return (V *)p->packed + k0 * p->packed_pitch + (p->first_column + j) / LANES * depth;
+}
+
+static void F(blocked)(const Product *p) {
+    const npy_intp m = p->m, k = p->k, n = p->n;
+    const Matrix a = p->a, b = p->b, addend = p->addend, c = p->c;
     const npy_intp slice = F(slice_of)(k);
     const npy_intp block = BLOCK_BYTES / (slice * SIZE * PANEL) * PANEL + PANEL;
     const size_t packed_bytes = slice * (MIN(block, n) + LANES) * SIZE;
@@ -301,8 +314,9 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
             const npy_intp k1 = k0 + slice < k ? k0 + slice : 0;
             const npy_intp j1 = k1 ? j0 : j0 + block, next_depth = j1 < n ? MIN(slice, k - k1) : 0;
             Coming ahead = {0}, next_block = {0};
-            bool waits = !is_packed && next_depth;
+            bool waits = !is_packed && !p->packed && next_depth;
             if (is_packed) packed = (V *)from(b, k0, 0).data;
+            else if (p->packed) packed = F(packed_at)(p, k0, depth, j0);
             else F(pack)(from(b, k0, j0), depth, width, packed);
             for (npy_intp i = 0, after = 0, rows; i < m; i += rows) {
                 Matrix left = from(a, i, k0);
@@ -324,8 +338,9 @@ static void F(blocked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, M
 
 /* For whole panels of a `b` with contiguous rows. It gives the bits of `blocked`, so that nobody
    can tell whether `b` was kept packed. The sums of a slice wait in `running`. */
-static void F(unpacked)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
-                        Matrix c) {
+static void F(unpacked)(const Product *p) {
+    const npy_intp m = p->m, k = p->k, n = p->n;
+    const Matrix a = p->a, b = p->b, addend = p->addend, c = p->c;
     const npy_intp step = m <= 2 * ROWS ? SHALLOW / 2 : SHALLOW, patches = ceiling(m, ROWS);
     const npy_intp height = ceiling(m, patches), share = ceiling(step, patches), slice = F(slice_of)(k);
     V *const running = (V *)thread_memory(FOR_KERNEL, m * n * SIZE);
@@ -376,7 +391,9 @@ INLINE void F(add_columns)(const int columns, npy_intp n, Matrix a, Matrix b, Ma
               PUT(y, before ? sum + GET(before, 0) : sum));
 }
 
-static void F(times_vector)(npy_intp m, npy_intp k, Matrix a, Matrix b, Matrix addend, Matrix c) {
+static void F(times_vector)(const Product *p) {
+    const npy_intp m = p->m, k = p->k;
+    const Matrix a = p->a, b = p->b, addend = p->addend, c = p->c;
     npy_intp at = 0;
     if (a.column == SIZE && k > 1) {
         for (; at + 4 <= m; at += 4)
@@ -388,33 +405,4 @@ static void F(times_vector)(npy_intp m, npy_intp k, Matrix a, Matrix b, Matrix a
     for (; at + 8 <= k; at += 8)
         F(add_columns)(8, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
     for (; at < k; at++) F(add_columns)(1, m, from(a, 0, at), from(b, at, 0), at ? c : addend, c);
-}
-
-static void F(product)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend,
-                    Matrix c) {
-    if (!m || !n) return;
-    if (!k) {
-        for (npy_intp i = 0; i < m; i++)
-            for (npy_intp j = 0; j < n; j++)
-                *(T *)from(c, i, j).data =
-                    addend.data ? *(T *)from(addend, i, j).data : 0;
-        return;
-    }
-    if (n == 1) return F(times_vector)(m, k, a, b, addend, c);
-    if (m == 1)
-        return F(
-            times_vector)(n, k, transposed(b), transposed(a), transposed(addend), transposed(c));
-    if (c.row == SIZE && c.column != SIZE) {
-        const Matrix left = transposed(b);
-        const npy_intp rows = n;
-        n = m, m = rows, b = transposed(a), a = left, addend = transposed(addend), c = transposed(c);
-    }
-    /* A large `b` that meets few rows is never packed: if it is transposed, they are instead. */
-    const bool large = m <= FEW_ROWS && n >= 2 * FEW_ROWS && k >= 4 * SHALLOW;
-    if (large && b.row == SIZE && b.column != SIZE && k >= 12 * SHALLOW && 4 * m >= LANES)
-        return F(blocked)(n, k, m, transposed(b), transposed(a), transposed(addend), transposed(c));
-    const bool in_place = large && b.column == SIZE && c.column == SIZE && m <= 9 * VECTORS;
-    const npy_intp done = in_place ? n / PANEL * PANEL : 0;
-    if (done) F(unpacked)(m, k, done, a, b, addend, c);
-    if (done < n) F(blocked)(m, k, n - done, a, from(b, 0, done), from(addend, 0, done), from(c, 0, done));
 }

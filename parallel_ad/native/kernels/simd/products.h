@@ -8,6 +8,12 @@
 #define ELEMENT(x, i, j) (*(T *)((x).data + (i) * (x).row + (j) * (x).column))
 #define DENSE(data, columns) (Matrix){(char *)(data), (columns) * SIZE, SIZE}
 enum { NONZERO = 1, NOT_FINITE = 2 };
+typedef struct {
+    char **args;
+    const npy_intp *sizes, *steps;
+    int operands;
+    bool zeros_win;
+} ProductBatch;
 #endif
 
 static void F(halves)(npy_intp m, npy_intp k, npy_intp n, Matrix a, Matrix b, Matrix addend, Matrix c);
@@ -116,16 +122,29 @@ static __attribute__((noinline)) void F(review_flags)(char **args, const npy_int
     F(forget_flags)();
 }
 
-INLINE void F(products)(char **args, const npy_intp *sizes, const npy_intp *steps, int operands,
-                        bool zeros_win) {
-    const npy_intp m = sizes[1], k = sizes[2], n = sizes[3];
-    for (npy_intp r = 0; r < sizes[0]; r++) {
+static void F(some_products)(void *argument, Piece piece) {
+    const ProductBatch *batch = argument;
+    char **const args = batch->args;
+    const npy_intp *const steps = batch->steps, m = batch->sizes[1], k = batch->sizes[2], n = batch->sizes[3];
+    const int operands = batch->operands;
+    const Range own = range_of(piece, batch->sizes[0], 1);
+    for (npy_intp r = own.start; r < own.stop; r++) {
         const Matrix a = OPERAND(0, operands), b = OPERAND(1, operands);
         const Matrix addend = operands == 4 ? OPERAND(2, 4) : (Matrix){0};
         const Matrix c = OPERAND((operands - 1), operands);
         F(pairwise_product)(m, k, n, a, b, addend, c);
-        if (zeros_win && F(is_spoilt)(m, n, c)) F(mend)(m, k, n, a, b, addend, c);
+        if (batch->zeros_win && F(is_spoilt)(m, n, c)) F(mend)(m, k, n, a, b, addend, c);
     }
+}
+
+INLINE void F(products)(char **args, const npy_intp *sizes, const npy_intp *steps, int operands,
+                        bool zeros_win) {
+    ProductBatch batch = {args, sizes, steps, operands, zeros_win};
+    const double each = sizes[0] > 1 ? F(product_time)(sizes[1], sizes[2], sizes[3]) + 20 : 0;
+    const int pieces = pieces_up_to(sizes[0] * each, sizes[0]);
+    /* A few large products are better shared one after another. */
+    if (pieces < 2 || pieces_for(each) > pieces) F(some_products)(&batch, (Piece){0, 1});
+    else share_pieces(pieces, F(some_products), &batch);
     if (invalid_or_overflowed()) F(review_flags)(args, sizes, steps, operands);
 }
 

@@ -44,7 +44,7 @@ OUTLINED void F(careful_rows)(const Strip *s, npy_intp first, npy_intp count) {
                 const V *panel = (const V *)s->panel + tap->number * s->tap_rows * s->pitch + v;
                 for (npy_intp k = 0; k < s->depth; k++) {
                     const T element = *(T *)(a + k * s->a.column);
-                    sum += F(mutual)(F(splat)(element), panel[k * s->pitch]);
+                    sum = F(plus_mutual)(sum, F(splat)(element), panel[k * s->pitch]);
                 }
             }
             F(finish)(s, row_of(RAGGED, s->c, s->c_rows, i), v, s->width - v * LANES, sum);

@@ -8,6 +8,7 @@
 #define MASK F(Mask)
 #define SIZE ((npy_intp)sizeof(T))
 #define LANES (VECTOR_BYTES / SIZE)
+#define LINE (64 / SIZE) /* Elements in a cache line. */
 
 #define T float
 #define BITS int32_t

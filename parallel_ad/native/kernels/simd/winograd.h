@@ -24,6 +24,11 @@ INLINE npy_intp count_squares(const Sliding *s) {
     return s->samples * ceiling(s->down.outputs, 2) * ceiling(s->across.outputs, 2);
 }
 
+INLINE Square square_at(const Sliding *s, npy_intp number) {
+    const npy_intp down = ceiling(s->down.outputs, 2), across = ceiling(s->across.outputs, 2);
+    return (Square){number / across / down, number / across % down * 2, number % across * 2};
+}
+
 INLINE void next_square(const Sliding *s, Square *at) {
     if ((at->column += 2) < s->across.outputs) return;
     if (at->column = 0, (at->row += 2) >= s->down.outputs) at->row = 0, at->sample++;
@@ -140,7 +145,7 @@ OUTLINED bool F(results_of_terms)(const Sliding *s, Square at, npy_intp count, n
                   UNROLLED for (int k = 0; k < 4; k++) if (pixel[k]) {
                       const V y = m[k / 2 * 4 + k % 2];
                       char *to = pixel[k] + i * SIZE;
-                      probe += y;
+                      probe += y * 0;
                       F(store)(to, SIZE, left, y + (bias ? bias[i / LANES] : F(load)(to, SIZE, left, 0)));
                   });
     }
@@ -188,7 +193,7 @@ OUTLINED bool F(filters_of_terms)(F(Planes) terms, npy_intp width, npy_intp chan
             const V *place = terms.data + c * terms.pitch + v;
             UNROLLED for (int k = 0; k < TERMS; k++, place += terms.apart) u[k] = *place;
             F(both_ways)(F(gather_taps), 4, 3, u);
-            UNROLLED for (int t = 0; t < 9; t++) probe += packed[t * channels * vectors] = u[t / 3 * 4 + t % 3];
+            UNROLLED for (int t = 0; t < 9; t++) probe += 0 * (packed[t * channels * vectors] = u[t / 3 * 4 + t % 3]);
         }
     return !F(has_non_finite)(probe);
 }
@@ -200,9 +205,9 @@ typedef struct {
     V *packed, *zeros;
 } F(Terms);
 
-static bool F(start_terms)(F(Terms) *t, const Convolution *c, npy_intp most_squares) {
+static bool F(start_terms)(F(Terms) *t, const Convolution *c, npy_intp squares, npy_intp most_squares) {
     t->channels = ceiling(piece_of(c->channels, BLOCK_CHANNELS), LANES) * LANES;
-    t->squares = ceiling(piece_of(count_squares(&c->windows), most_squares), ROWS) * ROWS;
+    t->squares = ceiling(piece_of(squares, most_squares), ROWS) * ROWS;
     const npy_intp most_panels = FILTER_BLOCK_BYTES / (TERMS * t->channels * PANEL * SIZE);
     const npy_intp panels = piece_of(ceiling(c->filters, PANEL), most_panels + !most_panels);
     t->filters = panels * PANEL;
@@ -250,10 +255,12 @@ INLINE Coming F(plane_after)(F(Planes) planes, int term) {
     return (Coming){next, next + planes.apart * sizeof(V), .runs = 1};
 }
 
-/* Returns false if it does not apply. Then the direct kernel runs, which also handles infinities. */
-static bool F(convolve_squares)(const Convolution *c, Operand bias) {
+/* Returns false if a tap is zero or a result not finite. Then the direct kernel runs, which handles those. */
+static bool F(convolve_squares)(const Convolution *c) {
+    const Range own = range_of(c->windows.piece, count_squares(&c->windows), ROWS);
     F(Terms) t;
-    if (!squares_pay(c, SIZE) || !F(start_terms)(&t, c, BLOCK_SQUARES)) return false;
+    if (own.start == own.stop) return true;
+    if (!F(start_terms)(&t, c, own.stop - own.start, BLOCK_SQUARES)) return report_no_memory(), true;
     EACH_BLOCK(c, t, g, first, k) {
         const npy_intp filters = MIN(t.filters, c->filters - first);
         const npy_intp channels = MIN(t.channels, c->channels - k);
@@ -265,9 +272,9 @@ static bool F(convolve_squares)(const Convolution *c, Operand bias) {
             if (!F(terms_of_filters)(t.packed, width, channels, s.down.transposed, F(panel_of)(&t, j)))
                 return false;
         }
-        Square at = {0};
-        for (npy_intp left = count_squares(&c->windows), count; left; left -= count) {
-            count = MIN(t.squares, left);
+        for (npy_intp done = own.start, count; done < own.stop; done += count) {
+            const Square at = square_at(&c->windows, done);
+            count = MIN(t.squares, own.stop - done);
             for (npy_intp j = 0; j < filters; j += PANEL) {
                 const Sliding s = F(share_of)(c, g, first + j, k, &w);
                 const npy_intp width = MIN(PANEL, filters - j);
@@ -278,11 +285,9 @@ static bool F(convolve_squares)(const Convolution *c, Operand bias) {
                     F(multiply_planes)(count, channels, width, F(plane)(t.of_inputs, term),
                                        F(plane)(panel, term), F(plane)(t.of_results, term), false,
                                        F(plane_after)(panel, term));
-                F(pack_bias)(bias.data + g * bias.step[0] + (first + j) * bias.step[1],
-                             bias.step[1], width, start);
+                F(pack_bias)(F(bias_of)(c, g, first + j), c->bias_filter, width, start);
                 if (!F(results_of_terms)(&s, at, count, width, k ? NULL : start, t.of_results)) return false;
             }
-            for (npy_intp n = 0; n < count; n++) next_square(&c->windows, &at);
         }
     }
     return true;
@@ -291,14 +296,14 @@ static bool F(convolve_squares)(const Convolution *c, Operand bias) {
 /* The filters' gradient, by the transposes of the same steps. y is the results' gradient. */
 static bool F(correlate_squares)(const Convolution *c) {
     F(Terms) t;
-    if (!squares_pay(c, SIZE) || !F(start_terms)(&t, c, SUMMED_SQUARES)) return false;
+    if (!F(start_terms)(&t, c, count_squares(&c->windows), SUMMED_SQUARES)) return report_no_memory(), true;
     EACH_BLOCK(c, t, g, first, k) {
         const npy_intp filters = MIN(t.filters, c->filters - first);
         const npy_intp channels = MIN(t.channels, c->channels - k);
         const npy_intp squares = count_squares(&c->windows);
         Filters w;
-        Square at = {0};
         for (npy_intp done = 0, count; done < squares; done += count) {
+            const Square at = square_at(&c->windows, done);
             count = MIN(t.squares, squares - done);
             for (npy_intp j = 0; j < filters; j += PANEL) {
                 const Sliding s = F(share_of)(c, g, first + j, k, &w);
@@ -314,7 +319,6 @@ static bool F(correlate_squares)(const Convolution *c) {
                 if (!F(filters_of_terms)(panel, width, channels, t.packed)) return false;
                 F(unpack_filters)(&s, w, width, channels, t.packed);
             }
-            for (npy_intp n = 0; n < count; n++) next_square(&c->windows, &at);
         }
     }
     return true;
