@@ -1,4 +1,4 @@
-"""What the scheduler spends on an empty native task, in nanoseconds of wall time."""
+"""What the scheduler spends on an empty native task, and on handing one over, in nanoseconds."""
 
 import argparse
 import time
@@ -7,6 +7,7 @@ import numpy as np
 
 import parallel_ad as pad
 from parallel_ad.native import extension
+from parallel_ad.profiling.recorder import Recorder
 from parallel_ad.runtime.engine import current_scheduler
 
 TASKS, LAYER = 16_384, 64
@@ -26,6 +27,21 @@ def empty_plan(successors_of):
     return extension.Plan((), (), np.empty(0, np.int64), tasks, np.array(edges, np.int64), [0])
 
 
+def handover(pause):
+    """From the start of a job to that of its first task on a helper, and from its end to the return."""
+    x, recorder, starts, ends = pad.Tensor(np.ones(1 << 17)), Recorder(), [], []
+    with pad.Engine(2):
+        for _ in range(300):
+            np.exp(x)
+            time.sleep(pause) if pause else None
+            rows = recorder.record(lambda: np.exp(x), 2).rows
+            (_, _, end, caller, *_), tasks = rows[0], rows[1:]
+            if len(helped := tasks[tasks[:, 3] != caller]):
+                starts.append(helped[:, 1].min() - tasks[:, 1].min())
+                ends.append(end - tasks[:, 2].max())
+    return np.median(starts), np.median(ends)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 64])
@@ -39,6 +55,8 @@ def main():
                     plan.run((), current_scheduler(), TASKS, 10.0 * TASKS)
                     marks.append(time.perf_counter_ns())
             print(f"{name}, {workers} workers: {np.median(np.diff(marks)) / TASKS:.0f}")
+    for name, pause in ("spinning", 0), ("sleeping", 0.002):
+        print("handing over to a {} helper: {:.0f}, and back: {:.0f}".format(name, *handover(pause)))
 
 
 if __name__ == "__main__":

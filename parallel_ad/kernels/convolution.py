@@ -21,8 +21,8 @@ from parallel_ad.kernels.windows import ONE_ROW, Window, tap_slices
 from parallel_ad.runtime.tiles import power_of_two
 
 # Each tile packs its filters again, so it needs pixels to repay that. Filters and channels are cut
-# into whole panels. Narrower tiles are a little slower, but better than too few to share.
-_PIXELS, _FEWEST_PIXELS, _PANEL, _ENOUGH_TILES = 1024, 64, 64, 4
+# into whole panels. Where that leaves workers idle, the kernels cut their tiles into pieces.
+_PIXELS, _FEWEST_PIXELS, _PANEL, _ENOUGH_TILES = 1024, 64, 64, 8
 
 
 class Geometry(NamedTuple):
@@ -109,9 +109,7 @@ def tiles_for(
     by_pixels = min(count, power_of_two(pixels / (_PIXELS if x[2] > 1 else _FEWEST_PIXELS)))
     if ENOUGH_SAMPLES <= y[0] < by_pixels:
         by_pixels = y[0]
-    filters = _cut_filters(y, min(count, 2 * _ENOUGH_TILES) // by_pixels or 1)
-    missing = min(count, _ENOUGH_TILES) // _count(filters)
-    by_pixels = max(by_pixels, min(missing, power_of_two(pixels / _FEWEST_PIXELS)))
+    filters = _cut_filters(y, min(count, _ENOUGH_TILES) // by_pixels or 1)
     boxes = boxes_of(_cut_pixels(y, by_pixels) | filters)
     settings = [[*_settings(geometry, box, transposed), zeros_win] for box in boxes]
     return Tiles(kernel, boxes, np.array(settings, float), cost=cost_of(*work))
@@ -124,8 +122,8 @@ def gradient_tiles(x: Shape, y: Shape, geometry: Geometry) -> Tiles:
     count, pixels = tiles_worth(*work), y[0] * y[3] * y[4]
     size = y[1] * y[2] * x[2] * math.prod(window.size for window in geometry.windows)
     most = min(count, pixels / _PIXELS, (math.prod(x) + math.prod(y)) / (2 * size + 1))
-    parts = boxes_of(_cut_pixels(y, power_of_two(min(most, max(y[0], 2 * _ENOUGH_TILES)))))
-    count = min(count, 2 * _ENOUGH_TILES) // len(parts) or 1
+    parts = boxes_of(_cut_pixels(y, power_of_two(min(most, max(y[0], _ENOUGH_TILES)))))
+    count = min(count, _ENOUGH_TILES) // len(parts) or 1
     filters = _cut_filters(y, count)
     filters |= cuts({"c": x[2]}, count // _count(filters) or 1, _PANEL)
     boxes = [

@@ -9,6 +9,7 @@ import math
 MAX_TILES = 64
 #: The size of a block of rows, such that a chain of operations on it stays in a core's cache.
 BLOCK_BYTES = 64 * 1024
+_SMALLEST_BLOCK_BYTES, _FINE_BLOCKS = 4096, 16
 #: In a plan, a tile that takes less time is not worth a task of its own.
 TILE_NS = 40_000.0
 #: The shortest piece that a kernel gives another worker. As in native/kernels/loops.h.
@@ -16,11 +17,8 @@ PIECE_NS = 5_000.0
 # A tile of a product packs its strip of the right operand and reads its strip of the left one.
 # With these sides, that takes a tenth of its time.
 _TILE_ROWS, _TILE_COLUMNS = 320, 128
-# Smaller tiles are slower, but better than too few to share.
-_FEWEST_TILES, _SHORTEST_SIDE = 4, 48
 #: A product whose tiles would take longer may be cut along its sum instead.
 LONG_TILE_NS = 600_000.0
-_LONGEST_TILE_NS = 5 * LONG_TILE_NS
 _LANES, _PANEL = 16, 64
 
 
@@ -34,8 +32,10 @@ def tile_count(wanted: float) -> int:
     return power_of_two(min(wanted, MAX_TILES))
 
 
-def blocks_for(nbytes: int) -> int:
-    return tile_count(1.5 * nbytes / BLOCK_BYTES)
+def blocks_for(nbytes: int, fine: bool = False) -> int:
+    """With `fine`, arrays of many sizes get the same count, so that chains of blocks stay whole."""
+    small = min(nbytes / _SMALLEST_BLOCK_BYTES, _FINE_BLOCKS) if fine else 1
+    return tile_count(max(1.5 * nbytes / BLOCK_BYTES, small))
 
 
 def even_slices(length: int, count: int, multiple: int = 1) -> list[slice]:
@@ -55,19 +55,6 @@ def product_grid(
             down //= 2
         else:
             across = power_of_two(across - 1)
-    fewest = _FEWEST_TILES if nanoseconds > 2 * LONG_TILE_NS else 2
-    while down * across < fewest and 2 * down * across <= most:
-        if height / down >= max(width / across, 2 * _SHORTEST_SIDE):
-            down *= 2
-        elif width / across >= 2 * _SHORTEST_SIDE:
-            across *= 2
-        else:
-            break
-    while nanoseconds > _LONGEST_TILE_NS * down * across and 2 * down * across <= most:
-        if height < 2 * down * _TILE_COLUMNS or down == MAX_TILES:
-            break
-        down *= 2
-    across -= across % 2 if down == 1 < across else 0  # Two workers should end together.
     unit = _PANEL if width >= _TILE_COLUMNS * across else _LANES
     edges = [round(k * width / across / unit) * unit for k in range(across)]
     return even_slices(height, down, _LANES), list(map(slice, edges, [*edges[1:], width]))

@@ -7,6 +7,7 @@ import numpy as np
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Step
 from parallel_ad.ops.matmul import Linear, MatMul, MatVec
+from parallel_ad.runtime.tiles import power_of_two
 from parallel_ad.transforms.batching import batched_among, replay_batched
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.fallback import trusted
@@ -18,9 +19,12 @@ _CHUNK_BYTES = 1 << 28
 # The fewest elements that a chunk should compute in one step of its loops, and in all steps.
 _STEP_WORK, _CHUNK_WORK = 2048, 1 << 19
 _GUESSED_STEPS = 16
-_MOST_CHUNKS = 16
+# Beyond the usual count, chunks must be so many times as large as that, so as to cost nothing.
+_USUAL_CHUNKS, _MOST_CHUNKS, _AMPLE = 16, 64, 4
 # By the size of a shared matrix: how many members a chunk needs to make up for reading it.
 _MEMBERS_FOR_MATRIX = {1 << 10: 4, 1 << 15: 32}
+# One member is enough if it computes so many elements for each of the matrices'.
+_WORK_HIDING_A_MATRIX = 0.5
 
 
 def chunks_for_memory(graph: Graph, shared: int, size: int) -> int:
@@ -38,13 +42,15 @@ def chunks_for_workers(graph: Graph, shared: int, size: int) -> int:
     settings = [loop.settings for loop in loops]
     work = sum(x.get("length", _GUESSED_STEPS) * _elements(x["body"].all_steps()) for x in settings)
     products = [x for x in steps if issubclass(x.kind, MatMul | MatVec | Linear)]
-    matrix = max((var.size for x in products for var in x.inputs), default=0)
-    fewest = max(
-        _STEP_WORK / _elements(steps),
-        _CHUNK_WORK / max(work, 1),
-        *(members for least, members in _MEMBERS_FOR_MATRIX.items() if matrix >= least),
-    )
-    return 1 << int(min(max(size / max(fewest, 1), 1), _MOST_CHUNKS)).bit_length() - 1
+    matrices = [max(var.size for var in x.inputs) for x in products]
+    fewest = max(_STEP_WORK / _elements(steps), _CHUNK_WORK / max(work, 1))
+    is_hidden = _elements(steps) >= _WORK_HIDING_A_MATRIX * sum(matrices)
+    if is_hidden and fewest <= 1 and size <= _USUAL_CHUNKS:
+        return size
+    largest = max(matrices, default=0)
+    fewest = max(fewest, 1, *(n for least, n in _MEMBERS_FOR_MATRIX.items() if largest >= least))
+    usual = min(size / fewest, _USUAL_CHUNKS)
+    return power_of_two(max(usual, min(size / fewest / _AMPLE, _MOST_CHUNKS)))
 
 
 def _elements(steps: Iterable[Step]) -> int:

@@ -24,7 +24,7 @@ def negation(
     loop="d->d",
 ):
     """A plan for `second = -first`, on two arrays of four doubles."""
-    description = [np.negative.types.index(loop), 1, length, stride, 8]
+    description = [1, np.negative.types.index(loop), 1, length, stride, 8]
     code, edges = [form, offset << 24 | base, 2], np.array(successors, np.int64)
     return extension.Plan((np.negative,), (description,), code, task, edges, [0, 32, 32])
 

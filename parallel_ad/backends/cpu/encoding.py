@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_ad.backends.cpu.instructions.costs import pieces_worth
 from parallel_ad.backends.cpu.instructions.inner_loops import loop_of
 from parallel_ad.backends.cpu.instructions.program import (
     Control,
@@ -42,7 +43,7 @@ def _describe(step: Instruction, loop: int) -> list[int]:
         for names, view in zip(cores, operands, strict=False)
         for name, length in zip(names, view.shape[count:], strict=True)
     }
-    numbers = [loop, len(axes), *(length for length, _ in axes), *sizes.values()]
+    numbers = [pieces_worth(step), loop, len(axes), *(length for length, _ in axes), *sizes.values()]
     for position, view in enumerate(operands):
         numbers += [*(steps[position] for _, steps in axes), *view.strides[count:]]
     return numbers
@@ -62,8 +63,11 @@ class _Routines(tuple[np.ufunc | int, ...]):
 def _form(step: Instruction) -> tuple[np.ufunc | MachineCode, list[int]]:
     """A ufunc or generated code, and the numbers that go with it."""
     if isinstance(code := step.routine, Generated):
-        reaches = [end - view.offset for view in _passed(step) for end in view.extent]
-        return code.code, [len(step.inputs) - code.awaited, code.count, code.start, *reaches]
+        numbers = [pieces_worth(step), len(step.inputs) - code.awaited, code.count, code.start]
+        numbers += code.unit, code.workspace, code.has_totals
+        for view, move in zip(_passed(step), code.steps, strict=True):
+            numbers += *(end - view.offset for end in view.extent), move
+        return code.code, numbers
     found = loop_of(step)
     assert found is not None
     return found[0], _describe(step, found[1])

@@ -26,6 +26,7 @@ from parallel_ad.backends.cpu.instructions.program import (
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.backends.cpu.passes import EARLY_PASSES, PASSES
 from parallel_ad.backends.cpu.passes.pack_matrices import use_kept_panels
+from parallel_ad.backends.cpu.passes.tiles import cut_into_tiles, gains_from_fine_tiles
 from parallel_ad.backends.cpu.tasks.memory import ARENA, plan_memory
 from parallel_ad.backends.cpu.tasks.schedule import Task, schedule, width_of
 from parallel_ad.backends.cpu.tasks.trial import Trial, is_fine_grained
@@ -61,10 +62,11 @@ class Plan:
         program, kept = use_kept_panels(program, keep) if keep else (program, {})
         for rewrite in EARLY_PASSES:
             program = rewrite(program)
-        program, plans = generate_kernels(program, repeats), dict[int, list[Plan]]()
+        fine = gains_from_fine_tiles(program, nested=externals is not None)
+        program, plans = generate_kernels(program, repeats, fine), dict[int, list[Plan]]()
         program = [_with_plans(step, repeats, plans) for step in program]
         for rewrite in PASSES:
-            program = rewrite(program)
+            program = cut_into_tiles(program, fine) if rewrite is cut_into_tiles else rewrite(program)
         loops = [loop_of(step) for step in program]
         self._native = IS_BUILT
         controls = [step.routine for step in program if isinstance(step.routine, Control)]
@@ -80,7 +82,7 @@ class Plan:
             for step, loop in zip(program, loops, strict=True)
         ]
         self.tasks, self.parallel = schedule(program, alone, nested=externals is not None)
-        width = width_of(self.tasks, self.parallel, nested=externals is not None)
+        width = width_of(self.tasks, self.parallel, repeats)
         #: How many threads it can keep busy, or less.
         self.width: int = max([width, *(x.width for x in parts)])
         #: In nanoseconds, roughly. It is infinite if a loop's length depends on values.

@@ -79,7 +79,8 @@ INLINE Range range_of(Piece piece, npy_intp length, npy_intp unit) {
     return (Range){units * piece.number / piece.count * unit, MIN(units * (piece.number + 1) / piece.count * unit, length)};
 }
 
-/* At most so many pieces of a rectangle of work. Along each side they are whole units, and what
+/* A rectangle of work in at most the `pieces` that `pieces_for` gave, which were at least 2.
+   Along each side they are whole units, and what
    each piece must do again, such as packing, costs as much as `overhead` more of that side. */
 typedef struct {
     npy_intp unit, overhead;

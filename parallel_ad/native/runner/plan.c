@@ -1,4 +1,4 @@
-/* Builds a Plan, proving that no instruction can reach outside its arrays, and runs its tasks. */
+/* Builds a Plan, proving that no instruction can reach outside its arrays. */
 #include "plan.h"
 
 int refuse(const char *what) {
@@ -30,47 +30,69 @@ static bool extend(Form *form, int operand, int64_t length, int64_t step) {
 }
 
 static int make_room_for_bounds(Form *form) {
-    if (!(form->below = PyMem_RawCalloc(3 * form->operands + 1, sizeof(npy_intp))))
+    if (!(form->below = PyMem_RawCalloc(4 * form->operands + 1, sizeof(npy_intp))))
         return PyErr_NoMemory(), -1;
     form->above = form->below + form->operands, form->alignment = form->above + form->operands;
+    form->cut.steps = form->alignment + form->operands;
     return 0;
 }
 
-/* `numbers` holds: the count of inputs, the two sizes that the code takes, and for each operand
-   the least and the greatest distance from its address. The generator works those out from the
-   very addresses that it emits, and it assumes no alignment. */
+/* `numbers` holds: the most pieces that it is worth, the count of inputs, the two sizes that the code
+   takes, and its Cut's unit, workspace and has_totals. Then for each operand, the least and the
+   greatest distance from its address, and its step to the next unit. The generator works those out
+   from the very addresses that it emits, and it assumes no alignment. */
 static int read_generated(Form *form, PyObject *address, const int64_t *numbers, Py_ssize_t count) {
-    const Py_ssize_t operands = (count - 3) / 2;
-    if (count < 3 || count % 2 == 0 || operands > MAX_GENERATED_OPERANDS || numbers[0] < 0)
+    enum { HEAD = 7 };
+    const Py_ssize_t operands = (count - HEAD) / 3;
+    if (count != HEAD + 3 * operands || operands < 1 || operands > MAX_GENERATED_OPERANDS || numbers[1] < 0 || numbers[4] < 1)
         return refuse("malformed form");
     *form = (Form){.function = (PyUFuncGenericFunction)PyLong_AsVoidPtr(address),
-                   .operands = operands, .inputs = MIN(numbers[0], operands), .generated = true,
-                   .sizes = {numbers[1], numbers[2]}};
+                   .operands = operands, .inputs = MIN(numbers[1], operands), .generated = true,
+                   .sizes = {numbers[2], numbers[3]},
+                   .cut = {0, numbers[2], numbers[4], numbers[2] / numbers[4], NULL, (double)numbers[0] * PIECE_NS, numbers[5], numbers[6]}};
     if (!form->function) return refuse("no code");
     if (make_room_for_bounds(form) < 0) return -1;
     for (int k = 0; k < operands; k++) {
-        const int64_t below = numbers[3 + 2 * k], above = numbers[4 + 2 * k];
-        if (below < -MAX_BYTES || below > 0 || above < 1 || above > MAX_BYTES)
+        const int64_t below = numbers[HEAD + 3 * k], above = numbers[HEAD + 3 * k + 1], step = numbers[HEAD + 3 * k + 2];
+        const double last = (double)step * MAX(form->cut.units - 1, 0);
+        if (below < -MAX_BYTES || below > 0 || above < 1 || above > MAX_BYTES || last < below || last >= above)
             return refuse("bad reach");
-        form->below[k] = below, form->above[k] = above, form->alignment[k] = 1;
+        form->below[k] = below, form->above[k] = above, form->alignment[k] = 1, form->cut.steps[k] = step;
     }
+    if (numbers[0] < 2 && !form->cut.has_totals) form->cut.units = 1;
     return 0;
 }
 
-/* `numbers` holds: the loop's index, the count of loop axes, their lengths, the core dimensions,
-   and then each operand's strides, loop axes first. The last loop axis is the inner loop's. */
+/* The outermost axis that is long enough, or else the longest. A loop may take its elements a
+   vector at a time, and the rest in another way, so the innermost is cut at whole vectors. */
+static void choose_cut(Form *form, int64_t pieces, bool is_elementwise) {
+    Cut *cut = &form->cut;
+    cut->axis = -1, cut->nanoseconds = (double)pieces * PIECE_NS;
+    for (int axis = 0; axis <= form->outer_axes && cut->units < pieces && pieces > 1 && !form->data; axis++) {
+        const npy_intp *outer = form->outer + axis * (form->operands + 1);
+        const npy_intp unit = axis == form->outer_axes && (is_elementwise || llabs(outer[1]) <= 16) ? 64 : 1;
+        bool is_apart = true;
+        for (int k = form->inputs; k < form->operands; k++) is_apart &= outer[1 + k] != 0;
+        if (!is_apart || outer[0] / unit <= cut->units) continue;
+        cut->axis = axis, cut->length = outer[0], cut->unit = unit, cut->units = outer[0] / unit;
+        for (int k = 0; k < form->operands; k++) cut->steps[k] = unit * outer[1 + k];
+    }
+}
+
+/* `numbers` holds: the most pieces that it is worth, the loop's index, the count of loop axes, their lengths,
+   the core dimensions, and then each operand's strides, loop axes first. The last loop axis is the inner loop's. */
 static int read_form(Form *form, PyUFuncObject *ufunc, const int64_t *numbers, Py_ssize_t count) {
     const int operands = ufunc->nargs,
               dimensions = ufunc->core_enabled ? ufunc->core_num_dim_ix : 0;
     int core_axes = 0;
     for (int k = 0; ufunc->core_enabled && k < operands; k++) core_axes += ufunc->core_num_dims[k];
-    if (count < 2 || operands > MAX_OPERANDS || core_axes > MAX_CORE)
+    if (count < 3 || operands > MAX_OPERANDS || core_axes > MAX_CORE)
         return refuse("too many operands");
-    const int64_t loop = numbers[0], axes = numbers[1];
+    const int64_t loop = numbers[1], axes = numbers[2];
     if (loop < 0 || loop >= ufunc->ntypes || !ufunc->functions[loop] || axes < 1 ||
-        axes > MAX_AXES || count != 2 + axes + dimensions + operands * axes + core_axes)
+        axes > MAX_AXES || count != 3 + axes + dimensions + operands * axes + core_axes)
         return refuse("malformed form");
-    const int64_t *lengths = numbers + 2, *core = lengths + axes, *strides = core + dimensions;
+    const int64_t *lengths = numbers + 3, *core = lengths + axes, *strides = core + dimensions;
     *form = (Form){ufunc->functions[loop], ufunc->data ? ufunc->data[loop] : NULL, operands,
                    ufunc->nin, axes - 1};
     if (!(form->outer = PyMem_RawMalloc(axes * (operands + 1) * sizeof(npy_intp))))
@@ -103,7 +125,7 @@ static int read_form(Form *form, PyUFuncObject *ufunc, const int64_t *numbers, P
             form->steps[next_core++] = *strides;
         }
     }
-    return 0;
+    return choose_cut(form, numbers[0], !ufunc->core_enabled), 0;
 }
 
 static int read_forms(Plan *plan, PyObject *descriptions) {
@@ -216,70 +238,6 @@ static void free_plan(Plan *plan) {
     for (size_t k = 0; k < sizeof parts / sizeof *parts; k++) PyMem_RawFree(parts[k]);
     Py_XDECREF(plan->ufuncs);
     Py_TYPE(plan)->tp_free(plan);
-}
-
-static void run_outer_axes(const Form *form, int axis, char *const *start) {
-    const npy_intp *outer = form->outer + axis * (form->operands + 1);
-    char *pointers[MAX_OPERANDS];
-    for (npy_intp i = 0; i < outer[0]; i++) {
-        /* Recomputed each time, since some of NumPy's loops advance the pointers they are given. */
-        for (int k = 0; k < form->operands; k++) pointers[k] = start[k] + i * outer[1 + k];
-        if (axis + 1 < form->outer_axes) run_outer_axes(form, axis + 1, pointers);
-        else form->function(pointers, form->sizes, form->steps, form->data);
-    }
-}
-
-/* Another library's loop raises by taking the GIL and setting the exception of the thread that
-   runs it. No other thread writes that field, so looking needs no GIL. */
-static bool has_exception(const PyThreadState *thread) {
-#if PY_VERSION_HEX >= 0x030C0000
-    return thread->current_exception;
-#else
-    return thread->curexc_type;
-#endif
-}
-
-/* What generated code can call, through its last argument. backends/cpu/codegen/code.py has the order. */
-typedef struct Host {
-    bool (*must_stop)(struct Host *host);
-    void (*complain)(PyObject *type, const char *format, long long a, long long b, long long c);
-    Worker *worker;
-    Job *job;
-} Host;
-
-static bool must_stop(Host *host) {
-    in_runner = false; /* A signal's handler may run kernels, or another plan. */
-    const bool stop = !may_go_on(host->worker, host->job);
-    in_runner = true, failure.type = NULL;
-    if (stop) report(PyExc_RuntimeError, "The call has failed already.");
-    return stop;
-}
-
-static void complain(PyObject *type, const char *format, long long a, long long b, long long c) {
-    report(type, format, a, b, c);
-}
-
-bool run_native_task(const Plan *plan, const Task *task, char *const *bases,
-                     const PyThreadState *thread, Worker *worker, Job *job) {
-    char *scratch = thread_memory(FOR_TASK, plan->base_bytes[SCRATCH]);
-    char *pointers[MAX_GENERATED_OPERANDS];
-    Host host = {must_stop, complain, worker, job};
-    Failure *const failed = &failure;
-    in_runner = true, failed->type = NULL;
-    if (!scratch) report_no_memory();
-    for (const int64_t *code = plan->code + task->code_start, *end = plan->code + task->code_end;
-         code < end && !failed->type && !has_exception(thread);) {
-        const Form *form = &plan->forms[*code++];
-        for (int k = 0; k < form->operands; k++, code++)
-            pointers[k] = (BASE(*code) == SCRATCH ? scratch : bases[BASE(*code)]) + OFFSET(*code);
-        if (form->empty) continue;
-        /* SciPy's loops, which all take data, report whatever flags they find as their own. */
-        if (form->data && fetestexcept(TROUBLES)) feclearexcept(TROUBLES);
-        if (form->outer_axes) run_outer_axes(form, 0, pointers);
-        else form->function(pointers, form->sizes, form->steps, form->generated ? &host : form->data);
-    }
-    in_runner = false;
-    return !failed->type && !has_exception(thread);
 }
 
 /* The lowest address of an array, if it is aligned and its elements span exactly `bytes`. */

@@ -9,6 +9,18 @@ enum { SCRATCH };
 #define OFFSET(operand) ((operand) >> 24)
 #define MAX_BYTES ((int64_t)1 << 38)
 
+/* How workers may share an instruction: by whole units of one loop axis. */
+typedef struct {
+    int axis;
+    npy_intp length, unit, units;
+    npy_intp *steps; /* For each operand, from one unit to the next. */
+    double nanoseconds;
+    /* Of generated code: the bytes of its last operand, if each thread needs its own, and whether
+       each unit leaves partial sums, and so must be a call of its own. */
+    npy_intp workspace;
+    bool has_totals;
+} Cut;
+
 /* A ufunc's inner loop with its sizes and strides: all of an instruction but its addresses. */
 typedef struct {
     PyUFuncGenericFunction function;
@@ -19,6 +31,7 @@ typedef struct {
     /* For each axis around the inner loop: its length, then each operand's step. */
     npy_intp *outer;
     npy_intp *below, *above, *alignment; /* For each operand. */
+    Cut cut;
 } Form;
 
 typedef struct {

@@ -26,15 +26,17 @@ int pieces_at_hand(double nanoseconds) {
 
 Grid grid_for(int pieces, npy_intp rows, npy_intp columns, Grain row, Grain column) {
     const npy_intp most_down = MAX(rows / row.unit, 1), most_across = MAX((columns + column.unit - 1) / column.unit, 1);
+    const double own_workers = (double)workers_at_hand(current_worker) / current_worker->breadth;
     Grid best = {1, 1};
     double least = INFINITY;
     for (int across = 1; across <= MIN(pieces, most_across); across++) {
-        const int down = (int)MIN(pieces / across, most_down);
         const npy_intp width = MIN((most_across + across - 1) / across * column.unit, columns);
-        const double each = ((double)rows / down + row.overhead) * (width + column.overhead);
-        /* The longest piece, with a little weight on the work of all. */
-        const double time = each * (1 + 0.25 * down * across / pieces);
-        if (time < least) least = time, best = (Grid){down, across};
+        for (int down = (int)MIN(pieces / across, most_down); down; down /= 2) {
+            const double each = ((double)rows / down + row.overhead) * (width + column.overhead);
+            /* The rounds, and the wait for the last piece. */
+            const double time = each * (MAX(down * across / own_workers, 1) + 0.4);
+            if (time < least) least = time, best = (Grid){down, across};
+        }
     }
     return best;
 }

@@ -55,8 +55,8 @@ class _Candidate(NamedTuple):
     one_loop: bool
 
 
-def generate_kernels(program: Program, repeats: int) -> Program:
-    """`repeats` is how often a call runs the program."""
+def generate_kernels(program: Program, repeats: int, fine: bool) -> Program:
+    """`repeats` is how often a call runs the program. With `fine`, its tiles are small."""
     runs = repeats * REPAYING_CALLS
     if not is_available() or (saved := saving(program) * runs) < KERNEL_NS:
         return program
@@ -66,14 +66,14 @@ def generate_kernels(program: Program, repeats: int) -> Program:
             rewritten, saved = with_writes_ordered(rewritten), saving(rewritten) * runs
         if saved >= KERNEL_NS + READING_NS * len(rewritten):
             rewritten = read_through_windows(with_addends_apart(rewritten), repeats)
-            rewritten = _fuse_groups(repeat_expansions(drop_dead_code(rewritten)), runs)
+            rewritten = _fuse_groups(repeat_expansions(drop_dead_code(rewritten)), runs, fine)
     except UnavailableError:
         return program
     changed = any(type(step.routine) is Generated for step in rewritten)
     return with_writes_ordered(rewritten) if changed else program
 
 
-def _fuse_groups(program: Program, runs: float) -> Program:
+def _fuse_groups(program: Program, runs: float, fine: bool) -> Program:
     items = list(map(Reader().item, program))
     pairs = list(zip(program, items, strict=True))
     units = [_opaque(step) if item is None else unit_of(item) for step, item in pairs]
@@ -95,7 +95,7 @@ def _fuse_groups(program: Program, runs: float) -> Program:
     def generated(part: _Candidate, source: Source | None) -> Program:
         """One kernel, or several where one would have too many operands."""
         steps, half = steps_of(part), len(part.members) // 2
-        if source is not None and (calls := launches(source, steps, part.one_loop)) is not None:
+        if source is not None and (calls := launches(source, steps, part.one_loop, fine)) is not None:
             return calls
         if source is None or not half:
             return steps

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
@@ -27,8 +28,11 @@ from parallel_ad.backends.cpu.instructions.program import (
     is_unbounded,
 )
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
-from parallel_ad.runtime.tiles import TILE_NS, blocks_for, even_slices, tile_count
+from parallel_ad.runtime.tiles import PIECE_NS, TILE_NS, blocks_for, even_slices, power_of_two, tile_count
 
+# About 30 times what it costs to start, store and add up a partial result.
+_NS_PER_PARTIAL_BYTE = 2.0
+_MOST_PARTIALS = 256
 _compiled = functools.lru_cache(maxsize=1024)(compile_kernel)
 
 
@@ -77,10 +81,11 @@ def _names(steps: Program) -> str:
     return ", ".join(f"{n} {name}" if n > 1 else name for name, n in counts.items())
 
 
-def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
+def launches(source: Source, steps: Program, one_loop: bool, fine: bool) -> Program | None:
     """What takes the place of `steps`, or None if they have too many operands for one kernel.
 
-    In a reduction over all iterations, each tile makes a partial result, and those are combined.
+    In a reduction over all iterations, each unit of a tile makes a partial result, and those are
+    combined. Units follow from shapes alone, so it does not matter how workers share them.
     """
     if (kernel := _compiled(source.items, one_loop)) is None:
         return None
@@ -95,38 +100,39 @@ def launches(source: Source, steps: Program, one_loop: bool) -> Program | None:
     }
     # Only floats have a native routine to combine them.
     divisible = all(step.outputs[0].dtype.kind == "f" for step in totals.values())
-    cuts = _cuts(kernel, cost) if divisible else [slice(0, kernel.iterations)]
-    parts = {
-        x.storage: fresh((len(cuts), x.high - x.low), BYTE)
-        for x in kernel.operands
-        if x.storage in totals and len(cuts) > 1
-    }
+    cuts = _cuts(kernel, cost, fine) if divisible else [slice(0, kernel.iterations)]
+    sizes = {x.storage: x.high - x.low for x in kernel.operands if x.storage in totals}
+    unit = _unit(kernel, cost, sum(sizes.values())) if divisible else kernel.iterations
+    firsts = [0, *itertools.accumulate(max((x.stop - x.start) // unit, 1) for x in cuts)]
+    parts = {key: fresh((firsts[-1], size), BYTE) for key, size in sizes.items() if firsts[-1] > 1}
 
     def view(x: Region, number: int, cut: slice) -> View:
         if x.storage in parts:
-            return parts[x.storage].indexed((number,))
+            return parts[x.storage].sliced(0, firsts[number], firsts[number + 1])
         buffer, start = source.places[x.storage]
         shape = cut.stop - cut.start, x.high - x.low
         return View(buffer, start + x.low + cut.start * x.stride, shape, (x.stride, 1), BYTE)
 
+    # Every instruction has an output, also a loop that only hands its carries on.
+    room = kernel.workspace_bytes or int(not any(x.written for x in kernel.operands))
+    moves = [sizes[x.storage] if x.storage in parts else x.stride * unit for x in kernel.operands]
+    sharing = unit, (*moves, *[0] * bool(room)), bool(parts), room
     tiles = []
     for number, cut in enumerate(cuts):
         views = [(x, view(x, number, cut)) for x in kernel.operands]
         inputs = [v for x, v in views if not x.written]
         outputs = [v for x, v in views if x.written]
-        # Every instruction has an output, also a loop that only hands its carries on.
-        room = kernel.workspace_bytes or int(not outputs)
         workspace = [fresh((room,), BYTE)] if room else []
         count = cut.stop - cut.start
         share = cost * count / kernel.iterations
-        code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded)
+        code = Generated(name, kernel.code, count, cut.start, share, 0, unbounded, *sharing)
         tile = (number, len(cuts)) if len(cuts) > 1 else None
         tiles.append(Instruction(code, tuple(inputs), (*outputs, *workspace), tile))
     for x in kernel.operands:
         if x.storage in parts:
             (out,), part = totals[x.storage].outputs, parts[x.storage]
             start = out.offset - source.places[x.storage][1] - x.low
-            shape, strides = (*out.shape, len(cuts)), (*out.strides, part.strides[0])
+            shape, strides = (*out.shape, firsts[-1]), (*out.strides, part.strides[0])
             across = View(part.buffer, start, shape, strides, out.dtype)
             tiles.append(Instruction(_combiner(source, x.storage), (across,), (out,)))
     return tiles
@@ -164,10 +170,19 @@ def _combiner(source: Source, storage: Storage) -> Routine:
     return reduction.routine
 
 
-def _cuts(kernel: CompiledKernel, cost: float) -> list[slice]:
+def _unit(kernel: CompiledKernel, cost: float, total_bytes: int) -> int:
+    """The fewest iterations that a worker may take. With totals, they must repay a partial result."""
+    if not total_bytes:
+        return kernel.lanes
+    shortest = max(PIECE_NS, total_bytes * _NS_PER_PARTIAL_BYTE)
+    count = power_of_two(min(cost / shortest, _MOST_PARTIALS))
+    return -(-kernel.iterations // (count * kernel.lanes)) * kernel.lanes
+
+
+def _cuts(kernel: CompiledKernel, cost: float, fine: bool) -> list[slice]:
     """Cut as other instructions are cut, so that a block of rows can stay with one core."""
     moved = max([min(abs(x.stride), x.high - x.low) for x in kernel.operands], default=0)
-    wanted = max(blocks_for(moved * kernel.iterations), cost / TILE_NS)
+    wanted = max(blocks_for(moved * kernel.iterations, fine), cost / TILE_NS)
     count = tile_count(min(wanted, kernel.iterations // kernel.lanes))
     cuts = even_slices(kernel.iterations, count, kernel.lanes)
     if cuts[-1].stop - cuts[-1].start < kernel.lanes:

@@ -120,7 +120,7 @@ def _calls(steps: Program, uses: Counter[Buffer], runs: float) -> Program | None
         return None
     between = {step.outputs[0].buffer for step in apart} - set(uses)
     source = numbered(items, _own(steps, uses) | between)
-    return launches(source, apart, one_loop=False)
+    return launches(source, apart, one_loop=False, fine=False)
 
 
 def _moved(x: View, moves: dict[Buffer, Buffer], shifts: dict[Buffer, int]) -> View:

@@ -12,8 +12,10 @@ from parallel_ad.backends.cpu.instructions.program import (
 )
 from parallel_ad.kernels.blocks import BlockKernel
 from parallel_ad.kernels.factors import CALLING_LAPACK
+from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
 from parallel_ad.kernels.sparse_products import entry_cost
+from parallel_ad.runtime.tiles import PIECE_NS
 
 _DISPATCH = 12.0
 _PER_BYTE = 0.012
@@ -68,6 +70,20 @@ def cost_of(instruction: Instruction) -> float:
     arithmetic = getattr(routine, "ns_per_byte", None) or _ARITHMETIC.get(name, _OTHER_ARITHMETIC)
     per_byte = arithmetic + _PER_BYTE * (len(instruction.inputs) + 1)
     return _DISPATCH + max(first.nbytes, out.nbytes) * per_byte
+
+
+def pieces_worth(instruction: Instruction) -> int:
+    """Into how many pieces the runner may cut its loop, for idle workers."""
+    routine = instruction.routine
+    if isinstance(routine, Generated):
+        return int(min(routine.cost / PIECE_NS, routine.count // routine.unit))
+    if instruction.stands_alone or getattr(routine, "makes_pieces", False):
+        return 0
+    # Other loops may raise a Python exception, which only the task's own thread would notice.
+    is_quiet = isinstance(routine, Kernel) or (
+        routine.signature is None and instruction.inputs[0].dtype.kind in "fc"
+    )
+    return int(cost_of(instruction) / PIECE_NS) if is_quiet and instruction.loop_axes else 0
 
 
 def is_mostly_shared(instructions: Sequence[Instruction], operations: int) -> bool:

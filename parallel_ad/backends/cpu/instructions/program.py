@@ -127,6 +127,14 @@ class Generated(_Routine):
     #: How many of the first inputs it does not get. They repeat outputs that others wrote before.
     awaited: int
     is_unbounded: bool
+    #: Workers may share its turns by multiples of this. What is left over goes with the last.
+    unit: int = 1
+    #: For each operand that it gets, the bytes from one unit's part to the next.
+    steps: Shape = ()
+    #: Whether each unit leaves its own partial results of a reduction.
+    has_totals: bool = False
+    #: The size of its last output, if that is only working memory.
+    workspace: int = 0
 
 
 @dataclass(frozen=True)

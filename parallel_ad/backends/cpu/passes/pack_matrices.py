@@ -4,34 +4,45 @@ scan: h = f(h @ w)      =>      panels = pack(w)
                                 scan: h = f(h @ panels)
 
 Otherwise each product packs the matrix anew, which takes as long as multiplying a dozen rows.
+A matrix of many short rows, such as a regression's data, is transposed instead, so that its
+products with vectors run along memory.
 """
 
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from parallel_ad.backends.cpu.instructions.program import BodySlot, Control, Instruction, Program
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, external, fresh
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_count, panel_width
-from parallel_ad.kernels.products import BARE
+from parallel_ad.kernels.products import BARE, IN_C
 from parallel_ad.state.frozen import gains_from_keeping
 
 _MOST_PACKED_BYTES = 1 << 27
+_SHORT_ROW_BYTES, _MANY_ROWS, _FEW_VECTORS = 256, 256, 16
+
+
+class _Packing(NamedTuple):
+    """Which operand of a product is to be read from a copy, and that operand in the copy's order."""
+
+    position: int
+    source: View
+    in_panels: bool
 
 
 def pack_matrices(program: Program) -> Program:
     rewritten: Program = []
 
-    def pack(matrix: View) -> View:
-        source = _panels_of(matrix)
+    def pack(source: View) -> View:
         rewritten.append(Instruction(relay, (source,), (fresh(source.shape, source.dtype),)))
         return rewritten[-1].outputs[0]
 
-    for step in _by_panels(program, _shared_matrices(program, 1), pack):
+    for step in _from_copies(program, _shared_sources(program, 1), pack):
         control = step.routine
         loops = isinstance(control, Control) and control.expected_steps > 1
-        rewritten.append(_given_panels(step, pack) if loops else step)
+        rewritten.append(_given_copies(step, pack) if loops else step)
     return rewritten
 
 
@@ -42,39 +53,53 @@ def use_kept_panels(
     buffer of each one's panels, with the matrix's own."""
     kept: dict[Buffer, Buffer] = {}
 
-    def outside(matrix: View) -> View:
-        panels = external(_panels_of(matrix).shape, matrix.dtype)
-        kept[panels.buffer] = matrix.buffer
+    def outside(source: View) -> View:
+        panels = external(source.shape, source.dtype)
+        kept[panels.buffer] = source.buffer
         return panels
 
     # One with many uses may be part of a long product, and is otherwise packed once a call.
     uses = Counter(view.buffer for step in program for view in step.inputs)
-    matrices = {
-        matrix
+    sources = {
+        packing.source
         for step in program
-        if (matrix := _matrix_of(step)) is not None
-        and uses[matrix.buffer] < FEWEST_USES
+        if (packing := _packing_for(step)) is not None
+        and packing.in_panels
+        and uses[(matrix := step.inputs[1]).buffer] < FEWEST_USES
         and gains_from_keeping(step.inputs[0].shape[0], matrix.shape, matrix.dtype)
         and keep(matrix)
     }
-    return list(_by_panels(program, matrices, outside)), kept
+    return list(_from_copies(program, sources, outside)), kept
 
 
-def _matrix_of(step: Instruction) -> View | None:
-    """The right operand, if this is a product that gains from having it packed."""
+def _packing_for(step: Instruction) -> _Packing | None:
+    """None unless this is a product that gains from having an operand packed."""
     if step.routine not in BARE or step.loop_axes:
         return None
     (a, b, *_), (out,) = step.inputs, step.outputs
     along_rows = a.strides[1] == out.strides[1] == b.dtype.itemsize
-    return b if along_rows and gains_from_panels(a.shape[0], b.shape, b.dtype) else None
+    if along_rows and gains_from_panels(a.shape[0], b.shape, b.dtype):
+        return _Packing(1, _panels_of(b), in_panels=True)
+    for position, matrix, vectors in (1, b, a.shape[0]), (0, a.mT, b.shape[1]):
+        # Along the sum, only a single vector gains.
+        for oriented, most in (matrix, _FEW_VECTORS), (matrix.mT, 1):
+            if vectors <= most and _is_worth_transposing(oriented):
+                return _Packing(position, oriented.indexed((None,)), in_panels=False)
+    return None
 
 
-def _shared_matrices(program: Program, repeats: int) -> set[View]:
+def _is_worth_transposing(x: View) -> bool:
+    (short, long), size = x.shape, x.dtype.itemsize
+    is_thin = 1 < short <= _SHORT_ROW_BYTES // size and long >= max(_MANY_ROWS, 4 * short)
+    return is_thin and x.strides[0] == size < x.strides[1] and x.dtype in IN_C
+
+
+def _shared_sources(program: Program, repeats: int) -> set[View]:
     found, room = set(), _MOST_PACKED_BYTES
-    for matrix, uses in Counter(map(_matrix_of, program)).items():
-        if matrix is not None and uses * repeats >= FEWEST_USES and matrix.nbytes <= room:
-            found.add(matrix)
-            room -= matrix.nbytes
+    for source, uses in Counter(x.source for x in map(_packing_for, program) if x).items():
+        if uses * repeats >= FEWEST_USES and source.nbytes <= room:
+            found.add(source)
+            room -= source.nbytes
     return found
 
 
@@ -85,16 +110,22 @@ def _panels_of(x: View) -> View:
     return x.with_layout((count, rows, width), (width * across, down, across))
 
 
-def _by_panels(
-    program: Program, matrices: set[View], pack: Callable[[View], View]
+def _from_copies(
+    program: Program, sources: set[View], pack: Callable[[View], View]
 ) -> Iterator[Instruction]:
-    """`pack` is called just before the first product with each of the `matrices`."""
+    """`pack` is called just before the first product that reads each of the `sources`."""
     packed: dict[View, View] = {}
     for step in program:
-        if not matrices or (matrix := _matrix_of(step)) is None or matrix not in matrices:
+        if not sources or (packing := _packing_for(step)) is None or packing.source not in sources:
             yield step
             continue
-        panels = packed[matrix] = packed.get(matrix) or pack(matrix)
+        panels = packed[packing.source] = packed.get(packing.source) or pack(packing.source)
+        if not packing.in_panels:
+            copy, operands = panels.indexed((0,)), list(step.operands)
+            is_upright = copy.shape == operands[packing.position].shape
+            operands[packing.position] = copy if is_upright else copy.mT
+            yield step.on(operands)
+            continue
         (a, _, *addends), (out,), (count, _, width) = step.inputs, step.outputs, panels.shape
         inputs = a.broadcast((count, *a.shape)), panels, *map(_panels_of, addends)
         yield Instruction(step.routine, inputs, (_panels_of(out),))
@@ -103,8 +134,8 @@ def _by_panels(
             yield Instruction(step.routine, (a, *others), (rest,))
 
 
-def _given_panels(step: Instruction, pack: Callable[[View], View]) -> Instruction:
-    """The loop, with a slot for the panels of each matrix that none of its steps changes."""
+def _given_copies(step: Instruction, pack: Callable[[View], View]) -> Instruction:
+    """The loop, with a slot for the copy of each matrix that none of its steps changes."""
     loop = step.routine
     assert isinstance(loop, Control)
     (body, *others), inputs, given = loop.bodies, list(step.inputs), len(step.inputs)
@@ -125,10 +156,10 @@ def _given_panels(step: Instruction, pack: Callable[[View], View]) -> Instructio
         externals.append(inner := Buffer(panels.nbytes, external=True))
         return panels._replace(buffer=inner)
 
-    fixed = {x for x in _shared_matrices(body.program, loop.expected_steps) if x.buffer in outside}
+    fixed = {x for x in _shared_sources(body.program, loop.expected_steps) if x.buffer in outside}
     if not fixed:
         return step
-    body = body._replace(program=list(_by_panels(body.program, fixed, pack_outside)))
+    body = body._replace(program=list(_from_copies(body.program, fixed, pack_outside)))
     # The new inputs move the outputs along.
     added = len(slots)
     slots[:0] = [x._replace(operand=x.operand + added * (x.operand >= given)) for x in loop.slots]

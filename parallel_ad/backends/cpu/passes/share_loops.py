@@ -17,7 +17,7 @@ from parallel_ad.backends.cpu.instructions.views import Buffer
 from parallel_ad.kernels.elementwise import copy
 
 _SHORTEST_NS = 50_000.0
-_MOST_PARTS = 16
+_MOST_PARTS = 64
 # Each part has memory of its own for the results within a step.
 _MOST_BYTES = 1 << 27
 

@@ -32,16 +32,25 @@ _LARGEST_TILE_BYTES = 512 * 1024
 _MIN_PRODUCT_ROWS = 64
 _MIN_SOLVED_COLUMNS = 64
 _CACHED_MATRIX_BYTES = 512 * 1024
+import os
+_FINE_FROM_NS, _FINE_UP_TO_NS, _MOST_FINE_STEPS = float(os.environ.get("FINE", 500e3)), 50e6, 400
 _REDUCERS = (row_sum, rows.row_max, rows.row_min)
 
 
-def cut_into_tiles(program: Program) -> Program:
-    cutter = _Cutter()
+def gains_from_fine_tiles(program: Program, nested: bool) -> bool:
+    """Whether it is worth many workers, and short enough that more tiles take no long to plan."""
+    costs = [cost_of(step) for step in program if not step.stands_alone]
+    return not nested and sum(costs) >= _FINE_FROM_NS and sum(costs) <= _FINE_UP_TO_NS and len(costs) <= _MOST_FINE_STEPS
+
+
+def cut_into_tiles(program: Program, fine: bool = False) -> Program:
+    cutter = _Cutter(fine)
     return [tile for step in program for tile in cutter.cut(step)]
 
 
 class _Cutter:
-    def __init__(self) -> None:
+    def __init__(self, fine: bool) -> None:
+        self._fine = fine
         #: The bytes in each block, but perhaps the last, of a buffer that was cut along memory.
         self._blocks: dict[Buffer, int] = {}
 
@@ -77,7 +86,7 @@ class _Cutter:
                 min(view.nbytes, view.buffer.nbytes) for view in step.operands if view.strides[axis]
             )
             count = self._inherited([(view, axis) for view in step.inputs], largest) or max(
-                blocks_for(largest), tile_count(cost / TILE_NS / 4)
+                blocks_for(largest, self._fine), tile_count(cost / TILE_NS / 4)
             )
         return self._along(step, [axis] * len(step.operands), count, as_block=True)
 
@@ -135,16 +144,15 @@ class _Cutter:
             return self._partial_products(step, count)
 
         by_rows: list[int | None] = [0, None, *[0] * len(addends), 0]
-        by_time = tile_count(cost_of(step) / TILE_NS)
         if b.nbytes <= _CACHED_MATRIX_BYTES:
             largest = max(a.nbytes, out.nbytes)
             thin = min(depth, width) == 1  # Then nothing is packed.
-            most = tile_count(height / (8 if thin else _MIN_PRODUCT_ROWS))
+            fewest = 16 if self._fine and b.nbytes <= 16384 else _MIN_PRODUCT_ROWS
+            most = tile_count(height / (8 if thin else fewest))
             count = self._inherited([(a, 0), *((addend, 0) for addend in addends)], largest)
             if not count and width == 1:
-                count = tile_count(cost_of(step) / 4000)
-                return self._along(step, by_rows, count, as_block=False)
-            count = count or max(blocks_for(largest), min(by_time, 2))
+                return [step]
+            count = count or blocks_for(largest, self._fine)
             if most > 1:
                 return self._along(step, by_rows, min(count, most), as_block=True)
         down, across = product_grid(height, width, cost_of(step), TILE_NS)

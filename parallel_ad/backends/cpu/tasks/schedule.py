@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
-from parallel_ad.backends.cpu.instructions.costs import cost_of
+from parallel_ad.backends.cpu.instructions.costs import cost_of, pieces_worth
 from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program, writers_of
 from parallel_ad.backends.cpu.instructions.views import Buffer
 from parallel_ad.runtime.engine import MAX_WORKERS
@@ -94,14 +94,24 @@ def schedule(program: Program, alone: list[bool], nested: bool) -> tuple[list[Ta
     return _one_chain(program, costs, alone), False
 
 
-def width_of(tasks: list[Task], parallel: bool, nested: bool) -> int:
-    """How many threads the tasks and the pieces of their kernels can keep busy, or more."""
-    steps = [step for task in tasks for step in task.instructions]
-    costs = [cost_of(step) for step in steps if getattr(step.routine, "makes_pieces", False)]
-    shared = [cost for cost in costs if cost >= 2 * PIECE_NS]
-    pays = sum(shared) >= (0 if nested else _MIN_PARALLEL_NS)
-    pieces = int(min(max(shared, default=0) / PIECE_NS, MAX_WORKERS)) if pays else 0
-    return max(len(tasks) if parallel else 1, pieces)
+def piece_counts(tasks: list[Task]) -> list[int]:
+    """For each instruction that idle workers could share, the most pieces that it would make."""
+    counts = [
+        int(cost_of(step) / PIECE_NS)
+        if getattr(step.routine, "makes_pieces", False)
+        else pieces_worth(step)
+        for task in tasks
+        if task.cost >= 2 * PIECE_NS
+        for step in task.instructions
+    ]
+    return [count for count in counts if count > 1]
+
+
+def width_of(tasks: list[Task], parallel: bool, repeats: int) -> int:
+    """How many threads the tasks and their pieces can keep busy, or more."""
+    counts = piece_counts(tasks)
+    pieces = max(counts, default=0) if sum(counts) * PIECE_NS * repeats >= _MIN_PARALLEL_NS else 0
+    return min(max(len(tasks) if parallel else 1, pieces), MAX_WORKERS)
 
 
 def _dependencies(program: Program) -> list[set[int]]:

@@ -129,7 +129,8 @@ static bool F(convolve_by)(Way *way, const Convolution *c, bool is_gradient, npy
     const int pieces = pieces_for(pixels * s->down.taps * s->across.taps * products * SIZE / 4 * NS_PER_MULTIPLY_ADD);
     if (pieces < 2) return way(c);
     const npy_intp rows = !is_gradient ? count_pixels(s) : c->filters ? c->channels : 1;
-    const Grain row = {is_gradient ? 2 * LANES : 4 * ROWS, for_filters};
+    /* With a stride, each tap of a transposed window serves only some of the pixels. */
+    const Grain row = {is_gradient ? 2 * LANES : 4 * ROWS, (npy_intp)(for_filters * count_pixels(s) / pixels)};
     const Grain column = c->groups == 1 ? (Grain){PANEL, for_pixels} : c->filters ? (Grain){1} : (Grain){LINE, for_pixels};
     SharedConvolution shared = {c, way, is_gradient, grid_for(pieces, rows, c->groups > 1 ? c->groups : c->filters, row, column)};
     share_pieces(shared.grid.down * shared.grid.across, F(convolution_piece), &shared);
@@ -147,7 +148,7 @@ static void F(convolution)(const npy_intp *size, const Operand *operand, bool tr
     c.zeros_win = settings[6];
     if (!c.filters) F(convolve_by)(F(convolve_depthwise), &c, false, 4, 64);
     else if (F(has_few_filters)(&c) && F(convolve_by)(F(convolve_few), &c, false, 4, 0)) return;
-    else if (!squares_pay(&c, SIZE) || !F(convolve_by)(F(convolve_squares), &c, false, 64, 16))
+    else if (!squares_pay(&c, SIZE) || !F(convolve_by)(F(convolve_squares), &c, false, 96, 16))
         F(convolve_by)(F(convolve_directly), &c, false, 24, 2);
 }
 
