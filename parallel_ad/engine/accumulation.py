@@ -12,6 +12,7 @@ from parallel_ad.core.sparse_gradient import SparseGradient
 from parallel_ad.core.tensor import Value
 from parallel_ad.engine.rules import Part, fitted
 from parallel_ad.kernels.kernel import on_workers
+from parallel_ad.native import extension
 
 # Below this many elements, a new array is cheaper than keeping track of who owns one.
 _SMALL = 512
@@ -41,7 +42,8 @@ class RunningSum:
         elif self.dense is None:
             self.dense = part
         elif self.owned and type(part) is np.ndarray:
-            self.dense += part
+            if extension.in_place(np.add, self.dense, part) is None:
+                self.dense += part
         else:
             plain = type(self.dense) is type(part) is np.ndarray
             self.dense = on_workers(np.add, self.dense, part) if plain else self.dense + part

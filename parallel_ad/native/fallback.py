@@ -21,7 +21,7 @@ panel_bytes = 0
 elementwise = operator.call
 run = take_shortcut = _declined
 # None is the answer for "this cannot be done in C".
-Guards = commit = swap_and_queue = _nothing
+Guards = commit = in_place = sum_of_squares = swap_and_queue = _nothing
 DenseStep = None
 # There is no custom allocator, no queue of row accesses, and no C state to set up.
 recycling_allocator = None

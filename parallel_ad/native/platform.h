@@ -53,6 +53,7 @@ static inline void yield_core(void) { SwitchToThread(); }
 typedef SRWLOCK Mutex;
 #define UNLOCKED SRWLOCK_INIT
 static inline void lock_mutex(Mutex *mutex) { AcquireSRWLockExclusive(mutex); }
+static inline bool try_mutex(Mutex *mutex) { return TryAcquireSRWLockExclusive(mutex); }
 static inline void unlock_mutex(Mutex *mutex) { ReleaseSRWLockExclusive(mutex); }
 
 typedef DWORD ThreadKey;
@@ -80,6 +81,7 @@ static inline void yield_core(void) { sched_yield(); }
 typedef pthread_mutex_t Mutex;
 #define UNLOCKED PTHREAD_MUTEX_INITIALIZER
 static inline void lock_mutex(Mutex *mutex) { pthread_mutex_lock(mutex); }
+static inline bool try_mutex(Mutex *mutex) { return !pthread_mutex_trylock(mutex); }
 static inline void unlock_mutex(Mutex *mutex) { pthread_mutex_unlock(mutex); }
 
 typedef pthread_key_t ThreadKey;

@@ -7,6 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.sparse_gradient import Gradient, SparseGradient, stored_values
+from parallel_ad.native import extension
 from parallel_ad.runtime import blas
 
 # BLAS adds float32 in float32, so a longer sum would lose digits.
@@ -29,8 +30,11 @@ def _clipped(grad: Array, limit: float) -> Array:
 
 def total_norm(grads: Sequence[Gradient]) -> float:
     """The 2-norm of all the gradients as one vector."""
+    arrays = tuple(map(stored_values, grads))
+    if _SMALLEST_SQUARES < (squares := extension.sum_of_squares(arrays) or 0) < math.inf:
+        return math.sqrt(squares)
     # A threaded dot product's rounding would follow its thread count.
-    return blas.single_threaded(lambda: math.hypot(*map(_norm, map(stored_values, grads))))
+    return blas.single_threaded(lambda: math.hypot(*map(_norm, arrays)))
 
 
 def _norm(grad: Array) -> float:

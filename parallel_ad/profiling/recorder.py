@@ -150,7 +150,7 @@ class Recording:
         rows, at = self.rows.tolist(), 0
         while at < len(rows) and rows[at][1]:
             address, *_, count, nbytes = rows[at]
-            name = getattr(outer.get(address), "__name__", "piece")
+            name = subject if isinstance(subject := outer.get(address), str) else "piece"
             own, at = rows[at + 1 : at + 1 + abs(count)], at + 1 + abs(count)
             spans = [Span(name, *row[1:4], bytes_moved=nbytes // len(own)) for row in own]
             for span, task in zip(spans, plans.get(address, ()), strict=False):

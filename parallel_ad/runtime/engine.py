@@ -126,7 +126,8 @@ def current_engine() -> Engine:
 
 
 def current_scheduler() -> Scheduler:
-    return current_engine()._scheduler
+    active = _active.get()  # As in `current_engine`, but this is on the path of every call.
+    return (active.engine if active else _default or current_engine())._scheduler
 
 
 def _restart_in_child() -> None:

@@ -4,6 +4,7 @@
    replay.c     runs its stages
    swaps.c      Parameters' locks, and swaps that others see all at once
    updates.c    a pass's commit, and a dense step
+   norms.c      the norm of gradients, for clipping
    tables.c     lookups in sparse tables, and their step */
 #pragma once
 #include "references.h"
@@ -19,6 +20,11 @@ static inline bool has_layout(PyObject *array, PyObject *shape, PyObject *dtype)
             return false;
     PyArray_Descr *own = PyArray_DESCR(ARRAY(array));
     return own == (PyArray_Descr *)dtype || PyArray_EquivTypes(own, (PyArray_Descr *)dtype);
+}
+
+static inline bool is_real_block(PyObject *object) {
+    return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO(ARRAY(object)) &&
+           (PyArray_TYPE(ARRAY(object)) == NPY_FLOAT || PyArray_TYPE(ARRAY(object)) == NPY_DOUBLE);
 }
 
 /* A new reference to it as one aligned block in C order. As `packed` in arrays.py. */

@@ -2,7 +2,7 @@
 #define IMPORTS_NUMPY
 #include "calls.h"
 
-extern PyMethodDef elementwise_functions[];
+extern PyMethodDef elementwise_functions[], norm_functions[];
 enum { MAX_UFUNCS = 256, MAX_LOOPS = 48, MAX_TYPES = 128 };
 
 /* NumPy keeps pointers into these for as long as the ufunc lives. */
@@ -115,6 +115,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
     if (PyModule_AddFunctions(module, explorer_functions) < 0 ||
         PyModule_AddFunctions(module, log_functions) < 0 ||
         PyModule_AddFunctions(module, runtime_functions) < 0 ||
+        PyModule_AddFunctions(module, norm_functions) < 0 ||
         PyModule_AddFunctions(module, tile_functions) < 0 ||
         PyModule_AddFunctions(module, elementwise_functions) < 0 || start_calls(module) < 0)
         return Py_DECREF(module), NULL;

@@ -11,15 +11,9 @@
 DECLARE_NAMES;
 
 enum { SGD = 1, ADAM, MAX_BUFFERS = 2, MAX_SCALARS = 6 };
-/* In elements. A larger commit is better off in NumPy, which gives up the GIL. */
-enum { SMALL_COMMIT = 1 << 16, TILE = 1 << 15, CHUNK = 1 << 10 };
+enum { TILE = 1 << 15, CHUNK = 1 << 10 }; /* In elements. */
 enum { FAULTS = FE_DIVBYZERO | FE_OVERFLOW | FE_INVALID };
 static const double NS_PER_BYTE = 0.03;
-
-static bool is_real_block(PyObject *object) {
-    return PyArray_CheckExact(object) && PyArray_ISCARRAY_RO(ARRAY(object)) &&
-           (PyArray_TYPE(ARRAY(object)) == NPY_FLOAT || PyArray_TYPE(ARRAY(object)) == NPY_DOUBLE);
-}
 
 static bool is_block_like(PyObject *object, PyObject *other) {
     return is_real_block(object) && PyArray_TYPE(ARRAY(object)) == PyArray_TYPE(ARRAY(other)) &&
@@ -27,56 +21,6 @@ static bool is_block_like(PyObject *object, PyObject *other) {
 }
 
 #define FOR_REALS(define) define(float) define(double)
-#define BY_TYPE(array, function, ...) \
-    (PyArray_TYPE(ARRAY(array)) == NPY_FLOAT ? function##_float(__VA_ARGS__) : function##_double(__VA_ARGS__))
-
-/* Commits */
-
-#define ADDING(T)                                                             \
-    static bool sums_are_finite_##T(const T *a, const T *b, npy_intp count) { \
-        int not_finite = 0;                                                       \
-        for (npy_intp k = 0; k < count; k++) not_finite |= (a[k] + b[k]) * 0 != 0; \
-        return !not_finite;                                                       \
-    }                                                                         \
-    static void add_##T(const T *a, T *b, npy_intp count) {                   \
-        for (npy_intp k = 0; k < count; k++) b[k] += a[k];                    \
-    }
-FOR_REALS(ADDING)
-
-/* A sum that is not finite is left to NumPy, which may have to warn or raise. */
-static bool can_commit(PyObject *leaf, PyObject *gradient, npy_intp *added) {
-    OWNED *shape = PyObject_GetAttr(leaf, name.shape), *dtype = shape ? PyObject_GetAttr(leaf, name.dtype) : NULL;
-    OWNED *earlier = dtype ? PyObject_GetAttr(leaf, name.grad) : NULL;
-    if (!earlier || truth_of(leaf, name.frozen) || truth_of(leaf, name.hooks)) return false;
-    if (!PyArray_Check(gradient) && !PyArray_IsScalar(gradient, Generic)) { /* A SparseGradient. */
-        OWNED *own_shape = PyObject_GetAttr(gradient, name.shape);
-        OWNED *own_dtype = own_shape ? PyObject_GetAttr(gradient, name.dtype) : NULL;
-        return earlier == Py_None && own_dtype == dtype && PyObject_RichCompareBool(own_shape, shape, Py_EQ) > 0;
-    }
-    if (!has_layout(gradient, shape, dtype)) return false;
-    if (earlier == Py_None) return true;
-    const npy_intp size = PyArray_SIZE(ARRAY(gradient));
-    return is_real_block(gradient) && PyArray_ISWRITEABLE(ARRAY(gradient)) &&
-           is_block_like(earlier, gradient) && (*added += size) <= SMALL_COMMIT &&
-           BY_TYPE(gradient, sums_are_finite, PyArray_DATA(ARRAY(earlier)), PyArray_DATA(ARRAY(gradient)), size);
-}
-
-static PyObject *commit(PyObject *module, PyObject *gradients) {
-    if (!PyDict_CheckExact(gradients)) Py_RETURN_FALSE;
-    PyObject *leaf, *gradient;
-    npy_intp added = 0;
-    for (Py_ssize_t at = 0; PyDict_Next(gradients, &at, &leaf, &gradient);)
-        if (!can_commit(leaf, gradient, &added)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
-    for (Py_ssize_t at = 0; PyDict_Next(gradients, &at, &leaf, &gradient);) {
-        OWNED *earlier = PyObject_GetAttr(leaf, name.grad);
-        if (earlier && earlier != Py_None)
-            BY_TYPE(gradient, add, PyArray_DATA(ARRAY(earlier)), PyArray_DATA(ARRAY(gradient)),
-                    PyArray_SIZE(ARRAY(gradient)));
-        switch_point("is about to commit one gradient");
-        if (!earlier || PyObject_SetAttr(leaf, name.grad, gradient) < 0) return NULL;
-    }
-    Py_RETURN_TRUE;
-}
 
 /* Steps. optim/algorithms.py defines the rules, and gives the meaning of their scalars. */
 
@@ -102,6 +46,7 @@ typedef struct {
     Py_ssize_t count, capacity;
     npy_intp size;
     double cost;
+    const char *name;
     int keeps_history;
     atomic_int troubles; /* The floating-point flags that it raised. */
 } Step;
@@ -172,11 +117,9 @@ static void update_tile(Worker *worker, Job *job, int number) {
 /* It can fail only before it has written anything. */
 static PyObject *run(Step *step, PyObject *arguments, PyObject *keywords) {
     Call call = {.shielded = true};
-    const int tiles = (int)((step->size + TILE - 1) / TILE), width = step->cost < BRIEF_NS ? 1 : tiles;
-    StepJob job = {{update_tile, &call, tiles, .cost = step->cost, .subject = (PyObject *)Py_TYPE(step),
+    StepJob job = {{update_tile, &call, (int)((step->size + TILE - 1) / TILE), .cost = step->cost, .name = step->name,
                     .bytes = (int64_t)(step->cost / NS_PER_BYTE)}, step};
-    OWNED *scheduler = width > 1 ? (PyObject *)current_scheduler() : NULL;
-    const bool done = (scheduler || width == 1) && run_job((Scheduler *)scheduler, &job.job, width);
+    const bool done = run_flat_job(&job.job);
     step->count = step->size = 0;
     return done ? Py_NewRef(Py_None) : NULL;
 }
@@ -234,6 +177,12 @@ static Update *new_update(Step *step) {
     return &step->updates[step->count];
 }
 
+static void count_update(Step *step) {
+    const Update *update = &step->updates[step->count++];
+    step->size += update->size;
+    step->cost += update->size * (update->is_double ? 8 : 4) * (3 + 2 * update->buffers) * NS_PER_BYTE;
+}
+
 /* Returns false if the slot is left to Python, or on an exception. */
 static bool take_slot(Step *step, Group *group, PyObject *slot) {
     OWNED *parameter = PyObject_GetAttr(slot, name.parameter);
@@ -278,9 +227,7 @@ static bool take_slot(Step *step, Group *group, PyObject *slot) {
         !append(group->swaps, PyTuple_Pack(3, leaf, name.grad, Py_None)) ||
         !append(group->swaps, Py_BuildValue("(OO(nO))", slot, name.history, count, new_buffers)))
         return false;
-    step->count++, step->size += update->size;
-    step->cost += PyArray_NBYTES(ARRAY(weight)) * (3 + 2 * buffer_count) * NS_PER_BYTE;
-    return true;
+    return count_update(step), true;
 }
 
 static PyObject *take(Step *step, PyObject *arguments) {
@@ -311,6 +258,7 @@ static PyObject *new_step(PyTypeObject *type, PyObject *arguments, PyObject *key
     Step *step = (Step *)type->tp_alloc(type, 0);
     if (step && !(PyArg_ParseTuple(arguments, "p", &step->keeps_history) && (step->kept = PyList_New(0))))
         Py_CLEAR(step);
+    if (step) step->name = "optimizer step";
     return (PyObject *)step;
 }
 
@@ -337,6 +285,50 @@ static PyTypeObject StepType = {
     .tp_dealloc = (destructor)free_step,
     .tp_methods = step_methods,
 };
+
+/* Commits */
+
+/* Returns false if it is left to Python. Adding an earlier gradient is a step of SGD with a rate of -1. */
+static bool take_gradient(PyObject **made, PyObject *leaf, PyObject *gradient) {
+    OWNED *shape = PyObject_GetAttr(leaf, name.shape), *dtype = shape ? PyObject_GetAttr(leaf, name.dtype) : NULL;
+    OWNED *earlier = dtype ? PyObject_GetAttr(leaf, name.grad) : NULL;
+    if (!earlier || truth_of(leaf, name.frozen) || truth_of(leaf, name.hooks)) return false;
+    if (!PyArray_Check(gradient) && !PyArray_IsScalar(gradient, Generic)) { /* A SparseGradient. */
+        OWNED *own_shape = PyObject_GetAttr(gradient, name.shape);
+        OWNED *own_dtype = own_shape ? PyObject_GetAttr(gradient, name.dtype) : NULL;
+        return earlier == Py_None && own_dtype == dtype && PyObject_RichCompareBool(own_shape, shape, Py_EQ) > 0;
+    }
+    if (!has_layout(gradient, shape, dtype)) return false;
+    if (earlier == Py_None) return true;
+    if (!is_real_block(gradient) || !PyArray_ISWRITEABLE(ARRAY(gradient)) || !is_block_like(earlier, gradient)) return false;
+    if (!*made && !(*made = PyObject_CallOneArg((PyObject *)&StepType, Py_False))) return false;
+    Step *sums = (Step *)*made;
+    sums->name = "commit";
+    Update *update = new_update(sums);
+    if (!update || PyList_Append(sums->kept, earlier) < 0) return false;
+    char *own = PyArray_BYTES(ARRAY(gradient));
+    *update = (Update){{SGD, 1, 0, {1}}, sums->size, PyArray_SIZE(ARRAY(gradient)), 0,
+                       PyArray_TYPE(ARRAY(gradient)) == NPY_DOUBLE, own, {PyArray_BYTES(ARRAY(earlier))}, {own}};
+    return count_update(sums), true;
+}
+
+/* The sums go into the pass's own arrays, so until the swaps nothing has changed for anyone else. */
+static PyObject *commit(PyObject *module, PyObject *gradients) {
+    if (!PyDict_CheckExact(gradients)) Py_RETURN_FALSE;
+    OWNED *sums = NULL;
+    PyObject *leaf, *gradient;
+    for (Py_ssize_t at = 0; PyDict_Next(gradients, &at, &leaf, &gradient);)
+        if (!take_gradient(&sums, leaf, gradient)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    if (sums) {
+        OWNED *done = run((Step *)sums, NULL, NULL);
+        if (!done || !report_troubles("add", ((Step *)sums)->troubles)) return NULL;
+    }
+    for (Py_ssize_t at = 0; PyDict_Next(gradients, &at, &leaf, &gradient);) {
+        switch_point("is about to commit one gradient");
+        if (PyObject_SetAttr(leaf, name.grad, gradient) < 0) return NULL;
+    }
+    Py_RETURN_TRUE;
+}
 
 static PyMethodDef functions[] = {
     {"commit", commit, METH_O, "With the leaves locked: commit a dict of gradients, or return False."},

@@ -5,8 +5,15 @@
 /* Up to this size the inner loop is called directly. NumPy's dispatch costs more than the work, and
    from 500 elements so does getting back the GIL, which NumPy gives away. */
 enum { SMALL_BYTES = 32 << 10 };
-enum { MAX_INPUTS = 4, TILE_BYTES = 64 << 10, LEAST_TILES = 4, SHORTEST_RUN = 32 };
-static const double NS_PER_BYTE = 0.1;
+enum { MAX_INPUTS = 4, LEAST_TILES = 4, SHORTEST_RUN = 32, TILE_NS = 6500 };
+
+/* The bytes that take about TILE_NS. Most functions only move memory, but these compute. */
+static npy_intp tile_bytes(const PyUFuncObject *ufunc) {
+    static const char *const costly[] = {"exp", "log", "sin", "cos", "tan", "arc", "pow", "sigmoid", "silu", "gelu"};
+    for (size_t k = 0; k < sizeof costly / sizeof *costly; k++)
+        if (!strncmp(ufunc->name, costly[k], strlen(costly[k]))) return 16 << 10;
+    return 64 << 10;
+}
 
 typedef struct {
     Job job;
@@ -103,18 +110,19 @@ static PyUFuncGenericFunction loop_for(const PyUFuncObject *ufunc, int type) {
     return NULL;
 }
 
-static PyObject *run_tiles(Tiled *call, const PyUFuncObject *ufunc, PyArrayObject *large, const int *axes) {
+/* The result goes `into` that array, which is `large`, or else into a new one. */
+static PyObject *run_tiles(Tiled *call, const PyUFuncObject *ufunc, PyArrayObject *large, const int *axes, PyObject *into) {
     npy_intp strides[NPY_MAXDIMS], stride = call->itemsize;
     for (int k = 0; k < PyArray_NDIM(large); stride *= PyArray_DIM(large, axes[k++])) strides[axes[k]] = stride;
-    OWNED *result = PyArray_New(&PyArray_Type, PyArray_NDIM(large), PyArray_DIMS(large), PyArray_TYPE(large),
-                                strides, NULL, 0, 0, NULL);
+    OWNED *result = into ? Py_NewRef(into)
+                         : PyArray_New(&PyArray_Type, PyArray_NDIM(large), PyArray_DIMS(large), PyArray_TYPE(large),
+                                       strides, NULL, 0, 0, NULL);
     if (!result) return NULL;
     Call shared = {0};
     take_array(call, ufunc->nin, ARRAY(result), large, axes);
-    call->operands = ufunc->nargs, call->tile = TILE_BYTES / call->itemsize;
-    call->job.perform = run_tile, call->job.call = &shared, call->job.cost = PyArray_NBYTES(large) * NS_PER_BYTE;
-    call->job.subject = (PyObject *)ufunc;
-    call->job.count = (int)((call->size + call->tile - 1) / call->tile);
+    call->operands = ufunc->nargs, call->job.count = (int)((call->size + call->tile - 1) / call->tile);
+    call->job.perform = run_tile, call->job.call = &shared, call->job.name = ufunc->name;
+    call->job.cost = (double)call->job.count * TILE_NS;
     if (call->job.count == 1) run_tile(NULL, &call->job, 0);
     else {
         OWNED *scheduler = (PyObject *)current_scheduler();
@@ -123,32 +131,47 @@ static PyObject *run_tiles(Tiled *call, const PyUFuncObject *ufunc, PyArrayObjec
     return report_troubles(ufunc->name, call->troubles) ? Py_NewRef(result) : NULL;
 }
 
-/* elementwise(function, *inputs) gives what `function(*inputs)` gives. */
-static PyObject *elementwise(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (!count--) return PyErr_Format(PyExc_TypeError, "elementwise needs a function.");
-    PyObject *const *inputs = arguments + 1;
+/* What the function gives, or else NULL with no exception, if that is left to NumPy. */
+static PyObject *in_tiles(PyObject *function, PyObject *const *inputs, Py_ssize_t count, PyObject *into) {
     PyArrayObject *large = NULL;
     for (Py_ssize_t k = 0; k < count; k++)
         if (PyArray_CheckExact(inputs[k]) && PyArray_SIZE(ARRAY(inputs[k])) > 1 &&
             (!large || PyArray_SIZE(ARRAY(inputs[k])) + is_broadcast(large) > PyArray_SIZE(large)))
             large = ARRAY(inputs[k]);
-    const PyUFuncObject *ufunc = (PyUFuncObject *)arguments[0];
-    const npy_intp bytes = large ? PyArray_NBYTES(large) : 0;
-    if (large && (bytes <= SMALL_BYTES || bytes >= LEAST_TILES * TILE_BYTES) &&
-        Py_IS_TYPE(arguments[0], &PyUFunc_Type) && !ufunc->core_enabled && ufunc->nout == 1 &&
-        ufunc->nin == count && count <= MAX_INPUTS &&
-        (PyArray_TYPE(large) == NPY_FLOAT || PyArray_TYPE(large) == NPY_DOUBLE)) {
-        Tiled call = {.function = loop_for(ufunc, PyArray_TYPE(large)), .size = PyArray_SIZE(large),
-                      .itemsize = PyArray_ITEMSIZE(large)};
-        int taken = 0, axes[NPY_MAXDIMS];
-        order_axes(large, axes);
-        while (taken < count && take_input(&call, taken, inputs[taken], large, axes)) taken++;
-        if (call.function && taken == count) return run_tiles(&call, ufunc, large, axes);
-    }
-    return PyObject_Vectorcall(arguments[0], inputs, count, NULL);
+    const PyUFuncObject *ufunc = (PyUFuncObject *)function;
+    if (!large || !Py_IS_TYPE(function, &PyUFunc_Type) || ufunc->core_enabled || ufunc->nout != 1 || ufunc->nin != count ||
+        count > MAX_INPUTS || (PyArray_TYPE(large) != NPY_FLOAT && PyArray_TYPE(large) != NPY_DOUBLE) ||
+        (into && into != (PyObject *)large))
+        return NULL;
+    const npy_intp bytes = PyArray_NBYTES(large), tile = bytes <= SMALL_BYTES ? bytes : tile_bytes(ufunc);
+    if (bytes > SMALL_BYTES && bytes < LEAST_TILES * tile) return NULL;
+    Tiled call = {.function = loop_for(ufunc, PyArray_TYPE(large)), .size = PyArray_SIZE(large),
+                  .tile = tile / PyArray_ITEMSIZE(large), .itemsize = PyArray_ITEMSIZE(large)};
+    int taken = 0, axes[NPY_MAXDIMS];
+    order_axes(large, axes);
+    while (taken < count && take_input(&call, taken, inputs[taken], large, axes)) taken++;
+    return call.function && taken == count ? run_tiles(&call, ufunc, large, axes, into) : NULL;
+}
+
+/* elementwise(function, *inputs) gives what `function(*inputs)` gives. */
+static PyObject *elementwise(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (!count--) return PyErr_Format(PyExc_TypeError, "elementwise needs a function.");
+    PyObject *result = in_tiles(arguments[0], arguments + 1, count, NULL);
+    return result || PyErr_Occurred() ? result : PyObject_Vectorcall(arguments[0], arguments + 1, count, NULL);
+}
+
+/* The same with the result written over the first input, which must share no memory with the others. */
+static PyObject *in_place(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (count-- < 2) return PyErr_Format(PyExc_TypeError, "in_place needs a function and an input.");
+    PyObject *target = arguments[1];
+    const bool may_write = PyArray_CheckExact(target) && PyArray_ISWRITEABLE(ARRAY(target)) && !is_broadcast(ARRAY(target));
+    PyObject *result = may_write ? in_tiles(arguments[0], arguments + 1, count, target) : NULL;
+    if (result || PyErr_Occurred()) return result;
+    Py_RETURN_NONE;
 }
 
 PyMethodDef elementwise_functions[] = {
     {"elementwise", (PyCFunction)(void (*)(void))elementwise, METH_FASTCALL, "elementwise(function, *inputs)"},
+    {"in_place", (PyCFunction)(void (*)(void))in_place, METH_FASTCALL, "in_place(function, *inputs): the first, or None if it has done nothing."},
     {NULL},
 };

@@ -7,7 +7,7 @@ enum { SMALL = 2048, LINE = 64 };
 /* Every array's memory has its size just before it, which tells where it came from. */
 #define SIZE_OF(memory) ((size_t *)(memory))[-1]
 enum { SMALL_HEADER = 16 };
-_Static_assert(offsetof(Block, start) + sizeof(void *) + sizeof(size_t) <= sizeof(Block), "");
+_Static_assert(offsetof(Block, shard) + sizeof(int32_t) + sizeof(size_t) <= sizeof(Block), "");
 
 static void *allocate(void *context, size_t bytes) {
     char *memory;

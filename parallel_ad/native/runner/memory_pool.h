@@ -15,7 +15,8 @@ typedef struct Block {
     _Alignas(64) size_t size;    /* With this header. */
     struct Block *below, *above; /* Its neighbours in the chunk. */
     struct Block *next, **link;  /* Its place in a list. Only a free block has a link. */
-    void *start;                 /* In the first block of a chunk, what malloc gave. */
+    int32_t padding;             /* In the first block of a chunk, how far it is from what malloc gave. */
+    int32_t shard;
 } Block;
 
 void start_pool(void);

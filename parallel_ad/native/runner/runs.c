@@ -55,7 +55,7 @@ bool run_part(Worker *worker, Job *outer, const Part *part, char **bases) {
     run.job.perform = perform, run.job.call = outer->call, run.job.edges = plan;
     run.job.count = (int)plan->task_count, run.job.may_block = outer->may_block, run.job.cost = INFINITY;
     run.bases = bases, run.arrays = around->arrays, run.callback = around->callback;
-    run.job.subject = (PyObject *)plan, run.job.bytes = 0, run.tag = part->tag;
+    run.job.bytes = 0, run.tag = part->tag;
     run_within(worker, &run.job, part->parallel);
     return !PEEK(outer->call->failed);
 }
@@ -63,7 +63,7 @@ bool run_part(Worker *worker, Job *outer, const Part *part, char **bases) {
 bool run_plan(Plan *plan, char **bases, const Request *request) {
     Call call = {0};
     Run run = {{perform, &call, (int)plan->task_count, plan, request->callback != NULL, request->cost,
-                request->prelude, request->prelude_argument, (PyObject *)plan},
+                request->prelude, request->prelude_argument},
                bases, request->arrays, request->callback ? request->callback : Py_None};
     return run_job((Scheduler *)request->scheduler, &run.job, request->width);
 }

@@ -134,7 +134,7 @@ static PyObject *in_tiles(PyObject *module, PyObject *arguments) {
                           &count, &PyTuple_Type, &cut, &bounds, &bytes, &cost, &reports))
         return NULL;
     PyObject *const *arrays = &PyTuple_GET_ITEM(operands, 0);
-    call.job = (Job){run_tile, &shared, count, .cost = cost, .subject = (PyObject *)call.ufunc};
+    call.job = (Job){run_tile, &shared, count, .cost = cost, .name = call.ufunc->name};
     call.cut_count = (int)MIN(PyTuple_GET_SIZE(cut), MAX_DIMENSIONS + 1), call.troubles = 0;
     call.bounds = (const int64_t *)bounds;
     if (!call.ufunc->core_enabled || call.ufunc->nargs > MAX_OPERANDS || count < 1 ||

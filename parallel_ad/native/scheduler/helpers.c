@@ -1,4 +1,5 @@
 /* The Scheduler as Python sees it: how helpers come and go, and jobs whose tasks are Python calls. */
+#include "../python/references.h"
 #include "queue.h"
 
 static PyObject *find_scheduler;
@@ -9,6 +10,12 @@ Scheduler *current_scheduler(void) {
     Py_XDECREF(scheduler);
     if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "There is no native Scheduler.");
     return NULL;
+}
+
+bool run_flat_job(Job *job) {
+    if (job->cost < BRIEF_NS) return run_job(NULL, job, 1);
+    OWNED *scheduler = (PyObject *)current_scheduler();
+    return scheduler && run_job((Scheduler *)scheduler, job, job->count);
 }
 
 static bool lacks_helpers(const Scheduler *scheduler) {

@@ -312,7 +312,7 @@ static void lead(Worker *worker, Job *job) {
 
 void run_within(Worker *worker, Job *job, bool overlaps) {
     job->rows = NULL;
-    if (overlaps && job->call->log) log_job(job->call->log, job, true);
+    if (overlaps && job->call->log) log_job(job->call->log, job, job->edges, true);
     (overlaps && worker->scheduler ? lead : run_in_order)(worker, job);
     if (job->rows) job->rows->end = now();
 }
@@ -355,10 +355,9 @@ bool run_job(Scheduler *scheduler, Job *job, int width) {
     worker.takes_signals = !brief && !call->shielded && PyThread_get_thread_ident() == main_thread;
     if (worker.takes_signals) worker.signals_checked = now();
     call->float_mode = float_mode(), call->log = outer && outer->call ? outer->call->log : own_log;
-    if (call->log && job->subject && PyList_Append(call->log->subjects, job->subject) < 0) return false;
+    if (call->log && !log_outermost_job(call->log, job, scheduler && width > 1)) return false;
 
     if (job->prelude) drop_gil(&worker), job->prelude(job->prelude_argument);
-    if (call->log && job->subject) log_job(call->log, job, scheduler && width > 1);
     const bool admits = scheduler && !brief && !is_admitted();
     if (admits) admit(scheduler, IF_FREE);
     if (scheduler && !job->may_block) width = MIN(width, exploring() ? scheduler->workers : scheduler->cores);

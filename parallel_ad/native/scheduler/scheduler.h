@@ -88,7 +88,7 @@ typedef struct {
 
 /* log.c. Rows that profiling/recorder.py reads: for each job one of its own, and then one for each task. */
 typedef struct {
-    int64_t subject, start, end, thread;
+    int64_t subject, start, end, thread; /* The first is the address of a Plan, or of a name in `subjects`. */
     int64_t tasks; /* In a job's row, their count, which is negative if they may not overlap. Else 0. */
     int64_t bytes;
 } LogRow;
@@ -97,11 +97,13 @@ typedef struct {
     int64_t capacity;
     _Atomic int64_t used;
     int cut_for;        /* If not 0, kernels make their pieces as if for so many workers. */
-    PyObject *subjects; /* A list that keeps them alive. */
+    PyObject *subjects; /* A list with the Plan or the name of each outermost job. */
 } Log;
 extern _Thread_local Log *own_log;
 /* Sets the job's `rows`, which are NULL if there is no room. */
-void log_job(Log *log, Job *job, bool overlaps);
+void log_job(Log *log, Job *job, const void *subject, bool overlaps);
+/* The same with the GIL, unless its tasks are Python calls. False on an exception. */
+bool log_outermost_job(Log *log, Job *job, bool overlaps);
 
 /* What a job shares with the runs of loop bodies within it. */
 typedef struct {
@@ -120,7 +122,7 @@ struct Job {
     bool may_block;    /* It calls Python, so more threads than cores may be of use. */
     double cost;       /* Roughly, in nanoseconds. */
     void (*prelude)(void *), *prelude_argument; /* As in a Request. */
-    PyObject *subject; /* What the profiler knows it by, and the bytes that it moves, if no Plan tells. */
+    const char *name; /* For the profiler, with the bytes that it moves, if no Plan tells. */
     int64_t bytes;
     /* The rest is the scheduler's. */
     LogRow *rows;
@@ -186,5 +188,7 @@ void fail(Call *call);
 /* helpers.c */
 bool summon_helpers(Scheduler *scheduler);
 bool may_leave(Scheduler *scheduler, bool in_any_case);
+/* Runs independent tasks with the calling thread's engine, or alone if they are brief. As `run_job`. */
+bool run_flat_job(Job *job);
 /* The scheduler of the calling thread's engine, as a new reference. */
 Scheduler *current_scheduler(void);
