@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from parallel_ad.arrays import Array, DType, Shape, read_only
-from parallel_ad.kernels.lookup import add_at, add_rows
+from parallel_ad.kernels.lookup import add_rows, fold_rows
 
 #: Row numbers of any shape, as int64, and a row of values for each. Both are blocks in C order.
 Part = tuple[Array, Array]
@@ -82,10 +82,7 @@ class SparseGradient:
             for rows, values in self._parts:
                 own, start = places[start : start + rows.size], start + rows.size
                 values = values.reshape(rows.size, self.shape[1])
-                if add_rows.ufunc and self.dtype.char in "fd":
-                    add_rows.ufunc(values, own, total, out=total)
-                else:
-                    add_at(total, own, values)
+                fold_rows(add_rows, values, own, total, total)
             merged = self._merged = distinct, total
         return merged
 

@@ -1,21 +1,32 @@
 """Decompositions, determinants, and triangular and banded systems, through LAPACK."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
+from parallel_ad.kernels.blocks import Strided
 from parallel_ad.kernels.kernel import kernel
 
 #: Nanoseconds per row of the first operand and per byte of it, or in a solve of the result.
 CALLING_LAPACK = {
-    **{"lu_solve": 0.015, "triangular_solve": 0.008, "banded_solve": 1.0},
-    **{"lu_factor": 0.004, "determinant": 0.004, "inverse": 0.02, "cofactors": 0.02},
-    **{"cholesky": 0.002, "cholesky_inverse": 0.004, "qr": 0.03, "eigh": 0.1, "svd": 0.2},
+    **{"lu_solve": 0.008, "triangular_solve": 0.004, "banded_solve": 1.0},
+    **{"lu_factor": 0.003, "determinant": 0.003, "inverse": 0.01, "cofactors": 0.01},
+    **{"cholesky": 0.0015, "cholesky_inverse": 0.003, "qr": 0.03, "eigh": 0.1, "svd": 0.2},
 }
 #: LAPACK counts its workspace in 32 bits.
 MAX_ELEMENTS = 2**27
+
+
+def lapack_cost(name: str, first: Strided, out: Strided, loops: int) -> float:
+    """In nanoseconds, for a call with this first operand and first result, and so many loop axes."""
+    matrices = out if name.endswith("solve") else first
+    # A solve for a few columns takes as long as to read the matrix.
+    size = math.prod(matrices.shape[:-1]) * max(matrices.shape[-1], 4)
+    size *= out.dtype.itemsize if name.endswith(("solve", "lu_factor")) else 8  # The rest widen.
+    return 300 * math.prod(out.shape[:loops]) + size * first.shape[-2] * CALLING_LAPACK[name]
 
 
 def map_matrices(function: Callable[..., object], *stacks: Array) -> Array:
@@ -43,13 +54,13 @@ def for_each(name: str, call: Callable[..., Any], *stacks: Array) -> Array:
     return map_matrices(checked, *stacks)
 
 
-@kernel("(n,n),(n,k),()->(n,k)")
+@kernel("(n,n),(n,k),()->(n,k)", makes_pieces=True)
 def triangular_solve(a: Array, b: Array, lower: Array) -> Array:
     """Reads only the lower triangle, or only the upper."""
     return for_each("trtrs", lambda trtrs, a, b: trtrs(a, b, bool(lower.any())), a, b)
 
 
-@kernel("(b,n),(n,k),()->(n,k)")
+@kernel("(b,n),(n,k),()->(n,k)", makes_pieces=True)
 def banded_solve(bands: Array, b: Array, below: Array) -> Array:
     """The last `below` of the bands lie below the diagonal."""
     count = int(below.max(initial=0))
@@ -60,30 +71,30 @@ def banded_solve(bands: Array, b: Array, below: Array) -> Array:
     return for_each("gbsv", call, bands, b)
 
 
-@kernel("(n,n)->(n,n)")
+@kernel("(n,n)->(n,n)", makes_pieces=True)
 def cholesky(a: Array) -> Array:
     """The lower factor, from the lower triangle."""
     return np.linalg.cholesky(a)
 
 
-@kernel("(n,n)->(n,n)")
+@kernel("(n,n)->(n,n)", makes_pieces=True)
 def cholesky_inverse(factor: Array) -> Array:
     """The inverse of the real matrix that has this lower factor."""
     lower = for_each("potri", lambda potri, a: potri(a, lower=True), factor)
     return np.tril(lower) + np.tril(lower, -1).mT
 
 
-@kernel("(n,n)->(n,n)")
+@kernel("(n,n)->(n,n)", makes_pieces=True)
 def inverse(a: Array) -> Array:
     return np.linalg.inv(a)
 
 
-@kernel("(n,n)->()")
+@kernel("(n,n)->()", makes_pieces=True)
 def determinant(a: Array) -> Any:
     return np.linalg.det(a)
 
 
-@kernel("(n,n)->(n,n)")
+@kernel("(n,n)->(n,n)", makes_pieces=True)
 def cofactors(a: Array) -> Array:
     """The gradient of the determinant, at any rank."""
     with np.errstate(all="ignore"):
@@ -111,16 +122,16 @@ def diagonalised(a: Array) -> tuple[Array, Array, Array, Array]:
     return u, s, vh, np.where(finite, np.asarray(np.linalg.det(u @ vh))[..., None, None], np.nan)
 
 
-@kernel("(n,n),()->(n),(n,n)")
+@kernel("(n,n),()->(n),(n,n)", makes_pieces=True)
 def eigh(a: Array, lower: Array) -> tuple[Array, ...]:
     return tuple(np.linalg.eigh(a, "L" if lower.any() else "U"))
 
 
-@kernel("(m,n),()->(m,k),(k,n)")
+@kernel("(m,n),()->(m,k),(k,n)", makes_pieces=True)
 def qr(a: Array, complete: Array) -> tuple[Array, ...]:
     return tuple(np.linalg.qr(a, "complete" if complete.any() else "reduced"))
 
 
-@kernel("(m,n),()->(m,p),(k),(q,n)")
+@kernel("(m,n),()->(m,p),(k),(q,n)", makes_pieces=True)
 def svd(a: Array, full: Array) -> tuple[Array, ...]:
     return tuple(np.linalg.svd(a, bool(full.any())))

@@ -1,16 +1,19 @@
 """LU factorisation and solving, through LAPACK. Pivots count from 0, as in SciPy."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_ad.arrays import Array
-from parallel_ad.kernels.factors import CALLING_LAPACK, for_each
-from parallel_ad.kernels.kernel import KERNELS, kernel
+from parallel_ad.kernels.factors import CALLING_LAPACK, for_each, lapack_cost
+from parallel_ad.kernels.kernel import KERNELS, Kernel, core_dimensions, kernel
+from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
 from parallel_ad.native import extension
 from parallel_ad.runtime import blas
+from parallel_ad.runtime.tiles import TILE_NS, tile_count
 
 
 @functools.cache
@@ -35,7 +38,41 @@ def on_one_thread(function: Callable[..., Array], *arguments: object) -> Array:
     return blas.single_threaded(functools.partial(function, *arguments))
 
 
-@kernel("(n,n)->(n,n),(n)")
+def is_limited_per_thread(library: dict[str, Any]) -> bool:
+    """For one of `blas.describe()`. Only a Python call can limit such a BLAS, and no piece."""
+    return library["internal_api"] == "mkl" or library.get("threading_layer") == "openmp"
+
+
+def run_lapack(routine: Kernel, inputs: Sequence[Any], out: tuple[Array, ...]) -> None:
+    """An eager call of one of `CALLING_LAPACK`. The workers share a long one."""
+    load_lapack()
+    cores = core_dimensions(routine.signature)
+    loops = out[0].shape[: out[0].ndim - len(cores[len(inputs)])]
+    cost = lapack_cost(routine.__name__, inputs[0], out[0], len(loops))
+
+    def run() -> None:
+        if cost >= 4 * TILE_NS and _may_share(math.prod(loops)):
+            shapes = [x.shape[x.ndim - len(core) :] for x, core in zip(inputs, cores, strict=False)]
+            operands = [np.broadcast_to(x, loops + y) for x, y in zip(inputs, shapes, strict=True)]
+            # The C shares only the last loop axis.
+            outer = {str(axis): length for axis, length in enumerate(loops[:-1])}
+            boxes = boxes_of(cuts(outer, tile_count(cost / TILE_NS)))
+            if Tiles(routine, boxes, cost=cost).run_in_c((*operands, *out)):
+                return
+        routine(*inputs, out=out)
+
+    blas.single_threaded(run)
+
+
+def _may_share(matrices: int) -> bool:
+    """Calls into a threaded BLAS must not overlap, and those for a single matrix never do."""
+    return not any(
+        is_limited_per_thread(library) or (matrices > 1 and library["num_threads"] != 1)
+        for library in blas.describe()
+    )
+
+
+@kernel("(n,n)->(n,n),(n)", makes_pieces=True)
 def lu_factor(a: Array) -> tuple[Array, Array]:
     from scipy.linalg import get_lapack_funcs
 
@@ -46,7 +83,7 @@ def lu_factor(a: Array) -> tuple[Array, Array]:
     return factors, pivots
 
 
-@kernel("(n,n),(n),(n,k),()->(n,k)")
+@kernel("(n,n),(n),(n,k),()->(n,k)", makes_pieces=True)
 def lu_solve(factors: Array, pivots: Array, b: Array, transposed: Array) -> Array:
     def call(getrs: Any, factors: Array, pivots: Array, b: Array) -> Any:
         # SciPy changes the pivots while it runs, with the GIL released.

@@ -4,7 +4,7 @@
 #include "kernels/loops.h"
 
 extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
-    lapack_loops[], decomposition_loops[], sequence_loops[], dropout_loops[];
+    scatter_loops[], lapack_loops[], decomposition_loops[], sequence_loops[], dropout_loops[];
 
 extern PyMethodDef explorer_functions[], log_functions[], runtime_functions[], tile_functions[];
 extern PyObject *recycling_allocator;

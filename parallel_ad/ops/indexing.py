@@ -4,6 +4,7 @@ An index is split into a *template* and its arrays. The arrays are inputs of the
 they are copied when saved and read at every call of a compiled function.
 """
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -18,7 +19,7 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Tensor, Value, alias, known
 from parallel_ad.core.views import ViewKind, as_view
-from parallel_ad.kernels.lookup import add_at, add_rows, place
+from parallel_ad.kernels.lookup import add_at, add_rows, fold_rows, place
 from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched, batch_size, with_rank
 from parallel_ad.ops.numpy_types import moveaxis
 
@@ -284,15 +285,20 @@ class Scatter(Builtin):
 
 
 def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
-    rows, *rest = index
-    if rest or rows.dtype.kind == "b" or total.ndim == 1 or not value.size:
+    is_rows = len(index) in (1, total.ndim) and all(
+        isinstance(item, np.ndarray) and item.dtype.kind != "b" for item in index
+    )
+    if not is_rows or not value.size:
         add_at(total, index, value)
         return
-    # An embedding lookup, for which `np.add.at` with two axes is slow.
-    table, rows = total.reshape(len(total), -1), rows.astype(np.int64, copy=False).reshape(-1)
-    if add_rows.ufunc and place.ufunc and total.dtype.char in "fd" and value.dtype == total.dtype:
-        rows = place.ufunc(rows, -len(table), len(table))
-        add_rows.ufunc(value.reshape(len(rows), -1), rows, table, out=table)
+    # Whole rows or single elements, for which `np.add.at` is slow, and on one thread.
+    rows: Any = None
+    for item, length in zip(index, total.shape, strict=False):
+        places = (place.ufunc or place)(item.astype(np.int64, copy=False), -length, length)
+        rows = places if rows is None else rows * length + places
+    table, rows = total.reshape(math.prod(total.shape[: len(index)]), -1), rows.reshape(-1)
+    if add_rows.ufunc and total.dtype.char in "fd" and value.dtype == total.dtype:
+        fold_rows(add_rows, value.reshape(len(rows), -1), rows, table, table)
     else:
         positions = rows[:, None] * table.shape[1] + np.arange(table.shape[1])
         add_at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))

@@ -1,7 +1,7 @@
 """The base of operations that are one call of a kernel in kernels/factors.py."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from parallel_ad.arrays import Array, Shape
 from parallel_ad.kernels.blocks import Strided
 from parallel_ad.kernels.factors import MAX_ELEMENTS
 from parallel_ad.kernels.kernel import Kernel
-from parallel_ad.kernels.lu import load_lapack
+from parallel_ad.kernels.lu import load_lapack, run_lapack
 from parallel_ad.ops.matrices import MatrixOperation
 from parallel_ad.runtime import blas
 
@@ -42,11 +42,11 @@ class LapackCall(MatrixOperation):
 
     def call(self, *inputs: Array) -> Any:
         load_lapack()
-        routine: Callable[..., object] = self.kernel.definition
-        if self.kernel.ufunc is not None and (shapes := self.native_shapes(inputs)):
-            out = tuple([np.empty(shape, inputs[0].dtype) for shape in shapes])
-            routine = partial(self.kernel.ufunc, out=out)
-        return blas.single_threaded(partial(routine, *inputs, *self.flags))
+        if self.kernel.ufunc is None or not (shapes := self.native_shapes(inputs)):
+            return blas.single_threaded(partial(self.kernel.definition, *inputs, *self.flags))
+        out = tuple([np.empty(shape, inputs[0].dtype) for shape in shapes])
+        run_lapack(self.kernel, (*inputs, *self.flags), out)
+        return out if len(out) > 1 else out[0]
 
 
 class SavesResults(LapackCall):

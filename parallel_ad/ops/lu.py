@@ -1,7 +1,6 @@
 """LU factorisation, and solving with it. The packed factors hold L and U, where P A = L U."""
 
 import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,6 @@ from parallel_ad.ops.matrices import (
     square_matrices,
     unless_dropped,
 )
-from parallel_ad.runtime import blas
 
 
 def _unit_lower(factors: Value) -> Value:
@@ -61,10 +59,9 @@ class LuFactor(Broadcasting):
     cores = (2,)
 
     def forward(self, a: Array) -> tuple[Array, Array, Array]:
-        kernels.load_lapack()
         # LAPACK works on columns, so this layout spares every solve a transposition.
-        out = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
-        factors, pivots = blas.single_threaded(partial(kernels.lu_factor, a, out=out))
+        factors, pivots = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
+        kernels.run_lapack(kernels.lu_factor, (a,), (factors, pivots))
         self.pivots = pivots.copy()
         self.save(factors, pivots, again := factors.view())
         return factors, pivots, again
@@ -98,10 +95,12 @@ class LuSolve(Broadcasting):
         self.transposed, self.for_matrix = transposed, for_matrix
 
     def forward(self, factors: Array, pivots: Array, b: Array) -> Array:
-        kernels.load_lapack()
         self.cost = factors.shape[-1] * 0.5
-        arguments = factors, pivots, b, np.bool(self.transposed)
-        x: Array = blas.single_threaded(partial(kernels.lu_solve, *arguments))
+        batch = b.shape[:-2]
+        if not factors.shape[:-2] == pivots.shape[:-1] == batch:
+            batch = np.broadcast_shapes(factors.shape[:-2], pivots.shape[:-1], batch)
+        x = np.empty(batch + b.shape[-2:], b.dtype)
+        kernels.run_lapack(kernels.lu_solve, (factors, pivots, b, np.bool(self.transposed)), (x,))
         self.save(factors, pivots, x)
         return x
 

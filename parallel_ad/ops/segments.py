@@ -29,11 +29,11 @@ class Segments(Builtin):
         self.count = count
 
     def _fold(self, rows: Array, ids: Array) -> Array:
-        total = np.full((self.count, rows.shape[1]), self.empty, rows.dtype)
+        total = np.empty((self.count, rows.shape[1]), rows.dtype)
         places = (lookup.place.ufunc or lookup.place)(ids, 0, self.count)
-        if self.kernel.ufunc is None or rows.dtype.char not in "fd":
-            return np.asarray(self.kernel.definition(rows, places, total))
-        return np.asarray(self.kernel.ufunc(rows, places, total, out=total))
+        empty = np.ndarray(total.shape, total.dtype, np.array(self.empty, total.dtype), 0, (0, 0))
+        lookup.fold_rows(self.kernel, rows, places, empty, total)
+        return total
 
     def batch(self, batched: Batched, rows: Value, ids: Value) -> Value:
         if not batched[1]:
@@ -96,7 +96,7 @@ def _as_rows(
 
 
 def segment_sum(data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None) -> Value:
-    """Row `k` is the sum of the rows of `data` whose id is `k`, added in order.
+    """Row `k` is the sum of the rows of `data` whose id is `k`.
 
     The ids run from 0 to `num_segments - 1`, in any order. `jit` needs `num_segments`.
     """

@@ -5,7 +5,6 @@
 
 #include <float.h>
 
-typedef void Potrf(char *triangle, int *n, double *a, int *lda, int *info);
 typedef void Syevd(char *job, char *triangle, int *n, double *a, int *lda, double *values,
                    double *work, int *lwork, int *iwork, int *liwork, int *info);
 typedef void Geqrf(int *m, int *n, double *a, int *lda, double *tau, double *work, int *lwork,
@@ -16,41 +15,8 @@ typedef void Gesdd(char *job, int *m, int *n, double *a, int *lda, double *s, do
                    double *vt, int *ldvt, double *work, int *lwork, int *iwork, int *info);
 #define CALL(Type, routine) ((Type *)lapack[routine][1])
 
-/* One matrix of an operand. */
-typedef struct {
-    char *data;
-    npy_intp size, rows, columns, row, column;
-} Matrix;
-#define OPERAND(k, rows, columns, row, column) \
-    (Matrix) { args[k] + r * steps[k], size, rows, columns, row, column }
-
-INLINE Matrix transposed(Matrix m) {
-    return (Matrix){m.data, m.size, m.columns, m.rows, m.column, m.row};
-}
-
-/* A transposition goes in strips of 8 rows, and so uses whole cache lines on both sides. */
-#define FOR_ELEMENTS(m)                                                            \
-    const npy_intp strip = m.row == m.size ? m.rows : 8;                           \
-    for (npy_intp top = 0; top < m.rows; top += strip)                             \
-        for (npy_intp j = 0; j < m.columns; j++)                                   \
-            for (npy_intp i = top, end = MIN(top + strip, m.rows); i < end; i++)
-
-static void load(Matrix m, double *to) {
-    FOR_ELEMENTS(m) {
-        const char *from = m.data + i * m.row + j * m.column;
-        to[i + j * m.rows] = m.size == 8 ? *(const double *)from : *(const float *)from;
-    }
-}
-
-static void store(const double *from, npy_intp height, Matrix m) {
-    FOR_ELEMENTS(m) {
-        char *to = m.data + i * m.row + j * m.column;
-        if (m.size == 8)
-            *(double *)to = from[i + j * height];
-        else
-            *(float *)to = (float)from[i + j * height];
-    }
-}
+INLINE void load(Block m, double *to) { copy_block(m, by_columns(to, 8, m.rows, m.columns)); }
+INLINE void store(double *from, npy_intp height, Block m) { copy_block(rows_in(by_columns(from, 8, height, m.columns), 0, m.rows), m); }
 
 static void fill(double *x, npy_intp count, double value) {
     for (npy_intp i = 0; i < count; i++) x[i] = value;
@@ -71,7 +37,7 @@ static bool is_work(npy_intp count, npy_intp m, npy_intp n) {
 }
 
 static double *doubles(npy_intp count) {
-    double *memory = (double *)thread_memory(FOR_KERNEL, (count + 1) * sizeof(double));
+    double *memory = (double *)thread_memory(FOR_MATRICES, (count + 1) * sizeof(double));
     if (!memory) report_no_memory();
     return memory;
 }
@@ -81,37 +47,68 @@ static void finish(int info, const char *message) {
     if (info) report(linalg_error, "%s", message);
 }
 
-/* To LAPACK, the lower triangle of a matrix in C order is an upper one. */
-INLINE void on_triangle(int routine, npy_intp size, char **args, const npy_intp *sizes,
-                        const npy_intp *steps) {
+INLINE int factor_cholesky(Block given, Block a) {
+    const npy_intp n = a.rows;
+    if (n >= SMALLEST_IN_BLOCKS) return cholesky_in_blocks(given, a);
+    load(flipped(given), (double *)a.data);
+    const int info = cholesky_by_lapack(a);
+    for (npy_intp i = 0; i < n; i++) fill((double *)address_in(a, i, i + 1), n - i - 1, 0);
+    return info;
+}
+
+SIZED(cholesky) {
     const npy_intp n = sizes[1];
     if (!is_work(sizes[0], n, n)) return;
     const bool direct = size == 8 && steps[4] == 8 * n && steps[5] == 8;
     double *memory = doubles(direct ? 0 : n * n);
-    if (!memory) return;
-    int order = (int)n, info = 0;
-    for (npy_intp r = 0; r < sizes[0] && !info; r++) {
-        const Matrix out = OPERAND(1, n, n, steps[4], steps[5]);
-        double *a = direct ? (double *)out.data : memory;
-        load(transposed(OPERAND(0, n, n, steps[2], steps[3])), a);
-        CALL(Potrf, routine)("U", &order, a, &order, &info);
-        for (npy_intp j = 0; routine == POTRF && j < n; j++) fill(a + j * n + j + 1, n - j - 1, 0);
-        for (npy_intp left = 0; routine == POTRI && left < n; left += 8)
-            for (npy_intp i = left + 1; i < n; i++)
-                for (npy_intp j = left; j < MIN(left + 8, i); j++) a[i + j * n] = a[j + i * n];
-        if (!direct) store(a, n, transposed(out));
+    int info = 0;
+    for (npy_intp r = 0; memory && r < sizes[0] && !info; r++) {
+        const Block out = OPERAND(1, n, n, steps[4], steps[5]), a = by_rows(direct ? out.data : (char *)memory, 8, n, n);
+        info = factor_cholesky(OPERAND(0, n, n, steps[2], steps[3]), a);
+        if (!direct) copy_block(a, out);
     }
     finish(info, "Matrix is not positive definite");
 }
 
-SIZED(cholesky) { on_triangle(POTRF, size, args, sizes, steps); }
-SIZED(cholesky_inverse) { on_triangle(POTRI, size, args, sizes, steps); }
+/* To LAPACK, the lower triangle of a matrix in C order is an upper one. */
+INLINE void invert_small_factor(Block factor, Block inverse, double *a) {
+    int n = (int)factor.rows, info;
+    load(flipped(factor), a);
+    CALL(Potrf, POTRI)("U", &n, a, &n, &info);
+    for (int i = 1; i < n; i++)
+        for (int j = 0; j < i; j++) a[i + j * n] = a[j + i * n];
+    if ((char *)a != inverse.data) store(a, n, flipped(inverse));
+}
+
+/* Each narrow strip of the inverse reads both triangles, which is quickest along their rows. */
+static void invert_large_factor(Block factor, Block inverse, double *memory, bool direct) {
+    const npy_intp n = factor.rows;
+    const Block upper = by_rows(memory, 8, n, n), lower = direct ? factor : by_rows(memory + n * n, 8, n, n);
+    if (!direct) copy_block(factor, lower);
+    copy_block(flipped(lower), upper);
+    solve_in_blocks(&(System){{lower}, {upper, true}, .x = inverse, .symmetric = true});
+}
+
+SIZED(cholesky_inverse) {
+    const npy_intp n = sizes[1];
+    if (!is_work(sizes[0], n, n)) return;
+    const bool direct = size == 8 && steps[3] == 8, in_place = size == 8 && steps[4] == 8 * n && steps[5] == 8;
+    double *memory = doubles((direct ? 1 : 2) * n * n);
+    bool singular = false;
+    for (npy_intp r = 0; memory && r < sizes[0]; r++) {
+        const Block factor = OPERAND(0, n, n, steps[2], steps[3]), out = OPERAND(1, n, n, steps[4], steps[5]);
+        if ((singular = has_zero_on_diagonal(factor))) break;
+        if (n < SMALLEST_IN_BLOCKS) invert_small_factor(factor, out, in_place ? (double *)out.data : memory);
+        else invert_large_factor(factor, out, memory, direct);
+    }
+    finish(singular, "Matrix is not positive definite");
+}
 
 /* Overwrites `a` with its LU factors. The product keeps its exponent apart, against overflow. */
 static double factored_determinant(int n, double *a, int *pivots) {
-    int info, exponent = 0, more;
+    int exponent = 0, more;
     double product = 1;
-    CALL(Getrf, GETRF)(&n, &n, a, &n, pivots, &info);
+    factor_lu(by_columns(a, 8, n, n), pivots);
     for (npy_intp i = 0; i < n; i++) {
         const double pivot = pivots[i] == i + 1 ? a[i + i * n] : -a[i + i * n];
         if (pivot == 0) return 0;
@@ -121,26 +118,19 @@ static double factored_determinant(int n, double *a, int *pivots) {
     return ldexp(product, exponent);
 }
 
-static void invert_factors(int n, double *factors, int *pivots, double *inverse) {
-    int info;
-    fill(inverse, (npy_intp)n * n, 0);
-    for (npy_intp i = 0; i < n; i++) inverse[i + i * n] = 1;
-    CALL(Getrs, GETRS)("N", &n, &n, factors, &n, pivots, inverse, &n, &info);
-}
-
 SIZED(inverse) {
     const npy_intp n = sizes[1];
     double *a = is_work(sizes[0], n, n) ? doubles(2 * n * n + n) : NULL;
     if (!a) return;
-    double *x = a + n * n;
-    int *pivots = (int *)(x + n * n), order = (int)n, info = 0;
-    for (npy_intp r = 0; r < sizes[0] && !info; r++) {
-        load(OPERAND(0, n, n, steps[2], steps[3]), a);
-        CALL(Getrf, GETRF)(&order, &order, a, &order, pivots, &info);
-        invert_factors(order, a, pivots, x);
-        store(x, n, OPERAND(1, n, n, steps[4], steps[5]));
+    const Block factors = by_columns(a, 8, n, n);
+    int *pivots = (int *)(a + 2 * n * n);
+    bool singular = false;
+    for (npy_intp r = 0; r < sizes[0]; r++) {
+        copy_block(OPERAND(0, n, n, steps[2], steps[3]), factors);
+        if ((singular = factor_lu(factors, pivots))) break;
+        solve_with_lu(factors, pivots, false, (Block){0}, OPERAND(1, n, n, steps[4], steps[5]), (char *)(a + n * n));
     }
-    finish(info, "Singular matrix");
+    finish(singular, "Singular matrix");
 }
 
 SIZED(determinant) {
@@ -148,8 +138,7 @@ SIZED(determinant) {
     double *a = is_work(sizes[0], n, n) ? doubles(n * n + n) : NULL;
     for (npy_intp r = 0; a && r < sizes[0]; r++) {
         load(OPERAND(0, n, n, steps[2], steps[3]), a);
-        const double value = factored_determinant((int)n, a, (int *)(a + n * n));
-        store(&value, 1, OPERAND(1, 1, 1, 0, 0));
+        set_in(OPERAND(1, 1, 1, 0, 0), 0, 0, factored_determinant((int)n, a, (int *)(a + n * n)));
     }
     feclearexcept(FE_ALL_EXCEPT);
 }
@@ -172,12 +161,12 @@ SIZED(cofactors) {
     double *x = a + area, *u = x + area, *vt = u + area, *s = vt + area, *work = s + n;
     int *integers = (int *)(work + length);
     for (npy_intp r = 0; r < sizes[0] && !info; r++) {
-        const Matrix given = OPERAND(0, n, n, steps[2], steps[3]);
-        const Matrix adjugate = transposed(OPERAND(1, n, n, steps[4], steps[5]));
+        const Block given = OPERAND(0, n, n, steps[2], steps[3]);
+        const Block adjugate = flipped(OPERAND(1, n, n, steps[4], steps[5]));
         load(given, a);
         const bool finite = all_finite(a, area);
         const double value = factored_determinant(order, a, integers);
-        invert_factors(order, a, integers, x);
+        solve_with_lu(by_columns(a, 8, n, n), integers, false, (Block){0}, by_columns(x, 8, n, n), (char *)u);
         for (npy_intp i = 0; i < area; i++) x[i] *= finite ? value : NAN;
         /* The SVD is slower, but divides by nothing. */
         if (finite && !(fabs(value) >= DBL_MIN && all_finite(x, area))) {
@@ -270,14 +259,14 @@ SIZED(svd) {
     finish(info, "SVD did not converge");
 }
 
-FOR_BOTH_SIZES(cholesky)
-FOR_BOTH_SIZES(cholesky_inverse)
-FOR_BOTH_SIZES(inverse)
-FOR_BOTH_SIZES(determinant)
-FOR_BOTH_SIZES(cofactors)
-FOR_BOTH_SIZES(eigh)
-FOR_BOTH_SIZES(qr)
-FOR_BOTH_SIZES(svd)
+FOR_BOTH_SIZES(cholesky, 2, 1, true, CUBE(sizes[1]) / 4)
+FOR_BOTH_SIZES(cholesky_inverse, 2, 1, true, CUBE(sizes[1]) / 2)
+FOR_BOTH_SIZES(inverse, 2, 1, true, 1.5 * CUBE(sizes[1]))
+FOR_BOTH_SIZES(determinant, 2, 1, true, CUBE(sizes[1]) / 2)
+FOR_BOTH_SIZES(cofactors, 2, 1, true, 1.5 * CUBE(sizes[1]))
+FOR_BOTH_SIZES(eigh, 4, 1, false, 12 * CUBE(sizes[1]))
+FOR_BOTH_SIZES(qr, 4, 3, false, 4 * (sizes[2] + 64.0) * sizes[1] * sizes[3])
+FOR_BOTH_SIZES(svd, 5, 5, false, 24 * (sizes[4] + 64.0) * sizes[1] * sizes[2])
 
 const Loop decomposition_loops[] = {
     BOTH(cholesky, "(n,n)->(n,n)", 1, "ff", "dd"),

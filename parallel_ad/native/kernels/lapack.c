@@ -27,31 +27,32 @@ PyObject *use_lapack(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* In strips of 8 rows, so that a transposition uses whole cache lines on both sides. */
-INLINE void copy_matrix(npy_intp size, npy_intp rows, npy_intp columns, const char *from,
-                        npy_intp from_row, npy_intp from_column, char *to, npy_intp to_row,
-                        npy_intp to_column) {
-    for (npy_intp top = 0; top < rows; top += 8)
-        for (npy_intp j = 0; j < columns; j++)
-            for (npy_intp i = top; i < MIN(top + 8, rows); i++)
-                memcpy(to + i * to_row + j * to_column, from + i * from_row + j * from_column,
-                       size);
+void solve_large_with_lu(Block factors, int *pivots, bool transposed, Block b, Block x) {
+    const int n = (int)x.rows;
+    int *order = pivots + n;
+    for (int i = 0; i < n; i++) order[i] = i;
+    for (int i = 0; i < n; i++) {
+        const int other = order[pivots[i] - 1];
+        order[pivots[i] - 1] = order[i], order[i] = other;
+    }
+    const Block a = transposed ? flipped(factors) : factors;
+    solve_in_blocks(&(System){{a, false, !transposed}, {a, true, transposed}, b, x,
+                              transposed ? NULL : order, transposed ? order : NULL});
 }
 
 SIZED(lu_factor) {
     const npy_intp n = sizes[1], column = n * size;
-    Getrf *getrf = (Getrf *)lapack[GETRF][size == 8];
     const bool direct = steps[5] == size && steps[6] == column;
     if (!n || !sizes[0]) return;
     char *memory =
-        n > INT_MAX ? NULL : thread_memory(FOR_KERNEL, (direct ? 0 : n * column) + n * sizeof(int));
-    if (!memory || !getrf) return report_no_memory();
-    int *pivots = (int *)(memory + (direct ? 0 : n * column)), order = (int)n, info;
+        n > INT_MAX ? NULL : thread_memory(FOR_MATRICES, (direct ? 0 : n * column) + n * sizeof(int));
+    if (!memory || !lapack[GETRF][size == 8]) return report_no_memory();
+    int *pivots = (int *)(memory + (direct ? 0 : n * column));
     for (npy_intp r = 0; r < sizes[0]; r++) {
-        char *out = args[1] + r * steps[1], *work = direct ? out : memory;
-        copy_matrix(size, n, n, args[0] + r * steps[0], steps[3], steps[4], work, size, column);
-        getrf(&order, &order, work, &order, pivots, &info);
-        if (!direct) copy_matrix(size, n, n, work, size, column, out, steps[5], steps[6]);
+        const Block out = OPERAND(1, n, n, steps[5], steps[6]), work = direct ? out : by_columns(memory, size, n, n);
+        copy_block(OPERAND(0, n, n, steps[3], steps[4]), work);
+        factor_lu(work, pivots);
+        if (!direct) copy_block(work, out);
         for (npy_intp i = 0; i < n; i++)
             *(int *)(args[2] + r * steps[2] + i * steps[7]) = pivots[i] - 1;
     }
@@ -60,40 +61,39 @@ SIZED(lu_factor) {
 
 SIZED(lu_solve) {
     const npy_intp n = sizes[1], k = sizes[2], column = n * size;
-    Getrs *getrs = (Getrs *)lapack[GETRS][size == 8];
-    const bool direct = steps[5] == size && steps[6] == column;
-    const npy_intp matrices = (k + (direct ? 0 : n)) * column;
+    const bool in_blocks = is_solved_in_blocks(n, k);
+    const bool direct = in_blocks || (steps[5] == size && steps[6] == column);
+    const npy_intp matrices = ((in_blocks ? 0 : k) + (direct ? 0 : n)) * column;
     if (!n || !k || !sizes[0]) return;
-    char *x =
-        n > INT_MAX || k > INT_MAX ? NULL : thread_memory(FOR_KERNEL, matrices + n * sizeof(int));
-    if (!x || !getrs) return report_no_memory();
-    int *pivots = (int *)(x + matrices), order = (int)n, columns = (int)k, info;
+    char *work =
+        n > INT_MAX || k > INT_MAX ? NULL : thread_memory(FOR_MATRICES, matrices + 2 * n * sizeof(int));
+    if (!work || !lapack[GETRS][size == 8]) return report_no_memory();
+    int *pivots = (int *)(work + matrices);
     for (npy_intp r = 0; r < sizes[0]; r++) {
-        char *given = args[0] + r * steps[0], *factors = direct ? given : x + k * column;
-        if (!direct) copy_matrix(size, n, n, given, steps[5], steps[6], factors, size, column);
+        const Block given = OPERAND(0, n, n, steps[5], steps[6]);
+        Block factors = given;
+        if (!direct) factors = by_columns(work + k * column, size, n, n);
+        if (!direct) copy_block(given, factors);
         /* Python refuses bad pivots, but another thread could change them after it has looked. */
         for (npy_intp i = 0; i < n; i++)
             pivots[i] =
                 (int)MIN((npy_intp) * (volatile unsigned *)(args[1] + r * steps[1] + i * steps[7]),
                          n - 1) +
                 1;
-        copy_matrix(size, n, k, args[2] + r * steps[2], steps[8], steps[9], x, size, column);
-        getrs(args[3][r * steps[3]] ? "T" : "N", &order, &columns, factors, &order, pivots, x,
-              &order, &info);
-        copy_matrix(size, n, k, x, size, column, args[4] + r * steps[4], steps[10], steps[11]);
+        solve_with_lu(factors, pivots, args[3][r * steps[3]], OPERAND(2, n, k, steps[8], steps[9]),
+                      OPERAND(4, n, k, steps[10], steps[11]), work);
     }
     feclearexcept(FE_ALL_EXCEPT);
 }
 
 SIZED(regular_pivots) {
-    for (npy_intp r = 0; r < sizes[0]; r++)
-        for (npy_intp i = 0; i < sizes[1]; i++) {
-            const char *pivot = args[1] + r * steps[1] + i * (steps[4] + steps[5]);
-            if (size == 8 ? *(const double *)pivot == 0 : *(const float *)pivot == 0)
-                return report(linalg_error, "Singular matrix");
+    for (npy_intp r = 0; r < sizes[0]; r++) {
+        if (has_zero_on_diagonal(OPERAND(1, sizes[1], sizes[1], steps[4], steps[5])))
+            return report(linalg_error, "Singular matrix");
+        for (npy_intp i = 0; i < sizes[1]; i++)
             *(int *)(args[2] + r * steps[2] + i * steps[6]) =
                 *(const int *)(args[0] + r * steps[0] + i * steps[3]);
-        }
+    }
 }
 
 static LOOP(valid_pivots) {
@@ -123,29 +123,38 @@ static LOOP(lu_slogdet) {
     feclearexcept(FE_ALL_EXCEPT);
 }
 
-SIZED(triangular_solve) {
-    const npy_intp n = sizes[1], k = sizes[2], column = n * size;
-    Trtrs *trtrs = (Trtrs *)lapack[TRTRS][size == 8];
+/* `work` has room for `x` and for the triangle. */
+INLINE void solve_small_triangle(Triangle t, Block b, Block x, char *work) {
+    const npy_intp size = x.size, column = x.rows * size;
     /* To LAPACK, a matrix in C order is its own transpose. */
-    const bool flipped = steps[4] == column && steps[5] == size;
-    const bool direct = flipped || (steps[4] == size && steps[5] == column);
+    const bool in_rows = t.a.row == column && t.a.column == size;
+    const bool direct = in_rows || (t.a.row == size && t.a.column == column);
+    int order = (int)x.rows, columns = (int)x.columns, info;
+    const Block solved = by_columns(work, size, order, columns);
+    const Block a = direct ? t.a : by_columns(work + columns * column, size, order, order);
+    if (!direct) copy_block(t.a, a);
+    copy_block(b, solved);
+    ((Trtrs *)lapack[TRTRS][size == 8])(t.upper == in_rows ? "L" : "U", in_rows ? "T" : "N", "N", &order, &columns,
+                                        a.data, &order, work, &order, &info);
+    copy_block(solved, x);
+}
+
+SIZED(triangular_solve) {
+    const npy_intp n = sizes[1], k = sizes[2];
+    const bool in_blocks = is_solved_in_blocks(n, k);
     if (!n || !k || !sizes[0]) return;
-    char *x = n > INT_MAX || k > INT_MAX
-                  ? NULL
-                  : thread_memory(FOR_KERNEL, (k + (direct ? 0 : n)) * column);
-    if (!x || !trtrs) return report_no_memory();
-    int order = (int)n, columns = (int)k, info = 0;
-    for (npy_intp r = 0; r < sizes[0] && !info; r++) {
-        char *given = args[0] + r * steps[0], *a = direct ? given : x + k * column;
-        const bool lower = args[2][r * steps[2]];
-        if (!direct) copy_matrix(size, n, n, given, steps[4], steps[5], a, size, column);
-        copy_matrix(size, n, k, args[1] + r * steps[1], steps[6], steps[7], x, size, column);
-        trtrs(lower != flipped ? "L" : "U", flipped ? "T" : "N", "N", &order, &columns, a, &order,
-              x, &order, &info);
-        copy_matrix(size, n, k, x, size, column, args[3] + r * steps[3], steps[8], steps[9]);
+    char *work = k > INT_MAX ? NULL : thread_memory(FOR_MATRICES, in_blocks ? 0 : (k + n) * n * size);
+    if (!work || !lapack[TRTRS][size == 8]) return report_no_memory();
+    bool singular = false;
+    for (npy_intp r = 0; r < sizes[0]; r++) {
+        const Triangle t = {OPERAND(0, n, n, steps[4], steps[5]), !args[2][r * steps[2]]};
+        const Block b = OPERAND(1, n, k, steps[6], steps[7]), x = OPERAND(3, n, k, steps[8], steps[9]);
+        if ((singular = has_zero_on_diagonal(t.a))) break;
+        if (in_blocks) solve_in_blocks(&(System){t, .b = b, .x = x});
+        else solve_small_triangle(t, b, x, work);
     }
     feclearexcept(FE_ALL_EXCEPT);
-    if (info) report(linalg_error, "Singular matrix");
+    if (singular) report(linalg_error, "Singular matrix");
 }
 
 SIZED(banded_solve) {
@@ -156,7 +165,7 @@ SIZED(banded_solve) {
     const npy_intp matrices = (k + 2 * bands) * column;
     char *x = n > INT_MAX || k > INT_MAX || bands > INT_MAX / 2
                   ? NULL
-                  : thread_memory(FOR_KERNEL, matrices + n * sizeof(int));
+                  : thread_memory(FOR_MATRICES, matrices + n * sizeof(int));
     if (!x || !gbsv) return report_no_memory();
     char *work = x + k * column;
     int *pivots = (int *)(x + matrices), order = (int)n, columns = (int)k, info = 0;
@@ -164,21 +173,20 @@ SIZED(banded_solve) {
         const npy_intp given = *(volatile unsigned *)(args[2] + r * steps[2]);
         int below = (int)MIN(given, bands - 1), above = (int)bands - 1 - below;
         int height = (int)bands + below;
-        copy_matrix(size, bands, n, args[0] + r * steps[0], steps[4], steps[5], work + below * size,
-                    size, height * size);
-        copy_matrix(size, n, k, args[1] + r * steps[1], steps[6], steps[7], x, size, column);
+        copy_block(OPERAND(0, bands, n, steps[4], steps[5]), rows_in(by_columns(work, size, height, n), below, height));
+        copy_block(OPERAND(1, n, k, steps[6], steps[7]), by_columns(x, size, n, k));
         gbsv(&order, &below, &above, &columns, work, &height, pivots, x, &order, &info);
-        copy_matrix(size, n, k, x, size, column, args[3] + r * steps[3], steps[8], steps[9]);
+        copy_block(by_columns(x, size, n, k), OPERAND(3, n, k, steps[8], steps[9]));
     }
     feclearexcept(FE_ALL_EXCEPT);
     if (info) report(linalg_error, "Singular matrix");
 }
 
-FOR_BOTH_SIZES(lu_factor)
-FOR_BOTH_SIZES(lu_solve)
-FOR_BOTH_SIZES(regular_pivots)
-FOR_BOTH_SIZES(triangular_solve)
-FOR_BOTH_SIZES(banded_solve)
+FOR_BOTH_SIZES(lu_factor, 3, 1, true, CUBE(sizes[1]) / 2)
+FOR_BOTH_SIZES(lu_solve, 5, 2, true, (sizes[1] + 64.0) * sizes[1] * (sizes[2] + 4))
+FOR_BOTH_SIZES(regular_pivots, 3, 1, false, 0)
+FOR_BOTH_SIZES(triangular_solve, 4, 2, true, (sizes[1] + 64.0) * sizes[1] * (sizes[2] + 4) / 2)
+FOR_BOTH_SIZES(banded_solve, 4, 3, false, 100.0 * sizes[1] * sizes[2] * sizes[3])
 
 const Loop lapack_loops[] = {
     BOTH(lu_factor, "(n,n)->(n,n),(n)", 1, "ffi", "ddi"),

@@ -48,7 +48,7 @@ typedef struct {
 
 /* Memory of the calling thread, aligned to a cache line and valid until the next request for the
    same purpose. NULL if there is none to be had. */
-enum { FOR_KERNEL, FOR_PIECES, FOR_TASK, PURPOSES };
+enum { FOR_KERNEL, FOR_PIECES, FOR_MATRICES, FOR_TASK, PURPOSES };
 char *thread_memory(int purpose, size_t bytes);
 
 /* Where there are more workers than tasks, a kernel may cut its call into pieces for them. Their count

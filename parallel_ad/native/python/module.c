@@ -1,6 +1,7 @@
 /* The extension module: picks the kernels for this CPU and publishes them as ufuncs. */
 #define IMPORTS_NUMPY
 #include "calls.h"
+#include "../kernels/matrices.h"
 
 extern PyMethodDef elementwise_functions[], norm_functions[];
 enum { MAX_UFUNCS = 256, MAX_LOOPS = 48, MAX_TYPES = 128 };
@@ -37,8 +38,9 @@ static void collect(const Loop *loop) {
     }
 }
 
-static int adopt(PyObject *module, const Loop *loops, const char *name, int vector_bytes) {
+static int adopt(PyObject *module, const Loop *loops, const BlockRoutines *blocks, const char *name, int vector_bytes) {
     collect(loops);
+    block_routines = blocks;
     if (PyModule_AddStringConstant(module, "instruction_set", name) < 0) return -1;
     if (PyModule_AddStringConstant(module, "kernel_dtypes", "fd") < 0) return -1;
     return PyModule_AddIntConstant(module, "panel_bytes", VECTORS_IN_PANEL(vector_bytes) * vector_bytes);
@@ -53,13 +55,13 @@ static int adopt_best(PyObject *module) {
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                   !(limit && !strcmp(limit, "avx2"));
-    if (avx512) return adopt(module, avx512_loops, "avx512", 64);
-    if (avx2) return adopt(module, avx2_loops, "avx2", 32);
+    if (avx512) return adopt(module, avx512_loops, avx512_blocks, "avx512", 64);
+    if (avx2) return adopt(module, avx2_loops, avx2_blocks, "avx2", 32);
 #endif
 #ifdef __aarch64__
-    return adopt(module, baseline_loops, "neon", 16);
+    return adopt(module, baseline_loops, baseline_blocks, "neon", 16);
 #else
-    return adopt(module, baseline_loops, "baseline", 16);
+    return adopt(module, baseline_loops, baseline_blocks, "baseline", 16);
 #endif
 }
 
@@ -68,6 +70,7 @@ static int add_ufuncs(PyObject *module) {
     if (adopt_best(module) < 0) return -1;
     collect(scalar_loops);
     collect(lookup_loops);
+    collect(scatter_loops);
     collect(lapack_loops);
     collect(decomposition_loops);
     collect(sequence_loops);

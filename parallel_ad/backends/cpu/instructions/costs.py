@@ -11,8 +11,9 @@ from parallel_ad.backends.cpu.instructions.program import (
     PythonCall,
 )
 from parallel_ad.kernels.blocks import BlockKernel
-from parallel_ad.kernels.factors import CALLING_LAPACK
+from parallel_ad.kernels.factors import CALLING_LAPACK, lapack_cost
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.lookup import rows_cost
 from parallel_ad.kernels.products import BARE, NS_PER_MULTIPLY_ADD
 from parallel_ad.kernels.sparse_products import entry_cost
 from parallel_ad.runtime.tiles import PIECE_NS
@@ -51,9 +52,7 @@ def cost_of(instruction: Instruction) -> float:
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
         return 2 * _DISPATCH * batch + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name in CALLING_LAPACK:
-        matrices = out if name.endswith("solve") else first
-        batch = math.prod(out.shape[: instruction.loop_axes])
-        return 300 * batch + matrices.nbytes * first.shape[-2] * CALLING_LAPACK[name]
+        return lapack_cost(name, first, out, instruction.loop_axes)
     if name in ("regular_pivots", "lu_slogdet"):  # They read only a diagonal.
         return _DISPATCH + 5 * min(view.size for view in instruction.inputs)
     if name == "sparse_row":  # A tile does not know its own entries, so it counts the mean row's.
@@ -66,7 +65,7 @@ def cost_of(instruction: Instruction) -> float:
         return _DISPATCH + 2 * out.size * entry_cost(first)
     if name in ("take_row", "add_rows", "put_rows", "max_rows"):  # Only some rows are touched.
         rows = out if name == "take_row" else first
-        return _DISPATCH + rows.size / rows.shape[-1] * _PER_ROW + 3 * rows.nbytes * _PER_BYTE
+        return _DISPATCH + rows_cost(rows)
     arithmetic = getattr(routine, "ns_per_byte", None) or _ARITHMETIC.get(name, _OTHER_ARITHMETIC)
     per_byte = arithmetic + _PER_BYTE * (len(instruction.inputs) + 1)
     return _DISPATCH + max(first.nbytes, out.nbytes) * per_byte

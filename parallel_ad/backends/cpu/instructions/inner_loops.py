@@ -8,6 +8,7 @@ from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, Routine
 from parallel_ad.kernels.factors import CALLING_LAPACK
 from parallel_ad.kernels.kernel import Kernel
+from parallel_ad.kernels.lu import is_limited_per_thread
 from parallel_ad.kernels.products import matmul
 from parallel_ad.native import IS_BUILT
 from parallel_ad.runtime import blas
@@ -21,10 +22,8 @@ def native_loop(routine: Routine, dtypes: tuple[DType, ...]) -> tuple[np.ufunc, 
         ufunc = np.matmul
     if not IS_BUILT or not isinstance(ufunc, np.ufunc):
         return None
-    # Only a Python call can limit a BLAS whose setting is per thread.
-    for library in blas.describe() if calls_blas(ufunc) else ():
-        if library["internal_api"] == "mkl" or library.get("threading_layer") == "openmp":
-            return None
+    if calls_blas(ufunc) and any(map(is_limited_per_thread, blas.describe())):
+        return None
     for index, types in enumerate(ufunc.types):
         if tuple(map(np.dtype, types.replace("->", ""))) == dtypes:
             return ufunc, index

@@ -11,6 +11,7 @@
 
 #define VECTOR_BYTES 32
 #define TABLE avx2_loops
+#define BLOCKS avx2_blocks
 #include "table.h"
 
 #ifdef __clang__

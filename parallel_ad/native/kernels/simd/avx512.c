@@ -12,6 +12,7 @@
 
 #define VECTOR_BYTES 64
 #define TABLE avx512_loops
+#define BLOCKS avx512_blocks
 #include "table.h"
 
 #ifdef __clang__

@@ -3,4 +3,5 @@
 
 #define VECTOR_BYTES 16
 #define TABLE baseline_loops
+#define BLOCKS baseline_blocks
 #include "table.h"

@@ -11,6 +11,7 @@
 #include "products.h"
 #include "sparse.h"
 #include "strip.h"
+#include "triangles.h"
 #include "attention.h"
 #include "depthwise.h"
 #include "filters.h"
@@ -21,6 +22,8 @@
 #include "channels.h"
 #include "cells.h"
 #else
+
+const BlockRoutines BLOCKS[2] = {ROUTINES_ON_BLOCKS(f, VECTOR_BYTES / 4), ROUTINES_ON_BLOCKS(d, VECTOR_BYTES / 8)};
 
 #define HEADS "(b,h,m,d),(b,h,n,d),(b,h,n,e),(b,h,m,n),(b,h,m,n),"
 #define ACTIVATION_ROWS(name)                                                              \
