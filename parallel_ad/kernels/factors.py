@@ -21,7 +21,7 @@ MAX_ELEMENTS = 2**27
 
 
 def lapack_cost(name: str, first: Strided, out: Strided, loops: int) -> float:
-    """In nanoseconds, for a call with this first operand and first result, and so many loop axes."""
+    """In nanoseconds, from the first operand, the first result, and the count of loop axes."""
     matrices = out if name.endswith("solve") else first
     # A solve for a few columns takes as long as to read the matrix.
     size = math.prod(matrices.shape[:-1]) * max(matrices.shape[-1], 4)

@@ -1,6 +1,5 @@
 """Routines that follow indices. Those that read or write rows take what `place` gives."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,12 +10,13 @@ from parallel_ad.errors import NumberError
 from parallel_ad.kernels.blocks import Strided
 from parallel_ad.kernels.kernel import Kernel, kernel
 from parallel_ad.kernels.sums import WIDER
-from parallel_ad.kernels.tiling import CUTS_KEPT, Tiles
+from parallel_ad.kernels.tiling import for_pieces
 from parallel_ad.runtime.tiles import TILE_NS
 
 # `add_at` widens the table only for this many values, and if it is at most so many times larger.
 _MANY_VALUES, _SPARSEST = 1024, 16
 _NS_PER_ROW, _NS_PER_BYTE = 2.0, 0.036
+_FEWEST_SHARED = 16_384
 
 
 @kernel()
@@ -28,6 +28,14 @@ def place(index: Array, lowest: Array, length: Array) -> Array:
             f"index {index[bad][0]} is not from {lowest[bad][0]} to {length[bad][0] - 1}."
         )
     return np.where(index < 0, index + length, index)
+
+
+def placed(index: Array, lowest: int, length: int) -> Array:
+    """An eager call of `place`. Many indices are quicker to check than to copy."""
+    index = index.astype(np.int64, copy=False)
+    if index.size >= _MANY_VALUES and index.view(np.uint64).max() < length:
+        return index
+    return np.asarray((place.ufunc or place)(index, lowest, length))
 
 
 @kernel("(m,n),()->(n)")
@@ -78,18 +86,15 @@ def rows_cost(rows: Strided) -> float:
 
 def fold_rows(routine: Kernel, values: Array, rows: Array, given: Array, out: Array) -> None:
     """An eager call of `add_rows` or its kin on matrices. The workers share a long one."""
-    if routine.ufunc is None or not values.dtype == out.dtype or out.dtype.char not in "fd":
+    if routine.ufunc is None or values.dtype != out.dtype or out.dtype.char not in "fd":
         out[...] = routine.definition(values, rows, given)
         return
-    cost = rows_cost(values) + (given is not out) * out.nbytes * _NS_PER_BYTE
     operands = values, rows, given, out
-    if cost < 2 * TILE_NS or not _whole(routine, cost // TILE_NS).run_in_c(operands, True):
-        routine.ufunc(*operands)
-
-
-@functools.lru_cache(maxsize=CUTS_KEPT)
-def _whole(routine: Kernel, tiles: float) -> Tiles:
-    return Tiles(routine, [{}], cost=tiles * TILE_NS)
+    if values.size + out.size >= _FEWEST_SHARED:
+        work = (rows_cost(values) + (given is not out) * out.nbytes * _NS_PER_BYTE) // TILE_NS
+        if work >= 2 and for_pieces(routine, (), work).run_in_c(operands, reports=True):
+            return
+    routine.ufunc(*operands)
 
 
 @kernel("(),(),(k)->()")

@@ -10,10 +10,13 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.kernels.factors import CALLING_LAPACK, for_each, lapack_cost
 from parallel_ad.kernels.kernel import KERNELS, Kernel, core_dimensions, kernel
-from parallel_ad.kernels.tiling import Tiles, boxes_of, cuts
+from parallel_ad.kernels.tiling import for_pieces
 from parallel_ad.native import extension
 from parallel_ad.runtime import blas
-from parallel_ad.runtime.tiles import TILE_NS, tile_count
+from parallel_ad.runtime.tiles import TILE_NS
+
+# Less work goes in steps that are too short to share.
+_WORTH_SHARING_NS, _FEWEST_SHARED = 200_000.0, 4096
 
 
 @functools.cache
@@ -44,24 +47,26 @@ def is_limited_per_thread(library: dict[str, Any]) -> bool:
 
 
 def run_lapack(routine: Kernel, inputs: Sequence[Any], out: tuple[Array, ...]) -> None:
-    """An eager call of one of `CALLING_LAPACK`. The workers share a long one."""
-    load_lapack()
-    cores = core_dimensions(routine.signature)
-    loops = out[0].shape[: out[0].ndim - len(cores[len(inputs)])]
-    cost = lapack_cost(routine.__name__, inputs[0], out[0], len(loops))
+    """An eager call of a LAPACK kernel, after `load_lapack`. The workers share a long one."""
+    whole: Any = routine.ufunc if routine.ufunc and out[0].dtype.char in "fd" else routine
+    work = functools.partial(whole, *inputs, out=out)
+    if inputs[0].size + out[0].size >= _FEWEST_SHARED:
+        rank = out[0].ndim - len(core_dimensions(routine.signature)[len(inputs)])
+        if (cost := lapack_cost(routine.__name__, inputs[0], out[0], rank)) >= _WORTH_SHARING_NS:
+            work = functools.partial(_share, routine, inputs, out, rank, cost)
+    blas.single_threaded(work)
 
-    def run() -> None:
-        if cost >= 4 * TILE_NS and _may_share(math.prod(loops)):
-            shapes = [x.shape[x.ndim - len(core) :] for x, core in zip(inputs, cores, strict=False)]
-            operands = [np.broadcast_to(x, loops + y) for x, y in zip(inputs, shapes, strict=True)]
-            # The C shares only the last loop axis.
-            outer = {str(axis): length for axis, length in enumerate(loops[:-1])}
-            boxes = boxes_of(cuts(outer, tile_count(cost / TILE_NS)))
-            if Tiles(routine, boxes, cost=cost).run_in_c((*operands, *out)):
-                return
+
+def _share(
+    routine: Kernel, inputs: Sequence[Any], out: tuple[Array, ...], rank: int, cost: float
+) -> None:
+    loops, operands = out[0].shape[:rank], []
+    for x, core in zip(inputs, core_dimensions(routine.signature), strict=False):
+        shape = loops + x.shape[x.ndim - len(core) :]
+        operands.append(np.asarray(x) if x.shape == shape else np.broadcast_to(x, shape))
+    tiles = for_pieces(routine, loops[:-1], cost // TILE_NS)
+    if not (_may_share(math.prod(loops)) and tiles.run_in_c((*operands, *out))):
         routine(*inputs, out=out)
-
-    blas.single_threaded(run)
 
 
 def _may_share(matrices: int) -> bool:

@@ -15,7 +15,7 @@ from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.native import extension
 from parallel_ad.runtime.tasks import spread
-from parallel_ad.runtime.tiles import even_slices, power_of_two, tile_count
+from parallel_ad.runtime.tiles import TILE_NS, even_slices, power_of_two, tile_count
 
 #: The part of some dimensions that a tile covers. It covers the others whole. A core dimension
 #: goes by its name in the kernel's signature, and a loop axis by its number, as in "0".
@@ -102,6 +102,13 @@ class Tiles:
 @functools.lru_cache(maxsize=CUTS_KEPT)
 def along(kernel: Kernel, axis: int, length: int, count: int, multiple: int = 1) -> Tiles:
     return Tiles(kernel, boxes_of({str(axis): even_slices(length, count, multiple)}))
+
+
+@functools.lru_cache(maxsize=CUTS_KEPT)
+def for_pieces(kernel: Kernel, outer: tuple[int, ...], work: float) -> Tiles:
+    """For a kernel that makes pieces of all but these loop axes. Its `work` is in `TILE_NS`."""
+    lengths = {str(axis): length for axis, length in enumerate(outer)}
+    return Tiles(kernel, boxes_of(cuts(lengths, tile_count(work))), cost=work * TILE_NS)
 
 
 def reduced(kernel: Kernel, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array | None:

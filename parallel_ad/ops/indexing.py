@@ -4,7 +4,6 @@ An index is split into a *template* and its arrays. The arrays are inputs of the
 they are copied when saved and read at every call of a compiled function.
 """
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -19,13 +18,14 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Tensor, Value, alias, known
 from parallel_ad.core.views import ViewKind, as_view
-from parallel_ad.kernels.lookup import add_at, add_rows, fold_rows, place
+from parallel_ad.kernels.lookup import add_at, add_rows, fold_rows, placed
 from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched, batch_size, with_rank
 from parallel_ad.ops.numpy_types import moveaxis
 
 Template = tuple[Any, ...]
 #: Marks the place of an array in a template.
 ARRAY = "array"
+_FEW_ELEMENTS = 1024
 
 
 def _is_integer(item: object) -> bool:
@@ -284,19 +284,24 @@ class Scatter(Builtin):
         return self.again(*values, *arrays, templates=templates, shape=(size, *self.shape))
 
 
+def _picks_rows(index: tuple[Any, ...], ndim: int) -> bool:
+    """Whether it is integer arrays, for the first axis or for all."""
+    for item in index:
+        if not isinstance(item, np.ndarray) or item.dtype.kind == "b":
+            return False
+    return len(index) in (1, ndim)
+
+
 def _add_at(total: Array, index: tuple[Any, ...], value: Array) -> None:
-    is_rows = len(index) in (1, total.ndim) and all(
-        isinstance(item, np.ndarray) and item.dtype.kind != "b" for item in index
-    )
-    if not is_rows or not value.size:
+    is_few = value.size < _FEW_ELEMENTS and len(index) == total.ndim
+    if is_few or not value.size or not _picks_rows(index, total.ndim):
         add_at(total, index, value)
         return
-    # Whole rows or single elements, for which `np.add.at` is slow, and on one thread.
-    rows: Any = None
-    for item, length in zip(index, total.shape, strict=False):
-        places = (place.ufunc or place)(item.astype(np.int64, copy=False), -length, length)
-        rows = places if rows is None else rows * length + places
-    table, rows = total.reshape(math.prod(total.shape[: len(index)]), -1), rows.reshape(-1)
+    # Whole rows or many elements, for which `np.add.at` is slow, and on one thread.
+    rows, count = placed(index[0], -len(total), len(total)), len(total)
+    for item, length in zip(index[1:], total.shape[1:], strict=False):
+        rows, count = rows * length + placed(item, -length, length), count * length
+    table, rows = total.reshape(count, -1), rows.reshape(-1)
     if add_rows.ufunc and total.dtype.char in "fd" and value.dtype == total.dtype:
         fold_rows(add_rows, value.reshape(len(rows), -1), rows, table, table)
     else:

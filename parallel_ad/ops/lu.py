@@ -59,6 +59,7 @@ class LuFactor(Broadcasting):
     cores = (2,)
 
     def forward(self, a: Array) -> tuple[Array, Array, Array]:
+        kernels.load_lapack()
         # LAPACK works on columns, so this layout spares every solve a transposition.
         factors, pivots = np.empty(a.shape, a.dtype).mT, np.empty(a.shape[:-1], np.int32)
         kernels.run_lapack(kernels.lu_factor, (a,), (factors, pivots))
@@ -95,6 +96,7 @@ class LuSolve(Broadcasting):
         self.transposed, self.for_matrix = transposed, for_matrix
 
     def forward(self, factors: Array, pivots: Array, b: Array) -> Array:
+        kernels.load_lapack()
         self.cost = factors.shape[-1] * 0.5
         batch = b.shape[:-2]
         if not factors.shape[:-2] == pivots.shape[:-1] == batch:

@@ -30,7 +30,7 @@ class Segments(Builtin):
 
     def _fold(self, rows: Array, ids: Array) -> Array:
         total = np.empty((self.count, rows.shape[1]), rows.dtype)
-        places = (lookup.place.ufunc or lookup.place)(ids, 0, self.count)
+        places = lookup.placed(ids, 0, self.count)
         empty = np.ndarray(total.shape, total.dtype, np.array(self.empty, total.dtype), 0, (0, 0))
         lookup.fold_rows(self.kernel, rows, places, empty, total)
         return total

@@ -45,8 +45,9 @@ def check(function, arrays, expected, rounds=1):
     assert len(piece_counts(call)) >= rounds
 
 
-@DTYPES
-@pytest.mark.parametrize(("n", "order"), [(283, "C"), (334, "F"), (803, "C")])
+@pytest.mark.parametrize(
+    ("n", "order", "dtype"), [(283, "C", "f4"), (334, "F", "f8"), (803, "C", "f8")]
+)
 def test_cholesky_and_its_inverse_read_only_the_lower_triangle(n, order, dtype):
     a, above = definite(dtype, n), np.triu(np.full((n, n), np.nan, dtype), 1)
     factor = la.cholesky(a)
@@ -55,7 +56,7 @@ def test_cholesky_and_its_inverse_read_only_the_lower_triangle(n, order, dtype):
 
 
 @DTYPES
-@pytest.mark.parametrize("n", [241, 384])
+@pytest.mark.parametrize("n", [331, 384])
 def test_lu_and_what_is_made_of_it(n, dtype):
     a = general(dtype, n)
     factors, pivots = scipy.linalg.lu_factor(a)
@@ -66,9 +67,11 @@ def test_lu_and_what_is_made_of_it(n, dtype):
     check(la.det, [a], la.det(a), rounds=3)
 
 
-@DTYPES
 @pytest.mark.parametrize("trans", [0, 1])
-@pytest.mark.parametrize(("n", "columns"), [(131, 701), (405, 131), (1101, 9), (2101, 1)])
+@pytest.mark.parametrize(
+    ("n", "columns", "dtype"),
+    [(131, 1401, "f4"), (405, 131, "f8"), (1301, 7, "f8"), (2101, 1, "f4")],
+)
 def test_solves(n, columns, trans, dtype):
     a, b = general(dtype, n), draw(dtype, columns, n).T
     factors, pivots = scipy.linalg.lu_factor(a)

@@ -8,7 +8,6 @@ import parallel_ad as pad
 from parallel_ad.kernels import lookup
 from parallel_ad.kernels.tiling import Tiles
 from parallel_ad.native import IS_BUILT
-from parallel_ad.ops import segments
 
 pytestmark = pytest.mark.skipif(not IS_BUILT, reason="Only C makes pieces.")
 BOTH_WAYS = pytest.mark.parametrize("run", [lambda f: f, pad.jit], ids=["eager", "jit"])
@@ -80,12 +79,21 @@ def test_two_workers_do_not_sort_narrow_rows():
 
 
 @BOTH_WAYS
-@pytest.mark.parametrize("function", [segments.segment_sum, segments.segment_max])
+@pytest.mark.parametrize("function", [pad.sparse.segment_sum, pad.sparse.segment_max])
 def test_segments(function, run):
     data, ids = RNG.standard_normal((60_000, 2), np.float32), picks_of("random", 60_000, 3000)
     fold = run(lambda data: function(data, ids, 3000))
     check_same_bits(lambda: fold(data))
     assert piece_counts(lambda: fold(data))
+
+
+@pytest.mark.parametrize("bad", [-1, 3000])
+def test_many_ids_are_checked_without_a_copy(bad):
+    ids = picks_of("random", 5000, 3000)
+    assert lookup.placed(ids, 0, 3000) is ids
+    ids[4000] = bad
+    with pytest.raises(IndexError, match=f"index {bad} is not from 0 to 2999"):
+        pad.sparse.segment_sum(np.ones(5000), ids, 3000)
 
 
 @BOTH_WAYS

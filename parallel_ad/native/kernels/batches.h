@@ -1,7 +1,13 @@
-/* For kernels whose outer loop runs over a batch of independent problems. */
+/* For kernels that can share a batch of independent problems, or the work of one. */
 #pragma once
 
 #include "loops.h"
+
+/* About how many workers a call that makes pieces can count on. Each gets four pieces of long work. */
+INLINE int workers_for_pieces(void) {
+    const int most = pieces_for(INFINITY);
+    return MAX(most / 4, 2);
+}
 
 typedef struct {
     PyUFuncGenericFunction loop;

@@ -151,7 +151,7 @@ static void late_swaps_piece(void *argument, Piece piece) {
 bool lu_in_blocks(Block a, int *pivots) {
     const npy_intp n = a.rows;
     /* The panels are factorised one after another, so they are narrow. */
-    Lu lu = {a, pivots, n < 1200 ? 48 : 96};
+    Lu lu = {a, pivots, n < 2400 ? 48 : 96};
     const npy_intp bytes = lu.block * rounded_up(n, routines_for(a)->lanes) * a.size;
     /* They must be valid even if the memory runs out. */
     for (npy_intp i = 0; i < n; i++) pivots[i] = (int)i + 1;

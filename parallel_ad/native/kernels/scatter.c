@@ -9,7 +9,7 @@
 
 /* The first two limits are as in kernels/lookup.py. */
 enum { MANY_VALUES = 1024, SPARSEST = 16, CROWDED = 64 };
-enum { CHUNK = 2048, SHORTEST_STRIP_BYTES = 1024 };
+enum { CHUNK = 2048, AHEAD = 8, SHORTEST_STRIP_BYTES = 1024 };
 enum { FEWEST_PARTS = 8, MOST_PARTS = 64, PART_NS = 10 * 1000, VALUES_FOR_A_PARTIAL_ROW = 64 };
 #define NS_PER_PICK 1.0
 #define NS_TO_SORT_A_PICK 2.0
@@ -64,9 +64,17 @@ typedef struct {
 #define FOLD_ROW(Total, to, to_step, T, from, from_step, n, fold)                               \
     for (npy_intp j = 0; j < (n); j++) fold(*(Total *)((to) + j * (to_step)), (Total) * (const T *)((from) + j * (from_step)));
 
+/* The hardware does not foresee which rows of the values are a piece's own. */
+INLINE void fetch_later_row(Block values, Run run, npy_intp at, npy_intp bytes) {
+    if (!run.offsets || bytes < 32 || at + AHEAD >= run.count) return;
+    const char *row = address_in(values, run.first + run.offsets[at + AHEAD], 0);
+    for (npy_intp line = 0; line < MIN(bytes, 512); line += 64) __builtin_prefetch(row + line);
+}
+
 #define FOLD_RUN(Total, to_step, T, from_step, n, fold)                                          \
     EACH_PICK(s, run, top, table.rows, {                                                         \
         char *const to = address_in(table, row, 0), *const from = address_in(s.values, k, 0);    \
+        fetch_later_row(s.values, run, at, (n) * (from_step));                                   \
         INDEPENDENT FOLD_ROW(Total, to, to_step, T, from, from_step, n, fold)                    \
     })
 
@@ -222,6 +230,7 @@ static void add_crowded_in_double(const Share *share) {
         EACH_PICK(s, run, top, table.rows, {
             const char *from = address_in(s.values, k, 0);
             char *to = slots[row] < 0 ? address_in(table, row, 0) : (char *)(sums + slots[row] * n);
+            fetch_later_row(s.values, run, at, n * s.values.column);
             if (!is_contiguous && slots[row] < 0) FOLD_ROW(float, to, table.column, float, from, s.values.column, n, ADD)
             else if (!is_contiguous) FOLD_ROW(double, to, 8, float, from, s.values.column, n, ADD)
             else if (slots[row] < 0) INDEPENDENT FOLD_ROW(float, to, 4, float, from, 4, n, ADD)
@@ -260,8 +269,8 @@ static void fold_by_owners(Scatter *s, double time) {
     const int pieces = pieces_for(time);
     /* Strips of columns need no sorting, and are even whatever the picks. */
     const int across = (int)MAX(MIN(pieces, row_bytes / SHORTEST_STRIP_BYTES), 1);
-    /* Sorting is more work, which few workers may not repay. A worker gets four pieces of long work. */
-    const bool pays = pieces > 1 && time + count * NS_TO_SORT_A_PICK < 0.8 * time * MAX(pieces_for(INFINITY) / 4, 2);
+    /* Sorting is more work, which few workers may not repay. */
+    const bool pays = pieces > 1 && time + count * NS_TO_SORT_A_PICK < 0.8 * time * workers_for_pieces();
     const int down = pays && (uint64_t)rows >> 32 == 0 ? (int)MIN(pieces / across, rows) : 1;
     s->grid = (Grid){down, across}, s->chunks = 1;
     if (down > 1) {

@@ -168,8 +168,8 @@ void solve_in_blocks(const System *s) {
     const int pieces = pieces_for(time);
     if (columns / solver.unit < pieces) solver.unit = MIN(solver.unit, 64 / a.size);
     int strips = (int)MIN(pieces, rounded_up(columns, solver.unit) / solver.unit);
-    /* A worker gets four pieces of long work, and sharing a step takes as long as three short ones. */
-    if (time / strips > 4 * time / pieces + 3.0 * PIECE_NS * sweeps * n / solver.block) strips = 1;
+    /* To share one step costs as much as three short pieces. */
+    if (time / strips > time / workers_for_pieces() + 3.0 * PIECE_NS * sweeps * n / solver.block) strips = 1;
     const npy_intp width = MIN(rounded_up(columns, routines->lanes), strips * solver.strip);
     if (!(solver.memory = thread_memory(FOR_PIECES, width * (solver.block + n) * a.size))) return report_no_memory();
     share_pieces(strips, strips_piece, &solver);
