@@ -35,7 +35,14 @@ def folding(kernel, values, picks, given):
 @pytest.mark.parametrize("kernel", [lookup.add_rows, lookup.max_rows, lookup.put_rows])
 @pytest.mark.parametrize(
     ("count", "width", "rows"),
-    [(30_001, 1, 2999), (9001, 5, 701), (90_001, 1, 3), (150, 700, 7), (2100, 2, 50_000)],
+    [
+        (30_001, 1, 2999),
+        (9001, 5, 701),
+        (5001, 20, 90),
+        (90_001, 1, 3),
+        (150, 700, 7),
+        (2100, 2, 50_000),
+    ],
 )
 def test_any_table(count, width, rows, kernel, kind, dtype):
     values, given = (RNG.standard_normal((n, width)).astype(dtype) for n in (count, rows))

@@ -9,10 +9,10 @@
 
 /* The first two limits are as in kernels/lookup.py. */
 enum { MANY_VALUES = 1024, SPARSEST = 16, CROWDED = 64 };
-enum { CHUNK = 2048, AHEAD = 8, SHORTEST_STRIP_BYTES = 1024 };
+enum { CHUNK = 2048, AHEAD = 8, SHORTEST_STRIP_BYTES = 1024, NARROW_ROW_BYTES = 64 };
 enum { FEWEST_PARTS = 8, MOST_PARTS = 64, PART_NS = 10 * 1000, VALUES_FOR_A_PARTIAL_ROW = 64 };
 #define NS_PER_PICK 1.0
-#define NS_TO_SORT_A_PICK 2.0
+#define NS_TO_SORT_A_PICK 4.0
 
 /* Values that follow `first`: directly, or at these offsets. */
 typedef struct {
@@ -32,7 +32,7 @@ typedef void Fold(const Source *source, Run run, Block table, npy_intp top);
 typedef struct {
     npy_intp size;
     void (*copy)(Block from, Block to);
-    Fold *fold;
+    Fold *put, *fold;
     /* For real sums and maxima: the fold into a partial table, the size of its elements and their value
        at first, and the fold of `parts` such tables, `pitch` elements apart. Partial sums are doubles. */
     Fold *fold_partial;
@@ -135,15 +135,29 @@ typedef struct {
     Grid grid;
     /* A row's owner is `row * scale >> 32`. */
     uint64_t scale;
-    /* For each chunk: its picks by owner, where each owner's begin and the last end, and whether
-       they came in that order, so that there are no offsets. */
-    uint16_t *offsets, *starts;
+    /* For each chunk: where each owner's picks begin and the last end, and whether they came in that order. */
+    uint16_t *starts;
+    /* If not, these are in that order. Narrow rows are copied, or each owner would read most cache lines. */
+    uint16_t *offsets;
+    Source copied;
     npy_intp chunks;
     char *partial;
     npy_intp parts;
 } Scatter;
 
 INLINE uint16_t *starts_of(const Scatter *s, npy_intp chunk) { return s->starts + chunk * (s->grid.down + 2); }
+
+/* `starts` has the end of each owner's picks, and gets their start. */
+static void copy_by_owner(const Scatter *s, npy_intp first, int count, const uint16_t *owner, uint16_t *starts) {
+    const Source given = s->source;
+    int64_t places[CHUNK], *picks = (int64_t *)s->copied.picks + first;
+    const Block values = rows_in(s->copied.values, first, first + count);
+    /* Scattered writes would wait for each cache line in turn. */
+    memset(picks, 0, count * sizeof *picks), memset(values.data, 0, count * values.row);
+    for (int k = count; k--;) picks[places[k] = --starts[owner[k]]] = index_at(given.picks + (first + k) * given.pick_step);
+    const Source chunk = {rows_in(given.values, first, first + count), (const char *)places, sizeof *places};
+    s->kind->put(&chunk, (Run){0, count}, values, 0);
+}
 
 static void sorting_piece(void *argument, Piece piece) {
     const Scatter s = *(const Scatter *)argument;
@@ -152,7 +166,7 @@ static void sorting_piece(void *argument, Piece piece) {
     for (npy_intp chunk = own.start; chunk < own.stop; chunk++) {
         const int count = (int)MIN(CHUNK, s.source.values.rows - chunk * CHUNK);
         const char *picks = s.source.picks + chunk * CHUNK * s.source.pick_step;
-        uint16_t owner[CHUNK], *starts = starts_of(&s, chunk), *offsets = s.offsets + chunk * CHUNK;
+        uint16_t owner[CHUNK], *starts = starts_of(&s, chunk);
         for (int k = 0; k < count; k++) {
             const uint64_t row = index_at(picks + k * s.source.pick_step);
             owner[k] = row < (uint64_t)s.table.rows ? row * s.scale >> 32 : 0;
@@ -166,7 +180,9 @@ static void sorting_piece(void *argument, Piece piece) {
             memset(starts, 0, (owners + 1) * sizeof *starts);
             for (int k = 0; k < count; k++) starts[owner[k]]++;
             for (int next = 1; next <= owners; next++) starts[next] += starts[next - 1];
-            for (int k = count; k--;) offsets[--starts[owner[k]]] = k;
+            if (!s.offsets) copy_by_owner(argument, chunk * CHUNK, count, owner, starts);
+            else
+                for (int k = count; k--;) s.offsets[chunk * CHUNK + --starts[owner[k]]] = k;
         }
         starts[owners + 1] = !descents;
     }
@@ -176,7 +192,7 @@ INLINE Run run_of(const Scatter *s, npy_intp chunk, int owner) {
     if (!s->starts) return (Run){0, s->source.values.rows};
     const uint16_t *starts = starts_of(s, chunk);
     const npy_intp first = chunk * CHUNK + starts[owner], count = starts[owner + 1] - starts[owner];
-    return starts[s->grid.down + 1] ? (Run){first, count} : (Run){chunk * CHUNK, count, s->offsets + first};
+    return starts[s->grid.down + 1] || !s->offsets ? (Run){first, count} : (Run){chunk * CHUNK, count, s->offsets + first};
 }
 
 /* What one piece owns. */
@@ -188,9 +204,14 @@ typedef struct {
     npy_intp top;
 } Share;
 
+INLINE const Source *source_of(const Share *share, npy_intp chunk) {
+    const Scatter *s = share->whole;
+    return s->copied.picks && !starts_of(s, chunk)[s->grid.down + 1] ? &s->copied : &share->source;
+}
+
 static void fold_share(const Share *share, Fold *fold, Block table) {
     for (npy_intp chunk = 0; chunk < share->whole->chunks; chunk++)
-        fold(&share->source, run_of(share->whole, chunk, share->owner), table, share->top);
+        fold(source_of(share, chunk), run_of(share->whole, chunk, share->owner), table, share->top);
 }
 
 static Block empty_table(const Kind *kind, void *memory, npy_intp rows, npy_intp columns) {
@@ -211,22 +232,23 @@ static void add_all_in_double(const Share *share) {
 
 static void add_crowded_in_double(const Share *share) {
     const Scatter *whole = share->whole;
-    const Source s = share->source;
     const Block table = share->table;
-    const npy_intp n = table.columns, top = share->top, most = MIN(table.rows, s.values.rows / CROWDED);
+    const npy_intp n = table.columns, top = share->top, most = MIN(table.rows, share->source.values.rows / CROWDED);
     double *sums = (double *)thread_memory(FOR_KERNEL, most * n * sizeof *sums + table.rows * sizeof(npy_intp));
     if (!sums) return report_no_memory();
     npy_intp *slots = memset(sums + most * n, 0, table.rows * sizeof *slots), crowded = 0;
     for (npy_intp chunk = 0; chunk < whole->chunks; chunk++) {
         const Run run = run_of(whole, chunk, share->owner);
+        const Source s = *source_of(share, chunk);
         EACH_PICK(s, run, top, table.rows, { slots[row]++; })
     }
     for (npy_intp row = 0; row < table.rows; row++) slots[row] = slots[row] > CROWDED ? crowded++ : -1;
     if (!crowded) return fold_share(share, whole->kind->fold, table);
     empty_table(whole->kind, sums, crowded, n);
-    const bool is_contiguous = table.column == 4 && s.values.column == 4;
     for (npy_intp chunk = 0; chunk < whole->chunks; chunk++) {
         const Run run = run_of(whole, chunk, share->owner);
+        const Source s = *source_of(share, chunk);
+        const bool is_contiguous = table.column == 4 && s.values.column == 4;
         EACH_PICK(s, run, top, table.rows, {
             const char *from = address_in(s.values, k, 0);
             char *to = slots[row] < 0 ? address_in(table, row, 0) : (char *)(sums + slots[row] * n);
@@ -264,23 +286,45 @@ static void owner_piece(void *argument, Piece piece) {
 
 INLINE double time_for(npy_intp picks, npy_intp row_bytes) { return picks * (NS_PER_PICK + 1.5 * NS_PER_BYTE_READ * row_bytes); }
 
+/* Judged from a sample, since a mistake costs only time. */
+static bool looks_sorted(Source s) {
+    const npy_intp stride = s.values.rows / 32 + 1;
+    for (npy_intp k = stride; k < s.values.rows; k += stride)
+        if (index_at(s.picks + k * s.pick_step) < index_at(s.picks + (k - stride) * s.pick_step)) return false;
+    return true;
+}
+
+/* Owners of rows are more work in all, which a few workers may not repay. */
+static bool owners_pay(const Scatter *s, double time, npy_intp row_bytes) {
+    const npy_intp count = s->source.values.rows;
+    const double folding = time_for(count, row_bytes) * (row_bytes < NARROW_ROW_BYTES ? 1 : 0.2);
+    const double more = looks_sorted(s->source) ? count * NS_PER_PICK : count * NS_TO_SORT_A_PICK + folding;
+    return (uint64_t)s->table.rows >> 32 == 0 && time + more < 0.8 * time * workers_for_pieces();
+}
+
+static bool sort_by_owner(Scatter *s, npy_intp row_bytes) {
+    const npy_intp count = s->source.values.rows;
+    const bool copies = row_bytes < NARROW_ROW_BYTES;
+    s->chunks = rounded_up(count, CHUNK) / CHUNK, s->scale = ((uint64_t)s->grid.down << 32) / s->table.rows;
+    const npy_intp room = s->chunks * CHUNK, sorted_bytes = room * (copies ? sizeof(int64_t) + row_bytes : sizeof(uint16_t));
+    char *memory = thread_memory(FOR_PIECES, sorted_bytes + s->chunks * (s->grid.down + 2) * sizeof(uint16_t));
+    if (!memory) return false;
+    s->starts = (uint16_t *)(memory + sorted_bytes);
+    if (!copies) s->offsets = (uint16_t *)memory;
+    else s->copied = (Source){by_rows(memory + room * sizeof(int64_t), s->table.size, count, s->table.columns), memory, sizeof(int64_t)};
+    const int pieces = pieces_for(count * NS_TO_SORT_A_PICK / 2);
+    share_pieces((int)MIN(pieces, s->chunks), sorting_piece, s);
+    return true;
+}
+
 static void fold_by_owners(Scatter *s, double time) {
-    const npy_intp count = s->source.values.rows, rows = s->table.rows, row_bytes = s->table.columns * s->table.size;
+    const npy_intp row_bytes = s->table.columns * s->table.size;
     const int pieces = pieces_for(time);
     /* Strips of columns need no sorting, and are even whatever the picks. */
     const int across = (int)MAX(MIN(pieces, row_bytes / SHORTEST_STRIP_BYTES), 1);
-    /* Sorting is more work, which few workers may not repay. */
-    const bool pays = pieces > 1 && time + count * NS_TO_SORT_A_PICK < 0.8 * time * workers_for_pieces();
-    const int down = pays && (uint64_t)rows >> 32 == 0 ? (int)MIN(pieces / across, rows) : 1;
+    const int down = pieces > 1 && owners_pay(s, time, row_bytes) ? (int)MIN(pieces / across, s->table.rows) : 1;
     s->grid = (Grid){down, across}, s->chunks = 1;
-    if (down > 1) {
-        s->chunks = rounded_up(count, CHUNK) / CHUNK, s->scale = ((uint64_t)down << 32) / rows;
-        if (!(s->offsets = (uint16_t *)thread_memory(FOR_PIECES, s->chunks * (CHUNK + down + 2) * sizeof(uint16_t))))
-            return report_no_memory();
-        s->starts = s->offsets + s->chunks * CHUNK;
-        const int sorters = pieces_for(count * NS_TO_SORT_A_PICK);
-        share_pieces((int)MIN(sorters, s->chunks), sorting_piece, s);
-    }
+    if (down > 1 && !sort_by_owner(s, row_bytes)) return report_no_memory();
     share_pieces(down * across, owner_piece, s);
 }
 
@@ -350,15 +394,15 @@ INLINE void scatter(const Kind *kind, char **args, const npy_intp *sizes, const 
 #define PUT_ROWS(letter, T)        \
     COPY(copy_##letter, T)         \
     FOLD(put_##letter, T, T, PUT)  \
-    KERNEL(put_rows_##letter, sizeof(T), copy_##letter, put_##letter)
+    KERNEL(put_rows_##letter, sizeof(T), copy_##letter, put_##letter, put_##letter)
 #define ROW_KERNELS(letter, T)     \
     PUT_ROWS(letter, T)            \
     FOLD(add_##letter, T, T, ADD)  \
-    KERNEL(add_rows_##letter, sizeof(T), copy_##letter, add_##letter)
+    KERNEL(add_rows_##letter, sizeof(T), copy_##letter, put_##letter, add_##letter)
 #define REAL_KERNEL(name, letter, T, fold, fold_partial, Partial, empty)                       \
     FOLD(name##_##letter, T, T, fold)                                                          \
     MERGE(name##_merge_##letter, Partial, T, fold)                                             \
-    KERNEL(name##_rows_##letter, sizeof(T), copy_##letter, name##_##letter, fold_partial, sizeof(Partial), empty, \
+    KERNEL(name##_rows_##letter, sizeof(T), copy_##letter, put_##letter, name##_##letter, fold_partial, sizeof(Partial), empty, \
            name##_merge_##letter)
 
 ROW_KERNELS(b, npy_bool)
