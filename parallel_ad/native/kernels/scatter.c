@@ -297,7 +297,7 @@ static bool looks_sorted(Source s) {
 /* Owners of rows are more work in all, which a few workers may not repay. */
 static bool owners_pay(const Scatter *s, double time, npy_intp row_bytes) {
     const npy_intp count = s->source.values.rows;
-    const double folding = time_for(count, row_bytes) * (row_bytes < NARROW_ROW_BYTES ? 1 : 0.2);
+    const double folding = time_for(count, row_bytes) * (row_bytes < NARROW_ROW_BYTES ? 1 : 0.6);
     const double more = looks_sorted(s->source) ? count * NS_PER_PICK : count * NS_TO_SORT_A_PICK + folding;
     return (uint64_t)s->table.rows >> 32 == 0 && time + more < 0.8 * time * workers_for_pieces();
 }
