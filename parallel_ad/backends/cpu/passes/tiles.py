@@ -12,8 +12,6 @@ from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import Generated, Instruction, Program
 from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
 from parallel_ad.kernels import rows
-from parallel_ad.kernels.factors import triangular_solve
-from parallel_ad.kernels.lu import lu_solve
 from parallel_ad.kernels.products import BARE
 from parallel_ad.kernels.sums import row_sum
 from parallel_ad.runtime.tiles import (
@@ -30,7 +28,6 @@ _LARGEST_TILE_BYTES = 512 * 1024
 # Every block of rows packs all of a product's right operand again, so it needs enough rows to
 # repay that, and the operand has to stay in cache.
 _MIN_PRODUCT_ROWS = 64
-_MIN_SOLVED_COLUMNS = 64
 _CACHED_MATRIX_BYTES = 512 * 1024
 import os
 _FINE_FROM_NS, _FINE_UP_TO_NS, _MOST_FINE_STEPS = float(os.environ.get("FINE", 500e3)), 50e6, 400
@@ -71,11 +68,6 @@ class _Cutter:
             return partial
         product, out = step.routine in BARE, step.outputs[0]
         axes = [axis for axis in out.order if axis < step.loop_axes and out.shape[axis] > 1]
-        if not axes and step.routine in (lu_solve, triangular_solve):
-            count = tile_count(min(cost_of(step) / TILE_NS, out.shape[-1] / _MIN_SOLVED_COLUMNS))
-            last = len(out.shape) - 1
-            shared = [None] * (len(step.inputs) - 2)
-            return self._along(step, [*shared, last, None, last], count, as_block=False)
         if not axes:
             return self._cut_product(step) if product else [step]
         axis, cost = axes[0], cost_of(step)

@@ -84,9 +84,10 @@ def schedule(program: Program, alone: list[bool], nested: bool) -> tuple[list[Ta
     total = sum(costs)
     # Tiny instructions never repay a second thread, and grouping them would take long.
     shareable = sum(cost for cost in costs if cost >= _GRAIN_NS / 16)
-    if total >= (_MIN_NESTED_NS if nested else _MIN_PARALLEL_NS) and 3 * shareable >= total:
+    least = _MIN_NESTED_NS if nested else _MIN_PARALLEL_NS
+    if total >= least and 3 * shareable >= total:
         tasks = _by_urgency(_group(program, costs, alone))
-        if total >= _MIN_PARALLELISM * tasks[0].urgency:
+        if total >= _MIN_PARALLELISM * tasks[0].urgency or _overlaps_between_pieces(tasks, least):
             return tasks, True
         # The tasks' order keeps blocks of rows in cache, but scatters a chain of small steps.
         if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
@@ -94,17 +95,26 @@ def schedule(program: Program, alone: list[bool], nested: bool) -> tuple[list[Ta
     return _one_chain(program, costs, alone), False
 
 
+def _most_pieces(step: Instruction) -> int:
+    by_kernel = getattr(step.routine, "makes_pieces", False)
+    return int(cost_of(step) / PIECE_NS) if by_kernel else pieces_worth(step)
+
+
+def _overlaps_between_pieces(tasks: list[Task], least: float) -> bool:
+    """Whether the tasks overlap well once the long instructions take no time, being in pieces."""
+    ends: list[float] = []
+    total = 0.0
+    for task in tasks:
+        own = sum(cost_of(step) / max(_most_pieces(step), 1) for step in task.instructions)
+        ends.append(own + max([ends[x.number] + HANDOVER_NS for x in task.needs], default=0))
+        total += own
+    return total >= max(_MIN_PARALLELISM * max(ends), least)
+
+
 def piece_counts(tasks: list[Task]) -> list[int]:
     """For each instruction that idle workers could share, the most pieces that it would make."""
-    counts = [
-        int(cost_of(step) / PIECE_NS)
-        if getattr(step.routine, "makes_pieces", False)
-        else pieces_worth(step)
-        for task in tasks
-        if task.cost >= 2 * PIECE_NS
-        for step in task.instructions
-    ]
-    return [count for count in counts if count > 1]
+    steps = [step for task in tasks if task.cost >= 2 * PIECE_NS for step in task.instructions]
+    return [count for count in map(_most_pieces, steps) if count > 1]
 
 
 def width_of(tasks: list[Task], parallel: bool, repeats: int) -> int:
