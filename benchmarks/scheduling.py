@@ -34,7 +34,7 @@ def handover(pause):
         for _ in range(300):
             np.exp(x)
             time.sleep(pause) if pause else None
-            rows = recorder.record(lambda: np.exp(x), 2).rows
+            rows = recorder.record(lambda: np.exp(x), 2, alone=False).rows
             (_, _, end, caller, *_), tasks = rows[0], rows[1:]
             if len(helped := tasks[tasks[:, 3] != caller]):
                 starts.append(helped[:, 1].min() - tasks[:, 1].min())
@@ -56,7 +56,9 @@ def main():
                     marks.append(time.perf_counter_ns())
             print(f"{name}, {workers} workers: {np.median(np.diff(marks)) / TASKS:.0f}")
     for name, pause in ("spinning", 0), ("sleeping", 0.002):
-        print("handing over to a {} helper: {:.0f}, and back: {:.0f}".format(name, *handover(pause)))
+        print(
+            "handing over to a {} helper: {:.0f}, and back: {:.0f}".format(name, *handover(pause))
+        )
 
 
 if __name__ == "__main__":

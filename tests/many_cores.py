@@ -35,8 +35,7 @@ def check_same_bits(call, counts=WORKER_COUNTS):
 
 def jobs_of(call, workers=64):
     """What the call hands to the scheduler when it has so many workers."""
-    with pad.Engine(1):
-        return [job for job in Recorder().record(call, workers).timeline().jobs if job.overlaps]
+    return [job for job in Recorder().record(call, workers).timeline().jobs if job.overlaps]
 
 
 def piece_counts(call, workers=64):

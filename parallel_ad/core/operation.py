@@ -101,6 +101,8 @@ class Builtin(Operation):
     cost: float = 1.0
     _builtin = True
     _uses_blas = False
+    #: Whether its kernels share their work among the workers, and so shorten as those grow.
+    _runs_in_tiles = False
     _takes_scalars = False
 
     def again(self, *inputs: object, **changes: object) -> Value:

@@ -106,9 +106,8 @@ def visit_nodes(
             operations |= {node: tracer.rule_of(node, operations[node]) for node in users}
             # With plain seeds, the first rules would compute whole arrays and record constants.
             start = [tracer.adopt(seed) for seed in start]
-        in_parallel = (
-            traversal.repays_threads and (task_observer.get() or engine).workers > 1 and not traced
-        )
+        workers = (task_observer.get() or engine).workers
+        in_parallel = traversal.repays_threads(workers) and not traced
         visitor = (ParallelVisitor if in_parallel else Visitor)(traversal, operations, tap)
         if traversal.costly or any(getattr(kind, "_uses_blas", False) for kind in kinds):
             found = blas.single_threaded(partial(visitor.run, start))

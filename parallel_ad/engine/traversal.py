@@ -32,13 +32,18 @@ class Traversal:
         self.reaches_outside = False
         #: The nanoseconds of work in nodes that are worth a thread.
         self.costly = 0.0
+        self._in_tiles = 0.0  # The part of that which workers share in any case.
         if self._discover(set(targets), floor, tasks.WORTH_A_THREAD_NS):
             self._skip_what_is_frozen()
 
-    @property
-    def repays_threads(self) -> bool:
-        """Whether the costly nodes make up for scheduling all the cheap ones as tasks too."""
-        return self.costly > len(self.inner) * tasks.WORTH_A_THREAD_NS * _COST_OF_A_TASK
+    def repays_threads(self, workers: int) -> bool:
+        """Whether the costly nodes make up for scheduling all the cheap ones as tasks too.
+
+        Tiled nodes gain by running during another's Python. Many workers leave too little of them.
+        """
+        overlapped = self.costly - self._in_tiles * (1 - 2 / workers)
+        overhead = len(self.inner) * tasks.WORTH_A_THREAD_NS * _COST_OF_A_TASK
+        return workers > 1 and overlapped > overhead
 
     def _discover(self, targets: set[Node], floor: int, threshold: float) -> bool:
         """Fill the fields above. Returns whether it met a frozen leaf."""
@@ -59,6 +64,8 @@ class Traversal:
                     pending.append(edges)
                     if node.cost >= threshold:
                         self.costly += node.cost
+                        if getattr(node.operation, "_runs_in_tiles", False):
+                            self._in_tiles += node.cost
                 elif node in targets or not (floor or node.frozen):
                     children[node] = 1
                     self.ends.append(node)

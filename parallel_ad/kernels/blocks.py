@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import Array, DType, Shape, broadcast
 from parallel_ad.kernels import sums
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
 from parallel_ad.kernels.memory import recycling
@@ -107,7 +107,7 @@ class _EagerWorkspace:
         return x.reshape(shape)
 
     def broadcast(self, x: Array, shape: Shape) -> Array:
-        return x if x.shape == shape else np.broadcast_to(x, shape)
+        return broadcast(x, shape)
 
     def total(self, parts: Array) -> Any:
         if len(parts) == 1:

@@ -9,14 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import Array, DType, Shape, broadcast
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.kernels.products import (
     IN_C,
     NS_PER_MULTIPLY_ADD,
     WITH_ADDEND,
-    broadcast_bias,
     matmul,
     product,
 )
@@ -81,7 +80,7 @@ def times_panels(
 ) -> Array:
     """`a @ matrix + addend`, where all have one dtype, and `panels` are the matrix's."""
     out = np.empty((len(a), matrix.shape[1]), matrix.dtype)
-    addends = [] if addend is None else [broadcast_bias(addend, out.shape)]
+    addends = [] if addend is None else [broadcast(addend, out.shape)]
     pieces = tile_count(min(len(a) * matrix.nbytes / 4 * NS_PER_MULTIPLY_ADD / _TILE_NS, 8))
     tiles = along(WITH_ADDEND[kind] if addends else kind, 0, len(panels), pieces)
     tiles.run((a, panels, *map(_as_panels, addends), _as_panels(out)), reports=True)

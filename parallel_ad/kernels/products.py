@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad.arrays import Array, DType, Shape
+from parallel_ad.arrays import Array, DType, Shape, broadcast
 from parallel_ad.kernels.kernel import Kernel, kernel
 from parallel_ad.kernels.tiling import CUTS_KEPT, Tiles, boxes_of
 from parallel_ad.native import extension
 from parallel_ad.runtime import blas
-from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS, spread
+from parallel_ad.runtime.tasks import spread
 from parallel_ad.runtime.tiles import even_slices, product_grid, tile_count
 
 # Sizes are in multiply-adds, of which a core does about 40 a nanosecond in float32.
 NS_PER_MULTIPLY_ADD = 0.025
-_TILE_WORK, _BLAS_TILE_WORK, _TASK_WORK = 1_000_000, 8_000_000, 32_000_000
+_TILE_WORK, _BLAS_TILE_WORK = 1_000_000, 8_000_000
 # However thin a product is, each element of its result is written, and each operand's is read.
 _WRITE_WORK, _READ_WORK = 8, 16
 _TINY = 1024
@@ -76,8 +76,6 @@ BARE: dict[object, Any] = {
     form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
 }
 IN_C = frozenset(map(np.dtype, extension.kernel_dtypes))
-# Below _TASK_WORK, sharing a product's tiles in C is faster than making it a task of its own.
-_TASK_NS_PER_BYTE = (WORTH_A_THREAD_NS / _TASK_WORK if IN_C else NS_PER_MULTIPLY_ADD) / 4
 
 
 def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -> Array:
@@ -95,7 +93,7 @@ def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -
             tiles = _tiles(kind, shape, depth, dtype)
             in_c: Callable[..., Array] = kind.ufunc
             if tiles is None:
-                return in_c(a, b) if bias is None else in_c(a, b, broadcast_bias(bias, shape))
+                return in_c(a, b) if bias is None else in_c(a, b, broadcast(bias, shape))
             out = np.empty(shape, dtype)
             if tiles.run_in_c((a, b, out) if bias is None else (a, b, bias, out), True):
                 return out
@@ -118,7 +116,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Arra
         batch = np.broadcast_shapes(batch, b.shape[:-2])
         a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     out = np.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
-    operands = (a, b, *[broadcast_bias(addend, out.shape) for addend in addends], out)
+    operands = (a, b, *[broadcast(addend, out.shape) for addend in addends], out)
     multiply = partial(_multiply, kind)
     if (tiles := _tiles(kind, out.shape, depth, dtype)) is None:
         whole = partial(multiply, *operands)
@@ -129,17 +127,8 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Arra
 
 
 def task_cost(depth: int, itemsize: int) -> float:
-    """For each element of a product, the nanoseconds that making it a task of its own may save."""
-    return depth * itemsize * _TASK_NS_PER_BYTE
-
-
-def broadcast_bias(bias: Array, shape: tuple[int, ...]) -> Array:
-    if bias.shape == shape:
-        return bias
-    if bias.shape != shape[-1:] or not bias.size or not bias.flags.c_contiguous:
-        return np.broadcast_to(bias, shape)
-    # The same, at a tenth of the cost.
-    return np.ndarray(shape, bias.dtype, bias.data, 0, (0,) * (len(shape) - 1) + bias.strides)
+    """For each element of a product, the nanoseconds that it takes."""
+    return depth * itemsize * (NS_PER_MULTIPLY_ADD / 4)
 
 
 def _multiply(kind: Kernel, a: Array, b: Array, *rest: Array) -> None:

@@ -4,11 +4,13 @@ are each linear in two inputs, and their gradients are one another."""
 import math
 from typing import ClassVar
 
+from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import convolution as kernels
 from parallel_ad.kernels.blocks import Block, Workspace
 from parallel_ad.kernels.convolution import Geometry
+from parallel_ad.kernels.products import task_cost
 from parallel_ad.kernels.windows import as_image, channels_last, grid_of
 from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched, batch_size
 from parallel_ad.ops.fused import Fused
@@ -39,6 +41,11 @@ class Convolve(Fused):
 
     def __init__(self, geometry: Geometry, zeros_win: bool = False) -> None:
         self.geometry, self.zeros_win = geometry, zeros_win
+
+    def forward(self, *inputs: Array) -> Array:
+        y: Array = super().forward(*inputs)
+        self.cost = task_cost(inputs[1].size // max(y.shape[1], 1), y.itemsize)
+        return y
 
     def compute(
         self, space: Workspace[Block], x: Block, w: Block, bias: Block | None = None
@@ -92,8 +99,12 @@ class FiltersGrad(Fused):
         outputs, taps = grad.shape[1], tuple([window.size for window in self.geometry.windows])
         x, grad = (_in_groups(space, y, self.geometry.groups) for y in (x, grad))
         tiles = kernels.gradient_tiles(x.shape, grad.shape, self.geometry)
-        parts = space.empty((tiles.parts, *grad.shape[1:3], x.shape[2], *as_image(taps)), x.dtype)
-        space.run(tiles, [x, grad], parts)
+        shape = tiles.parts, *grad.shape[1:3], x.shape[2], *as_image(taps)
+        # A single part is made in its final shape, since a pass would copy a gradient that is a view.
+        parts = space.empty(shape if tiles.parts > 1 else (outputs, x.shape[2], *taps), x.dtype)
+        space.run(tiles, [x, grad], space.reshaped(parts, shape))
+        if tiles.parts == 1:
+            return parts
         return space.reshaped(space.total(parts), (outputs, x.shape[2], *taps))
 
     def backward(self, w: Value, x: Value, grad: Value) -> Gradients:

@@ -73,6 +73,7 @@ class MatMul(Builtin):
     """For operands of two or more dimensions."""
 
     kernel: ClassVar[Kernel] = products.matmul
+    _runs_in_tiles = True
 
     def forward(self, a: Array, b: Array) -> Array:
         self._saved = a, b
@@ -126,6 +127,8 @@ class MatVec(Builtin):
 
 class Linear(Builtin):
     """`x @ w + b` for a matrix `x` and a vector `b`."""
+
+    _runs_in_tiles = True
 
     def forward(self, x: Array, w: Array, b: Array) -> Array:
         self.save(x, w)

@@ -36,7 +36,7 @@ def profile(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs)
         for _ in range(_ROUNDS):
             with two.activate():
                 with changed_mode(watcher=(watcher := OperationWatcher())):
-                    watched.append((recorder.record(call, 2), watcher.spans))
+                    watched.append((recorder.record(call, 2, alone=False), watcher.spans))
                 paired = _seconds(call)
             with one.activate():
                 speedups.append(_seconds(call) / paired)

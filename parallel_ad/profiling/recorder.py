@@ -115,12 +115,13 @@ class Recorder:
     def __init__(self) -> None:
         self._rows = np.zeros((MOST_ROWS, _COLUMNS), np.int64)
 
-    def record(self, call: Callable[[], object], workers: int) -> "Recording":
-        """The call shares out its work as it would for so many `workers`."""
+    def record(self, call: Callable[[], object], workers: int, alone: bool = True) -> "Recording":
+        """If `alone`, one thread does the work, cut as it would be for so many `workers`."""
         python, subjects, whole = _PythonTasks(workers), list[Any](), Span("call")
         token = task_observer.set(python)
         try:
-            used = extension.with_log(partial(timed, whole, call), self._rows, subjects, workers)
+            work = partial(timed, whole, call)
+            used = extension.with_log(work, self._rows, subjects, workers if alone else 0)
         finally:
             task_observer.reset(token)
         rows = self._rows[:used].copy()

@@ -26,6 +26,7 @@ _OPTIONAL_PASSES = (
     "compiler.passes.PASSES",
     "backends.cpu.plan.EARLY_PASSES",
     "backends.cpu.plan.PASSES",
+    "backends.cpu.plan.LATE_PASSES",
 )
 
 

@@ -106,5 +106,6 @@ def verify_every_pass():
         setattr(graph_passes, name, _verifying(getattr(graph_passes, name)))
     bodies.simplified = _verifying(bodies.simplified)
     plan.generate_kernels = _verifying(plan.generate_kernels, verify_program)
-    for name in "EARLY_PASSES", "PASSES":
+    plan.cut_into_tiles = _verifying(plan.cut_into_tiles, verify_program)
+    for name in "EARLY_PASSES", "PASSES", "LATE_PASSES":
         setattr(plan, name, tuple(_verifying(x, verify_program) for x in getattr(plan, name)))

@@ -51,7 +51,9 @@ def test_the_passes_treat_gradient_products_as_they_treat_others(monkeypatch):
             return multiply(x, w) + x, [multiply(row[None], w) for row in rows]
 
         steps = []
-        monkeypatch.setattr(plan, "PASSES", [*passes.PASSES, lambda x: steps.extend(x) or x])
+        monkeypatch.setattr(
+            plan, "LATE_PASSES", [*passes.LATE_PASSES, lambda x: steps.extend(x) or x]
+        )
         pad.jit(function)(np.ones((1024, 64)), np.ones((5, 64)), np.ones((64, 64)))
         return [str(step) for step in steps if step.routine in products.BARE]
 

@@ -43,7 +43,13 @@ def _describe(step: Instruction, loop: int) -> list[int]:
         for names, view in zip(cores, operands, strict=False)
         for name, length in zip(names, view.shape[count:], strict=True)
     }
-    numbers = [pieces_worth(step), loop, len(axes), *(length for length, _ in axes), *sizes.values()]
+    numbers = [
+        pieces_worth(step),
+        loop,
+        len(axes),
+        *(length for length, _ in axes),
+        *sizes.values(),
+    ]
     for position, view in enumerate(operands):
         numbers += [*(steps[position] for _, steps in axes), *view.strides[count:]]
     return numbers

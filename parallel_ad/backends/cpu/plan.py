@@ -24,7 +24,7 @@ from parallel_ad.backends.cpu.instructions.program import (
     is_unbounded,
 )
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
-from parallel_ad.backends.cpu.passes import EARLY_PASSES, PASSES
+from parallel_ad.backends.cpu.passes import EARLY_PASSES, LATE_PASSES, PASSES
 from parallel_ad.backends.cpu.passes.pack_matrices import use_kept_panels
 from parallel_ad.backends.cpu.passes.tiles import cut_into_tiles, gains_from_fine_tiles
 from parallel_ad.backends.cpu.tasks.memory import ARENA, plan_memory
@@ -62,11 +62,14 @@ class Plan:
         program, kept = use_kept_panels(program, keep) if keep else (program, {})
         for rewrite in EARLY_PASSES:
             program = rewrite(program)
-        fine = gains_from_fine_tiles(program, nested=externals is not None)
+        fine = externals is None and gains_from_fine_tiles(program)
         program, plans = generate_kernels(program, repeats, fine), dict[int, list[Plan]]()
         program = [_with_plans(step, repeats, plans) for step in program]
         for rewrite in PASSES:
-            program = cut_into_tiles(program, fine) if rewrite is cut_into_tiles else rewrite(program)
+            program = rewrite(program)
+        program = cut_into_tiles(program, fine)
+        for rewrite in LATE_PASSES:
+            program = rewrite(program)
         loops = [loop_of(step) for step in program]
         self._native = IS_BUILT
         controls = [step.routine for step in program if isinstance(step.routine, Control)]

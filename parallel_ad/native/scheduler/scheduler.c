@@ -361,7 +361,8 @@ bool run_job(Scheduler *scheduler, Job *job, int width) {
     const bool admits = scheduler && !brief && !is_admitted();
     if (admits) admit(scheduler, IF_FREE);
     if (scheduler && !job->may_block) width = MIN(width, exploring() ? scheduler->workers : scheduler->cores);
-    const bool wants_help = scheduler && !brief && scheduler->workers > 1 && (width > 1 || job->may_block);
+    const bool wants_help = scheduler && !brief && scheduler->workers > 1 && (width > 1 || job->may_block) &&
+                            !(call->log && call->log->cut_for);
     const bool nested = outer && outer->scheduler == scheduler && outer->job;
     if (wants_help && has_permit() && !scheduler->shared->closed &&
         !(job->cost < CROWDED_JOB_NS && is_crowded(scheduler)))

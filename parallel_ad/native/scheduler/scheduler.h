@@ -96,7 +96,7 @@ typedef struct {
     LogRow *rows;
     int64_t capacity;
     _Atomic int64_t used;
-    int cut_for;        /* If not 0, kernels make their pieces as if for so many workers. */
+    int cut_for;        /* If not 0, the caller works alone, but kernels make pieces for so many workers. */
     PyObject *subjects; /* A list with the Plan or the name of each outermost job. */
 } Log;
 extern _Thread_local Log *own_log;

@@ -95,7 +95,10 @@ def _fuse_groups(program: Program, runs: float, fine: bool) -> Program:
     def generated(part: _Candidate, source: Source | None) -> Program:
         """One kernel, or several where one would have too many operands."""
         steps, half = steps_of(part), len(part.members) // 2
-        if source is not None and (calls := launches(source, steps, part.one_loop, fine)) is not None:
+        if (
+            source is not None
+            and (calls := launches(source, steps, part.one_loop, fine)) is not None
+        ):
             return calls
         if source is None or not half:
             return steps

@@ -28,7 +28,14 @@ from parallel_ad.backends.cpu.instructions.program import (
     is_unbounded,
 )
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
-from parallel_ad.runtime.tiles import PIECE_NS, TILE_NS, blocks_for, even_slices, power_of_two, tile_count
+from parallel_ad.runtime.tiles import (
+    PIECE_NS,
+    TILE_NS,
+    blocks_for,
+    even_slices,
+    power_of_two,
+    tile_count,
+)
 
 # About 30 times what it costs to start, store and add up a partial result.
 _NS_PER_PARTIAL_BYTE = 2.0

@@ -75,7 +75,8 @@ def pieces_worth(instruction: Instruction) -> int:
     """Into how many pieces the runner may cut its loop, for idle workers."""
     routine = instruction.routine
     if isinstance(routine, Generated):
-        return int(min(routine.cost / PIECE_NS, routine.count // routine.unit))
+        # Its pieces are the cheapest, since they pack nothing and write little.
+        return int(min(2 * routine.cost / PIECE_NS, routine.count // routine.unit))
     if instruction.stands_alone or getattr(routine, "makes_pieces", False):
         return 0
     # Other loops may raise a Python exception, which only the task's own thread would notice.

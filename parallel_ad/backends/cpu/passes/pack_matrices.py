@@ -11,6 +11,7 @@ products with vectors run along memory.
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from parallel_ad.backends.cpu.instructions.program import BodySlot, Control, Instruction, Program
@@ -34,16 +35,26 @@ class _Packing(NamedTuple):
 
 def pack_matrices(program: Program) -> Program:
     rewritten: Program = []
-
-    def pack(source: View) -> View:
-        rewritten.append(Instruction(relay, (source,), (fresh(source.shape, source.dtype),)))
-        return rewritten[-1].outputs[0]
-
+    pack = partial(_packed, rewritten)
     for step in _from_copies(program, _shared_sources(program, 1), pack):
         control = step.routine
         loops = isinstance(control, Control) and control.expected_steps > 1
         rewritten.append(_given_copies(step, pack) if loops else step)
     return rewritten
+
+
+def pack_for_tiles(program: Program) -> Program:
+    """The same after cutting, for the matrices that the blocks of one product share."""
+    rewritten: Program = []
+    sources = _shared_sources([step for step in program if step.tile], 1)
+    for step in _from_copies(program, sources, partial(_packed, rewritten)):
+        rewritten.append(step)
+    return rewritten
+
+
+def _packed(program: Program, source: View) -> View:
+    program.append(Instruction(relay, (source,), (fresh(source.shape, source.dtype),)))
+    return program[-1].outputs[0]
 
 
 def use_kept_panels(
@@ -124,14 +135,14 @@ def _from_copies(
             copy, operands = panels.indexed((0,)), list(step.operands)
             is_upright = copy.shape == operands[packing.position].shape
             operands[packing.position] = copy if is_upright else copy.mT
-            yield step.on(operands)
+            yield step.on(operands, step.tile)
             continue
         (a, _, *addends), (out,), (count, _, width) = step.inputs, step.outputs, panels.shape
         inputs = a.broadcast((count, *a.shape)), panels, *map(_panels_of, addends)
-        yield Instruction(step.routine, inputs, (_panels_of(out),))
+        yield Instruction(step.routine, inputs, (_panels_of(out),), step.tile)
         if count * width < out.shape[1]:
             *others, rest = (x.sliced(1, count * width, out.shape[1]) for x in step.operands[1:])
-            yield Instruction(step.routine, (a, *others), (rest,))
+            yield Instruction(step.routine, (a, *others), (rest,), step.tile)
 
 
 def _given_copies(step: Instruction, pack: Callable[[View], View]) -> Instruction:

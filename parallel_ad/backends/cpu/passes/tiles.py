@@ -29,18 +29,27 @@ _LARGEST_TILE_BYTES = 512 * 1024
 # repay that, and the operand has to stay in cache.
 _MIN_PRODUCT_ROWS = 64
 _CACHED_MATRIX_BYTES = 512 * 1024
-import os
-_FINE_FROM_NS, _FINE_UP_TO_NS, _MOST_FINE_STEPS = float(os.environ.get("FINE", 500e3)), 50e6, 400
+# Fine tiles cost some percent, so they are for a plan that has work for many workers, but whose
+# arrays make few blocks and whose instructions mostly wait for each other.
+_FINE_FROM_NS, _FINE_UP_TO_NS, _MOST_FINE_STEPS, _ENOUGH_BRANCHES = 500e3, 10e6, 400, 4
+_MIN_FINE_ROWS, _SMALL_MATRIX_BYTES = 16, 16 * 1024
 _REDUCERS = (row_sum, rows.row_max, rows.row_min)
 
 
-def gains_from_fine_tiles(program: Program, nested: bool) -> bool:
-    """Whether it is worth many workers, and short enough that more tiles take no long to plan."""
-    costs = [cost_of(step) for step in program if not step.stands_alone]
-    return not nested and sum(costs) >= _FINE_FROM_NS and sum(costs) <= _FINE_UP_TO_NS and len(costs) <= _MOST_FINE_STEPS
+def gains_from_fine_tiles(program: Program) -> bool:
+    if len(program) > _MOST_FINE_STEPS:
+        return False
+    ready_at: dict[Buffer, float] = {}
+    total = 0.0
+    for step in program:
+        total += (cost := 0 if step.stands_alone else cost_of(step))
+        done = cost + max([ready_at.get(view.buffer, 0) for view in step.operands])
+        ready_at.update(dict.fromkeys([view.buffer for view in step.outputs], done))
+    longest = max(ready_at.values(), default=0)
+    return _FINE_FROM_NS <= total <= min(_FINE_UP_TO_NS, _ENOUGH_BRANCHES * longest)
 
 
-def cut_into_tiles(program: Program, fine: bool = False) -> Program:
+def cut_into_tiles(program: Program, fine: bool) -> Program:
     cutter = _Cutter(fine)
     return [tile for step in program for tile in cutter.cut(step)]
 
@@ -139,7 +148,8 @@ class _Cutter:
         if b.nbytes <= _CACHED_MATRIX_BYTES:
             largest = max(a.nbytes, out.nbytes)
             thin = min(depth, width) == 1  # Then nothing is packed.
-            fewest = 16 if self._fine and b.nbytes <= 16384 else _MIN_PRODUCT_ROWS
+            is_small = self._fine and b.nbytes <= _SMALL_MATRIX_BYTES
+            fewest = _MIN_FINE_ROWS if is_small else _MIN_PRODUCT_ROWS
             most = tile_count(height / (8 if thin else fewest))
             count = self._inherited([(a, 0), *((addend, 0) for addend in addends)], largest)
             if not count and width == 1:

@@ -20,7 +20,7 @@ _GRAIN_NS = 3_000.0
 HANDOVER_NS = 1_500.0
 _MIN_PARALLEL_NS = 60_000.0
 _MIN_NESTED_NS = 20_000.0  # Within a loop, the helpers are awake already.
-_MIN_PARALLELISM = 1.5
+_MIN_PARALLELISM, _MIN_NESTED_PARALLELISM = 1.5, 1.25
 _LONGEST_TASK_NS = 2_000_000.0  # Ctrl-C is noticed between tasks.
 # Bounds that keep planning linear: how many tasks back we know ancestors, and how many writers
 # of one buffer we tell apart.
@@ -87,7 +87,9 @@ def schedule(program: Program, alone: list[bool], nested: bool) -> tuple[list[Ta
     least = _MIN_NESTED_NS if nested else _MIN_PARALLEL_NS
     if total >= least and 3 * shareable >= total:
         tasks = _by_urgency(_group(program, costs, alone))
-        if total >= _MIN_PARALLELISM * tasks[0].urgency or _overlaps_between_pieces(tasks, least):
+        enough = _MIN_NESTED_PARALLELISM if nested else _MIN_PARALLELISM
+        if total >= enough * tasks[0].urgency or _overlaps_between_pieces(tasks, least):
+            _measure_breadths(tasks)
             return tasks, True
         # The tasks' order keeps blocks of rows in cache, but scatters a chain of small steps.
         if 4 * sum(cost for step, cost in zip(program, costs, strict=True) if step.tile) >= total:
@@ -113,7 +115,7 @@ def _overlaps_between_pieces(tasks: list[Task], least: float) -> bool:
 
 def piece_counts(tasks: list[Task]) -> list[int]:
     """For each instruction that idle workers could share, the most pieces that it would make."""
-    steps = [step for task in tasks if task.cost >= 2 * PIECE_NS for step in task.instructions]
+    steps = [step for task in tasks if task.cost >= PIECE_NS for step in task.instructions]
     return [count for count in map(_most_pieces, steps) if count > 1]
 
 
@@ -217,7 +219,6 @@ def _by_urgency(tasks: list[Task]) -> list[Task]:
             if not task.follows(needed):
                 task.wait_for(needed)
                 needed.successors.append(number)
-    _measure_breadths(ordered)
     return ordered
 
 

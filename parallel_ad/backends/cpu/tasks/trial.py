@@ -5,7 +5,7 @@ The choice changes no bit of any result. Callers may race here, which at worst d
 
 import math
 
-from parallel_ad.backends.cpu.tasks.schedule import Task
+from parallel_ad.backends.cpu.tasks.schedule import Task, piece_counts
 
 _SHORT_TASK_NS = 5_000.0
 # Two thirds of a trial's calls use helpers, since those are slow to wake.
@@ -19,9 +19,11 @@ _PERIOD_ALONE, _PERIOD_HELPED = 64, 512
 def is_fine_grained(tasks: list[Task]) -> bool:
     for task in tasks:
         for part in task.control.parts if task.control else ():
-            if part.parallel and is_fine_grained(part.tasks):
+            if part.width > 1 and is_fine_grained(part.tasks):
                 return True
-    short = sum(task.cost for task in tasks) < _SHORT_TASK_NS * len(tasks)
+    # Two workers make about two pieces of an instruction that they share.
+    handovers = len(tasks) + 2 * len(piece_counts(tasks))
+    short = sum(task.cost for task in tasks) < _SHORT_TASK_NS * handovers
     return short and not any(task.in_python for task in tasks)
 
 
