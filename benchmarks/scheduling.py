@@ -28,7 +28,7 @@ def empty_plan(successors_of):
 
 
 def handover(pause):
-    """From the start of a job to that of its first task on a helper, and from its end to the return."""
+    """From a job's start to that of a helper's first task, and from its last task to its end."""
     x, recorder, starts, ends = pad.Tensor(np.ones(1 << 17)), Recorder(), [], []
     with pad.Engine(2):
         for _ in range(300):
@@ -56,9 +56,8 @@ def main():
                     marks.append(time.perf_counter_ns())
             print(f"{name}, {workers} workers: {np.median(np.diff(marks)) / TASKS:.0f}")
     for name, pause in ("spinning", 0), ("sleeping", 0.002):
-        print(
-            "handing over to a {} helper: {:.0f}, and back: {:.0f}".format(name, *handover(pause))
-        )
+        there, back = handover(pause)
+        print(f"handing over to a {name} helper: {there:.0f}, and back: {back:.0f}")
 
 
 if __name__ == "__main__":

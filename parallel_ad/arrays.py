@@ -38,7 +38,7 @@ def unmasked(value: T, user: str) -> T | Array:
 
 
 def broadcast(x: Array, shape: Shape) -> Array:
-    """`np.broadcast_to` at a fifth of the cost, for a shape that fits. The view is only to be read."""
+    """`np.broadcast_to` at a fifth of the cost, for a shape that fits. Only read the view."""
     if x.shape == shape:
         return x
     if not (x.size and x.flags.c_contiguous):

@@ -11,6 +11,8 @@ from parallel_ad.runtime import sync, tasks
 _claim_lock = sync.make_lock()
 # What it costs to visit one node as a task, with waits for the GIL, as a share of waking a helper.
 _COST_OF_A_TASK = 0.3
+# With one worker's share of a tiled node as 1, how much of it can go beside other nodes.
+_OVERLAP_OF_TILES = 1.5
 
 
 class Traversal:
@@ -41,7 +43,7 @@ class Traversal:
 
         Tiled nodes gain by running during another's Python. Many workers leave too little of them.
         """
-        overlapped = self.costly - self._in_tiles * (1 - 2 / workers)
+        overlapped = self.costly - self._in_tiles * (1 - _OVERLAP_OF_TILES / workers)
         overhead = len(self.inner) * tasks.WORTH_A_THREAD_NS * _COST_OF_A_TASK
         return workers > 1 and overlapped > overhead
 

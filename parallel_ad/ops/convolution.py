@@ -100,7 +100,7 @@ class FiltersGrad(Fused):
         x, grad = (_in_groups(space, y, self.geometry.groups) for y in (x, grad))
         tiles = kernels.gradient_tiles(x.shape, grad.shape, self.geometry)
         shape = tiles.parts, *grad.shape[1:3], x.shape[2], *as_image(taps)
-        # A single part is made in its final shape, since a pass would copy a gradient that is a view.
+        # A single part is made in its final shape, since a pass copies a gradient that is a view.
         parts = space.empty(shape if tiles.parts > 1 else (outputs, x.shape[2], *taps), x.dtype)
         space.run(tiles, [x, grad], space.reshaped(parts, shape))
         if tiles.parts == 1:

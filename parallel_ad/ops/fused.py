@@ -60,7 +60,8 @@ class Fused(Builtin):
     saves_outputs: ClassVar[bool] = False
     #: Whether `forward` leaves `backward` other values too. `jit` then follows the plain form.
     keeps_intermediates: ClassVar[bool] = False
-    cost = 0.3 if extension.kernel_dtypes else 10.0
+    # Most make one pass over memory, which is not worth a thread of its own.
+    cost = 0.0 if extension.kernel_dtypes else 10.0
     _runs_in_tiles = True
 
     def __init_subclass__(cls) -> None:

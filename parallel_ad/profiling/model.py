@@ -3,7 +3,6 @@
 All that the calling thread does outside any job is the root's own time, which nobody shares.
 """
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -36,7 +35,9 @@ class Work:
         #: The root first, and each task before those of its jobs.
         self.items: list[Item] = []
         whole = Span("call", timeline.start, timeline.end)
-        self._led_by = _leaders(whole, [job for job in timeline.jobs if job.overlaps])
+        # Without C, a function that activates an Engine of its own still has helpers.
+        alone = [job for job in timeline.jobs if len({task.thread for task in job.tasks}) == 1]
+        self._led_by = _leaders(whole, [job for job in alone if job.overlaps])
         self.root = self._item(whole, whole.start, in_python=False)
         del self._led_by
 
@@ -108,7 +109,3 @@ def typical(timelines: Sequence[Timeline]) -> list[Work]:
         for item in first.items:
             item.times = [next(medians) for _ in item.times]
     return [works[0] for works in alike.values() for _ in works]
-
-
-def median_total(works: Sequence[Work]) -> float:
-    return statistics.median(work.total for work in works)

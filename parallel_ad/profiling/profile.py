@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import ParamSpec
 
 from parallel_ad.core.mode import changed_mode
-from parallel_ad.profiling.model import Work, median_total, typical
+from parallel_ad.profiling.model import Work, typical
 from parallel_ad.profiling.operations import OperationWatcher, bytes_moved, time_by_name, title_of
 from parallel_ad.profiling.recorder import MOST_ROWS, Recorder, Recording, Span
 from parallel_ad.profiling.simulation import time_on
@@ -63,12 +63,20 @@ class Profile:
         measured_speedup: float,
     ) -> None:
         self._works = {n: typical([x.timeline() for x in made]) for n, made in recordings.items()}
+        # From neighbouring calls, since a machine's speed comes and goes.
+        self._efficiency = {
+            n: statistics.median(
+                uncut.whole.duration / max(cut.whole.duration, 1)
+                for uncut, cut in zip(recordings[1], made, strict=True)
+            )
+            for n, made in recordings.items()
+        }
         self._is_cut_short = any(x.is_cut_short for made in recordings.values() for x in made)
         self._paired, self._operations = paired.timeline(), operations
         self._predictions: dict[int, float] = {}
         #: Of two workers over one, timed without the profiler's own overhead.
         self.measured_speedup = measured_speedup
-        self.total_work = median_total(self._works[1]) / 1e9
+        self.total_work = statistics.median(work.total for work in self._works[1]) / 1e9
         self.critical_path = self.total_work / self._best(_CUT_FOR, Work.critical_path)
         #: What the tasks and eager operations of one call read and write, outside scratch memory.
         self.bytes_moved = bytes_moved(self._paired, operations)
@@ -87,10 +95,10 @@ class Profile:
     def _best(self, cuts: Iterable[int], time_of: Callable[[Work], float]) -> float:
         """The highest speed-up over uncut work. What cutting adds to the work counts against it."""
         speedups = []
-        for works in map(self._works.__getitem__, cuts):
-            ratios = {work: work.total / time_of(work) for work in set(works)}
-            efficiency = min(self.total_work * 1e9 / median_total(works), 1)
-            speedups.append(statistics.median(map(ratios.__getitem__, works)) * efficiency)
+        for cut in cuts:
+            ratios = {work: work.total / time_of(work) for work in set(self._works[cut])}
+            median = statistics.median(map(ratios.__getitem__, self._works[cut]))
+            speedups.append(median * min(self._efficiency[cut], 1))
         return max(speedups)
 
     def save(self, path: str | os.PathLike[str]) -> None:

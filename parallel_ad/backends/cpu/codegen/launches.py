@@ -178,7 +178,7 @@ def _combiner(source: Source, storage: Storage) -> Routine:
 
 
 def _unit(kernel: CompiledKernel, cost: float, total_bytes: int) -> int:
-    """The fewest iterations that a worker may take. With totals, they must repay a partial result."""
+    """The fewest iterations that a worker may take. They must repay any partial result."""
     if not total_bytes:
         return kernel.lanes
     shortest = max(PIECE_NS, total_bytes * _NS_PER_PARTIAL_BYTE)

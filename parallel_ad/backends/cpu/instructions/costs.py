@@ -34,6 +34,7 @@ _ARITHMETIC = {
     **dict.fromkeys(("sorted_row", "row_order", "match_by_value"), 2.0),
 }
 _OTHER_ARITHMETIC = 0.15
+_GENERATED_PIECES = 3
 _EAGER_OPERATION = 10_000.0
 
 
@@ -75,8 +76,9 @@ def pieces_worth(instruction: Instruction) -> int:
     """Into how many pieces the runner may cut its loop, for idle workers."""
     routine = instruction.routine
     if isinstance(routine, Generated):
-        # Its pieces are the cheapest, since they pack nothing and write little.
-        return int(min(2 * routine.cost / PIECE_NS, routine.count // routine.unit))
+        # Its pieces may be shorter, since they pack nothing and write little.
+        most = min(_GENERATED_PIECES * routine.cost / PIECE_NS, routine.count // routine.unit)
+        return int(most) if routine.cost >= PIECE_NS else 0
     if instruction.stands_alone or getattr(routine, "makes_pieces", False):
         return 0
     # Other loops may raise a Python exception, which only the task's own thread would notice.

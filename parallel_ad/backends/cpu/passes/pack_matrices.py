@@ -26,7 +26,7 @@ _SHORT_ROW_BYTES, _MANY_ROWS, _FEW_VECTORS = 256, 256, 16
 
 
 class _Packing(NamedTuple):
-    """Which operand of a product is to be read from a copy, and that operand in the copy's order."""
+    """Which operand of a product to read from a copy, and that operand in the copy's order."""
 
     position: int
     source: View
