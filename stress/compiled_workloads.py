@@ -85,6 +85,30 @@ def train_from_threads():
             concurrently(*map(partial, [play] * 3, [step, *[pad.jit(step)] * 2]), timeout=600)
 
 
+def share_pieces():
+    """Kernels and a loop's steps in pieces, with sums into gradients that exist already."""
+    rng = np.random.default_rng(0)
+    filters, points = (pad.Parameter(rng.random(shape)) for shape in ((32, 32, 3, 3), (300, 8)))
+    images, optimizer = rng.random((2, 32, 12, 12)), pad.optim.SGD([filters, points], lr=1e-9)
+
+    def pull(x, _):
+        gaps = x[:100, None] - x[:100]
+        return x + np.exp(-gaps * gaps).sum() * 1e-6, None
+
+    def step():
+        pooled = pad.nn.max_pool2d(pad.nn.conv2d(images, filters, padding=1), 2)
+        mixed = pad.nn.attention(*[pad.scan(pull, points, None, length=3)[0]] * 3)
+        factor = np.linalg.cholesky(mixed[:140] @ mixed[:140].T + np.eye(140))
+        (pooled.sum() + factor.sum()).backward()
+
+    def play(step):
+        step(), step(), optimizer.step(clip_norm=1.0)
+
+    with pad.Engine(8):
+        play(step)
+        concurrently(*map(partial, [play] * 2, [step, pad.jit(step)]), timeout=600)
+
+
 def nest_jobs():
     """Python's tasks within each other, and native tiles within those."""
     x = pad.Tensor(np.ones((600, 300)))
@@ -100,7 +124,7 @@ def main():
     assert IS_BUILT, "The C extension did not load."
     # So that a small machine runs as many threads at once as the engines ask for.
     engine_module.available_cores = lambda: 8
-    for workload in train_from_threads, nest_jobs:
+    for workload in train_from_threads, share_pieces, nest_jobs:
         print(workload.__name__, flush=True)
         workload()
     for loss in towers, solve, look_up:

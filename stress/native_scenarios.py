@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import parallel_ad as pad
+from parallel_ad.kernels.products import product
 from parallel_ad.runtime.engine import current_scheduler
 from parallel_ad.testing import concurrently
 from parallel_ad.testing.cases import check_bits
@@ -28,6 +29,18 @@ def shared_plan():
 
     def scenario():
         check_bits([compiled(x, weights) for x in inputs], expected, "A plan differs")
+
+    return scenario
+
+
+def shared_pieces():
+    """Tiles that each lead a job of pieces give the bits of one worker."""
+    a, b = np.random.default_rng(0).standard_normal((2, 2, 260, 260), np.float32)
+    with pad.Engine(1):
+        expected = [product(x, y) for x, y in zip(a, b, strict=True)]
+
+    def scenario():
+        check_bits([product(x, y) for x, y in zip(a, b, strict=True)], expected, "Pieces differ")
 
     return scenario
 
@@ -67,4 +80,10 @@ def held_gradient():
 
 
 #: Each with the workers to explore it on.
-SCENARIOS = {shared_plan: 2, queued_callers: 1, reads_during_a_step: 1, held_gradient: 1}
+SCENARIOS = {
+    shared_plan: 2,
+    shared_pieces: 4,
+    queued_callers: 1,
+    reads_during_a_step: 1,
+    held_gradient: 1,
+}

@@ -38,8 +38,8 @@ BUGS = {
     ),
     "a lost wake-up in the queue for permits": Bug(
         "native/scheduler/semaphore.c",
-        "counted = waiter->granted || (first && count_down(shared));",
-        "counted = waiter->granted || (first && waiter->alerted && count_down(shared));",
+        "own.permit = first ? take_free(",
+        "own.permit = first && waiter->alerted ? take_free(",
         "queued_callers",
         "Deadlock",
     ),

@@ -7,7 +7,8 @@ import pytest
 import parallel_ad as pad
 from parallel_ad.native import IS_BUILT
 from parallel_ad.profiling.model import Work, typical
-from parallel_ad.profiling.recorder import Job, Span, Timeline
+from parallel_ad.profiling.profile import Profile
+from parallel_ad.profiling.recorder import Job, Recording, Span, Timeline
 from parallel_ad.profiling.simulation import time_on
 
 MS = 1_000_000
@@ -64,6 +65,14 @@ def test_work_outside_the_library_counts_as_serial():
 
     result = pad.profile(step)
     assert result.predicted_speedup(64) < result.total_work / 0.01
+
+
+@pytest.mark.parametrize(("measured", "predicted"), [(1.0, 1), (1.9, 8)])
+def test_the_measured_speedup_tells_whether_python_tasks_hold_the_gil(measured, predicted):
+    tasks = job(8, each=10 * MS, in_python=True)
+    recording = Recording(Span("call", 0, 80 * MS), [tasks], np.zeros((0, 6), int), [], False)
+    result = Profile({n: [recording] for n in (1, 16, 64)}, recording, [], measured)
+    assert result.predicted_speedup(8) == pytest.approx(predicted, rel=0.05)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

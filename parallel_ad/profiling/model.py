@@ -3,11 +3,12 @@
 All that the calling thread does outside any job is the root's own time, which nobody shares.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from parallel_ad.arrays import Array
 from parallel_ad.profiling.recorder import Job, Span, Timeline
 from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS
 
@@ -22,10 +23,11 @@ class Item:
     needs: int = 0
     followers: list[int] = field(default_factory=list)
     in_python: bool = False
+    #: A stretch of a Python task that is this long is taken to be in NumPy, without the GIL.
+    gil_limit: float = WORTH_A_THREAD_NS
 
     def holds_gil(self, nanoseconds: float) -> bool:
-        """A long stretch of a Python task is taken to be in NumPy, without the GIL."""
-        return self.in_python and nanoseconds < WORTH_A_THREAD_NS
+        return self.in_python and nanoseconds < self.gil_limit
 
 
 class Work:
@@ -49,7 +51,8 @@ class Work:
             item.times.append(in_order[0].start - start)
             made, start = {}, in_order[0].start
             for task in in_order:
-                made[task], start = self._item(task, start, job.in_python), task.end
+                in_python = job.in_python or bool(task.planned and task.planned.in_python)
+                made[task], start = self._item(task, start, in_python), task.end
             for position, task in enumerate(job.tasks):
                 for needed in {*task.needs} & made.keys():
                     made[needed].followers.append(position)
@@ -57,6 +60,10 @@ class Work:
             item.jobs.append([made[task] for task in job.tasks])
         item.times.append(span.end - start)
         return item
+
+    def set_gil_limit(self, nanoseconds: float) -> None:
+        for item in self.items:
+            item.gil_limit = nanoseconds
 
     @property
     def total(self) -> float:
@@ -96,16 +103,16 @@ def _leaders(whole: Span, jobs: Sequence[Job]) -> dict[Span, list[Job]]:
     return led
 
 
-def typical(timelines: Sequence[Timeline]) -> list[Work]:
+def typical(timelines: Iterable[Timeline]) -> list[Work]:
     """One for each. Calls that did the same tasks share the median of each time, so that a task
     which the system happened to interrupt does not pass for a long one."""
-    alike: dict[object, list[Work]] = {}
+    alike: dict[object, tuple[Work, list[Array]]] = {}
     for work in map(Work, timelines):
         shape = tuple([(*map(len, item.jobs), -item.needs) for item in work.items])
-        alike.setdefault(shape, []).append(work)
-    for first, *others in alike.values():
-        times = [[time for item in work.items for time in item.times] for work in (first, *others)]
-        medians = iter(np.median(times, axis=0).tolist())
-        for item in first.items:
+        times = np.array([time for item in work.items for time in item.times])
+        alike.setdefault(shape, (work, []))[1].append(times)
+    for work, rows in alike.values():
+        medians = iter(np.median(rows, axis=0).tolist())
+        for item in work.items:
             item.times = [next(medians) for _ in item.times]
-    return [works[0] for works in alike.values() for _ in works]
+    return [work for work, rows in alike.values() for _ in rows]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import statistics
 import time
@@ -18,6 +19,7 @@ from parallel_ad.profiling.recorder import MOST_ROWS, Recorder, Recording, Span
 from parallel_ad.profiling.simulation import time_on
 from parallel_ad.runtime.cores import available_cores
 from parallel_ad.runtime.engine import Engine
+from parallel_ad.runtime.tasks import WORTH_A_THREAD_NS
 
 P = ParamSpec("P")
 _ROUNDS = 5
@@ -62,7 +64,7 @@ class Profile:
         operations: Sequence[Span],
         measured_speedup: float,
     ) -> None:
-        self._works = {n: typical([x.timeline() for x in made]) for n, made in recordings.items()}
+        self._works = {n: typical(map(Recording.timeline, made)) for n, made in recordings.items()}
         # From neighbouring calls, since a machine's speed comes and goes.
         self._efficiency = {
             n: statistics.median(
@@ -77,6 +79,7 @@ class Profile:
         #: Of two workers over one, timed without the profiler's own overhead.
         self.measured_speedup = measured_speedup
         self.total_work = statistics.median(work.total for work in self._works[1]) / 1e9
+        self._judge_gil()
         self.critical_path = self.total_work / self._best(_CUT_FOR, Work.critical_path)
         #: What the tasks and eager operations of one call read and write, outside scratch memory.
         self.bytes_moved = bytes_moved(self._paired, operations)
@@ -91,6 +94,19 @@ class Profile:
             simulated = functools.partial(time_on, workers=workers)
             self._predictions[workers] = self._best({coarser, finer}, simulated)
         return self._predictions[workers]
+
+    def _judge_gil(self) -> None:
+        """Long Python tasks may hold the GIL or not. Take what fits the measured speed-up better."""
+        works = {work for made in self._works.values() for work in made}
+
+        def error(limit: float) -> float:
+            for work in works:
+                work.set_gil_limit(limit)
+            on_two = self._best(_CUT_FOR[:2], functools.partial(time_on, workers=2))
+            return abs(on_two - self.measured_speedup)
+
+        if any(item.in_python for work in works for item in work.items):
+            error(min(WORTH_A_THREAD_NS, math.inf, key=error))
 
     def _best(self, cuts: Iterable[int], time_of: Callable[[Work], float]) -> float:
         """The highest speed-up over uncut work. What cutting adds to the work counts against it."""
@@ -168,6 +184,9 @@ class Profile:
         return self._paired.end - self._paired.start - both
 
     def _explanations(self) -> Iterator[str]:
+        if not self._spans():
+            yield "The calling thread gave the library no work. Other threads are not recorded."
+            return
         if self._serial_share() > 1 / 3:
             compiled = any(span.planned for span in self._spans())
             remedy = "Give each call more work" if compiled else "Compile it with pad.jit"

@@ -153,7 +153,7 @@ class Recording:
             address, *_, count, nbytes = rows[at]
             name = subject if isinstance(subject := outer.get(address), str) else "piece"
             own, at = rows[at + 1 : at + 1 + abs(count)], at + 1 + abs(count)
-            spans = [Span(name, *row[1:4], bytes_moved=nbytes // len(own)) for row in own]
+            spans = [Span(name, x[1], x[2], x[3], bytes_moved=nbytes // len(own)) for x in own]
             for span, task in zip(spans, plans.get(address, ()), strict=False):
                 span.planned, span.needs = task, [spans[x.number] for x in task.needs]
             yield Job(spans, overlaps=count > 0, is_inner=address not in outer)

@@ -115,7 +115,7 @@ class _Simulation:
             if job.ready and job.is_within(within):
                 position, releaser = heapq.heappop(job.ready)
                 worker.given = job, position
-                return 0.0 if releaser is worker else _handover(job)
+                return 0.0 if releaser is worker else _handover(job.tasks[position])
         return 0.0
 
     def _release(self, worker: _Worker, job: _Job, positions: list[int]) -> None:
@@ -128,7 +128,8 @@ class _Simulation:
                 continue
             other.given, woken = (job, position), woken + 1
             levels = (woken + 1).bit_length() - 1
-            self._resume(other, self._now + levels * self._time_to_wake(other) + _handover(job))
+            delay = levels * self._time_to_wake(other) + _handover(job.tasks[position])
+            self._resume(other, self._now + delay)
 
     def _someone_for(self, job: _Job | None) -> _Worker | None:
         while job is not None and not job.is_awaited:
@@ -142,5 +143,5 @@ class _Simulation:
         return _WAKE_NS if self._now - worker.idle_since > _SPIN_NS else _RING_NS
 
 
-def _handover(job: _Job) -> float:
-    return WORTH_A_THREAD_NS / 2 if job.tasks[0].in_python else HANDOVER_NS
+def _handover(task: Item) -> float:
+    return WORTH_A_THREAD_NS / 2 if task.in_python else HANDOVER_NS

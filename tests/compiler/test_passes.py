@@ -129,14 +129,6 @@ def test_a_reduction_over_blocks_has_a_partial_result_for_each(s):
     assert len(blocks) > 1 and lengths == [*blocks, len(blocks)]
 
 
-def test_a_solve_with_many_columns_is_cut_by_columns():
-    numbers = np.random.default_rng(0)
-    a, b = numbers.random((64, 64)) + 64 * np.eye(64), numbers.random((64, 512))
-    solve = pad.jit(lambda a, b: pad.linalg.lu_solve(pad.linalg.lu_factor(a), b))
-    assert solve.plan(a, b).count("lu_solve(") > 1
-    np.testing.assert_allclose(a @ solve(a, b), b, atol=1e-12)
-
-
 def test_each_block_of_an_intermediate_gets_a_buffer_of_its_own(s):
     plan = s.plan(s.apply(np.sin, s.apply(np.negative, s.input(1024, 64))))
     blocks = [step.outputs[0] for step in steps(plan, "negative")]

@@ -13,6 +13,7 @@ from fuzz.namespaces import library_for, widened
 from fuzz.oracle import Oracle, Wrong, WrongSlope, compare
 from fuzz.program import Input, defined
 from fuzz.thresholds import applied
+from many_cores import engine_with_cores
 from ways import ways
 
 import parallel_ad as pad
@@ -68,7 +69,7 @@ def _in_double_precision(program):
 
 @functools.cache
 def _engine(workers):
-    return pad.Engine(workers)
+    return engine_with_cores(workers)
 
 
 def _arrays(results):

@@ -85,6 +85,11 @@ def test_solves(n, columns, trans, dtype):
         check(solve, [factors, b], solve(factors, b, scipy.linalg))
 
 
+def test_a_small_matrix_with_many_columns_is_shared_by_columns():
+    a, b = general("f8", 64), draw("f8", 64, 4000)
+    assert piece_counts(lambda: pad.jit(np.linalg.solve)(a, b))
+
+
 def test_few_columns_are_shared_block_by_block():
     a, b = pad.Tensor(definite("f8", 1500)), draw("f8", 1500, 4)
     assert len(piece_counts(lambda: pad.linalg.solve_triangular(a, b))) >= 8

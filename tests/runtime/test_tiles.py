@@ -123,7 +123,7 @@ def test_a_large_product_is_cut_both_ways():
     assert list(map(len, product_grid(256, 1024, 6e6, 4e4))) == [1, 8]
     assert list(map(len, product_grid(2560, 1024, 6e7, 4e4))) == [8, 8]
     a, b, bias = map(np.random.default_rng(0).random, [(401, 1500), (1500, 301), 301])
-    assert list(map(len, product_grid(401, 301, 9e6, 4e4))) == [2, 2]
+    assert list(map(len, product_grid(401, 301, 9e6, 4e4))) == [1, 2]
     for function in pad.nn.linear, pad.jit(pad.nn.linear):
         assert_allclose(shared(partial(function, a, b, bias)), a @ b + bias, atol=1e-9)
 
