@@ -96,7 +96,7 @@ class Profile:
         return self._predictions[workers]
 
     def _judge_gil(self) -> None:
-        """Long Python tasks may hold the GIL or not. Take what fits the measured speed-up better."""
+        """Long Python tasks may hold the GIL or not. Take what fits the measurement better."""
         works = {work for made in self._works.values() for work in made}
 
         def error(limit: float) -> float:

@@ -2,7 +2,7 @@
 #include "scheduler.h"
 
 /* Pieces beyond one for each worker even out their speeds, but each has a fixed cost. */
-enum { SHORT_PIECE_NS = 80 * 1000, MOST_ROUNDS = 8, MOST_PIECES = 256 };
+enum { SHORT_PIECE_NS = 40 * 1000, MOST_ROUNDS = 8, MOST_PIECES = 256 };
 
 /* The workers that one caller can count on. */
 static int workers_at_hand(const Worker *worker) {

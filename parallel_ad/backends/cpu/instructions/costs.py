@@ -35,6 +35,7 @@ _ARITHMETIC = {
 }
 _OTHER_ARITHMETIC = 0.15
 _GENERATED_PIECES = 3
+_NARROW, _LARGE_OPERAND = 16, 2048
 _EAGER_OPERATION = 10_000.0
 
 
@@ -51,6 +52,8 @@ def cost_of(instruction: Instruction) -> float:
         batch = math.prod(out.shape[:-2])
         moved = first.nbytes + instruction.inputs[1].nbytes + out.nbytes
         arithmetic = out.nbytes / 4 * first.shape[-1] * NS_PER_MULTIPLY_ADD
+        if 1 < out.shape[-1] < _NARROW and math.prod(first.shape[-2:]) >= _LARGE_OPERAND:
+            arithmetic *= _NARROW / out.shape[-1]  # Its vectors are mostly empty.
         return 2 * _DISPATCH * batch + max(arithmetic, 1.5 * moved * _PER_BYTE)
     if name in CALLING_LAPACK:
         return lapack_cost(name, first, out, instruction.loop_axes)
