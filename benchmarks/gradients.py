@@ -36,13 +36,8 @@ def parallel_ad(workload, threads, compiled):
     from parallel_ad.scaling.steps import built_in_step
 
     function = built_in_step(workload, compiled)
-    engine = pad.Engine(workers=threads)
-
-    def step():
-        with engine.activate():
-            return function()
-
-    return step
+    pad.set_workers(threads)
+    return function
 
 
 def pytorch(workload, threads, compiled=False):

@@ -31,14 +31,18 @@ def predict(suite_name, workload_name, counts):
     step(), step()
     profile = pad.profile(step)
     speedups = {count: profile.predicted_speedup(count) for count in counts}
-    return speedups, profile.bytes_moved
+    return {
+        "predicted": speedups,
+        "bytes_moved": profile.bytes_moved,
+        "on_two": profile.measured_speedup,
+    }
 
 
 def curves(suite_name, workload_name, cores, turns):
     """The prediction, and for each library its speed by cores."""
     counts = sorted({*PREDICTED_FOR, *cores})
-    predicted, moved = in_new_process(predict, suite_name, workload_name, counts)
-    found = {"predicted": predicted, "bytes_moved": moved, "measured": {}, "faults": {}}
+    found = in_new_process(predict, suite_name, workload_name, counts)
+    found |= {"measured": {}, "faults": {}}
     if not turns:
         return found
     offered = importlib.import_module(suite_name).LIBRARIES
@@ -111,6 +115,7 @@ def main():
     for suite, name in arguments.workloads:
         found = results[name] = curves(suite, name, arguments.cores, arguments.turns)
         print(f"{name}, {found['bytes_moved'] / 1e6:.0f} MB a step")
+        print(f"  two workers over one, call by call: {found['on_two']:.2f}")
         for label, speeds in {"predicted": found["predicted"], **found["measured"]}.items():
             print(
                 f"  {label:10}", "  ".join(f"{n}: {x:.2f}" for n, x in speeds.items()), flush=True

@@ -43,5 +43,7 @@ def broadcast(x: Array, shape: Shape) -> Array:
         return x
     if not (x.size and x.flags.c_contiguous):
         return np.broadcast_to(x, shape)
-    strides = [0 if n == 1 else step for n, step in zip(x.shape, x.strides, strict=True)]
-    return np.ndarray(shape, x.dtype, x.data, 0, [0] * (len(shape) - x.ndim) + strides)
+    strides = x.strides
+    if 1 in x.shape:
+        strides = tuple([0 if n == 1 else step for n, step in zip(x.shape, strides, strict=True)])
+    return np.ndarray(shape, x.dtype, x.data, 0, (0,) * (len(shape) - x.ndim) + strides)

@@ -6,6 +6,7 @@ structure alone, and every sum follows it. So `ParallelVisitor`, which runs the 
 pool's threads in any order, gives the same bits.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
@@ -37,6 +38,8 @@ class Visitor:
         self._mode = mode = current_mode()
         #: Whether the loop may take its shortcuts for built-in rules on plain arrays.
         self._is_plain = not (mode.recording or mode.tracer or mode.watcher)
+        #: A node of at least this cost is a task, and takes none of the shortcuts.
+        self._task_cost = math.inf
         #: The dependency counters: how many of each node's children have yet to report.
         self._waiting = self._children.copy()
         self._sums: dict[Node, PartialSum] = {}
@@ -57,11 +60,11 @@ class Visitor:
         return released
 
     def _visit(self, ready: list[tuple[Node, Any]]) -> Released:
-        """Visit nodes until `ready` is empty. Returns the tasks that this released for the pool."""
+        """Visit nodes until `ready` is empty, or this has released tasks, which it returns."""
         children, operations, tap = self._children, self._operations, self._tap
-        is_plain = self._is_plain
+        is_plain, task_cost = self._is_plain, self._task_cost
         released: list[tuple[Task, float]] = []
-        while ready:
+        while ready and not released:
             node, grad = ready.pop()
             if type(grad) is not ndarray:
                 grad = total_of(grad, node)
@@ -72,7 +75,7 @@ class Visitor:
                     self._gradients[node] = grad
                 continue
             # With small arrays a call costs as much as a rule, so `plain` cases are written out.
-            edges, plain = node.edges, is_plain and operation._builtin
+            edges, plain = node.edges, is_plain and operation._builtin and node.cost < task_cost
             if plain and type(grad) is ndarray:
                 saved = operation._saved
                 entries = operation.backward(grad, *saved) if saved else operation.backward(grad)
@@ -93,15 +96,15 @@ class Visitor:
                 fits = plain and type(part) is ndarray and part.dtype is parent.dtype
                 if not fits or part.shape != parent.shape:
                     released += self._send(node, operation, position, parent, part)
-                elif children[parent] == 1:
+                elif children[parent] == 1 and parent.cost < task_cost:
                     ready.append((parent, part))
                 else:
-                    self._report((node, position), parent, part)
+                    released += self._report((node, position), parent, part)
             entries = saved = part = ()  # They would keep arrays alive during the next rule.
             if tap is not None:  # Ends go first. They pass nothing on, so no sum's order changes.
                 recent = slice(-len(edges), None)
                 ready[recent] = sorted(ready[recent], key=lambda x: x[0] not in self._operations)
-        return released
+        return [*released, (partial(self._visit, ready), 0.0)] if ready else released
 
     def _send(self, node: Node, operation: Any, position: int, to: Node, entry: Any) -> Released:
         part = gradient_of(entry, to, operation, position, self._mode)
@@ -132,11 +135,11 @@ class _DryRun(Visitor):
 
 
 class ParallelVisitor(Visitor):
-    """One pass on the pool. Each ready node is a task, and so is each costly lazy entry."""
+    """One pass on the pool. Each costly node is a task, and so is each of its lazy entries."""
 
     def __init__(self, traversal: Traversal, operations: Operations, tap: Tap | None) -> None:
         super().__init__(traversal, operations, tap)
-        self._is_plain = False  # The shortcuts take no lock.
+        self._task_cost = tasks.WORTH_A_THREAD_NS
         self._turns = _DryRun(traversal, operations).turns
         # Guards `_waiting` and the two fields below.
         self._lock = sync.make_lock()
@@ -151,7 +154,7 @@ class ParallelVisitor(Visitor):
 
     def _send(self, node: Node, operation: Any, position: int, to: Node, entry: Any) -> Released:
         send = partial(super()._send, node, operation, position, to, entry)
-        is_a_task = callable(entry) and node.cost >= tasks.WORTH_A_THREAD_NS
+        is_a_task = callable(entry) and node.cost >= self._task_cost
         return [(send, node.cost)] if is_a_task else send()
 
     def _report(self, edge: _Edge, node: Node, part: Part) -> Released:
