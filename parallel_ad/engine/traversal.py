@@ -12,7 +12,7 @@ _claim_lock = sync.make_lock()
 # What it costs to visit one node as a task, with waits for the GIL, as a share of waking a helper.
 _COST_OF_A_TASK = 0.3
 # With one worker's share of a tiled node as 1, how much of it can go beside other nodes.
-_OVERLAP_OF_TILES = 1.25
+_OVERLAP_OF_TILES = 0.5
 
 
 class Traversal:

@@ -11,7 +11,7 @@ from parallel_ad.native import IS_BUILT
 pytestmark = pytest.mark.skipif(not IS_BUILT, reason="Without C, tiles are Python tasks too.")
 MODELS = {
     "convolutional": lambda: ([nn.Conv2d(64, 64, 3, padding=1) for _ in range(3)], (8, 64, 16, 16)),
-    "transformer": lambda: ([nn.TransformerEncoderLayer(192, 4, 768, 0.0)], (64, 16, 192)),
+    "transformer": lambda: ([nn.TransformerEncoderLayer(256, 4, 1024, 0.0)], (64, 16, 256)),
     "dense": lambda: ([nn.Linear(256, 256) for _ in range(4)], (256, 256)),
 }
 

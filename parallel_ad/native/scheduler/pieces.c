@@ -2,7 +2,7 @@
 #include "scheduler.h"
 
 /* Pieces beyond one for each worker even out their speeds, but each has a fixed cost. */
-enum { SHORT_PIECE_NS = 40 * 1000, MOST_ROUNDS = 8, MOST_PIECES = 256 };
+enum { SHORT_PIECE_NS = 40 * 1000, MOST_ROUNDS = 8, MOST_PIECES = 256, AMPLE_TASKS = 4 };
 
 /* The workers that one caller can count on. */
 static int workers_at_hand(const Worker *worker) {
@@ -16,7 +16,7 @@ static int workers_at_hand(const Worker *worker) {
 int pieces_at_hand(double nanoseconds) {
     const Worker *worker = current_worker;
     const int workers = in_runner && worker && worker->breadth ? workers_at_hand(worker) : 1;
-    if (workers < 2) return 1;
+    if (workers < 2 || worker->breadth >= AMPLE_TASKS * workers) return 1;
     /* Whole rounds, in which the pieces of all the tasks that run side by side fill the workers. */
     const double even_share = nanoseconds * worker->breadth / workers;
     const int rounds = (int)MIN(MIN(1 + even_share / SHORT_PIECE_NS, MOST_ROUNDS), workers);

@@ -54,9 +54,11 @@ class Task:
             each = [sum(task.bytes_moved for task in part.tasks) for part in control.parts]
             return max(each) if control.branches else sum(each) * control.expected_steps
         moved: Counter[Buffer] = Counter()
-        for view in {x for step in self.instructions for x in step.operands}:
+        for view, tile in {(x, step.tile) for step in self.instructions for x in step.operands}:
             low, high = view.extent
-            moved[view.buffer] += min(view.distinct_bytes, high - low)
+            # Generated code gives only the reach of each turn. Where those interleave, so do tiles.
+            tiles = tile[1] if tile and view.distinct_bytes > high - low else 1
+            moved[view.buffer] += min(view.distinct_bytes, high - low) // tiles
         return sum(min(n, x.nbytes) for x, n in moved.items() if x not in self.private)
 
     @property
