@@ -161,12 +161,12 @@ def view(s):
 def broadcast(s):
     x = s.pick()
     copies = s.choice(4, 5, 8, 16, s.length(), s.length())  # Some fill one vector.
-    if s.chance(0.3):
+    if s.chance(0.6):
         x = s.let(f"{x}[..., None]")
     shape = [copies if n == 1 else n for n in x.shape]
     shape = [copies, *shape] if s.chance(0.2) or tuple(shape) == x.shape else shape
     copied = s.let(f"np.broadcast_to({x}, {tuple(shape)})")
-    if s.chance(0.4):
+    if s.chance(0.7):
         s.let(f"{copied}.{s.choice('sum', 'mean')}({shape.index(copies)})")
 
 

@@ -197,6 +197,7 @@ static void run_task(Worker *worker, Job *job, int number) {
 
 /* After a failure, the tasks that remain are only counted off. */
 static void perform(Worker *worker, Job *job, int number) {
+    worker->call = job->call; /* The last task's may be gone, and a signal's handler may run here. */
     if (!worker->is_helper && !job->call->shielded && permit_was_lent()) {
         take_gil(worker);
         if (!reclaim_permit()) fail(job->call);
