@@ -40,7 +40,7 @@ NATIVE_TESTS = [
 ]
 # The first two run pytest again. The others are long, and reach no C that the rest does not.
 LEFT_OUT = ["python_replay", "narrower", "any_index", "shape5", "small_arrays_leave"]
-LEFT_OUT += ["(test_pieces and f8)", "(test_pieces and test_products and True)"]
+LEFT_OUT += ["(test_pieces and f8)"]
 
 
 def main() -> int:

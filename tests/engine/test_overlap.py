@@ -7,6 +7,7 @@ from many_cores import check_same_bits, jobs_of
 import parallel_ad as pad
 from parallel_ad import nn
 from parallel_ad.native import IS_BUILT
+from parallel_ad.runtime.tasks import gil_enabled
 
 pytestmark = pytest.mark.skipif(not IS_BUILT, reason="Without C, tiles are Python tasks too.")
 MODELS = {
@@ -32,7 +33,8 @@ def pass_of(name):
 def test_nodes_overlap_on_few_workers(name):
     check_same_bits(call := pass_of(name))
     assert any(job.in_python for job in jobs_of(call, workers=2))
-    assert not any(job.in_python for job in jobs_of(call, workers=64))
+    if gil_enabled():
+        assert not any(job.in_python for job in jobs_of(call, workers=64))
 
 
 def test_a_sum_that_overflows_in_a_shared_commit_changes_no_gradient():

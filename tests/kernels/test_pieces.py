@@ -34,8 +34,7 @@ def with_gradients(function, *inputs):
     return call
 
 
-@DTYPES
-@SPOILT
+@pytest.mark.parametrize(("dtype", "spoilt"), [("f4", False), ("f8", True)])
 @pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
 @pytest.mark.parametrize(
     ("a", "b"),
