@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, broadcast
 from parallel_ad.core.operation import Builtin, Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import lookup
@@ -31,7 +31,7 @@ class Segments(Builtin):
     def _fold(self, rows: Array, ids: Array) -> Array:
         total = np.empty((self.count, rows.shape[1]), rows.dtype)
         places = lookup.placed(ids, 0, self.count)
-        empty = np.ndarray(total.shape, total.dtype, np.array(self.empty, total.dtype), 0, (0, 0))
+        empty = broadcast(np.array(self.empty, total.dtype), total.shape)
         lookup.fold_rows(self.kernel, rows, places, empty, total)
         return total
 

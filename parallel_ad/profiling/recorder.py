@@ -58,7 +58,6 @@ class Timeline:
     start: int
     end: int
     jobs: list[Job]
-    is_cut_short: bool = False
 
 
 _running: ContextVar[Span | None] = context_variable("running_task", default=None)
@@ -141,7 +140,7 @@ class Recording:
 
     def timeline(self) -> Timeline:
         jobs = [job for job in (*self.python_jobs, *self._native_jobs()) if _has_ended(job)]
-        return Timeline(self.whole.start, self.whole.end, jobs, self.is_cut_short)
+        return Timeline(self.whole.start, self.whole.end, jobs)
 
     def _native_jobs(self) -> Iterator[Job]:
         outer = {id(subject): subject for subject in self.subjects}

@@ -86,7 +86,7 @@ class Plan:
         ]
         self.tasks, self.parallel = schedule(program, alone, nested=externals is not None)
         width = width_of(self.tasks, self.parallel, repeats)
-        #: How many threads it can keep busy, or less.
+        #: How many threads it can keep busy, or more.
         self.width: int = max([width, *(x.width for x in parts)])
         #: In nanoseconds, roughly. It is infinite if a loop's length depends on values.
         self.cost: float = math.inf if is_unbounded(program) else sum(x.cost for x in self.tasks)

@@ -128,13 +128,13 @@ class Generated(_Routine):
     awaited: int
     is_unbounded: bool
     #: Workers may share its turns by multiples of this. What is left over goes with the last.
-    unit: int = 1
+    unit: int
     #: For each operand that it gets, the bytes from one unit's part to the next.
-    steps: Shape = ()
+    steps: Shape
     #: Whether each unit leaves its own partial results of a reduction.
-    has_totals: bool = False
+    has_totals: bool
     #: The size of its last output, if that is only working memory.
-    workspace: int = 0
+    workspace: int
 
 
 @dataclass(frozen=True)

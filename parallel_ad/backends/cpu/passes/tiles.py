@@ -89,7 +89,7 @@ class _Cutter:
             count = self._inherited([(view, axis) for view in step.inputs], largest) or max(
                 blocks_for(largest, self._fine), tile_count(cost / TILE_NS / 4)
             )
-        return self._along(step, [axis] * len(step.operands), count, as_block=True)
+        return self._along(step, [axis] * len(step.operands), count)
 
     def _blocks_along(self, view: View, axis: int) -> int:
         """The count of blocks that `view`'s buffer has, if `axis` is what runs across them."""
@@ -106,11 +106,9 @@ class _Cutter:
         ]
         return max((n for n in counts if n and nbytes <= n * _LARGEST_TILE_BYTES), default=0)
 
-    def _along(
-        self, step: Instruction, axes: list[int | None], count: int, as_block: bool
-    ) -> Program:
+    def _along(self, step: Instruction, axes: list[int | None], count: int) -> Program:
         length = step.outputs[0].shape[axes[len(step.inputs)] or 0]
-        return self._into(step, axes, even_slices(length, count, 1 if as_block else 16), as_block)
+        return self._into(step, axes, even_slices(length, count, 1), as_block=True)
 
     def _into(
         self, step: Instruction, axes: list[int | None], parts: list[slice], as_block: bool
@@ -156,7 +154,7 @@ class _Cutter:
                 return [step]
             count = count or blocks_for(largest, self._fine)
             if most > 1:
-                return self._along(step, by_rows, min(count, most), as_block=True)
+                return self._along(step, by_rows, min(count, most))
         down, across = product_grid(height, width, cost_of(step), TILE_NS)
         # A small result of a long sum has too few tiles, so the sum is cut instead.
         deep = min(cost_of(step) / LONG_TILE_NS, (a.nbytes + b.nbytes) / (4 * out.nbytes))
