@@ -18,6 +18,7 @@ from parallel_ad.errors import TraceError
 from parallel_ad.ir.fallible import may_raise, sizing
 from parallel_ad.ir.graph import Graph, Literal, Results, Settings, Var, leading_to
 from parallel_ad.ir.integers import ANY
+from parallel_ad.ir.masked_writes import narrow_choices
 from parallel_ad.ir.numbers import Number, is_number, with_scalar_inputs
 from parallel_ad.ir.opaque import UserForward
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
@@ -277,4 +278,6 @@ def record(
             if var not in live and isinstance(x, Tensor) and getattr(first_part(x), "_node", None):
                 is_eager = current_mode().tracer is None
                 captured[k] = x.detach() if is_eager or x._in_pieces else x._with_node(None)
-    return RecordedBody(unobserved(partial(simplified, graph)), captured, recorder.draws, result)
+    return RecordedBody(
+        unobserved(lambda: narrow_choices(simplified(graph))), captured, recorder.draws, result
+    )

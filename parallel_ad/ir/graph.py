@@ -137,6 +137,14 @@ class Graph:
     def giving(self, outputs: Iterable[Var]) -> "Graph":
         return Graph(self.inputs, self.steps, tuple(outputs))
 
+    def taking(self, values: Sequence[Var]) -> "Graph":
+        """The Graph that takes these results as further inputs, and no longer makes them."""
+        taken, steps = set(values), []
+        for step in self.steps:
+            outputs = tuple([y.twin() if y in taken else y for y in step.outputs])
+            steps.append(step._replace(outputs=outputs))
+        return Graph([*self.inputs, *values], leading_to(self.outputs, steps), self.outputs)
+
     def with_constants(self, values: Sequence[object]) -> "Graph":
         """The Graph whose first inputs always have these values."""
         fixed: dict[Var, Var] = dict(zip(self.inputs, map(Literal, values), strict=False))

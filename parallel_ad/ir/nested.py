@@ -32,6 +32,10 @@ class Nested(Builtin):
         """A Step that gives at least the `used` outputs, with less work if that is possible."""
         return step
 
+    def versions(self) -> dict[int, int]:
+        """For each output that is an input with changes, by position, that input's position."""
+        return {}
+
     def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         self.save(*inputs)
 
@@ -46,6 +50,19 @@ class Nested(Builtin):
         results = tuple([var.placeholder()[...] for var in self.results()])
         self.keep(inputs, results)
         return results
+
+
+class PassingThrough(Nested):
+    """Returns its last inputs, and exists only for its rule. The compiler drops it."""
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        return inputs[-len(self.results()) :]
+
+    def sketch(self, *inputs: Array) -> tuple[Array, ...]:
+        return Nested.forward(self, *inputs)
+
+    def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        self.save(*inputs[: -len(results)])
 
 
 def nested_in(step: Step) -> Nested | None:

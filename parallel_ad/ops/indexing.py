@@ -255,15 +255,8 @@ class Scatter(Builtin):
         self.templates, self.shape, self.dtype = templates, shape, dtype
 
     def forward(self, *inputs: Array) -> Array:
-        values, arrays = inputs[: len(self.templates)], inputs[len(self.templates) :]
-        self.save(*arrays)
-        total, remaining = np.zeros(self.shape, self.dtype), iter(arrays)
-        for template, value in zip(self.templates, values, strict=True):
-            if ARRAY in template:
-                _add_at(total, join_index(template, remaining), value)
-            else:
-                total[template] += value
-        return total
+        self.save(*inputs[len(self.templates) :])
+        return add_into(np.zeros(self.shape, self.dtype), self.templates, inputs)
 
     def backward(self, grad: Value, *arrays: Value) -> Gradients:
         remaining = iter(arrays)
@@ -282,6 +275,27 @@ class Scatter(Builtin):
             templates.append(index.template)
             arrays += index.arrays
         return self.again(*values, *arrays, templates=templates, shape=(size, *self.shape))
+
+
+class ScatterAdd(Builtin):
+    """A first input, plus the Scatter of the others. Only the compiler makes it."""
+
+    def __init__(self, templates: Sequence[Template]) -> None:
+        self.templates = templates
+
+    def forward(self, x: Array, *inputs: Array) -> Array:
+        return add_into(x.copy(), self.templates, inputs)
+
+
+def add_into(total: Array, templates: Sequence[Template], inputs: Sequence[Array]) -> Array:
+    """Add to an array in C order, in place. The inputs are those of a Scatter."""
+    remaining = iter(inputs[len(templates) :])
+    for template, value in zip(templates, inputs, strict=False):
+        if ARRAY in template:
+            _add_at(total, join_index(template, remaining), value)
+        else:
+            total[template] += value
+    return total
 
 
 def _picks_rows(index: tuple[Any, ...], ndim: int) -> bool:

@@ -10,6 +10,7 @@ from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import replay
 from parallel_ad.ir.simplify import keeping_outputs
+from parallel_ad.ir.versions import changed_inputs
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import batched_graph
 from parallel_ad.transforms.pullbacks import not_none, present, pullback_of
@@ -26,6 +27,9 @@ class Call(Nested):
 
     def run(self, *inputs: Array) -> Sequence[Array]:
         return list(map(np.asarray, replay(self.graph, inputs)))
+
+    def versions(self) -> dict[int, int]:
+        return changed_inputs([self.graph])
 
     def pruned(self, step: Step, used: Mask) -> Step:
         if all(used):

@@ -7,11 +7,10 @@ So the second run has the same weights, random draws and branches, and repeats n
 from collections.abc import Callable, Sequence
 
 from parallel_ad import trees
-from parallel_ad.arrays import Array
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.ir.graph import Grads, Graph, Mask, Var, split
-from parallel_ad.ir.nested import Nested
+from parallel_ad.ir.nested import PassingThrough
 from parallel_ad.ir.transcript import Transcript
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.stand_ins.pieces import in_parts
@@ -55,7 +54,7 @@ def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
     return checkpointed
 
 
-class Recompute(Nested):
+class Recompute(PassingThrough):
     """Inputs: those of the Graph, and then its results, which it passes through."""
 
     cost = None  # type: ignore[assignment]
@@ -66,15 +65,6 @@ class Recompute(Nested):
 
     def results(self) -> Sequence[Var]:
         return self.graph.outputs
-
-    def run(self, *inputs: Array) -> Sequence[Array]:
-        return inputs[len(self.graph.inputs) :]
-
-    def sketch(self, *inputs: Array) -> tuple[Array, ...]:
-        return Nested.forward(self, *inputs)
-
-    def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
-        self.save(*inputs[: len(self.graph.inputs)])
 
     def backward(self, grads: Grads, *inputs: Value) -> Grads:
         varied = self._varied[: len(inputs)]

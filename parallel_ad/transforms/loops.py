@@ -3,31 +3,14 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-import numpy as np
-
-from parallel_ad.ir.graph import Graph, Mask, Step, Var, chosen, either, split
+from parallel_ad.ir.graph import Graph, Mask, Step, chosen, either, split
 from parallel_ad.ir.nested import Nested
-from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
-from parallel_ad.ops import indexing, joining, logic, shapes
 from parallel_ad.transforms.batching import batched_graph
 from parallel_ad.transforms.pullbacks import Pullback, pullback_of
+from parallel_ad.transforms.residuals import Residuals, residuals_of
 
 T = TypeVar("T")
-VIEWS = (Detach, shapes.Reshape, shapes.Transpose, shapes.BroadcastTo)
-_MOVES = (
-    *(*VIEWS, shapes.Cast, shapes.Copy, logic.Where, joining.Concatenate, joining.Stack),
-    *(indexing.Index, indexing.Lookup, indexing.Assign, indexing.Scatter),
-)
-_ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.square}
-_ARITHMETIC |= {np.maximum, np.minimum, np.absolute}
-
-
-def worth_saving(step: Step, var: Var) -> bool:
-    """Whether storing a result at every step costs less than computing it again."""
-    ufunc = getattr(step.kind, "ufunc", None)
-    cheap = step.kind in _MOVES or (ufunc in _ARITHMETIC and "axes" not in step.settings)
-    return not cheap and var.dtype.kind in "iufc"
 
 
 class Loop(Nested):
@@ -40,6 +23,9 @@ class Loop(Nested):
     def parts(self, inputs: Sequence[T]) -> list[list[T]]:
         """The constants, the carries, and whatever follows."""
         return split(inputs, self.constants, self.carries)
+
+    def versions(self) -> dict[int, int]:
+        return {k: self.constants + k for k in range(self.carries)}
 
     def pruned(self, step: Step, used: Mask) -> Step:
         body, carried = self.body, self.parts(self.body.inputs)[1]
@@ -74,17 +60,24 @@ class Loop(Nested):
                 return body, carried, found[self.carries :]
             carried = found[: self.carries]
 
+    def spread_through_carries(self, marked: Sequence[bool]) -> Mask:
+        """These inputs, and each carry that any step makes depend on one of them."""
+        body, (constants, carries, rest) = self.body, self.parts(marked)
+        pairs = list(zip(self.parts(body.inputs)[1], body.outputs, strict=False))
+        while True:
+            reached = body.depending_on(chosen(body.inputs, [*constants, *carries, *rest]))
+            grown = [x in reached or (y in reached and x.is_inexact) for x, y in pairs]
+            if grown == carries:
+                return (*constants, *carries, *rest)
+            carries = grown
+
+    def residuals(self, pullback: Pullback, length: int) -> Residuals:
+        return residuals_of(self.body, self.constants, self.carries, pullback, length)
+
     def step_pullback(self, seeded: Mask, others: Mask) -> tuple[Pullback, Mask]:
         """The pullback of one step, and the carries that a gradient flows through."""
         body = self.body
-        constants, varied, rest = self.parts(self._varied)
-        pairs = list(zip(self.parts(body.inputs)[1], body.outputs, strict=False))
-        while True:  # A carry needs a gradient once any step makes it depend on a value that does.
-            reached = body.depending_on(chosen(body.inputs, [*constants, *varied, *rest]))
-            grown = [x in reached or (y in reached and x.is_inexact) for x, y in pairs]
-            if grown == varied:
-                break
-            varied = grown
+        constants, varied, rest = self.parts(self.spread_through_carries(self._varied))
         flowing = tuple([a and b for a, b in zip(seeded, varied, strict=True)])
         while True:
             pullback = pullback_of(body, (*constants, *varied, *rest), flowing + others)

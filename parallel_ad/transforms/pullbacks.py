@@ -69,15 +69,10 @@ class Pullback(NamedTuple):
     def given(self, known: Callable[[Step, Var], bool]) -> tuple[Graph, list[Var]]:
         """The Graph with the `known` forward results as further inputs, and their original Vars."""
         taken = {var: old for var, (step, old) in self.originals.items() if known(step, old)}
-        steps = []
-        for step in self.graph.steps:
-            if not all(var in taken for var in step.outputs):
-                outputs = tuple([var.twin() if var in taken else var for var in step.outputs])
-                steps.append(step._replace(outputs=outputs))
-        graph = drop_dead_work(Graph(self.graph.inputs, steps, self.graph.outputs))
+        graph = drop_dead_work(self.graph.taking(list(taken)))
         read = graph.read()
         needed = [var for var in taken if var in read]
-        graph = Graph([*graph.inputs, *needed], graph.steps, graph.outputs)
+        graph = Graph([*self.graph.inputs, *needed], graph.steps, graph.outputs)
         return graph, [taken[var] for var in needed]
 
 

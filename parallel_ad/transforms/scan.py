@@ -18,13 +18,11 @@ from parallel_ad.transforms.carries import Carry
 from parallel_ad.transforms.containers import ArrayTree, describe, or_zeros, traced
 from parallel_ad.transforms.fallback import check_draws, traced_or_looped
 from parallel_ad.transforms.invariants import before_the_loop
-from parallel_ad.transforms.loops import Loop, worth_saving
-from parallel_ad.transforms.pullbacks import Pullback, derive, not_none, present
+from parallel_ad.transforms.loops import Loop
+from parallel_ad.transforms.pullbacks import derive, not_none, present
 from parallel_ad.transforms.signatures import Function, R, Start
 from parallel_ad.trees import Tree
 
-# Past this, a backward pass keeps only the carries, and computes the rest of each step again.
-_MOST_SAVED_BYTES = 1 << 29
 #: From a carry and a row of the sequences, the next carry and a row of the results.
 ScanStep: TypeAlias = Callable[[Tree, Tree], tuple[R, Tree]]
 
@@ -177,22 +175,17 @@ class Scan(Loop):
         constants, _, sequences = self.parts(inputs)
         in_carries, in_ys = split(grads, self.carries)
         pullback, flowing = self.step_pullback(present(in_carries), present(in_ys))
-        graph, saved = self._with_saved_values(pullback)
-        counts = *map(len, self.parts(inputs)), sum(flowing), sum(present(in_ys))
-        fixed, carried, rows, seeds, y_seeds, kept = split(graph.inputs, *counts)
-        read = graph.read()
-        history = dict(zip(carried, self.parts(self.body.inputs)[1], strict=True))
-        history = {k: v for k, v in history.items() if k in read}
-        history.update(zip(kept, saved, strict=True))
+        forward, step, _ = self.residuals(pullback, self.length)
         stacks: Sequence[Value] = ()
-        if history:
-            outputs = [*self.body.outputs[: self.carries], *history.values()]
-            stacks = self.rerun(inputs, body=self.body.giving(outputs))[self.carries :]
-
+        if len(forward.outputs) > self.carries:
+            stacks = self.rerun(inputs, body=forward)[self.carries :]
         summed, _, per_row = (tuple(part) for part in self.parts(pullback.reached))
+        fixed, rows, seeds, others = split(
+            step.inputs, len(constants), len(sequences), sum(flowing)
+        )
         totals = chosen(fixed, summed)
-        taken = [*fixed, *seeds, *rows, *y_seeds, *history]
-        step = Graph(taken, graph.steps, graph.outputs)
+        taken = [*fixed, *seeds, *rows, *others]
+        step = Graph(taken, step.steps, step.outputs)
 
         def backward_step(*values: Value) -> list[Value]:
             before, so_far, after = split(values, len(fixed), len(totals))
@@ -211,13 +204,6 @@ class Scan(Loop):
         results = self.rerun(operands, body=body, carries=len(carries), reverse=not self.reverse)
         in_constants, in_init, in_rows = split(results, len(totals), len(seeds))
         return [*spread(in_constants, summed), *spread(in_init, flowing), *spread(in_rows, per_row)]
-
-    def _with_saved_values(self, pullback: Pullback) -> tuple[Graph, list[Var]]:
-        changing = self.body.depending_on(self.body.inputs[self.constants :])
-        graph, saved = pullback.given(lambda step, var: var in changing and worth_saving(step, var))
-        if self.length * sum(var.nbytes for var in saved) > _MOST_SAVED_BYTES:
-            return pullback.given(lambda step, var: False)
-        return graph, saved
 
 
 def _swapped(x: Value, batched: bool) -> Value:

@@ -15,21 +15,25 @@ from parallel_ad.ir.integers import Bounds
 from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
+from parallel_ad.ops.indexing import Assign, Scatter
 from parallel_ad.ops.logic import Where
-from parallel_ad.transforms.batching import as_batches, widened
+from parallel_ad.transforms.batching import as_batches, replay_batched, widened
 from parallel_ad.transforms.carries import Carry
+from parallel_ad.transforms.cond import Cond
 from parallel_ad.transforms.containers import as_predicate, own, traced
 from parallel_ad.transforms.fallback import refuse_draws, traced_or_looped, trusted
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop
-from parallel_ad.transforms.masking import per_member, replay_masked
-from parallel_ad.transforms.pullbacks import derive
+from parallel_ad.transforms.masking import confined, per_member, replay_masked
+from parallel_ad.transforms.pullbacks import derive, present, pull_back
 from parallel_ad.transforms.reversal import pull_back_through
-from parallel_ad.transforms.scan import record_scan
+from parallel_ad.transforms.scan import Scan, record_scan
 from parallel_ad.transforms.signatures import Function, R, Start
 from parallel_ad.trees import Tree
 
 COUNT = Var((), np.dtype(np.int64))
+# What any step costs, as the bytes that could be copied in its time.
+_STEP_BYTES, _FEWEST_IN_A_BLOCK = 128, 8
 Predicate: TypeAlias = Callable[[Tree], Operand]
 Index: TypeAlias = int | np.integer[Any] | Value
 
@@ -132,7 +136,10 @@ def _record_counted(lower: Index, upper: Index, body: Function, carry: Carry) ->
     bounds = Bounds(bounds_of(first).low, bounds_of(end).high - 1)
     counted = Carry((first, carry.values), "fori_loop")
     if isinstance(first, Tensor) or isinstance(end, Tensor):
-        repeat = _record_while(lambda x: np.less(traced(x[0]), end), step, counted, None)
+        # No run can pass this limit. Knowing it makes the loop cheaper to reverse.
+        most = max(bounds.high + 1 - bounds.low, 0)
+        limit = most if most < 1 << 31 else None
+        repeat = _record_while(lambda x: np.less(traced(x[0]), end), step, counted, limit)
         return lambda: carry.nest.of(repeat()[1])
     if first >= end:
         return lambda: carry.nest.of(map(own, carry.values))
@@ -144,6 +151,10 @@ def _as_int(x: Index) -> Tensor | int:
     if not isinstance(x, Tensor):
         return int(x)
     return x if is_number(x) else number(x.astype(np.int64))
+
+
+def _writes_parts(body: Graph) -> bool:
+    return any(step.kind in (Assign, Scatter) for step in body.all_steps())
 
 
 def too_many_steps(limit: int) -> RuntimeError:
@@ -182,7 +193,40 @@ class While(Loop):
     def backward(self, grads: Grads, *saved: Value) -> Grads:
         *inputs, count = saved
         with trusted():
-            return pull_back_through(self, inputs, count, grads[:-1], while_loop)
+            if (size := self._block_size(grads := grads[:-1])) == 1:
+                return pull_back_through(self, inputs, count, grads, while_loop)
+            block = self.body.derived(("block", size), partial(self._block, size))
+            if self.max_steps is not None and self.max_steps <= size:
+                return pull_back(block, list(map(traced, inputs)), self._varied, grads)[1]
+            blocks = While(block, self.constants, self.carries, None)
+            blocks._varied = self._varied
+            return pull_back_through(blocks, inputs, (count + size - 1) // size, grads, while_loop)
+
+    def _block_size(self, grads: Grads) -> int:
+        """How many steps to reverse at a time: as many as store about one state between them.
+
+        Reversal copies whole states, so steps that touch little of theirs must share those copies.
+        """
+        state = sum(x.nbytes for x in self.body.outputs)
+        if state < _FEWEST_IN_A_BLOCK * _STEP_BYTES:
+            return 1
+        stored = self.residuals(self.step_pullback(present(grads), ())[0], 1).nbytes
+        size = state // max(stored, _STEP_BYTES)
+        if size < _FEWEST_IN_A_BLOCK or not _writes_parts(self.body):
+            return 1
+        is_near = self.max_steps is not None and self.max_steps <= _FEWEST_IN_A_BLOCK * size
+        return max(self.max_steps or 0, 2) if is_near else size
+
+    def _block(self, size: int) -> Graph:
+        """Like the body, but it takes `size` steps, or as many as are left."""
+        body, counts = self.body, {"constants": self.constants, "carries": self.carries}
+        unchanged = Graph(body.inputs, (), body.inputs[self.constants :])
+
+        def step(*inputs: Value) -> Sequence[Value]:
+            return Cond.apply(inputs[self.constants], *inputs, if_true=body, if_false=unchanged)
+
+        settings = {"body": derive(step, body.inputs)[0], "length": size, "reverse": False}
+        return derive(lambda *inputs: Scan.apply(*inputs, **settings, **counts), body.inputs)[0]
 
     def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
         size = batch_size(batched, inputs)
@@ -204,8 +248,19 @@ class While(Loop):
 
         def step(*inputs: Value) -> list[Value]:
             fixed, _, old = split(inputs, self.constants, 1)
-            new = replay_masked(self.body, old[0], [*fixed, *old])
-            kept = [Where.apply(per_member(old[0], x), y, x) for x, y in zip(old, new, strict=True)]
+            same = {k: self.constants + k for k in range(self.carries)}
+            graph, done = confined(self.body, same) or (None, [])
+            given = [*fixed, *old]
+            with np.errstate(all="ignore"):
+                new = (
+                    replay_batched(graph, [old[0], *given])
+                    if graph
+                    else replay_masked(self.body, old[0], given)
+                )
+            kept = [
+                y if k in done else Where.apply(per_member(old[0], x), y, x)
+                for k, (x, y) in enumerate(zip(old, new, strict=True))
+            ]
             return [cast(Value, np.any(kept[0])), *kept]
 
         wide = widened(self.body.inputs, [*constants, *[True] * self.carries], size)

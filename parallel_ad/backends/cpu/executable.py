@@ -160,6 +160,6 @@ def list_plan(plan: Plan, title: str) -> Iterator[str]:
         )
         yield from (f"    {step}" for step in task.instructions)
         if (control := task.control) is not None:
-            titles = ("if true", "if false") if control.branches else ("body", "then in place")
+            titles = ("if true", "if false") if control.branches else ("body",)
             for part, name in zip(control.parts, titles, strict=False):
                 yield textwrap.indent("\n".join(list_plan(part, name)), "      ")

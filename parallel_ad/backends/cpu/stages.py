@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.backends.cpu.instructions.program import Program
-from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
+from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View
 from parallel_ad.backends.cpu.lowering import control  # noqa: F401 (It registers its lowerings.)
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.translation import translate
@@ -74,8 +74,7 @@ def _exported(builder: Builder, view: View) -> View:
     if not view.dtype.hasobject:
         view = builder.recomputed(view) or view
         if not view.can_be_handed_out or view.buffer in builder.earlier:
-            view, source = fresh(view.shape, view.dtype), view
-            builder.copy_into(view, source)
+            view = builder.copied(view)
     view.buffer.external = True
     return view
 

@@ -6,10 +6,10 @@ return Recompute(x, y)
 """
 
 from parallel_ad.ir.graph import Graph, Var
+from parallel_ad.ir.nested import PassingThrough
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import simplified
 from parallel_ad.ops.kinks import Marker
-from parallel_ad.transforms.checkpoint import Recompute
 
 
 def drop_markers(graph: Graph) -> Graph:
@@ -17,7 +17,7 @@ def drop_markers(graph: Graph) -> Graph:
     steps = []
     for step in graph.steps:
         step = step.reading(replaced)
-        if issubclass(step.kind, Detach | Recompute | Marker):
+        if issubclass(step.kind, Detach | PassingThrough | Marker):
             replaced.update(zip(step.outputs, step.inputs[-len(step.outputs) :], strict=True))
         else:
             steps.append(step.with_graphs(lambda inner: simplified(drop_markers(inner))))

@@ -43,13 +43,13 @@ def take_row(table: Core, row: Scalar) -> Scalar:
 
 
 def put_rows(values: Core, rows: Core, before: Core, table: Core) -> None:
-    for k in range(*rows.shape):
+    for k in rows.places():
         table[rows[k]] = values[k]
 
 
 def add_rows(values: Core, rows: Core, before: Core, table: Core) -> None:
-    for k in range(*rows.shape):
-        table[rows[k]] = before[rows[k]] + values[k]
+    for k in rows.places():
+        table[row] = before[row := rows[k]] + values[k]
 
 
 def _read(matrix: Core) -> Matrix:

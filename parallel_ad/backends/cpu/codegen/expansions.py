@@ -9,7 +9,7 @@ from collections import Counter
 
 from parallel_ad.backends.cpu.codegen.reading import Reader
 from parallel_ad.backends.cpu.codegen.statements import Statement
-from parallel_ad.backends.cpu.instructions.program import Instruction, Program
+from parallel_ad.backends.cpu.instructions.program import Instruction, Program, overwritten_in
 from parallel_ad.backends.cpu.instructions.views import Buffer
 
 _FEWEST_BYTES, _LEAST_GROWTH = 1 << 18, 8
@@ -21,6 +21,12 @@ def repeat_expansions(program: Program) -> Program:
         step.outputs[0].buffer: step
         for step in program
         if _expands(step) and writers[step.outputs[0].buffer] == 1
+    }
+    changing = overwritten_in(program) if expansions else set()
+    expansions = {
+        buffer: step
+        for buffer, step in expansions.items()
+        if changing.isdisjoint([view.buffer for view in step.inputs])
     }
     for step in program if expansions else ():
         taken = expansions.keys() & {view.buffer for view in step.inputs}

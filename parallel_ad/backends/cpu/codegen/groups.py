@@ -75,6 +75,7 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Lo
     """The groups, in dependency order. `temporaries` may never have to be stored."""
     written = {memory for unit in units for memory in unit.writes}
     last_writer: dict[Hashable, int] = {}
+    readers: dict[Hashable, list[int]] = {}  # Since the last writer.
     group_of: list[LoopGroup] = []
     links = []
     for number, (reads, writes, statement) in enumerate(units):
@@ -87,6 +88,11 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Lo
             source.users.add(group)
             if axes and (maker := units[k].statement) is not None:
                 links.append((-min(math.prod(maker.kept_shape), size), number, -k))
+        for k in [k for memory in writes for k in readers.pop(memory, ())]:
+            group.needs.add(group_of[k])
+            group_of[k].users.add(group)
+        for memory in written.intersection(reads).difference(writes):
+            readers.setdefault(memory, []).append(number)
         # Each writer waits for the one before, so the last stands for all.
         last_writer.update(dict.fromkeys(writes, number))
     # One join may rule out another, so the largest arrays go first.
@@ -210,7 +216,11 @@ def _scatters(operand: Access, shape: Shape, axis: int) -> bool:
 
 def _touched(operand: Access, shape: Shape, axis: int) -> object:
     stride = operand.strides[axis]
-    if not stride or operand.window:
+    # The rows of a table may overlap (lowering/lookups.py), and then so may two iterations.
+    overlaps = any(
+        step and not stride % step and abs(stride) < n * abs(step) for n, step in operand.core
+    )
+    if not stride or operand.window or overlaps:
         return object()
     row, within = stride * shape[axis], operand.offset % abs(stride)
     others = [pair for k, pair in enumerate(zip(shape, operand.strides, strict=True)) if k != axis]

@@ -27,7 +27,7 @@ from parallel_ad.backends.cpu.instructions.views import BYTE
 # Local memory up to this size is on the stack, from where LLVM can move it to registers.
 _LARGEST_ON_STACK, _MOST_ON_STACK = 1024, 1 << 15
 _ALIGNMENT = 64
-_MOST_APART = 4
+_MOST_APART = _MOST_UNROLLED = 4
 _Terms = tuple[tuple[Hashable, int], ...]
 
 
@@ -301,6 +301,15 @@ class Core:
     def __setitem__(self, index: int | Scalar | tuple[int, ...], value: Scalar) -> None:
         offset, row = self._place(index)
         self._memory.store(self._access, offset, value, row)
+
+    def places(self) -> Iterator[int | Scalar]:
+        """Each index along its one axis. Many become a loop around the caller's code."""
+        code, (length,) = self._memory.code, self.shape
+        if length <= _MOST_UNROLLED:
+            yield from range(length)
+            return
+        with code.loop(constant(code, length, INDEX).line) as (count, _):
+            yield Scalar(code, count, INDEX, 1)
 
     def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
         """The element, which is read only if all the conditions hold."""

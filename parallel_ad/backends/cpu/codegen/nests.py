@@ -123,13 +123,15 @@ def _looped(
         and all(type(loop) is Lanes for loop, _ in touched.terms)
     }
     before, body, after = list[Node](), list[Item](), list[Node]()
+    read: set[Hashable] = set()
     for statement, k in along:
+        read.update([x.memory for x in statement.inputs])
         if statement.reduces(k) and (nest.lanes > 1 or not statement.accumulates):
             start, statement, finish = _with_accumulator(statement, nest.lanes)
             before += nests([start], set(), in_vector or nest.lanes > 1)
             after += nests([finish], set(), in_vector or nest.lanes > 1)
         elif (out := statement.outputs[0].memory) not in shrunk:
-            nest.in_place |= statement.accumulates or any(x.memory == out for x in statement.inputs)
+            nest.in_place |= statement.accumulates or out in read
         body.append(_within(nest, statement, k, shrunk))
     nest.body = nests(body, set(shrunk), in_vector or nest.lanes > 1)
     return [*before, nest, *after]

@@ -43,7 +43,7 @@ _CALL_WORK = 20
 _SMALL_PRODUCT, _THIN_PRODUCT = 1024, 36
 # Past this, one call of NumPy's loop on the whole array beats a call for each vector.
 _MOST_CALLED = 64
-_MOST_ROWS = 4
+_MOST_ROWS = 64
 # Beyond these limits, the overhead of the runner's own loop is negligible.
 _LONGEST_STEP_NS, _MOST_CARRIED_BYTES, _LONGEST_BODY = 8_000.0, 4096, 1500
 _POLL_NS = 200_000.0

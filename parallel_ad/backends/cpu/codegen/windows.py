@@ -19,6 +19,7 @@ from parallel_ad.backends.cpu.instructions.program import (
     PaddedCopy,
     Program,
     Routine,
+    overwritten_in,
     writers_of,
 )
 from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
@@ -52,12 +53,13 @@ def read_through_windows(program: Program, repeats: int) -> Program:
         elementwise = all(x.routine.signature is None and not x.stands_alone for x in made_by)
         return view.buffer.external or not made_by or uses[view.buffer] > 1 or not elementwise
 
-    grids = {}
+    grids, changing = {}, overwritten_in(program)
     for buffer, pieces in writers.items():
         read = readers.get(buffer, [])
         if (
             len(pieces) > 1
             and not buffer.external
+            and changing.isdisjoint([view.buffer for x in pieces for view in x.operands])
             and 0 < len(pieces) * len(read) <= _MOST_WINDOWS
             and all(_is_piece(x) and is_stored_anyway(x.inputs[-1]) for x in pieces)
             and all(_is_worth_windows(step, view, repeats) for step, view in read)

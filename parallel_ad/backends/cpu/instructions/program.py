@@ -1,7 +1,9 @@
 """The flat program that passes rewrite: a list of instructions, each after all that it reads.
 
 Most buffers have one writer. Some are written in pieces, and an instruction that also reads its
-output adds to the piece that earlier ones wrote. All writers come before any other reader.
+output adds to the piece that earlier ones wrote. All writers come before any other reader,
+unless the buffer is *overwritten*: it then holds one version of an array after another, and every
+instruction must keep its place between the writers.
 """
 
 import math
@@ -200,6 +202,16 @@ def writers_of(program: Program) -> dict[Buffer, list[Instruction]]:
         for view in instruction.outputs:
             writers.setdefault(view.buffer, []).append(instruction)
     return writers
+
+
+def overwritten_in(program: Program) -> set[Buffer]:
+    """The buffers that are written after an instruction has read them for some other result."""
+    read, found = set[Buffer](), set[Buffer]()
+    for step in program:
+        written = {view.buffer for view in step.outputs}
+        found |= written & read
+        read.update([view.buffer for view in step.inputs if view.buffer not in written])
+    return found
 
 
 def is_unbounded(program: Program) -> bool:

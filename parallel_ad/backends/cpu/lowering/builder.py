@@ -1,6 +1,7 @@
 """Emits instructions. It drops repeated work, and chooses each result's memory layout."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +28,8 @@ class Builder:
         self.earlier: set[Buffer] = set()
         self._computed: dict[tuple[object, ...], View] = {}
         self._producers: dict[Buffer, Instruction] = {}
+        #: For each buffer, the keys in `_computed` of the instructions that read or write it.
+        self._keys: defaultdict[Buffer, list[tuple[object, ...]]] = defaultdict(list)
 
     def cut(self) -> Program:
         """Hand over the program so far. Nothing later is merged with it."""
@@ -34,6 +37,12 @@ class Builder:
         self._computed, self._producers = {}, {}
         self.earlier.update([view.buffer for step in program for view in step.outputs])
         return program
+
+    def forget(self, buffer: Buffer) -> None:
+        """The buffer is about to change, so nothing that was computed from it can be reused."""
+        for key in self._keys.pop(buffer, ()):
+            if (out := self._computed.pop(key, None)) is not None:
+                del self._producers[out.buffer]
 
     def emit(self, routine: Routine, inputs: Sequence[View], *outputs: View) -> None:
         self.program.append(Instruction(routine, tuple(inputs), outputs))
@@ -52,6 +61,8 @@ class Builder:
             out = self._computed[key] = fresh(shape, dtype, order)
             self._producers[out.buffer] = instruction = Instruction(routine, key[1], (out,))
             self.program.append(instruction)
+            for view in instruction.operands:
+                self._keys[view.buffer].append(key)
         return out
 
     def elementwise(
@@ -80,6 +91,11 @@ class Builder:
 
     def copy_into(self, target: View, source: View) -> None:
         self.emit(elementwise.copy, [source.broadcast(target.shape)], target)
+
+    def copied(self, view: View) -> View:
+        """The same values in C order, in a buffer that nothing else knows."""
+        self.copy_into(out := fresh(view.shape, view.dtype), view)
+        return out
 
     def matmul(
         self, a: View, b: View, shape: Shape, dtype: DType, kind: Kernel = products.matmul

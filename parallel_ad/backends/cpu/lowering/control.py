@@ -7,21 +7,16 @@ from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import Body, BodySlot, Control
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, fresh
 from parallel_ad.backends.cpu.lowering.builder import Builder
-from parallel_ad.backends.cpu.lowering.operations import assign_into, lowers, scatter_into
+from parallel_ad.backends.cpu.lowering.operations import lowers
 from parallel_ad.backends.cpu.lowering.translation import translate
 from parallel_ad.backends.cpu.passes.dead_code import drop_dead_code
-from parallel_ad.ir.graph import Graph, Step, Var, split
-from parallel_ad.ir.simplify import drop_dead_work
-from parallel_ad.ops.arithmetic import Add
-from parallel_ad.ops.indexing import Assign, Scatter
+from parallel_ad.ir.graph import Graph, Var, split
+from parallel_ad.ir.versions import changed_inputs, only_adds
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.cond import Cond
 from parallel_ad.transforms.loops import Loop
 from parallel_ad.transforms.scan import Scan
 from parallel_ad.transforms.while_loop import COUNT, While
-
-# Up to this size, copying a carry costs less than a second plan that changes it in place.
-_COPIED_BYTES = 512
 
 
 class _Frame:
@@ -105,14 +100,27 @@ def _cond(builder: Builder, cond: Cond, inputs: Sequence[View], y: Var) -> list[
 def _one_of(
     builder: Builder, name: str, graphs: Sequence[Graph], inputs: Sequence[View], flag: View | None
 ) -> list[View]:
-    frame = _Frame(builder, len(graphs))
-    given = list(map(frame.given, inputs))
-    results = [fresh(y.shape, y.dtype) for y in graphs[0].outputs]
-    targets = [frame.share(view, reads=False, writes=True) for view in results]
+    frame, in_place = _Frame(builder, len(graphs)), changed_inputs(graphs)
+    written = {j: frame.share(inputs[j], writes=True)[1] for j in in_place.values()}
+    given = [written.get(j) or frame.given(view) for j, view in enumerate(inputs)]
+    results = [
+        inputs[in_place[k]] if k in in_place else fresh(y.shape, y.dtype)
+        for k, y in enumerate(graphs[0].outputs)
+    ]
+    targets = {
+        k: frame.share(view, reads=False, writes=True)
+        for k, view in enumerate(results)
+        if k not in in_place
+    }
     for part, graph in enumerate(graphs):
-        values = translate(frame.builders[part], graph, given)
-        for target, value in zip(targets, values, strict=True):
-            frame.deliver(part, *target, value)
+        inner = frame.builders[part]
+        values = translate(inner, graph, given, written.values())
+        for k, target in targets.items():
+            frame.deliver(part, *target, values[k])
+        # A version that had to be made elsewhere goes back last, when the old one has been read.
+        for k, j in in_place.items():
+            if values[k] != written[j]:
+                inner.copy_into(written[j], values[k])
     if flag is None:
         frame.emit(name, limit=1)
     else:
@@ -140,15 +148,8 @@ def _scan(builder: Builder, scan: Scan, inputs: Sequence[View], y: Var) -> list[
 
 def _only_adds(scan: Scan) -> bool:
     body = scan.body
-    makers, readers = body.makers(), body.readers()
-
-    def is_sum_with(old: Var, var: Var) -> bool:
-        while readers[var] == 1 and var is not old and var in makers and makers[var].kind is Add:
-            var = makers[var].inputs[old is makers[var].inputs[1]]
-        return var is old and readers[old] == 1
-
     pairs = zip(scan.parts(body.inputs)[1], body.outputs, strict=False)
-    return all(old.is_inexact and old.size and is_sum_with(old, new) for old, new in pairs)
+    return all(old.is_inexact and old.size and only_adds(body, old, new) for old, new in pairs)
 
 
 @lowers(While)
@@ -162,95 +163,24 @@ def _while(builder: Builder, operation: While, inputs: Sequence[View], y: Var) -
 
 
 class _LoopFrame(_Frame):
-    """The first plan is the body. A second updates in place the carries that partly change."""
+    """A carry that the body changes in place stays where it is. Any other has two buffers."""
 
     def __init__(self, outer: Builder, loop: Loop, inputs: Sequence[View]) -> None:
+        super().__init__(outer, 1)
         self._loop = loop
-        self._updates = _updates_in_place(loop)
-        super().__init__(outer, 1 + bool(self._updates))
-        constants, init, _ = loop.parts(inputs)
+        constants, self.carries, _ = loop.parts(inputs)
         self._constants = list(map(self.given, constants))
-        self.carries = [fresh(view.shape, view.dtype) for view in init]
-        for carry, view in zip(self.carries, init, strict=True):
-            outer.copy_into(carry, view)
         self.current = [self.share(carry, writes=True) for carry in self.carries]
 
     def translate_body(self, rows: Sequence[View]) -> list[View]:
         """Returns the views of the outputs that follow the carries."""
-        body, count, updates = self._loop.body, self._loop.carries, self._updates
         current = [view for _, view in self.current]
-        changes = [step for steps in updates.values() for step in steps]
-        operands = [x for step in changes for x in step.inputs[step.kind is Assign :]]
-        outputs = [
-            body.inputs[self._loop.constants + k] if k in updates else y
-            for k, y in enumerate(body.outputs)
-        ]
-        graph = drop_dead_work(body.giving([*outputs, *operands])) if updates else body
-        views = translate(self.builders[0], graph, [*self._constants, *current, *rows])
-        new, others, given = split(views, count, len(outputs) - count)
+        given = [*self._constants, *current, *rows]
+        views = translate(self.builders[0], self._loop.body, given, current)
+        new, others = split(views, len(current))
         for (slot, view), value in zip(self.current, new, strict=True):
             if value != view:
                 spare, target = self.spare(view)
                 self.swap(slot, spare)
                 self.deliver(0, spare, target, value)
-        passed = map(self._passed_to_second, given)
-        for position, steps in updates.items():
-            for step in steps:
-                taken = [next(passed) for _ in step.inputs[step.kind is Assign :]]
-                _in_place(self.builders[1], step, current[position], taken)
         return others
-
-    def _passed_to_second(self, value: View) -> View:
-        slot, target = self.spare(value)
-        self.deliver(0, slot, target, value)
-        return target
-
-
-def _updates_in_place(loop: Loop) -> dict[int, list[Step]]:
-    """For each large carry that only has things assigned or added into it, those Steps.
-
-    Each is an Assign to the carry, or a Scatter that is added to it.
-    """
-    body = loop.body
-    makers, readers = body.makers(), body.readers()
-
-    def only_use(var: Var) -> Step | None:
-        """The Step that makes a value, if only one Step reads it, so that it need not be stored."""
-        return makers.get(var) if readers[var] == 1 else None
-
-    def last_change(new: Var) -> tuple[Var, Step] | None:
-        """The value before the change that made `new`, and that change."""
-        if (step := only_use(new)) is not None and step.kind is Assign:
-            return step.inputs[0], step
-        for before, term in (step.inputs, step.inputs[::-1]) if step and step.kind is Add else ():
-            if (scatter := only_use(term)) is not None and scatter.kind is Scatter:
-                return before, scatter
-        return None
-
-    def changes(old: Var, new: Var) -> list[Step] | None:
-        steps: list[Step] = []
-        while new is not old:
-            if (found := last_change(new)) is None:
-                return None
-            new, step = found
-            (y,) = step.outputs
-            if (y.shape, y.dtype) != (old.shape, old.dtype) or not _is_native(step):
-                return None
-            steps.append(step)
-        return steps[::-1]
-
-    pairs = enumerate(zip(loop.parts(body.inputs)[1], body.outputs, strict=False))
-    return {
-        k: steps for k, (x, y) in pairs if x.nbytes > _COPIED_BYTES and (steps := changes(x, y))
-    }
-
-
-def _in_place(builder: Builder, step: Step, target: View, operands: Sequence[View]) -> bool:
-    change = assign_into if step.kind is Assign else scatter_into
-    return change(builder, step.operation(), target, operands)
-
-
-def _is_native(step: Step) -> bool:
-    given = *step.outputs, *step.inputs[step.kind is Assign :]
-    target, *operands = (fresh(x.shape, x.dtype) for x in given)
-    return _in_place(Builder(), step, target, operands)

@@ -1,12 +1,15 @@
 """Lowers indexing with integer arrays to reading or writing rows of a table."""
 
+import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from parallel_ad.arrays import Shape
+from parallel_ad.backends.cpu.instructions.program import Routine
 from parallel_ad.backends.cpu.instructions.views import View, merged_axes
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.kernels import lookup
@@ -14,6 +17,7 @@ from parallel_ad.kernels.kernel import Kernel
 from parallel_ad.ops.indexing import ARRAY, Template
 
 _INDEX = np.dtype(np.int64)
+_FEW_ROWS = 64
 
 
 class IndexedRows(NamedTuple):
@@ -24,6 +28,12 @@ class IndexedRows(NamedTuple):
     #: The indexed result's shape, and how many of its axes come before those of `rows`.
     shape: Shape
     before: int
+
+    @property
+    def may_be_added_to(self) -> bool:
+        """Many values are added through partial tables, whose rows must not overlap in memory."""
+        low, high = self.table.extent
+        return self.rows.size <= _FEW_ROWS or self.table.nbytes <= high - low
 
 
 def find_rows(
@@ -39,27 +49,36 @@ def find_rows(
     if not x.size or 0 in picks:
         return None
 
-    # The indexed axes become one, and so do the last axes, as far as memory allows.
-    indexed = sorted(zip(axes, arrays, strict=True), key=lambda pair: -abs(x.strides[pair[0]]))
+    # The last axes become one, as far as memory allows.
     runs = merged_axes(rest[before:], [tuple(x.strides[axis] for axis in others[before:])])
-    *middle, width = [length for length, _ in runs] or [1]
-    x = x.transposed([*(axis for axis, _ in indexed), *others])
-    lengths, outer = x.shape[: len(axes)], (*rest[:before], *middle)
-    if (table := x.reshaped((math.prod(lengths), *outer, width))) is None:
-        return None
+    *outer, (width, (step,)) = [
+        *((x.shape[axis], (x.strides[axis],)) for axis in others[:before]),
+        *(runs or [(1, (0,))]),
+    ]
+    # So do the indexed axes. The table has a row wherever one of them could lead.
+    strides = [x.strides[axis] if x.shape[axis] > 1 else 0 for axis in axes]
+    unit = strides[0] if len(axes) == 1 else math.gcd(*strides)
+    factors = [stride // unit if unit else 1 for stride in strides]
+    spans = [(x.shape[axis] - 1) * factor for axis, factor in zip(axes, factors, strict=True)]
+    first = sum(span for span in spans if span < 0)
+    table = x.with_layout(
+        [*(length for length, _ in outer), sum(map(abs, spans)) + 1, width],
+        [*(stride for _, (stride,) in outer), unit, step],
+        first * unit,
+    )
 
-    rows = None
-    for length, (_, array) in zip(lengths, indexed, strict=True):
-        lowest, size = (builder.scalar(n, _INDEX) for n in (-length if wraps else 0, length))
-        operands = [builder.cast(array, _INDEX), lowest, size]
-        place = builder.elementwise(lookup.place, operands, array.shape, _INDEX)
-        if rows is not None:
-            rows = builder.elementwise(np.multiply, [rows, size], rows.shape, _INDEX)
-            both = np.broadcast_shapes(rows.shape, place.shape)
-            place = builder.elementwise(np.add, [rows, place], both, _INDEX)
-        rows = place
-    assert rows is not None
-    table = table.transposed([*range(1, len(outer) + 1), 0, len(outer) + 1])
+    def computed(routine: Routine, *inputs: View | int) -> View:
+        views = [builder.scalar(k, _INDEX) if isinstance(k, int) else k for k in inputs]
+        return builder.elementwise(
+            routine, views, np.broadcast_shapes(*(k.shape for k in views)), _INDEX
+        )
+
+    terms = [builder.scalar(-first, _INDEX)] * bool(first)
+    for axis, array, factor in zip(axes, arrays, factors, strict=True):
+        length = x.shape[axis]
+        place = computed(lookup.place, builder.cast(array, _INDEX), -length * wraps, length)
+        terms.append(place if factor == 1 else computed(np.multiply, place, factor))
+    rows = functools.reduce(partial(computed, np.add), terms)
     return IndexedRows(table, rows, (*rest[:before], *picks, *rest[before:]), before)
 
 

@@ -161,20 +161,14 @@ def _lookup(builder: Builder, op: indexing.Lookup, inputs: Views, y: Var) -> Low
 
 @lowers(indexing.Assign)
 def _assign(builder: Builder, op: indexing.Assign, inputs: Views, y: Var) -> Lowered:
-    builder.copy_into(out := fresh(y.shape, y.dtype), inputs[0])
-    return out if assign_into(builder, op, out, inputs[1:]) else None
-
-
-def assign_into(builder: Builder, op: Any, target: View, operands: Views) -> bool:
-    """Assign in place. False if the index has no native form."""
-    given, *arrays = operands
+    target, given, *arrays = inputs
     piece: View | lookups.IndexedRows | None
     if arrays:
         piece = lookups.find_rows(builder, target, op.template, arrays)
     else:
         piece = target.indexed(op.template)
     if piece is None:
-        return False
+        return None
     value = builder.cast(given, target.dtype)
     value = value.indexed((0,) * (len(value.shape) - len(piece.shape))).broadcast(piece.shape)
     if isinstance(piece, lookups.IndexedRows):
@@ -183,7 +177,19 @@ def assign_into(builder: Builder, op: Any, target: View, operands: Views) -> boo
         # Unlike a copy, this reads the piece, and so is ordered after earlier writes to it.
         always = builder.scalar(True, _BOOL).broadcast(piece.shape)
         builder.emit(kernels.select, [always, value, piece], piece)
-    return True
+    return target
+
+
+@lowers(indexing.IsLast)
+def _is_last(builder: Builder, op: indexing.IsLast, inputs: Views, y: Var) -> Lowered:
+    """Write each value's number, and see which stay. Only those places of the table are read."""
+    table = fresh(op.shape, _DOUBLE)
+    if (found := lookups.find_rows(builder, table, op.template, inputs)) is None:
+        return None
+    numbers = builder.constants.array(np.arange(y.size, dtype=_DOUBLE).reshape(y.shape))
+    builder.copy_into(table.indexed((0,) * len(op.shape)), builder.scalar(0, _DOUBLE))
+    lookups.store(builder, lookup.put_rows, found, numbers)
+    return builder.elementwise(np.equal, [lookups.take(builder, found), numbers], y.shape, _BOOL)
 
 
 @lowers(indexing.Scatter)
@@ -194,22 +200,28 @@ def _scatter(builder: Builder, op: indexing.Scatter, inputs: Views, y: Var) -> L
             builder.copy_into(out.indexed(template), builder.cast(value, y.dtype))
         return out
     builder.copy_into(out, builder.scalar(0, y.dtype))
-    return out if scatter_into(builder, op, out, inputs) else None
+    return _scatter_add(builder, op, [out, *inputs], y)
 
 
-def scatter_into(builder: Builder, op: Any, target: View, operands: Views) -> bool:
-    """Add each value at its index, in place. False if an index has no native form."""
+@lowers(indexing.ScatterAdd)
+def _scatter_add(builder: Builder, op: Any, inputs: Views, y: Var) -> Lowered:
+    target, *operands = inputs
+    pieces: list[View | lookups.IndexedRows | None] = []
     remaining = iter(operands[len(op.templates) :])
-    for template, given in zip(op.templates, operands, strict=False):
-        value = builder.cast(given, target.dtype)
-        if not (arrays := [next(remaining) for item in template if item is indexing.ARRAY]):
-            piece = target.indexed(template)
-            builder.emit(np.add, [piece, value.broadcast(piece.shape)], piece)
-        elif found := lookups.find_rows(builder, target, template, arrays):
-            lookups.store(builder, lookup.add_rows, found, value.broadcast(found.shape))
+    for template in op.templates:
+        arrays = [next(remaining) for item in template if item is indexing.ARRAY]
+        found = lookups.find_rows(builder, target, template, arrays) if arrays else None
+        pieces.append(found if arrays else target.indexed(template))
+        if arrays and not (found and found.may_be_added_to):
+            return None
+    for piece, given in zip(pieces, operands, strict=False):
+        assert piece is not None
+        value = builder.cast(given, target.dtype).broadcast(piece.shape)
+        if isinstance(piece, lookups.IndexedRows):
+            lookups.store(builder, lookup.add_rows, piece, value)
         else:
-            return False
-    return True
+            builder.emit(np.add, [piece, value], piece)
+    return target
 
 
 def _cover_once(templates: Sequence[indexing.Template], shape: Shape) -> bool:

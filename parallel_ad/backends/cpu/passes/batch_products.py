@@ -10,7 +10,7 @@ This lifts a recurrent layer's input products out of its loop over time.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from parallel_ad.backends.cpu.instructions.program import Instruction, Program
+from parallel_ad.backends.cpu.instructions.program import Instruction, Program, overwritten_in
 from parallel_ad.backends.cpu.instructions.views import Buffer, View, fresh
 from parallel_ad.ir.graph import delayed
 from parallel_ad.kernels.elementwise import copy
@@ -32,11 +32,14 @@ class _Member(NamedTuple):
 
 def batch_products(program: Program) -> Program:
     members = {step: member for step in program if (member := _as_member(step))}
-    groups = _independent_groups(program, members)
+    changing = overwritten_in(program) if members else set()
+    members = {step: x for step, x in members.items() if changing.isdisjoint(_shared(step, x))}
+    groups = _independent_groups(program, members, changing)
     if not groups:
         return program
     replacements = {old: new for group in groups for old, new in _batched(group, members)}
-    return _in_dependency_order([new for old in program for new in replacements.get(old, [old])])
+    steps = [new for old in program for new in replacements.get(old, [old])]
+    return _in_dependency_order(steps, changing)
 
 
 def _as_member(step: Instruction) -> _Member | None:
@@ -53,8 +56,13 @@ def _key(step: Instruction, member: _Member) -> tuple[Any, ...]:
     return step.routine, member.matrix, *(addend.sliced(0, 0, 1) for addend in step.inputs[2:])
 
 
+def _shared(step: Instruction, member: _Member) -> list[Buffer]:
+    """What the one product reads in the place of this one, and so at another time."""
+    return [view.buffer for view in _key(step, member)[1:]]
+
+
 def _independent_groups(
-    program: Program, members: dict[Instruction, _Member]
+    program: Program, members: dict[Instruction, _Member], changing: set[Buffer]
 ) -> list[list[Instruction]]:
     """For each matrix, the products that depend on no other product with it."""
     candidates: dict[tuple[Any, ...], list[Instruction]] = {}
@@ -67,13 +75,13 @@ def _independent_groups(
     behind: dict[Buffer, int] = {}  # As a mask, the groups that a buffer depends on.
     for step in program if shared else ():
         mask = 0
-        for view in step.inputs:
+        for view in step.operands:
             mask |= behind.get(view.buffer, 0)
         if (number := number_of.get(step)) is not None and not mask >> number & 1:
             groups[number].append(step)
             needs[number] |= mask
             mask |= 1 << number
-        for view in step.outputs:
+        for view in (*step.outputs, *(x for x in step.inputs if x.buffer in changing)):
             behind[view.buffer] = behind.get(view.buffer, 0) | mask
 
     # Two batches may not each need a result of the other. Groups are numbered in program order,
@@ -104,12 +112,14 @@ def _batched(
         start = stop
 
 
-def _in_dependency_order(steps: Program) -> Program:
+def _in_dependency_order(steps: Program, changing: set[Buffer]) -> Program:
     """Delay each instruction until its inputs are complete, and otherwise keep the order."""
     last_writer: dict[Buffer, int] = {}
     needs: list[set[int]] = [set() for _ in steps]
     for number, step in enumerate(steps):
-        for view in step.outputs:
+        # All that use an overwritten buffer take turns, as its writers do.
+        used = [*step.outputs, *(x for x in step.inputs if x.buffer in changing)]
+        for view in {x.buffer: x for x in used}.values():
             if view.buffer in last_writer:
                 needs[number].add(last_writer[view.buffer])
             last_writer[view.buffer] = number
@@ -117,6 +127,8 @@ def _in_dependency_order(steps: Program) -> Program:
         # What it changes in place, as a loop does its carries, it has waited for above.
         changed = {view.buffer for view in step.outputs}
         for view in step.inputs:
-            if view.buffer in last_writer and view.buffer not in changed:
+            if view.buffer in last_writer and not (
+                view.buffer in changed or view.buffer in changing
+            ):
                 needs[number].add(last_writer[view.buffer])
     return delayed(steps, needs)

@@ -12,7 +12,7 @@ from collections import Counter
 import numpy as np
 
 from parallel_ad.backends.cpu.instructions.costs import cost_of
-from parallel_ad.backends.cpu.instructions.program import Instruction, Program
+from parallel_ad.backends.cpu.instructions.program import Instruction, Program, overwritten_in
 from parallel_ad.backends.cpu.instructions.views import Buffer, View
 from parallel_ad.kernels.products import WITH_ADDEND
 
@@ -23,6 +23,7 @@ def fuse_addends(program: Program) -> Program:
     if not any(step.routine in WITH_ADDEND for step in program):
         return program
     readers = Counter([view.buffer for step in program for view in step.inputs])
+    changing = overwritten_in(program)
     products: dict[Buffer, Instruction] = {}
     ready_at: dict[Buffer, float] = {}
     fused: set[Instruction] = set()
@@ -48,7 +49,8 @@ def fuse_addends(program: Program) -> Program:
     for step in program:
         result = step.outputs[0].buffer
         if step.routine in WITH_ADDEND and readers[result] == 1 and not result.external:
-            products[result] = step
+            if changing.isdisjoint([view.buffer for view in step.inputs]):
+                products[result] = step
         elif step.routine is np.add and step.inputs[0].buffer is not result:
             step = fuse(step)
         done = start_of(step.inputs) + cost_of(step)

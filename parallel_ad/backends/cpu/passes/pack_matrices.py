@@ -14,7 +14,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from parallel_ad.backends.cpu.instructions.program import BodySlot, Control, Instruction, Program
+from parallel_ad.backends.cpu.instructions.program import (
+    BodySlot,
+    Control,
+    Instruction,
+    Program,
+    overwritten_in,
+)
 from parallel_ad.backends.cpu.instructions.views import BYTE, Buffer, View, external, fresh
 from parallel_ad.kernels.channels import relay
 from parallel_ad.kernels.panels import FEWEST_USES, gains_from_panels, panel_count, panel_width
@@ -46,7 +52,7 @@ def pack_matrices(program: Program) -> Program:
 def pack_for_tiles(program: Program) -> Program:
     """The same after cutting, for the matrices that the blocks of one product share."""
     rewritten: Program = []
-    sources = _shared_sources([step for step in program if step.tile], 1)
+    sources = _shared_sources(program, 1, of_tiles=True)
     for step in _from_copies(program, sources, partial(_packed, rewritten)):
         rewritten.append(step)
     return rewritten
@@ -105,10 +111,18 @@ def _is_worth_transposing(x: View) -> bool:
     return is_thin and x.strides[0] == size < x.strides[1] and x.dtype in IN_C
 
 
-def _shared_sources(program: Program, repeats: int) -> set[View]:
+def _shared_sources(program: Program, repeats: int, of_tiles: bool = False) -> set[View]:
     found, room = set(), _MOST_PACKED_BYTES
-    for source, uses in Counter(x.source for x in map(_packing_for, program) if x).items():
-        if uses * repeats >= FEWEST_USES and source.nbytes <= room:
+    counts = Counter(
+        x.source for x in (_packing_for(y) for y in program if y.tile or not of_tiles) if x
+    )
+    changing = overwritten_in(program) if counts else ()
+    for source, uses in counts.items():
+        if (
+            uses * repeats >= FEWEST_USES
+            and source.nbytes <= room
+            and source.buffer not in changing
+        ):
             found.add(source)
             room -= source.nbytes
     return found

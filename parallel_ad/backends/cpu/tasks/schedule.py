@@ -10,7 +10,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from parallel_ad.backends.cpu.instructions.costs import cost_of, pieces_worth
-from parallel_ad.backends.cpu.instructions.program import Control, Instruction, Program, writers_of
+from parallel_ad.backends.cpu.instructions.program import (
+    Control,
+    Instruction,
+    Program,
+    overwritten_in,
+    writers_of,
+)
 from parallel_ad.backends.cpu.instructions.views import Buffer
 from parallel_ad.runtime.engine import MAX_WORKERS
 from parallel_ad.runtime.tiles import PIECE_NS
@@ -132,6 +138,8 @@ def _dependencies(program: Program) -> list[set[int]]:
     writers = writers_of(program)
     pieces: dict[Buffer, list[tuple[int, int, int]]] = {}
     latest: dict[Buffer, int] = {}
+    # For each buffer that is overwritten: who has read which bytes, since a writer stood for all.
+    reads: dict[Buffer, list[tuple[int, int, int]]] = {x: [] for x in overwritten_in(program)}
     dependencies = []
     for number, step in enumerate(program):
         needs = set()
@@ -142,6 +150,15 @@ def _dependencies(program: Program) -> list[set[int]]:
                 needs.update([k for start, end, k in written if start < high > low < end])
             elif view.buffer in latest:
                 needs.add(latest[view.buffer])
+        for view in step.outputs if reads else ():
+            (low, high), earlier = view.extent, reads.get(view.buffer, [])
+            in_turns = len(writers[view.buffer]) > _MAX_WRITERS
+            needs.update([k for start, end, k in earlier if in_turns or start < high > low < end])
+            if in_turns:
+                earlier.clear()
+        for view in step.inputs if reads else ():
+            if view.buffer in reads:
+                reads[view.buffer].append((*view.extent, number))
         for view in step.outputs:
             if 1 < len(writers[view.buffer]) <= _MAX_WRITERS:
                 pieces.setdefault(view.buffer, []).append((*view.extent, number))
