@@ -18,7 +18,6 @@ from parallel_ad.runtime.engine import Engine, get_workers, set_workers
 from parallel_ad.runtime.imports import import_module as _import_module
 from parallel_ad.state.effects import snapshot
 from parallel_ad.state.randomness import seed
-from parallel_ad.transforms.forward import jvp
 from parallel_ad.transforms.reverse import grad, value_and_grad, vjp
 from parallel_ad.version import __version__ as __version__
 
@@ -42,6 +41,8 @@ __all__ = [
     "backward",
     "checkpoint",
     "cond",
+    "custom_jvp",
+    "custom_vjp",
     "data_parallel",
     "detect_anomaly",
     "distributed",
@@ -59,6 +60,7 @@ __all__ = [
     "jit",
     "jvp",
     "linalg",
+    "linearize",
     "load",
     "load_checkpoint",
     "nn",
@@ -67,6 +69,7 @@ __all__ = [
     "optimize",
     "per_sample_grad",
     "profile",
+    "random",
     "save",
     "save_checkpoint",
     "scan",
@@ -76,6 +79,7 @@ __all__ = [
     "sparse",
     "special",
     "stats",
+    "stop_gradient",
     "testing",
     "threaded_blas",
     "value_and_grad",
@@ -94,6 +98,8 @@ _HOMES = {
     "storage": "DataLoader load load_checkpoint save save_checkpoint",
     "transforms.checkpoint": "checkpoint",
     "transforms.cond": "cond",
+    "transforms.custom.functions": "custom_jvp custom_vjp stop_gradient",
+    "transforms.forward": "jvp linearize",
     "transforms.jacobians": "hessian hvp jacfwd jacobian jacrev",
     "transforms.per_sample": "per_sample_grad",
     "transforms.scan": "scan",
@@ -110,6 +116,7 @@ if TYPE_CHECKING:
         nn,
         optim,
         optimize,
+        random,
         sparse,
         special,
         stats,
@@ -122,6 +129,8 @@ if TYPE_CHECKING:
     from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
     from parallel_ad.transforms.checkpoint import checkpoint
     from parallel_ad.transforms.cond import cond
+    from parallel_ad.transforms.custom.functions import custom_jvp, custom_vjp, stop_gradient
+    from parallel_ad.transforms.forward import jvp, linearize
     from parallel_ad.transforms.jacobians import hessian, hvp, jacfwd, jacobian, jacrev
     from parallel_ad.transforms.per_sample import per_sample_grad
     from parallel_ad.transforms.scan import scan

@@ -4,6 +4,14 @@ import sys
 from types import FunctionType
 
 
+def global_name(function: object) -> str | None:
+    """The name by which its module holds a decorated function, so that a pickle can use that."""
+    found: object = sys.modules.get(function.__module__)
+    for part in (name := getattr(function, "__qualname__", "")).split("."):
+        found = getattr(found, part, None)
+    return name if found is function else None
+
+
 def publish(module: str) -> None:
     """Make `module` the `__module__` of what it lists in `__all__`, and has imported so far."""
     members = vars(sys.modules[module])

@@ -24,6 +24,7 @@ LAYERS = [
     "engine",
     "ir",
     "transforms",
+    "random",
     "backends",
     "compiler",
     "solvers",

@@ -1,7 +1,6 @@
 """`jit` itself: each call is replayed if that is sure to be right, and otherwise followed."""
 
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -21,6 +20,7 @@ from parallel_ad.compiler.replaying.variants import Variant
 from parallel_ad.core.mode import Mode, current_mode
 from parallel_ad.native import extension
 from parallel_ad.observation import Observation
+from parallel_ad.public_names import global_name
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.state.randomness import in_key_stream
 from parallel_ad.transforms.signatures import Transformed
@@ -55,11 +55,8 @@ class Compiled(Generic[P, R]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A copy starts with no recordings. A decorated function goes by its name, as any other."""
-        found: object = sys.modules.get(self.__module__)
-        for part in (name := getattr(self, "__qualname__", "")).split("."):
-            found = getattr(found, part, None)
         again = functools.partial(jit, check=self._check, always=self._always)
-        return name if found is self else (again, (self._function,))
+        return global_name(self) or (again, (self._function,))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         mode = current_mode()

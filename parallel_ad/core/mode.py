@@ -135,6 +135,8 @@ class Mode:
 
     recording: bool = True
     in_transform: bool = False
+    #: Of the transforms whose functions are running, from the outermost.
+    levels: tuple[int, ...] = ()
     tracer: Tracer | None = None
     watcher: Watcher | None = None
     pinned: Mapping[int, ArrayLike] | None = None  # The data to use for a Parameter, by its id.

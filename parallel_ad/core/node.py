@@ -27,9 +27,21 @@ class Node:
     A pass that frees the node sets `operation` to None, and leaves its class in `kind`.
     """
 
-    __slots__ = ("borrowed", "cost", "dtype", "edges", "kind", "level", "operation", "shape")
+    __slots__ = (
+        "borrowed",
+        "cost",
+        "dtype",
+        "edges",
+        "kind",
+        "level",
+        "operation",
+        "shape",
+        "tangent",
+    )
     frozen: bool = False  # Only a Leaf can be.
     kind: type
+    #: Set by eager forward mode (transforms/forward_pass.py): its level, and the tangent.
+    tangent: tuple[int, Any]
 
     def __init__(
         self,

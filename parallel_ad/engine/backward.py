@@ -33,7 +33,7 @@ Receiver = Callable[[dict[Leaf, Any]], object]
 _entry_of = attrgetter("_entry")
 
 
-def seed_for(output: Value, grad: Any, caller: str) -> Value:
+def seed_for(output: Value | Node, grad: Any, caller: str) -> Value:
     """Check a seed against its output, and give it the output's dtype. None means ones."""
     if grad is None:
         return np.ones(output.shape, output.dtype) if output.shape else np.array(1, output.dtype)

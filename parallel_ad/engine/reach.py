@@ -43,7 +43,7 @@ _SELECTING = (
 )
 _ELEMENTWISE = (Elementwise, Marker, Cast, Copy, Real, Imag)
 # None of these sums over an axis.
-_PIECEWISE_LINEAR = (
+PIECEWISE_LINEAR = (
     *(Reshape, Transpose, BroadcastTo, Concatenate, Stack, Cast, Copy, *_SELECTING),
     *(Add, Subtract, Negative, Positive, Absolute, Sign),
 )
@@ -159,7 +159,7 @@ def _curves(node: Node, operation: Any, after_kinks: Container[Node | None], lat
         return later or moved[1]
     return (
         later
-        if isinstance(operation, _PIECEWISE_LINEAR)
+        if isinstance(operation, PIECEWISE_LINEAR)
         else isinstance(operation, Elementwise | Length)
     )
 

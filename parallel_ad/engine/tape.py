@@ -40,18 +40,18 @@ class Tape:
         self, function: Callable[..., Any], arguments: Sequence[Any], caller: str, has_aux: bool
     ) -> None:
         self._caller = caller
-        self._level = next(_levels)
+        self.level = next(_levels)
         self._originals, self._argument_structure = trees.flatten(tuple(arguments))
         self._inputs = [self._watch(leaf) for leaf in self._originals]
         restoring_mode(lambda: self._record(function, has_aux))
-        self._targets = [x._node for x in self._inputs if x is not None and x._node is not None]
+        self.targets = [x._node for x in self._inputs if x is not None and x._node is not None]
         self._traversal = self._traverse(self.outputs)
         #: Whether an enclosing transform, or a later `backward`, may differentiate the results.
         self.differentiable = current_mode().recording and self._traversal.reaches_outside
 
     def _record(self, function: Callable[..., Any], has_aux: bool) -> None:
-        stand_ins = self._stand_ins()
-        with changed_mode(recording=True, in_transform=True, stand_ins=stand_ins), recycling():
+        inside = {"levels": (*current_mode().levels, self.level), "stand_ins": self._stand_ins()}
+        with changed_mode(recording=True, in_transform=True, **inside), recycling():
             # Aliases, since the function may assign to its arguments.
             result = function(*trees.unflatten(self._argument_structure, map(alias, self._inputs)))
             self._aux = None
@@ -95,10 +95,10 @@ class Tape:
                 "it out of `argnums`."
             )
         if leaf._node is None or not current_mode().recording:
-            node = Node(None, (), leaf.shape, leaf.dtype, self._level)
+            node = Node(None, (), leaf.shape, leaf.dtype, self.level)
             alone: Tensor = leaf if leaf._slot is None else leaf.detach()
             return alone._with_node(node)
-        node = Node(Argument(), (leaf._node,), leaf.shape, leaf.dtype, self._level)
+        node = Node(Argument(), (leaf._node,), leaf.shape, leaf.dtype, self.level)
         return wrap(leaf._data.view(), node) if leaf._slot is None else leaf._with_node(node)
 
     def _as_output(self, leaf: Any) -> Tensor:
@@ -112,14 +112,19 @@ class Tape:
 
     def _traverse(self, outputs: Sequence[Tensor]) -> Traversal:
         roots = [output._node for output in outputs if output._node is not None]
-        return Traversal(roots, self._targets, self._level)
+        return Traversal(roots, self.targets, self.level)
 
-    def operations(self) -> list[Any]:
-        return [node.operation for node in self._traversal.inner]
+    def nodes(self) -> list[Node]:
+        """Those between the arguments and the results."""
+        return self._traversal.inner
 
     def value(self) -> Any:
-        leaves = (self._export(output, self.differentiable) for output in self.outputs)
+        leaves = (self.exported(output, self.differentiable) for output in self.outputs)
         return trees.unflatten(self.output_structure, leaves)
+
+    def copied_value(self) -> Any:
+        """For a tape that is kept. It may have saved the arrays, which the caller may overwrite."""
+        return trees.map_leaves(lambda y: y.copy() if type(y) is np.ndarray else y, self.value())
 
     def aux(self) -> Any:
         def export(leaf: Any) -> Any:
@@ -128,11 +133,11 @@ class Tape:
             leaf = resolved(leaf)
             keep = current_mode().recording and self._traverse([leaf]).reaches_outside
             self.differentiable |= keep  # Its graph must then outlive our pass.
-            return self._export(leaf, keep)
+            return self.exported(leaf, keep)
 
         return trees.map_leaves(export, self._aux)
 
-    def _export(self, value: Value, keep_graph: bool, scalar: bool = True) -> Value:
+    def exported(self, value: Value, keep_graph: bool, scalar: bool = True) -> Value:
         if isinstance(value, Tensor):
             if keep_graph:
                 return alias(value)
@@ -164,7 +169,7 @@ class Tape:
             if x is None:
                 return None
             grad = np.zeros(x.shape, x.dtype) if grad is None else grad
-            return self._export(grad, differentiable, scalar=not isinstance(original, np.ndarray))
+            return self.exported(grad, differentiable, scalar=not isinstance(original, np.ndarray))
 
         leaves = map(gradient, self._inputs, self._originals, found)
         gradients: tuple[Any, ...] = trees.unflatten(self._argument_structure, leaves)

@@ -99,11 +99,15 @@ class Traversal:
         operations = {}
         for node in self.inner:
             if (operation := node.operation) is None:
-                raise GraphFreedError(
-                    f"backward already ran through {node.kind.__name__} and freed what it "
-                    "saved.\nPass retain_graph=True to the first call to run it again."
-                )
+                raise freed_error(node)
             operations[node] = operation
         for node in () if retain else operations:
             node.kind, node.operation = type(node.operation), None
         return operations
+
+
+def freed_error(node: Node) -> GraphFreedError:
+    return GraphFreedError(
+        f"backward already ran through {node.kind.__name__} and freed what it saved.\n"
+        "Pass retain_graph=True to the first call to run it again."
+    )

@@ -182,6 +182,14 @@ class Graph:
                 reached.update(step.outputs)
         return reached
 
+    def differentiable_in(self, sources: Iterable[Var]) -> set[Var]:
+        """`depending_on`, for the values that a derivative may reach."""
+        reached = set(sources)
+        for step in self.steps:
+            if hasattr(step.kind, "backward") and not reached.isdisjoint(step.inputs):
+                reached.update([y for y in step.outputs if y.is_inexact])
+        return reached
+
     def inlined(self, inputs: Sequence[Var], into: list[Step]) -> list[Var]:
         """Append a copy of the Steps that reads `inputs`, and return its outputs."""
         renamed = dict(zip(self.inputs, inputs, strict=True))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy import ndarray
 
-from parallel_ad.arrays import Array
+from parallel_ad.arrays import Array, DType
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Operand, Value
@@ -32,6 +32,8 @@ class Elementwise(Broadcasting):
     scalar: ClassVar[Callable[..., Any]]
     #: Booleans, signed and unsigned integers, float32 and float64 are b, i, u, f and d.
     scalar_dtypes = "fd"
+    #: The dtype that a Kernel takes, if it is not that of its result.
+    operand_dtype: ClassVar[DType | None] = None
     cost = 0.3
     _takes_scalars = True
 

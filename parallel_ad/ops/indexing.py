@@ -197,7 +197,8 @@ class Assign(Builtin):
             if any(array.dtype.kind != "b" and array.size > 1 for array in arrays):
                 last = IsLast.apply(*arrays, shape=grad.shape, template=self.template)
                 picked = np.where(last, picked, np.zeros((), picked.dtype))
-            return picked[(None,) * (self.value_ndim - picked.ndim)]
+            missing = self.value_ndim - picked.ndim
+            return picked[(None,) * missing] if missing > 0 else picked
 
         zero = np.zeros((), grad.dtype)
         in_x = partial(Assign.apply, grad, zero, *arrays, template=self.template)

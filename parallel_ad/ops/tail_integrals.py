@@ -19,7 +19,8 @@ from parallel_ad.ops.scipy_special import sp
 from parallel_ad.ops.special_slopes import betaln_slope, double
 
 # Double-exponential quadrature: the trapezoidal rule, on nodes that crowd towards zero.
-_GRID = np.arange(-6.5, 10, 0.125)
+_SPACING = 0.125
+_GRID = np.arange(-6.5, 10, _SPACING)
 _NODES = np.exp(_GRID - np.exp(-3 - _GRID))
 _WEIGHTS = _NODES * (1 + np.exp(-3 - _GRID))
 # Far out the density falls almost exponentially, and Gauss-Laguerre quadrature needs few nodes.
@@ -43,10 +44,18 @@ class Tail(NamedTuple):
 
     def mean(self, of_steps: Callable[[Value], Value]) -> Value:
         """The mean of a function of the step, over the falling side."""
-        reach = 1 / (np.abs(detached(self.slope)) + np.sqrt(detached(self.bend)))
-        steps = _along(np.where(self.is_upper, reach, -reach), _NODES)
-        weights: Value = np.exp(self.change(steps)) * _WEIGHTS
+        _, steps, weights = self._quadrature()
         return (weights * of_steps(steps)).sum(axis=-1) / weights.sum(axis=-1)
+
+    def integral(self, of_steps: Callable[[Value], Value]) -> Value:
+        """Of that function times the density, from the point outwards, over the density there."""
+        reach, steps, weights = self._quadrature()
+        return (weights * of_steps(steps)).sum(axis=-1) * reach * _SPACING
+
+    def _quadrature(self) -> tuple[Value, Value, Value]:
+        reach = 1 / (np.abs(detached(self.slope)) + np.sqrt(detached(self.bend)))
+        steps = _along(reach := np.where(self.is_upper, reach, -reach), _NODES)
+        return reach, steps, np.exp(self.change(steps)) * _WEIGHTS
 
     def log_of_tiny_mass(self) -> Value:
         """The log probability of the falling side, accurate only if it is below 1e-100."""
@@ -115,6 +124,14 @@ def gammainc_slope(a: Value, x: Value) -> Value:
     tail = gamma_tail(a, x)
     relative = np.log(x) - sp.psi(a) + tail.mean(lambda step: step)
     return _of_lower(tail, at_end, sp.gammainc(a, x), sp.gammaincc(a, x), relative)
+
+
+def gamma_quantile_slope(a: Value, x: Value) -> Value:
+    """How fast the quantile `x` of the gamma distribution moves with `a`."""
+    at_end = x == 0
+    a, x = np.where(at_end, 1.0, double(a)), np.where(at_end, 1.0, x)
+    here = (np.log(x) - sp.psi(a))[..., None]
+    return np.where(at_end, 0.0, x * gamma_tail(a, x).integral(lambda step: here + step))
 
 
 def betainc_slope(a: Value, b: Value, x: Value, in_a: bool) -> Value:

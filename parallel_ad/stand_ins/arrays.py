@@ -281,6 +281,10 @@ def _install(
 
     def during(self: StandIn, *args: object, **options: object) -> object:
         if self._cell.is_number and is_operator:
+            if self._cell.call.is_following() and _is_float_arithmetic(name, self, *args):
+                result = on_tensor(self, *args)
+                result._cell.is_number = True
+                return result
             if all(map(_is_python_number, args)):
                 return _on_real(on_array, self, *args)  # Python's ints do not overflow.
             if hasattr(args[0], "bounds"):  # A traced Number (ir/numbers.py) has its own operator.
@@ -321,6 +325,19 @@ def _is_in_body() -> bool:
 
 def _is_python_number(x: Any) -> bool:
     return x._cell.is_number if type(x) in STAND_INS else type(x) in (bool, int, float, complex)
+
+
+def _is_float_arithmetic(name: str, x: StandIn, other: Any = None, *_: object) -> bool:
+    """For a Python number `x`: whether this operator gives a float that NumPy's would give too."""
+    is_pending = type(other) is PendingArray and other._cell.is_number
+    kinds = {x.__class__, other.__class__}
+    if not kinds <= {int, float} or (type(other) in STAND_INS and not is_pending):
+        return False
+    if hasattr(other, "bounds") or (type(other) is int and abs(other) > 2**53):
+        return False
+    if name == "__truediv__":
+        return not is_pending and bool(other != 0)
+    return float in kinds and name.strip("_").removeprefix("r") in ("add", "sub", "mul")
 
 
 def _is_ordinary(x: object, beside: StandIn) -> bool:

@@ -13,6 +13,7 @@ from parallel_ad.ir.simplify import keeping_outputs
 from parallel_ad.ir.versions import changed_inputs
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import batched_graph
+from parallel_ad.transforms.forward import pushforward_of
 from parallel_ad.transforms.pullbacks import not_none, present, pullback_of
 
 
@@ -46,6 +47,12 @@ class Call(Nested):
     def pull_back(cls, graph: Graph, inputs: Sequence[Value], varied: Mask, grads: Grads) -> Grads:
         pullback = pullback_of(graph, varied, present(grads))
         return spread(cls.apply(*inputs, *not_none(grads), graph=pullback.graph), pullback.reached)
+
+    def push(self, tangents: Grads, is_curved: bool, *inputs: Value) -> Grads:
+        graph, reached = pushforward_of(self.graph, present(tangents), is_curved)
+        return spread(
+            self.apply(*inputs, *not_none(tangents), graph=graph) if any(reached) else (), reached
+        )
 
     def batch(self, batched: Mask, *inputs: Value) -> Sequence[Value]:
         none = (False,) * len(self.graph.outputs)

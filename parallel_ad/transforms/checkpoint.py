@@ -16,6 +16,7 @@ from parallel_ad.ops.batching import batch_size
 from parallel_ad.stand_ins.pieces import in_parts
 from parallel_ad.transforms.batching import as_batches, batched_among, batched_graph
 from parallel_ad.transforms.call import Call
+from parallel_ad.transforms.forward import with_tangents
 from parallel_ad.transforms.pullbacks import pull_back
 from parallel_ad.transforms.signatures import P, R, wraps
 from parallel_ad.trees import Tree
@@ -73,6 +74,9 @@ class Recompute(PassingThrough):
         else:
             found = Call.pull_back(self.graph, inputs, varied, grads)
         return [*found, *[None] * len(grads)]
+
+    def push(self, tangents: Grads, is_curved: bool, *inputs: Value) -> Grads:
+        return with_tangents(self.graph, inputs, tangents[: len(inputs)], is_curved)[1]
 
     def batch(self, batched: Mask, *values: Value) -> Sequence[Value]:
         size = batch_size(batched, values)

@@ -1,26 +1,20 @@
-"""jvp. A pullback is linear in its seed, so pulling back through it pushes a tangent forward.
+"""jvp and linearize, and the Graph of a Graph's tangents."""
 
-That takes two backward passes, and no second set of rules.
-"""
-
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from parallel_ad import trees
-from parallel_ad.arrays import Array
-from parallel_ad.core.operation import Operation
-from parallel_ad.core.tensor import Operand, Tensor, Value, known
+from parallel_ad.arrays import read_only
+from parallel_ad.core.mode import changed_mode, current_mode
+from parallel_ad.core.node import Node
+from parallel_ad.core.tensor import Tensor, Value, alias, outline, unwrap
+from parallel_ad.engine.backward import seed_for
 from parallel_ad.engine.tape import Tape
-from parallel_ad.ir.graph import Grads
-from parallel_ad.ir.nested import Nested
-from parallel_ad.ops.decompositions import unknown_where
-from parallel_ad.ops.eigen import Eig, Eigh
-from parallel_ad.ops.kinks import Kinked
-from parallel_ad.ops.svd_qr import Qr, Svd
-from parallel_ad.transforms.pullbacks import not_none
+from parallel_ad.ir.graph import Grads, Graph, Mask, chosen, merged, split, spread
+from parallel_ad.ir.replay import replay
+from parallel_ad.transforms.forward_pass import ForwardPass, RunningPass
+from parallel_ad.transforms.pullbacks import derive, not_none, present
 from parallel_ad.transforms.signatures import Function
 from parallel_ad.trees import Tree
 
@@ -32,70 +26,113 @@ def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree]) -> t
     """
     if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp: args and tangents must be tuples. For one argument, write `(x,)`.")
+    directions, outer = _directions(args, tangents, "jvp"), current_mode()
+    is_plain = outer.tracer is None and outer.watcher is None and outer.partition is None
+    sweeps: list[ForwardPass] = []
+
+    def watched(*given: Tree) -> Tree:
+        nodes = [x._node for x in not_none(trees.flatten(given)[0])]
+        if any(x.edges for x in nodes) or (outer.recording and _have_graphs(directions)):
+            return function(*given)
+        level, seeds = current_mode().levels[-1], _seeds(nodes, directions, "jvp")
+        sweeps.append(sweep := RunningPass(level, nodes, seeds, not outer.recording))
+        with changed_mode(watcher=sweep):
+            return function(*given)
+
+    tape = Tape(watched if is_plain else function, args, "jvp", has_aux=False)
+    return tape.value(), _nested(tape, push_forward(tape, directions, *sweeps))
+
+
+def linearize(function: Function, *args: Tree, has_aux: bool = False) -> tuple[Tree, ...]:
+    """Return `function(*args)`, and a function from tangents like `args` to the value's tangent.
+
+    That may be called any number of times, and never calls `function` again. With `has_aux`,
+    `function` returns `(value, aux)`, and `aux` is a third result.
+    """
+    tape = Tape(function, args, "linearize", has_aux)
+    like, aux = trees.map_leaves(outline, args), [tape.aux()] if has_aux else []
+
+    def pushforward(*tangents: Tree) -> Tree:
+        return _nested(tape, push_forward(tape, _directions(like, tangents, "linearize")))
+
+    return tape.copied_value(), pushforward, *aux
+
+
+def push_forward(
+    tape: Tape,
+    directions: Sequence[Value],
+    sweep: ForwardPass | None = None,
+    is_curved: bool = False,
+) -> Grads:
+    """From a tangent for each array of the arguments, a tangent or None for each output."""
+    differentiable = current_mode().recording and (tape.differentiable or _have_graphs(directions))
+    sweep = sweep or ForwardPass(tape.level, tape.targets, _seeds(tape.targets, directions, "jvp"))
+    nodes = [y._node for y in tape.outputs]
+    pushed = spread(sweep.push(not_none(nodes), differentiable, is_curved), present(nodes))
+    return [x if x is None else tape.exported(x, differentiable) for x in pushed]
+
+
+def _have_graphs(values: Sequence[Value]) -> bool:
+    return any(getattr(x, "requires_grad", False) for x in values)
+
+
+def _directions(args: Sequence[Tree], tangents: Sequence[Tree], caller: str) -> list[Value]:
     leaves, structure = trees.flatten(tuple(args))
-    pairs = zip(leaves, trees.flatten_like(structure, tangents, "jvp: the tangents"), strict=True)
-    directions = [_checked(tangent, x) for x, tangent in pairs if x is not None]
-    tape = Tape(function, args, "jvp", has_aux=False)
-    pushed = zip(pushforward_of(tape)(directions), tape.outputs, strict=True)
-    results = (_like(y, tangent) for tangent, y in pushed)
-    return tape.value(), trees.unflatten(tape.output_structure, results)
+    pairs = zip(
+        leaves, trees.flatten_like(structure, tangents, f"{caller}: the tangents"), strict=True
+    )
+    for x, tangent in (given := [(x, tangent) for x, tangent in pairs if x is not None]):
+        if tangent is None or np.shape(tangent) != np.shape(x):
+            found = None if tangent is None else np.shape(tangent)
+            raise ValueError(
+                f"{caller}: an argument has shape {np.shape(x)}, but its tangent {found}."
+            )
+    return [tangent for _, tangent in given]
 
 
-def leaf_gradients(tape: Tape, *seeds: Value | None) -> list[Value]:
-    """The gradient in each array of the tape's arguments."""
-    return not_none(trees.flatten(tape.pull_back(seeds, retain=True))[0])
+def _seeds(nodes: Sequence[Node], directions: Sequence[Value], caller: str) -> list[Value]:
+    """The directions in their arguments' dtypes, safe from what the function may write."""
+    seeds = [seed_for(node, x, caller) for node, x in zip(nodes, directions, strict=True)]
+    if current_mode().tracer is not None:
+        return list(map(alias, seeds))
+    return [alias(x) if _have_graphs([x]) else read_only(np.array(unwrap(x))) for x in seeds]
 
 
-def pushforward_of(tape: Tape) -> Callable[[Sequence[Value]], Grads]:
-    """From a tangent for each array of the arguments, one for each output that can have one."""
-    # Some rules inspect the gradient: for a dependence on an arbitrary basis, or for the curvature
-    # at a kink. Seeds of zero would hide both.
-    kinds = kinds_on(tape)
-    decomposes = not kinds.isdisjoint({Eig, Eigh, Qr, Svd})
-    kinked = tape.differentiable and any(issubclass(kind, Kinked) for kind in kinds)
-    rng = np.random.default_rng(0) if decomposes or kinked else None
-    seeds = [_seed(y, rng) if y.dtype.kind in "fc" else None for y in tape.outputs]
-    transposed = Tape(partial(leaf_gradients, tape), seeds, "jvp", has_aux=False)
-    # It also reaches the first tape's arguments, but no outer transform differentiates those.
-    transposed.differentiable = tape.differentiable
-    push = partial(transposed.pull_back, retain=True)
-    if not decomposes:
-        return push
+def _nested(tape: Tape, tangents: Grads) -> Tree:
+    def finished(y: Tensor, tangent: Value | None) -> Value:
+        if isinstance(tangent, Tensor):
+            return tangent
+        zeros = np.zeros(y.shape, y.dtype if y.dtype.kind in "fc" else float)
+        if tangent is None:
+            return tape.exported(zeros, tape.differentiable and y.dtype.kind in "fc")
+        return np.array(tangent, order="C")[()]  # It may be a view, or another result too.
 
-    def push_unless_lost(directions: Sequence[Value]) -> Grads:
-        # An undefined tangent of an eigenvector is NaN, which a later factor of zero would erase.
-        pairs = zip(transposed.outputs, directions, strict=True)
-        lost: Any = sum((np.isnan(gradient) & (x != 0)).any() for gradient, x in pairs) > 0
-        lost = lost if (value := known(lost)) is None else value
-        return [x if x is None else unknown_where(lost, x) for x in push(directions)]
-
-    return push_unless_lost
+    return trees.unflatten(tape.output_structure, map(finished, tape.outputs, tangents))
 
 
-def kinds_on(tape: Tape) -> set[type[Operation]]:
-    """The classes of the tape's operations, including those inside loops and branches."""
-    operations = tape.operations()
-    kinds = set(map(type, operations))
-    if any(issubclass(kind, Nested) for kind in kinds):
-        graphs = (graph for x in operations if isinstance(x, Nested) for graph in x.graphs())
-        kinds.update(step.kind for graph in graphs for step in graph.all_steps())
-    return kinds
+def with_tangents(
+    graph: Graph, inputs: Sequence[Value], tangents: Grads, is_curved: bool
+) -> tuple[list[Value], Grads]:
+    """The Graph's outputs and their tangents."""
+    moving, outputs = present(tangents), list[Value]()
+
+    def of_moving(*values: Value) -> list[Value]:
+        outputs.extend(replay(graph, merged(values, moving, inputs)))
+        return outputs
+
+    tape = Tape(of_moving, chosen(inputs, moving), "jvp", has_aux=False)
+    return outputs, push_forward(tape, not_none(tangents), is_curved=is_curved)
 
 
-def _seed(y: Tensor, rng: np.random.Generator | None) -> Array:
-    if rng is None:
-        return np.zeros(y.shape, y.dtype)
-    real, imaginary = rng.uniform(0.5, 1.5, (2, *y.shape))
-    return np.asarray(real + 1j * imaginary if y.dtype.kind == "c" else real, y.dtype)
+def pushforward_of(graph: Graph, moving: Mask, is_curved: bool) -> tuple[Graph, Mask]:
+    """The Graph from the inputs and the tangents of the `moving` ones to the outputs' tangents.
 
+    Also gives which outputs have one.
+    """
 
-def _checked(tangent: Value | None, x: Operand) -> Value:
-    if tangent is None or np.shape(tangent) != np.shape(x):
-        found = None if tangent is None else np.shape(tangent)
-        raise ValueError(f"jvp: an argument has shape {np.shape(x)}, but its tangent {found}.")
-    return tangent
+    def tangents(*values: Value) -> Grads:
+        inputs, given = split(values, len(graph.inputs))
+        return with_tangents(graph, inputs, spread(given, moving), is_curved)[1]
 
-
-def _like(output: Tensor, tangent: Value | None) -> Value:
-    tangent = np.zeros(output.shape) if tangent is None else tangent
-    return tangent if isinstance(tangent, Tensor) or tangent.ndim else tangent[()]
+    inputs = [*graph.inputs, *chosen(graph.inputs, moving)]
+    return graph.derived(("pushforward", moving, is_curved), lambda: derive(tangents, inputs))

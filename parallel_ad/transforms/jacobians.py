@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +11,16 @@ from parallel_ad import trees
 from parallel_ad.core.tensor import Tensor, Value, outline
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import spread
-from parallel_ad.ir.opaque import UserCall, UserForward
+from parallel_ad.ir.nested import Nested
 from parallel_ad.ops.numpy_types import moveaxis
-from parallel_ad.transforms.forward import kinds_on, leaf_gradients, pushforward_of
-from parallel_ad.transforms.implicit import Solution
+from parallel_ad.transforms.forward import push_forward
 from parallel_ad.transforms.pullbacks import not_none, present
 from parallel_ad.transforms.reverse import Argnums, grad, select_arguments
 from parallel_ad.transforms.signatures import Function, P, Transformed, wraps
 from parallel_ad.transforms.vmap import BatchedInput, map_over
-from parallel_ad.transforms.while_loop import While
 from parallel_ad.trees import Tree
 
-# Forward mode takes one more pass to set up, so it is chosen only if cheaper by this factor.
+# Forward mode computes a loop again, so it is chosen only if cheaper by this factor.
 _FORWARD_HANDICAP = 2
 
 
@@ -61,8 +60,10 @@ def _jacobian(
         by_columns = _forward_is_cheaper(tape, inputs) if forward is None else forward
         if by_columns:
             rows = _by_columns(tape, inputs, caller)
+        elif [(y.shape, y.dtype.kind) for y in tape.outputs] == [((), "f")]:
+            rows = [_gradients(tape, None)]
         else:
-            rows = _images_of_units(partial(leaf_gradients, tape), tape.outputs, inputs, caller)
+            rows = _images_of_units(partial(_gradients, tape), tape.outputs, inputs, caller)
         results = []
         for blocks in rows:
             nested = trees.unflatten(structure, spread(map(_finished, blocks), present(leaves)))
@@ -75,19 +76,27 @@ def _jacobian(
 def _forward_is_cheaper(tape: Tape, inputs: Sequence[Value]) -> bool:
     if _FORWARD_HANDICAP * sum(x.size for x in inputs) >= sum(y.size for y in tape.outputs):
         return False
-    # Forward mode differentiates each rule. A user's may not allow that, and a While's is slow.
-    if any(isinstance(x, Solution) and x.has_user_code for x in tape.operations()):
-        return False
-    kinds = kinds_on(tape)
-    return all(kind._builtin for kind in kinds) and kinds.isdisjoint({UserForward, UserCall, While})
+    # Forward mode differentiates a user's rule, which may not allow that.
+    operations: list[Any] = [node.operation for node in tape.nodes()]
+    graphs = [graph for x in operations if isinstance(x, Nested) for graph in x.graphs()]
+    return not any(graph.calls_users for graph in graphs) and all(
+        x._builtin
+        and not getattr(x, "calls_users", False)
+        and not getattr(x, "has_user_code", False)
+        for x in operations
+    )
+
+
+def _gradients(tape: Tape, *seeds: Value | None) -> list[Value]:
+    """The gradient in each array of the tape's arguments."""
+    return not_none(trees.flatten(tape.pull_back(seeds, retain=True))[0])
 
 
 def _by_columns(tape: Tape, inputs: Sequence[Value], caller: str) -> list[list[Value]]:
     """For each output, its block for each input."""
-    push = pushforward_of(tape)
 
     def tangents(*directions: Value) -> list[Value]:
-        pairs = zip(push(directions), tape.outputs, strict=True)
+        pairs = zip(push_forward(tape, directions), tape.outputs, strict=True)
         return [np.zeros(y.shape) if tangent is None else tangent for tangent, y in pairs]
 
     def block(x: Value, y: Value, images: Value) -> Value:
@@ -139,8 +148,13 @@ def _finished(block: Value) -> Value:
 
 
 def hessian(function: Callable[P, Tree], argnums: Argnums = 0) -> Transformed[P, Tree]:
-    """Make a function that returns the Hessian of a real scalar function of real arguments."""
-    return jacrev(grad(function, argnums), argnums)
+    """Make a function that returns the second derivatives in real arguments.
+
+    Their shape is `output.shape + argument.shape + argument.shape`.
+    """
+    return _jacobian(
+        _jacobian(function, argnums, "hessian", forward=False), argnums, "hessian", forward=None
+    )
 
 
 def hvp(function: Function) -> Function:

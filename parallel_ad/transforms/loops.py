@@ -1,13 +1,18 @@
 """What Scan and While share: a body whose inputs are constants and then carries."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
-from parallel_ad.ir.graph import Graph, Mask, Step, chosen, either, split
+from parallel_ad.core.tensor import Value
+from parallel_ad.ir.graph import Grads, Graph, Mask, Step, Var, chosen, either, split, spread
 from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.transforms.batching import batched_graph
-from parallel_ad.transforms.pullbacks import Pullback, pullback_of
+from parallel_ad.transforms.containers import or_zeros
+from parallel_ad.transforms.forward import with_tangents
+from parallel_ad.transforms.forward_pass import has_kinks, is_straight
+from parallel_ad.transforms.pullbacks import Pullback, derive, not_none, present, pullback_of
 from parallel_ad.transforms.residuals import Residuals, residuals_of
 
 T = TypeVar("T")
@@ -65,11 +70,69 @@ class Loop(Nested):
         body, (constants, carries, rest) = self.body, self.parts(marked)
         pairs = list(zip(self.parts(body.inputs)[1], body.outputs, strict=False))
         while True:
-            reached = body.depending_on(chosen(body.inputs, [*constants, *carries, *rest]))
-            grown = [x in reached or (y in reached and x.is_inexact) for x, y in pairs]
+            reached = body.differentiable_in(chosen(body.inputs, [*constants, *carries, *rest]))
+            grown = [x in reached or y in reached for x, y in pairs]
             if grown == carries:
                 return (*constants, *carries, *rest)
             carries = grown
+
+    def pushed(
+        self, tangents: Grads, is_curved: bool, inputs: Sequence[Value], **settings: object
+    ) -> Grads:
+        """The tangents of the body's outputs, from one loop that carries them beside the values.
+
+        The compiler fuses that with the loop of the values alone. `settings` are its other ones.
+        """
+        body, moving = self.body, self.spread_through_carries(present(tangents))
+        is_curved = has_kinks(self) and (is_curved or self._curves_after_a_kink())
+        joint, in_ys = body.derived(
+            ("joint", moving, is_curved), partial(self._joint, moving, is_curved)
+        )
+        if not any(reached := [*self.parts(moving)[1], *in_ys]):
+            return spread((), reached)
+        pairs = zip(tangents, body.inputs, moving, strict=True)
+        filled = [or_zeros(tangent, var) if flag else None for tangent, var, flag in pairs]
+        constants, carries, rest = self._side_by_side(inputs, filled)
+        counts = {"constants": len(constants), "carries": len(carries)}
+        results = self.apply(*constants, *carries, *rest, body=joint, **counts, **settings)
+        return spread(results[self.carries :], reached)
+
+    def _side_by_side(self, values: Sequence[T], tangents: Sequence[T | None]) -> list[list[T]]:
+        pairs = zip(self.parts(values), self.parts(tangents), strict=True)
+        return [[*own, *not_none(others)] for own, others in pairs]
+
+    def _joint(self, moving: Mask, is_curved: bool) -> tuple[Graph, Mask]:
+        """The body that gives the carries, and then the tangents. Also gives which ys have one."""
+        body, carried = self.body, self.parts(moving)[1]
+        twins = [x.twin() if flag else None for x, flag in zip(body.inputs, moving, strict=True)]
+        inputs = [x for part in self._side_by_side(body.inputs, twins) for x in part]
+
+        def step(*values: Value) -> Grads:
+            given: dict[Var | None, Value] = dict(zip(inputs, values, strict=True))
+            primal = [given[x] for x in body.inputs]
+            outputs, tangents = with_tangents(body, primal, list(map(given.get, twins)), is_curved)
+            new = map(
+                or_zeros,
+                chosen(tangents[: self.carries], carried),
+                chosen(body.outputs[: self.carries], carried),
+            )
+            return [*outputs[: self.carries], *new, *tangents[self.carries :]]
+
+        joint, found = derive(step, inputs)
+        return joint, found[self.carries + sum(carried) :]
+
+    def _curves_after_a_kink(self) -> bool:
+        """Whether what passes a kink in one step may meet curvature in a later one."""
+        body = self.body
+        kinks = [y for x in body.steps if has_kinks(x.operation()) for y in x.outputs]
+        after = body.differentiable_in(kinks)
+        olds = [
+            x for x, y in zip(self.parts(body.inputs)[1], body.outputs, strict=False) if y in after
+        ]
+        marked = self.spread_through_carries([x in olds for x in body.inputs])
+        later = body.differentiable_in(chosen(body.inputs, marked))
+        steps = [x for x in body.steps if not later.isdisjoint(x.outputs)]
+        return not all(is_straight(x.kind, [var in later for var in x.inputs]) for x in steps)
 
     def residuals(self, pullback: Pullback, length: int) -> Residuals:
         return residuals_of(self.body, self.constants, self.carries, pullback, length)

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from parallel_ad import trees
 from parallel_ad.engine.tape import Tape
 from parallel_ad.transforms.signatures import Function, P, R, Transformed, wraps
@@ -101,9 +99,7 @@ def vjp(function: Function, *args: Tree) -> tuple[Tree, Callable[[Tree], tuple[T
         seeds = trees.flatten_like(tape.output_structure, cotangent, "vjp: the cotangent")
         return tape.pull_back(seeds, retain=True)
 
-    # Copies, since the graph may have saved these arrays and the caller may overwrite them.
-    value = trees.map_leaves(lambda y: y.copy() if type(y) is np.ndarray else y, tape.value())
-    return value, pullback
+    return tape.copied_value(), pullback
 
 
 def _check_real_scalar(tape: Tape) -> None:

@@ -167,6 +167,9 @@ class Scan(Loop):
         final, ys = split(self.rerun([*constants, *carries, *sequences], body=body), self.carries)
         return [*final, *map(_swapped, ys, in_ys)]
 
+    def push(self, tangents: Grads, is_curved: bool, *inputs: Value) -> Grads:
+        return self.pushed(tangents, is_curved, inputs, length=self.length, reverse=self.reverse)
+
     def backward(self, grads: Grads, *inputs: Value) -> Grads:
         """A second forward scan stacks what each step's pullback needs, and a reverse one runs it.
 

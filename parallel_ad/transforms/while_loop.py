@@ -190,6 +190,9 @@ class While(Loop):
     def keep(self, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         self.save(*inputs, results[-1])
 
+    def push(self, tangents: Grads, is_curved: bool, *saved: Value) -> Grads:
+        return [*self.pushed(tangents, is_curved, saved[:-1], max_steps=self.max_steps), None]
+
     def backward(self, grads: Grads, *saved: Value) -> Grads:
         *inputs, count = saved
         with trusted():

@@ -13,6 +13,7 @@ from parallel_ad.transforms.batching import Looped, stacked, widened
 from parallel_ad.transforms.call import Call
 from parallel_ad.transforms.checkpoint import Recompute
 from parallel_ad.transforms.cond import Cond
+from parallel_ad.transforms.custom.traced import CustomJvp, CustomVjp
 from parallel_ad.transforms.scan import Scan
 from parallel_ad.transforms.while_loop import While
 
@@ -57,6 +58,13 @@ def _agreements(nested, step):
             yield step.inputs, graph.inputs
         case Recompute(graph=graph):
             yield step.inputs, [*graph.inputs, *graph.outputs]
+        case CustomVjp(function=function, rule=rule):
+            yield step.inputs, [*function.inputs, *function.outputs]
+            ends = [function.outputs, function.inputs[-nested.values :]]
+            taken, given = ends[:: -1 if isinstance(nested, CustomJvp) else 1]
+            if rule is not None:
+                yield rule.inputs, [*function.inputs, *taken]
+                yield rule.outputs, given
         case Looped(graph=graph):
             yield step.inputs, widened(graph.inputs, nested.batched, nested.size)
         case Cond():

@@ -16,6 +16,7 @@ from parallel_ad.core.tensor import Tensor, Value
 from parallel_ad.engine.rules import check_saved
 from parallel_ad.ir.graph import Grads, Graph, Mask, chosen, split, spread
 from parallel_ad.transforms.call import Call
+from parallel_ad.transforms.forward_pass import RunningPass
 from parallel_ad.transforms.pullbacks import derive, present, pull_back, pullback_of
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ def call_compiled(graph: Graph, inputs: Sequence[Tensor], prepares: bool) -> Seq
     """If it `prepares` for a backward pass that may follow, it keeps what that will need."""
     mode = current_mode()
     varied = tuple([x.requires_grad for x in inputs])
+    prepares = prepares and not isinstance(mode.watcher, RunningPass)  # Forward mode keeps nothing.
     expected = varied if prepares and mode.recording and any(varied) else None
     sources = [x._node for x in inputs]
     results: Sequence[Tensor] = CompiledCall.apply(  # type: ignore[assignment]

@@ -33,6 +33,7 @@ _ARITHMETIC = {
     **dict.fromkeys(("dropout_row", "fft", "ifft", "irfft", "rfft_n_even", "rfft_n_odd"), 0.5),
     **dict.fromkeys(("sorted_row", "row_order", "match_by_value"), 2.0),
 }
+_ARITHMETIC |= dict.fromkeys(("random_bits", "random_fraction"), 0.6)
 _OTHER_ARITHMETIC = 0.15
 _GENERATED_PIECES = 3
 _NARROW, _LARGE_OPERAND = 16, 2048

@@ -78,7 +78,7 @@ def _is_out_of_range(operand: object, dtype: DType) -> bool:
 @lowers(Elementwise)
 def _elementwise(builder: Builder, op: Elementwise, inputs: Sequence[Any], y: Var) -> Lowered:
     ufunc = getattr(op, "ufunc", None)
-    dtypes: Sequence[DType] = [y.dtype] * len(inputs)
+    dtypes: Sequence[DType] = [op.operand_dtype or y.dtype] * len(inputs)
     if isinstance(ufunc, np.ufunc) and (ufunc.nin, ufunc.nout) == (len(inputs), 1):
         kinds: Any = tuple([x.dtype if isinstance(x, View) else type(x) for x in inputs])
         dtypes = _loop_dtypes(ufunc, kinds)

@@ -53,6 +53,8 @@ class _Translation:
         #: The values that lie in each buffer, of which some may have no reader left.
         self._holders: defaultdict[Buffer, list[Var]] = defaultdict(list)
         self._begun: set[int] = set()
+        #: The Steps that have begun, but wait for others that were put before them.
+        self._interrupted: list[int] = []
         for var, view in zip(graph.inputs, inputs, strict=True):
             self._place(var, view)
 
@@ -80,7 +82,7 @@ class _Translation:
         builder, step = self._builder, self._graph.steps[number]
         operation, written = step.operation(), versions(step).values()
         for position in written:
-            self._lower_readers_first(step.inputs[position])
+            self._lower_readers_first(number, step.inputs[position])
         operands: list[Any] = [
             _literal(builder, x.value, operation) if isinstance(x, Literal) else self.views[x]
             for x in step.inputs
@@ -100,7 +102,7 @@ class _Translation:
         return view.buffer not in self._read_only and view.is_contiguous and view.is_whole
 
     def _waiting(self, var: Var) -> list[int]:
-        return [k for k in self._readers[var] if k not in self._begun]
+        return [k for k in self._readers[var] if k not in self._begun or k in self._interrupted]
 
     def _still_needed(self, buffer: Buffer) -> list[Var]:
         """The values in this buffer that a later Step reads, or that are outputs."""
@@ -108,7 +110,7 @@ class _Translation:
         self._holders[buffer] = [x for x in needed if self._waiting(x)]
         return self._holders[buffer]
 
-    def _lower_readers_first(self, var: Var) -> None:
+    def _lower_readers_first(self, writer: int, var: Var) -> None:
         """Lower what reads much of a value that is about to be overwritten, if that is possible."""
         view = self.views.get(var)
         if view is None or view.nbytes < _WORTH_REORDERING_BYTES or not self._may_overwrite(view):
@@ -116,8 +118,10 @@ class _Translation:
         while large := [x for x in self._still_needed(view.buffer) if 4 * x.nbytes > view.nbytes]:
             if (early := self._leading_to([k for x in large for k in self._waiting(x)])) is None:
                 return
+            self._interrupted.append(writer)
             for number in early:
                 self.lower(number)
+            self._interrupted.pop()
 
     def _leading_to(self, pending: list[int]) -> list[int] | None:
         """These Steps and those that they wait for, or None if they cannot all run now."""

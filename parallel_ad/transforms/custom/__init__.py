@@ -1,0 +1,1 @@
+"""Functions with derivative rules of the user's own."""
