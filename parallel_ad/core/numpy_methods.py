@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-# The registry and its caller, typed for the functions that return a Tensor.
+# The registry, typed for the functions that return a Tensor.
 _OPERATIONS: dict[object, Callable[..., Tensor]] = IMPLEMENTATIONS
-_call: Callable[..., Tensor] = call_function
 
 
 class _ReducingMethod(Protocol):
@@ -55,10 +54,18 @@ def _unary(function: object) -> Callable[[Any], Tensor]:
     return lambda self: IMPLEMENTATIONS[function](self)
 
 
+def _call(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    has_work_array = any(map(_is_work_array, map(type, (*args, *options.values()))))
+    result: Tensor = (
+        function(*args, **options) if has_work_array else call_function(function, args, options)
+    )
+    return result
+
+
 def _method(function: object) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: object, **options: object) -> Any:
         if len(args) > 1 or "out" in options:
-            return call_function(function, (self, *args), options)
+            return _call(function, (self, *args), options)
         return implementation_of(function)(self, *args, **options)
 
     return method
@@ -75,6 +82,11 @@ def _part(function: object) -> Any:
 def _sequence(arguments: tuple[object, ...]) -> object:
     """Both `reshape(2, 3)` and `reshape((2, 3))` are allowed."""
     return arguments[0] if len(arguments) == 1 else arguments
+
+
+def _is_work_array(kind: type) -> bool:
+    """One goes first, since it may have to become a Tensor (stand_ins/work_arrays.py)."""
+    return hasattr(kind, "_is_work_array")
 
 
 class NumPyMethods:
@@ -96,10 +108,14 @@ class NumPyMethods:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if options or method != "__call__":
+            if any(map(_is_work_array, map(type, options.get("out", ())))):
+                return NotImplemented
             return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, options)
         return implementation_of(ufunc)(*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if len(types) > 1 and any(map(_is_work_array, types)):
+            return NotImplemented
         return call_function(function, args, options)
 
     __add__, __radd__ = _binary(np.add), _reflected(np.add)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from parallel_ad.core.sparse_gradient import AnyGradient
 
 T = TypeVar("T")
+#: By id, the live Tensors that were made with `requires_grad`, each with the weak reference that
+#: removes its entry. While there is none, only a transform can start a graph.
+LEAVES: dict[int, object] = {}
 
 
 class Tensor(NumPyMethods):
@@ -64,6 +68,8 @@ class Tensor(NumPyMethods):
             if requires_grad and not isinstance(self, Parameter):
                 expose(self._data, may_be_saved=False)
         self._node = Leaf(self.shape, self.dtype) if requires_grad else None
+        if requires_grad:
+            LEAVES[id(self)] = weakref.ref(self, partial(LEAVES.pop, id(self)))
 
     # Layers ask for these many times a call, and `attrgetter` runs no Python.
     shape: Shape = property(attrgetter("_data.shape"))  # type: ignore[assignment]
@@ -219,9 +225,8 @@ class Tensor(NumPyMethods):
     def _convert(self, how: str) -> Array:
         """Like `_read`, for conversions that other code may trigger without the user knowing."""
         try:
-            array, node = self._read(how), self._node
-            live = node is not None and (node.operation is not None or not node.edges)
-            if live and current_mode().recording:
+            array = self._read(how)
+            if has_graph(self):
                 raise _drops_graph(how)
         except (TypeError, TraceError) as error:
             error.args = (counterpart() + error.args[0],)
@@ -366,12 +371,20 @@ def escaped_trace() -> TraceError:
     )
 
 
+def has_graph(tensor: Tensor) -> bool:
+    """Whether a gradient could reach it from what is computed now."""
+    node = tensor._node
+    is_live = node is not None and (node.operation is not None or not node.edges)
+    return is_live and current_mode().recording
+
+
 def _drops_graph(how: str) -> TypeError:
     return TypeError(
         f"{how} would drop this Tensor's graph. To keep it, use NumPy's functions on the Tensor, "
         "`np.stack` or `pad.array` to join Tensors, and `np.zeros_like(tensor)` or "
-        "`np.full_like(tensor, value)` for an array to assign into. To leave the graph, use "
-        "`.item()`, `.data` or `.detach()`."
+        "`np.full_like(tensor, value)` for an array to assign into. Or `import parallel_ad.numpy "
+        "as np`, and make the array where it is filled. To leave the graph, use `.item()`, `.data` "
+        "or `.detach()`."
     )
 
 
@@ -434,7 +447,7 @@ def _assign_gradient(tensor: Tensor, value: Value) -> None:
 
 
 def settled(value: T) -> T:
-    """The real ndarray or NumPy scalar for a stand-in under `jit`, or else the value itself."""
+    """The real ndarray or NumPy scalar for a stand-in or a WorkArray, or else the value itself."""
     return value._settled() if hasattr(type(value), "_settled") else value  # type: ignore[attr-defined]
 
 
@@ -446,6 +459,7 @@ def not_replayed(why: str) -> None:
 
 def operand(array: Array) -> Value:
     """An array to compute with. In a recording it is a Tensor, so that NumPy calls are traced."""
+    array = settled(array)
     if (tracer := current_mode().tracer) is None:
         return array
     # `own` copies the array only if an operation needs all of it.
