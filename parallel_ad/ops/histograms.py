@@ -63,13 +63,14 @@ def _counts(
     if weights.shape != columns[0].shape:
         raise ValueError("A histogram needs one weight for each sample.")
     places = np.where(is_inside, places, size)  # One more bin takes what lies outside.
-    sums = Scatter.apply(
-        weights, places, templates=[(ARRAY,)], shape=(size + 1,), dtype=weights.dtype
-    )
-    counts = sums[:size].reshape(shape).copy()
+    # As in NumPy, floats are added in double precision.
+    wide = np.result_type(weights.dtype, float) if weights.dtype.kind in "fc" else weights.dtype
+    values = weights.astype(wide, copy=False)
+    sums = Scatter.apply(values, places, templates=[(ARRAY,)], shape=(size + 1,), dtype=wide)
+    counts: Value = sums[:size].reshape(shape).astype(weights.dtype)
     if not density:
         return counts
-    total = counts.sum()
+    total: Value = counts.sum()
     for axis, each in enumerate(edges):
         counts = counts / np.diff(each).astype(float).reshape(-1, *[1] * (len(shape) - axis - 1))
     return counts / total

@@ -395,3 +395,13 @@ def test_transforms_return_real_arrays():
     results = [pad.grad(lambda x: (x.sum(), pnp.ones(2)), has_aux=True)(X)[1]]
     results += [compiled(X), pad.vmap(lambda x: pnp.ones(2))(X), pad.vjp(compiled, X)[0]]
     assert {type(y) for y in results} == {numpy.ndarray}
+
+
+def test_data_parallel(w):
+    def loss(x):
+        out = pnp.zeros((4, 2))
+        out[:, 0] = x @ w
+        return out.sum()
+
+    pad.data_parallel(loss, [w], shards=2)(pnp.ones((4, 3)))
+    assert w.grad.tolist() == [4, 4, 4]
