@@ -29,7 +29,7 @@ LAYERS = [
     "compiler",
     "solvers",
     "array_api drawing integrate linalg nn optim optimize profiling sparse special stats tables",
-    "sharding storage",
+    "numpy sharding storage",
     "architecture distributed scaling testing",
     "cli old_names",
     "__init__ __main__",

@@ -14,7 +14,7 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.outputs import output_node
 from parallel_ad.core.saved import COPY_LIMIT_BYTES, borrowed_from, guarded, keep_saved
 from parallel_ad.core.side_channels import SideChannels
-from parallel_ad.core.tensor import Tensor, Value, escaped_trace, resolved, wrap
+from parallel_ad.core.tensor import Tensor, Value, escaped_trace, resolved, settled, wrap
 from parallel_ad.native import extension
 from parallel_ad.runtime import blas
 
@@ -59,7 +59,7 @@ class Operation:
 
     def save(self, *values: object) -> None:
         """Keep values for `backward`, which receives them after the gradient."""
-        self._saved = values
+        self._saved = tuple(map(settled, values))  # Only a real ndarray is guarded from writes.
 
     @overload
     @classmethod
@@ -104,6 +104,9 @@ class Builtin(Operation):
     #: Whether its kernels share their work among the workers, and so shorten as those grow.
     _runs_in_tiles = False
     _takes_scalars = False
+
+    def save(self, *values: object) -> None:
+        self._saved = values
 
     def again(self, *inputs: object, **changes: object) -> Value:
         """In a `batch` method (ops/batching.py): apply this operation, with some other settings."""

@@ -12,7 +12,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.exposure import EXPOSED, Checksums, checksum, owner_of
 from parallel_ad.core.node import Borrowed, Node
 from parallel_ad.core.outputs import output_node
-from parallel_ad.core.tensor import Tensor, Value, outline, wrap
+from parallel_ad.core.tensor import Tensor, Value, outline, settled, wrap
 
 if TYPE_CHECKING:
     from parallel_ad.core.operation import Operation
@@ -50,6 +50,7 @@ def keep_saved(
     outputs: Sequence[Any],
 ) -> None:
     saved, origins = [], []
+    outputs = outputs if operation._builtin else [*map(settled, outputs)]  # As `save` does.
     for value in operation._saved:
         origin, is_array = None, type(value) is np.ndarray
         for position, candidate in enumerate(inputs):
@@ -75,7 +76,7 @@ def keep_saved(
     operation._saved, operation._origins = tuple(saved), tuple(origins)
     if not operation._builtin:  # It may keep an input on itself, and not call `save`.
         for name, value in list(vars(operation).items()):
-            if type(value) is np.ndarray:
+            if type(value := settled(value)) is np.ndarray:
                 borrowed = borrowed_from(value, inputs, edges)
                 setattr(operation, name, guarded(operation, value, borrowed))
 

@@ -90,8 +90,8 @@ def fitted(grad: Value, edge: Node, operation: Any, position: int) -> Value:
     if isinstance(grad, Tensor):
         if grad._slot is None and not current_mode().recording:
             grad = read_only(grad._data)
-    elif not isinstance(grad, np.ndarray):
-        grad = np.asarray(grad)
+    elif type(grad) is not np.ndarray:
+        grad = read_only(grad)  # It may wrap an array that the user keeps.
     if grad.shape != edge.shape:
         grad = _unbroadcast(grad, edge, operation, position)
     if grad.dtype != edge.dtype:

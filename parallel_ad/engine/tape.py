@@ -15,7 +15,16 @@ from parallel_ad.arrays import unmasked
 from parallel_ad.core.mode import changed_mode, current_mode, restoring_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Builtin, Gradients
-from parallel_ad.core.tensor import Parameter, Tensor, Value, alias, constant, resolved, wrap
+from parallel_ad.core.tensor import (
+    Parameter,
+    Tensor,
+    Value,
+    alias,
+    constant,
+    resolved,
+    settled,
+    wrap,
+)
 from parallel_ad.engine.backward import run_pass, seed_for
 from parallel_ad.engine.traversal import Traversal
 from parallel_ad.kernels.memory import recycling
@@ -129,7 +138,7 @@ class Tape:
     def aux(self) -> Any:
         def export(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
-                return leaf
+                return settled(leaf)
             leaf = resolved(leaf)
             keep = current_mode().recording and self._traverse([leaf]).reaches_outside
             self.differentiable |= keep  # Its graph must then outlive our pass.

@@ -14,7 +14,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.mode import Tracer, current_mode
 from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
-from parallel_ad.core.tensor import Operand, Tensor, Value, outline, wrap
+from parallel_ad.core.tensor import Operand, Tensor, Value, outline, settled, wrap
 from parallel_ad.ir.examples import note_masks, run_on_examples
 from parallel_ad.ir.graph import Literal, Results, Settings, Step, Var, is_numeric
 from parallel_ad.ir.integers import checked_literal
@@ -66,7 +66,7 @@ class Recorder:
         if isinstance(value, Tensor):
             return value if self.owns(value) else self.capture(value)
         if isinstance(value, TracedFloat | np.ndarray):
-            return self.capture(value)
+            return self.capture(settled(value))
         data = np.asarray(value)
         return marked_plain(wrap(data, None, Literal(data[()])))
 

@@ -343,7 +343,8 @@ def _is_float_arithmetic(name: str, x: StandIn, other: Any = None, *_: object) -
 def _is_ordinary(x: object, beside: StandIn) -> bool:
     if x.__class__ in (list, tuple):  # A scalar times a list repeats the list.
         return not _is_scalar(beside) or _is_in_body()
-    return type(x) in (np.ndarray, KeptArray) or issubclass(type(x), _ORDINARY) or hasattr(x, "nnz")
+    is_array = type(x) is np.ndarray or hasattr(type(x), "_settled")
+    return is_array or issubclass(type(x), _ORDINARY) or hasattr(x, "nnz")
 
 
 def _in_place(name: str) -> None:

@@ -13,6 +13,7 @@ from parallel_ad.ir.graph import Var
 from parallel_ad.ir.integers import without_checks_of_counts
 from parallel_ad.ir.numbers import is_number
 from parallel_ad.stand_ins.traced_arrays import as_tensor, is_plain
+from parallel_ad.stand_ins.work_arrays import WorkArray
 from parallel_ad.transforms.containers import (
     ArrayTree,
     as_given,
@@ -39,9 +40,11 @@ class Carry:
 
     def own_copies(self) -> list[Value]:
         """What an eager loop starts with. Its body may assign to them, as a traced one may."""
-        values = [own(settled(x)) for x in self.nest.arrays]
+        values = [own(x if isinstance(x, WorkArray) else settled(x)) for x in self.nest.arrays]
         pairs = zip(values, _as_tensors(values), strict=True)
-        return [wrap(x, None) if flag and isinstance(x, np.ndarray) else x for x, flag in pairs]
+        return [
+            wrap(settled(x), None) if flag and isinstance(x, np.ndarray) else x for x, flag in pairs
+        ]
 
     def checked(self, old: Sequence[Value], result: Tree) -> list[Value]:
         """The arrays of what the body returned, checked against those that it was given."""

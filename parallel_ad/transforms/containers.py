@@ -80,7 +80,7 @@ def traced(value: Any) -> Value:
 def own(value: Value) -> Value:
     """A copy for an eager body or branch. As when traced, an assignment to it stays inside."""
     if isinstance(value, np.ndarray):
-        return value.copy("K")
+        return value.__copy__()  # It keeps the order in memory, and a WorkArray stays one.
     if isinstance(getattr(first_part(value), "_node", None), Leaf) and current_mode().recording:
         return Reshape.apply(value, shape=value.shape)  # A leaf cannot be assigned to.
     return alias(value)

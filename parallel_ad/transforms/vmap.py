@@ -17,6 +17,7 @@ from parallel_ad.ir.graph import Var, chosen, is_numeric
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.ops.numpy_types import moveaxis
 from parallel_ad.stand_ins.pieces import Sharded, first_part
+from parallel_ad.stand_ins.work_arrays import WorkArray
 from parallel_ad.transforms.batching import as_batch, is_batched
 from parallel_ad.transforms.chunks import chunks_for_memory, chunks_for_workers, replay_in_chunks
 from parallel_ad.transforms.containers import ArrayTree, own, traced
@@ -92,7 +93,7 @@ def _with_stand_ins(shared: list[Tree], call: Callable[[list[Tree]], Tree]) -> T
     """
     originals, structure = trees.flatten(shared)
     before: list[Tree] = [
-        traced(x) if type(x) is np.ndarray and is_numeric(x) else x for x in originals
+        traced(x) if type(x) in (np.ndarray, WorkArray) and is_numeric(x) else x for x in originals
     ]
     slots = [(x, x._slot) for x, old in zip(before, originals, strict=True) if x is not old]
     result = call(given := trees.unflatten(structure, before))

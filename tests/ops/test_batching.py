@@ -27,6 +27,7 @@ MAY_LOOP = {
     *("nonzero", "flatnonzero", "argwhere"),
     *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
     # NumPy takes one table, or one list of quantiles, at a time.
+    *("histogram", "histogram2d", "histogramdd"),
     *("searchsorted", "interp", "quantile", "percentile", "nanquantile"),
     # Each matrix needs factors of its own.
     "parallel_ad.sparse.spsolve",

@@ -15,6 +15,7 @@ from parallel_ad.core.error_state import error_state
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.runtime.signals import raise_if_signalled
 from parallel_ad.stand_ins.arrays import TracedFloat
+from parallel_ad.stand_ins.work_arrays import WorkArray
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool)
 
@@ -86,6 +87,7 @@ class Formulas:
     def place_of(self, x: Any) -> int:
         if type(x) is FloatStandIn:
             return x._place
+        x = x._data if type(x) is WorkArray else x
         if type(x) is np.ndarray and x.dtype.kind in "biufc":
             (x := x.copy("K")).flags.writeable = False
         elif not (x is None or issubclass(type(x), _NUMBERS)):
