@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
+from parallel_ad.arrays import Array
 from parallel_ad.core.node import Node
 from parallel_ad.core.tensor import Value
 
@@ -20,3 +21,8 @@ class Deferred:
     @abstractmethod
     def total(cls, parts: Sequence[Self], node: Node) -> Value:
         """The sum of the parts, in order, as a new array or Tensor."""
+
+    @classmethod
+    def add_into(cls, total: Array, parts: Sequence[Self]) -> bool:
+        """Add the parts to an array in place, if this kind can. Says whether it has."""
+        return False

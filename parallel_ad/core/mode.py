@@ -68,6 +68,9 @@ class Tracer(Protocol):
     def value_of(self, tensor: Tensor, how: str) -> Array:
         """The array of a Tensor that Python looks at, or TraceError if it could go stale."""
 
+    def distance(self, start: Tensor, stop: Tensor) -> int | None:
+        """The difference of two of its integers, if that is the same in every run."""
+
     def note_pass(self, nodes: Iterable[Node]) -> None:
         """A backward pass is about to call the rules of these nodes."""
 

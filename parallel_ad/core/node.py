@@ -17,6 +17,8 @@ Hook = Callable[[Any], Gradient | None]
 #: Whether a value lies in memory that the user supplied. For a transform's argument and its views
 #: it is a cache of checksums instead of True, since a loop may save one matrix at every step.
 Borrowed = bool | dict[object, bytes]
+#: In its place: the library's own array, which has been assigned to and may well be again.
+REWRITTEN: Borrowed = {}
 
 
 class Node:

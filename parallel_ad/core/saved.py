@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.exposure import EXPOSED, Checksums, checksum, owner_of
-from parallel_ad.core.node import Borrowed, Node
+from parallel_ad.core.node import REWRITTEN, Borrowed, Node
 from parallel_ad.core.outputs import output_node
 from parallel_ad.core.tensor import Tensor, Value, outline, settled, wrap
 
@@ -33,6 +33,11 @@ def borrowed_from(array: Array, inputs: Sequence[Any], edges: Sequence[Node | No
 
 def guarded(operation: "Operation", value: Array, borrowed: Borrowed) -> Array:
     """What to keep of a saved array: itself, with a checksum if need be, or a copy."""
+    if borrowed is REWRITTEN:
+        # A part would keep all of the array alive, and make the next assignment copy it.
+        if 4 * value.nbytes <= owner_of(value).nbytes:
+            return value.copy("K")
+        borrowed = False
     if borrowed is False and id(owner_of(value)) not in EXPOSED:
         return value
     if value.nbytes <= COPY_LIMIT_BYTES or value.dtype.kind not in "fc":

@@ -1,8 +1,8 @@
 """Which Tensors are views of which, so that an assignment shows wherever it would in NumPy.
 
-No array is ever written to. An assignment makes a new value for the Tensor that owns the memory,
-and its live views are then taken again (ops/assignment.py). A step or a load only swaps a
-Parameter's array, so a Parameter's views check for a new array whenever they are used.
+An assignment makes a new value for the Tensor that owns the memory, and its live views are then
+taken again (ops/assignment.py). A step or a load only swaps a Parameter's array, so a Parameter's
+views check for a new array whenever they are used.
 """
 
 import copy
@@ -16,9 +16,10 @@ import numpy as np
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import IMPLEMENTATIONS, implements
+from parallel_ad.core.exposure import EXPOSED
 from parallel_ad.core.mode import current_mode
-from parallel_ad.core.node import Node
-from parallel_ad.core.ownership import other_holders
+from parallel_ad.core.node import Leaf, Node
+from parallel_ad.core.ownership import is_donatable, other_holders
 from parallel_ad.core.pending import set_class
 from parallel_ad.core.tensor import Tensor, Value, alias, unwrap, visible_data, wrap
 
@@ -26,6 +27,10 @@ T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 #: A base's array and node, and those of the view that was taken from them.
 Taken = tuple[Array, Node | None, Array, Node | None]
+
+
+#: From this size, an eager assignment and its gradient cost less in place than with a copy.
+REUSED_BYTES = 1 << 14
 
 
 class ViewKind(NamedTuple):
@@ -48,6 +53,33 @@ class Link(weakref.ref[Tensor]):
     kind: ViewKind
     view: weakref.ref[Tensor]
     taken: Taken  # Only for a ParameterView.
+
+
+class Loan(NamedTuple):
+    """The link of an alias that holds a Tensor's old value during an assignment."""
+
+    owner: Tensor
+
+    def is_free(self) -> bool:
+        """Whether only those two hold the array, and views that will be taken again."""
+        views, pending = 0, links_to(self.owner)
+        while pending:
+            if (view := getattr(pending.pop(), "view", lambda: None)()) is not None:
+                if type(view) is not Tensor or other_holders(view, "_data"):
+                    return False
+                views += view._data.base is self.owner._data
+                pending += links_to(view)
+        return id(self.owner._data) not in EXPOSED and is_donatable(self.owner, "_data", 2 + views)
+
+
+def old_value(owner: Tensor) -> Tensor:
+    """An alias, whose array an assignment to `owner` may overwrite, if eager and large."""
+    old, mode = alias(owner), current_mode()
+    is_eager = mode.tracer is None and mode.watcher is None and mode.partition is None
+    is_result = type(owner) is Tensor and not isinstance(owner._node, Leaf)
+    if is_eager and is_result and old._data is owner._data and old._data.nbytes >= REUSED_BYTES:
+        old._link = Loan(owner)
+    return old
 
 
 class _UnfreedNode(Node):

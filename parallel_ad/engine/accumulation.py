@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from parallel_ad.arrays import Array
 from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.node import Node
 from parallel_ad.core.sparse_gradient import SparseGradient
@@ -51,8 +52,12 @@ class RunningSum:
 
     def total(self) -> Value | None:
         deferred, self.deferred, self.held = self.deferred, defaultdict(list), 0
-        for kind, parts in deferred.items():
-            self.add(_evaluate(kind, parts, self.node))
+        # Those that can be added in place go last, when there may be an array to add them to.
+        for kind in sorted(deferred, key=lambda kind: "add_into" in vars(kind)):
+            if not (self.owned and kind.add_into(cast(Array, self.dense), deferred[kind])):
+                is_first = self.dense is None
+                self.add(_evaluate(kind, deferred[kind], self.node))
+                self.owned |= is_first and type(self.dense) is np.ndarray
         return self.dense
 
 

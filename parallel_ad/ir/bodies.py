@@ -15,18 +15,20 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation
 from parallel_ad.core.tensor import Operand, Tensor, Value, alias, outline, unwrap
 from parallel_ad.errors import TraceError
+from parallel_ad.ir.distances import Origin
 from parallel_ad.ir.fallible import may_raise, sizing
-from parallel_ad.ir.graph import Graph, Literal, Results, Settings, Var, leading_to
+from parallel_ad.ir.graph import Graph, Literal, Results, Settings, Var, chosen, leading_to, split
 from parallel_ad.ir.integers import ANY
-from parallel_ad.ir.masked_writes import narrow_choices
+from parallel_ad.ir.masked_writes import FEWEST_BYTES, narrow_choices
 from parallel_ad.ir.numbers import Number, is_number, with_scalar_inputs
 from parallel_ad.ir.opaque import UserForward
 from parallel_ad.ir.recorder import Recorder, Source, slots_of
 from parallel_ad.ir.replay import Detach, replay
-from parallel_ad.ir.simplify import simplified
+from parallel_ad.ir.simplify import merge_common_work, simplified
 from parallel_ad.ir.watched_array import WatchedArray
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.checks import unless
+from parallel_ad.ops.indexing import Assign, Index
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import TracedArray, is_plain, marked_plain
 from parallel_ad.trees import Tree
@@ -140,8 +142,12 @@ class _BodyRecorder(Recorder):
         outputs = list(map(self.var_of, results))
         # A `grad` inside the body drops the function's value, but its rules raise the same errors.
         risky = [x for x in self._risky if x._node not in self.visited]
-        used = {step.outputs[0] for step in leading_to(outputs, self.steps)} if risky else ()
-        if not (unused := [x for x in risky if x._slot not in used]):
+        if not risky:
+            return outputs
+        graph = merge_common_work(Graph((), self.steps, [*outputs, *slots_of(risky)]))
+        wanted, checks = split(graph.outputs, len(outputs))
+        used = {step.outputs[0] for step in leading_to(wanted, graph.steps)}
+        if not (unused := chosen(risky, [x not in used for x in checks])):
             return outputs
         if not results:
             self._refuse("may raise, and gives no array")
@@ -185,6 +191,19 @@ class _BodyRecorder(Recorder):
             return outer.value_of(x, "A mask or a count in a loop")
         return x._data if outer._is_derived else outer._value_in_every_run(x._slot)
 
+    def origin_of(self) -> Origin:
+        """It looks through what the body closes over, into the bodies around it."""
+        own = super().origin_of()
+        if not isinstance(self._outer, Recorder):
+            return own
+        outer = self._outer.origin_of()
+        outside = {var: x._slot for var, x in self.captured.items() if isinstance(x, Tensor)}
+
+        def origin(var: Var) -> Any:
+            return found if type(found := own(var)) is tuple else outer(outside.get(var) or var)
+
+        return origin
+
     def value_of(self, tensor: Tensor, how: str) -> Array:
         if tensor._slot is not None and not tensor._is_pending:
             self._refuse(f"reads a traced value ({how})")
@@ -220,8 +239,14 @@ def _depending_on(unused: Sequence[Tensor], results: Sequence[Tensor]) -> list[T
     never: Any = np.any(np.stack([np.any(x != x) for x in unused])) & False
     # Floats are preferred, since a plan calls Python to pass on an integer such as a loop counter.
     kinds = "f" if any(y.dtype.kind == "f" for y in results) else "biuc"
-    guarded = (unless(never, y, "Never raised.") if y.dtype.kind in kinds else y for y in results)
-    return cast(list[Tensor], list(guarded))
+
+    def guarded(y: Tensor) -> Value:
+        if y.nbytes < FEWEST_BYTES:
+            return unless(never, y, "Never raised.")
+        first = {"template": (0,) * y.ndim}  # One element, so that no step goes over them all.
+        return Assign.apply(y, unless(never, Index.apply(y, **first), "Never raised."), **first)
+
+    return cast(list[Tensor], [guarded(y) if y.dtype.kind in kinds else y for y in results])
 
 
 def _alias_of(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from parallel_ad.core.mode import Tracer, current_mode
 from parallel_ad.core.node import Leaf, Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation, as_operand
 from parallel_ad.core.tensor import Operand, Tensor, Value, outline, settled, wrap
+from parallel_ad.ir.distances import Origin, distance
 from parallel_ad.ir.examples import note_masks, run_on_examples
 from parallel_ad.ir.graph import Literal, Results, Settings, Step, Var, is_numeric
 from parallel_ad.ir.integers import checked_literal
@@ -126,6 +127,13 @@ class Recorder:
 
     def take_rows(self, table: Table, indices: Value, padding: int | None) -> Tensor | None:
         return None
+
+    def distance(self, start: Tensor, stop: Tensor) -> int | None:
+        return distance(start._slot, stop._slot, self.origin_of())
+
+    def origin_of(self) -> Origin:
+        makers = {y: step for step in self.steps for y in step.outputs if len(step.outputs) == 1}
+        return lambda var: (makers[var], makers[var].inputs) if var in makers else var
 
     def note_pass(self, nodes: Iterable[Node]) -> None:
         self.visited.update(nodes)

@@ -57,25 +57,25 @@ def merge_common_work(graph: Graph) -> Graph:
 
 def _key(step: Step) -> tuple[object, ...]:
     """Steps with equal keys do the same work."""
-    settings = _frozen(step.settings) if step.settings else None
+    settings = frozen(step.settings) if step.settings else None
     return id(step.kind), settings, *map(identity, step.inputs)
 
 
 def identity(var: Var) -> Hashable:
     """Equal for Vars that are sure to have the same value."""
-    return _frozen(var.value) if isinstance(var, Literal) else var
+    return frozen(var.value) if isinstance(var, Literal) else var
 
 
-def _frozen(value: object) -> Hashable:
+def frozen(value: object) -> Hashable:
     kind = type(value)
     if kind in _PLAIN:
         return id(kind), value
     if isinstance(value, tuple | list):
-        return tuple([_frozen(item) for item in value])
+        return tuple([frozen(item) for item in value])
     if type(value) is Graph:
         return value.derived("structure", lambda: _structure(value))
     if isinstance(value, Mapping):
-        return tuple([(key, _frozen(item)) for key, item in value.items()])
+        return tuple([(key, frozen(item)) for key, item in value.items()])
     if type(value) is np.ndarray and value.size <= _COMPARED_SIZE and not value.dtype.hasobject:
         return value.shape, value.dtype, value.tobytes()
     if isinstance(value, float | complex | np.generic | slice | np.dtype):
@@ -94,6 +94,6 @@ def _structure(graph: Graph) -> Hashable:
         return tuple([numbered.get(x) or identity(x) for x in variables])
 
     steps = [
-        (id(x.kind), _frozen(x.settings), names(x.inputs), names(x.outputs)) for x in graph.steps
+        (id(x.kind), frozen(x.settings), names(x.inputs), names(x.outputs)) for x in graph.steps
     ]
     return names(graph.inputs), tuple(steps), names(graph.outputs)

@@ -1,6 +1,7 @@
 """`t[i] = v`, `t += v` and NumPy's other writes.
 
-A write gives the Tensor a new array and a new node, so whatever the graph saved stays as it was.
+A write gives the Tensor a new node, and a new array unless nothing else holds the old one. So
+whatever the graph saved stays as it was.
 On a Parameter or a Buffer, reading the old value and storing the new one are atomic together.
 """
 
@@ -16,10 +17,10 @@ from parallel_ad.core.dispatch import implementation_of, implements
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Leaf, with_leaves_locked
 from parallel_ad.core.statements import StatementPart, callers_part
-from parallel_ad.core.tensor import Operand, Tensor, Value, alias, guard_of
-from parallel_ad.core.views import Link, base_of, has_visible_base, links_to
+from parallel_ad.core.tensor import Operand, Tensor, Value, guard_of
+from parallel_ad.core.views import Link, base_of, has_visible_base, links_to, old_value
 from parallel_ad.errors import GraphError
-from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, split_index
+from parallel_ad.ops.indexing import ARRAY, SLICED, Assign, assigned, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.numpy_types import Casting, Mask
 from parallel_ad.ops.selection import index_along_axis, within_bounds
@@ -48,7 +49,7 @@ def update(target: Tensor, change: Change) -> None:
     owner, path = _owner_of(target)
 
     def write() -> None:
-        values = [alias(owner)]
+        values = [old_value(owner)]
         for take, _, argument in reversed(path):
             values.append(take(values[-1], argument))
         new = change(values.pop())
@@ -159,7 +160,7 @@ def _as_assigned(value: ArrayLike, target: Tensor) -> Value:
 
 @implements("__setitem__")
 def setitem(target: Tensor, index: Any, value: Any) -> None:
-    template, arrays = split_index(index)
+    template, arrays = split_index(index, target.shape)
     link: Any = getattr(value, "_link", None)
     is_own_view = type(link) is Link and link.base is target and link.kind is SLICED
     if redo := _change_to_redo(value, target):
@@ -175,7 +176,7 @@ def setitem(target: Tensor, index: Any, value: Any) -> None:
         mask = arrays[0][(..., *[None] * (target.ndim - arrays[0].ndim))]
         copyto(target, value, "unsafe", mask)
     else:
-        update(target, lambda old: Assign.apply(old, value, *arrays, template=template))
+        update(target, lambda old: assigned(old, value, *arrays, template=template))
 
 
 def _change_to_redo(value: object, target: Tensor) -> Change | None:

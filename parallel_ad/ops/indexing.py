@@ -4,23 +4,29 @@ An index is split into a *template* and its arrays. The arrays are inputs of the
 they are copied when saved and read at every call of a compiled function.
 """
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from types import EllipsisType, NoneType
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 
 from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.core.deferred import Deferred
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.node import Node
-from parallel_ad.core.operation import Builtin, Gradients
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.node import REWRITTEN, Node
+from parallel_ad.core.operation import Builtin, Gradients, InputGradient
+from parallel_ad.core.ownership import is_donatable
 from parallel_ad.core.tensor import Tensor, Value, alias, known
-from parallel_ad.core.views import ViewKind, as_view
+from parallel_ad.core.views import REUSED_BYTES, Loan, ViewKind, as_view
 from parallel_ad.kernels.lookup import add_at, add_rows, fold_rows, placed
 from parallel_ad.ops.batching import ONE_BY_ONE, Batched, all_batched, batch_size, with_rank
 from parallel_ad.ops.numpy_types import moveaxis
+from parallel_ad.ops.traced_slices import with_traced_slices
+from parallel_ad.state.effects import is_eager
 
 Template = tuple[Any, ...]
 #: Marks the place of an array in a template.
@@ -33,10 +39,12 @@ def _is_integer(item: object) -> bool:
     return isinstance(item, Tensor) and not item.ndim and item.dtype.kind in "iu"
 
 
-def split_index(index: object) -> tuple[Template, list[Value]]:
+def split_index(index: object, shape: Shape) -> tuple[Template, list[Value]]:
+    """For an array of this shape."""
+    items = index if isinstance(index, tuple) else (index,)
     template: list[Any] = []
     arrays = []
-    for item in index if isinstance(index, tuple) else (index,):
+    for item in with_traced_slices(items, shape) or items:
         if type(item) is int or item is None or item is Ellipsis:
             template.append(item)
         elif isinstance(item, slice):
@@ -49,6 +57,13 @@ def split_index(index: object) -> tuple[Template, list[Value]]:
             template.append(ARRAY)
             arrays.append(array.astype(np.intp) if array is not item and not array.size else array)
     return tuple(template), arrays
+
+
+def _is_basic(index: object) -> bool:
+    """Whether NumPy would give a view."""
+    items = index if isinstance(index, tuple) else (index,)
+    kinds = slice, int, np.integer, NoneType, EllipsisType
+    return all(_is_integer(x) or (isinstance(x, kinds) and not isinstance(x, bool)) for x in items)
 
 
 def join_index(template: Template, arrays: Iterator[Value | int]) -> tuple[Any, ...]:
@@ -135,11 +150,11 @@ def getitem(x: Value, index: object) -> Value:
     if type(index) is int:
         template: Template = (index,)
     else:
-        template, arrays = split_index(index)
+        template, arrays = split_index(index, x.shape)
         if arrays:
             y = Index.apply(x, *arrays, template=template)
-            if all(map(_is_integer, arrays)) and y.ndim:
-                as_view(y, x, SLICED_AT_TRACED, (template, [alias(k) for k in arrays]))
+            if y.ndim and _is_basic(index):
+                as_view(y, x, SLICED_AT_TRACED, (template, list(map(alias, arrays)), _kept(index)))
             return y
     y = Index.apply(x, template=template)
     # In NumPy a single element is a scalar, not a view.
@@ -181,27 +196,38 @@ def along(axis: int, index: object) -> tuple[Any, ...]:
 class Assign(Builtin):
     """A copy of `x` with `value` at an index. The inputs after those two are the index arrays."""
 
+    overwrites: ClassVar[bool] = False
+
     def __init__(self, template: Template) -> None:
         self.template = template
 
     def forward(self, x: Array, value: Array, *arrays: Array) -> Array:
         self.save(*arrays)
         self.value_ndim = value.ndim
-        y = x.copy("K")
+        y = x if self.overwrites else x.copy("K")
         y[join_index(self.template, iter(arrays))] = value
         return y
 
     def backward(self, grad: Value, *arrays: Value) -> Gradients:
+        is_large = type(grad) is np.ndarray and grad.nbytes >= REUSED_BYTES
+
         def in_value() -> Value:
             picked = Index.apply(grad, *arrays, template=self.template)
             if any(array.dtype.kind != "b" and array.size > 1 for array in arrays):
                 last = IsLast.apply(*arrays, shape=grad.shape, template=self.template)
                 picked = np.where(last, picked, np.zeros((), picked.dtype))
+            if type(picked) is np.ndarray and is_large:  # A view would keep `grad` from reuse.
+                picked = picked.copy()
             missing = self.value_ndim - picked.ndim
             return picked[(None,) * missing] if missing > 0 else picked
 
-        zero = np.zeros((), grad.dtype)
-        in_x = partial(Assign.apply, grad, zero, *arrays, template=self.template)
+        in_x: InputGradient
+        if is_large and is_eager() and not current_mode().recording:
+            in_x = Cleared(cast(Array, grad), join_index(self.template, iter(arrays)))
+        else:
+            in_x = partial(
+                Assign.apply, grad, np.zeros((), grad.dtype), *arrays, template=self.template
+            )
         return in_x, in_value, *[None] * len(arrays)
 
     def batch(self, batched: Batched, x: Value, value: Value, *arrays: Value) -> Value:
@@ -210,6 +236,38 @@ class Assign(Builtin):
             return ONE_BY_ONE
         value = index.to_store(value, batched[1])
         return self.again(x, value, *index.arrays, template=index.template)
+
+
+class _Overwrite(Assign):
+    """In eager mode, for an array that nothing else could see."""
+
+    _name, overwrites = "Assign", True
+
+
+def assigned(x: Value, value: Value, *arrays: Value, template: Template) -> Value:
+    """`Assign`. It may overwrite `x`, if that is the old value of a Tensor being updated."""
+    if type(loan := getattr(x, "_link", None)) is not Loan:
+        return Assign.apply(x, value, *arrays, template=template)
+    y: Any = (_Overwrite if loan.is_free() else Assign).apply(x, value, *arrays, template=template)
+    if y._node is not None:
+        y._node.borrowed = REWRITTEN
+    return cast(Value, y)
+
+
+class Cleared(Deferred):
+    """A gradient with zeros at an index. By the time it is added up, it may be cleared in place."""
+
+    __slots__ = ("grad", "index", "size")
+
+    def __init__(self, grad: Array, index: tuple[Any, ...]) -> None:
+        self.grad, self.index, self.size = grad, index, grad.size
+
+    @classmethod
+    def total(cls, parts: Sequence[Self], node: Node) -> Value:
+        arrays = [part.grad if is_donatable(part, "grad") else part.grad.copy() for part in parts]
+        for array, part in zip(arrays, parts, strict=True):
+            array[part.index] = 0
+        return functools.reduce(operator.iadd, arrays)
 
 
 class IsLast(Builtin):
@@ -233,16 +291,27 @@ class IsLast(Builtin):
         return index.in_order(self.again(*index.arrays, shape=shape, template=index.template))
 
 
-def _at_traced(base: Value, index: tuple[Template, list[Value]]) -> Any:
-    template, integers = index
+def _at_traced(base: Value, index: tuple[Any, ...]) -> Any:
+    """`index` has the template, its arrays, and the basic index that they stand for."""
     if type(base) is np.ndarray:  # NumPy gives a view for an int, but a copy for a 0-d array.
-        return base[join_index(template, map(int, integers))]
-    return Index.apply(base, *integers, template=template)
+        return base[tuple([int(x) if _is_integer(x) else x for x in index[2]])]
+    return Index.apply(base, *index[1], template=index[0])
+
+
+def _kept(index: object) -> tuple[Any, ...]:
+    """A basic index that no later assignment changes."""
+    items = index if isinstance(index, tuple) else (index,)
+    return tuple(
+        [
+            slice(alias(x.start), alias(x.stop), x.step) if isinstance(x, slice) else alias(x)
+            for x in items
+        ]
+    )
 
 
 SLICED = ViewKind(
     lambda base, template: Index.apply(base, template=template),
-    lambda base, template, new: Assign.apply(base, new, template=template),
+    lambda base, template, new: assigned(base, new, template=template),
 )
 SLICED_AT_TRACED = ViewKind(
     _at_traced, lambda base, index, new: Assign.apply(base, new, *index[1], template=index[0])
@@ -342,6 +411,17 @@ class Scattered(Deferred):
             shape=node.shape,
             dtype=node.dtype,
         )
+
+    @classmethod
+    def add_into(cls, total: Array, parts: Sequence[Self]) -> bool:
+        inputs: list[Any] = [
+            *(part.grad for part in parts),
+            *(x for part in parts for x in part.arrays),
+        ]
+        if total.flags.c_contiguous and not any(isinstance(x, Tensor) for x in inputs):
+            add_into(total, [part.template for part in parts], inputs)
+            return True
+        return False
 
 
 def lookup_gradient(indices: Value, grad: Value, frozen: int | None) -> Scattered:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.core.dispatch import implementation_of, implements, name_of, unsupported
 from parallel_ad.core.tensor import Value, outline
-from parallel_ad.ops.assignment import store, writable
+from parallel_ad.ops.assignment import store, update, writable
 from parallel_ad.ops.indexing import Scatter, along, join_index, split_index
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.reductions import as_rows, axes_of, in_dtype
@@ -119,7 +119,7 @@ def _at(ufunc: np.ufunc, a: Value, index: Any, values: ArrayLike | None = None) 
     if ufunc not in (np.add, np.subtract):
         raise unsupported(f"{name_of(ufunc)}.at")
     target = writable(f"{name_of(ufunc)}.at", a)
-    template, arrays = split_index(index)
+    template, arrays = split_index(index, a.shape)
     if isinstance(values, int):  # It takes the target's dtype, and raises if it does not fit.
         values = np.zeros((), a.dtype) + values
     values = as_value(values).astype(a.dtype, casting="same_kind")
@@ -127,9 +127,9 @@ def _at(ufunc: np.ufunc, a: Value, index: Any, values: ArrayLike | None = None) 
         picked = outline(a)[join_index(template, (np.zeros(x.shape, np.intp) for x in arrays))]
     else:
         picked = target.detach()[index]
-    values = np.broadcast_to(values, picked.shape)
+    values = np.broadcast_to(values if ufunc is np.add else -values, picked.shape)
     sums = Scatter.apply(values, *arrays, templates=[template], shape=a.shape, dtype=a.dtype)
-    target[...] = ufunc(target, sums)
+    update(target, lambda old: old + sums)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {

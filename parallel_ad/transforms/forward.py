@@ -66,7 +66,9 @@ def push_forward(
 ) -> Grads:
     """From a tangent for each array of the arguments, a tangent or None for each output."""
     differentiable = current_mode().recording and (tape.differentiable or _have_graphs(directions))
-    sweep = sweep or ForwardPass(tape.level, tape.targets, _seeds(tape.targets, directions, "jvp"))
+    if sweep is None:
+        seeds = _seeds(tape.targets, directions, "jvp")
+        sweep = ForwardPass(tape.level, tape.targets, seeds, not tape.differentiable)
     nodes = [y._node for y in tape.outputs]
     pushed = spread(sweep.push(not_none(nodes), differentiable, is_curved), present(nodes))
     return [x if x is None else tape.exported(x, differentiable) for x in pushed]

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextvars import copy_context
 from typing import Any, TypeGuard, TypeVar
 
@@ -20,7 +20,7 @@ from parallel_ad.engine.reach import PIECEWISE_LINEAR, with_reach
 from parallel_ad.engine.rules import Operations, check_saved
 from parallel_ad.engine.tape import Argument
 from parallel_ad.engine.traversal import Traversal, freed_error
-from parallel_ad.ir.graph import Grads, Var
+from parallel_ad.ir.graph import Grads, Literal, Step, Var
 from parallel_ad.ir.nested import Nested
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.ops.arithmetic import Divide, Multiply
@@ -32,7 +32,7 @@ from parallel_ad.ops.matmul import Linear, MatMul, MatVec
 from parallel_ad.ops.reductions import Sum
 from parallel_ad.ops.svd_qr import Qr
 from parallel_ad.runtime.signals import raise_if_signalled
-from parallel_ad.transforms.tangents import tangent_of, transposed
+from parallel_ad.transforms.tangents import disconnected, tangent_of, transposed
 
 # An eager sweep stays this many nodes behind the function, and then takes as many at a time. A
 # decomposition's rule looks back at how its matrix was made (engine/factors.py).
@@ -44,8 +44,11 @@ _STRAIGHT = (*PIECEWISE_LINEAR, Sum, Scatter, Argument, Output)
 class ForwardPass:
     """The tangents of the nodes that depend on a transform's arguments, which are of this level."""
 
-    def __init__(self, level: int, arguments: Sequence[Node], directions: Grads) -> None:
-        self._level = level
+    def __init__(
+        self, level: int, arguments: Sequence[Node], directions: Grads, is_constant: bool = False
+    ) -> None:
+        """If the graph `is_constant`, the tangents can be differentiated only in the directions."""
+        self._level, self._is_constant = level, is_constant
         self._tangents: dict[Node, Any] = dict(zip(arguments, directions, strict=True))
 
     def push(self, roots: Sequence[Node], differentiable: bool, is_curved: bool = False) -> Grads:
@@ -95,6 +98,8 @@ class ForwardPass:
     def _visit(self, roots: Sequence[Node], operations: Operations, is_curved: bool) -> None:
         mode = current_mode()
         operations = _ready(roots, operations, mode)
+        if mode.recording and self._is_constant:
+            operations = {node: disconnected(x) for node, x in operations.items()}
         curved = _curved(roots if is_curved else (), operations) if mode.recording else ()
         readers = Counter([*roots, *(edge for node in operations for edge in node.edges)])
         for node, operation in operations.items():
@@ -236,9 +241,20 @@ def _curved(curved_roots: Sequence[Node], operations: Operations) -> set[Node | 
     curved: set[Node | None] = set(curved_roots)
     for node, operation in reversed(operations.items()) if after_kinks else ():
         moved = [edge in after_kinks for edge in node.edges]
-        if node in curved or not is_straight(type(operation), moved):
+        if isinstance(operation, Nested):
+            steps = [x for graph in operation.graphs() for x in graph.all_steps() if not x.graphs()]
+            bends = not all(is_straight_in(x, x.inputs) for x in steps)
+        else:
+            bends = not is_straight(type(operation), moved)
+        if node in curved or bends:
             curved.update(node.edges)
     return curved
+
+
+def is_straight_in(step: Step, moved: Container[Var]) -> bool:
+    flags = [x in moved and x.is_inexact and type(x) is not Literal for x in step.inputs]
+    is_constant = not any(flags) or not hasattr(step.kind, "backward")
+    return is_constant or is_straight(step.kind, flags)
 
 
 def is_straight(kind: type, moved: Sequence[bool]) -> bool:

@@ -11,7 +11,7 @@ from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.transforms.batching import batched_graph
 from parallel_ad.transforms.containers import or_zeros
 from parallel_ad.transforms.forward import with_tangents
-from parallel_ad.transforms.forward_pass import has_kinks, is_straight
+from parallel_ad.transforms.forward_pass import has_kinks, is_straight_in
 from parallel_ad.transforms.pullbacks import Pullback, derive, not_none, present, pullback_of
 from parallel_ad.transforms.residuals import Residuals, residuals_of
 
@@ -131,8 +131,7 @@ class Loop(Nested):
         ]
         marked = self.spread_through_carries([x in olds for x in body.inputs])
         later = body.differentiable_in(chosen(body.inputs, marked))
-        steps = [x for x in body.steps if not later.isdisjoint(x.outputs)]
-        return not all(is_straight(x.kind, [var in later for var in x.inputs]) for x in steps)
+        return not all(is_straight_in(step, later) for step in body.steps)
 
     def residuals(self, pullback: Pullback, length: int) -> Residuals:
         return residuals_of(self.body, self.constants, self.carries, pullback, length)

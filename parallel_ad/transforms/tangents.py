@@ -76,12 +76,18 @@ def transposed(
     return tape.gradients(chosen(tangents, present(gradients)), retain=False)[0], gradients
 
 
+def disconnected(operation: Operation) -> Operation:
+    """A copy whose saved values are constants to any graph that its rule makes."""
+    if operation._builtin and operation._saved:
+        operation = copy.copy(operation)
+        operation._origins = (None,) * len(operation._saved)
+    return operation
+
+
 def _by_transposing(
     node: Node, operation: Operation, tangents: Grads, differentiable: bool, is_curved: bool
 ) -> Any:
-    if operation._builtin and not differentiable:  # Its saved values need no place in the graph.
-        operation = copy.copy(operation)
-        operation._origins = (None,) * len(operation._saved)
+    operation = operation if differentiable else disconnected(operation)
 
     def pullback(*seeds: Value | None) -> Grads:
         mode, grads = (

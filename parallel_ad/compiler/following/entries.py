@@ -16,6 +16,7 @@ from parallel_ad.core.pending import Cell
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir import fallible
 from parallel_ad.ir.graph import Graph, Literal, Settings, Step, Var
+from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.replay import Detach
 from parallel_ad.ir.simplify import drop_dead_work
 from parallel_ad.ops.indexing import Index
@@ -153,6 +154,9 @@ def _note_saved(
             picks.append(len(given) + ~origin if origin < 0 else given.index(origin))
             places.append(place)
             saved[place] = None
+        elif origin is not None and isinstance(operation, Nested):
+            # As a scalar it stays a Literal, so a derivative's loop is seen to start like this one.
+            saved[place] = saved[place][()]
     entry.places, entry.picks = places, tuple(picks)
     entry.state = {**vars(operation), "_saved": tuple(saved), "_settings": settings}
     entry.state.pop("_varied", None)  # This differs from call to call.

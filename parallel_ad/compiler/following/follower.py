@@ -22,7 +22,8 @@ from parallel_ad.core.operation import Operation
 from parallel_ad.core.pending import Backing, Cell, Pending, pending
 from parallel_ad.core.tensor import Parameter, Tensor, Value, settled, visible_data
 from parallel_ad.core.views import ParameterView, become_follower, is_followed
-from parallel_ad.ir.graph import Settings, Step
+from parallel_ad.ir.distances import distance
+from parallel_ad.ir.graph import Literal, Settings, Step
 from parallel_ad.ir.numbers import with_scalar_inputs, with_weak_numbers
 from parallel_ad.ir.opaque import RecordedRule
 from parallel_ad.ir.replay import Detach
@@ -199,6 +200,18 @@ class Following(CallState):
         if self.journal is not None:
             self.journal.lookup(table, padding, cell, values)
         return pending(Pending, values, taken._node)
+
+    def distance(self, start: Tensor, stop: Tensor) -> int | None:
+        def origin(cell: Cell) -> Any:
+            entry = cell.entry
+            if cell.array is not None or entry.step is None or entry.several:
+                return cell
+            operands = (cell.stretch.cells[max(code, ~code)] for code in entry.codes)
+            return entry.step, [
+                x if type(x) is Literal else next(operands) for x in entry.step.inputs
+            ]
+
+        return distance(self.own(start)._cell, self.own(stop)._cell, origin)
 
     def note_pass(self, nodes: Iterable[Node]) -> None:
         """Only the recorder of a body needs to know this."""

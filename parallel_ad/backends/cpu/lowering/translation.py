@@ -52,9 +52,9 @@ class _Translation:
         self.views: dict[Var, View] = {}
         #: The values that lie in each buffer, of which some may have no reader left.
         self._holders: defaultdict[Buffer, list[Var]] = defaultdict(list)
-        self._begun: set[int] = set()
-        #: The Steps that have begun, but wait for others that were put before them.
-        self._interrupted: list[int] = []
+        self._done: set[int] = set()
+        #: The Step that is being lowered, after those that wait for it to be put before them.
+        self._begun: list[int] = []
         for var, view in zip(graph.inputs, inputs, strict=True):
             self._place(var, view)
 
@@ -76,13 +76,13 @@ class _Translation:
         self._holders[view.buffer].append(var)
 
     def lower(self, number: int) -> None:
-        if number in self._begun:
+        if number in self._done:
             return
-        self._begun.add(number)
+        self._begun.append(number)
         builder, step = self._builder, self._graph.steps[number]
         operation, written = step.operation(), versions(step).values()
         for position in written:
-            self._lower_readers_first(number, step.inputs[position])
+            self._lower_readers_first(step.inputs[position])
         operands: list[Any] = [
             _literal(builder, x.value, operation) if isinstance(x, Literal) else self.views[x]
             for x in step.inputs
@@ -97,20 +97,24 @@ class _Translation:
             results = [results]
         for var, view in zip(step.outputs, results, strict=True):
             self._place(var, view)
+        self._done.add(self._begun.pop())
 
     def _may_overwrite(self, view: View) -> bool:
         return view.buffer not in self._read_only and view.is_contiguous and view.is_whole
 
     def _waiting(self, var: Var) -> list[int]:
-        return [k for k in self._readers[var] if k not in self._begun or k in self._interrupted]
+        """Its readers that are still to come, apart from the Step that is being lowered."""
+        return [k for k in self._readers[var] if k not in self._done and k != self._begun[-1]]
 
     def _still_needed(self, buffer: Buffer) -> list[Var]:
-        """The values in this buffer that a later Step reads, or that are outputs."""
-        needed = [x for x in self._holders[buffer] if self.views[x].buffer is buffer]
-        self._holders[buffer] = [x for x in needed if self._waiting(x)]
-        return self._holders[buffer]
+        """The values in this buffer that another Step will read, or that are outputs."""
+        held = [x for x in self._holders[buffer] if self.views[x].buffer is buffer]
+        self._holders[buffer] = held = [
+            x for x in held if not self._done.issuperset(self._readers[x])
+        ]
+        return list(filter(self._waiting, held))
 
-    def _lower_readers_first(self, writer: int, var: Var) -> None:
+    def _lower_readers_first(self, var: Var) -> None:
         """Lower what reads much of a value that is about to be overwritten, if that is possible."""
         view = self.views.get(var)
         if view is None or view.nbytes < _WORTH_REORDERING_BYTES or not self._may_overwrite(view):
@@ -118,10 +122,8 @@ class _Translation:
         while large := [x for x in self._still_needed(view.buffer) if 4 * x.nbytes > view.nbytes]:
             if (early := self._leading_to([k for x in large for k in self._waiting(x)])) is None:
                 return
-            self._interrupted.append(writer)
             for number in early:
                 self.lower(number)
-            self._interrupted.pop()
 
     def _leading_to(self, pending: list[int]) -> list[int] | None:
         """These Steps and those that they wait for, or None if they cannot all run now."""
