@@ -15,6 +15,7 @@ CALLING_LAPACK = {
     **{"lu_solve": 0.008, "triangular_solve": 0.004, "banded_solve": 1.0},
     **{"lu_factor": 0.003, "determinant": 0.003, "inverse": 0.01, "cofactors": 0.01},
     **{"cholesky": 0.0015, "cholesky_inverse": 0.003, "qr": 0.03, "eigh": 0.1, "svd": 0.2},
+    **{"cofactor_slope": 0.2, "matrix_exponential": 0.06, "exponential_slope": 0.18},
 }
 #: LAPACK counts its workspace in 32 bits.
 MAX_ELEMENTS = 2**27
@@ -25,7 +26,10 @@ def lapack_cost(name: str, first: Strided, out: Strided, loops: int) -> float:
     matrices = out if name.endswith("solve") else first
     # A solve for a few columns takes as long as to read the matrix.
     size = math.prod(matrices.shape[:-1]) * max(matrices.shape[-1], 4)
-    size *= out.dtype.itemsize if name.endswith(("solve", "lu_factor")) else 8  # The rest widen.
+    if first.dtype.kind == "c":
+        size *= 4
+    # All but these widen to double precision.
+    size *= np.finfo(out.dtype).dtype.itemsize if name.endswith(("solve", "lu_factor")) else 8
     return 300 * math.prod(out.shape[:loops]) + size * first.shape[-2] * CALLING_LAPACK[name]
 
 
@@ -103,23 +107,53 @@ def cofactors(a: Array) -> Array:
         found = det * np.linalg.inv(np.where(regular, a, np.eye(a.shape[-1], dtype=a.dtype))).mT
     # The SVD is slower, but divides by nothing.
     if (hard := ~(regular & np.isfinite(found)).all(axis=(-2, -1))).any():
-        u, s, vh, turn = diagonalised(a[hard])
-        found[hard] = turn * np.conj(u * products_of_the_others(s)[..., None, :] @ vh)
+        u, s, vh, turn = _diagonalised(a[hard])
+        found[hard] = turn * np.conj(u * _products_of_the_others(s)[..., None, :] @ vh)
     return np.asarray(found)
 
 
-def products_of_the_others(x: Array) -> Array:
+@kernel("(n,n),(n,n)->(n,n)", makes_pieces=True)
+def cofactor_slope(a: Array, direction: Array) -> Array:
+    """The derivative of the cofactors along `direction`, at any rank."""
+    u, s, vh, turn = _diagonalised(a)
+    same = np.eye(a.shape[-1], dtype=bool)
+    minors = np.where(same, 0, _products_of_the_others(np.where(same, 1, s[..., None, :])))
+    step = u.conj().mT @ direction @ vh.conj().mT
+    diagonal = np.diagonal(step, axis1=-2, axis2=-1)[..., None, :] @ minors
+    slope = np.where(same, diagonal, -minors * step.mT)
+    return np.asarray(turn * (u.conj() @ slope @ vh.conj()), a.dtype)
+
+
+def _products_of_the_others(x: Array) -> Array:
     before, after = np.ones_like(x), np.ones_like(x)
     before[..., 1:] = np.cumprod(x[..., :-1], axis=-1)
     after[..., :-1] = np.cumprod(x[..., :0:-1], axis=-1)[..., ::-1]
     return np.asarray(before * after)
 
 
-def diagonalised(a: Array) -> tuple[Array, Array, Array, Array]:
+def _diagonalised(a: Array) -> tuple[Array, Array, Array, Array]:
     """The SVD in double precision, and the determinant of its unitary parts: NaN if `a` has any."""
     finite = np.isfinite(a).all(axis=(-2, -1), keepdims=True)
     u, s, vh = np.linalg.svd(np.where(finite, a, 0).astype(np.result_type(a, np.float64)))
     return u, s, vh, np.where(finite, np.asarray(np.linalg.det(u @ vh))[..., None, None], np.nan)
+
+
+@kernel("(n,n)->(n,n)", makes_pieces=True)
+def matrix_exponential(a: Array) -> Array:
+    from scipy.linalg import expm
+
+    return np.asarray(expm(a)) if a.size else a.copy()
+
+
+@kernel("(n,n),(n,n)->(n,n)", makes_pieces=True)
+def exponential_slope(a: Array, direction: Array) -> Array:
+    """The Fréchet derivative. It is zero along a zero direction, whatever `a` holds."""
+    a, direction = np.broadcast_arrays(a, direction)
+    # A large direction would force needless squarings, which lose accuracy.
+    scale = np.abs(direction).max(axis=(-2, -1), keepdims=True, initial=0)
+    block = np.block([[a, direction / np.where(scale == 0, 1, scale)], [np.zeros_like(a), a]])
+    corner = matrix_exponential.definition(np.where(scale == 0, 0, block))
+    return np.asarray(corner[..., : a.shape[-1], a.shape[-1] :] * scale)
 
 
 @kernel("(n,n),()->(n),(n,n)", makes_pieces=True)

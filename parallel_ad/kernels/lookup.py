@@ -107,6 +107,11 @@ def unless_unlike_python(x: Array, failed: Array, letters: Array) -> Array:
     return _unless(x, failed, letters, NumberError)
 
 
+@kernel("(),(),(k)->()")
+def unless_invalid(x: Array, failed: Array, letters: Array) -> Array:
+    return _unless(x, failed, letters, ValueError)
+
+
 def _unless(x: Array, failed: Array, letters: Array, error: type[Exception]) -> Array:
     if failed.any():
         raise error(letters[(0,) * (letters.ndim - 1)].tobytes().decode())

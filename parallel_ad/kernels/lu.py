@@ -48,8 +48,7 @@ def is_limited_per_thread(library: dict[str, Any]) -> bool:
 
 def run_lapack(routine: Kernel, inputs: Sequence[Any], out: tuple[Array, ...]) -> None:
     """An eager call of a LAPACK kernel, after `load_lapack`. The workers share a long one."""
-    whole: Any = routine.ufunc if routine.ufunc and out[0].dtype.char in "fd" else routine
-    work = functools.partial(whole, *inputs, out=out)
+    work = functools.partial(routine.ufunc or routine, *inputs, out=out)
     if inputs[0].size + out[0].size >= _FEWEST_SHARED:
         rank = out[0].ndim - len(core_dimensions(routine.signature)[len(inputs)])
         if (cost := lapack_cost(routine.__name__, inputs[0], out[0], rank)) >= _WORTH_SHARING_NS:
@@ -66,7 +65,7 @@ def _share(
         operands.append(np.asarray(x) if x.shape == shape else np.broadcast_to(x, shape))
     tiles = for_pieces(routine, loops[:-1], cost // TILE_NS)
     if not (_may_share(math.prod(loops)) and tiles.run_in_c((*operands, *out))):
-        routine(*inputs, out=out)
+        (routine.ufunc or routine)(*inputs, out=out)
 
 
 def _may_share(matrices: int) -> bool:
@@ -95,6 +94,18 @@ def lu_solve(factors: Array, pivots: Array, b: Array, transposed: Array) -> Arra
         return getrs(factors, pivots[0].copy(), b, int(transposed.any()))
 
     return for_each("getrs", call, factors, pivots[..., None, :], b)
+
+
+@kernel("(n,k),(n),()->(n,k)", makes_pieces=True)
+def permuted_rows(x: Array, pivots: Array, inverse: Array) -> Array:
+    """`P @ x`, or `P.T @ x`, for the row swaps in `pivots`."""
+    order = np.empty(pivots.shape, np.intp)
+    for index in np.ndindex(pivots.shape[:-1]):
+        rows = list(range(pivots.shape[-1]))
+        for row, other in enumerate(pivots[index].tolist()):
+            rows[row], rows[other] = rows[other], rows[row]
+        order[index] = np.argsort(rows) if inverse.any() else rows
+    return np.take_along_axis(x, np.broadcast_to(order, x.shape[:-1])[..., None], axis=-2)
 
 
 @kernel("(n)->(n)")

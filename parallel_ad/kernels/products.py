@@ -70,12 +70,42 @@ def chain_matmul_add(a: Array, b: Array, addend: Array) -> Array:
     return np.asarray(chain_matmul.definition(a, b) + addend)
 
 
+def convolution(a: Array, v: Array, full: bool, zeros_win: bool) -> Array:
+    """`np.convolve` along the last axis, in mode "full" or "valid". The other axes broadcast."""
+    slide = partial(_slide, full=full)
+    y: Array = slide(a, v)
+    if not zeros_win or np.isfinite(y).all():
+        return y
+    finite_a, finite_v = np.isfinite(a), np.isfinite(v)
+    spoilt = slide(~finite_a, v != 0) | slide(a != 0, ~finite_v)
+    return np.where(spoilt, y, slide(np.where(finite_a, a, 0), np.where(finite_v, v, 0)))
+
+
+def _slide(a: Array, v: Array, full: bool) -> Array:
+    if a.ndim == v.ndim == 1:
+        return np.convolve(a, v, "full" if full else "valid")
+    a, v = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
+    batch, length, taps = np.broadcast_shapes(a.shape[:-1], v.shape[:-1]), a.shape[-1], v.shape[-1]
+    y = np.zeros((*batch, length + taps - 1), np.result_type(a, v))
+    with np.errstate(all="ignore"):  # np.convolve does not warn either.
+        for tap in range(taps):
+            y[..., tap : tap + length] += a * v[..., tap, None]
+    return y if full else y[..., taps - 1 : length]
+
+
+@kernel("(n),(k),(),()->(m)")
+def convolved_row(a: Array, v: Array, full: Array, zeros_win: Array) -> Array:
+    return convolution(a, v, bool(full.any()), bool(zeros_win.any()))
+
+
 WITH_ADDEND: dict[object, Kernel] = {matmul: matmul_add, chain_matmul: chain_matmul_add}
 #: For every kind of product, the same without an addend.
 BARE: dict[object, Any] = {
     form: bare for bare, adding in WITH_ADDEND.items() for form in (bare, adding)
 }
 IN_C = frozenset(map(np.dtype, extension.kernel_dtypes))
+#: For complex numbers, the C of these calls NumPy's BLAS.
+MADE_OF_PRODUCTS = frozenset(x.__name__ for x in (*BARE, convolved_row))  # type: ignore[attr-defined]
 
 
 def product(a: Array, b: Array, bias: Array | None = None, kind: Any = matmul) -> Array:
@@ -121,7 +151,7 @@ def _any_product(kind: Kernel, a: Array, b: Array, addends: list[Array]) -> Arra
     if (tiles := _tiles(kind, out.shape, depth, dtype)) is None:
         whole = partial(multiply, *operands)
         whole() if dtype in IN_C else blas.single_threaded(whole)
-    elif not tiles.run_in_c(operands, reports=True):
+    elif not (dtype in IN_C and tiles.run_in_c(operands, reports=True)):
         spread([partial(multiply, *share) for share in tiles.shares(operands)])
     return out
 

@@ -19,6 +19,16 @@ def running_product(x: Array) -> Array:
     return np.cumprod(x, -1)
 
 
+@kernel("(n)->(n)")
+def running_max(x: Array) -> Array:
+    return np.maximum.accumulate(x, -1)
+
+
+@kernel("(n)->(n)")
+def running_min(x: Array) -> Array:
+    return np.minimum.accumulate(x, -1)
+
+
 @kernel("(n)->()")
 def row_product(x: Array) -> Array:
     return np.asarray(np.prod(x, -1))

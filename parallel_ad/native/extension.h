@@ -4,7 +4,8 @@
 #include "kernels/loops.h"
 
 extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
-    scatter_loops[], lapack_loops[], decomposition_loops[], sequence_loops[], dropout_loops[];
+    scatter_loops[], lapack_loops[], decomposition_loops[], determinant_loops[], exponential_loops[],
+    product_loops[], sequence_loops[], dropout_loops[];
 
 extern PyMethodDef explorer_functions[], log_functions[], runtime_functions[], tile_functions[];
 extern PyObject *recycling_allocator;
@@ -14,6 +15,7 @@ bool report_troubles(const char *name, int raised);
 int start_memory(PyObject *module);
 int start_sequences(void);
 int start_lookups(void);
+int start_products(const Loop *simd_loops);
 int start_eager(PyObject *module);
 int start_following(PyObject *module);
 int start_access(PyObject *module);

@@ -17,15 +17,7 @@ from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve
-from parallel_ad.ops.matrices import (
-    MatrixOperation,
-    adjoint,
-    conj,
-    diagonal,
-    identity_like,
-    on_diagonal,
-    square_matrices,
-)
+from parallel_ad.ops.matrices import diagonal, identity_like, square_matrices
 
 
 class SlogdetResult(NamedTuple):
@@ -69,18 +61,14 @@ class Cofactors(LapackCall):
         return CofactorSlope.apply(a, grad)
 
 
-class CofactorSlope(MatrixOperation):
+class CofactorSlope(LapackCall):
     """The derivative of the cofactors of `a` along `direction`. As a linear map it is symmetric."""
 
-    def forward(self, a: Array, direction: Array) -> Array:
+    kernel = kernels.cofactor_slope
+
+    def forward(self, a: Array, direction: Array) -> Any:
         self.save(a, direction)
-        u, s, vh, turn = kernels.diagonalised(a)
-        same = identity_like(a) == 1
-        others = kernels.products_of_the_others(np.where(same, 1, s[..., None, :]))
-        minors = np.where(same, 0, others)
-        step = adjoint(u) @ direction @ adjoint(vh)
-        slope = on_diagonal(diagonal(step)[..., None, :] @ minors) - minors * step.mT
-        return np.asarray(turn * (conj(u) @ slope @ conj(vh)), a.dtype)
+        return self.call(a, direction)
 
     def backward(self, grad: Value, a: Value, direction: Value) -> Gradients:
         def in_a() -> Value | None:

@@ -56,7 +56,7 @@ class Eigendecomposition(Decomposition):
 
 
 class Eigh(SavesResults, Eigendecomposition):
-    kernel = kernels.eigh
+    kernel, real_result = kernels.eigh, 0
 
     def __init__(self, lower: bool) -> None:
         self.lower, self.flags = lower, (np.bool(lower),)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_ad.arrays import Array, Shape
+from parallel_ad.arrays import Array, DType, Shape
 from parallel_ad.kernels.blocks import Strided
 from parallel_ad.kernels.factors import MAX_ELEMENTS
 from parallel_ad.kernels.kernel import Kernel
@@ -22,18 +22,23 @@ class LapackCall(MatrixOperation):
     kernel: ClassVar[Kernel]
     first_read: ClassVar[int] = 0
     flags: tuple[np.generic, ...] = ()
+    #: The position of a result that is real even for a complex matrix.
+    real_result: ClassVar[int | None] = None
     _uses_blas = False  # `call` limits BLAS itself: some routines start threads at any size.
 
     def core_shapes(self, rows: int, columns: int) -> Sequence[Shape]:
         """The shapes of the results for one matrix of the last input."""
         return [(rows, columns)]
 
+    def result_dtype(self, position: int, given: DType) -> DType:
+        return np.finfo(given).dtype if position == self.real_result else given
+
     def native_shapes(self, inputs: Sequence[Strided]) -> list[Shape] | None:
         """The shapes of the results, if the C kernel takes inputs of these shapes and dtypes."""
         last = inputs[-1]
         cores = self.core_shapes(*last.shape[-2:])
         largest = max(map(math.prod, [*cores, inputs[0].shape[-2:]]))
-        if last.dtype.char not in "fd" or largest > MAX_ELEMENTS:
+        if last.dtype.char not in "fdFD" or largest > MAX_ELEMENTS:
             return None
         batch = last.shape[:-2]
         if inputs[0].shape[:-2] != batch:
@@ -44,7 +49,8 @@ class LapackCall(MatrixOperation):
         load_lapack()
         if self.kernel.ufunc is None or not (shapes := self.native_shapes(inputs)):
             return blas.single_threaded(partial(self.kernel.definition, *inputs, *self.flags))
-        out = tuple([np.empty(shape, inputs[0].dtype) for shape in shapes])
+        dtype = inputs[0].dtype
+        out = tuple([np.empty(x, self.result_dtype(k, dtype)) for k, x in enumerate(shapes)])
         run_lapack(self.kernel, (*inputs, *self.flags), out)
         return out if len(out) > 1 else out[0]
 

@@ -35,15 +35,9 @@ class Permute(Builtin):
     def __init__(self, inverse: bool) -> None:
         self.inverse = inverse
 
-    def forward(self, x: Array, pivots: Array) -> Array:
+    def forward(self, x: Array, pivots: Array) -> Any:
         self.save(pivots)
-        order = np.empty(pivots.shape, np.intp)
-        for index in np.ndindex(pivots.shape[:-1]):
-            rows = list(range(pivots.shape[-1]))
-            for row, other in enumerate(pivots[index].tolist()):
-                rows[row], rows[other] = rows[other], rows[row]
-            order[index] = np.argsort(rows) if self.inverse else rows
-        return np.take_along_axis(x, np.broadcast_to(order, x.shape[:-1])[..., None], axis=-2)
+        return kernels.permuted_rows(x, pivots, np.bool(self.inverse))
 
     def backward(self, grad: Value, pivots: Value) -> Gradients:
         return Permute.apply(grad, pivots, inverse=not self.inverse), None

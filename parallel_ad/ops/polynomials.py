@@ -9,6 +9,7 @@ from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
+from parallel_ad.kernels.products import convolution
 from parallel_ad.ops.batching import Broadcasting
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matrices import conj
@@ -26,13 +27,7 @@ class ConvolveSequences(Broadcasting):
     def forward(self, a: Array, v: Array) -> Array:
         self.save(a, v)
         self.cost = 5 + 0.5 * min(a.shape[-1], v.shape[-1])
-        slide = partial(_slide, mode=self.mode)
-        y: Array = slide(a, v)
-        if not self.zeros_win or np.isfinite(y).all():
-            return y
-        finite_a, finite_v = np.isfinite(a), np.isfinite(v)
-        spoilt = slide(~finite_a, v != 0) | slide(a != 0, ~finite_v)
-        return np.where(spoilt, y, slide(np.where(finite_a, a, 0), np.where(finite_v, v, 0)))
+        return convolution(a, v, self.mode == "full", self.zeros_win)
 
     def backward(self, grad: Value, a: Value, v: Value) -> Gradients:
         slide = partial(ConvolveSequences.apply, mode="valid", zeros_win=True)
@@ -40,19 +35,6 @@ class ConvolveSequences(Broadcasting):
         if self.mode == "full":
             return lambda: slide(grad, v), lambda: slide(grad, a)
         return lambda: slide(grad, v, mode="full"), lambda: slide(a, grad)
-
-
-def _slide(a: Array, v: Array, mode: str) -> Array:
-    """`np.convolve` along the last axis. The others broadcast."""
-    if a.ndim == v.ndim == 1:
-        return np.convolve(a, v, "full" if mode == "full" else "valid")
-    a, v = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
-    batch, length, taps = np.broadcast_shapes(a.shape[:-1], v.shape[:-1]), a.shape[-1], v.shape[-1]
-    y = np.zeros((*batch, length + taps - 1), np.result_type(a, v))
-    with np.errstate(all="ignore"):  # np.convolve does not warn either.
-        for tap in range(taps):
-            y[..., tap : tap + length] += a * v[..., tap, None]
-    return y if mode == "full" else y[..., taps - 1 : length]
 
 
 def _sequence(x: Value, caller: str) -> Value:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,14 +13,12 @@ from parallel_ad.core.dispatch import implements
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
 from parallel_ad.kernels import factors as kernels
-from parallel_ad.kernels.lu import on_one_thread
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.lapack import LapackCall, SavesResults
 from parallel_ad.ops.logic import detached
 from parallel_ad.ops.lu import LuFactor, LuSolve, RegularPivots
 from parallel_ad.ops.matmul import chain_matmul
 from parallel_ad.ops.matrices import (
-    MatrixOperation,
     adjoint,
     check_square,
     folded_into_lower,
@@ -179,27 +178,49 @@ def cho_solve(
     return x[..., 0] if np.ndim(b) == 1 else x
 
 
-class Expm(MatrixOperation):
-    cost = 500.0
+class Expm(LapackCall):
+    kernel = kernels.matrix_exponential
+    cost = 100.0
 
-    def forward(self, a: Array) -> Array:
-        from scipy import linalg
-
+    def forward(self, a: Array) -> Any:
         self.save(a)
-        return on_one_thread(linalg.expm, a) if a.size else a.copy()
+        return self.call(a)
 
     def backward(self, grad: Value, a: Value) -> Gradients:
-        if not a.size:
-            return grad
-        # The top right block of expm([[A, G], [0, A]]) is the Fréchet derivative along G. G is
-        # scaled first, since a large one would force needless squarings, which lose accuracy.
-        scale = np.abs(detached(grad)).max(axis=(-2, -1), keepdims=True)
-        scale = np.where(scale == 0, 1.0, scale)
-        top = np.concatenate([a.mT, grad / scale], axis=-1)
-        bottom = np.concatenate([np.zeros(a.shape, a.dtype), a.mT], axis=-1)
-        size = a.shape[-1]
-        corner = Expm.apply(np.concatenate([top, bottom], axis=-2))[..., :size, size:]
-        return unless_dropped(corner * scale, grad)
+        return ExpmSlope.apply(a.mT, grad)
+
+
+class ExpmSlope(LapackCall):
+    """The Fréchet derivative of `expm` at `a` along `direction`."""
+
+    kernel = kernels.exponential_slope
+    cost = 500.0
+
+    def forward(self, a: Array, direction: Array) -> Any:
+        self.save(a, direction)
+        return self.call(a, direction)
+
+    def backward(self, grad: Value, a: Value, direction: Value) -> Gradients:
+        def in_a() -> Value | None:
+            if not a.size:
+                return None
+            # This operation is the top right block of expm([[A, E], [0, A]]). E is scaled, since a
+            # large one would force needless squarings.
+            scale = np.abs(detached(direction)).max(axis=(-2, -1), keepdims=True)
+            scale = np.where(scale == 0, 1.0, scale)
+            block = _twice_on_diagonal(a.mT, direction.mT / scale)
+            slope = ExpmSlope.apply(block, _twice_on_diagonal(grad, np.zeros((), grad.dtype)))
+            size = a.shape[-1]
+            return unless_dropped(slope[..., :size, size:] * scale, direction)
+
+        return in_a, lambda: ExpmSlope.apply(a.mT, grad)
+
+
+def _twice_on_diagonal(x: Value, corner: Value) -> Value:
+    """`[[x, corner], [0, x]]`, for stacks that broadcast."""
+    x, corner = np.broadcast_arrays(x, corner)
+    rows = [x, corner], [np.zeros(x.shape, x.dtype), x]
+    return np.concatenate([np.concatenate(row, axis=-1) for row in rows], axis=-2)
 
 
 def expm(a: ArrayLike) -> Value:

@@ -50,7 +50,7 @@ class QRResult(NamedTuple):
 
 
 class Svd(SavesResults, Decomposition):
-    kernel = kernels.svd
+    kernel, real_result = kernels.svd, 1
 
     def __init__(self, full: bool) -> None:
         self.full, self.flags = full, (np.bool(full),)

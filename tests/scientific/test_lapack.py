@@ -16,6 +16,7 @@ la = np.linalg
 RNG = np.random.default_rng(0)
 ROOTS = RNG.normal(size=(3, 11, 11))
 STACK, B = ROOTS @ ROOTS.mT + np.eye(11), RNG.normal(size=(11, 2))
+HERMITIAN = STACK + 0.05j * (ROOTS - ROOTS.mT)
 WIDE_SIGNATURE = b"void (int64_t *, int64_t *)"
 CALLS = {
     "cholesky": la.cholesky,
@@ -29,6 +30,7 @@ CALLS = {
     "det": lambda a: la.det(a / 8),
     "slogdet": lambda a: la.slogdet(a).logabsdet,
     "inv": la.inv,
+    "expm": lambda a: pad.linalg.expm(a / -9),
     "eigvalsh": la.eigvalsh,
     "qr": lambda a: la.qr(a[..., :4]).Q,
     "svdvals": lambda a: la.svdvals(a[..., :4]),
@@ -40,6 +42,20 @@ def test_values_and_gradients_run_without_python_and_batch(name):
     both = pad.value_and_grad(lambda a: np.sin(CALLS[name](a)).sum())
     assert_compiles_natively(both, STACK)
     assert_batches(both, STACK)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_complex_matrices_run_without_python(name, no_generated_code):
+    both = pad.value_and_grad(lambda a: np.sin(abs(CALLS[name](a))).sum())
+    assert_compiles_natively(both, HERMITIAN)
+
+
+@both_ways
+@pytest.mark.parametrize("function", [la.cholesky, la.inv, la.det, la.slogdet, la.eigvalsh, la.qr])
+def test_complex_matrices_in_any_layout_give_what_numpy_gives(function, run):
+    for a in HERMITIAN.mT, HERMITIAN[::-1, ::-2, ::-2], HERMITIAN.astype(np.complex64):
+        tolerance = 1e3 * np.finfo(a.dtype).eps
+        assert_close(run(function)(pad.Tensor(a)), function(a), rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("function", [la.eigh, la.svd, lambda a: la.qr(a[..., :3], "complete")])

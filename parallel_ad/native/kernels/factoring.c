@@ -52,7 +52,7 @@ static void update_lower(const Cholesky *c, npy_intp start, npy_intp stop, npy_i
 static void factor_next_square(Cholesky *c) {
     const BlockRoutines *routines = routines_for(c->a);
     const npy_intp stop = MIN(c->next + c->block, c->a.rows);
-    c->info = cholesky_by_lapack(square_in(c->a, c->next, stop));
+    c->info = cholesky_by_lapack(1, square_in(c->a, c->next, stop));
     clear_right_of_diagonal(c->a, (Range){c->next, stop}, routines->panel + 2 * routines->patch_rows);
 }
 
@@ -101,7 +101,7 @@ enum { COLUMN_UNIT = 24, COLUMNS_AT_ONCE = 4 * COLUMN_UNIT };
 static void factor_next_panel(Lu *lu) {
     const npy_intp n = lu->a.rows, stop = MIN(lu->next + lu->block, n);
     const Block panel = columns_in(lu->a, lu->next, stop);
-    lu->is_singular |= lu_by_lapack(rows_in(panel, lu->next, n), lu->pivots + lu->next);
+    lu->is_singular |= lu_by_lapack(1, rows_in(panel, lu->next, n), lu->pivots + lu->next);
     for (npy_intp i = lu->next; i < stop; i++) lu->pivots[i] += (int)lu->next;
     routines_for(panel)->pack_negated(flipped(rows_in(panel, stop, n)), lu->packed_next);
 }

@@ -61,6 +61,9 @@ int start_lookups(void) {
 
 UNLESS_FAILED(unless_failed_f, float, PyExc_RuntimeError)
 UNLESS_FAILED(unless_failed_d, double, PyExc_RuntimeError)
+UNLESS_FAILED(unless_failed_F, float _Complex, PyExc_RuntimeError)
+UNLESS_FAILED(unless_failed_D, double _Complex, PyExc_RuntimeError)
+UNLESS_FAILED(unless_invalid, int64_t, PyExc_ValueError)
 UNLESS_FAILED(unless_unlike_python, int64_t, number_error)
 
 /* kernels/labels.py says what these compute. */
@@ -115,6 +118,9 @@ LABEL_FACTORS(label_factors_d, double)
 const Loop lookup_loops[] = {
     BOTH(label_factors, "(n),(c),(),(),(),(m)->(n,m)", 6, "qddq?ff", "qddq?dd"),
     BOTH(unless_failed, "(),(),(k)->()", 3, "f?Bf", "d?Bd"),
+    {"unless_failed", "(),(),(k)->()", 3, "F?BF", unless_failed_F},
+    {"unless_failed", "(),(),(k)->()", 3, "D?BD", unless_failed_D},
+    {"unless_invalid", "(),(),(k)->()", 3, "q?Bq", unless_invalid},
     {"unless_unlike_python", "(),(),(k)->()", 3, "q?Bq", unless_unlike_python},
     {"place", NULL, 3, "qqqq", place},
     ROW_LOOP(b, "?"), ROW_LOOP(i, "i"), ROW_LOOP(q, "q"), ROW_LOOP(f, "f"),

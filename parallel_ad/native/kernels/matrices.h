@@ -81,9 +81,3 @@ INLINE void copy_block(Block from, Block to) {
     const Block source = from, target = to;
     copy_large_block(&source, &target);
 }
-
-INLINE bool has_zero_on_diagonal(Block a) {
-    for (npy_intp i = 0; i < a.rows; i++)
-        if (value_in(a, i, i) == 0) return true;
-    return false;
-}

@@ -64,6 +64,9 @@ CONVERT(float_to_complex, float, float complex)
 CONVERT(double_to_complex, double, double complex)
 CONVERT(float_to_wide_complex, float, double complex)
 CONVERT(long_to_complex, int64_t, double complex)
+CONVERT_WITH(!!, bool_to_complex, npy_bool, float complex)
+CONVERT_WITH(!!, bool_to_wide_complex, npy_bool, double complex)
+CONVERT(double_to_narrow_complex, double, float complex)
 CONVERT(widen_complex, float complex, double complex)
 CONVERT(narrow_complex, double complex, float complex)
 CONVERT(byte_to_float, npy_ubyte, float)
@@ -112,6 +115,9 @@ const Loop scalar_loops[] = {
     {"copy", NULL, 1, "dD", double_to_complex},
     {"copy", NULL, 1, "fD", float_to_wide_complex},
     {"copy", NULL, 1, "qD", long_to_complex},
+    {"copy", NULL, 1, "?F", bool_to_complex},
+    {"copy", NULL, 1, "?D", bool_to_wide_complex},
+    {"copy", NULL, 1, "dF", double_to_narrow_complex},
     {"copy", NULL, 1, "FD", widen_complex},
     {"copy", NULL, 1, "DF", narrow_complex},
     {"copy", NULL, 1, "Bf", byte_to_float},

@@ -11,6 +11,9 @@
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
+/* A NaN, once met, stays. */
+#define HIGHEST(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
+#define LOWEST(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
 #define RUNNING(name, T, WIDE, combine)                              \
     static LOOP(name) {                                              \
         EACH_ROW(2) {                                                \
@@ -38,9 +41,19 @@ RUNNING(running_sum_D, double complex, double complex, PLUS)
 RUNNING(running_product_f, float, float, TIMES)
 RUNNING(running_product_d, double, double, TIMES)
 RUNNING(running_product_q, uint64_t, uint64_t, TIMES)
+RUNNING(running_product_F, float complex, float complex, TIMES)
+RUNNING(running_product_D, double complex, double complex, TIMES)
+RUNNING(running_max_f, float, float, HIGHEST)
+RUNNING(running_max_d, double, double, HIGHEST)
+RUNNING(running_max_q, int64_t, int64_t, LARGER)
+RUNNING(running_min_f, float, float, LOWEST)
+RUNNING(running_min_d, double, double, LOWEST)
+RUNNING(running_min_q, int64_t, int64_t, MIN)
 TOTAL(row_product_f, float, float, 1, TIMES)
 TOTAL(row_product_d, double, double, 1, TIMES)
 TOTAL(row_product_q, uint64_t, uint64_t, 1, TIMES)
+TOTAL(row_product_F, float complex, float complex, 1, TIMES)
+TOTAL(row_product_D, double complex, double complex, 1, TIMES)
 TOTAL(row_sum_q, uint64_t, uint64_t, 0, PLUS)
 TOTAL(row_sum_F, float complex, double complex, 0, PLUS)
 TOTAL(row_max_q, int64_t, int64_t, INT64_MIN, LARGER)
@@ -148,7 +161,13 @@ const Loop sequence_loops[] = {
     {"running_sum", "(n)->(n)", 1, "FF", running_sum_F},
     {"running_sum", "(n)->(n)", 1, "DD", running_sum_D},
     WITH_INTEGERS(running_product, "(n)->(n)", 1, "ff", "dd", "qq"),
+    {"running_product", "(n)->(n)", 1, "FF", running_product_F},
+    {"running_product", "(n)->(n)", 1, "DD", running_product_D},
+    WITH_INTEGERS(running_max, "(n)->(n)", 1, "ff", "dd", "qq"),
+    WITH_INTEGERS(running_min, "(n)->(n)", 1, "ff", "dd", "qq"),
     WITH_INTEGERS(row_product, "(n)->()", 1, "ff", "dd", "qq"),
+    {"row_product", "(n)->()", 1, "FF", row_product_F},
+    {"row_product", "(n)->()", 1, "DD", row_product_D},
     {"row_sum", "(n)->()", 1, "qq", row_sum_q},
     {"row_sum", "(n)->()", 1, "FF", row_sum_F},
     {"row_sum", "(n)->()", 1, "DD", row_sum_D},

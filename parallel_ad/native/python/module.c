@@ -41,6 +41,7 @@ static void collect(const Loop *loop) {
 static int adopt(PyObject *module, const Loop *loops, const BlockRoutines *blocks, const char *name, int vector_bytes) {
     collect(loops);
     block_routines = blocks;
+    if (start_products(loops) < 0) return -1;
     if (PyModule_AddStringConstant(module, "instruction_set", name) < 0) return -1;
     if (PyModule_AddStringConstant(module, "kernel_dtypes", "fd") < 0) return -1;
     return PyModule_AddIntConstant(module, "panel_bytes", VECTORS_IN_PANEL(vector_bytes) * vector_bytes);
@@ -73,6 +74,9 @@ static int add_ufuncs(PyObject *module) {
     collect(scatter_loops);
     collect(lapack_loops);
     collect(decomposition_loops);
+    collect(determinant_loops);
+    collect(exponential_loops);
+    collect(product_loops);
     collect(sequence_loops);
     collect(dropout_loops);
     for (int u = 0; ufuncs[u].first; u++) {

@@ -1,4 +1,4 @@
-"""Lowerings of linear algebra, sparse products, segments and checks."""
+"""Lowerings of linear algebra, convolutions, sparse products, segments and checks."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.operations import Lowered, Views, lowers
 from parallel_ad.core.operation import Builtin
 from parallel_ad.ir.graph import Var
-from parallel_ad.kernels import lookup
+from parallel_ad.kernels import lookup, products
 from parallel_ad.kernels import lu as lu_kernels
 from parallel_ad.kernels import sparse_products as sparse_kernels
 from parallel_ad.kernels.kernel import Kernel, core_dimensions
-from parallel_ad.ops import checks, definite, determinants, lu, segments
+from parallel_ad.ops import checks, definite, determinants, lu, polynomials, searching, segments
 from parallel_ad.ops.lapack import LapackCall
 from parallel_ad.ops.sparse_products import EntryDots, SparseProduct
 from parallel_ad.transforms.implicit import Solution
@@ -44,7 +44,7 @@ def _lapack(builder: Builder, op: LapackCall, inputs: Views, y: Var) -> Lowered:
     kernel, given = op.kernel, [*inputs, *op.flags]
     if len(shapes) == 1:
         return _call(builder, kernel, given, y)
-    results = [fresh(shape, y.dtype) for shape in shapes]
+    results = [fresh(x, op.result_dtype(k, inputs[0].dtype)) for k, x in enumerate(shapes)]
     builder.emit(kernel, _operands(builder, kernel, given, inputs[0].shape[:-2]), *results)
     return results
 
@@ -61,6 +61,17 @@ def _lu_solve(builder: Builder, op: lu.LuSolve, inputs: Views, y: Var) -> View:
     return _call(builder, lu_kernels.lu_solve, [*inputs, op.transposed], y)
 
 
+@lowers(lu.Permute)
+def _permute(builder: Builder, op: lu.Permute, inputs: Views, y: Var) -> View:
+    return _call(builder, lu_kernels.permuted_rows, [*inputs, op.inverse], y)
+
+
+@lowers(polynomials.ConvolveSequences)
+def _convolve(builder: Builder, op: polynomials.ConvolveSequences, inputs: Views, y: Var) -> View:
+    given = [*(builder.cast(x, y.dtype) for x in inputs), op.mode == "full", op.zeros_win]
+    return _call(builder, products.convolved_row, given, y)
+
+
 @lowers(lu.RegularPivots, lu.ValidPivots)
 def _pivots(builder: Builder, op: lu.RegularPivots | lu.ValidPivots, inputs: Views, y: Var) -> View:
     return _call(builder, op.kernel, inputs, y)
@@ -68,9 +79,7 @@ def _pivots(builder: Builder, op: lu.RegularPivots | lu.ValidPivots, inputs: Vie
 
 @lowers(determinants.LuSlogdet)
 def _slogdet(builder: Builder, op: determinants.LuSlogdet, inputs: Views, y: Var) -> Lowered:
-    if y.dtype.kind == "c":
-        return None
-    results = [fresh(y.shape, y.dtype) for _ in range(2)]
+    results = [fresh(y.shape, dtype) for dtype in (y.dtype, np.finfo(y.dtype).dtype)]
     operands = _operands(builder, lu_kernels.lu_slogdet, inputs, y.shape)
     builder.emit(lu_kernels.lu_slogdet, operands, *results)
     return results
@@ -82,7 +91,7 @@ def _known(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
     return inputs[0 if type(op) is Solution else -1]
 
 
-@lowers(checks.UnlessFailed, checks.UnlessUnlikePython)
+@lowers(checks.UnlessFailed, checks.UnlessUnlikePython, searching.UnlessInvalid)
 def _unless_failed(builder: Builder, op: checks.UnlessFailed, inputs: Views, y: Var) -> View:
     return _call(builder, op.kernel, [*inputs, op.letters], y)
 

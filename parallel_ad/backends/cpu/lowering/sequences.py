@@ -7,14 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.backends.cpu.instructions.views import View
+from parallel_ad.backends.cpu.instructions.views import View, fresh
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.lowering.operations import Lowered, Views, lowers
 from parallel_ad.core.operation import Builtin
 from parallel_ad.ir.graph import Var
 from parallel_ad.kernels import sequences
 from parallel_ad.kernels.labels import factors_of, label_factors
-from parallel_ad.ops import complex_parts, fourier, logic, scans, sorting
+from parallel_ad.ops import arithmetic, complex_parts, fourier, logic, scans, sorting
 
 _BOOL, _WORD, _DOUBLE = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float64)
 _INDEX = np.dtype(np.int64)
@@ -40,6 +40,19 @@ def _product(builder: Builder, op: Builtin, inputs: Views, y: Var) -> View:
     return builder.compute(routine, [builder.cast(inputs[0], y.dtype)], y.shape, y.dtype)
 
 
+@lowers(scans.RunningExtreme)
+def _running_extreme(builder: Builder, op: scans.RunningExtreme, inputs: Views, y: Var) -> View:
+    routine = sequences.running_max if op.extreme is np.maximum else sequences.running_min
+    return builder.compute(routine, inputs, y.shape, y.dtype)
+
+
+@lowers(arithmetic.Frexp)
+def _frexp(builder: Builder, op: Builtin, inputs: Views, y: Var) -> Lowered:
+    results = fresh(y.shape, y.dtype), fresh(y.shape, np.dtype(np.intc))
+    builder.emit(np.frexp, [builder.cast(inputs[0], y.dtype)], *results)
+    return results
+
+
 @lowers(sorting.Rearrange)
 def _sort(builder: Builder, op: sorting.Rearrange, inputs: Views, y: Var) -> Lowered:
     if op.function is not np.sort:
@@ -60,10 +73,8 @@ def _argsort(builder: Builder, inputs: Views, y: Var, **options: object) -> View
     return builder.compute(sequences.row_order, [inputs[0], flag], y.shape, y.dtype)
 
 
-def _searchsorted(
-    builder: Builder, inputs: Views, y: Var, side: str = "left", sorter: object = None
-) -> View | None:
-    if len(inputs) != 2 or sorter is not None or not y.size:
+def _searchsorted(builder: Builder, inputs: Views, y: Var, side: str = "left") -> View | None:
+    if not y.size:
         return None
     dtype = np.result_type(*(x.dtype for x in inputs))
     ordered, x = (builder.cast(view, dtype) for view in inputs)
