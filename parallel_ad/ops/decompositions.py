@@ -3,10 +3,12 @@
 LAPACK chooses some things freely: the phase of a complex vector, the basis for a repeated value,
 and the columns that complete a rectangular factor. A loss that is invariant under those choices
 gets its gradient. Any other gets NaN.
+
+The functions that make masks get arrays in eager mode, and are traced for plans (plain_forms.py).
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from parallel_ad.ops.densities import nowhere
 from parallel_ad.ops.kinks import UnknownSlope
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.matrices import adjoint
-from parallel_ad.ops.numpy_types import Mask
+from parallel_ad.ops.numpy_types import Axes, Mask
 from parallel_ad.ops.reach import Singular
 
 # A gap counts as closed unless dividing by it keeps this fraction of the significant digits.
@@ -53,17 +55,17 @@ class Decomposition(Singular):
         fixed: Value = np.zeros((1, 1), bool)
         if self.factors and not any(x is False for x in reach):
             arrays = row, *vectors, *self.factors
-            fixed = without_gradient(_in_null_spaces, *arrays, cores=(2,) * len(arrays))
+            fixed = without_gradient(in_null_spaces, *arrays, cores=(2,) * len(arrays))
         return Spectrum(row, sizes, value, vector, fixed)
 
 
-def _in_null_spaces(values: Array, left: Array, right: Array, *factors: Array) -> Array:
+def in_null_spaces(values: Value, left: Value, right: Value, *factors: Value) -> Value:
     """Which vectors lie in every factor's null space. Between those, `da @ b + a @ db` is zero."""
-    null = np.full(values.shape, may_repeat(values[..., 0, :], or_vanish=True))
+    null: Value = np.full(values.shape, may_repeat(values[..., 0, :], or_vanish=True))
     for k, factor in enumerate(factors if null.any() else ()):
         images = factor @ right if k % 2 else adjoint(factor) @ left
         limit = np.finfo(values.dtype).eps ** 0.5 * _largest(factor)
-        null = null & (np.abs(images).max(axis=-2, keepdims=True, initial=0) < limit)
+        null = null & (_largest(images, -2) < limit)
     return null
 
 
@@ -105,7 +107,7 @@ def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bo
     if spectrum is None:
         return divided(turns, gaps, gaps == 0)
     closed, lost, spared = without_gradient(
-        _closed_gaps, turns, gaps, *spectrum, cores=(2,) * 7, in_pairs=in_pairs
+        closed_gaps, turns, gaps, *spectrum, cores=(2,) * 7, in_pairs=in_pairs
     )
     ratios = unknown_where(lost, divided(turns, np.where(lost, 1.0, gaps), closed & ~lost))
     if current_mode().recording and not nowhere(spared):
@@ -113,13 +115,13 @@ def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bo
     return ratios
 
 
-def _closed_gaps(turns: Array, gaps: Array, *spectrum: Array, in_pairs: bool) -> tuple[Array, ...]:
+def closed_gaps(turns: Value, gaps: Value, *spectrum: Value, in_pairs: bool) -> tuple[Value, ...]:
     """Masks of the closed gaps, the unknown limits, and matrices with one at second order only."""
     values, sizes, reads_value, reads_vector, fixed = spectrum
     eps, turns, gaps, values = np.finfo(values.dtype).eps, abs(turns), abs(gaps), abs(values)
-    near = gaps <= eps ** (1 - _DIGITS) * values.max(initial=0)
+    near = gaps <= eps ** (1 - _DIGITS) * _largest(values, None)
     itself = np.eye(gaps.shape[-1], dtype=bool) & (turns == 0) if in_pairs else False
-    if not (near & np.logical_not(itself)).any():
+    if _is_surely_false(any_near := (near & np.logical_not(itself)).any()):
         shape = np.broadcast(turns, gaps, sizes, reads_value, reads_vector, fixed).shape
         none = np.zeros(shape, bool)
         return near | none, none, np.zeros((*shape[:-2], 1, 1), bool)
@@ -137,13 +139,20 @@ def _closed_gaps(turns: Array, gaps: Array, *spectrum: Array, in_pairs: bool) ->
         result = np.maximum(_largest(quotients), _largest(sizes) / _largest(values))
         closed = (gaps == 0) | (eps ** (1 - _DIGITS) * sizes > result * gaps)
     tied = gaps <= eps ** (1 - _DIGITS) * nearby
-    lost = np.where(mixed, closed, matters & (closed | tied))
+    lost = np.where(mixed, closed, matters & (closed | tied)) & any_near
     spared = lost & ~matters & (fixed & fixed.mT if in_pairs else False)
-    return closed | spared, lost & ~spared, spared.any(axis=(-2, -1), keepdims=True)
+    closed = np.where(any_near, closed | spared, near)
+    return closed, lost & ~spared, spared.any(axis=(-2, -1), keepdims=True)
 
 
-def _largest(x: Array) -> Array:
-    return np.asarray(np.abs(x).max(axis=(-2, -1), keepdims=True, initial=0))
+def _is_surely_false(flag: Value) -> bool:
+    return (value := known(flag)) is not None and not value
+
+
+def _largest(x: Value, axis: Axes = (-2, -1)) -> Value:
+    reduce: Any = np.max if x.size else np.sum  # Of nothing, it is zero.
+    largest: Value = reduce(np.abs(x), axis=axis, keepdims=True)
+    return largest
 
 
 def leading_columns(basis: Value, grad: Value, count: int) -> tuple[Value, Value]:
@@ -157,16 +166,16 @@ def leading_columns(basis: Value, grad: Value, count: int) -> tuple[Value, Value
     if grad is None:
         return first, grad
     in_rest = grad[..., count:]
-    lost = without_gradient(_depends_on_basis, in_rest, rest, cores=(2, 2))
+    lost = without_gradient(depends_on_basis, in_rest, rest, cores=(2, 2))
     in_rest = unknown_where(lost, in_rest)
     return first, grad[..., :count] - rest @ (adjoint(in_rest) @ first)
 
 
-def _depends_on_basis(grad: Array, basis: Array) -> Array:
+def depends_on_basis(grad: Value, basis: Value) -> Value:
     """For each matrix, whether the loss depends on more than the span of the columns."""
     size = _largest(grad)
-    if not size.any():
+    if _is_surely_false(size.any()):
         return np.zeros(np.broadcast_shapes(size.shape, (*basis.shape[:-2], 1, 1)), bool)
     coupling = np.einsum("...ki,...kj->...ij", basis.conj(), grad)
     turns = _largest(coupling - adjoint(coupling))
-    return np.asarray(turns > np.finfo(grad.dtype).eps ** 0.5 * size)
+    return turns > np.finfo(grad.dtype).eps ** 0.5 * size

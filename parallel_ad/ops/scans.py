@@ -141,17 +141,16 @@ class RunningExtreme(Broadcasting):
         return y
 
     def backward(self, grad: Value, x: Value, y: Value) -> Gradients:
-        chosen, continues, ties = without_gradient(_running_ties, x, y, cores=(1, 1))
+        chosen, continues, ties = without_gradient(running_ties, x, y, cores=(1, 1))
         # No gradient passes back beyond a new extreme, not even an infinite one.
         carried = _carried_back(grad / ties, continues, lambda later, link: chain(link, later))
         return np.where(chosen, carried, 0.0)
 
 
-def _running_ties(x: Array, y: Array) -> tuple[Array, Array, Array]:
+def running_ties(x: Value, y: Value) -> tuple[Value, Value, Value]:
     """Where `x` is the extreme so far, where that is unchanged, and how often it has occurred."""
     chosen, previous = (x == y) | (x != x), np.roll(y, 1, -1)
-    continues = (y == previous) | (previous != previous)
-    continues[..., :1] = False
+    continues = ((y == previous) | (previous != previous)) & (np.arange(y.shape[-1]) > 0)
     seen = np.cumsum(chosen, -1)
     ties = seen - np.maximum.accumulate(np.where(continues, 0, seen - 1), -1)
     return chosen, continues.astype(x.dtype), ties.astype(x.dtype)

@@ -9,13 +9,21 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.tensor import Tensor, Value, outline
+from parallel_ad.core.tensor import Value, outline
+from parallel_ad.kernels.lookup import unless_invalid
+from parallel_ad.ops.checks import UnlessFailed
 from parallel_ad.ops.indexing import ARRAY, Scatter
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import detached, without_gradient
 from parallel_ad.ops.numpy_types import Axes
 from parallel_ad.ops.reductions import Reduction, as_rows, axes_of, sum_
 from parallel_ad.ops.selection import flat_or_axis
+
+
+class UnlessInvalid(UnlessFailed):
+    """For int64 positions. It raises ValueError, as NumPy does where there is no such position."""
+
+    kernel = unless_invalid
 
 
 class Truth(Reduction):
@@ -99,33 +107,48 @@ def argpartition(
     return _order(np.argpartition, a, axis, kth=np.array(kth), **options)
 
 
-def _search(function: Callable[..., Any], *pointwise: int | str) -> None:
-    """Register `function`. `pointwise` is the position and name of its elementwise argument."""
-
-    @implements(function)
-    def search(*args: Any, **options: Any) -> Value:
-        given: dict[Any, Any] = {**dict(enumerate(args)), **options}
-        arrays = {key: x for key, x in given.items() if isinstance(x, Tensor | np.ndarray)}
-        settings = {key: x for key, x in given.items() if key not in arrays}
-        keys, count = list(arrays), len(args)
-        cores = [0 if key in pointwise else None for key in keys]
-        if keys == list(range(count)):
-            return without_gradient(function, *args, cores=cores, **options)
-
-        def call(*values: Array) -> Any:
-            named = {**settings, **dict(zip(keys, values, strict=True))}
-            return function(*[named.pop(position) for position in range(count)], **named)
-
-        call.__name__ = function.__name__
-        return without_gradient(call, *arrays.values(), cores=cores)
+@implements(np.searchsorted)
+def searchsorted(a: Value, v: Value, side: str = "left", sorter: Value | None = None) -> Value:
+    a, v = as_value(a), as_value(v)
+    if sorter is None:
+        return without_gradient(np.searchsorted, a, v, cores=(None, 0), side=side)
+    return without_gradient(_search_by, a, v, as_value(sorter), cores=(None, 0, None), side=side)
 
 
-_search(np.searchsorted, 1, "v")
-_search(np.digitize, 0, "x")
-_search(np.isin, 0, "element")
-_search(np.unravel_index, 0, "indices")
+def _search_by(a: Array, v: Array, sorter: Array, side: Any) -> Any:
+    return np.searchsorted(a, v, side, sorter)
+
+
+@implements(np.digitize)
+def digitize(x: Value, bins: Value, right: bool = False) -> Value:
+    return without_gradient(np.digitize, as_value(x), as_value(bins), cores=(0, None), right=right)
+
+
+@implements(np.isin)
+def isin(
+    element: Value,
+    test_elements: Value,
+    assume_unique: bool = False,
+    invert: bool = False,
+    **options: Any,
+) -> Value:
+    options |= {"assume_unique": assume_unique, "invert": invert}
+    arrays = as_value(element), as_value(test_elements)
+    return without_gradient(np.isin, *arrays, cores=(0, None), **options)
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Value, shape: ArrayLike, order: str = "C") -> Value:
+    shape = tuple(np.ravel(shape).tolist())
+    return without_gradient(np.unravel_index, indices, cores=(0,), shape=shape, order=order)
+
+
+def _of_true_entries(function: Callable[..., Any]) -> None:
+    implements(function)(lambda a: without_gradient(function, a, cores=(None,)))
+
+
 for _function in np.nonzero, np.flatnonzero, np.argwhere:
-    _search(_function)
+    _of_true_entries(_function)
 
 
 def _of_shape(function: Callable[..., Any]) -> None:

@@ -171,7 +171,7 @@ _unique_with(np.unique_counts, False, False, True)
 implements(np.unique_values)(lambda x: unique(x, equal_nan=False))
 
 
-def _positions(
+def positions(
     ordered: Array, q: Array, weights: Array | None = None, *, find: Quantile, method: str
 ) -> tuple[Array, Array, Array, Array]:
     """The places between which each quantile lies, the upper one's share, and the last place.
@@ -219,7 +219,7 @@ def _quantile(
         extra = [np.take_along_axis(weights, np.argsort(rows), -1)]
     cores = (1, None, *[1] * len(extra))
     *found, last = without_gradient(
-        _positions, ordered, q, *extra, cores=cores, find=find, method=method
+        positions, ordered, q, *extra, cores=cores, find=find, method=method
     )
     lower, upper, share = (moveaxis(x, range(-q.ndim, 0), range(q.ndim)) for x in found)
 

@@ -1,5 +1,6 @@
 """Rewrites of a Graph that will only be run, never differentiated. Each keeps its inputs."""
 
+from parallel_ad.compiler.passes.expand import expand_plain_forms
 from parallel_ad.compiler.passes.fuse_loops import fuse_loops
 from parallel_ad.compiler.passes.fuse_patterns import fuse_patterns
 from parallel_ad.compiler.passes.hoist import hoist_invariants
@@ -13,7 +14,7 @@ PASSES = (fuse_loops, hoist_invariants, batch_loop_products)
 
 def optimized(graph: Graph) -> Graph:
     graph = simplified(fuse_patterns(drop_markers(graph)))
-    return _with_loops_rewritten(graph)
+    return _with_loops_rewritten(expand_plain_forms(graph))
 
 
 def _with_loops_rewritten(graph: Graph) -> Graph:
