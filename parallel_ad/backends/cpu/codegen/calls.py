@@ -6,6 +6,7 @@ import numpy as np
 
 from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen.code import pointer_to
+from parallel_ad.backends.cpu.codegen.complex_values import from_memory_order, in_memory_order
 from parallel_ad.backends.cpu.codegen.values import Scalar, aligned, type_of, where
 from parallel_ad.backends.cpu.instructions.inner_loops import native_loop
 from parallel_ad.native import extension
@@ -14,7 +15,8 @@ from parallel_ad.native import extension
 def can_call(routine: object, dtypes: Sequence[DType]) -> bool:
     """SciPy's loops may raise, so only the runner calls those."""
     own = isinstance(routine, np.ufunc) and getattr(np, routine.__name__, None) is routine
-    return own and all(d.kind == "f" for d in dtypes) and bool(native_loop(routine, tuple(dtypes)))
+    inexact = all(d.kind in "fc" for d in dtypes)
+    return own and inexact and bool(native_loop(routine, tuple(dtypes)))
 
 
 def by_numpy(
@@ -31,9 +33,11 @@ def by_numpy(
     found = native_loop(ufunc, dtypes)
     assert found is not None
     function, data = extension.inner_loop(*found)
-    count, result = len(dtypes), type_of(dtype, lanes)
+    inputs = list(map(in_memory_order, inputs))
+    part, width = np.finfo(dtype).dtype, lanes * (1 + (dtype.kind == "c"))
+    count, result = len(dtypes), type_of(part, width)
     # Further apart than any vector is wide, or NumPy would fear an overlap.
-    cells = [code.at_entry(f"%$ = alloca [{lanes * 8 + 128} x i8], align 64") for _ in dtypes]
+    cells = [code.at_entry(f"%$ = alloca [{lanes * 16 + 128} x i8], align 64") for _ in dtypes]
     table = code.at_entry(f"%$ = alloca [{2 * count + 1} x i64]")
     entries = [*(f"ptr {x}" for x in cells), *(f"i64 {d.itemsize}" for d in dtypes), f"i64 {lanes}"]
     text = [f"store {x.typed}, ptr {cell}, align 8" for x, cell in zip(inputs, cells, strict=False)]
@@ -46,7 +50,9 @@ def by_numpy(
     ]
     uses = [table, *cells, *(x.line for x in inputs)]
     if only is None or otherwise is None:
-        return Scalar(code, code.pure("\n".join(text), *uses), dtype, lanes)
+        return from_memory_order(
+            Scalar(code, code.pure("\n".join(text), *uses), part, width), dtype
+        )
     needed = only.any().line
     text = [
         f"br label %$.ask\n$.ask:\nbr i1 {needed}, label %$.call, label %$.done, !prof !0\n$.call:",
@@ -54,5 +60,5 @@ def by_numpy(
         "br label %$.done\n$.done:",
         f"%$ = phi {result} [zeroinitializer, %$.ask], [%$.slow, %$.call]",
     ]
-    slow = Scalar(code, code.pure("\n".join(text), needed, *uses), dtype, lanes)
-    return where(only, slow, otherwise)
+    slow = Scalar(code, code.pure("\n".join(text), needed, *uses), part, width)
+    return where(only, from_memory_order(slow, dtype), otherwise)
