@@ -27,6 +27,7 @@ from parallel_ad.state.frozen import is_kept_eagerly, kept_panels
 
 # With fewer columns than this, a batch of right operands is worth rearranging into one.
 _NARROW = 16
+_TINY_MATRIX, _SMALL_MATRIX, _TALL = 36, 4096, 4
 
 
 def chain_matmul(a: Value, b: Value) -> Value:
@@ -69,6 +70,15 @@ def summed_outer(left: Value, right: Value) -> Value | Deferred:
     return chain_matmul(left.T, right)
 
 
+def _expands(a: Value, b: Value) -> bool:
+    """Whether `a` makes much of each tiny matrix in `b`, as the directions of a Jacobian do.
+
+    Generated code then makes each product where it is used. One large product would be stored.
+    """
+    is_tall = len(a) > _TALL * a.shape[1] and a.size <= _SMALL_MATRIX
+    return is_tall and b.shape[-1] > 1 and math.prod(b.shape[-2:]) <= _TINY_MATRIX
+
+
 class MatMul(Builtin):
     """For operands of two or more dimensions."""
 
@@ -98,7 +108,7 @@ class MatMul(Builtin):
     def batch(self, batched: Batched, a: Value, b: Value) -> Value:
         if not batched[1] and b.ndim == 2:
             return self.apply(_rows(a), b).reshape(*a.shape[:-1], b.shape[1])
-        if not batched[0] and a.ndim == 2 and b.shape[-1] < _NARROW:
+        if not batched[0] and a.ndim == 2 and b.shape[-1] < _NARROW and not _expands(a, b):
             return self.batch((True, False), b.mT, a.T).mT
         return self.apply(*aligned(batched, (a, b), (2, 2)))
 

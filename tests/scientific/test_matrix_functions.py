@@ -78,6 +78,19 @@ def test_derivatives_of_det_at_any_rank(size, is_complex, monkeypatch):
         assert "cofactors(" not in plan
 
 
+@pytest.mark.skipif(not machine.is_available(), reason="llvmlite or the C extension is missing")
+def test_the_hessians_of_small_elements_are_made_without_large_temporaries():
+    def energy(x, shape):
+        strain = x.reshape(4, 3).T @ shape + np.eye(3)
+        return np.sum(strain * strain) / 2 + np.log(np.linalg.det(strain)) ** 2
+
+    hessians, args = pad.vmap(pad.hessian(energy)), (drawn(1000, 12) / 30, drawn(1000, 4, 3))
+    assert_compiles_natively(hessians, *args)
+    plan = pad.jit(hessians).plan(*args)
+    (kernel,) = {line for line in plan.splitlines() if "cofactor_slope" in line}
+    assert "2 chain_matmul" in kernel or kernel.count("matmul") == 2  # The first and the last.
+
+
 @pytest.mark.parametrize("function", [np.linalg.det, lambda a: np.linalg.slogdet(a)[1]])
 def test_higher_derivatives_of_determinants_run_without_python(function, no_generated_code):
     assert_compiles_natively(pad.vmap(pad.hessian(function)), drawn(3, 5, 5))
