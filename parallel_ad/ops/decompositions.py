@@ -118,7 +118,8 @@ def over_gaps(turns: Value, gaps: Value, spectrum: Spectrum | None, in_pairs: bo
 def closed_gaps(turns: Value, gaps: Value, *spectrum: Value, in_pairs: bool) -> tuple[Value, ...]:
     """Masks of the closed gaps, the unknown limits, and matrices with one at second order only."""
     values, sizes, reads_value, reads_vector, fixed = spectrum
-    eps, turns, gaps, values = np.finfo(values.dtype).eps, abs(turns), abs(gaps), abs(values)
+    eps = np.finfo(values.dtype).eps
+    turns, gaps, values = np.abs(turns), np.abs(gaps), np.abs(values)
     near = gaps <= eps ** (1 - _DIGITS) * _largest(values, None)
     itself = np.eye(gaps.shape[-1], dtype=bool) & (turns == 0) if in_pairs else False
     if _is_surely_false(any_near := (near & np.logical_not(itself)).any()):
@@ -145,7 +146,7 @@ def closed_gaps(turns: Value, gaps: Value, *spectrum: Value, in_pairs: bool) -> 
     return closed, lost & ~spared, spared.any(axis=(-2, -1), keepdims=True)
 
 
-def _is_surely_false(flag: Value) -> bool:
+def _is_surely_false(flag: Operand) -> bool:
     return (value := known(flag)) is not None and not value
 
 
@@ -178,4 +179,5 @@ def depends_on_basis(grad: Value, basis: Value) -> Value:
         return np.zeros(np.broadcast_shapes(size.shape, (*basis.shape[:-2], 1, 1)), bool)
     coupling = np.einsum("...ki,...kj->...ij", basis.conj(), grad)
     turns = _largest(coupling - adjoint(coupling))
-    return turns > np.finfo(grad.dtype).eps ** 0.5 * size
+    depends: Value = turns > np.finfo(grad.dtype).eps ** 0.5 * size
+    return depends

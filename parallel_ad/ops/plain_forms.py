@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_ad.arrays import Shape
 from parallel_ad.core.operation import Builtin
-from parallel_ad.core.tensor import Operand, Value
+from parallel_ad.core.tensor import Value
 from parallel_ad.ops import decompositions, reductions, scans, searching, sorting
 from parallel_ad.ops.indexing import along
 from parallel_ad.ops.matrices import adjoint
@@ -69,7 +69,7 @@ def _round(x: Value, decimals: int) -> Value | None:
 @_form_of(np.isclose)
 def _isclose(a: Value, b: Value, rtol: Value, atol: Value, equal_nan: bool) -> Value:
     b = b.astype(np.result_type(b.dtype, 1.0), copy=False)
-    close: Value = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    close: Value = (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | (a == b)
     return close | np.isnan(a) & np.isnan(b) if equal_nan else close
 
 
@@ -82,7 +82,9 @@ def _sinc(x: Value, order: int = 0) -> Value:
 
 
 @_form_of(Unwrap)
-def _unwrap(p: Value, discont: Operand | None, period: Operand, axis: int) -> Value | None:
+def _unwrap(
+    p: Value, discont: Value | float | None, period: Value | float, axis: int
+) -> Value | None:
     if p.dtype.kind != "f":
         return None
     axis, half = axis % p.ndim, period / 2

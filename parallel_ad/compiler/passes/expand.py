@@ -29,7 +29,7 @@ def expand_plain_forms(graph: Graph) -> Graph:
         plain = None
         if (form := _form_of(step)) and all(x.size for x in (*step.inputs, *step.outputs)):
             kinds = [(x.shape, x.dtype) if _is_array(step, x) else identity(x) for x in step.inputs]
-            if (key := (step.kind, identity(Literal(step.settings)), *kinds)) not in traced:
+            if (key := (id(step.kind), identity(Literal(step.settings)), *kinds)) not in traced:
                 traced[key] = _traced(form, step)
             plain = traced[key]
         if plain is None:
