@@ -6,7 +6,7 @@ from codegen.test_elementwise_forms import generated, reference
 from codegen.test_kernels import planned
 
 import parallel_ad as pad
-from parallel_ad.backends.cpu.codegen import elementwise, fusion
+from parallel_ad.backends.cpu.codegen import elementwise, emission, fusion
 from parallel_ad.kernels import elementwise as kernels
 
 RNG = np.random.default_rng(0)
@@ -76,6 +76,13 @@ def test_a_stencil_a_gather_and_their_sum_are_one_pass():
 
     steps, arena = planned(function, drawn(20_003), drawn(7), RNG.integers(-7, 7, 20_003))
     assert "window" in steps[0] and "take_row" in steps[0] and "row_sum" in steps[0] and arena < 9
+
+
+def test_neighbouring_results_are_stored_as_whole_vectors(always, monkeypatch):
+    texts, machine_code = [], emission.machine_code
+    monkeypatch.setattr(emission, "machine_code", lambda x: texts.append(x) or machine_code(x))
+    planned(lambda a, b: a * b - a, drawn(4099), drawn(4099))
+    assert texts and not any("masked" in text for text in texts)
 
 
 def test_a_long_sum_in_single_precision_is_accurate():
