@@ -5,7 +5,7 @@
 
 extern const Loop baseline_loops[], avx2_loops[], avx512_loops[], scalar_loops[], lookup_loops[],
     scatter_loops[], lapack_loops[], decomposition_loops[], determinant_loops[], exponential_loops[],
-    product_loops[], sequence_loops[], dropout_loops[];
+    product_loops[], sequence_loops[], dropout_loops[], random_loops[];
 
 extern PyMethodDef explorer_functions[], log_functions[], runtime_functions[], tile_functions[];
 extern PyObject *recycling_allocator;

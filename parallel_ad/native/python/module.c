@@ -79,6 +79,7 @@ static int add_ufuncs(PyObject *module) {
     collect(product_loops);
     collect(sequence_loops);
     collect(dropout_loops);
+    collect(random_loops);
     for (int u = 0; ufuncs[u].first; u++) {
         const Loop *loop = ufuncs[u].first;
         PyObject *ufunc = PyUFunc_FromFuncAndDataAndSignature(
