@@ -4,7 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 
 class Unsettled(ArithmeticError):
@@ -143,6 +143,10 @@ def recurrent(kind, x, weight_ih, weight_hh, bias_ih, bias_hh):
     return np.stack(states)
 
 
+def expm(a):
+    return linalg.expm(a) if a.size else a
+
+
 def solve_triangular(a, b, lower):
     return np.linalg.solve(np.tril(a) if lower else np.triu(a), b)
 
@@ -210,5 +214,5 @@ pad = SimpleNamespace(
     jit=_as_it_is,
     special=special,
     sparse=SimpleNamespace(segment_sum=segment_sum),
-    linalg=SimpleNamespace(solve_triangular=solve_triangular),
+    linalg=SimpleNamespace(solve_triangular=solve_triangular, expm=expm),
 )

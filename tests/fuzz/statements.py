@@ -306,7 +306,9 @@ def small_matrices(s):
     x, size = s.real(), s.choice(1, 2, 3, 3, 4, 5, 6, 7, 20)
     batch = s.choice((), (), (3,), (s.length(),))
     a = s.let(f"np.sin({s.fitted(x, (*batch, size, size), x.dtype)})")
-    definite = f"({a} @ {a}.mT / {size} + np.eye({size}, dtype={x.dtype}))"
+    if s.chance(0.25):
+        a = s.let(f"np.exp(1j * {a}) * {a}")
+    definite = f"({a} @ {a}.conj().mT / {size} + np.eye({size}, dtype={x.dtype}))"
     regular = s.choice(definite, f"{definite}[..., ::-1, :]")
     b = s.input((*batch, size, s.choice(1, 2, 8, 9, s.length())), x.dtype)
     s.let(
@@ -314,12 +316,26 @@ def small_matrices(s):
             *[f"np.linalg.solve({regular}, {b})"] * 2,
             f"np.linalg.inv({regular})",
             f"np.linalg.det({regular})",
-            f"np.linalg.qr({regular})[1] ** 2",
+            f"pad.linalg.expm({a} / {size} * {s.choice(0.1, 3)})",
+            f"abs(np.linalg.qr({regular})[1]) ** 2",
             f"np.linalg.slogdet({regular})[1]",
             f"np.linalg.cholesky({definite})",
             f"pad.linalg.solve_triangular({definite}, {b}, lower={s.chance(0.5)})",
         )
     )
+
+
+def waves(s):
+    """Complex arithmetic, which later statements may go on with."""
+    x = s.real()
+    y = s.partner(x.shape, x.dtype)
+    z = s.let(s.choice(f"np.exp(1j * {x}) * {y}", f"{x} + 1j * {y}"))
+    options = [f"{z} * {z}.conj() / (2j + abs({z}))", f"abs({z} + 9j)", f"np.sqrt({z} + 9j)"]
+    if z.ndim:
+        options += [f"{z}.mean({s.axis(z)})", f"np.roll({z}, 1, -1) - {z}.imag"]
+    if z.ndim > 1 and z.size * z.shape[-1] <= 30 * s.draft.most_elements:
+        options += [f"{z}.conj().mT @ {z} / {z.shape[-2]}"] * 2
+    s.let(s.choice(*options))
 
 
 def _within(x, spec):
@@ -375,7 +391,7 @@ MAKERS = {
     **dict.fromkeys([reduction, view, writes, any_function], 5),
     **dict.fromkeys([centred, gather, joining, broadcast, with_counter, integers, any_ufunc], 3),
     **dict.fromkeys([comparison, conversion, stencil, product_of_two, along_an_axis], 2),
-    **dict.fromkeys([all_pairs, small_matrices], 1.5),
+    **dict.fromkeys([all_pairs, small_matrices, waves], 1.5),
     **dict.fromkeys([pairs_of_points, sparse_product, segments, ranking], 1),
     many_arrays: 0.3,
 }

@@ -110,7 +110,7 @@ def _verifying(rewrite, verify=verify):
 def verify_every_pass():
     """From now on, in this process."""
     graph_passes.PASSES = tuple(map(_verifying, graph_passes.PASSES))
-    for name in "simplified", "drop_markers", "fuse_patterns":
+    for name in "simplified", "drop_markers", "fuse_patterns", "expand_plain_forms":
         setattr(graph_passes, name, _verifying(getattr(graph_passes, name)))
     bodies.simplified = _verifying(bodies.simplified)
     plan.generate_kernels = _verifying(plan.generate_kernels, verify_program)

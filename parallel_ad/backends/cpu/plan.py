@@ -77,7 +77,11 @@ class Plan:
         self._uses_blas: bool = any(part._uses_blas for part in parts) or any(
             max([view.size for view in step.operands], default=0) > blas.TINY
             for step, loop in zip(program, loops, strict=True)
-            if (calls_blas(loop[0]) if loop else not isinstance(step.routine, Control | Generated))
+            if (
+                calls_blas(loop[0], step.inputs[0].dtype)
+                if loop
+                else not isinstance(step.routine, Control | Generated)
+            )
         )
         # Without the extension nothing is native, but tasks are grouped all the same.
         alone = [

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.backends.cpu.codegen import maths
+from parallel_ad.backends.cpu.codegen import complex_forms, maths
 from parallel_ad.backends.cpu.codegen.code import Code
+from parallel_ad.backends.cpu.codegen.complex_values import placeholder
 from parallel_ad.backends.cpu.codegen.values import BOOL, FUNCTIONS, Scalar, where
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
@@ -64,16 +65,18 @@ _OF_ANY: dict[object, Form] = {
     kernels.select: where,
     np.equal: operator.eq,
     np.not_equal: operator.ne,
-    np.less: operator.lt,
-    np.less_equal: operator.le,
-    np.greater: operator.gt,
-    np.greater_equal: operator.ge,
     np.absolute: abs,
     np.isnan: lambda x: x != x,
     np.logical_and: _on_truth(operator.and_),
     np.logical_or: _on_truth(operator.or_),
     np.logical_xor: _on_truth(operator.xor),
     np.logical_not: _on_truth(operator.invert),
+}
+_OF_REALS: dict[object, Form] = _OF_ANY | {
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
 }
 _OF_BITS: dict[object, Form] = {
     np.bitwise_and: operator.and_,
@@ -111,9 +114,10 @@ FUNCTIONS.update({**_OF_FLOATS, np.where: where})
 activations.decay.register(Scalar, maths.decay)  # type: ignore[arg-type]
 activations.normal_cdf.register(Scalar, maths.normal_cdf)  # type: ignore[arg-type]
 _OWN = {
-    "b": _OF_ANY | _OF_BITS | _OF_BOOLS,
-    **dict.fromkeys("iu", _OF_ANY | _OF_BITS | _OF_NUMBERS | _OF_INTEGERS),
-    **dict.fromkeys("fd", _OF_ANY | _OF_NUMBERS | _OF_FLOATS),
+    "b": _OF_REALS | _OF_BITS | _OF_BOOLS,
+    **dict.fromkeys("iu", _OF_REALS | _OF_BITS | _OF_NUMBERS | _OF_INTEGERS),
+    **dict.fromkeys("fd", _OF_REALS | _OF_NUMBERS | _OF_FLOATS),
+    "c": _OF_ANY | _OF_NUMBERS | complex_forms.FORMS,
 }
 # A form of fewer instructions than this counts as one.
 _COSTLY = 12
@@ -133,6 +137,6 @@ def form_of(routine: object, inputs: tuple[DType, ...]) -> tuple[Form, int] | No
     if (form := forms_for(inputs[0]).get(routine)) is None:
         return None
     code = Code()
-    form(*[Scalar(code, code.literal(f"%{k}"), dtype, 1) for k, dtype in enumerate(inputs)])
+    form(*[placeholder(code, f"%{k}", dtype) for k, dtype in enumerate(inputs)])
     work = len(code.blocks[0].items)
     return form, work if work >= _COSTLY and routine is not lookup.place else 1

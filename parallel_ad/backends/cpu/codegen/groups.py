@@ -81,6 +81,8 @@ def grouped(units: Sequence[Unit], temporaries: Collection[Hashable]) -> list[Lo
     for number, (reads, writes, statement) in enumerate(units):
         axes = [] if statement is None else _axes_of(number, statement, written, temporaries)
         size, work = (0, 0) if statement is None else (statement.size, statement.work)
+        if statement is not None and work > 10:  # A small matrix counts as its elements.
+            size *= max(math.prod([n for n, _ in x.core]) for x in statement.operands)
         group = LoopGroup([number], axes, set(writes), size, work * (work > 10), number)
         group_of.append(group)
         for k in {last_writer[memory] for memory in (*reads, *writes) if memory in last_writer}:

@@ -106,7 +106,7 @@ def launches(source: Source, steps: Program, one_loop: bool, fine: bool) -> Prog
         if step.outputs[0].buffer is source.places[x.storage][0]
     }
     # Only floats have a native routine to combine them.
-    divisible = all(step.outputs[0].dtype.kind == "f" for step in totals.values())
+    divisible = all(step.outputs[0].dtype.kind in "fc" for step in totals.values())
     cuts = _cuts(kernel, cost, fine) if divisible else [slice(0, kernel.iterations)]
     sizes = {x.storage: x.high - x.low for x in kernel.operands if x.storage in totals}
     unit = _unit(kernel, cost, sum(sizes.values())) if divisible else kernel.iterations

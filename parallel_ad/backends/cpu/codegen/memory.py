@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from parallel_ad.backends.cpu.codegen.code import Code, CodeBlock, Line
+from parallel_ad.backends.cpu.codegen.complex_values import Complex, in_memory_order, parts_of
 from parallel_ad.backends.cpu.codegen.machine import vector_bytes
-from parallel_ad.backends.cpu.codegen.nests import LoopNest, Storage, width_of
+from parallel_ad.backends.cpu.codegen.nests import Lanes, LoopNest, Storage, width_of
 from parallel_ad.backends.cpu.codegen.statements import POSITION, Access, Known
 from parallel_ad.backends.cpu.codegen.values import (
     BOOL,
@@ -87,6 +88,8 @@ class Memory:
         return Core(self, x, offset) if x.core or x.window else self.load(x, offset)
 
     def load(self, x: Access, offset: int, row: Scalar | None = None) -> Scalar:
+        if x.dtype.kind == "c":
+            return Complex(*[self.load(part, at, row) for part, at in _parts(x, offset)])
         if type(x.memory) is Known:
             value = np.frombuffer(x.memory.data, BYTE if x.dtype == BOOL else x.dtype)[0]
             return constant(self.code, value, x.dtype)
@@ -103,6 +106,9 @@ class Memory:
     def load_where(
         self, x: Access, offset: int, conditions: Sequence[Scalar], otherwise: Scalar
     ) -> Scalar:
+        if x.dtype.kind == "c":
+            pairs = zip(_parts(x, offset), parts_of(otherwise), strict=True)
+            return Complex(*[self.load_where(*part, conditions, other) for part, other in pairs])
         address = self._address(x, offset)
         # If all lanes share one address, conditions that vary by lane do not affect the load.
         mask = constant(self.code, True, BOOL)
@@ -115,11 +121,10 @@ class Memory:
         return value
 
     def store(self, x: Access, offset: int, value: Scalar, row: Scalar | None = None) -> None:
+        if x.dtype.kind == "c":
+            return self._store_complex(x, offset, value, row)
         value, address = value.astype(x.dtype), self._address(x, offset, row)
-        holds = {} if row is not None else self._holds.get(x.memory, {}).get(x.terms, {})
-        self._holds[x.memory] = {x.terms: holds}
-        if row is None:
-            holds[offset] = value, self.code.blocks[-1]
+        self._remember(x, offset, value, row)
         value = (value.astype(BYTE) if x.dtype == BOOL else value).spread(address.lanes)
         moves = any(type(loop) is LoopNest and loop.lanes > 1 for loop, _ in x.terms)
         mask = self.fresh if self.in_place and moves else None
@@ -133,6 +138,26 @@ class Memory:
                 self._write(x, run, part, Scalar(self.code, wanted, BOOL, run.lanes))
         else:
             self._write(x, address, value, mask)
+
+    def _remember(self, x: Access, offset: int, value: Scalar, row: Scalar | None) -> None:
+        holds = {} if row is not None else self._holds.get(x.memory, {}).get(x.terms, {})
+        self._holds[x.memory] = {x.terms: holds}
+        if row is None:
+            holds[offset] = value, self.code.blocks[-1]
+
+    def _store_complex(self, x: Access, offset: int, value: Scalar, row: Scalar | None) -> None:
+        (real, _), _ = parts = _parts(x, offset)
+        values = [part.astype(real.dtype) for part in parts_of(value)]
+        # Neighbouring lanes are stored as one vector, in which the parts take turns.
+        in_a_row = any(width_of(k) > 1 and n == x.dtype.itemsize for k, n in real.terms)
+        as_one = in_a_row and row is None and not self.in_place
+        for part, own in zip(parts, values, strict=True):
+            (self._remember if as_one else self.store)(*part, own, row)
+        if as_one:
+            address = self._address(x, offset)
+            vector = in_memory_order(Complex(*values).spread(address.lanes))
+            address = address._replace(lanes=vector.lanes, step=real.dtype.itemsize)
+            self._write(real, address, vector, None)
 
     def _runs(self, x: Access, address: _Address) -> list[tuple[_Address, dict[int, int]]]:
         """Where lanes lie close together: whole vectors that cover them, and each lane's place."""
@@ -314,6 +339,16 @@ class Core:
     def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
         """The element, which is read only if all the conditions hold."""
         return self._memory.load_where(self._access, self._offset, conditions, otherwise)
+
+
+def _parts(x: Access, offset: int) -> list[tuple[Access, int]]:
+    """A complex element as two real ones. In `Lanes`, each part is a vector of its own."""
+    x, half = x._replace(dtype=np.finfo(x.dtype).dtype), x.dtype.itemsize // 2
+    if type(x.memory) is Known:
+        return [(x._replace(memory=Known(x.memory.data[k : k + half])), 0) for k in (0, half)]
+    width = max([loop.width for loop, _ in x.terms if type(loop) is Lanes], default=1)
+    x = x._replace(terms=tuple([(k, half if type(k) is Lanes else n) for k, n in x.terms]))
+    return [(x, offset), (x, offset + half * width)]
 
 
 def _is_one_run(x: Access, address: _Address) -> bool:

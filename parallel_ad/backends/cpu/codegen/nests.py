@@ -14,6 +14,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from parallel_ad.backends.cpu.codegen.elementwise import same
 from parallel_ad.backends.cpu.codegen.groups import Axis, Slice, Unit, grouped, touched_only_by
 from parallel_ad.backends.cpu.codegen.machine import vector_bytes
@@ -26,7 +28,7 @@ from parallel_ad.backends.cpu.codegen.statements import (
     Statement,
     replaced,
 )
-from parallel_ad.backends.cpu.codegen.values import FLOAT32, FLOAT64, Scalar
+from parallel_ad.backends.cpu.codegen.values import FLOAT64, Scalar
 from parallel_ad.backends.cpu.instructions.views import fresh
 
 _SHORTEST_VECTOR = 4
@@ -174,8 +176,8 @@ def _merit(members: dict[int, Statement], axis: Axis, own: set[Hashable]) -> tup
 def _lanes(along: Sequence[tuple[Statement, int]], length: int, own: set[Hashable]) -> int:
     """1 if the Statements would do better to make vectors of other axes, or of none."""
     dtypes = {x.dtype for statement, _ in along for x in statement.operands}
-    sizes = [d.itemsize for d in dtypes if d.kind == "f"] or [max(d.itemsize, 4) for d in dtypes]
-    lanes = vector_bytes() // max(sizes)
+    sizes = [np.finfo(d).bits // 8 for d in dtypes if d.kind in "fc"]
+    lanes = vector_bytes() // max(sizes or [max(d.itemsize, 4) for d in dtypes])
 
     def cycles(statement: Statement, axis: int | None) -> float:
         stored = [x for x in statement.operands if x.is_stored and x.memory not in own]
@@ -226,8 +228,9 @@ def _with_accumulator(statement: Statement, lanes: int) -> tuple[Statement, Stat
     reduction, (out,), shape = statement.form, statement.outputs, statement.kept_shape
     assert isinstance(reduction, Reducer)
     is_sum = reduction.identity == 0
-    wide = is_sum and out.dtype == FLOAT32 and statement.size > _NARROW_TERMS * math.prod(shape)
-    dtype = FLOAT64 if wide and statement.size > _NARROW_TERMS * lanes else out.dtype
+    wide = is_sum and out.dtype.char in "fF" and statement.size > _NARROW_TERMS * math.prod(shape)
+    wide = wide and statement.size > _NARROW_TERMS * lanes
+    dtype = np.promote_types(out.dtype, FLOAT64) if wide else out.dtype
     width = max([lanes, *map(width_of, [loop for loop, _ in out.terms])])
     order = sorted(range(len(shape)), key=lambda axis: -abs(out.strides[axis]))
     strides = tuple([stride * width for stride in fresh(shape, dtype, order).strides])

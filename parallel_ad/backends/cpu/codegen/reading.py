@@ -19,7 +19,7 @@ from parallel_ad.backends.cpu.codegen.statements import (
     Statement,
     replaced,
 )
-from parallel_ad.backends.cpu.codegen.values import INDEX, Scalar, is_supported, where
+from parallel_ad.backends.cpu.codegen.values import INDEX, Scalar, aligned, is_supported, where
 from parallel_ad.backends.cpu.instructions.constants import Constants
 from parallel_ad.backends.cpu.instructions.program import (
     Control,
@@ -68,6 +68,7 @@ def _product_step(total: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
 def _chain_step(total: Scalar | None, a: Scalar, b: Scalar) -> Scalar:
     if total is None:
         return MutualChain.scalar(a, b)  # type: ignore[arg-type, return-value]
+    a, b = aligned(a, b)  # To spread a number over the lanes is much cheaper than to spread a flag.
     return where((a != 0) & (b != 0), a.times_plus(b, total), total)
 
 
@@ -86,6 +87,7 @@ _PRODUCTS: dict[object, Reducer] = {
 }
 _CHECKS: dict[object, type[Exception]] = {
     lookup.unless_failed: RuntimeError,
+    lookup.unless_invalid: ValueError,
     lookup.unless_unlike_python: NumberError,
 }
 
@@ -97,7 +99,7 @@ def is_small_product(step: Instruction) -> bool:
     if least > 1 and are_panels(b.shape, b.strides, b.dtype):
         return False
     # A matrix times a vector is worth generating only if the matrix has few columns or rows.
-    return b.dtype.kind in "fiu" and (a.shape[-1] == 1 or (small and middle <= 16))
+    return b.dtype.kind in "fciu" and (a.shape[-1] == 1 or (small and middle <= 16))
 
 
 def with_addends_apart(program: Program) -> Program:
@@ -147,7 +149,8 @@ class Reader:
             return self._window(routine, *step.operands)
         if routine.signature is None:
             return self._elementwise(step)
-        if routine in _REDUCTIONS and out.dtype.kind in ("fiu" if routine is sums.row_sum else "f"):
+        kinds = "fciu" if routine is sums.row_sum else "f"
+        if routine in _REDUCTIONS and out.dtype.kind in kinds:
             (x,) = step.inputs
             total = self._access(out, (*out.strides, 0))
             return Statement(_REDUCTIONS[routine], x.shape, (self._access(x),), (total,))

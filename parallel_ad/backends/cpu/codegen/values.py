@@ -19,7 +19,7 @@ FUNCTIONS: dict[object, Callable[..., "Scalar"]] = {}
 
 
 def is_supported(dtype: DType) -> bool:
-    return dtype.kind in "biu" or dtype.char in "fd"
+    return dtype.kind in "biu" or dtype.char in "fdFD"
 
 
 def type_of(dtype: DType, lanes: int = 1) -> str:
@@ -134,6 +134,11 @@ class Scalar:
         vector = self.spread(lanes)
         total = combine(vector.part(0, half), vector.part(half, 2 * half)).folded(combine, half)
         return combine(total, vector.part(2 * half, lanes)) if lanes % 2 else total
+
+    def chosen(self, flag: "Scalar", otherwise: "Scalar") -> "Scalar":
+        """`where`, for operands with the same lanes."""
+        text = f"select {flag.typed}, {self.typed}, {otherwise.typed}"
+        return self.derived(text, flag, otherwise)
 
     def any(self) -> "Scalar":
         if self.lanes == 1:
@@ -254,7 +259,7 @@ def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
     if condition.known is not None:
         return a if condition.known else b
     flag, a, b = aligned(condition, a, b)
-    return a.derived(f"select {flag.typed}, {a.typed}, {b.typed}", flag, b)
+    return a.chosen(flag, b)
 
 
 def lane_numbers(code: Code, lanes: int, dtype: DType = INDEX, step: int = 1) -> Scalar:

@@ -66,6 +66,9 @@ def cost_of(instruction: Instruction) -> float:
         return _DISPATCH + out.size / max(out.shape[-1], 1) * per_row
     if name == "sorted_place":
         return _DISPATCH + 4 * out.size * first.shape[-1].bit_length()
+    if name == "convolved_row":
+        taps = min(x.shape[-1] for x in instruction.inputs[:2])
+        return 8 * _DISPATCH + out.nbytes * taps * NS_PER_MULTIPLY_ADD
     if name == "row_dot":
         return _DISPATCH + 2 * out.size * entry_cost(first)
     if name in ("take_row", "add_rows", "put_rows", "max_rows"):  # Only some rows are touched.
