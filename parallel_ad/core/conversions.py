@@ -14,7 +14,7 @@ _SAME_NAME = {
     },
     "sparse": {"pad.sparse": "coo_array csc_array csr_array spsolve", "pad.linalg": "cg"},
     "special": {"pad.special": "logsumexp multigammaln polygamma", "pad.nn": "log_softmax softmax"},
-    "integrate": {"pad.integrate": "odeint", "np": "trapezoid"},
+    "integrate": {"pad.integrate": "odeint solve_ivp", "np": "trapezoid"},
     "optimize": {"pad.optimize": "bisect fixed_point root"},
     "fft": {"np.fft": "fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"},
     "stats": {
@@ -25,7 +25,6 @@ _SAME_NAME = {
 }
 _OTHER_NAME = {
     **{f"sparse.{x}_matrix": f"pad.sparse.{x}_array" for x in ("coo", "csc", "csr")},
-    "integrate.solve_ivp": "pad.integrate.odeint",
     "optimize.brentq": "pad.optimize.bisect",
     "optimize.minimize": "pad.optimize.Objective",
     **{f"optimize.{x}": "pad.optimize.Objective" for x in ("curve_fit", "least_squares")},

@@ -2,22 +2,26 @@
 
 Backwards in time, the gradient a in the state obeys da/dt = -a @ df/dy, and a parameter's is the
 integral of a @ df/dp. The state is never solved backwards, which is unstable wherever it decays.
-Each interval is solved forwards again, and the adjoint crosses its steps from last to first,
+Each leg is solved forwards again, and the adjoint crosses its steps from last to first,
 reading the state from their polynomials. A stack of bounded size holds the steps.
 """
 
+from functools import partial
 from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from parallel_ad import trees
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Var, chosen
 from parallel_ad.ops.checks import unless
-from parallel_ad.solvers.ode import runge_kutta as rk
 from parallel_ad.solvers.ode.crossings import Crossings
 from parallel_ad.solvers.ode.fields import OdePoint
-from parallel_ad.solvers.ode.runge_kutta import STAGES, Interval, OdeStep, Progress, Stepper
-from parallel_ad.solvers.typed import ZERO, abs
+from parallel_ad.solvers.ode.methods import MethodState, System, next_dt
+from parallel_ad.solvers.ode.stepper import Progress, Stepper
+from parallel_ad.solvers.ode.steps import Interval, OdeStep, count_pieces
+from parallel_ad.solvers.ode.stops import Leg
+from parallel_ad.solvers.typed import FALSE, ZERO, abs
 from parallel_ad.transforms.cond import cond
 from parallel_ad.transforms.containers import or_zeros, traced
 from parallel_ad.transforms.scan import scan
@@ -36,17 +40,19 @@ class AdjointState(NamedTuple):
     values: list[Value]
     #: The step size to try next, or 0 after a failure.
     dt: Value
+    state: MethodState
 
 
-def _newest(stack: StateStack) -> Progress:
-    (begun, ended, count, dt), vectors = stack.newest()
-    return Progress(OdeStep(begun, ended, *vectors), count.astype(np.int64), dt)
+def _newest(stack: StateStack) -> tuple[OdeStep, Value, Value]:
+    """The step, its number, and the step size to try after it."""
+    (begun, ended, count, dt), vectors = stack._replace(arrays=stack.arrays[:2]).newest()
+    return OdeStep(begun, ended, *vectors), count.astype(np.int64), dt
 
 
-def _packed(progress: Progress) -> tuple[Value, Value]:
-    step, count, dt = progress
-    scalars = step.begun, step.ended, count.astype(float), dt
-    return np.stack([traced(x) for x in scalars]), np.stack(step[2:])
+def _packed(progress: Progress) -> list[Value]:
+    step, count, dt, state, _ = progress
+    scalars = np.stack([traced(x) for x in (step.begun, step.ended, count.astype(float), dt)])
+    return [scalars, np.stack(step[2:]), *map(traced, trees.flatten(state.memory)[0])]
 
 
 class _TimeSpan(NamedTuple):
@@ -74,12 +80,11 @@ class Adjoint:
     def __init__(self, stepper: Stepper, crossings: Crossings) -> None:
         self._stepper, self._crossings = stepper, crossings
         self._field, self._parameters = crossings.field, crossings.parameters
-        self._varied = crossings.varied
+        self._varied, self._method = crossings.varied, stepper.options.method
 
-    def solve(
-        self, states: Value, times: Value, counts: Value, dts: Value, grads: Value
-    ) -> list[Value]:
-        """The gradients in the varied parameters and the first state, given the later states'."""
+    def solve(self, first: Value, legs: Leg, grads: Value) -> list[Value]:
+        """The gradients in the varied parameters and the first state, given those at the stops."""
+        states = np.concatenate([first[None], legs.y])
         peak = abs(grads).max()
         # The equation is linear, so it is solved for normalised seeds. A NaN makes all NaN at once.
         usable = np.isfinite(peak)
@@ -90,28 +95,29 @@ class Adjoint:
         weights = weights + np.finfo(states.dtype).tiny
 
         def cross(carry: tuple[AdjointState, Value], row: Tree) -> tuple[Tree, None]:
-            (gradients, seen), (interval, y, count, dt, grad) = carry, row
+            (gradients, seen), (leg, y, grad) = carry, row
             seen = np.maximum(seen, abs(grad))
             # A component with a coarse tolerance is large, so even a small gradient in it matters.
             scales = np.minimum(seen.max(), (seen * weights).max() / weights)
             floors = [*(seen.max() * x for x in self._floors[:-1]), scales * self._floors[-1]]
             *totals, adjoint = gradients.values
-            gradients = AdjointState([*totals, adjoint + grad], gradients.dt)
-            start = rk.at_start(y, self._stepper.slope(y, interval.start), dt)
-            count = np.where(seen.max() > 0, count, 0)
-            return (self._cross_interval(gradients, floors, interval, start, count), seen), None
+            gradients = gradients._replace(values=[*totals, adjoint + grad])
+            leg = leg._replace(steps=np.where(seen.max() > 0, leg.steps, 0))
+            return (self._cross_leg(gradients, floors, leg, y), seen), None
 
-        targets = [*chosen(self._parameters, self._varied), states[0]]
+        targets = [*chosen(self._parameters, self._varied), first]
         zeros = [or_zeros(None, Var(x.shape, x.dtype)) for x in targets]
-        start = AdjointState(zeros, cast(Value, np.float64(np.inf))), zeros[-1]
-        rows = Interval(times[:-1], times[1:]), states[:-1], counts, dts, grads
-        (gradients, _), _ = scan(cross, start, rows, reverse=True)
+        memory = self._method.first_memory(OdePoint(first, legs.interval.start[0]))
+        start = AdjointState(zeros, cast(Value, np.float64(np.inf)), self._method.resumed(memory))
+        (gradients, _), _ = scan(
+            cross, (start, zeros[-1]), (legs, states[:-1], grads), reverse=True
+        )
+        options = self._stepper.options
         factor = unless(
             ~(gradients.dt > _SHORTEST),
             unit,
-            "odeint could not reach the next time for the gradient: a derivative of func is not "
-            "finite, or the problem is stiff. If it only needs more steps, raise mxstep or the "
-            "tolerances.",
+            f"{options.caller} could not reach the next time for the gradient: a derivative of its "
+            f"function is not finite, or it needs more than {options.steps:,} steps.",
         )
         return [(x * factor).astype(x.dtype) for x in gradients.values]
 
@@ -127,33 +133,32 @@ class Adjoint:
         self._relatives.append(relative)
         self._floors.append(floor)
 
-    def _cross_interval(
-        self,
-        gradients: AdjointState,
-        floors: list[Value],
-        interval: Interval,
-        start: Progress,
-        count: Value,
+    def _cross_leg(
+        self, gradients: AdjointState, floors: list[Value], leg: Leg, y: Value
     ) -> AdjointState:
-        """Alternately fill the stack with steps and unwind it, until the interval's start."""
-        has_switches = self._crossings.are_possible(OdePoint(start.step.new, interval.start))
+        """Alternately fill the stack with steps and unwind it, until the leg's start at `y`."""
+        interval, point = leg.interval, OdePoint(y, leg.interval.time(leg.begun))
+        has_switches = self._crossings.are_possible(point)
 
         def sweep(state: _Sweep) -> _Sweep:
-            position, left, stack, (values, dt) = state
-            stack, arrived = self._fill(stack, interval, position, left)
-            gradients = AdjointState(values, np.where(arrived, dt, 0.0))
+            position, left, stack, gradients = state
+            stack, arrived = self._fill(stack, leg, position, left)
+            gradients = gradients._replace(dt=np.where(arrived, gradients.dt, 0.0))
             return self._unwind(stack, position, gradients, floors, interval, has_switches)
 
-        position = np.where(count > 0, interval.end - interval.start, 0.0)
+        position = np.where(leg.steps > 0, leg.ended, leg.begun)
+        start = Progress.at(
+            leg.begun, y, self._stepper.slope(*point), leg.dt, MethodState(leg.memory)
+        )
         stack = StateStack.holding(_packed(start), _STACK_BYTES, _FEWEST_PLACES, _MOST_PLACES)
         return while_loop(
-            lambda state: (state[0] != 0) & (state[-1].dt > _SHORTEST),
+            lambda state: (state[0] != leg.begun) & (state[-1].dt > _SHORTEST),
             sweep,
-            (position, count, stack, gradients),
+            (position, leg.steps, stack, gradients),
         )[-1]
 
     def _fill(
-        self, stack: StateStack, interval: Interval, position: Value, left: Value
+        self, stack: StateStack, leg: Leg, position: Value, left: Value
     ) -> tuple[StateStack, Value]:
         """Solve forwards until the newest step reaches `position`, at about step number `left`."""
 
@@ -167,7 +172,7 @@ class Adjoint:
 
         def attempt(state: Tree) -> tuple[Value, Progress, Value, StateStack]:
             attempts, progress, stop, stack = state
-            progress = self._stepper.attempt(progress, interval)
+            progress = self._stepper.attempt(progress, leg.interval)
             # The last place is kept for the last step, even if the first solve took fewer steps.
             kept = ~is_short(progress) | ((progress.steps >= stop) & (stack.free() > 1))
             stack = stack.pushed(_packed(progress), kept)
@@ -175,9 +180,10 @@ class Adjoint:
             stop = cond(goes_on, lambda: next_stop(progress.steps, stack), lambda: stop)
             return attempts + 1, progress, stop, stack
 
-        newest = _newest(stack)
+        memory = trees.unflatten(trees.flatten(leg.memory)[1], stack.newest()[2:])
+        newest = Progress.after(*_newest(stack), self._method.resumed(memory))
         _, progress, _, stack = while_loop(
-            lambda s: is_short(s[1]) & self._stepper.may_go_on(s[0], s[1], interval),
+            lambda s: is_short(s[1]) & self._stepper.may_go_on(s[0], s[1], leg.interval),
             attempt,
             (np.int64(0), newest, next_stop(newest.steps, stack), stack),
         )
@@ -205,7 +211,7 @@ class Adjoint:
 
             if has_switches:
                 span = cond(span.attempts == 0, bounded, lambda: span)
-            theta, (values, dt) = self._attempt(gradients, floors, interval, step, span)
+            theta, (values, dt, following) = self._attempt(gradients, floors, interval, step, span)
 
             def jumped() -> list[Value]:
                 sides = step.at(span.beyond, interval), step.at(span.bottom, interval)
@@ -217,19 +223,19 @@ class Adjoint:
             popped = done & (span.beyond == 0)
             theta = np.where(popped, 1.0, np.where(done, span.beyond, theta))
             attempts = np.where(done, 0, span.attempts + 1)
-            dt = np.where(attempts < self._stepper.limits.steps, dt, 0.0)
-            below = _newest(stack._replace(top=top - 1)).step
+            dt = np.where(attempts < self._stepper.options.steps, dt, 0.0)
+            below = _newest(stack._replace(top=top - 1))[0]
             return (
                 (dt > _SHORTEST) & (~popped | ((top > 1) & (below.ended == step.begun))),
                 top - popped,
                 step.begun,
                 count - 1,
                 span._replace(top=theta, attempts=attempts),
-                AdjointState(values, dt),
+                AdjointState(values, dt, following),
             )
 
         step, count, _ = _newest(stack)
-        span = _TimeSpan((position - step.begun) / (step.ended - step.begun), zero, zero, ZERO)
+        span = _TimeSpan(step.fraction(position), zero, zero, ZERO)
         start = gradients.dt > _SHORTEST, stack.top, position, count, span, gradients
         _, top, position, left, _, gradients = while_loop(lambda state: state[0], attempt, start)
         return position, left, stack._replace(top=top), gradients
@@ -243,26 +249,33 @@ class Adjoint:
         span: _TimeSpan,
     ) -> tuple[Value, AdjointState]:
         """Try one step of the adjoint down the span. Gives the `theta` at which it then stands."""
-        (values, dt), whole = gradients, step.ended - step.begun
-        pieces = rk.count_pieces((span.top - span.bottom) * whole, dt)
+        (values, dt, state), whole = gradients, step.ended - step.begun
+        pieces = count_pieces((span.top - span.bottom) * whole, dt)
         width, lowest = (span.top - span.bottom) / pieces, np.maximum(span.bottom, _EDGE)
-        length, adjoint = width * whole, values[-1]
-        h, slopes = length.astype(adjoint.dtype), list[list[Value]]()
-        thetas = dict.fromkeys([0, *(part for part, _ in STAGES)])
-        points = {s: step.at(np.maximum(span.top - s * width, lowest), interval) for s in thetas}
-        for part, weights in ((0, ()), *STAGES):
-            seed = adjoint + h * rk.combined(weights, [x[-1] for x in slopes]) if part else adjoint
-            slopes.append(self._field.pull_back(self._parameters, self._varied, points[part], seed))
-        news, error = [], traced(np.float64(0))
-        for k, (old, column) in enumerate(zip(values, zip(*slopes, strict=True), strict=True)):
-            h = length.astype(old.dtype)
-            news.append(new := old + h * rk.combined(STAGES[-1][1], column[:-1]))
-            allowed = floors[k] + self._relatives[k] * np.maximum(abs(old), abs(new))
+        field, method, length = self._field, self._method, width * whole
+        points = {
+            s: step.at(np.maximum(span.top - s * width, lowest), interval) for s in method.nodes
+        }
+
+        def allowed(k: int, magnitude: Value) -> Value:
+            return floors[k] + self._relatives[k] * magnitude + np.finfo(magnitude.dtype).tiny
+
+        system = System(
+            lambda seed, s: field.pull_back(self._parameters, self._varied, points[s], seed),
+            None,
+            lambda point: field.jacobian(self._parameters, point).T,
+            points[0],
+            partial(allowed, -1),
+            self._relatives[-1],
+            is_interpolated=False,
+        )
+        trial, error = method.attempt(system, values, length, state), traced(np.float64(0))
+        for k, (old, new, estimate) in enumerate(zip(values, *trial[:2], strict=True)):
             if old.size:
-                estimate = abs(h * rk.combined(rk.ERROR, column))
-                error = np.maximum(error, (estimate / (allowed + np.finfo(old.dtype).tiny)).max())
-        good = error <= 1
-        values = [np.where(good, *pair) for pair in zip(news, values, strict=True)]
+                limit = allowed(k, np.maximum(abs(old), abs(new)))
+                error = np.maximum(error, (abs(estimate) / limit).max())
+        good, (factor, state) = error * error <= 1, method.judged(trial, error * error, FALSE)
+        values = [np.where(good, *pair) for pair in zip(trial.values, values, strict=True)]
         reached = np.where(pieces == 1, span.bottom, span.top - width)
-        dt = rk.next_dt(dt, abs(length), error * error)
-        return np.where(good, reached, span.top), AdjointState(values, dt)
+        dt = next_dt(dt, abs(length), factor)
+        return np.where(good, reached, span.top), AdjointState(values, dt, state)

@@ -19,7 +19,7 @@ from parallel_ad.ir.replay import replay
 from parallel_ad.ops.checks import unless
 from parallel_ad.ops.logic import detached
 from parallel_ad.solvers.ode.fields import Field, OdePoint, Tangent, gradients_of
-from parallel_ad.solvers.ode.runge_kutta import Interval, OdeStep
+from parallel_ad.solvers.ode.steps import Interval, OdeStep
 from parallel_ad.solvers.ode.switches import Switches, switches_of
 from parallel_ad.solvers.typed import FALSE, abs
 from parallel_ad.transforms.cond import cond
@@ -40,6 +40,7 @@ class Crossing(NamedTuple):
 
 @dataclass(frozen=True)
 class Crossings:
+    caller: str
     field: Field
     parameters: Sequence[Value]
     varied: Mask
@@ -58,7 +59,7 @@ class Crossings:
         assert isinstance(self.field, Tangent)
         varied, half = self.field.varied, len(self.rtol) // 2
         own, rtol, atol = self.parameters[: len(varied)], self.rtol[:half], self.atol[:half]
-        return Crossings(self.field.base, own, varied, rtol, atol, self.span)
+        return Crossings(self.caller, self.field.base, own, varied, rtol, atol, self.span)
 
     def may_cut(self, point: OdePoint) -> bool:
         if isinstance(self.field, Tangent):
@@ -151,7 +152,7 @@ class Crossings:
         """The gradients in the varied parameters and the state, carried back over a switch."""
         pace, adjoint = _pace(step), gradients[-1]
         if isinstance(self.field, Tangent):
-            tape = Tape(*self._shifted_kick(pace, before, after), "odeint", has_aux=False)
+            tape = Tape(*self._shifted_kick(pace, before, after), self.caller, has_aux=False)
             after = OdePoint(after.y + tape.value(), after.time)
             *direct, in_time = tape.pull_back([adjoint], retain=False)
             slope, jump, delays = self._between(pace, before, after)
@@ -218,9 +219,9 @@ class Crossings:
             sensitive & real.any() & ~is_sound & (unknown | ~timed | (rate != 0)),
             # A jump of zero may still have a derivative.
             np.where(sensitive & is_sound, jump - np.where(real, 0.0, detached(jump)), 0.0),
-            "odeint has no gradient across a switch in func: the solution slides along it or only "
-            "touches it, several switches act at once, or it lies in a loop or a search. Make the "
-            "switch smooth, as with tanh, or solve each piece by itself.",
+            f"{self.caller} has no gradient across a switch in its function: the solution slides "
+            "along it or only touches it, several switches act at once, or it lies in a loop or a "
+            "search. Make the switch smooth, as with tanh, or solve each piece by itself.",
         )
         return Crossing(old, jump, [np.where(sensitive & is_sound, d, 0.0) for d in delays])
 

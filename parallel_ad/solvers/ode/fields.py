@@ -1,5 +1,6 @@
 """The right-hand side of an equation, as a function of the state, the time and its parameters."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 from parallel_ad.core.tensor import Value
 from parallel_ad.ir.graph import Graph, Mask, Var, chosen, either, merged, split, spread
 from parallel_ad.ir.replay import replay
+from parallel_ad.solvers.typed import abs
+from parallel_ad.transforms.batching import batched_graph
 from parallel_ad.transforms.containers import or_zeros, traced
 from parallel_ad.transforms.pullbacks import derive, pull_back, pullback_of
 
@@ -40,6 +43,25 @@ class Field:
         graph = self.graph_at(parameters, point)
         used = (True, *[False] * (len(graph.outputs) - 1))
         return gradients_of(graph, (*varied, True, False), used, [*parameters, *point, grad])
+
+    def jacobian(self, parameters: Sequence[Value], point: OdePoint) -> Value:
+        """The slope's derivative in the state, for Newton's method.
+
+        A function that is not traced may take no Tensors at all, so that gets finite differences.
+        """
+        y, time = point
+        if not self.is_fixed:
+            nudges = np.diag(np.finfo(y.dtype).eps ** 0.5 * (abs(y) + 1e-6 * abs(y).max() + 1e-12))
+            slopes = np.stack([self.slope(parameters, OdePoint(y + x, time)) for x in nudges])
+            return (slopes - self.slope(parameters, point)).T / nudges.diagonal()
+        graph = self.graph_at(parameters, point)
+        varied = (*[False] * len(parameters), True, False)
+        pullback = pullback_of(graph, varied, (True, *[False] * (len(graph.outputs) - 1)))
+        if not any(pullback.reached):
+            return or_zeros(None, Var((y.size, y.size), y.dtype))
+        only_seed = (*[False] * len(graph.inputs), True)
+        rows, _ = batched_graph(pullback.graph, only_seed, y.size, (True,))
+        return traced(replay(rows, [*parameters, *point, traced(np.eye(y.size, dtype=y.dtype))])[0])
 
     def pushed(self, count: int) -> Mask:
         """Which of its `count` parameters have a tangent in the state."""
@@ -106,6 +128,13 @@ def gradients_of(graph: Graph, varied: Mask, used: Mask, values: Sequence[Value]
     pullback = pullback_of(graph, varied, used)
     found = spread(map(traced, replay(pullback.graph, values)), pullback.reached)
     return list(map(or_zeros, chosen(found, varied), chosen(graph.inputs, varied)))
+
+
+def parts_like(models: Sequence[Value], joined: Value) -> list[Value]:
+    """A vector, cut into arrays with the shapes and dtypes of the models."""
+    ends = itertools.pairwise([0, *itertools.accumulate(x.size for x in models)])
+    pairs = zip(models, ends, strict=True)
+    return [joined[a:b].reshape(x.shape).astype(x.dtype, copy=False) for x, (a, b) in pairs]
 
 
 def _with_tangent(graph: Graph, varied: Mask) -> Graph:

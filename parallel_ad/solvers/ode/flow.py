@@ -5,28 +5,41 @@ equilibrium one step may span the whole time. The gradient comes from the adjoin
 linear in its seed, so its own derivatives come from the tangent equation, solved like the original.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from parallel_ad import trees
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.tensor import Value, settled, unwrap
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import Grads, Mask, chosen, merged, spread
+from parallel_ad.ops.checks import unless
+from parallel_ad.ops.elementwise import chain
+from parallel_ad.ops.indexing import ARRAY, Index
 from parallel_ad.ops.logic import detached
+from parallel_ad.ops.segments import SegmentSum
 from parallel_ad.solvers.ode.adjoint import Adjoint, accuracy_of
 from parallel_ad.solvers.ode.crossings import Crossings
-from parallel_ad.solvers.ode.fields import Field, OdePoint, Tangent
-from parallel_ad.solvers.ode.runge_kutta import Limits, Stepper, span_of
+from parallel_ad.solvers.ode.events import Event, Events
+from parallel_ad.solvers.ode.fields import Field, OdePoint, Tangent, parts_like
+from parallel_ad.solvers.ode.stepper import Options, Stepper
+from parallel_ad.solvers.ode.steps import span_of
+from parallel_ad.solvers.ode.stops import FAILED, Leg, Route, Stops
 from parallel_ad.solvers.typed import abs
 from parallel_ad.state.effects import eagerly
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.implicit import Solution
 from parallel_ad.transforms.scan import scan
+from parallel_ad.trees import Structure, Tree
+
+T = TypeVar("T")
+# A tangent's solve meets an event at nearly the same time as the first: within these fractions of
+# the time since the start, and since the event's last occurrence. Otherwise it is another.
+_MOST_DRIFT, _MOST_OF_GAP = 0.1, 0.5
 
 
 class Problem(NamedTuple):
@@ -35,25 +48,37 @@ class Problem(NamedTuple):
     times: Value
     start: Value
     parameters: Sequence[Value]
-
-    def arrays(self) -> list[Value]:
-        return [*self[:-1], *self.parameters]
-
-    def crossings(self, field: Field, varied: Mask) -> Crossings:
-        return Crossings(field, self.parameters, varied, self.rtol, self.atol, span_of(self.times))
+    #: The parameters of the events. The states at fixed times do not depend on them.
+    watched: Sequence[Value]
 
 
-def _problem(arrays: Sequence[Value]) -> Problem:
-    rtol, atol, times, start, *parameters = arrays
-    return Problem(rtol, atol, times, start, parameters)
+class Solved(NamedTuple):
+    """The results at all the times but the first, and then at each event's occurrences.
+
+    Derivatives are those at fixed times. A result that was not reached repeats the last state.
+    """
+
+    states: Value
+    times: Value
+    reached: Value
+    stops: Stops
 
 
-def numerically(function: Callable[..., Sequence[Value]], *values: Value) -> Sequence[Value]:
+class _History(NamedTuple):
+    """What the gradient needs: the legs, and for each result its row and what a Solved has."""
+
+    legs: Leg
+    rows: Value
+    times: Value
+    reached: Value
+
+
+def numerically(function: Callable[..., T], *values: Tree) -> T:
     """`function(*values)` with no gradient, and on plain arrays unless it is traced."""
     plain = unwrap if current_mode().tracer is None else lambda x: traced(detached(x))
     # A step that is too long may overflow, and is then rejected.
     with changed_mode(recording=False, in_transform=False), np.errstate(all="ignore"):
-        return function(*map(plain, values))
+        return function(*trees.map_leaves(plain, values))
 
 
 @dataclass(frozen=True)
@@ -61,77 +86,117 @@ class OdeFlow:
     """It holds no array, since its rules may run in another recording."""
 
     field: Field
-    limits: Limits
+    options: Options
+    events: tuple[Event, ...] = ()
+    #: How many times the state has been doubled by a tangent.
+    order: int = 0
 
     def _key(self) -> Hashable:
         """Lets `jit` match this call's rules to the next call's."""
-        return self.field, self.limits
+        return self.field, self.options, self.events, self.order
 
-    def solve(self, problem: Problem) -> Value:
-        """The states at all the times but the first."""
+    def stops(self, problem: Problem) -> Stops:
+        occurrences = sum(event.capacity for event in self.events)
+        return numerically(lambda given: self.route(given).bounded(occurrences), problem)
 
-        def values(*arrays: Value) -> Sequence[Value]:
-            given = _problem(arrays)
-            return self._stepper(given).solve(given.start, given.times)
+    def route(self, problem: Problem) -> Route:
+        size = len(problem.start) >> self.order
+        events = Events(self.events, problem.watched, size) if self.events else None
+        return Route(self._stepper(problem), events, problem.start, problem.times)
 
-        return self.differentiable(problem, *numerically(values, *problem.arrays()))
+    def differentiable(self, problem: Problem, stops: Stops) -> Solved:
+        """The states at the stops, in the order of the results and with gradients."""
+        later, times = stops.legs.y, stops.times()
+        if self.events:
+            rows, reached = stops.rows(self._capacities(problem))
+            later, times = (Index.apply(x, rows, template=(ARRAY,)) for x in (later, times))
+        else:
+            rows, reached = np.arange(len(times)), stops.numbers[:, 0] > 0
+        saved, structure = trees.flatten((problem, _History(stops.legs, rows, times, reached)))
+        rule = partial(self._run, self._pull_back, structure)
+        later = Solution.apply(later, *saved, rule=rule, has_user_code=self.field.has_user_code())[
+            0
+        ]
+        return Solved(later, times, reached, stops)
 
-    def differentiable(self, problem: Problem, later: Value, counts: Value, dts: Value) -> Value:
-        """The results of `Stepper.solve`, as states that have gradients."""
-        inputs, is_opaque = (later, counts, dts, *problem.arrays()), self.field.has_user_code()
-        rule = partial(self._run, self._pull_back)
-        return Solution.apply(*inputs, rule=rule, has_user_code=is_opaque)[0]
+    def _capacities(self, problem: Problem) -> list[int]:
+        return [len(problem.times) - 1, *(event.capacity for event in self.events)]
 
-    def _run(self, rule: Callable[..., Grads], wanted: Mask, *values: Value) -> Grads:
+    def _run(self, rule: Callable[..., Tree], structure: Structure, *given: Tree) -> Grads:
+        """Call a rule with its inputs nested. It gives gradients for the first few of them."""
+        wanted, grad, result, *saved = given
+
+        def gradients(grad: Value, result: Value, *saved: Value) -> Grads:
+            flags, inputs = (trees.unflatten(structure, x) for x in (wanted, saved))
+            found = rule(flags, grad, result, *inputs)
+            return [*found, *[None] * (len(saved) - len(found))]
+
         if self.field.is_fixed:
-            return rule(wanted, *values)
-        with eagerly("differentiates odeint in Python, since its func is not traced"):
+            return gradients(grad, result, *saved)
+        with eagerly(f"differentiates {self.options.caller} in Python, since it is not traced"):
             self.field.check_unchanged()
-            return rule(wanted, *map(settled, values))
+            return gradients(*map(settled, (grad, result, *saved)))
+
+    def _crossings(self, problem: Problem, varied: Mask) -> Crossings:
+        rtol, atol, times, _, parameters, _ = problem
+        caller = self.options.caller
+        return Crossings(caller, self.field, parameters, varied, rtol, atol, span_of(times))
 
     def _stepper(self, problem: Problem) -> Stepper:
-        rtol, atol, times, start, parameters = problem
+        rtol, atol, times, start, parameters, _ = problem
         point = OdePoint(start, times[0])
-        crossings = problem.crossings(self.field, (False,) * len(parameters))
+        crossings = self._crossings(problem, (False,) * len(parameters))
         return Stepper(
             lambda y, time: self.field.slope(parameters, OdePoint(y, time)),
+            partial(self.field.jacobian, parameters),
             rtol,
             atol,
-            self.limits,
+            self.options,
             switches=crossings.are_possible(point),
             cut=crossings.cut if crossings.may_cut(point) else None,
-            has_tangent=isinstance(self.field, Tangent),
+            has_tangent=self.order > 0,
         ).with_resting_limit(start, times, self.field.is_driven())
 
-    def _pull_back(self, wanted: Mask, grad: Value, later: Value, *saved: Value) -> Grads:
-        (counts, dts, *arrays), (in_times, in_start), varied = saved, wanted[4:6], wanted[6:]
-        problem = _problem(arrays)
+    def _pull_back(
+        self, flags: Tree, grad: Value, later: Value, problem: Problem, history: _History
+    ) -> Grads:
+        wanted, varied = flags[0], tuple(flags[0].parameters)
 
-        def gradients(*values: Value) -> list[Value]:
-            grad, later, counts, dts, *arrays = values
-            given = _problem(arrays)
-            states = np.concatenate([given.start[None], later])
-            adjoint = Adjoint(self._stepper(given), given.crossings(self.field, varied))
-            found = adjoint.solve(states, given.times, counts, dts, grad)
-            return [np.concatenate([x.reshape(-1) for x in found])]
+        def gradients(grad: Value, given: Problem, history: _History) -> Value:
+            if self.events:
+                grad = SegmentSum.apply(grad, history.rows, count=len(history.legs.y))
+            adjoint = Adjoint(self._stepper(given), self._crossings(given, varied))
+            found = adjoint.solve(given.start, history.legs, grad)
+            return np.concatenate([x.reshape(-1) for x in found])
 
-        (joined,) = numerically(gradients, grad, later, counts, dts, *arrays)
-        rule = partial(self._run, partial(self._pull_back_gradient, varied))
-        (joined,) = Solution.apply(joined, grad, *arrays, rule=rule)
+        joined = numerically(gradients, grad, problem, history)
+        saved, structure = trees.flatten((grad, problem, history.times, history.reached))
+        rule = partial(self._run, partial(self._pull_back_gradient, varied), structure)
+        (joined,) = Solution.apply(joined, *saved, rule=rule)
         *totals, adjoint = _parts(joined, problem, varied)
-        by_time = self._in_times(problem, later, grad, adjoint) if in_times else None
-        return [*[None] * 4, by_time, adjoint if in_start else None, *spread(totals, varied)]
+        by_time = self._in_times(problem, later, history, grad, adjoint) if wanted.times else None
+        return [None, None, by_time, adjoint if wanted.start else None, *spread(totals, varied)]
 
-    def _in_times(self, problem: Problem, later: Value, grad: Value, adjoint: Value) -> Value:
+    def _in_times(
+        self, problem: Problem, later: Value, history: _History, grad: Value, adjoint: Value
+    ) -> Value:
         """The gradient in the times. Each moves its own state, and the first one moves them all."""
-        slope = partial(self.field.slope, problem.parameters)
-        points = OdePoint(np.concatenate([traced(problem.start)[None], later]), problem.times)
+        slope, count = partial(self.field.slope, problem.parameters), len(problem.times) - 1
+        # The function may not be defined at a time that the solution never reached.
+        times = np.where(history.reached[:count], problem.times[1:], history.times[:count])
+        points = OdePoint(
+            np.concatenate([traced(problem.start)[None], later[:count]]),
+            np.concatenate([traced(problem.times)[:1], times]),
+        )
         slopes: Value = scan(lambda _, point: (None, slope(point)), None, points)[1]
-        return (slopes * np.concatenate([-adjoint[None], grad])).sum(axis=1).astype(float)
+        seeds = np.concatenate([-adjoint[None], grad[:count]])
+        return chain(seeds, slopes).sum(axis=1).astype(float)
 
-    def _tangents(self, varied: Mask, problem: Problem, direction: Value) -> Value:
+    def _tangents(
+        self, varied: Mask, problem: Problem, direction: Value, times: Value, reached: Value
+    ) -> Value:
         """How the later states change, when the varied parameters and the start do."""
-        rtol, atol, times, start, parameters = problem
+        rtol, atol, _, start, parameters, _ = problem
         *pushes, tangent = _parts(direction, problem, varied)
         # The equation is linear, so it is solved for a normalised direction.
         pairs = zip(pushes, chosen(parameters, varied), strict=True)
@@ -143,33 +208,51 @@ class OdeFlow:
             return np.where(usable, x / size, 0.0).astype(x.dtype)
 
         relative, floor = accuracy_of(rtol, atol)
-        both = Problem(
-            np.concatenate([rtol, relative]),
-            np.concatenate([atol, floor]),
-            times,
-            np.concatenate([start, scaled(tangent)]),
-            [*parameters, *map(scaled, pushes)],
+        both = problem._replace(
+            rtol=np.concatenate([rtol, relative]),
+            atol=np.concatenate([atol, floor]),
+            start=np.concatenate([start, scaled(tangent)]),
+            parameters=[*parameters, *map(scaled, pushes)],
         )
-        later = OdeFlow(Tangent(self.field, varied), self.limits).solve(both)
-        return (later[:, len(start) :] * np.where(usable, size, np.nan)).astype(start.dtype)
+        flow = replace(self, field=Tangent(self.field, varied), order=self.order + 1)
+        solved = flow.differentiable(both, flow.stops(both))
+        size = np.where(usable, size, np.nan)
+        if not self.options.failure:
+            size = unless(
+                (reached & self._strays(problem, solved, times)).any(),
+                size,
+                f"{self.options.caller} solves again for forward mode and higher derivatives, but "
+                "that failed or met other events. A derivative of its function may not be finite. "
+                "If an event may have been stepped over, lower the tolerances or max_step.",
+            )
+        return (solved.states[:, len(start) :] * size).astype(start.dtype)
+
+    def _strays(self, problem: Problem, solved: Solved, times: Value) -> Value:
+        """Which results of a tangent's solve are not those that the first one had at `times`."""
+        since = abs(times - detached(traced(problem.times)[0]))
+        capacities = self._capacities(problem)
+        repeats = np.concatenate([np.arange(count) > 0 for count in capacities])
+        repeats[: capacities[0]] = False
+        gaps = abs(times - np.concatenate([times[:1], times[:-1]]))
+        allowed = np.minimum(_MOST_DRIFT * since, np.where(repeats, _MOST_OF_GAP * gaps, np.inf))
+        is_far = abs(solved.times - times) > allowed + 1e-9 * since.max()
+        return is_far | ((solved.stops.status == FAILED) & ~solved.reached)
 
     def _pull_back_gradient(
-        self, varied: Mask, wanted: Mask, direction: Value, _: Value, *saved: Value
+        self, varied: Mask, flags: Tree, direction: Value, _: Value, *saved: Tree
     ) -> Grads:
-        grad, *arrays = map(traced, saved)
+        grad, problem, times, reached = trees.map_leaves(traced, saved)
+        (arrays, structure), wanted = trees.flatten(problem), trees.flatten(flags[1])[0]
 
         def tangents(*values: Value) -> Value:
-            problem = _problem(merged(values, wanted[1:], arrays))
-            return self._tangents(varied, problem, traced(direction))
+            given = trees.unflatten(structure, merged(values, wanted, arrays))
+            return self._tangents(varied, given, traced(direction), times, reached)
 
-        tape = Tape(tangents, chosen(arrays, wanted[1:]), "odeint", has_aux=False)
-        in_arrays = tape.gradients([grad], retain=True)[0] if any(wanted[1:]) else []
-        return [tape.value() if wanted[0] else None, *spread(in_arrays, wanted[1:])]
+        tape = Tape(tangents, chosen(arrays, wanted), self.options.caller, has_aux=False)
+        in_arrays = tape.gradients([grad], retain=True)[0] if any(wanted) else []
+        return [tape.value() if flags[0] else None, *spread(in_arrays, wanted)]
 
 
 def _parts(joined: Value, problem: Problem, varied: Mask) -> list[Value]:
     """A vector, cut into arrays like the varied parameters and the start."""
-    models = [*chosen(problem.parameters, varied), problem.start]
-    ends = itertools.pairwise([0, *itertools.accumulate(x.size for x in models)])
-    pairs = zip(models, ends, strict=True)
-    return [joined[a:b].reshape(x.shape).astype(x.dtype, copy=False) for x, (a, b) in pairs]
+    return parts_like([*chosen(problem.parameters, varied), problem.start], joined)

@@ -46,7 +46,8 @@ class UntraceableField(Field):
 
     is_fixed = False
 
-    def __init__(self, function: Slope, times_vary: bool) -> None:
+    def __init__(self, function: Slope, times_vary: bool, caller: str) -> None:
+        self._caller = caller
         self._function, self._times_vary, self._mode = function, times_vary, current_mode()
         self.captured: dict[Node, Tensor] = {}
         self._graphs: dict[Hashable, Graph] = {}
@@ -73,9 +74,9 @@ class UntraceableField(Field):
 
     def _changed(self) -> NoReturn:
         raise GraphError(
-            "odeint calls a func that it cannot trace again for its gradient, but its results have "
-            "changed since the solve. Draw random numbers beforehand, and change nothing that func "
-            "uses before the gradient is taken."
+            f"{self._caller} calls a function that it cannot trace again for its gradient, but its "
+            "results have changed since the solve. Draw random numbers beforehand, and change "
+            "nothing that the function uses before the gradient is taken."
         )
 
     def _call(self, point: OdePoint) -> Value:
@@ -108,3 +109,15 @@ class UntraceableField(Field):
                 self._graphs.clear()
             known = self._graphs[key] = graph
         return known.derived("real parts", lambda: taking_real_parts(known))
+
+
+class Exploring(Field):
+    """An UntraceableField during the first solve, which finds its parameters."""
+
+    is_fixed = False
+
+    def __init__(self, field: UntraceableField) -> None:
+        self._field = field
+
+    def slope(self, parameters: Sequence[Value], point: OdePoint) -> Value:
+        return self._field.explore(*point)
