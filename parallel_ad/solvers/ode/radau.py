@@ -25,6 +25,8 @@ from parallel_ad.transforms.while_loop import while_loop
 _NODES = ((4 - 6**0.5) / 10, (4 + 6**0.5) / 10, 1.0)
 # About where a cubic through the step's start and its nodes strays furthest.
 _PROBE = 0.86
+# The highest coefficient of the quartic whose slope is 1 at the start, and 0 at the nodes.
+_BEND = -0.25 / (_NODES[0] * _NODES[1])
 _POWERS = np.arange(1, 4)
 # From Z to the cubic's coefficients of theta, theta² and theta³.
 _TO_POWERS = np.linalg.inv(np.power.outer(_NODES, _POWERS))
@@ -54,6 +56,8 @@ _REAL_EIGENVALUE = float(_BLOCKS[0, 0])
 _MEAN, _AT_START = (np.stack([_rise_at(1), _slope_at(0)]) @ np.linalg.inv(_DERIVATIVE)).tolist()
 
 _MOST_ITERATIONS = 7
+# Newton's method leaves at most this fraction of the tolerance.
+_COARSEST_GOAL = 0.03
 # The Jacobian is renewed if Newton's method took over two iterations, at a slower rate than this.
 _SLOW_RATE = 1e-3
 # A step stays as it is, to keep the factors, unless it could grow by this factor.
@@ -140,7 +144,7 @@ class Radau(Method):
         *integrals, y = values
         memory, matrices, work = _prepared(system, length, *state)
         h = length.astype(y.dtype)
-        newton = _iterated(system, y, h, matrices, _extrapolated(memory, length))
+        newton = _iterated(system, y, length, memory, matrices)
         z = newton.rises
 
         def defect(theta: float) -> Value:
@@ -161,7 +165,9 @@ class Radau(Method):
                 news.append(old + own * combined(_MEAN, column))
                 errors.append(own * (first - combined(_AT_START, column)) / _REAL_EIGENVALUE)
         errors.append(np.where(newton.has_converged, abs(estimates).max(axis=0), np.inf))
-        curve = _times(_slope_at(0), z) / h, _times(_slope_at(1), z) / h, np.zeros_like(y)
+        # A quartic that also obeys the equation at the start has the same end, and one more order.
+        gain = _REAL_EIGENVALUE * estimates[0]
+        curve = (_times(_slope_at(0), z) + gain) / h, _times(_slope_at(1), z) / h, _BEND * gain
         counts = np.stack([3 * newton.iterations + len(defects), *work])
         outcome = _Outcome(memory, matrices, newton, length)
         return Trial([*news, y + z[2]], errors, curve, counts, outcome)
@@ -233,11 +239,14 @@ def _extrapolated(memory: _Memory, length: Value) -> Value:
     return (theta - 1) * (first + (theta + 1) * second + (theta * theta + theta + 1) * third)
 
 
-def _iterated(system: System, y: Value, h: Value, matrices: _Matrices, guess: Value) -> _Newton:
+def _iterated(
+    system: System, y: Value, length: Value, memory: _Memory, matrices: _Matrices
+) -> _Newton:
+    h, guess = length.astype(y.dtype), _extrapolated(memory, length)
     eps = float(np.finfo(y.dtype).eps)
     rtol = np.where(system.rtol > 0, system.rtol, 1e-6).min().astype(float)
     # The method is far more accurate than its estimate at fine tolerances, so Z must be too.
-    goal = np.minimum(np.maximum(np.sqrt(rtol), 10 * eps / rtol), 0.03)
+    goal = np.minimum(np.maximum(np.sqrt(rtol), 10 * eps / rtol), _COARSEST_GOAL)
 
     def improved(last: _Newton) -> _Newton:
         z, count = last.rises, last.iterations + 1
@@ -257,9 +266,12 @@ def _iterated(system: System, y: Value, h: Value, matrices: _Matrices, guess: Va
         # Where the Jacobian is much too stiff, a component creeps by the same tiny correction
         # each time, which the progress of the others would hide.
         creeps = (is_felt & (abs(change - last.change) < 0.01 * abs(change))).any()
-        has_converged = ((rate < 1) & (left < goal) & ~creeps) | ~is_felt.any()
+        # Rounding in the slope, times a long step, may keep the goal out of reach.
+        is_near = memory.is_current & (size < _COARSEST_GOAL)
+        stalls = is_near & ((rate > 0.5) | (count == _MOST_ITERATIONS))
+        has_converged = ((((rate < 1) & (left < goal)) | stalls) & ~creeps) | ~is_felt.any()
         at_best = left * np.minimum(rate, 1) ** (_MOST_ITERATIONS - count)
-        is_hopeless = ~np.isfinite(size) | (rate >= 1) | (at_best > goal)
+        is_hopeless = ~np.isfinite(size) | (~is_near & ((rate >= 1) | (at_best > goal)))
         goes_on = ~has_converged & ~is_hopeless & (count < _MOST_ITERATIONS)
         return _Newton(goes_on, has_converged, count, z, change, size, rate)
 
