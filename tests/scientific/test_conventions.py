@@ -60,7 +60,10 @@ def test_a_compiled_function_follows_a_frame():
         (lambda w: scipy.linalg.expm(np.diag(w)), "pad.linalg.expm"),
         (lambda w: scipy.linalg.cholesky(np.diag(w)), "np.linalg.cholesky"),
         (scipy.stats.norm.logpdf, "pad.stats.norm"),
-        (lambda w: scipy.integrate.solve_ivp(lambda t, y: -y, (0, 1), w), "pad.integrate.solve_ivp"),
+        (
+            lambda w: scipy.integrate.solve_ivp(lambda t, y: -y, (0, 1), w),
+            "pad.integrate.solve_ivp",
+        ),
         (lambda w: scipy.sparse.linalg.cg(np.eye(3), w), "pad.linalg.cg"),
         (lambda w: pd.Series(X) @ w, "np.dot"),
     ],

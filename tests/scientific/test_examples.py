@@ -22,6 +22,14 @@ def test_ode_fit():
     np.testing.assert_allclose(list(found.values()), list(ode.TRUTH.values()), rtol=1e-3)
 
 
+def test_stiff_kinetics():
+    kinetics = example("stiff_kinetics.py")
+    logs, errors, misfit = kinetics.fit(kinetics.measurements())
+    assert 0.5 < misfit < 1.5
+    for name, truth in kinetics.TRUTH.items():
+        assert abs(logs[name] - np.log(truth)) < 3 * errors[name] < 0.15
+
+
 def test_graph_network():
     assert example("graph_network.py").train() > 0.9
 

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -41,20 +41,29 @@ _MESSAGES = {
 }
 
 
-class OdeResult(dict[str, Any]):
-    """A dict whose items are also attributes. It holds only arrays, so `vmap` can return it."""
+class OdeResult(NamedTuple):
+    """SciPy's fields. It is a tuple of arrays, so that `jit` and `vmap` can return it whole."""
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(f"The result of solve_ivp has no attribute {name!r}.") from None
+    t: Tree
+    y: Tree
+    t_events: Tree
+    y_events: Tree
+    #: How often each event occurred.
+    n_events: Tree
+    status: Tree
+    success: Tree
+    nfev: Tree
+    njev: Tree
+    nlu: Tree
 
-    def __missing__(self, name: str) -> Tree:
-        """The message is made when it is asked for, since that reads the status."""
-        if name != "message":
-            raise KeyError(name)
-        return _message(self["status"])
+    @property
+    def message(self) -> Tree:
+        """It is made only when asked for, since that reads the status."""
+        return _message(self.status)
+
+    def __getitem__(self, key: Any) -> Tree:
+        """SciPy's result is a dict, so a field's name is an index too."""
+        return getattr(self, key) if isinstance(key, str) else tuple.__getitem__(self, key)
 
 
 def _message(status: Any) -> Tree:
