@@ -4,8 +4,8 @@
     B + B -> B + C      very fast
     B + C -> A + C      fast
 
-The rates span nine orders of magnitude, so an explicit method would need a billion steps. The
-measurements come from SciPy's solver. The fit differentiates Radau's method, and is compiled once.
+The rates span nine orders of magnitude, so an explicit method would need some hundred
+million steps. The measurements come from SciPy's solver. The fit differentiates Radau's method.
 To fit other reactions, change `reactions`, the constants above it, and `measurements`.
 """
 

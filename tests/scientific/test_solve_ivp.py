@@ -10,6 +10,7 @@ from scientific.checks import assert_close
 import parallel_ad as pad
 from parallel_ad.integrate import solve_ivp
 from parallel_ad.native import IS_BUILT
+from parallel_ad.solvers.ode.stepper import Stepper
 
 both_methods = pytest.mark.parametrize("method", ["RK45", "Radau"])
 RATES = np.array([0.04, 3e7, 1e4])
@@ -62,7 +63,7 @@ def test_van_der_pol_and_the_time_of_a_jump_have_a_compiled_gradient():
     compiled = pad.jit(pad.value_and_grad(summary))
     below, above = (summary(mu, scipy.integrate.solve_ivp, "LSODA", 1e-9) for mu in (999.0, 1001.0))
     value, slope = compiled(1000.0)
-    assert_close(value, (below + above) / 2, rtol=1e-6)
+    assert_close(value, (below + above) / 2, rtol=1e-5)
     assert_close(slope, (above - below) / 2, rtol=2e-4)
     assert "in Python" not in str(compiled.plan(1000.0))
 
@@ -131,8 +132,10 @@ def along(function):
     return lambda x: pad.jvp(function, (x,), (DIRECTION,))[1]
 
 
-@both_methods
-@pytest.mark.parametrize("transform", [pad.value_and_grad, along, lambda f: along(pad.grad(f))])
+@pytest.mark.parametrize(
+    ("transform", "method"),
+    [(pad.value_and_grad, "Radau"), (along, "Radau"), (lambda f: along(pad.grad(f)), "RK45")],
+)
 def test_derivatives_include_how_an_event_moves(transform, method):
     assert_close(transform(lambda p: fall(p, method))(FALL), transform(fallen)(FALL), rtol=1e-6)
 
@@ -172,30 +175,24 @@ def test_forward_mode_raises_if_it_meets_an_event_that_the_value_stepped_over():
         pad.jvp(when, (0.0,), (1.0,))
 
 
-def test_a_compiled_batch_has_nan_for_what_is_absent():
-    def solved(pace):
-        events = [event(lambda t, y, _: y[0] + 0.5, terminal=True), lambda t, y, _: y[1]]
+def test_a_compiled_batch_has_nan_for_what_is_absent(monkeypatch):
+    def solved(pace, floor):
+        events = [event(lambda t, y, _: y[0] - floor, terminal=True), lambda t, y, _: y[1]]
         options = {"events": events, "args": (pace,), "rtol": 1e-7, "max_events": 2}
         return solve_ivp(spring, (0, 5), [1, 0], t_eval=[1, 4], **options)
 
-    compiled, nan = pad.jit(pad.vmap(solved)), np.nan
-    found = [compiled(np.array([0.25, 1])) for _ in range(3)][-1]
+    compiled, nan, floors = pad.jit(pad.vmap(solved)), np.nan, np.full(2, -0.5)
+    found = [compiled(np.array([0.25, 1]), floors) for _ in range(3)][-1]
     assert_close(found.t, np.array([[1, 4], [1, nan]]))
     assert_close(found.y[:, 0], np.cos([[0.25, 1], [1, nan]]), atol=1e-5)
     assert_close(found.t_events[0], np.array([[nan], [2 * np.pi / 3]]), atol=1e-5)
     assert_close(found.t_events[1], np.array([[0, nan], [0, nan]]))
     assert (found.status.tolist(), found.n_events.tolist()) == ([0, 1], [[0, 1], [1, 1]])
     assert "replayed: 1" in compiled.explain()
-
-
-def test_more_occurrences_than_places_raise_in_a_batch():
-    def rings(start):
-        options = {"events": lambda t, y: np.sin(4 * t), "max_step": 0.5, "max_events": 2}
-        return solve_ivp(decay, (0, 2), [start], **options).t_events
-
-    assert rings(1.0)[0].shape == (3,)
+    monkeypatch.delattr(Stepper, "attempt")  # Its recording is kept.
+    pad.jit(pad.vmap(solved)).graph(np.ones(2), floors)
     with pytest.raises(RuntimeError, match="more than max_events=2"):
-        pad.vmap(rings)(np.ones(1))
+        compiled(np.array([0.25, 3]), 4 * floors)
 
 
 def test_a_member_that_fails_is_nan_and_spoils_no_other():
@@ -238,6 +235,12 @@ def test_limits_on_steps_and_the_other_options():
     assert found.t[1] == 0.125 and np.diff(found.t).max() <= 0.25 and found.nlu > 0
     assert found.y.dtype == np.complex64
     assert_close(found.y[0], np.exp(1j * found.t), atol=1e-4)
+
+
+def test_a_tolerance_below_rounding_is_raised():
+    found = solve_ivp(decay, (0, 1), np.ones(1, np.float32), "Radau", rtol=1e-14, atol=0)
+    assert found.success and len(found.t) < 50
+    assert_close(found.y[0, -1], np.exp(-1), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,7 @@ class Adjoint:
         grads = np.where(usable, grads / np.where(peak > 0, peak, 1.0), 0.0)
         unit = np.where(usable, peak, np.nan)
         self._set_tolerances(states)
-        weights = self._stepper.atol + self._stepper.rtol * abs(states).max(axis=0)
-        weights = weights + np.finfo(states.dtype).tiny
+        weights = self._stepper.allowed(abs(states).max(axis=0))
 
         def cross(carry: tuple[AdjointState, Value], row: Tree) -> tuple[Tree, None]:
             (gradients, seen), (leg, y, grad) = carry, row
@@ -258,7 +257,8 @@ class Adjoint:
         }
 
         def allowed(k: int, magnitude: Value) -> Value:
-            return floors[k] + self._relatives[k] * magnitude + np.finfo(magnitude.dtype).tiny
+            tiny = np.finfo(magnitude.dtype).tiny
+            return cast(Value, floors[k] + self._relatives[k] * magnitude + tiny)
 
         system = System(
             lambda seed, s: field.pull_back(self._parameters, self._varied, points[s], seed),

@@ -20,7 +20,8 @@ from parallel_ad.solvers.ode.fields import (
     in_real_parts,
     taking_real_parts,
 )
-from parallel_ad.solvers.ode.flow import OdeFlow, Problem, Solved, numerically
+from parallel_ad.solvers.ode.flow import OdeFlow, Problem, Solved
+from parallel_ad.solvers.ode.numerics import numerically
 from parallel_ad.solvers.ode.sliding import slid
 from parallel_ad.solvers.ode.stepper import Options
 from parallel_ad.solvers.ode.stops import FINISHED, Stops

@@ -1,7 +1,7 @@
 """Watches functions of the solution for changes of sign, and finds where in a step they happen."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class Events:
 
     def fired(self, watch: Watch, levels: Value) -> Value:
         """Which events lie between the watch and these levels, and can be kept."""
-        return self._crossings(watch, levels)[2] & (watch.counts < self._capacities)
+        return cast(Value, self._crossings(watch, levels)[2] & (watch.counts < self._capacities))
 
     def advanced(self, watch: Watch, levels: Value) -> Watch:
         rises, falls, counted = self._crossings(watch, levels)
@@ -74,7 +74,7 @@ class Events:
         return Watch(levels, sides, watch.counts + counted)
 
     def terminates(self, watch: Watch, fired: Value) -> Value:
-        return (fired & (watch.counts >= self._terminals)).any()
+        return cast(Value, (fired & (watch.counts >= self._terminals)).any())
 
     def first_in(
         self, step: OdeStep, interval: Interval, watch: Watch, levels: Value
@@ -115,5 +115,5 @@ class _Bracket(NamedTuple):
     levels_after: Value
 
 
-def _chosen(flag: Value, if_true: _Bracket, if_false: _Bracket) -> _Bracket:
+def _chosen(flag: Value | np.bool, if_true: _Bracket, if_false: _Bracket) -> _Bracket:
     return _Bracket(*(np.where(flag, *pair) for pair in zip(if_true, if_false, strict=True)))

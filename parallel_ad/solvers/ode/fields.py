@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Field:
         if not self.is_fixed:
             nudges = np.diag(np.finfo(y.dtype).eps ** 0.5 * (abs(y) + 1e-6 * abs(y).max() + 1e-12))
             slopes = np.stack([self.slope(parameters, OdePoint(y + x, time)) for x in nudges])
-            return (slopes - self.slope(parameters, point)).T / nudges.diagonal()
+            return cast(Value, (slopes - self.slope(parameters, point)).T / nudges.diagonal())
         graph = self.graph_at(parameters, point)
         varied = (*[False] * len(parameters), True, False)
         pullback = pullback_of(graph, varied, (True, *[False] * (len(graph.outputs) - 1)))
@@ -118,6 +118,9 @@ class Tangent(Field):
 
     def is_driven(self) -> bool:
         return self.base.is_driven()
+
+    def has_user_code(self) -> bool:
+        return self.base.has_user_code()
 
     def check_unchanged(self) -> None:
         self.base.check_unchanged()

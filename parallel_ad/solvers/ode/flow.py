@@ -8,13 +8,13 @@ linear in its seed, so its own derivatives come from the tangent equation, solve
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from parallel_ad import trees
-from parallel_ad.core.mode import changed_mode, current_mode
-from parallel_ad.core.tensor import Value, settled, unwrap
+from parallel_ad.core.mode import current_mode
+from parallel_ad.core.tensor import Value, settled
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.graph import Grads, Mask, chosen, merged, spread
 from parallel_ad.ops.checks import unless
@@ -26,6 +26,7 @@ from parallel_ad.solvers.ode.adjoint import Adjoint, accuracy_of
 from parallel_ad.solvers.ode.crossings import Crossings
 from parallel_ad.solvers.ode.events import Event, Events
 from parallel_ad.solvers.ode.fields import Field, OdePoint, Tangent, parts_like
+from parallel_ad.solvers.ode.numerics import numerically, recorded_once
 from parallel_ad.solvers.ode.stepper import Options, Stepper
 from parallel_ad.solvers.ode.steps import span_of
 from parallel_ad.solvers.ode.stops import FAILED, Leg, Route, Stops
@@ -73,14 +74,6 @@ class _History(NamedTuple):
     reached: Value
 
 
-def numerically(function: Callable[..., T], *values: Tree) -> T:
-    """`function(*values)` with no gradient, and on plain arrays unless it is traced."""
-    plain = unwrap if current_mode().tracer is None else lambda x: traced(detached(x))
-    # A step that is too long may overflow, and is then rejected.
-    with changed_mode(recording=False, in_transform=False), np.errstate(all="ignore"):
-        return function(*trees.map_leaves(plain, values))
-
-
 @dataclass(frozen=True)
 class OdeFlow:
     """It holds no array, since its rules may run in another recording."""
@@ -96,8 +89,17 @@ class OdeFlow:
         return self.field, self.options, self.events, self.order
 
     def stops(self, problem: Problem) -> Stops:
-        occurrences = sum(event.capacity for event in self.events)
-        return numerically(lambda given: self.route(given).bounded(occurrences), problem)
+        return self._numerically(self._bounded, problem)
+
+    def _bounded(self, problem: Problem) -> Stops:
+        return self.route(problem).bounded(sum(event.capacity for event in self.events))
+
+    def _numerically(self, function: Callable[..., T], *values: Tree) -> T:
+        # A recording that outlives the call must keep none of the user's objects alive.
+        fields = self.field, *(event.field for event in self.events)
+        if current_mode().tracer is not None and not any(x.has_user_code() for x in fields):
+            function = partial(recorded_once, function)
+        return numerically(function, *values)
 
     def route(self, problem: Problem) -> Route:
         size = len(problem.start) >> self.order
@@ -161,21 +163,21 @@ class OdeFlow:
         self, flags: Tree, grad: Value, later: Value, problem: Problem, history: _History
     ) -> Grads:
         wanted, varied = flags[0], tuple(flags[0].parameters)
-
-        def gradients(grad: Value, given: Problem, history: _History) -> Value:
-            if self.events:
-                grad = SegmentSum.apply(grad, history.rows, count=len(history.legs.y))
-            adjoint = Adjoint(self._stepper(given), self._crossings(given, varied))
-            found = adjoint.solve(given.start, history.legs, grad)
-            return np.concatenate([x.reshape(-1) for x in found])
-
-        joined = numerically(gradients, grad, problem, history)
+        joined = self._numerically(partial(self._gradients, varied), grad, problem, history)
         saved, structure = trees.flatten((grad, problem, history.times, history.reached))
         rule = partial(self._run, partial(self._pull_back_gradient, varied), structure)
         (joined,) = Solution.apply(joined, *saved, rule=rule)
         *totals, adjoint = _parts(joined, problem, varied)
         by_time = self._in_times(problem, later, history, grad, adjoint) if wanted.times else None
         return [None, None, by_time, adjoint if wanted.start else None, *spread(totals, varied)]
+
+    def _gradients(self, varied: Mask, grad: Value, problem: Problem, history: _History) -> Value:
+        """Those in the varied parameters and the start, as one vector."""
+        if self.events:
+            grad = SegmentSum.apply(grad, history.rows, count=len(history.legs.y))
+        adjoint = Adjoint(self._stepper(problem), self._crossings(problem, varied))
+        found = adjoint.solve(problem.start, history.legs, grad)
+        return np.concatenate([x.reshape(-1) for x in found])
 
     def _in_times(
         self, problem: Problem, later: Value, history: _History, grad: Value, adjoint: Value
@@ -219,7 +221,7 @@ class OdeFlow:
         size = np.where(usable, size, np.nan)
         if not self.options.failure:
             size = unless(
-                (reached & self._strays(problem, solved, times)).any(),
+                cast(Value, (reached & self._strays(problem, solved, times)).any()),
                 size,
                 f"{self.options.caller} solves again for forward mode and higher derivatives, but "
                 "that failed or met other events. A derivative of its function may not be finite. "

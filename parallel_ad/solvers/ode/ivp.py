@@ -126,7 +126,12 @@ def solve_ivp(
         pairs = zip(functions, rules, strict=True)
         watched = [EventFunction(partial(level, event), *rule) for event, rule in pairs]
         times = _times(t_span, t_eval)
-        return Equation(settings, slope, start, times, (rtol, atol), watched, t_eval is None)
+        equation = Equation(settings, slope, start, times, (rtol, atol), watched, t_eval is None)
+        # As in SciPy, no more is asked than rounding allows. A zero leaves it all to `atol`.
+        given, finest = equation.problem.rtol, 10 * np.finfo(equation.layout.dtype).eps
+        relative = np.where(given > 0, np.maximum(given, finest), given)
+        equation.problem = equation.problem._replace(rtol=relative)
+        return equation
 
     finish = partial(_result, has_events=events is not None)
     return solve("solve_ivp", [fun, *functions, *extra], pose, finish)

@@ -196,7 +196,7 @@ class Radau(Method):
 
 
 def _times(weights: Array, rows: Value) -> Value:
-    return weights.astype(rows.dtype) @ rows
+    return cast(Value, weights.astype(rows.dtype) @ rows)
 
 
 def _prepared(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class Stepper:
 
     def allowed(self, y: Value) -> Value:
         """The error that each component may have, from its magnitude."""
-        return self.atol + self.rtol * y + np.finfo(y.dtype).tiny
+        return cast(Value, self.atol + self.rtol * y + np.finfo(y.dtype).tiny)
 
     def size(self, x: Value, y: Value, first: int = 0) -> Value:
         """The mean square, in units of the tolerance, of the components from `first` on."""

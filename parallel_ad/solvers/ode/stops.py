@@ -156,12 +156,12 @@ class Route:
 
         def goes_on(state: Tree) -> Value:
             attempts, progress, watch, levels = state
-            is_short = (course.status == RUNNING) & (progress.step.ended != whole)
+            is_short: Value = (course.status == RUNNING) & (progress.step.ended != whole)
             if events:
                 is_short = is_short & ~events.fired(watch, levels).any()
             if only_once:
                 is_short = is_short & (progress.steps == 0)
-            return is_short & stepper.may_go_on(attempts, progress, interval)  # type: ignore[no-any-return]
+            return is_short & stepper.may_go_on(attempts, progress, interval)
 
         def attempt(state: Tree) -> tuple[Value, Progress, Watch | None, Tree]:
             attempts, before, watch, levels = state
