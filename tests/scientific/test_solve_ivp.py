@@ -195,6 +195,13 @@ def test_a_compiled_batch_has_nan_for_what_is_absent(monkeypatch):
         compiled(np.array([0.25, 3]), 4 * floors)
 
 
+def test_floats_that_vary_are_replayed():
+    compiled = pad.jit(lambda end, start: solve_ivp(decay, (0, end), [start]).y[0, -1])
+    for x in np.linspace(1, 2, 6).tolist():
+        assert_close(compiled(x, 2 * x), 2 * x * np.exp(-x), rtol=2e-3)
+    assert "replayed: 0" not in compiled.explain()
+
+
 def test_a_member_that_fails_is_nan_and_spoils_no_other():
     def end(start):
         found = solve_ivp(lambda t, y: np.sqrt(y), (0, 1), [start])

@@ -32,7 +32,7 @@ _METHODS = {
 }
 # SciPy's hints on the Jacobian, which change no solution.
 _IGNORED = frozenset({"jac", "jac_sparsity", "lband", "uband"})
-_MOST_STEPS = 10_000_000
+_MOST_STEPS, _FEW_ITEMS = 10_000_000, 16
 _MESSAGES = {
     FAILED: "The solver failed: the solution is not finite, its steps became too short, or it "
     f"needs more than {_MOST_STEPS:,} of them between two times.",
@@ -121,7 +121,7 @@ def solve_ivp(
         return event(time, y, *extra)
 
     def pose() -> Equation:
-        if (start := as_value(y0)).ndim != 1:
+        if (start := _joined(y0)).ndim != 1:
             raise ValueError(f"solve_ivp: y0 must be a vector, not of shape {start.shape}.")
         pairs = zip(functions, rules, strict=True)
         watched = [EventFunction(partial(level, event), *rule) for event, rule in pairs]
@@ -153,9 +153,17 @@ def _attributes_of(event: Function) -> tuple[float, float]:
     return float(getattr(event, "direction", 0)), float(getattr(event, "terminal", 0) or 0)
 
 
+def _joined(items: Tree) -> Value:
+    """`as_value`. The floats of a short list meet a Tensor first, so `jit` lets them vary."""
+    if current_mode().tracer and isinstance(items, list | tuple) and len(items) <= _FEW_ITEMS:
+        zero = traced(np.float64(0))
+        items = [zero + x if isinstance(x, float) else x for x in items]
+    return as_value(items)
+
+
 def _times(t_span: Tree, t_eval: Tree) -> Value:
     """The start, the times that were asked for, and the end."""
-    span = as_real(t_span, "solve_ivp: t_span")
+    span = as_real(_joined(t_span), "solve_ivp: t_span")
     if span.shape != (2,):
         raise ValueError(f"solve_ivp: t_span must be two times, not of shape {span.shape}.")
     asked = span[:0] if t_eval is None else as_real(t_eval, "solve_ivp: t_eval")
