@@ -57,3 +57,11 @@ record(
     run=lambda a, y0, t: pad.integrate.odeint(lambda y, _: a @ y, y0, t, h0=1.0),
     reference=lambda a, y0, t: np.stack([y0, scipy.linalg.expm(a * (t[1] - t[0])) @ y0]),
 )
+record(
+    pad.integrate.solve_ivp,
+    call(real(1), real(1)),
+    run=lambda rate, y0: pad.integrate.solve_ivp(
+        lambda _, y: rate * y, (0, 0.005), y0, first_step=1.0
+    ).y[:, -1],
+    reference=lambda rate, y0: np.exp(rate * 0.005) * y0,
+)
