@@ -1,7 +1,7 @@
 """Finds that two traced integers are a fixed distance apart, as `i` and `i + 3` are."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from parallel_ad.ir.graph import Literal, Step
 from parallel_ad.ir.replay import Detach
@@ -32,7 +32,7 @@ def _as_sum(x: Any, origin: Origin, depth: int) -> _Sum:
         is_integer = x.dtype.kind in "iu" and not x.shape
         return {None: int(x.value)} if is_integer else {identity(x): 1}
     if not depth or type(found := origin(x)) is not tuple:
-        return {found if depth else object(): 1}
+        return {cast(Hashable, found) if depth else object(): 1}
     step, operands = found
     kind, is_integer = step.kind, step.inputs[0].dtype.kind in "iu"
     if is_integer and kind in (Cast, Detach, UnlessUnlikePython):

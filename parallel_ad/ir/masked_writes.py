@@ -65,7 +65,7 @@ def narrow_choices(graph: Graph) -> Graph:
 def _picked_shape(write: Step) -> Shape:
     x, _, *arrays = write.inputs
     index = join_index(write.settings["template"], (np.zeros(k.shape, np.intp) for k in arrays))
-    return np.broadcast_to(False, x.shape)[index].shape
+    return tuple(np.broadcast_to(False, x.shape)[index].shape)
 
 
 def is_small_write(step: Step) -> bool:

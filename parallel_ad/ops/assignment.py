@@ -28,7 +28,7 @@ from parallel_ad.stand_ins.pieces import become, first_part
 from parallel_ad.state.effects import eagerly, is_from_outside
 
 T = TypeVar("T")
-Change = Callable[[Tensor], Tensor]
+Change = Callable[[Tensor], Any]
 _OUTSIDE = "assigns to a Tensor from outside"
 
 

@@ -18,11 +18,11 @@ class RandomBits(Elementwise, ufunc=random_bits):
     """64 bits for each key and counter."""
 
     operand_dtype, scalar_dtypes = np.dtype(np.int64), "i"
-    scalar = threefry
+    scalar = staticmethod(threefry)
 
-    def forward(self, key: Array, counter: Array) -> Array:
+    def forward(self, *inputs: Array) -> Any:
         routine: Any = self.ufunc
-        return on_workers(routine.ufunc or routine.definition, key, counter)
+        return on_workers(routine.ufunc or routine.definition, *inputs)
 
 
 class RandomFraction(RandomBits, ufunc=random_fraction):

@@ -20,7 +20,7 @@ def with_traced_slices(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...] 
     """An index that picks the same, or None if no slice is traced, or a length is not fixed."""
     if (tracer := current_mode().tracer) is None or not any(map(_is_traced, index)):
         return None
-    items = [
+    items: list[Any] = [
         x if x is None or x is ... or isinstance(x, slice | Tensor) else np.asarray(x)
         for x in index
     ]
@@ -43,7 +43,7 @@ def with_traced_slices(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...] 
     span = range(marked[0] if are_adjacent or not picks else 0, marked[-1] + 1)
     # The axes that the arrays share come where NumPy puts them, among those of the other items.
     before = sum(is_basic[span.start : is_basic.index(False)]) if picks and are_adjacent else 0
-    rank, place, arrays = sum(is_basic[k] for k in span) + len(picks), 0, []
+    rank, place, arrays = sum(is_basic[k] for k in span) + len(picks), 0, list[Value]()
     for k in span:
         if not is_basic[k]:
             own, end = np.shape(items[k]), before + len(picks)

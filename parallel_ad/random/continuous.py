@@ -25,7 +25,7 @@ from parallel_ad.random.rejection import constant_double, first_accepted
 def uniform(
     key: Key,
     shape: ShapeLike = (),
-    dtype: DTypeLike = None,
+    dtype: DTypeLike | None = None,
     minval: ArrayLike = 0.0,
     maxval: ArrayLike = 1.0,
 ) -> Draw:
@@ -46,7 +46,7 @@ def uniform(
     return u[()]
 
 
-def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Draw:
+def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Draw:
     """Standard normal numbers. For others, write `mean + deviation * normal(key, shape)`."""
     shape, dtype = result_shape(shape, "normal"), result_dtype(dtype, "normal", float)
     key, size, working = (
@@ -64,13 +64,15 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Draw:
     return z.reshape(shape).astype(dtype, copy=False)[()]
 
 
-def exponential(key: Key, shape: ShapeLike = (), dtype: DTypeLike = None) -> Draw:
+def exponential(key: Key, shape: ShapeLike = (), dtype: DTypeLike | None = None) -> Draw:
     """Exponential numbers with mean 1. For another rate, divide by it."""
     u = fractions(checked(key, "exponential"), result_shape(shape, "exponential"))
     return (0 - np.log(1 - u)).astype(result_dtype(dtype, "exponential", float), copy=False)[()]
 
 
-def gamma(key: Key, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None) -> Draw:
+def gamma(
+    key: Key, a: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
+) -> Draw:
     """Gamma numbers with the shape parameter `a` and scale 1. A negative `a` gives NaN.
 
     A sample's derivative in `a` is that of its quantile, so means of gradients are unbiased.

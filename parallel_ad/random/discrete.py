@@ -1,6 +1,7 @@
 """Discrete distributions and permutations."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -56,8 +57,8 @@ def categorical(
     `shape` must end with that of the other axes. Unless they `replace`, the draws along its
     leading axes all differ.
     """
-    logits = np.moveaxis(constant_double(logits, "categorical"), axis, -1)
-    *batch, classes = logits.shape
+    scores: Any = constant_double(logits, "categorical")
+    *batch, classes = (scores := np.moveaxis(scores, axis, -1)).shape
     shape = result_shape(shape, "categorical", tuple(batch))
     leading, own = shape[: len(shape) - len(batch)], shape[len(shape) - len(batch) :]
     if not classes or (not replace and math.prod(leading) > classes):
@@ -66,7 +67,7 @@ def categorical(
         )
     # Each class waits for an exponential time at its own rate, and the first wins.
     waits = exponential(checked(key, "categorical"), (*(shape if replace else own), classes))
-    times = np.log(waits) - logits
+    times = np.log(waits) - scores
     if replace:
         return np.argmin(times, -1)
     order = np.argsort(times, -1, kind="stable")[..., : math.prod(leading)]
@@ -91,7 +92,7 @@ def permutation(key: Key, x: ArrayLike, axis: int = 0, independent: bool = False
 
 
 def randint(
-    key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike = None
+    key: Key, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: DTypeLike | None = None
 ) -> Draw:
     """Integers from `minval` up to, but without, `maxval`. If there are none, it gives `minval`."""
     dtype = result_dtype(dtype, "randint", int)
@@ -141,7 +142,7 @@ def _high_product(a: Value, b: Value) -> Value:
 
 
 def poisson(
-    key: Key, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike = None
+    key: Key, lam: ArrayLike, shape: ShapeLike | None = None, dtype: DTypeLike | None = None
 ) -> Draw:
     """Counts of events that come independently, `lam` of them on average."""
     mean, dtype = constant_double(lam, "poisson"), result_dtype(dtype, "poisson", int)

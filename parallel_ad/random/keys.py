@@ -109,7 +109,7 @@ def result_shape(shape: Any, caller: str, *parameters: Shape) -> Shape:
     return lengths
 
 
-def result_dtype(dtype: DTypeLike, caller: str, default: type) -> DType:
+def result_dtype(dtype: DTypeLike | None, caller: str, default: type) -> DType:
     found, is_float = np.dtype(default if dtype is None else dtype), default is float
     if found.kind not in ("f" if is_float else "iu"):
         kind = "a real floating-point" if is_float else "an integer"

@@ -40,7 +40,7 @@ def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree]) -> t
             return function(*given)
 
     tape = Tape(watched if is_plain else function, args, "jvp", has_aux=False)
-    return tape.value(), _nested(tape, push_forward(tape, directions, *sweeps))
+    return tape.value(), _nested(tape, push_forward(tape, directions, next(iter(sweeps), None)))
 
 
 def linearize(function: Function, *args: Tree, has_aux: bool = False) -> tuple[Tree, ...]:

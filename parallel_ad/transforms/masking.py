@@ -47,7 +47,7 @@ def confined(graph: Graph, changes: dict[int, int]) -> tuple[Graph, list[int]] |
     """
     makers, writes, outputs = graph.makers(), set[Var](), []
     for k, j in changes.items():
-        var, chain = graph.outputs[k], []
+        var, chain = graph.outputs[k], list[Var]()
         while (step := makers.get(var)) and (is_same_elements(step) or is_small_write(step)):
             chain += step.outputs * (step.kind is indexing.Assign)
             var = step.inputs[0]

@@ -47,7 +47,8 @@ def tangent_of(node: Node, operation: Any, tangents: Grads, mode: Mode, is_curve
     """
     if type(operation) is Output:
         return cast(Grads, tangents[0])[operation.index]
-    shortcut = _shortcut_for(type(operation)) if getattr(operation, "reach", None) is None else None
+    kind: type = type(operation)
+    shortcut = _shortcut_for(kind) if getattr(operation, "reach", None) is None else None
     if shortcut is not None or hasattr(operation, "push"):
         saved = reconnected(node, operation) if mode.recording else operation._saved
         if shortcut is None:

@@ -215,9 +215,60 @@ def derivative(s):
     (given,) = _carried(s, inner, [x])
     _fill(inner)
     total = f"np.sin({inner.cast(_results(inner)[0], x.dtype)}).mean() + {given}.mean()"
-    how, direction = s.choice("grad", "grad", "jvp", "jacfwd", "jacrev"), s.input(x.shape, x.dtype)
+    how, direction = (
+        s.choice("grad", "grad", "jvp", "linearize", "jacfwd", "jacrev"),
+        s.input(x.shape, x.dtype),
+    )
     s.let(f"slope({how!r}, {s.define(given, inner, total)}, {x}, {direction})")
     s.draft.tolerance = max(s.draft.tolerance, 1e-6)
+
+
+def custom_rule(s):
+    x, inner = s.real(), _inner(s, 4)
+    (given,) = _carried(s, inner, [x])
+    inner.depth = _DEEPEST  # Each order traces the function again.
+    inner.grow(s.choice(1, 2))
+    y = inner.cast(_results(inner)[0], x.dtype)
+    s.let(f"with_rule({s.choice('vjp', 'jvp')!r}, {s.define(given, inner, y)}, {x})")
+
+
+def sweep(s):
+    """Steps that each change a little of a table: always, in a branch, in a loop, or on trial."""
+    x, steps = s.real(), s.choice(2, 3, 5)
+    first = s.let(s.fitted(x, s.choice((150,), (40, 3), (17, 18), (600,)), x.dtype))
+    inner = _inner(s, 3 * steps)
+    i, (old,) = inner.counter(1), _carried(s, inner, [first])
+    deeper = Scope(s.draft, inner)
+    j, (table,) = deeper.counter(0), _carried(inner, deeper, [old])
+    for _ in range(s.choice(1, 2)):
+        places = [s.choice(f"({i} + {j}) % 9", f"{i} - 1", f"2 * {i}", -1) for _ in range(3)]
+        value = s.choice(
+            f"np.tanh({table}[{places[0]}] * {table}[{places[1]}])", f"{first}[{places[0]}] / 2"
+        )
+        deeper.run(f"{table}[{places[2]}] {s.choice('=', '=', '+=')} {value}")
+    change = inner.define(f"{j}, {table}", deeper, table)
+    once, test = f"{change}(0, {old}.copy())", f"{old}[{i}].sum() > 0.05"
+    new = s.choice(
+        once,
+        f"np.where({test}, {once}, {old})",
+        f"pad.cond({test}, lambda t: {change}(0, t), lambda t: t, {old})",
+        f"pad.fori_loop(0, {s.choice(3, i)}, {change}, {old})",
+    )
+    step = s.define(f"{i}, {old}", inner, new)
+    end = s.choice(steps + 1, steps + 1, f"1 + {_small_integer(s, steps)}")
+    s.let(f"pad.fori_loop(1, {end}, {step}, {first})")
+
+
+def long_chain(s):
+    """Enough small steps that their costly work leaves the loop."""
+    if s.depth:
+        raise Rejected
+    x = s.real()
+    first, xs = s.let(s.fitted(x, (2,), x.dtype)), s.input((s.choice(255, 256, 257),), x.dtype)
+    draw = f"pad.random.uniform(pad.random.fold_in(pad.random.key(0), carry[0]), (), {x.dtype})"
+    force = s.choice("np.sin(rows[0])", f"np.exp(rows[0] * {first} / 9)", draw)
+    step = s.define("carry, rows", Scope(s.draft, s), f"(carry[0] + 1, carry[1] / 2 + {force}), ()")
+    s.let(f"pad.scan({step}, (0, {first}), ({xs},), reverse={s.chance(0.3)})[0][1]")
 
 
 def _python_loop(s, steps, step, first):
@@ -272,6 +323,7 @@ def wide_recurrence(s):
 
 MAKERS = {
     **dict.fromkeys([scan, fori_loop, vmap], 3),
-    **dict.fromkeys([while_loop, cond, recurrence, time_steps], 2),
-    **dict.fromkeys([wrapped, derivative, unrolled, small_steps, wide_recurrence], 1),
+    **dict.fromkeys([while_loop, cond, recurrence, time_steps, sweep], 2),
+    **dict.fromkeys([custom_rule, wrapped, derivative, unrolled, small_steps, wide_recurrence], 1),
+    long_chain: 0.3,
 }

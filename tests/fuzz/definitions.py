@@ -203,7 +203,58 @@ nn = SimpleNamespace(
     cross_entropy=cross_entropy,
     binary_cross_entropy=binary_cross_entropy,
 )
+
+
+def _threefry(key, counters):
+    """On Python's ints and arrays of uint64, in which a word has room to spare."""
+    words, low = [key >> 32, key & 0xFFFFFFFF], np.uint64(0xFFFFFFFF)
+    words.append(words[0] ^ words[1] ^ 0x1BD11BDA)
+    a, b = (counters >> 32) + words[0], (counters & low) + words[1]
+    for k, turn in enumerate([13, 15, 26, 6, 17, 29, 16, 24] * 2 + [13, 15, 26, 6]):
+        a, b = a + b & low, b & low
+        b = (b << turn | b >> 32 - turn) & low ^ a
+        if k % 4 == 3:
+            a, b = a + words[(n := k // 4 + 1) % 3], b + words[(n + 1) % 3] + n
+    return (a & low) << 32 | b & low
+
+
+def _keys(key, *counters):
+    return _threefry(key, np.array(counters, np.uint64)).tolist()
+
+
+def _fractions(key, count):
+    return (_threefry(key, np.arange(count, dtype=np.uint64)) >> 12) / 2**52
+
+
+def _uniform(key, shape, dtype):
+    steps = 2.0 ** np.finfo(dtype).nmant
+    return (
+        (np.floor(_fractions(key, np.prod(shape, dtype=int)) * steps) / steps)
+        .astype(dtype)
+        .reshape(shape)
+    )
+
+
+def _normal(key, shape, dtype):
+    u, v = _fractions(key, 2 * (size := np.prod(shape, dtype=int))).reshape(-1, 2).T
+    points = np.sqrt(-2 * np.log((1 - u).astype(dtype))) * np.exp(2j * np.pi * v)
+    return points.view(float)[:size].astype(dtype).reshape(shape)
+
+
+def _exponential(key, shape, dtype):
+    return -np.log1p(-_fractions(key, np.prod(shape, dtype=int))).astype(dtype).reshape(shape)
+
+
+random = SimpleNamespace(
+    key=lambda seed: _keys(0x243F6A8885A308D3, seed)[0],
+    split=lambda key: _keys(key ^ 0x13198A2E03707344, 0, 1),
+    fold_in=lambda key, data: _keys(key ^ 0x24093822299F31D0, data)[0],
+    uniform=_uniform,
+    normal=_normal,
+    exponential=_exponential,
+)
 pad = SimpleNamespace(
+    random=random,
     array=np.array,
     scan=scan,
     while_loop=while_loop,

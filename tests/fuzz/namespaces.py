@@ -65,10 +65,27 @@ def _slope(how, function, x, direction):
     x = +x  # A Parameter itself would be varied wherever the function reads it.
     if how == "jvp":
         return pad.jvp(function, (x,), (direction,))[1]
+    if how == "linearize":
+        return pad.linearize(function, x)[1](direction)
     if how == "grad":
         return (pad.grad(function)(x) * direction).sum()
     along = _JACOBIANS[how](lambda t: function(x + t.sum() * direction))
     return along(np.zeros_like(x, shape=2)).mean()
+
+
+def _with_rule(how, function, x):
+    """The rule is the function's own derivative, so the oracle needs to know nothing of it."""
+
+    def of_tensor(x):
+        return function(_as_tensor(x))
+
+    if how == "vjp":
+        ruled = pad.custom_vjp(of_tensor)
+        ruled.defvjp(lambda x: (of_tensor(x), x), lambda x, g: pad.vjp(of_tensor, x)[1](g))
+    else:
+        ruled = pad.custom_jvp(of_tensor)
+        ruled.defjvp(lambda xs, ts: pad.jvp(of_tensor, xs, ts))
+    return _as_tensor(ruled(+x))
 
 
 def _batch_norm(x):
@@ -95,6 +112,7 @@ _LIBRARY = {
     ),
     "nn": pad.nn,
     "slope": lambda *args: _as_tensor(_slope(*args)),
+    "with_rule": _with_rule,
     "wave": Wave.apply,
     "batch_norm": _batch_norm,
     "recurrent": _recurrent,
@@ -107,6 +125,7 @@ PLAIN = {
     "nn": definitions.nn,
     "sample": functools.partial(_sample, _samples("reference"), np.array),
     "slope": definitions.slope,
+    "with_rule": lambda how, function, x: np.copy(function(np.copy(x)))[()],
     "wave": lambda x, a: a * np.sin(x),
     "batch_norm": definitions.batch_norm,
     "recurrent": definitions.recurrent,

@@ -5,7 +5,7 @@ import textwrap
 from unittest import mock
 
 from parallel_ad.backends.cpu.codegen import nests
-from parallel_ad.backends.cpu.lowering import control
+from parallel_ad.backends.cpu.lowering import builder, translation
 from parallel_ad.compiler.passes import loop_products
 
 
@@ -18,11 +18,11 @@ def _edited(owner, name, right, wrong):
 
 
 FAULTS = {
-    "an Assign that is added to a carry is made in place": lambda: _edited(
-        control, "_updates_in_place", "scatter.kind is Scatter", "scatter.kind in (Scatter, Assign)"
+    "an array is overwritten while its old version is needed": lambda: _edited(
+        translation._Translation, "_make_private", "self._still_needed(view.buffer)", "[]"
     ),
-    "a Scatter of a carry is made in place": lambda: _edited(
-        control, "_updates_in_place", "step.kind is Assign", "step.kind in (Assign, Scatter)"
+    "a read moves past the write that follows it": lambda: _edited(
+        builder.Builder, "forget", "self._keys.pop(buffer, ())", "()"
     ),
     "a broadcast value is summed once": lambda: _edited(
         nests, "_with_accumulator", "combine, lanes)", "combine, min(lanes, value.lanes))"

@@ -118,6 +118,13 @@ def _position(s, length):
     return s.choice(s.below(length, -length), s.indices((), length), *traced)
 
 
+def _window(s, length):
+    """A slice that moves with the counter of a loop around it."""
+    width = s.below(min(length, 6) + 1, 1)
+    start = f"{s.choice(*s.counters)} % {length - width + 1}"
+    return f"{start} : {start} + {width}"
+
+
 def basic_index(s, x):
     items = [_slice(s, n) if s.chance(0.75) else s.below(n, -n) for n in x.shape]
     return ", ".join(map(str, items[: s.below(x.ndim + 1, 1)]))
@@ -132,11 +139,13 @@ def any_index(s, x):
     items[axis] = s.choice(
         *[_position(s, length)] * 2,
         *[s.indices((count,), length)] * 2,
+        *([_window(s, length)] * 2 if s.counters else ()),
         f"np.arange({length}) % 3 == 1",
     )
     if s.chance(0.3) and (other := s.axis(x)) != axis:
         n = x.shape[other]
-        items[other] = s.choice(_position(s, n), s.indices((count,), n), _slice(s, n))
+        windows = [_window(s, n)] if s.counters else []
+        items[other] = s.choice(*windows, _position(s, n), s.indices((count,), n), _slice(s, n))
     return ", ".join(map(str, items))
 
 
@@ -227,7 +236,24 @@ def writes(s):
     x = s.pick(lambda x: x.ndim)
     copy = s.let(s.choice(f"{x}.copy()", f"({x} + {x}).copy()", f"np.zeros_like({x})"))
     write_to(s, copy)
+    if s.chance(0.3):  # It is read, written again, and read in the same way.
+        read = s.choice(f"np.sin({copy})", f"{copy}.sum(0)", f"{copy}[0] * 2")
+        before = s.let(read)
+        write_to(s, copy)
+        s.let(f"{before} + {read}")
     s.let(s.choice(copy.name, copy.name, f"{x} + {copy}"))
+
+
+def draws(s):
+    x = s.real()
+    key = f"pad.random.key({s.below(9)})"
+    key = s.choice(
+        key,
+        f"pad.random.split({key})[1]",
+        *[f"pad.random.fold_in({key}, {i})" for i in s.counters] * 2,
+    )
+    name = s.choice("uniform", "normal", "exponential")
+    s.let(f"{x} * pad.random.{name}({key}, {x.shape}, {x.dtype})")
 
 
 def product(s):
@@ -391,7 +417,7 @@ MAKERS = {
     **dict.fromkeys([reduction, view, writes, any_function], 5),
     **dict.fromkeys([centred, gather, joining, broadcast, with_counter, integers, any_ufunc], 3),
     **dict.fromkeys([comparison, conversion, stencil, product_of_two, along_an_axis], 2),
-    **dict.fromkeys([all_pairs, small_matrices, waves], 1.5),
+    **dict.fromkeys([draws, all_pairs, small_matrices, waves], 1.5),
     **dict.fromkeys([pairs_of_points, sparse_product, segments, ranking], 1),
     many_arrays: 0.3,
 }

@@ -32,7 +32,8 @@ NOT_EXPECTED = {
     "it only marks a value": "Detach",
     "only the second derivatives of one function have each": "CofactorSlope UnknownAtTies",
     "it stands for a node that ran eagerly": "RecordedRule",
-    "their gradients are no derivatives, or no arrays": "ForwardOnlyScale SparseLookup",
+    "their gradients are no derivatives, or no arrays": "ForwardOnlyScale GammaSample SparseLookup",
+    "only eager graphs have them": "_EagerRule _Overwrite",
 }
 
 

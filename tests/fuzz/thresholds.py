@@ -11,6 +11,7 @@ from unittest import mock
 
 _PACKAGES = "backends.cpu", "compiler.passes", "transforms"
 _MODULES = "runtime.tiles", "kernels.panels", "state.frozen", "ir.simplify"
+_MODULES += "ir.masked_writes", "core.views"
 # Facts of the hardware and of the C code, units of cost, and what makes a vector or a panel one.
 _FIXED = {
     *("SCRATCH", "ARENA", "BASE_BITS", "_ALIGNMENT", "_LINE_BYTES", "_MUST_STOP", "_COMPLAIN"),

@@ -1,14 +1,13 @@
 """One call of a function with a custom rule, as functions of flat lists of arrays."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from parallel_ad import trees
 from parallel_ad.core.node import Node
-from parallel_ad.core.operation import name_of
+from parallel_ad.core.operation import Operation, name_of
 from parallel_ad.core.tensor import Tensor, Value, alias, conjugated, outline
 from parallel_ad.engine.tape import Tape
 from parallel_ad.ir.bodies import is_array
@@ -30,6 +29,10 @@ from parallel_ad.trees import Structure, Tree
 
 #: From a gradient for each result, a gradient or None for each value. Both are as a rule has them.
 Pullback: TypeAlias = Callable[[Sequence[Value]], Grads]
+
+
+# Besides the usual products, these are linear in a gradient or a tangent.
+_SCALING = (ActivationGrad, Conjugate, Degrees, Gate, Ldexp, MutualChain, Radians)
 
 
 class FlatResult:
@@ -69,7 +72,9 @@ class CustomCall:
         self._varies = [
             isinstance(x, Tensor) and _is_inexact(x) and not is_number(x) for x in leaves
         ]
-        self._leaves = [None if flag else x for x, flag in zip(leaves, self._varies, strict=True)]
+        self._leaves: list[Any] = [
+            None if flag else x for x, flag in zip(leaves, self._varies, strict=True)
+        ]
         self.values: list[Tensor] = [alias(x) for x in chosen(leaves, self._varies)]
 
     def _dynamic(self, values: Iterable[Value]) -> tuple[Tree, ...]:
@@ -155,10 +160,10 @@ def transposed_rule(
     rng = np.random.default_rng(0)
     with np.errstate(all="ignore"):
         tape = Tape(present_tangents, [random_like(x, rng) for x in like], name, has_aux=False)
-    if (culprit := next(filter(partial(_is_curved, tape.level), tape.nodes()), None)) is not None:
+    if (culprit := _first_curved(tape)) is not None:
         raise TypeError(
             f"{name}: the rule must be linear in the tangents, but passes them through "
-            f"{name_of(culprit.operation)}."
+            f"{name_of(culprit)}."
         )
 
     def pullback(seeds: Sequence[Value]) -> Grads:
@@ -168,15 +173,26 @@ def transposed_rule(
     return pullback
 
 
-def _is_curved(level: int, node: Node) -> bool:
-    """Whether it is known not to be linear in what depends on the arguments of this level."""
-    kind, moved = type(node.operation), [x is not None and x.level >= level for x in node.edges]
-    is_known = issubclass(kind, Elementwise | MatMul | MatVec)
-    is_linear = is_straight(kind, moved) or issubclass(kind, Conjugate | Radians | Degrees | Ldexp)
-    return is_known and not is_linear and not issubclass(kind, MutualChain | ActivationGrad | Gate)
+def _first_curved(tape: Tape) -> Operation | None:
+    """An operation that is known not to be linear in what depends on the tape's arguments."""
+    readers: dict[Node | None, list[Node]] = {}
+    for node in tape.nodes():
+        for edge in node.edges:
+            readers.setdefault(edge, []).append(node)
+    moved, pending = set[Node](), list(tape.targets)
+    while pending:
+        if (node := pending.pop()) not in moved:
+            moved.add(node)
+            pending += readers.get(node, ())
+    for node in filter(moved.__contains__, tape.nodes()):
+        kind, flags = type(node.operation), [edge in moved for edge in node.edges]
+        is_linear = is_straight(kind, flags) or (issubclass(kind, _SCALING) and sum(flags) == 1)
+        if issubclass(kind, Elementwise | MatMul | MatVec) and not is_linear:
+            return node.operation
+    return None
 
 
-def _is_inexact(leaf: object) -> bool:
+def _is_inexact(leaf: Any) -> bool:
     return is_array(leaf) and np.result_type(outline(leaf)).kind in "fc"
 
 

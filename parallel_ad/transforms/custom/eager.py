@@ -39,7 +39,7 @@ def apply_eagerly(call: CustomCall) -> Tree:
         "pullbacks": (pullback, to_others),
         "counts": (len(others), len(result.arrays)),
     }
-    return result.of(_EagerRule.apply(*inputs, **settings))  # type: ignore[arg-type]
+    return result.of(_EagerRule.apply(*inputs, **settings))
 
 
 def _at(node: Node) -> Tensor:

@@ -53,7 +53,8 @@ def put_rows(values: Core, rows: Core, before: Core, table: Core) -> None:
 
 def add_rows(values: Core, rows: Core, before: Core, table: Core) -> None:
     for k in rows.places():
-        table[row] = before[row := rows[k]] + values[k]
+        row = rows[k]
+        table[row] = before[row] + values[k]
 
 
 def _read(matrix: Core) -> Matrix:

@@ -51,10 +51,8 @@ def find_rows(
 
     # The last axes become one, as far as memory allows.
     runs = merged_axes(rest[before:], [tuple(x.strides[axis] for axis in others[before:])])
-    *outer, (width, (step,)) = [
-        *((x.shape[axis], (x.strides[axis],)) for axis in others[:before]),
-        *(runs or [(1, (0,))]),
-    ]
+    *middle, (width, (step,)) = runs or [(1, (0,))]
+    outer = [*((x.shape[axis], (x.strides[axis],)) for axis in others[:before]), *middle]
     # So do the indexed axes. The table has a row wherever one of them could lead.
     strides = [x.strides[axis] if x.shape[axis] > 1 else 0 for axis in axes]
     unit = strides[0] if len(axes) == 1 else math.gcd(*strides)

@@ -183,13 +183,19 @@ def _assign(builder: Builder, op: indexing.Assign, inputs: Views, y: Var) -> Low
 @lowers(indexing.IsLast)
 def _is_last(builder: Builder, op: indexing.IsLast, inputs: Views, y: Var) -> Lowered:
     """Write each value's number, and see which stay. Only those places of the table are read."""
-    table = fresh(op.shape, _DOUBLE)
-    if (found := lookups.find_rows(builder, table, op.template, inputs)) is None:
+    if (found := lookups.find_rows(builder, fresh(op.shape, _BOOL), op.template, inputs)) is None:
         return None
-    numbers = builder.constants.array(np.arange(y.size, dtype=_DOUBLE).reshape(y.shape))
-    builder.copy_into(table.indexed((0,) * len(op.shape)), builder.scalar(0, _DOUBLE))
-    lookups.store(builder, lookup.put_rows, found, numbers)
-    return builder.elementwise(np.equal, [lookups.take(builder, found), numbers], y.shape, _BOOL)
+    rows, table = found.rows, fresh((found.table.shape[-2], 1), _DOUBLE)
+    places = lookups.IndexedRows(table, rows, rows.shape, 0)
+    numbers = builder.constants.array(np.arange(rows.size, dtype=_DOUBLE).reshape(rows.shape))
+    builder.copy_into(table.indexed((0,)), builder.scalar(0, _DOUBLE))
+    lookups.store(builder, lookup.put_rows, places, numbers)
+    last = builder.elementwise(
+        np.equal, [lookups.take(builder, places), numbers], rows.shape, _BOOL
+    )
+    return last.indexed((..., *[None] * (y.ndim - found.before - len(rows.shape)))).broadcast(
+        y.shape
+    )
 
 
 @lowers(indexing.Scatter)

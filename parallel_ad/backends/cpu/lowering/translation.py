@@ -127,7 +127,7 @@ class _Translation:
 
     def _leading_to(self, pending: list[int]) -> list[int] | None:
         """These Steps and those that they wait for, or None if they cannot all run now."""
-        steps, found = self._graph.steps, set()
+        steps, found = self._graph.steps, set[int]()
         while pending:
             if (number := pending.pop()) in found:
                 continue
@@ -147,7 +147,9 @@ class _Translation:
             needed = self._still_needed(view.buffer)
             beside = [k for k, x in enumerate(operands) if type(x) is View and k != position]
             beside = [k for k in beside if operands[k].buffer is view.buffer]
-            others = dict.fromkeys([*map(self.views.get, needed), *(operands[k] for k in beside)])
+            others = dict.fromkeys(
+                [*(self.views[x] for x in needed), *(operands[k] for k in beside)]
+            )
             if 2 * sum(x.nbytes for x in others) <= view.nbytes:
                 copies = {x: builder.copied(x) for x in others}
                 for var in needed:
