@@ -167,6 +167,8 @@ class Tape:
         differentiable = current_mode().recording and (
             self.differentiable or any(getattr(seed, "requires_grad", False) for seed in seeds)
         )
+        if retain:
+            self._traversal.keep()
         found: dict[Any, Value] = run_pass(self._traversal, seeds, retain, differentiable)
         return [None if x is None else found.get(x._node) for x in self._inputs], differentiable
 

@@ -35,6 +35,7 @@ class Traversal:
         #: The nanoseconds of work in nodes that are worth a thread.
         self.costly = 0.0
         self._in_tiles = 0.0  # The part of that which workers share in any case.
+        self._kept: Operations = {}
         if self._discover(set(targets), floor, tasks.WORTH_A_THREAD_NS):
             self._skip_what_is_frozen()
 
@@ -93,7 +94,11 @@ class Traversal:
     def claim(self, retain: bool) -> Operations:
         """Take each node's operation for one pass; unless `retain`, out of the graph for good."""
         with _claim_lock:
-            return self._take_operations(retain)
+            return dict(self._kept) or self._take_operations(retain)
+
+    def keep(self) -> None:
+        """For a pullback that is kept: it must work after another pass has freed its nodes."""
+        self._kept = self.claim(retain=True)
 
     def _take_operations(self, retain: bool) -> Operations:
         operations = {}

@@ -11,7 +11,7 @@ from parallel_ad.ir.bodies import record
 from parallel_ad.ir.graph import Graph, Step, Var
 from parallel_ad.ir.printing import show
 from parallel_ad.ir.replay import replay
-from parallel_ad.transforms import scan as scan_module
+from parallel_ad.transforms import residuals
 
 rng = np.random.default_rng(0)
 W, XS, H = rng.standard_normal((16, 16)) / 4, rng.standard_normal((5, 2, 16)), np.ones((2, 16))
@@ -201,7 +201,7 @@ def test_a_long_scan_keeps_only_its_carries_if_asked_or_if_it_must(monkeypatch):
 
     assert saved_bytes(optimised(gradient(lambda f: f), XS, H)) == 3 * XS.nbytes
     assert saved_bytes(optimised(gradient(pad.checkpoint), XS, H)) == XS.nbytes
-    monkeypatch.setattr(scan_module, "_MOST_SAVED_BYTES", XS.nbytes)
+    monkeypatch.setattr(residuals, "_MOST_SAVED_BYTES", XS.nbytes)
     assert saved_bytes(optimised(gradient(lambda f: f), XS, H)) == XS.nbytes
 
 

@@ -97,6 +97,16 @@ def test_what_a_function_closes_over_gets_its_own_gradient(ruled, compile, only_
 
 @both
 @compiled_or_not
+def test_a_second_derivative_goes_both_through_the_rule_and_into_it(ruled, compile):
+    def loss(x, a):
+        return (ruled(lambda x: np.sin(a) * x, lambda x, y: 3.0)(x) ** 2).sum()
+
+    found = compile(pad.grad(lambda a: pad.grad(loss, 1)(X, a)))(0.4)
+    assert found == pytest.approx(2 * np.cos(0.8) * (X @ X))
+
+
+@both
+@compiled_or_not
 def test_parameters_and_backward(ruled, compile, only_traced):
     w = pad.Parameter(X)
     rounded = ruled(np.floor, lambda x, y: 1.0)

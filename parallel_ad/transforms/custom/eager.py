@@ -56,6 +56,7 @@ def _closed_over(call: CustomCall) -> tuple[list[Tensor], Pullback]:
     edges = not_none([*roots, *(edge for node in tape.nodes() for edge in node.edges)])
     nodes = list(dict.fromkeys(x for x in edges if x.level < tape.level))
     traversal = Traversal(not_none(roots), [*nodes, *tape.targets])
+    traversal.keep()
 
     def pullback(seeds: Sequence[Value]) -> Grads:
         given = list(map(conjugated, chosen(seeds, present(roots))))
