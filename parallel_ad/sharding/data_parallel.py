@@ -22,6 +22,7 @@ from parallel_ad.sharding import loops  # noqa: F401  It registers its rules.
 from parallel_ad.sharding.partition import Partition
 from parallel_ad.sharding.shards import AddOthers, Shards
 from parallel_ad.stand_ins.arrays import as_plain
+from parallel_ad.stand_ins.instances import is_instance
 from parallel_ad.stand_ins.pieces import Cut, whole
 from parallel_ad.state.effects import snapshot
 from parallel_ad.transforms.signatures import Function, P, Transformed, wraps
@@ -182,6 +183,8 @@ class Sharding:
 def _tensors_in(parameters: Tree) -> list[Tensor]:
     nested = isinstance(parameters, Tensor | dict) or not isinstance(parameters, Iterable)
     tensors, _ = trees.flatten(parameters if nested else list(parameters))
+    if is_instance(parameters):  # It may hold settings beside them.
+        tensors = [x for x in tensors if not isinstance(x, int | float)]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(

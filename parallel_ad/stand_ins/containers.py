@@ -26,8 +26,6 @@ class ContainerView:
     _original: Any
     #: The stand-in for each item that the call began with, by its id. Empty after the call.
     _shown: dict[int, Any]
-    #: What `fill` left in its own storage.
-    _filled: list[Any]
 
     def __new__(cls, *args: Any, **items: Any) -> Any:
         return cls._kind(*args, **items)
@@ -36,12 +34,6 @@ class ContainerView:
     def __class__(self) -> Any:
         return self._kind
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain(self).__reduce_ex__(protocol)
-
-    def __len__(self) -> int:
-        return len(self._original)
-
     def _show(self, item: Any) -> Any:
         if id(item) in self._shown:
             return self._shown[id(item)]
@@ -49,7 +41,22 @@ class ContainerView:
         return item
 
 
-class _ListView(ContainerView, list[Any]):
+def is_view(value: object) -> bool:
+    return issubclass(type(value), ContainerView)
+
+
+class _ItemsView(ContainerView):
+    #: What `fill` left in its own storage.
+    _filled: list[Any]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+
+class _ListView(_ItemsView, list[Any]):
     _kind = list
 
     def __getitem__(self, index: Any) -> Any:
@@ -73,7 +80,7 @@ class _ListView(ContainerView, list[Any]):
         return function(*real[0], **dict(zip(options, real[1], strict=True)))
 
 
-class _MappingView(ContainerView):
+class _MappingView(_ItemsView):
     def __getitem__(self, key: Any) -> Any:
         return self._show(self._original[key])
 
@@ -174,8 +181,8 @@ def _without_views(value: Any) -> Any:
     return value
 
 
-def _real(item: Any) -> Any:
-    return item._original if type(item) in VIEWS else settled(item)
+def real_item(item: Any) -> Any:
+    return item._original if is_view(item) else settled(item)
 
 
 def _reader(name: str) -> Callable[..., Any]:
@@ -189,10 +196,10 @@ def _changer(name: str) -> Callable[..., Any]:
     def change(self: ContainerView, /, *args: Any, **options: Any) -> Any:
         not_replayed("changes a container among its arguments")
         if name in _TAKING_MANY and self._kind is not list:
-            args, options = ({k: _real(x) for k, x in dict(*args, **options).items()},), {}
+            args, options = ({k: real_item(x) for k, x in dict(*args, **options).items()},), {}
         elif name in _TAKING_MANY or (name == "__setitem__" and type(args[0]) is slice):
-            args = *args[:-1], list(map(_real, args[-1]))
-        result = getattr(self._original, name)(*map(_real, args), **options)
+            args = *args[:-1], list(map(real_item, args[-1]))
+        result = getattr(self._original, name)(*map(real_item, args), **options)
         return self._shown.get(id(result), result)
 
     return change

@@ -27,6 +27,11 @@ class ArrayTree:
         self._dense = all(self._present)
         self.arrays = [_array(leaf, what) for leaf in leaves if leaf is not None]
 
+    @property
+    def objects(self) -> list[object]:
+        """What a body can reach through it besides arrays, for the check of its purity."""
+        return trees.objects_in(self._structure)
+
     def of(self, arrays: Iterable[Operand]) -> Tree:
         leaves = arrays if self._dense else spread(arrays, self._present)
         return trees.unflatten(self._structure, leaves)
@@ -38,14 +43,14 @@ class ArrayTree:
         except ValueError as error:
             raise TypeError(f"{what} is nested differently: {error}") from None
         for place, (leaf, present) in enumerate(zip(leaves, self._present, strict=True)):
-            if present != (leaf is not None) or isinstance(leaf, tuple | list | dict):
+            if present != (leaf is not None) or trees.is_container(leaf):
                 found, expected = type(leaf).__name__, "an array" if present else "None"
                 path = trees.paths(self._structure)[place]
                 raise TypeError(f"{what}{path} must be {expected}, not {found}.")
         return [_array(leaf, what) for leaf in leaves if leaf is not None]
 
     def parts_of(self, tree: Tree) -> list[Tree]:
-        return trees.flatten_like(self._structure, tree, "it")
+        return trees.flatten_like(self._structure, tree, "it", exactly=True)
 
     def path(self, position: int) -> str:
         """How to index the container for one of its arrays."""
@@ -57,8 +62,8 @@ def _array(leaf: Tree, what: str) -> Value:
         leaf = unmasked(leaf, f"Taking apart {what}")
         if (array := np.asarray(leaf)).dtype.kind not in "biufc":
             raise TypeError(
-                f"{what} must hold arrays and numbers, in dicts, lists or tuples, not "
-                f"{type(leaf).__name__}."
+                f"{what} must hold arrays and numbers, in dicts, lists, tuples or dataclasses, "
+                f"not {type(leaf).__name__}."
             )
         if not is_array(leaf):
             return array

@@ -16,6 +16,7 @@ from parallel_ad.ir.bodies import is_array, record
 from parallel_ad.ir.graph import Var, chosen, is_numeric
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.ops.numpy_types import moveaxis
+from parallel_ad.stand_ins.instances import is_instance
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.work_arrays import WorkArray
 from parallel_ad.transforms.batching import as_batch, is_batched
@@ -45,15 +46,15 @@ def vmap(
 
     @wraps(function)
     def batched(*args: Tree, **kwargs: Tree) -> Tree:
-        leaves, structure = trees.flatten((args, kwargs))
+        leaves, whole = trees.flatten((args, kwargs))
         axes = trees.broadcast_prefix(in_axes, args, "vmap: in_axes")
         axes += [0] * (len(leaves) - len(axes))
         mapped = [axis is not None and x is not None for x, axis in zip(leaves, axes, strict=True)]
-        paths = trees.paths(structure)
+        paths = trees.paths(whole)
         names = [("args" if path.startswith("[0]") else "kwargs") + path[3:] for path in paths]
         inputs = list(map(_batch, *(chosen(items, mapped) for items in (leaves, axes, names))))
         _check_sizes(inputs, chosen(names, mapped))
-        structure, mapped = trees.pruned(structure, mapped)
+        structure, mapped = trees.pruned(whole, mapped)
         parts = trees.flatten_like(structure, (args, kwargs), "vmap: the arguments")
         shared = [part for part, flag in zip(parts, mapped, strict=True) if not flag]
 
@@ -68,7 +69,8 @@ def vmap(
             return _with_stand_ins(shared, partial(call, members))
 
         objects = [x for x in trees.flatten(shared)[0] if not is_numeric(x)]
-        return map_over(of_member, inputs, "vmap", [function, *objects], out_axes)
+        roots = [function, *objects, *trees.objects_in(whole), *filter(is_instance, shared)]
+        return map_over(of_member, inputs, "vmap", roots, out_axes)
 
     return whole_if_compiled(batched, vmap, function, in_axes, out_axes)
 
@@ -96,7 +98,13 @@ def _with_stand_ins(shared: list[Tree], call: Callable[[list[Tree]], Tree]) -> T
         traced(x) if type(x) in (np.ndarray, WorkArray) and is_numeric(x) else x for x in originals
     ]
     slots = [(x, x._slot) for x, old in zip(before, originals, strict=True) if x is not old]
-    result = call(given := trees.unflatten(structure, before))
+    given = trees.unflatten(structure, before)
+    # A dataclass without arrays, such as a set of options, keeps its identity.
+    given = [
+        old if is_instance(old) and np.ndarray not in map(type, trees.flatten(old)[0]) else new
+        for old, new in zip(shared, given, strict=True)
+    ]
+    result = call(given)
     after, structure_after = trees.flatten(given)
     is_same = structure_after == structure and all(map(operator.is_, before, after))
     if not is_same or any(x._slot is not slot for x, slot in slots):
@@ -198,7 +206,8 @@ def _in_turn(
         result = function(*[own(x[index]) for x in inputs])
         if not rows:
             structure = trees.flatten(result)[1]
-        leaves = trees.flatten_like(structure, result, f"{caller}: the result of member {index}")
+        what = f"{caller}: the result of member {index}"
+        leaves = trees.flatten_like(structure, result, what, exactly=True)
         # Copies, since the next member may assign to what this one returned.
         rows.append([y.copy() if isinstance(y, np.ndarray) else alias(y) for y in leaves])
     example = trees.unflatten(structure, rows[0])

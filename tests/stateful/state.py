@@ -194,6 +194,8 @@ HOLDERS = {
     ),
     "dataclass": Holder("Data({1})", *_ATTRIBUTE),
     "frozen dataclass": Holder("Frozen({1})", "{0}.v", "{0} = dataclasses.replace({0}, v={1})"),
+    # As an argument, its array makes jit show the function a view.
+    "dataclass with an array": Holder("Slots({1}, np.ones(2))", "{0}.get()", "{0}.v = {1}"),
     "namespace": Holder("types.SimpleNamespace(v={1})", *_ATTRIBUTE),
     "partial": Holder("functools.partial(dict, v={1})", "{0}()['v']", "{0}.keywords['v'] = {1}"),
     "module attribute": Holder("module_with({1})", *_ATTRIBUTE),
@@ -253,6 +255,13 @@ class Data:
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     v: object
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    v: object
+    array: np.ndarray
+    def get(self):
+        return self.v
 
 def enclosed(v):
     def put(new):

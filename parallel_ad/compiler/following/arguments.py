@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.compiler.following.follower import Following
-from parallel_ad.compiler.programs.containers import items_of, like, replaced
+from parallel_ad.compiler.programs.containers import in_arguments, items_of, like, replaced
 from parallel_ad.core.tensor import settled
 from parallel_ad.errors import TraceError
-from parallel_ad.stand_ins.containers import VIEWS, fill, view_of, was_bypassed
+from parallel_ad.stand_ins.containers import VIEWS, fill, is_view, view_of, was_bypassed
+from parallel_ad.stand_ins.instances import instance_view, is_instance
 
 
 def is_array(value: object) -> bool:
@@ -25,6 +26,8 @@ class Arguments:
         # By id, what the function gets in place of each leaf and container.
         self._shown: dict[int, Any] = {}
         self._met: list[object] = []  # So that no other object takes one of those ids.
+        # Each container that could be written to without notice, with the items that it had.
+        self._exposed: list[tuple[Any, list[Any]]] = []
         for position, leaf in enumerate(leaves):
             if is_array(leaf):
                 if (stand_in := self._shown.get(id(leaf))) is None:
@@ -35,33 +38,42 @@ class Arguments:
         if not kwargs and len(args) == len(leaves) and all(map(is_, args, leaves)):
             self.args, self.kwargs = list(map(self._shown.get, map(id, args), args)), kwargs
         else:
-            self.args, self.kwargs = replaced(given, self._leaf, self._container)
+            self.args, self.kwargs = replaced(given, self._leaf, self._container, in_arguments)
 
     def _leaf(self, leaf: object) -> object:
         self._met.append(leaf)
         return self._shown.setdefault(id(leaf), self._shown.get(id(settled(leaf)), leaf))
 
     def _container(self, container: Any, items: list[Any]) -> Any:
-        original = container._original if type(container) in VIEWS else container
+        original = container._original if is_view(container) else container
         self._met.append(original)
         if id(original) not in self._shown:
-            if all(map(is_, items_of(original), items)):
-                shown = original
-            elif isinstance(original, tuple):
-                shown = like(original, items)
-            elif name := self._call.recordings.way_past_views:
-                self._call.note_obstacle(
-                    f"uses `{name}`, and so gets its dicts and lists as they are"
-                )
-                shown = original
-            else:
-                shown = view_of(original, items, self._shown)
-            self._shown[id(original)] = shown
+            shown = self._shown[id(original)] = self._shown_for(original, items)
+            if self._call.journal is not None and (shown is original or is_instance(original)):
+                self._exposed.append((original, items_of(original)))
         return self._shown[id(original)]
+
+    def _shown_for(self, original: Any, items: list[Any]) -> Any:
+        if all(map(is_, items_of(original), items)):
+            return original
+        if isinstance(original, tuple):
+            return like(original, items)
+        recordings, has_fields = self._call.recordings, is_instance(original)
+        if name := recordings.way_past_views or (has_fields and recordings.identity_test):
+            kinds = "dataclasses" if has_fields else "dicts and lists"
+            self._call.note_obstacle(f"uses `{name}`, and so gets its {kinds} as they are")
+            return original
+        if has_fields:
+            return instance_view(original, self._shown)
+        return view_of(original, items, self._shown)
 
     def release(self) -> None:
         """Drop the stand-ins, so that only those that the function has kept stay alive."""
         bypassed = None
+        for container, before in self._exposed:
+            if len(now := items_of(container)) != len(before) or not all(map(is_, now, before)):
+                self._call.note_obstacle("changes a container among its arguments")
+        self._exposed.clear()
         if self._met:
             for view in [x for x in self._shown.values() if type(x) in VIEWS]:
                 if was_bypassed(view):

@@ -10,7 +10,7 @@ import numpy as np
 from parallel_ad import trees
 from parallel_ad.arrays import Array, DType, Shape, packed
 from parallel_ad.compiler.programs.calls import call_compiled
-from parallel_ad.compiler.programs.containers import replaced
+from parallel_ad.compiler.programs.containers import SharedDataclass, replaced
 from parallel_ad.core.mode import changed_mode, current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.tensor import Tensor, Value, visible_data, wrap
@@ -19,6 +19,7 @@ from parallel_ad.ir.graph import Graph, Var
 from parallel_ad.kernels.memory import recycling
 from parallel_ad.ops.sparse_lookup import as_rows, joined_to
 from parallel_ad.runtime.engine import current_scheduler
+from parallel_ad.stand_ins.instances import is_instance
 from parallel_ad.state.effects import read_together
 from parallel_ad.state.tables import Table
 
@@ -96,6 +97,24 @@ class Segment:
 
 class ArgumentPosition(int):
     """Among a Result's constants, the position of a value that comes with the arguments."""
+
+    def _key(self) -> int:
+        return int(self)
+
+
+def taking_arguments(outline: Any, arguments: Sequence[Any]) -> Any:
+    """With its position in place of each dataclass or function that is one of the arguments."""
+    positions = {
+        id(x): k
+        for k, x in enumerate(arguments)
+        if is_instance(x) or (callable(x) and not isinstance(x, type | np.ufunc))
+    }
+
+    def taken(leaf: Any) -> Any:
+        found = positions.get(id(leaf.instance if type(leaf) is SharedDataclass else leaf))
+        return leaf if found is None else ArgumentPosition(found)
+
+    return replaced(outline, taken) if positions else outline
 
 
 def with_arguments(result: Any, arguments: Sequence[Value]) -> Any:

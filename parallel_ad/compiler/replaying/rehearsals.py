@@ -18,7 +18,13 @@ from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.following.journal import Journal
 from parallel_ad.compiler.following.recordings import Recordings
 from parallel_ad.compiler.following.running import follow
-from parallel_ad.compiler.programs.containers import replaced
+from parallel_ad.compiler.programs.containers import (
+    Test,
+    flatten_call,
+    in_arguments,
+    is_container,
+    replaced,
+)
 from parallel_ad.compiler.replaying import traced_math
 from parallel_ad.compiler.replaying.formulas import Abandoned, Derivation, FloatStandIn, Formulas
 from parallel_ad.compiler.replaying.signatures import CallSignature
@@ -134,9 +140,13 @@ def rehearse(
         return y._value
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _each_leaf((args, kwargs), stand_in)
-        roots = [function, *signature.objects()]
-        return _each_leaf(speculate(partial(function, *args, **kwargs), roots)[0], real_result)
+        args, kwargs = _each_leaf((args, kwargs), stand_in, in_arguments)
+        # As roots, the dataclasses that hold stand-ins are watched for writes.
+        copies: list[Any] = []
+        flatten_call(args, kwargs, copies)
+        roots = [function, *signature.objects(), *copies]
+        result = speculate(partial(function, *args, **kwargs), roots)[0]
+        return _each_leaf(result, real_result, is_container)
 
     try:
         follow(call, run, given, signature.arguments)
@@ -165,6 +175,6 @@ def rehearse(
     return formulas.derivation(list(casts))
 
 
-def _each_leaf(tree: Any, replace: Callable[[int, Any], Any]) -> Any:
+def _each_leaf(tree: Any, replace: Callable[[int, Any], Any], test: Test) -> Any:
     positions = count()
-    return replaced(tree, lambda leaf: replace(next(positions), leaf))
+    return replaced(tree, lambda leaf: replace(next(positions), leaf), test=test)

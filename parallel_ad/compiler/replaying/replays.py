@@ -52,7 +52,7 @@ class Replays:
     def __init__(self) -> None:
         # Guards changes to _variants, whose oldest entry is first.
         self._lock = sync.make_lock()
-        self._variants: dict[Hashable, tuple[Variant, ...]] = {}
+        self._variants: dict[tuple[Hashable, ...], tuple[Variant, ...]] = {}
         #: All of those, the newest first.
         self.newest_first: tuple[Variant, ...] = ()
         self._candidates: dict[int, ReplayAttempts] = {}
@@ -78,6 +78,17 @@ class Replays:
             return ()
         exact = self._variants.get(signature.key, ())
         return exact + self._variants.get(wide.signature.key, ()) if wide else exact
+
+    def all_for(self, signature: CallSignature) -> list[Variant]:
+        """Also those from when fewer of its floats had varied, which the shortcut still takes."""
+        floats = signature.floats()
+        return [
+            variant
+            for key, own in self._variants.copy().items()
+            if len(key) == len(signature.key)
+            and key == signature.with_any_floats([k for k in floats if key[2 + k] is float]).key
+            for variant in own
+        ]
 
     def candidate_for(
         self, signature: CallSignature, wide: Widened | None, missed: Sequence[Variant]
@@ -109,7 +120,7 @@ class Replays:
         self._hits += total
         return total
 
-    def keep(self, key: Hashable, variant: Variant) -> None:
+    def keep(self, key: tuple[Hashable, ...], variant: Variant) -> None:
         with self._lock:
             others = [x for x in self._variants.pop(key, ()) if not x.is_retired]
             self._variants[key] = (variant, *others)[:_FOR_ONE_SIGNATURE]

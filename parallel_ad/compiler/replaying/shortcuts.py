@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_ad import trees
 from parallel_ad.compiler.programs.program import Program, with_arguments
 from parallel_ad.compiler.replaying.formulas import Derivation
 from parallel_ad.compiler.replaying.signatures import CallSignature, Identical
 from parallel_ad.native import extension
+from parallel_ad.stand_ins.instances import attributes_of, layout_of
+from parallel_ad.trees import Structure
 
 
 class _ArgumentTest(IntEnum):
@@ -33,15 +34,26 @@ def shortcut_for(
     structure: Any = signature.structure
     _, recording, *entries = signature.key
     expected = tuple(map(_expected, entries, signature.arguments))
-    if not (guards and program.native) or None in expected or not trees.is_plain(structure):
+    if not (guards and program.native) or None in expected:
         return None
     evaluate = derivation.evaluate if derivation and derivation.constants else None
-    _, _, (positional, keywords) = structure
+    positional, keywords = map(_described, structure[2])
     return extension.Shortcut(
         *(positional, keywords, recording, expected, guards, *conditions),
         *(evaluate, derivation.casts if derivation else (), program.native),
         with_arguments if program.returns_arguments else None,
     )
+
+
+def _described(structure: Structure) -> Any:
+    """With a fourth item: None, or for a dataclass the function that gives its attributes."""
+    if structure is None:
+        return None
+    kind, keys, children = structure
+    read: Any = None
+    if not issubclass(kind, tuple | list | dict):
+        read = vars if kind.__dictoffset__ and not layout_of(kind).slots else attributes_of
+    return kind, keys, tuple(map(_described, children)), read
 
 
 def _expected(entry: Hashable, argument: object) -> tuple[_ArgumentTest, object, object] | None:

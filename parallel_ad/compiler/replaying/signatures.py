@@ -9,6 +9,7 @@ from parallel_ad.compiler.programs import containers
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.pending import Pending
 from parallel_ad.core.tensor import Tensor, settled
+from parallel_ad.observation import Observation
 from parallel_ad.trees import Structure
 
 _BY_VALUE = frozenset({type(None), bool, int, str, bytes})
@@ -19,19 +20,29 @@ class Identical(int):
 
 
 class CallSignature(NamedTuple):
-    #: The leaves of the positional and the keyword arguments.
+    #: The leaves of the positional and the keyword arguments, and then the dataclasses around them.
     arguments: list[Any]
     structure: Structure
     #: The structure, whether a graph is recorded, and then an entry for each argument.
     key: tuple[Hashable, ...]
     #: The shapes and dtypes of those that are arrays or Tensors.
     layouts: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+    #: Those dataclasses.
+    instances: list[Any]
 
     def objects(self) -> list[Any]:
-        """The arguments that go by their identity."""
-        return [
-            x for x, k in zip(self.arguments, self.key[2:], strict=True) if type(k) is Identical
-        ]
+        """The arguments that go by their identity, and the classes of the dataclasses."""
+        pairs = zip(self.arguments, self.key[2:], strict=True)
+        return [*(x for x, k in pairs if type(k) is Identical), *map(type, self.instances)]
+
+    def may_tell_instances_apart(self, seen: Observation) -> bool:
+        """Whether the function could tell a dataclass from another with the same attributes."""
+        kinds: list[Any] = [type(x) for x in self.instances]
+        return any(
+            seen.reached(id) or kinds.count(kind) > 1 or seen.reached_one_of(kind)
+            for kind in kinds
+            if kind.__eq__ is object.__eq__ or seen.tests_identity
+        )
 
     def replaceable(self) -> list[int]:
         """The positions of the arrays and Tensors, which go by their layout."""
@@ -55,7 +66,8 @@ class CallSignature(NamedTuple):
 
 
 def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallSignature:
-    arguments, structure = containers.flatten_call(args, kwargs)
+    instances: list[Any] = []
+    arguments, structure = containers.flatten_call(args, kwargs, instances)
     key: list[Hashable] = [structure, current_mode().recording]
     layouts = []
     entry: Any
@@ -77,4 +89,7 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallSignature
         else:
             entry = Identical(id(x))
         key.append(entry)
-    return CallSignature(arguments, structure, tuple(key), tuple(layouts))
+    if instances:
+        arguments += instances
+        key += map(type, instances)
+    return CallSignature(arguments, structure, tuple(key), tuple(layouts), instances)
