@@ -1,10 +1,10 @@
 """cond: one of two branches, and the Operation that stands for it in a Graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count
-from typing import TypeVar, cast
+from itertools import chain, count
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -54,54 +54,86 @@ def cond(
     Both branches must return the same containers, shapes and dtypes. Only the chosen one runs.
     """
     predicate = as_predicate(predicate, "cond: the predicate")
-
-    def call(branch: Callable[..., R | S]) -> R | S:
-        return branch(*trees.map_leaves(_own, operands))
-
-    def choose() -> R | S:
-        return call(if_true if predicate else if_false)
-
-    if current_mode().tracer is None or not isinstance(predicate, Tensor):
-        return choose()
-    roots = [if_true, if_false, *(x for x in trees.flatten(operands)[0] if not is_array(x))]
-    trace = partial(_record, predicate, partial(call, if_true), partial(call, if_false))
-    return fallback.traced_or_looped("cond", roots, trace, choose, runs_once=True)
+    named = {"if_true": if_true, "if_false": if_false}
+    branches = Branches("cond", named, lambda x: int(not x), on_predicate)
+    return cast("R | S", branches.run(predicate, operands))
 
 
-def _record(predicate: Tensor, if_true: Function, if_false: Function) -> Callable[[], Tree]:
-    first = record(if_true, [], "cond")
-    nest = ArrayTree(first.result, "cond: the result")
-    what = "cond: the branches disagree. The result of if_false"
-    second = record(lambda: nest.arrays_in(if_false(), what), [], "cond")
-    branches, results = (first, second), (nest.arrays, second.result)
-    models = [_agreed(nest, k, *pair) for k, pair in enumerate(zip(*results, strict=True))]
+def on_predicate(
+    graphs: Sequence[Graph], predicate: Value, inputs: Sequence[Value]
+) -> Sequence[Value]:
+    return Cond.apply(predicate, *inputs, **_settings(graphs))
+
+
+class Branches(NamedTuple):
+    """Functions of which a value chooses one."""
+
+    caller: str
+    #: By their names in messages.
+    functions: Mapping[str, Function]
+    #: From a value that is known, the position of the one that it chooses.
+    position: Callable[[Any], int]
+    #: From their Graphs, a traced value and the Graphs' inputs, the results of the chosen one.
+    select: Callable[[Sequence[Graph], Value, Sequence[Value]], Sequence[Value]]
+
+    def run(self, chooser: Operand, operands: Sequence[Tree]) -> Tree:
+        def call(branch: Function) -> Tree:
+            return branch(*trees.map_leaves(_own, operands))
+
+        def choose() -> Tree:
+            return call(functions[self.position(chooser)])
+
+        functions = list(self.functions.values())
+        if current_mode().tracer is None or not isinstance(chooser, Tensor):
+            return choose()
+        leaves, structure = trees.flatten(operands)
+        roots = [*functions, *(x for x in leaves if not is_array(x)), *trees.objects_in(structure)]
+        trace = partial(_record, self, chooser, [partial(call, x) for x in functions])
+        return fallback.traced_or_looped(self.caller, roots, trace, choose, runs_once=True)
+
+
+def _record(choice: Branches, chooser: Tensor, calls: Sequence[Function]) -> Callable[[], Tree]:
+    caller, names = choice.caller, list(choice.functions)
+    first = record(calls[0], [], caller)
+    nest = ArrayTree(first.result, f"{caller}: the result")
+
+    def like_first(name: str, call: Function) -> list[Value]:
+        return nest.arrays_in(call(), f"{caller}: the branches disagree. The result of {name}")
+
+    others = [
+        record(partial(like_first, name, call), [], caller)
+        for name, call in zip(names[1:], calls[1:], strict=True)
+    ]
+    branches, results = [first, *others], [nest.arrays, *(x.result for x in others)]
+    columns = list(zip(*results, strict=True))
+    models = [_agreed(caller, nest.path, k, names, column) for k, column in enumerate(columns)]
     for branch in branches:
-        fallback.refuse_draws(branch.draws, "cond")
+        fallback.refuse_draws(branch.draws, caller)
     # Under a tracer, all that a body captures is a Tensor.
-    values = cast(list[list[Tensor]], [first.captured, second.captured])
-    # Each branch takes the inputs of both, and a shared input only once.
+    values = cast(list[list[Tensor]], [x.captured for x in branches])
+    # Each branch takes the inputs of all, and a shared input only once.
     keys = list(map(_keys_of, values))
-    inputs = dict(zip([*keys[0], *keys[1]], [*values[0], *values[1]], strict=True))
+    inputs = dict(zip(chain(*keys), chain(*values), strict=True))
     taken = [dict(zip(k, x.graph.inputs, strict=True)) for k, x in zip(keys, branches, strict=True)]
-    known = taken[0] | taken[1]
+    known = {key: var for mine in taken for key, var in mine.items()}
     graphs = [
         _fitted(branch.graph, [mine.get(key) or known[key].twin() for key in inputs], ys, models)
         for mine, branch, ys in zip(taken, branches, results, strict=True)
     ]
     live = [x.requires_grad for x in inputs.values()]
     sources = [_gradient_sources(graph, live) for graph in graphs]
-    if sources[0] != sources[1] and fallback.may_commit_gradients():
+    if any(x != sources[0] for x in sources) and fallback.may_commit_gradients():
         # Inputs of the branch not taken would get a zero gradient, on which an optimizer acts.
         raise TraceError("its branches give gradients to different Tensors.")
     # A frozen Parameter stays in the graph, since it may be unfrozen before the backward pass.
     in_graph = [getattr(first_part(x), "_node", None) is not None for x in inputs.values()]
     reaching = [_gradient_sources(graph, in_graph) for graph in graphs]
-    plain = [is_plain(a) and is_plain(b) for a, b in zip(*results, strict=True)]
+    plain = [all(map(is_plain, column)) for column in columns]
 
     def apply() -> Tree:
-        outputs = list(Cond.apply(predicate, *inputs.values(), **_settings(graphs)))
+        outputs = list(choice.select(graphs, chooser, list(inputs.values())))
         for k, y in enumerate(outputs):
-            if isinstance(y, Pending) and not (reaching[0][k] or reaching[1][k]):
+            if isinstance(y, Pending) and not any(x[k] for x in reaching):
                 outputs[k] = as_plain(y.detach()) if plain[k] else y.detach()
         return nest.of(map(as_given, outputs, models))
 
@@ -120,7 +152,7 @@ def _gradient_sources(graph: Graph, live: Sequence[bool]) -> list[frozenset[int]
 
 
 def _keys_of(captured: Sequence[Tensor]) -> list[Hashable]:
-    """Keys that match the values which both branches capture. A branch may capture one twice."""
+    """Keys that match the values which several branches capture. A branch may capture one twice."""
     counts: defaultdict[object, Iterator[int]] = defaultdict(count)
     keys = [x.pieces if type(x) is Sharded else (x._slot, x._node, type(x)) for x in captured]
     return [(key, next(counts[key])) for key in keys]
@@ -132,16 +164,20 @@ def _own(leaf: Tree) -> Tree:
     return own(traced(leaf)) if is_array(leaf) and not is_number(leaf) else leaf
 
 
-def _agreed(nest: ArrayTree, position: int, a: Value, b: Value) -> Value:
-    """Of the two branches' results, the one that decides the dtype."""
-    if takes_dtype(a, b):
-        return b
-    if not takes_dtype(b, a) and describe(a) != describe(b):
-        raise TypeError(
-            f"cond: the branches disagree. The result{nest.path(position)} is {describe(a)} from "
-            f"if_true, but {describe(b)} from if_false."
-        )
-    return a
+def _agreed(
+    caller: str, path: Callable[[int], str], position: int, names: list[str], ys: Sequence[Value]
+) -> Value:
+    """Of the branches' results at one position, the one that decides the dtype."""
+    source, model = names[0], ys[0]
+    for name, y in zip(names[1:], ys[1:], strict=True):
+        if takes_dtype(model, y):
+            source, model = name, y
+        elif not takes_dtype(y, model) and describe(model) != describe(y):
+            raise TypeError(
+                f"{caller}: the branches disagree. The result{path(position)} is "
+                f"{describe(model)} from {source}, but {describe(y)} from {name}."
+            )
+    return model
 
 
 def _fitted(graph: Graph, inputs: list[Var], results: list[Value], models: list[Value]) -> Graph:
