@@ -1,10 +1,11 @@
-"""Sparse matrices whose stored values have gradients, sparse systems, and sums over segments.
+"""Sparse matrices whose stored values have gradients, sparse systems and derivatives, and segments.
 
 A SciPy matrix needs none of this to multiply a Tensor: write `matrix @ tensor`.
 """
 
 import copyreg
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -32,6 +33,8 @@ __all__ = [
     "coo_array",
     "csc_array",
     "csr_array",
+    "hessian",
+    "jacobian",
     "segment_max",
     "segment_mean",
     "segment_min",
@@ -240,6 +243,50 @@ def spsolve(
     inputs = (as_value(x).astype(dtype, copy=False) for x in (matrix.data, columns))
     x = SparseSolve.apply(*inputs, pattern=matrix.pattern, transposed=False, ordering=permc_spec)
     return x[:, 0] if b.ndim == 1 else x
+
+
+def jacobian(f: Callable[..., Any], pattern: object = None, argnums: int = 0) -> Callable[..., Any]:
+    """Make a function that returns the Jacobian of `f` as a `scipy.sparse.csr_array`.
+
+    It takes `f`'s arguments. The result and the argument at `argnums` count as flat vectors. The
+    entries are those of `pattern`, a sparse or dense matrix, or else are found from `f`. Where the
+    values need a graph, as under `jit`, `vmap` or `grad`, the result is a `SparseArray`.
+    """
+    return _derivative("jacobian", f, pattern, argnums)
+
+
+def hessian(f: Callable[..., Any], pattern: object = None, argnums: int = 0) -> Callable[..., Any]:
+    """As `jacobian`, for the Hessian of a scalar. One triangle of `pattern` is enough."""
+    return _derivative("hessian", f, pattern, argnums)
+
+
+def _derivative(
+    name: str, f: Callable[..., Any], pattern: object, argnums: int
+) -> Callable[..., Any]:
+    # Imported here, since it brings the compiler, which sparse products do not need.
+    from parallel_ad.solvers.sparsity.derivatives import SparseDerivative
+
+    if not callable(f):
+        raise TypeError(f"sparse.{name} needs a function, not {type(f).__name__}.")
+    if not isinstance(argnums, int | np.integer):
+        raise TypeError(f"sparse.{name}: argnums must be one position, not {argnums!r}.")
+    marks = None if pattern is None else _marks(pattern, f"sparse.{name}")
+    return SparseDerivative(f, marks, int(argnums), name == "hessian", SparseArray)
+
+
+def _marks(pattern: object, caller: str) -> Any:
+    """A boolean CSR array of a sparse matrix's stored entries, or of a dense one's nonzeros."""
+    from scipy import sparse
+
+    if isinstance(pattern, SparseArray) or is_scipy_sparse(pattern):
+        stored = _as_sparse(pattern, caller).pattern
+        places, shape = (stored.rows, stored.columns), stored.shape
+    elif (dense := np.asarray(pattern)).ndim == 2 and dense.dtype.kind in "biuf":
+        places, shape = np.nonzero(dense), dense.shape  # type: ignore[assignment]
+    else:
+        found = f"{dense.dtype} of shape {dense.shape}"
+        raise TypeError(f"{caller}: the pattern must be a sparse or dense matrix, not {found}.")
+    return sparse.csr_array((np.ones(len(places[0]), bool), places), shape)
 
 
 publish(__name__)

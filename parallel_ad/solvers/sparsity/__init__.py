@@ -1,0 +1,1 @@
+"""Sparse Jacobians and Hessians: finding their patterns, colouring them, and computing values."""
