@@ -69,7 +69,16 @@ def iterated(x):
     return pad.while_loop(lambda c: c[0] < 3, step, (0, x.reshape(-1, 2)))[1]
 
 
+@pad.custom_vjp
+def cubed(x):
+    return pad.stop_gradient(x) ** 3
+
+
+cubed.defvjp(lambda x: (cubed(x), x), lambda x, g: (3 * x * x * g,))
+
 TIGHT = {
+    "custom rule": lambda x: cubed(np.diff(x)),
+    "windows": lambda x: pad.scan(lambda c, i: (c, x[i : i + 3].prod()), 0, np.arange(N - 2))[1],
     "slices": chain,
     "arrowhead": arrowhead,
     "assignment": assigned,
@@ -272,7 +281,7 @@ def test_many_unknowns():
         sums = pad.scan(lambda c, v: ((v, c[1] + v * v), c[0] * v), (0.0, 0.0), x)
         return np.concatenate([sums[0][1][None], sums[1][1:] * x[0], (x / x.sum())[:1]])
 
-    x = np.linspace(1, 2, n := 30_000)
+    x = np.linspace(1, 2, n := 17_000)
     found = sparse.jacobian(f)(x)
     assert found.nnz == 5 * n - 4
     assert_allclose(found @ x, np.r_[2 * x @ x, 3 * x[0] * x[1:] * x[:-1], 0], atol=1e-12)

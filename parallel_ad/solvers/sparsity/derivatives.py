@@ -125,9 +125,9 @@ class SparseDerivative:
                 return _checked(joined(of_chosen(nested)), caller, self._is_hessian)
 
         def function(vector: Value) -> Value:
-            with changed_mode(in_transform=True):
-                result: Value = grad(of_vector)(vector) if self._is_hessian else of_vector(vector)
-                return result
+            # Inside a transform, so that loops and custom rules prepare for the derivative to come.
+            result: Value = vjp(grad(of_vector) if self._is_hessian else of_vector, vector)[0]
+            return result
 
         def trace() -> Callable[[], tuple[Value, Pattern]]:
             return partial(self._evaluated, _traced(function, x, caller), x)
