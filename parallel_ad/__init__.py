@@ -38,6 +38,7 @@ __all__ = [
     "TraceError",
     "architecture",
     "array",
+    "associative_scan",
     "backward",
     "checkpoint",
     "cond",
@@ -80,6 +81,7 @@ __all__ = [
     "special",
     "stats",
     "stop_gradient",
+    "switch",
     "testing",
     "threaded_blas",
     "value_and_grad",
@@ -96,6 +98,7 @@ _HOMES = {
     "profiling.profile": "profile",
     "sharding.data_parallel": "data_parallel",
     "storage": "DataLoader load load_checkpoint save save_checkpoint",
+    "transforms.associative_scan": "associative_scan",
     "transforms.checkpoint": "checkpoint",
     "transforms.cond": "cond",
     "transforms.custom.functions": "custom_jvp custom_vjp stop_gradient",
@@ -103,6 +106,7 @@ _HOMES = {
     "transforms.jacobians": "hessian hvp jacfwd jacobian jacrev",
     "transforms.per_sample": "per_sample_grad",
     "transforms.scan": "scan",
+    "transforms.switch": "switch",
     "transforms.vmap": "vmap",
     "transforms.while_loop": "fori_loop while_loop",
 }
@@ -127,6 +131,7 @@ if TYPE_CHECKING:
     from parallel_ad.profiling.profile import profile
     from parallel_ad.sharding.data_parallel import data_parallel
     from parallel_ad.storage import DataLoader, load, load_checkpoint, save, save_checkpoint
+    from parallel_ad.transforms.associative_scan import associative_scan
     from parallel_ad.transforms.checkpoint import checkpoint
     from parallel_ad.transforms.cond import cond
     from parallel_ad.transforms.custom.functions import custom_jvp, custom_vjp, stop_gradient
@@ -134,6 +139,7 @@ if TYPE_CHECKING:
     from parallel_ad.transforms.jacobians import hessian, hvp, jacfwd, jacobian, jacrev
     from parallel_ad.transforms.per_sample import per_sample_grad
     from parallel_ad.transforms.scan import scan
+    from parallel_ad.transforms.switch import switch
     from parallel_ad.transforms.vmap import vmap
     from parallel_ad.transforms.while_loop import fori_loop, while_loop
 else:

@@ -66,7 +66,7 @@ class Compiled(Generic[P, R]):
                 return result
         except Exception as error:
             signature = signature_of(args, kwargs)
-            variants = self._replays.variants_for(signature, self._replays.widened(signature))
+            variants = self._replays.all_for(signature)
             variant = next((x for x in variants if x.replay_for(signature.arguments)), None)
             if variant is None or not self._starts_again(variant, error):
                 raise
@@ -239,6 +239,8 @@ def _obstacle(
     tensors = [signature.arguments[position] for position in signature.tensors().values()]
     if any(map(seen.reached, tensors)):
         return "reaches a Tensor both as an argument and by another way"
+    if signature.may_tell_instances_apart(seen):
+        return "could tell a dataclass among its arguments from an equal one"
     if journal.has_effects and any(x._node is not None for x in tensors):
         return "has effects, and an argument with a graph"
     if obstacle := seen.interference(x for own in journal.hooks.values() for x in own):

@@ -50,8 +50,9 @@ class Tape:
     ) -> None:
         self._caller = caller
         self.level = next(_levels)
-        self._originals, self._argument_structure = trees.flatten(tuple(arguments))
-        self._inputs = [self._watch(leaf) for leaf in self._originals]
+        self._originals, structure = trees.flatten(tuple(arguments))
+        self._argument_structure = structure
+        self._inputs = list(map(self._watch, trees.inexact(self._originals, structure)))
         restoring_mode(lambda: self._record(function, has_aux))
         self.targets = [x._node for x in self._inputs if x is not None and x._node is not None]
         self._traversal = self._traverse(self.outputs)
@@ -62,7 +63,9 @@ class Tape:
         inside = {"levels": (*current_mode().levels, self.level), "stand_ins": self._stand_ins()}
         with changed_mode(recording=True, in_transform=True, **inside), recycling():
             # Aliases, since the function may assign to its arguments.
-            result = function(*trees.unflatten(self._argument_structure, map(alias, self._inputs)))
+            pairs = zip(self._inputs, self._originals, strict=True)
+            given = [original if x is None else alias(x) for x, original in pairs]
+            result = function(*trees.unflatten(self._argument_structure, given))
             self._aux = None
             if has_aux:
                 if not isinstance(result, tuple | list) or len(result) != 2:

@@ -91,6 +91,8 @@ class _BodyRecorder(Recorder):
         self.drawn: list[Var] = []
         self.draws = Draws([], [])
         self._stand_ins: dict[Hashable, Tensor] = {}
+        #: If wanted: what each captured Var that is no Tensor held when it was first used.
+        self.constants: dict[Var, Any] | None = None
 
     def argument(self, example: Any, differentiable: bool) -> Tensor:
         # A value first used inside the body's own `no_grad` block must still keep its graph.
@@ -128,6 +130,9 @@ class _BodyRecorder(Recorder):
             self.captured[stand_in._slot] = kept
             is_kept = isinstance(kept, Tensor) and type(original) is not np.ndarray
             self._originals[stand_in._slot] = cast(Tensor, kept) if is_kept else original
+            if self.constants is not None and not isinstance(original, Tensor):
+                is_plain_array = type(original) is np.ndarray
+                self.constants[stand_in._slot] = original.copy("K") if is_plain_array else original
         return stand_in if type(stand_in) is Number else _alias_of(stand_in)
 
     def apply(self, operation: Operation, inputs: Sequence[Operand], settings: Settings) -> Results:
@@ -179,17 +184,9 @@ class _BodyRecorder(Recorder):
         inputs = [x for x in graph.read() - graph.makers().keys() if type(x) is not Literal]
         if not all(x in self._originals for x in inputs):
             self._refuse("has a shape that depends on traced values")
-        values = [self._outside_value(self._originals[x]) for x in inputs]
+        values = [outside_value(self._outer, self._originals[x]) for x in inputs]
         with changed_mode(tracer=None, watcher=None, partition=None):
             return np.asarray(replay(Graph(inputs, graph.steps, [var]), values)[0])
-
-    def _outside_value(self, x: Value) -> Array:
-        outer = self._outer
-        if not isinstance(x, Tensor) or outer is None:
-            return np.asarray(unwrap(x))
-        if not isinstance(outer, _BodyRecorder):
-            return outer.value_of(x, "A mask or a count in a loop")
-        return x._data if outer._is_derived else outer._value_in_every_run(x._slot)
 
     def origin_of(self) -> Origin:
         """It looks through what the body closes over, into the bodies around it."""
@@ -224,6 +221,15 @@ class _BodyRecorder(Recorder):
 
     def backward(self, gradients: object, receive: object, groups: object) -> None:
         self.effect(print, ())
+
+
+def outside_value(outer: Tracer | None, x: Value) -> Array:
+    """The value of something that a body has captured from this tracer, to decide a shape."""
+    if not isinstance(x, Tensor) or outer is None:
+        return np.asarray(unwrap(x))
+    if not isinstance(outer, _BodyRecorder):
+        return outer.value_of(x, "A mask or a count in a loop")
+    return x._data if outer._is_derived else outer._value_in_every_run(x._slot)
 
 
 def _is_users_call() -> bool:
@@ -269,13 +275,16 @@ def record(
     caller: str,
     varied: bool = True,
     is_derived: bool = False,
+    constants: dict[Var, Any] | None = None,
 ) -> RecordedBody:
     """Record `function(*examples)`. A Var among the examples stands for any such array.
 
     With `varied=False`, no replay needs a gradient in the arguments. `is_derived` says that the
     function replays a Graph, and so already has the masks that the Graph was recorded with.
+    `constants` gets the values of the captured inputs that are no Tensors.
     """
     recorder = _BodyRecorder(caller, current_mode().tracer, is_derived)
+    recorder.constants = constants
     arrays = [x.placeholder() if isinstance(x, Var) else x for x in examples]
     stand_ins = [recorder.argument(x, differentiable=varied) for x in arrays]
     for stand_in in stand_ins:

@@ -10,6 +10,7 @@ import gc
 import heapq
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
+from enum import EnumType
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,23 +26,55 @@ _VIEWED = {kind.__name__: kind for kind in (list, dict, OrderedDict)}
 
 def way_past_views(function: object) -> str | None:
     """The name of something that it uses which would see through a view, or None."""
+    for thing in _reached(function):
+        if type(thing) is BuiltinFunctionType and thing.__name__ in _OF_HEAPS:
+            return thing.__name__
+        if any(map(_keeps_a_type, codes := _users_code(thing))):
+            return "type"
+        names = {name for code in codes for name in code.co_names}
+        for name in filter(None, [*sorted(names & _OF_HEAPS), *map(_unbound_method, codes)]):
+            return name
+    return None
+
+
+def identity_test(function: object) -> str | None:
+    """`id` or `is`, if it uses one in a way that could tell a dataclass from its view."""
+    for thing in _reached(function):
+        for code in _users_code(thing):
+            ops = list(ops_of(code))
+            for k, op in enumerate(ops):
+                if op.name == "LOAD_GLOBAL" and op.argument == "id":
+                    return "id"
+                if op.name == "IS_OP" and not _ends_in_a_constant(ops[:k], thing.__globals__):
+                    return "is"
+    return None
+
+
+def _ends_in_a_constant(ops: list[Any], scope: dict[str, Any]) -> bool:
+    """Whether they last load what is no dataclass, such as `None`, `Mode.FAST` or `np.tanh`."""
+    start = next(x for x in reversed(ops) if x.name not in ATTRIBUTE_LOADS)
+    owner = scope.get(start.argument) if start.name == "LOAD_GLOBAL" else None
+    is_library = type(owner) is ModuleType and is_trusted(module_of(vars(owner)))
+    return start.name == "LOAD_CONST" or is_library or isinstance(owner, EnumType)
+
+
+def _users_code(thing: object) -> list[CodeType]:
+    if type(thing) is not FunctionType or is_trusted_code(thing.__code__, thing.__globals__):
+        return []
+    is_of_dataclass = thing.__code__.co_qualname.startswith("__create_fn__")
+    return [] if is_of_dataclass else list(with_inner(thing.__code__))
+
+
+def _reached(function: object) -> Iterator[Any]:
     waiting, seen = deque[Any]([function]), dict[int, object]()
     while waiting and len(seen) < _MOST_OBJECTS:
         if id(thing := waiting.popleft()) in seen:
             continue
         seen[id(thing)] = thing
-        if type(thing) is BuiltinFunctionType and thing.__name__ in _OF_HEAPS:
-            return thing.__name__
-        if type(thing) is FunctionType and not is_trusted_code(thing.__code__, thing.__globals__):
-            codes = with_inner(thing.__code__)
-            if any(map(_keeps_a_type, codes)):
-                return "type"
-            names = {name for code in codes for name in code.co_names}
-            for name in filter(None, [*sorted(names & _OF_HEAPS), *map(_unbound_method, codes)]):
-                return name
+        yield thing
+        if names := {name for code in _users_code(thing) for name in code.co_names}:
             waiting += filter(callable, _named(names, thing.__globals__))
         waiting += filter(callable, _parts(thing))
-    return None
 
 
 def _unbound_method(code: CodeType) -> str | None:

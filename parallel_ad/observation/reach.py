@@ -59,6 +59,7 @@ from parallel_ad.observation.records import (
 )
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 from parallel_ad.runtime.signals import ignoring
+from parallel_ad.stand_ins.instances import InstanceView
 from parallel_ad.stand_ins.work_arrays import WorkArray
 
 R = TypeVar("R", bound=Record)
@@ -463,6 +464,8 @@ class Reach:
 
     def _visit_instance(self, thing: Any, name: str, layout: ClassLayout) -> None:
         kind, base = type(thing), layout.base
+        if issubclass(kind, InstanceView):
+            return self._add(thing._original, name)
         if layout.is_hidden or (kind is np.ufunc and all("O" in x for x in thing.types)):
             verb = "calls" if callable(thing) else "uses"
             raise self.block(f"{verb} `{name}`, a {kind.__name__} whose state is hidden", name)

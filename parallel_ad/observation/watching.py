@@ -235,6 +235,9 @@ class Observation(PurityWatcher):
         """Whether the function could get hold of it, other than by being given it as a root."""
         return id(thing) in self._reach.within
 
+    def reached_one_of(self, kind: type) -> bool:
+        return kind in map(type, self._reach.things.values())
+
     @property
     def layouts(self) -> Sequence[tuple[Tensor, Shape, DType]]:
         """The Parameters and Buffers within reach. The guards omit their shapes and dtypes."""

@@ -20,7 +20,7 @@ from parallel_ad.trees import Tree
 def _as_nested(tree: Tree) -> Tree:
     """A list of numbers is one array, as in SciPy."""
     is_list = tree.__class__ in (list, tuple)
-    flat = is_list and not any(isinstance(x, dict | list | tuple) for x in tree)
+    flat = is_list and not any(map(trees.is_container, tree))
     return as_value(tree) if flat and all(x is not None and not np.ndim(x) for x in tree) else tree
 
 
@@ -29,7 +29,7 @@ class VectorLayout:
 
     def __init__(self, tree: Tree, what: str) -> None:
         self._nest = ArrayTree(tree := _as_nested(tree), what)
-        self._is_array = not isinstance(tree, dict | list | tuple)
+        self._is_array = not trees.is_container(tree)
         self.shapes = [np.shape(x) for x in self._nest.arrays]
         self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
         if not self._ends[-1]:
@@ -100,7 +100,7 @@ def largest_response(function: Map, x: Value) -> Value:
 
 def joined(tree: Tree) -> Value:
     """All the numbers of a container, or the one array that it is."""
-    if not isinstance(tree, dict | list | tuple):
+    if not trees.is_container(tree):
         return as_value(tree)
     return np.concatenate([as_value(x).reshape(-1) for x in trees.flatten(tree)[0]])
 

@@ -31,7 +31,7 @@ def jvp(function: Function, args: Sequence[Tree], tangents: Sequence[Tree]) -> t
     sweeps: list[ForwardPass] = []
 
     def watched(*given: Tree) -> Tree:
-        nodes = [x._node for x in not_none(trees.flatten(given)[0])]
+        nodes = [x._node for x in not_none(trees.flatten_inexact(given)[0])]
         if any(x.edges for x in nodes) or (outer.recording and _have_graphs(directions)):
             return function(*given)
         level, seeds = current_mode().levels[-1], _seeds(nodes, directions, "jvp")
@@ -79,7 +79,7 @@ def _have_graphs(values: Sequence[Value]) -> bool:
 
 
 def _directions(args: Sequence[Tree], tangents: Sequence[Tree], caller: str) -> list[Value]:
-    leaves, structure = trees.flatten(tuple(args))
+    leaves, structure = trees.flatten_inexact(tuple(args))
     pairs = zip(
         leaves, trees.flatten_like(structure, tangents, f"{caller}: the tangents"), strict=True
     )

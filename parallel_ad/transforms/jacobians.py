@@ -50,7 +50,7 @@ def _jacobian(
     def differentiated(*args: Tree, **kwargs: Tree) -> Tree:
         of_chosen, chosen = select_arguments(function, argnums, args, kwargs, caller)
         tape = Tape(of_chosen, chosen, caller, has_aux=False)
-        leaves, structure = trees.flatten(tuple(chosen))
+        leaves, structure = trees.flatten_inexact(tuple(chosen))
         inputs = [np.asarray(outline(x)) for x in leaves if x is not None]
         if any(map(np.iscomplexobj, inputs)) and any(map(np.iscomplexobj, tape.outputs)):
             raise TypeError(
@@ -165,7 +165,7 @@ def hvp(function: Function) -> Function:
     gradient = grad(function)
 
     def hessp(x: Tree, p: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
-        inputs, structure = trees.flatten(x)
+        inputs, structure = trees.flatten_inexact(x)
         pairs = zip(inputs, trees.flatten_like(structure, p, "hvp: the vector"), strict=True)
         directions = [direction for leaf, direction in pairs if leaf is not None]
         if any(direction is None for direction in directions):

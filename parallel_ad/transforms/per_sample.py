@@ -45,7 +45,7 @@ def per_sample_grad(
             return of_batched(*trees.unflatten(structure, sample))
 
         shared = [x for k, x in enumerate(args) if k not in batched]
-        roots = [function, *shared, *kwargs.values()]
+        roots = [function, *shared, *kwargs.values(), *trees.objects_in(structure)]
         inputs = list(map(BatchedInput, arrays))
         return map_over(of_sample, inputs, "per_sample_grad", roots, in_chunks=True)
 

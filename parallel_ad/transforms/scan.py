@@ -59,7 +59,7 @@ def scan(
     if length and current_mode().tracer is None:
         return loop()
     trace = partial(record_scan, pair, carry, inputs.arrays, length, bool(reverse))
-    return traced_or_looped("scan", [step], trace, loop)
+    return traced_or_looped("scan", [step, *carry.nest.objects, *inputs.objects], trace, loop)
 
 
 def record_scan(

@@ -71,7 +71,7 @@ def while_loop(
     if current_mode().tracer is None:
         return loop()
     trace = partial(_record_while, going, body, carry, max_steps)
-    return traced_or_looped("while_loop", [keep_going, body], trace, loop)
+    return traced_or_looped("while_loop", [keep_going, body, *carry.nest.objects], trace, loop)
 
 
 def _record_while(
@@ -123,7 +123,7 @@ def fori_loop(lower: Index, upper: Index, body: Function, init: Tree) -> Tree:
     if current_mode().tracer is None:
         return loop()
     trace = partial(_record_counted, lower, upper, body, carry)
-    return traced_or_looped("fori_loop", [body], trace, loop)
+    return traced_or_looped("fori_loop", [body, *carry.nest.objects], trace, loop)
 
 
 def _record_counted(lower: Index, upper: Index, body: Function, carry: Carry) -> Callable[[], Tree]:

@@ -12,7 +12,7 @@ in each dtype and pass them as Tensors. All other arguments are passed as they a
 import importlib
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -23,14 +23,15 @@ from hypothesis.extra import numpy as shapes
 from parallel_ad import trees
 
 
-@dataclass(frozen=True)
 class Input:
-    shape: tuple[int, ...]
-    low: float
-    high: float
-    dtype: type | None = None  # None follows the test.
-    then: Callable | None = None
-    stays_real: bool = False
+    """No dataclass, since it must be a leaf. A dtype of None follows the test."""
+
+    def __init__(self, shape, low, high, dtype=None, then=None, stays_real=False):
+        self.shape, self.low, self.high = shape, low, high
+        self.dtype, self.then, self.stays_real = dtype, then, stays_real
+
+    def with_shape(self, shape):
+        return Input(**vars(self) | {"shape": shape})
 
     def __repr__(self):
         return f"<array of shape {self.shape}>"
@@ -179,7 +180,7 @@ def broadcasting(*inputs, **options):
 
     def with_shapes(found):
         pairs = zip(inputs, found.input_shapes, strict=True)
-        return call(*(replace(spec, shape=shape) for spec, shape in pairs), **options)
+        return call(*(spec.with_shape(shape) for spec, shape in pairs), **options)
 
     return drawn.map(with_shapes)
 
@@ -192,4 +193,4 @@ def over_axes(draw, spec=None, *, tuples=True, none=True, keepdims=True, min_sid
     axes += [shapes.valid_tuple_axes(len(shape), min_size=1)] * tuples + [st.none()] * none
     if keepdims:
         options["keepdims"] = draw(st.booleans())
-    return call(replace(spec or real(), shape=shape), axis=draw(st.one_of(axes)), **options)
+    return call((spec or real()).with_shape(shape), axis=draw(st.one_of(axes)), **options)

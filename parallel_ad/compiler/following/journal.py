@@ -4,6 +4,7 @@ Each value gets a number. Between two effects, a replay reads all its Tensors at
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -30,9 +31,13 @@ from parallel_ad.core.pending import Cell
 from parallel_ad.core.tensor import Tensor
 from parallel_ad.ir.fallible import has_varying_shapes
 from parallel_ad.ir.graph import Graph, Var
+from parallel_ad.ops.patterns import Pattern
 from parallel_ad.state.tables import Table
 
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type, Tensor)
+_IMMUTABLE = (
+    *(type(None), bool, int, float, complex, str, bytes, Enum, type),
+    *(np.generic, np.dtype, np.ufunc, Tensor, Pattern),
+)
 
 
 class ResultPosition(int):

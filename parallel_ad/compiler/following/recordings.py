@@ -10,7 +10,7 @@ from typing import Any
 
 from parallel_ad.compiler.following.entries import TreeEntry
 from parallel_ad.compiler.programs.plans import CompiledGraph, saves_little
-from parallel_ad.observation.exact_types import way_past_views
+from parallel_ad.observation.exact_types import identity_test, way_past_views
 
 #: How many calls in a row may record a new path or new shapes before such calls run eagerly.
 MOST_RECORDINGS_IN_A_ROW = 8
@@ -55,6 +55,10 @@ class Recordings:
     @cached_property
     def way_past_views(self) -> str | None:
         return way_past_views(self._function)
+
+    @cached_property
+    def identity_test(self) -> str | None:
+        return identity_test(self._function)
 
     def may_record(self) -> bool:
         """For a call with known shapes that has left the known paths."""

@@ -13,7 +13,8 @@ from parallel_ad.compiler.following.entries import graph_of
 from parallel_ad.compiler.following.follower import Following
 from parallel_ad.compiler.following.journal import ResultPosition
 from parallel_ad.compiler.programs.calls import call_compiled
-from parallel_ad.compiler.programs.containers import replaced
+from parallel_ad.compiler.programs.containers import SharedDataclass, outline_of, replaced
+from parallel_ad.compiler.programs.program import taking_arguments
 from parallel_ad.core import outputs
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Leaf, Node
@@ -29,18 +30,20 @@ from parallel_ad.stand_ins.arrays import STAND_INS
 class CallResults:
     """Holds Cells, not the returned Tensors, so any Tensor still alive was kept by the function."""
 
-    def __init__(self, call: Following, result: Any) -> None:
+    def __init__(self, call: Following, result: list[Any]) -> None:
+        """`result` is a list of just the function's result, and is emptied."""
         self._call = call
         self._cells: list[Cell] = []
         self._nodes: list[Node | None] = []
         self._objects: list[object] = []
-        self._outline = replaced(result, self._take)
+        self._outline = outline_of(result, self._take)
         self.has_live_graph = False
 
     def _take(self, leaf: Any) -> object:
         if not isinstance(leaf, Tensor):
             if not isinstance(leaf, np.ndarray) or type(settled(leaf)) is not np.ndarray:
-                self._objects += [leaf] * dataclasses.is_dataclass(type(leaf))
+                whole = leaf.instance if type(leaf) is SharedDataclass else leaf
+                self._objects += [whole] * dataclasses.is_dataclass(type(whole))
                 return settled(leaf)
             if leaf.dtype.kind not in "biufc":
                 return leaf
@@ -64,12 +67,15 @@ class CallResults:
             call.not_replayed("returns a graph that is not that of one plan")
         call.flush()
         if call.journal is not None:
-            call.journal.results(self._outline, self._cells)
+            call.journal.results(self._for_replay(), self._cells)
         cells, self._cells = self._cells[::-1], []
         values = [
             _array_of(cells) if x is None else pending(Pending, cells.pop(), x) for x in self._nodes
         ]
         return _filled(self._outline, values)
+
+    def _for_replay(self) -> Any:
+        return taking_arguments(self._outline, self._call.arguments)
 
     def settle_fields(self) -> None:
         """Replace the stand-ins in returned dataclasses by real arrays."""
@@ -138,12 +144,17 @@ class CallResults:
             call.not_replayed("updates running statistics, and returns a graph")
         if call.journal is not None:
             live = [node is not None for node in self._nodes]
-            call.journal.results_with_graph(self._outline, graph, cells, live, prepares)
+            call.journal.results_with_graph(self._for_replay(), graph, cells, live, prepares)
         return [y if node else y._data[()] for y, node in zip(results, self._nodes, strict=False)]
 
 
 def _filled(outline: Any, values: Sequence[Value]) -> Any:
-    return replaced(outline, lambda x: values[x] if type(x) is ResultPosition else x)
+    def fill(x: Any) -> Any:
+        if type(x) is SharedDataclass:
+            return x.instance
+        return values[x] if type(x) is ResultPosition else x
+
+    return replaced(outline, fill)
 
 
 def _keeps_its_identity(tensor: Tensor) -> bool:
@@ -178,6 +189,6 @@ def eager_results(function: Callable[..., Any], args: Sequence[Any], kwargs: Any
         cells.append(Cell(None, leaf.shape, leaf.dtype, leaf))  # type: ignore[arg-type]
         return ResultPosition(len(cells) - 1)
 
-    outline = replaced(function(*args, **kwargs), take)
+    outline = outline_of([function(*args, **kwargs)], take)
     arrays = [_array_of(cells) for _ in range(len(cells))][::-1]
     return _filled(outline, arrays)

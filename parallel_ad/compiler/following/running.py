@@ -33,7 +33,7 @@ def follow(
         call.open()
         try:
             try:
-                results = CallResults(call, observation.run(run) if observation else run())
+                results = CallResults(call, [observation.run(run) if observation else run()])
             finally:
                 arguments.release()
             return results.compute()

@@ -37,16 +37,23 @@ static bool is_expected(PyObject *value, PyObject *entry) {
     }
 }
 
-/* Appends the leaves to `flat`, as trees.py would, if `value` has this structure. */
-static bool matches(const Shortcut *self, PyObject *value, PyObject *structure, PyObject *flat) {
+/* Appends the leaves to `flat`, as trees.py would, if `value` has this structure. The dataclasses go
+   to `*instances`, which is made for the first. */
+static bool matches(const Shortcut *self, PyObject *value, PyObject *structure, PyObject *flat, PyObject **instances) {
     if (structure == Py_None) {
         const Py_ssize_t position = PyList_GET_SIZE(flat);
         return position < PyTuple_GET_SIZE(self->entries) &&
                is_expected(value, PyTuple_GET_ITEM(self->entries, position)) && PyList_Append(flat, value) == 0;
     }
     PyObject *kind = PyTuple_GET_ITEM(structure, 0), *keys = PyTuple_GET_ITEM(structure, 1),
-             *children = PyTuple_GET_ITEM(structure, 2);
-    if ((PyObject *)Py_TYPE(value) != kind || PyObject_Length(value) != PyTuple_GET_SIZE(children)) return false;
+             *children = PyTuple_GET_ITEM(structure, 2), *read = PyTuple_GET_ITEM(structure, 3);
+    if ((PyObject *)Py_TYPE(value) != kind) return false;
+    OWNED *attributes = read == Py_None ? NULL : PyObject_CallOneArg(read, value);
+    if (read != Py_None) {
+        if (!attributes || !(*instances || (*instances = PyList_New(0))) || PyList_Append(*instances, value) < 0) return false;
+        value = attributes;
+    }
+    if (PyObject_Length(value) != PyTuple_GET_SIZE(children)) return false;
     if (!PyTuple_GET_SIZE(children)) return true;
     /* Copies, since another thread could change a list or a dict. */
     OWNED *own_keys = keys == Py_None ? NULL : PySequence_Tuple(value);
@@ -54,7 +61,7 @@ static bool matches(const Shortcut *self, PyObject *value, PyObject *structure, 
     OWNED *items = keys == Py_None ? PySequence_Tuple(value) : PyMapping_Values(value);
     bool all = items && PySequence_Fast_GET_SIZE(items) == PyTuple_GET_SIZE(children);
     for (Py_ssize_t k = 0; all && k < PyTuple_GET_SIZE(children); k++)
-        all = matches(self, PySequence_Fast_ITEMS(items)[k], PyTuple_GET_ITEM(children, k), flat);
+        all = matches(self, PySequence_Fast_ITEMS(items)[k], PyTuple_GET_ITEM(children, k), flat, instances);
     return all;
 }
 
@@ -104,9 +111,10 @@ static bool extend(const Shortcut *self, PyObject *flat) {
 
 /* The program's arguments, or NULL, with an exception only if that is to be raised. */
 static PyObject *arguments_for(const Shortcut *self, PyObject *args, PyObject *kwargs) {
-    OWNED *flat = PyList_New(0);
-    if (!flat || !matches(self, args, self->positional, flat) || !matches(self, kwargs, self->named, flat) ||
-        !guards_hold(self->guards))
+    OWNED *flat = PyList_New(0), *instances = NULL;
+    if (!flat || !matches(self, args, self->positional, flat, &instances) ||
+        !matches(self, kwargs, self->named, flat, &instances) ||
+        (instances && PyList_SetSlice(flat, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, instances) < 0) || !guards_hold(self->guards))
         return NULL;
     return is_surely_current(self, flat) && extend(self, flat) ? Py_NewRef(flat) : NULL;
 }

@@ -12,7 +12,7 @@ from parallel_ad.solvers.ode.stepper import Options
 from parallel_ad.solvers.vectors import as_arguments
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.signatures import Function
-from parallel_ad.trees import Tree
+from parallel_ad.trees import Tree, is_container
 
 _MOST_STEPS = 10_000
 _FAILURE = (
@@ -54,7 +54,7 @@ def odeint(
         times = traced(as_real(t, "odeint"))
         if times.ndim != 1 or not len(times):
             raise ValueError(f"odeint: t must be a vector of times, not of shape {times.shape}.")
-        alone = not isinstance(y0, dict | list | tuple) and not np.ndim(y0)
+        alone = not is_container(y0) and not np.ndim(y0)
         # A solve needs an end, even if only the start was asked for.
         times = times if len(times) > 1 else np.tile(times, 2)
         return Equation(options, slope, [y0] if alone else y0, times, (rtol, atol))

@@ -85,7 +85,9 @@ class _CustomFunction(Generic[P, R]):
             with eagerly(f"runs {self._name} in Python"):
                 return apply_eagerly(call)
 
-        roots = [self.fun, *self._rules, *(x for x in trees.flatten(given)[0] if not is_array(x))]
+        leaves, structure = trees.flatten(given)
+        objects = [*(x for x in leaves if not is_array(x)), *trees.objects_in(structure)]
+        roots = [self.fun, *self._rules, *objects]
         return cast(R, traced_or_looped(self._name, roots, partial(record_call, call), in_python))
 
     _call_type: ClassVar[type[CustomCall]]
