@@ -21,6 +21,7 @@ from parallel_ad.ir.nested import Nested
 from parallel_ad.ir.numbers import bounds_of, is_number, number
 from parallel_ad.ir.replay import Detach, replay
 from parallel_ad.ir.simplify import keeping_outputs
+from parallel_ad.ir.versions import changed_inputs
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.ops.logic import Where
 from parallel_ad.stand_ins.arrays import as_plain
@@ -38,8 +39,15 @@ from parallel_ad.transforms.containers import (
     takes_dtype,
     traced,
 )
-from parallel_ad.transforms.masking import can_fail, per_member, replay_masked
+from parallel_ad.transforms.forward import pushforward_of
+from parallel_ad.transforms.masking import (
+    can_fail,
+    per_member,
+    replay_branches_in_turn,
+    replay_masked,
+)
 from parallel_ad.transforms.pullbacks import derive, not_none, present, pullback_of
+from parallel_ad.transforms.residuals import narrowed_branches
 from parallel_ad.transforms.signatures import Function, R
 from parallel_ad.trees import Tree
 
@@ -208,6 +216,9 @@ class Cond(Nested):
     def run(self, *inputs: Array) -> list[Array]:
         return list(map(np.asarray, replay(self.branches[not inputs[0]], inputs[1:])))
 
+    def versions(self) -> dict[int, int]:
+        return {k: 1 + j for k, j in changed_inputs(self.branches).items()}
+
     def pruned(self, step: Step, used: Mask) -> Step:
         graphs, taken = keeping_outputs(self.branches, used)
         if all(used) and all(taken):
@@ -219,21 +230,24 @@ class Cond(Nested):
         used = present(grads)
         pullbacks = [pullback_of(branch, self._varied[1:], used) for branch in self.branches]
         reached = either(pullbacks[0].reached, pullbacks[1].reached)
-        targets = chosen(self.branches[0].inputs, reached)
-
-        def padded(graph: Graph, found_here: Mask) -> Graph:
-            def gradients(*values: Value) -> list[Value]:
-                found = chosen(spread(replay(graph, values), found_here), reached)
-                return list(map(or_zeros, found, targets))
-
-            return graph if found_here == reached else derive(gradients, graph.inputs)[0]
-
-        settings = _settings([padded(p.graph, p.reached) for p in pullbacks])
-        found = Cond.apply(predicate, *inputs, *not_none(grads), **settings)
+        graphs = [_padded(x.graph, x.reached, reached, self.branches[0].inputs) for x in pullbacks]
+        picking, graphs = narrowed_branches(graphs, len(inputs))
+        picks = Cond.apply(predicate, *inputs, **_settings(picking)) if picking else ()
+        found = Cond.apply(predicate, *inputs, *not_none(grads), *picks, **_settings(graphs))
         return [None, *spread(found, reached)]
+
+    def push(self, tangents: Grads, is_curved: bool, predicate: Value, *inputs: Value) -> Grads:
+        found = [pushforward_of(x, present(tangents[1:]), is_curved) for x in self.branches]
+        if not any(reached := either(found[0][1], found[1][1])):
+            return spread((), reached)
+        graphs = [_padded(*each, reached, self.results()) for each in found]
+        given = *inputs, *not_none(tangents[1:])
+        return spread(Cond.apply(predicate, *given, **_settings(graphs)), reached)
 
     def batch(self, batched: Mask, predicate: Value, *inputs: Value) -> Sequence[Value]:
         size = batch_size(batched, [predicate, *inputs])
+        if batched[0] and (in_turn := replay_branches_in_turn(self.branches, predicate, inputs)):
+            return in_turn
         if batched[0]:
             masks = predicate, ~predicate
             results = map(partial(_for_members, inputs=inputs), self.branches, masks)
@@ -250,6 +264,16 @@ class Cond(Nested):
             forced = either(found[0][1], found[1][1])
             found = [batched_graph(graph, batched[1:], size, forced) for graph in self.branches]
         return Cond.apply(predicate, *inputs, **_settings([g for g, _ in found]))
+
+
+def _padded(graph: Graph, found: Mask, wanted: Mask, like: Sequence[Var]) -> Graph:
+    """From a Graph that gives the `found` values, one with zeros for the other `wanted` ones."""
+
+    def with_zeros(*values: Value) -> list[Value]:
+        results = spread(replay(graph, values), found)
+        return list(map(or_zeros, chosen(results, wanted), chosen(like, wanted)))
+
+    return graph if found == wanted else derive(with_zeros, graph.inputs)[0]
 
 
 def _settings(branches: Sequence[Graph]) -> dict[str, Graph]:
