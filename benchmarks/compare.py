@@ -27,7 +27,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-SUITES = ("gradients", "programs", "loops", "models", "trainers", "scientific")
+SUITES = ("gradients", "programs", "simulations", "loops", "models", "trainers", "scientific")
 TURN_SECONDS = 0.25
 SETTLE_SECONDS = 0.15  # Lets the last library's spinning threads go to sleep.
 PRODUCT_BOUND = ("towers", "mlp", "transformer")

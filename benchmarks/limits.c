@@ -1,6 +1,7 @@
-/* Two workloads of programs.py as plain loops, with gradients derived by hand. They show how much
-   is left to gain on one core. */
+/* Workloads of programs.py and simulations.py as plain loops, with gradients derived by hand. They
+   show how much is left to gain on one core. */
 #include <math.h>
+#include <stdint.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -62,4 +63,30 @@ void greeks(const double *restrict p, const double *noise, long paths, double *r
     grad[1] = scale * years * (in_log - payoffs);
     grad[2] = scale * (in_spread * root - in_log * vol * years);
     grad[3] = scale * (in_log * drift / years + in_spread * vol / (2 * root) - rate * payoffs);
+}
+
+void sweep(double *restrict u, const double *f, long n) {
+    for (long i = 1; i < n - 1; i++) u[i] = (u[i - 1] + u[i + 1] + f[i]) / 2;
+}
+
+/* From -1 to 1, by the top bits of a linear congruential generator: about the cheapest there is. */
+static double signed_fraction(uint64_t *state) {
+    *state = *state * 6364136223846793005u + 1442695040888963407u;
+    return (double)(*state >> 11) * 0x1p-52 - 1;
+}
+
+/* The mean square distance. Normal numbers come in pairs from the polar method, as in Numba. */
+double langevin(long steps) {
+    uint64_t state = 1;
+    double x = 0, y = 0, total = 0;
+    for (long k = 0; k < steps; k++) {
+        double a, b, square;
+        do {
+            a = signed_fraction(&state), b = signed_fraction(&state), square = a * a + b * b;
+        } while (square >= 1 || square == 0);
+        const double scale = 0.1 * sqrt(-2 * log(square) / square);
+        total += x * x + y * y;
+        x += scale * a - 0.01 * (x * x * x - x), y += scale * b - 0.01 * (y * y * y - y);
+    }
+    return total / steps;
 }

@@ -17,8 +17,18 @@ from types import SimpleNamespace
 import numpy as np
 
 CONTENDERS = ["jit:2", "jit:1", "jax:2", "jax:1", "c:1"]
-TRANSFORMS = ["grad", "value_and_grad", "jacobian", "hessian", "vmap"]
-CONTROL = ["scan", "while_loop", "cond"]
+SHARED = [
+    "grad",
+    "value_and_grad",
+    "jacobian",
+    "jacfwd",
+    "hessian",
+    "jvp",
+    "vmap",
+    "custom_vjp",
+    "random",
+]
+CONTROL = ["scan", "while_loop", "fori_loop", "cond"]
 
 
 def gradients_of(lib, loss):
@@ -286,9 +296,15 @@ WORKLOADS = {
 def parallel_ad(workload, threads, compiled):
     import parallel_ad as pad
 
-    names = {name: getattr(pad, name) for name in TRANSFORMS + CONTROL}
+    def put(x, index, value):
+        x = pad.array(x).copy()
+        x[index] = value
+        return x
+
+    names = {name: getattr(pad, name) for name in SHARED + CONTROL}
+    names |= {"np": np, "logsumexp": pad.special.logsumexp, "expm": pad.linalg.expm, "put": put}
     build, args = workload
-    function = build(SimpleNamespace(np=np, logsumexp=pad.special.logsumexp, **names))
+    function = build(SimpleNamespace(**names))
     pad.set_workers(threads)
     function = pad.jit(function) if compiled else function
     return lambda: (None, function(*args))
@@ -299,27 +315,32 @@ def jax_jit(workload, threads):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    names = {name: getattr(jax, name) for name in TRANSFORMS} | {
-        name: getattr(jax.lax, name) for name in CONTROL
-    }
+    names = {name: getattr(jax.lax if name in CONTROL else jax, name) for name in SHARED + CONTROL}
+    names |= {"np": jax.numpy, "logsumexp": jax.nn.logsumexp, "expm": jax.scipy.linalg.expm}
+    names["put"] = lambda x, index, value: jax.numpy.asarray(x).at[index].set(value)
     build, args = workload
-    function = jax.jit(build(SimpleNamespace(np=jax.numpy, logsumexp=jax.nn.logsumexp, **names)))
+    function = jax.jit(build(SimpleNamespace(**names)))
     args = jax.device_put(args)
     return lambda: (None, jax.block_until_ready(function(*args)))
 
 
-def plain_c(workload, threads):
-    """None unless limits.c has the workload. -ffast-math lets GCC use glibc's vector functions."""
-    build, (params, *data) = workload
-    if (name := build.__qualname__.partition(".")[0]) not in ("long_ode", "greeks"):
-        return None
+def c_function(name):
+    """From limits.c. -ffast-math lets GCC use glibc's vector functions."""
     with tempfile.TemporaryDirectory() as folder:
         source, flags = Path(__file__).with_name("limits.c"), "-O3 -march=native -ffast-math -fPIC"
         flags += " -mprefer-vector-width=512" * (platform.machine() == "x86_64")
         subprocess.run(
             ["cc", *flags.split(), "-shared", source, "-lm", "-o", f"{folder}/c"], check=True
         )
-        function = ctypes.CDLL(f"{folder}/c")[name]
+        return ctypes.CDLL(f"{folder}/c")[name]
+
+
+def plain_c(workload, threads):
+    """None unless limits.c has the workload."""
+    build, (params, *data) = workload
+    if (name := build.__qualname__.partition(".")[0]) not in ("long_ode", "greeks"):
+        return None
+    function = c_function(name)
     function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_void_p]
     flat, ends = np.hstack(list(params.values())), np.cumsum([x.size for x in params.values()])
 

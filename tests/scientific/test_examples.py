@@ -3,6 +3,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from scipy import stats
+
+import parallel_ad as pad
 
 
 def example(name):
@@ -28,6 +31,23 @@ def test_stiff_kinetics():
     assert 0.5 < misfit < 1.5
     for name, truth in kinetics.TRUTH.items():
         assert abs(logs[name] - np.log(truth)) < 3 * errors[name] < 0.15
+
+
+def test_hamiltonian_monte_carlo():
+    hmc = example("hamiltonian_monte_carlo.py")
+    paths, acceptance = hmc.sample(chains=2, threads=2)
+    assert np.array_equal(
+        paths[0], hmc.chain(pad.random.split(pad.random.key(0))[0], 5000, 1000)[0]
+    )
+    assert hmc.r_hat(paths).max() < 1.01
+    assert 0.75 < acceptance < 0.95
+
+    # The schools integrate out, which leaves two dimensions for a grid.
+    mean, spread = np.meshgrid(np.arange(-20, 30, 0.2), np.arange(0.05, 60, 0.1), indexing="ij")
+    effects = stats.norm.pdf(hmc.EFFECTS, mean[..., None], np.hypot(spread[..., None], hmc.ERRORS))
+    weights = effects.prod(-1) * stats.norm.pdf(mean, 0, 5) * stats.halfcauchy.pdf(spread, 0, 5)
+    for name, grid in ("mean", mean), ("spread", spread):
+        assert abs(hmc.quantities(paths)[name].mean() - np.average(grid, weights=weights)) < 0.2
 
 
 def test_graph_network():
