@@ -58,7 +58,7 @@ def _is_in(kind: type, package: str) -> bool:
 def _is_opaque(kind: type) -> bool:
     if _is_in(kind, "optim"):
         return kind.__name__ != "Slot"
-    return kind is ContainerView or _is_in(kind, "ops.patterns")
+    return kind is ContainerView or _is_in(kind, "ops.patterns") or _is_in(kind, "engine.tape")
 
 
 def _is_trusted(kind: type) -> bool:

@@ -48,15 +48,20 @@ def associative_scan(
 
     def running(arrays: Arrays, length: int) -> Arrays:
         """The running results of neighbouring pairs are every second one of those wanted."""
-        if length < 2:
-            return arrays
-        pairs = combined(part(arrays, slice(0, -1, 2)), part(arrays, slice(1, None, 2)))
-        odd, even = running(pairs, length // 2), part(arrays, slice(1))
-        if length > 2:
-            before = part(odd, slice((length - 1) // 2))
-            even = joined(even, combined(before, part(arrays, slice(2, None, 2))))
-        both = list(map(_interleaved, part(even, slice(length // 2)), odd, axes))
-        return joined(both, part(even, slice(-1, None))) if length % 2 else both
+        levels = []
+        while length > 1:
+            levels.append((arrays, length))
+            arrays = combined(part(arrays, slice(0, -1, 2)), part(arrays, slice(1, None, 2)))
+            length //= 2
+        odd = arrays
+        for arrays, length in reversed(levels):
+            even = part(arrays, slice(1))
+            if length > 2:
+                before = part(odd, slice((length - 1) // 2))
+                even = joined(even, combined(before, part(arrays, slice(2, None, 2))))
+            both = list(map(_interleaved, part(even, slice(length // 2)), odd, axes))
+            odd = joined(both, part(even, slice(-1, None))) if length % 2 else both
+        return odd
 
     order, length = slice(None, None, -1 if reverse else 1), nest.arrays[0].shape[axis]
     results = part(running(part(nest.arrays, order), length), order)

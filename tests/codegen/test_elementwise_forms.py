@@ -13,6 +13,7 @@ from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 
 ARITY = {"chain": 2, "mutual_chain": 2, "chain_divide": 2, "gate": 3, "select": 3}
+ARITY |= {"random_bits": 2, "random_fraction": 2}
 FORMS = [
     (routine, np.dtype(name))
     for name in "dfqbI?"

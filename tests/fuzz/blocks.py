@@ -150,18 +150,21 @@ def while_loop(s):
     steps, firsts = _steps(s), _some(s)
     inner = _inner(s, steps)
     counter, olds = inner.counter(0), _carried(s, inner, firsts)
-    inner.lines.append(f"{counter}, {listed(olds)} = carry")
+    parts = ("carry.count", "carry.values") if s.chance(0.2) else ("carry[0]", "carry[1]")
+    holder = "State" * ("." in parts[0])
+    inner.lines.append(f"{counter}, {listed(olds)} = {', '.join(parts)}")
     _written_first(inner, olds)
     _fill(inner)
     # The second may pass 64 bits for all that the compiler knows, and so is checked.
     count = s.choice(f"{counter} + 1", f"{counter} + 1", f"({counter} * 3 + 3) // 3")
-    body = s.define("carry", inner, f"{count}, {listed(_following(inner, olds)[0])}")
+    body = s.define("carry", inner, f"{holder}({count}, {listed(_following(inner, olds)[0])})")
     going = s.choice(
-        f"carry[0] < {steps}",
-        f"carry[0] < {_small_integer(s, steps)}",
-        f"(carry[0] < {steps}) & (abs(carry[1][0]).sum() % 1 < 0.8)",
+        f"{parts[0]} < {steps}",
+        f"{parts[0]} < {_small_integer(s, steps)}",
+        f"({parts[0]} < {steps}) & (abs({parts[1]}[0]).sum() % 1 < 0.8)",
     )
-    s.unpack(len(olds), f"pad.while_loop(lambda carry: {going}, {body}, (0, {listed(firsts)}))[1]")
+    loop = f"pad.while_loop(lambda carry: {going}, {body}, {holder}(0, {listed(firsts)}))"
+    s.unpack(len(olds), parts[1].replace("carry", loop))
 
 
 def _predicate(s):
@@ -172,7 +175,7 @@ def _predicate(s):
 
 def cond(s):
     operands, branches, models = _some(s), [], None
-    for _ in range(2):
+    for _ in range(s.choice(2, 2, 2, 3)):
         inner = _inner(s)
         given = _carried(s, inner, operands)
         _written_first(inner, given)
@@ -181,8 +184,21 @@ def cond(s):
         models = models or [*inner.unused()[:1], *[inner.pick()] * s.chance(0.3)] or given
         results = [inner.fitted(inner.pick(), y.shape, y.dtype) for y in models]
         branches.append(s.define(", ".join(map(str, given)), inner, listed(results)))
-    arguments = [_predicate(s), *branches[:: s.choice(1, -1)], *operands]
-    s.unpack(len(models), f"pad.cond({', '.join(map(str, arguments))})")
+    branches = branches[:: s.choice(1, -1)]
+    if len(branches) == 2:
+        call = f"pad.cond{listed([_predicate(s), *branches, *operands])}"
+    else:
+        call = f"pad.switch{listed([f'{_small_integer(s, 4)} - 1', listed(branches), *operands])}"
+    s.unpack(len(models), call)
+
+
+def linear_recurrence(s):
+    x = s.real(1)
+    if x.shape[0] > _MOST_REPEATS:
+        raise Rejected
+    combine = s.define("p, q", Scope(s.draft, s), "p[0] * q[0], p[1] * q[0] + q[1]")
+    elements = listed([f"np.tanh({x})", s.fitted(s.pick(), x.shape, x.dtype)])
+    s.unpack(2, f"pad.associative_scan({combine}, {elements}, {s.chance(0.3)})")
 
 
 def _results(inner):
@@ -216,7 +232,9 @@ def derivative(s):
     _fill(inner)
     total = f"np.sin({inner.cast(_results(inner)[0], x.dtype)}).mean() + {given}.mean()"
     how, direction = (
-        s.choice("grad", "grad", "jvp", "linearize", "jacfwd", "jacrev"),
+        s.choice(
+            "grad", "grad", "jvp", "linearize", "jacfwd", "jacrev", *["sparse"] * (x.size < 99)
+        ),
         s.input(x.shape, x.dtype),
     )
     s.let(f"slope({how!r}, {s.define(given, inner, total)}, {x}, {direction})")
@@ -325,5 +343,5 @@ MAKERS = {
     **dict.fromkeys([scan, fori_loop, vmap], 3),
     **dict.fromkeys([while_loop, cond, recurrence, time_steps, sweep], 2),
     **dict.fromkeys([custom_rule, wrapped, derivative, unrolled, small_steps, wide_recurrence], 1),
-    long_chain: 0.3,
+    **dict.fromkeys([long_chain, linear_recurrence], 0.3),
 }

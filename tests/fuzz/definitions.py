@@ -1,5 +1,6 @@
 """What the library's functions mean, in plain Python and NumPy. Nothing here calls the library."""
 
+import dataclasses
 import itertools
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ def _own(tree):
     """Loops and branches take and give values, so that no write to one reaches another."""
     if isinstance(tree, tuple | list):
         return tuple(map(_own, tree))
+    if isinstance(tree, State):
+        return State(tree.count, _own(tree.values))
     return tree.copy() if isinstance(tree, np.ndarray) else tree
 
 
@@ -41,6 +44,23 @@ def fori_loop(lower, upper, body, carry):
 
 def cond(predicate, if_true, if_false, *operands):
     return _own((if_true if predicate else if_false)(*_own(operands)))
+
+
+def switch(index, branches, *operands):
+    return _own(branches[np.clip(index, 0, len(branches) - 1)](*_own(operands)))
+
+
+def associative_scan(combine, elements, reverse):
+    rows = list(zip(*elements, strict=True))[:: -1 if reverse else 1]
+    totals = list(itertools.accumulate(rows, combine))[:: -1 if reverse else 1]
+    return tuple(map(np.stack, zip(*totals, strict=True)))
+
+
+@dataclasses.dataclass
+class State:
+    count: int
+    values: tuple
+    label: str = "static"
 
 
 def vmap(function, in_axes, out_axes):
@@ -260,6 +280,8 @@ pad = SimpleNamespace(
     while_loop=while_loop,
     fori_loop=fori_loop,
     cond=cond,
+    switch=switch,
+    associative_scan=associative_scan,
     vmap=vmap,
     checkpoint=_as_it_is,
     jit=_as_it_is,

@@ -9,6 +9,7 @@ from ops.records import all_records
 from transforms.plain import Wave
 
 import parallel_ad as pad
+import parallel_ad.numpy
 from parallel_ad import trees
 
 DTYPES = {
@@ -69,6 +70,8 @@ def _slope(how, function, x, direction):
         return pad.linearize(function, x)[1](direction)
     if how == "grad":
         return (pad.grad(function)(x) * direction).sum()
+    if how == "sparse":
+        return (pad.sparse.jacobian(function)(x) @ direction.ravel()).sum()
     along = _JACOBIANS[how](lambda t: function(x + t.sum() * direction))
     return along(np.zeros_like(x, shape=2)).mean()
 
@@ -111,6 +114,8 @@ _LIBRARY = {
         | {"vmap": _giving_tensors(pad.vmap), "jit": _giving_tensors(pad.jit)}
     ),
     "nn": pad.nn,
+    "State": definitions.State,
+    "zeros": parallel_ad.numpy.zeros,
     "slope": lambda *args: _as_tensor(_slope(*args)),
     "with_rule": _with_rule,
     "wave": Wave.apply,
@@ -123,6 +128,8 @@ PLAIN = {
     "np": np,
     "pad": definitions.pad,
     "nn": definitions.nn,
+    "State": definitions.State,
+    "zeros": np.zeros,
     "sample": functools.partial(_sample, _samples("reference"), np.array),
     "slope": definitions.slope,
     "with_rule": lambda how, function, x: np.copy(function(np.copy(x)))[()],

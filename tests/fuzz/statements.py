@@ -244,6 +244,12 @@ def writes(s):
     s.let(s.choice(copy.name, copy.name, f"{x} + {copy}"))
 
 
+def work_array(s):
+    x = s.real(1)
+    write_to(s, work := s.let(f"zeros({x.shape}, {x.dtype})"))
+    s.let(f"{x} + {work}")
+
+
 def draws(s):
     x = s.real()
     key = f"pad.random.key({s.below(9)})"
@@ -418,6 +424,6 @@ MAKERS = {
     **dict.fromkeys([centred, gather, joining, broadcast, with_counter, integers, any_ufunc], 3),
     **dict.fromkeys([comparison, conversion, stencil, product_of_two, along_an_axis], 2),
     **dict.fromkeys([draws, all_pairs, small_matrices, waves], 1.5),
-    **dict.fromkeys([pairs_of_points, sparse_product, segments, ranking], 1),
+    **dict.fromkeys([pairs_of_points, sparse_product, segments, ranking, work_array], 1),
     many_arrays: 0.3,
 }

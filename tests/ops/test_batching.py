@@ -38,6 +38,7 @@ WITHOUT_RULES |= {"RecordedRule", "Argument", "_UnknownDependence"}
 WITHOUT_RULES |= {"LstmSweep", "GruSweep"}  # What records them gets a scan instead.
 WITHOUT_RULES |= {"LayerNorm"}  # What records it gets its steps instead.
 WITHOUT_RULES |= {"SparseLookup"}  # `vmap` records a dense lookup.
+WITHOUT_RULES |= {"ScatterAdd"}  # Only the last pass makes it.
 WITHOUT_RULES |= {"SumOverRanks"}  # It is never in a body that `vmap` records.
 
 

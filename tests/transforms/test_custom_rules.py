@@ -166,6 +166,19 @@ def product(a, b):
 product.defjvps(lambda t, y, a, b: 2 * t * b, None)
 
 
+@compiled_or_not
+def test_a_rule_may_apply_its_function_to_tangents(compile, only_traced):
+    solve = pad.custom_jvp(lambda a, b: np.linalg.solve(a, b))
+    solve.defjvp(lambda xs, ts: (y := solve(*xs), solve(xs[0], ts[1] - ts[0] @ y)))
+
+    def loss(solve, x):
+        return pad.fori_loop(0, 2, lambda _, y: solve(np.diag(x) + 4, y), x).prod()
+
+    for transform in pad.grad, pad.jacfwd, pad.hessian:
+        found = compile(transform(lambda x: loss(solve, x)))(X)
+        np.testing.assert_allclose(found, transform(lambda x: loss(np.linalg.solve, x))(X))
+
+
 def test_defjvps_and_pickles():
     assert pickle.loads(pickle.dumps(product)) is product
     assert pad.grad(product, (0, 1))(3.0, 5.0) == (10, 0)

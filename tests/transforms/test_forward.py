@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from scipy import special
+from ways import ways
 
 import parallel_ad as pad
 from parallel_ad.transforms import tangents
@@ -153,3 +154,20 @@ def test_the_hessian_of_a_vector(compile):
     found = compile(pad.hessian(lambda x: scanned(2, x)))(X[:3])
     each = [pad.hessian(lambda x, k=k: scanned(2, x)[k])(X[:3]) for k in range(3)]
     np.testing.assert_allclose(found, each, atol=1e-15)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, pad.grad, pad.jacfwd], ids=["", "grad", "jacfwd"])
+@pytest.mark.parametrize("once", [pad.linearize, pad.vjp])
+def test_a_loop_applies_a_linear_map_from_before_it(once, outer, only_traced):
+    def function(z):
+        return pad.fori_loop(0, 2, lambda _, y: np.sin(y * z[::-1]), z)
+
+    def power(x):
+        _, linear = once(function, x)
+        image = linear if once is pad.linearize else lambda v: linear(v)[0]
+        return pad.fori_loop(0, 3, lambda _, v: image(v) + x, x).prod()
+
+    compiled = pad.jit(outer(power))
+    for x in np.random.default_rng(0).random((4, 3)):
+        assert compiled(x) == pytest.approx(outer(power)(x))
+    assert ways(compiled).replayed

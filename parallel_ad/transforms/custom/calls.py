@@ -1,11 +1,13 @@
 """One call of a function with a custom rule, as functions of flat lists of arrays."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from parallel_ad import trees
+from parallel_ad.core.mode import current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Operation, name_of
 from parallel_ad.core.tensor import Tensor, Value, alias, conjugated, outline
@@ -20,6 +22,7 @@ from parallel_ad.ops.elementwise import Elementwise, MutualChain
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.matmul import MatMul, MatVec
 from parallel_ad.ops.trigonometric import Degrees, Radians
+from parallel_ad.runtime.context import context_variable
 from parallel_ad.transforms.containers import own
 from parallel_ad.transforms.forward_pass import is_straight, random_like
 from parallel_ad.transforms.pullbacks import not_none, present
@@ -33,6 +36,7 @@ Pullback: TypeAlias = Callable[[Sequence[Value]], Grads]
 
 # Besides the usual products, these are linear in a gradient or a tangent.
 _SCALING = (ActivationGrad, Conjugate, Degrees, Gate, Ldexp, MutualChain, Radians)
+_tangent_level: ContextVar[int | None] = context_variable("tangent_level", default=None)
 
 
 class FlatResult:
@@ -153,7 +157,11 @@ def transposed_rule(
     used: list[bool] = []
 
     def present_tangents(*tangents: Value) -> list[Value]:
-        used.extend(present(pushed := linear(*tangents)))
+        token = _tangent_level.set(current_mode().levels[-1])
+        try:
+            used.extend(present(pushed := linear(*tangents)))
+        finally:
+            _tangent_level.reset(token)
         return not_none(pushed)
 
     # Any point would do, but at zeros or ones an iterative solver might take no step.
@@ -171,6 +179,16 @@ def transposed_rule(
         return [x if x is None else conjugated(x) for x in found]
 
     return pullback
+
+
+def has_tangents(values: Iterable[Value]) -> bool:
+    """Whether some depend on the tangents of a rule that is being transposed.
+
+    A function that gets such values is itself linear in them, so its own code is transposed. Its
+    rule might call it on tangents again, without end.
+    """
+    nodes = not_none([getattr(x, "_node", None) for x in values])
+    return any(node.level == _tangent_level.get() for node in nodes)
 
 
 def _first_curved(tape: Tape) -> Operation | None:

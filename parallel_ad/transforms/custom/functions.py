@@ -15,7 +15,7 @@ from parallel_ad.observation import unobserved
 from parallel_ad.ops.logic import detached
 from parallel_ad.public_names import global_name
 from parallel_ad.state.effects import eagerly
-from parallel_ad.transforms.custom.calls import CustomCall, JvpCall, VjpCall
+from parallel_ad.transforms.custom.calls import CustomCall, JvpCall, VjpCall, has_tangents
 from parallel_ad.transforms.custom.eager import apply_eagerly
 from parallel_ad.transforms.custom.traced import record_call
 from parallel_ad.transforms.fallback import traced_or_looped
@@ -77,6 +77,8 @@ class _CustomFunction(Generic[P, R]):
         call = self._call_type(self._name, self.fun, self._rules, given, static)
         mode = current_mode()
         if not mode.recording or not any(x._node is not None for x in call.values):
+            return cast(R, self.fun(*given))
+        if isinstance(call, JvpCall) and has_tangents(call.values):
             return cast(R, self.fun(*given))
         if mode.tracer is None:
             return cast(R, apply_eagerly(call))

@@ -6,6 +6,7 @@ within rules, as deeply as the transforms that are running could need.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,13 @@ from parallel_ad.ops.logic import detached
 from parallel_ad.runtime.context import context_variable
 from parallel_ad.transforms.batching import as_batches, batched_graph
 from parallel_ad.transforms.containers import as_given, describe, or_zeros
-from parallel_ad.transforms.custom.calls import CustomCall, FlatResult, JvpCall, transposed_rule
+from parallel_ad.transforms.custom.calls import (
+    CustomCall,
+    FlatResult,
+    JvpCall,
+    has_tangents,
+    transposed_rule,
+)
 from parallel_ad.transforms.fallback import refuse_draws
 from parallel_ad.transforms.forward import with_tangents
 from parallel_ad.transforms.invariants import before_the_loop
@@ -194,6 +201,13 @@ class CustomVjp(PassingThrough):
 
 class CustomJvp(CustomVjp):
     """Its rule takes the values' tangents, and gives those of the results."""
+
+    @classmethod
+    def apply(cls, *inputs: Any, **settings: Any) -> Any:
+        own = inputs[: len((function := settings["function"]).inputs)]
+        if has_tangents(own):
+            return tuple(replay(function, own))
+        return super().apply(*inputs, **settings)
 
     def _pulled(self, inputs: Sequence[Value], seeds: Sequence[Value]) -> Grads:
         def linear(*tangents: Value) -> Grads:
