@@ -1,6 +1,7 @@
 """The globals and attributes that a code object names, and so could read on any branch."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 from types import CodeType
@@ -38,6 +39,8 @@ class Summary:
         self.globals: dict[Use, int] = {}
         #: Likewise the attributes that it takes of anything but a global.
         self.attributes: dict[str, int] = {}
+        #: For each of those, the free variables that it is taken from, and "" for anything else.
+        self.owners = defaultdict[str, set[str]](set)
         self.imports: list[Import] = []
         self.catches = False
         self.nested = [id(inner) for inner in code.co_consts if type(inner) is CodeType]
@@ -45,6 +48,8 @@ class Summary:
         #: The free variables that it uses, and does not just declare.
         self.cells = {x for x in code.co_freevars if any(op.argument == x for op in ops)}
         self.cells.add("__class__")  # `super()` takes it without naming it.
+        #: The variables of closures that it makes or assigns.
+        self.bound = {*code.co_cellvars, *(x.argument for x in ops if x.name == "STORE_DEREF")}
         while k < len(ops):
             k += 1 + self._note(ops, k)
 
@@ -60,6 +65,7 @@ class Summary:
         if kind.endswith("_GLOBAL") or kind in _GLOBALS:
             if name in ("getattr", "hasattr") and (literal := _literal_name(ops[k + 1 : k + 12])):
                 self.attributes.setdefault(literal, line)
+                self.owners[literal].add("")
                 return 0
             loads = takewhile(lambda op: op.name in ATTRIBUTE_LOADS, ops[k + 1 : k + 8])
             chain = tuple(op.argument for op in takewhile(lambda op: not op.is_target, loads))
@@ -69,11 +75,15 @@ class Summary:
             if name == "format" and after_literal and not _FIELD_WITH_ATTRIBUTE.search(str(before)):
                 name = COMPARES_OR_PRINTS
             self.attributes.setdefault(name, line)
+            is_direct = ops[k - 1].name == "LOAD_DEREF" and not is_target
+            self.owners[name].add(str(before) if is_direct else "")
         elif kind == "IMPORT_NAME" and isinstance(level := ops[k - 2].argument, int):
             names = before if isinstance(before, tuple) else ()
             self.imports.append(Import("." * level + name, names, line))
         elif kind == "MATCH_CLASS" and isinstance(before, tuple):
             self.attributes.update(dict.fromkeys(("__match_args__", *before), line))
+            for name in before:
+                self.owners[name].add("")
         elif kind == "PUSH_EXC_INFO" and ops[k + 1].name != "WITH_EXCEPT_START":
             self.catches = True
         return 0

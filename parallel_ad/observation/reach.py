@@ -121,6 +121,11 @@ class Reach:
         self._labels = defaultdict[int, set[str]](set)
         # The large objects that are not guarded whole, each with its name for messages.
         self._in_parts: dict[int, tuple[Any, str]] = {}
+        # The trusted modules, and the attributes that code takes from each variable of a closure,
+        # or from "" if it could be anything. So `lib.random` need not reach `numpy.random`.
+        self._modules: dict[int, tuple[ModuleType, str, set[str]]] = {}
+        self._taken_from = defaultdict[str, set[str]](set)
+        self._bound: set[object] = {""}
         self._values = self._bytes = 0
         self._where: tuple[CodeType, int] | None = None
 
@@ -146,6 +151,10 @@ class Reach:
         for name, line in summary.attributes.items():
             if name not in self.lines:
                 self.lines[name] = code, line
+        self._bound |= summary.bound
+        for name, owners in summary.owners.items():
+            for owner in owners:
+                self._taken_from[owner].add(name)
         self._name(summary.attributes, code)
         self._drain()
         tests_class = id(isinstance) in self.within or id(issubclass) in self.within
@@ -187,7 +196,7 @@ class Reach:
         """Queue an object. `label` is the variable or attribute by which code gets it."""
         if type(thing) not in PLAIN and thing is not MISSING:
             self.within.add(id(thing))
-            if is_large(thing):
+            if is_large(thing) or type(thing) is ModuleType:
                 self._labels[id(thing)].add(label)
             if id(thing) not in self.things:
                 self._pending.append((thing, name))
@@ -198,6 +207,8 @@ class Reach:
                 self._visit(*self._pending.popleft())
             for thing, name in list(self._in_parts.values()):
                 self._take_parts(thing, name)
+            for entry in list(self._modules.values()):
+                self._take_from_module(*entry)
             if not self._pending:
                 return
 
@@ -225,6 +236,7 @@ class Reach:
         names = set(names)
         for name in () if code else names:
             self._parts[name].append(WHOLE)
+            self._taken_from[""].add(name)
         for name in names & trust.UNGUARDABLE:
             raise self.block(f"uses `{name}`", name)
         if code and "__setattr__" in names and code.co_name in ("__init__", "__post_init__"):
@@ -291,6 +303,7 @@ class Reach:
             value, name, attributes = inner, f"{name}.{attributes[0]}", attributes[1:]
         self._add(value, name, name.rpartition(".")[2])
         if attributes:
+            self._taken_from[""].update(attributes[type(value) is not ModuleType :])
             self._name(attributes, code)
             self.writes |= not trust.WRITING_METHODS.isdisjoint(attributes)
 
@@ -395,13 +408,20 @@ class Reach:
         def opener(names: set[str] | None) -> None:
             if names is None:
                 raise self.block(f"could take anything from `{name}`", name)
-            present = scope.keys() & names
-            if "__getattr__" in scope:
-                present |= names.intersection(scope.get("__all__", ()))
-            for key in present - _IMPLIED:
-                self._add(self._of_module(module, key, name), f"{name}.{key}")
 
+        self._modules[id(module)] = module, name, set(_IMPLIED)
         self._offer(module, opener, whole=False)
+
+    def _take_from_module(self, module: ModuleType, name: str, taken: set[str]) -> None:
+        scope, owners = (
+            vars(module),
+            self._taken_from.keys() & (self._bound | self._labels[id(module)]),
+        )
+        names = set[str]().union(*(self._taken_from[x] for x in owners)) - taken
+        taken |= names
+        lazy = scope.get("__all__", ()) if "__getattr__" in scope else ()
+        for key in scope.keys() & names | names.intersection(lazy):
+            self._add(self._of_module(module, key, name), f"{name}.{key}")
 
     def _visit_generator(self, generator: object, name: str) -> None:
         """Only the user's draws are an obstacle: every replay repeats the library's own."""

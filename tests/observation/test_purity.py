@@ -215,6 +215,15 @@ def test_ordinary_code_is_pure(name):
     assert speculate(function, [function])[1] is False
 
 
+def test_a_name_that_numpy_has_too_is_harmless_on_another_object():
+    lib, key = types.SimpleNamespace(np=np, random=pad.random), pad.random.key(0)
+
+    def draw():
+        return lib.np.exp(lib.random.uniform(key))
+
+    assert observe(draw).obstacle is None
+
+
 def hidden_state(folder):
     lock, event, numbers = threading.Lock(), threading.Event(), iter(range(9))
     rng, own, box = np.random.default_rng(0), random.Random(0), queue.Queue()
@@ -222,7 +231,7 @@ def hidden_state(folder):
     cached, stream, loader = functools.cache(lambda: 1), io.StringIO(), pad.DataLoader(X, 1)
     generator, reference, draw = (k for k in range(9)), weakref.ref(Base), rng.random
     nested, clock = {"a": [(rng,)]}, np.frompyfunc(lambda x: time.time(), 1, 1)
-    path = os.path.join(folder, "x.npy")
+    path, xp, lib = os.path.join(folder, "x.npy"), np, types.SimpleNamespace(np=np)
     return {
         "lock": lambda: lock.locked(),
         "event": lambda: event.wait(0),
@@ -232,6 +241,9 @@ def hidden_state(folder):
         "bound draw": lambda: draw(),
         "nested generator": lambda: nested["a"][0][0].integers(3),
         "legacy numpy": lambda: np.random.rand(),
+        "numpy in a closure": lambda: xp.random.rand(),
+        "numpy in a new closure": lambda: (lambda own: lambda: own.random.rand())(np)(),
+        "numpy in a namespace": lambda: lib.np.random.rand(),
         "fresh generator": lambda: np.random.default_rng().random(),
         "random": lambda: random.random(),
         "gauss": lambda: random.gauss(0, 1),
