@@ -1,6 +1,7 @@
 """Base classes of elementwise operations, and the products that their rules are made of."""
 
 from collections.abc import Callable
+from functools import singledispatch
 from typing import Any, ClassVar
 
 import numpy as np
@@ -73,9 +74,15 @@ class SavesOutput(Elementwise):
         return y
 
 
+@singledispatch
+def zero_wins(result: Array, has_zero: Array) -> Array:
+    """For a `scalar` form: a product or quotient, but zero in place of the NaN that a zero gave."""
+    return np.where(has_zero, 0, result)
+
+
 def weighted(weight: Array, x: Array) -> Array:
     """`chain`, for a `scalar` form."""
-    return weight * np.where(weight == 0, 0, x)
+    return zero_wins(weight * x, weight == 0)
 
 
 class Chain(SavesInputs, ufunc=kernels.chain):
@@ -92,7 +99,7 @@ class MutualChain(SavesInputs, ufunc=kernels.mutual_chain):
 
     @staticmethod
     def scalar(a: Array, b: Array) -> Array:
-        return weighted(np.where(b == 0, 0, a), b)
+        return zero_wins(a * b, (a == 0) | (b == 0))
 
 
 class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
@@ -102,7 +109,7 @@ class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
 
     @staticmethod
     def scalar(grad: Array, divisor: Array) -> Array:
-        return grad / np.where(grad == 0, 1, divisor)
+        return zero_wins(grad / divisor, grad == 0)
 
 
 _PLAIN = frozenset({ndarray, float, int})

@@ -10,15 +10,15 @@ from parallel_ad.backends.cpu.instructions.views import external
 from parallel_ad.backends.cpu.lowering.builder import Builder
 from parallel_ad.backends.cpu.plan import Plan
 from parallel_ad.kernels import elementwise as kernels
-from parallel_ad.kernels import lookup
+from parallel_ad.kernels import lookup, random
 
 ARITY = {"chain": 2, "mutual_chain": 2, "chain_divide": 2, "gate": 3, "select": 3}
-ARITY |= {"random_bits": 2, "random_fraction": 2}
 FORMS = [
     (routine, np.dtype(name))
     for name in "dfqbI?"
     for routine in elementwise.forms_for(np.dtype(name))
-    if routine is not lookup.place
+    # These take only int64, and have tests of their own.
+    if routine not in (lookup.place, random.random_bits, random.random_fraction)
 ]
 
 

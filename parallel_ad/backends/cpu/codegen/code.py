@@ -13,12 +13,14 @@ from parallel_ad.backends.cpu.codegen.machine import ENTRY
 
 # The places of two functions in native/runner/plan.c's Host.
 _MUST_STOP, _COMPLAIN = 0, 8
+#: After a branch or a `select`, this says that its condition is nearly always false.
+RARELY = ", !prof !0"
 # LLVM's time grows with the square of a run of lines without a branch. So we insert this one,
 # which is never taken.
 _LONGEST_RUN = 160
 _BREAK = (
     "%$.never = icmp eq ptr %host, null\n"
-    "br i1 %$.never, label %$.out, label %$.rest, !prof !0\n$.out:\nret void\n$.rest:"
+    f"br i1 %$.never, label %$.out, label %$.rest{RARELY}\n$.out:\nret void\n$.rest:"
 )
 
 
@@ -114,7 +116,7 @@ class Code:
     @contextmanager
     def when(self, condition: Line, rarely: bool = False) -> Iterator[None]:
         with self.block():
-            text = f"br i1 {condition}, label %$.then, label %$.end{', !prof !0' * rarely}\n$.then:"
+            text = f"br i1 {condition}, label %$.then, label %$.end{RARELY * rarely}\n$.then:"
             fork = self.effect(text, condition)
             yield
             self.effect(f"br label {fork}.end\n{fork.name[1:]}.end:")
@@ -131,7 +133,7 @@ class Code:
         arguments = ", ".join(f"i64 {x}" for x in [*numbers, 0, 0, 0][:3])
         complain = self.loaded("ptr", "%host", _COMPLAIN)
         self.effect(
-            f"br i1 {wrong}, label %$.fail, label %$.on, !prof !0\n$.fail:\n"
+            f"br i1 {wrong}, label %$.fail, label %$.on{RARELY}\n$.fail:\n"
             f"call void {complain}({pointer_to(id(error))}, ptr @{text.name[1:]}, {arguments})\n"
             "ret void\n$.on:",
             *(wrong, complain, *numbers),

@@ -26,20 +26,13 @@ _FEWER_ROWS = 4
 Matrix = list[list[Scalar]]
 
 
-@functools.cache
-def windowed(lengths: tuple[int, ...]) -> Form:
-    def window(source: Core | Scalar, otherwise: Scalar, *positions: Scalar) -> Scalar:
-        inside = []
-        for position, length in zip(positions, lengths, strict=True):
-            if position.known is None:
-                inside.append(position.view(np.dtype(f"u{position.dtype.itemsize}")) < length)
-            elif not 0 <= position.known < length:
-                return otherwise
-        if not isinstance(source, Scalar):
-            return source.where(inside, otherwise)
-        return functools.reduce(lambda x, flag: where(flag, x, otherwise), inside, source)
-
-    return window
+def window(source: Core | Scalar, otherwise: Scalar, *inside: Scalar) -> Scalar:
+    if any(flag.known is False for flag in inside):
+        return otherwise
+    unknown = [flag for flag in inside if flag.known is None]
+    if not isinstance(source, Scalar):
+        return source.where(unknown, otherwise)
+    return functools.reduce(lambda x, flag: where(flag, x, otherwise), unknown, source)
 
 
 def take_row(table: Core, row: Scalar) -> Scalar:

@@ -9,13 +9,13 @@ import numpy as np
 
 from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen import complex_forms, maths
-from parallel_ad.backends.cpu.codegen.code import Code
+from parallel_ad.backends.cpu.codegen.code import RARELY, Code
 from parallel_ad.backends.cpu.codegen.complex_values import placeholder
 from parallel_ad.backends.cpu.codegen.values import BOOL, FUNCTIONS, Scalar, where
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 from parallel_ad.ops import activations
-from parallel_ad.ops.elementwise import WITH_SCALAR_FORM
+from parallel_ad.ops.elementwise import WITH_SCALAR_FORM, zero_wins
 
 #: From operands to the result, or to a list of results, which are cast as they are stored.
 Form: TypeAlias = Callable[..., Any]
@@ -50,6 +50,20 @@ def _place(index: Scalar, lowest: Scalar, length: Scalar) -> Scalar:
     message = "index %lld is not from %lld to %lld."
     index.code.fail_if(wrong.any().line, IndexError, message, *numbers)
     return where(index < 0, index + length, index)
+
+
+def _zero_wins(result: Scalar, has_zero: Scalar) -> Scalar:
+    """A single number is mended in a rare branch, for which the work after it need not wait."""
+    if result.lanes > 1 or result.dtype.kind != "f" or has_zero.known is not None:
+        return where(has_zero, 0, result)
+    kind, name = result.type, result.line
+    text = (
+        f"br label %$.ask\n$.ask:\n%$.nan = fcmp uno {kind} {name}, {name}\n"
+        f"br i1 %$.nan, label %$.mend, label %$.done{RARELY}\n$.mend:\n"
+        f"%$.x = select {has_zero.typed}, {kind} 0.0, {kind} {name}\nbr label %$.done\n"
+        f"$.done:\n%$ = phi {kind} [{name}, %$.ask], [%$.x, %$.mend]"
+    )
+    return Scalar(result.code, result.code.pure(text, name, has_zero.line), result.dtype, 1)
 
 
 def _on_truth(combine: Callable[..., Scalar]) -> Form:
@@ -111,6 +125,7 @@ _OF_FLOATS: dict[object, Form] = {
     np.cos: maths.cos,
 }
 FUNCTIONS.update({**_OF_FLOATS, np.where: where})
+zero_wins.register(Scalar, _zero_wins)  # type: ignore[arg-type]
 activations.decay.register(Scalar, maths.decay)  # type: ignore[arg-type]
 activations.normal_cdf.register(Scalar, maths.normal_cdf)  # type: ignore[arg-type]
 _OWN = {

@@ -1,6 +1,7 @@
 """Writes the code of one kernel."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,11 +13,13 @@ from parallel_ad.backends.cpu.codegen.nests import LoopNest, Node, nests
 from parallel_ad.backends.cpu.codegen.statements import (
     Access,
     ControlFlow,
+    Inside,
     Item,
     Reducer,
     Statement,
 )
 from parallel_ad.backends.cpu.codegen.values import (
+    BOOL,
     INDEX,
     INT32,
     Scalar,
@@ -28,6 +31,7 @@ from parallel_ad.backends.cpu.instructions.program import MachineCode
 from parallel_ad.transforms.while_loop import too_many_steps
 
 _MOST_OPERANDS = 511  # native/runner/plan.h has room for one more, the workspace.
+_LEAST_INTERIOR = 0.7
 
 
 class CompiledKernel(NamedTuple):
@@ -70,6 +74,25 @@ def _shared_loop(nodes: Sequence[Node], items: Sequence[Item]) -> LoopNest | Non
     return next((loop for loop in loops if count(loop) == len(items)), None)
 
 
+def _interiors(nest: LoopNest) -> dict[LoopNest, range]:
+    """For this loop and those around it, the longest stretch without an edge of a window.
+
+    It is empty unless those stretches hold most of the work.
+    """
+    edges: dict[LoopNest, set[int]] = {}
+    for x in (x for node in nest.body if isinstance(node, Statement) for x in node.inputs):
+        for loop, _ in x.terms if type(x.memory) is Inside else ():
+            assert type(x.memory) is Inside and type(loop) is LoopNest
+            found = edges.setdefault(loop, {0, loop.length})
+            found |= {-x.offset, x.memory.length - x.offset}
+    longest = {
+        loop: max(itertools.starmap(range, itertools.pairwise(sorted(found))), key=len)
+        for loop, found in edges.items()
+    }
+    share = math.prod((len(span) - loop.lanes + 1) / loop.length for loop, span in longest.items())
+    return longest if share > _LEAST_INTERIOR else {}
+
+
 class _Writer:
     def __init__(self, tiled: LoopNest | None) -> None:
         self.code, self._tiled = Code(), tiled
@@ -105,9 +128,27 @@ class _Writer:
                 memory.fresh = lane_numbers(code, nest.lanes, INT32) >= repeated
                 memory.in_place = nest.in_place
             memory.counters[nest] = index, nest.length
-            self.nodes(nest.body)
+            if nest.lanes > 1 and (interiors := _interiors(nest)):
+                self._with_interior(nest, interiors)
+            else:
+                self.nodes(nest.body)
         if nest.lanes > 1:
             memory.fresh, memory.in_place = None, False
+
+    def _with_interior(self, nest: LoopNest, interiors: dict[LoopNest, range]) -> None:
+        """Write the body twice, since away from the windows' edges it needs no masks."""
+        code, memory = self.code, self.memory
+        index, is_interior = memory.counters[nest][0], constant(code, True, BOOL)
+        for loop, span in interiors.items():
+            first = memory.position(loop)
+            is_interior &= (first >= span.start) & (first <= span.stop - loop.lanes)
+        for condition, known in (is_interior, interiors), (~is_interior, {}):
+            with code.when(condition.line), memory.writing(nest.outputs):
+                # With an index of its own, the branch's work cannot move out in front of it.
+                own = code.here(f"%$ = add {index.typed}, 0", index.line)
+                memory.counters[nest] = Scalar(code, own, INDEX, 1), nest.length
+                memory.interiors = known
+                self.nodes(nest.body)
 
     def _statement(self, statement: Statement) -> None:
         memory, form = self.memory, statement.form

@@ -1,9 +1,9 @@
 """A kernel's loads and stores. It knows what memory holds, and how far every address reaches."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from parallel_ad.backends.cpu.codegen.code import Code, CodeBlock, Line
 from parallel_ad.backends.cpu.codegen.complex_values import Complex, in_memory_order, parts_of
 from parallel_ad.backends.cpu.codegen.machine import vector_bytes
 from parallel_ad.backends.cpu.codegen.nests import Lanes, LoopNest, Storage, width_of
-from parallel_ad.backends.cpu.codegen.statements import POSITION, Access, Known
+from parallel_ad.backends.cpu.codegen.statements import Access, Inside, Known
 from parallel_ad.backends.cpu.codegen.values import (
     BOOL,
     INDEX,
@@ -27,6 +27,7 @@ from parallel_ad.backends.cpu.instructions.views import BYTE
 
 # Local memory up to this size is on the stack, from where LLVM can move it to registers.
 _LARGEST_ON_STACK, _MOST_ON_STACK = 1024, 1 << 15
+_LARGEST_IN_REGISTERS = 256
 _ALIGNMENT = 64
 _MOST_APART = _MOST_UNROLLED = 4
 _Terms = tuple[tuple[Hashable, int], ...]
@@ -42,6 +43,8 @@ class Region:
     high: int = -(1 << 62)
     read: bool = False
     written: bool = False
+    #: Whether a loop both reads and writes it, in a kernel that is not cut into tiles.
+    is_carried: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -63,6 +66,8 @@ class Memory:
         self.code, self._tiled = code, tiled
         #: For each loop: its index, and its number of iterations.
         self.counters: dict[Hashable, tuple[Scalar, int]] = {}
+        #: For some loops, a range that is known to hold all their lanes.
+        self.interiors: Mapping[Any, range] = {}
         self._regions: dict[tuple[Storage, int], Region] = {}
         self._pointers: dict[Region, Line] = {}
         # Loads use this line and it uses the stores, so stores which nothing loads are dropped.
@@ -93,8 +98,8 @@ class Memory:
         if type(x.memory) is Known:
             value = np.frombuffer(x.memory.data, BYTE if x.dtype == BOOL else x.dtype)[0]
             return constant(self.code, value, x.dtype)
-        if x.memory is POSITION:
-            return self._position(x, offset)
+        if type(x.memory) is Inside:
+            return self._is_inside(x.terms, offset, x.memory.length)
         if row is not None:
             return self._read(x, self._address(x, offset, row))
         holds = self._holds.setdefault(x.memory, {}).setdefault(x.terms, {})
@@ -115,7 +120,7 @@ class Memory:
         for condition in sorted(conditions, key=lambda flag: flag.line.block.depth):
             if condition.lanes <= address.lanes:
                 mask = condition if mask.known else mask & condition
-        value = self._read(x, address, mask.spread(address.lanes))
+        value = self._read(x, address, None if mask.known else mask.spread(address.lanes))
         for condition in conditions if otherwise.known != 0 or address.lanes == 1 else ():
             value = where(condition, value, otherwise)
         return value
@@ -217,6 +222,7 @@ class Memory:
             arguments = f"{kind} {pointers}, i32 1, {mask.typed}, {result} zeroinitializer"
             text, uses = f"%$ = call {result} @{name}({arguments})", [pointers, mask.line]
         depth = max([depth for depth, written in self._writers if x.memory in written], default=0)
+        region.is_carried |= depth > 0 and self._tiled is None
         line = self.code.within(depth, text, self._contents[region], *uses)
         return Scalar(self.code, line, dtype, lanes).astype(x.dtype)
 
@@ -271,15 +277,22 @@ class Memory:
         pointer = self._moved(pointer, constant(self.code, offset, INDEX))
         return _Address(region, pointer, lanes, step, apart)
 
-    def _position(self, x: Access, offset: int) -> Scalar:
-        position = constant(self.code, offset, INT32)
-        for loop, stride in x.terms:
-            index = self.counters[loop][0]
-            index = index + self._start if loop is self._tiled else index
-            position += index.astype(INT32) * stride
-            if width_of(loop) > 1:
-                position += lane_numbers(self.code, width_of(loop), INT32, stride)
-        return position
+    def position(self, loop: Hashable) -> Scalar:
+        """The index of the loop's first lane, among all tiles."""
+        index = self.counters[loop][0]
+        return index + self._start if loop is self._tiled else index
+
+    def _is_inside(self, terms: _Terms, offset: int, length: int) -> Scalar:
+        if not terms:
+            return constant(self.code, 0 <= offset < length, BOOL)
+        ((loop, _),) = terms
+        span = self.interiors.get(loop)
+        if span and not any(edge - offset in span[1:] for edge in (0, length)):
+            return constant(self.code, 0 <= span.start + offset < length, BOOL)
+        position = self.position(loop).astype(INT32) + offset
+        if width_of(loop) > 1:
+            position += lane_numbers(self.code, width_of(loop), INT32)
+        return position.view(np.dtype(np.uint32)) < length
 
     def settle(self) -> tuple[list[Region], int]:
         """Give every Region its address. Returns the operands, and the size of one more after them.
@@ -298,13 +311,25 @@ class Memory:
             else:
                 position, shift = len(operands), workspace
                 workspace += size * region.read
-            self._pointers[region].text = (
-                f"%$.low = alloca [{size} x i8], align {min(size & -size, _ALIGNMENT)}"
+            pointer = self._pointers[region]
+            pointer.text = (
+                f"%$.low = {_on_stack(size)}"
                 if position < 0
                 else f"%$.at = getelementptr ptr, ptr %operands, i64 {position}\n"
                 "%$.low = load ptr, ptr %$.at"
-            ) + f"\n%$ = getelementptr i8, ptr %$.low, i64 {shift - region.low}"
+            )
+            if region.is_carried and not region.is_local and size <= _LARGEST_IN_REGISTERS:
+                self._work_on_a_copy(pointer, region.high - region.low, size)
+            pointer.text += f"\n%$ = getelementptr i8, ptr %$.low, i64 {shift - region.low}"
         return operands, workspace
+
+    def _work_on_a_copy(self, pointer: Line, count: int, room: int) -> None:
+        """So that no step of a loop waits for the last one's results to come back from memory."""
+        self.code.declare("void", name := "llvm.memcpy.p0.p0.i64", ["ptr", "ptr", "i64", "i1"])
+        copy = f"call void @{name}(ptr {{}}, ptr {{}}, i64 {count}, i1 false)".format
+        pointer.text = pointer.text.replace("%$.low", "%$.home")
+        pointer.text += f"\n%$.low = {_on_stack(room)}\n{copy('%$.low', '%$.home')}"
+        self.code.effect(copy(f"{pointer}.home", f"{pointer}.low"), pointer)
 
 
 class Core:
@@ -339,6 +364,10 @@ class Core:
     def where(self, conditions: Sequence[Scalar], otherwise: Scalar) -> Scalar:
         """The element, which is read only if all the conditions hold."""
         return self._memory.load_where(self._access, self._offset, conditions, otherwise)
+
+
+def _on_stack(size: int) -> str:
+    return f"alloca [{size} x i8], align {min(size & -size, _ALIGNMENT)}"
 
 
 def _parts(x: Access, offset: int) -> list[tuple[Access, int]]:

@@ -10,16 +10,22 @@ import numpy as np
 from parallel_ad.arrays import Shape
 from parallel_ad.backends.cpu.codegen import calls, cores, elementwise, maths
 from parallel_ad.backends.cpu.codegen.statements import (
-    POSITION,
     Access,
     ControlFlow,
+    Inside,
     Item,
     Known,
     Reducer,
     Statement,
     replaced,
 )
-from parallel_ad.backends.cpu.codegen.values import INDEX, Scalar, aligned, is_supported, where
+from parallel_ad.backends.cpu.codegen.values import (
+    BOOL,
+    Scalar,
+    aligned,
+    is_supported,
+    where,
+)
 from parallel_ad.backends.cpu.instructions.constants import Constants
 from parallel_ad.backends.cpu.instructions.program import (
     Control,
@@ -195,15 +201,14 @@ class Reader:
             low, high = (end - source.offset for end in source.extent)
             back = sum(k * stride for k, stride in zip(window.corner, source.strides, strict=True))
             inside = inside._replace(offset=inside.offset - back, window=(low + back, high + back))
-        cut = [axis for axis, length in enumerate(source.shape) if length < out.shape[axis]]
         axes = range(len(out.shape))
-        positions = [
-            Access(POSITION, -window.corner[axis], tuple([int(k == axis) for k in axes]), INDEX)
-            for axis in cut
+        flags = [
+            Access(Inside(length), -start, tuple([int(k == axis) for k in axes]), BOOL)
+            for axis, length, start in zip(axes, source.shape, window.corner, strict=True)
+            if length < out.shape[axis]
         ]
-        form = cores.windowed(tuple([source.shape[axis] for axis in cut]))
-        inputs = inside, self._access(otherwise), *positions
-        return Statement(form, out.shape, inputs, (self._access(out),), 2)
+        inputs = inside, self._access(otherwise), *flags
+        return Statement(cores.window, out.shape, inputs, (self._access(out),), 2)
 
     def _product(self, step: Instruction) -> Statement:
         (a, b), (out,) = step.inputs, step.outputs

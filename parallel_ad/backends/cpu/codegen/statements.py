@@ -12,8 +12,11 @@ from parallel_ad.backends.cpu.codegen.elementwise import Form
 from parallel_ad.backends.cpu.codegen.values import Scalar
 from parallel_ad.backends.cpu.instructions.program import Routine
 
-#: In place of memory: the operand's value is its offset, and so an index along an axis.
-POSITION = "position"
+
+class Inside(NamedTuple):
+    """In place of memory: whether the offset, an index along an axis, is from 0 up to `length`."""
+
+    length: int
 
 
 class Known(NamedTuple):
@@ -38,7 +41,7 @@ class Access(NamedTuple):
 
     @property
     def is_stored(self) -> bool:
-        return self.memory is not POSITION and type(self.memory) is not Known
+        return type(self.memory) not in (Inside, Known)
 
 
 class Reducer(NamedTuple):

@@ -1,0 +1,43 @@
+"""What keeps a kernel's usual path short. A plan does not show it, so these read the LLVM text."""
+
+import numpy as np
+import pytest
+
+import parallel_ad as pad
+from parallel_ad.backends.cpu.codegen import emission, launches
+
+
+@pytest.fixture
+def text_of(monkeypatch, always):
+    def text_of(function, *args):
+        texts.clear()
+        np.testing.assert_allclose(pad.jit(function)(*args), function(*args), 1e-12)
+        return "\n".join(texts)
+
+    texts, compile = [], emission.machine_code
+    monkeypatch.setattr(emission, "machine_code", lambda text: texts.append(text) or compile(text))
+    monkeypatch.setattr(launches, "_compiled", emission.compile_kernel)
+    return text_of
+
+
+@pytest.mark.parametrize("shape", [(20_001,), (150, 203)])
+def test_away_from_its_edges_a_window_is_read_without_a_mask(text_of, shape):
+    x = np.random.default_rng(0).random(shape)
+    text = text_of(lambda x: np.roll(x, 2, 0) * np.roll(x, -1, -1), x)
+    assert text.count("= load <") == 2 and "masked.load" in text
+
+
+def test_a_small_carry_stays_in_registers(text_of):
+    text = text_of(
+        lambda x: pad.while_loop(lambda y: y @ y < 99, lambda y: y * x, x), np.full(3, 1.1)
+    )
+    assert text.count("call void @llvm.memcpy") == 4  # In and out, for the carry and the flag.
+
+
+@pytest.mark.parametrize("weight", [0.0, 2.0])
+def test_a_single_gradient_waits_for_no_test_of_zero(text_of, weight):
+    def loss(x, weight):
+        return weight * pad.fori_loop(0, 3, lambda _, y: np.sqrt(y), x)
+
+    with np.errstate(divide="ignore"):
+        assert "fcmp uno" in text_of(pad.grad(loss), np.array(0.0), np.array(weight))
