@@ -24,12 +24,25 @@ def _as_nested(tree: Tree) -> Tree:
     return as_value(tree) if flat and all(x is not None and not np.ndim(x) for x in tree) else tree
 
 
+def _refuse_integer_attributes(tree: Tree, what: str) -> None:
+    """In `State(x=1, steps=0)` an int may be meant as an unknown, or as no such thing."""
+    leaves, structure = trees.flatten(tree)
+    for k, inexact in enumerate(trees.inexact(leaves, structure)):
+        if inexact is not leaves[k]:
+            raise TypeError(
+                f"{what}{trees.paths(structure)[k]} holds integers or booleans, which cannot vary "
+                "smoothly. Make it a float if it is an unknown, and otherwise declare it with "
+                '`field(metadata={"static": True})`.'
+            )
+
+
 class VectorLayout:
     """Where each array of a container lies in one vector."""
 
     def __init__(self, tree: Tree, what: str) -> None:
         self._nest = ArrayTree(tree := _as_nested(tree), what)
         self._is_array = not trees.is_container(tree)
+        _refuse_integer_attributes(tree, what)
         self.shapes = [np.shape(x) for x in self._nest.arrays]
         self._ends = [0, *itertools.accumulate(map(math.prod, self.shapes))]
         if not self._ends[-1]:
@@ -54,7 +67,10 @@ class VectorLayout:
                     f"the starting value, not {part.dtype}{list(part.shape)}."
                 )
             pieces.append(part.astype(self.dtype, copy=False).reshape(-1))
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        if len(pieces) > 1:
+            return np.concatenate(pieces)
+        # A user's function may return a buffer that its next call fills again.
+        return pieces[0].copy() if type(pieces[0]) is np.ndarray else pieces[0]
 
     def nested(self, vectors: Value) -> Tree:
         """The inverse of `vector`. Any leading axes stay in front of each array's own."""

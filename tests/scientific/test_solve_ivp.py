@@ -273,3 +273,34 @@ def test_a_tolerance_below_rounding_is_raised():
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         solve_ivp(**{"fun": decay, "t_span": (0, 1), "y0": np.ones(3)} | changes)
+
+
+@both_methods
+def test_the_function_may_return_one_buffer_at_every_call(method):
+    buffer = np.zeros(1)
+
+    def into_buffer(t, y):
+        buffer[0] = -y[0]
+        return buffer
+
+    found = solve_ivp(into_buffer, (0, 1), [1.0], method, min_step=0)
+    assert found.y[0, -1] == pytest.approx(math.exp(-1), 1e-3)
+    found = pad.integrate.odeint(into_buffer, [1.0], [0, 1], tfirst=True)
+    assert found[-1, 0] == pytest.approx(math.exp(-1), 1e-6)
+
+
+def test_a_derivative_through_an_array_from_outside_says_what_to_change():
+    def end(rate):
+        scratch = np.zeros_like(rate)
+        return solve_ivp(lambda t, y: np.multiply(y, rate, out=scratch), (0, 1), [1.0]).y[0, -1]
+
+    with pytest.raises(pad.TraceError, match="Make the array inside"):
+        pad.grad(end)(np.ones(1))
+
+
+@pytest.mark.parametrize("start", [0.0, 100.0])
+def test_a_time_that_falls_on_a_terminal_event_is_reached(start):
+    stop, times = event(lambda t, y: t - (start + 0.5), True), start + np.array([0.25, 0.5, 0.75])
+    found = solve_ivp(decay, (start, start + 1), [1.0], t_eval=times, events=stop)
+    assert found.status == 1 and found.t.tolist() == times[:2].tolist()
+    assert found.y[0] == pytest.approx(np.exp([-0.25, -0.5]), 1e-3)

@@ -328,3 +328,19 @@ def test_a_replay_from_when_fewer_floats_varied_may_still_start_again():
     for a, b in (1.0, 2.0), (3.0, 2.0), (3.0, 2.0), (2.0, 3.0):
         compiled(X, Pair(a, b))
     assert_allclose(compiled(X + 1, Pair(3.0, 2.0)), 2 * X + 2)
+
+
+def test_solvers_refuse_integer_attributes_among_their_unknowns():
+    @dataclass
+    class Fit:
+        w: np.ndarray
+        power: int = field(default=2, metadata={"static": True})
+
+    assert pad.optimize.Objective(lambda p: (p.w**p.power).sum(), Fit(X)).x0.shape == (3,)
+    for solve in (
+        lambda x0: pad.optimize.Objective(lambda p: p.total.sum() * p.count, x0),
+        lambda x0: pad.integrate.odeint(lambda y, t: y, x0, [0, 1]),
+        pad.sparse.jacobian(lambda p: p.total),
+    ):
+        with pytest.raises(TypeError, match=r"\.count holds integers"):
+            solve(Tally(X, 2))

@@ -30,8 +30,8 @@ _METHODS = {
     **dict.fromkeys(["RK45", "RK23", "DOP853"], DORMAND_PRINCE),
     **dict.fromkeys(["Radau", "BDF", "LSODA"], RADAU),
 }
-# SciPy's hints on the Jacobian, which change no solution.
-_IGNORED = frozenset({"jac", "jac_sparsity", "lband", "uband"})
+# SciPy's hints on the Jacobian and on LSODA's steps, which change no solution.
+_IGNORED = frozenset({"jac", "jac_sparsity", "lband", "uband", "min_step"})
 _MOST_STEPS, _FEW_ITEMS = 10_000_000, 16
 _MESSAGES = {
     FAILED: "The solver failed: the solution is not finite, its steps became too short, or it "

@@ -16,7 +16,7 @@ from parallel_ad.solvers.ode.events import Events, Watch
 from parallel_ad.solvers.ode.fields import OdePoint
 from parallel_ad.solvers.ode.stepper import Progress, Stepper
 from parallel_ad.solvers.ode.steps import Interval
-from parallel_ad.solvers.typed import ZERO
+from parallel_ad.solvers.typed import ZERO, abs
 from parallel_ad.transforms.containers import traced
 from parallel_ad.transforms.scan import scan
 from parallel_ad.transforms.while_loop import while_loop
@@ -77,6 +77,11 @@ class _Course(NamedTuple):
     watch: Watch | None
 
 
+def _is_at_end(interval: Interval, elapsed: Value) -> Value:
+    rounding = 2.0**-51 * (abs(interval.start) + abs(interval.end))
+    return abs(interval.end - interval.time(elapsed)) <= rounding
+
+
 class Route:
     def __init__(self, stepper: Stepper, events: Events | None, y: Value, times: Value) -> None:
         self._stepper, self._events, self._times = stepper, events, times
@@ -127,8 +132,12 @@ class Route:
             y = np.where(is_event, step.at(step.fraction(ended), interval).y, y)
             slope = stepper.slope(y, interval.time(ended))
             has_ended, has_stopped = has_ended & ~is_event, is_time | is_event
-            is_time = is_time & ~is_event
-            status = np.where(events.terminates(watch, fired), TERMINATED, status)
+            is_time, terminates = is_time & ~is_event, events.terminates(watch, fired)
+            status = np.where(terminates, TERMINATED, status)
+            if not at_each_step:
+                # The solve stops just short of an event, and so of a time that falls on it.
+                is_due = terminates & (reached + 1 < last) & _is_at_end(interval, ended)
+                has_ended, is_time = has_ended | is_due, is_time | is_due
             kinds = [np.where(fired, watch.counts, 0)]
         has_failed = is_running & ~has_stopped
         if stepper.options.failure:

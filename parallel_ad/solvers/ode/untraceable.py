@@ -13,7 +13,7 @@ from parallel_ad.core.mode import Watcher, changed_mode, current_mode
 from parallel_ad.core.node import Node
 from parallel_ad.core.operation import Operation
 from parallel_ad.core.tensor import Tensor, Value, resolved, unwrap
-from parallel_ad.errors import GraphError
+from parallel_ad.errors import GraphError, TraceError
 from parallel_ad.ir.eager_recorder import EagerRecorder
 from parallel_ad.ir.graph import Graph, Literal, Var
 from parallel_ad.ir.simplify import identity, simplified
@@ -82,7 +82,14 @@ class UntraceableField(Field):
     def _call(self, point: OdePoint) -> Value:
         mode = self._mode
         with changed_mode(recording=mode.recording, pinned=mode.pinned, stand_ins=mode.stand_ins):
-            return self._function(*point)
+            try:
+                return self._function(*point)
+            except TraceError as error:
+                error.add_note(
+                    f"{self._caller} records single calls of its function. For a derivative, that "
+                    "must not keep results in an array from outside. Make the array inside it."
+                )
+                raise
 
     def _record(self, point: OdePoint) -> tuple[EagerRecorder, list[Var], list[Var]]:
         recorder = EagerRecorder()
