@@ -63,7 +63,7 @@ def _maker(function: Function) -> Function:
 _function: Function
 for _function in (
     *(np.zeros, np.ones, np.eye, np.identity, np.tri, np.indices, np.zeros_like, np.ones_like),
-    *(np.copy, np.linspace, np.logspace, np.geomspace, np.meshgrid, np.tile, np.repeat),
+    *(np.copy, np.linspace, np.logspace, np.geomspace, np.tile, np.repeat),
     *(np.diagflat, np.tril, np.triu, np.vander, np.diag),
 ):
     _replaces(_function)(_maker(_function))
@@ -78,6 +78,13 @@ def _cleared(array: Any) -> Any:
 
 _replaces(np.empty)(lambda *args, **options: _cleared(_make(np.empty, *args, **options)))
 _replaces(np.empty_like)(lambda *args, **options: _cleared(_make(np.empty_like, *args, **options)))
+
+
+@_replaces(np.meshgrid)
+def meshgrid(*xi: Any, **options: Any) -> Any:
+    if options.get("copy", True) or not any(type(x) is WorkArray for x in xi):
+        return _make(np.meshgrid, *xi, **options)
+    return np.meshgrid(*map(_joined, xi), **options)  # A WorkArray then keeps track of its views.
 
 
 @_replaces(np.full)

@@ -32,12 +32,16 @@ from parallel_ad.state.effects import eagerly
 
 # These modules pass on their caller's call.
 _PASSING_ON = (__name__, "parallel_ad.numpy.", "parallel_ad.core.numpy_methods")
+# What a user calls in these makes a Tensor on an array's own memory, as `pad.Tensor(array)` does.
+_SHARING = ("parallel_ad.core.tensor", "parallel_ad.ops.creation", "parallel_ad.array_api")
 # These packages hand what they compute to C, which takes only real ndarrays.
 _NEEDING_NDARRAYS = {
     *("numpy", "scipy", "pandas", "matplotlib", "mpl_toolkits", "sklearn", "skimage"),
     *("statsmodels", "xarray", "h5py", "torch", "jax"),
 }
 _WRITING_FUNCTIONS = (np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal)
+# Each result of these is a view of one argument, and needs only the shapes of the others.
+_ONE_VIEW_EACH = (np.atleast_1d, np.atleast_2d, np.atleast_3d, np.broadcast_arrays, np.meshgrid)
 _WRITING_METHODS = ("fill", "put", "sort", "partition")
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _MAX_DEPTH = 64  # NumPy's limit on dimensions.
@@ -89,13 +93,13 @@ class _Loan:
 
 def _lent(array: Array, work: WorkArray, package: str) -> Array:
     """`array`, which lies in the memory of `work`, for a package that may keep it."""
-    if package == "parallel_ad":  # It wants the values of the moment, and guards what it saves.
-        return array
+    if package == "parallel_ad" and not _is_users(_calling_package(_SHARING)):
+        return array  # The library wants the values of the moment, and guards what it saves.
     return np.asarray(_linked(_Loan(array), work, None))
 
 
-def _calling_package() -> str:
-    return module_name(caller(_PASSING_ON)).partition(".")[0]
+def _calling_package(skipped: tuple[str, ...] = ()) -> str:
+    return module_name(caller(_PASSING_ON + skipped)).partition(".")[0]
 
 
 def _is_users(package: str) -> bool:
@@ -180,6 +184,16 @@ def call_on_arrays(
     if not is_several:
         return handed(result, None)
     return getattr(result, "_make", type(result))([handed(x, k) for k, x in enumerate(result)])
+
+
+def _one_view_each(function: Callable[..., Any], args: Sequence[Any], options: Any) -> Any:
+    """Call it for each argument apart, so that each result is known as a view of that one."""
+    outlines = [np.broadcast_to(0.0, np.shape(x)) for x in args]
+
+    def view(k: int, x: Any) -> Any:
+        return function(*outlines[:k], x, *outlines[k + 1 :], **options)[k]
+
+    return tuple([call_on_arrays(partial(view, k), [x], {}) for k, x in enumerate(args)])
 
 
 def _become_tensors(targets: Sequence[WorkArray], tensors: Sequence[Tensor]) -> bool:
@@ -342,9 +356,16 @@ class WorkArray(NumPyMethods):
         return call_on_arrays(getattr(ufunc, method), inputs, options, written)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if (
+            len(args) > 1
+            and function in _ONE_VIEW_EACH
+            and not options.get("copy", function is np.meshgrid)
+        ):
+            return _one_view_each(function, args, options)
         position, names = _from_out_on(function)
         written = [options.get("out"), *args[position : position + bool(names)]]
-        written += args[:1] if function in _WRITING_FUNCTIONS else ()
+        if function in _WRITING_FUNCTIONS:
+            written += args[:1] or [options.get(name) for name in ("dst", "a", "arr")]
         takes_tensors = function in IMPLEMENTATIONS
         if not any(x is self for x in found_in([*args, *options.values()], WorkArray)):
             # It is in some other container, so NumPy would bring the call back here.

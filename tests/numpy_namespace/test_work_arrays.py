@@ -79,6 +79,16 @@ def views_taken_before(np, x):
 
 
 @program
+def views_taken_together_with_other_arrays(np, x):
+    a, b = np.zeros(3), np.ones(3)
+    views = [*np.meshgrid(a, x, copy=False), *np.broadcast_arrays(x[:, None], b)]
+    views += np.atleast_2d(a, b)
+    a[0] = x[1]
+    np.copyto(dst=b, src=x * x)
+    return np.concatenate(views)
+
+
+@program
 def complex_parts(np, x):
     z = np.ones(3, complex)
     real = z.real
@@ -295,7 +305,15 @@ def test_an_array_from_before_the_transform_refuses_its_graph(w, transform):
 
 
 @pytest.mark.parametrize(
-    "share", [numpy.asarray, lambda a: a.view(), lambda a: numpy.asarray(a)[1:]]
+    "share",
+    [
+        numpy.asarray,
+        lambda a: a.view(),
+        lambda a: numpy.asarray(a)[1:],
+        pad.Tensor,
+        pad.from_dlpack,
+        pad.Tensor(X).__array_namespace__().asarray,
+    ],
 )
 def test_an_array_refuses_a_graph_while_a_plain_one_shares_its_memory(w, share):
     a = pnp.zeros(3)
