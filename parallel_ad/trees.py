@@ -60,7 +60,7 @@ def is_container(value: object) -> bool:
     return isinstance(value, dict | list | tuple) or is_instance(value)
 
 
-def _fields_of(instance: Any) -> dict[str, Any]:
+def fields_of(instance: Any) -> dict[str, Any]:
     """A dataclass's attributes in a fixed order. Cached properties would be stale in a copy."""
     layout, own = layout_of(kind := instance.__class__), attributes_of(instance)
     own = {name: getattr(kind, name) for name in layout.inherited} | own
@@ -126,7 +126,7 @@ def _flatten_fields(instance: Any, leaves: list[Any], depth: int) -> Structure:
     if depth <= 0:
         raise _TooDeep
     marked, static, children = layout_of(kind := instance.__class__).static, {}, {}
-    for name, value in _fields_of(instance).items():
+    for name, value in fields_of(instance).items():
         own: list[Any] = []
         child = None if name in marked else _flatten(value, own, depth - 1, True)
         if any(map(_kind_of_numbers, own)):
@@ -243,12 +243,12 @@ def _fields_like(
     title = _class_in(kind).__name__
     if tree.__class__ is not _class_in(kind):
         raise ValueError(f"{what} must be a {title}, not a {tree.__class__.__name__}.")
-    own = _fields_of(tree)
+    own = fields_of(tree)
     static = kind.attributes if exactly and type(kind) is _WithAttributes else {}
     if odd := own.keys() ^ {*names, *static} if exactly else set(names) - own.keys():
         raise ValueError(f"{what} and the other {title} differ in whether they have `{min(odd)}`.")
     for name, value in static.items():
-        if not _are_equal(value, own[name]):
+        if not are_equal(value, own[name]):
             raise ValueError(
                 f"{what} has another value in the static field `{title}.{name}`, which must stay "
                 f"{value!r}. Only fields that hold arrays or numbers can vary."
@@ -256,7 +256,7 @@ def _fields_like(
     return [own[name] for name in names]
 
 
-def _are_equal(a: Any, b: Any) -> bool:
+def are_equal(a: Any, b: Any) -> bool:
     if a is b or a.__class__ is not b.__class__:
         return a is b
     return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)

@@ -15,6 +15,7 @@ from parallel_ad import trees
 from parallel_ad.arrays import Array
 from parallel_ad.core.tensor import not_replayed
 from parallel_ad.nn.arguments import whole
+from parallel_ad.stand_ins.instances import instance_with, is_instance, layout_of
 from parallel_ad.state.randomness import key_stream, next_key, state_of
 from parallel_ad.storage.attributes import Store, rewinding
 
@@ -36,9 +37,9 @@ class _Epoch:
 class DataLoader:
     """`for batch in loader:` is one epoch. The batches are the same for any `num_workers`.
 
-    `dataset` is an array, or a tuple or dict of arrays with a row for each sample, or anything
-    else with a length and an item for each index. `collate_fn` makes a batch of a list of samples;
-    by default their arrays are stacked. `transform(batch, rng)` then gives what is handed over.
+    `dataset` is an array, or a tuple, dict or dataclass of arrays with a row for each sample, or
+    anything else with a length and an item for each index. `collate_fn` makes a batch of a list of
+    samples; by default their arrays are stacked. `transform(batch, rng)` gives what is handed over.
     Each epoch takes one draw from `generator`, or from the one that `pad.seed` restarts.
     """
 
@@ -167,6 +168,8 @@ class DataLoader:
         if isinstance(self.dataset, np.ndarray | tuple | Mapping) or hasattr(self.dataset, "iloc"):
             return _Columns(self.dataset)
         if not (hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")):
+            if is_instance(self.dataset):
+                return _Fields(self.dataset)
             raise TypeError(
                 f"{_NAME} needs arrays, or a data set with a length and an item for each index, "
                 f"not {type(self.dataset).__name__}. Put an iterator's samples in a list."
@@ -210,6 +213,27 @@ class _Columns:
         return trees.unflatten(self._structure, [array[index] for array in self._arrays])
 
 
+class _Fields(_Columns):
+    """A dataclass of columns. Static fields and single values go into every batch as they are."""
+
+    def __init__(self, instance: object) -> None:
+        self._kind, self._fields = type(instance), trees.fields_of(instance)
+        varying = {k: x for k, x in self._fields.items() if k not in layout_of(self._kind).static}
+        super().__init__({k: x for k, x in varying.items() if self._is_column(k, x)})
+
+    def _is_column(self, name: str, value: object) -> bool:
+        if isinstance(value, Mapping | tuple) or is_instance(value):
+            raise TypeError(
+                f"{_NAME}: `{self._kind.__name__}.{name}` must be one array with a row for each "
+                f"sample, or a static field, not a {type(value).__name__}."
+            )
+        return isinstance(value, list) or np.ndim(value) > 0  # type: ignore[arg-type]
+
+    def __getitem__(self, index: int | Array) -> object:
+        rows: Any = super().__getitem__(index)
+        return instance_with(self._kind, (self._fields | rows).items())
+
+
 def _item(samples: Dataset, index: int) -> object:
     try:
         return samples[index]
@@ -219,10 +243,12 @@ def _item(samples: Dataset, index: int) -> object:
 
 
 def _stacked(samples: Sequence[Any]) -> object:
-    """Tuples, dicts and lists of fields keep their form, text is listed, and the rest stacked."""
+    """Containers of fields keep their form, text is listed, and the rest stacked."""
     first = samples[0]
     if isinstance(first, str | bytes):
         return list(samples)
+    if is_instance(first) and not hasattr(first, "__array__"):
+        return _stacked_instances(samples)
     if isinstance(first, Mapping):
         if any(not isinstance(s, Mapping) or s.keys() != first.keys() for s in samples):
             raise ValueError(f"{_NAME}: every sample must have the keys {list(first)}.")
@@ -247,11 +273,30 @@ def _stacked(samples: Sequence[Any]) -> object:
     return np.stack(samples)
 
 
+def _stacked_instances(samples: Sequence[Any]) -> object:
+    kind, rows = type(samples[0]), [trees.fields_of(x) if is_instance(x) else {} for x in samples]
+    pairs = zip(samples, rows, strict=True)
+    if any(type(sample) is not kind or row.keys() != rows[0].keys() for sample, row in pairs):
+        raise ValueError(f"{_NAME}: every sample must be a {kind.__name__} with {list(rows[0])}.")
+
+    def column(name: str) -> object:
+        values = [row[name] for row in rows]
+        if name in layout_of(kind).static:
+            if not all(trees.are_equal(values[0], x) for x in values):
+                raise ValueError(
+                    f"{_NAME}: the samples differ in the static field `{kind.__name__}.{name}`."
+                )
+            return values[0]
+        return None if all(x is None for x in values) else _stacked(values)
+
+    return instance_with(kind, [(name, column(name)) for name in rows[0]])
+
+
 def _is_record(sample: object) -> bool:
     """Whether it is a list of fields, as [image, label] is, and not the rows of one array."""
     if not isinstance(sample, list) or {type(x) for x in sample} <= {bool, int, float}:
         return False
-    if any(isinstance(x, Mapping) for x in sample):
+    if any(isinstance(x, Mapping) or is_instance(x) for x in sample):
         return True
     try:
         arrays = [np.asarray(x) for x in sample]

@@ -1,4 +1,5 @@
 import threading
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -193,3 +194,38 @@ def test_another_threads_position_is_not_guessed():
     thread.join()
     with pytest.raises(RuntimeError, match="Save from that thread"):
         loader.state_dict()
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    x: object
+    y: object
+    name: object
+    missing: object = None
+    grid: tuple = field(default=(2, 1), metadata={"static": True})
+
+
+NAMES = list("abcdefghij")
+RECORDS = list(map(Record, X, Y.tolist(), NAMES))
+
+
+@pytest.mark.parametrize("dataset", [RECORDS, Record(X, Y, NAMES)])
+def test_dataclasses_keep_their_form(dataset):
+    batch = list(pad.DataLoader(dataset, 4))[1]
+    assert type(batch) is Record and batch.missing is None and batch.grid == (2, 1)
+    assert batch.x.tolist() == X[4:8].tolist() and batch.y.tolist() == [4, 5, 6, 7]
+    assert list(batch.name) == NAMES[4:8]
+
+
+def test_dataclasses_inside_other_samples():
+    records, labels = next(iter(pad.DataLoader([[x, 1] for x in RECORDS], 2)))
+    assert records.x.shape == (2, 2) and labels.tolist() == [1, 1]
+
+
+def test_dataclasses_that_cannot_be_batched():
+    with pytest.raises(ValueError, match=r"static field `Record\.grid`"):
+        list(pad.DataLoader([RECORDS[0], Record(X[0], 0, "a", grid=())], 2))
+    with pytest.raises(ValueError, match="every sample must be a Record"):
+        list(pad.DataLoader([RECORDS[0], (X[0], 0)], 2))
+    with pytest.raises(TypeError, match=r"`Record\.y` must be one array"):
+        pad.DataLoader(Record(X, {"y": Y}, NAMES))
