@@ -60,7 +60,7 @@ from parallel_ad.observation.records import (
 from parallel_ad.observation.trust import is_trusted, is_trusted_code, module_of
 from parallel_ad.runtime.signals import ignoring
 from parallel_ad.stand_ins.instances import InstanceView
-from parallel_ad.stand_ins.work_arrays import WorkArray
+from parallel_ad.stand_ins.work_arrays import WorkArray, pinned_memory
 
 R = TypeVar("R", bound=Record)
 #: A snapshot of more than this would cost more than it saves.
@@ -349,7 +349,7 @@ class Reach:
             self._visit_generator(thing, name)
         elif kind is WorkArray:  # Its class changes when it takes a graph.
             self._record(Fields, thing, name).take(_CLASS)
-            self._add(thing._data, name)
+            self._add(pinned_memory(thing) if self.is_for_guards else thing._data, name)
         elif self.is_for_guards and is_large(thing):
             self._labels[id(thing)] = self._labels[id(thing)] or {""}  # It may have just grown.
             self._in_parts[id(thing)] = thing, name

@@ -24,6 +24,7 @@ from parallel_ad.core.introspection import caller, is_shuffling, module_name
 from parallel_ad.core.mode import Tracer, current_mode
 from parallel_ad.core.numpy_methods import NumPyMethods
 from parallel_ad.core.pending import set_class
+from parallel_ad.core.saved import COPY_LIMIT_BYTES
 from parallel_ad.core.tensor import LEAVES, Tensor, constant, has_graph
 from parallel_ad.core.views import Link, ViewKind, base_of, links_to
 from parallel_ad.stand_ins.pieces import become, first_part
@@ -52,6 +53,9 @@ class _Scope(NamedTuple):
 
     tracer: Tracer | None
     stand_ins: object
+    #: Whether the transform's graph may have saved its memory, and whether it must stay there.
+    is_saved: bool = False
+    is_pinned: bool = False
 
 
 def is_differentiating() -> bool:
@@ -94,8 +98,41 @@ class _Loan:
 def _lent(array: Array, work: WorkArray, package: str) -> Array:
     """`array`, which lies in the memory of `work`, for a package that may keep it."""
     if package == "parallel_ad" and not _is_users(_calling_package(_SHARING)):
+        _note_use(work)
         return array  # The library wants the values of the moment, and guards what it saves.
     return np.asarray(_linked(_Loan(array), work, None))
+
+
+def _note_use(work: WorkArray) -> None:
+    """An operation may save this. A small part would not repay a move of all its owner's memory."""
+    if (size := work._data.nbytes) > COPY_LIMIT_BYTES and (mode := current_mode()).in_transform:
+        scope = (owner := base_of(work))._link
+        is_own = mode.tracer is scope.tracer is None and mode.stand_ins is scope.stand_ins
+        if is_own and not scope.is_pinned and 2 * size >= owner._data.nbytes:
+            owner._link = scope._replace(is_saved=True)
+
+
+def _before_write(work: WorkArray) -> None:
+    """Move to new memory, with all views, if a graph may need the old values for backward."""
+    if not (owner := base_of(work))._link.is_saved or current_mode().tracer is not None:
+        return
+    links = _links_below(owner)
+    views = [(view, link) for link in links if (view := link.view()) is not None]
+    if any(link.kind is None for link in links) or not owner._data.flags.writeable:
+        return  # Backward notices the write, and raises.
+    owner._data, owner._link = owner._data.copy("K"), owner._link._replace(is_saved=False)
+    for view, link in views:
+        taken: Any = link.kind.take(link.base._data, None)
+        if not view._data.flags.writeable:
+            taken.flags.writeable = False
+        view._data = taken
+
+
+def pinned_memory(work: WorkArray) -> Array:
+    """Its ndarray, for a guard that must see each later write there."""
+    owner = base_of(work)
+    owner._link = owner._link._replace(is_saved=False, is_pinned=True)
+    return work._data
 
 
 def _calling_package(skipped: tuple[str, ...] = ()) -> str:
@@ -149,6 +186,11 @@ def call_on_arrays(
     targets = [x for x in written if type(x) is WorkArray]
     reads = bool(tensors and targets) and not _become_tensors(targets, tensors)
     works = [x for x in given if type(x) is WorkArray]
+    for x in targets:
+        if type(x) is WorkArray:
+            _before_write(x)
+    for x in works if tensors else ():
+        _note_use(x)
     real_args, real_options = args, options
     if works or reads:
         real_args = [_real(x, reads) for x in args]
@@ -337,6 +379,7 @@ class WorkArray(NumPyMethods):
         return dir(self._data)
 
     def _settled(self) -> Array:
+        _note_use(self)
         return self._data
 
     _key = _settled  # As an Operation's setting, it goes by its values.
@@ -389,6 +432,7 @@ class WorkArray(NumPyMethods):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if type(index) is int and type(value) in (float, np.float64):
+            _before_write(self)
             self._data[index] = value
         else:
             call_on_arrays(operator.setitem, (self, index, value), {}, [self])

@@ -27,6 +27,7 @@ from parallel_ad.ops.logic import Where
 from parallel_ad.stand_ins.arrays import as_plain
 from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import is_plain
+from parallel_ad.stand_ins.work_arrays import WorkArray
 from parallel_ad.transforms import fallback
 from parallel_ad.transforms.batching import as_batch, batched_graph, stacked
 from parallel_ad.transforms.containers import (
@@ -167,7 +168,7 @@ def _keys_of(captured: Sequence[Tensor]) -> list[Hashable]:
 
 
 def _own(leaf: Tree) -> Tree:
-    if current_mode().tracer is None:
+    if current_mode().tracer is None and type(leaf) is not WorkArray:
         leaf = settled(leaf)
     return own(traced(leaf)) if is_array(leaf) and not is_number(leaf) else leaf
 

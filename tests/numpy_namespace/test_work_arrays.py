@@ -157,6 +157,27 @@ def a_value_is_used_and_then_overwritten(np, x):
     return first + second * a
 
 
+def a_large_array_is_filled_again_after_use(np, x):
+    force = np.ones(3000)
+    backwards, total = force[::-1], 0
+    for k in range(3):
+        total = total + (x[k] * force).mean() + np.dot(backwards, np.full(3000, x[k])) / 3000
+        force[k] = 900.0
+        total = total + np.multiply(force, x[k]).mean()
+        backwards += k
+    return total * x
+
+
+@program
+def a_branch_writes_to_its_operand(np, x):
+    def fill(a):
+        a[0] = x[0] * x[1]
+        return a
+
+    pad.cond(x[0] > 0, lambda: None, lambda: None)
+    return pad.cond(x[0] > 0, fill, lambda a: a, np.ones(2))
+
+
 @program
 def loops(np, x):
     def step(state, y):
@@ -235,6 +256,13 @@ def test_values_are_numpys(function):
         numpy.testing.assert_allclose(found, expected, atol=1e-14)
 
 
+@pytest.mark.parametrize("way", ["grad", "jvp"])
+def test_a_transform_may_fill_a_large_array_again(way):
+    function = a_large_array_is_filled_again_after_use
+    found = WAYS[way](loss_of(function, pnp))(X)
+    numpy.testing.assert_allclose(found, slopes(function, X), rtol=1e-6)
+
+
 def test_second_derivatives():
     expected = pad.hessian(lambda x: ((x[0] + 1) * x[1] + 1) * x[2])(X)
     numpy.testing.assert_allclose(pad.hessian(lambda x: recurrence(pnp, x)[3])(X), expected)
@@ -271,6 +299,19 @@ def test_a_replay_notices_writes_to_an_array_from_outside(w):
     table[1] = w[1]
     compiled(X).backward()
     assert w.grad.tolist() == [0, X[1], 0]
+
+
+def test_a_replay_inside_a_transform_notices_writes_to_a_large_array():
+    def loss(k):
+        table = pnp.zeros(3000)
+        compiled = pad.jit(lambda k: (k * table).mean())
+        for _ in range(4):
+            compiled(k)
+        table * k
+        table += 1
+        return compiled(k)
+
+    assert pad.grad(loss)(1.0) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("compile_", [pad.jit, lambda f: f])

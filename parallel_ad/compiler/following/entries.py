@@ -135,7 +135,9 @@ def entry_for(
     arrays: list[Array] = [y._data for y in results]
     if not all(y.flags.c_contiguous for y in arrays):
         entry._strides = [None if y.flags.c_contiguous else y.strides for y in arrays]
-    entry.is_view = isinstance(first, Tensor) and np.may_share_memory(first._data, arrays[0])
+    entry.is_view = isinstance(first, Tensor) and any(
+        np.may_share_memory(first._data, y) for y in arrays[:1]
+    )
     entry.has_node = any(y._node is not None for y in results)
     if entry.has_node:
         cost = operation.cost
