@@ -220,3 +220,8 @@ def no_grad(function: Any = None, /) -> Any:
         raise TypeError(f"no_grad decorates a function, not {type(function).__name__}.")
     block = _NoGrad(recording=False)
     return block if function is None else block(function)
+
+
+def fixed_distance(start: Tensor, stop: Tensor) -> int | None:
+    """`stop - start` for two traced integers, if that is known not to depend on their values."""
+    return None if (tracer := current_mode().tracer) is None else tracer.distance(start, stop)

@@ -15,6 +15,7 @@ from parallel_ad.core.node import Node
 from parallel_ad.core.operation import PYTHON_SCALARS, Operation
 from parallel_ad.core.tensor import Operand, Tensor, Value, alias, outline, unwrap
 from parallel_ad.errors import TraceError
+from parallel_ad.ir.chained_indices import join_indices
 from parallel_ad.ir.distances import Origin
 from parallel_ad.ir.fallible import may_raise, sizing
 from parallel_ad.ir.graph import Graph, Literal, Results, Settings, Var, chosen, leading_to, split
@@ -313,5 +314,8 @@ def record(
                 is_eager = current_mode().tracer is None
                 captured[k] = x.detach() if is_eager or x._in_pieces else x._with_node(None)
     return RecordedBody(
-        unobserved(lambda: narrow_choices(simplified(graph))), captured, recorder.draws, result
+        unobserved(lambda: narrow_choices(join_indices(simplified(graph)))),
+        captured,
+        recorder.draws,
+        result,
     )

@@ -11,6 +11,7 @@ import numpy as np
 
 from parallel_ad.ir.graph import Graph, Literal, Mask, Step, Var, chosen
 from parallel_ad.ir.nested import nested_in
+from parallel_ad.ops.complex_parts import Conjugate
 
 _PLAIN = frozenset({int, bool, str, type(None)})
 _COMPARED_SIZE = 256
@@ -45,8 +46,15 @@ def merge_common_work(graph: Graph) -> Graph:
     replaced: dict[Var, Var] = {}
     places: dict[Hashable, int] = {}
     steps: list[Step] = []
+    conjugates: dict[Var, Var] = {}
     for step in graph.steps:
         step = step.reading(replaced)
+        if step.kind is Conjugate and step.outputs[0].dtype == step.inputs[0].dtype:
+            # A pullback conjugates its seeds twice, which would go over all of a large carry.
+            if step.inputs[0] in conjugates:
+                replaced[step.outputs[0]] = conjugates[step.inputs[0]]
+                continue
+            conjugates[step.outputs[0]] = step.inputs[0]
         place = len(steps) if step.runs_unused else places.setdefault(_key(step), len(steps))
         if place == len(steps):
             steps.append(step)

@@ -12,9 +12,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.tensor import Tensor, Value, alias
+from parallel_ad.core.tensor import Tensor, Value, alias, known
 from parallel_ad.core.views import read_only_view
-from parallel_ad.ops.indexing import along
+from parallel_ad.ops.indexing import along, getitem
 from parallel_ad.ops.joining import as_value
 from parallel_ad.ops.logic import without_gradient
 from parallel_ad.ops.numpy_types import Axes, ShapeLike
@@ -42,9 +42,14 @@ def rot90(m: Value, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Value:
 def roll(a: Value, shift: ShapeLike, axis: Axes = None) -> Value:
     if axis is None:
         return roll(a.ravel(), shift, 0).reshape(a.shape)
-    for step, each in np.broadcast(shift, axis):
-        k = normalize_axis_index(each, a.ndim)
-        if cut := -int(step) % (a.shape[k] or 1):
+    shifts: Any = [shift] if not np.iterable(shift) else list(shift)
+    for place, each in np.broadcast(range(len(shifts)), axis):
+        k, step = normalize_axis_index(each, a.ndim), shifts[place]
+        if isinstance(step, Tensor) and step.dtype.kind in "iu" and known(step) is None:
+            length = a.shape[k]
+            sources = np.arange(length) - step.astype(np.int64) % (length or 1)
+            a = getitem(a, along(k, sources))
+        elif cut := -int(step) % (a.shape[k] or 1):
             a = np.concatenate([a[along(k, slice(cut, None))], a[along(k, slice(cut))]], k)
     return alias(a)
 

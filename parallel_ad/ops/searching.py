@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from parallel_ad.arrays import Array
 from parallel_ad.core.dispatch import implements
-from parallel_ad.core.tensor import Value, outline
+from parallel_ad.core.tensor import Value, known, operand, outline
 from parallel_ad.kernels.lookup import unless_invalid
-from parallel_ad.ops.checks import UnlessFailed
+from parallel_ad.ops.checks import UnlessFailed, UnlessUnlikePython
 from parallel_ad.ops.indexing import ARRAY, Scatter
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.logic import detached, without_gradient
+from parallel_ad.ops.logic import decided, detached, without_gradient
 from parallel_ad.ops.numpy_types import Axes
 from parallel_ad.ops.reductions import Reduction, as_rows, axes_of, sum_
 from parallel_ad.ops.selection import flat_or_axis
@@ -161,7 +161,15 @@ for _query in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from)
 
 @implements(np.bincount)
 def bincount(x: Value, /, weights: Value | None = None, minlength: int = 0) -> Value:
-    counts = without_gradient(np.bincount, x, minlength=minlength)
+    x = as_value(x)
+    is_traced = minlength > 0 and x.ndim == 1 and x.dtype.kind in "iu" and known(x) is None
+    if is_traced and decided(np.any(outside := (x < 0) | (x >= minlength))) is None:
+        message = "bincount got a value that is negative, or changes the length of its result."
+        x = UnlessUnlikePython.apply(x.astype(np.int64), outside, message=message)
+        ones = np.broadcast_to(operand(np.ones((), np.intp)), x.shape)
+        counts = Scatter.apply(ones, x, templates=[(ARRAY,)], shape=(minlength,), dtype=ones.dtype)
+    else:
+        counts = without_gradient(np.bincount, x, minlength=minlength)
     if weights is None:
         return counts
     weights = as_value(weights).astype(np.float64, casting="safe")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_ad.arrays import Shape
-from parallel_ad.core.mode import Tracer, current_mode
+from parallel_ad.core.mode import fixed_distance
 from parallel_ad.core.tensor import Tensor, Value, operand, resolved
 from parallel_ad.errors import NumberError
 from parallel_ad.ops.checks import UnlessUnlikePython
@@ -18,7 +18,7 @@ _MESSAGE = "A slice with traced ends reaches past an end of its array, and so ch
 
 def with_traced_slices(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...] | None:
     """An index that picks the same, or None if no slice is traced, or a length is not fixed."""
-    if (tracer := current_mode().tracer) is None or not any(map(_is_traced, index)):
+    if not any(map(_is_traced, index)):
         return None
     items: list[Any] = [
         x if x is None or x is ... or isinstance(x, slice | Tensor) else np.asarray(x)
@@ -53,7 +53,7 @@ def with_traced_slices(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...] 
             continue
         axis, place = place + len(picks) * (place >= before), place + 1
         if items[k] is not None:
-            if (positions := _positions(items[k], shape[axes[k]], tracer)) is None:
+            if (positions := _positions(items[k], shape[axes[k]])) is None:
                 return None
             arrays.append(
                 positions.reshape([len(positions) if j == axis else 1 for j in range(rank)])
@@ -76,12 +76,12 @@ def _is_usual(item: Any) -> bool:
     )
 
 
-def _positions(item: slice, length: int, tracer: Tracer) -> Value | None:
+def _positions(item: slice, length: int) -> Value | None:
     if not _is_traced(item):
         return np.arange(*item.indices(length))
     start, stop = resolved(item.start), resolved(item.stop)
     step = 1 if item.step is None else operator.index(item.step)
-    if not step or (distance := tracer.distance(start, stop)) is None or abs(distance) > length:
+    if not step or (distance := fixed_distance(start, stop)) is None or abs(distance) > length:
         return None
     first, last = (Cast.apply(x, dtype=np.dtype(np.int64)) for x in (start, stop))
     offsets = np.arange(0, distance, step)

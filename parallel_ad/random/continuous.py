@@ -89,8 +89,9 @@ def gamma(
         z = normal(first, shape)
         root = 1 + z / np.sqrt(9 * d)
         cube = root * root * root
-        threshold = z * z / 2 + d * (1 - cube + np.log(cube))
-        return d * cube, (np.log(1 - fractions(second, shape)) <= threshold) | ~np.isfinite(d)
+        threshold = z * z / 2 + d * (1 - cube + np.log(np.abs(cube)))
+        is_accepted = (cube > 0) & (np.log(1 - fractions(second, shape)) <= threshold)
+        return d * cube, is_accepted | ~np.isfinite(d)
 
     sample = first_accepted(main, shape, propose)
     with np.errstate(all="ignore"):

@@ -195,7 +195,7 @@ def _by_rejection(key: Key, mean: Value, shape: Shape) -> Value:
         margin = 0.5 - np.abs(u - 0.5)
         k = np.floor((2 * a / margin + b) * (u - 0.5) + mean + 0.43)
         height = np.log(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b))
-        return k, (k >= 0) & (height <= _log_probability(k, mean))
+        return k, (k >= 0) & (height <= _log_probability(np.abs(k), mean))
 
     return first_accepted(key, shape, propose)
 

@@ -1,7 +1,7 @@
 """Tools that test gradients, and look for races in Operations and training loops."""
 
-import parallel_ad
 from parallel_ad.public_names import publish
+from parallel_ad.runtime.imports import import_module as _import_module
 from parallel_ad.testing.explorer import Exploration, ScheduleFailure, explore, explore_all, replay
 from parallel_ad.testing.gradients import check_grads
 from parallel_ad.testing.threads import concurrently, make_lock
@@ -19,6 +19,7 @@ __all__ = [
 
 # The root imports these on first use. An import within a scenario would add switch points to one
 # schedule only, so that its seed would not replay.
-for _name in sorted({*parallel_ad.__all__} - {"architecture", "distributed", "testing"}):
-    getattr(parallel_ad, _name)
+_root = _import_module("parallel_ad")
+for _name in sorted({*_root.__all__} - {"architecture", "distributed", "testing"}):
+    getattr(_root, _name)
 publish(__name__)

@@ -29,7 +29,7 @@ from parallel_ad.stand_ins.pieces import Sharded, first_part
 from parallel_ad.stand_ins.traced_arrays import is_plain
 from parallel_ad.stand_ins.work_arrays import WorkArray
 from parallel_ad.transforms import fallback
-from parallel_ad.transforms.batching import as_batch, batched_graph, stacked
+from parallel_ad.transforms.batching import as_batch, batched_graph, replay_batched, stacked
 from parallel_ad.transforms.containers import (
     ArrayTree,
     as_given,
@@ -43,8 +43,8 @@ from parallel_ad.transforms.containers import (
 from parallel_ad.transforms.forward import pushforward_of
 from parallel_ad.transforms.masking import (
     can_fail,
+    confined_branches,
     per_member,
-    replay_branches_in_turn,
     replay_masked,
 )
 from parallel_ad.transforms.pullbacks import derive, not_none, present, pullback_of
@@ -90,7 +90,8 @@ class Branches(NamedTuple):
             return branch(*trees.map_leaves(_own, operands))
 
         def choose() -> Tree:
-            return call(functions[self.position(chooser)])
+            # As when it is traced, an assignment to a result reaches nothing else.
+            return trees.map_leaves(own, call(functions[self.position(chooser)]))
 
         functions = list(self.functions.values())
         if current_mode().tracer is None or not isinstance(chooser, Tensor):
@@ -247,8 +248,9 @@ class Cond(Nested):
 
     def batch(self, batched: Mask, predicate: Value, *inputs: Value) -> Sequence[Value]:
         size = batch_size(batched, [predicate, *inputs])
-        if batched[0] and (in_turn := replay_branches_in_turn(self.branches, predicate, inputs)):
-            return in_turn
+        if batched[0] and (straight := confined_branches(self.branches)):
+            with np.errstate(all="ignore"):
+                return replay_batched(straight, [predicate, *inputs])
         if batched[0]:
             masks = predicate, ~predicate
             results = map(partial(_for_members, inputs=inputs), self.branches, masks)

@@ -7,7 +7,7 @@ from typing import TypeAlias, overload
 
 import numpy as np
 
-from parallel_ad.arrays import Array, read_only
+from parallel_ad.arrays import Array
 from parallel_ad.core.mode import current_mode
 from parallel_ad.core.tensor import Tensor, Value, alias, outline, settled
 from parallel_ad.ir.graph import Grads, Graph, Mask, Var, chosen, split, spread
@@ -15,7 +15,7 @@ from parallel_ad.ir.replay import replay
 from parallel_ad.ops.batching import batch_size
 from parallel_ad.transforms.batching import as_batches, stacked
 from parallel_ad.transforms.carries import Carry
-from parallel_ad.transforms.containers import ArrayTree, describe, or_zeros, traced
+from parallel_ad.transforms.containers import ArrayTree, describe, or_zeros, own, traced
 from parallel_ad.transforms.fallback import check_draws, traced_or_looped
 from parallel_ad.transforms.invariants import before_the_loop
 from parallel_ad.transforms.loops import Loop
@@ -109,11 +109,11 @@ def _length(inputs: ArrayTree, length: int | None) -> int:
 def _run_eagerly(
     step: ScanStep[Tree], carry: Carry, sequences: list[Value], order: range
 ) -> tuple[Tree, Tree]:
-    # An assignment to a row must not reach the caller's sequence.
-    sequences = [x if isinstance(x, Tensor) else read_only(x) for x in map(settled, sequences)]
+    sequences = list(map(settled, sequences))
     values, rows, ys = carry.own_copies(), [], None
     for index in order:
-        result, y = step(carry.nest.of(values), [alias(x[index]) for x in sequences])
+        # Copies, since an assignment to a row must not reach the caller's sequence.
+        result, y = step(carry.nest.of(values), [own(x[index]) for x in sequences])
         values = carry.after_eager_step(values, result)
         ys = ys or ArrayTree(y, "scan: y")
         # Copies, since the next step may assign to what this one returned.

@@ -110,6 +110,30 @@ def rows(u, f):
     return a
 
 
+def through_views(u, f):
+    def step(i, t):
+        row = t[i]
+        row[i + 1] = np.sin(t[i - 1][::-1][2] * t.T[i, 3])
+        t[:, 2][i] += t[i][i : i + 2].sum() * f[i]
+        np.put(t, 2 * i, t[1:][3, 4])
+        return t
+
+    return pad.fori_loop(1, 22, step, u.reshape(SIDE // 2, -1).repeat(2, 0))
+
+
+def complex_sweep(u, f):
+    return sweep(u * (1 + 0.1j), f).real
+
+
+def three_ways(u, f):
+    def step(i, u):
+        reads = pad.cond(u[i] > 0.4, lambda: u[i + 1], lambda: f[i] * u[i - 1])
+        branches = [lambda: u, lambda: put(u, i, reads), lambda: put(u, i + 1, reads * u[i])]
+        return pad.switch((3 * u[i]).astype(int), branches)
+
+    return pad.fori_loop(1, 30, step, u)
+
+
 def batch_of(program):
     return lambda u, f: pad.vmap(program, (0, None))(np.stack([u, 1 - u]), f)
 
@@ -127,8 +151,10 @@ PROGRAMS = {
         windows,
         three_axes,
         rows,
+        through_views,
+        complex_sweep,
     )
-} | {"batch of branches": batch_of(branching)}
+} | {"batch of branches": batch_of(branching), "batch of switches": batch_of(three_ways)}
 
 
 def whole_passes(program, nbytes):
@@ -323,3 +349,23 @@ def test_a_slice_that_changes_its_length_runs_as_in_numpy(pick, monkeypatch):
     one = pad.jit(lambda x, i: x[pick(i)].sum())
     for i in 2, 2, 2, 1, 4:
         assert one(pad.Parameter(U[:5]), np.array(i)).item() == pytest.approx(U[:5][pick(i)].sum())
+
+
+def test_a_traced_shift_and_a_count_into_fixed_bins_stay_in_the_loop():
+    def loss(u):
+        def step(i, t):
+            bins = (4 * abs(np.sin(t[0]))).astype(int)
+            counts = np.bincount(bins, t[1], minlength=4) + np.bincount(bins, minlength=4)
+            return np.roll(t, (i - 2, 1), (1, 0)) * np.cos(counts).sum()
+
+        return pad.fori_loop(0, 9, step, u[:10].reshape(2, 5))[0].prod()
+
+    np.testing.assert_allclose(pad.jit(pad.grad(loss))(U), pad.grad(loss)(U))
+
+
+def test_a_count_that_needs_more_bins_runs_as_in_numpy(monkeypatch):
+    def total(x):
+        return pad.fori_loop(0, 4, lambda i, y: y + np.bincount(x + i, minlength=3).mean(), 0.0)
+
+    monkeypatch.undo()
+    assert pad.jit(total)(np.arange(2)) == total(np.arange(2))

@@ -263,7 +263,11 @@ def sweep(s):
         value = s.choice(
             f"np.tanh({table}[{places[0]}] * {table}[{places[1]}])", f"{first}[{places[0]}] / 2"
         )
-        deeper.run(f"{table}[{places[2]}] {s.choice('=', '=', '+=')} {value}")
+        view = s.choice(
+            "", "", "[::-1]", "[...]", "[:, 1]" * (first.ndim - 1), ".T[2]" * (first.ndim - 1)
+        )
+        value = f"({value}).sum()" if "1" in view or "2" in view else value
+        deeper.run(f"{table}{view}[{places[2]}] {s.choice('=', '=', '+=')} {value}")
     change = inner.define(f"{j}, {table}", deeper, table)
     once, test = f"{change}(0, {old}.copy())", f"{old}[{i}].sum() > 0.05"
     new = s.choice(

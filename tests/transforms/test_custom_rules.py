@@ -179,6 +179,49 @@ def test_a_rule_may_apply_its_function_to_tangents(compile, only_traced):
         np.testing.assert_allclose(found, transform(lambda x: loss(np.linalg.solve, x))(X))
 
 
+@compiled_or_not
+@pytest.mark.parametrize("bend", [lambda g: np.clip(g, -9, 9), lambda g: g / np.sqrt(g @ g)])
+def test_forward_mode_refuses_a_bwd_that_is_not_linear(compile, bend):
+    f = pad.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (bend(g),))
+    with pytest.raises(TypeError, match="bwd must be linear"):
+        compile(lambda x: pad.jvp(f, (x,), (x,)))(X)
+
+
+@compiled_or_not
+def test_a_rule_may_solve_by_steps_that_are_not_linear(compile):
+    def solve(b):
+        def descend(y):
+            rest = b - scales * y
+            return y + rest * (rest @ rest) / (rest @ (scales * rest))
+
+        return pad.while_loop(lambda y: abs(b - scales * y).max() > 1e-9, descend, 0 * b)
+
+    scales, f, g = np.array([1.0, 1.1, 1.3]), pad.custom_vjp(solve), pad.custom_jvp(solve)
+    f.defvjp(lambda b: (solve(b), None), lambda _, grad: (solve(grad),))
+    g.defjvp(lambda xs, ts: (solve(*xs), solve(*ts)))
+    found = compile(lambda x: (pad.jvp(f, (x,), (x,))[1], pad.vjp(g, x)[1](x)[0]))(X)
+    np.testing.assert_allclose(found, [X / scales] * 2, 1e-5)
+
+
+def test_an_assignment_to_a_result_or_an_argument_stays_there():
+    def overwritten(y):
+        y[0] = 4
+        return y
+
+    def total(x):
+        y = x * 1
+        overwritten(pad.stop_gradient(y))
+        overwritten(pad.cond(x[0] > 0, lambda: y, lambda: -y))
+        overwritten(by_vjp(lambda x: x, np.multiply)(y))
+        by_vjp(overwritten, np.multiply)(y)
+        pad.scan(lambda _, row: (None, overwritten(row)), None, y[None])
+        return y.sum()
+
+    found = total(X), pad.jit(total)(X), pad.value_and_grad(total)(X)[0]
+    np.testing.assert_allclose(found, X.sum())
+
+
 def test_defjvps_and_pickles():
     assert pickle.loads(pickle.dumps(product)) is product
     assert pad.grad(product, (0, 1))(3.0, 5.0) == (10, 0)
@@ -226,6 +269,7 @@ def test_stop_gradient(compile):
         (pad.custom_vjp, (lambda x: (x, x), lambda x, g: (g[0],)), ValueError, "has shape"),
         (pad.custom_jvp, (lambda xs, ts: ts[0],), TypeError, "must return a pair"),
         (pad.custom_jvp, (lambda xs, ts: (xs[0], ts[0] ** 2),), TypeError, "must be linear"),
+        (pad.custom_jvp, (lambda xs, ts: (xs[0], abs(ts[0])),), TypeError, "must be linear"),
     ],
 )
 def test_bad_rules(compile, kind, rules, error, message):

@@ -517,13 +517,14 @@ def test_ctrl_c_stops_an_endless_loop(body):
     )
     y, main = np.ones((256, 256)), threading.main_thread().ident
     with pad.Engine(3):
-        expected = function(y, 0.0)
+        # Replays, since Python would swallow an interrupt that came during a finalizer.
+        expected, *_ = [function(y, np.array(0.0)) for _ in range(3)]
         timer = threading.Timer(0.05, signal.pthread_kill, (main, signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             timer.start()
-            function(y, 7.0)
+            function(y, np.array(7.0))
         timer.join()
-        assert_same(function(y, 0.0), expected, 0)
+        assert_same(function(y, np.array(0.0)), expected, 0)
 
 
 def test_threads_share_a_compiled_loop():

@@ -1,42 +1,21 @@
 """One call of a function with a custom rule, as functions of flat lists of arrays."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
-from typing import Any, TypeAlias, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from parallel_ad import trees
-from parallel_ad.core.mode import current_mode
-from parallel_ad.core.node import Node
-from parallel_ad.core.operation import Operation, name_of
-from parallel_ad.core.tensor import Tensor, Value, alias, conjugated, outline
-from parallel_ad.engine.tape import Tape
+from parallel_ad.core.tensor import Tensor, Value, alias, outline
 from parallel_ad.ir.bodies import is_array
 from parallel_ad.ir.graph import Grads, Var, chosen, merged, spread
 from parallel_ad.ir.numbers import is_number
-from parallel_ad.ops.activations import ActivationGrad, Gate
-from parallel_ad.ops.arithmetic import Ldexp
-from parallel_ad.ops.complex_parts import Conjugate
-from parallel_ad.ops.elementwise import Elementwise, MutualChain
 from parallel_ad.ops.joining import as_value
-from parallel_ad.ops.matmul import MatMul, MatVec
-from parallel_ad.ops.trigonometric import Degrees, Radians
-from parallel_ad.runtime.context import context_variable
 from parallel_ad.transforms.containers import own
-from parallel_ad.transforms.forward_pass import is_straight, random_like
-from parallel_ad.transforms.pullbacks import not_none, present
+from parallel_ad.transforms.custom.transposition import OF_TANGENTS, Pullback, transposed_rule
 from parallel_ad.transforms.signatures import Function
 from parallel_ad.transforms.tangents import fitted_to
 from parallel_ad.trees import Structure, Tree
-
-#: From a gradient for each result, a gradient or None for each value. Both are as a rule has them.
-Pullback: TypeAlias = Callable[[Sequence[Value]], Grads]
-
-
-# Besides the usual products, these are linear in a gradient or a tangent.
-_SCALING = (ActivationGrad, Conjugate, Degrees, Gate, Ldexp, MutualChain, Radians)
-_tangent_level: ContextVar[int | None] = context_variable("tangent_level", default=None)
 
 
 class FlatResult:
@@ -90,8 +69,11 @@ class CustomCall:
         sources = iter(self._static), iter(self._dynamic(values))
         return [next(sources[flag]) for flag in self._is_dynamic]
 
+    def result(self, values: Iterable[Value]) -> Tree:
+        return self._function(*self._all(values))
+
     def function(self, *values: Value) -> FlatResult:
-        return FlatResult(self._function(*self._all(values)))
+        return FlatResult(self.result(values))
 
     def linearised(self, values: Sequence[Value]) -> tuple[FlatResult, Pullback]:
         raise NotImplementedError
@@ -146,68 +128,8 @@ class JvpCall(CustomCall):
             results.append(result)
             return pushed
 
-        pullback = transposed_rule(linear, values, self.name)
+        pullback = transposed_rule(linear, values, self.name, OF_TANGENTS)
         return results[0], pullback
-
-
-def transposed_rule(
-    linear: Callable[..., Grads], like: Sequence[Value | Var], name: str
-) -> Pullback:
-    """The pullback of a function that is linear in tangents `like` these."""
-    used: list[bool] = []
-
-    def present_tangents(*tangents: Value) -> list[Value]:
-        token = _tangent_level.set(current_mode().levels[-1])
-        try:
-            used.extend(present(pushed := linear(*tangents)))
-        finally:
-            _tangent_level.reset(token)
-        return not_none(pushed)
-
-    # Any point would do, but at zeros or ones an iterative solver might take no step.
-    rng = np.random.default_rng(0)
-    with np.errstate(all="ignore"):
-        tape = Tape(present_tangents, [random_like(x, rng) for x in like], name, has_aux=False)
-    if (culprit := _first_curved(tape)) is not None:
-        raise TypeError(
-            f"{name}: the rule must be linear in the tangents, but passes them through "
-            f"{name_of(culprit)}."
-        )
-
-    def pullback(seeds: Sequence[Value]) -> Grads:
-        found, _ = tape.gradients(list(map(conjugated, chosen(seeds, used))), retain=True)
-        return [x if x is None else conjugated(x) for x in found]
-
-    return pullback
-
-
-def has_tangents(values: Iterable[Value]) -> bool:
-    """Whether some depend on the tangents of a rule that is being transposed.
-
-    A function that gets such values is itself linear in them, so its own code is transposed. Its
-    rule might call it on tangents again, without end.
-    """
-    nodes = not_none([getattr(x, "_node", None) for x in values])
-    return any(node.level == _tangent_level.get() for node in nodes)
-
-
-def _first_curved(tape: Tape) -> Operation | None:
-    """An operation that is known not to be linear in what depends on the tape's arguments."""
-    readers: dict[Node | None, list[Node]] = {}
-    for node in tape.nodes():
-        for edge in node.edges:
-            readers.setdefault(edge, []).append(node)
-    moved, pending = set[Node](), list(tape.targets)
-    while pending:
-        if (node := pending.pop()) not in moved:
-            moved.add(node)
-            pending += readers.get(node, ())
-    for node in filter(moved.__contains__, tape.nodes()):
-        kind, flags = type(node.operation), [edge in moved for edge in node.edges]
-        is_linear = is_straight(kind, flags) or (issubclass(kind, _SCALING) and sum(flags) == 1)
-        if issubclass(kind, Elementwise | MatMul | MatVec) and not is_linear:
-            return node.operation
-    return None
 
 
 def _is_inexact(leaf: Any) -> bool:

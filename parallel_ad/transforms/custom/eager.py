@@ -14,9 +14,15 @@ from parallel_ad.core.tensor import Tensor, Value, alias, conjugated, unwrap, wr
 from parallel_ad.engine.backward import run_pass
 from parallel_ad.engine.tape import Tape
 from parallel_ad.engine.traversal import Traversal
-from parallel_ad.ir.graph import Grads, chosen
+from parallel_ad.ir.graph import Grads, Var, chosen
 from parallel_ad.runtime.semaphore import reclaim_permit
-from parallel_ad.transforms.custom.calls import CustomCall, Pullback
+from parallel_ad.transforms.containers import own
+from parallel_ad.transforms.custom.calls import CustomCall
+from parallel_ad.transforms.custom.transposition import (
+    OF_GRADIENTS,
+    Pullback,
+    transposed_rule,
+)
 from parallel_ad.transforms.pullbacks import not_none, present
 from parallel_ad.trees import Tree
 
@@ -87,10 +93,17 @@ class _EagerRule(Builtin):
             # This pass will be differentiated, so the residuals need their own graph.
             _, pullback = self._call.linearised(values)
         pairs = zip(grads, self._outputs, strict=True)
-        seeds = [np.zeros(*layout) if grad is None else _unshared(grad) for grad, layout in pairs]
+        seeds = [np.zeros(*layout) if grad is None else own(grad) for grad, layout in pairs]
         found = [*map(_unshared, pullback(seeds)), *(to_others(seeds) if to_others else ())]
         reclaim_permit()
         return [*found, *[None] * (len(values) + sum(self._counts) - len(found))]
+
+    def push(self, tangents: Grads, is_curved: bool, *values: Value) -> Grads:
+        def linear(*seeds: Value) -> Grads:
+            return chosen(self.backward(seeds, *values), present(tangents))
+
+        like = [Var(*layout) for layout in self._outputs]
+        return transposed_rule(linear, like, self._name, OF_GRADIENTS)(not_none(tangents))
 
 
 def _unshared(x: Any) -> Any:

@@ -15,9 +15,13 @@ from parallel_ad.observation import unobserved
 from parallel_ad.ops.logic import detached
 from parallel_ad.public_names import global_name
 from parallel_ad.state.effects import eagerly
-from parallel_ad.transforms.custom.calls import CustomCall, JvpCall, VjpCall, has_tangents
+from parallel_ad.transforms.containers import own
+from parallel_ad.transforms.custom.calls import CustomCall, JvpCall, VjpCall
 from parallel_ad.transforms.custom.eager import apply_eagerly
 from parallel_ad.transforms.custom.traced import record_call
+from parallel_ad.transforms.custom.transposition import (
+    has_tangents,
+)
 from parallel_ad.transforms.fallback import traced_or_looped
 from parallel_ad.transforms.reverse import positions_of
 from parallel_ad.transforms.signatures import Function, P, R
@@ -31,7 +35,7 @@ _WITH_SIGNATURES = (types.FunctionType, types.MethodType, partial)
 
 def stop_gradient(x: T) -> T:
     """The same values, in the same containers, as constants for every derivative."""
-    return cast(T, trees.map_leaves(detached, x))
+    return cast(T, trees.map_leaves(lambda leaf: own(detached(leaf)), x))
 
 
 class _CustomFunction(Generic[P, R]):
@@ -76,10 +80,9 @@ class _CustomFunction(Generic[P, R]):
         )
         call = self._call_type(self._name, self.fun, self._rules, given, static)
         mode = current_mode()
-        if not mode.recording or not any(x._node is not None for x in call.values):
-            return cast(R, self.fun(*given))
-        if isinstance(call, JvpCall) and has_tangents(call.values):
-            return cast(R, self.fun(*given))
+        is_constant = not mode.recording or not any(x._node is not None for x in call.values)
+        if is_constant or (isinstance(call, JvpCall) and has_tangents(call.values)):
+            return cast(R, trees.map_leaves(own, call.result(call.values)))
         if mode.tracer is None:
             return cast(R, apply_eagerly(call))
 

@@ -6,6 +6,7 @@ within rules, as deeply as the transforms that are running could need.
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,10 @@ from parallel_ad.ops.logic import detached
 from parallel_ad.runtime.context import context_variable
 from parallel_ad.transforms.batching import as_batches, batched_graph
 from parallel_ad.transforms.containers import as_given, describe, or_zeros
-from parallel_ad.transforms.custom.calls import (
-    CustomCall,
-    FlatResult,
-    JvpCall,
+from parallel_ad.transforms.custom.calls import CustomCall, FlatResult, JvpCall
+from parallel_ad.transforms.custom.transposition import (
+    OF_GRADIENTS,
+    OF_TANGENTS,
     has_tangents,
     transposed_rule,
 )
@@ -179,8 +180,28 @@ class CustomVjp(PassingThrough):
             found = [*found[:count], *self._pulled(inputs, seeds)]
         return [*found, *[None] * len(grads)]
 
+    def push(self, tangents: Grads, is_curved: bool, *inputs: Value) -> Grads:
+        _, closed_over, own, _ = split(
+            tangents, self.unmoved, len(inputs) - self.values - self.unmoved, self.values
+        )
+        terms: list[Grads] = []
+        if any(present(own)):
+            directions = list(map(or_zeros, own, self.function.inputs[-self.values :]))
+            terms.append(self._pushed(inputs, directions))
+        if any(present(closed_over)):
+            moving = [*[None] * self.unmoved, *closed_over, *[None] * self.values]
+            terms.append(with_tangents(self.function, inputs, moving, is_curved)[1])
+        return [sum_of(parts) for parts in zip(*terms, strict=True)] or [None] * len(self.results())
+
+    def _ruled(self, inputs: Sequence[Value], *vectors: Value) -> Grads:
+        return replay(self._rule(), [*inputs, *vectors])
+
     def _pulled(self, inputs: Sequence[Value], seeds: Sequence[Value]) -> Grads:
-        return replay(self._rule(), [*inputs, *seeds])
+        return self._ruled(inputs, *seeds)
+
+    def _pushed(self, inputs: Sequence[Value], tangents: Sequence[Value]) -> Grads:
+        linear = partial(self._ruled, inputs)
+        return transposed_rule(linear, self.results(), self._name, OF_GRADIENTS)(tangents)
 
     def batch(self, batched: Mask, *given: Value) -> Sequence[Value]:
         size, count = batch_size(batched, given), len(self.function.inputs) - self.values
@@ -210,20 +231,8 @@ class CustomJvp(CustomVjp):
         return super().apply(*inputs, **settings)
 
     def _pulled(self, inputs: Sequence[Value], seeds: Sequence[Value]) -> Grads:
-        def linear(*tangents: Value) -> Grads:
-            return replay(self._rule(), [*inputs, *tangents])
+        linear, like = partial(self._ruled, inputs), self.function.inputs[-self.values :]
+        return transposed_rule(linear, like, self._name, OF_TANGENTS)(seeds)
 
-        return transposed_rule(linear, self.function.inputs[-self.values :], self._name)(seeds)
-
-    def push(self, tangents: Grads, is_curved: bool, *inputs: Value) -> Grads:
-        _, closed_over, own, _ = split(
-            tangents, self.unmoved, len(inputs) - self.values - self.unmoved, self.values
-        )
-        terms: list[Grads] = []
-        if any(present(own)):
-            directions = map(or_zeros, own, self.function.inputs[-self.values :])
-            terms.append(replay(self._rule(), [*inputs, *directions]))
-        if any(present(closed_over)):
-            moving = [*[None] * self.unmoved, *closed_over, *[None] * self.values]
-            terms.append(with_tangents(self.function, inputs, moving, is_curved)[1])
-        return [sum_of(parts) for parts in zip(*terms, strict=True)] or [None] * len(self.results())
+    def _pushed(self, inputs: Sequence[Value], tangents: Sequence[Value]) -> Grads:
+        return self._ruled(inputs, *tangents)
