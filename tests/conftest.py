@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -20,6 +21,10 @@ def pytest_configure(config):
     verify_every_pass()
     if config.getoption("--always-generate"):
         fusion.REPAYING_CALLS = 1e30
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through PyTorch and all the tests again.
 
 
 @pytest.fixture

@@ -163,7 +163,7 @@ for _query in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from)
 def bincount(x: Value, /, weights: Value | None = None, minlength: int = 0) -> Value:
     x = as_value(x)
     is_traced = minlength > 0 and x.ndim == 1 and x.dtype.kind in "iu" and known(x) is None
-    if is_traced and decided(np.any(outside := (x < 0) | (x >= minlength))) is None:
+    if is_traced and decided(as_value(np.any(outside := (x < 0) | (x >= minlength)))) is None:
         message = "bincount got a value that is negative, or changes the length of its result."
         x = UnlessUnlikePython.apply(x.astype(np.int64), outside, message=message)
         ones = np.broadcast_to(operand(np.ones((), np.intp)), x.shape)

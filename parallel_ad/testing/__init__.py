@@ -19,7 +19,12 @@ __all__ = [
 
 # The root imports these on first use. An import within a scenario would add switch points to one
 # schedule only, so that its seed would not replay.
-_root = _import_module("parallel_ad")
-for _name in sorted({*_root.__all__} - {"architecture", "distributed", "testing"}):
-    getattr(_root, _name)
+for _name in (
+    *("compiler.jit", "drawing", "profiling.profile", "sharding.data_parallel", "storage"),
+    *(f"transforms.{x}" for x in ("checkpoint", "cond", "jacobians", "per_sample", "scan", "vmap")),
+    *(f"transforms.{x}" for x in ("associative_scan", "custom.functions", "forward", "switch")),
+    *("transforms.while_loop", "integrate", "linalg", "nn", "optim", "optimize", "sparse"),
+    *("random", "special", "stats"),
+):
+    _import_module(f"parallel_ad.{_name}")
 publish(__name__)

@@ -3,7 +3,7 @@
 
 static int read_parts(Control *control, PyObject *parts) {
     const Py_ssize_t count = PyTuple_GET_SIZE(parts);
-    if (count > MAX_PARTS || (control->branches && count != 2)) return refuse("wrong number of parts");
+    if (count != 1 + control->branches) return refuse("wrong number of parts");
     control->owner = Py_NewRef(parts);
     for (Part *part = control->parts; control->part_count < count; control->part_count++, part++) {
         PyObject *description = PyTuple_GET_ITEM(parts, control->part_count);
@@ -83,8 +83,7 @@ static void repeat(Worker *worker, Job *job, const Control *control, char **base
             in_runner = false;
             return fail_natively(worker, job);
         }
-        for (int k = 0; k < control->part_count; k++)
-            if (!run_part(worker, job, &control->parts[k], bases)) return;
+        if (!run_part(worker, job, control->parts, bases)) return;
         if (count % 16 == 15 && !may_go_on(worker, job)) return;
         for (Py_ssize_t k = 0; k < control->slot_count; k++) {
             const Slot *slot = &control->slots[k];

@@ -53,15 +53,14 @@ typedef struct {
 } Part;
 
 /* Runs the first part or the second, as the byte in the slot `flag` says, if it `branches`. Or
-   else all of them in turn: `limit` times, or while the flag is set and at most that often. */
-enum { MAX_PARTS = 2 };
+   else its one part: `limit` times, or while the flag is set and at most that often. */
 typedef struct {
     PyObject *owner; /* Of the parts. NULL if the task is no control. */
     int branches, part_count;
     long long limit;
     Py_ssize_t flag, counter, slot_count; /* The first two are slots, or -1. */
     Slot *slots;
-    Part parts[MAX_PARTS];
+    Part parts[2];
 } Control;
 
 typedef struct Plan {

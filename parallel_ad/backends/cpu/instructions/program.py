@@ -68,7 +68,7 @@ class Body(NamedTuple):
 class Control(_Routine):
     """Runs other plans. If it `branches`, the slot `flag` says whether the first or the second.
 
-    A loop runs all in turn: `limit` times, or while the flag is set, up to `limit` (-1: none).
+    A loop runs its one body: `limit` times, or while the flag is set, up to `limit` (-1: none).
     """
 
     name: str
@@ -104,7 +104,7 @@ class Control(_Routine):
     def cost(self) -> float:
         planned = [sum(task.cost for task in part.tasks) for part in self.parts]
         costs = [cost + _STEP_NS for cost in planned or [body.cost for body in self.bodies]]
-        return max(costs) if self.branches else sum(costs) * self.expected_steps
+        return max(costs) * (1 if self.branches else self.expected_steps)
 
 
 @dataclass(eq=False)
