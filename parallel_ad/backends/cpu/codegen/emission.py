@@ -202,6 +202,7 @@ class _Writer:
             if flow.flag is not None or flow.limit >= flow.poll_every:
                 with code.when((((count + 1) & (flow.poll_every - 1)) == 0).line, rarely=True):
                     code.stop_if_asked()
-            self.nodes(*flow.bodies)
+            for body in flow.bodies:
+                self.nodes(body)
             if counter is not None:
                 memory.store(counter, counter.offset, count + 1)
