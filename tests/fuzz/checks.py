@@ -45,6 +45,7 @@ def check(program):
     """Raises Wrong, or what the library raises. Unsettled means that the oracle cannot tell."""
     with applied(program.settings), np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        _ = pad.Parameter(0.0)  # While one exists, `zeros` gives arrays that take Tensors.
         try:
             MODES[program.mode].check(_Run(program))
         except WrongSlope:

@@ -392,3 +392,10 @@ def test_threads_share_one():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_compiled_function_may_make_its_jacobian_at_every_call():
+    product = pad.jit(lambda x: pad.sparse.jacobian(np.sin)(x) @ x)
+    for x in np.random.default_rng(0).random((3, 4)):
+        np.testing.assert_allclose(product(x), np.cos(x) * x)
+    assert "replayed: 1" in product.explain()

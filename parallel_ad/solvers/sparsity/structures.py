@@ -1,7 +1,9 @@
 """Keeps the patterns and colourings that a function has had, and knows when one still holds."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from parallel_ad.solvers.sparsity.dependence import pattern_of
 from parallel_ad.solvers.sparsity.knowledge import Fact, Knowledge, Lazy, given
 
 _MOST_KEPT = 8
+# A plan knows a pattern by its identity, and a compiled function may make its Jacobian anew.
+_patterns = WeakValueDictionary[Hashable, Pattern]()
 
 
 class Structure(NamedTuple):
@@ -74,10 +78,10 @@ class Structures:
         matrix = (matrix + matrix.T if self._is_symmetric else matrix).tocsr(copy=True)
         matrix.sum_duplicates()
         pattern = patterns.pattern_of("csr", matrix.indices, matrix.indptr, matrix.shape)
+        digest = hashlib.blake2b(np.stack([pattern.rows, pattern.columns]).tobytes()).digest()
+        pattern = _patterns.setdefault((pattern.shape, digest), pattern)
         for old in (found.structure for found in self._found):
-            same = old.only_reverse == only_reverse and old.pattern.shape == pattern.shape
-            pairs = (old.pattern.rows, pattern.rows), (old.pattern.columns, pattern.columns)
-            if same and all(np.array_equal(*pair) for pair in pairs):
+            if old.only_reverse == only_reverse and old.pattern is pattern:
                 return old
         return Structure(
             pattern, colouring_of(pattern, self._is_symmetric, only_reverse), only_reverse
