@@ -98,8 +98,14 @@ def _kernel(name: str, formula: Callable[..., Array]) -> Kernel:
 
 
 @functools.singledispatch
+def log1p_of_fraction(x: Array) -> Array:
+    """For `x` from 0 to 1. The code generator registers cheaper forms of this and the next two."""
+    return np.asarray(np.log1p(x))
+
+
+@functools.singledispatch
 def decay(x: Array) -> Array:
-    """`exp(x)` for `x <= 0`. The code generator registers a cheaper form of this and the next."""
+    """`exp(x)` for `x <= 0`."""
     return np.asarray(np.exp(x))
 
 

@@ -82,7 +82,12 @@ def zero_wins(result: Array, has_zero: Array) -> Array:
 
 def weighted(weight: Array, x: Array) -> Array:
     """`chain`, for a `scalar` form."""
-    return zero_wins(weight * x, weight == 0)
+    return weight * x if _is_ordinary(x) else zero_wins(weight * x, weight == 0)
+
+
+def _is_ordinary(x: Array) -> bool:
+    """Whether it is a constant in generated code, and neither zero nor infinite nor NaN."""
+    return 0 < abs(getattr(x, "known", None) or 0) < np.inf
 
 
 class Chain(SavesInputs, ufunc=kernels.chain):
@@ -109,7 +114,7 @@ class ChainDivide(SavesInputs, ufunc=kernels.chain_divide):
 
     @staticmethod
     def scalar(grad: Array, divisor: Array) -> Array:
-        return zero_wins(grad / divisor, grad == 0)
+        return grad / divisor if _is_ordinary(divisor) else zero_wins(grad / divisor, grad == 0)
 
 
 _PLAIN = frozenset({ndarray, float, int})

@@ -8,7 +8,7 @@ import numpy as np
 from parallel_ad.arrays import Array
 from parallel_ad.core.operation import Gradients
 from parallel_ad.core.tensor import Value
-from parallel_ad.ops.activations import Sigmoid
+from parallel_ad.ops.activations import Sigmoid, log1p_of_fraction
 from parallel_ad.ops.elementwise import SavesInputs, SavesOutput, chain, chain_divide
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -63,8 +63,7 @@ class LogAddExp(SavesInputs, ufunc=np.logaddexp):
     @staticmethod
     def scalar(a: Array, b: Array) -> Array:
         gap = np.where(a == b, 0, a - b)  # inf - inf would be NaN.
-        excess: Array = np.log1p(np.exp(-abs(gap)))
-        return np.where(gap > 0, a, b) + excess
+        return np.where(gap > 0, a, b) + log1p_of_fraction(np.exp(-abs(gap)))
 
 
 class LogAddExp2(LogAddExp, ufunc=np.logaddexp2):

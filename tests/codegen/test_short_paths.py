@@ -41,3 +41,28 @@ def test_a_single_gradient_waits_for_no_test_of_zero(text_of, weight):
 
     with np.errstate(divide="ignore"):
         assert "fcmp uno" in text_of(pad.grad(loss), np.array(0.0), np.array(weight))
+
+
+def test_a_constant_slope_needs_no_such_test(text_of):
+    function = pad.grad(lambda x: pad.fori_loop(0, 3, lambda _, y: 3 * y / 7, x))
+    assert "fcmp" not in text_of(function, np.array(1.0))
+
+
+def test_a_small_angle_waits_for_no_reduction(text_of):
+    text = text_of(lambda x: pad.fori_loop(0, 9, lambda _, y: np.sin(y), x), np.array(1.0))
+    assert any("select" in line and "!prof" in line for line in text.splitlines())
+
+
+def test_logaddexp_divides_only_once(text_of):
+    x = np.linspace(-800, 50, 999)
+    assert text_of(lambda x: np.logaddexp(x, 1e-300), x).count("fdiv") == 1
+
+
+def test_a_long_step_of_tiny_instructions_is_generated_whole(always):
+    def grown(y):
+        for _ in range(3):
+            y = pad.fori_loop(0, 200, lambda _, y: np.sin(y) + 1, y) * 3
+        return y
+
+    compiled = pad.jit(lambda x: pad.fori_loop(0, 2, lambda _, y: grown(y), x))
+    assert "fused(scan of 2 steps" in compiled.plan(np.array(1.0))

@@ -126,6 +126,7 @@ _OF_FLOATS: dict[object, Form] = {
 }
 FUNCTIONS.update({**_OF_FLOATS, np.where: where})
 zero_wins.register(Scalar, _zero_wins)  # type: ignore[arg-type]
+activations.log1p_of_fraction.register(Scalar, maths.log1p_of_fraction)  # type: ignore[arg-type]
 activations.decay.register(Scalar, maths.decay)  # type: ignore[arg-type]
 activations.normal_cdf.register(Scalar, maths.normal_cdf)  # type: ignore[arg-type]
 _OWN = {

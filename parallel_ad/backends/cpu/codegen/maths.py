@@ -15,7 +15,7 @@ import numpy as np
 
 from parallel_ad import native
 from parallel_ad.backends.cpu.codegen.calls import by_numpy
-from parallel_ad.backends.cpu.codegen.values import FLOAT64, INDEX, INT32, Scalar, where
+from parallel_ad.backends.cpu.codegen.values import FLOAT64, INDEX, INT32, Scalar, forked, where
 
 _LN2 = Fraction(Decimal(2).ln())
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
@@ -63,7 +63,7 @@ def _two_to_the(n: Scalar, like: Scalar) -> Scalar:
 
 
 def _clipped(x: Scalar, low: float, high: float) -> Scalar:
-    return where(x < low, low, where(x > high, high, x))
+    return forked(x < low, low, forked(x > high, high, x))
 
 
 def exp(x: Scalar) -> Scalar:
@@ -119,7 +119,7 @@ def log(x: Scalar) -> Scalar:
     """With `x = 2**n * (1 + f)` and `s = f / (2 + f)`, the rest is `2 * artanh(s)`."""
     digits = np.finfo(x.dtype).nmant
     denormal = x < float(np.finfo(x.dtype).tiny)
-    bits = _bits(where(denormal, x * 2.0**digits, x))
+    bits = _bits(forked(denormal, x * 2.0**digits, x))
     n = (bits - _bits(x.like(math.sqrt(0.5)))) >> digits
     f = (bits - (n << digits)).view(x.dtype) - 1
     power = n.astype(INT32).astype(x.dtype) - where(denormal, x.like(digits), 0)
@@ -129,7 +129,7 @@ def log(x: Scalar) -> Scalar:
     small = s.times_plus((s * s).times_plus(tail, half_square), power * low)
     y = power.times_plus(high, f - (half_square - small))
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
-    return where((x > 0) & (x < math.inf), y, special)
+    return forked(~((x > 0) & (x < math.inf)), special, y)
 
 
 def log1p(x: Scalar) -> Scalar:
@@ -138,9 +138,18 @@ def log1p(x: Scalar) -> Scalar:
     return where(rounded == 1, x, log(rounded) + lost)
 
 
+def log1p_of_fraction(x: Scalar) -> Scalar:
+    """For `x` from 0 to 1, which needs no reduction."""
+    f = forked(x < float(np.finfo(x.dtype).eps), 0, x)  # Or its powers would underflow, slowly.
+    s, half_square = f / (f + 2), f * f * 0.5
+    tail = (s * s).polynomial([2 / k for k in range(3, 35 if _is_double(x) else 17, 2)])
+    return (s * s * s).times_plus(tail, s.times_plus(half_square, x - half_square))
+
+
 def _sine(x: Scalar, quarter_turns: int, ufunc: np.ufunc) -> Scalar:
     n, r = _nearest_multiple(x.astype(FLOAT64), _pieces(_HALF_PI, 33, 3))
     n, r = n.astype(INDEX if _is_double(x) else INT32) + quarter_turns, r.astype(x.dtype)
+    r = forked(abs(x) > math.pi / 4.1, r, x) if x.lanes == 1 else r  # A small one is its own rest.
     z, terms = r * r, range(1, 9 if _is_double(x) else 6)
     odd = z.polynomial([(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     even = z.polynomial([(-1) ** k / math.factorial(2 * k) for k in terms])

@@ -27,6 +27,7 @@ from parallel_ad.backends.cpu.codegen.values import (
     where,
 )
 from parallel_ad.backends.cpu.instructions.constants import Constants
+from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import (
     Control,
     Generated,
@@ -52,6 +53,7 @@ _MOST_CALLED = 64
 _MOST_ROWS = 64
 # Beyond these limits, the overhead of the runner's own loop is negligible.
 _LONGEST_STEP_NS, _MOST_CARRIED_BYTES, _LONGEST_BODY = 8_000.0, 4096, 1500
+_TINY_NS, _LONGEST_SERIAL_STEP_NS = 100.0, 50_000.0
 _POLL_NS = 200_000.0
 
 
@@ -252,7 +254,7 @@ class Reader:
         swapped = [k for k, slot in enumerate(control.slots) if slot.partner > k]
         cost = control.cost / control.expected_steps
         if (
-            cost > _LONGEST_STEP_NS
+            (cost > _LONGEST_STEP_NS and not _is_all_overhead(control, cost))
             or control.limit == 0
             or sum(control.slots[k].nbytes for k in swapped) > _MOST_CARRIED_BYTES
             or not all(is_supported(control.slots[k].dtype) for k in swapped)
@@ -289,6 +291,18 @@ class Reader:
         return ControlFlow(
             every, control.branches, self._depth, control.limit, flag, counter, poll_every
         )
+
+
+def _is_all_overhead(control: Control, step_cost: float) -> bool:
+    """Whether its step is too short to share, and has only tiny instructions at any depth."""
+
+    def is_tiny(step: Instruction) -> bool:
+        if isinstance(inner := step.routine, Control):
+            return all(is_tiny(x) for body in inner.bodies for x in body.program)
+        return cost_of(step) < _TINY_NS
+
+    steps = (step for body in control.bodies for step in body.program)
+    return step_cost < _LONGEST_SERIAL_STEP_NS and all(map(is_tiny, steps))
 
 
 def _power(x: Scalar, exponent: Scalar) -> Scalar:

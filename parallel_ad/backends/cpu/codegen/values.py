@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from parallel_ad.arrays import DType
-from parallel_ad.backends.cpu.codegen.code import Code, Line
+from parallel_ad.backends.cpu.codegen.code import RARELY, Code, Line
 
 BOOL, INT32, INDEX = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -163,7 +163,7 @@ class Scalar:
     def polynomial(self, coefficients: Sequence[float]) -> "Scalar":
         """From the constant term up. Even and odd terms are summed apart, so both run at once."""
         if len(coefficients) >= 7:
-            even, odd = ((self * self)._horner(coefficients[k::2]) for k in (0, 1))
+            even, odd = ((self * self).polynomial(coefficients[k::2]) for k in (0, 1))
             return self.times_plus(odd, even)
         return self._horner(coefficients)
 
@@ -260,6 +260,18 @@ def where(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
         return a if condition.known else b
     flag, a, b = aligned(condition, a, b)
     return a.chosen(flag, b)
+
+
+def forked(condition: Scalar, chosen: Operand, otherwise: Scalar) -> Scalar:
+    """`where`, for a condition that seldom changes, and is mostly false.
+
+    For a single number it is a branch, so the work after it waits only for the side that it needs.
+    """
+
+    if condition.lanes > 1 or condition.known is not None:
+        return where(condition, chosen, otherwise)
+    b, a = aligned(otherwise, chosen)
+    return a.derived(f"select {condition.typed}, {a.typed}, {b.typed}{RARELY}", condition, b)
 
 
 def lane_numbers(code: Code, lanes: int, dtype: DType = INDEX, step: int = 1) -> Scalar:
