@@ -31,3 +31,5 @@ FAULTS = {
         loop_products._Mover, "result", "in_dependency_order(", "list("
     ),
 }
+#: These are tried first. If the generator changes, the search only takes a few minutes longer.
+LIKELY_SEEDS = {23, 82, 300, 689}

@@ -7,7 +7,7 @@ import pytest
 from fuzz import thresholds
 from fuzz.generator import USUAL_SEEDS, generate
 from fuzz.oracle import Wrong
-from fuzz.planting import FAULTS
+from fuzz.planting import FAULTS, LIKELY_SEEDS
 from fuzz.program import Input, Program
 from fuzz.shrink import failure_of, shrunk
 
@@ -28,7 +28,8 @@ def no_kernels_kept():
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found_and_shrunk(fault, no_kernels_kept):
     with FAULTS[fault]():
-        failing = next(filter(failure_of, map(generate, USUAL_SEEDS)))
+        seeds = sorted(USUAL_SEEDS, key=lambda seed: seed not in LIKELY_SEEDS)
+        failing = next(filter(failure_of, map(generate, seeds)))
         small = shrunk(failing, seconds=600)
         assert failure_of(small)
     print(small)
