@@ -66,3 +66,11 @@ def test_a_long_step_of_tiny_instructions_is_generated_whole(always):
 
     compiled = pad.jit(lambda x: pad.fori_loop(0, 2, lambda _, y: grown(y), x))
     assert "fused(scan of 2 steps" in compiled.plan(np.array(1.0))
+
+
+def test_a_step_gets_the_last_write_without_waiting_for_memory(text_of):
+    def step(i, u):
+        u[i] = u[i - 1] / 2 + u[i % 3]
+        return pad.cond(i % 4 == 0, lambda: u * 3, lambda: u)
+
+    assert "icmp eq ptr %v" in text_of(lambda u: pad.fori_loop(1, 99, step, u), np.arange(99.0))

@@ -11,7 +11,7 @@ from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen import complex_forms, maths
 from parallel_ad.backends.cpu.codegen.code import RARELY, Code
 from parallel_ad.backends.cpu.codegen.complex_values import placeholder
-from parallel_ad.backends.cpu.codegen.values import BOOL, FUNCTIONS, Scalar, where
+from parallel_ad.backends.cpu.codegen.values import BOOL, FUNCTIONS, Scalar, forked, where
 from parallel_ad.kernels import elementwise as kernels
 from parallel_ad.kernels import lookup
 from parallel_ad.ops import activations
@@ -42,14 +42,15 @@ def _shift(shift: Callable[[Scalar, Scalar | int], Scalar], a: Scalar, by: Scala
 
 
 def _place(index: Scalar, lowest: Scalar, length: Scalar) -> Scalar:
-    wrong = (index < lowest) | (index >= length)
+    unsigned = np.dtype(f"u{index.dtype.itemsize}")
+    wrong = (index - lowest).view(unsigned) >= (length - lowest).view(unsigned)
     # Valid lanes are replaced by `lowest`, so that folding the lanes finds an invalid one.
-    marked = where(wrong, index, lowest)
+    marked = where(wrong, index, lowest) if index.lanes > 1 else index
     culprit = marked.folded(lambda a, b: where(a == lowest, b, a), marked.lanes)
     numbers = (x.line for x in (culprit, lowest, length - 1))
     message = "index %lld is not from %lld to %lld."
     index.code.fail_if(wrong.any().line, IndexError, message, *numbers)
-    return where(index < 0, index + length, index)
+    return forked(index < 0, index + length, index)
 
 
 def _zero_wins(result: Scalar, has_zero: Scalar) -> Scalar:

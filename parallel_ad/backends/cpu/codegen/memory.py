@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parallel_ad.arrays import DType
 from parallel_ad.backends.cpu.codegen.code import Code, CodeBlock, Line
 from parallel_ad.backends.cpu.codegen.complex_values import Complex, in_memory_order, parts_of
+from parallel_ad.backends.cpu.codegen.forwarding import LastWrite
 from parallel_ad.backends.cpu.codegen.machine import vector_bytes
 from parallel_ad.backends.cpu.codegen.nests import Lanes, LoopNest, Storage, width_of
 from parallel_ad.backends.cpu.codegen.statements import Access, Inside, Known
@@ -69,6 +71,7 @@ class Memory:
         #: For some loops, a range that is known to hold all their lanes.
         self.interiors: Mapping[Any, range] = {}
         self._regions: dict[tuple[Storage, int], Region] = {}
+        self._last_writes: dict[Region, LastWrite] = {}
         self._pointers: dict[Region, Line] = {}
         # Loads use this line and it uses the stores, so stores which nothing loads are dropped.
         self._contents: dict[Region, Line] = {}
@@ -101,7 +104,10 @@ class Memory:
         if type(x.memory) is Inside:
             return self._is_inside(x.terms, offset, x.memory.length)
         if row is not None:
-            return self._read(x, self._address(x, offset, row))
+            value = self._read(x, address := self._address(x, offset, row))
+            if address.region.is_carried and address.lanes == 1 and x.dtype.kind == "f":
+                return self._last_write(address.region, x.dtype).instead_of(value, address.pointer)
+            return value
         holds = self._holds.setdefault(x.memory, {}).setdefault(x.terms, {})
         if offset not in holds or not holds[offset][1].is_open or holds[offset][0].dtype != x.dtype:
             value = self._read(x, self._address(x, offset))
@@ -189,10 +195,17 @@ class Memory:
             text = f"call void @{name}({value.typed}, {kind} {pointers}, i32 1, {mask.typed})"
             uses = [pointers, mask.line]
         (region := address.region).written = True
+        is_single = mask is None and address.lanes == 1
+        self._last_write(region, x.dtype).note(address.pointer, value if is_single else None)
         if region.is_local:
             self._contents[region].uses.append(self.code.here(text, value.line, *uses))
         else:
             self.code.effect(text, value.line, *uses)
+
+    def _last_write(self, region: Region, dtype: DType) -> LastWrite:
+        if region not in self._last_writes:
+            self._last_writes[region] = LastWrite(self.code, dtype)
+        return self._last_writes[region]
 
     def _read(self, x: Access, address: _Address, mask: Scalar | None = None) -> Scalar:
         """Lanes outside the mask are 0."""
