@@ -413,10 +413,8 @@ class Reach:
         self._offer(module, opener, whole=False)
 
     def _take_from_module(self, module: ModuleType, name: str, taken: set[str]) -> None:
-        scope, owners = (
-            vars(module),
-            self._taken_from.keys() & (self._bound | self._labels[id(module)]),
-        )
+        scope = vars(module)
+        owners = self._taken_from.keys() & (self._bound | self._labels[id(module)])
         names = set[str]().union(*(self._taken_from[x] for x in owners)) - taken
         taken |= names
         lazy = scope.get("__all__", ()) if "__getattr__" in scope else ()

@@ -5,6 +5,7 @@ import pytest
 
 import parallel_ad as pad
 from parallel_ad.backends.cpu.codegen import emission, launches
+from parallel_ad.backends.cpu.codegen.memory import Region
 
 
 @pytest.fixture
@@ -74,3 +75,19 @@ def test_a_step_gets_the_last_write_without_waiting_for_memory(text_of):
         return pad.cond(i % 4 == 0, lambda: u * 3, lambda: u)
 
     assert "icmp eq ptr %v" in text_of(lambda u: pad.fori_loop(1, 99, step, u), np.arange(99.0))
+
+
+@pytest.mark.parametrize("shape", [(150, 203), (7000, 3)])
+def test_a_window_whose_axis_is_split_keeps_its_edges(text_of, shape):
+    def function(column, row):
+        y = np.sin(column * row).reshape(-1)
+        return np.roll(y, 5) * (column + row).reshape(-1) + y
+
+    assert "masked" in text_of(function, *np.ix_(*[np.linspace(1, 2, n) for n in shape]))
+
+
+def test_bytes_between_those_of_a_carry_are_not_written_back():
+    def has_gaps(stride):
+        return Region(None, 0, 0, stride + 8, reached=[(0, [(2, stride), (8, 1)])]).has_gaps
+
+    assert has_gaps(16) and not has_gaps(8)

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from parallel_ad.backends.cpu.codegen.code import Code
 from parallel_ad.backends.cpu.codegen.machine import machine_code
@@ -81,8 +81,8 @@ def _interiors(nest: LoopNest) -> dict[LoopNest, range]:
     """
     edges: dict[LoopNest, set[int]] = {}
     for x in (x for node in nest.body if isinstance(node, Statement) for x in node.inputs):
-        for loop, _ in x.terms if type(x.memory) is Inside else ():
-            assert type(x.memory) is Inside and type(loop) is LoopNest
+        if type(x.memory) is Inside and [stride for _, stride in x.terms] == [1]:
+            loop = cast(LoopNest, x.terms[0][0])
             found = edges.setdefault(loop, {0, loop.length})
             found |= {-x.offset, x.memory.length - x.offset}
     longest = {

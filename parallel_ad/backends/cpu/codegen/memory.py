@@ -1,8 +1,10 @@
 """A kernel's loads and stores. It knows what memory holds, and how far every address reaches."""
 
+import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +49,18 @@ class Region:
     written: bool = False
     #: Whether a loop both reads and writes it, in a kernel that is not cut into tiles.
     is_carried: bool = False
+    #: For each short access: its offset, and the length and stride of each run of bytes.
+    reached: list[tuple[int, list[tuple[int, int]]]] = field(default_factory=list)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some bytes may be those of another task, which nothing orders with this one."""
+        found = {
+            offset + sum(steps)
+            for offset, runs in self.reached
+            for steps in itertools.product(*[[k * n for k in range(count)] for count, n in runs])
+        }
+        return len(found) < self.high - self.low
 
     @property
     def is_local(self) -> bool:
@@ -264,7 +278,7 @@ class Memory:
             self._contents[region] = self.code.at_entry("")
         pointer, lanes, step, apart = self._pointers[region], 1, 0, None
         reaches = [0, x.dtype.itemsize] if x.window is None else list(x.window)
-        spans = []
+        runs = []
         for loop, stride in x.terms:
             if width_of(loop) > 1:
                 lanes, step = width_of(loop), stride
@@ -274,17 +288,20 @@ class Memory:
                 pointer = self._moved(pointer, absolute * stride)
             # A window holds all that the loops over its own axes may read.
             if loop is not self._tiled and (x.window is None or type(loop) is int):
-                spans.append((iterations - 1) * stride)
+                runs.append((iterations, stride))
         if row is not None:
             ((length, stride),) = x.core
             clamped = row.view(np.dtype(np.uint64)).intrinsic("umin", length - 1)
             distance = clamped.view(INDEX) * stride
-            spans.append((length - 1) * stride)
+            runs.append((length, stride))
             if distance.lanes > 1:
                 lanes, apart = distance.lanes, distance
             else:
                 pointer = self._moved(pointer, distance)
         origin = offset if x.window is None else x.offset
+        spans = [(count - 1) * stride for count, stride in runs]
+        if x.window is None and math.prod(count for count, _ in runs) <= _LARGEST_IN_REGISTERS:
+            region.reached.append((offset, [*runs, (x.dtype.itemsize, 1)]))
         region.low = min(region.low, origin + reaches[0] + sum(n for n in spans if n < 0))
         region.high = max(region.high, origin + reaches[1] + sum(n for n in spans if n > 0))
         pointer = self._moved(pointer, constant(self.code, offset, INDEX))
@@ -298,13 +315,14 @@ class Memory:
     def _is_inside(self, terms: _Terms, offset: int, length: int) -> Scalar:
         if not terms:
             return constant(self.code, 0 <= offset < length, BOOL)
-        ((loop, _),) = terms
-        span = self.interiors.get(loop)
+        span = self.interiors.get(terms[0][0]) if [n for _, n in terms] == [1] else None
         if span and not any(edge - offset in span[1:] for edge in (0, length)):
             return constant(self.code, 0 <= span.start + offset < length, BOOL)
-        position = self.position(loop).astype(INT32) + offset
-        if width_of(loop) > 1:
-            position += lane_numbers(self.code, width_of(loop), INT32)
+        position = constant(self.code, offset, INT32)
+        for loop, stride in terms:  # Several, if the axis has been split.
+            position += self.position(loop).astype(INT32) * stride
+            if width_of(loop) > 1:
+                position += lane_numbers(self.code, width_of(loop), INT32, stride)
         return position.view(np.dtype(np.uint32)) < length
 
     def settle(self) -> tuple[list[Region], int]:
@@ -331,7 +349,8 @@ class Memory:
                 else f"%$.at = getelementptr ptr, ptr %operands, i64 {position}\n"
                 "%$.low = load ptr, ptr %$.at"
             )
-            if region.is_carried and not region.is_local and size <= _LARGEST_IN_REGISTERS:
+            is_small = size <= _LARGEST_IN_REGISTERS
+            if region.is_carried and is_small and not (region.is_local or region.has_gaps):
                 self._work_on_a_copy(pointer, region.high - region.low, size)
             pointer.text += f"\n%$ = getelementptr i8, ptr %$.low, i64 {shift - region.low}"
         return operands, workspace

@@ -19,13 +19,7 @@ from parallel_ad.backends.cpu.codegen.statements import (
     Statement,
     replaced,
 )
-from parallel_ad.backends.cpu.codegen.values import (
-    BOOL,
-    Scalar,
-    aligned,
-    is_supported,
-    where,
-)
+from parallel_ad.backends.cpu.codegen.values import BOOL, Scalar, aligned, is_supported, where
 from parallel_ad.backends.cpu.instructions.constants import Constants
 from parallel_ad.backends.cpu.instructions.costs import cost_of
 from parallel_ad.backends.cpu.instructions.program import (
