@@ -43,6 +43,7 @@ from parallel_ad.observation.parts import (
     is_large,
     parts_of,
 )
+from parallel_ad.observation.receivers import Receivers
 from parallel_ad.observation.records import (
     CONTAINERS,
     MISSING,
@@ -121,11 +122,9 @@ class Reach:
         self._labels = defaultdict[int, set[str]](set)
         # The large objects that are not guarded whole, each with its name for messages.
         self._in_parts: dict[int, tuple[Any, str]] = {}
-        # The trusted modules, and the attributes that code takes from each variable of a closure,
-        # or from "" if it could be anything. So `lib.random` need not reach `numpy.random`.
-        self._modules: dict[int, tuple[ModuleType, str, set[str]]] = {}
-        self._taken_from = defaultdict[str, set[str]](set)
-        self._bound: set[object] = {""}
+        # The trusted modules, each with its name for messages.
+        self._modules: dict[int, tuple[ModuleType, str]] = {}
+        self._receivers = Receivers()
         self._values = self._bytes = 0
         self._where: tuple[CodeType, int] | None = None
 
@@ -151,10 +150,10 @@ class Reach:
         for name, line in summary.attributes.items():
             if name not in self.lines:
                 self.lines[name] = code, line
-        self._bound |= summary.bound
+        self._receivers.bind(summary.bound)
         for name, owners in summary.owners.items():
             for owner in owners:
-                self._taken_from[owner].add(name)
+                self._receivers.take(owner, [name])
         self._name(summary.attributes, code)
         self._drain()
         tests_class = id(isinstance) in self.within or id(issubclass) in self.within
@@ -196,7 +195,9 @@ class Reach:
         """Queue an object. `label` is the variable or attribute by which code gets it."""
         if type(thing) not in PLAIN and thing is not MISSING:
             self.within.add(id(thing))
-            if is_large(thing) or type(thing) is ModuleType:
+            if type(thing) is ModuleType:
+                self._receivers.hold(label, id(thing))
+            elif is_large(thing):
                 self._labels[id(thing)].add(label)
             if id(thing) not in self.things:
                 self._pending.append((thing, name))
@@ -207,8 +208,9 @@ class Reach:
                 self._visit(*self._pending.popleft())
             for thing, name in list(self._in_parts.values()):
                 self._take_parts(thing, name)
-            for entry in list(self._modules.values()):
-                self._take_from_module(*entry)
+            for module, names in self._receivers.news():
+                if module in self._modules:
+                    self._take_from_module(*self._modules[module], names)
             if not self._pending:
                 return
 
@@ -236,7 +238,7 @@ class Reach:
         names = set(names)
         for name in () if code else names:
             self._parts[name].append(WHOLE)
-            self._taken_from[""].add(name)
+            self._receivers.take("", [name])
         for name in names & trust.UNGUARDABLE:
             raise self.block(f"uses `{name}`", name)
         if code and "__setattr__" in names and code.co_name in ("__init__", "__post_init__"):
@@ -303,7 +305,7 @@ class Reach:
             value, name, attributes = inner, f"{name}.{attributes[0]}", attributes[1:]
         self._add(value, name, name.rpartition(".")[2])
         if attributes:
-            self._taken_from[""].update(attributes[type(value) is not ModuleType :])
+            self._receivers.take("", attributes[type(value) is not ModuleType :])
             self._name(attributes, code)
             self.writes |= not trust.WRITING_METHODS.isdisjoint(attributes)
 
@@ -409,16 +411,14 @@ class Reach:
             if names is None:
                 raise self.block(f"could take anything from `{name}`", name)
 
-        self._modules[id(module)] = module, name, set(_IMPLIED)
+        self._modules[id(module)] = module, name
+        self._receivers.hold("", id(module))
         self._offer(module, opener, whole=False)
 
-    def _take_from_module(self, module: ModuleType, name: str, taken: set[str]) -> None:
+    def _take_from_module(self, module: ModuleType, name: str, names: set[str]) -> None:
         scope = vars(module)
-        owners = self._taken_from.keys() & (self._bound | self._labels[id(module)])
-        names = set[str]().union(*(self._taken_from[x] for x in owners)) - taken
-        taken |= names
         lazy = scope.get("__all__", ()) if "__getattr__" in scope else ()
-        for key in scope.keys() & names | names.intersection(lazy):
+        for key in (scope.keys() & names | names.intersection(lazy)) - _IMPLIED:
             self._add(self._of_module(module, key, name), f"{name}.{key}")
 
     def _visit_generator(self, generator: object, name: str) -> None:

@@ -38,6 +38,7 @@ WITHOUT_RULES |= {"RecordedRule", "Argument", "_UnknownDependence"}
 WITHOUT_RULES |= {"LstmSweep", "GruSweep"}  # What records them gets a scan instead.
 WITHOUT_RULES |= {"LayerNorm"}  # What records it gets its steps instead.
 WITHOUT_RULES |= {"SparseLookup"}  # `vmap` records a dense lookup.
+WITHOUT_RULES |= {"_EagerRule"}  # What records it gets a CustomVjp instead.
 WITHOUT_RULES |= {"ScatterAdd"}  # Only the last pass makes it.
 WITHOUT_RULES |= {"SumOverRanks"}  # It is never in a body that `vmap` records.
 
@@ -58,6 +59,7 @@ def test_every_built_in_operation_has_a_rule():
         return [kind for child in children for kind in kinds_under(child)] or [base]
 
     assert inspect.ismodule(pad.architecture) and inspect.ismodule(pad.distributed)
+    assert inspect.isclass(pad.custom_vjp)  # Like those, it is imported on first use.
     missing = {kind.__name__ for kind in kinds_under(Builtin) if not hasattr(kind, "batch")}
     assert missing == WITHOUT_RULES
 
