@@ -1,4 +1,3 @@
-import gc
 import signal
 
 import pytest
@@ -21,10 +20,6 @@ def pytest_configure(config):
     verify_every_pass()
     if config.getoption("--always-generate"):
         fusion.REPAYING_CALLS = 1e30
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would go through PyTorch and all the tests again.
 
 
 @pytest.fixture
