@@ -23,6 +23,7 @@ from parallel_ad.core.exposure import owner_of
 from parallel_ad.core.introspection import caller, is_shuffling, module_name
 from parallel_ad.core.mode import Tracer, current_mode
 from parallel_ad.core.numpy_methods import NumPyMethods
+from parallel_ad.core.ownership import is_donatable
 from parallel_ad.core.pending import set_class
 from parallel_ad.core.saved import COPY_LIMIT_BYTES
 from parallel_ad.core.tensor import LEAVES, Tensor, constant, has_graph
@@ -449,7 +450,10 @@ class WorkArray(NumPyMethods):
     __deepcopy__ = __copy__
 
     def resize(self, *shape: Any, refcheck: bool = True) -> None:
-        self._data.resize(*shape)  # Always checked, since a view may be taken again.
+        # Always checked, since a view may be taken again. From Python 3.14 on, NumPy's own check
+        # would take this object for a second holder.
+        is_shared = not is_donatable(self, "_data")
+        self._data.resize(*shape, refcheck=is_shared)
 
 
 def _operator(function: Callable[..., Any], writes: bool = False) -> Callable[..., Any]:

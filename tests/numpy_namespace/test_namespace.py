@@ -87,6 +87,13 @@ def saved(x):
     return file.getvalue()
 
 
+def test_an_array_with_a_view_cannot_be_resized(a):
+    view = (x := a.copy())[0]
+    with pytest.raises(ValueError, match="cannot resize"):
+        x.resize(6)
+    assert (view == a[0]).all()
+
+
 def reshaped_in_place(x):
     x = x.copy()
     x.resize(6)
