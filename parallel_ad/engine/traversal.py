@@ -98,7 +98,7 @@ class Traversal:
 
     def keep(self) -> None:
         """For a pullback that is kept: it must work after another pass has freed its nodes."""
-        self._kept = self.claim(retain=True)
+        self._kept = self._kept or self.claim(retain=True)
 
     def _take_operations(self, retain: bool) -> Operations:
         operations = {}

@@ -35,6 +35,7 @@ from parallel_ad.transforms.containers import (
     as_given,
     as_predicate,
     describe,
+    objects_among,
     or_zeros,
     own,
     takes_dtype,
@@ -96,8 +97,7 @@ class Branches(NamedTuple):
         functions = list(self.functions.values())
         if current_mode().tracer is None or not isinstance(chooser, Tensor):
             return choose()
-        leaves, structure = trees.flatten(operands)
-        roots = [*functions, *(x for x in leaves if not is_array(x)), *trees.objects_in(structure)]
+        roots = [*functions, *objects_among(operands)]
         trace = partial(_record, self, chooser, [partial(call, x) for x in functions])
         return fallback.traced_or_looped(self.caller, roots, trace, choose, runs_once=True)
 

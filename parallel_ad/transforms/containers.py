@@ -134,3 +134,9 @@ def as_predicate(value: Operand, what: str) -> Tensor | np.bool:
         return np.bool(np.asarray(value).item())
     value = value.reshape(()) if value.ndim else value
     return value if value.dtype.kind == "b" else value != 0
+
+
+def objects_among(tree: Tree) -> list[object]:
+    """All that it holds but arrays, which the check of a body's purity must be able to reach."""
+    leaves, structure = trees.flatten(tree)
+    return [*(x for x in leaves if not is_array(x)), *trees.objects_in(structure)]

@@ -10,18 +10,15 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from parallel_ad import trees
 from parallel_ad.core.mode import current_mode
-from parallel_ad.ir.bodies import is_array
 from parallel_ad.observation import unobserved
 from parallel_ad.ops.logic import detached
 from parallel_ad.public_names import global_name
 from parallel_ad.state.effects import eagerly
-from parallel_ad.transforms.containers import own
+from parallel_ad.transforms.containers import objects_among, own
 from parallel_ad.transforms.custom.calls import CustomCall, JvpCall, VjpCall
 from parallel_ad.transforms.custom.eager import apply_eagerly
 from parallel_ad.transforms.custom.traced import record_call
-from parallel_ad.transforms.custom.transposition import (
-    has_tangents,
-)
+from parallel_ad.transforms.custom.transposition import has_tangents
 from parallel_ad.transforms.fallback import traced_or_looped
 from parallel_ad.transforms.reverse import positions_of
 from parallel_ad.transforms.signatures import Function, P, R
@@ -90,9 +87,7 @@ class _CustomFunction(Generic[P, R]):
             with eagerly(f"runs {self._name} in Python"):
                 return apply_eagerly(call)
 
-        leaves, structure = trees.flatten(given)
-        objects = [*(x for x in leaves if not is_array(x)), *trees.objects_in(structure)]
-        roots = [self.fun, *self._rules, *objects]
+        roots = [self.fun, *self._rules, *objects_among(given)]
         return cast(R, traced_or_looped(self._name, roots, partial(record_call, call), in_python))
 
     _call_type: ClassVar[type[CustomCall]]
